@@ -1,0 +1,1 @@
+"""The back ends, which run programs, and the choice between them."""

@@ -1,0 +1,70 @@
+"""`pb.profile`: counts of traces, compilations and launches, and the time of each kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+active: list[profile] = []
+
+
+class KernelTime(NamedTuple):
+    kernel: str
+    source: str
+    launches: int
+    seconds: float
+
+
+class profile:  # noqa: N801 (it reads as a function)
+    """Records what all threads run inside a `with` block. Print it to see the slowest kernels.
+
+    `traces` counts the times that `jit` ran Python, `compilations` the kernels turned into
+    machine code, and `launches` the kernels run. `kernels` lists their times by source line.
+
+    >>> double = pb.jit(lambda x: x * 2)
+    >>> with pb.profile() as p:
+    ...     _ = double(pb.ones(3)), double(pb.ones(3))
+    >>> p.traces
+    1
+    """
+
+    def __init__(self) -> None:
+        self.traces = self.compilations = self.launches = 0
+        self._launches: Counter[tuple[str, str]] = Counter()
+        self._nanoseconds: Counter[tuple[str, str]] = Counter()
+
+    def __enter__(self) -> profile:
+        active.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        active.remove(self)
+
+    @property
+    def kernels(self) -> list[KernelTime]:
+        """Each kernel's name, source line, launches and total seconds, slowest first."""
+        ranked = self._nanoseconds.most_common()
+        return [KernelTime(*key, self._launches[key], total / 1e9) for key, total in ranked]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.traces} traces, {self.compilations} compilations, {self.launches} launches"
+        ]
+        if kernels := self.kernels:
+            lines.append(f"{'ms':>10} {'launches':>9}  kernel")
+        lines += [
+            f"{k.seconds * 1e3:10.3f} {k.launches:9}  {k.kernel}  {k.source}" for k in kernels
+        ]
+        return "\n".join(lines)
+
+
+def count(what: str) -> None:
+    for recorder in active:
+        setattr(recorder, what, getattr(recorder, what) + 1)
+
+
+def record(kernel: str, source: str, nanoseconds: int) -> None:
+    count("launches")
+    for recorder in active:
+        recorder._launches[kernel, source] += 1
+        recorder._nanoseconds[kernel, source] += nanoseconds

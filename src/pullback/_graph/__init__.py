@@ -1,0 +1,1 @@
+"""The immutable graph: types, sizes, nodes, primitives and programs."""

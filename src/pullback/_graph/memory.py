@@ -1,0 +1,124 @@
+"""Where arrays come from, and when one may be overwritten."""
+
+import math
+import sys
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import platform
+from pullback._graph.dtypes import Array, DType
+
+ALIGNMENT = 64
+SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
+HUGE_PAGE = 2 << 20
+MOST_IDLE_BYTES = 512 << 20
+MOST_IDLE_BLOCKS = 256
+
+# Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.
+# Single operations on a deque are atomic, and `__del__` can run anywhere, so there is no lock.
+_idle: deque[tuple[int, "_Block"]] = deque()
+
+
+class _Pages(np.ndarray[Any, Any]):
+    """NumPy looks through a base whose own base is a plain array, and would drop the lease."""
+
+
+class _Block:
+    """Aligned memory. It is not an array, so that blocks compare by identity."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            if size < HUGE_PAGE:
+                raw, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
+            else:
+                raw, alignment = (
+                    np.frombuffer(platform.map_pages(size + HUGE_PAGE), np.uint8),
+                    HUGE_PAGE,
+                )
+        except (OSError, OverflowError):
+            raise MemoryError(f"cannot allocate {size:,} bytes for a tensor") from None
+        self.bytes = raw[-raw.ctypes.data % alignment :][:size].view(_Pages)
+
+
+class _Lease(np.ndarray[Any, Any]):
+    """The base of a pooled array. Its block is idle again when the last view is gone."""
+
+    entry: tuple[int, _Block]
+
+    def __del__(self, idle: deque[tuple[int, _Block]] = _idle) -> None:
+        idle.append(self.entry)
+        if self.entry[0] > MOST_IDLE_BYTES // MOST_IDLE_BLOCKS or len(idle) > MOST_IDLE_BLOCKS:
+            _trim()
+
+
+def _trim() -> None:
+    waiting = list(_idle)
+    total = sum(size for size, _ in waiting)
+    for count, entry in enumerate(waiting):
+        if total <= MOST_IDLE_BYTES and len(waiting) - count <= MOST_IDLE_BLOCKS:
+            return
+        total -= entry[0] * _claim(entry)
+
+
+def _claim(entry: tuple[int, _Block]) -> bool:
+    try:
+        _idle.remove(entry)
+    except (ValueError, IndexError):  # another thread was quicker
+        return False
+    return True
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised contiguous array."""
+    needed = math.prod(shape) * dtype.itemsize
+    if needed < SMALL:
+        return np.empty(shape, dtype)
+    grain = 1 << (needed.bit_length() - 4)  # size classes an eighth apart
+    size = -(-needed // grain) * grain
+    for entry in reversed(list(_idle)):
+        if entry[0] == size and _claim(entry):
+            break
+    else:
+        entry = size, _Block(size)
+    lease = entry[1].bytes.view(_Lease)
+    lease.entry = entry
+    return np.ndarray(shape, dtype, lease)
+
+
+def copy(array: Any, dtype: DType | None = None) -> Array:
+    result = allocate(array.shape, array.dtype if dtype is None else dtype)
+    result[...] = array
+    return result
+
+
+def _references(items: list[Any], index: int) -> int:
+    return sys.getrefcount(items[index])
+
+
+def _base_references(array: Array) -> int:
+    return sys.getrefcount(array.base)
+
+
+_ALONE = _references([object()], 0)
+_BASE_ALONE = _base_references(np.empty(2)[:1])
+
+
+def held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
+    """Whether `items[index]` has references besides that slot and `known` others."""
+    return sys.getrefcount(items[index]) > _ALONE + known
+
+
+def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
+    """Whether no one else could see a write to `arrays[index]`."""
+    if sys.getrefcount(arrays[index]) > _ALONE + known:
+        return False
+    array = arrays[index]
+    if type(array) is not np.ndarray or not array.flags.writeable:
+        return False
+    if array.base is None:
+        return True
+    return _base_references(array) == _BASE_ALONE and (
+        type(array.base) is _Lease or (type(array.base) is np.ndarray and array.base.base is None)
+    )

@@ -1,0 +1,62 @@
+"""Everything that differs between operating systems."""
+
+import contextlib
+import mmap
+import os
+import sys
+from collections.abc import Callable
+
+
+def usable_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())  # a container's share; "max" is no limit
+        cores = min(cores, -(-quota // period))
+    return cores
+
+
+def default_cache_dir() -> str:
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or "~"
+    elif sys.platform == "darwin":
+        base = "~/Library/Caches"
+    else:
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.join(os.path.expanduser(base), "pullback")
+
+
+def level_two_cache_bytes() -> int:
+    """One core's second-level cache, or a modest guess where the system does not say."""
+    path = "/sys/devices/system/cpu/cpu0/cache/index2/size"
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        return int(file.read().strip().removesuffix("K")) * 1024
+    return 512 * 1024
+
+
+def map_pages(size: int) -> mmap.mmap:
+    """Fresh memory that a forked child does not share, on huge pages where there are any."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+def yield_function() -> int:
+    """The address of the C function that gives the processor to another thread."""
+    import ctypes
+
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

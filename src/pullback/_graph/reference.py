@@ -1,0 +1,75 @@
+"""The NumPy interpreter: the tier for small graphs, and the meaning of every program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import memory
+from pullback._graph.dtypes import INEXACT, Array
+from pullback._graph.node import Step
+from pullback._graph.options import options
+from pullback._graph.program import Program, derived
+
+
+class Interpreter:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        last_use = {index: at for at, step in enumerate(program.steps) for index in step.inputs}
+        for index in program.outputs:
+            last_use.pop(index, None)
+        self.plan: list[tuple[Callable[..., Any], tuple[int, ...], list[int], Step]] = [
+            (
+                step.op.numpy(step),
+                step.inputs,
+                [i for i in step.inputs if last_use.get(i) == at],
+                step,
+            )
+            for at, step in enumerate(program.steps)
+        ]
+
+    def __call__(self, values: list[Any]) -> list[Any]:
+        """Takes over the list `values`. An array that nothing else holds may be overwritten."""
+        check_nans = options.check_nans
+        for function, inputs, dead, step in self.plan:
+            operands = [values[index] for index in inputs]
+            for index in dead:
+                values[index] = None
+            if step.op.overwrites and not memory.is_exclusive(operands, 0):
+                operands[0] = memory.copy(operands[0])
+            if check_nans and step.dtype in INEXACT:
+                values.append(_checked(step, function, operands))
+            else:
+                values.append(function(*operands))
+        return [values[index] for index in self.program.outputs]
+
+
+def _checked(step: Step, function: Callable[..., Any], operands: list[Any]) -> Any:
+    sources = [x for x in operands if not isinstance(x, list) and x.dtype in INEXACT]
+    innocent = not sources or any(np.isnan(x).any() for x in sources)
+    result = function(*operands)
+    if not innocent and np.isnan(step.op.unguarded(result, operands)).any():
+        raise FloatingPointError(f"{step.op.name} made a NaN, at {step.source.quoted()}")
+    return result
+
+
+@derived
+def interpreter(program: Program) -> Interpreter:
+    return Interpreter(program)
+
+
+def run(program: Program, arrays: list[Any]) -> list[Array]:
+    """The results as contiguous arrays. It takes over the list, as `Interpreter` does."""
+    with np.errstate(all="ignore"):
+        return [_settled(value) for value in interpreter(program)(arrays)]
+
+
+def _settled(value: Any) -> Array:
+    array = np.asarray(value)
+    base = array.base
+    # A small view would keep a large array alive, and stop it being updated in place.
+    if array.flags.c_contiguous and (
+        base is None or 2 * array.nbytes >= getattr(base, "nbytes", 0)
+    ):
+        return array
+    return memory.copy(array)

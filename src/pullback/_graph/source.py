@@ -1,0 +1,84 @@
+"""The user's line that made a node."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import threading
+import warnings
+from types import CodeType
+from typing import Any
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOST_REMEMBERED = 100_000
+
+
+class Source:
+    """A place in the user's code. The line number is only worked out when it is shown."""
+
+    __slots__ = ("code", "offset")
+
+    def __init__(self, code: CodeType, offset: int) -> None:
+        self.code, self.offset = code, offset
+
+    @property
+    def line(self) -> int:
+        spans = self.code.co_lines()
+        return next((n for start, end, n in spans if start <= self.offset < end and n), 0)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.code.co_filename, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.code.co_filename}:{self.line}"
+
+    def quoted(self) -> str:
+        return f"{self}: {self.text}" if self.text else str(self)
+
+
+class _Inherited(threading.local):
+    source: Source | None = None
+
+
+# While a transformation rewrites a node, the new nodes take the line of the old one.
+inherited = _Inherited()
+_sources: dict[tuple[int, int], Source] = {}
+
+
+def here() -> Source:
+    """The innermost line that is running outside this package."""
+    if (source := inherited.source) is not None:
+        return source
+    frame: Any = sys._getframe(2)
+    while (code := frame.f_code).co_filename.startswith(_PACKAGE) and (outer := frame.f_back):
+        frame = outer
+    key = id(code), frame.f_lasti
+    if (source := _sources.get(key)) is None:
+        if len(_sources) > _MOST_REMEMBERED:
+            _sources.clear()
+        source = _sources[key] = Source(code, key[1])
+    return source
+
+
+class attributed_to:  # noqa: N801 (it reads as a function)
+    """Nodes made inside the block belong to `source`, or to the running line if it is None."""
+
+    def __init__(self, source: Source | None) -> None:
+        self.source = source
+
+    def __enter__(self) -> None:
+        self.outer, inherited.source = inherited.source, self.source
+
+    def __exit__(self, *error: object) -> None:
+        inherited.source = self.outer
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line."""
+    frame: Any = sys._getframe(0)
+    level = 1
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

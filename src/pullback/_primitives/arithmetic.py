@@ -1,0 +1,258 @@
+"""Elementwise arithmetic, comparisons, bit operations and conversions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes
+from pullback._graph.dtypes import KIND, DType, complex_of, real_of
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._primitives.elementwise import Elementwise, Rule, same
+from pullback._primitives.views import broadcast
+
+ANY, NUMBERS, REALS, INEXACT = "biufc", "iufc", "iuf", "fc"
+
+
+def slope(derivative: Rule) -> Rule:
+    """The tangent rule of a function whose derivative is `derivative(result, *inputs)`."""
+    return lambda tangent, *nodes: scale(tangent, derivative(*nodes))
+
+
+def is_complex(x: Node) -> bool:
+    return KIND[x.dtype] == "c"
+
+
+def conjugate(x: Node) -> Node:
+    return conj(x) if is_complex(x) else x
+
+
+def isnan(x: Node) -> Node:
+    return not_equal(x, x)
+
+
+class Product(Elementwise):
+    """Linear in either input, but not in both together."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        jvp: list[Rule] = [lambda t, _, x, y: scale(t, y), lambda t, _, x, y: scale(t, x)]
+        adjoints: list[Rule] = [
+            lambda c, x, y: scale(c, conjugate(y)),
+            lambda c, x, y: scale(c, conjugate(x)),
+        ]
+        super().__init__(name, function, ANY, jvp, adjoints)
+
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        base = Primitive if all(linear) else Elementwise
+        return base.transpose(self, node, cotangent, linear)
+
+    def unguarded(self, result: Any, operands: Sequence[Any]) -> Any:
+        return np.multiply(*operands)
+
+
+def _scale(x: Any, y: Any) -> Any:
+    product = x * y
+    flat = product.ravel()
+    if (norm := flat.dot(flat)) == norm:  # the quickest way to see that there is no NaN
+        return product
+    return np.where(np.isnan(product) & ((x == 0) | (y == 0)), 0, product)
+
+
+add: Elementwise = Elementwise("add", np.add, ANY, [same, same], [same, same])
+negative: Elementwise = Elementwise(
+    "negative", np.negative, NUMBERS, [lambda t, *_: negative(t)], [lambda c, x: negative(c)]
+)
+subtract: Elementwise = Elementwise(
+    "subtract",
+    np.subtract,
+    NUMBERS,
+    [same, lambda t, *_: negative(t)],
+    [same, lambda c, *_: negative(c)],
+)
+multiply: Elementwise = Product("multiply", np.multiply)
+# The product of derivative rules: zero times anything, infinity and NaN too, is zero.
+scale: Elementwise = Product("scale", _scale)
+
+
+class Divide(Elementwise):
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        top, bottom = tangents
+        if bottom is not None:
+            pull = scale(bottom, node)
+            top = negative(pull) if top is None else subtract(top, pull)
+        return broadcast(scale(top, divide(1, node.inputs[1])), node.shape)
+
+
+divide: Elementwise = Divide(
+    "divide", np.divide, INEXACT, [same, same], [lambda c, x, y: scale(c, divide(1, conjugate(y)))]
+)
+floor_divide = Elementwise("floor_divide", np.floor_divide, REALS)
+remainder = Elementwise(
+    "remainder", np.remainder, REALS, [same, slope(lambda _, x, y: negative(floor_divide(x, y)))]
+)
+
+
+def _comparison(name: str, kinds: str) -> Elementwise:
+    return Elementwise(name, getattr(np, name), kinds, result=lambda _: dtypes.bool_)
+
+
+equal, not_equal = _comparison("equal", ANY), _comparison("not_equal", ANY)
+less, less_equal = _comparison("less", "biuf"), _comparison("less_equal", "biuf")
+
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and, "biu")
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or, "biu")
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, "biu")
+bitwise_invert = Elementwise("bitwise_invert", np.invert, "biu")
+left_shift = Elementwise("bitwise_left_shift", np.left_shift, "iu")
+right_shift = Elementwise("bitwise_right_shift", np.right_shift, "iu")
+
+
+class Where(Elementwise):
+    def __call__(self, *operands: Any) -> Node:
+        condition, *choices = operands
+        dtype = next(x.dtype for x in choices if type(x) is Node)
+        return self.bind(
+            (condition, *(x if type(x) is Node else constant(x, dtype) for x in choices))
+        )
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        return broadcast(where(node.inputs[0], tangents[1] or 0, tangents[2] or 0), node.shape)
+
+
+where: Elementwise = Where(
+    "where",
+    np.where,
+    ANY,
+    [None, same, same],
+    [same, lambda c, p, x, y: where(p, c, 0), lambda c, p, x, y: where(p, 0, c)],
+)
+
+
+def _credit(tangent: Node, result: Node, mine: Node, other: Node) -> Node:
+    """The winner takes the tangent, and a tie shares it. A NaN wins."""
+    wins = bitwise_or(equal(mine, result), isnan(mine))
+    return where(wins, where(equal(mine, other), scale(tangent, 0.5), tangent), 0)
+
+
+_CREDITS: list[Rule] = [_credit, lambda t, z, x, y: _credit(t, z, y, x)]
+maximum = Elementwise("maximum", np.maximum, "biuf", _CREDITS)
+minimum = Elementwise("minimum", np.minimum, "biuf", _CREDITS)
+
+floor = Elementwise("floor", np.floor, "f")
+ceil = Elementwise("ceil", np.ceil, "f")
+trunc = Elementwise("trunc", np.trunc, "f")
+rint = Elementwise("round", np.rint, "f")
+
+
+def _assemble(real: Any, imag: Any) -> Any:
+    z = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real, np.complex64))
+    z.real, z.imag = real, imag
+    return z
+
+
+conj: Elementwise = Elementwise(
+    "conj", np.conj, "c", [lambda t, *_: conj(t)], [lambda c, z: conj(c)]
+)
+real: Elementwise = Elementwise(
+    "real", np.real, "c", [lambda t, *_: real(t)], [lambda c, z: complex_(c, 0)], real_of
+)
+imag: Elementwise = Elementwise(
+    "imag", np.imag, "c", [lambda t, *_: imag(t)], [lambda c, z: complex_(0, c)], real_of
+)
+complex_: Elementwise = Elementwise(
+    "complex",
+    _assemble,
+    "f",
+    [lambda t, *_: complex_(t, 0), lambda t, *_: complex_(0, t)],
+    [lambda c, *_: real(c), lambda c, *_: imag(c)],
+    complex_of,
+)
+
+
+def _abs_jvp(tangent: Node, result: Node, x: Node) -> Node:
+    along = scale(tangent, conjugate(sign(x)))
+    return real(along) if is_complex(x) else along
+
+
+class Sign(Elementwise):
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        if not is_complex(node):
+            return None
+        # Only the part of the tangent that turns z moves z / |z|.
+        radius = abs_(node.inputs[0])
+        turn = scale(imag(scale(tangents[0], conj(node))), divide(1, radius))
+        return scale(complex_(0, turn), node)
+
+
+abs_: Elementwise = Elementwise("abs", np.abs, NUMBERS, [_abs_jvp], result=real_of)
+sign: Elementwise = Sign("sign", np.sign, NUMBERS, [same])
+copysign: Elementwise = Elementwise(
+    "copysign", np.copysign, "f", [slope(lambda _, x, y: multiply(sign(x), copysign(1, y))), None]
+)
+
+
+class NextAfter(Elementwise):
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return self.function  # a half type steps by its own spacing, so it is not widened
+
+
+nextafter = NextAfter("nextafter", np.nextafter, "f", [same, None])
+
+
+def _convert(dtype: DType, x: Any) -> Any:
+    if KIND[dtype] in "iu" and x.dtype in dtypes.INEXACT:
+        # NumPy leaves this to the processor. Here it saturates, and NaN gives 0.
+        low, high = dtypes.extremes(dtype)
+        x = x.astype(np.float64)
+        inside = np.where((x > low) & (x < high), x, 0).astype(dtype)
+        return np.where(x >= high, dtype.type(high), np.where(x <= low, dtype.type(low), inside))
+    if dtype in dtypes.HALF or x.dtype in dtypes.HALF:
+        x = x.astype(np.float32)
+    return x.astype(dtype)
+
+
+class Retype(Elementwise):
+    """An elementwise primitive whose parameter is the type of its result."""
+
+    def __call__(self, *operands: Any) -> Node:
+        x, dtype = operands
+        return x if x.dtype is dtype else self.bind((x,), (dtype,))  # type: ignore[no-any-return]
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        return inputs[0].shape, params[0]
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return lambda x: self.function(step.dtype, x)
+
+
+convert: Elementwise = Retype(
+    "convert", _convert, ANY, [lambda t, y, x: cast(t, y.dtype)], [lambda c, x: cast(c, x.dtype)]
+)
+# The same bits as another real type of the same width.
+bitcast = Retype("bitcast", lambda dtype, x: x.view(dtype), REALS)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    """`x` as another type. A complex number gives its real part to a real type."""
+    if x.dtype is dtype:
+        return x
+    if dtype is dtypes.bool_:
+        return not_equal(x, 0)
+    return convert(real(x) if is_complex(x) and KIND[dtype] != "c" else x, dtype)
+
+
+class Identity(Elementwise):
+    """Passes values through unchanged, and means something to a transformation."""
+
+    view = True
+
+    def __init__(self, name: str, smooth: bool = True) -> None:
+        super().__init__(name, lambda x: x, ANY, [same] * smooth, [same])
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return self.function
+
+
+stop_gradient = Identity("stop_gradient", smooth=False)
+# Hides its input from the simplifier, so that work which `checkpoint` repeats stays repeated.
+barrier = Identity("barrier")

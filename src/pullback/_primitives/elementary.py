@@ -1,0 +1,146 @@
+"""Elementary and special functions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._graph.dtypes import INEXACT
+from pullback._graph.node import Node
+from pullback._primitives.arithmetic import (
+    add,
+    bitwise_and,
+    divide,
+    equal,
+    multiply,
+    negative,
+    scale,
+    slope,
+    subtract,
+    where,
+)
+from pullback._primitives.elementwise import Elementwise, Rule
+
+
+def _unary(
+    name: str, function: Callable[..., Any], derivative: Rule, kinds: str = "fc"
+) -> Elementwise:
+    return Elementwise(name, function, kinds, [slope(derivative)])
+
+
+def _square(x: Node) -> Node:
+    return multiply(x, x)
+
+
+def _one_minus_square(x: Node) -> Node:
+    return multiply(subtract(1, x), add(1, x))  # factored, so that it is accurate near 1
+
+
+sqrt: Elementwise = _unary("sqrt", np.sqrt, lambda y, x: divide(0.5, y))
+exp: Elementwise = _unary("exp", np.exp, lambda y, x: y)
+expm1: Elementwise = _unary("expm1", np.expm1, lambda y, x: exp(x))
+log: Elementwise = _unary("log", np.log, lambda y, x: divide(1, x))
+log1p: Elementwise = _unary("log1p", np.log1p, lambda y, x: divide(1, add(x, 1)))
+log2: Elementwise = _unary("log2", np.log2, lambda y, x: divide(1 / math.log(2), x))
+log10: Elementwise = _unary("log10", np.log10, lambda y, x: divide(1 / math.log(10), x))
+
+sin: Elementwise = _unary("sin", np.sin, lambda y, x: cos(x))
+cos: Elementwise = _unary("cos", np.cos, lambda y, x: negative(sin(x)))
+tan: Elementwise = _unary("tan", np.tan, lambda y, x: add(1, _square(y)))
+sinh: Elementwise = _unary("sinh", np.sinh, lambda y, x: cosh(x))
+cosh: Elementwise = _unary("cosh", np.cosh, lambda y, x: sinh(x))
+tanh: Elementwise = _unary("tanh", np.tanh, lambda y, x: _one_minus_square(y))
+
+asin: Elementwise = _unary("asin", np.arcsin, lambda y, x: divide(1, sqrt(_one_minus_square(x))))
+acos: Elementwise = _unary("acos", np.arccos, lambda y, x: divide(-1, sqrt(_one_minus_square(x))))
+atan: Elementwise = _unary("atan", np.arctan, lambda y, x: divide(1, add(1, _square(x))))
+asinh: Elementwise = _unary("asinh", np.arcsinh, lambda y, x: divide(1, cosh(y)))
+acosh: Elementwise = _unary(
+    "acosh", np.arccosh, lambda y, x: divide(1, multiply(sqrt(subtract(x, 1)), sqrt(add(x, 1))))
+)
+atanh: Elementwise = _unary("atanh", np.arctanh, lambda y, x: divide(1, _one_minus_square(x)))
+
+
+def _over(x: Node, radius: Node) -> Node:
+    return scale(x, divide(1, radius))
+
+
+hypot: Elementwise = Elementwise(
+    "hypot", np.hypot, "f", [slope(lambda r, x, y: _over(x, r)), slope(lambda r, x, y: _over(y, r))]
+)
+
+
+def _over_squared_radius(top: Node, y: Node, x: Node) -> Node:
+    radius = hypot(y, x)
+    return _over(_over(top, radius), radius)
+
+
+atan2: Elementwise = Elementwise(
+    "atan2",
+    np.arctan2,
+    "f",
+    [
+        slope(lambda _, y, x: _over_squared_radius(x, y, x)),
+        slope(lambda _, y, x: _over_squared_radius(negative(y), y, x)),
+    ],
+)
+
+
+def _power(x: Any, y: Any) -> Any:
+    if x.dtype in INEXACT:
+        # NumPy takes a square root for a lone exponent of 0.5, which differs at -0 and -inf.
+        half = x.dtype.kind == "f" and (y == 0.5).any()
+        return np.power(
+            np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x) if half else x, y
+        )
+    # A negative exponent gives the whole part of the exact result.
+    return np.where((y < 0) & (abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _log_of_base(x: Node, result: Node) -> Node:
+    return log(where(bitwise_and(equal(x, 0), equal(result, 1)), 1, x))  # 0 ** 0 has slope 0
+
+
+power: Elementwise = Elementwise(
+    "pow",
+    _power,
+    "iufc",
+    [
+        slope(lambda z, x, y: scale(y, power(x, subtract(y, 1)))),
+        slope(lambda z, x, y: scale(z, _log_of_base(x, z))),
+    ],
+)
+
+
+def _special(name: str) -> Callable[..., Any]:
+    def function(*arguments: Any) -> Any:
+        import scipy.special
+
+        x = arguments[-1]
+        wide = getattr(scipy.special, name)(*arguments[:-1], x.astype(np.float64))
+        return np.asarray(wide).astype(x.dtype)
+
+    return function
+
+
+def _gaussian(x: Node, factor: float) -> Node:
+    return multiply(exp(negative(_square(x))), factor * 2 / math.sqrt(math.pi))
+
+
+erf: Elementwise = _unary("erf", _special("erf"), lambda y, x: _gaussian(x, 1), "f")
+erfc: Elementwise = _unary("erfc", _special("erfc"), lambda y, x: _gaussian(x, -1), "f")
+erfinv: Elementwise = _unary(
+    "erfinv", _special("erfinv"), lambda y, x: divide(1, _gaussian(y, 1)), "f"
+)
+gammaln: Elementwise = _unary("gammaln", _special("gammaln"), lambda y, x: polygamma(0, x), "f")
+
+
+def polygamma(order: int, x: Node) -> Node:
+    """The derivative of the digamma function, `order` times over."""
+    return POLYGAMMA.bind((x,), (order,))
+
+
+POLYGAMMA = _unary(
+    "polygamma", _special("polygamma"), lambda y, x: polygamma(y.params[0] + 1, x), "f"
+)

@@ -1,0 +1,87 @@
+"""What all elementwise primitives share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._graph import dtypes
+from pullback._graph.dtypes import HALF, KIND, DType
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._graph.sizes import broadcast_shapes
+from pullback._primitives.views import broadcast, raise_rank
+
+Rule = Callable[..., Node]
+
+
+class Elementwise(Primitive):
+    """Applies one function at each position of its broadcast inputs, which share a type.
+
+    `kinds` are the kinds of type that it takes, and `result` maps that type to the result's.
+    `jvp` has one rule for each input, `(tangent, result, *inputs)`, which gives that input's
+    share of the result's tangent; with no rules it is piecewise constant. `transpose` has a
+    rule `(cotangent, *inputs)` for each input that it is linear in.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        kinds: str,
+        jvp: Sequence[Rule | None] = (),
+        transpose: Sequence[Rule] = (),
+        result: Callable[[DType], DType] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.function, self.kinds, self.result = function, kinds, result
+        self.shares, self.adjoints = jvp, transpose
+        self.smooth = bool(jvp)
+
+    def __call__(self, *operands: Any) -> Node:
+        """Apply it to nodes, and to Python numbers, which take the nodes' type."""
+        dtype = next(x.dtype for x in operands if type(x) is Node)
+        return self.bind(tuple([x if type(x) is Node else constant(x, dtype) for x in operands]))
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        shape, dtype = inputs[0].shape, inputs[-1].dtype
+        for x in inputs:
+            if x.shape != shape and x.shape:
+                shape = broadcast_shapes(self.name, shape, x.shape) if shape else x.shape
+        if KIND[dtype] not in self.kinds:
+            shapes = " and ".join(str(x.shape) for x in inputs)
+            raise TypeError(f"{self.name}: not defined for {dtype} (given shape {shapes})")
+        return shape, self.result(dtype) if self.result else dtype
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        function, dtype, params = self.function, step.dtype, step.params
+        if dtype in HALF:
+            return lambda *xs: function(*params, *map(_widen, xs)).astype(dtype)
+        return (lambda *xs: function(*params, *xs)) if params else function
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        from pullback._primitives.arithmetic import add
+
+        total = None
+        for share, tangent in zip(self.shares, tangents, strict=True):
+            if share and tangent is not None:
+                part = share(tangent, node, *node.inputs)
+                total = part if total is None else add(total, part)
+        return total and broadcast(total, node.shape)
+
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        if not self.adjoints or any(linear[len(self.adjoints) :]):
+            return super().transpose(node, cotangent, linear)
+        rules = zip(self.adjoints, linear, strict=False)
+        return [adjoint(cotangent, *node.inputs) if wanted else None for adjoint, wanted in rules]
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        pairs = list(zip(inputs, batched, strict=True))
+        ndim = 1 + max(x.ndim - has for x, has in pairs)
+        return self.bind(tuple(raise_rank(x, ndim) if has else x for x, has in pairs), params)
+
+
+def _widen(x: Any) -> Any:
+    return x.astype(dtypes.float32) if x.dtype in HALF else x
+
+
+def same(tangent: Node, *rest: Node) -> Node:
+    """The rule that passes a tangent or cotangent through."""
+    return tangent

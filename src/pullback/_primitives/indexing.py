@@ -1,0 +1,233 @@
+"""Reading and writing at indices that are tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._graph.sizes import Dim, Shape, broadcast_shapes
+from pullback._graph.source import Source
+from pullback._primitives.arithmetic import (
+    add,
+    cast,
+    divide,
+    equal,
+    maximum,
+    minimum,
+    multiply,
+    scale,
+    subtract,
+    where,
+)
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.reductions import attains
+from pullback._primitives.views import (
+    all_batched,
+    broadcast,
+    full,
+    iota_along,
+    is_zero,
+    move_axis,
+    or_zeros,
+    positions,
+    raise_rank,
+    reshape,
+    shifted,
+    without,
+    zeros,
+)
+
+
+def out_of_range(index: int, size: int, source: Source) -> IndexError:
+    return IndexError(f"index {index} is out of bounds for size {size}, at {source.quoted()}")
+
+
+class CheckIndex(Elementwise):
+    """An int64 index as a position from 0. It raises unless `lowest <= index < size`."""
+
+    def __call__(self, *operands: Any) -> Node:
+        index, size, wraps = operands
+        if index.dtype is dtypes.uint64:  # a huge value must not wrap round to a valid one
+            index = minimum(index, (1 << 63) - 1)
+        return self.bind((cast(index, dtypes.int64),), (size, -size if wraps else 0))
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        size, lowest = step.params
+
+        def check(index: Any) -> Any:
+            bad = (index < lowest) | (index >= size)
+            if bad.any():
+                raise out_of_range(np.asarray(index)[bad][0], size, step.source)
+            return np.where(index < 0, index + size, index)
+
+        return check
+
+
+check_index = CheckIndex("check_index", np.asarray, "i")
+
+
+def selection_shape(shape: Shape, indices: Sequence[Node], axes: Sequence[int]) -> Shape:
+    """The axes of the broadcast indices, then the axes that are not indexed."""
+    return (*broadcast_shapes("index", *(i.shape for i in indices)), *without(shape, axes))
+
+
+def _indexed_first(x: Any, axes: Sequence[int]) -> Any:
+    return x.transpose(*axes, *without(range(x.ndim), axes))
+
+
+def _batched_indices(
+    indices: Sequence[Node], batched: Sequence[bool], size: Dim
+) -> tuple[Node, list[Node]]:
+    """The index of each batch element, and the indices, all ready to broadcast together."""
+    pairs = list(zip(indices, batched, strict=True))
+    ndim = 1 + max(index.ndim - has for index, has in pairs)
+    element = iota_along((size, *[1] * (ndim - 1)), 0)
+    return element, [raise_rank(index, ndim) if has else index for index, has in pairs]
+
+
+class Gather(Primitive):
+    """Reads `x` at valid int64 indices, one for each of `axes`. See `selection_shape`."""
+
+    def __call__(self, x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+        return self.bind((x, *indices), (tuple(axes),))
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        return selection_shape(inputs[0].shape, inputs[1:], params[0]), inputs[0].dtype
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return lambda x, *indices: _indexed_first(x, step.params[0])[indices]
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        return tangents[0] and gather(tangents[0], node.inputs[1:], node.params[0])
+
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        x, *indices = node.inputs
+        return [scatter(zeros(*x.type), cotangent, indices, node.params[0], add)]
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        (x, *indices), (axes,) = inputs, params
+        if not any(batched[1:]):
+            return move_axis(gather(x, indices, shifted(axes)), max(i.ndim for i in indices), 0)
+        size = inputs[batched.index(True)].shape[0]
+        element, indices = _batched_indices(indices, batched[1:], size)
+        if batched[0]:
+            return gather(x, [element, *indices], (0, *shifted(axes)))
+        return gather(x, indices, axes)
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return math.prod(step.shape)
+
+
+class Scatter(Primitive):
+    """`x` with the elements that `gather` would read combined with `new`, one after another.
+
+    `combine` is `add`, `multiply`, `maximum` or `minimum`; None overwrites, so the last wins.
+    """
+
+    overwrites = True
+
+    def __call__(
+        self,
+        x: Node,
+        new: Node,
+        indices: Sequence[Node],
+        axes: Sequence[int],
+        combine: Elementwise | None = None,
+    ) -> Node:
+        new = broadcast(new, selection_shape(x.shape, indices, axes))
+        return self.bind((x, new, *indices), (tuple(axes), combine))
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        axes, combine = step.params
+
+        def write(x: Any, new: Any, *indices: Any) -> Any:
+            if combine:
+                combine.function.at(_indexed_first(x, axes), indices, new)
+            else:  # NumPy follows the strides, and only this order lets the last one win
+                places = tuple(np.array(i, order="C") for i in np.broadcast_arrays(*indices))
+                _indexed_first(x, axes)[places] = np.asarray(new, order="C")
+            return x
+
+        return write
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        (x, new, *indices), (axes, combine) = node.inputs, node.params
+        dx, dnew = or_zeros(tangents[0], x), or_zeros(tangents[1], new)
+        if combine is None or combine is add:
+            return scatter(dx, dnew, indices, axes, combine)
+        if combine is multiply:
+            dx = scale(dx, scatter(full(x.shape, 1, x.dtype), new, indices, axes, multiply))
+            others = scale(gather(x, indices, axes), _other_factors(node))
+            return scatter(dx, scale(dnew, others), indices, axes, add)
+        assert combine in (maximum, minimum)
+        stays, wins = attains(x, node), attains(new, gather(node, indices, axes))
+        count = scatter(cast(stays, x.dtype), cast(wins, x.dtype), indices, axes, add)
+        total = scatter(where(stays, dx, 0), where(wins, dnew, 0), indices, axes, add)
+        return scale(total, divide(1, count))
+
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        (x, _, *indices), (axes, combine) = node.inputs, node.params
+        read = gather(cotangent, indices, axes)
+        if combine is add:
+            return [cotangent, read]
+        if combine is not None:
+            return super().transpose(node, cotangent, linear)
+        if any(index.size != 1 for index in indices):
+            read = where(_last_writes(x, indices, axes), read, 0)
+        return [scatter(cotangent, constant(0, x.dtype), indices, axes), read]
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        (x, new, *_), (axes, combine) = all_batched(inputs, batched), params
+        if not any(batched[2:]):
+            new = move_axis(new, 0, max(index.ndim for index in inputs[2:]))
+            return scatter(x, new, inputs[2:], shifted(axes), combine)
+        element, indices = _batched_indices(inputs[2:], batched[2:], x.shape[0])
+        return scatter(x, new, [element, *indices], (0, *shifted(axes)), combine)
+
+    def added_to(self, node: Node, total: Node) -> Node | None:
+        if node.params[1] is add and is_zero(node.inputs[0]):
+            return self.bind((total, *node.inputs[1:]), node.params)
+        return None
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return math.prod(inputs[1])
+
+
+gather, scatter = Gather("gather"), Scatter("scatter")
+
+
+def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+    """Which writes of a scatter are not overwritten by a later one."""
+    turn, places = positions(selection_shape((), indices, ())), range(len(axes))
+    board = zeros((x.shape[axis] for axis in axes), dtypes.int64)
+    survives = equal(gather(scatter(board, turn, indices, places), indices, places), turn)
+    return reshape(survives, (*turn.shape, *[1] * (x.ndim - len(axes))))
+
+
+def _other_factors(node: Node) -> Node:
+    """For each factor of a multiplying scatter, the product of the others at its place.
+
+    It keeps zeros apart, so as not to divide by them. Where three or more zeros meet, it is
+    exact up to the second derivative.
+    """
+    (x, new, *indices), (axes, _) = node.inputs, node.params
+
+    def pooled(values: Node, combine: Elementwise) -> Node:
+        start = full(x.shape, int(combine is multiply), values.dtype)
+        return gather(scatter(start, values, indices, axes, combine), indices, axes)
+
+    zero = equal(new, 0)
+    nonzeros, nils, ones = where(zero, 1, new), where(zero, new, 0), cast(zero, dtypes.int64)
+    other_zeros = subtract(pooled(ones, add), ones)
+    lone_zero = where(equal(other_zeros, 1), subtract(pooled(nils, add), nils), 0)
+    rest = divide(pooled(nonzeros, multiply), nonzeros)
+    return scale(rest, where(equal(other_zeros, 0), 1, lone_zero))
+
+
+def take_along(x: Node, index: Node, axis: int) -> Node:
+    """`x` at `index` along one axis, and at the same position along the others."""
+    indices = [index if other == axis else iota_along(x.shape, other) for other in range(x.ndim)]
+    return gather(x, indices, range(x.ndim))

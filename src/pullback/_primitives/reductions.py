@@ -1,0 +1,220 @@
+"""Reductions, running reductions and sorting."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes
+from pullback._graph.dtypes import KIND, DType
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._graph.sizes import Shape
+from pullback._primitives.arithmetic import (
+    add,
+    bitwise_or,
+    cast,
+    divide,
+    equal,
+    isnan,
+    maximum,
+    minimum,
+    multiply,
+    scale,
+    where,
+)
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.views import (
+    Linear,
+    along,
+    broadcast,
+    flip,
+    full,
+    iota_along,
+    narrow,
+    permute,
+    reshape,
+    shifted,
+    update,
+    without,
+)
+
+
+def identity(combine: Primitive, dtype: DType) -> Any:
+    """The value that `combine` leaves others unchanged with."""
+    if combine is add or combine is multiply:
+        return int(combine is multiply)
+    return dtypes.extremes(dtype)[combine is minimum]
+
+
+def kept(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The shape of a reduction that keeps its axes, with size 1."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def attains(x: Node, extreme: Node) -> Node:
+    """Where `x` equals its maximum or minimum, which a NaN always does."""
+    return bitwise_or(equal(x, extreme), isnan(x))
+
+
+class Reduce(Primitive):
+    """Combines elements along sorted axes, which it removes."""
+
+    def __init__(self, name: str, combine: Elementwise) -> None:
+        super().__init__(name)
+        self.combine = combine
+
+    def __call__(self, x: Node, axes: Iterable[int], keepdims: bool = False) -> Node:
+        axes = tuple(sorted(axes))
+        result = self.bind((x,), (axes,)) if axes else x
+        return reshape(result, kept(x.shape, axes)) if keepdims else result
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        return without(inputs[0].shape, params[0]), inputs[0].dtype
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        ufunc: Any = self.combine.function
+        (axes,), dtype = step.params, step.dtype
+        wide = dtypes.widened(dtype)
+        if self.combine is add and dtype in dtypes.INEXACT:
+            wide = dtypes.promote(dtype, dtypes.float64)  # NumPy's float32 sums drift
+        if wide is dtype:
+            return lambda x: ufunc.reduce(x, axes, dtype)
+        return lambda x: ufunc.reduce(x, axes, wide).astype(dtype)
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        return self(inputs[0], shifted(params[0]))
+
+
+class Sum(Reduce, Linear):
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        shape = node.inputs[0].shape
+        return [broadcast(reshape(cotangent, kept(shape, node.params[0])), shape)]
+
+
+class Prod(Reduce):
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        (x,), (axes,), (tangent,) = node.inputs, node.params, tangents
+        assert tangent is not None
+        order, last = (*without(range(x.ndim), axes), *axes), node.ndim
+        rows = (*node.shape, math.prod(x.shape[axis] for axis in axes))
+        x, tangent = (reshape(permute(v, order), rows) for v in (x, tangent))
+        # The product of the others, without dividing, so that zeros are right at every order.
+        before = _delayed(cumprod(x, last), last, 1, 1)
+        after = flip(_delayed(cumprod(flip(x, last), last), last, 1, 1), last)
+        return sum_(scale(tangent, scale(before, after)), [last])
+
+
+class Extreme(Reduce):
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        (x,), (axes,) = inputs, params
+        if KIND[x.dtype] == "c":
+            raise TypeError(f"{self.name}: not defined for {x.dtype} (given shape {x.shape})")
+        if x.dtype is not dtypes.bool_ and any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"{self.name}: the shape {x.shape} has no elements along axes {axes}")
+        return super().infer(inputs, params)
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        ufunc: Any = self.combine.function
+        initial = identity(self.combine, step.dtype)
+        return lambda x: ufunc.reduce(x, step.params[0], initial=initial)
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        (x,), (axes,) = node.inputs, node.params
+        winners = attains(x, reshape(node, kept(x.shape, axes)))
+        count = sum_(cast(winners, dtypes.widened(x.dtype)), axes)
+        return scale(sum_(where(winners, tangents[0], 0), axes), cast(divide(1, count), x.dtype))
+
+
+sum_, prod = Sum("sum", add), Prod("prod", multiply)
+max_, min_ = Extreme("max", maximum), Extreme("min", minimum)
+
+
+def sum_to(x: Node, shape: Shape) -> Node:
+    """Undo broadcasting, by adding up the copies."""
+    if x.shape == shape:
+        return x
+    padded = (*[1] * (x.ndim - len(shape)), *shape)
+    return reshape(sum_(x, (i for i, size in enumerate(padded) if size != x.shape[i])), shape)
+
+
+def _delayed(x: Node, axis: int, by: int, fill: int) -> Node:
+    """`x` moved `by` places up an axis, with `fill` in the gap."""
+    if x.shape[axis] == 0:
+        return x
+    rest = x.shape[axis] - by
+    return update(
+        full(x.shape, fill, x.dtype), narrow(x, axis, 0, rest), along(x.shape, axis, by, rest)
+    )
+
+
+class AlongAxis(Primitive):
+    """Maps each line along one axis to a line of the same length."""
+
+    def __call__(self, x: Node, axis: int) -> Node:
+        return self.bind((x,), (axis,))
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        return self(inputs[0], params[0] + 1)
+
+
+class Cumulative(AlongAxis):
+    def __init__(self, name: str, combine: Elementwise) -> None:
+        super().__init__(name)
+        self.combine = combine
+
+    def carried(self, dtype: DType) -> DType:
+        """The type of the running value. A long float32 sum would stall."""
+        if self.combine is add and dtype in dtypes.INEXACT:
+            return dtypes.promote(dtype, dtypes.float64)
+        return dtypes.widened(dtype)
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        ufunc: Any = self.combine.function
+        wide = self.carried(step.dtype)
+        return lambda x: ufunc.accumulate(x, step.params[0], wide).astype(step.dtype, copy=False)
+
+
+class CumSum(Cumulative, Linear):
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        (axis,) = node.params
+        return [flip(cumsum(flip(cotangent, axis), axis), axis)]
+
+
+class CumProd(Cumulative):
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        # The product rule on spans that double in length. It never divides, so zeros are right.
+        (x,), (axis,), (tangent,), span = node.inputs, node.params, tangents, 1
+        assert tangent is not None
+        while span < x.shape[axis]:
+            earlier = _delayed(x, axis, span, 1)
+            tangent = add(scale(tangent, earlier), scale(_delayed(tangent, axis, span, 0), x))
+            x, span = scale(x, earlier), 2 * span
+        return tangent
+
+
+class ArgSort(AlongAxis):
+    """The stable ascending order of real numbers, with NaN last."""
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        (x,) = inputs
+        if KIND[x.dtype] == "c":
+            raise TypeError(f"sort: not defined for {x.dtype} (given shape {x.shape})")
+        return x.shape, dtypes.int64
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        def order(x: Any) -> Any:
+            keys = x.astype(np.float32) if x.dtype in dtypes.HALF else x
+            return np.argsort(keys, step.params[0], kind="stable").astype(np.int64, copy=False)
+
+        return order
+
+
+cumsum, cumprod = CumSum("cumsum", add), CumProd("cumprod", multiply)
+argsort = ArgSort("argsort")
+
+
+def first_true(mask: Node, axis: int) -> Node:
+    """The index of the first true element along `axis`, or the last index if there is none."""
+    last = constant(mask.shape[axis] - 1, dtypes.int64)
+    return min_(where(mask, iota_along(mask.shape, axis), last), [axis])

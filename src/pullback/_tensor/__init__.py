@@ -1,0 +1,1 @@
+"""The tensor, the functions on it, trees, and the public transformations."""

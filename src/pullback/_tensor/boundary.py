@@ -1,0 +1,259 @@
+"""The one boundary between Python and programs, which every transformation goes through.
+
+It runs a function, notes which older tensors it read and wrote and which attributes of older
+modules it set, and makes a pure program of that. The transformation runs the program in its
+own way, and the boundary writes the results back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder, walk
+from pullback._graph.program import Program
+from pullback._graph.source import here
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import Cell, Scope, assign, read
+from pullback._tensor.stateful import Stateful, attributes
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebuild
+
+_MISSING = object()
+Slot = tuple[Stateful, str]
+
+
+class Setting(NamedTuple):
+    """An attribute that the function set. A module among the arguments is given by number."""
+
+    module: Stateful | int
+    name: str
+    structure: Structure | None  # None if it was deleted
+
+
+class Trace:
+    """One run of `f(*arguments)`, where the arguments have the given structures.
+
+    The program takes the `inputs`, and then the `captured` tensors. It gives `count` results,
+    then the new value of each `written` tensor, and then the leaves of the `settings`.
+
+    `sources` are the handles that the inputs stand for, or None where they stand for none.
+    If `concrete`, Python can see values, and the inputs marked `varied` have derivatives.
+    The `assumed` tensors are captured with the given types, even if they can no longer be read.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        f: Callable[..., Any],
+        structures: Sequence[Structure],
+        inputs: Sequence[Node],
+        sources: Sequence[Tensor | None],
+        concrete: bool = False,
+        varied: Sequence[bool] | None = None,
+        is_result: Callable[[Any], bool] = is_array,
+        assumed: Sequence[tuple[Tensor, Type]] = (),
+    ) -> None:
+        self.source = here()
+        with Scope(name, concrete) as scope:
+            for handle, type_ in assumed:
+                scope.cells[id(handle)] = Cell(handle, scope.fresh(placeholder(*type_)))
+            try:
+                firsts = list(map(scope.fresh, inputs, varied or [False] * len(inputs)))
+                handles = [_stand_in(scope, *pair) for pair in zip(firsts, sources, strict=True)]
+                copies: list[Stateful] = []
+                arguments = _rebuild_each(structures, handles, copies)
+                scope.young.clear()
+                result = Flat(f(*arguments), is_result)
+                outputs = list(map(node_of, result.leaves))
+                settings = self._note_settings(scope, copies)
+            finally:
+                used = list(scope.used.values())
+                _restore(used)
+        self.structure, self.count = result.structure, len(outputs)
+        number = {id(handle): index for index, handle in enumerate(handles)}
+        self.returned = [number.get(id(leaf)) for leaf in result.leaves]  # which input it is
+        copied = set(map(id, copies))
+        self.used = [pair for pair in used if id(pair[0]) not in copied]
+        self._close(scope, firsts, handles, sources, outputs, settings)
+        scope.forget()
+
+    def _note_settings(self, scope: Scope, copies: list[Stateful]) -> list[Node]:
+        number = {id(module): index for index, module in enumerate(copies)}
+        self.settings: list[Setting] = []
+        leaves = []
+        for module, before in list(scope.used.values()):
+            after = attributes(module)
+            for name in before | after:
+                if after.get(name, _MISSING) is not before.get(name, _MISSING):
+                    value = Flat(after[name], is_array) if name in after else None
+                    self.settings.append(
+                        Setting(number.get(id(module), module), name, value and value.structure)
+                    )
+                    leaves += value.leaves if value else []
+        return list(map(node_of, leaves))
+
+    def _close(
+        self,
+        scope: Scope,
+        firsts: list[Node],
+        handles: list[Tensor],
+        sources: Sequence[Tensor | None],
+        outputs: list[Node],
+        settings: list[Node],
+    ) -> None:
+        """Make the program."""
+        passed = set(map(id, sources))
+        finals = [handle._node for handle in handles]
+        inputs, self.captured = list(firsts), list[Tensor]()
+        cells = list(scope.cells.values())
+        writes = {i: last for i, last in enumerate(finals) if last is not firsts[i]}
+        # A write to an argument also shows in the cell of its source, and is only made once.
+        rebound = [c for c in cells if c.node is not c.first and id(c.handle) not in passed]
+        boundary = {*firsts, *(cell.first for cell in cells)}
+        order = walk(
+            [*outputs, *writes.values(), *(c.node for c in rebound), *settings],
+            boundary.__contains__,
+        )
+        reached = {*order, *(cell.first for cell in rebound)}
+        for cell in cells:
+            if cell.first in reached:
+                if cell.node is not cell.first and id(cell.handle) not in passed:
+                    writes[len(inputs)] = cell.node
+                inputs.append(cell.first)
+                self.captured.append(cell.handle)
+        self.closure = list(self.captured)  # the rest of `captured` is data made by the function
+        for node in order:
+            # Programs hold no data. One that is traced at every call leaves out numbers too,
+            # so that it stays the same program when they change.
+            if node.op is DATA or (
+                scope.concrete and node.op is CONSTANT and node.value is not None
+            ):
+                inputs.append(node)
+                self.captured.append(_timeless(node))
+        self.written = list(writes)
+        self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
+
+    def captured_nodes(self) -> list[Node]:
+        return list(map(read, self.captured))
+
+    def result(self, nodes: Sequence[Node]) -> Any:
+        return rebuild(self.structure, map(wrap, nodes[: self.count]))
+
+    def write_back(
+        self,
+        outputs: Sequence[Node],
+        sources: Sequence[Tensor | None],
+        modules: Sequence[Stateful] = (),
+    ) -> None:
+        """Make the function's writes, given all the outputs of the program."""
+        handles = [*sources, *self.captured]
+        for index, node in zip(self.written, outputs[self.count :], strict=False):
+            if (handle := handles[index]) is not None:
+                assign(handle, node)
+        self.set_attributes(outputs[self.count + len(self.written) :], modules)
+
+    def set_attributes(self, nodes: Sequence[Node], modules: Sequence[Stateful]) -> None:
+        leaves = map(wrap, nodes)
+        for module, name, structure in self.settings:
+            owner = modules[module] if isinstance(module, int) else module
+            if structure is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, rebuild(structure, leaves))
+
+    def set_plain_attributes(self) -> None:
+        """Make the settings of closed-over modules, where none of them holds a tensor."""
+        self.settings = [
+            setting for setting in self.settings if not isinstance(setting.module, int)
+        ]
+        self.set_attributes((), ())
+
+    def slots(self) -> list[Slot]:
+        """The attributes of closed-over modules that the function gave new tensors."""
+        return [
+            (module, name)
+            for module, name, structure in self.settings
+            if not isinstance(module, int) and structure and count_leaves(structure)
+        ]
+
+
+def _rebuild_each(
+    structures: Sequence[Structure], handles: list[Tensor], copies: list[Stateful]
+) -> list[Any]:
+    leaves, trees = iter(handles), []
+    for structure in structures:
+        made: list[Stateful] = []
+        trees.append(rebuild(structure, leaves, made))
+        copies += made
+    return trees
+
+
+def _stand_in(scope: Scope, node: Node, source: Tensor | None) -> Tensor:
+    handle = wrap(node, Tensor if source is None else type(source))
+    if source is not None:
+        handle._frozen = source._frozen
+        scope.originals[id(handle)] = source
+        scope.stand_ins.setdefault(id(source), []).append(handle)
+    return handle
+
+
+def _timeless(node: Node) -> Tensor:
+    """A handle on data that is valid in any scope."""
+    handle = wrap(node)
+    handle._scope = None
+    return handle
+
+
+def _restore(used: list[tuple[Stateful, dict[str, Any]]]) -> None:
+    """Undo what the function did to modules: until the program has run, it has not happened."""
+    for module, before in used:
+        now = attributes(module)
+        for name in now.keys() - before.keys():
+            del now[name]
+        now.update(before)
+
+
+def sources_of(leaves: Sequence[Any]) -> list[Tensor | None]:
+    return [leaf if isinstance(leaf, Tensor) else None for leaf in leaves]
+
+
+def trace_closure(
+    name: str,
+    f: Callable[[], Any],
+    concrete: bool = False,
+    is_result: Callable[[Any], bool] = is_array,
+) -> Trace:
+    """Trace a function that takes nothing and closes over all that it needs."""
+    return Trace(name, f, (), (), (), concrete, None, is_result)
+
+
+def get_slots(slots: Sequence[Slot]) -> list[Any]:
+    return [attributes(module).get(name) for module, name in slots]
+
+
+def set_slots(slots: Sequence[Slot], values: Sequence[Any]) -> None:
+    for (module, name), value in zip(slots, values, strict=True):
+        setattr(module, name, value)
+
+
+def with_slots(
+    slots: Sequence[Slot], values: Sequence[Any], f: Callable[[], Any]
+) -> tuple[Any, list[Any]]:
+    """The result of `f` while `slots` hold `values`, and what it leaves in them.
+
+    A program that runs more than once has to find an attribute's new tensor at its next run.
+    So such attributes are made explicit inputs and outputs, and the function is traced again.
+    """
+    before = [attributes(module).get(name, _MISSING) for module, name in slots]
+    for (module, name), value, old in zip(slots, values, before, strict=True):
+        if old is not _MISSING:
+            setattr(module, name, value)
+    try:
+        return f(), get_slots(slots)
+    finally:
+        for (module, name), old in zip(slots, before, strict=True):
+            if old is _MISSING:
+                attributes(module).pop(name, None)
+            else:
+                attributes(module)[name] = old

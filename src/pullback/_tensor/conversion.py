@@ -1,0 +1,108 @@
+"""From what users pass to nodes, and the promotion of their types."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes, memory
+from pullback._graph.dtypes import KIND, RANK, DType
+from pullback._graph.node import Node, constant, data
+from pullback._graph.options import options
+from pullback._graph.sizes import Size
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.views import MOST_AXES, concat, reshape
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor
+
+# Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.
+SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", Size: "i", float: "f", complex: "c"}
+
+
+def default_dtype(kind: str) -> DType:
+    if kind in "fc":
+        return options.default_float if kind == "f" else dtypes.complex_of(options.default_float)
+    return dtypes.bool_ if kind == "b" else dtypes.int64
+
+
+def with_scalar(dtype: DType | None, kind: str) -> DType:
+    """The type of an operation on a tensor and a Python number of the given kind."""
+    if dtype is not None and RANK[KIND[dtype]] >= RANK[kind]:
+        return dtype
+    return (
+        dtypes.complex_of(dtype)
+        if dtype is not None and KIND[dtype] == "f"
+        else default_dtype(kind)
+    )
+
+
+def node_of(x: Any, dtype: DType | None = None) -> Node:
+    """A tensor, number, array or nested sequence as a node. Foreign memory is copied."""
+    if isinstance(x, Tensor):
+        node = read(x)
+    elif kind := SCALAR_KIND.get(type(x)):
+        own = with_scalar(dtype, kind)
+        node = constant(
+            x,
+            dtypes.promote(own, dtypes.float64)
+            if dtype is not None and own is not dtype and kind in "fc"
+            else own,
+        )
+    elif isinstance(x, list | tuple | range):
+        node = _from_sequence(x, dtype)
+    else:
+        node = _from_array(x)
+    return node if dtype is None else cast(node, dtype)
+
+
+def _from_array(x: Any) -> Node:
+    foreign = hasattr(x, "__dlpack__") and not hasattr(x, "__array__")
+    array = np.from_dlpack(x) if foreign else np.asarray(x)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"cannot make a tensor from a {type(x).__name__} that holds {array.dtype}")
+    return data(memory.copy(array, dtypes.canonical(array.dtype)))
+
+
+def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
+    types = _element_types(items)
+    if any(issubclass(type_, Tensor | Size) for type_ in types):
+        parts = promoted(*items) if dtype is None else [node_of(item, dtype) for item in items]
+        return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
+    if not types <= SCALAR_KIND.keys():
+        return _from_array(items)
+    kind = max(
+        (SCALAR_KIND[t] for t in types), key=RANK.__getitem__, default="f" if dtype is None else "b"
+    )
+    own = with_scalar(dtype, kind)
+    if dtype is not None and own is not dtype and kind in "fc":
+        own = dtypes.promote(own, dtypes.float64)  # it is cast from its full precision
+    with np.errstate(over="ignore"):
+        return data(memory.copy(np.array(items, own)))
+
+
+def _element_types(items: Sequence[Any]) -> set[type]:
+    found: set[type] = set()
+    level: Sequence[Any] = items
+    for _ in range(MOST_AXES):
+        types = set(map(type, level))
+        nested = {type_ for type_ in types if issubclass(type_, list | tuple | range)}
+        found |= types - nested
+        if not nested:
+            return found
+        rows = {id(item): item for item in level if type(item) in nested}
+        level = [item for row in rows.values() for item in row]
+    raise ValueError(f"a sequence nested more than {MOST_AXES} deep cannot be a tensor")
+
+
+def promoted(*operands: Any, inexact: bool = False) -> list[Node]:
+    """The operands as nodes of their common type; at least a floating one if `inexact`."""
+    nodes: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in operands]
+    typed = [x.dtype for x in nodes if isinstance(x, Node)]
+    dtype = reduce(dtypes.promote, typed) if typed else None
+    for x in nodes:
+        if kind := SCALAR_KIND.get(type(x)):
+            dtype = with_scalar(dtype, kind)
+    if dtype is None or inexact:
+        dtype = with_scalar(dtype, "f")
+    return [cast(x, dtype) if isinstance(x, Node) else constant(x, dtype) for x in nodes]

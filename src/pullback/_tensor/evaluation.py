@@ -1,0 +1,138 @@
+"""Computing the values of lazy nodes."""
+
+import math
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterable
+
+from pullback._backends.execute import Reuse, executable
+from pullback._graph import memory, platform
+from pullback._graph.dtypes import Array
+from pullback._graph.node import (
+    ABSTRACT,
+    DATA,
+    PICK,
+    TAPED,
+    TRACED,
+    Leaf,
+    Node,
+    backlog_of,
+    walk,
+)
+from pullback._graph.program import Program, derived
+from pullback._transforms.compound import flat
+
+KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
+WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
+
+
+LOST = Leaf("lost")
+# Held while nodes change, so that another thread never walks a half-changed graph.
+_changing = threading.RLock()
+platform.after_fork(lambda: globals().update(_changing=threading.RLock()))
+
+
+def lose(node: Node, error: BaseException) -> None:
+    node.op, node.params, node.value = LOST, (f"{type(error).__name__}: {error}",), None
+
+
+def evaluate(nodes: Iterable[Node]) -> None:
+    """Give each of `nodes`, which must not be abstract, its value."""
+    with _changing:
+        program, leaves, targets, reuse = _plan([node for node in nodes if node.value is None])
+    if not targets:
+        return
+    run = executable(program, reuse)
+    arrays = [leaf.value for leaf in leaves]
+    for index, _ in reuse:
+        leaves[index].value = None
+    try:
+        values = run(arrays)
+    except BaseException as error:
+        for index, _ in reuse:
+            lose(leaves[index], error)
+        raise
+    with _changing:
+        for node, value in zip(targets, values, strict=True):
+            _settle(node, value)
+
+
+def _settle(node: Node, value: Array) -> None:
+    if node.value is None:
+        node.value, node.backlog = value, backlog_of(value)
+        if not node.flags & KEEPS_INPUTS:
+            node.op, node.inputs, node.params = DATA, (), ()
+
+
+def _has_value(node: Node) -> bool:
+    return node.value is not None
+
+
+def _plan(wanted: list[Node]) -> tuple[Program, list[Node], list[Node], Reuse]:
+    order = _with_siblings(walk(wanted, _has_value))
+    held = _held(order)
+    leaves = [node for node in order if node.value is not None]
+    asked = set(wanted)
+    kept = held | asked
+    for node in reversed(order):
+        # Keep what the user still holds, or reading it later would compute it again. A view
+        # that is no smaller than its input is made again for free from that.
+        if node in kept and node.value is None and node not in asked and _is_free(node):
+            kept.remove(node)
+            kept.update(node.inputs)
+    targets = [
+        node for node in order if node in kept and node.value is None and node.dtype is not None
+    ]
+    for node in order:
+        if node.op is LOST:
+            raise RuntimeError(
+                "this tensor's value is lost: it was being updated in place by a computation "
+                f"that failed or was interrupted ({node.params[0]})"
+            )
+    program = Program.of(leaves, targets, order)
+    reuse = tuple(pair for pair in updates(program) if _is_spare(leaves[pair[0]], kept))
+    return program, leaves, targets, reuse
+
+
+def _is_free(node: Node) -> bool:
+    if not node.inputs:
+        return True
+    return node.op.view and node.op is not PICK and node.size >= node.inputs[0].size
+
+
+def _with_siblings(order: list[Node]) -> list[Node]:
+    """Add the other live results of the nodes that have several."""
+    wholes = [node for node in order if node.dtype is None]
+    if not wholes:
+        return order
+    seen = set(order)
+    picks = (reference() for whole in wholes for reference in whole.picks)
+    return order + [pick for pick in picks if pick and pick.value is None and pick not in seen]
+
+
+def _held(order: list[Node]) -> set[Node]:
+    """The nodes that something outside this graph refers to, or that a derivative will need."""
+    inside = Counter([id(x) for node in order if node.value is None for x in node.inputs])
+    order.append(Node.__new__(Node))  # nothing refers to this one, so it shows the baseline
+    counts = [sys.getrefcount(node) - inside[id(node)] for node in order]
+    order.pop()
+    baseline = counts.pop()
+    return {node for node, count in zip(order, counts, strict=True) if count > baseline}
+
+
+def _is_spare(leaf: Node, kept: set[Node]) -> bool:
+    return leaf not in kept and not leaf.flags and memory.is_exclusive([leaf.value], 0, known=1)
+
+
+@derived
+def updates(program: Program) -> Reuse:
+    """The large inputs that an output is a chain of small updates of, each with that output."""
+    program = flat(program)
+    origin = dict(enumerate(range(len(program.inputs))))
+    for index, step in enumerate(program.steps, len(program.inputs)):
+        if step.op.overwrites and step.inputs[0] in origin:
+            origin[index] = origin[step.inputs[0]]
+    pairs = {origin[v]: at for at, v in enumerate(program.outputs) if origin.get(v, v) != v}
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in program.inputs]
+    return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= WORTH_REUSING)

@@ -1,0 +1,129 @@
+"""Whole Jacobians: a derivative program, batched over a basis."""
+
+import math
+from collections.abc import Sequence
+from functools import wraps
+from typing import Any
+
+from pullback._graph.dtypes import INEXACT, KIND
+from pullback._graph.node import Node, Type, describe
+from pullback._graph.program import Program
+from pullback._primitives.arithmetic import cast, conjugate, equal
+from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
+from pullback._tensor.autodiff import Differentiated, Function, select_arguments
+from pullback._tensor.tensor import wrap
+from pullback._tensor.trees import rebuild
+from pullback._transforms.batching import batch_program
+from pullback._transforms.compound import Batch, chosen
+from pullback._transforms.derivatives import jvp_program, split, vjp_program
+
+
+def _over_basis(
+    d: Differentiated, program: Program, types: Sequence[Type]
+) -> tuple[Any, list[list[Node]]]:
+    """Seed `program` with each basis vector of `types`. Gives blocks by seed, then by output."""
+    sizes = [math.prod(shape) for shape, _ in types]
+    starts, total = [sum(sizes[:i]) for i in range(len(sizes))], sum(sizes)
+    basis = [
+        cast(
+            equal(reshape(iota(total, -start), (total, *[1] * len(shape))), positions(shape)), dtype
+        )
+        for (shape, dtype), start in zip(types, starts, strict=True)
+    ]
+    own = len(d.program.outputs)
+    first, second = split(program, len(d.nodes), own)
+    batched = (False,) * (len(second.inputs) - len(basis)) + (True,) * len(basis)
+    _, aux, residuals = d.finish(d.call(first, d.nodes))
+    rows = d.call(
+        batch_program(second, batched, Batch(total, False), (True,) * len(second.outputs))[0],
+        [*residuals, *basis],
+    )
+    blocks = [
+        [reshape(narrow(x, 0, start, size), (*shape, *x.shape[1:])) for x in rows]
+        for (shape, _), start, size in zip(types, starts, sizes, strict=True)
+    ]
+    return aux, blocks
+
+
+def _check_types(d: Differentiated, inputs: Sequence[Type], holomorphic: bool) -> None:
+    for shape, dtype in (*inputs, *d.types):
+        if dtype not in INEXACT:
+            raise TypeError(f"{d.name}: the output {describe(shape, dtype)} has no derivative")
+        if (KIND[dtype] == "c") != holomorphic:
+            raise TypeError(
+                f"{d.name}: got {describe(shape, dtype)}. A complex Jacobian needs "
+                "holomorphic=True, and then all inputs and outputs must be complex."
+            )
+
+
+def _forward(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
+    aux, blocks = _over_basis(
+        d, jvp_program(d.program, d.active, d.padded([True] * d.count)), inputs
+    )
+
+    def outputs_first(block: Node, ndim: int) -> Node:
+        for _ in range(ndim):
+            block = move_axis(block, 0, block.ndim - 1)
+        return block
+
+    pairs = list(zip(blocks, inputs, strict=True))
+    return aux, [
+        [outputs_first(row[at], len(shape)) for row, (shape, _) in pairs] for at in range(d.count)
+    ]
+
+
+def _reverse(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
+    aux, blocks = _over_basis(
+        d, vjp_program(d.program, d.active, d.padded([True] * d.count)), d.types
+    )
+    return aux, [list(map(conjugate, row)) for row in blocks]  # reverse mode gave the adjoint
+
+
+def _jacobian(
+    name: str, f: Function, argnums: int | Sequence[int], has_aux: bool, holomorphic: bool
+) -> Function:
+    @wraps(f, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        d = Differentiated(name, *select_arguments(name, f, argnums, args, kwargs), has_aux)
+        inputs = chosen(d.program.inputs, d.active)
+        _check_types(d, inputs, holomorphic)
+        aux, blocks = (_forward if name == "jacfwd" else _reverse)(d, inputs)
+        rows = [
+            d.like_primals(
+                [wrap(cast(x, dtype)) for x, (_, dtype) in zip(row, inputs, strict=True)]
+            )
+            for row in blocks
+        ]
+        result = rebuild(d.structure, [row[0] if isinstance(argnums, int) else row for row in rows])
+        return (result, aux) if has_aux else result
+
+    return jacobian
+
+
+def jacfwd(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The Jacobian of `f`, column by column. Its axes are the output's, then the input's.
+
+    >>> pb.jacfwd(lambda x: x * x)(pb.asarray([1.0, 2.0])).tolist()
+    [[2.0, 0.0], [0.0, 4.0]]
+    """
+    return _jacobian("jacfwd", f, argnums, has_aux, holomorphic)
+
+
+def jacrev(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The same Jacobian as `jacfwd`, row by row: quicker when there are fewer outputs."""
+    return _jacobian("jacrev", f, argnums, has_aux, holomorphic)
+
+
+def hessian(
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
+    """The second derivatives of `f`.
+
+    >>> pb.hessian(lambda x: x[0] * x[1] ** 2)(pb.asarray([1.0, 2.0])).tolist()
+    [[0.0, 4.0], [4.0, 2.0]]
+    """
+    return jacfwd(jacrev(f, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)

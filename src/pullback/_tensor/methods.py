@@ -1,0 +1,5 @@
+"""The operators and NumPy-style methods of a tensor."""
+
+
+class Methods:
+    pass

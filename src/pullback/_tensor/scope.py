@@ -1,0 +1,161 @@
+"""What a tensor handle stands for, inside and outside the transformations that are tracing."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from pullback._graph.node import (
+    MOST_BACKLOG,
+    SMOOTH,
+    TAPED,
+    TRACED,
+    VARIED,
+    Node,
+    data,
+    placeholder,
+)
+from pullback._graph.options import options
+from pullback._primitives.arithmetic import Identity, stop_gradient
+from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate
+
+if TYPE_CHECKING:
+    from pullback._tensor.tensor import Tensor
+
+MARK = Identity("mark")  # an input of a trace whose value Python may look at
+
+
+class TapeLeaf(Node):
+    """Where `backward` stops, with the tensor that collects the gradient."""
+
+    __slots__ = ("owner",)
+    owner: weakref.ref[Tensor]
+
+
+class _Tracing(threading.local):
+    scope: Scope | None = None
+    no_grad = False
+
+
+tracing = _Tracing()
+
+
+class Cell:
+    """A handle that is older than a scope, as the scope sees it."""
+
+    __slots__ = ("first", "handle", "node")
+
+    def __init__(self, handle: Tensor, first: Node) -> None:
+        self.handle, self.first, self.node = handle, first, first
+
+
+class Scope:
+    """One call of a transformation. It keeps writes to older handles to itself."""
+
+    def __init__(self, name: str, concrete: bool) -> None:
+        self.name, self.concrete = name, concrete
+        self.parent, self.open = tracing.scope, True
+        self.cells: dict[int, Cell] = {}
+        # The handles that stand for an older one: writing to any of them writes to all.
+        self.stand_ins: dict[int, list[Tensor]] = {}
+        self.originals: dict[int, Tensor] = {}
+        # Modules by id: those made here, and the older ones that were used, as they were found.
+        self.young: dict[int, Any] = {}
+        self.used: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    def __enter__(self) -> Scope:
+        self.outer_no_grad, tracing.no_grad, tracing.scope = tracing.no_grad, False, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.open, tracing.no_grad, tracing.scope = False, self.outer_no_grad, self.parent
+
+    def forget(self) -> None:
+        """Let go of everything, since a tensor that escaped keeps its scope alive."""
+        self.cells, self.stand_ins, self.originals, self.young, self.used = {}, {}, {}, {}, {}
+
+    def fresh(self, outer: Node, varied: bool = False) -> Node:
+        """A new input for `outer`. Being new is what keeps nested derivatives apart."""
+        if not self.concrete:
+            return placeholder(outer.shape, outer.dtype)
+        node = Node(MARK, (outer,), (), outer.shape, outer.dtype)
+        node.flags |= TRACED | VARIED if varied else TRACED
+        node.value = outer.value
+        return node
+
+    def cell(self, handle: Tensor) -> Cell:
+        if (cell := self.cells.get(id(handle))) is None:
+            cell = self.cells[id(handle)] = Cell(handle, self.fresh(current(handle, self.parent)))
+        return cell
+
+
+def current(handle: Tensor, scope: Scope | None) -> Node:
+    """The node that `handle` stands for in `scope`."""
+    while (owner := handle._scope) is not None and owner.concrete and not owner.open:
+        _adopt(handle, owner)
+    if owner is scope:
+        return handle._node
+    if scope is None:
+        assert owner
+        raise _escaped(handle, f"{owner.name}, in another thread" if owner.open else owner.name)
+    return scope.cell(handle).node
+
+
+def _adopt(handle: Tensor, owner: Scope) -> None:
+    """Hand a tensor that outlived its scope to the scope around that."""
+    if owner.parent is None:
+        handle._node = MARK(handle._node)
+        handle._node.flags &= ~(TRACED | VARIED)
+    handle._scope = owner.parent
+
+
+def _escaped(handle: Tensor, where: str) -> RuntimeError:
+    return RuntimeError(
+        f"this tensor escaped from a trace ({where}) and has no value. It was made at "
+        f"{handle._node.source.quoted()}\nReturn it, or assign it to a tensor from outside: "
+        "`outer[...] = value`."
+    )
+
+
+def read(handle: Tensor) -> Node:
+    """The node that an operation on `handle` is to use."""
+    scope = tracing.scope
+    node = handle._node if handle._scope is scope else current(handle, scope)
+    if node.backlog > MOST_BACKLOG and not node.flags & KEEPS_INPUTS:
+        evaluate([node])
+    if node.flags and tracing.no_grad and (scope or node.flags & SMOOTH):
+        return detached(node)
+    return node
+
+
+def assign(handle: Tensor, node: Node) -> None:
+    """Give `handle` a new value."""
+    scope = tracing.scope
+    before = current(handle, scope)
+    if before.dtype is not node.dtype or before.shape != node.shape:
+        options.touch()
+    if scope is None:
+        handle._node = on_tape(handle, node) if handle._taped else node
+        return
+    original = scope.originals.get(id(handle), handle)
+    for stand_in in scope.stand_ins.get(id(original), ()):
+        stand_in._node = node
+    if original._scope is scope:
+        original._node = node
+    else:
+        scope.cell(original).node = node
+
+
+def on_tape(handle: Tensor, node: Node) -> Node:
+    """A new leaf of the tape, with the value of `node` and none of its history."""
+    leaf = TapeLeaf(MARK, (detached(node),), (), node.shape, node.dtype)
+    leaf.flags, leaf.value, leaf.owner = TAPED, node.value, weakref.ref(handle)
+    return leaf
+
+
+def detached(node: Node) -> Node:
+    """`node` with no derivative, and with no hold on its history once that is computed."""
+    if node.value is None or node.flags & TRACED:
+        return stop_gradient(node) if node.flags else node
+    return data(node.value, node.dtype) if node.flags else node

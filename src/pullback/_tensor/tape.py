@@ -1,0 +1,136 @@
+"""The tape style. There is no separate tape: taped nodes just keep their inputs."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from pullback._graph.dtypes import INEXACT, KIND
+from pullback._graph.node import DATA, SMOOTH, SPENT, TAPED, Node, describe, walk
+from pullback._graph.options import options
+from pullback._graph.program import Program
+from pullback._primitives.arithmetic import add
+from pullback._primitives.views import full
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
+from pullback._tensor.tensor import Parameter, Tensor, wrap
+from pullback._transforms.compound import call, has_jitted_call, influenced
+from pullback._transforms.derivatives import vjp_program
+
+
+class no_grad:  # noqa: N801 (it reads as a function)
+    """Within this block or decorated function, operations pass no derivative on.
+
+    >>> x = pb.ones(2).requires_grad_()
+    >>> with pb.no_grad():
+    ...     (x * 2).requires_grad
+    False
+    """
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(tracing.no_grad)
+        tracing.no_grad = True
+
+    def __exit__(self, *error: object) -> None:
+        tracing.no_grad = self._before.pop()
+
+    def __call__(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(f)
+        def without_derivatives(*args: Any, **kwargs: Any) -> Any:
+            with no_grad():
+                return f(*args, **kwargs)
+
+        return without_derivatives
+
+
+def _refuse_in_trace(operation: str) -> None:
+    if scope := tracing.scope:
+        raise RuntimeError(
+            f"{operation}: the tape does not work inside {scope.name}; use pb.grad there"
+        )
+
+
+def set_requires_grad(x: Tensor, wanted: bool) -> None:
+    if wanted:
+        _refuse_in_trace("requires_grad_")
+        if x.dtype not in INEXACT:
+            raise TypeError(f"requires_grad_: a tensor of type {x.dtype} has no derivative")
+    if isinstance(x, Parameter):
+        x._frozen = not wanted
+        options.touch()
+    if wanted and not x._node.flags & TAPED:
+        x._taped, x._node = True, on_tape(x, x._node)
+    elif not wanted and x._scope is None:
+        x._taped, x._node = False, detached(x._node)
+
+
+def call_on_tape(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
+    """Call `program`. An output is only marked as differentiated if it really is."""
+    outputs = call(program, inputs, jitted or has_jitted_call(program))
+    if outputs and outputs[0].inputs[0].flags & SMOOTH:
+        for flag in {
+            x.flags & bit for x in inputs for bit in (TAPED, SPENT, SMOOTH & ~(TAPED | SPENT))
+        } - {0}:
+            reached = influenced(program, tuple(bool(x.flags & flag) for x in inputs))
+            for node, smooth in zip(outputs, reached, strict=True):
+                node.flags &= ~0 if smooth else ~flag
+    return outputs
+
+
+def _seed(root: Node, gradient: Any) -> Node:
+    if gradient is not None:
+        seed = node_of(gradient, root.dtype)
+        if seed.shape != root.shape:
+            raise ValueError(f"backward: the gradient has shape {seed.shape}, not {root.shape}")
+        return seed
+    if root.size != 1 or KIND[root.dtype] != "f":
+        raise TypeError(
+            f"backward: needs a gradient, since {describe(*root.type)} is not one real number"
+        )
+    return full(root.shape, 1, root.dtype)
+
+
+def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
+    _refuse_in_trace("backward")
+    read(y)
+    root = y._node
+    if root.flags & SPENT:
+        raise RuntimeError(_FREED)
+    if not root.flags & TAPED:
+        raise RuntimeError("backward: this tensor depends on none that called requires_grad_()")
+    seed = _seed(root, gradient)
+    order = walk([root], _ends_tape)
+    inputs = [node for node in order if _ends_tape(node)]
+    active = tuple(isinstance(node, TapeLeaf) for node in inputs)
+    inner = [node for node in order if not _ends_tape(node)]
+    if any(x.flags & SPENT for node in inner if node.op.smooth for x in node.inputs):
+        raise RuntimeError(_FREED)
+    program = Program.of(inputs, [root], order)
+    operands = [node.inputs[0] if isinstance(node, TapeLeaf) else node for node in inputs]
+    value, *gradients = call(
+        vjp_program(program, active, (True,)), [*operands, detached(seed)], has_jitted_call(program)
+    )
+    leaves = [node for node in inputs if isinstance(node, TapeLeaf)]
+    for leaf, part in zip(leaves, gradients, strict=True):
+        if (owner := leaf.owner()) is not None:
+            owner.grad = wrap(part if owner.grad is None else add(read(owner.grad), part))
+    if not retain_graph:
+        _free(inner)
+        if inner and root.value is None:  # the backward pass computes the value anyway
+            value.flags, y._node = SPENT, value
+
+
+_FREED = "backward: this tape has been freed; pass retain_graph=True to go through it twice"
+
+
+def _ends_tape(node: Node) -> bool:
+    return isinstance(node, TapeLeaf) or not node.flags & TAPED
+
+
+def _free(nodes: list[Node]) -> None:
+    for node in nodes:
+        node.flags = node.flags & ~TAPED | SPENT
+        if node.value is not None:
+            node.op, node.inputs, node.params = DATA, (), ()

@@ -1,0 +1,131 @@
+"""The tensor: a mutable handle on an immutable node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pullback._graph.dtypes import Array, DType
+from pullback._graph.node import ABSTRACT, TAPED, VARIED, Node, describe
+from pullback._graph.sizes import Shape
+from pullback._graph.source import Source, here
+from pullback._tensor.evaluation import evaluate
+from pullback._tensor.methods import Methods
+from pullback._tensor.scope import Scope, current, detached, read, tracing
+
+
+class Tensor(Methods):
+    """An array whose value is computed when it is needed. Make one with `pb.asarray`.
+
+    >>> x = pb.asarray([1.0, 2.0])
+    >>> x[0] = 5
+    >>> (x * 2).tolist()
+    [10.0, 4.0]
+    """
+
+    _node: Node
+    _scope: Scope | None  # the trace that made it
+    _taped = False  # whether it is a leaf of the tape
+    _frozen = False  # whether it is a parameter that is not to be trained
+    _indexed_at: Source | None = None  # the line that made it by indexing another tensor
+    grad: Tensor | None = None  # what `backward` has added up for it
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make a tensor with pb.asarray, or a function such as pb.zeros")
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return (self._node if self._scope is tracing.scope else peek(self)).shape
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return (self._node if self._scope is tracing.scope else peek(self)).dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `backward` can reach it."""
+        return bool(peek(self).flags & TAPED)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Put it on the tape, so that `backward` fills in its `grad`, or take it off."""
+        from pullback._tensor.tape import set_requires_grad
+
+        set_requires_grad(self, requires_grad)
+        return self
+
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+        """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
+        from pullback._tensor.tape import backward
+
+        backward(self, gradient, retain_graph)
+
+    def detach(self) -> Tensor:
+        """The same value, with no derivative."""
+        return wrap(detached(read(self)))
+
+
+class Parameter(Tensor):
+    """A tensor that a module trains. One that appears twice in a tree is one leaf."""
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        from pullback._tensor.conversion import node_of
+
+        self._node, self._scope = detached(node_of(data)), tracing.scope
+        self._frozen = not requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is trained."""
+        return not self._frozen
+
+
+_new = object.__new__
+
+
+def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
+    tensor = _new(kind)
+    tensor._node = node
+    tensor._scope = tracing.scope
+    return tensor
+
+
+def peek(x: Tensor) -> Node:
+    """The node of `x`, for its type. Unlike `read`, this computes nothing."""
+    scope = tracing.scope
+    return current(x, scope) if scope else x._node
+
+
+def has_value(x: Tensor) -> bool:
+    return not read(x).flags & ABSTRACT
+
+
+def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
+    """The array behind `x`, which the caller must neither change nor hand out as writeable.
+
+    `purpose` names the user's action in errors. `drops_derivative` says that the user might
+    go on computing with the result, which would silently count as a constant.
+    """
+    node = read(x)
+    if node.flags & ABSTRACT:
+        raise TypeError(
+            f"{purpose} needs the value of a {describe(*node.type)} tensor, which has none while "
+            f"{_abstract_scope()} traces, at {here().quoted()}\nBranch with pb.where or pb.cond, "
+            "loop with pb.scan or pb.while_loop, or return the tensor and use its value outside."
+        )
+    if drops_derivative and node.flags & VARIED and tracing.scope:
+        raise TypeError(
+            f"{purpose} would drop the derivative of a tensor that is being differentiated, at "
+            f"{here().quoted()}\nCall .detach() first if that is what you mean."
+        )
+    if node.value is None:
+        evaluate([node])
+    array: Array = node.value
+    return array
+
+
+def _abstract_scope() -> str:
+    scope = tracing.scope
+    while scope and scope.concrete:
+        scope = scope.parent
+    return scope.name if scope else "a transformation"

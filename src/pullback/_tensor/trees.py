@@ -1,0 +1,274 @@
+"""Trees: nested containers, taken apart into their leaves and their structure."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._tensor.scope import read
+from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.tensor import Parameter, Tensor, wrap
+
+MOST_DEPTH = 200
+
+
+class Static:
+    """A value that is part of a structure, told apart from others by its type and bits."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.key = value, (type(value), _bits(value))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self.key == other.key
+
+
+def _bits(value: Any) -> Any:
+    if isinstance(value, float | complex | np.generic):
+        return np.asarray(value).tobytes()
+    if isinstance(value, slice):
+        return Static(value.start), Static(value.stop), Static(value.step)
+    if isinstance(value, tuple):
+        return tuple(map(Static, value))
+    if isinstance(value, set | frozenset):
+        return frozenset(map(Static, value))
+    hashable = type(value).__hash__ is not None and not isinstance(value, Tensor)
+    return value if hashable else id(value)
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. `kind` is a container's type, or one of the names below."""
+
+    kind: Any
+    keys: Any = None
+    children: tuple[Structure, ...] = ()
+
+    def __repr__(self) -> str:
+        if self.kind in _ENDS:
+            return repr(self.keys.value) if self.kind is STATIC else "*"
+        names = self.names()
+        parts = [
+            f"{n!r}: {c}" if self.keys else str(c)
+            for n, c in zip(names, self.children, strict=True)
+        ]
+        return f"{self.kind.__name__}({', '.join(parts)})"
+
+    def names(self) -> Sequence[Any]:
+        """The key, attribute or position of each child."""
+        if self.keys is None:
+            return range(len(self.children))
+        return [key.value for key in self.keys.sorted] if issubclass(self.kind, dict) else self.keys  # type: ignore[no-any-return]
+
+
+class _DictKeys(NamedTuple):
+    sorted: tuple[Static, ...]  # leaves come in this order, so that insertion order is no matter
+    order: tuple[int, ...]  # but a rebuilt dict has the order that it had
+    factory: Any
+
+
+# `keys` holds: whether a parameter is frozen; a `Static`; the number of an earlier leaf or module.
+LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
+    "leaf",
+    "parameter",
+    "static",
+    "tie",
+    "shared",
+)
+_LEAF, _NONE = Structure(LEAF), Structure(STATIC, Static(None))
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray)
+
+
+def is_numeric(x: Any) -> bool:
+    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | complex)
+
+
+def _open(tree: Any) -> tuple[Any, Sequence[Any]] | None:
+    """The keys and children of a container, or None for anything else."""
+    kind = type(tree)
+    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        return None, tree
+    if kind in (dict, OrderedDict, defaultdict):
+        given = list(tree)
+        keys = given if kind is OrderedDict else sorted(given, key=_sortable)
+        place = {key: index for index, key in enumerate(keys)}
+        factory = getattr(tree, "default_factory", None)
+        return _DictKeys(tuple(map(Static, keys)), tuple(map(place.__getitem__, given)), factory), [
+            tree[key] for key in keys
+        ]
+    if isinstance(tree, Stateful):
+        note_use(tree)
+        fields = attributes(tree)
+    elif dataclasses.is_dataclass(kind):
+        fields = {f.name: getattr(tree, f.name) for f in dataclasses.fields(kind)}
+        fields |= getattr(tree, "__dict__", {})
+    else:
+        return None
+    return tuple(fields), list(fields.values())
+
+
+def _sortable(key: Any) -> tuple[str, Any]:
+    return type(key).__name__, key if isinstance(key, str | int | float) else repr(key)
+
+
+class Flat:
+    """A tree taken apart. What `is_data` refuses stays in the structure, as does None."""
+
+    def __init__(
+        self,
+        tree: Any,
+        is_data: Callable[[Any], bool] | None = None,
+        is_leaf: Callable[[Any], bool] | None = None,
+    ) -> None:
+        self.leaves: list[Any] = []
+        self.modules: list[Stateful] = []
+        self._is_leaf, self._seen = is_leaf, dict[int, Structure]()
+        self.structure = self._visit(tree, is_data, False, 0)
+
+    def _visit(self, tree: Any, is_data: Any, in_module: bool, depth: int) -> Structure:
+        if isinstance(tree, Tensor):
+            return self._tensor(tree, in_module)
+        whole = self._is_leaf is not None and self._is_leaf(tree)
+        if whole or (opened := _open(tree)) is None:
+            if whole or (tree is not None and (is_data is None or is_data(tree))):
+                self.leaves.append(tree)
+                return _LEAF
+            return _NONE if tree is None else Structure(STATIC, Static(tree))
+        if depth > MOST_DEPTH:
+            raise ValueError(f"a tree is nested more than {MOST_DEPTH} deep, or contains itself")
+        if isinstance(tree, Stateful):
+            if id(tree) in self._seen:
+                return self._seen[id(tree)]
+            self._seen[id(tree)] = Structure(SAME_MODULE, len(self.modules))
+            self.modules.append(tree)
+            is_data, in_module = is_array, True
+        children = [self._visit(child, is_data, in_module, depth + 1) for child in opened[1]]
+        return Structure(type(tree), opened[0], tuple(children))
+
+    def _tensor(self, tensor: Tensor, in_module: bool) -> Structure:
+        is_parameter = isinstance(tensor, Parameter)
+        if in_module or is_parameter:
+            if id(tensor) in self._seen:
+                return self._seen[id(tensor)]
+            self._seen[id(tensor)] = Structure(SAME_LEAF, len(self.leaves))
+        self.leaves.append(tensor)
+        return Structure(PARAMETER, tensor._frozen) if is_parameter else _LEAF
+
+
+def rebuild(
+    structure: Structure, leaves: Iterable[Any], modules: list[Stateful] | None = None
+) -> Any:
+    """The tree with these leaves. The modules that it makes are appended to `modules`."""
+    if structure is _LEAF:
+        return next(iter(leaves))
+    return _Builder(iter(leaves), [] if modules is None else modules).build(structure)
+
+
+class _Builder:
+    def __init__(self, leaves: Iterator[Any], modules: list[Stateful]) -> None:
+        self.leaves, self.modules, self.placed = leaves, modules, list[Any]()
+
+    def build(self, structure: Structure) -> Any:
+        kind, keys, children = structure
+        if type(kind) is str:
+            return self._end(kind, keys)
+        if issubclass(kind, Stateful):
+            self.modules.append(module := Stateful.__new__(kind))
+            attributes(module).update(zip(keys, map(self.build, children), strict=True))
+            return module
+        values = [self.build(child) for child in children]
+        if keys is None:
+            return kind._make(values) if hasattr(kind, "_make") else kind(values)
+        if issubclass(kind, dict):
+            items = [(keys.sorted[index].value, values[index]) for index in keys.order]
+            return kind(keys.factory, items) if kind is defaultdict else kind(items)
+        record = object.__new__(kind)
+        for name, value in zip(keys, values, strict=True):
+            object.__setattr__(record, name, value)
+        return record
+
+    def _end(self, kind: str, keys: Any) -> Any:
+        if kind == STATIC:
+            return keys.value
+        if kind in (SAME_LEAF, SAME_MODULE):
+            return (self.placed if kind == SAME_LEAF else self.modules)[keys]
+        leaf = next(self.leaves)
+        if kind == PARAMETER and type(leaf) is Tensor:
+            leaf = wrap(read(leaf), Parameter)
+            leaf._frozen = keys
+        self.placed.append(leaf)
+        return leaf
+
+
+def matching(structure: Structure, tree: Any, operation: str, path: str = "") -> list[Any]:
+    """What `tree` holds at each leaf of `structure`."""
+    if structure.kind in _ENDS:
+        if structure == _NONE and tree is not None:
+            raise ValueError(
+                f"{operation}: expected None at {path or 'the root'}, not {type(tree).__name__}"
+            )
+        return [tree] if structure.kind in (LEAF, PARAMETER) else []
+    opened, names = _open(tree), structure.names()
+    theirs = opened and Structure(type(tree), opened[0], (_LEAF,) * len(opened[1]))
+    if (
+        not opened
+        or not theirs
+        or theirs.kind is not structure.kind
+        or not _same_names(structure, theirs)
+    ):
+        found = theirs or type(tree).__name__
+        raise ValueError(
+            f"{operation}: the trees differ at {path or 'the root'}: {structure} and {found}"
+        )
+    children = dict(zip(theirs.names(), opened[1], strict=True))
+    return [
+        leaf
+        for name, child in zip(names, structure.children, strict=True)
+        if name in children
+        and not (issubclass(structure.kind, Stateful) and not count_leaves(child))
+        for leaf in matching(child, children[name], operation, _extended(path, structure, name))
+    ]
+
+
+def _same_names(ours: Structure, theirs: Structure) -> bool:
+    if not issubclass(ours.kind, Stateful):
+        return set(ours.names()) == set(theirs.names())
+    needed = (
+        name for name, child in zip(ours.keys, ours.children, strict=True) if count_leaves(child)
+    )
+    return set(theirs.keys).issuperset(needed)  # plain attributes may come and go
+
+
+def _extended(path: str, parent: Structure, name: Any) -> str:
+    return f"{path}[{name!r}]" if issubclass(parent.kind, tuple | list | dict) else f"{path}.{name}"
+
+
+def ends(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:
+    """Each leaf, tie and static value, with its path, such as `['layers'][0].weight`."""
+    if structure.kind in _ENDS:
+        yield path, structure
+    else:
+        for name, child in zip(structure.names(), structure.children, strict=True):
+            yield from ends(child, _extended(path, structure, name))
+
+
+def count_leaves(structure: Structure) -> int:
+    return (structure.kind in (LEAF, PARAMETER)) + sum(map(count_leaves, structure.children))
+
+
+def trainable(structure: Structure, in_module: bool = False) -> list[bool]:
+    """For each leaf, whether it takes a gradient: buffers and frozen parameters do not."""
+    if structure.kind in _ENDS:
+        return {LEAF: [not in_module], PARAMETER: [not structure.keys]}.get(structure.kind, [])
+    inside = in_module or issubclass(structure.kind, Stateful)
+    return [flag for child in structure.children for flag in trainable(child, inside)]

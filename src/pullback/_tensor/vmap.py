@@ -1,0 +1,173 @@
+"""`vmap`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from pullback._graph.node import Node, describe, placeholder
+from pullback._graph.sizes import Dim
+from pullback._primitives.reductions import max_
+from pullback._primitives.views import move_axis, with_batch
+from pullback._tensor.boundary import Trace, sources_of
+from pullback._tensor.conversion import node_of
+from pullback._tensor.tape import call_on_tape
+from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import (
+    Flat,
+    Structure,
+    count_leaves,
+    is_array,
+    is_numeric,
+    matching,
+    rebuild,
+)
+from pullback._transforms.batching import batch_program
+from pullback._transforms.compound import Batch, has_jitted_call
+
+
+class Tally(Tensor):
+    """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
+
+
+def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
+    """One axis for each leaf of `structure`, from a tree of axes that may stop short of them."""
+    if prefix is None or isinstance(prefix, int):
+        return [prefix] * count_leaves(structure)
+    flat = Flat(prefix, is_leaf=lambda axis: axis is None)
+    if not all(axis is None or isinstance(axis, int) for axis in flat.leaves):
+        raise TypeError(f"vmap: {what} must hold integers and None, not {prefix!r}")
+    numbered = rebuild(structure, map(_Numbered, range(count_leaves(structure))))
+    parts = zip(flat.leaves, matching(flat.structure, numbered, f"vmap: {what}"), strict=True)
+    axes = {
+        leaf.number: axis
+        for axis, part in parts
+        for leaf in Flat(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves
+        if isinstance(leaf, _Numbered)
+    }
+    return [axes[number] for number in sorted(axes)]
+
+
+class _Numbered:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _leading(node: Node, axis: int) -> Node:
+    return move_axis(node, normalize_axis_index(axis, node.ndim, f"vmap: shape {node.shape}"), 0)
+
+
+def _batch_size(nodes: list[Node], given: int | None) -> Dim:
+    sizes = {node.shape[0] for node in nodes} | ({given} - {None})
+    if len(sizes) != 1:
+        shapes = ", ".join(str(node.shape) for node in nodes)
+        problem = (
+            f"the mapped axes differ in size: {shapes}"
+            if sizes
+            else "nothing is mapped; give axis_size"
+        )
+        raise ValueError(f"vmap: {problem}")
+    return sizes.pop()
+
+
+def _placed(node: Node, batched: bool, axis: int | None, size: Dim) -> Node:
+    if axis is None:
+        if batched:
+            raise ValueError(
+                f"vmap: out_axes is None for {describe(*node.type)}, which varies over the batch"
+            )
+        return node
+    node = with_batch(node, batched, size)
+    return move_axis(
+        node, 0, normalize_axis_index(axis, node.ndim, f"vmap: output shape {node.shape}")
+    )
+
+
+def _state(
+    node: Node, batched: bool, axis: int | None, size: Dim, trace: Trace, handle: Any
+) -> Node:
+    if batched and axis is None:
+        if isinstance(handle, Tally):
+            return max_(node, [0])
+        raise ValueError(
+            f"vmap: a value that varies over the batch is written to {describe(node.shape[1:], node.dtype)}, "
+            f"which is not batched (in the call at {trace.source.quoted()}). Return the value, or map that tensor."
+        )
+    return _placed(node, batched, axis, size)
+
+
+def vmap(
+    f: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_size: int | None = None,
+    randomness: str = "different",
+) -> Callable[..., Any]:
+    """Map `f` over an axis of its arguments, as one program.
+
+    `in_axes` and `out_axes` give the axis, or None, for each argument and result, or for all
+    at once. Keyword arguments are mapped over axis 0. Each element makes its own random draws
+    unless `randomness="same"`.
+
+    >>> pb.vmap(lambda row, y: pb.sum(row) * y, in_axes=(0, None))(pb.ones((2, 3)), 2).tolist()
+    [6.0, 6.0]
+    """
+    if randomness not in ("different", "same"):
+        raise ValueError(f"vmap: randomness must be 'different' or 'same', not {randomness!r}")
+    prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    @wraps(f, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        flat = Flat((args, kwargs), is_array)
+        positional, named = flat.structure.children
+        axes = _axes(prefix, positional, "in_axes") + [0] * count_leaves(named)
+        nodes = [
+            n if axis is None else _leading(n, axis)
+            for n, axis in zip(map(node_of, flat.leaves), axes, strict=True)
+        ]
+        size = _batch_size(
+            [n for n, axis in zip(nodes, axes, strict=True) if axis is not None], axis_size
+        )
+        elements = [
+            placeholder(n.shape[axis is not None :], n.dtype)
+            for n, axis in zip(nodes, axes, strict=True)
+        ]
+        sources = sources_of(flat.leaves)
+        trace = Trace(
+            "vmap",
+            lambda given: f(*given[0], **given[1]),
+            [flat.structure],
+            elements,
+            sources,
+            is_result=is_numeric,
+        )
+        axes += [None] * len(trace.captured)
+        batch = Batch(size, randomness == "different")
+        program, marks = batch_program(
+            trace.program, tuple(axis is not None for axis in axes), batch
+        )
+        outputs = call_on_tape(
+            program, nodes + trace.captured_nodes(), has_jitted_call(trace.program)
+        )
+        places = _axes(out_axes, trace.structure, "out_axes")
+        placed = [_placed(*triple, size) for triple in zip(outputs, marks, places, strict=False)]
+        handles = [*sources, *trace.captured]
+        targets = [(axes[index], handles[index]) for index in trace.written]
+        for module, name, structure in trace.settings:
+            old = (
+                Flat(getattr(flat.modules[module], name, None)).leaves
+                if isinstance(module, int)
+                else []
+            )
+            axis = next(
+                (a for x, a in zip(sources, axes, strict=False) if old and x is old[0]), None
+            )
+            targets += [(axis, None)] * (count_leaves(structure) if structure else 0)
+        for at, (axis, handle) in enumerate(targets, trace.count):
+            placed.append(_state(outputs[at], marks[at], axis, size, trace, handle))
+        trace.write_back(placed, sources, flat.modules)
+        return trace.result(placed)
+
+    return mapped

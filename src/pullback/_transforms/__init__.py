@@ -1,0 +1,1 @@
+"""Derivatives and batching, as functions from program to program, and control flow."""

@@ -1,0 +1,64 @@
+"""Batching: every batched value gains a leading axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node, Step, Type
+from pullback._graph.program import Program, derived, inner_programs, replay
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.random import fork, threefry
+from pullback._primitives.views import iota_along, with_batch
+from pullback._transforms.compound import Batch, Compound, Mask, flat, uses
+
+
+def batch_through(
+    program: Program, inputs: Sequence[Node], batched: Mask, batch: Batch
+) -> tuple[list[Node], Mask]:
+    """The outputs of `program` on a batch, and which of them are batched."""
+
+    def rule(step: Step, operands: list[tuple[Node, bool]]) -> Any:
+        nodes, marks = [x for x, _ in operands], tuple(has for _, has in operands)
+        if batch.fresh_draws and step.op is fork:
+            element = iota_along((batch.size, *step.shape), 0)
+            return fork(threefry(nodes[0], cast(element, dtypes.uint64))), True
+        if not isinstance(step.op, Compound):
+            return (
+                (step.op.batch(nodes, marks, step.params), True)
+                if any(marks)
+                else (replay(step, nodes), False)
+            )
+        if any(marks) or (
+            batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
+        ):
+            return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
+        return [(node, False) for node in replay(step, nodes)]
+
+    outputs = flat(program).interpret(list(zip(inputs, batched, strict=True)), rule)
+    return [node for node, _ in outputs], tuple(has for _, has in outputs)
+
+
+def batched_types(types: Sequence[Type], batched: Mask, batch: Batch) -> list[Type]:
+    pairs = zip(types, batched, strict=True)
+    return [((batch.size, *shape) if has else shape, dtype) for (shape, dtype), has in pairs]
+
+
+def forced(nodes: Sequence[Node], batched: Mask, wanted: Mask, batch: Batch) -> list[Node]:
+    """`nodes`, of which all the `wanted` ones now have the batch axis."""
+    triples = zip(nodes, batched, wanted, strict=True)
+    return [with_batch(node, has or not want, batch.size) for node, has, want in triples]
+
+
+@derived
+def batch_program(
+    program: Program, batched: Mask, batch: Batch, wanted: Mask | None = None
+) -> tuple[Program, Mask]:
+    """`program` on a batch, and which outputs are batched: those that must be, or `wanted`."""
+    marks: Mask = ()
+
+    def body(inputs: list[Node]) -> list[Node]:
+        nonlocal marks
+        outputs, marks = batch_through(program, inputs, batched, batch)
+        return forced(outputs, marks, wanted or marks, batch)
+
+    return Program.build(batched_types(program.inputs, batched, batch), body), wanted or marks

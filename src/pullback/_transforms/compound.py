@@ -1,0 +1,182 @@
+"""Primitives that hold programs, and the tools that their rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from pullback._graph.dtypes import INEXACT
+from pullback._graph.node import (
+    Node,
+    Params,
+    Primitive,
+    Step,
+    Tangents,
+    Type,
+    placeholder,
+    walk,
+)
+from pullback._graph.program import Program, derived, emit, inner_programs, replay
+from pullback._graph.reference import interpreter
+from pullback._graph.sizes import Dim, Shape
+from pullback._primitives.views import or_zeros
+
+T = TypeVar("T")
+Mask: TypeAlias = tuple[bool, ...]
+Pullback: TypeAlias = Callable[[Tangents], Tangents]
+
+
+class Batch(NamedTuple):
+    size: Dim
+    fresh_draws: bool
+
+
+class Compound(Primitive):
+    """A primitive with several results, whose first parameter is a program."""
+
+    inlined = False  # True if, once transformations are done, it only stands for that program
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return params[0].results, None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        inner = interpreter(step.params[0])
+        return lambda *arrays: inner(list(arrays))
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return max(map(work, inner_programs(step.params)))
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        """The results and their tangents."""
+        raise NotImplementedError(self.name)
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        """The results, and a function from their cotangents to those of the active inputs.
+
+        A loop cannot be split into a primal and a linear half without choosing what to store,
+        so these primitives make that choice themselves.
+        """
+        raise NotImplementedError(self.name)
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        """The results, and which of them have a leading batch axis."""
+        raise NotImplementedError(self.name)
+
+
+class Call(Compound):
+    """A program as one node. Its second parameter says whether it must be compiled."""
+
+    inlined = True
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return UNBOUNDED_WORK if step.params[1] else super().work(step, inputs)
+
+
+CALL = Call("call")
+UNBOUNDED_WORK = 1 << 62
+
+
+def call(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
+    return emit(CALL, inputs, program, jitted)
+
+
+@derived
+def work(program: Program) -> int:
+    """The work of its largest step."""
+    shapes = [shape for shape, _ in program.types]
+    return max((s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps), default=0)
+
+
+@derived
+def has_jitted_call(program: Program) -> bool:
+    return any(step.op is CALL and step.params[1] for step in program.all_steps())
+
+
+@derived
+def uses(program: Program, *ops: Primitive) -> bool:
+    return any(step.op in ops for step in program.all_steps())
+
+
+@derived
+def flat(program: Program) -> Program:
+    """`program` with its calls replaced by their steps, so that calls need no rules."""
+
+    def rule(step: Step, operands: list[Node]) -> Any:
+        return flat(step.params[0]).apply(*operands) if step.op is CALL else replay(step, operands)
+
+    if not any(step.op is CALL for step in program.steps):
+        return program
+    return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
+
+
+@derived
+def influenced(program: Program, active: Mask) -> Mask:
+    """Which outputs may have a tangent when the `active` inputs do."""
+    program, marks = flat(program), list(active)
+    for step in program.steps:
+        smooth = step.op.smooth and (step.dtype is None or step.dtype in INEXACT)
+        marks.append(smooth and any(marks[index] for index in step.inputs))
+    return tuple(marks[index] for index in program.outputs)
+
+
+def settle(mask: Mask, carried: int, step: Callable[[Mask], Mask]) -> Mask:
+    """Spread marks round a loop, whose first `carried` outputs feed its first inputs."""
+    while True:
+        grown = (*either(mask[:carried], step(mask)[:carried]), *mask[carried:])
+        if grown == mask:
+            return mask
+        mask = grown
+
+
+def enclose(
+    types: Sequence[Type],
+    free: Iterable[Node | None],
+    *bodies: Callable[[list[Node]], Sequence[Node]],
+) -> tuple[list[Program], list[Node]]:
+    """Programs for `bodies`, and the `free` nodes that they use, which are their last inputs."""
+    inputs = [placeholder(*type_) for type_ in types]
+    outputs = [body(list(inputs)) for body in bodies]
+    outside = set(filter(None, free))
+    reached = walk((node for nodes in outputs for node in nodes), outside.__contains__)
+    used = [node for node in reached if node in outside]
+    return [Program.of([*inputs, *used], nodes) for nodes in outputs], used
+
+
+def types_of(nodes: Iterable[Node]) -> list[Type]:
+    return [node.type for node in nodes]
+
+
+def present(items: Iterable[object]) -> Mask:
+    return tuple(item is not None for item in items)
+
+
+def either(first: Iterable[bool], second: Iterable[bool]) -> Mask:
+    return tuple(a or b for a, b in zip(first, second, strict=True))
+
+
+def chosen(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
+    return [item for item, keep in zip(items, mask, strict=True) if keep]
+
+
+def spread(items: Iterable[T], mask: Iterable[bool]) -> list[T | None]:
+    """The reverse of `chosen`, with None in the gaps."""
+    rest = iter(items)
+    return [next(rest) if keep else None for keep in mask]
+
+
+def dense(tangents: Tangents, primals: Sequence[Node], mask: Iterable[bool]) -> list[Node]:
+    """The tangents that `mask` chooses, with real zeros for those that are missing."""
+    return [or_zeros(*pair) for pair in chosen(zip(tangents, primals, strict=True), mask)]
+
+
+def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """`items` in pieces of the given lengths, and then the rest."""
+    pieces, start = [], 0
+    for count in counts:
+        pieces.append(list(items[start : start + count]))
+        start += count
+    return [*pieces, list(items[start:])]

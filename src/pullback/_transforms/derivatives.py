@@ -1,0 +1,198 @@
+"""Forward mode applies each primitive's rule. Reverse mode transposes what that gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pullback._graph.dtypes import INEXACT
+from pullback._graph.node import (
+    PICK,
+    Node,
+    Params,
+    Primitive,
+    Step,
+    Tangents,
+    placeholder,
+    walk,
+)
+from pullback._graph.program import Program, derived, emit, replay
+from pullback._graph.source import attributed_to, inherited
+from pullback._primitives.arithmetic import add
+from pullback._primitives.reductions import sum_to
+from pullback._primitives.views import zeros
+from pullback._transforms.compound import (
+    Compound,
+    Mask,
+    Pullback,
+    chosen,
+    cut,
+    dense,
+    flat,
+    influenced,
+    present,
+    spread,
+)
+
+
+class _Dual(NamedTuple):
+    primal: Node
+    tangent: Node | None
+
+
+class _Unspoken(Primitive):
+    """A linear map of which only the adjoint is known. It lasts until it is transposed."""
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return params[0], None
+
+
+_UNSPOKEN = _Unspoken("linear")
+
+
+def push(
+    program: Program, primals: Sequence[Node], tangents: Tangents, reverse: bool = False
+) -> tuple[list[Node], list[Node | None]]:
+    """The outputs of `program` and their tangents, which are to be transposed if `reverse`."""
+
+    def rule(step: Step, operands: list[_Dual]) -> Any:
+        inputs, seeds = [x.primal for x in operands], [x.tangent for x in operands]
+        if not isinstance(step.op, Compound):
+            node = replay(step, inputs)
+            smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
+            return _Dual(node, step.op.jvp(node, seeds) if smooth else None)
+        pushed: Tangents
+        if not any(seeds):
+            outputs = replay(step, inputs)
+            pushed = [None] * len(outputs)
+        elif reverse:
+            outputs, back = step.op.pull(inputs, present(seeds), step.params)
+            pushed = emit(_UNSPOKEN, [t for t in seeds if t], step.shape, back)
+        else:
+            outputs, pushed = step.op.push(inputs, seeds, step.params)
+        return [
+            _Dual(y, t if y.dtype in INEXACT else None)
+            for y, t in zip(outputs, pushed, strict=True)
+        ]
+
+    duals = flat(program).interpret(list(map(_Dual, primals, tangents)), rule)
+    return [x.primal for x in duals], [x.tangent for x in duals]
+
+
+def accumulate(total: Node | None, part: Node) -> Node:
+    if total is None:
+        return part
+    return part.op.added_to(part, total) or total.op.added_to(total, part) or add(total, part)
+
+
+def _spread_forward(marked: set[Node], order: Sequence[Node]) -> None:
+    for node in order:
+        if not marked.isdisjoint(node.inputs):
+            marked.add(node)
+
+
+def transpose(inputs: Sequence[Node], outputs: Tangents, cotangents: Tangents) -> list[Node | None]:
+    """Apply the adjoint of the linear graph from `inputs` to `outputs`."""
+    linear = set(inputs)
+    order = walk(filter(None, outputs))
+    _spread_forward(linear, order)
+    totals: dict[Node, Any] = {}
+
+    def credit(nodes: Tangents, parts: Tangents) -> None:
+        for node, part in zip(nodes, parts, strict=False):
+            if part is not None and node in linear:
+                totals[node] = accumulate(totals.get(node), sum_to(part, node.shape))
+
+    credit(outputs, cotangents)
+    with attributed_to(None):
+        for node in reversed(order):
+            if node.inputs and (total := totals.pop(node, None)) is not None:
+                inherited.source = node.source
+                if node.op is PICK:
+                    (whole,) = node.inputs
+                    totals.setdefault(whole, [None] * len(whole.shape))[node.params[0]] = total
+                else:
+                    credit(
+                        node.inputs, _adjoint(node, total, tuple(x in linear for x in node.inputs))
+                    )
+    return [totals.get(node) for node in inputs]
+
+
+def _adjoint(node: Node, cotangent: Any, linear: Mask) -> Tangents:
+    if node.op is _UNSPOKEN:
+        back: Pullback = node.params[1]
+        return back(cotangent)
+    if isinstance(node.op, Compound):  # a linear map has the same adjoint everywhere, so at 0
+        origin = [
+            zeros(*x.type) if varies else x for x, varies in zip(node.inputs, linear, strict=True)
+        ]
+        return spread(node.op.pull(origin, linear, node.params)[1](cotangent), linear)
+    return node.op.transpose(node, cotangent, linear)
+
+
+@derived
+def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
+    """(inputs, tangents of the active ones) -> (outputs, tangents of the wanted ones)."""
+
+    def body(nodes: list[Node]) -> list[Node]:
+        primals, tangents = cut(nodes, len(active))
+        outputs, pushed = push(program, primals, spread(tangents, active))
+        return [*outputs, *dense(pushed, outputs, wanted)]
+
+    return Program.build([*program.inputs, *chosen(program.inputs, active)], body)
+
+
+@derived
+def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
+    """(inputs, cotangents of the given outputs) -> (outputs, cotangents of the active inputs)."""
+
+    def body(nodes: list[Node]) -> list[Node]:
+        primals, cotangents = cut(nodes, len(active))
+        seeds = [placeholder(*type_) for type_ in chosen(program.inputs, active)]
+        outputs, pushed = push(program, primals, spread(seeds, active), reverse=True)
+        pulled = transpose(seeds, pushed, spread(cotangents, given))
+        return [*outputs, *dense(pulled, seeds, present(seeds))]
+
+    return Program.build([*program.inputs, *chosen(program.results, given)], body)
+
+
+def pull_through(
+    program: Program, inputs: Sequence[Node], active: Mask, cotangents: Tangents
+) -> list[Node]:
+    """The cotangents of the active inputs, computing `program` again on the way."""
+    vjp = vjp_program(program, active, present(cotangents))
+    return flat(vjp).apply(*inputs, *filter(None, cotangents))[len(program.outputs) :]
+
+
+def push_through(
+    program: Program,
+    inputs: Sequence[Node],
+    tangents: Tangents,
+    wrap: Callable[[Program, list[Node]], list[Node]],
+) -> tuple[list[Node], Tangents]:
+    """The outputs of `program` and their tangents, from one node that `wrap` makes."""
+    wanted = influenced(program, present(tangents))
+    joint = jvp_program(program, present(tangents), wanted)
+    outputs, pushed = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
+    return outputs, spread(pushed, wanted)
+
+
+@derived
+def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
+    """Cut `program` into what its first inputs determine, and the rest.
+
+    The first half gives the first outputs and then the residuals. The second half takes the
+    residuals and then the other inputs.
+    """
+    nodes = [placeholder(*type_) for type_ in program.inputs]
+    early, late = cut(flat(program).apply(*nodes), outputs)
+    order = walk([*early, *late])
+    later = set(nodes[inputs:])
+    _spread_forward(later, order)
+    if not later.isdisjoint(early):  # a loop that carries primals and tangents together
+        early = flat(program).apply(*nodes[:inputs], *(zeros(*x.type) for x in nodes[inputs:]))[
+            :outputs
+        ]
+    # Views and constants cost nothing to make again, and would cost memory to keep.
+    later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
+    residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]
+    first = Program.of(nodes[:inputs], [*early, *residuals])
+    return first, Program.of([*residuals, *nodes[inputs:]], late)

@@ -1,0 +1,182 @@
+"""The loop over a leading axis."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph.node import Node, Params, Step, Tangents, placeholder, walk
+from pullback._graph.program import Program, emit
+from pullback._graph.reference import interpreter
+from pullback._graph.sizes import Dim, Shape
+from pullback._primitives.views import move_axis, zeros
+from pullback._transforms.batching import batch_program, forced
+from pullback._transforms.compound import (
+    Batch,
+    Compound,
+    Mask,
+    Pullback,
+    chosen,
+    cut,
+    dense,
+    enclose,
+    influenced,
+    present,
+    settle,
+    spread,
+    types_of,
+    work,
+)
+from pullback._transforms.derivatives import accumulate, pull_through, push
+
+Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
+STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
+
+
+class Scan(Compound):
+    """Parameters: the body, how many inputs are carried, how many are scanned, the length,
+    and whether it runs backwards. The other inputs are the same at every step. The body gives
+    the next carry, and then values that are stacked.
+    """
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        body, carried, _, length, _ = params
+        stacked = (((length, *shape), dtype) for shape, dtype in body.results[carried:])
+        return (*body.results[:carried], *stacked), None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        program, carried, scanned, length, reverse = step.params
+        body = interpreter(program)
+
+        def loop(*arrays: Any) -> list[Any]:
+            carry, xs, fixed = cut(arrays, carried, scanned)
+            stacks = [np.empty(*type_) for type_ in step.shape[carried:]]
+            for i in range(length)[:: -1 if reverse else 1]:
+                carry, ys = cut(body([*carry, *(x[i] for x in xs), *fixed]), carried)
+                for stack, y in zip(stacks, ys, strict=True):
+                    stack[i] = y
+            return carry + stacks
+
+        return loop
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        body, length = step.params[0], int(step.params[3])
+        return length * (work(body) + STEP_OVERHEAD * len(body.steps))
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        body, carried, scanned, length, reverse = params
+        active = settle(present(tangents), carried, lambda mask: influenced(body, mask))
+        wanted = (*active[:carried], *influenced(body, active)[carried:])
+        moving = carried + scanned
+        init, xs, fixed = cut(inputs, carried, scanned)
+        dinit, dxs = cut(
+            dense(tangents[:moving], inputs[:moving], active[:moving]), sum(active[:carried])
+        )
+
+        def step(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
+            seeds = [*spread([*carry[carried:], *x[scanned:]], active[:moving]), *tangents[moving:]]
+            outputs, pushed = push(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
+            dcarry, dys = cut(dense(pushed, outputs, wanted), len(dinit))
+            return outputs[:carried] + dcarry, outputs[carried:] + dys
+
+        carry, ys = scan(
+            step, init + dinit, xs + dxs, [*fixed, *tangents[moving:]], length, reverse
+        )
+        count = len(wanted) - carried
+        return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        """Keeps each step's carry. The backward loop computes the rest of a step again."""
+        body, carried, scanned, length, reverse = params
+        varied = settle(active, carried, lambda mask: influenced(body, mask))
+        init, xs, fixed = cut(inputs, carried, scanned)
+        saved = _read_by_adjoint(body, varied)[:carried]
+
+        def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
+            following, ys = cut(body.apply(*carry, *x, *fixed), carried)
+            return following, ys + chosen(carry, saved)
+
+        final, stacked = scan(forward, init, xs, fixed, length, reverse)
+        ys, history = cut(stacked, len(body.outputs) - carried)
+        counts = sum(varied[:carried]), sum(varied[carried : carried + scanned])
+
+        def back(cotangents: Tangents) -> Tangents:
+            given = present(cotangents[carried:])
+
+            def backward(state: list[Node], sliced: list[Node]) -> tuple[list[Node], list[Node]]:
+                (dcarry, totals), (past, x, dy) = (
+                    cut(state, counts[0]),
+                    cut(sliced, len(history), scanned),
+                )
+                carry = [
+                    c or zeros(*like.type)
+                    for c, like in zip(spread(past, saved), init, strict=True)
+                ]
+                seeds = spread(dcarry + dy, (*varied[:carried], *given))
+                dcarry, dx, parts = cut(
+                    pull_through(body, carry + x + fixed, varied, seeds), *counts
+                )
+                return dcarry + list(map(accumulate, totals, parts)), dx
+
+            start = dense(cotangents[:carried], final, varied[:carried])
+            start += [zeros(*x.type) for x in chosen(fixed, varied[carried + scanned :])]
+            sliced = [*history, *xs, *filter(None, cotangents[carried:])]
+            state, dxs = scan(backward, start, sliced, fixed, length, not reverse)
+            return chosen(spread(state[: counts[0]] + dxs + state[counts[0] :], varied), active)
+
+        return final + ys, back
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        body, carried, scanned, *_ = params
+        marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
+        wanted = (*marks[:carried], *batch_program(body, marks, batch)[1][carried:])
+        inputs = forced(inputs, batched, marks, batch)
+        inputs = _time_and_batch_swapped(inputs, marks, range(carried, carried + scanned))
+        outputs = emit(self, inputs, batch_program(body, marks, batch, wanted)[0], *params[1:])
+        return _time_and_batch_swapped(outputs, wanted, range(carried, len(outputs))), wanted
+
+
+SCAN = Scan("scan")
+
+
+def _time_and_batch_swapped(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
+    return [move_axis(x, 0, 1) if batched[i] and i in stacks else x for i, x in enumerate(nodes)]
+
+
+def _read_by_adjoint(body: Program, active: Mask) -> Mask:
+    """Which inputs the backward step needs the values of."""
+    inputs = [placeholder(*type_) for type_ in body.inputs]
+    wanted = influenced(body, active)
+    seeds = [
+        placeholder(*type_) if has else None
+        for type_, has in zip(body.results, wanted, strict=True)
+    ]
+    read = set(walk(pull_through(body, inputs, active, seeds)))
+    return tuple(x in read for x in inputs)
+
+
+def scan(
+    body: Body,
+    init: Sequence[Node],
+    xs: Sequence[Node],
+    free: Iterable[Node | None],
+    length: Dim,
+    reverse: bool,
+) -> tuple[list[Node], list[Node]]:
+    """Scan a function that uses no other nodes than its arguments and `free`."""
+
+    def joined(nodes: list[Node]) -> list[Node]:
+        carry, ys = body(*cut(nodes, len(init)))
+        return [*carry, *ys]
+
+    (program,), used = enclose(
+        [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)], free, joined
+    )
+    final, ys = cut(
+        emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse), len(init)
+    )
+    return final, ys
