@@ -144,3 +144,12 @@ def polygamma(order: int, x: Node) -> Node:
 POLYGAMMA = _unary(
     "polygamma", _special("polygamma"), lambda y, x: polygamma(y.params[0] + 1, x), "f"
 )
+
+
+def _logistic(x: Any) -> Any:
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+# 1 / (1 + exp(-x)). As one primitive, its derivatives are finite where the exponential is not.
+logistic: Elementwise = _unary("logistic", _logistic, lambda y, x: multiply(y, subtract(1, y)), "f")
