@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 
 def usable_cores() -> int:
@@ -60,3 +61,11 @@ def yield_function() -> int:
     else:
         function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def around_fork(lock: Any) -> None:
+    """Hold `lock` across each fork, so that a child never inherits half-done work under it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )

@@ -30,7 +30,7 @@ WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
 LOST = Leaf("lost")
 # Held while nodes change, so that another thread never walks a half-changed graph.
 _changing = threading.RLock()
-platform.after_fork(lambda: globals().update(_changing=threading.RLock()))
+platform.around_fork(_changing)
 
 
 def lose(node: Node, error: BaseException) -> None:

@@ -1,0 +1,157 @@
+"""Turning kernels into machine code, and keeping that in memory and on disk."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from pullback._backends import profiling
+from pullback._backends.cpu.render import render
+from pullback._graph import platform
+from pullback._graph.cache import Cache
+from pullback._graph.options import options
+from pullback._kernel.language import Kernel
+from pullback._kernel.target import Target
+
+MOST_LOADED = 2048  # kernels kept for reuse; each takes two memory mappings
+MOST_CACHE_BYTES = 256 << 20
+WRITES_BETWEEN_SWEEPS = 256
+SUFFIX = ".pbk"
+DIGEST_BYTES = 32
+
+# Tests set this to an LLVM feature level, such as x86-64-v3, to use less than the host has.
+LEVEL_VARIABLE = "PULLBACK_TEST_CPU"
+
+
+class _Host:
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self.triple = llvm.get_process_triple()
+        if level := os.environ.get(LEVEL_VARIABLE):
+            self.cpu, self.features = level, ""
+            width = {"x86-64-v4": 64, "x86-64-v3": 32}.get(level, 16)
+        else:
+            found = llvm.get_host_cpu_features()
+            self.cpu, self.features = llvm.get_host_cpu_name(), found.flatten()
+            width = 64 if found.get("avx512bw") else 32 if found.get("avx2") else 16
+        x86, arm = self.triple.startswith("x86"), self.triple.startswith(("aarch64", "arm64"))
+        self.pause = "x86.sse2.pause" if x86 else "aarch64.hint,i32 1" if arm else None
+        self.target = Target(
+            width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes()
+        )
+        self.machine = llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
+        )
+        self.jit = llvm.create_lljit_compiler(use_jit_link=False)
+        # Code on disk is only good for the same compiler, and for the same processor.
+        identity = hashlib.sha256(
+            repr((llvmlite.__version__, self.triple, self.cpu, self.features, self.target)).encode()
+        )
+        package = Path(__file__).parents[2]
+        for folder in ("_primitives", "_kernel", "_compiler", "_backends"):
+            for path in sorted((package / folder).rglob("*.py")):
+                identity.update(path.read_bytes())
+        self.identity = identity.digest()
+
+
+@cache
+def host() -> _Host:
+    return _Host()
+
+
+class Code:
+    """A kernel in memory. LLVM frees it when this object goes."""
+
+    def __init__(self, name: str, object_code: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        self.library = builder.export_symbol(name).link(host().jit, f"pullback{next(_serial)}")
+        self.address: int = self.library[name]
+
+
+_serial, _writes = itertools.count(), itertools.count()
+_loaded: Cache[Code] = Cache(MOST_LOADED)
+_compiling = threading.RLock()
+platform.around_fork(_compiling)
+
+
+def source_of(kernel: Kernel) -> str:
+    return f'target triple = "{host().triple}"\n{render(kernel, host().pause)}'
+
+
+def object_code(kernel: Kernel) -> bytes:
+    """Kernels are already vectorised, so LLVM only has to tidy up and pick instructions."""
+    module = llvm.parse_assembly(source_of(kernel))
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(
+        module, llvm.create_pass_builder(host().machine, llvm.create_pipeline_tuning_options())
+    )
+    code: bytes = host().machine.emit_object(module)
+    return code
+
+
+def code_for(key: Hashable, name: str, build: Callable[[], Kernel]) -> Code:
+    """The code of the kernel called `name` that `build` makes. The repr of `key` identifies it."""
+    with _compiling:
+        if code := _loaded.get(key):
+            return code
+        digest = hashlib.sha256(host().identity + repr(key).encode())
+        path = Path(options.cache_dir, digest.hexdigest()[:40] + SUFFIX)
+        if (content := _read(path)) is None:
+            profiling.count("compilations")
+            _write(path, content := object_code(build()))
+        return _loaded.put(key, Code(name, content))
+
+
+def _seal(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    """A damaged file counts as missing: running it would crash the process."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # recently used, for `_sweep`
+    seal, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
+    return content if seal == _seal(path, content) else None
+
+
+def _write(path: Path, content: bytes) -> None:
+    """The cache only saves time, so a full or read-only disk is no error."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(SUFFIX, "draft", path.parent)
+        with open(handle, "wb") as file:
+            file.write(_seal(path, content) + content)
+        os.chmod(draft, 0o644)
+        os.replace(draft, path)
+    if next(_writes) % WRITES_BETWEEN_SWEEPS == 0:
+        with contextlib.suppress(OSError):
+            _sweep(path.parent)
+
+
+def _sweep(folder: Path) -> None:
+    """Delete the files that were used longest ago, down to the limit."""
+    files = [
+        (entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(SUFFIX)
+    ]
+    total = 0
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        total += status.st_size
+        if total > MOST_CACHE_BYTES:
+            os.unlink(path)

@@ -1,0 +1,9 @@
+"""What schedules need to know about a processor."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    vector_bytes: int
+    registers: int  # vector registers
+    cache_bytes: int  # the second-level cache of one core
