@@ -1,31 +1,116 @@
 """A tensor library with composable automatic differentiation and its own fusing compiler."""
 
+import importlib as _importlib
+import typing as _typing
+
+# fmt: off
+# isort: off
 from pullback._backends.profiling import profile
 from pullback._graph.dtypes import (
-    bfloat16,
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
+    bfloat16, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8,
+    uint16, uint32, uint64, bool_ as bool,
 )
-from pullback._graph.dtypes import bool_ as bool
 from pullback._graph.options import config
 from pullback._tensor.autodiff import grad, jvp, linearize, stop_gradient, value_and_grad, vjp
 from pullback._tensor.control import cond, scan, while_loop
 from pullback._tensor.custom import checkpoint, custom_jvp, custom_vjp
+from pullback._tensor.functions.aliases import (
+    absolute, amax, amin, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, concatenate,
+    conjugate, e, inf, invert, left_shift, mod, nan, newaxis, pi, power, right_shift, true_divide,
+)
+from pullback._tensor.functions.arithmetic import (
+    abs, add, bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or, bitwise_right_shift,
+    bitwise_xor, clip, divide, divmod, equal, floor_divide, greater, greater_equal, less,
+    less_equal, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply,
+    negative, not_equal, positive, pow, reciprocal, remainder, square, subtract,
+)
+from pullback._tensor.functions.creation import (
+    arange, empty, empty_like, eye, full, full_like, identity, linspace, logspace, meshgrid, ones,
+    ones_like, tril, triu, zeros, zeros_like,
+)
+from pullback._tensor.functions.exchange import array, asarray, astype, copy, from_dlpack
+from pullback._tensor.functions.indexing import take, take_along_axis
+from pullback._tensor.functions.joining import (
+    append, array_split, column_stack, concat, hstack, split, stack, unstack, vstack,
+)
+from pullback._tensor.functions.mathematics import (
+    acos, acosh, angle, asin, asinh, atan, atan2, atanh, ceil, conj, copysign, cos, cosh, deg2rad,
+    digamma, erf, erfc, erfinv, exp, exp2, expm1, floor, gammaln, hypot, imag, isclose, isfinite,
+    isinf, isnan, log, log10, log1p, log2, logaddexp, nan_to_num, nextafter, rad2deg, real, round,
+    sign, signbit, sin, sinh, sqrt, tan, tanh, trunc,
+)
+from pullback._tensor.functions.products import (
+    cross, diag, diagonal, dot, inner, kron, matmul, outer, tensordot, trace, vdot, vecdot,
+)
+from pullback._tensor.functions.reductions import (
+    all, any, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, logsumexp, max, mean,
+    min, prod, std, sum, var,
+)
+from pullback._tensor.functions.searching import (
+    argmax, argmin, argsort, argwhere, flatnonzero, nonzero, searchsorted, sort, topk,
+    unravel_index, where,
+)
+from pullback._tensor.functions.shapes import (
+    atleast_1d, atleast_2d, broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, flip,
+    matrix_transpose, moveaxis, ndim, permute_dims, ravel, reshape, shape, size, squeeze, swapaxes,
+    transpose,
+)
 from pullback._tensor.jacobians import hessian, jacfwd, jacrev
 from pullback._tensor.jit import jit, realize
 from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.vmap import vmap
+from pullback._tensor.functions.binding import bind_methods as _bind_methods
+# isort: on
+
+__all__ = [  # noqa: RUF022
+    "Tensor", "abs", "absolute", "acos", "acosh", "add", "all", "amax", "amin", "angle", "any",
+    "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "argmax", "argmin", "argsort", "argwhere", "array", "array_split", "asarray", "asin", "asinh",
+    "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "bfloat16", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "ceil", "checkpoint", "clip",
+    "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "config", "conj",
+    "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod", "cumsum",
+    "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag", "diagonal",
+    "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal", "erf", "erfc",
+    "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "flatnonzero", "flip",
+    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like",
+    "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack", "hypot", "identity", "imag",
+    "inf", "inner", "int16", "int32", "int64", "int8", "invert", "isclose", "isfinite", "isinf",
+    "isnan", "jacfwd", "jacrev", "jit", "jvp", "kron", "left_shift", "less", "less_equal", "linalg",
+    "linearize", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moveaxis",
+    "multiply", "nan", "nan_to_num", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad",
+    "nonzero", "not_equal", "ones", "ones_like", "optim", "outer", "permute_dims", "pi", "positive",
+    "pow", "power", "prod", "profile", "rad2deg", "random", "ravel", "real", "realize",
+    "reciprocal", "remainder", "reshape", "right_shift", "round", "scan", "searchsorted", "shape",
+    "sign", "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "testing", "topk", "trace", "transpose", "tree", "tril", "triu", "true_divide",
+    "trunc", "uint16", "uint32", "uint64", "uint8", "unravel_index", "unstack", "value_and_grad",
+    "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros", "zeros_like",
+]
+# fmt: on
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
+
+_bind_methods()
+
+if _typing.TYPE_CHECKING:
+    from pullback import linalg, nn, optim, random, testing, tree
+    from pullback._tensor.explain import explain
+else:
+
+    def __getattr__(name):
+        """Load the heavier parts on first use."""
+        if name == "explain":
+            return _importlib.import_module("pullback._tensor.explain").explain
+        if name in __all__:
+            return _importlib.import_module(f"pullback.{name}")
+        raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

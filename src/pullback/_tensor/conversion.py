@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import dtypes, memory
-from pullback._graph.dtypes import KIND, RANK, DType
+from pullback._graph.dtypes import KIND, RANK, Array, DType
 from pullback._graph.node import Node, constant, data
 from pullback._graph.options import options
 from pullback._graph.sizes import Size
@@ -41,6 +41,8 @@ def node_of(x: Any, dtype: DType | None = None) -> Node:
     """A tensor, number, array or nested sequence as a node. Foreign memory is copied."""
     if isinstance(x, Tensor):
         node = read(x)
+    elif isinstance(x, Node):
+        node = x
     elif kind := SCALAR_KIND.get(type(x)):
         own = with_scalar(dtype, kind)
         node = constant(
@@ -56,16 +58,22 @@ def node_of(x: Any, dtype: DType | None = None) -> Node:
     return node if dtype is None else cast(node, dtype)
 
 
-def _from_array(x: Any) -> Node:
-    foreign = hasattr(x, "__dlpack__") and not hasattr(x, "__array__")
-    array = np.from_dlpack(x) if foreign else np.asarray(x)
+def foreign_array(x: Any) -> Array:
+    """Another library's array or buffer as NumPy's, on the same memory if that is possible."""
+    only_dlpack = hasattr(x, "__dlpack__") and not hasattr(x, "__array__")
+    array = np.from_dlpack(x) if only_dlpack else np.asarray(x)
     if array.dtype.kind in "OSU":
         raise TypeError(f"cannot make a tensor from a {type(x).__name__} that holds {array.dtype}")
+    return array
+
+
+def _from_array(x: Any) -> Node:
+    array = foreign_array(x)
     return data(memory.copy(array, dtypes.canonical(array.dtype)))
 
 
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
-    types = _element_types(items)
+    types = element_types(items)
     if any(issubclass(type_, Tensor | Size) for type_ in types):
         parts = promoted(*items) if dtype is None else [node_of(item, dtype) for item in items]
         return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
@@ -81,7 +89,7 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
         return data(memory.copy(np.array(items, own)))
 
 
-def _element_types(items: Sequence[Any]) -> set[type]:
+def element_types(items: Sequence[Any]) -> set[type]:
     found: set[type] = set()
     level: Sequence[Any] = items
     for _ in range(MOST_AXES):

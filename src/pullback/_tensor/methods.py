@@ -1,5 +1,283 @@
-"""The operators and NumPy-style methods of a tensor."""
+"""The operators and NumPy-style methods of a tensor.
+
+The array functions import `Tensor`, so this module cannot import them. It reaches them through
+their package when a method is called, by which time `pullback` has loaded them all.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from pullback._graph.dtypes import KIND, Array
+from pullback._tensor import functions
+
+if TYPE_CHECKING:
+    import pullback._tensor.functions.binding  # noqa: F401 (it tells mypy of the submodules)
+    from pullback._tensor.functions.indexing import At
+    from pullback._tensor.tensor import Tensor
+
+Binary: TypeAlias = Callable[[Any, Any], "Tensor"]
+Method: TypeAlias = Callable[..., "Tensor"]
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class Methods:
-    pass
+    # These are array functions as they stand, and `functions.binding` puts them here.
+    __add__: ClassVar[Binary]
+    __radd__: ClassVar[Binary]
+    __iadd__: ClassVar[Binary]
+    __sub__: ClassVar[Binary]
+    __rsub__: ClassVar[Binary]
+    __isub__: ClassVar[Binary]
+    __mul__: ClassVar[Binary]
+    __rmul__: ClassVar[Binary]
+    __imul__: ClassVar[Binary]
+    __truediv__: ClassVar[Binary]
+    __rtruediv__: ClassVar[Binary]
+    __itruediv__: ClassVar[Binary]
+    __floordiv__: ClassVar[Binary]
+    __rfloordiv__: ClassVar[Binary]
+    __ifloordiv__: ClassVar[Binary]
+    __mod__: ClassVar[Binary]
+    __rmod__: ClassVar[Binary]
+    __imod__: ClassVar[Binary]
+    __pow__: ClassVar[Binary]
+    __rpow__: ClassVar[Binary]
+    __ipow__: ClassVar[Binary]
+    __matmul__: ClassVar[Binary]
+    __rmatmul__: ClassVar[Binary]
+    __imatmul__: ClassVar[Binary]
+    __and__: ClassVar[Binary]
+    __rand__: ClassVar[Binary]
+    __iand__: ClassVar[Binary]
+    __or__: ClassVar[Binary]
+    __ror__: ClassVar[Binary]
+    __ior__: ClassVar[Binary]
+    __xor__: ClassVar[Binary]
+    __rxor__: ClassVar[Binary]
+    __ixor__: ClassVar[Binary]
+    __lshift__: ClassVar[Binary]
+    __rlshift__: ClassVar[Binary]
+    __ilshift__: ClassVar[Binary]
+    __rshift__: ClassVar[Binary]
+    __rrshift__: ClassVar[Binary]
+    __irshift__: ClassVar[Binary]
+    __lt__: ClassVar[Binary]
+    __le__: ClassVar[Binary]
+    __gt__: ClassVar[Binary]
+    __ge__: ClassVar[Binary]
+    __getitem__: ClassVar[Binary]
+    __eq__: ClassVar[Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[Binary]  # type: ignore[assignment]
+    __neg__: ClassVar[Callable[[Any], Tensor]]
+    __pos__: ClassVar[Callable[[Any], Tensor]]
+    __abs__: ClassVar[Callable[[Any], Tensor]]
+    __invert__: ClassVar[Callable[[Any], Tensor]]
+    __divmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
+    __rdivmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
+    __setitem__: ClassVar[Callable[[Any, Any, Any], None]]
+    nonzero: ClassVar[Callable[[Any], tuple[Tensor, ...]]]
+    all: ClassVar[Method]
+    any: ClassVar[Method]
+    argmax: ClassVar[Method]
+    argmin: ClassVar[Method]
+    argsort: ClassVar[Method]
+    astype: ClassVar[Method]
+    clip: ClassVar[Method]
+    conj: ClassVar[Method]
+    conjugate: ClassVar[Method]
+    copy: ClassVar[Method]
+    cumprod: ClassVar[Method]
+    cumsum: ClassVar[Method]
+    diagonal: ClassVar[Method]
+    dot: ClassVar[Method]
+    flatten: ClassVar[Method]
+    max: ClassVar[Method]
+    mean: ClassVar[Method]
+    min: ClassVar[Method]
+    prod: ClassVar[Method]
+    round: ClassVar[Method]
+    searchsorted: ClassVar[Method]
+    squeeze: ClassVar[Method]
+    std: ClassVar[Method]
+    sum: ClassVar[Method]
+    swapaxes: ClassVar[Method]
+    take: ClassVar[Method]
+    trace: ClassVar[Method]
+    var: ClassVar[Method]
+
+    __hash__ = object.__hash__
+
+    @property
+    def ndim(self: Any) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self: Any) -> int:
+        """The number of elements."""
+        count: int = math.prod(self.shape)
+        return count
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The size of an element in bytes."""
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the elements in bytes."""
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        """Where it is kept and computed."""
+        return "cpu"
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
+        """The same value on `device`."""
+        functions.arguments.check_device("to_device", device)
+        return self.copy()
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """The tensor with its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:  # noqa: N802
+        """The tensor with its last two axes swapped."""
+        return functions.indexing.as_temporary(functions.shapes.matrix_transpose(self))
+
+    @property
+    def real(self) -> Tensor:
+        """The real part."""
+        return functions.indexing.as_temporary(functions.mathematics.real(self))
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part."""
+        return functions.indexing.as_temporary(functions.mathematics.imag(self))
+
+    @property
+    def at(self: Any) -> At:
+        """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
+        return functions.indexing.At(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """`pb.reshape`, with the sizes in a tuple or one by one."""
+        result = functions.shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return functions.indexing.as_temporary(result)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """`pb.transpose`, with the axes in a tuple or one by one."""
+        result = functions.shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return functions.indexing.as_temporary(result)
+
+    def ravel(self) -> Tensor:
+        """The elements in one line, in row-major order."""
+        return functions.indexing.as_temporary(functions.shapes.ravel(self))
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        """`pb.repeat`."""
+        return functions.repeating.repeat(self, repeats, axis)
+
+    def item(self: Any) -> Any:
+        """Its one element, as a Python number."""
+        return functions.exchange.scalar(self, "item()")
+
+    def tolist(self: Any) -> Any:
+        """Its elements as nested lists of Python numbers."""
+        return functions.exchange.to_list(self)
+
+    def __bool__(self: Any) -> bool:
+        return bool(functions.exchange.scalar(self, "bool()"))
+
+    def __int__(self: Any) -> int:
+        return int(functions.exchange.scalar(self, "int()"))
+
+    def __float__(self: Any) -> float:
+        return float(functions.exchange.scalar(self, "float()", drops_derivative=True))
+
+    def __complex__(self: Any) -> complex:
+        return complex(functions.exchange.scalar(self, "complex()", drops_derivative=True))
+
+    def __index__(self: Any) -> int:
+        if self.shape or KIND[self.dtype] not in "iu":
+            raise TypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer")
+        return int(functions.exchange.scalar(self, "use as a Python integer"))
+
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __len__(self: Any) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length, and cannot be iterated over")
+        length: int = self.shape[0]
+        return length
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(functions.reductions.any(self == value))
+
+    def __repr__(self: Any) -> str:
+        return functions.exchange.representation(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self: Any, spec: str) -> str:
+        return functions.exchange.formatted(self, spec)
+
+    def __copy__(self: Any) -> Tensor:
+        twin, state = functions.exchange.duplicate(self)
+        twin.__setstate__(state)
+        return twin
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        twin, state = functions.exchange.duplicate(self)
+        memo[id(self)] = twin
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return functions.exchange.pickled(self)
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        functions.exchange.set_state(self, state)
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
+        return functions.exchange.to_numpy(self, dtype, copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return functions.operators.ufunc_on_tensors(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return functions.operators.function_on_tensors(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"the Array API version {api_version!r} is not one of {API_VERSIONS}")
+        return sys.modules["pullback"]
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return functions.exchange.to_dlpack(
+            self, max_version, copy, stream=stream, dl_device=dl_device
+        )
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's code for the CPU, and which one

@@ -1,0 +1,1 @@
+"""The array functions. Each is composed from primitives, and so needs no rules of its own."""

@@ -1,0 +1,175 @@
+"""Tensors from other objects and types, and tensors as NumPy arrays, text and pickles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph.dtypes import KIND, Array, canonical
+from pullback._graph.node import data, describe
+from pullback._graph.source import warn
+from pullback._primitives.arithmetic import cast, is_complex
+from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
+from pullback._tensor.functions.arguments import check_device
+from pullback._tensor.scope import detached, on_tape, read
+from pullback._tensor.tensor import Tensor, has_value, peek, value_of, wrap
+
+
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor from a number, a nested sequence, a buffer or another library's array.
+
+    Foreign memory is copied. With `copy=False` it is shared: pullback never writes to it, and
+    its owner must not while results are pending. A tensor of the right type is returned as it is,
+    unless `copy=True`.
+
+    >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
+    (2, 2)
+    """
+    check_device("asarray", device)
+    dtype = None if dtype is None else canonical(dtype)
+    if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):
+        return obj
+    if copy is None or copy:
+        return wrap(node_of(obj, dtype))
+    if type(obj) in SCALAR_KIND or isinstance(obj, Tensor | list | tuple | range):
+        raise ValueError(f"asarray: copy=False, but this {type(obj).__name__} has to be copied")
+    return _shared("asarray", foreign_array(obj), dtype)
+
+
+def array(
+    obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = True
+) -> Tensor:
+    """`asarray`, which by default gives a new tensor even for a tensor."""
+    return asarray(obj, dtype, device=device, copy=copy)
+
+
+def copy(x: Any, /) -> Tensor:
+    """A new tensor with the value of `x`. No memory is copied until one of them is changed."""
+    return wrap(node_of(x))
+
+
+def _can_share(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
+def _shared(operation: str, array: Array, dtype: Any = None) -> Tensor:
+    if dtype is not None and dtype is not canonical(array.dtype):
+        raise ValueError(f"{operation}: copy=False, but {array.dtype} is to become {dtype}")
+    if not _can_share(array):
+        raise (ValueError if operation == "asarray" else BufferError)(
+            f"{operation}: copy=False needs memory that is row-major, contiguous, aligned and in "
+            f"this machine's byte order (given shape {array.shape} and strides {array.strides})"
+        )
+    return wrap(data(_read_only(array)))
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor on the memory of another library's array, which is copied only if it must be.
+
+    pullback never writes to that memory, and its owner must not while results are pending.
+    """
+    check_device("from_dlpack", device)
+    if isinstance(x, Tensor):
+        return wrap(read(x))
+    array = np.from_dlpack(x)
+    if copy or (copy is None and not _can_share(array)):
+        return wrap(node_of(array))
+    return _shared("from_dlpack", array)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` as another type. Floats become integers by truncating and saturating, and NaN gives 0."""
+    check_device("astype", device)
+    node, dtype = node_of(x), canonical(dtype)
+    if not copy and node.dtype is dtype and isinstance(x, Tensor):
+        return x
+    if is_complex(node) and KIND[dtype] not in "bc":
+        warn(f"astype: {dtype} drops the imaginary part", np.exceptions.ComplexWarning)
+    return wrap(cast(node, dtype))
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
+    view = _read_only(value_of(x, "conversion to NumPy", drops_derivative=True))
+    return np.asarray(view, dtype, copy=copy)
+
+
+def to_dlpack(
+    x: Tensor, max_version: tuple[int, int] | None, copy: bool | None, **options: Any
+) -> Any:
+    view = _read_only(value_of(x, "DLPack export", drops_derivative=True))
+    if copy is None and (max_version is None or max_version < (1, 0)):
+        copy = True  # the old protocol cannot say that memory is read-only
+    return view.__dlpack__(max_version=max_version, copy=copy, **options)
+
+
+def scalar(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any:
+    """The one element of `x`, as a Python number."""
+    if (node := peek(x)).size != 1:
+        raise (ValueError if purpose in ("bool()", "item()") else TypeError)(
+            f"{purpose} needs a tensor with one element, but the shape is {node.shape}"
+        )
+    return value_of(x, purpose, drops_derivative).item()
+
+
+def to_list(x: Tensor) -> Any:
+    return value_of(x, "tolist()").tolist()
+
+
+def representation(x: Tensor) -> str:
+    name = type(x).__name__
+    if not has_value(x):
+        return f"{name}({describe(x.shape, x.dtype)})"
+    array = value_of(x, "printing")
+    shown = np.array2string(array, separator=", ", prefix=f"{name}(")
+    hidden = array.size == 0 or array.size > np.get_printoptions()["threshold"]
+    return f"{name}({shown}, {f'shape={array.shape}, ' * hidden}dtype={array.dtype})"
+
+
+def formatted(x: Tensor, spec: str) -> str:
+    if not has_value(x):
+        return representation(x)
+    array = value_of(x, "printing")
+    return format(array if array.ndim else array.item(), spec) if spec else str(array)
+
+
+def _state(x: Tensor) -> dict[str, Any]:
+    return {k: v for k, v in vars(x).items() if k not in ("_node", "_scope", "_indexed_at")}
+
+
+def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """A tensor of the same class and value, and the attributes that it is still to get."""
+    node = read(x)
+    return wrap(detached(node) if x._taped else node, type(x)), _state(x)
+
+
+def set_state(x: Tensor, state: dict[str, Any]) -> None:
+    vars(x).update(state)
+    if x._taped:
+        x._node = on_tape(x, x._node)
+
+
+def pickled(x: Tensor) -> tuple[Any, ...]:
+    return unpickle, (type(x), value_of(x, "pickling", drops_derivative=True)), _state(x)
+
+
+def unpickle(kind: type[Tensor], array: Array) -> Tensor:
+    return wrap(node_of(array), kind)
+
+
+def for_numpy(value: Any) -> Any:
+    """`value`, with NumPy arrays in place of the tensors in it."""
+    if isinstance(value, Tensor):
+        return to_numpy(value)
+    if isinstance(value, dict):
+        return {key: for_numpy(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return (tuple if isinstance(value, tuple) else list)(map(for_numpy, value))
+    return value

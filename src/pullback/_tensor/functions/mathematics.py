@@ -1,0 +1,226 @@
+"""Elementary and special functions, rounding, and the parts and classes of numbers."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from pullback._graph import dtypes
+from pullback._graph.dtypes import INEXACT, KIND
+from pullback._graph.node import Node
+from pullback._graph.sizes import broadcast_shapes
+from pullback._primitives import arithmetic as ops
+from pullback._primitives import elementary
+from pullback._primitives.arithmetic import cast, is_complex, where
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.views import full, zeros
+from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.functions.arguments import check_kind, size_of, working
+from pullback._tensor.functions.arithmetic import Unary, binary, publish
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
+
+
+def _unary(op: Elementwise, doc: str) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        if isinstance(x, Tensor) and (node := read(x)).dtype in INEXACT:
+            return wrap(op.bind((node,)))
+        return wrap(op.bind(tuple(promoted(x, inexact=True))))
+
+    publish(function, op.name, doc)
+    return function
+
+
+sqrt = _unary(elementary.sqrt, "The square root.")
+exp = _unary(elementary.exp, "e to the power of `x`.")
+expm1 = _unary(elementary.expm1, "`exp(x) - 1`, accurate near 0.")
+log = _unary(elementary.log, "The natural logarithm.")
+log1p = _unary(elementary.log1p, "`log(1 + x)`, accurate near 0.")
+log2 = _unary(elementary.log2, "The logarithm to base 2.")
+log10 = _unary(elementary.log10, "The logarithm to base 10.")
+sin = _unary(elementary.sin, "The sine of an angle in radians.")
+cos = _unary(elementary.cos, "The cosine of an angle in radians.")
+tan = _unary(elementary.tan, "The tangent of an angle in radians.")
+sinh = _unary(elementary.sinh, "The hyperbolic sine.")
+cosh = _unary(elementary.cosh, "The hyperbolic cosine.")
+tanh = _unary(elementary.tanh, "The hyperbolic tangent.")
+asin = _unary(elementary.asin, "The inverse of `sin`.")
+acos = _unary(elementary.acos, "The inverse of `cos`.")
+atan = _unary(elementary.atan, "The inverse of `tan`.")
+asinh = _unary(elementary.asinh, "The inverse of `sinh`.")
+acosh = _unary(elementary.acosh, "The inverse of `cosh`.")
+atanh = _unary(elementary.atanh, "The inverse of `tanh`.")
+erf = _unary(elementary.erf, "The error function.")
+erfc = _unary(elementary.erfc, "`1 - erf(x)`, accurate for large `x`.")
+erfinv = _unary(elementary.erfinv, "The inverse of `erf`.")
+gammaln = _unary(elementary.gammaln, "The logarithm of the magnitude of the gamma function.")
+atan2 = binary(elementary.atan2, "The angle of the point with y `x1` and x `x2`.", inexact=True)
+hypot = binary(elementary.hypot, "`sqrt(x1**2 + x2**2)`, without overflow.", inexact=True)
+copysign = binary(ops.copysign, "The magnitude of `x1` with the sign of `x2`.", inexact=True)
+nextafter = binary(ops.nextafter, "The next float after `x1` towards `x2`.", inexact=True)
+
+
+def digamma(x: Any, /) -> Tensor:
+    """The derivative of `gammaln`."""
+    return wrap(elementary.polygamma(0, check_kind("digamma", *promoted(x, inexact=True), "f")))
+
+
+def exp2(x: Any, /) -> Tensor:
+    """2 to the power of `x`."""
+    return wrap(elementary.power(2, *promoted(x, inexact=True)))
+
+
+def deg2rad(x: Any, /) -> Tensor:
+    """Degrees as radians."""
+    return wrap(ops.multiply(*promoted(x, math.pi / 180)))
+
+
+def rad2deg(x: Any, /) -> Tensor:
+    """Radians as degrees."""
+    return wrap(ops.multiply(*promoted(x, 180 / math.pi)))
+
+
+def logaddexp(x1: Any, x2: Any, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    first, second = promoted(x1, x2, inexact=True)
+    broadcast_shapes("logaddexp", check_kind("logaddexp", first, "f").shape, second.shape)
+    (a, dtype), (b, _) = working(first), working(second)
+    # Either order is the same smooth function, so every derivative is right at a tie.
+    swap = ops.less(a, b)
+    high, low = where(swap, b, a), where(swap, a, b)
+    gap = ops.subtract(low, where(infinite(low), 0, high))
+    return wrap(cast(ops.add(high, elementary.log1p(elementary.exp(gap))), dtype))
+
+
+def _rounding(op: Elementwise, doc: str) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        node = node_of(x)
+        return wrap(op(node) if node.dtype in INEXACT else node)
+
+    publish(function, op.name, doc)
+    return function
+
+
+floor = _rounding(ops.floor, "The nearest whole number that is not above `x`.")
+ceil = _rounding(ops.ceil, "The nearest whole number that is not below `x`.")
+trunc = _rounding(ops.trunc, "The nearest whole number that is no further from 0 than `x`.")
+
+
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """`x` to the nearest multiple of `10**-decimals`. A tie goes to the even one.
+
+    >>> pb.round(pb.asarray([0.5, 1.5, 2.6])).tolist()
+    [0.0, 2.0, 3.0]
+    """
+    return wrap(_rounded(node_of(x), size_of("round", decimals, "decimals")))
+
+
+def _rounded(x: Node, decimals: int) -> Node:
+    if is_complex(x):
+        return ops.complex_(_rounded(ops.real(x), decimals), _rounded(ops.imag(x), decimals))
+    if x.dtype not in INEXACT and decimals >= 0:
+        return x
+    if decimals == 0:
+        return ops.rint(x)
+    wide, unit = cast(x, dtypes.float64), 10.0 ** min(abs(decimals), 308)
+    if decimals < 0:
+        return cast(ops.multiply(ops.rint(ops.divide(wide, unit)), unit), x.dtype)
+    scaled = ops.multiply(wide, unit)
+    kept = ops.stop_gradient(wide)  # too large to have that many decimals
+    return cast(where(infinite(scaled), kept, ops.divide(ops.rint(scaled), unit)), x.dtype)
+
+
+def sign(x: Any, /) -> Tensor:
+    """-1, 0 or 1; for a complex number, `x / abs(x)`."""
+    return wrap(ops.sign(node_of(x)))
+
+
+def signbit(x: Any, /) -> Tensor:
+    """Where the sign bit is set, as it is for -0.0."""
+    node = check_kind("signbit", node_of(x), "biuf")
+    if node.dtype in INEXACT:
+        node = ops.bitcast(node, dtypes.signed_of(node.dtype))
+    return wrap(ops.less(node, 0))
+
+
+def real(x: Any, /) -> Tensor:
+    """The real part."""
+    node = node_of(x)
+    return wrap(ops.real(node) if is_complex(node) else node)
+
+
+def imag(x: Any, /) -> Tensor:
+    """The imaginary part."""
+    node = node_of(x)
+    return wrap(ops.imag(node) if is_complex(node) else zeros(*node.type))
+
+
+def conj(x: Any, /) -> Tensor:
+    """The complex conjugate."""
+    return wrap(ops.conjugate(node_of(x)))
+
+
+def angle(z: Any, /) -> Tensor:
+    """The argument of a complex number, from -pi to pi."""
+    return atan2(imag(z), real(z))
+
+
+def infinite(x: Node) -> Node:
+    if is_complex(x):
+        return ops.bitwise_or(infinite(ops.real(x)), infinite(ops.imag(x)))
+    return ops.equal(ops.abs_(x), math.inf) if x.dtype in INEXACT else zeros(x.shape, dtypes.bool_)
+
+
+def finite(x: Node) -> Node:
+    if is_complex(x):
+        return ops.bitwise_and(finite(ops.real(x)), finite(ops.imag(x)))
+    return ops.less(ops.abs_(x), math.inf) if x.dtype in INEXACT else full(x.shape, 1, dtypes.bool_)
+
+
+def isnan(x: Any, /) -> Tensor:
+    """Where `x` is NaN."""
+    return wrap(ops.isnan(node_of(x)))
+
+
+def isinf(x: Any, /) -> Tensor:
+    """Where `x` is infinite."""
+    return wrap(infinite(node_of(x)))
+
+
+def isfinite(x: Any, /) -> Tensor:
+    """Where `x` is neither infinite nor NaN."""
+    return wrap(finite(node_of(x)))
+
+
+def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """`x` with NaN and the infinities replaced: by default, with 0 and the largest floats."""
+    node = node_of(x)
+    if KIND[node.dtype] not in "fc":
+        return wrap(node)
+    largest = float(ml_dtypes.finfo(node.dtype).max)
+
+    def replaced(part: Node) -> Node:
+        result = where(ops.isnan(part), node_of(nan, part.dtype), part)
+        for sign, given in ((1, posinf), (-1, neginf)):
+            new = node_of(sign * largest if given is None else given, part.dtype)
+            result = where(ops.equal(part, sign * math.inf), new, result)
+        return result
+
+    if is_complex(node):
+        return wrap(ops.complex_(replaced(ops.real(node)), replaced(ops.imag(node))))
+    return wrap(replaced(node))
+
+
+def isclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Where `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    x, y = (working(node)[0] for node in promoted(a, b))
+    broadcast_shapes("isclose", x.shape, y.shape)
+    gap = ops.abs_(ops.subtract(x, where(finite(y), y, 0)))
+    size = ops.abs_(where(finite(y), y, 0))
+    allowed = ops.add(node_of(atol, gap.dtype), ops.multiply(node_of(rtol, gap.dtype), size))
+    close = where(finite(y), ops.less_equal(gap, allowed), ops.equal(x, y))
+    if equal_nan:
+        close = ops.bitwise_or(close, ops.bitwise_and(ops.isnan(x), ops.isnan(y)))
+    return wrap(close)

@@ -1,0 +1,194 @@
+"""What a NumPy index selects from a tensor, as a window and integer indices."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node
+from pullback._graph.sizes import Dim, Shape, Size, broadcast_shapes
+from pullback._primitives import arithmetic as ops
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.indexing import check_index, scatter
+from pullback._primitives.reductions import cumsum, sum_
+from pullback._primitives.views import iota, narrow, reshape, zeros
+from pullback._tensor.conversion import element_types, node_of
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
+
+
+def known_size(operation: str, size: Node) -> int:
+    """The value of a size that depends on data."""
+    if not has_value(wrap(size)):
+        operation += ", whose size depends on data,"
+    return int(value_of(wrap(size), operation))
+
+
+def true_places(operation: str, mask: Node) -> Node:
+    """The row-major positions at which `mask` is true."""
+    flat = reshape(mask, (mask.size,))
+    ones = cast(flat, dtypes.int64)
+    count = known_size(operation, sum_(ones, [0]))
+    # The false ones all go to a spare first slot.
+    slots = ops.multiply(cumsum(ones, 0), ones)
+    places = scatter(zeros((count + 1,), dtypes.int64), iota(mask.size), [slots], [0])
+    return narrow(places, 0, 1, count)
+
+
+def coordinates(places: Node, shape: Shape) -> list[Node]:
+    """Row-major positions as one index for each axis."""
+    indices = []
+    for size in shape[:0:-1]:
+        indices.append(ops.remainder(places, size))
+        places = ops.floor_divide(places, size)
+    return [places, *reversed(indices)]
+
+
+def index_array(operation: str, item: Any) -> Any:
+    """A node for what holds tensors, and otherwise a NumPy array, which can be checked at once."""
+    if isinstance(item, Tensor):
+        array: Any = read(item)
+    elif isinstance(item, Node):
+        array = item
+    elif isinstance(item, list | tuple) and any(issubclass(t, Tensor) for t in element_types(item)):
+        array = node_of(item)
+    else:
+        array = np.asarray(item)
+        if array.size == 0 and not isinstance(item, np.ndarray):
+            array = array.astype(np.int64)
+    if array.dtype.kind not in "biu":
+        given = array.dtype if hasattr(item, "shape") or array.ndim else type(item).__name__
+        raise IndexError(f"{operation}: indices must be integers or booleans, not {given}")
+    return array
+
+
+def checked_index(operation: str, index: Any, axis: int, shape: Shape) -> Node:
+    """An integer `index_array` as valid int64 positions from 0."""
+    size = shape[axis]
+    if size == 0 and index.size != 0:
+        raise IndexError(f"{operation}: axis {axis} of shape {shape} has no elements to index")
+    if isinstance(index, Node) or isinstance(size, Size):
+        return check_index(node_of(index), size, True)
+    for extreme in (int(index.min()), int(index.max())) if index.size else ():
+        _position(operation, extreme, axis, shape)
+    index = index.astype(np.int64)
+    return node_of(np.where(index < 0, index + size, index))
+
+
+def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim:
+    if not -shape[axis] <= index < shape[axis]:
+        raise IndexError(f"{operation}: {index} is out of bounds for axis {axis} of shape {shape}")
+    return index + shape[axis] if index < 0 else index
+
+
+def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
+    """The first index, step and count of a slice."""
+    if Size in (type(size), type(part.start), type(part.stop)):
+        step = 1 if part.step is None else operator.index(part.step)
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        start, stop = (
+            default if end is None else max(end + size, low) if end < 0 else min(end, high)
+            for end, default in zip(
+                (part.start, part.stop), (low, high)[:: 1 if step > 0 else -1], strict=True
+            )
+        )
+    else:
+        start, stop, step = part.indices(size)
+    count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
+    if type(count) is int and count <= 1:  # one spelling for windows that are the same
+        return (start, 1, 1) if count == 1 else (0, 1, 0)
+    return start, step, count
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is ... or type(item) in (int, slice, Size):
+        return item
+    if type(item) is not bool and hasattr(item, "__index__") and not hasattr(item, "shape"):
+        return operator.index(item)
+    array = index_array("index", item)
+    is_integer = isinstance(array, np.ndarray) and array.ndim == 0 and array.dtype.kind != "b"
+    return int(array) if is_integer else array
+
+
+def _width(item: Any) -> int:
+    """How many axes an item of an index stands for."""
+    if isinstance(item, Node | np.ndarray) and item.dtype.kind == "b":
+        return item.ndim
+    return int(item is not None and item is not ...)
+
+
+class Selection:
+    """An index, sorted out for a tensor of the shape `source`.
+
+    Integers and slices cut a `window`. From that, `arrays` pick along the axes that they stand
+    at. The result has the sizes `plain`, with the arrays' common shape put in at `place`.
+    """
+
+    def __init__(self, source: Shape, key: Any) -> None:
+        items = [_item(item) for item in key] if isinstance(key, tuple) else [_item(key)]
+        spare = len(source) - sum(map(_width, items))
+        if spare < 0:
+            raise IndexError(
+                f"index: {len(source) - spare} indices are too many for shape {source}"
+            )
+        ellipses = sum(item is ... for item in items)
+        if ellipses > 1:
+            raise IndexError("index: there can be only one ellipsis")
+        self.source = source
+        self.window: list[tuple[Dim, int, Dim]] = []
+        self.plain: list[Dim] = []
+        self.arrays: list[tuple[int, Any]] = []
+        picks: list[tuple[int, int]] = []  # for integers and arrays: where in the key and result
+        for turn, item in enumerate(items if ellipses else [*items, ...]):
+            axis = len(self.window)
+            if item is None:
+                self.plain.append(1)
+            elif item is ...:
+                self.window += [(0, 1, size) for size in source[axis : axis + spare]]
+                self.plain += source[axis : axis + spare]
+            elif type(item) is slice:
+                self.window.append(_span(item, source[axis]))
+                self.plain.append(self.window[-1][2])
+            else:
+                picks.append((turn, len(self.plain)))
+                self._pick(item, axis)
+        # As in NumPy, picks that stand apart put their axes first.
+        together = picks and picks[-1][0] - picks[0][0] == len(picks) - 1
+        self.place = picks[0][1] if together else 0
+
+    def _pick(self, item: Any, axis: int) -> None:
+        if isinstance(item, int | Size):
+            self.window.append((_position("index", item, axis, self.source), 1, 1))
+            return
+        covered = self.source[axis : axis + _width(item)]
+        if item.dtype.kind == "b" and item.shape != covered and item.size != 0:
+            raise IndexError(
+                f"index: a mask of shape {item.shape} does not fit {self.source} at axis {axis}"
+            )
+        self.window += [(0, 1, size) for size in covered]
+        self.arrays.append((axis, item))
+
+    def indices(self) -> tuple[dict[int, Node], Shape]:
+        """Valid integer indices by axis, and the shape that they broadcast to."""
+        found: dict[int, Node] = {}
+        shapes = []
+        for axis, array in self.arrays:
+            if array.dtype.kind != "b":
+                found[axis] = checked_index("index", array, axis, self.source)
+                shapes.append(array.shape)
+                continue
+            if isinstance(array, Node):
+                places = true_places("indexing with a mask", array)
+            else:
+                places = node_of(np.flatnonzero(array), dtypes.int64)
+            shapes.append(places.shape)
+            if array.ndim:
+                found.update(enumerate(coordinates(places, array.shape), axis))
+        try:
+            return found, broadcast_shapes("index", *shapes)
+        except ValueError as error:
+            raise IndexError(*error.args) from None
+
+    def shape(self, picked: Shape) -> Shape:
+        return (*self.plain[: self.place], *picked, *self.plain[self.place :])
