@@ -1,0 +1,106 @@
+"""What the families share: polynomials, the layout of floats, and arithmetic without rounding."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import NamedTuple
+
+from pullback._graph.dtypes import DType, float32, float64, uint32, uint64
+from pullback._kernel.language import Operand, Value, fma, greater, lesser, math_op, select
+
+
+class Format(NamedTuple):
+    unsigned: DType
+    fraction: int  # the number of bits after the point
+    bias: int
+
+    @property
+    def magic(self) -> float:
+        """Adding this rounds a number to an integer, and leaves that in the lowest bits."""
+        return 1.5 * 2.0**self.fraction
+
+    @property
+    def tiny(self) -> float:
+        """The smallest normal number."""
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.fraction
+
+
+FORMATS = {float32: Format(uint32, 23, 127), float64: Format(uint64, 52, 1023)}
+
+
+def bits_of(x: Value) -> Value:
+    return x.bits(FORMATS[x.dtype].unsigned)
+
+
+def by_type(x: Value, single: float, double: float) -> float:
+    return single if x.dtype is float32 else double
+
+
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    """The lowest power comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def copysign(size: Operand, sign: Value) -> Value:
+    return math_op("copysign", size, sign)
+
+
+def sign_bit(x: Value) -> Value:
+    """Like `x < 0`, but true of -0 too."""
+    return bits_of(x) >= 1 << 8 * x.dtype.itemsize - 1
+
+
+def sqrt(x: Value) -> Value:
+    return math_op("sqrt", x)
+
+
+def rint(x: Value) -> Value:
+    return math_op("rint", x)
+
+
+def is_infinite(x: Value) -> Value:
+    return abs(x).eq(math.inf)
+
+
+def exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded sum, and what the rounding lost."""
+    total = a + b
+    share = total - a
+    return total, (a - (total - share)) + (b - share)
+
+
+def exact_product(a: Value, b: Operand) -> tuple[Value, Value]:
+    """The rounded product, and what the rounding lost."""
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+def unit_of(x: Value, y: Value) -> tuple[Value, Value]:
+    """A normal power of two close to the larger magnitude, and its reciprocal."""
+    form = FORMATS[x.dtype]
+    size = lesser(greater(greater(abs(x), abs(y)), form.tiny), 1 / form.tiny)
+    unit = bits_of(size) & (2 * form.bias + 1 << form.fraction)
+    return unit.bits(x.dtype), ((2 * form.bias << form.fraction) - unit).bits(x.dtype)
+
+
+def hypot(x: Value, y: Value) -> Value:
+    unit, inverse = unit_of(x, y)
+    a, b = x * inverse, y * inverse
+    return select(is_infinite(x) | is_infinite(y), math.inf, sqrt(fma(a, a, b * b)) * unit)
+
+
+def in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a function of float64 serve float32 too."""
+
+    @wraps(function)
+    def widened(*operands: Value) -> Value:
+        return function(*(x.to(float64) for x in operands)).to(operands[0].dtype)
+
+    return widened
