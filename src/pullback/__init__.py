@@ -24,12 +24,16 @@ from pullback._tensor.functions.arithmetic import (
     less_equal, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply,
     negative, not_equal, positive, pow, reciprocal, remainder, square, subtract,
 )
+from pullback._tensor.functions.calculus import diff, interp, trapezoid
 from pullback._tensor.functions.creation import (
     arange, empty, empty_like, eye, full, full_like, identity, linspace, logspace, meshgrid, ones,
     ones_like, tril, triu, zeros, zeros_like,
 )
 from pullback._tensor.functions.exchange import array, asarray, astype, copy, from_dlpack
 from pullback._tensor.functions.indexing import take, take_along_axis
+from pullback._tensor.functions.inspection import (
+    __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type,
+)
 from pullback._tensor.functions.joining import (
     append, array_split, column_stack, concat, hstack, split, stack, unstack, vstack,
 )
@@ -46,14 +50,22 @@ from pullback._tensor.functions.reductions import (
     all, any, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, logsumexp, max, mean,
     min, prod, std, sum, var,
 )
+from pullback._tensor.functions.repeating import pad, repeat, roll, tile
 from pullback._tensor.functions.searching import (
     argmax, argmin, argsort, argwhere, flatnonzero, nonzero, searchsorted, sort, topk,
     unravel_index, where,
+)
+from pullback._tensor.functions.sets import (
+    isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
 from pullback._tensor.functions.shapes import (
     atleast_1d, atleast_2d, broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, flip,
     matrix_transpose, moveaxis, ndim, permute_dims, ravel, reshape, shape, size, squeeze, swapaxes,
     transpose,
+)
+from pullback._tensor.functions.statistics import (
+    allclose, array_equal, average, bincount, median, nanmax, nanmean, nanmin, nansum, percentile,
+    ptp, quantile,
 )
 from pullback._tensor.jacobians import hessian, jacfwd, jacrev
 from pullback._tensor.jit import jit, realize
@@ -64,33 +76,38 @@ from pullback._tensor.functions.binding import bind_methods as _bind_methods
 # isort: on
 
 __all__ = [  # noqa: RUF022
-    "Tensor", "abs", "absolute", "acos", "acosh", "add", "all", "amax", "amin", "angle", "any",
-    "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
-    "argmax", "argmin", "argsort", "argwhere", "array", "array_split", "asarray", "asin", "asinh",
-    "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "bfloat16", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "ceil", "checkpoint", "clip",
-    "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "config", "conj",
-    "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod", "cumsum",
-    "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag", "diagonal",
-    "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal", "erf", "erfc",
-    "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "flatnonzero", "flip",
-    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like",
-    "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack", "hypot", "identity", "imag",
-    "inf", "inner", "int16", "int32", "int64", "int8", "invert", "isclose", "isfinite", "isinf",
-    "isnan", "jacfwd", "jacrev", "jit", "jvp", "kron", "left_shift", "less", "less_equal", "linalg",
-    "linearize", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moveaxis",
-    "multiply", "nan", "nan_to_num", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad",
-    "nonzero", "not_equal", "ones", "ones_like", "optim", "outer", "permute_dims", "pi", "positive",
-    "pow", "power", "prod", "profile", "rad2deg", "random", "ravel", "real", "realize",
-    "reciprocal", "remainder", "reshape", "right_shift", "round", "scan", "searchsorted", "shape",
-    "sign", "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze", "stack",
-    "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "testing", "topk", "trace", "transpose", "tree", "tril", "triu", "true_divide",
-    "trunc", "uint16", "uint32", "uint64", "uint8", "unravel_index", "unstack", "value_and_grad",
-    "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "Tensor", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all",
+    "allclose", "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin",
+    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array",
+    "array_equal", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "atleast_1d", "atleast_2d", "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint",
+    "clip", "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "config",
+    "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod",
+    "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag",
+    "diagonal", "diff", "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal",
+    "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "finfo",
+    "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack",
+    "hypot", "identity", "iinfo", "imag", "inf", "inner", "int16", "int32", "int64", "int8",
+    "interp", "invert", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacfwd",
+    "jacrev", "jit", "jvp", "kron", "left_shift", "less", "less_equal", "linalg", "linearize",
+    "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logspace", "logsumexp", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan",
+    "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum", "ndim", "negative", "newaxis",
+    "nextafter", "nn", "no_grad", "nonzero", "not_equal", "ones", "ones_like", "optim", "outer",
+    "pad", "percentile", "permute_dims", "pi", "positive", "pow", "power", "prod", "profile", "ptp",
+    "quantile", "rad2deg", "random", "ravel", "real", "realize", "reciprocal", "remainder",
+    "repeat", "reshape", "result_type", "right_shift", "roll", "round", "scan", "searchsorted",
+    "shape", "sign", "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tensordot", "testing", "tile", "topk", "trace", "transpose", "trapezoid",
+    "tree", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
+    "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
+    "zeros", "zeros_like",
 ]
 # fmt: on
 

@@ -8,6 +8,7 @@ import numpy as np
 from pullback._graph import dtypes
 from pullback._graph.node import Node
 from pullback._graph.sizes import Dim, Shape, Size, broadcast_shapes
+from pullback._graph.source import here
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.indexing import check_index, scatter
@@ -21,8 +22,12 @@ from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 def known_size(operation: str, size: Node) -> int:
     """The value of a size that depends on data."""
     if not has_value(wrap(size)):
-        operation += ", whose size depends on data,"
-    return int(value_of(wrap(size), operation))
+        raise TypeError(
+            f"{operation}: the size of the result depends on data, which has no value inside jit, "
+            f"vmap or a loop, at {here().quoted()}\nKeep the size fixed, for example with "
+            "pb.where, or do this outside."
+        )
+    return int(value_of(wrap(size), operation).item())
 
 
 def true_places(operation: str, mask: Node) -> Node:
@@ -63,13 +68,13 @@ def index_array(operation: str, item: Any) -> Any:
     return array
 
 
-def checked_index(operation: str, index: Any, axis: int, shape: Shape) -> Node:
+def checked_index(operation: str, index: Any, axis: int, shape: Shape, wraps: bool = True) -> Node:
     """An integer `index_array` as valid int64 positions from 0."""
     size = shape[axis]
     if size == 0 and index.size != 0:
         raise IndexError(f"{operation}: axis {axis} of shape {shape} has no elements to index")
-    if isinstance(index, Node) or isinstance(size, Size):
-        return check_index(node_of(index), size, True)
+    if isinstance(index, Node) or isinstance(size, Size) or not wraps:
+        return check_index(node_of(index), size, wraps)
     for extreme in (int(index.min()), int(index.max())) if index.size else ():
         _position(operation, extreme, axis, shape)
     index = index.astype(np.int64)

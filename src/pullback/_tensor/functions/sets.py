@@ -1,0 +1,104 @@
+"""Unique elements, and membership."""
+
+from itertools import compress
+from typing import Any, NamedTuple
+
+from pullback._graph import dtypes
+from pullback._graph.dtypes import KIND
+from pullback._primitives import arithmetic as ops
+from pullback._primitives.indexing import gather, scatter
+from pullback._primitives.reductions import cumsum
+from pullback._primitives.views import concat, full, narrow, reshape, zeros
+from pullback._tensor.conversion import node_of
+from pullback._tensor.functions.arguments import typed
+from pullback._tensor.functions.arithmetic import equal, not_equal
+from pullback._tensor.functions.searching import comparable, insertion_points, order_along
+from pullback._tensor.functions.selection import true_places
+from pullback._tensor.tensor import Tensor, wrap
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _unique(operation: str, x: Any, equal_nan: bool = False) -> UniqueAll:
+    node = node_of(x)
+    size = node.size
+    if size == 0:
+        none, inverse = zeros((0,), dtypes.int64), zeros(node.shape, dtypes.int64)
+        return UniqueAll(wrap(reshape(node, (0,))), wrap(none), wrap(inverse), wrap(none))
+    flat = reshape(node, (size,))
+    order = order_along(flat, 0)
+    line = gather(flat, [order], [0])
+    earlier, later = narrow(line, 0, 0, size - 1), narrow(line, 0, 1, size - 1)
+    differs = ops.not_equal(earlier, later)
+    if equal_nan:
+        differs = ops.where(ops.isnan(earlier), False, differs)
+    is_first = concat([full((1,), True, dtypes.bool_), differs], 0)
+    starts = true_places(operation, is_first)
+    ends = concat([narrow(starts, 0, 1, starts.size - 1), full((1,), size, dtypes.int64)], 0)
+    groups = ops.subtract(cumsum(ops.cast(is_first, dtypes.int64), 0), 1)
+    inverse = reshape(scatter(zeros((size,), dtypes.int64), groups, [order], [0]), node.shape)
+    indices = gather(order, [starts], [0])
+    parts = gather(flat, [indices], [0]), indices, inverse, ops.subtract(ends, starts)
+    return UniqueAll(*map(wrap, parts))
+
+
+def unique_all(x: Any, /) -> UniqueAll:
+    """The sorted unique values, their first places, each element's place among them, and counts.
+
+    Every NaN counts as different, here and in the other `unique_` functions.
+    """
+    return _unique("unique_all", x)
+
+
+def unique_counts(x: Any, /) -> UniqueCounts:
+    """The sorted unique values, and how often each occurs."""
+    found = _unique("unique_counts", x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: Any, /) -> UniqueInverse:
+    """The sorted unique values, and the indices into them that give back `x`."""
+    found = _unique("unique_inverse", x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: Any, /) -> Tensor:
+    """The sorted unique values."""
+    return _unique("unique_values", x).values
+
+
+def unique(
+    x: Any, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
+    """NumPy's form of `unique_all`: the values, then what was asked for. All NaNs count as one."""
+    values, *rest = _unique("unique", x, equal_nan=True)
+    wanted = list(compress(rest, (return_index, return_inverse, return_counts)))
+    return (values, *wanted) if wanted else values
+
+
+def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
+    """Where the elements of `x1` occur in `x2`, or where they do not if `invert`."""
+    values, members = comparable(x1, x2)
+    if members.size == 0:
+        return wrap(full(values.shape, bool(invert), dtypes.bool_))
+    if all(KIND[typed(x).dtype] in "iu" for x in (x1, x2)):  # no type holds int64 and uint64
+        values, members = node_of(x1), node_of(x2)
+    members = reshape(members, (members.size,))
+    line = gather(members, [order_along(members, 0)], [0])
+    place = insertion_points(narrow(line, 0, 0, line.size - 1), ops.cast(values, line.dtype), False)
+    return (not_equal if invert else equal)(values, gather(line, [place], [0]))
