@@ -1,0 +1,90 @@
+"""Loading the driver as a Python builtin, and starting the pool's threads."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pullback._backends.cpu import driver, pool
+from pullback._backends.cpu.machine import code_for
+from pullback._graph import platform
+from pullback._graph.options import MOST_THREADS
+
+METH_FASTCALL = 0x80
+_ADDRESS = ctypes.c_void_p
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", _ADDRESS),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    """A C function of the interpreter, under a prototype that no one else shares."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+class _Ticks(threading.local):
+    """While a profile is on, the driver reports each launch here as it ends."""
+
+    seen: list[tuple[int, int]]
+
+
+ticks = _Ticks()
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._driver = code_for("driver", "driver", driver.driver)
+        self._tick = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
+            lambda what: ticks.seen.append((what, time.perf_counter_ns()))
+        )
+        words = np.zeros(pool.SLOTS + (MOST_THREADS + 1) * pool.LINE, np.int64)
+        self._state = words[-words.ctypes.data // 8 % pool.LINE :]
+        own = {"yield": platform.yield_function(), "tick": ctypes.cast(self._tick, _ADDRESS).value}
+        for word, name in enumerate(pool.FUNCTIONS):
+            self._state[word] = own.get(name) or ctypes.cast(_python(name, None), _ADDRESS).value
+        self._definition = _MethodDefinition(b"run_plan", self._driver.address, METH_FASTCALL, None)
+        builtin = _python(
+            "PyCFunction_NewEx", ctypes.py_object, _ADDRESS, ctypes.py_object, _ADDRESS
+        )
+        self.run: Callable[..., int] = builtin(
+            ctypes.addressof(self._definition), self._state, None
+        )
+        self.threads, self._starting = 1, threading.RLock()
+        platform.around_fork(self._starting)
+        platform.after_fork(self._forget_threads)
+        # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
+        _python("Py_IncRef", None, ctypes.py_object)(self)
+
+    def _forget_threads(self) -> None:
+        self._state[pool.LINE :], self.threads = 0, 1
+
+    def start(self, threads: int) -> None:
+        """Have this many threads. If the system refuses one, the others take its blocks."""
+        with self._starting:
+            self._worker = getattr(self, "_worker", None) or code_for(
+                "worker", "worker", lambda: pool.worker(driver.run_block)
+            )
+            for number in range(self.threads, threads):
+                slot = self._state[pool.SLOTS + number * pool.LINE :]
+                lock = _python("PyThread_allocate_lock", _ADDRESS)()
+                _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
+                slot[[pool.LOCK, pool.STATE, pool.NUMBER]] = lock, self._state.ctypes.data, number
+                _python("PyThread_start_new_thread", ctypes.c_ulong, _ADDRESS, _ADDRESS)(
+                    self._worker.address, slot.ctypes.data
+                )
+                self.threads = number + 1
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime()

@@ -1,0 +1,162 @@
+"""Writing a plan as the table that the driver runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._backends.cpu import driver
+from pullback._backends.cpu.machine import Code, code_for
+from pullback._compiler.arena import Arena, aligned
+from pullback._compiler.kernels import Call
+from pullback._compiler.launches import SERIAL_WORK, Launch, Part
+from pullback._compiler.nest import Buffer, Control, flattened
+from pullback._compiler.schedules.body import NAME
+from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place
+
+CALL_WORK = 256  # what a call costs beside its work
+HOLDS_THE_GIL = 1 << 15  # work; releasing it would cost as much as running
+PAGE = 4096
+
+
+class Layout:
+    """Where everything lies. `arrays` are the buffers that Python passes, in order."""
+
+    def __init__(
+        self,
+        steps: Sequence[Any],
+        calls: dict[Launch, list[Call]],
+        arrays: Sequence[Buffer],
+        threads: int,
+    ) -> None:
+        self.steps, self.calls, self.most_threads = steps, calls, threads
+        self.registers = {buffer: register for register, buffer in enumerate(arrays, driver.ARRAYS)}
+        self.own = {launch: self._own_memory(launch) for launch in calls}
+        self.arena = Arena(steps, lambda launch: self.own[launch][None] * self.threads(launch))
+        self.frame_bytes = aligned(8 * (driver.REGISTERS + driver.ARRAYS + len(arrays)))
+        self.workspace_bytes = self.frame_bytes + self.arena.size
+
+    def threads(self, launch: Launch) -> int:
+        return min(self.most_threads, launch.blocks) if launch.work() >= SERIAL_WORK else 1
+
+    def _own_memory(self, launch: Launch) -> dict[Any, int]:
+        """The offsets within one thread's share of a launch. Under None, the size of that."""
+        offsets: dict[Any, int] = {SCRATCH: 0}
+        size = aligned(max(call.scratch_bytes for call in self.calls[launch]))
+        for call in self.calls[launch]:
+            for base, _, _ in call.places:
+                if base in launch.private and base not in offsets:
+                    offsets[base] = size
+                    size += aligned(base.nbytes // launch.rows * launch.step)
+        # Apart by pages, or one core's prefetcher would take lines that the other is writing.
+        return offsets | {None: -(-size // PAGE) * PAGE if self.threads(launch) > 1 else size}
+
+    def address(self, buffer: Buffer) -> tuple[int, int]:
+        """A register and an offset."""
+        if buffer in self.registers:
+            return self.registers[buffer], 0
+        return driver.WORKSPACE, self.frame_bytes + self.arena.offsets[buffer]
+
+    def place(self, launch: Launch, part: Part, place: Place) -> tuple[int, int, int, int, int]:
+        base, offset, stride = place
+        steps = (
+            0 if part.axis is None else part.nest.extents[part.axis] // launch.rows * launch.step
+        )
+        if base is EXTENT:
+            assert part.axis is not None
+            return driver.ZERO, steps, 0, 0, part.nest.extents[part.axis] - steps * launch.blocks
+        if base is STATUS:
+            return driver.WORKSPACE, 8 * driver.FAILED_CHECK, 0, 0, 0
+        if base is None:
+            return driver.ZERO, offset, stride * steps, 0, 0
+        size, own = 1 if base is SCRATCH else base.dtype.itemsize, self.own[launch]
+        if base in own:
+            return (
+                driver.WORKSPACE,
+                self.frame_bytes + self.arena.offsets[launch] + own[base] + offset * size,
+                0,
+                own[None],
+                0,
+            )
+        register, start = self.address(base)
+        per_block = base.nbytes // launch.blocks if base in part.partials else stride * steps * size
+        return register, start + offset * size, per_block, 0, 0
+
+
+class Table:
+    """If `timed`, each launch is followed by a tick with its number in `layout.calls`."""
+
+    def __init__(self, layout: Layout, overwritten: set[Buffer], timed: bool = False) -> None:
+        self.layout, self.overwritten = layout, overwritten
+        self.numbers = (
+            {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
+        )
+        self.codes: list[Code] = []  # they must stay loaded while the table lives
+        self.harmless_until = np.inf  # the instruction up to which the inputs are as they were
+        loops = any(isinstance(step, Control) for step in layout.steps)
+        self._words = [int(loops or timed or _work(layout.steps) > HOLDS_THE_GIL)]
+        if timed:
+            self._add(driver.TICK, -1)
+        self._steps(layout.steps)
+        self._add(driver.STOP)
+        self.words = np.array(self._words, np.int64)
+        del self._words
+
+    def _add(self, code: int, *operands: int) -> int:
+        """Gives the position of the first operand."""
+        self._words += (code, len(operands) + 2, *operands)
+        return len(self._words) - len(operands)
+
+    def _steps(self, steps: Sequence[Any]) -> None:
+        for step in steps:
+            if any(buffer.home in self.overwritten for buffer in step.writes):
+                self.harmless_until = min(self.harmless_until, len(self._words))
+            if isinstance(step, Control):
+                self._control(step)
+            else:
+                self._launch(step)
+
+    def _control(self, control: Control) -> None:
+        start = len(self._words)
+        skip = self._add(driver.UNLESS, 0, *self.layout.address(control.test.home))
+        self._steps(control.blocks[0])
+        jump = self._add(
+            driver.JUMP, start, min(_work(control.blocks[0]) + CALL_WORK, driver.FUEL + 1)
+        )
+        self._words[skip] = len(self._words)
+        if len(control.blocks) == 2:
+            self._steps(control.blocks[1])
+            self._words[jump] = len(self._words)
+
+    def _launch(self, launch: Launch) -> None:
+        calls = [
+            self._call(launch, *pair)
+            for pair in zip(launch.parts, self.layout.calls[launch], strict=True)
+        ]
+        if launch.blocks == len(calls) == 1:
+            self._add(driver.CALL, *calls[0])
+        else:
+            self._add(
+                driver.LAUNCH,
+                self.layout.threads(launch),
+                launch.blocks,
+                *(word for call in calls for word in call),
+            )
+        if self.numbers:
+            self._add(driver.TICK, self.numbers[launch])
+
+    def _call(self, launch: Launch, part: Part, call: Call) -> list[int]:
+        assert len(call.places) <= driver.MOST_PLACES
+        self.codes.append(code := code_for(call.outline, NAME, call.kernel))
+        places = [word for place in call.places for word in self.layout.place(launch, part, place)]
+        return [
+            driver.CALL_HEAD + len(places) + len(call.facts),
+            code.address,
+            len(call.places),
+            *places,
+            *call.facts,
+        ]
+
+
+def _work(steps: Sequence[Any]) -> int:
+    return sum(launch.work() + CALL_WORK for launch in flattened(steps))

@@ -1,0 +1,64 @@
+"""From one part of a launch to its kernel and that kernel's arguments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pullback._compiler.launches import Launch, Part
+from pullback._compiler.rules import SHORT
+from pullback._compiler.schedules import matmul, sort
+from pullback._compiler.schedules.choice import Loops, choose_loops
+from pullback._compiler.schedules.loops import loop_kernel
+from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
+from pullback._compiler.schedules.tiles import Tiles, tile_kernel
+from pullback._kernel.language import Kernel
+from pullback._kernel.target import Target
+
+SPECIALISED_EXTENT = 16
+
+_WRITERS: dict[type, Callable[[Outline], Kernel]] = {
+    Loops: loop_kernel,
+    Tiles: tile_kernel,
+    sort.Sort: sort.sort_kernel,
+}
+
+
+class Call(NamedTuple):
+    outline: Outline
+    places: list[Place]
+    facts: list[int]
+    scratch_bytes: int  # for each thread
+
+    def kernel(self) -> Kernel:
+        return _WRITERS[type(self.outline.schedule)](self.outline)
+
+
+def call_of(
+    launch: Launch, part: Part, target: Target, specialise: bool, checks: list[Check]
+) -> Call:
+    nest, cut = part.nest, part.axis if launch.blocks > 1 else None
+    longest = SPECIALISED_EXTENT if specialise else SHORT
+    fixed = [axis for axis, extent in enumerate(nest.extents) if extent <= longest and axis != cut]
+    arguments, scratch = Arguments(checks), 0
+    schedule: Any
+    if axes := matmul.matmul_axes(nest):
+        tiling = matmul.choose_tiling(nest, axes, target)
+        blocking = matmul.choose_blocking(nest, axes, tiling, target)
+        scratch = matmul.scratch_elements(tiling, blocking) * nest.ops[axes.b].dtype.itemsize
+        schedule = Tiles(
+            axes,
+            tiling,
+            tuple(map(arguments.fact, blocking)),
+            arguments.place(SCRATCH),
+            bool(blocking.tile_step),
+        )
+    elif nest.of_kind("sort"):
+        scratch = sort.scratch_bytes(nest.size // nest.parallel_size)
+        schedule = sort.Sort(arguments.place(SCRATCH))
+    else:
+        extents = [
+            n // launch.rows * launch.step if axis == cut else n
+            for axis, n in enumerate(nest.extents)
+        ]
+        schedule = choose_loops(nest.over(extents, nest.reduced, tuple), fixed, target)
+    outline = arguments.outline(nest, cut, fixed, specialise, schedule)
+    return Call(outline, list(arguments.places), arguments.facts, scratch)

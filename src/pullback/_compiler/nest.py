@@ -1,0 +1,320 @@
+"""Loop nests: what lowering makes of a program, and what fusion works on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pullback._graph.dtypes import KIND, Array, DType
+from pullback._graph.source import Source
+
+# Roughly, vector instructions for one application. Those not listed take one.
+_COSTS = {
+    **dict.fromkeys(("real", "imag", "complex", "bitcast"), 0),
+    **dict.fromkeys(("scale", "maximum", "minimum", "sign"), 2),
+    **dict.fromkeys(("divide", "sqrt"), 8),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "logistic", "tanh"), 20),
+    **dict.fromkeys(("sin", "cos", "tan", "sinh", "cosh", "hypot", "erf", "erfc", "nextafter"), 30),
+    **dict.fromkeys(("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "erfinv"), 40),
+    **dict.fromkeys(("pow", "floor_divide", "remainder", "threefry", "gammaln", "polygamma"), 70),
+}
+
+
+def cost_of(name: str, dtype: DType) -> int:
+    return _COSTS.get(name, 1) * (3 if KIND[dtype] == "c" else 1)
+
+
+class Buffer:
+    """Memory for `size` elements. A pinned one belongs to someone else: the caller, or an outer loop."""
+
+    def __init__(
+        self, size: int, dtype: DType, pinned: bool = False, content: Array | None = None
+    ) -> None:
+        self.size, self.dtype, self.pinned, self.content = size, dtype, pinned, content
+        self.moved_to: Buffer | None = None
+
+    @property
+    def home(self) -> Buffer:
+        """The buffer whose memory it has come to share."""
+        home = self
+        while home.moved_to:
+            home = home.moved_to
+        if home is not self:
+            self.moved_to = home
+        return home
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Access(NamedTuple):
+    """An element number: `offset`, plus a stride for each loop, plus scaled computed indices."""
+
+    buffer: Any  # a Buffer, or None where the number itself is the value
+    offset: int
+    strides: tuple[int, ...]
+    scales: tuple[int, ...] = ()
+
+
+class Op(NamedTuple):
+    """One value in the body of a nest. `args` are earlier ops, by number.
+
+    | kind     | detail                 | args                       |
+    |----------|------------------------|----------------------------|
+    | constant | its bytes              |                            |
+    | index    | an Access              | computed indices           |
+    | load     | an Access              | computed indices           |
+    | store    | an Access              | computed indices, a value  |
+    | apply    | name, parameters       | operands                   |
+    | check    | size, lowest, source   | an index                   |
+    | reduce   | how values combine     | a value; two for "dot"     |
+    | running  | how values combine     | a value                    |
+    | sort     |                        | a key                      |
+    """
+
+    kind: str
+    dtype: DType
+    args: tuple[int, ...]
+    detail: Any = None
+
+
+ADDRESSED, GATHERING = ("index", "load", "store"), ("reduce", "running", "sort")
+
+
+class Stage:
+    """A step of a plan."""
+
+    reads: set[Buffer]
+    writes: set[Buffer]
+    after: Sequence[Stage] = ()  # stages that had better come first, though they need not
+
+
+class Nest(Stage):
+    """Loops around a body. Reductions run over the `reduced` loops.
+
+    A store that does not move with those loops happens after them.
+    """
+
+    def __init__(self, extents: Sequence[int], reduced: Sequence[bool]) -> None:
+        self.extents, self.reduced = tuple(extents), tuple(reduced)
+        self.ops: list[Op] = []
+        self.sources: dict[Source, None] = {}
+        self._numbers: dict[Op, int] = {}
+
+    def add(self, kind: str, dtype: DType, args: Iterable[int], detail: Any = None) -> int:
+        op = Op(kind, dtype, tuple(args), detail)
+        if (number := self._numbers.get(op)) is None:
+            number = self._numbers[op] = len(self.ops)
+            self.ops.append(op)
+        return number
+
+    def of_kind(self, *kinds: str) -> list[Op]:
+        return [op for op in self.ops if op.kind in kinds]
+
+    def accesses(self, *kinds: str) -> list[Access]:
+        return [op.detail for op in self.of_kind(*kinds or ("load", "store"))]
+
+    @property
+    def reads(self) -> set[Buffer]:  # type: ignore[override]
+        return {access.buffer.home for access in self.accesses("load")}
+
+    @property
+    def writes(self) -> set[Buffer]:  # type: ignore[override]
+        return {access.buffer.home for access in self.accesses("store")}
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def parallel_size(self) -> int:
+        return math.prod(
+            n for n, reduced in zip(self.extents, self.reduced, strict=True) if not reduced
+        )
+
+    @property
+    def contracts(self) -> bool:
+        return any(op.detail == "dot" for op in self.of_kind("reduce"))
+
+    def is_inner(self, store: Op) -> bool:
+        """Whether a store happens inside the reduced loops, if there are any."""
+        strides = zip(store.detail.strides, self.reduced, strict=True)
+        return not any(self.reduced) or any(stride and reduced for stride, reduced in strides)
+
+    def needed(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
+        """The ops that `roots` are computed from, in order."""
+        found = set(roots)
+        for number in range(max(found, default=-1), -1, -1):
+            if number in found and (through_reductions or self.ops[number].kind != "reduce"):
+                found.update(self.ops[number].args)
+        return sorted(found)
+
+    def phases(self) -> tuple[list[int], list[int]]:
+        """The ops that run inside the reduced loops, and those that run after them."""
+        stores = [i for i, op in enumerate(self.ops) if op.kind == "store"]
+        inner = [i for i in stores if self.is_inner(self.ops[i])]
+        terms = [arg for op in self.of_kind("reduce") for arg in op.args]
+        return self.needed(inner + terms), self.needed(set(stores) - set(inner))
+
+    def cost(self, numbers: Iterable[int] | None = None) -> int:
+        ops = self.ops if numbers is None else [self.ops[number] for number in numbers]
+        return sum(
+            cost_of(op.detail[0], op.dtype) if op.kind == "apply" else op.kind != "constant"
+            for op in ops
+        )
+
+    def work(self) -> int:
+        """Instructions, if each took one element."""
+        inner, outer = self.phases()
+        depth = self.size.bit_length() * 64 if self.of_kind("sort") else 0
+        return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
+
+    def varies_along(self) -> list[frozenset[int]]:
+        """For each op, the loops that its value depends on."""
+        found: list[frozenset[int]] = []
+        for op in self.ops:
+            axes = frozenset[int]().union(*(found[arg] for arg in op.args))
+            if op.kind in ADDRESSED:
+                axes |= {axis for axis, stride in enumerate(op.detail.strides) if stride}
+            found.append(frozenset(a for a in axes if op.kind != "reduce" or not self.reduced[a]))
+        return found
+
+    def copy_into(
+        self, nest: Nest, numbers: Iterable[int], change: Callable[[Op], Op | int]
+    ) -> dict[int, int]:
+        """Add some ops to `nest`, each as `change` has it, or as an op that is already there."""
+        new: dict[int, int] = {}
+        for number in numbers:
+            op = self.ops[number]
+            changed = change(op._replace(args=tuple(new.get(arg, -1) for arg in op.args)))
+            new[number] = changed if isinstance(changed, int) else nest.add(*changed)
+        nest.sources |= self.sources
+        return new
+
+    def over(
+        self,
+        extents: Sequence[int],
+        reduced: Sequence[bool],
+        restride: Callable[[tuple[int, ...]], Iterable[int]],
+    ) -> Nest:
+        """The same body in other loops."""
+
+        def change(op: Op) -> Op:
+            if op.kind not in ADDRESSED:
+                return op
+            return op._replace(
+                detail=op.detail._replace(strides=tuple(restride(op.detail.strides)))
+            )
+
+        nest = Nest(extents, reduced)
+        self.copy_into(nest, range(len(self.ops)), change)
+        return nest
+
+    def coarsened(self) -> Nest:
+        """With neighbouring loops made one wherever every access steps evenly across them."""
+        patterns = {access.strides for access in self.accesses(*ADDRESSED)}
+        axes: list[int] = []
+        extents: list[int] = []
+        for axis, extent in enumerate(self.extents):
+            if extent == 1:
+                continue
+            if (
+                axes
+                and self.reduced[axes[-1]] == self.reduced[axis]
+                and all(s[axes[-1]] == s[axis] * extent for s in patterns)
+            ):
+                axes[-1], extents[-1] = axis, extents[-1] * extent
+            else:
+                axes.append(axis)
+                extents.append(extent)
+        if len(axes) == len(self.extents):
+            return self
+        return self.over(
+            extents, [self.reduced[a] for a in axes], lambda strides: (strides[a] for a in axes)
+        )
+
+    def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
+        """With only the stores that are `wanted`, and what they need."""
+        stores = [i for i, op in enumerate(self.ops) if op.kind == "store" and wanted(op)]
+        nest = Nest(self.extents, self.reduced)
+        self.copy_into(nest, self.needed(stores, through_reductions=True), lambda op: op)
+        return nest
+
+    def copied_buffers(self) -> tuple[Buffer, Buffer] | None:
+        """Its source and destination, if all that it does is to copy one whole buffer."""
+        if [op.kind for op in self.ops] != ["load", "store"] or len(self.extents) > 1:
+            return None
+        source, target = self.accesses()
+        whole = (0, (1,) * len(self.extents), ())
+        if (
+            source[1:] == target[1:] == whole
+            and source.buffer.size == target.buffer.size == self.size
+        ):
+            return source.buffer.home, target.buffer.home
+        return None
+
+    def describe(self) -> str:
+        """The operations in it, and its loops."""
+        names = [
+            op.detail[0]
+            if op.kind == "apply"
+            else _NAMES.get((op.kind, op.detail if op.kind in GATHERING else None))
+            for op in self.ops
+        ]
+        listed = list(dict.fromkeys(filter(None, names))) or ["copy"]
+        return f"{'+'.join(listed[:6])}{'+...' * (len(listed) > 6)}[{'x'.join(map(str, self.extents))}]"
+
+
+_NAMES = {
+    ("reduce", "add"): "sum",
+    ("reduce", "multiply"): "prod",
+    ("reduce", "maximum"): "max",
+    ("reduce", "minimum"): "min",
+    ("reduce", "dot"): "matmul",
+    ("running", "add"): "cumsum",
+    ("running", "multiply"): "cumprod",
+    ("sort", None): "sort",
+    ("check", None): "check_index",
+}
+
+
+def copy(source: Buffer, target: Buffer, origin: Source) -> Nest:
+    nest = Nest([source.size], [False])
+    value = nest.add("load", source.dtype, (), Access(source, 0, (1,)))
+    nest.add("store", source.dtype, (value,), Access(target, 0, (1,)))
+    nest.sources[origin] = None
+    return nest.coarsened()
+
+
+class Control(Stage):
+    """A loop that runs its one block while `test` is true, or a branch between its two."""
+
+    def __init__(
+        self,
+        test: Buffer,
+        blocks: Sequence[list[Any]],
+        reads: Iterable[Buffer],
+        writes: Iterable[Buffer],
+    ) -> None:
+        self.test, self.blocks = test, blocks
+        self._reads, self._writes = [test, *reads], list(writes)
+
+    @property
+    def reads(self) -> set[Buffer]:  # type: ignore[override]
+        return {buffer.home for buffer in self._reads}
+
+    @property
+    def writes(self) -> set[Buffer]:  # type: ignore[override]
+        return {buffer.home for buffer in self._writes}
+
+
+def flattened(steps: Iterable[Any]) -> Iterator[Any]:
+    """The steps, with those of loops and branches in their place."""
+    for step in steps:
+        if isinstance(step, Control):
+            for block in step.blocks:
+                yield from flattened(block)
+        else:
+            yield step

@@ -1,0 +1,121 @@
+"""The whole way from a program to its launches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pullback._compiler.fuse import fused
+from pullback._compiler.launches import Machine, launches
+from pullback._compiler.lower import Lowering
+from pullback._compiler.nest import Buffer, Control, Stage, copy
+from pullback._compiler.order import ordered
+from pullback._compiler.reuse import with_results_in_place
+from pullback._compiler.roots import choose_roots, unshaped
+from pullback._compiler.simplify import simplify
+from pullback._graph.node import CONSTANT, PICK, Node, Type, placeholder, walk
+from pullback._graph.program import Program
+from pullback._transforms.loop import WHILE
+
+
+class Plan(NamedTuple):
+    program: Program  # as simplified
+    inputs: list[Buffer]
+    outputs: list[Buffer]  # one may be an input, or stand here twice
+    steps: list[Any]  # launches and control
+
+
+def plan(program: Program, reuse: Sequence[tuple[int, int]], machine: Machine) -> Plan:
+    """`reuse` pairs inputs with the outputs that are written over them."""
+    program = simplify(program)
+    inputs = [_buffer(type_, pinned=True) for type_ in program.inputs]
+    overwritten = {output: inputs[index] for index, output in reuse}
+    made = {
+        index: buffer for index, buffer in enumerate(inputs) if buffer not in overwritten.values()
+    }
+    outputs = [
+        overwritten.get(at) or made.setdefault(index, _buffer(program.results[at], pinned=True))
+        for at, index in enumerate(program.outputs)
+    ]
+    return Plan(program, inputs, outputs, _block(program, inputs, outputs, machine))
+
+
+def _buffer(type_: Type, pinned: bool = False) -> Buffer:
+    return Buffer(math.prod(type_[0]), type_[1], pinned)
+
+
+def _block(
+    program: Program, inputs: Sequence[Buffer], targets: Sequence[Buffer], machine: Machine
+) -> list[Any]:
+    """The steps that leave the outputs of `program` in `targets`, which may be among `inputs`."""
+    arguments = [placeholder(*type_) for type_ in program.inputs]
+    wanted = {
+        target: node
+        for node, target in zip(program.apply(*arguments), targets, strict=True)
+        if node.size
+    }
+    buffers = dict(zip(arguments, inputs, strict=True))
+    stages = _stages(list(wanted.values()), buffers, machine)
+    results = []
+    for target, node in wanted.items():
+        if (result := buffers[unshaped(node)]) is not target:
+            if result in wanted:  # it is about to be overwritten
+                stages.append(copy(result, result := _buffer(node.type), node.source))
+            results.append((result, target))
+    if not results:
+        return []
+    stages = fused(ordered(stages, dict(results)), dict(results))
+    return launches(
+        with_results_in_place(stages, results, next(iter(wanted.values())).source), machine
+    )
+
+
+def _stages(outputs: list[Node], buffers: dict[Node, Buffer], machine: Machine) -> list[Stage]:
+    order = walk(outputs)
+    roots = choose_roots(order, outputs)
+    wholes = {
+        node: [_buffer(type_) for type_ in node.shape] for node in order if node.dtype is None
+    }
+    given = set(buffers)
+    for node in order:
+        if node.op is PICK:
+            buffers[node] = wholes[node.inputs[0]][node.params[0]]
+        elif node.op is CONSTANT and node.shape:
+            buffers[node] = Buffer(node.size, node.dtype, pinned=True, content=node.value)
+        else:
+            if node in roots and node not in given and node.dtype is not None:
+                buffers[node] = _buffer(node.type)
+            continue
+        given.add(node)
+    # Readers go first, since lowering one may show that an earlier node needs memory after all.
+    lowering, backwards = Lowering(buffers), list[Stage]()
+    for node in reversed(order):
+        if node in wholes:
+            backwards += reversed(_control(node, wholes[node], lowering, machine))
+        elif node in buffers and node not in given and node.size:
+            backwards += reversed(lowering.nests(node))
+    return backwards[::-1]
+
+
+def _control(
+    node: Node, results: list[Buffer], lowering: Lowering, machine: Machine
+) -> list[Stage]:
+    carried = len(results) if node.op is WHILE else 0
+    pairs = zip(node.inputs[:carried], results, strict=False)
+    fills = [lowering.fill(x, carry, node) for x, carry in pairs if x.size]
+    others = [lowering.buffers[unshaped(x)] for x in node.inputs[carried:]]
+    inner_results, inner_others = _borrowed(results), _borrowed(others)
+    if node.op is WHILE:
+        blocks = [_block(node.params[0], inner_results + inner_others, inner_results, machine)]
+    else:
+        blocks = [
+            _block(branch, inner_others[1:], inner_results, machine) for branch in node.params
+        ]
+    for inner, outer in zip(inner_results + inner_others, results + others, strict=True):
+        inner.moved_to = outer
+    test = results[0] if node.op is WHILE else others[0]
+    return [*fills, Control(test, blocks, others + results[:carried], results)]
+
+
+def _borrowed(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Stand-ins that an inner block must leave where they are."""
+    return [Buffer(buffer.size, buffer.dtype, pinned=True) for buffer in buffers]

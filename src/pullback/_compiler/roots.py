@@ -1,0 +1,145 @@
+"""Choosing which nodes get memory. All others are computed wherever they are read."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._compiler.nest import cost_of
+from pullback._compiler.rules import SHORT
+from pullback._graph.node import CONSTANT, Node
+from pullback._primitives.arithmetic import barrier
+from pullback._primitives.contraction import matmul
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.indexing import check_index, gather
+from pullback._primitives.views import View, iota, permute, reshape
+
+MOST_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
+MOST_NODES = 100  # in one expression, which also bounds how deep lowering recurses
+MOST_READERS = 8
+CHEAP = 6  # what a store and a load cost
+LOAD_COST = 4
+
+
+def is_inlinable(node: Node) -> bool:
+    if isinstance(node.op, Elementwise):
+        return node.op is not check_index and node.op is not barrier
+    return (
+        isinstance(node.op, View)
+        or node.op in (iota, gather)
+        or (node.op is CONSTANT and not node.shape)
+    )
+
+
+def unshaped(node: Node) -> Node:
+    """A reshaped buffer is the same buffer."""
+    return node.inputs[0] if node.op is reshape else node
+
+
+def _own_cost(node: Node) -> int:
+    if isinstance(node.op, Elementwise):
+        return cost_of(node.op.name, node.dtype)
+    return CHEAP * (node.op is gather and any(index.shape for index in node.inputs[1:]))
+
+
+def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+    readers = Counter(x for node in order for x in set(node.inputs))
+    roots = {node for node in order if not is_inlinable(node)} | set(map(unshaped, outputs))
+    for node in order:
+        if node.op is matmul:
+            roots.update(map(_viewed, node.inputs))
+        elif node.dtype is None:
+            roots.update(
+                unshaped(x) for x in node.inputs[len(node.shape) * (node.op.name == "while") :]
+            )
+    for node in order:
+        # A product that is only read through a permutation is written in that order.
+        if node.op is permute and (source := _sole_product(node, readers, roots, outputs)):
+            roots.remove(source)
+            roots.add(node)
+    costs = _recomputation_costs(order, readers, roots)
+    _keep_what_is_read_again(order, costs, roots)
+    return roots
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node.op, View):
+        node = node.inputs[0]
+    return node
+
+
+def _sole_product(
+    node: Node, readers: Counter[Node], roots: set[Node], outputs: Sequence[Node]
+) -> Node | None:
+    (x,) = node.inputs
+    last = max(axis for axis, size in enumerate(node.shape) if size > 1)
+    in_matrix = node.params[0][last] >= x.ndim - 2  # a kernel needs a matrix axis innermost
+    alone = x.op is matmul and readers[x] == 1 and x not in map(unshaped, outputs)
+    return x if alone and in_matrix else None
+
+
+def _recomputation_costs(
+    order: Sequence[Node], readers: Counter[Node], roots: set[Node]
+) -> dict[Node, int]:
+    """What computing each node once more would cost. Overgrown expressions become roots."""
+    members: dict[Node, frozenset[Node]] = {}
+    private: dict[Node, frozenset[Node]] = {}  # stopping at what will probably be a root
+    costs: dict[Node, int] = {}
+    for node in order:
+        alone = frozenset([node])
+        if node not in roots:
+            members[node] = alone.union(*(members.get(x, ()) for x in node.inputs))
+            if len(members[node]) > MOST_NODES or sum(map(_own_cost, members[node])) > MOST_COST:
+                del members[node]
+                roots.add(node)
+        if node in roots:
+            continue
+        inside = alone.union(
+            *(private.get(x, ()) for x in node.inputs if x.size * SHORT >= node.size or x.op.view)
+        )
+        loads = {
+            x for member in inside for x in member.inputs if x not in inside and x.size >= node.size
+        }
+        costs[node] = sum(map(_own_cost, inside)) + LOAD_COST * (len(loads) - 1) * (len(loads) > 0)
+        if readers[node] == 1 or costs[node] <= CHEAP:
+            private[node] = inside
+    return costs
+
+
+def _keep_what_is_read_again(
+    order: Sequence[Node], costs: dict[Node, int], roots: set[Node]
+) -> None:
+    """Make a root of each costly node that would be computed more than once.
+
+    A reading is a root and the views that lead from it, and counts each element so many times.
+    """
+    readings: dict[Node, dict[Any, float]] = {node: {} for node in order}
+    for node in reversed(order):
+        mine = readings.pop(node)
+        if node not in roots and node.inputs and _is_worth_keeping(node, mine, costs[node]):
+            roots.add(node)
+        if node in roots:
+            mine = {node: 1.0}
+        for x in node.inputs:
+            same = isinstance(node.op, Elementwise) and x.shape == node.shape
+            way = (
+                node.shape
+                if isinstance(node.op, Elementwise)
+                else (node.op, node.params, node.inputs[1:])
+            )
+            growth = (
+                1.0
+                if node.dtype is None or x.dtype is None or not is_inlinable(node)
+                else node.size / max(x.size, 1)
+            )
+            for reading, times in mine.items():
+                readings[x][reading if same else (reading, way)] = times * growth
+
+
+def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool:
+    if node.op.view or cost == 0:
+        return False
+    if len(readings) > MOST_READERS:
+        return True
+    if max(readings.values()) > SHORT:  # it is broadcast; a scalar moves out of all loops
+        return node.size > 1 or (len(readings) > 1 and cost > 2)
+    return cost > CHEAP and sum(min(times, 1.0) for times in readings.values()) > 1.001

@@ -1,0 +1,1 @@
+"""Schedules: how a nest becomes a kernel."""

@@ -1,0 +1,155 @@
+"""Choosing how a nest's loops are ordered, unrolled and vectorised, by what each way costs."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from pullback._compiler.nest import Nest, Op
+from pullback._compiler.rules import SHORT
+from pullback._compiler.schedules.outline import SHORT_STRIDE
+from pullback._graph.dtypes import INEXACT, KIND, bool_
+from pullback._kernel.numbers import part_count, working_type
+from pullback._kernel.target import Target
+
+LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
+
+
+class Loops(NamedTuple):
+    """From the outside in: `outer`, `vector` if it is parallel, `inner`, `vector` if it is
+    reduced, `tile`, and then the body once for each step of the `unrolled` loops.
+    """
+
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]  # the reduced loops
+    vector: int | None
+    lanes: int
+    copies: int  # of the body, along `vector`
+    unrolled: tuple[int, ...]
+    tile: int | None  # the loop along which the `turned` loads are contiguous
+    turned: tuple[int, ...]  # they load squares, and transpose those
+    chunked: bool
+
+
+def _lanes(nest: Nest, target: Target) -> int:
+    widths = [working_type(op.dtype).itemsize for op in nest.ops if op.dtype is not bool_]
+    return target.vector_bytes // max(4, min(widths, default=1))
+
+
+def _vector_axes(nest: Nest) -> list[int]:
+    """The loops whose steps may run side by side."""
+    if nest.of_kind("sort"):
+        return []
+    varies, sequential = nest.varies_along(), nest.of_kind("running")
+    scattered = {
+        axis for op in nest.of_kind("store") for arg in op.args[:-1] for axis in varies[arg]
+    }
+    stores = nest.accesses("store")
+    return [
+        axis
+        for axis, reduced in enumerate(nest.reduced)
+        if (
+            not sequential
+            if reduced
+            else axis not in scattered and all(s.strides[axis] for s in stores)
+        )
+    ]
+
+
+def _turned(nest: Nest, vector: int, tile: int) -> tuple[int, ...]:
+    return tuple(
+        at
+        for at, op in enumerate(nest.ops)
+        if op.kind == "load" and not op.args and KIND[op.dtype] in "iuf" and op.dtype.itemsize >= 4
+        if op.detail.strides[tile] == 1 and abs(op.detail.strides[vector]) > SHORT_STRIDE
+    )
+
+
+def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[Loops]:
+    axes, free = range(len(nest.extents)), _vector_axes(nest)
+    for vector in (*reversed(free), None):
+        lanes = 1 if vector is None else _lanes(nest, target)
+        if vector in fixed:
+            lanes = min(lanes, 1 << (nest.extents[vector] - 1).bit_length())
+        short = [
+            a
+            for a in free
+            if a != vector and a in fixed and not nest.reduced[a] and nest.extents[a] <= SHORT
+        ]
+        unrolled = tuple(short[-1:]) if vector is not None and not nest.of_kind("running") else ()
+        rest = [a for a in axes if a != vector and a not in unrolled]
+        outer, inner = (
+            tuple(a for a in rest if nest.reduced[a] == reduced) for reduced in (False, True)
+        )
+        plain = Loops(outer, inner, vector, lanes, 1, unrolled, None, (), False)
+        yield plain
+        if vector is None or nest.reduced[vector] or unrolled:
+            continue
+        for tile in inner[-1:] or [a for a in outer if a in free]:
+            if turned := _turned(nest, vector, tile):
+                yield plain._replace(
+                    outer=tuple(a for a in outer if a != tile),
+                    inner=inner[:-1],
+                    tile=tile,
+                    turned=turned,
+                )
+
+
+def _memory_cost(op: Op, loops: Loops, gathered: bool) -> float:
+    steps = 0 if loops.vector is None else abs(op.detail.strides[loops.vector])
+    if gathered or steps > SHORT_STRIDE:
+        return loops.lanes * (1.5 if op.kind == "load" else 3) * part_count(op.dtype)
+    return max(1, 2 * steps * part_count(op.dtype) - 1) * (1 if op.kind == "load" else 1.5)
+
+
+def _cost(nest: Nest, loops: Loops) -> float:
+    """Instructions in all, given that what does not change in a loop moves out of it."""
+    vector, across = loops.vector, loops.vector is not None and nest.reduced[loops.vector]
+    middle = (*loops.inner, vector) if across else (vector, *loops.inner)
+    order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
+    trips = [-(-nest.extents[a] // loops.lanes) if a == vector else nest.extents[a] for a in order]
+    varies = nest.varies_along()
+
+    def times(axes: Collection[int]) -> int:
+        depth = max((at + 1 for at, axis in enumerate(order) if axis in axes), default=0)
+        return math.prod(trips[:depth]) * math.prod(
+            nest.extents[a] for a in loops.unrolled if a in axes
+        )
+
+    total: float = math.prod(trips) + 4 * math.prod(trips[:-1])  # loops cost something too
+    for at, op in enumerate(nest.ops):
+        if at in loops.turned:
+            total += (
+                times(varies[at])
+                * (4 + math.log2(loops.lanes))
+                * max(1, loops.lanes / nest.extents[order[-1]])
+            )
+        elif op.kind in ("load", "store"):
+            gathered = any(vector in varies[arg] for arg in op.args[: len(op.detail.scales)])
+            total += times(varies[at]) * _memory_cost(op, loops, gathered)
+        elif op.kind == "reduce":
+            total += times(range(len(nest.extents))) + times(varies[at]) * across * 3 * math.log2(
+                loops.lanes
+            )
+        else:
+            total += times(varies[at]) * nest.cost([at])
+    return total
+
+
+def choose_loops(nest: Nest, fixed: Collection[int], target: Target) -> Loops:
+    """`fixed` are the loops whose extents the kernel may rely on."""
+    loops = min(_candidates(nest, fixed, target), key=lambda candidate: _cost(nest, candidate))
+    reductions = nest.of_kind("reduce")
+    if not reductions:
+        return loops
+    terms = nest.size // nest.parallel_size
+    if loops.vector is not None and loops.tile is None and not loops.unrolled:
+        # Several accumulators hide the latency of each, but every copy has to be compiled.
+        cost, vectors = nest.cost(nest.phases()[0]), nest.extents[loops.vector] // loops.lanes
+        if not nest.reduced[loops.vector]:
+            cost += nest.cost(nest.phases()[1]) // 4
+        copies = 4 if cost <= 8 * part_count(reductions[0].dtype) else 2 if cost <= 16 else 1
+        loops = loops._replace(copies=copies if vectors >= 4 else 1)
+    if loops.vector is not None and nest.reduced[loops.vector]:
+        terms //= loops.lanes * loops.copies
+    sums = any(op.detail in ("add", "dot") and op.dtype in INEXACT for op in reductions)
+    return loops._replace(chunked=sums and terms > LONG_SUM)

@@ -1,0 +1,207 @@
+"""The general schedule: plain loops, one of them vectorised, with any reductions."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+
+from pullback._compiler.nest import Op
+from pullback._compiler.schedules.body import Body, Point
+from pullback._compiler.schedules.choice import Loops
+from pullback._compiler.schedules.outline import Outline
+from pullback._graph import dtypes
+from pullback._kernel import elementwise
+from pullback._kernel.language import Kernel, Operand, Value, Variable, lesser, load, select, store
+from pullback._kernel.numbers import Number, each_part, joined, number, parts
+from pullback._kernel.vectors import Lanes, across_lanes, load_columns, vector_loop
+
+CHUNK = 256  # steps of a long sum that are added up by themselves
+
+
+class _Accumulator:
+    def __init__(self, kernel: Kernel, op: Op, lanes: int) -> None:
+        self.name, self.dtype = "add" if op.detail == "dot" else op.detail, op.dtype
+        arithmetic = self.name in ("add", "multiply")
+        identity = (
+            int(self.name == "multiply")
+            if arithmetic
+            else dtypes.extremes(op.dtype)[self.name == "minimum"]
+        )
+        self.start = number(kernel, identity, op.dtype)
+        self.variables = [Variable(part.widen(lanes)) for part in parts(self.start)]
+
+    def get(self) -> Number:
+        return joined([variable.get() for variable in self.variables])
+
+    def set(self, value: Number) -> None:
+        for variable, part in zip(self.variables, parts(value), strict=True):
+            variable.set(part)
+
+    def combine(self, a: Number, b: Number) -> Number:
+        return elementwise.apply(self.name, self.dtype, self.dtype, (), (b, a))
+
+    def take(self, terms: Sequence[Number], mask: Value | None = None) -> Number:
+        old = self.get()
+        new = (
+            self.combine(old, terms[0])
+            if len(terms) == 1
+            else elementwise.multiply_add(terms[0], terms[1], old)
+        )
+        self.set(new if mask is None else each_part(partial(select, mask), new, old))
+        return new
+
+
+class _Writer(Body):
+    def __init__(self, outline: Outline) -> None:
+        super().__init__(outline)
+        self.loops: Loops = outline.schedule
+        self.across = self.loops.vector is not None and outline.reduced[self.loops.vector]
+        self.gathering = [at for at, op in enumerate(self.ops) if op.kind in ("reduce", "running")]
+
+    def write(self) -> Kernel:
+        loops = self.loops
+        for point in self.nested(loops.outer, Point()):
+            if loops.vector is None or self.across:
+                self._complete([point])
+                continue
+            for vectors in vector_loop(
+                self.kernel, 0, self.extents[loops.vector], loops.lanes, loops.copies
+            ):
+                self._complete([point.along(loops.vector, *vector) for vector in vectors])
+        return self.kernel
+
+    def _accumulators(self, count: int) -> list[dict[int, _Accumulator]]:
+        return [
+            {at: _Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.gathering}
+            for _ in range(count)
+        ]
+
+    def _complete(self, points: list[Point]) -> None:
+        """Run the reduced loops for some parallel points, and then what follows them."""
+        for axis in self.loops.unrolled:
+            points = [
+                p.at(axis, self.kernel.index(i))
+                for p in points
+                for i in range(self.outline.extents[axis])
+            ]
+        copies = self.loops.copies if self.across else 1
+        totals = self._accumulators(len(points) * copies)
+        for reached in self.nested(
+            self.loops.inner[: len(self.loops.inner) - (self._innermost() in self.loops.inner)],
+            Point(),
+        ):
+            here = [p._replace(counters={**p.counters, **reached.counters}) for p in points]
+            self._innermost_loop(here, totals)
+        for at, point in enumerate(points):
+            given = {
+                op: self._total([t[op] for t in totals[at :: len(points)]]) for op in self.gathering
+            }
+            self.run(self.outline.phases[1], point, given)
+
+    def _innermost(self) -> int | None:
+        loops = self.loops
+        return (
+            loops.vector
+            if self.across
+            else loops.tile
+            if loops.tile is not None
+            else loops.inner[-1]
+            if loops.inner
+            else None
+        )
+
+    def _innermost_loop(self, points: list[Point], totals: list[dict[int, _Accumulator]]) -> None:
+        if (axis := self._innermost()) is None:
+            for point in points:
+                self.run(self.outline.phases[0], point)
+        elif not self.loops.chunked:
+            self._sweep(axis, 0, self.extents[axis], points, totals)
+        else:
+            length = CHUNK * (self.loops.lanes * self.loops.copies if self.across else 1)
+            for start in self.kernel.loop(0, self.extents[axis], length):
+                subtotals = self._accumulators(len(totals))
+                self._sweep(
+                    axis, start, lesser(start + length, self.extents[axis]), points, subtotals
+                )
+                for (total, subtotal), op in itertools.product(
+                    zip(totals, subtotals, strict=True), self.gathering
+                ):
+                    total[op].take([subtotal[op].get()])
+
+    def _sweep(
+        self,
+        axis: int,
+        start: Operand,
+        stop: Value,
+        points: list[Point],
+        totals: list[dict[int, _Accumulator]],
+    ) -> None:
+        loops = self.loops
+        if self.across:
+            for vectors in vector_loop(self.kernel, start, stop, loops.lanes, loops.copies):
+                for (vector, point), total in zip(
+                    itertools.product(vectors, points), totals, strict=False
+                ):
+                    self._step(point.along(axis, *vector), total, {})
+        elif loops.tile is not None:
+            for point, given in self._tiles(axis, start, stop, points[0]):
+                self._step(point, totals[0], given)
+        else:
+            for counter in self.kernel.loop(start, stop):
+                for point, total in zip(points, totals, strict=True):
+                    self._step(point.at(axis, counter), total, {})
+
+    def _tiles(
+        self, axis: int, start: Operand, stop: Value, point: Point
+    ) -> Iterator[tuple[Point, dict[int, Number]]]:
+        """Steps along `axis`, with the loads that run along it transposed a square at a time."""
+        width, kernel = self.loops.lanes, self.kernel
+        for corner in kernel.loop(start, stop, width):
+            squares = {}
+            for at in self.loops.turned:
+                op = self.ops[at]
+                squares[at] = square = kernel.local(width * width * op.dtype.itemsize)
+                pointer, stride = (
+                    self.address(op, point.at(axis, corner)),
+                    self.integer(op.detail.strides[point.vector]),
+                )
+                for row, column in enumerate(
+                    load_columns(
+                        pointer, stride, point.lanes.count, op.dtype, Lanes(width, stop - corner)
+                    )
+                ):
+                    store(square, row * width, column)
+            for row in kernel.loop(0, lesser(stop - corner, width)):
+                yield (
+                    point.at(axis, corner + row),
+                    {
+                        at: load(s, row * width, self.ops[at].dtype, width)
+                        for at, s in squares.items()
+                    },
+                )
+
+    def _step(
+        self, point: Point, totals: dict[int, _Accumulator], given: dict[int, Number]
+    ) -> None:
+        inner = self.outline.phases[0]
+        for at in self.gathering:
+            if self.ops[at].kind == "running":
+                given = self.run([n for n in inner if n < at], point, given)
+                given[at] = totals[at].take([given[self.ops[at].args[0]]])
+        values = self.run(inner, point, given)
+        for at in self.gathering:
+            if self.ops[at].kind == "reduce":
+                totals[at].take(
+                    [values[arg] for arg in self.ops[at].args],
+                    point.lanes.mask() if self.across else None,
+                )
+
+    def _total(self, copies: list[_Accumulator]) -> Number:
+        combine = copies[0].combine
+        total = reduce(combine, (copy.get() for copy in copies))
+        if not self.across:
+            return total
+        return joined(across_lanes(lambda a, b: parts(combine(joined(a), joined(b))), parts(total)))
+
+
+def loop_kernel(outline: Outline) -> Kernel:
+    return _Writer(outline).write()

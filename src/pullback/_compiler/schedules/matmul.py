@@ -1,0 +1,156 @@
+"""Planning a register-tiled matrix product: its axes, its tile, its blocks and its threads.
+
+With `C[m, n] = sum(A[m, k] * B[k, n])`, where `n` is the axis that C is contiguous along: a block
+of B is packed into panels that stay in the second-level cache, A is read where it lies, and a
+tile of C stays in registers for the whole depth of the block.
+"""
+
+import math
+from typing import NamedTuple
+
+from pullback._compiler.nest import Nest
+from pullback._graph.dtypes import KIND
+from pullback._kernel.target import Target
+
+NARROW = 4  # with no more columns than this, dot products do better than tiles
+SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
+MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
+ROWS_PER_PASS = 512  # of those partial tiles
+FIRST_LEVEL_BYTES = 16 << 10
+SERIAL_MULTIPLICATIONS = 1 << 19
+
+
+class Axes(NamedTuple):
+    m: int
+    n: int
+    k: int
+    a: int  # the ops that load A and B
+    b: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+    packs: bool
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+class Blocking(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    tile_step: int  # elements from one tile to the next in scratch; 0 if one tile will do
+
+
+def matmul_axes(nest: Nest) -> Axes | None:
+    """None unless the nest is a product that tiles suit."""
+    if not nest.contracts or sum(nest.reduced) != 1 or nest.size < SMALLEST:
+        return None
+    (dot,), k = nest.of_kind("reduce"), nest.reduced.index(True)
+    if KIND[dot.dtype] not in "iuf" or dot.dtype.itemsize < 4:
+        return None
+    if any(nest.ops[arg].kind != "load" or nest.ops[arg].args for arg in dot.args):
+        return None
+    n = max((axis for axis, reduced in enumerate(nest.reduced) if not reduced), default=None)
+    if n is None or nest.extents[n] <= NARROW:
+        return None
+    a, b = sorted(dot.args, key=lambda arg: bool(nest.ops[arg].detail.strides[n]))
+    of_a, of_b = nest.ops[a].detail.strides, nest.ops[b].detail.strides
+    rows = [axis for axis in range(n) if of_a[axis] and not of_b[axis] and axis != k]
+    if of_a[n] or not of_b[n] or not rows:
+        return None
+    return Axes(max(rows, key=nest.extents.__getitem__), n, k, a, b)
+
+
+def is_fragmented(nest: Nest, rows: int, columns: int) -> bool:
+    """Whether views of its operands keep a product from running on full tiles."""
+    (dot,) = nest.of_kind("reduce")
+    if min(rows, columns) <= NARROW or nest.size < 16 * SMALLEST or KIND[dot.dtype] not in "iuf":
+        return False
+    if (axes := matmul_axes(nest)) is None:
+        return True
+    m, n = nest.extents[axes.m], nest.extents[axes.n]
+    return m * n < rows * columns and min(m, n) < min(32, rows, columns)
+
+
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
+    """The tile that wastes least, on its edges and on loads that its multiplications do not hide."""
+    m, n, k = (nest.extents[axis] for axis in axes[:3])
+    b = nest.ops[axes.b]
+    lanes = target.vector_bytes // b.dtype.itemsize
+    shapes = (
+        [(6, 4), (8, 3), (8, 2), (8, 1), (4, 4)]
+        if target.registers > 16
+        else [(6, 2), (4, 3), (8, 1)]
+    )
+
+    def cost(shape: tuple[int, int]) -> float:
+        rows, vectors = shape
+        return _padded(m, rows) * _padded(n, vectors * lanes) * (1 + 0.4 / rows + 0.4 / vectors)
+
+    rows, vectors = min(shapes, key=cost)
+    reused = m > 2 * rows and k * n * b.dtype.itemsize > FIRST_LEVEL_BYTES
+    # Reading B in place takes masked loads, which 16-byte instruction sets lack.
+    return Tiling(
+        rows, vectors, lanes, reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
+    )
+
+
+def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target) -> Blocking:
+    m, n, k = (nest.extents[axis] for axis in axes[:3])
+    depth = -(-k // -(-k // MOST_DEPTH))
+    panel_bytes = depth * tiling.columns * nest.ops[axes.b].dtype.itemsize
+    columns = min(
+        max(target.cache_bytes // 2 // panel_bytes, 1) * tiling.columns, _padded(n, tiling.columns)
+    )
+    if depth == k:
+        return Blocking(m, columns, depth, 0)
+    return Blocking(
+        _padded(min(m, ROWS_PER_PASS), tiling.rows), columns, depth, tiling.rows * tiling.columns
+    )
+
+
+def scratch_elements(tiling: Tiling, blocking: Blocking) -> int:
+    """The packed block of B, and then the tiles."""
+    tiles = blocking.rows * blocking.columns if blocking.tile_step else tiling.rows * tiling.columns
+    return _padded(blocking.depth, tiling.lanes) * blocking.columns * tiling.packs + tiles
+
+
+def share_out(nest: Nest, axes: Axes, target: Target, threads: int) -> tuple[int | None, int]:
+    """The loop to cut between threads, and the step. No way of cutting changes the result."""
+    if threads == 1 or nest.size < SERIAL_MULTIPLICATIONS:
+        return None, 1
+    tiling = choose_tiling(nest, axes, target)
+    widest = choose_blocking(nest, axes, tiling, target).columns
+
+    def time(axis: int, step: int) -> float:
+        """Of one block, in multiplications. Packing B and fetching A both cost some."""
+        extents = [step if a == axis else extent for a, extent in enumerate(nest.extents)]
+        m, n = _padded(extents[axes.m], tiling.rows), _padded(extents[axes.n], tiling.columns)
+        repeats = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
+        return repeats * (m * n + 12 * n * tiling.packs + 4 * m * -(-n // widest)) + 4000
+
+    def finish(cut: tuple[int, int]) -> float:
+        """The last thread's time. Small blocks also let one thread make up for a slow one."""
+        axis, step = cut
+        whole, rest = divmod(nest.extents[axis], step)
+        rounds, spare = divmod(whole, threads)
+        last = max(time(axis, step) * (spare > 0), time(axis, rest) * (rest > 0))
+        return (rounds + 0.1) * time(axis, step) + last
+
+    units = {axes.m: tiling.rows, axes.n: tiling.columns}
+    cuts = {
+        (axis, _padded(-(-extent // (threads * rounds)), units.get(axis, 1)))
+        for axis, extent in enumerate(nest.extents)
+        for rounds in (1, 2, 3, 4, 6, 8, 12, 16)
+        if axis != axes.k
+    }
+    return min(sorted(cuts), key=finish)

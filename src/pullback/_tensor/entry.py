@@ -1,0 +1,137 @@
+"""One trace of a jitted function: when it still holds, and how it runs."""
+
+from typing import Any
+
+from pullback._backends.execute import Executable, Reuse, executable
+from pullback._graph import memory
+from pullback._graph.node import DATA, Node, data
+from pullback._graph.options import options
+from pullback._tensor.boundary import Slot, Trace
+from pullback._tensor.evaluation import evaluate, lose, updates
+from pullback._tensor.scope import assign, read, tracing
+from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.tape import call_on_tape
+from pullback._tensor.tensor import peek, wrap
+from pullback._tensor.trees import LEAF, Static
+
+
+def state_pairs(trace: Trace) -> Reuse:
+    """Each written input whose new value fits in its place, with that output."""
+    types, results = trace.program.inputs, trace.program.results
+    pairs = ((index, at) for at, index in enumerate(trace.written, trace.count))
+    return tuple((index, at) for index, at in pairs if types[index] == results[at])
+
+
+class Entry:
+    def __init__(
+        self, trace: Trace, sources: list[Any], slots: list[Slot], specialise: bool
+    ) -> None:
+        self.trace, self.specialise = trace, specialise
+        self.modules = [module for module, _ in trace.used]
+        self._free = {(id(module), name) for module, name in slots}
+        self._captured = {id(x): ~index for index, x in enumerate(trace.captured)}
+        self.conditions, self.aliases = self._conditions(), self._aliases(sources)
+        self.epoch: object = None
+        self.reuse = state_pairs(trace)
+        # An argument that comes back updated is free to overwrite once the caller drops it,
+        # which is after the call. So such a call waits until its result is needed.
+        self.waits = any(at < trace.count for _, at in updates(trace.program))
+        self.waits |= len(self.reuse) < len(trace.written)
+        self.dtypes = [dtype for _, dtype in trace.program.results]
+        self.gives_tensor = trace.structure.kind is LEAF and not trace.settings
+        self.is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
+        self.run: Executable | None = None
+
+    def _conditions(self) -> tuple[Any, ...]:
+        modules = [
+            [
+                (name, Static(value))
+                for name, value in attributes(m).items()
+                if (id(m), name) not in self._free
+            ]
+            for m in self.modules
+        ]
+        tensors = [(peek(x).type, x._frozen) for x in self.trace.captured]
+        return modules, tensors, options.default_float
+
+    def _aliases(self, sources: list[Any]) -> list[int] | None:
+        """Which tensors are the same one. That only matters if something is written."""
+        if not self.trace.written:
+            return None
+        captured, passed = self._captured, dict[int, int]()
+        return [
+            i if x is None else captured.get(id(x)) or passed.setdefault(id(x), i)
+            for i, x in enumerate(sources)
+        ]
+
+    def holds(self, sources: list[Any]) -> bool:
+        if (epoch := options.epoch) is not self.epoch:
+            if self._conditions() != self.conditions:
+                return False
+            self.epoch, self.run = epoch, None
+        return self.aliases is None or self.aliases == self._aliases(sources)
+
+    def __call__(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
+        trace, dtypes = self.trace, self.dtypes
+        nodes += map(read, trace.captured)
+        if tracing.scope or self.waits or not _ready(nodes):
+            for module in self.modules:
+                note_use(module)
+            outputs = call_on_tape(trace.program, nodes, jitted=True)
+            trace.write_back(outputs, sources, modules)
+            return trace.result(outputs)
+        if (run := self.run) is None:
+            run = self.run = executable(trace.program, self.reuse, True, self.specialise)
+        if self.reuse:
+            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured])
+        else:
+            arrays = run([node.value for node in nodes])
+        if self.gives_tensor:
+            return wrap(data(arrays[0], dtypes[0], trace.source))
+        settings = range(trace.count + len(trace.written), len(arrays))
+        trace.set_attributes(
+            [data(arrays[at], dtypes[at], trace.source) for at in settings], modules
+        )
+        return trace.result(
+            [data(arrays[at], dtypes[at], trace.source) for at in range(trace.count)]
+        )
+
+    def _run_in_place(self, run: Executable, nodes: list[Node], handles: list[Any]) -> list[Any]:
+        """Run with the written tensors updated in their own memory.
+
+        Each that shares its memory first moves to a copy. Then nothing is left to do after the
+        run, so an interrupt cannot leave some of the state old and some new.
+        """
+        arrays, source = [node.value for node in nodes], self.trace.source
+        for index, at in self.reuse:
+            # The handle holds the node, and the node holds the array.
+            shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
+            if shared or not memory.is_exclusive(arrays, index, 1):
+                arrays[index] = memory.copy(arrays[index])
+                nodes[index] = data(arrays[index], self.dtypes[at], source)
+                if handles[index] is not None:
+                    assign(handles[index], nodes[index])
+        try:
+            results = run(arrays)
+        except BaseException as error:
+            if getattr(error, "inputs_overwritten", False):
+                for index, _ in self.reuse:
+                    lose(nodes[index], error)
+            raise
+        for index, at in self.reuse:  # the NumPy tier gives new arrays
+            if results[at] is not nodes[index].value and handles[index] is not None:
+                assign(handles[index], data(results[at], self.dtypes[at], source))
+        return results
+
+
+def _ready(nodes: list[Node]) -> bool:
+    """Whether `nodes` are off the tape. If so, they have their values afterwards."""
+    pending = False
+    for node in nodes:
+        if node.flags:
+            return False
+        if node.value is None:
+            pending = True
+    if pending:
+        evaluate(nodes)
+    return True
