@@ -9,10 +9,15 @@ from pathlib import Path
 
 import mpmath as mp
 import numpy as np
+from numpy.polynomial import Polynomial, chebyshev, polynomial
 
 mp.mp.dps = 80
 POINTS = 240
 OUTPUT = Path(__file__).parents[1] / "src/pullback/_kernel/functions/coefficients.py"
+HEADER = '''"""Constants and polynomials (lowest power first), written by tools/fit_polynomials.py."""
+
+from pullback._graph.dtypes import DType, float32, float64
+'''
 
 
 def minimax(basis, target):
@@ -29,19 +34,24 @@ def minimax(basis, target):
 
 def fit(function, low, high, count, dtype):
     """`function(t)` gives the value wanted of the polynomial, and the weight of an error in it."""
-    angles = (mp.pi * (i + 0.5) / POINTS for i in range(POINTS))
-    points = [low + (high - low) * (1 - mp.cos(angle)) / 2 for angle in angles]
-    samples = [(t, *function(t)) for t in points]
-    basis = np.array([[float(weight * t**k) for k in range(count)] for t, _, weight in samples])
-    found = [mp.mpf(0)] * count
+    nodes = chebyshev.chebpts1(POINTS)
+    middle, radius = (mp.mpf(high) + low) / 2, (mp.mpf(high) - low) / 2
+    points = np.array([middle + radius * node for node in nodes])
+    values, weights = np.array([function(t) for t in points]).T
+    unit = Polynomial(np.array([-middle / radius, 1 / radius]))
+    found = np.array([mp.mpf(0)] * count)
 
     def errors():
-        return np.array([float((y - mp.polyval(found[::-1], t)) * w) for t, y, w in samples])
+        return ((values - polynomial.polyval(points, found)) * weights).astype(float)
 
     for k in range(count):
-        for _ in range(1 if k else 4):  # float64 is enough for corrections to an exact residual
-            for i, change in enumerate(minimax(basis[:, k:], errors()), k):
-                found[i] += change
+        # Corrections to an exact residual need only float64, in a well-conditioned basis.
+        basis = (weights * points**k).astype(float)[:, None] * chebyshev.chebvander(
+            nodes, count - k - 1
+        )
+        for _ in range(1 if k else 3):
+            change = chebyshev.chebval(unit, minimax(basis, errors()).astype(object)).coef
+            found[k : k + len(change)] += change
         found[k] = mp.mpf(float(dtype(float(found[k]))))
     return [dtype(float(c)) for c in found], abs(errors()).max() / np.finfo(dtype).eps
 
@@ -78,13 +88,57 @@ def erf(z):
 
 
 def erfc(u):
-    """erfc(x) exp(x^2) = (1 - q) (1 + q P(q - 1/2)), where q = x / (x + 2)"""
-    q = u + 0.5
-    x = 2 * q / (1 - q)
-    ratio = mp.erfc(x) * mp.exp(x * x) / (1 - q)
-    return (ratio - 1) / q, q / ratio
+    """erfc(x) exp(x^2) = P(u) / (x + 2), where u = x / (x + 2) - 1/2"""
+    x = 2 * (0.5 + u) / (0.5 - u)
+    value = mp.erfc(x) * mp.exp(x * x) * (x + 2)
+    return value, (10 if x < 1e-3 else 1) / value  # so that erfc(0) is exactly 1
 
 
+def _erfinv(w):
+    x = mp.sqrt(-mp.expm1(-w))
+    return mp.erfinv(x) / x, x / mp.erfinv(x)
+
+
+def erfinv(u):
+    """erfinv(x) = x P(w - 2), where w = -log(1 - x^2)"""
+    return _erfinv(u + 2)
+
+
+def erfinv_tail(u):
+    """erfinv(x) = x P(sqrt(w) - 4)"""
+    return _erfinv((u + 4) ** 2)
+
+
+def sin(z):
+    """sin(r) = r (1 + z P(z)), where z = r^2"""
+    return (mp.sinc(mp.sqrt(z)) - 1) / z, z / mp.sinc(mp.sqrt(z))
+
+
+def cos(z):
+    """cos(r) = 1 + z P(z), where z = r^2"""
+    return (mp.cos(mp.sqrt(z)) - 1) / z, z / mp.cos(mp.sqrt(z))
+
+
+def atan(z):
+    """atan(t) = t + t z P(z), where z = t^2"""
+    ratio = mp.atan(mp.sqrt(z)) / mp.sqrt(z)
+    return (ratio - 1) / z, z / ratio
+
+
+def gammaln(u):
+    """gammaln(x) = (x - 1) (x - 2) P(x - 3/2)"""
+    value = mp.loggamma(u + 1.5) / (u * u - 0.25)
+    return value, 1 / value
+
+
+def digamma(u):
+    """digamma(x) = (x - DIGAMMA_ROOT) P(x - 3/2)"""
+    value = mp.digamma(u + 1.5) / (u + 1.5 - DIGAMMA_ROOT)
+    return value, 1 / value
+
+
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.5)
+QUARTER_PI = mp.pi / 4 * 1.01
 HALF_LOG_2 = mp.log(2) / 2 * 1.001  # the reductions may overshoot a little
 LOG_END = (3 - mp.sqrt(8)) ** 2
 # The function, then the interval and the number of coefficients for float32 and for float64.
@@ -95,26 +149,61 @@ FITS = [
     (log, (0, LOG_END, 3), (0, LOG_END, 7)),
     (long_log, None, (0, LOG_END, 8)),
     (erf, (0, 1, 7), (0, 1, 12)),
-    (erfc, (-0.5, 0.336, 9), (-0.5, 0.432, 24)),
+    (erfc, (-0.5, 0.337, 10), (-0.5, 0.432, 25)),
+    (erfinv, (-2, 3, 10), (-2, 3, 22)),
+    (erfinv_tail, (-1.77, 0, 9), (-1.77, 2.01, 34)),
+    (sin, (0, QUARTER_PI**2, 3), (0, QUARTER_PI**2, 6)),
+    (cos, (0, QUARTER_PI**2, 3), (0, QUARTER_PI**2, 6)),
+    (atan, (0, 1, 8), (0, 1, 20)),
+    (gammaln, None, (-1, 1, 38)),
+    (digamma, None, (-0.5, 0.5, 23)),
 ]
 
 
-def main():
-    lines = [
-        '"""Polynomials, lowest power first. tools/fit_polynomials.py writes this file."""\n',
-        "from pullback._graph.dtypes import float32, float64\n",
-    ]
+def pieces(value, *widths):
+    """Positive numbers of so many bits each, whose sum is nearly `value`."""
+    for width in widths:
+        piece = mp.fadd(value, 0, prec=width, rounding="d")
+        value -= piece
+        yield float(piece)
+
+
+def rows(numbers, indent):
+    texts = [f"{number!s}," for number in numbers]
+    return [" " * indent + " ".join(texts[i : i + 3]) for i in range(0, len(texts), 3)]
+
+
+def by_type(comment, name, single, double):
+    yield f"# {comment}\n{name}: dict[DType, tuple[float, ...]] = {{"
+    for dtype, numbers in (("float32", single), ("float64", double)):
+        if numbers:
+            yield from [f"    {dtype}: (", *rows(numbers, 8), "    ),"]
+    yield "}  # fmt: skip\n"
+
+
+def constants():
+    for comment, name, value, single, double in (
+        ("The first part times an exponent is exact.", "LOG_2", mp.log(2), (16, 53), (42, 53)),
+        ("The sum of the parts is log10(2).", "LOG10_2", mp.log10(2), (24, 53), (53, 53)),
+        ("The sum of the parts is pi / 2.", "HALF_PI", mp.pi / 2, (24, 24, 53), (53, 53, 53)),
+    ):
+        yield from by_type(comment, name, [*pieces(value, *single)], [*pieces(value, *double)])
+    yield f"DIGAMMA_ROOT = {tuple(pieces(DIGAMMA_ROOT, 53, 53))}\n"
+    with mp.workprec(1300):
+        digits = [int(mp.ldexp(2 / mp.pi, 32 * i)) % 2**32 for i in range(-1, 38)]
+    yield "# 2 / pi in base 2^32, with two digits before the point."
+    yield from ["TWO_OVER_PI = (", *rows(digits, 4), ")  # fmt: skip\n"]
+
+
+def polynomials():
     for function, *cases in FITS:
-        lines.append(f"# {function.__doc__}\n{function.__name__.upper()} = {{")
-        for dtype, case in zip((np.float32, np.float64), cases, strict=True):
+        found = {np.float32: None, np.float64: None}
+        for dtype, case in zip(found, cases, strict=True):
             if case:
-                found, error = fit(function, *case, dtype)
-                print(f"{function.__name__:14} {dtype.__name__} {len(found):3} {error:8.3f}")
-                rows = (", ".join(map(str, found[i : i + 3])) for i in range(0, len(found), 3))
-                lines += [f"    {dtype.__name__}: (", *(f"        {x}," for x in rows), "    ),"]
-        lines.append("}  # fmt: skip\n")
-    OUTPUT.write_text("\n".join(lines))
+                found[dtype], error = fit(function, *case, dtype)
+                print(f"{function.__name__:12} {dtype.__name__} {case[2]:3} {error:8.3f}")
+        yield from by_type(function.__doc__, function.__name__.upper(), *found.values())
 
 
 if __name__ == "__main__":
-    main()
+    OUTPUT.write_text("\n".join([HEADER, *constants(), *polynomials()]))

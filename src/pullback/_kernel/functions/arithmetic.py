@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pullback._graph.dtypes import DType, float32, float64, uint32, uint64
 from pullback._kernel.language import Operand, Value, fma, greater, lesser, math_op, select
+from pullback._kernel.numbers import Number, joined, parts
 
 
 class Format(NamedTuple):
@@ -82,25 +83,24 @@ def exact_product(a: Value, b: Operand) -> tuple[Value, Value]:
     return product, fma(a, b, -product)
 
 
-def unit_of(x: Value, y: Value) -> tuple[Value, Value]:
-    """A normal power of two close to the larger magnitude, and its reciprocal."""
+def hypot(x: Value, y: Value) -> Value:
     form = FORMATS[x.dtype]
     size = lesser(greater(greater(abs(x), abs(y)), form.tiny), 1 / form.tiny)
-    unit = bits_of(size) & (2 * form.bias + 1 << form.fraction)
-    return unit.bits(x.dtype), ((2 * form.bias << form.fraction) - unit).bits(x.dtype)
-
-
-def hypot(x: Value, y: Value) -> Value:
-    unit, inverse = unit_of(x, y)
+    exponent = bits_of(size) & (2 * form.bias + 1 << form.fraction)
+    unit, inverse = (
+        exponent.bits(x.dtype),
+        ((2 * form.bias << form.fraction) - exponent).bits(x.dtype),
+    )
     a, b = x * inverse, y * inverse
     return select(is_infinite(x) | is_infinite(y), math.inf, sqrt(fma(a, a, b * b)) * unit)
 
 
-def in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Make a function of float64 serve float32 too."""
+def in_float64(function: Callable[..., Number]) -> Callable[..., Number]:
+    """Make a function of float64 or complex128 serve the narrower type too."""
 
     @wraps(function)
-    def widened(*operands: Value) -> Value:
-        return function(*(x.to(float64) for x in operands)).to(operands[0].dtype)
+    def widened(*operands: Number) -> Number:
+        result = function(*(joined([part.to(float64) for part in parts(x)]) for x in operands))
+        return joined([part.to(parts(operands[0])[0].dtype) for part in parts(result)])
 
     return widened

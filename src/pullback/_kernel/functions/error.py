@@ -2,24 +2,11 @@
 
 import math
 
-from pullback._kernel.functions.arithmetic import copysign, polynomial
-from pullback._kernel.functions.coefficients import ERF, ERFC
-from pullback._kernel.functions.exponential import (
-    LOG_2,
-    headroom,
-    lowest,
-    small_expm1,
-    steps,
-    two_to,
-)
-from pullback._kernel.language import Value, fma, lesser, select
-
-
-def _scaled_erfc(x: Value, factor: float = 1) -> Value:
-    """`factor * erfc(x) * exp(x^2)`, from 0 to where erfc underflows."""
-    t = factor * 2 / (x + 2)
-    half = x * (0.5 / factor)
-    return fma(t * (half * t), polynomial(fma(half, t, -0.5), ERFC[x.dtype]), t)
+from pullback._kernel.functions.arithmetic import copysign, polynomial, sign_bit, sqrt
+from pullback._kernel.functions.coefficients import ERF, ERFC, ERFINV, ERFINV_TAIL, LOG_2
+from pullback._kernel.functions.exponential import headroom, lowest, small_expm1, steps, two_to
+from pullback._kernel.functions.logarithm import log
+from pullback._kernel.language import Value, fma, lesser, patched, select
 
 
 def _tail(x: Value) -> tuple[Value, Value]:
@@ -27,20 +14,27 @@ def _tail(x: Value) -> tuple[Value, Value]:
     size = lesser(math.sqrt(-lowest(x)), abs(x))
     n, code = steps(size * size, -1 / math.log(2), headroom(x))
     high, low = LOG_2[x.dtype]
-    r = fma(n, -low, fma(-size, size, n * -high))  # the square is never rounded
-    ratio = _scaled_erfc(size, 2.0 ** -headroom(x))
+    r = fma(n, -low, fma(-size, size, n * -high))  # from the square before its rounding
+    t = 1 / (size + 2)
+    ratio = t * polynomial(fma(size, t, -0.5), [c / 2 ** headroom(x) for c in ERFC[x.dtype]])
     return fma(ratio, small_expm1(r), ratio), two_to(code)
 
 
 def erfc(x: Value) -> Value:
     fraction, power = _tail(x)
-    return fma(fraction, copysign(power, x), select(copysign(1, x) < 0, x.like(2), 0))
-
-
-def _central_erf(x: Value) -> Value:
-    return fma(x, polynomial(x * x, ERF[x.dtype]), x)
+    return fma(fraction, copysign(power, x), select(sign_bit(x), x.like(2), 0))
 
 
 def erf(x: Value) -> Value:
     fraction, power = _tail(x)
-    return copysign(select(abs(x) < 1, _central_erf(x), fma(-fraction, power, 1)), x)
+    central = fma(x, polynomial(x * x, ERF[x.dtype]), x)
+    return select(abs(x) < 1, central, copysign(fma(-fraction, power, 1), x))
+
+
+def erfinv(x: Value) -> Value:
+    w = -log(fma(-x, x, 1))
+
+    def tail() -> Value:
+        return select(w.eq(math.inf), w, polynomial(sqrt(w) - 4, ERFINV_TAIL[x.dtype]))
+
+    return x * patched(w > 5, polynomial(w - 2, ERFINV[x.dtype]), tail)

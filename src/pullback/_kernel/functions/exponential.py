@@ -2,16 +2,9 @@
 
 import math
 
-from pullback._graph.dtypes import float32, float64
 from pullback._kernel.functions.arithmetic import FORMATS, bits_of, by_type, polynomial
-from pullback._kernel.functions.coefficients import EXP, EXPM1
+from pullback._kernel.functions.coefficients import EXP, EXPM1, LOG_2
 from pullback._kernel.language import Value, fma, greater, lesser, select
-
-# Two parts, of which the first is so short that its product with any n is exact.
-LOG_2 = {
-    float32: (0.693145751953125, 1.4286068203094173e-06),
-    float64: (0.6931471805598903, 5.497923018708371e-14),
-}
 
 
 def steps(x: Value, per_unit: float, shift: int) -> tuple[Value, Value]:

@@ -14,13 +14,8 @@ from pullback._kernel.functions.arithmetic import (
     polynomial,
     rint,
 )
-from pullback._kernel.functions.coefficients import EXPM1, LOG, LONG_LOG
+from pullback._kernel.functions.coefficients import EXPM1, LOG, LOG10_2, LOG_2, LONG_LOG
 from pullback._kernel.language import Value, fma, select
-
-LOG10_OF_2 = {
-    float32: (0.3010300099849701, -1.432098889e-08),
-    float64: (0.3010299956639812, -2.8037281277851704e-18),
-}
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -58,7 +53,7 @@ def log2(x: Value) -> Value:
 
 
 def log10(x: Value) -> Value:
-    (n, rest), (high, low) = _parts(x), LOG10_OF_2[x.dtype]
+    (n, rest), (high, low) = _parts(x), LOG10_2[x.dtype]
     return _with_limits(x, fma(n, high, fma(rest, math.log10(math.e), n * low)))
 
 
@@ -83,7 +78,7 @@ def long_log(x: Value) -> tuple[Value, Value]:
     tail = fma(
         cube * z, polynomial(z, LONG_LOG[float64]), fma(s_low, fma(z, z, z) * 2 + 2, term_low)
     )
-    high, low = exponential.LOG_2[float64]
+    high, low = LOG_2[float64]
     total, rest = n * high, n * low
     for part in (s + s, term, tail):  # each is smaller than the total, or that is 0
         before, total = total, total + part
@@ -95,7 +90,7 @@ def long_exp(x: Value, low: Value) -> Value:
     """exp(x + low) in float64, so nearly rounded right that a representable result is exact."""
     inside, room = exponential.clamped(x), exponential.headroom(x)
     n, code = exponential.steps(inside, 1 / math.log(2), room)
-    log_high, log_low = exponential.LOG_2[float64]
+    log_high, log_low = LOG_2[float64]
     r, r_low = exact_sum(fma(n, -log_high, inside), fma(n, -log_low, select(inside.eq(x), low, 0)))
     head = r + 1
     tail = fma(r * r, polynomial(r, EXPM1[float64]), fma(r_low, head, (1 - head) + r))
