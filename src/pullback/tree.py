@@ -1,0 +1,168 @@
+"""Trees: nested tuples, lists, dicts, dataclasses and modules.
+
+Anything else is a leaf, except None, which is an empty tree. Inside a module only arrays are
+leaves. A parameter that appears twice is one leaf. A dict's leaves come in the order of its
+sorted keys. `is_leaf` says which containers to treat as leaves.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pullback._tensor.trees import (
+    LEAF,
+    PARAMETER,
+    Flat,
+    Structure,
+    count_leaves,
+    matching,
+    rebuild,
+)
+
+__all__ = [
+    "TreeDef",
+    "all",
+    "flatten",
+    "flatten_with_path",
+    "leaves",
+    "leaves_with_path",
+    "map",
+    "map_with_path",
+    "reduce",
+    "structure",
+    "unflatten",
+]
+
+_IsLeaf = Callable[[Any], bool] | None
+_Path = tuple[Any, ...]
+_NOTHING: Any = object()
+
+
+class TreeDef:
+    """A tree without its leaves, from `structure` or `flatten`. It can be compared and hashed."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._structure, self._key = structure, _unordered(structure)
+
+    @property
+    def num_leaves(self) -> int:
+        """How many leaves the tree has."""
+        return count_leaves(self._structure)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TreeDef) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"TreeDef({self._structure})"
+
+
+def _unordered(structure: Structure) -> Structure:
+    """`structure` without the order in which the keys of its dicts were inserted."""
+    kind, keys, children = structure
+    if isinstance(kind, type) and issubclass(kind, dict):
+        keys = keys._replace(order=())
+    return Structure(kind, keys, tuple(builtins.map(_unordered, children)))
+
+
+def _paths(structure: Structure, path: _Path = ()) -> Iterator[_Path]:
+    if structure.kind in (LEAF, PARAMETER):
+        yield path
+    elif structure.children:
+        for name, child in zip(structure.names(), structure.children, strict=True):
+            yield from _paths(child, (*path, name))
+
+
+def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeDef]:
+    """The leaves of `tree`, and its structure."""
+    flat = Flat(tree, is_leaf=is_leaf)
+    return flat.leaves, TreeDef(flat.structure)
+
+
+def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
+    """The tree with this structure and these leaves.
+
+    >>> pb.tree.unflatten(pb.tree.structure({"a": 0, "b": (0, 0)}), [1, 2, 3])
+    {'a': 1, 'b': (2, 3)}
+    """
+    if not isinstance(treedef, TreeDef):
+        raise TypeError(f"tree.unflatten: the structure comes first, not {type(treedef).__name__}")
+    given = list(leaves)
+    if len(given) != treedef.num_leaves:
+        raise ValueError(
+            f"tree.unflatten: {treedef} has {treedef.num_leaves} leaves, not {len(given)}"
+        )
+    return rebuild(treedef._structure, given)
+
+
+def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
+    """The leaves of `tree`.
+
+    >>> pb.tree.leaves({"b": [1, None], "a": 2})
+    [2, 1]
+    """
+    return Flat(tree, is_leaf=is_leaf).leaves
+
+
+def structure(tree: Any, is_leaf: _IsLeaf = None) -> TreeDef:
+    """`tree` without its leaves."""
+    return flatten(tree, is_leaf)[1]
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
+    """A tree like `tree`, of `f` applied to each leaf and to what the others hold in its place.
+
+    >>> pb.tree.map(lambda x, y: x + y, {"a": 1, "b": [2, 3]}, {"a": 10, "b": [20, 30]})
+    {'a': 11, 'b': [22, 33]}
+    """
+    flat = Flat(tree, is_leaf=is_leaf)
+    others = [matching(flat.structure, other, "tree.map") for other in rest]
+    return rebuild(flat.structure, [f(*row) for row in zip(flat.leaves, *others, strict=True)])
+
+
+def reduce(
+    function: Callable[[Any, Any], Any],
+    tree: Any,
+    initializer: Any = _NOTHING,
+    is_leaf: _IsLeaf = None,
+) -> Any:
+    """Fold `function` over the leaves.
+
+    >>> pb.tree.reduce(lambda count, x: count + x.size, nn.Linear(3, 2), 0)
+    8
+    """
+    start = () if initializer is _NOTHING else (initializer,)
+    return functools.reduce(function, leaves(tree, is_leaf), *start)
+
+
+def all(tree: Any, *, is_leaf: _IsLeaf = None) -> bool:
+    """Whether every leaf is true."""
+    return builtins.all(leaves(tree, is_leaf))
+
+
+def flatten_with_path(
+    tree: Any, is_leaf: _IsLeaf = None
+) -> tuple[list[tuple[_Path, Any]], TreeDef]:
+    """`leaves_with_path(tree)`, and the structure."""
+    found, treedef = flatten(tree, is_leaf)
+    return list(zip(_paths(treedef._structure), found, strict=True)), treedef
+
+
+def leaves_with_path(tree: Any, is_leaf: _IsLeaf = None) -> list[tuple[_Path, Any]]:
+    """Each leaf after its path: a tuple of the keys, positions and attribute names on the way.
+
+    >>> pb.tree.leaves_with_path({"a": [1, 2]})
+    [(('a', 0), 1), (('a', 1), 2)]
+    """
+    return flatten_with_path(tree, is_leaf)[0]
+
+
+def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
+    """Like `map`, but `f` gets each leaf's path first."""
+    paths = _paths(Flat(tree, is_leaf=is_leaf).structure)
+    return map(lambda *row: f(next(paths), *row), tree, *rest, is_leaf=is_leaf)

@@ -1,0 +1,30 @@
+import os
+import tempfile
+
+import numpy as np
+import pytest
+
+
+def pytest_configure(config):
+    # Before pullback is imported. Workers and subprocesses inherit the variable.
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="pullback-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["PULLBACK_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _names_for_examples(doctest_namespace):
+    import pullback as pb
+    from pullback import nn, optim
+
+    doctest_namespace.update(pb=pb, np=np, nn=nn, optim=optim)
+
+
+@pytest.fixture(params=["never", "always"])
+def tier(request):
+    """Run the test twice: on the NumPy reference, and with every graph compiled."""
+    import pullback as pb
+
+    with pb.config(compile=request.param):
+        yield request.param
