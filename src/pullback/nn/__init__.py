@@ -1,0 +1,24 @@
+"""Neural networks: modules and their functional forms, with PyTorch's names and defaults."""
+
+from pullback._tensor.tensor import Parameter
+from pullback.nn._activations import ReLU, gelu, log_softmax, relu, softmax
+from pullback.nn._containers import Sequential
+from pullback.nn._linear import Linear, linear
+from pullback.nn._losses import cross_entropy
+from pullback.nn._module import Module
+from pullback.nn._normalization import layer_norm
+
+__all__ = [
+    "Linear",
+    "Module",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "cross_entropy",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "relu",
+    "softmax",
+]
