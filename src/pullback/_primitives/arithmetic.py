@@ -110,9 +110,9 @@ right_shift = Elementwise("bitwise_right_shift", np.right_shift, "iu")
 class Where(Elementwise):
     def __call__(self, *operands: Any) -> Node:
         condition, *choices = operands
-        dtype = next(x.dtype for x in choices if type(x) is Node)
+        dtype = next(x.dtype for x in choices if isinstance(x, Node))
         return self.bind(
-            (condition, *(x if type(x) is Node else constant(x, dtype) for x in choices))
+            (condition, *(x if isinstance(x, Node) else constant(x, dtype) for x in choices))
         )
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:

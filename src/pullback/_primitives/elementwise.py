@@ -37,8 +37,10 @@ class Elementwise(Primitive):
 
     def __call__(self, *operands: Any) -> Node:
         """Apply it to nodes, and to Python numbers, which take the nodes' type."""
-        dtype = next(x.dtype for x in operands if type(x) is Node)
-        return self.bind(tuple([x if type(x) is Node else constant(x, dtype) for x in operands]))
+        dtype = next(x.dtype for x in operands if isinstance(x, Node))
+        return self.bind(
+            tuple([x if isinstance(x, Node) else constant(x, dtype) for x in operands])
+        )
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         shape, dtype = inputs[0].shape, inputs[-1].dtype
