@@ -1,0 +1,191 @@
+"""One adapter per library, each in that library's fastest ordinary idiom."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+Fn = Callable[..., Any]
+LEARNING_RATE = 1e-3
+
+
+def offered(name: str) -> Fn | None:
+    """pullback's function of this dotted name, if it has one."""
+    import pullback as pb
+
+    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), pb)
+
+
+class Pullback:
+    def __init__(self) -> None:
+        import pullback as pb
+
+        self.xp = pb
+        self.array = self.images = pb.asarray
+        self.wait, self.einsum, self.scan = pb.realize, offered("einsum"), pb.scan
+        self.jit, self.grad, self.vmap, self.jvp = pb.jit, pb.grad, pb.vmap, pb.jvp
+        self.plain_grad = pb.grad
+        self.relu, self.softmax = pb.nn.relu, partial(pb.nn.softmax, axis=-1)
+        self.gelu = partial(pb.nn.gelu, approximate="tanh")
+        self.layer_norm = lambda x, w, b: pb.nn.layer_norm(x, w.shape, w, b)
+        self.cross_entropy = pb.nn.cross_entropy
+        if attention := offered("nn.scaled_dot_product_attention"):
+            self.attention = partial(attention, is_causal=True)
+        if conv := offered("nn.conv2d"):
+            self.conv = partial(conv, padding=1)
+        if pool := offered("nn.max_pool2d"):
+            self.pool = partial(pool, kernel_size=2)
+
+    def trainer(self, loss: Fn, params: list[Any]) -> Fn:
+        pb = self.xp
+        optimizer = pb.optim.Adam(params, lr=LEARNING_RATE)
+
+        @pb.jit
+        def step(*batch: Any) -> Any:
+            value, grads = pb.value_and_grad(loss)(params, *batch)
+            optimizer.step(grads)
+            return value
+
+        return lambda *batch: pb.realize((step(*batch), params))[0]
+
+
+class Jax:
+    def __init__(self) -> None:
+        import jax
+        import jax.numpy as jnp
+        from jax import lax
+
+        jax.config.update("jax_enable_x64", True)
+        self.jax, self.xp = jax, jnp
+        self.array = self.images = jnp.asarray
+        self.wait, self.einsum, self.scan = jax.block_until_ready, jnp.einsum, lax.scan
+        self.jit, self.grad, self.vmap, self.jvp = jax.jit, jax.grad, jax.vmap, jax.jvp
+        self.plain_grad = jax.grad
+        self.relu, self.softmax, self.gelu = jax.nn.relu, jax.nn.softmax, jax.nn.gelu
+        self.layer_norm = lambda x, w, b: jax.nn.standardize(x, epsilon=1e-5) * w + b
+        self.conv = lambda x, w: lax.conv(x, w, (1, 1), "SAME")
+
+    def attention(self, q: Any, k: Any, v: Any) -> Any:
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        visible = self.xp.tri(q.shape[-2], dtype=bool)
+        return self.softmax(self.xp.where(visible, scores, -np.inf)) @ v
+
+    def pool(self, x: Any) -> Any:
+        n, c, h, w = x.shape
+        return x.reshape(n, c, h // 2, 2, w // 2, 2).max((3, 5))
+
+    def cross_entropy(self, logits: Any, labels: Any) -> Any:
+        log_p = self.jax.nn.log_softmax(logits)
+        return -self.xp.take_along_axis(log_p, labels[:, None], axis=1).mean()
+
+    def trainer(self, loss: Fn, params: list[Any]) -> Fn:
+        jax, jnp, each = self.jax, self.xp, self.jax.tree.map
+
+        @partial(jax.jit, donate_argnums=0)
+        def adam(state: Any, *batch: Any) -> Any:
+            params, mean, square, t = state
+            value, grads = jax.value_and_grad(loss)(params, *batch)
+            t = t + 1
+            mean = each(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
+            square = each(lambda s, g: 0.999 * s + 0.001 * g * g, square, grads)
+            rate, scale = LEARNING_RATE / (1 - 0.9**t), 1 / (1 - 0.999**t)
+            params = each(
+                lambda p, m, s: p - rate * m / (jnp.sqrt(s * scale) + 1e-8), params, mean, square
+            )
+            return (params, mean, square, t), value
+
+        state = (params, each(jnp.zeros_like, params), each(jnp.zeros_like, params), jnp.float32(0))
+
+        def step(*batch: Any) -> Any:
+            nonlocal state
+            state, value = jax.block_until_ready(adam(state, *batch))
+            return value
+
+        return step
+
+
+class Torch:
+    def __init__(self) -> None:
+        import torch
+        import torch.nn.functional as f
+
+        self.torch, self.xp = torch, _TorchNamespace(torch)
+        self.array, self.einsum = torch.from_numpy, torch.einsum
+        self.images = lambda x: torch.from_numpy(x).contiguous(memory_format=torch.channels_last)
+        self.wait = lambda x: x
+        self.grad, self.vmap, self.jvp = torch.func.grad, torch.func.vmap, torch.func.jvp
+        self.relu, self.softmax = f.relu, partial(f.softmax, dim=-1)
+        self.gelu = partial(f.gelu, approximate="tanh")
+        self.layer_norm = lambda x, w, b: f.layer_norm(x, w.shape, w, b)
+        self.attention = partial(f.scaled_dot_product_attention, is_causal=True)
+        self.conv = partial(f.conv2d, padding=1)
+        self.pool = partial(f.max_pool2d, kernel_size=2)
+        self.cross_entropy = f.cross_entropy
+
+    def jit(self, f: Fn) -> Fn:
+        return f
+
+    def plain_grad(self, f: Fn) -> Fn:
+        """The tape is faster than torch.func where nothing is nested."""
+
+        def gradient(x: Any, *rest: Any) -> Any:
+            x = x.detach().requires_grad_()
+            return self.torch.autograd.grad(f(x, *rest), x)[0]
+
+        return gradient
+
+    def scan(self, f: Fn, carry: Any, xs: Any) -> tuple[Any, None]:
+        for x in xs:
+            carry, _ = f(carry, x)
+        return carry, None
+
+    def trainer(self, loss: Fn, params: list[Any]) -> Fn:
+        params = [p.requires_grad_() for p in params]
+        optimizer = self.torch.optim.Adam(params, lr=LEARNING_RATE, fused=True)
+        loss = self.jit(loss)
+
+        def step(*batch: Any) -> Any:
+            optimizer.zero_grad()
+            value = loss(params, *batch)
+            value.backward()
+            optimizer.step()
+            return value.detach()
+
+        return step
+
+
+class TorchCompile(Torch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.plain_grad = self.grad
+
+    def jit(self, f: Fn) -> Fn:
+        return self.torch.compile(f)
+
+
+class _TorchNamespace:
+    """torch under the few Array API names that it spells differently."""
+
+    def __init__(self, torch: Any) -> None:
+        self.__dict__.update(vars(torch))
+        self.permute_dims = torch.permute
+        self.var = partial(torch.var, correction=0)
+
+
+class Numpy:
+    """No derivatives and no layers: it runs the workloads that need neither."""
+
+    def __init__(self) -> None:
+        self.xp, self.array = np, np.asarray
+        self.einsum = np.einsum
+        self.wait = self.jit = lambda x: x
+
+
+LIBRARIES: dict[str, Callable[[], Any]] = {
+    "pullback": Pullback,
+    "jax": Jax,
+    "torch": Torch,
+    "torch.compile": TorchCompile,
+    "numpy": Numpy,
+}
