@@ -1,0 +1,45 @@
+# Each target makes its own virtual environment, .venv-NAME, from requirements/NAME.txt.
+# ARGS goes to the command that it runs: make demo ARGS="--data DIR"
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: demo test test-peers lint format bench footprint docs wheel clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/classify.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest -n 2 $(ARGS)
+
+test-peers: .venv-peers/ready
+	.venv-peers/bin/python -m pytest -n 2 tests/peers $(ARGS)
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports
+
+format: .venv-lint/ready
+	.venv-lint/bin/ruff check --fix-only .
+	.venv-lint/bin/ruff format .
+
+bench: .venv-peers/ready
+	.venv-peers/bin/python benchmarks/run.py $(ARGS)
+
+footprint: .venv-peers/ready
+	.venv-peers/bin/python benchmarks/footprint.py $(ARGS)
+
+docs: .venv-demo/ready
+	.venv-demo/bin/python docs/make_api.py
+
+wheel: .venv-lint/ready
+	.venv-lint/bin/python -m build $(ARGS)
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-peers .venv-lint dist
+
+.venv-%/ready: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $< -e .
+	touch $@
