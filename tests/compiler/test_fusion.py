@@ -1,0 +1,143 @@
+"""What fuses, what is updated in place, and what `explain` and `profile` say about it."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+
+
+def tensor(*shape):
+    return pb.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def weighted(f):
+    return pb.grad(lambda x, w: pb.sum(f(x) * w))
+
+
+ROW_FUNCTIONS = [lambda x: nn.softmax(x, -1), lambda x: nn.log_softmax(x, -1), lambda x: nn.layer_norm(x, (300,))]
+
+
+@pytest.mark.parametrize("f", ROW_FUNCTIONS)
+def test_row_functions_and_their_gradients_are_one_kernel(f):
+    x = tensor(512, 300)
+    assert len(pb.explain(f, x).kernels) == 1
+    assert len(pb.explain(weighted(f), x, x).kernels) == 1
+
+
+def test_views_never_copy():
+    report = pb.explain(lambda x: pb.sum(pb.reshape(x.T, (6, 5, 40))[::-1, 1:].mT * 2), tensor(40, 30))
+    assert len(report.kernels) == 1
+
+
+def test_a_layer_is_one_kernel():
+    layer = nn.Linear(64, 96)
+    (kernel,) = pb.explain(lambda x: nn.gelu(layer(x)), tensor(50, 64)).kernels
+    assert kernel.startswith("matmul+add")
+
+
+def test_state_is_updated_in_its_own_memory():
+    model = nn.Linear(64, 96)
+    optimizer = optim.Adam(model)
+    step = pb.jit(lambda x: optimizer.step(pb.grad(lambda m: pb.sum(m(x) ** 2))(model)))
+    x, addresses = tensor(50, 64), set()
+    for _ in range(4):
+        step(x)
+        addresses.add(np.asarray(model.weight).ctypes.data)
+    assert len(addresses) == 1
+    assert not any(kernel.startswith("copy") for kernel in pb.explain(step, x).kernels)
+
+
+def test_a_view_that_numpy_holds_never_changes():
+    state = tensor(5000)
+    double = pb.jit(lambda: state.__imul__(2))
+    double()
+    view = np.asarray(state)[10:]
+    before = view.copy()
+    double()
+    np.testing.assert_array_equal(view, before)
+    np.testing.assert_array_equal(np.asarray(state)[10:], 2 * before)
+
+
+def test_a_bad_label_leaves_the_model_as_it_was():
+    model = nn.Linear(8, 3)
+    optimizer = optim.Adam(model)
+    step = pb.jit(lambda x, y: optimizer.step(pb.grad(lambda m: nn.cross_entropy(m(x), y))(model)))
+    step(tensor(2, 8), pb.asarray([0, 1]))
+    before = model.weight.tolist()
+    with pytest.raises(IndexError, match=r"index 3 .* size 3, at .*test_fusion.py"):
+        step(tensor(2, 8), pb.asarray([0, 3]))
+    assert model.weight.tolist() == before
+
+
+def test_new_sizes_and_numbers_reuse_machine_code():
+    f = pb.jit(lambda x: nn.softmax(x * (1 / x.shape[1]), -1))
+    for rows in (500, 501, 502):
+        f(tensor(rows, rows))
+    with pb.profile() as p:
+        for rows in range(503, 510):
+            f(tensor(rows, rows + 40))
+    assert (p.traces, p.compilations, p.launches) == (7, 0, 7)
+
+
+def test_loops_are_not_unrolled():
+    def kernels(length):
+        return pb.explain(lambda x: pb.scan(lambda c, _: (pb.tanh(c), None), x, length=length), tensor(40)).kernels
+
+    assert kernels(3) == kernels(3000)
+
+
+def test_checkpoint_computes_again_and_saves_memory():
+    def chain(x):
+        for _ in range(4):
+            x = pb.tanh(x @ x)
+        return x
+
+    def report(block):
+        return pb.explain(pb.grad(lambda x: pb.sum(block(block(block(block(x)))))), tensor(300, 300))
+
+    def workspace(found):
+        return int(repr(found).split("workspace: ")[1].split()[0].replace(",", ""))
+
+    plain, saving = report(chain), report(pb.checkpoint(chain))
+    assert len(saving.kernels) > len(plain.kernels)
+    assert workspace(saving) < 0.7 * workspace(plain)
+
+
+def test_explain_shows_graph_lines_and_code_and_writes_nothing():
+    count = pb.zeros(())
+
+    def f(x):
+        count[...] += 1
+        return pb.exp(x) * 2  # "quoted" \N &amp;
+
+    text = str(pb.explain(f, tensor(99)))
+    for part in ("exp(v0)", "return pb.exp(x) * 2", "test_fusion.py", "define void"):
+        assert part in text
+    assert count.item() == 0
+    dot = pb.explain(f, tensor(99)).dot()
+    assert r"\"quoted\" \\N &amp;amp;" in dot
+    if shutil.which("dot"):
+        assert subprocess.run(["dot", "-Tsvg"], input=dot, text=True, capture_output=True).returncode == 0
+
+
+def test_profile_times_kernels_by_line():
+    f = pb.jit(lambda x: x @ x)
+    with pb.profile() as p:
+        f(tensor(64, 64)), f(tensor(64, 64))
+    (kernel,) = p.kernels
+    assert (kernel.kernel, kernel.launches) == ("matmul[64x64x64]", 2)
+    assert kernel.source.endswith(f"test_fusion.py:{f.__wrapped__.__code__.co_firstlineno}")
+    assert kernel.seconds > 0
+    assert kernel.kernel in repr(p)
+
+
+def test_small_graphs_outside_jit_never_compile():
+    with pb.config(compile="auto"), pb.profile() as p:
+        assert pb.sum(pb.ones(10) * 3).item() == 30
+        assert p.launches == 0
+        assert pb.sum(pb.ones(1_000_000) * 3).item() == 3e6
+        assert p.launches > 0

@@ -1,0 +1,35 @@
+"""The kernel tests again, with code for narrower vectors than the host may have."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs x86")
+HERE = Path(__file__).parent
+
+
+def run_with(level, *arguments):
+    command = [sys.executable, *arguments]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}
+    done = subprocess.run(command, env=environment | {"PULLBACK_TEST_CPU": level}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_level_limits_the_code():
+    script = "import pullback as pb; print(pb.explain(lambda x: x + x, pb.ones(999)))"
+    code = run_with("x86-64-v3", "-c", script)
+    assert "<8 x float>" in code
+    assert "<16 x float>" not in code
+
+
+def test_avx2_alone():
+    run_with("x86-64-v3", "-m", "pytest", "-q", str(HERE / "test_kernels.py"))
+
+
+def test_sixteen_byte_vectors():
+    run_with("x86-64-v2", "-m", "pytest", "-q", str(HERE / "test_kernels.py"), "-k", "epilogue or views or share or 203")

@@ -1,0 +1,134 @@
+"""Each schedule, at sizes that reach its edges, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import pullback as pb
+
+
+def whole_numbers(*shape, dtype="float32", seed=0):
+    """Sums of these are exact, so results must be equal in any order."""
+    rng = np.random.default_rng([seed, *shape])
+    values = rng.integers(-3, 4, shape)
+    return (values + 1j * rng.integers(-3, 4, shape) if "complex" in dtype else values).astype(dtype)
+
+
+def agrees(f, *arrays):
+    got, want = pb.jit(lambda *xs: f(pb, *xs))(*arrays), f(np, *arrays)
+    for ours, theirs in zip(*(x if isinstance(x, tuple) else [x] for x in (got, want)), strict=True):
+        np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True)
+
+
+PRODUCTS = [
+    (1, 300, 70),
+    (70, 300, 1),
+    (5, 40, 17),
+    (8, 200, 330),
+    (64, 64, 64),
+    (67, 33, 10),
+    (131, 97, 203),
+    (530, 1700, 70),  # deeper than one block, and taller than one pass
+    (13, 3100, 300),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("m", "k", "n"), PRODUCTS)
+def test_matmul_in_every_layout(m, k, n, dtype):
+    a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(k, n, dtype=dtype, seed=1)
+    agrees(lambda xp, a, b, at, bt: (a @ b, at.T @ b, a @ bt.T, (at.T @ bt.T).T), a, b, a.T, b.T)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "int8", "float16", "complex64", "complex128"])
+def test_matmul_of_other_types(dtype):
+    agrees(lambda xp, a, b: a @ b, whole_numbers(3, 37, 21, dtype=dtype), whole_numbers(3, 21, 45, dtype=dtype))
+
+
+def test_matmul_of_views():
+    def f(xp, a, b):
+        heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))
+        return a[::-1, ::2] @ b[::2, ::3], heads @ heads.mT, xp.reshape(heads, (-1, 60)) @ b
+
+    agrees(f, whole_numbers(120, 60), whole_numbers(60, 150))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(50, 30, 75), (130, 1600, 70)])
+def test_matmul_epilogue(m, k, n):
+    def f(xp, a, b, row, column, full):
+        y = xp.maximum(a @ b + row, 0) * column
+        return y, y - full, y > 2
+
+    agrees(f, *(whole_numbers(*shape) for shape in [(m, k), (k, n), (n,), (m, 1), (m, n)]))
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (70, 33, 130), (2, 9000, 3), (4100, 2, 17)])
+def test_reductions_along_all_axes(shape):
+    subsets = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)]
+
+    def f(xp, x):
+        return tuple(reduce(x, axis=axes) for axes in subsets for reduce in (xp.sum, xp.max))
+
+    agrees(f, whole_numbers(*shape))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "complex64"])
+def test_permutations(dtype):
+    def f(xp, x):
+        return tuple(xp.permute_dims(x, axes) + 1 for axes in itertools.permutations(range(3)))
+
+    agrees(f, whole_numbers(35, 3, 50, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "complex128"])
+@pytest.mark.parametrize("length", [5, 203])
+def test_strided_reads_and_writes(dtype, length):
+    steps = (-5, -3, -2, -1, 2, 3, 4, 9)
+    x = whole_numbers(length, dtype=dtype)
+    agrees(lambda xp, x: tuple(x[::step] * 2 for step in steps), x)
+    written = pb.jit(lambda x: [x.at[::step].multiply(2) for step in steps])(x)
+    for step, got in zip(steps, written, strict=True):
+        want = x.copy()
+        want[::step] *= 2
+        np.testing.assert_array_equal(np.asarray(got), want)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64", "bool"])
+def test_sorts_and_running_sums(dtype):
+    def f(xp, x):
+        return (*(xp.argsort(x, axis=axis, stable=True) for axis in (0, 1)), *(xp.cumsum(x, axis=axis) for axis in (0, 1)))
+
+    agrees(f, whole_numbers(77, 301, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16])
+def test_every_half_value_converts(dtype):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        exact = halves.astype(np.float32)
+        between = (exact[:-1] / 2 + exact[1:] / 2)[:, None] * np.float32([1 - 1e-6, 1, 1 + 1e-6])
+        rounded = between.astype(dtype).astype(np.float32)
+    widen = pb.jit(lambda x: pb.astype(x, pb.float32))
+    np.testing.assert_array_equal(np.asarray(widen(halves)), exact)
+    np.testing.assert_array_equal(np.asarray(widen(pb.jit(lambda x: pb.astype(x, dtype))(between))), rounded)
+
+
+def test_rows_that_share_a_launch():
+    def f(xp, x, w):
+        shifted = x - xp.max(x, axis=1, keepdims=True)
+        scaled = shifted * xp.sum(shifted * w, axis=1, keepdims=True)
+        return scaled, xp.max(scaled, axis=0), xp.sum(shifted, axis=0)
+
+    agrees(f, whole_numbers(1003, 131), whole_numbers(131))
+
+
+def test_bits_do_not_depend_on_threads():
+    x = np.random.default_rng(0).standard_normal((1500, 700), np.float32)
+
+    def bits(threads):
+        with pb.config(threads=threads):
+            results = pb.jit(lambda x: (pb.sum(x), pb.var(x, axis=0), x.T @ x, pb.logsumexp(x, axis=1)))(x)
+            return [np.asarray(result).tobytes() for result in results]
+
+    assert bits(1) == bits(2) == bits(7)
