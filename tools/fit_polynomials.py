@@ -14,7 +14,8 @@ from numpy.polynomial import Polynomial, chebyshev, polynomial
 mp.mp.dps = 80
 POINTS = 240
 OUTPUT = Path(__file__).parents[1] / "src/pullback/_kernel/functions/coefficients.py"
-HEADER = '''"""Constants and polynomials (lowest power first), written by tools/fit_polynomials.py."""
+HEADER = '''\
+"""Constants and polynomials (lowest power first), written by tools/fit_polynomials.py."""
 
 from pullback._graph.dtypes import DType, float32, float64
 '''
@@ -81,6 +82,16 @@ def long_log(z):
     return (log(z)[0] - mp.mpf(2) / 3) / z, z**2 / 2 * 745  # pow multiplies the error
 
 
+def short_exp(r):
+    """Like EXP, with just enough terms for a float32 power."""
+    return exp(r)
+
+
+def short_log(z):
+    """Like LOG, with just enough terms for a float32 power."""
+    return log(z)
+
+
 def erf(z):
     """erf(x) = x + x P(z), where z = x^2"""
     ratio = mp.erf(mp.sqrt(z)) / mp.sqrt(z)
@@ -137,6 +148,17 @@ def digamma(u):
     return value, 1 / value
 
 
+def sinc(z):
+    """sin(pi t) / (pi t) = (1 - z) (1 + z P(z)), where z = t^2"""
+    value = mp.sincpi(mp.sqrt(z)) / (1 - z)
+    return (value - 1) / z, z / value
+
+
+def cot(z):
+    """pi cot(pi t) = 1 / t - t P(z), where z = t^2"""
+    return (1 - mp.pi * mp.sqrt(z) * mp.cot(mp.pi * mp.sqrt(z))) / z, mp.sqrt(z)
+
+
 DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.5)
 QUARTER_PI = mp.pi / 4 * 1.01
 HALF_LOG_2 = mp.log(2) / 2 * 1.001  # the reductions may overshoot a little
@@ -148,6 +170,8 @@ FITS = [
     (coth, (0, HALF_LOG_2**2 / 4, 2), (0, HALF_LOG_2**2 / 4, 5)),
     (log, (0, LOG_END, 3), (0, LOG_END, 7)),
     (long_log, None, (0, LOG_END, 8)),
+    (short_exp, None, (-HALF_LOG_2, HALF_LOG_2, 7)),
+    (short_log, None, (0, LOG_END, 4)),
     (erf, (0, 1, 7), (0, 1, 12)),
     (erfc, (-0.5, 0.337, 10), (-0.5, 0.432, 25)),
     (erfinv, (-2, 3, 10), (-2, 3, 22)),
@@ -157,6 +181,8 @@ FITS = [
     (atan, (0, 1, 8), (0, 1, 20)),
     (gammaln, None, (-1, 1, 38)),
     (digamma, None, (-0.5, 0.5, 23)),
+    (sinc, None, (0, 0.25, 7)),
+    (cot, None, (0, 0.25, 15)),
 ]
 
 

@@ -14,9 +14,8 @@ from pullback._kernel.functions.arithmetic import (
     polynomial,
     rint,
 )
-from pullback._kernel.functions.coefficients import DIGAMMA, DIGAMMA_ROOT, GAMMALN
+from pullback._kernel.functions.coefficients import COT, DIGAMMA, DIGAMMA_ROOT, GAMMALN, SINC
 from pullback._kernel.functions.logarithm import log, long_exp, long_log
-from pullback._kernel.functions.trigonometric import sin_cos_pi
 from pullback._kernel.language import Value, Variable, any_lane, fma, patched, select
 
 FAR = 10  # from here on, the asymptotic series are good to the last bit
@@ -52,8 +51,9 @@ def gammaln(x: Value) -> Value:
     result = select(far, _stirling(start, logarithm), near)
 
     def reflection() -> Value:
-        sine = sin_cos_pi(x - rint(x))[0]
-        return select(sine.eq(0), math.inf, -log(abs(x * sine) / math.pi) - result)
+        t = x - rint(x)
+        sinc = fma(-t, t, 1) * polynomial(t * t, (1, *SINC[float64]))
+        return select(t.eq(0), math.inf, -log(abs(x * t * sinc)) - result)
 
     return select(is_infinite(x), x, patched(reflected, result, reflection))
 
@@ -75,9 +75,8 @@ def _digamma(x: Value) -> Value:
     result = select(start < FAR, near, fma(-inverse, fma(inverse, series, 0.5), log(start)))
 
     def reflection() -> Value:
-        sine, cosine = sin_cos_pi(x - rint(x))
-        pole = select(x > -(2.0**-60), -1 / x, fma(cosine / sine, -math.pi, result))
-        return select(sine.eq(0), math.nan, pole)
+        t = x - rint(x)
+        return select(t.eq(0), math.nan, fma(t, polynomial(t * t, COT[float64]), -1 / t) + result)
 
     return patched(x < 0, result, reflection)
 

@@ -14,8 +14,16 @@ from pullback._kernel.functions.arithmetic import (
     polynomial,
     rint,
 )
-from pullback._kernel.functions.coefficients import EXPM1, LOG, LOG10_2, LOG_2, LONG_LOG
-from pullback._kernel.language import Value, fma, select
+from pullback._kernel.functions.coefficients import (
+    EXPM1,
+    LOG,
+    LOG10_2,
+    LOG_2,
+    LONG_LOG,
+    SHORT_EXP,
+    SHORT_LOG,
+)
+from pullback._kernel.language import Value, fma, greater, lesser, select
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -97,16 +105,27 @@ def long_exp(x: Value, low: Value) -> Value:
     return exponential.scaled((head + tail) * 2.0**-room, code)
 
 
-def _positive_power(x: Value, y: Value) -> Value:
-    if x.dtype is float32:
-        return exponential.exp(log(x.to(float64)) * y.to(float64)).to(float32)
+def _single_power(x: Value, y: Value) -> Value:
+    """In float64, which has bits and range to spare."""
+    n, f = _split(x)
+    n, f = _with_limits(x, n).to(float64), f.to(float64)
+    s = f / (f + 2)
+    logarithm = fma(n, math.log(2), s * polynomial(s * s, (2, *SHORT_LOG[float64])))
+    exponent = lesser(110, greater(-110, logarithm * y.to(float64)))
+    n, code = exponential.steps(exponent, 1 / math.log(2), 0)
+    fraction = polynomial(fma(n, -math.log(2), exponent), (1, *SHORT_EXP[float64]))
+    return (fraction * exponential.two_to(code)).to(float32)
+
+
+def _double_power(x: Value, y: Value) -> Value:
     high, low = long_log(x)
     product, lost = exact_product(y, high)
     return long_exp(product, fma(y, low, lost))
 
 
 def power(x: Value, y: Value) -> Value:
-    size = select(abs(x).eq(1), 1, _positive_power(abs(x), y))
+    positive = _single_power if x.dtype is float32 else _double_power
+    size = select(abs(x).eq(1), 1, positive(abs(x), y))
     whole, half = rint(y).eq(y), y * 0.5
     result = select(whole & rint(half).ne(half), copysign(size, x), size)
     result = select((x < 0) & ~whole & ~is_infinite(x), math.nan, result)

@@ -83,14 +83,6 @@ def sin_cos(x: Value) -> tuple[Value, Value]:
     return _turned_sin(r, n), _turned_sin(r, n + 1)
 
 
-def sin_cos_pi(t: Value) -> tuple[Value, Value]:
-    """sin(pi t) and cos(pi t), for |t| up to 1/2."""
-    n = rint(t + t)
-    rest, (head, tail, _) = t + t - n, HALF_PI[t.dtype]
-    r, turns = fma(rest, head, rest * tail), bits_of(n + FORMATS[t.dtype].magic)
-    return _turned_sin(r, turns), _turned_sin(r, turns + 1)
-
-
 def tan(x: Value) -> Value:
     r, n = _reduced(x)
     even, square = (n & 1).eq(0), r * r
