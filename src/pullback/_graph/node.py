@@ -107,6 +107,7 @@ class Primitive:
     smooth = True  # False if no derivative passes through it
     view = False  # True if it only rearranges elements, at no cost
     overwrites = False  # True if its result is its first input with a few elements changed
+    takes_over = False  # True if its NumPy function takes one list of arrays, and may empty it
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -140,6 +141,10 @@ class Primitive:
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         """The result with a leading batch axis, which the inputs marked `batched` have."""
         raise TypeError(f"vmap cannot batch {self.name}")
+
+    def influence(self, active: tuple[bool, ...], params: Params) -> tuple[bool, ...] | None:
+        """Which of several results may have a tangent when the `active` inputs do; None is all."""
+        return None
 
     def added_to(self, node: Node, total: Node) -> Node | None:
         """`total + node`, if `node` is mostly zeros and that makes the sum cheaper."""
@@ -224,7 +229,7 @@ def constant(value: Any, dtype: DType) -> Node:
     """A scalar of type `dtype`. An integer that does not fit raises OverflowError."""
     if isinstance(value, Size):
         return CONSTANT.bind((), (value, dtype, ()))
-    if KIND[dtype] in "fc" and not -6e4 < value.real < 6e4:
+    if KIND[dtype] in "fc" and not (-6e4 < value.real < 6e4 and -6e4 < value.imag < 6e4):
         with np.errstate(over="ignore"):
             array = np.array(float(value) if type(value) is int else value, dtype)
     else:
@@ -238,6 +243,14 @@ def results(node: Node) -> list[Node]:
     """The nodes for each result of `node`. Computing one computes all that are still alive."""
     picks = [Node(PICK, (node,), (index,), *result) for index, result in enumerate(node.shape)]
     node.picks = [weakref.ref(pick) for pick in picks]
+    for flag in (VARIED, TAPED, SPENT) if node.flags & SMOOTH else ():
+        if node.flags & flag:  # a result is only marked as differentiated if it really is
+            active = tuple([bool(x.flags & flag) for x in node.inputs])
+            for pick, smooth in zip(
+                picks, node.op.influence(active, node.params) or (), strict=False
+            ):
+                if not smooth:
+                    pick.flags &= ~flag
     return picks
 
 

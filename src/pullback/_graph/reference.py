@@ -37,7 +37,9 @@ class Interpreter:
                 values[index] = None
             if step.op.overwrites and not memory.is_exclusive(operands, 0):
                 operands[0] = memory.copy(operands[0])
-            if check_nans and step.dtype in INEXACT:
+            if step.op.takes_over:
+                values.append(function(operands))
+            elif check_nans and step.dtype in INEXACT:
                 values.append(_checked(step, function, operands))
             else:
                 values.append(function(*operands))

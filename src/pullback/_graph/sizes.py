@@ -68,6 +68,12 @@ class Size:
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
 
+    def __rfloordiv__(self, other: int) -> Dim:
+        return Size({(_Quotient(other, self),): 1}) if other else 0
+
+    def __rmod__(self, other: int) -> Dim:
+        return other - other // self * self
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.terms == other.terms
 
@@ -82,7 +88,7 @@ class Size:
         raise ValueError(f"cannot tell for all sizes whether {self} >= {other}")
 
     def __gt__(self, other: Dim) -> bool:
-        return self >= other + 1
+        return bool(self >= other + 1)
 
     def __lt__(self, other: Dim) -> bool:
         return not self >= other
@@ -91,7 +97,7 @@ class Size:
         return not self > other
 
     def __bool__(self) -> bool:
-        return self > 0
+        return _never_negative(-self - 1) or self > 0
 
     def __repr__(self) -> str:
         products = (
@@ -119,15 +125,16 @@ def _never_negative(size: Dim) -> bool:
     return min(terms.values()) >= 0 and all(all(map(_never_negative, q)) for q in quotients)
 
 
+def _atom(atom: str | _Quotient, sizes: Mapping[str, Dim]) -> Dim:
+    if isinstance(atom, str):
+        return sizes[atom] if atom in sizes else Size.named(atom)
+    return substitute(atom.top, sizes) // substitute(atom.bottom, sizes)
+
+
 def substitute(value: Any, sizes: Mapping[str, Dim]) -> Any:
-    """`value`, a size or nested tuples that hold sizes, with the names filled in."""
-    if isinstance(value, _Quotient):
-        return substitute(value.top, sizes) // substitute(value.bottom, sizes)
+    """`value`, a size or nested tuples that hold sizes, with the given names filled in."""
     if isinstance(value, Size):
-        return sum(
-            c * math.prod(sizes[a] if isinstance(a, str) else substitute(a, sizes) for a in m)
-            for m, c in value.terms.items()
-        )
+        return sum(c * math.prod(_atom(a, sizes) for a in m) for m, c in value.terms.items())
     return tuple(substitute(item, sizes) for item in value) if type(value) is tuple else value
 
 

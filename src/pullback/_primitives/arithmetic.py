@@ -216,7 +216,7 @@ class Retype(Elementwise):
 
     def __call__(self, *operands: Any) -> Node:
         x, dtype = operands
-        return x if x.dtype is dtype else self.bind((x,), (dtype,))  # type: ignore[no-any-return]
+        return x if x.dtype is dtype else self.bind((x,), (dtype,))
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         return inputs[0].shape, params[0]

@@ -26,8 +26,8 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import (
     Linear,
-    along,
     broadcast,
+    concat,
     flip,
     full,
     iota_along,
@@ -35,7 +35,6 @@ from pullback._primitives.views import (
     permute,
     reshape,
     shifted,
-    update,
     without,
 )
 
@@ -140,12 +139,8 @@ def sum_to(x: Node, shape: Shape) -> Node:
 
 def _delayed(x: Node, axis: int, by: int, fill: int) -> Node:
     """`x` moved `by` places up an axis, with `fill` in the gap."""
-    if x.shape[axis] == 0:
-        return x
-    rest = x.shape[axis] - by
-    return update(
-        full(x.shape, fill, x.dtype), narrow(x, axis, 0, rest), along(x.shape, axis, by, rest)
-    )
+    gap = full((*x.shape[:axis], by, *x.shape[axis + 1 :]), fill, x.dtype)
+    return narrow(concat([gap, x], axis), axis, 0, x.shape[axis])
 
 
 class AlongAxis(Primitive):

@@ -135,7 +135,14 @@ class Slice(View):
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         index = _slices(step.params[0])
-        return lambda x: x[index]
+
+        def read(x: Any) -> Any:
+            part = x[index]
+            # A view of a few rows would stop the whole array from being updated in place.
+            few = x.size >= 512 and 4 * part.size <= x.size
+            return part.copy() if few and x.flags.writeable else part
+
+        return read
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
         return [update(zeros(*node.inputs[0].type), cotangent, node.params[0])]

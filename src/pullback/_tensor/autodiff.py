@@ -1,6 +1,6 @@
 """The public derivatives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -11,11 +11,12 @@ from pullback._graph.program import Program
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import full
 from pullback._tensor.boundary import Trace, sources_of
-from pullback._tensor.conversion import SCALAR_KIND, node_of
+from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
 from pullback._tensor.scope import detached, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
+    STATIC,
     Flat,
     count_leaves,
     is_array,
@@ -25,7 +26,8 @@ from pullback._tensor.trees import (
     trainable,
 )
 from pullback._transforms.compound import Mask, chosen, cut, has_jitted_call, present, spread
-from pullback._transforms.derivatives import jvp_program, split, vjp_program
+from pullback._transforms.custom import staged
+from pullback._transforms.derivatives import jvp_program, vjp_program
 
 Function = Callable[..., Any]
 
@@ -34,6 +36,18 @@ def _primal(leaf: Any) -> Node:
     """A Python number that is differentiated keeps its full precision."""
     wide = {"f": dtypes.float64, "c": dtypes.complex128}.get(SCALAR_KIND.get(type(leaf), ""))
     return node_of(leaf, wide)
+
+
+def _refuse_opaque(name: str, flat: Flat) -> None:
+    """An object that is no tree would come back unchanged, as if it were its own gradient."""
+    for value in flat.constants:
+        parts = getattr(value, "__dict__", {}).values()
+        is_container = isinstance(value, Mapping | list | tuple) or any(map(is_array, parts))
+        if is_container or flat.structure.kind is STATIC:
+            raise TypeError(
+                f"{name}: cannot differentiate with respect to a {type(value).__name__}; use "
+                "tensors, or plain tuples, lists, dicts, dataclasses and modules of them"
+            )
 
 
 class Differentiated:
@@ -45,6 +59,8 @@ class Differentiated:
         self.name, self.has_aux = name, has_aux
         # One by one, so that a parameter that is passed twice has two partial derivatives.
         flats = [Flat(primal, is_numeric) for primal in primals]
+        for flat in flats:
+            _refuse_opaque(name, flat)
         self.structures = [flat.structure for flat in flats]
         self.modules = [module for flat in flats for module in flat.modules]
         leaves = [leaf for flat in flats for leaf in flat.leaves]
@@ -60,9 +76,8 @@ class Differentiated:
         def run(*arguments: Any) -> Any:
             result, aux = self._with_aux(f(*arguments))
             flat = Flat(result, is_numeric)
-            return rebuild(
-                flat.structure, [x if is_array(x) else wrap(node_of(x)) for x in flat.leaves]
-            ), aux
+            tensors = [x if is_array(x) else wrap(node_of(x)) for x in flat.leaves]
+            return rebuild(flat.structure, tensors), aux
 
         self.trace = Trace(name, run, self.structures, self.nodes, self.sources, True, self.varied)
         self.program = self.trace.program
@@ -105,15 +120,14 @@ class Differentiated:
             if leaf is None or dtype not in INEXACT:
                 nodes.append(None)
                 continue
-            node = node_of(
-                leaf, dtype if type(leaf) in SCALAR_KIND and type(leaf) is not complex else None
-            )
+            kind = SCALAR_KIND.get(type(leaf))
+            node = node_of(leaf, with_scalar(dtype, kind) if kind else None)
             if node.shape != shape or (KIND[node.dtype] == "c" and KIND[dtype] != "c"):
-                error = ValueError if node.shape != shape else TypeError
-                raise error(
-                    f"{self.name}: a {what} is {describe(*node.type)}, but its primal is {describe(shape, dtype)}"
+                raise (ValueError if node.shape != shape else TypeError)(
+                    f"{self.name}: a {what} is {describe(*node.type)}, but its primal is "
+                    f"{describe(shape, dtype)}"
                 )
-            nodes.append(node_of(leaf, dtype) if type(leaf) is complex else cast(node, dtype))
+            nodes.append(cast(node, dtype))
         return nodes
 
     def tangent_seeds(self, tangents: Sequence[Any]) -> list[Node | None]:
@@ -226,10 +240,10 @@ def _staged(
     d: Differentiated, joint: Program
 ) -> tuple[Any, Any, Callable[[Sequence[Node | None]], list[Tensor]]]:
     """Run the primal half of a derivative program now, and keep the linear half for later."""
-    first, second = split(joint, len(d.nodes), len(d.program.outputs))
+    first, second = staged(joint, len(d.nodes), len(d.program.outputs))
     result, aux, nodes = d.finish(d.call(first, d.nodes))
     residuals = list(map(wrap, nodes))  # as tensors, so that a later trace captures them
-    d.nodes = d.sources = d.modules = []
+    d.nodes, d.sources, d.modules = [], [], []
 
     def linear(given: Sequence[Node | None]) -> list[Tensor]:
         types = second.inputs[len(residuals) :]

@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder, walk
+from pullback._graph.options import options
 from pullback._graph.program import Program
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
-from pullback._tensor.scope import Cell, Scope, assign, read
+from pullback._tensor.scope import Scope, assign, identity, read
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebuild
@@ -57,7 +58,7 @@ class Trace:
         self.source = here()
         with Scope(name, concrete) as scope:
             for handle, type_ in assumed:
-                scope.cells[id(handle)] = Cell(handle, scope.fresh(placeholder(*type_)))
+                scope.capture(handle, placeholder(*type_))
             try:
                 firsts = list(map(scope.fresh, inputs, varied or [False] * len(inputs)))
                 handles = [_stand_in(scope, *pair) for pair in zip(firsts, sources, strict=True)]
@@ -71,8 +72,6 @@ class Trace:
                 used = list(scope.used.values())
                 _restore(used)
         self.structure, self.count = result.structure, len(outputs)
-        number = {id(handle): index for index, handle in enumerate(handles)}
-        self.returned = [number.get(id(leaf)) for leaf in result.leaves]  # which input it is
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
         self._close(scope, firsts, handles, sources, outputs, settings)
@@ -87,9 +86,8 @@ class Trace:
             for name in before | after:
                 if after.get(name, _MISSING) is not before.get(name, _MISSING):
                     value = Flat(after[name], is_array) if name in after else None
-                    self.settings.append(
-                        Setting(number.get(id(module), module), name, value and value.structure)
-                    )
+                    structure = value.structure if value else None
+                    self.settings.append(Setting(number.get(id(module), module), name, structure))
                     leaves += value.leaves if value else []
         return list(map(node_of, leaves))
 
@@ -103,23 +101,23 @@ class Trace:
         settings: list[Node],
     ) -> None:
         """Make the program."""
-        passed = set(map(id, sources))
+        passed = {identity(source) for source in sources if source is not None}
         finals = [handle._node for handle in handles]
         inputs, self.captured = list(firsts), list[Tensor]()
         cells = list(scope.cells.values())
         writes = {i: last for i, last in enumerate(finals) if last is not firsts[i]}
         # A write to an argument also shows in the cell of its source, and is only made once.
-        rebound = [c for c in cells if c.node is not c.first and id(c.handle) not in passed]
+        rebound = [c for c in cells if c.written and identity(c.handle) not in passed]
         boundary = {*firsts, *(cell.first for cell in cells)}
         order = walk(
-            [*outputs, *writes.values(), *(c.node for c in rebound), *settings],
+            [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
             boundary.__contains__,
         )
         reached = {*order, *(cell.first for cell in rebound)}
         for cell in cells:
             if cell.first in reached:
-                if cell.node is not cell.first and id(cell.handle) not in passed:
-                    writes[len(inputs)] = cell.node
+                if cell.written and identity(cell.handle) not in passed:
+                    writes[len(inputs)] = cell._node
                 inputs.append(cell.first)
                 self.captured.append(cell.handle)
         self.closure = list(self.captured)  # the rest of `captured` is data made by the function
@@ -190,18 +188,27 @@ def _rebuild_each(
 
 
 def _stand_in(scope: Scope, node: Node, source: Tensor | None) -> Tensor:
-    handle = wrap(node, Tensor if source is None else type(source))
-    if source is not None:
-        handle._frozen = source._frozen
-        scope.originals[id(handle)] = source
-        scope.stand_ins.setdefault(id(source), []).append(handle)
+    if source is None:
+        return wrap(node)
+    scope.stand_in(handle := _like(source, node), source)
     return handle
+
+
+def _like(model: Tensor, node: Node) -> Tensor:
+    handle = wrap(node, type(model))
+    handle._frozen = model._frozen
+    return handle
+
+
+def apart(source: Tensor | None) -> Tensor | None:
+    """A source for an input that is of the same kind as `source`, but no other name for it."""
+    return None if source is None else _like(source, read(source))
 
 
 def _timeless(node: Node) -> Tensor:
     """A handle on data that is valid in any scope."""
     handle = wrap(node)
-    handle._scope = None
+    handle._scope, handle._timeless = None, True
     return handle
 
 
@@ -209,9 +216,18 @@ def _restore(used: list[tuple[Stateful, dict[str, Any]]]) -> None:
     """Undo what the function did to modules: until the program has run, it has not happened."""
     for module, before in used:
         now = attributes(module)
-        for name in now.keys() - before.keys():
-            del now[name]
-        now.update(before)
+        for name in before | now:
+            _put_back(module, name, before.get(name, _MISSING))
+
+
+def _put_back(module: Stateful, name: str, old: Any) -> None:
+    fields = attributes(module)
+    if fields.get(name, _MISSING) is not old:
+        if old is _MISSING:
+            del fields[name]
+        else:
+            fields[name] = old
+        options.touch()
 
 
 def sources_of(leaves: Sequence[Any]) -> list[Tensor | None]:
@@ -253,7 +269,4 @@ def with_slots(
         return f(), get_slots(slots)
     finally:
         for (module, name), old in zip(slots, before, strict=True):
-            if old is _MISSING:
-                attributes(module).pop(name, None)
-            else:
-                attributes(module)[name] = old
+            _put_back(module, name, old)

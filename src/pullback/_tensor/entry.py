@@ -1,5 +1,7 @@
 """One trace of a jitted function: when it still holds, and how it runs."""
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 from pullback._backends.execute import Executable, Reuse, executable
@@ -8,7 +10,7 @@ from pullback._graph.node import DATA, Node, data
 from pullback._graph.options import options
 from pullback._tensor.boundary import Slot, Trace
 from pullback._tensor.evaluation import evaluate, lose, updates
-from pullback._tensor.scope import assign, read, tracing
+from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import peek, wrap
@@ -29,8 +31,8 @@ class Entry:
         self.trace, self.specialise = trace, specialise
         self.modules = [module for module, _ in trace.used]
         self._free = {(id(module), name) for module, name in slots}
-        self._captured = {id(x): ~index for index, x in enumerate(trace.captured)}
-        self.conditions, self.aliases = self._conditions(), self._aliases(sources)
+        self._captured = {identity(x): ~index for index, x in enumerate(trace.captured)}
+        self.conditions, self.aliases = list(self._conditions()), self._aliases(sources)
         self.epoch: object = None
         self.reuse = state_pairs(trace)
         # An argument that comes back updated is free to overwrite once the caller drops it,
@@ -42,17 +44,12 @@ class Entry:
         self.is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.run: Executable | None = None
 
-    def _conditions(self) -> tuple[Any, ...]:
-        modules = [
-            [
-                (name, Static(value))
-                for name, value in attributes(m).items()
-                if (id(m), name) not in self._free
-            ]
-            for m in self.modules
-        ]
-        tensors = [(peek(x).type, x._frozen) for x in self.trace.captured]
-        return modules, tensors, options.default_float
+    def _conditions(self) -> Iterator[Any]:
+        """Modules come first: a tensor that one no longer holds may not be readable."""
+        for module in self.modules:
+            fields = attributes(module).items()
+            yield [(name, Static(x)) for name, x in fields if (id(module), name) not in self._free]
+        yield options.default_float, [(peek(x).type, x._frozen) for x in self.trace.captured]
 
     def _aliases(self, sources: list[Any]) -> list[int] | None:
         """Which tensors are the same one. That only matters if something is written."""
@@ -60,13 +57,13 @@ class Entry:
             return None
         captured, passed = self._captured, dict[int, int]()
         return [
-            i if x is None else captured.get(id(x)) or passed.setdefault(id(x), i)
+            i if x is None else captured.get(key := identity(x)) or passed.setdefault(key, i)
             for i, x in enumerate(sources)
         ]
 
     def holds(self, sources: list[Any]) -> bool:
         if (epoch := options.epoch) is not self.epoch:
-            if self._conditions() != self.conditions:
+            if any(map(operator.ne, self._conditions(), self.conditions)):
                 return False
             self.epoch, self.run = epoch, None
         return self.aliases is None or self.aliases == self._aliases(sources)

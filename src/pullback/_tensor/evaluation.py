@@ -41,8 +41,13 @@ def evaluate(nodes: Iterable[Node]) -> None:
     """Give each of `nodes`, which must not be abstract, its value."""
     with _changing:
         program, leaves, targets, reuse = _plan([node for node in nodes if node.value is None])
-    if not targets:
-        return
+        if reuse:  # no other thread may look at an array while it is being overwritten
+            return _compute(program, leaves, targets, reuse)
+    if targets:
+        _compute(program, leaves, targets, reuse)
+
+
+def _compute(program: Program, leaves: list[Node], targets: list[Node], reuse: Reuse) -> None:
     run = executable(program, reuse)
     arrays = [leaf.value for leaf in leaves]
     for index, _ in reuse:
@@ -118,7 +123,9 @@ def _held(order: list[Node]) -> set[Node]:
     counts = [sys.getrefcount(node) - inside[id(node)] for node in order]
     order.pop()
     baseline = counts.pop()
-    return {node for node, count in zip(order, counts, strict=True) if count > baseline}
+    held = {node for node, count in zip(order, counts, strict=True) if count > baseline}
+    recorded = [node for node in order if node.flags & KEEPS_INPUTS and node.value is None]
+    return held | {x for node in recorded for x in node.inputs if not x.flags & KEEPS_INPUTS}
 
 
 def _is_spare(leaf: Node, kept: set[Node]) -> bool:

@@ -18,26 +18,26 @@ from pullback._transforms.compound import Batch, chosen
 from pullback._transforms.derivatives import jvp_program, split, vjp_program
 
 
+def _basis(type_: Type, start: int, total: int) -> Node:
+    """One tensor's share, from `start` on, of each of `total` basis vectors."""
+    shape, dtype = type_
+    hot = reshape(iota(total, -start), (total, *[1] * len(shape)))
+    return cast(equal(hot, positions(shape)), dtype)
+
+
 def _over_basis(
     d: Differentiated, program: Program, types: Sequence[Type]
 ) -> tuple[Any, list[list[Node]]]:
     """Seed `program` with each basis vector of `types`. Gives blocks by seed, then by output."""
     sizes = [math.prod(shape) for shape, _ in types]
     starts, total = [sum(sizes[:i]) for i in range(len(sizes))], sum(sizes)
-    basis = [
-        cast(
-            equal(reshape(iota(total, -start), (total, *[1] * len(shape))), positions(shape)), dtype
-        )
-        for (shape, dtype), start in zip(types, starts, strict=True)
-    ]
+    basis = [_basis(type_, start, total) for type_, start in zip(types, starts, strict=True)]
     own = len(d.program.outputs)
     first, second = split(program, len(d.nodes), own)
     batched = (False,) * (len(second.inputs) - len(basis)) + (True,) * len(basis)
     _, aux, residuals = d.finish(d.call(first, d.nodes))
-    rows = d.call(
-        batch_program(second, batched, Batch(total, False), (True,) * len(second.outputs))[0],
-        [*residuals, *basis],
-    )
+    each, _ = batch_program(second, batched, Batch(total, False), (True,) * len(second.outputs))
+    rows = d.call(each, [*residuals, *basis])
     blocks = [
         [reshape(narrow(x, 0, start, size), (*shape, *x.shape[1:])) for x in rows]
         for (shape, _), start, size in zip(types, starts, sizes, strict=True)

@@ -44,10 +44,14 @@ tracing = _Tracing()
 class Cell:
     """A handle that is older than a scope, as the scope sees it."""
 
-    __slots__ = ("first", "handle", "node")
+    __slots__ = ("_node", "first", "handle")
 
-    def __init__(self, handle: Tensor, first: Node) -> None:
-        self.handle, self.first, self.node = handle, first, first
+    def __init__(self, handle: Tensor, first: Node, node: Node) -> None:
+        self.handle, self.first, self._node = handle, first, node
+
+    @property
+    def written(self) -> bool:
+        return self._node is not self.first
 
 
 class Scope:
@@ -57,9 +61,9 @@ class Scope:
         self.name, self.concrete = name, concrete
         self.parent, self.open = tracing.scope, True
         self.cells: dict[int, Cell] = {}
-        # The handles that stand for an older one: writing to any of them writes to all.
-        self.stand_ins: dict[int, list[Tensor]] = {}
-        self.originals: dict[int, Tensor] = {}
+        # By `identity`: every way to reach an older tensor, and what was last written to it.
+        self.aliases: dict[int, list[Cell | Tensor]] = {}
+        self.latest: dict[int, Node] = {}
         # Modules by id: those made here, and the older ones that were used, as they were found.
         self.young: dict[int, Any] = {}
         self.used: dict[int, tuple[Any, dict[str, Any]]] = {}
@@ -73,7 +77,7 @@ class Scope:
 
     def forget(self) -> None:
         """Let go of everything, since a tensor that escaped keeps its scope alive."""
-        self.cells, self.stand_ins, self.originals, self.young, self.used = {}, {}, {}, {}, {}
+        self.cells, self.aliases, self.latest, self.young, self.used = {}, {}, {}, {}, {}
 
     def fresh(self, outer: Node, varied: bool = False) -> Node:
         """A new input for `outer`. Being new is what keeps nested derivatives apart."""
@@ -86,20 +90,36 @@ class Scope:
 
     def cell(self, handle: Tensor) -> Cell:
         if (cell := self.cells.get(id(handle))) is None:
-            cell = self.cells[id(handle)] = Cell(handle, self.fresh(current(handle, self.parent)))
+            cell = self.capture(handle, current(handle, self.parent))
         return cell
+
+    def capture(self, handle: Tensor, outer: Node) -> Cell:
+        first, key = self.fresh(outer), identity(handle)
+        cell = self.cells[id(handle)] = Cell(handle, first, self.latest.get(key, first))
+        self.aliases.setdefault(key, []).append(cell)
+        return cell
+
+    def stand_in(self, handle: Tensor, source: Tensor) -> None:
+        """Make the new `handle` another name for the older `source`."""
+        handle._original = source if source._original is None else source._original
+        self.aliases.setdefault(identity(source), []).append(handle)
+
+
+def identity(handle: Tensor) -> int:
+    """The same number for a tensor and for its stand-ins, in traces at any depth."""
+    return id(handle if handle._original is None else handle._original)
 
 
 def current(handle: Tensor, scope: Scope | None) -> Node:
     """The node that `handle` stands for in `scope`."""
     while (owner := handle._scope) is not None and owner.concrete and not owner.open:
         _adopt(handle, owner)
-    if owner is scope:
+    if owner is scope or handle._timeless:
         return handle._node
     if scope is None:
         assert owner
         raise _escaped(handle, f"{owner.name}, in another thread" if owner.open else owner.name)
-    return scope.cell(handle).node
+    return scope.cell(handle)._node
 
 
 def _adopt(handle: Tensor, owner: Scope) -> None:
@@ -107,7 +127,7 @@ def _adopt(handle: Tensor, owner: Scope) -> None:
     if owner.parent is None:
         handle._node = MARK(handle._node)
         handle._node.flags &= ~(TRACED | VARIED)
-    handle._scope = owner.parent
+    handle._scope, handle._original = owner.parent, None
 
 
 def _escaped(handle: Tensor, where: str) -> RuntimeError:
@@ -137,14 +157,14 @@ def assign(handle: Tensor, node: Node) -> None:
         options.touch()
     if scope is None:
         handle._node = on_tape(handle, node) if handle._taped else node
-        return
-    original = scope.originals.get(id(handle), handle)
-    for stand_in in scope.stand_ins.get(id(original), ()):
-        stand_in._node = node
-    if original._scope is scope:
-        original._node = node
+        if options.check_nans:
+            evaluate([node])
+    elif handle._scope is scope and handle._original is None:
+        handle._node = node
     else:
-        scope.cell(original).node = node
+        scope.latest[key := identity(handle)] = node
+        for alias in scope.aliases[key]:
+            alias._node = node
 
 
 def on_tape(handle: Tensor, node: Node) -> Node:

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from pullback._graph.dtypes import INEXACT, KIND
-from pullback._graph.node import DATA, SMOOTH, SPENT, TAPED, Node, describe, walk
+from pullback._graph.node import DATA, PICK, SPENT, TAPED, Node, describe, walk
 from pullback._graph.options import options
 from pullback._graph.program import Program
 from pullback._primitives.arithmetic import add
@@ -13,7 +13,7 @@ from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
 from pullback._tensor.tensor import Parameter, Tensor, wrap
-from pullback._transforms.compound import call, has_jitted_call, influenced
+from pullback._transforms.compound import call, chosen, has_jitted_call, influenced, influential
 from pullback._transforms.derivatives import vjp_program
 
 
@@ -67,16 +67,8 @@ def set_requires_grad(x: Tensor, wanted: bool) -> None:
 
 
 def call_on_tape(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
-    """Call `program`. An output is only marked as differentiated if it really is."""
-    outputs = call(program, inputs, jitted or has_jitted_call(program))
-    if outputs and outputs[0].inputs[0].flags & SMOOTH:
-        for flag in {
-            x.flags & bit for x in inputs for bit in (TAPED, SPENT, SMOOTH & ~(TAPED | SPENT))
-        } - {0}:
-            reached = influenced(program, tuple(bool(x.flags & flag) for x in inputs))
-            for node, smooth in zip(outputs, reached, strict=True):
-                node.flags &= ~0 if smooth else ~flag
-    return outputs
+    """Call `program` as one node, which is compiled if anything in it was jitted."""
+    return call(program, inputs, jitted or has_jitted_call(program))
 
 
 def _seed(root: Node, gradient: Any) -> Node:
@@ -96,24 +88,24 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     _refuse_in_trace("backward")
     read(y)
     root = y._node
-    if root.flags & SPENT:
-        raise RuntimeError(_FREED)
-    if not root.flags & TAPED:
+    if not root.flags & (TAPED | SPENT):
         raise RuntimeError("backward: this tensor depends on none that called requires_grad_()")
     seed = _seed(root, gradient)
     order = walk([root], _ends_tape)
     inputs = [node for node in order if _ends_tape(node)]
-    active = tuple(isinstance(node, TapeLeaf) for node in inputs)
     inner = [node for node in order if not _ends_tape(node)]
-    if any(x.flags & SPENT for node in inner if node.op.smooth for x in node.inputs):
-        raise RuntimeError(_FREED)
     program = Program.of(inputs, [root], order)
-    operands = [node.inputs[0] if isinstance(node, TapeLeaf) else node for node in inputs]
-    value, *gradients = call(
-        vjp_program(program, active, (True,)), [*operands, detached(seed)], has_jitted_call(program)
-    )
-    leaves = [node for node in inputs if isinstance(node, TapeLeaf)]
-    for leaf, part in zip(leaves, gradients, strict=True):
+    if influenced(program, tuple(map(_is_spent, inputs)))[0]:
+        raise RuntimeError(
+            "backward: this tape has been freed; pass retain_graph=True to go through it twice"
+        )
+    pairs = zip(inputs, influential(program), strict=True)
+    active = tuple(isinstance(node, TapeLeaf) and reached for node, reached in pairs)
+    operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detached(x) for x in (*inputs, seed)]
+    adjoint = vjp_program(program, active, (True,))
+    value, *gradients = call(adjoint, operands, has_jitted_call(program))
+    for leaf, part in zip(chosen(inputs, active), gradients, strict=True):
+        assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:
             owner.grad = wrap(part if owner.grad is None else add(read(owner.grad), part))
     if not retain_graph:
@@ -122,11 +114,15 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
             value.flags, y._node = SPENT, value
 
 
-_FREED = "backward: this tape has been freed; pass retain_graph=True to go through it twice"
+def _is_spent(node: Node) -> bool:
+    """Whether its history has been freed, perhaps on the way back from another result."""
+    if node.op is PICK and node.flags & TAPED and not node.inputs[0].flags & TAPED:
+        return True
+    return bool(node.flags & SPENT and not node.flags & TAPED)
 
 
 def _ends_tape(node: Node) -> bool:
-    return isinstance(node, TapeLeaf) or not node.flags & TAPED
+    return isinstance(node, TapeLeaf) or not node.flags & TAPED or _is_spent(node)
 
 
 def _free(nodes: list[Node]) -> None:

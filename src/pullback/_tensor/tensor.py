@@ -6,6 +6,7 @@ from typing import Any
 
 from pullback._graph.dtypes import Array, DType
 from pullback._graph.node import ABSTRACT, TAPED, VARIED, Node, describe
+from pullback._graph.options import options
 from pullback._graph.sizes import Shape
 from pullback._graph.source import Source, here
 from pullback._tensor.evaluation import evaluate
@@ -24,6 +25,8 @@ class Tensor(Methods):
 
     _node: Node
     _scope: Scope | None  # the trace that made it
+    _original: Tensor | None = None  # the argument that it stands for inside that trace
+    _timeless = False  # whether it is data that never changes, which no trace need capture
     _taped = False  # whether it is a leaf of the tape
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
@@ -86,7 +89,9 @@ _new = object.__new__
 def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     tensor = _new(kind)
     tensor._node = node
-    tensor._scope = tracing.scope
+    tensor._scope = scope = tracing.scope
+    if options.check_nans and scope is None and node.value is None:
+        evaluate([node])  # at once, while the option is still on
     return tensor
 
 

@@ -40,8 +40,9 @@ def _bits(value: Any) -> Any:
         return tuple(map(Static, value))
     if isinstance(value, set | frozenset):
         return frozenset(map(Static, value))
-    hashable = type(value).__hash__ is not None and not isinstance(value, Tensor)
-    return value if hashable else id(value)
+    # Comparing a record by value would compare the tensors in it.
+    by_identity = isinstance(value, Tensor) or dataclasses.is_dataclass(value)
+    return id(value) if by_identity or type(value).__hash__ is None else value
 
 
 class Structure(NamedTuple):
@@ -65,7 +66,9 @@ class Structure(NamedTuple):
         """The key, attribute or position of each child."""
         if self.keys is None:
             return range(len(self.children))
-        return [key.value for key in self.keys.sorted] if issubclass(self.kind, dict) else self.keys  # type: ignore[no-any-return]
+        if issubclass(self.kind, dict):
+            return [key.value for key in self.keys.sorted]
+        return list(self.keys)
 
 
 class _DictKeys(NamedTuple):
@@ -103,9 +106,8 @@ def _open(tree: Any) -> tuple[Any, Sequence[Any]] | None:
         keys = given if kind is OrderedDict else sorted(given, key=_sortable)
         place = {key: index for index, key in enumerate(keys)}
         factory = getattr(tree, "default_factory", None)
-        return _DictKeys(tuple(map(Static, keys)), tuple(map(place.__getitem__, given)), factory), [
-            tree[key] for key in keys
-        ]
+        order = tuple(map(place.__getitem__, given))
+        return _DictKeys(tuple(map(Static, keys)), order, factory), [tree[key] for key in keys]
     if isinstance(tree, Stateful):
         note_use(tree)
         fields = attributes(tree)
@@ -132,6 +134,7 @@ class Flat:
     ) -> None:
         self.leaves: list[Any] = []
         self.modules: list[Stateful] = []
+        self.constants: list[Any] = []  # what stays in the structure, outside modules
         self._is_leaf, self._seen = is_leaf, dict[int, Structure]()
         self.structure = self._visit(tree, is_data, False, 0)
 
@@ -143,7 +146,11 @@ class Flat:
             if whole or (tree is not None and (is_data is None or is_data(tree))):
                 self.leaves.append(tree)
                 return _LEAF
-            return _NONE if tree is None else Structure(STATIC, Static(tree))
+            if tree is None:
+                return _NONE
+            if not in_module:
+                self.constants.append(tree)
+            return Structure(STATIC, Static(tree))
         if depth > MOST_DEPTH:
             raise ValueError(f"a tree is nested more than {MOST_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
@@ -238,6 +245,25 @@ def matching(structure: Structure, tree: Any, operation: str, path: str = "") ->
         and not (issubclass(structure.kind, Stateful) and not count_leaves(child))
         for leaf in matching(child, children[name], operation, _extended(path, structure, name))
     ]
+
+
+def alike(structure: Structure, tree: Any, operation: str) -> list[Any]:
+    """The leaves of `tree`, which are numeric, and all that may differ from `structure`."""
+    leaves = matching(structure, tree, operation)
+    theirs = dict(ends(Flat(tree, is_numeric).structure))
+    for path, ours in ends(structure):
+        other = theirs.get(path, ours)
+        if ours.kind in (LEAF, PARAMETER):
+            fits = other.kind != STATIC
+        else:
+            fits = ours == other if ours.kind == STATIC else ours.kind == other.kind
+        if not fits:
+            shown = (repr(end) if end.kind == STATIC else f"a {end.kind}" for end in (ours, other))
+            raise TypeError(
+                f"{operation}: only the values of tensors may differ, but {path or 'the root'} is "
+                + " and then ".join(shown)
+            )
+    return leaves
 
 
 def _same_names(ours: Structure, theirs: Structure) -> bool:

@@ -1,5 +1,6 @@
 """`vmap`."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -8,10 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from pullback._graph.node import Node, describe, placeholder
 from pullback._graph.sizes import Dim
+from pullback._graph.source import here
 from pullback._primitives.reductions import max_
 from pullback._primitives.views import move_axis, with_batch
-from pullback._tensor.boundary import Trace, sources_of
+from pullback._tensor.boundary import Trace, apart, sources_of
 from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import identity
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import (
@@ -24,7 +27,7 @@ from pullback._tensor.trees import (
     rebuild,
 )
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch, has_jitted_call
+from pullback._transforms.compound import Batch, chosen, has_jitted_call, present
 
 
 class Tally(Tensor):
@@ -40,12 +43,11 @@ def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
         raise TypeError(f"vmap: {what} must hold integers and None, not {prefix!r}")
     numbered = rebuild(structure, map(_Numbered, range(count_leaves(structure))))
     parts = zip(flat.leaves, matching(flat.structure, numbered, f"vmap: {what}"), strict=True)
-    axes = {
-        leaf.number: axis
-        for axis, part in parts
-        for leaf in Flat(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves
-        if isinstance(leaf, _Numbered)
-    }
+    axes: dict[int, int | None] = {}
+    for axis, part in parts:
+        for leaf in Flat(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves:
+            if axes.setdefault(leaf.number, axis) != axis:
+                raise ValueError(f"vmap: {what} gives one parameter or module two different axes")
     return [axes[number] for number in sorted(axes)]
 
 
@@ -84,17 +86,37 @@ def _placed(node: Node, batched: bool, axis: int | None, size: Dim) -> Node:
     )
 
 
-def _state(
-    node: Node, batched: bool, axis: int | None, size: Dim, trace: Trace, handle: Any
-) -> Node:
+def _state(node: Node, batched: bool, axis: int | None, size: Dim, handle: Any) -> Node:
     if batched and axis is None:
         if isinstance(handle, Tally):
             return max_(node, [0])
         raise ValueError(
-            f"vmap: a value that varies over the batch is written to {describe(node.shape[1:], node.dtype)}, "
-            f"which is not batched (in the call at {trace.source.quoted()}). Return the value, or map that tensor."
+            "vmap: a value that varies over the batch is written to "
+            f"{describe(node.shape[1:], node.dtype)}, which is not batched, in the call at "
+            f"{here().quoted()}\nReturn the value, or map that tensor."
         )
     return _placed(node, batched, axis, size)
+
+
+def _written(trace: Trace, flat: Flat, axes: list[int | None]) -> list[tuple[int | None, Any]]:
+    """The axis and the tensor of each write that the trace makes, in the program's order."""
+    handles = [*sources_of(flat.leaves), *trace.captured]
+    known = [(identity(x), axis) for x, axis in zip(handles, axes, strict=True) if x is not None]
+    names = Counter(key for key, _ in known)
+    mapped = {key: axis for key, axis in known if axis is not None}
+    targets = [(axes[index], handles[index]) for index in trace.written]
+    for _, handle in targets:
+        if handle is not None and identity(handle) in mapped and names[identity(handle)] > 1:
+            raise ValueError(
+                "vmap: a tensor that is mapped and written to is also passed again or closed "
+                "over, so the result would depend on the order of the elements; pass a copy"
+            )
+    for module, name, structure in trace.settings:
+        owner = flat.modules[module] if isinstance(module, int) else None
+        old = [x for x in Flat(getattr(owner, name, None)).leaves if isinstance(x, Tensor)]
+        axis = mapped.get(identity(old[0])) if old else None
+        targets += [(axis, None)] * (count_leaves(structure) if structure else 0)
+    return targets
 
 
 def vmap(
@@ -123,50 +145,28 @@ def vmap(
         flat = Flat((args, kwargs), is_array)
         positional, named = flat.structure.children
         axes = _axes(prefix, positional, "in_axes") + [0] * count_leaves(named)
-        nodes = [
-            n if axis is None else _leading(n, axis)
-            for n, axis in zip(map(node_of, flat.leaves), axes, strict=True)
-        ]
-        size = _batch_size(
-            [n for n, axis in zip(nodes, axes, strict=True) if axis is not None], axis_size
-        )
-        elements = [
-            placeholder(n.shape[axis is not None :], n.dtype)
-            for n, axis in zip(nodes, axes, strict=True)
-        ]
-        sources = sources_of(flat.leaves)
-        trace = Trace(
-            "vmap",
-            lambda given: f(*given[0], **given[1]),
-            [flat.structure],
-            elements,
-            sources,
-            is_result=is_numeric,
-        )
+        nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
+        elements, stood_for = list(nodes), list(sources)
+        for index, axis in enumerate(axes):
+            if axis is not None:
+                nodes[index] = node = _leading(nodes[index], axis)
+                elements[index] = placeholder(node.shape[1:], node.dtype)
+                stood_for[index] = apart(sources[index])
+        size = _batch_size(chosen(nodes, present(axes)), axis_size)
+
+        def run(given: Any) -> Any:
+            return f(*given[0], **given[1])
+
+        trace = Trace("vmap", run, [flat.structure], elements, stood_for, is_result=is_numeric)
         axes += [None] * len(trace.captured)
         batch = Batch(size, randomness == "different")
-        program, marks = batch_program(
-            trace.program, tuple(axis is not None for axis in axes), batch
-        )
-        outputs = call_on_tape(
-            program, nodes + trace.captured_nodes(), has_jitted_call(trace.program)
-        )
+        program, marks = batch_program(trace.program, present(axes), batch)
+        inputs = nodes + trace.captured_nodes()
+        outputs = call_on_tape(program, inputs, has_jitted_call(trace.program))
         places = _axes(out_axes, trace.structure, "out_axes")
         placed = [_placed(*triple, size) for triple in zip(outputs, marks, places, strict=False)]
-        handles = [*sources, *trace.captured]
-        targets = [(axes[index], handles[index]) for index in trace.written]
-        for module, name, structure in trace.settings:
-            old = (
-                Flat(getattr(flat.modules[module], name, None)).leaves
-                if isinstance(module, int)
-                else []
-            )
-            axis = next(
-                (a for x, a in zip(sources, axes, strict=False) if old and x is old[0]), None
-            )
-            targets += [(axis, None)] * (count_leaves(structure) if structure else 0)
-        for at, (axis, handle) in enumerate(targets, trace.count):
-            placed.append(_state(outputs[at], marks[at], axis, size, trace, handle))
+        for at, (axis, handle) in enumerate(_written(trace, flat, axes), trace.count):
+            placed.append(_state(outputs[at], marks[at], axis, size, handle))
         trace.write_back(placed, sources, flat.modules)
         return trace.result(placed)
 

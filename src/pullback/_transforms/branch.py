@@ -32,17 +32,19 @@ class Cond(Compound):
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         yes, no = map(interpreter, step.params)
-        return lambda test, *arrays: (yes if test else no)(list(arrays))
+        return lambda arrays: (yes if arrays.pop(0) else no)(arrays)
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return either(*(influenced(branch, active[1:]) for branch in params))
 
     def push(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         active = present(tangents[1:])
-        wanted = either(*(influenced(branch, active) for branch in params))
+        wanted = self.influence(present(tangents), params)
         branches = (jvp_program(branch, active, wanted) for branch in params)
-        outputs, pushed = cut(
-            emit(self, [*inputs, *filter(None, tangents)], *branches), len(wanted)
-        )
+        joint = emit(self, [*inputs, *filter(None, tangents)], *branches)
+        outputs, pushed = cut(joint, len(wanted))
         return outputs, spread(pushed, wanted)
 
     def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
@@ -64,9 +66,8 @@ class Cond(Compound):
         (test, *operands), marks = inputs, batched[1:]
         if not batched[0]:
             wanted = either(*(batch_program(branch, marks, batch)[1] for branch in params))
-            return emit(
-                self, inputs, *(batch_program(p, marks, batch, wanted)[0] for p in params)
-            ), wanted
+            branches = (batch_program(branch, marks, batch, wanted)[0] for branch in params)
+            return emit(self, inputs, *branches), wanted
         wanted = (True,) * len(params[0].outputs)
 
         def taken(branch: Program, takes: Node) -> list[Node]:

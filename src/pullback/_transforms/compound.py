@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from pullback._graph.dtypes import INEXACT
 from pullback._graph.node import (
+    PICK,
     Node,
     Params,
     Primitive,
@@ -35,13 +36,16 @@ class Compound(Primitive):
     """A primitive with several results, whose first parameter is a program."""
 
     inlined = False  # True if, once transformations are done, it only stands for that program
+    takes_over = True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0].results, None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        inner = interpreter(step.params[0])
-        return lambda *arrays: inner(list(arrays))
+        return interpreter(step.params[0])
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return influenced(params[0], active)
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(map(work, inner_programs(step.params)))
@@ -116,11 +120,36 @@ def flat(program: Program) -> Program:
 @derived
 def influenced(program: Program, active: Mask) -> Mask:
     """Which outputs may have a tangent when the `active` inputs do."""
-    program, marks = flat(program), list(active)
+    marks: list[Any] = list(active)
     for step in program.steps:
-        smooth = step.op.smooth and (step.dtype is None or step.dtype in INEXACT)
-        marks.append(smooth and any(marks[index] for index in step.inputs))
+        given = tuple([marks[index] for index in step.inputs])
+        if step.op is PICK:
+            marks.append(step.dtype in INEXACT and given[0][step.params[0]])
+        elif step.dtype is None:
+            reached = step.op.influence(given, step.params) if any(given) else None
+            marks.append(reached or (step.op.smooth and any(given),) * len(step.shape))
+        else:
+            marks.append(step.op.smooth and step.dtype in INEXACT and any(given))
     return tuple(marks[index] for index in program.outputs)
+
+
+@derived
+def influential(program: Program) -> Mask:
+    """Which inputs may have a cotangent when the outputs do."""
+    program = flat(program)
+    reached = set(program.outputs)
+    for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
+        if index in reached and step.op.smooth:
+            reached.update(step.inputs)
+    return tuple(index in reached for index in range(len(program.inputs)))
+
+
+def moved(*lists: list[T]) -> list[T]:
+    """The items of `lists` in a new one. They are emptied, so that it holds the only reference."""
+    items = [item for given in lists for item in given]
+    for given in lists:
+        given.clear()
+    return items
 
 
 def settle(mask: Mask, carried: int, step: Callable[[Mask], Mask]) -> Mask:

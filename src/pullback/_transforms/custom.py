@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 
-from pullback._graph.dtypes import INEXACT
-from pullback._graph.node import Node, Params, Tangents, placeholder
+from pullback._graph.dtypes import INEXACT, uint64
+from pullback._graph.node import Node, Params, Tangents, constant, placeholder
 from pullback._graph.program import Program, derived, emit
 from pullback._graph.sizes import Dim
-from pullback._primitives.arithmetic import barrier
+from pullback._primitives.arithmetic import barrier, stop_gradient
+from pullback._primitives.random import fork
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import or_zeros, zeros
 from pullback._transforms.batching import batch_program, batch_through, batched_types, forced
@@ -24,6 +25,7 @@ from pullback._transforms.compound import (
     flat,
     present,
     spread,
+    uses,
 )
 from pullback._transforms.derivatives import (
     pull_through,
@@ -58,6 +60,37 @@ class Checkpoint(Compound):
     ) -> tuple[list[Node], Mask]:
         program, marks = batch_program(params[0], batched, batch)
         return emit(self, inputs, program), marks
+
+
+class Replay(Checkpoint):
+    """A derivative, applied later, that repeats the random draws of its forward pass.
+
+    Its first input is a draw made with that pass. A `vmap` that does not batch this input began
+    after the draws were made, and so must not change them.
+    """
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        batch = Batch(batch.size, batch.fresh_draws and batched[0])
+        return super().batch_all(inputs, batched, params, batch)
+
+
+@derived
+def staged(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
+    """The two halves from `split`, made safe for batching the second one alone."""
+    first, second = split(program, inputs, outputs)
+    if not uses(second, fork):
+        return first, second
+    types = [((), uint64), *second.inputs]
+    inner = Program.build(types, lambda xs: second.apply(*xs[1:]))
+
+    def with_draw(nodes: list[Node]) -> list[Node]:
+        values, residuals = cut(first.apply(*nodes), outputs)
+        return [*values, fork(constant(0, uint64)), *residuals]
+
+    replayed = Program.build(types, lambda xs: emit(REPLAY, xs, inner))
+    return Program.build(first.inputs, with_draw), replayed
 
 
 @derived
@@ -99,6 +132,15 @@ class Custom(Compound):
     inlined = True
     seeded_by_outputs: bool
 
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return tuple(any(active) and dtype in INEXACT for _, dtype in params[0].results)
+
+    def _still_ruled(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
+        """The `outputs` that the rule computed, with the rule as their derivative once more."""
+        _, rule, count, name = params
+        program, wider = _passing_on(rule.program, len(inputs), len(outputs))
+        return emit(self, [*inputs, *map(stop_gradient, outputs)], program, wider, count, name)
+
     def _refuse_closure(self, active: Mask, params: Params) -> None:
         if any(active[params[2] :]):
             raise TypeError(
@@ -129,9 +171,21 @@ class Custom(Compound):
             return Program.build(batched_types(rule.program.inputs, marks, batch), body)
 
         program = batch_program(program, batched, batch, outputs)[0]
-        return emit(
-            self, inputs, program, Rule((rule, batched, batch), trace), count, name
-        ), outputs
+        each_rule = Rule((rule, batched, batch), trace)
+        return emit(self, inputs, program, each_rule, count, name), outputs
+
+
+@derived
+def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule]:
+    """A function that is handed its outputs as further inputs, and `rule` made to fit it."""
+    types = [*rule.inputs[:inputs], *rule.results[:outputs]]
+
+    def wider() -> Program:
+        return Program.build(
+            [*types, *rule.inputs[inputs:]], lambda xs: rule.apply(*xs[:inputs], *xs[len(types) :])
+        )
+
+    return Program.build(types, lambda xs: xs[inputs:]), Rule((rule, inputs), wider)
 
 
 class CustomJvp(Custom):
@@ -144,7 +198,7 @@ class CustomJvp(Custom):
         self._refuse_closure(present(tangents), params)
         seeds = map(or_zeros, tangents[:count], inputs)
         outputs, pushed = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
-        return outputs, pushed
+        return self._still_ruled(outputs, inputs, params), pushed
 
     def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
         program, rule, count, _ = params
@@ -155,7 +209,7 @@ class CustomJvp(Custom):
             return adjoint.apply(*inputs, *filter(None, cotangents))
 
         still = rule.program.apply(*inputs, *(zeros(*x.type) for x in inputs[:count]))
-        return still[: len(program.outputs)], back
+        return self._still_ruled(still[: len(program.outputs)], inputs, params), back
 
 
 @derived
@@ -183,11 +237,10 @@ class CustomVjp(Custom):
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
 
         def back(cotangents: Tangents) -> Tangents:
-            return chosen(
-                backward.apply(*residuals, *map(or_zeros, cotangents, outputs)), active[:count]
-            )
+            pulled = backward.apply(*residuals, *map(or_zeros, cotangents, outputs))
+            return chosen(pulled, active[:count])
 
-        return outputs, back
+        return self._still_ruled(outputs, inputs, params), back
 
     def push(
         self, inputs: list[Node], tangents: Tangents, params: Params
@@ -202,11 +255,8 @@ class CustomVjp(Custom):
         pushed = pull_through(
             backward, origin, (False,) * len(residuals) + smooth, tangents[:count]
         )
-        return outputs, spread(pushed, smooth)
+        return self._still_ruled(outputs, inputs, params), spread(pushed, smooth)
 
 
-CHECKPOINT, CUSTOM_JVP, CUSTOM_VJP = (
-    Checkpoint("checkpoint"),
-    CustomJvp("custom_jvp"),
-    CustomVjp("custom_vjp"),
-)
+CHECKPOINT, REPLAY = Checkpoint("checkpoint"), Replay("replay")
+CUSTOM_JVP, CUSTOM_VJP = CustomJvp("custom_jvp"), CustomVjp("custom_vjp")

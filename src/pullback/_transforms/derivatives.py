@@ -65,7 +65,9 @@ def push(
             pushed = [None] * len(outputs)
         elif reverse:
             outputs, back = step.op.pull(inputs, present(seeds), step.params)
-            pushed = emit(_UNSPOKEN, [t for t in seeds if t], step.shape, back)
+            reached = step.op.influence(present(seeds), step.params)
+            unspoken = emit(_UNSPOKEN, [t for t in seeds if t], step.shape, back)
+            pushed = spread(chosen(unspoken, reached), reached)
         else:
             outputs, pushed = step.op.push(inputs, seeds, step.params)
         return [
@@ -110,9 +112,8 @@ def transpose(inputs: Sequence[Node], outputs: Tangents, cotangents: Tangents) -
                     (whole,) = node.inputs
                     totals.setdefault(whole, [None] * len(whole.shape))[node.params[0]] = total
                 else:
-                    credit(
-                        node.inputs, _adjoint(node, total, tuple(x in linear for x in node.inputs))
-                    )
+                    varies = tuple(x in linear for x in node.inputs)
+                    credit(node.inputs, _adjoint(node, total, varies))
     return [totals.get(node) for node in inputs]
 
 
@@ -188,9 +189,8 @@ def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program
     later = set(nodes[inputs:])
     _spread_forward(later, order)
     if not later.isdisjoint(early):  # a loop that carries primals and tangents together
-        early = flat(program).apply(*nodes[:inputs], *(zeros(*x.type) for x in nodes[inputs:]))[
-            :outputs
-        ]
+        still = [zeros(*x.type) for x in nodes[inputs:]]
+        early = flat(program).apply(*nodes[:inputs], *still)[:outputs]
     # Views and constants cost nothing to make again, and would cost memory to keep.
     later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
     residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]

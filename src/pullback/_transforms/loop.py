@@ -25,6 +25,7 @@ from pullback._transforms.compound import (
     dense,
     enclose,
     influenced,
+    moved,
     present,
     settle,
     spread,
@@ -41,10 +42,10 @@ class While(Compound):
     def numpy(self, step: Step) -> Callable[..., Any]:
         body, test = map(interpreter, step.params)
 
-        def loop(*arrays: Any) -> list[Any]:
-            carry, fixed = cut(arrays, len(step.shape))
+        def loop(arrays: list[Any]) -> list[Any]:
+            carry, fixed = cut(moved(arrays), len(step.shape))
             while test(carry + fixed)[0]:
-                carry = body(carry + fixed)
+                carry = body(moved(carry) + fixed)
             return carry
 
         return loop
@@ -52,9 +53,13 @@ class While(Compound):
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return UNBOUNDED_WORK
 
+    def influence(self, active: Mask, params: Params) -> Mask:
+        body, carried = params[0], len(params[0].outputs)
+        return settle(active, carried, lambda mask: influenced(body, mask))[:carried]
+
     def push(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
         (body, test), carried = params, len(params[0].outputs)
-        active = settle(present(tangents), carried, lambda mask: influenced(body, mask))[:carried]
+        active = self.influence(present(tangents), params)
         init, fixed = cut(inputs, carried)
 
         def step(carry: Nodes) -> Nodes:

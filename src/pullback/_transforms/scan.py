@@ -9,7 +9,7 @@ from pullback._graph.node import Node, Params, Step, Tangents, placeholder, walk
 from pullback._graph.program import Program, emit
 from pullback._graph.reference import interpreter
 from pullback._graph.sizes import Dim, Shape
-from pullback._primitives.views import move_axis, zeros
+from pullback._primitives.views import move_axis, or_zeros, zeros
 from pullback._transforms.batching import batch_program, forced
 from pullback._transforms.compound import (
     Batch,
@@ -21,6 +21,7 @@ from pullback._transforms.compound import (
     dense,
     enclose,
     influenced,
+    moved,
     present,
     settle,
     spread,
@@ -48,13 +49,13 @@ class Scan(Compound):
         program, carried, scanned, length, reverse = step.params
         body = interpreter(program)
 
-        def loop(*arrays: Any) -> list[Any]:
-            carry, xs, fixed = cut(arrays, carried, scanned)
+        def loop(arrays: list[Any]) -> list[Any]:
+            carry, xs, fixed = cut(moved(arrays), carried, scanned)
             stacks = [np.empty(*type_) for type_ in step.shape[carried:]]
             for i in range(length)[:: -1 if reverse else 1]:
-                carry, ys = cut(body([*carry, *(x[i] for x in xs), *fixed]), carried)
-                for stack, y in zip(stacks, ys, strict=True):
-                    stack[i] = y
+                carry, ys = cut(body(moved(carry) + [x[i] for x in xs] + fixed), carried)
+                for stack in reversed(stacks):
+                    stack[i] = ys.pop()
             return carry + stacks
 
         return loop
@@ -63,17 +64,21 @@ class Scan(Compound):
         body, length = step.params[0], int(step.params[3])
         return length * (work(body) + STEP_OVERHEAD * len(body.steps))
 
+    def influence(self, active: Mask, params: Params) -> Mask:
+        body, carried, *_ = params
+        active = settle(active, carried, lambda mask: influenced(body, mask))
+        return (*active[:carried], *influenced(body, active)[carried:])
+
     def push(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         body, carried, scanned, length, reverse = params
-        active = settle(present(tangents), carried, lambda mask: influenced(body, mask))
-        wanted = (*active[:carried], *influenced(body, active)[carried:])
+        wanted = self.influence(present(tangents), params)
+        active = (*wanted[:carried], *present(tangents[carried:]))
         moving = carried + scanned
         init, xs, fixed = cut(inputs, carried, scanned)
-        dinit, dxs = cut(
-            dense(tangents[:moving], inputs[:moving], active[:moving]), sum(active[:carried])
-        )
+        dinit = dense(tangents[:carried], init, active[:carried])
+        dxs = list(filter(None, tangents[carried:moving]))
 
         def step(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
             seeds = [*spread([*carry[carried:], *x[scanned:]], active[:moving]), *tangents[moving:]]
@@ -81,9 +86,8 @@ class Scan(Compound):
             dcarry, dys = cut(dense(pushed, outputs, wanted), len(dinit))
             return outputs[:carried] + dcarry, outputs[carried:] + dys
 
-        carry, ys = scan(
-            step, init + dinit, xs + dxs, [*fixed, *tangents[moving:]], length, reverse
-        )
+        free = [*fixed, *tangents[moving:]]
+        carry, ys = scan(step, init + dinit, xs + dxs, free, length, reverse)
         count = len(wanted) - carried
         return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
 
@@ -106,18 +110,12 @@ class Scan(Compound):
             given = present(cotangents[carried:])
 
             def backward(state: list[Node], sliced: list[Node]) -> tuple[list[Node], list[Node]]:
-                (dcarry, totals), (past, x, dy) = (
-                    cut(state, counts[0]),
-                    cut(sliced, len(history), scanned),
-                )
-                carry = [
-                    c or zeros(*like.type)
-                    for c, like in zip(spread(past, saved), init, strict=True)
-                ]
+                dcarry, totals = cut(state, counts[0])
+                past, x, dy = cut(sliced, len(history), scanned)
+                carry = list(map(or_zeros, spread(past, saved), init))
                 seeds = spread(dcarry + dy, (*varied[:carried], *given))
-                dcarry, dx, parts = cut(
-                    pull_through(body, carry + x + fixed, varied, seeds), *counts
-                )
+                pulled = pull_through(body, carry + x + fixed, varied, seeds)
+                dcarry, dx, parts = cut(pulled, *counts)
                 return dcarry + list(map(accumulate, totals, parts)), dx
 
             start = dense(cotangents[:carried], final, varied[:carried])
@@ -173,10 +171,7 @@ def scan(
         carry, ys = body(*cut(nodes, len(init)))
         return [*carry, *ys]
 
-    (program,), used = enclose(
-        [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)], free, joined
-    )
-    final, ys = cut(
-        emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse), len(init)
-    )
-    return final, ys
+    types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
+    (program,), used = enclose(types, free, joined)
+    outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
+    return outputs[: len(init)], outputs[len(init) :]
