@@ -91,7 +91,7 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
 
 def element_types(items: Sequence[Any]) -> set[type]:
     found: set[type] = set()
-    level: Sequence[Any] = items
+    level: Sequence[Any] = items[:1] if isinstance(items, range) else items
     for _ in range(MOST_AXES):
         types = set(map(type, level))
         nested = {type_ for type_ in types if issubclass(type_, list | tuple | range)}

@@ -112,10 +112,12 @@ def _whole_power(x: Node, n: int) -> Node:
     return cast(result, x.dtype)
 
 
-def _compare(name: str, op: Elementwise, x1: Any, x2: Any) -> Tensor:
+def _compare(name: str, op: Elementwise, x1: Any, x2: Any, swap: bool = False) -> Tensor:
     """Like `op(*promoted(x1, x2))`, but right where the common type cannot hold an integer."""
     pair: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in (x1, x2)]
     broadcast_shapes(name, *(x.shape for x in pair if isinstance(x, Node)))
+    if swap:
+        pair.reverse()
     for side, (x, other) in enumerate((pair, pair[::-1])):
         if not isinstance(x, Node) or KIND[x.dtype] not in "iu":
             continue
@@ -155,12 +157,12 @@ def less_equal(x1: Any, x2: Any, /) -> Tensor:
 
 def greater(x1: Any, x2: Any, /) -> Tensor:
     """`x1 > x2`."""
-    return _compare("greater", ops.less, x2, x1)
+    return _compare("greater", ops.less, x1, x2, swap=True)
 
 
 def greater_equal(x1: Any, x2: Any, /) -> Tensor:
     """`x1 >= x2`."""
-    return _compare("greater_equal", ops.less_equal, x2, x1)
+    return _compare("greater_equal", ops.less_equal, x1, x2, swap=True)
 
 
 def _logical(name: str, op: Elementwise, x1: Any, x2: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """Tensors from other objects and types, and tensors as NumPy arrays, text and pickles."""
 
-from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -105,8 +105,11 @@ def to_dlpack(
     x: Tensor, max_version: tuple[int, int] | None, copy: bool | None, **options: Any
 ) -> Any:
     view = _read_only(value_of(x, "DLPack export", drops_derivative=True))
-    if copy is None and (max_version is None or max_version < (1, 0)):
-        copy = True  # the old protocol cannot say that memory is read-only
+    if max_version is None or max_version < (1, 0):
+        # The old protocol cannot say that memory is read-only, so it shares only on request.
+        copy = copy is not False
+        interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+        view = np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
     return view.__dlpack__(max_version=max_version, copy=copy, **options)
 
 
@@ -170,6 +173,6 @@ def for_numpy(value: Any) -> Any:
         return to_numpy(value)
     if isinstance(value, dict):
         return {key: for_numpy(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+    if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map(for_numpy, value))
     return value

@@ -86,7 +86,7 @@ def finfo(type: Any, /) -> FloatInfo:
     dtype = dtypes.real_of(_dtype_of(type))
     if KIND[dtype] != "f":
         raise ValueError(f"finfo: {dtype} is not a floating type")
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     limits = ("eps", "max", "min", "smallest_normal", "smallest_subnormal", "tiny")
     return FloatInfo(info.bits, dtype=dtype, **{n: float(getattr(info, n)) for n in limits})
 

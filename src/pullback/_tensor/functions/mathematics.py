@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
-
 from pullback._graph import dtypes
 from pullback._graph.dtypes import INEXACT, KIND
 from pullback._graph.node import Node
@@ -17,6 +15,7 @@ from pullback._primitives.views import full, zeros
 from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.functions.arguments import check_kind, size_of, working
 from pullback._tensor.functions.arithmetic import Unary, binary, publish
+from pullback._tensor.functions.inspection import finfo
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -33,7 +32,6 @@ def _unary(op: Elementwise, doc: str) -> Unary:
 
 sqrt = _unary(elementary.sqrt, "The square root.")
 exp = _unary(elementary.exp, "e to the power of `x`.")
-expm1 = _unary(elementary.expm1, "`exp(x) - 1`, accurate near 0.")
 log = _unary(elementary.log, "The natural logarithm.")
 log1p = _unary(elementary.log1p, "`log(1 + x)`, accurate near 0.")
 log2 = _unary(elementary.log2, "The logarithm to base 2.")
@@ -60,9 +58,21 @@ copysign = binary(ops.copysign, "The magnitude of `x1` with the sign of `x2`.", 
 nextafter = binary(ops.nextafter, "The next float after `x1` towards `x2`.", inexact=True)
 
 
+def expm1(x: Any, /) -> Tensor:
+    """`exp(x) - 1`, accurate near 0."""
+    (node,) = promoted(x, inexact=True)
+    if not is_complex(node):
+        return wrap(elementary.expm1(node))
+    # Only `exp` has the special cases of complex zeros and infinities that the standard lists.
+    near = ops.bitwise_and(ops.less(ops.abs_(ops.real(node)), 1), ops.not_equal(node, 0))
+    careful = elementary.expm1(where(near, node, 0))
+    return wrap(where(near, careful, ops.subtract(elementary.exp(node), 1)))
+
+
 def digamma(x: Any, /) -> Tensor:
     """The derivative of `gammaln`."""
-    return wrap(elementary.polygamma(0, check_kind("digamma", *promoted(x, inexact=True), "f")))
+    (node,) = promoted(x, inexact=True)
+    return wrap(elementary.polygamma(0, check_kind("digamma", node, "f")))
 
 
 def exp2(x: Any, /) -> Tensor:
@@ -197,7 +207,7 @@ def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
     node = node_of(x)
     if KIND[node.dtype] not in "fc":
         return wrap(node)
-    largest = float(ml_dtypes.finfo(node.dtype).max)
+    largest = finfo(node.dtype).max
 
     def replaced(part: Node) -> Node:
         result = where(ops.isnan(part), node_of(nan, part.dtype), part)

@@ -123,6 +123,12 @@ def _width(item: Any) -> int:
     return int(item is not None and item is not ...)
 
 
+def _places(mask: Any) -> Node:
+    if isinstance(mask, Node):
+        return true_places("indexing with a mask", mask)
+    return node_of(np.flatnonzero(mask), dtypes.int64)
+
+
 class Selection:
     """An index, sorted out for a tensor of the shape `source`.
 
@@ -175,25 +181,21 @@ class Selection:
         self.arrays.append((axis, item))
 
     def indices(self) -> tuple[dict[int, Node], Shape]:
-        """Valid integer indices by axis, and the shape that they broadcast to."""
-        found: dict[int, Node] = {}
-        shapes = []
-        for axis, array in self.arrays:
-            if array.dtype.kind != "b":
-                found[axis] = checked_index("index", array, axis, self.source)
-                shapes.append(array.shape)
-                continue
-            if isinstance(array, Node):
-                places = true_places("indexing with a mask", array)
-            else:
-                places = node_of(np.flatnonzero(array), dtypes.int64)
-            shapes.append(places.shape)
-            if array.ndim:
-                found.update(enumerate(coordinates(places, array.shape), axis))
+        """Valid integer indices by axis, unless they select nothing, and their common shape."""
+        arrays = [_places(x) if x.dtype.kind == "b" else x for _, x in self.arrays]
         try:
-            return found, broadcast_shapes("index", *shapes)
+            picked = broadcast_shapes("index", *(array.shape for array in arrays))
         except ValueError as error:
             raise IndexError(*error.args) from None
+        found: dict[int, Node] = {}
+        for (axis, given), array in zip(self.arrays, arrays, strict=True):
+            if 0 in picked:  # as in NumPy, indices that select nothing are not checked
+                break
+            if given.dtype.kind != "b":
+                found[axis] = checked_index("index", array, axis, self.source)
+            elif given.ndim:
+                found.update(enumerate(coordinates(array, given.shape), axis))
+        return found, picked
 
     def shape(self, picked: Shape) -> Shape:
         return (*self.plain[: self.place], *picked, *self.plain[self.place :])
