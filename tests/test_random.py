@@ -308,3 +308,11 @@ def test_a_bad_traced_parameter_raises_when_it_runs(tier):
     assert flip(pb.asarray(1.0)).item()
     with pytest.raises(IndexError):
         flip(pb.asarray(2.0)).item()
+
+
+def test_a_jitted_call_that_fails_leaves_the_generator_as_it_was(tier):
+    expected = random.uniform(2).tolist()
+    random.seed(0)
+    with pytest.raises(IndexError):
+        pb.jit(lambda i: random.uniform(2)[i])(pb.asarray(2)).item()
+    assert random.uniform(2).tolist() == expected

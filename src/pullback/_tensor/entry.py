@@ -15,6 +15,7 @@ from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import peek, wrap
 from pullback._tensor.trees import LEAF, Static
+from pullback._tensor.vmap import Tally
 
 
 def state_pairs(trace: Trace) -> Reuse:
@@ -100,6 +101,7 @@ class Entry:
         run, so an interrupt cannot leave some of the state old and some new.
         """
         arrays, source = [node.value for node in nodes], self.trace.source
+        counts = {}  # losing one of these would stop all random draws, so each is kept
         for index, at in self.reuse:
             # The handle holds the node, and the node holds the array.
             shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
@@ -108,12 +110,17 @@ class Entry:
                 nodes[index] = data(arrays[index], self.dtypes[at], source)
                 if handles[index] is not None:
                     assign(handles[index], nodes[index])
+            if type(handles[index]) is Tally:
+                counts[index] = arrays[index].copy()
         try:
             results = run(arrays)
         except BaseException as error:
             if getattr(error, "inputs_overwritten", False):
                 for index, _ in self.reuse:
-                    lose(nodes[index], error)
+                    if index in counts:
+                        nodes[index].value[...] = counts[index]
+                    else:
+                        lose(nodes[index], error)
             raise
         for index, at in self.reuse:  # the NumPy tier gives new arrays
             if results[at] is not nodes[index].value and handles[index] is not None:
