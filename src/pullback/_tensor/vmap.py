@@ -46,7 +46,7 @@ def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
     axes: dict[int, int | None] = {}
     for axis, part in parts:
         for leaf in Flat(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves:
-            if axes.setdefault(leaf.number, axis) != axis:
+            if isinstance(leaf, _Numbered) and axes.setdefault(leaf.number, axis) != axis:
                 raise ValueError(f"vmap: {what} gives one parameter or module two different axes")
     return [axes[number] for number in sorted(axes)]
 

@@ -1,0 +1,50 @@
+"""The examples in docstrings and in the manual run, and the API reference is up to date."""
+
+import doctest
+import importlib
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SOURCES = [p for p in sorted(ROOT.glob("src/**/*.py")) if ">>> " in p.read_text("utf-8")]
+# The reference only repeats the docstrings.
+PAGES = [
+    p
+    for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    if ">>> " in p.read_text("utf-8") and p.name != "api.md"
+]
+
+
+def name_of(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def run(tests):
+    runner, report = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), []
+    for test in tests:
+        runner.run(test, out=report.append)
+    assert runner.tries
+    if runner.failures:
+        pytest.fail("".join(report), pytrace=False)
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=name_of)
+def test_docstrings(path, doctest_namespace):
+    name = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
+    module = importlib.import_module(name.removesuffix(".__init__"))
+    run(doctest.DocTestFinder().find(module, globs=doctest_namespace))
+
+
+@pytest.mark.parametrize("path", PAGES, ids=name_of)
+def test_page(path, doctest_namespace):
+    text = re.sub(r"(?m)^ *```.*$", "", path.read_text("utf-8"))  # a fence ends an example
+    run([doctest.DocTestParser().get_doctest(text, doctest_namespace, path.name, str(path), 0)])
+
+
+def test_api_reference_is_up_to_date():
+    fresh = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
+    if (ROOT / "docs/api.md").read_text("utf-8") != fresh:
+        pytest.fail("docs/api.md is stale: run `make docs`")
