@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pullback._compiler.launches import Launch, Part
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules import matmul, sort
-from pullback._compiler.schedules.choice import Loops, choose_loops
+from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
 from pullback._compiler.schedules.loops import loop_kernel
 from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
 from pullback._compiler.schedules.tiles import Tiles, tile_kernel
@@ -30,6 +30,20 @@ class Call(NamedTuple):
 
     def kernel(self) -> Kernel:
         return _WRITERS[type(self.outline.schedule)](self.outline)
+
+
+def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
+    """The part with the most arithmetic prefetches, in step with its own progress."""
+    nest, axis, _ = part
+    if axis is None or part is not max(launch.parts, key=lambda other: other.nest.work()):
+        return ()
+    stride = nest.size // nest.extents[axis]
+    ahead = nest.size // launch.rows * launch.step
+    buffers = (buffer for buffer in launch.streams() if buffer.size == nest.size)
+    return tuple(
+        Stream(arguments.place(b, ahead, stride), b.dtype.itemsize, b in launch.writes)
+        for b in buffers
+    )
 
 
 def call_of(
@@ -60,5 +74,7 @@ def call_of(
             for axis, n in enumerate(nest.extents)
         ]
         schedule = choose_loops(nest.over(extents, nest.reduced, tuple), fixed, target)
+        if cut is not None:
+            schedule = schedule._replace(streams=_streams(launch, part, arguments))
     outline = arguments.outline(nest, cut, fixed, specialise, schedule)
     return Call(outline, list(arguments.places), arguments.facts, scratch)

@@ -235,6 +235,17 @@ class Nest(Stage):
             extents, [self.reduced[a] for a in axes], lambda strides: (strides[a] for a in axes)
         )
 
+    def in_memory_order(self) -> Nest:
+        """With the loops that take small steps in any buffer innermost, which helps a transpose."""
+        accesses = [a for a in self.accesses() if all(a.strides)]
+        if any(self.reduced) or not accesses or any(a.scales for a in self.accesses("store")):
+            return self
+        axes = sorted(
+            range(len(self.extents)), key=lambda x: -min(abs(a.strides[x]) for a in accesses)
+        )
+        extents = [self.extents[axis] for axis in axes]
+        return self.over(extents, self.reduced, lambda strides: (strides[axis] for axis in axes))
+
     def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
         """With only the stores that are `wanted`, and what they need."""
         stores = [i for i, op in enumerate(self.ops) if op.kind == "store" and wanted(op)]

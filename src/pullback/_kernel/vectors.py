@@ -14,6 +14,8 @@ from pullback._kernel.language import (
     store,
 )
 
+CACHE_LINE = 64
+
 
 class Lanes(NamedTuple):
     """A vector's width. At the end of a loop, only the first `count` lanes are in use."""

@@ -146,11 +146,18 @@ def jit(f: F) -> F:
     return cast(F, Jitted(f))
 
 
+def _leaves(tree: Any, levels: int) -> list[Any]:
+    """Training loops realise a tuple of lists at each step, and need no structure from that."""
+    if levels and type(tree) in (tuple, list):
+        return [leaf for item in tree for leaf in _leaves(item, levels - 1)]
+    return [tree] if type(tree) is Tensor else Flat(tree).leaves
+
+
 def realize(tree: Any) -> Any:
     """Compute the tensors in `tree` now, together, and return the tree."""
     if type(tree) is Tensor and tree._node.value is not None and tree._scope is None:
         return tree
-    nodes = [read(leaf) for leaf in Flat(tree).leaves if isinstance(leaf, Tensor)]
+    nodes = [read(leaf) for leaf in _leaves(tree, 2) if isinstance(leaf, Tensor)]
     if pending := [node for node in nodes if node.value is None and not node.flags & ABSTRACT]:
         evaluate(pending)
     return tree

@@ -6,12 +6,20 @@ from typing import NamedTuple
 
 from pullback._compiler.nest import Nest, Op
 from pullback._compiler.rules import SHORT
-from pullback._compiler.schedules.outline import SHORT_STRIDE
+from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
 from pullback._graph.dtypes import INEXACT, KIND, bool_
 from pullback._kernel.numbers import part_count, working_type
 from pullback._kernel.target import Target
 
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
+
+
+class Stream(NamedTuple):
+    """Memory that is prefetched from `start` on, one element for each that the nest visits."""
+
+    start: Argument
+    itemsize: int
+    written: bool
 
 
 class Loops(NamedTuple):
@@ -28,6 +36,7 @@ class Loops(NamedTuple):
     tile: int | None  # the loop along which the `turned` loads are contiguous
     turned: tuple[int, ...]  # they load squares, and transpose those
     chunked: bool
+    streams: tuple[Stream, ...] = ()
 
 
 def _lanes(nest: Nest, target: Target) -> int:

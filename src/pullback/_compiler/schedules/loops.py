@@ -10,9 +10,21 @@ from pullback._compiler.schedules.choice import Loops
 from pullback._compiler.schedules.outline import Outline
 from pullback._graph import dtypes
 from pullback._kernel import elementwise
-from pullback._kernel.language import Kernel, Operand, Value, Variable, lesser, load, select, store
+from pullback._kernel.language import (
+    POINTER,
+    Kernel,
+    Operand,
+    Value,
+    Variable,
+    lesser,
+    load,
+    offset,
+    prefetch,
+    select,
+    store,
+)
 from pullback._kernel.numbers import Number, each_part, joined, number, parts
-from pullback._kernel.vectors import Lanes, across_lanes, load_columns, vector_loop
+from pullback._kernel.vectors import CACHE_LINE, Lanes, across_lanes, load_columns, vector_loop
 
 CHUNK = 256  # steps of a long sum that are added up by themselves
 
@@ -56,6 +68,14 @@ class _Writer(Body):
         self.loops: Loops = outline.schedule
         self.across = self.loops.vector is not None and outline.reduced[self.loops.vector]
         self.gathering = [at for at, op in enumerate(self.ops) if op.kind in ("reduce", "running")]
+        self.fetched = [Variable(self.integer(s.start, POINTER)) for s in self.loops.streams]
+
+    def _fetch_ahead(self) -> None:
+        for stream, fetched in zip(self.loops.streams, self.fetched, strict=True):
+            pointer, size = fetched.get(), self.loops.lanes * stream.itemsize
+            for line in range(0, size, CACHE_LINE):
+                prefetch(pointer, line, dtypes.uint8, stream.written)
+            fetched.set(offset(pointer, size, dtypes.uint8))
 
     def write(self) -> Kernel:
         loops = self.loops
@@ -112,7 +132,7 @@ class _Writer(Body):
     def _innermost_loop(self, points: list[Point], totals: list[dict[int, _Accumulator]]) -> None:
         if (axis := self._innermost()) is None:
             for point in points:
-                self.run(self.outline.phases[0], point)
+                self._step(point, {}, {})
         elif not self.loops.chunked:
             self._sweep(axis, 0, self.extents[axis], points, totals)
         else:
@@ -183,6 +203,7 @@ class _Writer(Body):
         self, point: Point, totals: dict[int, _Accumulator], given: dict[int, Number]
     ) -> None:
         inner = self.outline.phases[0]
+        self._fetch_ahead()
         for at in self.gathering:
             if self.ops[at].kind == "running":
                 given = self.run([n for n in inner if n < at], point, given)

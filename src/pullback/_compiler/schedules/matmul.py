@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     vectors: int
     lanes: int
     packs: bool
+    overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
 
     @property
     def columns(self) -> int:
@@ -99,9 +100,13 @@ def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
     rows, vectors = min(shapes, key=cost)
     reused = m > 2 * rows and k * n * b.dtype.itemsize > FIRST_LEVEL_BYTES
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
-    return Tiling(
-        rows, vectors, lanes, reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
+    packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
+    slow = any(
+        nest.ops[at].detail[0] in ("divide", "sqrt")
+        for at in nest.phases()[1]
+        if nest.ops[at].kind == "apply"
     )
+    return Tiling(rows, vectors, lanes, packs, slow and target.registers > 16)
 
 
 def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target) -> Blocking:

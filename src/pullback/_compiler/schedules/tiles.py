@@ -17,11 +17,10 @@ from pullback._kernel.language import (
     load,
     offset,
     prefetch,
+    select,
     store,
 )
-from pullback._kernel.vectors import Lanes, first_lanes, load_columns, vector_loop
-
-CACHE_LINE = 64
+from pullback._kernel.vectors import CACHE_LINE, Lanes, first_lanes, load_columns, vector_loop
 
 
 class Tiles(NamedTuple):
@@ -35,6 +34,16 @@ class Tiles(NamedTuple):
 class _Span(NamedTuple):
     start: Value
     count: Value
+
+
+class _Tile(NamedTuple):
+    """Where a tile's sums are, and which part of C they are for."""
+
+    memory: Value
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
 
 
 class _Writer(Body):
@@ -84,85 +93,100 @@ class _Writer(Body):
 
     def _pack(self, corner: Point, columns: _Span, depth: Value) -> None:
         """Columns past the edge of B hold zeros or repeats. Their results are never stored."""
-        (_, n, k, _, b), width, lanes = self.axes, self.tiling.columns, self.lanes
-        strides, first = self.b.detail.strides, self.address(self.b, corner)
-        for panel in self._spans(0, columns.count, width):
-            target = self._panel(panel.start)
-            if strides[k] == 1 and strides[n] != 1:
-                for column in self.kernel.loop(0, width, lanes):
-                    start = lesser(column, panel.count - 1)
-                    source = offset(
-                        first, (panel.start + start) * self.integer(strides[n]), self.dtype
-                    )
-                    for step in self.kernel.loop(0, depth, lanes):
-                        square = load_columns(
-                            offset(source, step, self.dtype),
-                            self.integer(strides[n]),
-                            panel.count - start,
-                            self.dtype,
-                            Lanes(lanes, depth - step),
-                        )
-                        for row, vector in enumerate(square):
-                            store(
-                                offset(target, step * width + column, self.dtype),
-                                row * width,
-                                vector,
-                            )
-                continue
-            for step in self.kernel.loop(0, depth):
-                for column in range(0, width, lanes):
-                    at = corner.at(k, corner.counters[k] + step)
-                    at = at.along(
-                        n,
-                        columns.start + panel.start + column,
-                        Lanes(lanes, greater(panel.count - column, 0)),
-                    )
-                    store(offset(target, step * width, self.dtype), column, self.run([b], at)[b])
+        strides = self.b.detail.strides
+        turns = strides[self.axes.k] == 1 and strides[self.axes.n] != 1
+        for panel in self._spans(0, columns.count, self.tiling.columns):
+            here = corner.at(self.axes.n, columns.start + panel.start)
+            (self._pack_columns if turns else self._pack_rows)(
+                here, self._panel(panel.start), panel.count, depth
+            )
+
+    def _pack_rows(self, corner: Point, target: Value, count: Value, depth: Value) -> None:
+        (_, n, k, _, b), width = self.axes, self.tiling.columns
+        for step in self.kernel.loop(0, depth):
+            row = corner.at(k, corner.counters[k] + step)
+            for column in range(0, width, self.lanes):
+                lanes = Lanes(self.lanes, greater(count - column, 0))
+                vector = self.run([b], row.along(n, corner.counters[n] + column, lanes))[b]
+                store(offset(target, step * width, self.dtype), column, vector)
+
+    def _pack_columns(self, corner: Point, target: Value, count: Value, depth: Value) -> None:
+        width, lanes, dtype = self.tiling.columns, self.lanes, self.dtype
+        first, stride = (
+            self.address(self.b, corner),
+            self.integer(self.b.detail.strides[self.axes.n]),
+        )
+        for column in self.kernel.loop(0, width, lanes):
+            start = lesser(column, count - 1)
+            for step in self.kernel.loop(0, depth, lanes):
+                source = offset(offset(first, start * stride, dtype), step, dtype)
+                square = load_columns(
+                    source, stride, count - start, dtype, Lanes(lanes, depth - step)
+                )
+                for row, vector in enumerate(square):
+                    store(offset(target, step * width + column, dtype), row * width, vector)
 
     def _block(self, corner: Point, rows: _Span, columns: _Span, depth: _Span) -> None:
-        m, n, k = self.axes[:3]
+        kernel, (m, n, k) = self.kernel, self.axes[:3]
         tile_at = Variable(self.tiles)
+        waiting = [Variable(x) for x in (self.tiles, *[kernel.index(0)] * 4)]
         for strip in self._spans(rows.start, rows.start + rows.count, self.tiling.rows):
             # Past the edge of A, the last row repeats.
-            starts = [
-                self.address(self.a, corner.at(m, strip.start + lesser(row, strip.count - 1)))
-                for row in range(self.tiling.rows)
-            ]
+            numbers = (
+                strip.start + lesser(row, strip.count - 1) for row in range(self.tiling.rows)
+            )
+            starts = [self.address(self.a, corner.at(m, number)) for number in numbers]
             for panel in self._spans(0, columns.count, self.tiling.columns):
-                tile, here = tile_at.get(), corner.at(n, columns.start + panel.start)
-                tile_at.set(offset(tile, self.tile_step, self.dtype))
-                self._prefetch_results(here, strip)
-                totals = self._multiply(starts, here, panel, depth.count)
-                if not self.deep:
-                    self._put(tile, totals)
-                    self._finish(tile, here, strip, panel.count)
-                    continue
-                with self.kernel.when(depth.start > 0):
-                    for at, total in enumerate(totals):
-                        total.set(total.get() + load(tile, at * self.lanes, self.dtype, self.lanes))
-                self._put(tile, totals)
-                with self.kernel.when((depth.start + depth.count).eq(self.extents[k])):
-                    self._finish(tile, here, strip, panel.count)
+                tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.count)
+                tile_at.set(offset(tile.memory, self.tile_step, self.dtype))
+                earlier = _Tile(*(variable.get() for variable in waiting))
+                steps = self._steps_down(corner, tile, earlier, depth.count)
+                self._put(
+                    tile.memory,
+                    self._multiply(starts, corner.at(n, tile.column), panel, steps),
+                    depth,
+                )
+                if self.deep:
+                    tile = tile._replace(
+                        rows=select((depth.start + depth.count).eq(self.extents[k]), tile.rows, 0)
+                    )
+                if self.tiling.overlaps:
+                    for variable, value in zip(waiting, tile, strict=True):
+                        variable.set(value)
+                else:
+                    self._finish(corner, tile)
+        if self.tiling.overlaps:
+            self._finish(corner, _Tile(*(variable.get() for variable in waiting)))
 
-    def _prefetch_results(self, corner: Point, strip: _Span) -> None:
-        """What the epilogue touches arrives while the tile is being multiplied."""
+    def _steps_down(
+        self, corner: Point, tile: _Tile, earlier: _Tile, depth: Value
+    ) -> Iterator[Value]:
+        """The steps along k, in as many runs as a tile has rows.
+
+        Each run hides the fetching of one row of what the epilogue touches, and if that is slow
+        arithmetic, one row of the earlier tile's epilogue too.
+        """
         m, n, _ = self.axes[:3]
         ops = (self.ops[at] for at in self.outline.phases[1])
+        direct = (op for op in ops if op.kind in ("load", "store") and not op.detail.scales)
         streams = {
             op.detail.start: op
-            for op in ops
-            if op.kind in ("load", "store")
-            and op.detail.strides[m]
-            and op.detail.strides[n] == 1
-            and not op.detail.scales
+            for op in direct
+            if op.detail.strides[m] and op.detail.strides[n] == 1
         }
-        for row in self.kernel.loop(0, strip.count):
+        share = (depth + self.tiling.rows - 1) // self.tiling.rows
+        for row in self.kernel.loop(0, self.tiling.rows):
+            if self.tiling.overlaps:
+                with self.kernel.when(row < earlier.rows):
+                    self._finish_row(corner, earlier, row)
             for op in streams.values():
+                start = self.address(op, corner.at(m, tile.row + row).at(n, tile.column))
                 for column in range(0, self.tiling.columns, CACHE_LINE // op.dtype.itemsize):
-                    prefetch(self.address(op, corner.at(m, strip.start + row)), column, op.dtype)
+                    prefetch(start, column, op.dtype, not op.detail.fixed)
+            yield from self.kernel.loop(row * share, lesser((row + 1) * share, depth))
 
     def _multiply(
-        self, rows: list[Value], corner: Point, panel: _Span, depth: Value
+        self, rows: list[Value], corner: Point, panel: _Span, steps: Iterator[Value]
     ) -> list[Variable]:
         """The tile's accumulators, row by row."""
         tiling, dtype, lanes = self.tiling, self.dtype, self.lanes
@@ -181,7 +205,7 @@ class _Writer(Body):
                 self.integer(self.b.detail.strides[self.axes.k]),
             )
             masks = [first_lanes(lanes, panel.count - column) for column in columns]
-        for step in self.kernel.loop(0, depth):
+        for step in steps:
             line = offset(source, step * stride, dtype)
             vectors = [
                 load(line, column, dtype, lanes, mask)
@@ -195,21 +219,29 @@ class _Writer(Body):
                     total.set(multiply_add(scalar, vector, total.get()))
         return totals
 
-    def _put(self, tile: Value, totals: list[Variable]) -> None:
+    def _put(self, memory: Value, totals: list[Variable], depth: _Span) -> None:
+        if self.deep:
+            with self.kernel.when(depth.start > 0):
+                for at, total in enumerate(totals):
+                    total.set(total.get() + load(memory, at * self.lanes, self.dtype, self.lanes))
         for at, total in enumerate(totals):
-            store(tile, at * self.lanes, total.get())
+            store(memory, at * self.lanes, total.get())
 
-    def _finish(self, tile: Value, corner: Point, strip: _Span, columns: Value) -> None:
-        """Run the epilogue over the tile. As a loop, it is compiled once, and knows the edges."""
-        m, n, _ = self.axes[:3]
+    def _finish(self, corner: Point, tile: _Tile) -> None:
+        """Run the epilogue over a tile. As a loop, it is compiled once, and knows the edges."""
+        for row in self.kernel.loop(0, tile.rows):
+            self._finish_row(corner, tile, row)
+
+    def _finish_row(self, corner: Point, tile: _Tile, row: Value) -> None:
         dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
-        for row in self.kernel.loop(0, strip.count):
-            line = offset(tile, row * self.tiling.columns, self.dtype)
-            for ((column, lanes),) in vector_loop(self.kernel, 0, columns, self.lanes):
-                point = corner.at(m, strip.start + row).along(n, corner.counters[n] + column, lanes)
-                self.run(
-                    self.outline.phases[1], point, {dot: load(line, column, self.dtype, self.lanes)}
-                )
+        line = offset(tile.memory, row * self.tiling.columns, self.dtype)
+        for ((column, lanes),) in vector_loop(self.kernel, 0, tile.columns, self.lanes):
+            point = corner.at(self.axes.m, tile.row + row).along(
+                self.axes.n, tile.column + column, lanes
+            )
+            self.run(
+                self.outline.phases[1], point, {dot: load(line, column, self.dtype, self.lanes)}
+            )
 
 
 def tile_kernel(outline: Outline) -> Kernel:
