@@ -41,7 +41,6 @@ cos = _unary(elementary.cos, "The cosine of an angle in radians.")
 tan = _unary(elementary.tan, "The tangent of an angle in radians.")
 sinh = _unary(elementary.sinh, "The hyperbolic sine.")
 cosh = _unary(elementary.cosh, "The hyperbolic cosine.")
-tanh = _unary(elementary.tanh, "The hyperbolic tangent.")
 asin = _unary(elementary.asin, "The inverse of `sin`.")
 acos = _unary(elementary.acos, "The inverse of `cos`.")
 atan = _unary(elementary.atan, "The inverse of `tan`.")
@@ -67,6 +66,18 @@ def expm1(x: Any, /) -> Tensor:
     near = ops.bitwise_and(ops.less(ops.abs_(ops.real(node)), 1), ops.not_equal(node, 0))
     careful = elementary.expm1(where(near, node, 0))
     return wrap(where(near, careful, ops.subtract(elementary.exp(node), 1)))
+
+
+def tanh(x: Any, /) -> Tensor:
+    """The hyperbolic tangent."""
+    if (node := node_of(x)).dtype not in INEXACT:
+        (node,) = promoted(node, inexact=True)
+    result = elementary.tanh.bind((node,))
+    if not is_complex(node):
+        return wrap(result)
+    # At infinity, C's imaginary zero takes the sign of sin(2 * imag), and the standard's of imag.
+    limit = ops.complex_(ops.real(result), ops.copysign(0, ops.imag(node)))
+    return wrap(where(infinite(ops.real(node)), limit, result))
 
 
 def digamma(x: Any, /) -> Tensor:

@@ -110,7 +110,6 @@ def function_on_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
         args = [
             np.broadcast_to(x.dtype.type(0), x.shape) if isinstance(x, Tensor) else x for x in args
         ]
+    args, kwargs = for_numpy(tuple(args)), for_numpy(kwargs)
     # NumPy's own implementation, which does not ask a tensor in some other container again.
-    return np.empty(0).__array_function__(
-        function, (np.ndarray,), for_numpy(args), for_numpy(kwargs)
-    )
+    return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
