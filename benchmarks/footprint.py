@@ -4,9 +4,11 @@ Each measurement runs in a process of its own. The exit status is 1 if one misse
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -29,14 +31,16 @@ def report(line: str, met: bool) -> bool:
     return met
 
 
-def seconds_to_import(name: str) -> float:
+def seconds_to_import(name: str, bytecode: str) -> float:
     code = f"from time import perf_counter as now; t = now(); import {name}; print(now() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+    env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.check_output([sys.executable, "-c", code], env=env))
 
 
 def import_time() -> bool:
-    pairs = [(seconds_to_import("pullback"), seconds_to_import("numpy")) for _ in range(15)]
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    with tempfile.TemporaryDirectory() as bytecode:  # the first turn fills it, as installing would
+        pairs = [[seconds_to_import(x, bytecode) for x in ("pullback", "numpy")] for _ in range(16)]
+    ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
     line = f"import: pullback {ours * 1e3:.0f} ms, numpy {theirs * 1e3:.0f} ms"
     return report(f"{line}, {ours / theirs:.2f}x", ours <= MOST_IMPORT_RATIO * theirs)
 
