@@ -1,6 +1,7 @@
 """What all optimisers share: finding parameters and gradients, the learning rate, and writing."""
 
 from collections.abc import Callable, Iterator, ValuesView
+from numbers import Real
 from typing import Any, TypeAlias
 
 import pullback as pb
@@ -77,8 +78,8 @@ class Optimizer(Stateful):
     @lr.setter
     def lr(self, lr: Rate) -> None:
         if not callable(lr):
-            if isinstance(lr, int | float):
-                self._check_not_negative(lr=lr)
+            if isinstance(lr, Real):
+                self._check_not_negative(lr=float(lr))
             assign(self._lr, node_of(self._as_rate(lr)))
         if (schedule := lr if callable(lr) else None) is not self._schedule:
             self._schedule = schedule
