@@ -39,12 +39,19 @@ def _without_dead_stores(stages: list[Stage], kept: Collection[Buffer]) -> list[
     def is_read(store: Op) -> bool:
         return store.detail.buffer in kept or readers[store.detail.buffer] > 0
 
-    trimmed = (s.keeping(is_read).coarsened() if isinstance(s, Nest) else s for s in stages)
+    trimmed = (
+        s.keeping(is_read).coarsened() if isinstance(s, Nest) and not s.of_kind("routine") else s
+        for s in stages
+    )
     return [stage for stage in trimmed if not isinstance(stage, Nest) or stage.ops]
 
 
 def _can_share(stage: Stage) -> bool:
-    if not isinstance(stage, Nest) or stage.copied_buffers() or stage.of_kind("running", "sort"):
+    if (
+        not isinstance(stage, Nest)
+        or stage.copied_buffers()
+        or stage.of_kind("running", "sort", "routine")
+    ):
         return False
     return not stage.reads & stage.writes and not any(a.scales for a in stage.accesses("store"))
 

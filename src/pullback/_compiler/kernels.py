@@ -1,6 +1,7 @@
 """From one part of a launch to its kernel and that kernel's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._compiler.launches import Launch, Part
@@ -23,13 +24,11 @@ _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
 
 
 class Call(NamedTuple):
-    outline: Outline
+    key: Hashable  # all that the kernel's code depends on
+    kernel: Callable[[], Kernel]
     places: list[Place]
     facts: list[int]
     scratch_bytes: int  # for each thread
-
-    def kernel(self) -> Kernel:
-        return _WRITERS[type(self.outline.schedule)](self.outline)
 
 
 def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
@@ -77,4 +76,10 @@ def call_of(
         if cut is not None:
             schedule = schedule._replace(streams=_streams(launch, part, arguments))
     outline = arguments.outline(nest, cut, fixed, specialise, schedule)
-    return Call(outline, list(arguments.places), arguments.facts, scratch)
+    return Call(
+        outline,
+        partial(_WRITERS[type(schedule)], outline),
+        list(arguments.places),
+        arguments.facts,
+        scratch,
+    )

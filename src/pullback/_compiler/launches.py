@@ -23,7 +23,6 @@ SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
 BLOCK_WORK = 1 << 16  # the least for one block
 BLOCK_BYTES = 64 << 10  # what a block of several nests should touch
 MOST_BLOCKS = 64  # for a lone nest, which gains nothing from small blocks
-STREAM_BYTES = 1 << 20
 FEWEST_ROWS = 8
 ROWS_PER_PARTIAL = 32  # so that partial results are small beside what they sum
 
@@ -56,7 +55,7 @@ class Launch(Stage):
         return sum(part.nest.work() for part in self.parts)
 
     def streams(self) -> list[Buffer]:
-        """The large buffers whose next block is worth fetching during the work on this one.
+        """The buffers whose next block is worth fetching during the work on this one.
 
         The processor does that by itself for a lone nest that runs straight through memory.
         """
@@ -64,10 +63,8 @@ class Launch(Stage):
         if not self.open or (len(self.parts) == 1 and not nest.reduced[axis or 0]):
             return []
         found = (access.buffer.home for part in self.parts for access in part.nest.accesses())
-        large = (
-            b for b in dict.fromkeys(found) if b.nbytes >= STREAM_BYTES and b not in self.private
-        )
-        return [b for b in large if all(_stays_in_row(part, {b}) for part in self.parts)]
+        shared = (buffer for buffer in dict.fromkeys(found) if buffer not in self.private)
+        return [b for b in shared if all(_stays_in_row(part, {b}) for part in self.parts)]
 
     def take(self, nest: Nest) -> bool:
         """Add `nest` if it can run block by block with the others."""

@@ -14,12 +14,12 @@ from pullback._compiler.indices import (
     flatten,
     unflatten,
 )
-from pullback._compiler.nest import Access, Buffer, Nest
+from pullback._compiler.nest import Access, Buffer, Invocation, Nest
 from pullback._compiler.roots import unshaped
 from pullback._compiler.schedules.matmul import is_fragmented
 from pullback._graph import dtypes
 from pullback._graph.dtypes import DType
-from pullback._graph.node import CONSTANT, Node
+from pullback._graph.node import CONSTANT, Node, Step
 from pullback._graph.sizes import broadcast_shapes, row_major
 from pullback._primitives.arithmetic import barrier
 from pullback._primitives.contraction import matmul
@@ -225,6 +225,21 @@ class Lowering:
             (),
             lambda b: b.store(target, flatten(b.index, node.shape), b.value(node, b.index)),
         )
+
+    def routine(self, node: Node, results: Sequence[Buffer]) -> Nest:
+        nest = Nest((), ())
+        nest.sources[node.source] = None
+        inputs = [
+            nest.add("load", x.dtype, (), Access(self.buffers[unshaped(x)], 0, ()))
+            for x in node.inputs
+        ]
+        step = Step(node.op, (), node.params, node.shape, node.dtype, node.source)
+        call = nest.add(
+            "routine", dtypes.bool_, inputs, Invocation(step, [x.type for x in node.inputs])
+        )
+        for buffer in results:
+            nest.add("store", buffer.dtype, [call], Access(buffer, 0, ()))
+        return nest
 
     def _concat(self, root: Node) -> list[Nest]:
         (axis,), start, nests = root.params, 0, []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pullback._graph.dtypes import KIND, Array, DType
+from pullback._graph.node import Step, Type
 from pullback._graph.source import Source
 
 # Roughly, vector instructions for one application. Those not listed take one.
@@ -58,6 +59,14 @@ class Access(NamedTuple):
     scales: tuple[int, ...] = ()
 
 
+class Invocation:
+    """A routine as a program applies it."""
+
+    def __init__(self, step: Step, inputs: Sequence[Type]) -> None:
+        self.step, self.inputs = step, inputs
+        self.work = 64 * step.op.work(step, [shape for shape, _ in inputs]) + (1 << 16)
+
+
 class Op(NamedTuple):
     """One value in the body of a nest. `args` are earlier ops, by number.
 
@@ -68,10 +77,11 @@ class Op(NamedTuple):
     | load     | an Access              | computed indices           |
     | store    | an Access              | computed indices, a value  |
     | apply    | name, parameters       | operands                   |
-    | check    | size, lowest, source   | an index                   |
+    | check    | its parameters, source | an index                   |
     | reduce   | how values combine     | a value; two for "dot"     |
     | running  | how values combine     | a value                    |
     | sort     |                        | a key                      |
+    | routine  | an Invocation          | a load of each whole input |
     """
 
     kind: str
@@ -167,6 +177,8 @@ class Nest(Stage):
 
     def work(self) -> int:
         """Instructions, if each took one element."""
+        for op in self.of_kind("routine"):
+            return int(op.detail.work)
         inner, outer = self.phases()
         depth = self.size.bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
@@ -268,6 +280,8 @@ class Nest(Stage):
 
     def describe(self) -> str:
         """The operations in it, and its loops."""
+        for op in self.of_kind("routine"):
+            return f"{op.detail.step.op.name}[{'x'.join(map(str, op.detail.inputs[0][0]))}]"
         names = [
             op.detail[0]
             if op.kind == "apply"

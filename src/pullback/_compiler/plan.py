@@ -14,6 +14,7 @@ from pullback._compiler.roots import choose_roots, unshaped
 from pullback._compiler.simplify import simplify
 from pullback._graph.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._graph.program import Program
+from pullback._primitives.routine import Routine
 from pullback._transforms.loop import WHILE
 
 
@@ -89,7 +90,9 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], machine: Machine) 
     # Readers go first, since lowering one may show that an earlier node needs memory after all.
     lowering, backwards = Lowering(buffers), list[Stage]()
     for node in reversed(order):
-        if node in wholes:
+        if isinstance(node.op, Routine):
+            backwards.append(lowering.routine(node, wholes[node]))
+        elif node in wholes:
             backwards += reversed(_control(node, wholes[node], lowering, machine))
         elif node in buffers and node not in given and node.size:
             backwards += reversed(lowering.nests(node))

@@ -9,7 +9,7 @@ from typing import Any
 from pullback._compiler.rewrite import Rewriter
 from pullback._compiler.rules import RULES
 from pullback._graph.dtypes import bool_, int64
-from pullback._graph.node import PICK, Node, Step, constant
+from pullback._graph.node import PICK, Node, Params, Primitive, Step, Type, constant
 from pullback._graph.program import Program, derived, emit, replay
 from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.views import zeros
@@ -30,16 +30,26 @@ def simplify(program: Program) -> Program:
 def _expanded(program: Program) -> Program:
     def rule(step: Step, operands: list[Node]) -> Any:
         if not isinstance(step.op, Compound):
-            return replay(step, operands)
+            if type(step.op).expansion is Primitive.expansion:
+                return replay(step, operands)
+            nodes = _expansion(step.op, step.params, *(x.type for x in operands)).apply(*operands)
+            return nodes if step.dtype is None else nodes[0]
         if step.op.inlined:
             return _expanded(step.params[0]).apply(*operands)
         if step.op is COND:
             return emit(COND, operands, *map(_expanded, step.params))
         return (_scan_as_loop if step.op is SCAN else _test_carried)(step, operands)
 
-    if not any(isinstance(step.op, Compound) for step in program.steps):
-        return program
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
+
+
+def _expansion(op: Primitive, params: Params, *types: Type) -> Program:
+    def body(inputs: list[Node]) -> list[Node]:
+        nodes = op.expansion(inputs, params)
+        assert nodes is not None
+        return nodes if isinstance(nodes, list) else [nodes]
+
+    return _expanded(Program.build(types, body))
 
 
 def _loop(body: Program, operands: list[Node]) -> list[Node]:
@@ -98,7 +108,7 @@ def _needs(program: Program, wanted: Mask) -> tuple[Mask, dict[int, Mask]]:
             continue
         if step.op is PICK:
             picked.add((step.inputs[0], step.params[0]))
-        if step.dtype is None:
+        if isinstance(step.op, Compound):
             asked = tuple((index, i) in picked for i in range(len(step.shape)))
             results[index], inputs = _kept_by(step, asked)
             live.update(chosen(step.inputs, inputs))

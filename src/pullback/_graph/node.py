@@ -142,6 +142,10 @@ class Primitive:
         """The result with a leading batch axis, which the inputs marked `batched` have."""
         raise TypeError(f"vmap cannot batch {self.name}")
 
+    def expansion(self, inputs: list[Node], params: Params) -> Node | list[Node] | None:
+        """The same thing in other primitives, for one that is only there for its derivative."""
+        return None
+
     def influence(self, active: tuple[bool, ...], params: Params) -> tuple[bool, ...] | None:
         """Which of several results may have a tangent when the `active` inputs do; None is all."""
         return None

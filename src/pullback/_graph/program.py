@@ -143,7 +143,7 @@ class _Hashed:
 def show(step: Step) -> str:
     if step.params and type(step.params[0]) is bytes:
         return str(step.op.numpy(step)())
-    plain = [str(p) for p in step.params if isinstance(p, int | str | tuple)]
+    plain = [str(p) for p in step.params if type(p) in (int, str, tuple)]
     return f"{step.op.name}({', '.join([*(f'v{i}' for i in step.inputs), *plain])})"
 
 

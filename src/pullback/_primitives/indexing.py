@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pullback._graph.sizes import Dim, Shape, broadcast_shapes
 from pullback._graph.source import Source
 from pullback._primitives.arithmetic import (
     add,
+    bitwise_invert,
     cast,
     divide,
     equal,
@@ -41,8 +42,17 @@ from pullback._primitives.views import (
 )
 
 
-def out_of_range(index: int, size: int, source: Source) -> IndexError:
-    return IndexError(f"index {index} is out of bounds for size {size}, at {source.quoted()}")
+class Failure(NamedTuple):
+    """What a failed check raises. The message may name the {index} and the {size}."""
+
+    kind: type[Exception]
+    message: str
+
+    def error(self, index: int, size: int, source: Source) -> Exception:
+        return self.kind(f"{self.message.format(index=index, size=size)}, at {source.quoted()}")
+
+
+OUT_OF_RANGE = Failure(IndexError, "index {index} is out of bounds for size {size}")
 
 
 class CheckIndex(Elementwise):
@@ -52,21 +62,27 @@ class CheckIndex(Elementwise):
         index, size, wraps = operands
         if index.dtype is dtypes.uint64:  # a huge value must not wrap round to a valid one
             index = minimum(index, (1 << 63) - 1)
-        return self.bind((cast(index, dtypes.int64),), (size, -size if wraps else 0))
+        return self.bind((cast(index, dtypes.int64),), (size, -size if wraps else 0, OUT_OF_RANGE))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        size, lowest = step.params
+        size, lowest, failure = step.params
 
         def check(index: Any) -> Any:
             bad = (index < lowest) | (index >= size)
             if bad.any():
-                raise out_of_range(np.asarray(index)[bad][0], size, step.source)
+                raise failure.error(np.asarray(index)[bad][0], size, step.source)
             return np.where(index < 0, index + size, index)
 
         return check
 
 
 check_index = CheckIndex("check_index", np.asarray, "i")
+
+
+def ensure(holds: Node, x: Node, failure: Failure) -> Node:
+    """`x`, but computing it, or a derivative through it, raises unless `holds` everywhere."""
+    checked = check_index.bind((cast(bitwise_invert(holds), dtypes.int64),), (1, 0, failure))
+    return where(equal(checked, 0), x, 0)
 
 
 def selection_shape(shape: Shape, indices: Sequence[Node], axes: Sequence[int]) -> Shape:

@@ -32,7 +32,7 @@ class Entry:
         self.trace, self.specialise = trace, specialise
         self.modules = [module for module, _ in trace.used]
         self._free = {(id(module), name) for module, name in slots}
-        self._captured = {identity(x): ~index for index, x in enumerate(trace.captured)}
+        self._captured = {identity(x): ~index for index, x in enumerate(trace.seen)}
         self.conditions, self.aliases = list(self._conditions()), self._aliases(sources)
         self.epoch: object = None
         self.reuse = state_pairs(trace)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback._graph import dtypes
-from pullback._graph.node import Node, Step, Type
-from pullback._graph.program import Program, derived, inner_programs, replay
+from pullback._graph.node import Node, Step, Type, results
+from pullback._graph.program import Program, derived, inner_programs
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import iota_along, with_batch
@@ -22,17 +22,12 @@ def batch_through(
         if batch.fresh_draws and step.op is fork:
             element = iota_along((batch.size, *step.shape), 0)
             return fork(threefry(nodes[0], cast(element, dtypes.uint64))), True
-        if not isinstance(step.op, Compound):
-            return (
-                (step.op.batch(nodes, marks, step.params), True)
-                if any(marks)
-                else (replay(step, nodes), False)
-            )
-        if any(marks) or (
-            batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
-        ):
-            return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
-        return [(node, False) for node in replay(step, nodes)]
+        if isinstance(step.op, Compound):
+            draws = batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
+            if draws or any(marks):
+                return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
+        node = step.op.batch(nodes, marks, step.params) if any(marks) else step.op.bind(tuple(nodes), step.params)
+        return [(x, any(marks)) for x in results(node)] if node.dtype is None else (node, any(marks))
 
     outputs = flat(program).interpret(list(zip(inputs, batched, strict=True)), rule)
     return [node for node, _ in outputs], tuple(has for _, has in outputs)

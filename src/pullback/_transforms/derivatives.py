@@ -18,6 +18,7 @@ from pullback._graph.program import Program, derived, emit, replay
 from pullback._graph.source import attributed_to, inherited
 from pullback._primitives.arithmetic import add
 from pullback._primitives.reductions import sum_to
+from pullback._primitives.routine import Routine
 from pullback._primitives.views import zeros
 from pullback._transforms.compound import (
     Compound,
@@ -55,14 +56,18 @@ def push(
 
     def rule(step: Step, operands: list[_Dual]) -> Any:
         inputs, seeds = [x.primal for x in operands], [x.tangent for x in operands]
-        if not isinstance(step.op, Compound):
+        if step.dtype is not None:
             node = replay(step, inputs)
             smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
             return _Dual(node, step.op.jvp(node, seeds) if smooth else None)
         pushed: Tangents
-        if not any(seeds):
+        if not (step.op.smooth and any(seeds)):
             outputs = replay(step, inputs)
             pushed = [None] * len(outputs)
+        elif not isinstance(step.op, Compound):
+            assert isinstance(step.op, Routine)
+            outputs = replay(step, inputs)
+            pushed = step.op.jvp_all(inputs, outputs, seeds, step.params)
         elif reverse:
             outputs, back = step.op.pull(inputs, present(seeds), step.params)
             reached = step.op.influence(present(seeds), step.params)

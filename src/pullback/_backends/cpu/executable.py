@@ -9,6 +9,7 @@ import numpy as np
 from pullback._backends import profiling
 from pullback._backends.cpu import driver
 from pullback._backends.cpu.machine import host
+from pullback._backends.cpu.routines import PYTHON_RAISED, routine_call, take_error
 from pullback._backends.cpu.runtime import runtime, ticks
 from pullback._backends.cpu.table import Layout, Table
 from pullback._compiler.kernels import call_of
@@ -19,7 +20,6 @@ from pullback._compiler.schedules.outline import Check
 from pullback._graph import memory
 from pullback._graph.dtypes import Array, int64
 from pullback._graph.program import Program, derived
-from pullback._primitives.indexing import out_of_range
 
 
 class Executable:
@@ -33,7 +33,10 @@ class Executable:
         self.checks: list[Check] = []
         self.calls = {
             launch: [
-                call_of(launch, part, target, specialise, self.checks) for part in launch.parts
+                routine_call(part.nest)
+                if part.nest.of_kind("routine")
+                else call_of(launch, part, target, specialise, self.checks)
+                for part in launch.parts
             ]
             for launch in flattened(self.plan.steps)
         }
@@ -87,7 +90,10 @@ class Executable:
             workspace[driver.STOPPED_AT] = 0
         try:
             if failed := self._runtime.run(table.words, workspace, *arrays, *self._constants):
-                raise out_of_range(int(workspace[driver.BAD_INDEX]), *self.checks[failed - 1])
+                if failed == PYTHON_RAISED:
+                    raise take_error()
+                failure, size, source = self.checks[failed - 1]
+                raise failure.error(int(workspace[driver.BAD_INDEX]), size, source)
         except BaseException as error:
             at = workspace[driver.STOPPED_AT]
             unfinished = workspace[driver.FAILED_CHECK] or table.words[at] != driver.STOP

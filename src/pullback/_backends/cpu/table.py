@@ -147,7 +147,7 @@ class Table:
 
     def _call(self, launch: Launch, part: Part, call: Call) -> list[int]:
         assert len(call.places) <= driver.MOST_PLACES
-        self.codes.append(code := code_for(call.outline, NAME, call.kernel))
+        self.codes.append(code := code_for(call.key, NAME, call.kernel))
         places = [word for place in call.places for word in self.layout.place(launch, part, place)]
         return [
             driver.CALL_HEAD + len(places) + len(call.facts),

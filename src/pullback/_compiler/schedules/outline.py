@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pullback._compiler.nest import ADDRESSED, Access, Nest, Op
 from pullback._graph.dtypes import KIND
 from pullback._graph.source import Source
+from pullback._primitives.indexing import Failure
 
 SCRATCH, STATUS, EXTENT = "scratch", "status", "extent"
 SHORT_STRIDE = 4  # up to here, wide loads and shuffles do better than a gather
@@ -47,6 +48,7 @@ class Outline(NamedTuple):
 
 
 class Check(NamedTuple):
+    failure: Failure
     size: int
     source: Source
 
@@ -98,8 +100,8 @@ class Arguments:
             if op.kind == "constant":
                 return self._constant(op, specialise)
             if op.kind == "check":
-                size, lowest, source = op.detail
-                self.checks.append(Check(size, source))
+                size, lowest, failure, source = op.detail
+                self.checks.append(Check(failure, size, source))
                 return (
                     self.fact(size),
                     self.fact(lowest),

@@ -1,0 +1,116 @@
+"""Calling a routine from a plan: natively, or else back into Python."""
+
+import ctypes
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback._compiler.kernels import Call
+from pullback._compiler.nest import Invocation, Nest
+from pullback._compiler.schedules.body import NAME
+from pullback._compiler.schedules.outline import SCRATCH, STATUS, Place
+from pullback._graph.dtypes import Array, int64
+from pullback._graph.node import Type
+from pullback._kernel.language import POINTER, Kernel, Value, load, store
+
+PYTHON_RAISED = -1  # the status, in place of the number of a failed check
+
+
+class Native(NamedTuple):
+    """A routine in the kernel language.
+
+    `write(arrays, facts, scratch)` gets pointers to the contiguous inputs, which it must not
+    change, and then the results. Its code may depend on nothing but `key`, whose repr names it
+    on disk: sizes, and the addresses of C functions, are `facts`.
+    """
+
+    key: Hashable
+    facts: Sequence[int]
+    scratch_bytes: int
+    write: Callable[[list[Value], list[Value], Value], None]
+
+
+def native_version(invocation: Invocation) -> Native | None:
+    return None
+
+
+def routine_call(nest: Nest) -> Call:
+    (op,) = nest.of_kind("routine")
+    invocation: Invocation = op.detail
+    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
+    places = [Place(access.buffer.home) for access in accesses]
+    native = native_version(invocation) if all(place.base.size for place in places) else None
+    if native is None:
+        _invocations[number := next(_numbers)] = invocation
+        return Call(
+            "python", _calls_python, [Place(STATUS), *places], [_CALLBACK_ADDRESS, number], 0
+        )
+
+    def write() -> Kernel:
+        kernel = Kernel(NAME, [POINTER, POINTER])
+        scratch, *arrays = (load(kernel.parameters[0], i, POINTER) for i in range(1 + len(places)))
+        native.write(
+            arrays,
+            [load(kernel.parameters[1], i, int64) for i in range(len(native.facts))],
+            scratch,
+        )
+        return kernel
+
+    return Call(
+        native.key, write, [Place(SCRATCH), *places], list(native.facts), native.scratch_bytes
+    )
+
+
+def _calls_python() -> Kernel:
+    kernel = Kernel(NAME, [POINTER, POINTER])
+    places, facts = kernel.parameters
+    store(load(places, 0, POINTER), 0, kernel.index(PYTHON_RAISED))  # until Python says otherwise
+    kernel.call(load(facts, 0, int64), None, load(facts, 1, int64), places)
+    return kernel
+
+
+class _Raised(threading.local):
+    error: BaseException | None = None
+
+
+_raised = _Raised()
+_invocations: weakref.WeakValueDictionary[int, Invocation] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def take_error() -> BaseException:
+    """The exception behind the status PYTHON_RAISED."""
+    error, _raised.error = _raised.error, None
+    return error or KeyboardInterrupt()  # only a signal can get past the handler below
+
+
+def _array_at(address: int, type_: Type) -> Array:
+    size = math.prod(type_[0]) * type_[1].itemsize
+    return np.ndarray(*type_, (ctypes.c_char * size).from_address(address))
+
+
+def _run_in_python(number: int, places: "ctypes._Pointer[ctypes.c_int64]") -> None:
+    try:
+        invocation = _invocations[number]
+        step, count = invocation.step, len(invocation.inputs)
+        arrays = [
+            _array_at(places[at], type_)
+            for at, type_ in enumerate((*invocation.inputs, *step.shape), 1)
+        ]
+        with np.errstate(all="ignore"):
+            for target, value in zip(
+                arrays[count:], step.op.numpy(step)(*arrays[:count]), strict=True
+            ):
+                target[...] = value
+        ctypes.c_int64.from_address(places[0]).value = 0
+    except BaseException as error:
+        _raised.error = error.with_traceback(None)  # its frames hold views of the workspace
+
+
+_callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))(_run_in_python)
+_CALLBACK_ADDRESS = ctypes.cast(_callback, ctypes.c_void_p).value or 0

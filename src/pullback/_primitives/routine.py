@@ -1,0 +1,32 @@
+"""Primitives that a library computes, on whole arrays."""
+
+import math
+from collections.abc import Sequence
+
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents
+from pullback._graph.program import emit
+from pullback._graph.sizes import Shape
+from pullback._primitives.views import all_batched
+
+
+class Routine(Primitive):
+    """Has several results, or one in a list. Its parameters count axes from the end, and it maps
+    over any leading axes, which all its inputs and results share.
+
+    Compiled code calls the back end's native version if there is one, and otherwise calls back
+    into Python for the NumPy meaning. A linear one also defines `transpose`, which gets a list
+    of cotangents.
+    """
+
+    def __call__(self, *inputs: Node, params: Params = ()) -> list[Node]:
+        return emit(self, inputs, *params)
+
+    def jvp_all(self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params) -> Tangents:
+        """The tangent of each result."""
+        raise TypeError(f"{self.name} has no derivative")
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        return self.bind(tuple(all_batched(inputs, batched)), params)
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return max(map(math.prod, (*inputs, *(shape for shape, _ in step.shape))))

@@ -1,0 +1,60 @@
+"""Routines that compiled code runs by calling back into Python, and checks that raise."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback._primitives.arithmetic import cast, less, scale
+from pullback._primitives.indexing import Failure, ensure
+from pullback._primitives.routine import Routine
+from pullback._tensor.conversion import node_of
+from pullback._tensor.tensor import wrap
+
+
+class Split(Routine):
+    """The square and the sign, or an error for a NaN."""
+
+    def infer(self, inputs, params):
+        return (inputs[0].type, (inputs[0].shape, pb.int8)), None
+
+    def numpy(self, step):
+        def split(x):
+            if np.isnan(x).any():
+                raise ArithmeticError("split: a NaN")
+            return [x * x, np.sign(x).astype(np.int8)]
+
+        return split
+
+    def jvp_all(self, inputs, outputs, tangents, params):
+        return [scale(tangents[0], scale(inputs[0], 2)), None]
+
+
+def signed_square(x):
+    square, sign = Split("split")(node_of(x))
+    return wrap(square) * wrap(cast(sign, x.dtype))
+
+
+def test_a_routine_under_every_transformation(tier):
+    x = np.linspace(-2, 2, 12).reshape(3, 4)
+    slopes = pb.jit(pb.vmap(pb.grad(lambda row: pb.sum(signed_square(row[::-1] + 1)))))(x)
+    np.testing.assert_allclose(np.asarray(slopes), 2 * abs(x + 1))
+    last = pb.scan(lambda c, _: (signed_square(c), None), pb.asarray(x), length=3)[0]
+    np.testing.assert_allclose(np.asarray(last), np.sign(x) * x**8)
+
+
+def test_an_exception_in_a_routine_reaches_the_caller(tier):
+    f = pb.jit(signed_square)
+    with pytest.raises(ArithmeticError, match="split: a NaN"):
+        f(pb.asarray([np.nan]))
+    assert f(pb.asarray([-3.0])).tolist() == [-9.0]
+
+
+def test_ensure_raises_for_values_and_for_gradients(tier):
+    def guarded(x):
+        node = node_of(x)
+        return pb.sum(wrap(ensure(less(node, 5), node, Failure(OverflowError, "too large"))))
+
+    for f in (pb.jit(guarded), pb.jit(pb.grad(guarded))):
+        assert pb.sum(f(pb.ones(3))).item() == 3
+        with pytest.raises(OverflowError, match=r"too large, at .*test_routines"):
+            f(pb.arange(7.0))
