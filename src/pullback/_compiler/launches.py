@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._compiler.nest import Access, Buffer, Nest, Op, Stage
@@ -133,7 +133,9 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
     return Launch(Part(nest, separable[0]), nest.extents[separable[0]])
 
 
-def launches(stages: Sequence[Stage], machine: Machine) -> list[Any]:
+def launches(
+    stages: Sequence[Stage], machine: Machine, read_later: Iterable[Buffer] = ()
+) -> list[Any]:
     """The launches for `stages`, with loops and branches left as they are."""
     steps: list[Any] = []
     for stage in stages:
@@ -165,6 +167,7 @@ def launches(stages: Sequence[Stage], machine: Machine) -> list[Any]:
                 launch,
             )
     users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
+    users.update(read_later)
     return [
         done
         for step in steps
@@ -222,7 +225,7 @@ def _finished(launch: Launch, users: Counter[Buffer], machine: Machine) -> list[
             launch.parts[at], total = _in_two_steps(nest, axis, launch.blocks)
             launch.writes |= launch.parts[at].partials
             rest.append(total)
-    return [launch, *launches(rest, machine)]
+    return [launch, *launches(rest, machine, launch.writes)]
 
 
 def _in_two_steps(nest: Nest, axis: int, blocks: int) -> tuple[Part, Nest]:
