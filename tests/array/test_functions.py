@@ -174,6 +174,8 @@ def test_large_integers_are_not_rounded_to_the_default_float_first():
     assert pb.var(times).dtype == pb.float32
     assert pb.var(times).item() == pytest.approx(np.var(times))
     assert pb.interp(times[1] + 1, times, [0, 1, 2, 3]).item() == 1.5
+    assert pb.quantile(times, 0.5, method="lower").item() == times[1]
+    assert pb.diff(np.array([5, 3], np.uint8), prepend=0).tolist() == [5, -2]
     assert pb.searchsorted(times, 1_700_000_002.5).item() == 2
     assert not pb.isclose(times[0], times[1], rtol=0)
     assert pb.isin(np.array([-1, 2**62 + 1]), np.array([2**64 - 1, 2**62], "u8")).sum() == 0

@@ -1,7 +1,6 @@
 """From what users pass to nodes, and the promotion of their types."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -105,12 +104,16 @@ def element_types(items: Sequence[Any]) -> set[type]:
 
 def promoted(*operands: Any, inexact: bool = False) -> list[Node]:
     """The operands as nodes of their common type; at least a floating one if `inexact`."""
-    nodes: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in operands]
-    typed = [x.dtype for x in nodes if isinstance(x, Node)]
-    dtype = reduce(dtypes.promote, typed) if typed else None
-    for x in nodes:
+    dtype: DType | None = None
+    nodes, kinds = [], ""
+    for x in operands:
         if kind := SCALAR_KIND.get(type(x)):
-            dtype = with_scalar(dtype, kind)
+            kinds += kind
+        elif (x := node_of(x)).dtype is not dtype:
+            dtype = x.dtype if dtype is None else dtypes.promote(dtype, x.dtype)
+        nodes.append(x)
+    for kind in kinds:
+        dtype = with_scalar(dtype, kind)
     if dtype is None or inexact:
         dtype = with_scalar(dtype, "f")
     return [cast(x, dtype) if isinstance(x, Node) else constant(x, dtype) for x in nodes]

@@ -45,7 +45,9 @@ def diff(
     if (n := size_of("diff", n, "n")) < 0:
         raise ValueError(f"diff: n must not be negative, but is {n}")
     if n:
-        parts = promoted(*(part for part in (prepend, node, append) if part is not None))
+        given = [part for part in (prepend, node, append) if part is not None]
+        # As in NumPy, a Python int counts as int64, so unsigned differences can be negative.
+        parts = promoted(*(node_of(part) if type(part) is int else part for part in given))
         edge = kept(node.shape, [axis])
         with renamed("concat", "diff"):
             node = concat([part if part.shape else broadcast(part, edge) for part in parts], axis)

@@ -49,26 +49,34 @@ _RANKS: dict[str, Callable[[Node], Node]] = {
 }
 
 
+def _interpolated(lines: Node, index: Node, rank: Node) -> Node:
+    """The sorted `lines` at `rank`, whose whole part is `index`."""
+    (lines, dtype), last = working(lines), lines.shape[-1] - 1
+    # The last rank is the far end of the last gap, so that it too has a slope.
+    below = ops.minimum(index, max(last - 1, 0))
+    above = ops.minimum(ops.add(below, 1), last)
+    low, high = (gather(lines, [i], [lines.ndim - 1]) for i in (below, above))
+    part = ops.subtract(rank, cast(below, rank.dtype))
+    return cast(between(low, high, reshape(part, (*part.shape, *[1] * (lines.ndim - 1)))), dtype)
+
+
 def _quantile(
     operation: str, x: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool
 ) -> Tensor:
     if method not in _RANKS:
         raise ValueError(f"{operation}: there is no method {method!r}; there are {list(_RANKS)}")
-    node, dtype = working(check_kind(operation, node_of(x), "biuf"))
-    axes = nonempty_axes(operation, axis, node)
-    lines, share = _sorted_lines(node, axes), ops.divide(node_of(q, dtypes.float64), whole)
-    valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, 1))
+    node = check_kind(operation, node_of(x), "biuf")
+    axes, share = nonempty_axes(operation, axis, node), node_of(q, dtypes.float64)
+    valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
     if has_value(wrap(valid)) and not reductions.all(valid):
         raise ValueError(f"{operation}: q must be from 0 to {whole}")
-    count = lines.shape[-1]
-    rank = _RANKS[method](ops.multiply(share, count - 1))
+    lines, count = _sorted_lines(node, axes), count_along(node, axes)
+    rank = _RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
     index = check_index(where(valid, cast(rank, dtypes.int64), -1), count, False)
-    # The last rank is the far end of the last gap, so that it too has a slope.
-    below = ops.minimum(index, max(count - 2, 0))
-    above = ops.minimum(ops.add(below, 1), count - 1)
-    low, high = (gather(lines, [i], [lines.ndim - 1]) for i in (below, above))
-    part = cast(ops.subtract(rank, cast(below, rank.dtype)), node.dtype)
-    result = cast(between(low, high, reshape(part, (*part.shape, *[1] * (lines.ndim - 1)))), dtype)
+    if method in ("linear", "midpoint"):
+        result = _interpolated(lines, index, rank)
+    else:
+        result = gather(lines, [index], [lines.ndim - 1])
     return wrap(reshape(result, (*share.shape, *kept(node.shape, axes))) if keepdims else result)
 
 
