@@ -298,6 +298,12 @@ def test_complex_cuts_and_special_values_are_numpys(name, dtype):
         assert_same(np.where(close & ((a != 0) | (b != 0)), b, a), b, *operands)
 
 
+@pytest.mark.parametrize("name", ["log", "log1p"])
+def test_complex_logarithms_on_the_unit_circle(name):
+    z = np.exp(1j * np.linspace(-3, 3, 2000)) - (name == "log1p")
+    assert max(complex_errors(name, complex128, [z]))[0] <= 4
+
+
 CASES = [
     *itertools.product(USUAL, [float32, float64]),
     *itertools.product(COMPLEX, [complex128]),
@@ -344,11 +350,20 @@ def worst(name, dtype):
     count = 1500 if "polygamma" in name else 30_000
     if dtype is float64:
         return max(real_errors(name, dtype, arguments(name, dtype, count)))
-    # The float64 function picks out the worst of many arguments, for mpmath to judge.
-    operands = arguments(name, dtype, count * 100)
-    found, wide = run(name, dtype, *operands), run(name, float64, *operands)
-    order = np.argsort(np.nan_to_num(abs((found - wide) / np.spacing(found))))[-300:]
-    return max(real_errors(name, dtype, [x[order] for x in operands]))
+    batches = [arguments(name, dtype, count * 100)]
+    if name not in BINARY and "gamma" not in name:  # and every float32 from 1/16 to 16
+        fractions = np.arange(2**23, 2**24, dtype=dtype).reshape(32, -1)
+        scales = [sign * 2.0**n for sign in (1, -1) for n in range(-27, -19)]
+        batches = itertools.chain(batches, ([x * scale] for x in fractions for scale in scales))
+    return max(max(real_errors(name, dtype, suspects(name, batch))) for batch in batches)
+
+
+def suspects(name, operands):
+    """Where the float32 function is furthest from the float64 one, for mpmath to judge."""
+    found, wide = run(name, float32, *operands), run(name, float64, *operands)
+    distance = np.nan_to_num(abs((found - wide) / np.spacing(wide.astype(float32))))
+    count = len(found) // 20_000
+    return [x[np.argpartition(distance, -count)[-count:]] for x in operands]
 
 
 if __name__ == "__main__":

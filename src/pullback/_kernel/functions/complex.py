@@ -174,11 +174,14 @@ def tan(z: Complex) -> Complex:
 
 def _log(w: Complex, z: Complex, excess: Value) -> Complex:
     """log(w), where |w|^2 - 1 is exactly `excess` + |z|^2. Near the unit circle that cancels."""
-    rest = excess.like(0)
+    rest, small_terms = excess.like(0), []
     for part in z:
         square, square_low = exact_product(part, part)
         excess, lost = exact_sum(excess, square)
-        rest += lost + square_low
+        small_terms += [lost, square_low]
+    for term in small_terms:
+        excess, lost = exact_sum(excess, term)
+        rest += lost
     moved, scale = _rescaled(w)
     size = hypot(*moved)
     near = (size > 0.5) & (size < 2)
