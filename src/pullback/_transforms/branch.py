@@ -10,17 +10,20 @@ from pullback._primitives.arithmetic import bitwise_invert, where
 from pullback._primitives.contraction import matmul
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.reductions import first_true, max_
+from pullback._primitives.routine import Routine
 from pullback._primitives.views import iota, raise_rank, zeros
 from pullback._transforms.batching import batch_program
 from pullback._transforms.compound import (
     Batch,
     Compound,
     Mask,
+    Origins,
     Pullback,
     cut,
     either,
     enclose,
     influenced,
+    origins,
     present,
     spread,
 )
@@ -33,6 +36,10 @@ class Cond(Compound):
     def numpy(self, step: Step) -> Callable[..., Any]:
         yes, no = map(interpreter, step.params)
         return lambda arrays: (yes if arrays.pop(0) else no)(arrays)
+
+    def origins(self, params: Params) -> Origins:
+        pairs = zip(*map(origins, params), strict=True)
+        return tuple(a + 1 if a is not None and a == b else None for a, b in pairs)
 
     def influence(self, active: Mask, params: Params) -> Mask:
         return either(*(influenced(branch, active[1:]) for branch in params))
@@ -102,7 +109,8 @@ def cond(
 def is_delicate(program: Program) -> bool:
     """Whether inputs that it was not meant for could make it raise, hang or spoil a gradient."""
     return any(
-        s.op in (check_index, matmul) or isinstance(s.op, Compound) for s in program.all_steps()
+        s.op in (check_index, matmul) or isinstance(s.op, Compound | Routine)
+        for s in program.all_steps()
     )
 
 

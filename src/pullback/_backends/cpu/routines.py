@@ -36,7 +36,9 @@ class Native(NamedTuple):
 
 
 def native_version(invocation: Invocation) -> Native | None:
-    return None
+    from pullback._backends.cpu.lapack import native  # it builds on this module
+
+    return native(invocation)
 
 
 def routine_call(nest: Nest) -> Call:

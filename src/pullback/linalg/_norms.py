@@ -1,4 +1,4 @@
-"""Linear algebra."""
+"""Norms of vectors and matrices."""
 
 import math
 from typing import Any
@@ -11,8 +11,6 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import axes_of, working
 from pullback._tensor.functions.reductions import count_along, nonempty_axes, squared_magnitude
 from pullback._tensor.tensor import Tensor, wrap
-
-__all__ = ["vector_norm"]
 
 
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:

@@ -1,0 +1,19 @@
+"""The routines that compiled code hands to LAPACK and BLAS."""
+
+from collections.abc import Callable
+
+from pullback._backends.cpu.lapack.calling import Job
+from pullback._backends.cpu.routines import Native
+from pullback._compiler.nest import Invocation
+from pullback._graph.node import Primitive
+
+# Each function gets a job and the routine's parameters, and lists the steps for one matrix.
+RECIPES: dict[Primitive, Callable[..., None]] = {}
+
+
+def native(invocation: Invocation) -> Native | None:
+    if (recipe := RECIPES.get(invocation.step.op)) is None:
+        return None
+    job = Job(invocation)
+    recipe(job, *invocation.step.params)
+    return job.native()
