@@ -97,7 +97,9 @@ class Size:
         return not self > other
 
     def __bool__(self) -> bool:
-        return _never_negative(-self - 1) or self > 0
+        if _never_negative(self - 1) or _never_negative(-self - 1):
+            return True
+        raise ValueError(f"cannot tell for all sizes whether {self} is 0")
 
     def __repr__(self) -> str:
         products = (

@@ -154,6 +154,8 @@ class Scatter(Primitive):
         combine: Elementwise | None = None,
     ) -> Node:
         new = broadcast(new, selection_shape(x.shape, indices, axes))
+        if x.dtype in dtypes.HALF and combine in (add, multiply) and _may_repeat(indices):
+            return _accumulated_wide(x, new, indices, axes, combine)
         return self.bind((x, new, *indices), (tuple(axes), combine))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
@@ -191,7 +193,7 @@ class Scatter(Primitive):
             return [cotangent, read]
         if combine is not None:
             return super().transpose(node, cotangent, linear)
-        if any(index.size != 1 for index in indices):
+        if _may_repeat(indices):
             read = where(_last_writes(x, indices, axes), read, 0)
         return [scatter(cotangent, constant(0, x.dtype), indices, axes), read]
 
@@ -199,9 +201,9 @@ class Scatter(Primitive):
         (x, new, *_), (axes, combine) = all_batched(inputs, batched), params
         if not any(batched[2:]):
             new = move_axis(new, 0, max(index.ndim for index in inputs[2:]))
-            return scatter(x, new, inputs[2:], shifted(axes), combine)
+            return self.bind((x, new, *inputs[2:]), (shifted(axes), combine))
         element, indices = _batched_indices(inputs[2:], batched[2:], x.shape[0])
-        return scatter(x, new, [element, *indices], (0, *shifted(axes)), combine)
+        return self.bind((x, new, element, *indices), ((0, *shifted(axes)), combine))
 
     def added_to(self, node: Node, total: Node) -> Node | None:
         if node.params[1] is add and is_zero(node.inputs[0]):
@@ -215,12 +217,37 @@ class Scatter(Primitive):
 gather, scatter = Gather("gather"), Scatter("scatter")
 
 
-def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
-    """Which writes of a scatter are not overwritten by a later one."""
+def _may_repeat(indices: Sequence[Node]) -> bool:
+    return any(index.size != 1 for index in indices)
+
+
+def _last_turns(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+    """For each write of a scatter, the number of the last one to the same place."""
     turn, places = positions(selection_shape((), indices, ())), range(len(axes))
     board = zeros((x.shape[axis] for axis in axes), dtypes.int64)
-    survives = equal(gather(scatter(board, turn, indices, places), indices, places), turn)
-    return reshape(survives, (*turn.shape, *[1] * (x.ndim - len(axes))))
+    return gather(scatter(board, turn, indices, places), indices, places)
+
+
+def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+    """Which writes of a scatter are not overwritten by a later one."""
+    last = _last_turns(x, indices, axes)
+    survives = equal(last, positions(last.shape))
+    return reshape(survives, (*last.shape, *[1] * (x.ndim - len(axes))))
+
+
+def _accumulated_wide(
+    x: Node, new: Node, indices: Sequence[Node], axes: Sequence[int], combine: Elementwise
+) -> Node:
+    """A scatter of a half type that rounds once. One at a time, a sum would stall at 256."""
+    new = cast(new, dtypes.float32)
+    if is_zero(x):
+        return cast(scatter(zeros(x.shape, new.dtype), new, indices, axes, combine), x.dtype)
+    # The writes to each place are pooled first, so as not to widen the whole of `x`.
+    last = _last_turns(x, indices, axes)
+    pools = full((last.size, *without(x.shape, axes)), int(combine is multiply), new.dtype)
+    pooled = gather(scatter(pools, new, [last], [0], combine), [last], [0])
+    total = combine(cast(gather(x, indices, axes), new.dtype), pooled)
+    return scatter(x, cast(total, x.dtype), indices, axes)
 
 
 def _other_factors(node: Node) -> Node:

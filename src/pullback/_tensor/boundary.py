@@ -105,6 +105,7 @@ class Trace:
         finals = [handle._node for handle in handles]
         inputs, self.captured = list(firsts), list[Tensor]()
         cells = list(scope.cells.values())
+        self.seen = [cell.handle for cell in cells]  # even where an argument stood in for one
         writes = {i: last for i, last in enumerate(finals) if last is not firsts[i]}
         # A write to an argument also shows in the cell of its source, and is only made once.
         rebound = [c for c in cells if c.written and identity(c.handle) not in passed]

@@ -21,7 +21,7 @@ from pullback._graph.node import (
     walk,
 )
 from pullback._graph.program import Program, derived
-from pullback._transforms.compound import flat
+from pullback._transforms.compound import flat, origins
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
 WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
@@ -136,10 +136,9 @@ def _is_spare(leaf: Node, kept: set[Node]) -> bool:
 def updates(program: Program) -> Reuse:
     """The large inputs that an output is a chain of small updates of, each with that output."""
     program = flat(program)
-    origin = dict(enumerate(range(len(program.inputs))))
-    for index, step in enumerate(program.steps, len(program.inputs)):
-        if step.op.overwrites and step.inputs[0] in origin:
-            origin[index] = origin[step.inputs[0]]
-    pairs = {origin[v]: at for at, v in enumerate(program.outputs) if origin.get(v, v) != v}
+    outputs = enumerate(zip(origins(program), program.outputs, strict=True))
+    pairs = {
+        origin: at for at, (origin, value) in outputs if origin is not None and origin != value
+    }
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in program.inputs]
     return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= WORTH_REUSING)

@@ -24,6 +24,7 @@ from pullback._primitives.views import or_zeros
 
 T = TypeVar("T")
 Mask: TypeAlias = tuple[bool, ...]
+Origins: TypeAlias = tuple[int | None, ...]
 Pullback: TypeAlias = Callable[[Tangents], Tangents]
 
 
@@ -43,6 +44,10 @@ class Compound(Primitive):
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return interpreter(step.params[0])
+
+    def origins(self, params: Params) -> Origins:
+        """For each result, the input that it is, but for small updates."""
+        return origins(params[0])
 
     def influence(self, active: Mask, params: Params) -> Mask:
         return influenced(params[0], active)
@@ -142,6 +147,28 @@ def influential(program: Program) -> Mask:
         if index in reached and step.op.smooth:
             reached.update(step.inputs)
     return tuple(index in reached for index in range(len(program.inputs)))
+
+
+@derived
+def origins(program: Program) -> Origins:
+    """For each output, the input that it is, but for small updates."""
+    found: list[Any] = list(range(len(program.inputs)))
+    for step in program.steps:
+        given = [found[index] for index in step.inputs]
+        if isinstance(step.op, Compound):
+            found.append([None if at is None else given[at] for at in step.op.origins(step.params)])
+        elif step.op is PICK:
+            found.append(given[0] and given[0][step.params[0]])
+        else:
+            found.append(given[0] if step.op.overwrites else None)
+    return tuple(found[index] for index in program.outputs)
+
+
+def carried_origins(body: Program, carried: int) -> Origins:
+    """The origins of a loop's results."""
+    return tuple(
+        at if at == origin and at < carried else None for at, origin in enumerate(origins(body))
+    )
 
 
 def moved(*lists: list[T]) -> list[T]:

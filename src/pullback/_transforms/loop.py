@@ -19,7 +19,9 @@ from pullback._transforms.compound import (
     Batch,
     Compound,
     Mask,
+    Origins,
     Pullback,
+    carried_origins,
     chosen,
     cut,
     dense,
@@ -52,6 +54,9 @@ class While(Compound):
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return UNBOUNDED_WORK
+
+    def origins(self, params: Params) -> Origins:
+        return carried_origins(params[0], len(params[0].outputs))
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried = params[0], len(params[0].outputs)

@@ -15,7 +15,9 @@ from pullback._transforms.compound import (
     Batch,
     Compound,
     Mask,
+    Origins,
     Pullback,
+    carried_origins,
     chosen,
     cut,
     dense,
@@ -63,6 +65,9 @@ class Scan(Compound):
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         body, length = step.params[0], int(step.params[3])
         return length * (work(body) + STEP_OVERHEAD * len(body.steps))
+
+    def origins(self, params: Params) -> Origins:
+        return carried_origins(params[0], params[1])
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried, *_ = params
