@@ -290,3 +290,9 @@ def test_inspection():
         for b in info.dtypes().values():
             assert pb.result_type(a, b) == (pb.ones(1, a) * pb.ones(1, b)).dtype
             assert pb.can_cast(a, b) == (np.promote_types(a, b) == b)
+
+
+def test_complex_exp_with_an_imaginary_part_that_is_not_finite(tier):
+    z = np.array([complex(a, b) for a in (-np.inf, -1e10, 0, 1e10) for b in (np.inf, np.nan)])
+    got = np.asarray(pb.exp(z))
+    assert (got[:2] == 0).all() and np.isnan(got[2:].real).all() and np.isnan(got[2:].imag).all()

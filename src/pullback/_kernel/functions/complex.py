@@ -112,6 +112,8 @@ def _polar(
 
 def _exp(z: Complex, waves: tuple[Value, Value]) -> Complex:
     growth = exponential.exp(select(z.re > STEEP, z.re * 0.5, z.re))
+    # A growth that has only underflowed is not an exact zero, and must not hide a NaN.
+    growth = select(waves[0].eq(waves[0]) | is_infinite(z.re), growth, math.nan)
     return _polar(z, (growth, growth), select(z.re > STEEP, growth, 1), waves)
 
 
