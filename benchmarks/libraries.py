@@ -23,7 +23,7 @@ class Pullback:
 
         self.xp = pb
         self.array = self.images = pb.asarray
-        self.wait, self.einsum, self.scan = pb.realize, offered("einsum"), pb.scan
+        self.wait, self.einsum, self.scan = pb.realize, pb.einsum, pb.scan
         self.jit, self.grad, self.vmap, self.jvp = pb.jit, pb.grad, pb.vmap, pb.jvp
         self.plain_grad = pb.grad
         self.relu, self.softmax = pb.nn.relu, partial(pb.nn.softmax, axis=-1)

@@ -253,7 +253,7 @@ def ode_grad(lib: Any, n: Size) -> Job:
     return on_normals(lib, lib.plain_grad(end), *shapes, dtype=np.float64)
 
 
-@workload("science", ("jax", "torch"), needs=("einsum",))
+@workload("science", ("jax", "torch"))
 def circuit_grad(lib: Any, n: Size) -> Job:
     xp, qubits, layers = lib.xp, 10, n(4)
     identity = lib.array(np.eye(2, dtype=np.complex128))

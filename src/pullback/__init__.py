@@ -14,6 +14,7 @@ from pullback._graph.options import config
 from pullback._tensor.autodiff import grad, jvp, linearize, stop_gradient, value_and_grad, vjp
 from pullback._tensor.control import cond, scan, while_loop
 from pullback._tensor.custom import checkpoint, custom_jvp, custom_vjp
+from pullback._tensor.einsum.function import einsum
 from pullback._tensor.functions.aliases import (
     absolute, amax, amin, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, concatenate,
     conjugate, e, inf, invert, left_shift, mod, nan, newaxis, pi, power, right_shift, true_divide,
@@ -87,6 +88,7 @@ __all__ = [  # noqa: RUF022
     "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod",
     "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag",
     "diagonal", "diff", "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal",
+    "einsum",
     "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "finfo",
     "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
     "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack",

@@ -1,0 +1,1 @@
+"""Einstein summation: from an equation to a plan, and from the plan to primitives."""

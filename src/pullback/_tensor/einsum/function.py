@@ -1,0 +1,83 @@
+"""`einsum` itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._graph.cache import Cache
+from pullback._graph.dtypes import KIND
+from pullback._graph.node import Node
+from pullback._primitives.views import full, reshape
+from pullback._tensor.conversion import promoted
+from pullback._tensor.diagonals import distinct, embed, extract
+from pullback._tensor.einsum.equation import Equation, Labels, network_of, parse, split_arguments
+from pullback._tensor.einsum.network import contract_network
+from pullback._tensor.einsum.planning import Plan, plan_of, strategy_of
+from pullback._tensor.einsum.semirings import BOOLEAN, ORDINARY, SEMIRINGS, Semiring, contract_in
+from pullback._tensor.tensor import Tensor, wrap
+
+_plans: Cache[tuple[Plan, object]] = Cache(50_000)  # weighed by their operands
+
+
+def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -> Tensor:
+    """The sum of products that an equation describes, as in `einsum("ij,jk->ik", a, b)`.
+
+    Any character is a label, and one may repeat in the output, which makes a diagonal. NumPy's
+    other form works too: `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+
+    `optimize` chooses the order of the products: True searches for one, False goes from left to
+    right, and it may be the name of one of opt_einsum's searches, an optimiser or a path.
+    `semiring` is "max_plus", "min_plus" or "max_times", to replace the sum and the product.
+
+    >>> pb.einsum("i->ii", pb.asarray([1, 2])).tolist()
+    [[1, 0], [0, 2]]
+    >>> miles = pb.asarray([[0.0, 1.0, 9.0], [1.0, 0.0, 2.0], [9.0, 2.0, 0.0]])
+    >>> pb.einsum("ij,jk->ik", miles, miles, semiring="min_plus")[0].tolist()
+    [0.0, 1.0, 3.0]
+    """
+    equation, operands = split_arguments(arguments)
+    nodes = promoted(*operands)
+    ring = _semiring(semiring, nodes[0])
+    plan = _plan(equation, nodes, optimize)
+    result = _contract(ring, nodes, plan)
+    return wrap(embed(result, plan.network.output, ring.zero(result.dtype)))
+
+
+def _semiring(name: str | None, x: Node) -> Semiring:
+    if not isinstance(name, str | None) or name not in SEMIRINGS:
+        known = ", ".join(map(repr, SEMIRINGS))
+        raise ValueError(f"einsum: there is no semiring {name!r}; the choices are {known}")
+    if name and KIND[x.dtype] in "bc":
+        raise TypeError(f"einsum: the semiring {name!r} needs real numbers, not {x.dtype}")
+    return BOOLEAN if KIND[x.dtype] == "b" else SEMIRINGS[name]
+
+
+def _plan(equation: str | Equation, nodes: Sequence[Node], optimize: Any) -> Plan:
+    strategy, shapes = strategy_of(optimize), tuple([x.shape for x in nodes])
+    key = equation, shapes, id(strategy) if callable(strategy) else strategy
+    if (entry := _plans.get(key)) is None:
+        network = network_of(parse(equation) if isinstance(equation, str) else equation, shapes)
+        # Keeping the optimiser alive keeps its id from passing to another.
+        entry = _plans.put(key, (plan_of(network, strategy), strategy), len(nodes) + 10)
+    return entry[0]
+
+
+def _prepared(ring: Semiring, x: Node, labels: Labels, wanted: Labels) -> Node:
+    """`x` with only the `wanted` labels, each of them once."""
+    if labels == wanted:
+        return x
+    x = extract(x, labels)
+    axes = [axis for axis in zip(distinct(labels), x.shape, strict=True) if axis[1] != 1]
+    x = reshape(x, (size for _, size in axes))
+    return ring.total(x, (at for at, (label, _) in enumerate(axes) if label not in wanted))
+
+
+def _contract(ring: Semiring, nodes: Sequence[Node], plan: Plan) -> Node:
+    """The result, with one axis for each distinct label of the output."""
+    terms, output, sizes = plan.network
+    shape, dtype = [sizes[label] for label in distinct(output)], nodes[0].dtype
+    if ring is not ORDINARY and 0 in sizes:
+        return full(shape, ring.zero(dtype), dtype)
+    nodes = [_prepared(ring, *operand) for operand in zip(nodes, terms, plan.terms, strict=True)]
+    if ring is ORDINARY:
+        return reshape(contract_network(nodes, plan.terms, plan.output, plan.path), shape)
+    return reshape(contract_in(ring, nodes, plan), shape)
