@@ -19,7 +19,7 @@ import pullback as pb
 from pullback import nn, optim
 
 INSTALL = 'needs {0}: run `pip install {0}`, or `pip install ".[examples]"` in the repository'
-STEPS = {"digits": 1500, "files": 7000}  # how long to train unless --epochs says
+STEPS = {"digits": 1500, "files": 4500}  # how long to train unless --epochs says
 
 Split = tuple[np.ndarray, np.ndarray]  # images with pixels from 0 to 1, and their labels
 
