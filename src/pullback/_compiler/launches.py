@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._compiler.nest import Access, Buffer, Nest, Op, Stage
+from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules.matmul import matmul_axes, share_out
 from pullback._graph.sizes import row_major
 from pullback._kernel.target import Target
@@ -86,15 +87,23 @@ class Launch(Stage):
 
 def _separable(nest: Nest) -> list[int]:
     """The loops that can be cut, the long ones first and otherwise from the outside in."""
-    stores, sequential = nest.accesses("store"), nest.of_kind("running", "sort")
+    sequential = nest.of_kind("running", "sort")
 
     def can_cut(axis: int) -> bool:
         if nest.reduced[axis]:
             return not sequential and nest.extents[axis] >= 2 * ROWS_PER_PARTIAL
-        return all(store.strides[axis] for store in stores)
+        return all(
+            op.detail.strides[axis] or _has_table(nest, op, axis) for op in nest.of_kind("store")
+        )
 
     axes = filter(can_cut, range(len(nest.extents)))
     return sorted(axes, key=lambda axis: -min(nest.extents[axis], FEWEST_ROWS))
+
+
+def _has_table(nest: Nest, store: Op, axis: int) -> bool:
+    """Whether a store steps along a loop by a table, and so never hits one place twice."""
+    loads = (nest.ops[arg].detail for arg in store.args[:-1] if nest.ops[arg].kind == "load")
+    return any(load.buffer.is_table and load.strides[axis] for load in loads)
 
 
 def _stays_in_row(part: Part, buffers: set[Buffer]) -> bool:
@@ -139,7 +148,7 @@ def launches(
     """The launches for `stages`, with loops and branches left as they are."""
     steps: list[Any] = []
     for stage in stages:
-        stage = stage.in_memory_order() if isinstance(stage, Nest) else stage
+        stage = regrouped(stage) if isinstance(stage, Nest) else stage
         reads, writes = stage.reads, stage.writes
         touched = reads | writes
         conflicts = (

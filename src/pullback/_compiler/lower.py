@@ -15,8 +15,7 @@ from pullback._compiler.indices import (
     unflatten,
 )
 from pullback._compiler.nest import Access, Buffer, Invocation, Nest
-from pullback._compiler.roots import unshaped
-from pullback._compiler.schedules.matmul import is_fragmented
+from pullback._compiler.roots import unshaped, views_of_product
 from pullback._graph import dtypes
 from pullback._graph.dtypes import DType
 from pullback._graph.node import CONSTANT, Node, Step
@@ -108,7 +107,7 @@ class _Body:
                 "index", node.dtype, None, combination([(index[0], node.params[2])], node.params[1])
             )
         if not isinstance(op, Elementwise):
-            return self.value(node.inputs[0], self._source_index(node, index))
+            return self.value(node.inputs[0], self.source_index(node, index))
         args = [self.value(x, broadcast_index(index, x.shape)) for x in node.inputs]
         if op is barrier:
             return args[0]
@@ -119,7 +118,7 @@ class _Body:
             op.name, node.dtype, *args, params=tuple(p for p in node.params if type(p) is int)
         )
 
-    def _source_index(self, node: Node, index: Index) -> Index:
+    def source_index(self, node: Node, index: Index) -> Index:
         """Where a view or gather reads its input."""
         x = node.inputs[0]
         if node.op is permute:
@@ -186,10 +185,8 @@ class Lowering:
             return [self._reduce(root, root.op)]
         if isinstance(root.op, Cumulative) or root.op is argsort:
             return [self._along_axis(root)]
-        if root.op is matmul or (
-            root.op is permute
-            and root.inputs[0].op is matmul
-            and root.inputs[0] not in self.buffers
+        if (chain := views_of_product(root)) and (
+            root.op is matmul or chain[-1] not in self.buffers
         ):
             return [self._contract(root)]
         return [self.fill(root, self.buffers[root], root)]
@@ -315,24 +312,16 @@ class Lowering:
         return self._build(root, x.shape, root.params, write)
 
     def _contract(self, root: Node) -> Nest:
-        product = root if root.op is matmul else root.inputs[0]
+        *views, product = views_of_product(root)
         a, b = product.inputs
 
         def write(body: _Body) -> None:
-            *result, k = body.index
-            *stack, m, n = (
-                result if root is product else (result[axis] for axis in inverse(root.params[0]))
-            )
+            index, k = body.index[:-1], body.index[-1]
+            for view in views:
+                index = body.source_index(view, index)
+            *stack, m, n = index
             terms = body.value(a, (*stack, m, k)), body.value(b, (*stack, k, n))
             total = body.nest.add("reduce", root.dtype, terms, "dot")
-            body.store(self.buffers[root], flatten(tuple(result), root.shape), total)
-            viewed = [x for x in map(unshaped, (a, b)) if x not in self.buffers]
-            if viewed and is_fragmented(body.nest.coarsened(), *product.shape[-2:]):
-                raise _NeedsMemory(
-                    min(
-                        viewed,
-                        key=lambda x: (x.op is permute and x.inputs[0] in self.buffers, x.size),
-                    )
-                )
+            body.store(self.buffers[root], flatten(body.index[:-1], root.shape), total)
 
         return self._build(root, (*root.shape, a.shape[-1]), [root.ndim], write)

@@ -29,6 +29,8 @@ def cost_of(name: str, dtype: DType) -> int:
 class Buffer:
     """Memory for `size` elements. A pinned one belongs to someone else: the caller, or an outer loop."""
 
+    is_table = False  # True for the offsets of merged loops
+
     def __init__(
         self, size: int, dtype: DType, pinned: bool = False, content: Array | None = None
     ) -> None:
@@ -246,17 +248,6 @@ class Nest(Stage):
         return self.over(
             extents, [self.reduced[a] for a in axes], lambda strides: (strides[a] for a in axes)
         )
-
-    def in_memory_order(self) -> Nest:
-        """With the loops that take small steps in any buffer innermost, which helps a transpose."""
-        accesses = [a for a in self.accesses() if all(a.strides)]
-        if any(self.reduced) or not accesses or any(a.scales for a in self.accesses("store")):
-            return self
-        axes = sorted(
-            range(len(self.extents)), key=lambda x: -min(abs(a.strides[x]) for a in accesses)
-        )
-        extents = [self.extents[axis] for axis in axes]
-        return self.over(extents, self.reduced, lambda strides: (strides[axis] for axis in axes))
 
     def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
         """With only the stores that are `wanted`, and what they need."""

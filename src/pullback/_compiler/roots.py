@@ -1,5 +1,6 @@
 """Choosing which nodes get memory. All others are computed wherever they are read."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from pullback._compiler.nest import cost_of
 from pullback._compiler.rules import SHORT
 from pullback._graph.node import CONSTANT, Node
+from pullback._graph.sizes import row_major
 from pullback._primitives.arithmetic import barrier
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
@@ -43,7 +45,8 @@ def _own_cost(node: Node) -> int:
 
 def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     readers = Counter(x for node in order for x in set(node.inputs))
-    roots = {node for node in order if not is_inlinable(node)} | set(map(unshaped, outputs))
+    kept = set(map(unshaped, outputs))
+    roots = {node for node in order if not is_inlinable(node)} | kept
     for node in order:
         if node.op is matmul:
             roots.update(map(_viewed, node.inputs))
@@ -53,8 +56,10 @@ def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             )
     for node in order:
         # A product that is only read through a permutation is written in that order.
-        if node.op is permute and (source := _sole_product(node, readers, roots, outputs)):
-            roots.remove(source)
+        *views, product = views_of_product(node) or [node]
+        alone = views and all(readers[x] == 1 and x not in kept for x in (*views[1:], product))
+        if alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product):
+            roots.remove(product)
             roots.add(node)
     costs = _recomputation_costs(order, readers, roots)
     _keep_what_is_read_again(order, costs, roots)
@@ -67,14 +72,29 @@ def _viewed(node: Node) -> Node:
     return node
 
 
-def _sole_product(
-    node: Node, readers: Counter[Node], roots: set[Node], outputs: Sequence[Node]
-) -> Node | None:
-    (x,) = node.inputs
-    last = max(axis for axis, size in enumerate(node.shape) if size > 1)
-    in_matrix = node.params[0][last] >= x.ndim - 2  # a kernel needs a matrix axis innermost
-    alone = x.op is matmul and readers[x] == 1 and x not in map(unshaped, outputs)
-    return x if alone and in_matrix else None
+def views_of_product(node: Node) -> list[Node]:
+    """A product, or a permutation of one, as the nodes from here down to it. Otherwise empty."""
+    chain = [node]
+    for op in (permute, reshape):
+        if chain[-1].op is op and node.op is permute:
+            chain.append(chain[-1].inputs[0])
+    return chain if chain[-1].op is matmul else []
+
+
+def _keeps_rows_whole(node: Node, product: Node) -> bool:
+    """Whether a permutation ends in enough of a product's rows, or columns, to fill vectors."""
+    (*_, m, n), shape = product.shape, node.inputs[0].shape
+    strides = row_major(shape)
+    if not all(edge in (*strides, product.size) for edge in (n, m * n)):
+        return False
+    sides = [
+        (strides[axis] >= n) + (strides[axis] >= m * n)
+        for axis in node.params[0]
+        if shape[axis] > 1
+    ]
+    sizes = [size for size in node.shape if size > 1]
+    run = math.prod(size for at, size in enumerate(sizes) if len(set(sides[at:])) == 1)
+    return sides[-1] < 2 and run >= min(16, (n, m)[sides[-1]])
 
 
 def _recomputation_costs(

@@ -121,13 +121,9 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def load_columns(
-    pointer: Value, stride: Value, rows: Value | None, dtype: DType, lanes: Lanes
-) -> list[Value]:
-    """The columns of a square of contiguous rows. Past `rows` of them, the last one repeats."""
-    numbers = (pointer.kernel.index(row) for row in range(lanes.width))
-    starts = (stride * (row if rows is None else lesser(row, rows - 1)) for row in numbers)
-    return transposed([load(pointer, start, dtype, lanes.width, lanes.mask()) for start in starts])
+def load_columns(rows: Sequence[Value], dtype: DType, lanes: Lanes) -> list[Value]:
+    """The columns of a square, from pointers to its contiguous rows."""
+    return transposed([load(row, 0, dtype, lanes.width, lanes.mask()) for row in rows])
 
 
 def across_lanes(

@@ -127,6 +127,29 @@ class Body:
             pointer = offset(pointer, term, op.dtype)
         return pointer
 
+    def indices(self, at: int) -> tuple[int, ...]:
+        """The ops that give the computed indices of an access."""
+        return self.ops[at].args[: len(self.ops[at].detail.scales)]
+
+    def _looked_up(self, at: int, point: Point) -> list[Value]:
+        """For an access whose computed indices come from tables, each of which starts with 0."""
+        tables = (self.ops[index] for index in self.indices(at))
+        return [
+            self._load(table, point)
+            if any(table.detail.strides[axis] for axis in point.counters)
+            else self.kernel.index(0)
+            for table in tables
+        ]
+
+    def locate(self, at: int, point: Point) -> Value:
+        """The address of such an access, with the loops that `point` leaves out at their start."""
+        return self.address(self.ops[at], point, self._looked_up(at, point))
+
+    def distance(self, at: int, point: Point) -> Value:
+        """How many elements the loops of `point` move it on."""
+        terms = self._terms(self.ops[at].detail, point, self._looked_up(at, point))
+        return sum(terms, self.kernel.index(0))
+
     def _located(self, op: Op, point: Point, computed: Iterable[Value]) -> tuple[Value, int | None]:
         """An address and the known steps between lanes, or else one address for each lane."""
         pointer, steps = self.address(op, point, computed), self._steps(op.detail, point)

@@ -178,16 +178,23 @@ class _Writer(Body):
         for corner in kernel.loop(start, stop, width):
             squares = {}
             for at in self.loops.turned:
-                op = self.ops[at]
+                op, count = self.ops[at], point.lanes.count
                 squares[at] = square = kernel.local(width * width * op.dtype.itemsize)
-                pointer, stride = (
+                first, stride = (
                     self.address(op, point.at(axis, corner)),
                     self.integer(op.detail.strides[point.vector]),
                 )
-                for row, column in enumerate(
-                    load_columns(
-                        pointer, stride, point.lanes.count, op.dtype, Lanes(width, stop - corner)
+                # Past the last lane in use, that one's row repeats.
+                rows = [
+                    offset(
+                        first,
+                        stride * (lane if count is None else lesser(lane, count - 1)),
+                        op.dtype,
                     )
+                    for lane in range(width)
+                ]
+                for row, column in enumerate(
+                    load_columns(rows, op.dtype, Lanes(width, stop - corner))
                 ):
                     store(square, row * width, column)
             for row in kernel.loop(0, lesser(stop - corner, width)):

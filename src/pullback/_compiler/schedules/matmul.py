@@ -3,19 +3,26 @@
 With `C[m, n] = sum(A[m, k] * B[k, n])`, where `n` is the axis that C is contiguous along: a block
 of B is packed into panels that stay in the second-level cache, A is read where it lies, and a
 tile of C stays in registers for the whole depth of the block.
+
+A complex product is the same real one. The real and the imaginary part of a row of A each
+multiply the interleaved row of B, and the epilogue puts the two together.
 """
 
 import math
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest
-from pullback._graph.dtypes import KIND
+from pullback._graph.dtypes import real_of
+from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
 NARROW = 4  # with no more columns than this, dot products do better than tiles
 SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
 MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
 ROWS_PER_PASS = 512  # of those partial tiles
+SHALLOW = 32
+# Rows by vectors, for each number of vector registers.
+TILE_SHAPES = {32: [(6, 4), (8, 3), (8, 2), (8, 1), (4, 4)], 16: [(6, 2), (4, 3), (8, 1), (4, 2)]}
 FIRST_LEVEL_BYTES = 16 << 10
 SERIAL_MULTIPLICATIONS = 1 << 19
 
@@ -32,12 +39,14 @@ class Tiling(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    parts: int  # 2 for complex numbers, whose rows and columns each take two of real ones
     packs: bool
+    shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
 
     @property
     def columns(self) -> int:
-        return self.vectors * self.lanes
+        return self.vectors * self.lanes // self.parts
 
 
 class Blocking(NamedTuple):
@@ -47,35 +56,28 @@ class Blocking(NamedTuple):
     tile_step: int  # elements from one tile to the next in scratch; 0 if one tile will do
 
 
+def operands(nest: Nest) -> tuple[int, int] | None:
+    """The ops that load A and B, if the nest is a product that tiles could compute."""
+    dots = [op for op in nest.of_kind("reduce") if op.detail == "dot"]
+    parallel = [axis for axis, reduced in enumerate(nest.reduced) if not reduced]
+    if not dots or not parallel or dots[0].dtype.itemsize < 4:
+        return None
+    varies = nest.varies_along()
+    a, b = sorted(dots[0].args, key=lambda arg: parallel[-1] in varies[arg])
+    loaded = nest.ops[a].kind == nest.ops[b].kind == "load"
+    return (a, b) if loaded and parallel[-1] not in varies[a] else None
+
+
 def matmul_axes(nest: Nest) -> Axes | None:
     """None unless the nest is a product that tiles suit."""
-    if not nest.contracts or sum(nest.reduced) != 1 or nest.size < SMALLEST:
+    if sum(nest.reduced) != 1 or nest.size < SMALLEST or (found := operands(nest)) is None:
         return None
-    (dot,), k = nest.of_kind("reduce"), nest.reduced.index(True)
-    if KIND[dot.dtype] not in "iuf" or dot.dtype.itemsize < 4:
+    *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
+    of_b = nest.varies_along()[found[1]]
+    rows = [axis for axis in others if axis not in of_b]
+    if not rows or nest.extents[n] * part_count(nest.ops[found[0]].dtype) <= NARROW:
         return None
-    if any(nest.ops[arg].kind != "load" or nest.ops[arg].args for arg in dot.args):
-        return None
-    n = max((axis for axis, reduced in enumerate(nest.reduced) if not reduced), default=None)
-    if n is None or nest.extents[n] <= NARROW:
-        return None
-    a, b = sorted(dot.args, key=lambda arg: bool(nest.ops[arg].detail.strides[n]))
-    of_a, of_b = nest.ops[a].detail.strides, nest.ops[b].detail.strides
-    rows = [axis for axis in range(n) if of_a[axis] and not of_b[axis] and axis != k]
-    if of_a[n] or not of_b[n] or not rows:
-        return None
-    return Axes(max(rows, key=nest.extents.__getitem__), n, k, a, b)
-
-
-def is_fragmented(nest: Nest, rows: int, columns: int) -> bool:
-    """Whether views of its operands keep a product from running on full tiles."""
-    (dot,) = nest.of_kind("reduce")
-    if min(rows, columns) <= NARROW or nest.size < 16 * SMALLEST or KIND[dot.dtype] not in "iuf":
-        return False
-    if (axes := matmul_axes(nest)) is None:
-        return True
-    m, n = nest.extents[axes.m], nest.extents[axes.n]
-    return m * n < rows * columns and min(m, n) < min(32, rows, columns)
+    return Axes(rows[-1], n, nest.reduced.index(True), *found)
 
 
 def _padded(size: int, unit: int) -> int:
@@ -83,30 +85,35 @@ def _padded(size: int, unit: int) -> int:
 
 
 def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
-    """The tile that wastes least, on its edges and on loads that its multiplications do not hide."""
+    """The tile that wastes least, on its edges and on loads that its arithmetic does not hide."""
     m, n, k = (nest.extents[axis] for axis in axes[:3])
     b = nest.ops[axes.b]
-    lanes = target.vector_bytes // b.dtype.itemsize
-    shapes = (
-        [(6, 4), (8, 3), (8, 2), (8, 1), (4, 4)]
-        if target.registers > 16
-        else [(6, 2), (4, 3), (8, 1)]
-    )
+    lanes, parts = target.vector_bytes // real_of(b.dtype).itemsize, part_count(b.dtype)
 
     def cost(shape: tuple[int, int]) -> float:
         rows, vectors = shape
-        return _padded(m, rows) * _padded(n, vectors * lanes) * (1 + 0.4 / rows + 0.4 / vectors)
+        return (
+            _padded(m * parts, rows)
+            * _padded(n * parts, vectors * lanes)
+            * (1 + 0.4 / rows + 0.4 / vectors)
+        )
 
-    rows, vectors = min(shapes, key=cost)
-    reused = m > 2 * rows and k * n * b.dtype.itemsize > FIRST_LEVEL_BYTES
+    rows, vectors = min(TILE_SHAPES[target.registers], key=cost)
+    reused = m * parts > 2 * rows and k * n * b.dtype.itemsize > FIRST_LEVEL_BYTES
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
     packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
-    slow = any(
-        nest.ops[at].detail[0] in ("divide", "sqrt")
-        for at in nest.phases()[1]
-        if nest.ops[at].kind == "apply"
+    epilogue = (nest.ops[at] for at in nest.phases()[1])
+    slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
+    shallow = k < SHALLOW
+    return Tiling(
+        rows // parts,
+        vectors,
+        lanes,
+        parts,
+        packs,
+        shallow,
+        slow and not shallow and target.registers > 16,
     )
-    return Tiling(rows, vectors, lanes, packs, slow and target.registers > 16)
 
 
 def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target) -> Blocking:
@@ -119,19 +126,30 @@ def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target) -> B
     if depth == k:
         return Blocking(m, columns, depth, 0)
     return Blocking(
-        _padded(min(m, ROWS_PER_PASS), tiling.rows), columns, depth, tiling.rows * tiling.columns
+        _padded(min(m, ROWS_PER_PASS), tiling.rows),
+        columns,
+        depth,
+        tiling.rows * tiling.parts * tiling.columns,
     )
 
 
 def scratch_elements(tiling: Tiling, blocking: Blocking) -> int:
-    """The packed block of B, and then the tiles."""
+    """The packed block of B, and then the tiles, which an epilogue may read a little past."""
     tiles = blocking.rows * blocking.columns if blocking.tile_step else tiling.rows * tiling.columns
-    return _padded(blocking.depth, tiling.lanes) * blocking.columns * tiling.packs + tiles
+    return (
+        _padded(blocking.depth, tiling.lanes) * blocking.columns * tiling.packs
+        + tiles * tiling.parts
+        + tiling.lanes
+    )
 
 
 def share_out(nest: Nest, axes: Axes, target: Target, threads: int) -> tuple[int | None, int]:
     """The loop to cut between threads, and the step. No way of cutting changes the result."""
-    if threads == 1 or nest.size < SERIAL_MULTIPLICATIONS:
+    if (
+        threads == 1
+        or nest.size * nest.ops[axes.b].dtype.itemsize * part_count(nest.ops[axes.b].dtype)
+        < 4 * SERIAL_MULTIPLICATIONS
+    ):
         return None, 1
     tiling = choose_tiling(nest, axes, target)
     widest = choose_blocking(nest, axes, tiling, target).columns

@@ -1,0 +1,76 @@
+"""Copying a panel of B, however it lies, into rows that a tile reads straight through."""
+
+from pullback._compiler.schedules.body import Body, Point
+from pullback._compiler.schedules.matmul import Axes, Tiling
+from pullback._graph.dtypes import real_of
+from pullback._kernel.language import Value, lesser, load, offset, store
+from pullback._kernel.vectors import Lanes, first_lanes, load_columns
+
+
+def pack_panel(
+    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
+) -> None:
+    """Columns past `count` get zeros or repeats. Their results are never stored."""
+    strides = body.ops[axes.b].detail.strides
+    pack = (
+        _rows
+        if strides[axes.n] == 1
+        else _columns
+        if strides[axes.k] == 1 and tiling.parts == 1
+        else _elements
+    )
+    pack(body, axes, tiling, corner, target, count, depth)
+
+
+def _rows(
+    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
+) -> None:
+    dtype, lanes = body.ops[axes.b].dtype, tiling.lanes
+    for step in body.kernel.loop(0, depth):
+        source = body.locate(axes.b, corner.at(axes.k, corner.counters[axes.k] + step))
+        for start in range(0, tiling.vectors * lanes, lanes):
+            vector = load(
+                source,
+                start,
+                real_of(dtype),
+                lanes,
+                first_lanes(lanes, count * tiling.parts - start),
+            )
+            store(offset(target, step * tiling.columns, dtype), start, vector)
+
+
+def _columns(
+    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
+) -> None:
+    dtype, lanes, first = body.ops[axes.b].dtype, tiling.lanes, corner.counters[axes.n]
+    for column in body.kernel.loop(0, tiling.columns, lanes):
+        numbers = (first + lesser(column + lane, count - 1) for lane in range(lanes))
+        sources = [body.locate(axes.b, corner.at(axes.n, number)) for number in numbers]
+        for step in body.kernel.loop(0, depth, lanes):
+            square = load_columns(
+                [offset(source, step, dtype) for source in sources],
+                dtype,
+                Lanes(lanes, depth - step),
+            )
+            for row, vector in enumerate(square):
+                store(
+                    offset(target, step * tiling.columns + column, dtype),
+                    row * tiling.columns,
+                    vector,
+                )
+
+
+def _elements(
+    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
+) -> None:
+    dtype = body.ops[axes.b].dtype
+    for step in body.kernel.loop(0, depth):
+        row, line = (
+            corner.at(axes.k, corner.counters[axes.k] + step),
+            offset(target, step * tiling.columns, dtype),
+        )
+        for start in range(0, tiling.vectors * tiling.lanes, tiling.lanes):
+            store(line, start, body.kernel.constant(0, real_of(dtype), tiling.lanes))
+        for column in body.kernel.loop(0, count):
+            source = body.locate(axes.b, row.at(axes.n, corner.counters[axes.n] + column))
+            store(offset(line, column, dtype), 0, load(source, 0, real_of(dtype), tiling.parts))
