@@ -17,7 +17,9 @@ INF, NAN = np.inf, np.nan
 
 @pytest.fixture(params=["plain", "jit"])
 def run(request):
-    return pb.jit if request.param == "jit" else lambda f: f
+    if request.param == "jit":
+        return pb.jit
+    return lambda f: lambda *args: f(*(put(x) if type(x) is np.ndarray else x for x in args))
 
 
 @pytest.fixture(params=[13, 100_003], ids=["tiny", "large"])
@@ -112,7 +114,7 @@ def test_complex_chain_conjugates_once(run, n):
     y = np.exp(z @ b)
 
     def f(z):
-        return pb.exp(z @ put(b))
+        return pb.exp(pb.einsum("ij,jk->ik", z, put(b)))
 
     def loss(z):
         return pb.sum(pb.abs(f(z) - put(w)) ** 2)

@@ -11,6 +11,7 @@ import pullback as pb
 from pullback._primitives import arithmetic, elementary, random
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import wrap
+from pullback._transforms.warnings import warn_if
 
 TYPES = {
     "b": ["bool"],
@@ -277,7 +278,7 @@ ROWS = [
     *(unary(name, **UNIT) for name in ("tan", "tanh", "asin", "acos", "atan", "asinh", "atanh")),
     unary("acosh", low=1.2, high=3),
     *(unary(name, "f", getattr(scipy.special, name)) for name in ("erf", "erfc")),
-    unary("erfinv", "f", scipy.special.erfinv, **UNIT),
+    unary("erfinv", "f", lambda x: np.copysign(scipy.special.erfinv(x), x), **UNIT),
     unary("gammaln", "f", scipy.special.gammaln, **POSITIVE),
     unary("digamma", "f", scipy.special.digamma, **POSITIVE),
     Row("logistic", on_nodes(elementary.logistic), scipy.special.expit, "f", special=True),
@@ -324,6 +325,12 @@ ROWS = [
     Row("checkpoint", pb.checkpoint(lambda x: x * x), np.square, DOUBLE),
     Row("custom_jvp", square_jvp, np.square, DOUBLE),
     Row("custom_vjp", square_vjp, np.square, DOUBLE),
+    Row(
+        "warn",
+        on_nodes(lambda x: warn_if(arithmetic.isnan(x), x, "never shown")),
+        lambda x: x,
+        DOUBLE,
+    ),
     Row("replay", replayed, lambda x: x, DOUBLE),
     Row("scan", scanned, stepped, ["int32", *DOUBLE], lambda n: [(2,), (n, 2)], -0.3, 0.3),
     Row(

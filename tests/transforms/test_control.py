@@ -103,6 +103,8 @@ def test_bad_arguments():
         pb.scan(lambda c, x: (c, x), 0, (pb.ones(2), pb.ones(3)))
     with pytest.raises(ValueError, match="scan: needs one length"):
         pb.scan(lambda c, x: (c, x), 0)
+    with pytest.raises(TypeError, match="scan: length must be an integer"):
+        pb.scan(lambda c, x: (c, x), 0, length=2.0)
     with pytest.raises(TypeError, match="scan: the function must return a pair"):
         pb.scan(lambda c, x: c, 0, length=2)
     with pytest.raises(TypeError, match=r"while_loop: the condition .* bool\[2\]"):
@@ -187,6 +189,25 @@ def test_a_replaced_attribute_is_carried(times):
     result = times(3, body, carried)
     assert (closed.value.item(), carried.value.item(), result.value.item()) == (8, 15, 15)
     assert pb.jit(read_closed)().item() == 8
+
+
+@both_loops
+def test_a_python_attribute_cannot_depend_on_a_loop_or_a_branch(times):
+    box = Box(0)
+    box.position = 0
+
+    def advance(x):
+        box.position += 1
+        return x
+
+    with pytest.raises(TypeError, match=r"`position` of a Box.*make it a tensor"):
+        times(2, advance, pb.ones(()))
+    with pytest.raises(TypeError, match=r"cond: .*`position`"):
+        pb.cond(False, advance, abs, pb.ones(()))
+    assert box.position == 0
+    pb.cond(False, advance, advance, pb.ones(()))
+    times(2, lambda x: box.eval() and x, pb.ones(()))
+    assert (box.position, box.training) == (1, False)
 
 
 def test_a_parameter_may_be_both_carried_and_stacked():

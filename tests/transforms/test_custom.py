@@ -143,6 +143,12 @@ def test_a_rule_may_branch_on_values_and_loop_over_tangents():
     assert [pb.grad(f)(x).item() for x in (1.0, -1.0, 2.0)] == [8, -1, 8]
 
 
+@kinds
+def test_the_function_may_use_numpy(kind):
+    f = ruled(kind, lambda x: pb.asarray(np.exp(np.asarray(x))), lambda x, y: y)
+    close([pb.grad(f)(x) for x in (0.0, 1.0)], [1, np.e])
+
+
 def test_a_fixed_point_by_the_implicit_function_theorem():
     def iterate(step, start):
         changing = lambda c: abs(c[0] - c[1]) > 1e-14  # noqa: E731

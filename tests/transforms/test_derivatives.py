@@ -215,3 +215,26 @@ def test_freezing_is_seen_by_a_jitted_function_that_closes_over_the_module():
     assert gradient().first.item() == 270
     model.first.requires_grad_(False)
     assert gradient().first is None
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda m: m.forward,
+        lambda m: pb.checkpoint(m.layer),
+        lambda m: pb.jit(m.forward),
+        lambda m: lambda x: m.layer(x),
+    ],
+)
+def test_parameters_behind_a_stored_function_are_not_silently_constant(hide):
+    class Model(nn.Module):
+        def forward(self, x):
+            return self.layer(x)
+
+    model, x = Model(), pb.ones((1, 2))
+    model.layer = nn.Linear(2, 1)
+    model.shortcut = hide(model)
+    for wrap in (lambda f: f, pb.jit):
+        with pytest.raises(TypeError, match="grad: the function `shortcut` hides a module"):
+            wrap(pb.grad(lambda m: pb.sum(m.shortcut(x))))(model)
+    assert pb.grad(lambda m: pb.sum(m(x)))(model).layer.weight.tolist() == [[1, 1]]

@@ -1,6 +1,8 @@
 """`jit`: its arguments, the state that it follows, and what it freezes."""
 
+import copy
 import dataclasses
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,10 +61,10 @@ def test_writes_reach_the_caller_and_no_other_tensor(size):
         x += closed
 
     f(passed)
-    copy, view, pending, exported = closed.copy(), closed[:], closed * 1, np.asarray(passed)
+    copied, view, pending, exported = closed.copy(), closed[:], closed * 1, np.asarray(passed)
     f(passed)
     f(passed)
-    assert [x[0].item() for x in (closed, passed, copy, view, pending)] == [3, 6, 1, 1, 1]
+    assert [x[0].item() for x in (closed, passed, copied, view, pending)] == [3, 6, 1, 1, 1]
     assert exported[0] == 1
 
 
@@ -199,6 +201,21 @@ def test_a_replaced_attribute_is_written_back_once(through, passed):
     assert model.total.item() == 6
 
 
+@pytest.mark.parametrize("name", ["jit", "vjp", "vmap"])
+def test_a_change_inside_a_container_of_a_passed_module_is_not_lost(name):
+    model = nn.Module()
+    model.history, model.cache = [], {"layers": [pb.asarray(0.0)]}
+
+    def f(model, x):
+        model.history.append(x)
+        model.cache["layers"][0] = model.cache["layers"][0] + x
+        return x
+
+    for value in (1.0, 2.0):
+        THROUGH[name](f, model, pb.asarray(value))
+    assert ([x.item() for x in model.history], model.cache["layers"][0].item()) == ([1, 2], 3)
+
+
 def test_attributes_may_appear_and_grow():
     cache = nn.Module()
 
@@ -219,6 +236,22 @@ def test_a_method_may_be_jitted():
     for model in (a, b, a):
         model(pb.asarray(1.0))
     assert (a.total.item(), b.total.item()) == (2, 1)
+
+
+@pb.jit
+def doubled(x):
+    return 2 * x
+
+
+def test_a_jitted_function_can_be_pickled_and_copied():
+    model = Scaler().eval()
+    model.fast = pb.jit(model.forward)
+    model.fast(pb.ones(()))
+    twin = copy.deepcopy(model)
+    twin.gain[...] = 7
+    assert (model.fast(pb.ones(())).item(), twin.fast(pb.ones(())).item()) == (2, 7)
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    assert pickle.loads(pickle.dumps(pb.jit(pb.square)))(pb.asarray(3)).item() == 9
 
 
 def test_the_default_float_is_followed():

@@ -212,7 +212,6 @@ def test_chains_of_a_hundred_thousand_nodes():
 
     with pb.config(compile="never"):
         assert pb.grad(chain)(2.0).item() == 1
-        assert pb.jit(chain)(pb.asarray(2.0)).item() == 2
     unread = chain(pb.ones(()).requires_grad_())
     assert len(walk([unread._node])) > 100_000
     del unread

@@ -16,7 +16,7 @@ def test_axes_follow_trees():
     def f(pair, label, scale):
         return {"y": pair["a"] @ pair["b"] * scale, "b": pair["b"], "one": 1.0}
 
-    each = pb.vmap(f, ({"a": -2, "b": None}, None), {"y": 1, "b": None, "one": 0})
+    each = pb.vmap(f, ({"a": np.int64(-2), "b": None}, None), {"y": 1, "b": None, "one": 0})
     got = each({"a": a, "b": b}, "text", scale=c)
     close(got["y"], a @ b * c)
     same(got["b"], b)
@@ -29,6 +29,13 @@ def test_nesting_and_empty_batches():
     close(outer(x, y), np.outer(x, y))
     close(outer(x[:0], y), np.zeros((0, 2)))
     same(pb.vmap(lambda: pb.arange(2), axis_size=3)(), np.tile(np.arange(2), (3, 1)))
+
+
+def test_an_empty_batch_draws_nothing():
+    rng = pb.random.Generator(0)
+    draw = pb.vmap(lambda x: pb.cond(x > 0, lambda: pb.random.normal((), rng=rng), lambda: x))
+    assert draw(pb.ones(0)).tolist() == []
+    same(pb.random.normal(2, rng=rng), pb.random.normal(2, rng=pb.random.Generator(0)))
 
 
 def test_writes_to_a_mapped_argument_reach_it():
@@ -87,6 +94,8 @@ def test_bad_axes():
         (lambda: pb.vmap(pb.sin, 0, None)(x), ValueError, "varies over the batch"),
         (lambda: pb.vmap(pb.sin, "0")(x), TypeError, "integers and None"),
         (lambda: pb.vmap(pb.add, (0, 1))(p, p), ValueError, "two different axes"),
+        (lambda: pb.vmap(pb.add)(x, [1, 2]), TypeError, "a list of numbers"),
+        (lambda: pb.vmap(pb.sin, None, axis_size=-1)(x), ValueError, "axis_size must not be neg"),
         (lambda: pb.vmap(pb.sin, randomness="x"), ValueError, "randomness"),
     ]:
         with pytest.raises(error, match=message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -138,6 +139,17 @@ def substitute(value: Any, sizes: Mapping[str, Dim]) -> Any:
     if isinstance(value, Size):
         return sum(c * math.prod(_atom(a, sizes) for a in m) for m, c in value.terms.items())
     return tuple(substitute(item, sizes) for item in value) if type(value) is tuple else value
+
+
+def as_size(what: str, value: Any) -> Dim:
+    """A size that the user gave."""
+    if isinstance(value, Size):
+        return value
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if (size := operator.index(value)) < 0:
+        raise ValueError(f"{what} must not be negative, but is {size}")
+    return size
 
 
 def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:

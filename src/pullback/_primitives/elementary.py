@@ -124,15 +124,17 @@ def _special(name: str) -> Callable[..., Any]:
     return function
 
 
+def _erfinv(x: Any) -> Any:
+    return np.copysign(_special("erfinv")(x), x)  # SciPy loses the sign of a zero
+
+
 def _gaussian(x: Node, factor: float) -> Node:
     return multiply(exp(negative(_square(x))), factor * 2 / math.sqrt(math.pi))
 
 
 erf: Elementwise = _unary("erf", _special("erf"), lambda y, x: _gaussian(x, 1), "f")
 erfc: Elementwise = _unary("erfc", _special("erfc"), lambda y, x: _gaussian(x, -1), "f")
-erfinv: Elementwise = _unary(
-    "erfinv", _special("erfinv"), lambda y, x: divide(1, _gaussian(y, 1)), "f"
-)
+erfinv: Elementwise = _unary("erfinv", _erfinv, lambda y, x: divide(1, _gaussian(y, 1)), "f")
 gammaln: Elementwise = _unary("gammaln", _special("gammaln"), lambda y, x: polygamma(0, x), "f")
 
 

@@ -1,7 +1,9 @@
 """The public derivatives."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from types import FunctionType
 from typing import Any
 
 from pullback._graph import dtypes
@@ -12,13 +14,16 @@ from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import full
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
-from pullback._tensor.scope import detached, read
+from pullback._tensor.scope import detached, identity, read
+from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._tensor.trees import (
     STATIC,
     Flat,
+    Structure,
     count_leaves,
+    ends,
     is_array,
     is_numeric,
     matching,
@@ -48,6 +53,32 @@ def _refuse_opaque(name: str, flat: Flat) -> None:
                 f"{name}: cannot differentiate with respect to a {type(value).__name__}; use "
                 "tensors, or plain tuples, lists, dicts, dataclasses and modules of them"
             )
+
+
+def _reachable(value: Any, depth: int = 4) -> list[Stateful]:
+    """The modules that a function is bound to, wraps or closes over."""
+    if isinstance(value, Stateful):
+        return [value]
+    if not callable(value) or not depth:
+        return []
+    inner = [getattr(value, name, None) for name in ("__self__", "__wrapped__", "func")]
+    if isinstance(value, FunctionType):
+        inner += inspect.getclosurevars(value).nonlocals.values()
+    return [module for item in inner for module in _reachable(item, depth - 1)]
+
+
+def _refuse_hidden(name: str, structures: Sequence[Structure], closure: list[Tensor]) -> None:
+    """A module's function would use the original parameters, and their gradient would be 0."""
+    used = {identity(x) for x in closure if isinstance(x, Parameter) and not x._frozen}
+    for path, end in (pair for structure in structures for pair in ends(structure)) if used else ():
+        if end.kind is STATIC:
+            leaves = Flat(_reachable(end.keys.value)).leaves
+            if any(isinstance(x, Tensor) and identity(x) in used for x in leaves):
+                raise TypeError(
+                    f"{name}: the function `{path.lstrip('.')}` hides a module, whose parameters "
+                    "would get no gradient. Keep the module itself as the attribute, and wrap it "
+                    "where it is called; or freeze it."
+                )
 
 
 class Differentiated:
@@ -80,6 +111,8 @@ class Differentiated:
             return rebuild(flat.structure, tensors), aux
 
         self.trace = Trace(name, run, self.structures, self.nodes, self.sources, True, self.varied)
+        if self.modules:
+            _refuse_hidden(name, self.structures, self.trace.closure)
         self.program = self.trace.program
         self.structure = self.trace.structure.children[0]
         self.count = count_leaves(self.structure)
@@ -151,7 +184,7 @@ def select_arguments(
     kwargs: dict[str, Any],
 ) -> tuple[Function, list[Any]]:
     """`f` as a function of the arguments at `argnums` alone, and those arguments."""
-    places = [argnums] if isinstance(argnums, int) else list(argnums)
+    places = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= place < len(args) for place in places):
         raise TypeError(
             f"{name}: argnums={argnums}, but {len(args)} positional arguments were given"
@@ -181,7 +214,7 @@ def _gradient(
     program = vjp_program(d.program, d.active, d.padded([True]))
     value, aux, gradients = d.finish(d.call(program, [*d.nodes, full((), 1, d.types[0][1])]))
     trees = d.like_primals(list(map(wrap, gradients)))
-    return value, aux, trees[0] if isinstance(argnums, int) else trees
+    return value, aux, trees if isinstance(argnums, Sequence) else trees[0]
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:

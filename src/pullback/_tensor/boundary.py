@@ -65,9 +65,10 @@ class Trace:
                 copies: list[Stateful] = []
                 arguments = _rebuild_each(structures, handles, copies)
                 scope.young.clear()
+                filled = _filled(copies)
                 result = Flat(f(*arguments), is_result)
                 outputs = list(map(node_of, result.leaves))
-                settings = self._note_settings(scope, copies)
+                settings = self._note_settings(scope, copies, filled)
             finally:
                 used = list(scope.used.values())
                 _restore(used)
@@ -77,14 +78,19 @@ class Trace:
         self._close(scope, firsts, handles, sources, outputs, settings)
         scope.forget()
 
-    def _note_settings(self, scope: Scope, copies: list[Stateful]) -> list[Node]:
+    def _note_settings(
+        self, scope: Scope, copies: list[Stateful], filled: dict[tuple[int, str], list[Any]]
+    ) -> list[Node]:
         number = {id(module): index for index, module in enumerate(copies)}
         self.settings: list[Setting] = []
         leaves = []
         for module, before in list(scope.used.values()):
             after = attributes(module)
             for name in before | after:
-                if after.get(name, _MISSING) is not before.get(name, _MISSING):
+                changed = after.get(name, _MISSING) is not before.get(name, _MISSING)
+                if not changed and (items := filled.get((id(module), name))) is not None:
+                    changed = list(map(id, items)) != list(map(id, _contents(after[name])))
+                if changed:
                     value = Flat(after[name], is_array) if name in after else None
                     structure = value.structure if value else None
                     self.settings.append(Setting(number.get(id(module), module), name, structure))
@@ -161,11 +167,12 @@ class Trace:
             else:
                 setattr(owner, name, rebuild(structure, leaves))
 
+    def plain_settings(self) -> dict[tuple[int, str], Setting]:
+        """The settings of closed-over modules, once none of them holds a tensor."""
+        return {(id(s.module), s.name): s for s in self.settings if not isinstance(s.module, int)}
+
     def set_plain_attributes(self) -> None:
-        """Make the settings of closed-over modules, where none of them holds a tensor."""
-        self.settings = [
-            setting for setting in self.settings if not isinstance(setting.module, int)
-        ]
+        self.settings = list(self.plain_settings().values())
         self.set_attributes((), ())
 
     def slots(self) -> list[Slot]:
@@ -175,6 +182,22 @@ class Trace:
             for module, name, structure in self.settings
             if not isinstance(module, int) and structure and count_leaves(structure)
         ]
+
+
+def _filled(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
+    """What the containers of copied modules hold, so that a change to one is not lost."""
+    return {
+        (id(module), name): _contents(value)
+        for module in copies
+        for name, value in attributes(module).items()
+        if isinstance(value, list | dict)
+    }
+
+
+def _contents(container: Any) -> list[Any]:
+    items = [*container, *container.values()] if isinstance(container, dict) else list(container)
+    inner = (_contents(item) for item in items if type(item) in (list, tuple, dict))
+    return items + [item for more in inner for item in more]
 
 
 def _rebuild_each(

@@ -55,6 +55,7 @@ class Loop:
             if not (more or self._learn_types() or self._learn_pins()):
                 break
         self._check_types()
+        self._check_attributes()
 
     def _flatten(self, init: Any) -> None:
         self._flat = Flat((init, get_slots(self._slots)), is_numeric)
@@ -147,6 +148,14 @@ class Loop:
                 raise TypeError(
                     f"{self.name}: the carry must keep its shape and type, but "
                     f"{describe(*before)} becomes {describe(*after)}"
+                )
+
+    def _check_attributes(self) -> None:
+        for module, name, _ in self.trace.plain_settings().values():
+            if type(getattr(module, name, None)) in (int, float, complex):
+                raise TypeError(
+                    f"{self.name}: the body changes the Python number `{name}` of a "
+                    f"{type(module).__name__}, which would happen only once; make it a tensor"
                 )
 
     def typed(self, init: Any) -> Any:

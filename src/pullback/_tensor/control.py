@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.node import Node, Type, describe, placeholder
-from pullback._graph.sizes import Dim
+from pullback._graph.sizes import Dim, as_size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import narrow, reshape
 from pullback._tensor.boundary import Slot, get_slots, set_slots, trace_closure, with_slots
@@ -27,8 +27,9 @@ def _truth(name: str, x: Any) -> Node:
 
 
 def _length(xs: Sequence[Node], given: int | None) -> Dim:
+    given = None if given is None else as_size("scan: length", given)
     lengths = {x.shape[0] if x.shape else None for x in xs} | ({given} - {None})
-    if len(lengths) != 1 or None in lengths or (given or 0) < 0:
+    if len(lengths) != 1 or None in lengths:
         shapes = ", ".join(str(x.shape) for x in xs) or "none"
         raise ValueError(
             f"scan: needs one length, from the leading axes of xs ({shapes}) or length={given}"
@@ -167,6 +168,12 @@ def cond(
             if not (more := no.trace.slots()):
                 break
         slots += more
+    ours, theirs = yes.trace.plain_settings(), no.trace.plain_settings()
+    for key in ours | theirs:
+        if key not in ours or key not in theirs or ours[key].structure != theirs[key].structure:
+            raise TypeError(
+                f"cond: the branches leave the attribute `{key[1]}` different, and it is no tensor"
+            )
     types = list(map(_common, yes.results(), no.results()))
     written = yes.written | no.written
     state = {key: read(handle) for key, handle in written.items()}
@@ -179,5 +186,4 @@ def cond(
     result, values = rebuild(yes.structure, map(wrap, outputs))
     set_slots(slots, values)
     yes.trace.set_plain_attributes()
-    no.trace.set_plain_attributes()
     return result

@@ -94,7 +94,9 @@ def _jacobian(
             )
             for row in blocks
         ]
-        result = rebuild(d.structure, [row[0] if isinstance(argnums, int) else row for row in rows])
+        result = rebuild(
+            d.structure, rows if isinstance(argnums, Sequence) else [row[0] for row in rows]
+        )
         return (result, aux) if has_aux else result
 
     return jacobian

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import update_wrapper
@@ -42,6 +43,13 @@ class Jitted:
         self._constants: dict[str, Static] = {}
         self._changes: Counter[str] = Counter()
 
+    def __reduce__(self) -> Any:
+        """A copy starts with no traces. Where the decorator took the function's name, use that."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._f,)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -49,7 +57,8 @@ class Jitted:
         """The common call, of computed tensors like those of the last call, skips the trees."""
         if kwargs or tracing.scope:
             return self._call(args, kwargs)
-        arrays, types = [], []
+        arrays = []
+        types: list[Any] = []
         for x in args:
             if type(x) is not Tensor or x._scope or (node := x._node).flags or node.value is None:
                 return self._call(args, kwargs)

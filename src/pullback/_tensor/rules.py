@@ -61,12 +61,13 @@ def call_with_rule(ruled: Ruled, arguments: tuple[Any, ...]) -> Any:
     # Python's numbers stay what they are, so that they take the types that they meet.
     flat = Flat(arguments, lambda x: isinstance(x, np.ndarray | np.generic))
     nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
+    # The function itself is never differentiated, so it may hand its arguments to NumPy.
+    values = list(map(detached, nodes))
     trace = Trace(
-        ruled.name, ruled.function, [flat.structure], nodes, sources, True, None, is_numeric
+        ruled.name, ruled.function, [flat.structure], values, sources, True, None, is_numeric
     )
-    captured, rule = _RuleTracer(ruled, _Side(flat.structure, types_of(nodes)), trace).rule(
-        trace.captured, nodes
-    )
+    tracer = _RuleTracer(ruled, _Side(flat.structure, types_of(nodes)), trace)
+    captured, rule = tracer.rule(trace.captured, nodes)
     inputs, own = nodes + list(map(read, captured)), len(trace.program.inputs)
     program = Program.build(
         types_of(inputs), lambda xs: trace.program.apply(*xs[:own])[: trace.count]

@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
+from itertools import repeat
+from numbers import Integral
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from pullback._graph.node import Node, describe, placeholder
-from pullback._graph.sizes import Dim
+from pullback._graph.sizes import Dim, as_size
 from pullback._graph.source import here
 from pullback._primitives.reductions import max_
 from pullback._primitives.views import move_axis, with_batch
 from pullback._tensor.boundary import Trace, apart, sources_of
-from pullback._tensor.conversion import node_of
-from pullback._tensor.scope import identity
+from pullback._tensor.conversion import SCALAR_KIND, node_of
+from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import (
@@ -34,12 +36,30 @@ class Tally(Tensor):
     """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
 
 
+def _is_axis(axis: Any) -> bool:
+    return axis is None or isinstance(axis, Integral)
+
+
+def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
+    """Numbers are constants, so every element of the batch would silently get the whole list."""
+    for arg, axis in zip(
+        args, in_axes if type(in_axes) is tuple else repeat(in_axes), strict=False
+    ):
+        if type(arg) is list and axis is not None and _is_axis(axis):
+            leaves = Flat(arg).leaves
+            if leaves and all(type(leaf) in SCALAR_KIND for leaf in leaves):
+                raise TypeError(
+                    "vmap: cannot map over a list of numbers; convert it with pb.asarray, "
+                    "or give it None in in_axes"
+                )
+
+
 def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
     """One axis for each leaf of `structure`, from a tree of axes that may stop short of them."""
-    if prefix is None or isinstance(prefix, int):
+    if _is_axis(prefix):
         return [prefix] * count_leaves(structure)
     flat = Flat(prefix, is_leaf=lambda axis: axis is None)
-    if not all(axis is None or isinstance(axis, int) for axis in flat.leaves):
+    if not all(map(_is_axis, flat.leaves)):
         raise TypeError(f"vmap: {what} must hold integers and None, not {prefix!r}")
     numbered = rebuild(structure, map(_Numbered, range(count_leaves(structure))))
     parts = zip(flat.leaves, matching(flat.structure, numbered, f"vmap: {what}"), strict=True)
@@ -61,6 +81,7 @@ def _leading(node: Node, axis: int) -> Node:
 
 
 def _batch_size(nodes: list[Node], given: int | None) -> Dim:
+    given = None if given is None else as_size("vmap: axis_size", given)
     sizes = {node.shape[0] for node in nodes} | ({given} - {None})
     if len(sizes) != 1:
         shapes = ", ".join(str(node.shape) for node in nodes)
@@ -89,7 +110,7 @@ def _placed(node: Node, batched: bool, axis: int | None, size: Dim) -> Node:
 def _state(node: Node, batched: bool, axis: int | None, size: Dim, handle: Any) -> Node:
     if batched and axis is None:
         if isinstance(handle, Tally):
-            return max_(node, [0])
+            return read(handle) if size == 0 else max_(node, [0])
         raise ValueError(
             "vmap: a value that varies over the batch is written to "
             f"{describe(node.shape[1:], node.dtype)}, which is not batched, in the call at "
@@ -142,6 +163,7 @@ def vmap(
 
     @wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        _refuse_lists(args, prefix)
         flat = Flat((args, kwargs), is_array)
         positional, named = flat.structure.children
         axes = _axes(prefix, positional, "in_axes") + [0] * count_leaves(named)
