@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 
 import pullback as pb
+from pullback._graph import dtypes
 from pullback._primitives import arithmetic, elementary, random
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import wrap
@@ -85,6 +86,13 @@ def permutation(*axes):
     # The sizes are equal in pairs, so that a wrong inverse is not always caught by its shape.
     name, shapes = f"permute_{''.join(map(str, axes))}", lambda n: [(2, n, 2, 2)]
     return shared(name, lambda xp, x: xp.permute_dims(x, axes), shapes, exact=True)
+
+
+def fourier(name, kinds, result=None):
+    def f(xp, x):
+        return getattr(xp.fft, name)(x, n=6, axis=1)
+
+    return shared(name, f, cube, kinds, result=result, smallest=1)
 
 
 def repeated_indices(rng, n):
@@ -319,6 +327,10 @@ ROWS = [
     matrices("matmul", lambda n: [(2, n), (n, 3)]),
     matrices("matmul_stacked", lambda n: [(2, 1, n, 2), (3, 2, n)]),
     matrices("matmul_vector", lambda n: [(n, 3), (3,)]),
+    fourier("fft", ["complex64", "complex128"]),
+    fourier("ifft", ["complex64", "complex128"]),
+    fourier("rfft", ["float32", "float64"], dtypes.complex_of),
+    fourier("irfft", ["complex64", "complex128"], dtypes.real_of),
     # Programs inside programs
     Row("stop_gradient", pb.stop_gradient, lambda x: x, DOUBLE, smooth=False, exact=True),
     Row("jit", pb.jit(lambda x: x * x), np.square, DOUBLE),

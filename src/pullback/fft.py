@@ -1,0 +1,213 @@
+"""Discrete Fourier transforms: the `fft` extension of the Array API standard.
+
+`n`, or `s` for several axes, crops the input or pads it with zeros. `norm` says which direction
+divides by the length: "backward", "forward", or "ortho" for its root in both. Results keep the
+precision of their input, but are at least single.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node, constant
+from pullback._graph.sizes import Dim
+from pullback._primitives import fourier
+from pullback._primitives.arithmetic import cast, conjugate, divide, less, multiply, subtract, where
+from pullback._primitives.views import along, inverse, iota, narrow, permute, update, without, zeros
+from pullback._tensor.conversion import default_dtype, node_of, promoted
+from pullback._tensor.functions.arguments import (
+    axes_of,
+    axis_of,
+    check_device,
+    check_kind,
+    dtype_or,
+    shape_of,
+    size_of,
+)
+from pullback._tensor.functions.repeating import roll
+from pullback._tensor.tensor import Tensor, wrap
+
+__all__ = [
+    "fft",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfftn",
+    "rfft",
+    "rfftfreq",
+    "rfftn",
+]
+
+_Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
+
+
+def _operand(name: str, op: fourier.Fourier, x: Any) -> Node:
+    (node,) = promoted(x, inexact=True)
+    if op is fourier.rfftn:
+        return cast(check_kind(name, node, "f"), dtypes.widened(node.dtype))
+    return cast(node, dtypes.complex_of(node.dtype))
+
+
+def _norm(name: str, norm: _Norm) -> str:
+    if norm not in (None, *fourier.MIRRORED):
+        raise ValueError(f"{name}: norm must be 'backward', 'ortho' or 'forward', not {norm!r}")
+    return norm or "backward"
+
+
+def _resized(x: Node, axis: int, size: Dim) -> Node:
+    if size <= x.shape[axis]:
+        return narrow(x, axis, 0, size)
+    blank = zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+    return update(blank, x, along(x.shape, axis, 0, x.shape[axis]))
+
+
+def _transform(
+    name: str, op: fourier.Fourier, x: Node, given: list[Dim], axes: tuple[int, ...], norm: str
+) -> Node:
+    """`given` has the length for each axis, or None for the default."""
+    lengths = [x.shape[axis] if n is None else n for axis, n in zip(axes, given, strict=True)]
+    if op is fourier.irfftn and given[-1] is None:
+        lengths[-1] = 2 * (lengths[-1] - 1)
+    if too_short := [n for n in lengths if type(n) is int and n < 1]:
+        raise ValueError(
+            f"{name}: a transform needs at least 1 point, not {too_short[0]} "
+            f"(given shape {x.shape})"
+        )
+    needed = [*lengths[:-1], lengths[-1] // 2 + 1] if op is fourier.irfftn else lengths
+    for axis, size in zip(axes, needed, strict=True):
+        x = _resized(x, axis, size)
+    order = (*without(range(x.ndim), axes), *axes)
+    return permute(op(permute(x, order), params=(tuple(lengths), norm))[0], inverse(order))
+
+
+def _one(name: str, op: fourier.Fourier, x: Any, n: Any, axis: int, norm: Any) -> Node:
+    node, length = _operand(name, op, x), None if n is None else size_of(name, n, "n")
+    axes = (axis_of(name, axis, node.shape),)
+    return _transform(name, op, node, [length], axes, _norm(name, norm))
+
+
+def _several(op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: _Norm) -> Tensor:
+    name, scaling = op.name, _norm(op.name, norm)
+    node, s = _operand(name, op, x), None if s is None else shape_of(name, s)
+    axes = axes_of(name, range(-len(s), 0) if axes is None and s is not None else axes, node.shape)
+    if s is not None and len(s) != len(axes):
+        raise ValueError(f"{name}: s={s} and axes={axes} differ in length")
+    if not axes:
+        if op in (fourier.rfftn, fourier.irfftn):
+            raise ValueError(f"{name}: needs an axis to transform (given shape {node.shape})")
+        return wrap(node)
+    pairs = zip(axes, s or [None] * len(axes), strict=True)
+    given = [node.shape[axis] if n == -1 else n for axis, n in pairs]
+    return wrap(_transform(name, op, node, given, axes, scaling))
+
+
+def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The transform along one axis.
+
+    >>> pb.fft.fft(pb.asarray([1.0, 2.0])).tolist()
+    [(3+0j), (-1+0j)]
+    """
+    return wrap(_one("fft", fourier.fftn, x, n, axis, norm))
+
+
+def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The inverse of `fft`."""
+    return wrap(_one("ifft", fourier.ifftn, x, n, axis, norm))
+
+
+def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The transform of real numbers: the `n // 2 + 1` frequencies that are not negative."""
+    return wrap(_one("rfft", fourier.rfftn, x, n, axis, norm))
+
+
+def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The inverse of `rfft`. `n` is the length of the result, which is even by default.
+
+    >>> pb.fft.irfft(pb.fft.rfft(pb.asarray([1.0, 1.0, 1.0])), n=3).tolist()
+    [1.0, 1.0, 1.0]
+    """
+    return wrap(_one("irfft", fourier.irfftn, x, n, axis, norm))
+
+
+def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The real transform, of length `n`, of a Hermitian signal whose first half is `x`."""
+    mirrored = fourier.MIRRORED[_norm("hfft", norm)]
+    return wrap(_one("hfft", fourier.irfftn, conjugate(node_of(x)), n, axis, mirrored))
+
+
+def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+    """The inverse of `hfft`."""
+    mirrored = fourier.MIRRORED[_norm("ihfft", norm)]
+    return wrap(conjugate(_one("ihfft", fourier.rfftn, x, n, axis, mirrored)))
+
+
+def fftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+    """The transform over `axes`: by default all of them, or the last `len(s)`."""
+    return _several(fourier.fftn, x, s, axes, norm)
+
+
+def ifftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+    """The inverse of `fftn`."""
+    return _several(fourier.ifftn, x, s, axes, norm)
+
+
+def rfftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+    """`fftn` of real numbers, without the negative frequencies of the last of `axes`."""
+    return _several(fourier.rfftn, x, s, axes, norm)
+
+
+def irfftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+    """The inverse of `rfftn`. `s` gives the lengths of the result."""
+    return _several(fourier.irfftn, x, s, axes, norm)
+
+
+def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any) -> Tensor:
+    check_device(name, device)
+    n, dtype = size_of(name, n, "n"), dtype_or(dtype, default_dtype("f"))
+    if type(n) is int and n < 1:
+        raise ValueError(f"{name}: needs at least 1 point, not {n}")
+    if dtypes.KIND[dtype] != "f":
+        raise TypeError(f"{name}: dtype must be a real floating type, not {dtype}")
+    count = constant(n, dtypes.int64)
+    if name == "rfftfreq":
+        cycles = iota(n // 2 + 1)
+    else:
+        cycles = where(less(iota(n, 0, 2), count), iota(n), subtract(iota(n), count))
+    duration = multiply(cast(count, dtypes.float64), node_of(d, dtypes.float64))
+    return wrap(cast(divide(cast(cycles, dtypes.float64), duration), dtype))
+
+
+def fftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The frequency of each result of `fft`, for `n` samples that are `d` apart.
+
+    >>> pb.fft.fftfreq(4, d=0.5).tolist()
+    [0.0, 0.5, -1.0, -0.5]
+    """
+    return _frequencies("fftfreq", n, d, dtype, device)
+
+
+def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """The frequency of each result of `rfft`."""
+    return _frequencies("rfftfreq", n, d, dtype, device)
+
+
+def _shifted(name: str, x: Any, axes: Any, sign: int) -> Tensor:
+    result = wrap(node_of(x))
+    for axis in axes_of(name, axes, result.shape):
+        result = roll(result, sign * (result.shape[axis] // 2), axis=axis)
+    return result
+
+
+def fftshift(x: Any, /, axes: Any = None) -> Tensor:
+    """`x` with the zero frequency moved to the middle of `axes`; by default, of all."""
+    return _shifted("fftshift", x, axes, 1)
+
+
+def ifftshift(x: Any, /, axes: Any = None) -> Tensor:
+    """The inverse of `fftshift`."""
+    return _shifted("ifftshift", x, axes, -1)
