@@ -99,6 +99,18 @@ def test_one_function_follows_changing_aliases():
     assert scenario(pb, pb.jit) == scenario(np, lambda f: f)
 
 
+@each_transformation
+def test_a_write_that_changed_nothing_for_one_alias_still_happens_for_others(through):
+    def copy_over(a, b):
+        a[...] = b
+        return b
+
+    x, y, f = pb.zeros(()), pb.ones(()), pb.jit(lambda a, b: through(copy_over, a, b))
+    f(x, x)
+    f(x, y)
+    assert x.item() == 1
+
+
 @pytest.mark.parametrize("outer", ["jit", "vjp", "vmap"])
 @each_transformation
 def test_aliases_survive_nesting(outer, through):

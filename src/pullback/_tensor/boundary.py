@@ -108,13 +108,18 @@ class Trace:
     ) -> None:
         """Make the program."""
         passed = {identity(source) for source in sources if source is not None}
-        finals = [handle._node for handle in handles]
         inputs, self.captured = list(firsts), list[Tensor]()
         cells = list(scope.cells.values())
         self.seen = [cell.handle for cell in cells]  # even where an argument stood in for one
-        writes = {i: last for i, last in enumerate(finals) if last is not firsts[i]}
+        # A write counts even if it changes nothing, since with other aliases it might.
+        writes = {
+            i: handle._node
+            for i, handle in enumerate(handles)
+            if handle._node is not firsts[i] or identity(handle) in scope.latest
+        }
         # A write to an argument also shows in the cell of its source, and is only made once.
-        rebound = [c for c in cells if c.written and identity(c.handle) not in passed]
+        unpassed = scope.latest.keys() - passed
+        rebound = [cell for cell in cells if identity(cell.handle) in unpassed]
         boundary = {*firsts, *(cell.first for cell in cells)}
         order = walk(
             [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
@@ -123,7 +128,7 @@ class Trace:
         reached = {*order, *(cell.first for cell in rebound)}
         for cell in cells:
             if cell.first in reached:
-                if cell.written and identity(cell.handle) not in passed:
+                if identity(cell.handle) in unpassed:
                     writes[len(inputs)] = cell._node
                 inputs.append(cell.first)
                 self.captured.append(cell.handle)

@@ -49,10 +49,6 @@ class Cell:
     def __init__(self, handle: Tensor, first: Node, node: Node) -> None:
         self.handle, self.first, self._node = handle, first, node
 
-    @property
-    def written(self) -> bool:
-        return self._node is not self.first
-
 
 class Scope:
     """One call of a transformation. It keeps writes to older handles to itself."""
@@ -151,6 +147,8 @@ def read(handle: Tensor) -> Node:
 
 def assign(handle: Tensor, node: Node) -> None:
     """Give `handle` a new value."""
+    if handle._intercepts:
+        return handle._intercept(node)
     scope = tracing.scope
     before = current(handle, scope)
     if before.dtype is not node.dtype or before.shape != node.shape:
