@@ -1,4 +1,7 @@
-"""The table of operations. A new primitive needs a row here, and nothing else in the tests."""
+"""The table of operations. A new primitive needs a row, and nothing else in the tests.
+
+The `ROWS` of every `table*.py` in this folder belong to it.
+"""
 
 import dataclasses
 from collections.abc import Callable

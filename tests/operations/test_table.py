@@ -6,17 +6,20 @@ Each test computes all its cases together, so that they share compiled kernels.
 import functools
 import importlib
 import itertools
+import pathlib
 import pkgutil
 
 import numpy as np
 import pytest
 from numerics import close, slope
-from table import ROWS, SPECIAL
+from table import SPECIAL
 
 import pullback as pb
 from pullback._graph.node import Leaf, Primitive
 from pullback._tensor.boundary import trace_closure
 
+FILES = sorted(pathlib.Path(__file__).parent.glob("table*.py"))
+ROWS = [row for file in FILES for row in importlib.import_module(file.stem).ROWS]
 EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "complex64": 2**-23}
 
 
