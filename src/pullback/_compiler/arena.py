@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._compiler.launches import Launch
+from pullback._compiler.blocks import Launch
 from pullback._compiler.nest import Buffer, Control
 from pullback._graph.memory import ALIGNMENT
 
@@ -45,8 +45,7 @@ class Arena:
     def _shared(step: Any) -> list[Buffer]:
         if isinstance(step, Control):
             return sorted(step.reads | step.writes, key=lambda buffer: -buffer.nbytes)
-        found = (access.buffer.home for part in step.parts for access in part.nest.accesses())
-        return [buffer for buffer in dict.fromkeys(found) if buffer not in step.private]
+        return [buffer for buffer in step.buffers() if buffer not in step.private]
 
     def _take(self, owner: Buffer | Launch, size: int) -> None:
         size, start = aligned(max(size, 1)), 0

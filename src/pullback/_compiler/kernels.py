@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
-from pullback._compiler.launches import Launch, Part
+from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules import matmul, sort
 from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
@@ -32,17 +32,46 @@ class Call(NamedTuple):
 
 
 def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
-    """The part with the most arithmetic prefetches, in step with its own progress."""
+    """The part with the most arithmetic fetches the next block, in step with its own progress.
+
+    The processor does that by itself for a lone nest that runs straight through memory.
+    """
     nest, axis, _ = part
     if axis is None or part is not max(launch.parts, key=lambda other: other.nest.work()):
         return ()
-    stride = nest.size // nest.extents[axis]
-    ahead = nest.size // launch.rows * launch.step
-    buffers = (buffer for buffer in launch.streams() if buffer.size == nest.size)
+    if len(launch.parts) == 1 and not nest.reduced[axis]:
+        return ()
+    ahead, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
     return tuple(
         Stream(arguments.place(b, ahead, stride), b.dtype.itemsize, b in launch.writes)
-        for b in buffers
+        for b in launch.moving()
+        if b.size == nest.size and b not in launch.private
     )
+
+
+def _schedule(
+    launch: Launch, part: Part, fixed: list[int], target: Target, arguments: Arguments
+) -> tuple[Any, int]:
+    """The schedule for one block, and the bytes of scratch that it needs."""
+    nest = part.nest
+    if nest.of_kind("sort"):
+        return sort.Sort(arguments.place(SCRATCH)), sort.scratch_bytes(
+            nest.size // nest.parallel_size
+        )
+    extents = [
+        n // launch.rows * launch.step if axis == part.axis else n
+        for axis, n in enumerate(nest.extents)
+    ]
+    block = nest.over(extents, nest.reduced, tuple)
+    if axes := matmul.matmul_axes(nest):
+        tiling = matmul.choose_tiling(block, axes, target)
+        # How the depth is cut decides the bits, so the share of one thread must not change it.
+        blocking = matmul.choose_blocking(block, axes, tiling, target, nest.extents[axes.n])
+        facts = tuple(map(arguments.fact, blocking))
+        schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), bool(blocking.tile_step))
+        return schedule, matmul.scratch_elements(tiling, blocking) * nest.ops[axes.b].dtype.itemsize
+    streams = _streams(launch, part, arguments) if launch.blocks > 1 else ()
+    return choose_loops(block, fixed, target)._replace(streams=streams), 0
 
 
 def call_of(
@@ -51,35 +80,8 @@ def call_of(
     nest, cut = part.nest, part.axis if launch.blocks > 1 else None
     longest = SPECIALISED_EXTENT if specialise else SHORT
     fixed = [axis for axis, extent in enumerate(nest.extents) if extent <= longest and axis != cut]
-    arguments, scratch = Arguments(checks), 0
-    schedule: Any
-    if axes := matmul.matmul_axes(nest):
-        tiling = matmul.choose_tiling(nest, axes, target)
-        blocking = matmul.choose_blocking(nest, axes, tiling, target)
-        scratch = matmul.scratch_elements(tiling, blocking) * nest.ops[axes.b].dtype.itemsize
-        schedule = Tiles(
-            axes,
-            tiling,
-            tuple(map(arguments.fact, blocking)),
-            arguments.place(SCRATCH),
-            bool(blocking.tile_step),
-        )
-    elif nest.of_kind("sort"):
-        scratch = sort.scratch_bytes(nest.size // nest.parallel_size)
-        schedule = sort.Sort(arguments.place(SCRATCH))
-    else:
-        extents = [
-            n // launch.rows * launch.step if axis == cut else n
-            for axis, n in enumerate(nest.extents)
-        ]
-        schedule = choose_loops(nest.over(extents, nest.reduced, tuple), fixed, target)
-        if cut is not None:
-            schedule = schedule._replace(streams=_streams(launch, part, arguments))
+    arguments = Arguments(checks)
+    schedule, scratch = _schedule(launch, part, fixed, target, arguments)
     outline = arguments.outline(nest, cut, fixed, specialise, schedule)
-    return Call(
-        outline,
-        partial(_WRITERS[type(schedule)], outline),
-        list(arguments.places),
-        arguments.facts,
-        scratch,
-    )
+    write = partial(_WRITERS[type(schedule)], outline)
+    return Call(outline, write, list(arguments.places), arguments.facts, scratch)

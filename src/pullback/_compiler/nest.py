@@ -182,6 +182,8 @@ class Nest(Stage):
         for op in self.of_kind("routine"):
             return int(op.detail.work)
         inner, outer = self.phases()
+        if self.contracts:
+            return self.size + self.parallel_size * 4 * self.cost(outer)
         depth = self.size.bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
 
@@ -248,6 +250,11 @@ class Nest(Stage):
         return self.over(
             extents, [self.reduced[a] for a in axes], lambda strides: (strides[a] for a in axes)
         )
+
+    def table(self, number: int) -> Access | None:
+        """The access of an op that looks up the offset of merged loops."""
+        op = self.ops[number]
+        return op.detail if op.kind == "load" and op.detail.buffer.is_table else None
 
     def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
         """With only the stores that are `wanted`, and what they need."""

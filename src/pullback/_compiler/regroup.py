@@ -7,15 +7,15 @@ are merged all the same: an access that does not step evenly looks its offsets u
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 
 from pullback._compiler.nest import ADDRESSED, Access, Buffer, Nest, Op
-from pullback._compiler.schedules.matmul import SMALLEST, operands
+from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, SMALLEST, operands
 from pullback._graph.dtypes import int64
 
-LONG = 64  # a loop of this many steps needs no company
-MOST_ROWS = 2048  # in one table, so that it stays in the cache
+FEW, MANY, MOST_STEPS = 16, 1024, 1 << 16  # steps of a merged loop
 MOST_LOOPS = 4
 
 
@@ -41,12 +41,15 @@ def _in_memory_order(nest: Nest) -> Nest:
     return _tabulated(nest, [[axis] for axis in axes])
 
 
-def _leading(nest: Nest, axes: Sequence[int], enough: int, most: int) -> list[int]:
-    """The first of `axes`, until they have `enough` steps, and short of `most`."""
+def _steps(nest: Nest, axes: Sequence[int]) -> int:
+    return math.prod(nest.extents[axis] for axis in axes)
+
+
+def _leading(nest: Nest, axes: Sequence[int], enough: int) -> list[int]:
+    """The first of `axes`, until they have `enough` steps."""
     taken: list[int] = []
     for axis in axes:
-        size = math.prod(nest.extents[a] for a in taken)
-        if size >= enough or (taken and size * nest.extents[axis] > most):
+        if _steps(nest, taken) >= enough or (taken and _steps(nest, [*taken, axis]) > MOST_STEPS):
             break
         taken.append(axis)
     return taken
@@ -59,7 +62,7 @@ def _with_outer_loops_merged(nest: Nest) -> list[list[int]]:
     outer = [
         a for a in axes[:-MOST_LOOPS] if not nest.reduced[a] and all(s.strides[a] for s in stores)
     ]
-    merged = _leading(nest, outer, MOST_ROWS, MOST_ROWS)
+    merged = _leading(nest, outer, MANY)
     if len(merged) < 2 or any(store.scales for store in stores):
         merged = []
     return [merged] * bool(merged) + [[axis] for axis in axes if axis not in merged]
@@ -70,37 +73,23 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
     if (found := operands(nest)) is None:
         return None
     of_a, of_b = (nest.ops[at].detail.strides for at in found)
-    parallel = [axis for axis, reduced in enumerate(nest.reduced) if not reduced]
-    last = len(parallel) - next((i for i, a in enumerate(parallel[::-1]) if of_a[a]), len(parallel))
-    columns = _leading(nest, parallel[last:][::-1], LONG, MOST_ROWS)[::-1]
-    rows = sorted(
-        (a for a in parallel if a not in columns and not of_b[a]), key=lambda a: abs(of_a[a])
-    )
-    if not rows:
-        return None
-    longest = max(rows, key=nest.extents.__getitem__)
-    rows = (
-        [longest]
-        if nest.extents[longest] >= 8 * LONG
-        else _leading(nest, rows, MOST_ROWS, 8 * MOST_ROWS)[::-1]
-    )
-    stack = sorted(
-        (a for a in parallel if a not in columns and a not in rows), key=lambda a: -abs(of_a[a])
-    )
-    merged = _leading(nest, stack, MOST_ROWS, 8 * MOST_ROWS) if len(stack) > 2 else []
     depth = [axis for axis, reduced in enumerate(nest.reduced) if reduced]
-    return [
-        *[merged] * bool(merged),
-        *([axis] for axis in stack[len(merged) :]),
-        rows,
-        columns,
-        depth,
-    ]
+    parallel = [axis for axis in reversed(range(len(of_a))) if axis not in depth]
+    columns = _leading(nest, list(takewhile(lambda a: not of_a[a], parallel)), MOST_STEPS)
+    # A is read in the order of its memory, whatever the order of the result.
+    others = sorted((a for a in parallel if a not in columns), key=lambda a: abs(of_a[a]))
+    small = _steps(nest, columns + depth) * nest.ops[found[1]].dtype.itemsize <= SMALL_OPERAND_BYTES
+    if not (rows := _leading(nest, [a for a in others if not of_b[a]], FEW if small else MANY)):
+        return None
+    stack = [axis for axis in reversed(others) if axis not in rows]
+    merged = _leading(nest, stack, MANY) if len(stack) > 2 else []
+    outer = [merged] * bool(merged) + [[axis] for axis in stack[len(merged) :]]
+    return [*outer, rows[::-1], columns[::-1], depth]
 
 
 def _tabulated(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
     """`nest` with one loop for each group of its loops."""
-    extents = [math.prod(nest.extents[axis] for axis in group) for group in groups]
+    extents = [_steps(nest, group) for group in groups]
     new = Nest(extents, [nest.reduced[group[0]] for group in groups])
     tables: dict[tuple[int, ...], int] = {}
 

@@ -13,7 +13,7 @@ from pullback._graph.dtypes import Array, DType
 ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
 HUGE_PAGE = 2 << 20
-MOST_IDLE_BYTES = 512 << 20
+MOST_IDLE_BYTES = 1 << 30
 MOST_IDLE_BLOCKS = 256
 
 # Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.

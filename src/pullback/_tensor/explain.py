@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._backends.cpu.executable import Executable, compiled, describe
 from pullback._backends.cpu.machine import source_of
-from pullback._compiler.launches import Launch
+from pullback._compiler.blocks import Launch
 from pullback._compiler.nest import Buffer, Control
 from pullback._graph.options import options
 from pullback._tensor.boundary import Trace, sources_of

@@ -12,8 +12,9 @@ from pullback._backends.cpu.machine import host
 from pullback._backends.cpu.routines import PYTHON_RAISED, routine_call, take_error
 from pullback._backends.cpu.runtime import runtime, ticks
 from pullback._backends.cpu.table import Layout, Table
+from pullback._compiler.blocks import Launch
 from pullback._compiler.kernels import call_of
-from pullback._compiler.launches import Launch, Machine
+from pullback._compiler.launches import Machine
 from pullback._compiler.nest import Buffer, flattened
 from pullback._compiler.plan import plan
 from pullback._compiler.schedules.outline import Check

@@ -8,8 +8,9 @@ import numpy as np
 from pullback._backends.cpu import driver
 from pullback._backends.cpu.machine import Code, code_for
 from pullback._compiler.arena import Arena, aligned
+from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.kernels import Call
-from pullback._compiler.launches import SERIAL_WORK, Launch, Part
+from pullback._compiler.launches import SERIAL_WORK
 from pullback._compiler.nest import Buffer, Control, flattened
 from pullback._compiler.schedules.body import NAME
 from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place

@@ -16,15 +16,19 @@ from pullback._graph.dtypes import real_of
 from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
-NARROW = 4  # with no more columns than this, dot products do better than tiles
+NARROW = 4  # with no more columns than this, dot products along contiguous rows beat tiles
 SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
-MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
-ROWS_PER_PASS = 512  # of those partial tiles
 SHALLOW = 32
+MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
+FEWEST_COLUMNS = 128  # of a block, since all of A is read once for each
+ROWS_PER_PASS = 2048  # of those partial tiles
+SMALL_OPERAND_BYTES = 16 << 10  # it stays in the first-level cache
+SERIAL_MULTIPLICATIONS = 1 << 19  # in float32
 # Rows by vectors, for each number of vector registers.
-TILE_SHAPES = {32: [(6, 4), (8, 3), (8, 2), (8, 1), (4, 4)], 16: [(6, 2), (4, 3), (8, 1), (4, 2)]}
-FIRST_LEVEL_BYTES = 16 << 10
-SERIAL_MULTIPLICATIONS = 1 << 19
+TILE_SHAPES = {
+    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (8, 1), (4, 4)],
+    16: [(6, 2), (4, 3), (8, 1), (4, 2)],
+}
 
 
 class Axes(NamedTuple):
@@ -41,6 +45,7 @@ class Tiling(NamedTuple):
     lanes: int
     parts: int  # 2 for complex numbers, whose rows and columns each take two of real ones
     packs: bool
+    gathers: bool  # whether the rows of A are copied too, being scattered and read many times
     shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
 
@@ -75,84 +80,97 @@ def matmul_axes(nest: Nest) -> Axes | None:
     *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
     of_b = nest.varies_along()[found[1]]
     rows = [axis for axis in others if axis not in of_b]
-    if not rows or nest.extents[n] * part_count(nest.ops[found[0]].dtype) <= NARROW:
-        return None
-    return Axes(rows[-1], n, nest.reduced.index(True), *found)
+    k, a = nest.reduced.index(True), nest.ops[found[0]]
+    contiguous = a.detail.strides[k] == 1 and nest.extents[k] >= SHALLOW
+    narrow = nest.extents[n] * part_count(a.dtype) <= NARROW and (
+        contiguous or nest.size < 16 * SMALLEST
+    )
+    return Axes(rows[-1], n, k, *found) if rows and not narrow else None
 
 
 def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
-    """The tile that wastes least, on its edges and on loads that its arithmetic does not hide."""
-    m, n, k = (nest.extents[axis] for axis in axes[:3])
-    b = nest.ops[axes.b]
-    lanes, parts = target.vector_bytes // real_of(b.dtype).itemsize, part_count(b.dtype)
+def _multiplications(nest: Nest, axes: Axes) -> int:
+    """As many float32 ones as would take the same time."""
+    dtype = nest.ops[axes.b].dtype
+    return nest.size * dtype.itemsize * part_count(dtype) // 4
+
+
+def _tile_shape(rows: int, vectors: int, parts: int, target: Target) -> tuple[int, int]:
+    """The one that wastes least, on its edges and on loads that its arithmetic does not hide."""
 
     def cost(shape: tuple[int, int]) -> float:
-        rows, vectors = shape
-        return (
-            _padded(m * parts, rows)
-            * _padded(n * parts, vectors * lanes)
-            * (1 + 0.4 / rows + 0.4 / vectors)
-        )
+        loads = 0.4 / shape[0] + 0.4 / shape[1]
+        return _padded(rows, shape[0]) * _padded(vectors, shape[1]) * (1 + loads)
 
-    rows, vectors = min(TILE_SHAPES[target.registers], key=cost)
-    reused = m * parts > 2 * rows and k * n * b.dtype.itemsize > FIRST_LEVEL_BYTES
-    # Reading B in place takes masked loads, which 16-byte instruction sets lack.
-    packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
-    epilogue = (nest.ops[at] for at in nest.phases()[1])
-    slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
-    shallow = k < SHALLOW
-    return Tiling(
-        rows // parts,
-        vectors,
-        lanes,
-        parts,
-        packs,
-        shallow,
-        slow and not shallow and target.registers > 16,
+    return min(
+        (shape for shape in TILE_SHAPES[target.registers] if shape[0] % parts == 0), key=cost
     )
 
 
-def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target) -> Blocking:
+def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
     m, n, k = (nest.extents[axis] for axis in axes[:3])
-    depth = -(-k // -(-k // MOST_DEPTH))
-    panel_bytes = depth * tiling.columns * nest.ops[axes.b].dtype.itemsize
+    a, b = nest.ops[axes.a], nest.ops[axes.b]
+    lanes, parts = target.vector_bytes // real_of(b.dtype).itemsize, part_count(b.dtype)
+    rows, vectors = _tile_shape(m * parts, -(-n * parts // lanes), parts, target)
+    reused = m * parts > 3 * rows and k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
+    # Reading B in place takes masked loads, which 16-byte instruction sets lack.
+    packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
+    gathers = (
+        a.detail.strides[axes.k] != 1 and k > 4 * SHALLOW - 1 and n * parts > 2 * vectors * lanes
+    )
+    epilogue = (nest.ops[at] for at in nest.phases()[1])
+    slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
+    overlaps = slow and k >= SHALLOW and target.registers > 16
+    return Tiling(rows // parts, vectors, lanes, parts, packs, gathers, k < SHALLOW, overlaps)
+
+
+def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target, width: int) -> Blocking:
+    """`nest` may be one thread's share of a product that is `width` columns wide."""
+    m, n, k = (nest.extents[axis] for axis in axes[:3])
+    room = target.cache_bytes // 2 // nest.ops[axes.b].dtype.itemsize
+    deepest = min(room // min(width, FEWEST_COLUMNS), MOST_DEPTH)
+    depth = k if k <= 1.5 * deepest else -(-k // -(-k // deepest))
     columns = min(
-        max(target.cache_bytes // 2 // panel_bytes, 1) * tiling.columns, _padded(n, tiling.columns)
+        max(room // depth // tiling.columns, 1) * tiling.columns, _padded(n, tiling.columns)
     )
     if depth == k:
         return Blocking(m, columns, depth, 0)
-    return Blocking(
-        _padded(min(m, ROWS_PER_PASS), tiling.rows),
-        columns,
-        depth,
-        tiling.rows * tiling.parts * tiling.columns,
-    )
+    rows = _padded(-(-m // -(-m // ROWS_PER_PASS)), tiling.rows)
+    return Blocking(rows, columns, depth, tiling.rows * tiling.parts * tiling.columns)
 
 
 def scratch_elements(tiling: Tiling, blocking: Blocking) -> int:
-    """The packed block of B, and then the tiles, which an epilogue may read a little past."""
+    """The block of B, the strip of A, and the tiles, which an epilogue may read a little past."""
+    copied = blocking.columns * tiling.packs + tiling.rows * tiling.gathers
     tiles = blocking.rows * blocking.columns if blocking.tile_step else tiling.rows * tiling.columns
+    return _padded(blocking.depth, tiling.lanes) * copied + tiles * tiling.parts + tiling.lanes
+
+
+def depth_step(nest: Nest, axes: Axes) -> int | None:
+    """A small result of long sums is best shared out along those, in fixed blocks."""
+    k = nest.extents[axes.k]
+    if (
+        k < 16 * math.isqrt(nest.parallel_size) + 128
+        or _multiplications(nest, axes) < SERIAL_MULTIPLICATIONS
+    ):
+        return None
     return (
-        _padded(blocking.depth, tiling.lanes) * blocking.columns * tiling.packs
-        + tiles * tiling.parts
-        + tiling.lanes
+        None
+        if nest.parallel_size > 64 * 64
+        else _padded(max(-(-k // 64), min(-(-k // 4), 256)), 16)
     )
 
 
-def share_out(nest: Nest, axes: Axes, target: Target, threads: int) -> tuple[int | None, int]:
+def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, int]:
     """The loop to cut between threads, and the step. No way of cutting changes the result."""
-    if (
-        threads == 1
-        or nest.size * nest.ops[axes.b].dtype.itemsize * part_count(nest.ops[axes.b].dtype)
-        < 4 * SERIAL_MULTIPLICATIONS
-    ):
+    axes = matmul_axes(nest)
+    if axes is None or threads == 1 or _multiplications(nest, axes) < SERIAL_MULTIPLICATIONS:
         return None, 1
     tiling = choose_tiling(nest, axes, target)
-    widest = choose_blocking(nest, axes, tiling, target).columns
+    widest = choose_blocking(nest, axes, tiling, target, nest.extents[axes.n]).columns
 
     def time(axis: int, step: int) -> float:
         """Of one block, in multiplications. Packing B and fetching A both cost some."""
@@ -171,7 +189,7 @@ def share_out(nest: Nest, axes: Axes, target: Target, threads: int) -> tuple[int
 
     units = {axes.m: tiling.rows, axes.n: tiling.columns}
     cuts = {
-        (axis, _padded(-(-extent // (threads * rounds)), units.get(axis, 1)))
+        (axis, min(_padded(-(-extent // (threads * rounds)), units.get(axis, 1)), extent))
         for axis, extent in enumerate(nest.extents)
         for rounds in (1, 2, 3, 4, 6, 8, 12, 16)
         if axis != axes.k

@@ -1,6 +1,8 @@
 """The kernel of a register-tiled matrix product, with its epilogue. See `matmul` for the plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from pullback._compiler.schedules.body import Body, Point
@@ -23,6 +25,8 @@ from pullback._kernel.language import (
 )
 from pullback._kernel.numbers import Complex, Number
 from pullback._kernel.vectors import CACHE_LINE, Lanes, first_lanes, load_strided, vector_loop
+
+_Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
 
 
 class Tiles(NamedTuple):
@@ -61,7 +65,10 @@ class _Writer(Body):
         self.real = real_of(self.dtype)
         self.packed = self.integer(scratch, POINTER)
         self.panel_depth = self.most_depth + self.lanes - 1 & -self.lanes
-        self.tiles = self._panel(self.most_columns * int(self.tiling.packs))
+        self.strip = self._panel(self.most_columns * int(self.tiling.packs))
+        self.tiles = offset(
+            self.strip, self.panel_depth * self.tiling.rows * int(self.tiling.gathers), self.dtype
+        )
 
     def _spans(self, start: Value | int, stop: Value, step: Value | int) -> Iterator[_Span]:
         for first in self.kernel.loop(start, stop, step):
@@ -71,47 +78,72 @@ class _Writer(Body):
         """Where the panel that starts at a column of the block is packed."""
         return offset(self.packed, column * self.panel_depth, self.dtype)
 
+    def _blocks(self, axis: int, step: Value, several: bool = True) -> Iterable[_Span]:
+        extent = self.extents[axis]
+        return self._spans(0, extent, step) if several else [_Span(self.kernel.index(0), extent)]
+
     def write(self) -> Kernel:
-        m, n, k = (self.extents[axis] for axis in self.axes[:3])
-        others = [axis for axis in range(len(self.extents)) if axis not in self.axes[:3]]
-        zero = self.kernel.index(0)
+        m, n, k, *_ = self.axes
+        others = [axis for axis in range(len(self.extents)) if axis not in (m, n, k)]
+        last_packed = Variable(self.kernel.constant(0, POINTER))
         for point in self.nested(others, Point()):
-            for rows in self._spans(0, m, self.most_rows) if self.deep else [_Span(zero, m)]:
-                for columns in self._spans(0, n, self.most_columns):
-                    for depth in (
-                        self._spans(0, k, self.most_depth) if self.deep else [_Span(zero, k)]
-                    ):
-                        self._pack(point.at(self.axes.k, depth.start), columns, depth.count)
+            for rows in self._blocks(m, self.most_rows, self.deep):
+                for columns in self._blocks(n, self.most_columns):
+                    for depth in self._blocks(k, self.most_depth, self.deep):
+                        if self.tiling.packs:
+                            self._pack(point.at(k, depth.start), columns, depth, last_packed)
                         self._block(point, rows, columns, depth)
         return self.kernel
 
-    def _pack(self, corner: Point, columns: _Span, depth: Value) -> None:
-        for panel in (
-            self._spans(0, columns.count, self.tiling.columns) if self.tiling.packs else ()
-        ):
-            here = corner.at(self.axes.n, columns.start + panel.start)
-            pack_panel(
-                self, self.axes, self.tiling, here, self._panel(panel.start), panel.count, depth
-            )
+    def _pack(self, corner: Point, columns: _Span, depth: _Span, last: Variable) -> None:
+        """Unless this very block is still there, as when a stack of products shares one B."""
+        axes, tiling = self.axes, self.tiling
+        source = self.locate(axes.b, corner.at(axes.n, columns.start))
+        whole = columns.count.eq(self.extents[axes.n]) & depth.count.eq(self.extents[axes.k])
+        with self.kernel.when(~(whole & source.eq(last.get()))):
+            for panel in self._spans(0, columns.count, tiling.columns):
+                here, target = (
+                    corner.at(axes.n, columns.start + panel.start),
+                    self._panel(panel.start),
+                )
+                pack_panel(self, axes, tiling, here, target, panel.count, depth.count)
+        last.set(source)
+
+    def _rows_of_a(self, point: Point, strip: _Span, depth: _Span) -> _Strip:
+        """Past the edge of A, the last row repeats."""
+        (m, _, k, a, _), rows = self.axes, self.tiling.rows
+        numbers = (strip.start + lesser(row, strip.count - 1) for row in range(rows))
+        starts = [self.locate(a, point.at(m, number)) for number in numbers]
+
+        def where_they_lie(step: Value) -> list[Value]:
+            along = self.distance(a, Point().at(k, depth.start + step))
+            return [offset(start, along, self.dtype) for start in starts]
+
+        def copied(step: Value) -> list[Value]:
+            line = offset(self.strip, step * rows, self.dtype)
+            return [offset(line, row, self.dtype) for row in range(rows)]
+
+        if not self.tiling.gathers:
+            return where_they_lie
+        for step in self.kernel.loop(0, depth.count):
+            for source, target in zip(where_they_lie(step), copied(step), strict=True):
+                store(target, 0, load(source, 0, self.real, self.tiling.parts))
+        return copied
 
     def _block(self, point: Point, rows: _Span, columns: _Span, depth: _Span) -> None:
-        m, _, k, a, _ = self.axes
         tile_at = Variable(self.tiles)
         waiting = [Variable(x) for x in (self.tiles, *[self.kernel.index(0)] * 4)]
+        is_last = (depth.start + depth.count).eq(self.extents[self.axes.k])
         for strip in self._spans(rows.start, rows.start + rows.count, self.tiling.rows):
-            # Past the edge of A, the last row repeats.
-            numbers = (lesser(row, strip.count - 1) for row in range(self.tiling.rows))
-            starts = [self.locate(a, point.at(m, strip.start + number)) for number in numbers]
+            of_a = self._rows_of_a(point, strip, depth)
             for panel in self._spans(0, columns.count, self.tiling.columns):
                 tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.count)
                 tile_at.set(offset(tile.memory, self.tile_step, self.dtype))
-                steps = self._steps_down(
-                    point, tile, _Tile(*(v.get() for v in waiting)), depth.count
-                )
-                totals = self._multiply(starts, self._rows_of_b(point, tile, panel, depth, steps))
-                self._put(tile.memory, totals, depth)
+                earlier = _Tile(*(variable.get() for variable in waiting))
+                of_b = partial(self._row_of_b, point, tile, self._panel(panel.start), depth)
+                steps = self._steps_down(point, tile, earlier, depth.count)
+                self._put(tile.memory, self._multiply(of_a, of_b, steps), depth)
                 if self.deep:
-                    is_last = (depth.start + depth.count).eq(self.extents[k])
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
                 if self.tiling.overlaps:
                     for variable, value in zip(waiting, tile, strict=True):
@@ -155,45 +187,26 @@ class _Writer(Body):
         tables = all(op.kind == "load" and not op.args for op in (self.ops[i] for i in indices))
         return bool(pattern.strides[n] == 1 and (pattern.strides[m] or indices) and tables)
 
-    def _rows_of_b(
-        self, point: Point, tile: _Tile, panel: _Span, depth: _Span, steps: Iterator[Value]
-    ) -> Iterator[tuple[Value, list[Value]]]:
-        """For each step, how far along A it is, and the vectors of that row of B."""
-        (_, n, k, a, b), tiling = self.axes, self.tiling
-        starts = range(0, tiling.vectors * self.lanes, self.lanes)
-        masks = [
-            None if tiling.packs else first_lanes(self.lanes, tile.columns * tiling.parts - start)
-            for start in starts
-        ]
-        for step in steps:
-            deeper = Point().at(k, depth.start + step)
-            if tiling.packs:
-                line = offset(self._panel(panel.start), step * tiling.columns, self.dtype)
-            else:
-                line = offset(
-                    self.locate(b, point.at(n, tile.column)), self.distance(b, deeper), self.dtype
-                )
-            yield (
-                self.distance(a, deeper),
-                [
-                    load(line, start, self.real, self.lanes, mask)
-                    for start, mask in zip(starts, masks, strict=True)
-                ],
-            )
+    def _row_of_b(
+        self, point: Point, tile: _Tile, panel: Value, depth: _Span, step: Value
+    ) -> list[Value]:
+        (_, n, k, _, b), lanes = self.axes, self.lanes
+        starts = range(0, self.tiling.vectors * lanes, lanes)
+        if self.tiling.packs:
+            line = offset(panel, step * self.tiling.columns, self.dtype)
+            return [load(line, start, self.real, lanes) for start in starts]
+        line = self.locate(b, point.at(n, tile.column).at(k, depth.start + step))
+        count = tile.columns * self.tiling.parts
+        return [load(line, i, self.real, lanes, first_lanes(lanes, count - i)) for i in starts]
 
-    def _multiply(
-        self, rows: list[Value], rows_of_b: Iterator[tuple[Value, list[Value]]]
-    ) -> list[Variable]:
+    def _multiply(self, of_a: _Strip, of_b: _Strip, steps: Iterator[Value]) -> list[Variable]:
         """The tile's accumulators, row by row."""
-        zero, parts = self.kernel.constant(0, self.real, self.lanes), range(self.tiling.parts)
-        totals = [Variable(zero) for _ in range(len(rows) * len(parts) * self.tiling.vectors)]
-        for along, vectors in rows_of_b:
-            accumulators = iter(totals)
-            for scalar in (
-                load(offset(row, along, self.dtype), part, self.real)
-                for row in rows
-                for part in parts
-            ):
+        tiling, zero = self.tiling, self.kernel.constant(0, self.real, self.lanes)
+        totals = [Variable(zero) for _ in range(tiling.rows * tiling.parts * tiling.vectors)]
+        for step in steps:
+            vectors, accumulators = of_b(step), iter(totals)
+            for pointer, part in product(of_a(step), range(tiling.parts)):
+                scalar = load(pointer, part, self.real)
                 for vector, total in zip(vectors, accumulators, strict=False):
                     total.set(multiply_add(scalar, vector, total.get()))
         return totals
