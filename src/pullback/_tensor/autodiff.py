@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import full
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
+from pullback._tensor.payloads import covering, loosen, patterns, payloads
 from pullback._tensor.scope import detached, identity, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import call_on_tape
@@ -82,16 +83,27 @@ def _refuse_hidden(name: str, structures: Sequence[Structure], closure: list[Ten
 
 
 class Differentiated:
-    """A function traced at some primals, ready for any derivative of it."""
+    """A function traced at some primals, ready for any derivative of it.
+
+    A structured primal is made as dense as its part of `tangents`, if those are known.
+    """
 
     def __init__(
-        self, name: str, f: Function, primals: Sequence[Any], has_aux: bool = False
+        self,
+        name: str,
+        f: Function,
+        primals: Sequence[Any],
+        has_aux: bool = False,
+        tangents: Sequence[Any] = (),
     ) -> None:
         self.name, self.has_aux = name, has_aux
         # One by one, so that a parameter that is passed twice has two partial derivatives.
         flats = [Flat(primal, is_numeric) for primal in primals]
         for flat in flats:
             _refuse_opaque(name, flat)
+        for flat, tree in zip(flats, tangents, strict=False):
+            if any(own := patterns(flat.structure)):
+                loosen(flat, covering(own, matching(flat.structure, tree, name)))
         self.structures = [flat.structure for flat in flats]
         self.modules = [module for flat in flats for module in flat.modules]
         leaves = [leaf for flat in flats for leaf in flat.leaves]
@@ -173,6 +185,8 @@ class Differentiated:
             leaf for structure, tree in pairs for leaf in matching(structure, tree, self.name)
         ]
         types = chosen(self.program.inputs, self.active)
+        own = [pattern for structure in self.structures for pattern in patterns(structure)]
+        leaves = payloads(f"{self.name}: a tangent", own, leaves, project=False)
         return self.seeds("tangent", chosen(leaves, self.varied), types)
 
 
@@ -262,7 +276,7 @@ def jvp(
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("jvp: primals and tangents must be tuples, with one item for each argument")
-    d = Differentiated("jvp", f, primals, has_aux)
+    d = Differentiated("jvp", f, primals, has_aux, tangents)
     seeds = d.tangent_seeds(tangents)
     program = jvp_program(d.program, present(spread(seeds, d.active)), d.padded([True] * d.count))
     result, aux, pushed = d.finish(d.call(program, [*d.nodes, *filter(None, seeds)]))
@@ -318,7 +332,9 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     result, aux, linear = _staged(d, vjp_program(d.program, d.active, d.padded(smooth)))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        seeds = d.seeds("cotangent", matching(d.structure, cotangent, "vjp"), d.types)
+        leaves = matching(d.structure, cotangent, "vjp")
+        leaves = payloads("vjp: a cotangent", patterns(d.structure), leaves, project=True)
+        seeds = d.seeds("cotangent", leaves, d.types)
         return d.like_primals(linear(chosen(seeds, smooth)))
 
     return (result, pullback, aux)[: 2 + has_aux]

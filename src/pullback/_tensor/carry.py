@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 from pullback._graph.dtypes import DType, bool_
@@ -17,6 +18,7 @@ from pullback._tensor.boundary import (
     with_slots,
 )
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
+from pullback._tensor.payloads import Pattern, covering, loosen, patterns, payloads
 from pullback._tensor.scope import assign, identity
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
@@ -41,6 +43,7 @@ class Loop:
         self._slots: list[Slot] = []
         self._types: dict[int, DType] = {}  # of the leaves that start as Python numbers
         self._pinned: set[int] = set()  # leaves that are the same, written tensor at every step
+        self._classes: list[Pattern] = []  # of the leaves, once the body has made some denser
         self._flatten(init)
         if numbers := {i for i, x in enumerate(self._flat.leaves) if type(x) in SCALAR_KIND}:
             # Python's own numbers give way to any type that they meet, which tensors do not.
@@ -52,13 +55,17 @@ class Loop:
             self._flatten(init)
             self._trace(self._pinned)
             self._slots += (more := self.trace.slots())
-            if not (more or self._learn_types() or self._learn_pins()):
+            if not (more or self._denser or self._learn_types() or self._learn_pins()):
                 break
+        if self._denser:
+            raise TypeError(f"{name}: the structure of the carry does not settle; start it dense")
         self._check_types()
         self._check_attributes()
 
     def _flatten(self, init: Any) -> None:
         self._flat = Flat((init, get_slots(self._slots)), is_numeric)
+        if any(self._classes):
+            loosen(self._flat, self._classes + patterns(self._flat.structure)[len(self._classes) :])
         self.init = [
             constant(False, bool_) if i in self._pinned else node_of(leaf, self._types.get(i))
             for i, leaf in enumerate(self._flat.leaves)
@@ -91,7 +98,11 @@ class Loop:
         leaves = alike(user, carry, f"{self.name}: the carry")
         for (_, name), slot, value in zip(self._slots, slots.children, values, strict=True):
             leaves += alike(slot, value, f"{self.name}: the attribute `{name}`, which is carried")
-        return leaves
+        own = patterns(self._flat.structure)
+        needed = covering(own, leaves)
+        self._denser = needed != own  # then this trace, which drops elements, is thrown away
+        self._classes = [new or old for new, old in zip_longest(needed, self._classes)]
+        return payloads(f"{self.name}: the carry", own, leaves, project=True)
 
     def _note_handed_on(
         self,

@@ -11,6 +11,14 @@ from pullback._primitives.views import narrow, reshape
 from pullback._tensor.boundary import Slot, get_slots, set_slots, trace_closure, with_slots
 from pullback._tensor.carry import Loop
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
+from pullback._tensor.payloads import (
+    covering,
+    patterns,
+    payloads,
+    stacked,
+    take_axes,
+    with_patterns,
+)
 from pullback._tensor.scope import assign, identity, read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
@@ -60,6 +68,7 @@ def scan(
         return result[0], result[1]
 
     flat = Flat(xs, is_numeric)
+    take_axes(flat, [0] * len(flat.leaves))
     nodes = list(map(node_of, flat.leaves))
     steps = _length(nodes, length)
     body = Loop("scan", step, init, flat, [placeholder(x.shape[1:], x.dtype) for x in nodes])
@@ -68,7 +77,7 @@ def scan(
     if body.touched and steps != 0:
         first = [reshape(narrow(x, 0, steps - 1 if reverse else 0, 1), x.shape[1:]) for x in nodes]
         touched = body.touch(start, first)
-    return body.finish(final, touched), rebuild(body.extra, map(wrap, ys))
+    return body.finish(final, touched), rebuild(stacked(body.extra), map(wrap, ys))
 
 
 def while_loop(
@@ -114,6 +123,9 @@ class _Branch:
             self.structure = like or Flat(result, is_numeric).structure
             parts = zip(self.structure.children, result, ("result", "attributes"), strict=True)
             leaves = [x for s, tree, what in parts for x in alike(s, tree, f"cond: the {what}")]
+            needed = covering(patterns(self.structure), leaves)
+            self.structure = with_patterns(self.structure, iter(needed))
+            leaves = payloads("cond", needed, leaves, project=False)
             self.numbers = [x if type(x) in SCALAR_KIND else None for x in leaves]
             return [wrap(node_of(leaf)) for leaf in leaves]
 
@@ -168,6 +180,8 @@ def cond(
             if not (more := no.trace.slots()):
                 break
         slots += more
+    if patterns(no.structure) != patterns(yes.structure):  # both give the denser structure
+        yes = _Branch(lambda: true_fun(*operands), slots, no.structure)
     ours, theirs = yes.trace.plain_settings(), no.trace.plain_settings()
     for key in ours | theirs:
         if key not in ours or key not in theirs or ours[key].structure != theirs[key].structure:

@@ -14,7 +14,7 @@ from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import peek, wrap
-from pullback._tensor.trees import LEAF, Static
+from pullback._tensor.trees import LEAF, Static, Structure
 from pullback._tensor.vmap import Tally
 
 
@@ -41,7 +41,7 @@ class Entry:
         self.waits = any(at < trace.count for _, at in updates(trace.program))
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
-        self.gives_tensor = trace.structure.kind is LEAF and not trace.settings
+        self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
         self.is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.run: Executable | None = None
 

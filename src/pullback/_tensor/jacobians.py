@@ -11,8 +11,8 @@ from pullback._graph.program import Program
 from pullback._primitives.arithmetic import cast, conjugate, equal
 from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
 from pullback._tensor.autodiff import Differentiated, Function, select_arguments
-from pullback._tensor.tensor import wrap
-from pullback._tensor.trees import rebuild
+from pullback._tensor.payloads import joined, leaf_classes
+from pullback._tensor.trees import Structure, rebuild
 from pullback._transforms.batching import batch_program
 from pullback._transforms.compound import Batch, chosen
 from pullback._transforms.derivatives import jvp_program, split, vjp_program
@@ -88,11 +88,16 @@ def _jacobian(
         inputs = chosen(d.program.inputs, d.active)
         _check_types(d, inputs, holomorphic)
         aux, blocks = (_forward if name == "jacfwd" else _reverse)(d, inputs)
+        primals = leaf_classes(Structure(tuple, None, tuple(d.structures)), d.program.inputs)
+        columns = list(zip(inputs, chosen(primals, d.varied), strict=True))
         rows = [
             d.like_primals(
-                [wrap(cast(x, dtype)) for x, (_, dtype) in zip(row, inputs, strict=True)]
+                [
+                    joined(cast(x, dtype), outer, inner)
+                    for x, ((_, dtype), inner) in zip(row, columns, strict=True)
+                ]
             )
-            for row in blocks
+            for row, outer in zip(blocks, leaf_classes(d.structure, d.types), strict=True)
         ]
         result = rebuild(
             d.structure, rows if isinstance(argnums, Sequence) else [row[0] for row in rows]

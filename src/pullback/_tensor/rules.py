@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import broadcast, zeros
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of
+from pullback._tensor.payloads import patterns, payloads
 from pullback._tensor.scope import detached, identity, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, wrap
@@ -129,7 +130,13 @@ class _RuleTracer:
     def _run(self, primals: Any, seeds: Any) -> list[Tensor]:
         result, derivative = self.ruled.derivative(primals, seeds)
         leaves = matching(self.results.structure, result, self.name)
-        leaves += _with_zeros(self.derived.structure, derivative, self.name)
+        leaves = payloads(self.name, patterns(self.results.structure), leaves, project=False)
+        leaves += payloads(
+            f"{self.name}: the rule's derivative",
+            patterns(self.derived.structure),
+            _with_zeros(self.derived.structure, derivative, self.name),
+            project=self.ruled.primitive.seeded_by_outputs,
+        )
         types = [*self.results.types, *self.derived.types]
         return [wrap(self._fitted(*pair)) for pair in zip(leaves, types, strict=True)]
 

@@ -27,6 +27,7 @@ class Tensor(Methods):
     _scope: Scope | None  # the trace that made it
     _original: Tensor | None = None  # the argument that it stands for inside that trace
     _timeless = False  # whether it is data that never changes, which no trace need capture
+    _intercepts = False  # whether assignments to it go to `_intercept`
     _taped = False  # whether it is a leaf of the tape
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
@@ -44,6 +45,18 @@ class Tensor(Methods):
     def dtype(self) -> DType:
         """The type of the elements."""
         return (self._node if self._scope is tracing.scope else peek(self)).dtype
+
+    @property
+    def axis_classes(self) -> tuple[int, ...]:
+        """The class of each axis; see `pb.structured`. Ordinarily each has its own."""
+        return tuple(range(self.ndim))
+
+    @property
+    def payload(self) -> Tensor:
+        """The elements that it stores, as a new tensor with one axis for each class."""
+        payload = wrap(read(self))
+        payload._indexed_at = here()
+        return payload
 
     @property
     def requires_grad(self) -> bool:
@@ -66,6 +79,9 @@ class Tensor(Methods):
     def detach(self) -> Tensor:
         """The same value, with no derivative."""
         return wrap(detached(read(self)))
+
+    def _intercept(self, node: Node) -> None:
+        raise NotImplementedError
 
 
 class Parameter(Tensor):

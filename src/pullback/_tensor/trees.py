@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.structured import Structured, around
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 
 MOST_DEPTH = 200
@@ -77,7 +78,8 @@ class _DictKeys(NamedTuple):
     factory: Any
 
 
-# `keys` holds: whether a parameter is frozen; a `Static`; the number of an earlier leaf or module.
+# `keys` holds: the axis classes, if the leaf is a payload; whether a parameter is frozen;
+# a `Static`; the number of an earlier leaf or module.
 LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
     "leaf",
     "parameter",
@@ -124,14 +126,19 @@ def _sortable(key: Any) -> tuple[str, Any]:
 
 
 class Flat:
-    """A tree taken apart. What `is_data` refuses stays in the structure, as does None."""
+    """A tree taken apart. What `is_data` refuses stays in the structure, as does None.
+
+    The leaf for a structured tensor is its payload, unless tensors are kept `whole`.
+    """
 
     def __init__(
         self,
         tree: Any,
         is_data: Callable[[Any], bool] | None = None,
         is_leaf: Callable[[Any], bool] | None = None,
+        whole: bool = False,
     ) -> None:
+        self._whole = whole
         self.leaves: list[Any] = []
         self.modules: list[Stateful] = []
         self.constants: list[Any] = []  # what stays in the structure, outside modules
@@ -168,6 +175,9 @@ class Flat:
             if id(tensor) in self._seen:
                 return self._seen[id(tensor)]
             self._seen[id(tensor)] = Structure(SAME_LEAF, len(self.leaves))
+        if type(tensor) is Structured and not self._whole:
+            self.leaves.append(tensor._payload)
+            return Structure(LEAF, tensor._classes)
         self.leaves.append(tensor)
         return Structure(PARAMETER, tensor._frozen) if is_parameter else _LEAF
 
@@ -213,6 +223,8 @@ class _Builder:
         if kind == PARAMETER and type(leaf) is Tensor:
             leaf = wrap(read(leaf), Parameter)
             leaf._frozen = keys
+        elif kind == LEAF and keys and isinstance(leaf, Tensor) and type(leaf) is not Structured:
+            leaf = around(leaf, keys)
         self.placed.append(leaf)
         return leaf
 

@@ -16,9 +16,10 @@ from pullback._primitives.reductions import max_
 from pullback._primitives.views import move_axis, with_batch
 from pullback._tensor.boundary import Trace, apart, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of
+from pullback._tensor.payloads import patterns, take_axes, with_axis, with_patterns
 from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
     Flat,
     Structure,
@@ -69,6 +70,17 @@ def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
             if isinstance(leaf, _Numbered) and axes.setdefault(leaf.number, axis) != axis:
                 raise ValueError(f"vmap: {what} gives one parameter or module two different axes")
     return [axes[number] for number in sorted(axes)]
+
+
+def _output_axes(structure: Structure, out_axes: Any) -> tuple[Structure, list[int | None]]:
+    """The structure of the whole batch's results, and where each payload gets its new axis."""
+    axes, own = _axes(out_axes, structure, "out_axes"), patterns(structure)
+    for at, (axis, classes) in enumerate(zip(axes, own, strict=True)):
+        if classes and axis is not None:
+            axis = normalize_axis_index(axis, len(classes) + 1, "vmap: out_axes")
+            own[at] = batched = with_axis(classes, axis)
+            axes[at] = batched[axis]
+    return with_patterns(structure, iter(own)) if any(own) else structure, axes
 
 
 class _Numbered:
@@ -134,8 +146,14 @@ def _written(trace: Trace, flat: Flat, axes: list[int | None]) -> list[tuple[int
             )
     for module, name, structure in trace.settings:
         owner = flat.modules[module] if isinstance(module, int) else None
-        old = [x for x in Flat(getattr(owner, name, None)).leaves if isinstance(x, Tensor)]
+        before = Flat(getattr(owner, name, None))
+        old = [x for x in before.leaves if isinstance(x, Tensor)]
         axis = mapped.get(identity(old[0])) if old else None
+        if axis is not None and structure and any(patterns(structure) + patterns(before.structure)):
+            raise TypeError(
+                f"vmap: cannot replace the mapped attribute `{name}` when it is or becomes a "
+                "structured tensor; assign to it in place, or return the new value"
+            )
         targets += [(axis, None)] * (count_leaves(structure) if structure else 0)
     return targets
 
@@ -166,7 +184,7 @@ def vmap(
         _refuse_lists(args, prefix)
         flat = Flat((args, kwargs), is_array)
         positional, named = flat.structure.children
-        axes = _axes(prefix, positional, "in_axes") + [0] * count_leaves(named)
+        axes = take_axes(flat, _axes(prefix, positional, "in_axes") + [0] * count_leaves(named))
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
         elements, stood_for = list(nodes), list(sources)
         for index, axis in enumerate(axes):
@@ -185,11 +203,11 @@ def vmap(
         program, marks = batch_program(trace.program, present(axes), batch)
         inputs = nodes + trace.captured_nodes()
         outputs = call_on_tape(program, inputs, has_jitted_call(trace.program))
-        places = _axes(out_axes, trace.structure, "out_axes")
+        structure, places = _output_axes(trace.structure, out_axes)
         placed = [_placed(*triple, size) for triple in zip(outputs, marks, places, strict=False)]
         for at, (axis, handle) in enumerate(_written(trace, flat, axes), trace.count):
             placed.append(_state(outputs[at], marks[at], axis, size, handle))
         trace.write_back(placed, sources, flat.modules)
-        return trace.result(placed)
+        return rebuild(structure, map(wrap, placed))
 
     return mapped

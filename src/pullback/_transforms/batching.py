@@ -26,8 +26,14 @@ def batch_through(
             draws = batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
             if draws or any(marks):
                 return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
-        node = step.op.batch(nodes, marks, step.params) if any(marks) else step.op.bind(tuple(nodes), step.params)
-        return [(x, any(marks)) for x in results(node)] if node.dtype is None else (node, any(marks))
+        node = (
+            step.op.batch(nodes, marks, step.params)
+            if any(marks)
+            else step.op.bind(tuple(nodes), step.params)
+        )
+        return (
+            [(x, any(marks)) for x in results(node)] if node.dtype is None else (node, any(marks))
+        )
 
     outputs = flat(program).interpret(list(zip(inputs, batched, strict=True)), rule)
     return [node for node, _ in outputs], tuple(has for _, has in outputs)

@@ -8,8 +8,10 @@ import pullback as pb
 from pullback._graph.dtypes import INEXACT, KIND, widened
 from pullback._graph.node import describe
 from pullback._tensor.conversion import node_of
+from pullback._tensor.payloads import patterns, payloads
 from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful
+from pullback._tensor.structured import stored
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._tensor.trees import Flat, is_numeric, matching, trainable
 from pullback.nn._module import Module, Parameters
@@ -24,12 +26,12 @@ class _Layout:
 
     def __init__(self, name: str, params: Any) -> None:
         flat = Flat(params, is_numeric)
-        self.structure = flat.structure
+        self.structure, self.classes = flat.structure, patterns(flat.structure)
         self.slots: list[int | None] = []  # for each leaf: which parameter, or None for a buffer
         numbers: dict[int, int] = {}
         for leaf, trained in zip(flat.leaves, trainable(flat.structure), strict=True):
             if trained and not (isinstance(leaf, Tensor) and leaf.dtype in INEXACT):
-                path = next(path for path, x in leaves_with_path(params) if x is leaf)
+                path = next(path for path, x in leaves_with_path(params) if stored(x) is leaf)
                 found = describe(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else None
                 raise TypeError(
                     f"{name}: can only update floating tensors, but the parameter at "
@@ -146,7 +148,8 @@ class Optimizer(Stateful):
         layout = (isinstance(grads, Module) and self._module_layout) or self._layout
         name = f"{type(self).__name__}.step: the gradients must be a tree like the parameters"
         found: dict[int, Tensor] = {}
-        for slot, leaf in zip(layout.slots, matching(layout.structure, grads, name), strict=True):
+        leaves = payloads(name, layout.classes, matching(layout.structure, grads, name), True)
+        for slot, leaf in zip(layout.slots, leaves, strict=True):
             if slot is not None and leaf is not None:
                 part = self._fitted(leaf, self.params[slot])
                 found[slot] = found[slot] + part if slot in found else part

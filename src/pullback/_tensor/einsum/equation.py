@@ -149,3 +149,23 @@ def network_of(equation: Equation, shapes: Sequence[Shape]) -> Network:
     )
     result = tuple(numbers[label, sizes[label]] for label in output)
     return Network(numbered, result, tuple(size for _, size in numbers))
+
+
+def on_payloads(network: Network, classes: Sequence[Labels]) -> Network:
+    """The network of the operands' payloads: labels whose axes share a class become one."""
+    leader = list(range(len(network.sizes)))
+
+    def find(label: int) -> int:
+        while leader[label] != label:
+            leader[label] = leader[leader[label]]
+            label = leader[label]
+        return label
+
+    firsts = []
+    for term, own in zip(network.terms, classes, strict=True):
+        first: dict[int, int] = {}
+        for label, number in zip(term, own, strict=True):
+            leader[find(label)] = find(first.setdefault(number, label))
+        firsts.append(first.values())
+    terms = tuple(tuple(map(find, labels)) for labels in firsts)
+    return Network(terms, tuple(map(find, network.output)), network.sizes)

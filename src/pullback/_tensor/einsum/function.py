@@ -6,13 +6,23 @@ from typing import Any
 from pullback._graph.cache import Cache
 from pullback._graph.dtypes import KIND
 from pullback._graph.node import Node
+from pullback._graph.sizes import Shape
 from pullback._primitives.views import full, reshape
 from pullback._tensor.conversion import promoted
 from pullback._tensor.diagonals import distinct, embed, extract
-from pullback._tensor.einsum.equation import Equation, Labels, network_of, parse, split_arguments
+from pullback._tensor.einsum.equation import (
+    Equation,
+    Labels,
+    Network,
+    network_of,
+    on_payloads,
+    parse,
+    split_arguments,
+)
 from pullback._tensor.einsum.network import contract_network
 from pullback._tensor.einsum.planning import Plan, plan_of, strategy_of
 from pullback._tensor.einsum.semirings import BOOLEAN, ORDINARY, SEMIRINGS, Semiring, contract_in
+from pullback._tensor.structured import Structured, around, renumbered, stored
 from pullback._tensor.tensor import Tensor, wrap
 
 _plans: Cache[tuple[Plan, object]] = Cache(50_000)  # weighed by their operands
@@ -35,10 +45,15 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     [0.0, 1.0, 3.0]
     """
     equation, operands = split_arguments(arguments)
-    nodes = promoted(*operands)
+    # The zeros off a structure are ordinary numbers to the other semirings.
+    keeps = semiring is None and Structured in map(type, operands)
+    classes = tuple(x.axis_classes if type(x) is Structured else () for x in operands if keeps)
+    nodes = promoted(*map(stored, operands) if keeps else operands)
     ring = _semiring(semiring, nodes[0])
-    plan = _plan(equation, nodes, optimize)
+    plan = _plan(equation, tuple([x.shape for x in nodes]), classes, strategy_of(optimize))
     result = _contract(ring, nodes, plan)
+    if keeps:
+        return around(wrap(result), renumbered(plan.network.output))
     return wrap(embed(result, plan.network.output, ring.zero(result.dtype)))
 
 
@@ -51,13 +66,24 @@ def _semiring(name: str | None, x: Node) -> Semiring:
     return BOOLEAN if KIND[x.dtype] == "b" else SEMIRINGS[name]
 
 
-def _plan(equation: str | Equation, nodes: Sequence[Node], optimize: Any) -> Plan:
-    strategy, shapes = strategy_of(optimize), tuple([x.shape for x in nodes])
-    key = equation, shapes, id(strategy) if callable(strategy) else strategy
+def _network(equation: Equation, shapes: Sequence[Shape], classes: Sequence[Labels]) -> Network:
+    """`shapes` are those of the payloads, if there are `classes`."""
+    if not classes:
+        return network_of(equation, shapes)
+    classes = [own or tuple(range(len(shape))) for own, shape in zip(classes, shapes, strict=True)]
+    shapes = [tuple(shape[c] for c in own) for own, shape in zip(classes, shapes, strict=True)]
+    return on_payloads(network_of(equation, shapes), classes)
+
+
+def _plan(
+    equation: str | Equation, shapes: Sequence[Shape], classes: Sequence[Labels], strategy: Any
+) -> Plan:
+    key = equation, shapes, classes, id(strategy) if callable(strategy) else strategy
     if (entry := _plans.get(key)) is None:
-        network = network_of(parse(equation) if isinstance(equation, str) else equation, shapes)
+        parsed = parse(equation) if isinstance(equation, str) else equation
+        plan = plan_of(_network(parsed, shapes, classes), strategy, dense=not classes)
         # Keeping the optimiser alive keeps its id from passing to another.
-        entry = _plans.put(key, (plan_of(network, strategy), strategy), len(nodes) + 10)
+        entry = _plans.put(key, (plan, strategy), len(shapes) + 10)
     return entry[0]
 
 

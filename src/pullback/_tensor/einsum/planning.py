@@ -44,15 +44,16 @@ def strategy_of(optimize: Any) -> Hashable:
         ) from None
 
 
-def plan_of(network: Network, strategy: Any) -> Plan:
+def plan_of(network: Network, strategy: Any, dense: bool) -> Plan:
+    """If the result is not `dense`, it only stores its diagonal."""
     sizes = network.sizes
+    _check_size("the result", network.output, sizes if dense else [1] * len(sizes))
     *terms, output = (
         tuple(label for label in dict.fromkeys(term) if sizes[label] != 1)
         for term in (*network.terms, network.output)
     )
     uses = Counter(label for term in (*terms, output) for label in term)
     terms = [tuple(label for label in term if uses[label] > 1) for term in terms]
-    _check_size("the result", network.output, sizes)
     path = tuple(_pairs(_steps(terms, output, sizes, strategy), len(terms)))
     tensors, products = list(terms), []
     for step in path:

@@ -12,6 +12,7 @@ from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
 from pullback._tensor.functions.arguments import check_device
 from pullback._tensor.scope import detached, on_tape, read
+from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, has_value, peek, value_of, wrap
 
 
@@ -27,6 +28,8 @@ def asarray(
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)
     """
+    if type(obj) is Structured:
+        return obj._mapped(lambda payload: asarray(payload, dtype, device=device, copy=copy))
     check_device("asarray", device)
     dtype = None if dtype is None else canonical(dtype)
     if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):
@@ -47,6 +50,8 @@ def array(
 
 def copy(x: Any, /) -> Tensor:
     """A new tensor with the value of `x`. No memory is copied until one of them is changed."""
+    if type(x) is Structured:
+        return x._mapped(copy)
     return wrap(node_of(x))
 
 
@@ -81,6 +86,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` as another type. Floats become integers by truncating and saturating, and NaN gives 0."""
+    if type(x) is Structured:
+        return x._mapped(lambda payload: astype(payload, dtype, copy=copy, device=device))
     check_device("astype", device)
     node, dtype = node_of(x), canonical(dtype)
     if not copy and node.dtype is dtype and isinstance(x, Tensor):

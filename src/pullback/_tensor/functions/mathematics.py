@@ -17,6 +17,7 @@ from pullback._tensor.functions.arguments import check_kind, size_of, working
 from pullback._tensor.functions.arithmetic import Unary, binary, publish
 from pullback._tensor.functions.inspection import finfo
 from pullback._tensor.scope import read
+from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -166,18 +167,24 @@ def signbit(x: Any, /) -> Tensor:
 
 def real(x: Any, /) -> Tensor:
     """The real part."""
+    if type(x) is Structured:
+        return x._mapped(real)
     node = node_of(x)
     return wrap(ops.real(node) if is_complex(node) else node)
 
 
 def imag(x: Any, /) -> Tensor:
     """The imaginary part."""
+    if type(x) is Structured:
+        return x._mapped(imag)
     node = node_of(x)
     return wrap(ops.imag(node) if is_complex(node) else zeros(*node.type))
 
 
 def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
+    if type(x) is Structured:
+        return x._mapped(conj)
     return wrap(ops.conjugate(node_of(x)))
 
 

@@ -13,6 +13,7 @@ from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.functions import arithmetic, products
 from pullback._tensor.functions.exchange import for_numpy
 from pullback._tensor.scope import assign, read
+from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, peek, wrap
 
 Operator = Callable[[Any, Any], Any]
@@ -49,7 +50,8 @@ _OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, range, *SCALAR_KIND)
 def _operator(function: Operator, op: Elementwise | None, reflected: bool = False) -> Operator:
     def method(self: Tensor, other: Any, /) -> Any:
         # Floats of one type need no promotion, and are most of what programs do.
-        if op and (a := read(self)).dtype in INEXACT:
+        dense = type(self) is not Structured and type(other) is not Structured
+        if op and dense and (a := read(self)).dtype in INEXACT:
             if type(other) is float or type(other) is int:
                 b = constant(other, a.dtype)
                 return wrap(op.bind((b, a) if reflected else (a, b)))
@@ -66,7 +68,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
     def method(self: Tensor, other: Any, /) -> Any:
         if (result := operator(self, other)) is NotImplemented:
             return result
-        old, new = peek(self), result._node
+        old, new = peek(self), result._node  # dense nodes cost nothing until they are computed
         if new.shape != old.shape:
             raise ValueError(f"{name}: a result of shape {new.shape} cannot replace {old.shape}")
         if new.dtype is not old.dtype:
@@ -74,7 +76,10 @@ def _in_place(name: str, operator: Operator) -> Operator:
             if RANK[kinds[0]] > RANK[kinds[1]] or kinds == ("i", "u"):
                 raise TypeError(f"{name}: a result of type {new.dtype} cannot replace {old.dtype}")
             new = ops.cast(new, old.dtype)
-        assign(self, new)
+        if type(self) is Structured:
+            self._take(result.astype(old.dtype))
+        else:
+            assign(self, new)
         return self
 
     return method

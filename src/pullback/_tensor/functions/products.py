@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.node import Node
-from pullback._graph.sizes import broadcast_shapes
+from pullback._graph.sizes import Shape, broadcast_shapes
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import contraction
 from pullback._primitives.arithmetic import cast
@@ -24,6 +24,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.einsum.function import einsum
 from pullback._tensor.functions import reductions
 from pullback._tensor.functions.arguments import (
     axes_of,
@@ -33,6 +34,7 @@ from pullback._tensor.functions.arguments import (
     renamed,
     size_of,
 )
+from pullback._tensor.structured import Structured, as_tensor
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -42,22 +44,34 @@ def _product(a: Node, b: Node) -> Node:
     return contraction.matmul(a, b)
 
 
+def _stack(a: Shape, b: Shape) -> Shape:
+    """The leading axes of the product of tensors with these shapes, if there is one."""
+    if not a or not b:
+        raise ValueError(f"matmul: both sides need an axis: {a} @ {b}")
+    if a[-1] != b[-2:][0]:
+        raise ValueError(f"matmul: the inner sizes differ: {a} @ {b}")
+    try:
+        return a[:-2] if len(b) <= 2 else broadcast_shapes("matmul", a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: the stacks do not broadcast: {a} @ {b}") from None
+
+
+def _structured_product(a: Tensor, b: Tensor) -> Tensor:
+    _stack(a.shape, b.shape)
+    row, column = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
+    return einsum(f"...{row}j,...j{column}->...{row}{column}", a, b)
+
+
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`. The axes before the last two broadcast, and a vector is a row or a column."""
+    if type(x1) is Structured or type(x2) is Structured:
+        return _structured_product(as_tensor(x1), as_tensor(x2))
     a, b = promoted(x1, x2)
-    if not a.shape or not b.shape:
-        raise ValueError(f"matmul: both sides need an axis: {a.shape} @ {b.shape}")
-    inner, rows = a.shape[-1], a.shape[-2:-1]
-    if inner != b.shape[-2:][0]:
-        raise ValueError(f"matmul: the inner sizes differ: {a.shape} @ {b.shape}")
+    stack, inner, rows = _stack(a.shape, b.shape), a.shape[-1], a.shape[-2:-1]
     if b.ndim <= 2:  # the stack joins the rows, which makes one larger product
         left = reshape(a, (math.prod(a.shape[:-1]), inner))
         product = _product(left, reshape(b, (inner, math.prod(b.shape[1:]))))
         return wrap(reshape(product, (*a.shape[:-1], *b.shape[1:])))
-    try:
-        stack = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"matmul: the stacks do not broadcast: {a.shape} @ {b.shape}") from None
     left = broadcast(a, (*stack, math.prod(rows), inner))
     product = _product(left, broadcast(b, (*stack, *b.shape[-2:])))
     return wrap(reshape(product, (*stack, *rows, b.shape[-1])))

@@ -1,9 +1,11 @@
 """Changing the shape of a tensor, and the order of its axes and elements."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from pullback._graph import sizes
+from pullback._graph.node import Node
 from pullback._graph.sizes import Shape
 from pullback._primitives import views
 from pullback._tensor.conversion import node_of
@@ -15,6 +17,7 @@ from pullback._tensor.functions.arguments import (
     shape_of,
     typed,
 )
+from pullback._tensor.structured import Structured, spread
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -90,42 +93,55 @@ def atleast_2d(*arrays: Any) -> Any:
     return _at_least(arrays, 2)
 
 
+def _to_permute(x: Any) -> Node | Structured:
+    return x if type(x) is Structured else node_of(x)
+
+
+def _permuted(x: Node | Structured, order: Iterable[int]) -> Tensor:
+    if isinstance(x, Node):
+        return wrap(views.permute(x, order))
+    views.permute(typed(x), order := tuple(order))  # for its check
+    return spread(x, order)
+
+
 def permute_dims(x: Any, /, axes: Any) -> Tensor:
     """`x` with its axes in the order `axes`."""
-    node = node_of(x)
-    return wrap(views.permute(node, axes_of("permute_dims", axes, node.shape)))
+    node = _to_permute(x)
+    return _permuted(node, axes_of("permute_dims", axes, node.shape))
 
 
 def transpose(x: Any, /, axes: Any = None) -> Tensor:
     """`x` with its axes in the order `axes`; by default, reversed."""
-    node = node_of(x)
+    node = _to_permute(x)
     order = axes_of("transpose", axes, node.shape)
     with renamed("permute_dims", "transpose"):
-        return wrap(views.permute(node, order[::-1] if axes is None else order))
+        return _permuted(node, order[::-1] if axes is None else order)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
     """`x` with its last two axes swapped."""
-    return swapaxes(check_ndim("matrix_transpose", node_of(x), 2), -1, -2)
+    node = _to_permute(x)
+    check_ndim("matrix_transpose", typed(node), 2)
+    return swapaxes(node, -1, -2)
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes swapped."""
-    node = node_of(x)
+    node = _to_permute(x)
     a, b = (axis_of("swapaxes", axis, node.shape) for axis in (axis1, axis2))
-    return wrap(views.permute(node, ({a: b, b: a}.get(i, i) for i in range(node.ndim))))
+    return _permuted(node, ({a: b, b: a}.get(i, i) for i in range(node.ndim)))
 
 
 def moveaxis(x: Any, source: Any, destination: Any) -> Tensor:
     """`x` with the axes `source` moved to `destination`, and the others in their old order."""
-    node = node_of(x)
+    node = _to_permute(x)
     sources, places = (axes_of("moveaxis", axes, node.shape) for axes in (source, destination))
     if len(sources) != len(places):
         raise ValueError(f"moveaxis: cannot move the axes {source} to {destination}")
     order = list(views.without(range(node.ndim), sources))
     for place, axis in sorted(zip(places, sources, strict=True)):
         order.insert(place, axis)
-    return wrap(views.permute(node, order))
+    return _permuted(node, order)
 
 
 def flip(x: Any, /, axis: Any = None) -> Tensor:
