@@ -19,7 +19,7 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul, swap_last
 from pullback._primitives.indexing import gather
 from pullback._primitives.reductions import min_
-from pullback._primitives.views import broadcast, iota, move_axis, narrow, reshape
+from pullback._primitives.views import broadcast, iota, iota_along, move_axis, narrow, reshape
 
 
 def adjoint(x: Node) -> Node:
@@ -50,6 +50,12 @@ def rows(x: Node, start: Dim, stop: Dim) -> Node:
 
 def columns(x: Node, start: Dim, stop: Dim) -> Node:
     return narrow(x, x.ndim - 1, start, stop - start)
+
+
+def take_rows(x: Node, order: Node) -> Node:
+    """The rows of each matrix in its own `order`."""
+    stack = [iota_along(order.shape, axis) for axis in range(order.ndim - 1)]
+    return gather(x, [*stack, order], range(order.ndim))
 
 
 def offsets(m: Dim, n: Dim) -> Node:

@@ -21,7 +21,9 @@ class Routine(Primitive):
     def __call__(self, *inputs: Node, params: Params = ()) -> list[Node]:
         return emit(self, inputs, *params)
 
-    def jvp_all(self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params) -> Tangents:
+    def jvp_all(
+        self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
+    ) -> Tangents:
         """The tangent of each result."""
         raise TypeError(f"{self.name} has no derivative")
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from pullback._backends.cpu.lapack import factorizations, spectral
 from pullback._backends.cpu.lapack.calling import Job
 from pullback._backends.cpu.routines import Native
 from pullback._compiler.nest import Invocation
 from pullback._graph.node import Primitive
 
 # Each function gets a job and the routine's parameters, and lists the steps for one matrix.
-RECIPES: dict[Primitive, Callable[..., None]] = {}
+RECIPES: dict[Primitive, Callable[..., None]] = factorizations.RECIPES | spectral.RECIPES
 
 
 def native(invocation: Invocation) -> Native | None:

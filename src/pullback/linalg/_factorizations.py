@@ -1,0 +1,114 @@
+"""The Cholesky, LU and QR factorisations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._graph.dtypes import float64, real_of
+from pullback._graph.node import Node, Tangents, constant
+from pullback._primitives import factorizations
+from pullback._primitives.arithmetic import (
+    abs_,
+    cast,
+    equal,
+    is_complex,
+    less_equal,
+    multiply,
+)
+from pullback._primitives.elementary import sqrt
+from pullback._primitives.matrices import (
+    adjoint,
+    as_column,
+    as_row,
+    columns,
+    diagonal,
+    take_rows,
+)
+from pullback._primitives.reductions import argsort, sum_
+from pullback._primitives.ruled import ruled
+from pullback._primitives.views import iota
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._transforms.warnings import warn_if
+from pullback.linalg._operands import matrices, require, square_matrices
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+    """The lower triangular `l` with `l @ l.conj().mT == x`, or its adjoint if `upper`.
+
+    It reads only that triangle of `x`, and raises `LinAlgError` unless `x` is positive definite.
+
+    >>> pb.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]).tolist()
+    [[2.0, 0.0], [1.0, 3.0]]
+    """
+    a = square_matrices("cholesky", x)
+    lower, info = factorizations.cholesky(adjoint(a) if upper else a)
+    lower = require(equal(info, 0), lower, "cholesky: the matrix is not positive definite")
+    return wrap(adjoint(lower) if upper else lower)
+
+
+def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Tensor, ...]:
+    """`p, l, u` with `a == p @ l @ u`, by partial pivoting. `l` has ones on its diagonal.
+
+    With `p_indices`, `p` is the order of the rows: `a == l[p] @ u`. With `permute_l`, the result
+    is `p @ l, u`.
+
+    >>> p, l, u = pb.linalg.lu([[1.0, 3.0], [2.0, 4.0]], p_indices=True)
+    >>> p.tolist(), l.tolist(), u.tolist()
+    ([1, 0], [[1.0, 0.0], [0.5, 1.0]], [[2.0, 4.0], [0.0, 1.0]])
+    """
+    packed, order, *_ = factorizations.lu(matrices("lu", a))
+    lower, upper = factorizations.unpacked(*ruled(_lu_warning, [packed]))
+    if permute_l or p_indices:
+        p = argsort(order, order.ndim - 1)
+        parts = [take_rows(lower, p)] if permute_l else [p, lower]
+    else:
+        p = equal(as_column(iota(order.shape[-1])), as_row(order))
+        parts = [cast(p, real_of(packed.dtype)), lower]
+    return tuple(map(wrap, [*parts, upper]))
+
+
+def qr(x: Any, /, mode: str = "reduced") -> Any:
+    """`Q, R` with `x == Q @ R`, where `Q` has orthonormal columns and `R` is upper triangular.
+
+    For `m` rows and `n` columns, `Q` has `min(m, n)` columns, or `m` in mode "complete". Mode
+    "r" gives `R` alone. Its derivative warns if the leading columns of `x` are dependent.
+
+    >>> pb.linalg.qr([[3.0], [4.0]]).R.tolist()
+    [[-5.0]]
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
+    a = matrices("qr", x)
+    factors = ruled(_qr_warning, factorizations.qr(a, params=(mode,)), [a])
+    return wrap(factors[0]) if mode == "r" else QRResult(*map(wrap, factors))
+
+
+def _warned(operation: str, upper: Node, m: Any, count: Any, tangents: Tangents) -> Tangents:
+    """`tangents`, which warn if one of the first `count` pivots is only rounding error."""
+    sizes = abs_(columns(upper, 0, count))
+    noise = multiply(sqrt(constant(m, float64)), 4 * float(np.finfo(sizes.dtype).eps))
+    floor = multiply(sum_(sizes, [sizes.ndim - 2]), cast(noise, sizes.dtype))
+    lost = less_equal(diagonal(sizes), floor)
+    message = (
+        f"{operation}: the leading columns of the matrix are linearly dependent, so its factors "
+        "have no derivative and the result is wrong; svd and low_rank allow any rank"
+    )
+    return [t and warn_if(lost, t, message) for t in tangents]
+
+
+def _lu_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+    m, n = results[0].shape[-2:]
+    count = n if m > n else max(m - 1, 0)  # nothing is divided by a pivot in the last row
+    return _warned("lu", factorizations.unpacked(results[0])[1], m, count, tangents)
+
+
+def _qr_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+    m, n = operands[0].shape[-2:]
+    # The last column of a real square Q follows from the others. A complex one has a free phase.
+    count = n if m > n else m if is_complex(operands[0]) else max(m - 1, 0)
+    return _warned("qr", results[-1], m, count, tangents[: len(results)])

@@ -1,0 +1,111 @@
+"""Integer powers and the exponential of matrices."""
+
+import math
+from functools import reduce
+from typing import Any
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node
+from pullback._primitives import factorizations, solving
+from pullback._primitives.arithmetic import (
+    abs_,
+    add,
+    cast,
+    ceil,
+    less,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    stop_gradient,
+    subtract,
+    where,
+)
+from pullback._primitives.contraction import matmul
+from pullback._primitives.elementary import log2, power
+from pullback._primitives.matrices import all_finite, as_column, identity_like, per_matrix
+from pullback._primitives.reductions import max_, sum_
+from pullback._tensor.conversion import node_of
+from pullback._tensor.functions import products
+from pullback._tensor.functions.arguments import size_of
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._transforms.loop import while_
+from pullback.linalg._operands import check_square, square_matrices
+from pullback.linalg._solving import solved
+
+# The degree of the Padé approximant, and the norm up to which its error is below rounding
+# (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
+_PADE = {dtypes.float32: (7, 3.92), dtypes.float64: (13, 5.37)}
+
+
+def matrix_power(x: Any, n: int, /) -> Tensor:
+    """`x @ x @ ... @ x`, with `n` factors. A negative `n` takes powers of the inverse."""
+    a, n = check_square("matrix_power", node_of(x)), size_of("matrix_power", n, "the exponent")
+    if n == 0:
+        return wrap(identity_like(a))
+    if n < 0:
+        a = square_matrices("matrix_power", a)
+        a = solved("matrix_power", a, identity_like(a))
+    result = base = wrap(a)
+    for bit in f"{abs(n):b}"[1:]:
+        result = products.matmul(result, result)
+        if bit == "1":
+            result = products.matmul(result, base)
+    return result
+
+
+def expm(a: Any, /) -> Tensor:
+    """The matrix exponential. A matrix with an infinity or a NaN gives NaNs.
+
+    >>> pb.linalg.expm([[0.0, 2.0], [0.0, 0.0]]).round(4).tolist()
+    [[1.0, 2.0], [0.0, 1.0]]
+    """
+    x = square_matrices("expm", a)
+    if x.size == 0:
+        return wrap(x)
+    degree, reach = _PADE[dtypes.real_of(x.dtype)]
+    finite = per_matrix(all_finite(x))
+    halvings = ceil(log2(multiply(per_matrix(_growth(stop_gradient(x))), 1 / reach)))
+    # A norm that overflows is at most 2 ** 1024 times the number of rows.
+    halvings = where(finite, minimum(maximum(halvings, 0), 1056), 0)
+    shrink = where(finite, power(2, negative(halvings)), math.nan)
+
+    def square(state: list[Node]) -> list[Node]:
+        left, y = state
+        return [subtract(left, 1), where(less(0, left), matmul(y, y), y)]
+
+    start = [cast(halvings, dtypes.int64), _pade(multiply(x, cast(shrink, x.dtype)), degree)]
+    return wrap(while_(lambda s: max_(less(0, s[0]), range(x.ndim)), square, start, [])[1])
+
+
+def _growth(x: Node) -> Node:
+    """A bound on `norm(x ** k) ** (1 / k)` for every `k` from 12 on.
+
+    For a matrix that is far from normal it is much less than the norm, and each needless
+    squaring would lose a bit. Such a `k` is a sum of fours and fives.
+    """
+    sizes, last = cast(abs_(x), dtypes.float64), x.ndim - 2
+    sums = [sum_(sizes, [last])]  # of the columns of each power of `sizes`
+    for _ in range(4):
+        sums.append(sum_(multiply(as_column(sums[-1]), sizes), [last]))
+    norm, fourth, fifth = (power(max_(sums[k - 1], [last]), 1 / k) for k in (1, 4, 5))
+    bound = maximum(fourth, fifth)
+    return where(less(bound, norm), bound, norm)  # the powers may have overflowed
+
+
+def _pade(x: Node, degree: int) -> Node:
+    weights = [math.comb(degree, k) / math.perm(2 * degree, k) for k in range(degree + 1)]
+    x2 = matmul(x, x)
+    x4 = matmul(x2, x2)
+    powers = [identity_like(x), x2, x4, matmul(x4, x2)]
+
+    def in_squares(coefficients: list[float]) -> Node:
+        total = reduce(add, map(multiply, powers, coefficients))
+        if high := coefficients[len(powers) :]:
+            return add(total, matmul(powers[-1], reduce(add, map(multiply, powers[1:], high))))
+        return total
+
+    even, odd = in_squares(weights[::2]), matmul(x, in_squares(weights[1::2]))
+    below = subtract(even, odd)
+    packed, order, *_ = factorizations.lu(stop_gradient(below))
+    return solving.solve(below, packed, order, add(even, odd))

@@ -1,0 +1,23 @@
+"""The products and diagonals whose meaning here differs from that in the main namespace."""
+
+from typing import Any
+
+from pullback._tensor.conversion import promoted
+from pullback._tensor.functions import products
+from pullback._tensor.functions.arguments import check_ndim
+from pullback._tensor.tensor import Tensor
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
+    """The elements `x[..., i, i + offset]`."""
+    return products.diagonal(x, offset, -2, -1)
+
+
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    """The sum of `x[..., i, i + offset]`."""
+    return products.trace(x, offset, -2, -1, dtype)
+
+
+def outer(x1: Any, x2: Any, /) -> Tensor:
+    """The matrix of products `x1[i] * x2[j]` of two vectors."""
+    return products.outer(*(check_ndim("outer", x, 1, 1) for x in promoted(x1, x2)))
