@@ -60,7 +60,9 @@ class Maker:
         return pb.astype(y if np.dtype(dtype).kind == "c" else pb.real(y), dtype)
 
     def indices(self, size, *shape):
-        return pb.asarray(np.random.default_rng(self.rng.getrandbits(32)).integers(-size, size, shape))
+        return pb.asarray(
+            np.random.default_rng(self.rng.getrandbits(32)).integers(-size, size, shape)
+        )
 
     def axis(self, x):
         return self.rng.randrange(x.ndim)
@@ -131,7 +133,9 @@ class Maker:
             maker.grow(3)
             return (carry[1], tame(carry[0] + maker.fitted(x.shape, x.dtype))), maker.pool[-1]
 
-        carry, stacked = pb.scan(body, (x, other), length=self.rng.randint(1, 3), reverse=seed < 0.3)
+        carry, stacked = pb.scan(
+            body, (x, other), length=self.rng.randint(1, 3), reverse=seed < 0.3
+        )
         return self.rng.choice((*carry, stacked))
 
     def branch(self, x):

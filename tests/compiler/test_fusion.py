@@ -18,7 +18,11 @@ def weighted(f):
     return pb.grad(lambda x, w: pb.sum(f(x) * w))
 
 
-ROW_FUNCTIONS = [lambda x: nn.softmax(x, -1), lambda x: nn.log_softmax(x, -1), lambda x: nn.layer_norm(x, (300,))]
+ROW_FUNCTIONS = [
+    lambda x: nn.softmax(x, -1),
+    lambda x: nn.log_softmax(x, -1),
+    lambda x: nn.layer_norm(x, (300,)),
+]
 
 
 @pytest.mark.parametrize("f", ROW_FUNCTIONS)
@@ -29,7 +33,9 @@ def test_row_functions_and_their_gradients_are_one_kernel(f):
 
 
 def test_views_never_copy():
-    report = pb.explain(lambda x: pb.sum(pb.reshape(x.T, (6, 5, 40))[::-1, 1:].mT * 2), tensor(40, 30))
+    report = pb.explain(
+        lambda x: pb.sum(pb.reshape(x.T, (6, 5, 40))[::-1, 1:].mT * 2), tensor(40, 30)
+    )
     assert len(report.kernels) == 1
 
 
@@ -85,7 +91,9 @@ def test_new_sizes_and_numbers_reuse_machine_code():
 
 def test_loops_are_not_unrolled():
     def kernels(length):
-        return pb.explain(lambda x: pb.scan(lambda c, _: (pb.tanh(c), None), x, length=length), tensor(40)).kernels
+        return pb.explain(
+            lambda x: pb.scan(lambda c, _: (pb.tanh(c), None), x, length=length), tensor(40)
+        ).kernels
 
     assert kernels(3) == kernels(3000)
 
@@ -97,7 +105,9 @@ def test_checkpoint_computes_again_and_saves_memory():
         return x
 
     def report(block):
-        return pb.explain(pb.grad(lambda x: pb.sum(block(block(block(block(x)))))), tensor(300, 300))
+        return pb.explain(
+            pb.grad(lambda x: pb.sum(block(block(block(block(x)))))), tensor(300, 300)
+        )
 
     def workspace(found):
         return int(repr(found).split("workspace: ")[1].split()[0].replace(",", ""))
@@ -121,7 +131,10 @@ def test_explain_shows_graph_lines_and_code_and_writes_nothing():
     dot = pb.explain(f, tensor(99)).dot()
     assert r"\"quoted\" \\N &amp;amp;" in dot
     if shutil.which("dot"):
-        assert subprocess.run(["dot", "-Tsvg"], input=dot, text=True, capture_output=True).returncode == 0
+        assert (
+            subprocess.run(["dot", "-Tsvg"], input=dot, text=True, capture_output=True).returncode
+            == 0
+        )
 
 
 def test_profile_times_kernels_by_line():

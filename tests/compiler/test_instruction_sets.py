@@ -15,7 +15,9 @@ HERE = Path(__file__).parent
 def run_with(level, *arguments):
     command = [sys.executable, *arguments]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}
-    done = subprocess.run(command, env=environment | {"PULLBACK_TEST_CPU": level}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=environment | {"PULLBACK_TEST_CPU": level}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
@@ -32,4 +34,12 @@ def test_avx2_alone():
 
 
 def test_sixteen_byte_vectors():
-    run_with("x86-64-v2", "-m", "pytest", "-q", str(HERE / "test_kernels.py"), "-k", "epilogue or views or share or 203")
+    run_with(
+        "x86-64-v2",
+        "-m",
+        "pytest",
+        "-q",
+        str(HERE / "test_kernels.py"),
+        "-k",
+        "epilogue or views or share or 203",
+    )

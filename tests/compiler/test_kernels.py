@@ -12,12 +12,16 @@ def whole_numbers(*shape, dtype="float32", seed=0):
     """Sums of these are exact, so results must be equal in any order."""
     rng = np.random.default_rng([seed, *shape])
     values = rng.integers(-3, 4, shape)
-    return (values + 1j * rng.integers(-3, 4, shape) if "complex" in dtype else values).astype(dtype)
+    return (values + 1j * rng.integers(-3, 4, shape) if "complex" in dtype else values).astype(
+        dtype
+    )
 
 
 def agrees(f, *arrays):
     got, want = pb.jit(lambda *xs: f(pb, *xs))(*arrays), f(np, *arrays)
-    for ours, theirs in zip(*(x if isinstance(x, tuple) else [x] for x in (got, want)), strict=True):
+    for ours, theirs in zip(
+        *(x if isinstance(x, tuple) else [x] for x in (got, want)), strict=True
+    ):
         np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True)
 
 
@@ -43,7 +47,11 @@ def test_matmul_in_every_layout(m, k, n, dtype):
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "int8", "float16", "complex64", "complex128"])
 def test_matmul_of_other_types(dtype):
-    agrees(lambda xp, a, b: a @ b, whole_numbers(3, 37, 21, dtype=dtype), whole_numbers(3, 21, 45, dtype=dtype))
+    agrees(
+        lambda xp, a, b: a @ b,
+        whole_numbers(3, 37, 21, dtype=dtype),
+        whole_numbers(3, 21, 45, dtype=dtype),
+    )
 
 
 def test_matmul_of_views():
@@ -97,7 +105,10 @@ def test_strided_reads_and_writes(dtype, length):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64", "bool"])
 def test_sorts_and_running_sums(dtype):
     def f(xp, x):
-        return (*(xp.argsort(x, axis=axis, stable=True) for axis in (0, 1)), *(xp.cumsum(x, axis=axis) for axis in (0, 1)))
+        return (
+            *(xp.argsort(x, axis=axis, stable=True) for axis in (0, 1)),
+            *(xp.cumsum(x, axis=axis) for axis in (0, 1)),
+        )
 
     agrees(f, whole_numbers(77, 301, dtype=dtype))
 
@@ -111,7 +122,9 @@ def test_every_half_value_converts(dtype):
         rounded = between.astype(dtype).astype(np.float32)
     widen = pb.jit(lambda x: pb.astype(x, pb.float32))
     np.testing.assert_array_equal(np.asarray(widen(halves)), exact)
-    np.testing.assert_array_equal(np.asarray(widen(pb.jit(lambda x: pb.astype(x, dtype))(between))), rounded)
+    np.testing.assert_array_equal(
+        np.asarray(widen(pb.jit(lambda x: pb.astype(x, dtype))(between))), rounded
+    )
 
 
 def test_rows_that_share_a_launch():
@@ -123,12 +136,43 @@ def test_rows_that_share_a_launch():
     agrees(f, whole_numbers(1003, 131), whole_numbers(131))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "complex128"])
+@pytest.mark.parametrize(("m", "k", "n"), [(67, 45, 130), (9, 30_011, 13)])
+def test_complex_products_and_long_sums(m, k, n, dtype):
+    a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(k, n, dtype=dtype, seed=1)
+    agrees(lambda xp, a, b, bt: (a @ b + 1, xp.conj(a) @ bt.T), a, b, b.T)
+
+
+def test_products_of_tensors_with_many_short_axes():
+    def f(xp, x, y):
+        rows = xp.reshape(xp.permute_dims(x, (5, 0, 7, 2, 4, 1, 6, 3)), (-1, 36))
+        return xp.permute_dims(xp.reshape(rows @ y, (2, 3, 2, 2, 2, 5, 8)), (3, 0, 5, 4, 2, 1, 6))
+
+    agrees(f, whole_numbers(3, 3, 2, 4, 2, 2, 3, 2), whole_numbers(36, 40))
+
+
+def test_products_that_share_a_launch():
+    def f(xp, x, w, v):
+        hidden = xp.maximum(x @ w, 0)
+        return (hidden - xp.max(hidden, axis=1, keepdims=True)) @ v
+
+    agrees(f, whole_numbers(1003, 24), whole_numbers(24, 40), whole_numbers(40, 9))
+
+
 def test_bits_do_not_depend_on_threads():
     x = np.random.default_rng(0).standard_normal((1500, 700), np.float32)
 
     def bits(threads):
         with pb.config(threads=threads):
-            results = pb.jit(lambda x: (pb.sum(x), pb.var(x, axis=0), x.T @ x, pb.logsumexp(x, axis=1)))(x)
+            results = pb.jit(
+                lambda x: (
+                    pb.sum(x),
+                    pb.var(x, axis=0),
+                    x.T @ x,
+                    x.T[:9] @ x[:, :30],
+                    pb.logsumexp(x[:, :20] @ x[:20, :50], axis=1),
+                )
+            )(x)
             return [np.asarray(result).tobytes() for result in results]
 
     assert bits(1) == bits(2) == bits(7)

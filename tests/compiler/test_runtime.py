@@ -20,21 +20,31 @@ print(p.compilations)
 
 
 def run(script, **variables):
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
 def test_disk_cache_is_reused_and_survives_damage(tmp_path):
     def compilations():
-        return int(run(COUNT_COMPILATIONS, PULLBACK_CACHE_DIR=str(tmp_path), PULLBACK_COMPILE="auto"))
+        return int(
+            run(COUNT_COMPILATIONS, PULLBACK_CACHE_DIR=str(tmp_path), PULLBACK_COMPILE="auto")
+        )
 
     first = compilations()
     assert first > 0
     assert compilations() == 0
     for number, path in enumerate(tmp_path.iterdir()):
         content = path.read_bytes()
-        path.write_bytes(content[:100] if number else content[:200] + bytes(64 * [0xCC]) + content[264:])
+        path.write_bytes(
+            content[:100] if number else content[:200] + bytes(64 * [0xCC]) + content[264:]
+        )
     assert compilations() == first
 
 

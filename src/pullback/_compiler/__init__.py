@@ -1,1 +1,1 @@
-"""From a program to a plan: simplify, lower to loop nests, fuse, cut into blocks, place in memory."""
+"""From a program to a plan: simplify, lower to nests, fuse, cut into blocks, place in memory."""

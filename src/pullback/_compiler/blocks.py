@@ -41,6 +41,7 @@ class Part(NamedTuple):
 
     def _reach(self, op: Op) -> tuple[float, float]:
         """The lowest and highest element that an access touches in the first row."""
+        assert self.axis is not None
         nest, access = self.nest, op.detail
         loops = enumerate(zip(access.strides, nest.extents, strict=True))
         spans = [stride * (extent - 1) for axis, (stride, extent) in loops if axis != self.axis]

@@ -30,7 +30,13 @@ def fused(stages: Sequence[Stage], kept: Collection[Buffer]) -> list[Stage]:
         else:
             place[stage] = len(result)
             result.append(stage)
-    return _without_dead_stores(result, kept)
+    return _without_dead_stores(result, {*kept, *_unread_checks(stages)})
+
+
+def _unread_checks(stages: Sequence[Stage]) -> set[Buffer]:
+    """An index into a broadcast axis finds nothing by its value, but must still be in range."""
+    checks = (stage for stage in stages if isinstance(stage, Nest) and stage.of_kind("check"))
+    return {b for check in checks for b in check.writes}.difference(*(s.reads for s in stages))
 
 
 def _without_dead_stores(stages: list[Stage], kept: Collection[Buffer]) -> list[Stage]:

@@ -27,7 +27,7 @@ def cost_of(name: str, dtype: DType) -> int:
 
 
 class Buffer:
-    """Memory for `size` elements. A pinned one belongs to someone else: the caller, or an outer loop."""
+    """Memory for `size` elements. A pinned one belongs to the caller, or to an outer loop."""
 
     is_table = False  # True for the offsets of merged loops
 
@@ -280,14 +280,15 @@ class Nest(Stage):
         """The operations in it, and its loops."""
         for op in self.of_kind("routine"):
             return f"{op.detail.step.op.name}[{'x'.join(map(str, op.detail.inputs[0][0]))}]"
-        names = [
-            op.detail[0]
-            if op.kind == "apply"
-            else _NAMES.get((op.kind, op.detail if op.kind in GATHERING else None))
-            for op in self.ops
-        ]
-        listed = list(dict.fromkeys(filter(None, names))) or ["copy"]
-        return f"{'+'.join(listed[:6])}{'+...' * (len(listed) > 6)}[{'x'.join(map(str, self.extents))}]"
+        names = list(dict.fromkeys(filter(None, map(_name, self.ops)))) or ["copy"]
+        listed = "+".join(names[:6]) + "+..." * (len(names) > 6)
+        return f"{listed}[{'x'.join(map(str, self.extents))}]"
+
+
+def _name(op: Op) -> str | None:
+    if op.kind == "apply":
+        return str(op.detail[0])
+    return _NAMES.get((op.kind, op.detail if op.kind in GATHERING else None))
 
 
 _NAMES = {

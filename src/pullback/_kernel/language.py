@@ -199,7 +199,7 @@ class Kernel:
     def binary(self, op: str, a: Any, b: Any) -> Value:
         if not isinstance(a, Value | int | float) or not isinstance(b, Value | int | float):
             return NotImplemented  # type: ignore[no-any-return]
-        x, y = (a, a.like(b)) if isinstance(a, Value) else (b.like(a), b)  # type: ignore[union-attr]
+        x, y = _typed(a, b)
         assert x.dtype is y.dtype, (op, x.dtype, y.dtype)
         if x.dtype is int64 and op in _FOLDS and (short := self._folded(op, x, y)) is not None:
             return short.widen(max(x.lanes, y.lanes))

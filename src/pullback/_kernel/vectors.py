@@ -18,13 +18,13 @@ CACHE_LINE = 64
 
 
 class Lanes(NamedTuple):
-    """A vector's width. At the end of a loop, only the first `count` lanes are in use."""
+    """A vector's width. At the end of a loop, only the first `used` lanes count."""
 
     width: int
-    count: Value | None = None
+    used: Value | None = None
 
     def mask(self) -> Value | None:
-        return None if self.count is None else first_lanes(self.width, self.count)
+        return None if self.used is None else first_lanes(self.width, self.used)
 
 
 def first_lanes(width: int, count: Value) -> Value:
@@ -65,9 +65,9 @@ def _chunks(
     for begin in range(low, high, width):
         begin = min(begin, high - width)
         mask = None
-        if lanes.count is not None:
-            places = lanes.count.kernel.ramp(width, int32)
-            last = ((lesser(lanes.count, width) - 1) * stride - begin).to(int32)
+        if lanes.used is not None:
+            places = lanes.used.kernel.ramp(width, int32)
+            last = ((lesser(lanes.used, width) - 1) * stride - begin).to(int32)
             mask = places < last + parts if stride > 0 else places >= last
         yield begin, [owners.pop(begin + place, None) for place in range(width)], mask
 

@@ -150,9 +150,8 @@ class _Function:
     def _splat(self, value: Value, x: Value) -> str:
         vector = _type(value.dtype, value.lanes)
         first = self.emit(f"insertelement {vector} poison, {self.typed(x)}, i64 0")
-        return self.emit(
-            f"shufflevector {vector} {first}, {vector} poison, <{value.lanes} x i32> zeroinitializer"
-        )
+        order = f"<{value.lanes} x i32> zeroinitializer"
+        return self.emit(f"shufflevector {vector} {first}, {vector} poison, {order}")
 
     def _lane(self, value: Value, x: Value, index: Value) -> str:
         return self.emit(f"extractelement {self.typed(x)}, {self.typed(index)}")
@@ -179,7 +178,8 @@ class _Function:
         mask: Sequence[Value],
     ) -> tuple[str, list[str]]:
         """The name of a masked or scattered memory intrinsic, and its usual arguments."""
-        name = f"masked.{verbs[address.lanes > 1]}.{_suffix(dtype, lanes)}.{_suffix(POINTER, address.lanes)}"
+        types = f"{_suffix(dtype, lanes)}.{_suffix(POINTER, address.lanes)}"
+        name = f"masked.{verbs[address.lanes > 1]}.{types}"
         active = self.typed(mask[0]) if mask else f"<{lanes} x i1> splat (i1 true)"
         return name, [self.typed(address), f"i32 {dtype.itemsize}", active]
 

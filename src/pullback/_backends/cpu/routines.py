@@ -93,7 +93,7 @@ def take_error() -> BaseException:
 
 def _array_at(address: int, type_: Type) -> Array:
     size = math.prod(type_[0]) * type_[1].itemsize
-    return np.ndarray(*type_, (ctypes.c_char * size).from_address(address))
+    return np.ndarray(*type_, memoryview((ctypes.c_char * size).from_address(address)))
 
 
 def _run_in_python(number: int, places: "ctypes._Pointer[ctypes.c_int64]") -> None:

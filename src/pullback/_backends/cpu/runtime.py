@@ -32,6 +32,10 @@ def _python(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _ADDRESS).value or 0
+
+
 class _Ticks(threading.local):
     """While a profile is on, the driver reports each launch here as it ends."""
 
@@ -49,9 +53,9 @@ class Runtime:
         )
         words = np.zeros(pool.SLOTS + (MOST_THREADS + 1) * pool.LINE, np.int64)
         self._state = words[-words.ctypes.data // 8 % pool.LINE :]
-        own = {"yield": platform.yield_function(), "tick": ctypes.cast(self._tick, _ADDRESS).value}
+        own = {"yield": platform.yield_function(), "tick": _address(self._tick)}
         for word, name in enumerate(pool.FUNCTIONS):
-            self._state[word] = own.get(name) or ctypes.cast(_python(name, None), _ADDRESS).value
+            self._state[word] = own.get(name) or _address(_python(name, None))
         self._definition = _MethodDefinition(b"run_plan", self._driver.address, METH_FASTCALL, None)
         builtin = _python(
             "PyCFunction_NewEx", ctypes.py_object, _ADDRESS, ctypes.py_object, _ADDRESS

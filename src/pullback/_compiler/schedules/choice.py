@@ -77,7 +77,7 @@ def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[
     axes, free = range(len(nest.extents)), _vector_axes(nest)
     for vector in (*reversed(free), None):
         lanes = 1 if vector is None else _lanes(nest, target)
-        if vector in fixed:
+        if vector is not None and vector in fixed:
             lanes = min(lanes, 1 << (nest.extents[vector] - 1).bit_length())
         short = [
             a

@@ -105,10 +105,8 @@ class _Writer(Body):
             ]
         copies = self.loops.copies if self.across else 1
         totals = self._accumulators(len(points) * copies)
-        for reached in self.nested(
-            self.loops.inner[: len(self.loops.inner) - (self._innermost() in self.loops.inner)],
-            Point(),
-        ):
+        middle = [axis for axis in self.loops.inner if axis != self._innermost()]
+        for reached in self.nested(middle, Point()):
             here = [p._replace(counters={**p.counters, **reached.counters}) for p in points]
             self._innermost_loop(here, totals)
         for at, point in enumerate(points):
@@ -119,15 +117,9 @@ class _Writer(Body):
 
     def _innermost(self) -> int | None:
         loops = self.loops
-        return (
-            loops.vector
-            if self.across
-            else loops.tile
-            if loops.tile is not None
-            else loops.inner[-1]
-            if loops.inner
-            else None
-        )
+        if self.across:
+            return loops.vector
+        return next((axis for axis in (loops.tile, *loops.inner[-1:]) if axis is not None), None)
 
     def _innermost_loop(self, points: list[Point], totals: list[dict[int, _Accumulator]]) -> None:
         if (axis := self._innermost()) is None:
@@ -178,33 +170,24 @@ class _Writer(Body):
         for corner in kernel.loop(start, stop, width):
             squares = {}
             for at in self.loops.turned:
-                op, count = self.ops[at], point.lanes.count
-                squares[at] = square = kernel.local(width * width * op.dtype.itemsize)
-                first, stride = (
-                    self.address(op, point.at(axis, corner)),
-                    self.integer(op.detail.strides[point.vector]),
-                )
-                # Past the last lane in use, that one's row repeats.
-                rows = [
-                    offset(
-                        first,
-                        stride * (lane if count is None else lesser(lane, count - 1)),
-                        op.dtype,
-                    )
-                    for lane in range(width)
-                ]
-                for row, column in enumerate(
-                    load_columns(rows, op.dtype, Lanes(width, stop - corner))
-                ):
-                    store(square, row * width, column)
-            for row in kernel.loop(0, lesser(stop - corner, width)):
-                yield (
-                    point.at(axis, corner + row),
-                    {
-                        at: load(s, row * width, self.ops[at].dtype, width)
-                        for at, s in squares.items()
-                    },
-                )
+                squares[at] = kernel.local(width * width * self.ops[at].dtype.itemsize)
+                columns = self._columns(self.ops[at], point.at(axis, corner), stop - corner)
+                for row, column in enumerate(columns):
+                    store(squares[at], row * width, column)
+            for step in kernel.loop(0, lesser(stop - corner, width)):
+                given = {
+                    at: load(square, step * width, self.ops[at].dtype, width)
+                    for at, square in squares.items()
+                }
+                yield point.at(axis, corner + step), given
+
+    def _columns(self, op: Op, corner: Point, count: Value) -> list[Value]:
+        """Past the last lane in use, that one's row repeats."""
+        width, used = corner.lanes
+        first, stride = self.address(op, corner), self.integer(op.detail.strides[corner.vector])
+        lanes = (lane if used is None else lesser(lane, used - 1) for lane in range(width))
+        rows = [offset(first, stride * lane, op.dtype) for lane in lanes]
+        return load_columns(rows, op.dtype, Lanes(width, count))
 
     def _step(
         self, point: Point, totals: dict[int, _Accumulator], given: dict[int, Number]

@@ -3,8 +3,10 @@
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._graph.dtypes import real_of
-from pullback._kernel.language import Value, lesser, load, offset, store
+from pullback._kernel.language import Value, lesser, load, offset, prefetch, store
 from pullback._kernel.vectors import Lanes, first_lanes, load_columns
+
+ROWS_AHEAD = 8  # the processor does not foresee reads that are a long row apart
 
 
 def pack_panel(
@@ -12,30 +14,24 @@ def pack_panel(
 ) -> None:
     """Columns past `count` get zeros or repeats. Their results are never stored."""
     strides = body.ops[axes.b].detail.strides
-    pack = (
-        _rows
-        if strides[axes.n] == 1
-        else _columns
-        if strides[axes.k] == 1 and tiling.parts == 1
-        else _elements
-    )
+    if strides[axes.n] == 1:
+        pack = _rows
+    else:
+        pack = _columns if strides[axes.k] == 1 and tiling.parts == 1 else _elements
     pack(body, axes, tiling, corner, target, count, depth)
 
 
 def _rows(
     body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
 ) -> None:
-    dtype, lanes = body.ops[axes.b].dtype, tiling.lanes
+    dtype, lanes, first = body.ops[axes.b].dtype, tiling.lanes, corner.counters[axes.k]
     for step in body.kernel.loop(0, depth):
-        source = body.locate(axes.b, corner.at(axes.k, corner.counters[axes.k] + step))
+        source = body.locate(axes.b, corner.at(axes.k, first + step))
+        ahead = body.locate(axes.b, corner.at(axes.k, first + lesser(step + ROWS_AHEAD, depth - 1)))
         for start in range(0, tiling.vectors * lanes, lanes):
-            vector = load(
-                source,
-                start,
-                real_of(dtype),
-                lanes,
-                first_lanes(lanes, count * tiling.parts - start),
-            )
+            prefetch(ahead, start, real_of(dtype))
+            mask = first_lanes(lanes, count * tiling.parts - start)
+            vector = load(source, start, real_of(dtype), lanes, mask)
             store(offset(target, step * tiling.columns, dtype), start, vector)
 
 

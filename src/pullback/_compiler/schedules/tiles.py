@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._compiler.schedules.outline import Argument, Outline
-from pullback._compiler.schedules.packing import pack_panel
+from pullback._compiler.schedules.packing import ROWS_AHEAD, pack_panel
 from pullback._graph.dtypes import real_of
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
@@ -39,7 +39,7 @@ class Tiles(NamedTuple):
 
 class _Span(NamedTuple):
     start: Value
-    count: Value
+    size: Value
 
 
 class _Tile(NamedTuple):
@@ -99,20 +99,20 @@ class _Writer(Body):
         """Unless this very block is still there, as when a stack of products shares one B."""
         axes, tiling = self.axes, self.tiling
         source = self.locate(axes.b, corner.at(axes.n, columns.start))
-        whole = columns.count.eq(self.extents[axes.n]) & depth.count.eq(self.extents[axes.k])
+        whole = columns.size.eq(self.extents[axes.n]) & depth.size.eq(self.extents[axes.k])
         with self.kernel.when(~(whole & source.eq(last.get()))):
-            for panel in self._spans(0, columns.count, tiling.columns):
+            for panel in self._spans(0, columns.size, tiling.columns):
                 here, target = (
                     corner.at(axes.n, columns.start + panel.start),
                     self._panel(panel.start),
                 )
-                pack_panel(self, axes, tiling, here, target, panel.count, depth.count)
+                pack_panel(self, axes, tiling, here, target, panel.size, depth.size)
         last.set(source)
 
     def _rows_of_a(self, point: Point, strip: _Span, depth: _Span) -> _Strip:
         """Past the edge of A, the last row repeats."""
         (m, _, k, a, _), rows = self.axes, self.tiling.rows
-        numbers = (strip.start + lesser(row, strip.count - 1) for row in range(rows))
+        numbers = (strip.start + lesser(row, strip.size - 1) for row in range(rows))
         starts = [self.locate(a, point.at(m, number)) for number in numbers]
 
         def where_they_lie(step: Value) -> list[Value]:
@@ -125,7 +125,7 @@ class _Writer(Body):
 
         if not self.tiling.gathers:
             return where_they_lie
-        for step in self.kernel.loop(0, depth.count):
+        for step in self.kernel.loop(0, depth.size):
             for source, target in zip(where_they_lie(step), copied(step), strict=True):
                 store(target, 0, load(source, 0, self.real, self.tiling.parts))
         return copied
@@ -133,15 +133,15 @@ class _Writer(Body):
     def _block(self, point: Point, rows: _Span, columns: _Span, depth: _Span) -> None:
         tile_at = Variable(self.tiles)
         waiting = [Variable(x) for x in (self.tiles, *[self.kernel.index(0)] * 4)]
-        is_last = (depth.start + depth.count).eq(self.extents[self.axes.k])
-        for strip in self._spans(rows.start, rows.start + rows.count, self.tiling.rows):
+        is_last = (depth.start + depth.size).eq(self.extents[self.axes.k])
+        for strip in self._spans(rows.start, rows.start + rows.size, self.tiling.rows):
             of_a = self._rows_of_a(point, strip, depth)
-            for panel in self._spans(0, columns.count, self.tiling.columns):
-                tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.count)
+            for panel in self._spans(0, columns.size, self.tiling.columns):
+                tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.size)
                 tile_at.set(offset(tile.memory, self.tile_step, self.dtype))
                 earlier = _Tile(*(variable.get() for variable in waiting))
                 of_b = partial(self._row_of_b, point, tile, self._panel(panel.start), depth)
-                steps = self._steps_down(point, tile, earlier, depth.count)
+                steps = self._steps_down(point, tile, earlier, depth.size)
                 self._put(tile.memory, self._multiply(of_a, of_b, steps), depth)
                 if self.deep:
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
@@ -196,6 +196,10 @@ class _Writer(Body):
             line = offset(panel, step * self.tiling.columns, self.dtype)
             return [load(line, start, self.real, lanes) for start in starts]
         line = self.locate(b, point.at(n, tile.column).at(k, depth.start + step))
+        later = depth.start + lesser(step + ROWS_AHEAD, depth.size - 1)
+        ahead = self.locate(b, point.at(n, tile.column).at(k, later))
+        for start in starts:
+            prefetch(ahead, start, self.real)
         count = tile.columns * self.tiling.parts
         return [load(line, i, self.real, lanes, first_lanes(lanes, count - i)) for i in starts]
 
