@@ -81,6 +81,10 @@ def shared(name, f, shapes, kinds=ANY, **options):
     return Row(name, real, reference, kinds, shapes, **options)
 
 
+def floor_divide(x, y):
+    return np.where(np.isinf(x) | np.isinf(y), x / y, x // y) if x.dtype.kind == "f" else x // y
+
+
 def cube(n):
     return [(2, n, 3)]
 
@@ -236,7 +240,7 @@ ROWS = [
     binary("multiply", ANY),
     binary("scale", "f", scale, on_nodes(arithmetic.scale)),
     binary("divide", INEXACT, **POSITIVE),
-    binary("floor_divide", REALS, **POSITIVE),
+    binary("floor_divide", REALS, floor_divide, **POSITIVE),
     binary("remainder", REALS, **POSITIVE),
     binary("pow", NUMBERS, whole_power, **POSITIVE),
     binary("maximum", ORDERED, exact=True),

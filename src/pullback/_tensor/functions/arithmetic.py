@@ -1,5 +1,6 @@
 """The functions behind the arithmetic, comparison and bit operators, and their relatives."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -58,7 +59,6 @@ add = binary(ops.add, "`x1 + x2`.")
 subtract = binary(ops.subtract, "`x1 - x2`.")
 multiply = binary(ops.multiply, "`x1 * x2`.")
 divide = binary(ops.divide, "`x1 / x2`. Integers give the default float.", inexact=True)
-floor_divide = binary(ops.floor_divide, "`x1 // x2`. An integer divided by zero gives 0.")
 remainder = binary(ops.remainder, "`x1 % x2`, which has the sign of `x2`.")
 maximum = binary(ops.maximum, "The larger of each pair. NaN wins, and ties share the gradient.")
 minimum = binary(ops.minimum, "The smaller of each pair. NaN wins, and ties share the gradient.")
@@ -103,6 +103,17 @@ def square(x: Any, /) -> Tensor:
 def reciprocal(x: Any, /) -> Tensor:
     """`1 / x`."""
     return divide(1, x)
+
+
+def floor_divide(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 // x2`. An integer divided by zero gives 0. An infinite operand gives `x1 / x2`."""
+    x, y = promoted(x1, x2)
+    quotient = ops.floor_divide.bind((x, y))
+    if x.dtype not in INEXACT:
+        return wrap(quotient)
+    # Here the standard parts from Python and NumPy, for which inf // 2 is NaN.
+    infinite = ops.equal(ops.maximum(ops.abs_(x), ops.abs_(y)), math.inf)
+    return wrap(ops.where(infinite, ops.floor(ops.divide(x, y)), quotient))
 
 
 def divmod(x1: Any, x2: Any, /) -> tuple[Tensor, Tensor]:
