@@ -21,9 +21,11 @@ import pullback as pb
 MOST_IMPORT_RATIO = 2.0  # against numpy
 MOST_GROWTH = 8.0  # MB, from the first tenth of a run to any later point
 MOST_SHARE_OF_COPY = 0.01  # for the update of one row
+MOST_FOR_STRUCTURED = 500.0  # MB
 STEPS = 10_000
 ROWS = COLUMNS = 1 << 14  # 1 GB of float32
 UPDATES = 200
+DIAGONAL = 1_000_000
 
 
 def report(line: str, met: bool) -> bool:
@@ -138,6 +140,23 @@ def row_updates() -> bool:
     return all(met)
 
 
+def structured_product() -> bool:
+    """The peak is the whole process's: Python, LLVM, the inputs, and both gradients."""
+    import resource
+
+    def loss(d: pb.Tensor, x: pb.Tensor) -> pb.Tensor:
+        return pb.sum((d @ x) ** 2)
+
+    v = pb.random.normal(DIAGONAL, dtype=pb.float64)
+    d, x = pb.realize((pb.structured(v, (0, 0)), pb.random.normal((DIAGONAL, 8), dtype=pb.float64)))
+    for transform in (lambda f: f, pb.jit):
+        pb.realize(transform(lambda d, x: (d @ x, pb.grad(loss, (0, 1))(d, x)))(d, x))
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    line = f"structured diagonal @ ({DIAGONAL}, 8) float64, with gradients: at most {peak:.0f} MB"
+    return report(line, peak < MOST_FOR_STRUCTURED)
+
+
 def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
@@ -150,6 +169,7 @@ MEASUREMENTS: dict[str, Callable[[], bool]] = {
     "eager": partial(training, "eager training that reads no value", lambda step: step),
     "lazy": lazy_loop,
     "rows": row_updates,
+    "structured": structured_product,
 }
 
 

@@ -128,7 +128,7 @@ def test_permutations():
     check(pb.permute_dims(x, (1, 2, 0)), want.transpose(1, 2, 0), (0, 1, 0))
     check(pb.moveaxis(x, -1, 0), np.moveaxis(want, -1, 0), (0, 1, 1))
     check(x.swapaxes(0, 1), want, (0, 0, 1))
-    with pytest.raises(ValueError, match="transpose: .* does not reorder"):
+    with pytest.raises(ValueError, match=r"transpose: .* does not reorder"):
         x.transpose(0, 2)
 
 
@@ -158,6 +158,27 @@ def test_mixing_structures_and_types(first, second):
     close(db, numeric_grad(lambda y: loss(np, x, y), y) * mask(second), 1e-7, 1e-7)
 
 
+@pytest.mark.parametrize("classes", [(0, 0, 0, 0), (0, 1, 0, 1), (0, 1, 1, 2)])
+def test_sums_along_axes(classes):
+    x, array = pair(classes)
+    for axis in (None, (), 0, -1, (2, 0), (1, 2), (3, 0, 1)):
+        want = array.sum(axis)
+        check(x.sum(axis), want, ties(want) if want.ndim else None)
+        close(x.sum(axis, keepdims=True), array.sum(axis, keepdims=True))
+    assert diagonal(np.int8([100, 100])).sum().item() == 200
+    check(pb.grad(pb.sum)(x), mask(classes), classes)
+
+
+def test_every_contraction_keeps_the_structure():
+    (a, x), (b, y) = pair((0, 0, 1)), pair((0, 1, 1), 1, complex_=True)
+    for f in (
+        *(lambda xp, a, b, n=n: xp.tensordot(a, b, n) for n in (0, 1, 2, ([2, 0], [0, 1]))),
+        *(lambda xp, a, b: xp.dot(a, b), lambda xp, a, b: xp.inner(a, b)),
+        *(lambda xp, a, b: xp.dot(a, V), lambda xp, a, b: xp.inner(2, b)),
+    ):
+        check(f(pb, a, b), f(np, x, y), ties(f(np, x, y)))
+
+
 def test_products(run):
     d, stack, single = np.diag(V), normal(3, 2, 3, 3), pb.structured(np.array([2.0]), (0, 0))
 
@@ -179,6 +200,7 @@ def test_huge_tensors_stay_on_their_payloads():
     gradient = pb.grad(lambda d: pb.sum((d @ d.T - d / 2) @ x))(d)
     gradient[5, 5] += 1
     assert (gradient[4, 4].item(), gradient[5, 5].item()) == (7, 8)
+    assert [y.item() for y in (d.sum(), d.trace(), pb.tensordot(d, d) / 2)] == [2 * HUGE] * 3
     copier = pb.structured(d.payload, (0, 0, 0, 0))
     assert pb.einsum("ijkl,lm->mkji", copier, d).shape == (HUGE,) * 4
     assert str(pb.realize(d)).startswith("structured(Tensor([2., 2., 2., ...")
@@ -286,11 +308,14 @@ def test_vmap_and_scan_over_any_axis(classes):
     for axis, place in [(0, 0), (1, -1), (-1, 1)]:
         want = np.stack([s @ s for s in np.moveaxis(array, axis, 0)], place)
         got = pb.vmap(lambda s: s @ s, axis, place)(x)
-        check(got, want, ties(want) if classes.count(classes[axis]) == 1 else None)
+        # The mapped axis leaves its class, and the other two stay as they were.
+        tied = len(set(np.delete(classes, axis))) == 1
+        kept = {0: (0, 1, 1), -1: (0, 0, 1), 1: (0, 1, 0)}[place] if tied else None
+        check(got, want, kept)
     total, each = pb.scan(lambda c, s: (c + s, 2 * s), diagonal(), x)
-    alone = classes == (0, 1, 1)
-    check(total, np.diag(V) + array.sum(0), (0, 0) if alone else None)
-    check(each, 2 * array, classes if alone else None)
+    tied = classes[1] == classes[2]
+    check(total, np.diag(V) + array.sum(0), (0, 0) if tied else None)
+    check(each, 2 * array, (0, 1, 1) if tied else None)
 
 
 def test_vmap_with_writes_and_unmapped_tensors():

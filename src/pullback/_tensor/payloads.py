@@ -76,7 +76,7 @@ def payloads(what: str, own: Sequence[Pattern], leaves: Sequence[Any], project: 
     for at, (classes, leaf) in enumerate(zip(own, leaves, strict=True)):
         if classes and _has_axes(leaf):
             x = as_tensor(leaf)
-            if x.ndim != len(classes) or not covers(renumbered(x.shape), classes):
+            if x.ndim != len(classes) or not covers(classes, renumbered(x.shape)):
                 raise ValueError(f"{what}: the shape {x.shape} cannot have axis classes {classes}")
             if not (project or covers(classes, x.axis_classes)):
                 raise TypeError(

@@ -23,7 +23,7 @@ from pullback._primitives.views import (
     without,
     zeros,
 )
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import SCALAR_KIND, node_of, promoted
 from pullback._tensor.einsum.function import einsum
 from pullback._tensor.functions import reductions
 from pullback._tensor.functions.arguments import (
@@ -34,6 +34,7 @@ from pullback._tensor.functions.arguments import (
     renamed,
     size_of,
 )
+from pullback._tensor.functions.arithmetic import multiply
 from pullback._tensor.structured import Structured, as_tensor
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -77,12 +78,17 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     return wrap(reshape(product, (*stack, *rows, b.shape[-1])))
 
 
-def _contract(operation: str, a: Node, b: Node, left: Any, right: Any) -> Tensor:
+def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor:
+    a, b = promoted(x1, x2)
     left, right = axes_of(operation, left, a.shape), axes_of(operation, right, b.shape)
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         raise ValueError(
             f"{operation}: axes {left} of shape {a.shape} do not match axes {right} of {b.shape}"
         )
+    if type(x1) is Structured or type(x2) is Structured:
+        paired = dict(zip(right, left, strict=True))
+        labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
+        return einsum(x1, range(a.ndim), x2, labels)
     rows, columns = without(a.shape, left), without(b.shape, right)
     inner = math.prod(a.shape[axis] for axis in left)
     a = reshape(permute(a, (*without(range(a.ndim), left), *left)), (math.prod(rows), inner))
@@ -100,22 +106,28 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
         if (count := size_of("tensordot", axes, "axes")) < 0:
             raise ValueError(f"tensordot: cannot contract {count} axes")
         axes = range(-count, 0), range(count)
-    (a, b), (left, right) = promoted(x1, x2), axes
-    return _contract("tensordot", a, b, left, right)
+    left, right = axes
+    return _contract("tensordot", x1, x2, left, right)
+
+
+def _operand(x: Any) -> Any:
+    return x if type(x) in SCALAR_KIND else as_tensor(x)
+
+
+def _have_axes(*operands: Any) -> bool:
+    return all(getattr(x, "shape", ()) for x in operands)
 
 
 def dot(a: Any, b: Any, /) -> Tensor:
     """The sum of products over the last axis of `a` and the second to last, or only, of `b`."""
-    x, y = promoted(a, b)
-    if not x.shape or not y.shape:
-        return wrap(ops.multiply(x, y))
-    return _contract("dot", x, y, -1, max(y.ndim - 2, 0))
+    x, y = _operand(a), _operand(b)
+    return _contract("dot", x, y, -1, max(y.ndim - 2, 0)) if _have_axes(x, y) else multiply(x, y)
 
 
 def inner(a: Any, b: Any, /) -> Tensor:
     """The sum of products over the last axis of each."""
-    x, y = promoted(a, b)
-    return _contract("inner", x, y, -1, -1) if x.shape and y.shape else wrap(ops.multiply(x, y))
+    x, y = _operand(a), _operand(b)
+    return _contract("inner", x, y, -1, -1) if _have_axes(x, y) else multiply(x, y)
 
 
 def _vectors(operation: str, x1: Any, x2: Any, axis: int) -> tuple[Node, Node]:

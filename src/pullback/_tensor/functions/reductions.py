@@ -10,10 +10,11 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, reductions
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._primitives.reductions import kept, max_, min_, sum_
-from pullback._primitives.views import concat, full, reshape
+from pullback._primitives.views import concat, full, reshape, without
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import along_or_flat, axes_of, working
 from pullback._tensor.functions.mathematics import finite
+from pullback._tensor.structured import Structured, spread, stored
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -33,8 +34,22 @@ def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
     >>> pb.sum(pb.asarray([[1, 2], [3, 4]]), axis=0).tolist()
     [4, 6]
     """
+    if type(x) is Structured:
+        return _structured_sum(x, axes_of("sum", axis, x.shape), dtype, keepdims)
     node = _terms(x, dtype)
     return wrap(sum_(node, axes_of("sum", axis, node.shape), keepdims))
+
+
+def _structured_sum(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool) -> Tensor:
+    """A class is summed over if all its axes are. Otherwise it only loses some of them."""
+    payload, left = _terms(stored(x), dtype), without(x.axis_classes, axes)
+    total = sum_(payload, without(range(payload.ndim), left))
+    labels = [sorted(set(left)).index(label) for label in left]
+    if keepdims:
+        for axis in sorted(axes):
+            labels.insert(axis, total.ndim)
+            total = reshape(total, (*total.shape, 1))
+    return spread(wrap(total), labels)
 
 
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
