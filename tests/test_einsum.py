@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 
+import cotengra
 import numpy as np
 import opt_einsum
 import pytest
@@ -162,6 +163,21 @@ def test_every_way_to_choose_the_order():
         opt_einsum.contract_path(equation, *operands)[0],
     ]:
         close(pb.einsum(equation, *operands, optimize=optimize), np.linalg.multi_dot(operands))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:cotengra")  # of its optional packages
+def test_cotengra():
+    equation, operands = "ab,bcx,cd,dexx,eb->a", [normal(n, *[2] * n) for n in (2, 3, 2, 4, 2)]
+    terms = equation[:-3].split(",")
+    for optimize in [
+        cotengra.GreedyOptimizer(),
+        cotengra.OptimalOptimizer(),
+        cotengra.AutoOptimizer(),
+        cotengra.RandomGreedyOptimizer(seed=0, parallel=False),
+        cotengra.ReusableHyperOptimizer(max_repeats=2, parallel=False),
+        cotengra.array_contract_tree(terms, "a", dict.fromkeys("abcdex", 2)),
+    ]:
+        close(pb.einsum(equation, *operands, optimize=optimize), np.einsum(equation, *operands))
 
 
 def test_the_path_is_followed():

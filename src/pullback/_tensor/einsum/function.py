@@ -35,8 +35,9 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     other form works too: `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
 
     `optimize` chooses the order of the products: True searches for one, False goes from left to
-    right, and it may be the name of one of opt_einsum's searches, an optimiser or a path.
-    `semiring` is "max_plus", "min_plus" or "max_times", to replace the sum and the product.
+    right, and it may be the name of one of opt_einsum's searches, a path, or an optimiser of
+    opt_einsum or cotengra. `semiring` is "max_plus", "min_plus" or, for numbers that are not
+    negative, "max_times". It replaces the sum and the product.
 
     >>> pb.einsum("i->ii", pb.asarray([1, 2])).tolist()
     [[1, 0], [0, 2]]

@@ -34,7 +34,7 @@ def strategy_of(optimize: Any) -> Hashable:
         strategy: Hashable = optimize
         return strategy
     try:
-        steps = list(optimize)
+        steps = list(optimize.get_path() if hasattr(optimize, "get_path") else optimize)  # a tree
         marked = bool(steps) and isinstance(steps[0], str) and steps[0] == "einsum_path"
         return tuple(tuple(map(operator.index, step)) for step in steps[marked:])
     except TypeError:
@@ -84,7 +84,7 @@ def _steps(terms: Sequence[Labels], output: Labels, sizes: Sequence[Dim], strate
         return [range(len(terms))]
     # The labels stay integers: sets of strings would give another path in each process.
     known = {k: sizes[k] if type(sizes[k]) is int else TYPICAL_SIZE for t in terms for k in t}
-    return search([frozenset(term) for term in terms], frozenset(output), known, None)
+    return search([frozenset(term) for term in terms], frozenset(output), known)
 
 
 def _named_search(name: str, count: int) -> Any:
