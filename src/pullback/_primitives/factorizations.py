@@ -1,12 +1,13 @@
 """The Cholesky, LU and QR factorisations. They never raise: LAPACK's `info` is a result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback._graph.dtypes import int32, int64
 from pullback._graph.node import Node, Params, Step, Tangents
+from pullback._graph.sizes import Shape
 from pullback._primitives.arithmetic import (
     abs_,
     add,
@@ -29,6 +30,7 @@ from pullback._primitives.matrices import (
     on_diagonal,
     per_matrix,
     rows,
+    stack_work,
     take_rows,
     tril,
     triu,
@@ -39,15 +41,25 @@ from pullback._primitives.solving import over_upper, solve, substitute
 from pullback._primitives.views import concat, update, whole, zeros
 
 
-def _each_matrix(step: Step, factorise: Callable[[Any], Any]) -> Callable[..., Any]:
-    def run(a: Any) -> list[Any]:
-        results = [np.empty(*type_) for type_ in step.shape]
-        for at in np.ndindex(a.shape[:-2]):
-            for result, part in zip(results, factorise(a[at]), strict=True):
-                result[at] = part
-        return results
+class Factorization(Routine):
+    def factoriser(self, step: Step) -> Callable[[Any], Any]:
+        """From one matrix to its results."""
+        raise NotImplementedError(self.name)
 
-    return run
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        factorise = self.factoriser(step)
+
+        def run(a: Any) -> list[Any]:
+            results = [np.empty(*type_) for type_ in step.shape]
+            for at in np.ndindex(a.shape[:-2]):
+                for result, part in zip(results, factorise(a[at]), strict=True):
+                    result[at] = part
+            return results
+
+        return run
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return max(map(stack_work, (inputs[0], step.shape[0][0])))
 
 
 def _lapack(name: str, step: Step) -> Any:
@@ -61,15 +73,15 @@ def _without_zero_pivots(upper: Node) -> Node:
     return where(bitwise_and(on_diagonal(*upper.shape[-2:]), equal(upper, 0)), 1, upper)
 
 
-class Cholesky(Routine):
+class Cholesky(Factorization):
     """The lower factor of the Hermitian matrix in the lower triangle, and `info`."""
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return (inputs[0].type, (inputs[0].shape[:-2], int32)), None
 
-    def numpy(self, step: Step) -> Callable[..., Any]:
+    def factoriser(self, step: Step) -> Callable[[Any], Any]:
         potrf = _lapack("potrf", step)
-        return _each_matrix(step, lambda a: potrf(a, lower=True, clean=True) if a.size else (a, 0))
+        return lambda a: potrf(a, lower=True, clean=True) if a.size else (a, 0)
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
@@ -82,7 +94,7 @@ class Cholesky(Routine):
         return [matmul(lower, x), None]
 
 
-class LU(Routine):
+class LU(Factorization):
     """`a[order] == l @ u`, by partial pivoting. The results are both factors in one matrix,
     `order`, the number of row swaps, and `info`.
     """
@@ -91,7 +103,7 @@ class LU(Routine):
         (a,), stack = inputs, inputs[0].shape[:-2]
         return (a.type, (a.shape[:-1], int64), (stack, int64), (stack, int32)), None
 
-    def numpy(self, step: Step) -> Callable[..., Any]:
+    def factoriser(self, step: Step) -> Callable[[Any], Any]:
         getrf = _lapack("getrf", step)
 
         def factorise(a: Any) -> Any:
@@ -102,7 +114,7 @@ class LU(Routine):
                 swaps += i != j
             return packed, order, swaps, info
 
-        return _each_matrix(step, factorise)
+        return factorise
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
@@ -136,7 +148,7 @@ def _widened(x: Node, like: Node) -> Node:
     return update(zeros(*like.type), x, whole(x.shape))
 
 
-class QR(Routine):
+class QR(Factorization):
     """Householder's `q` and `r`, for NumPy's mode "reduced" or "complete"; for "r", only `r`."""
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
@@ -145,12 +157,12 @@ class QR(Routine):
         q, r = ((*stack, m, k), dtype), ((*stack, k, n), dtype)
         return (r,) if params[0] == "r" else (q, r), None
 
-    def numpy(self, step: Step) -> Callable[..., Any]:
+    def factoriser(self, step: Step) -> Callable[[Any], Any]:
         from scipy.linalg import qr
 
         mode = {"reduced": "economic", "complete": "full", "r": "raw"}[step.params[0]]
         count = len(step.shape)
-        return _each_matrix(step, lambda a: qr(a, mode=mode, check_finite=False)[-count:])
+        return lambda a: qr(a, mode=mode, check_finite=False)[-count:]
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params

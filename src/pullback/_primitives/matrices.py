@@ -1,10 +1,11 @@
 """Helpers for nodes that are stacks of matrices."""
 
+import math
 from functools import reduce
 
 from pullback._graph.dtypes import DType, real_of
 from pullback._graph.node import Node
-from pullback._graph.sizes import Dim
+from pullback._graph.sizes import Dim, Shape
 from pullback._primitives.arithmetic import (
     add,
     cast,
@@ -20,6 +21,12 @@ from pullback._primitives.contraction import matmul, swap_last
 from pullback._primitives.indexing import gather
 from pullback._primitives.reductions import min_
 from pullback._primitives.views import broadcast, iota, iota_along, move_axis, narrow, reshape
+
+
+def stack_work(shape: Shape) -> int:
+    """The work of a step that NumPy's tier does in a Python loop, one matrix at a time."""
+    work: int = math.prod(shape[:-2]) * max(math.prod(shape[-2:]), 256)
+    return work
 
 
 def adjoint(x: Node) -> Node:

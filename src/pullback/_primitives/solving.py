@@ -10,7 +10,7 @@ from pullback._graph.node import Node, Params, Primitive, Step, Tangents
 from pullback._graph.sizes import Shape
 from pullback._primitives.arithmetic import negative, subtract
 from pullback._primitives.contraction import matmul
-from pullback._primitives.matrices import adjoint, take_rows, tril, triu
+from pullback._primitives.matrices import adjoint, stack_work, take_rows, tril, triu
 from pullback._primitives.reductions import argsort
 from pullback._primitives.routine import Routine
 from pullback._primitives.views import all_batched, inverse, permute, reshape, without
@@ -34,10 +34,9 @@ def _substituted(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any
     from scipy.linalg import get_blas_funcs
 
     trsm, x = get_blas_funcs("trsm", dtype=b.dtype), np.empty(b.shape, b.dtype)
+    options = {"side": 1, "lower": not lower, "trans_a": 2 * adjoined, "diag": unit}
     for at in np.ndindex(b.shape[:-2]) if b.size else ():
-        x[at] = trsm(
-            1, a[at].T, b[at].T, side=1, lower=not lower, trans_a=2 * adjoined, diag=unit
-        ).T
+        x[at] = trsm(1, a[at].T, b[at].T, **options).T  # BLAS takes the transposes without a copy
     return x
 
 
@@ -79,6 +78,9 @@ class Solver(Primitive):
             return self.bind(tuple(all_batched(inputs, batched)), params)
         b, *system = inputs
         return shared_solve(lambda x: self.bind((x, *system), params), system[0].shape[:-2], b)
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return max(map(stack_work, inputs[:2]))
 
 
 class Triangular(Solver):

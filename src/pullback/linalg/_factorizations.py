@@ -6,12 +6,15 @@ import numpy as np
 
 from pullback._graph.dtypes import float64, real_of
 from pullback._graph.node import Node, Tangents, constant
+from pullback._graph.sizes import Dim
 from pullback._primitives import factorizations
 from pullback._primitives.arithmetic import (
     abs_,
+    bitwise_and,
     cast,
     equal,
     is_complex,
+    less,
     less_equal,
     multiply,
 )
@@ -27,9 +30,10 @@ from pullback._primitives.matrices import (
 from pullback._primitives.reductions import argsort, sum_
 from pullback._primitives.ruled import ruled
 from pullback._primitives.views import iota
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Tensor
 from pullback._transforms.warnings import warn_if
 from pullback.linalg._operands import matrices, require, square_matrices
+from pullback.linalg._shortcuts import computed
 
 
 class QRResult(NamedTuple):
@@ -46,9 +50,17 @@ def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
     [[2.0, 0.0], [1.0, 3.0]]
     """
     a = square_matrices("cholesky", x)
+    return computed(_cholesky, [a], bool(upper), quick=_numpy_cholesky)[0]
+
+
+def _numpy_cholesky(a: Any, upper: bool) -> Any:
+    return np.linalg.cholesky(a, upper=upper)
+
+
+def _cholesky(a: Node, upper: bool) -> Node:
     lower, info = factorizations.cholesky(adjoint(a) if upper else a)
     lower = require(equal(info, 0), lower, "cholesky: the matrix is not positive definite")
-    return wrap(adjoint(lower) if upper else lower)
+    return adjoint(lower) if upper else lower
 
 
 def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Tensor, ...]:
@@ -61,7 +73,11 @@ def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[
     >>> p.tolist(), l.tolist(), u.tolist()
     ([1, 0], [[1.0, 0.0], [0.5, 1.0]], [[2.0, 4.0], [0.0, 1.0]])
     """
-    packed, order, *_ = factorizations.lu(matrices("lu", a))
+    return tuple(computed(_lu, [matrices("lu", a)], bool(permute_l), bool(p_indices)))
+
+
+def _lu(a: Node, permute_l: bool, p_indices: bool) -> list[Node]:
+    packed, order, *_ = factorizations.lu(a)
     lower, upper = factorizations.unpacked(*ruled(_lu_warning, [packed]))
     if permute_l or p_indices:
         p = argsort(order, order.ndim - 1)
@@ -69,7 +85,7 @@ def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[
     else:
         p = equal(as_column(iota(order.shape[-1])), as_row(order))
         parts = [cast(p, real_of(packed.dtype)), lower]
-    return tuple(map(wrap, [*parts, upper]))
+    return [*parts, upper]
 
 
 def qr(x: Any, /, mode: str = "reduced") -> Any:
@@ -83,17 +99,20 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
-    a = matrices("qr", x)
-    factors = ruled(_qr_warning, factorizations.qr(a, params=(mode,)), [a])
-    return wrap(factors[0]) if mode == "r" else QRResult(*map(wrap, factors))
+    factors = computed(_qr, [matrices("qr", x)], mode, quick=np.linalg.qr)
+    return factors[0] if mode == "r" else QRResult(*factors)
 
 
-def _warned(operation: str, upper: Node, m: Any, count: Any, tangents: Tangents) -> Tangents:
+def _qr(a: Node, mode: str) -> list[Node]:
+    return ruled(_qr_warning, factorizations.qr(a, params=(mode,)), [a])
+
+
+def _warned(operation: str, upper: Node, m: Dim, count: Dim, tangents: Tangents) -> Tangents:
     """`tangents`, which warn if one of the first `count` pivots is only rounding error."""
-    sizes = abs_(columns(upper, 0, count))
+    sizes = abs_(columns(upper, 0, k := min(upper.shape[-2:])))
     noise = multiply(sqrt(constant(m, float64)), 4 * float(np.finfo(sizes.dtype).eps))
     floor = multiply(sum_(sizes, [sizes.ndim - 2]), cast(noise, sizes.dtype))
-    lost = less_equal(diagonal(sizes), floor)
+    lost = bitwise_and(less_equal(diagonal(sizes), floor), less(iota(k), count))
     message = (
         f"{operation}: the leading columns of the matrix are linearly dependent, so its factors "
         "have no derivative and the result is wrong; svd and low_rank allow any rank"
@@ -103,12 +122,12 @@ def _warned(operation: str, upper: Node, m: Any, count: Any, tangents: Tangents)
 
 def _lu_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     m, n = results[0].shape[-2:]
-    count = n if m > n else max(m - 1, 0)  # nothing is divided by a pivot in the last row
+    count = n if m > n else m - 1  # nothing is divided by a pivot in the last row
     return _warned("lu", factorizations.unpacked(results[0])[1], m, count, tangents)
 
 
 def _qr_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     m, n = operands[0].shape[-2:]
     # The last column of a real square Q follows from the others. A complex one has a free phase.
-    count = n if m > n else m if is_complex(operands[0]) else max(m - 1, 0)
+    count = n if m > n else m if is_complex(operands[0]) else m - 1
     return _warned("qr", results[-1], m, count, tangents[: len(results)])

@@ -1,19 +1,23 @@
 """Norms of vectors and matrices."""
 
 import math
+import numbers
 from typing import Any
 
 from pullback._graph import dtypes
+from pullback._graph.node import Node
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary
-from pullback._primitives.reductions import max_, min_, sum_
+from pullback._primitives.reductions import kept, max_, min_, sum_
+from pullback._primitives.views import permute, reshape, without
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions.arguments import axes_of, working
+from pullback._tensor.functions.arguments import axes_of, check_ndim, renamed, working
 from pullback._tensor.functions.reductions import count_along, nonempty_axes, squared_magnitude
 from pullback._tensor.tensor import Tensor, wrap
+from pullback.linalg._spectral import svdvals
 
 
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
@@ -21,16 +25,74 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
     5.0
     """
+    if not isinstance(ord, numbers.Real):
+        raise ValueError(f"vector_norm: ord must be a number for vectors, not {ord!r}")
     node, dtype = working(node_of(x))
     axes, size = axes_of("vector_norm", axis, node.shape), ops.abs_(node)
     if ord == 2:
-        norm = elementary.sqrt(sum_(squared_magnitude(node), axes, keepdims))
+        result = elementary.sqrt(sum_(squared_magnitude(node), axes, keepdims))
     elif ord == 1 or (ord == math.inf and count_along(node, axes) == 0):
-        norm = sum_(size, axes, keepdims)
+        result = sum_(size, axes, keepdims)
     elif ord == 0:
-        norm = sum_(ops.cast(ops.not_equal(node, 0), size.dtype), axes, keepdims)
+        result = sum_(ops.cast(ops.not_equal(node, 0), size.dtype), axes, keepdims)
     elif math.isinf(ord):
-        norm = (max_ if ord > 0 else min_)(size, nonempty_axes("vector_norm", axis, node), keepdims)
+        result = (max_ if ord > 0 else min_)(
+            size, nonempty_axes("vector_norm", axis, node), keepdims
+        )
     else:
-        norm = elementary.power(sum_(elementary.power(size, ord), axes, keepdims), 1 / ord)
-    return wrap(ops.cast(norm, dtypes.real_of(dtype)))
+        result = elementary.power(sum_(elementary.power(size, ord), axes, keepdims), 1 / ord)
+    return wrap(ops.cast(result, dtypes.real_of(dtype)))
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    """A norm of each matrix.
+
+    `ord` is "fro" for the root of the sum of squares, "nuc" for the sum of the singular values,
+    2 for the largest of them, 1 for the largest sum of a column's magnitudes, or `inf` for that
+    of a row's. -2, -1 and `-inf` take the smallest instead.
+
+    >>> pb.linalg.matrix_norm([[1.0, -2.0], [3.0, 4.0]], ord=1).item()
+    6.0
+    """
+    node = check_ndim("matrix_norm", node_of(x), 2)
+    return _matrix_norm("matrix_norm", node, (node.ndim - 2, node.ndim - 1), keepdims, ord)
+
+
+def _matrix_norm(
+    operation: str, x: Node, axes: tuple[int, ...], keepdims: bool, order: Any
+) -> Tensor:
+    if order in ("fro", "f", None):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    a, dtype = working(permute(x, (*without(range(x.ndim), axes), *axes)))
+    if order in ("nuc", 2, -2):
+        with renamed("svdvals", operation):
+            sizes = svdvals(a)
+    elif order in (1, -1, math.inf, -math.inf):
+        sizes = vector_norm(a, axis=-1 if math.isinf(order) else -2, ord=1)
+    else:
+        raise ValueError(
+            f"{operation}: ord must be 'fro', 'nuc', or plus or minus 1, 2 or inf for matrices, "
+            f"not {order!r}"
+        )
+    with renamed("vector_norm", operation):
+        size = vector_norm(sizes, axis=-1, ord=1 if order == "nuc" else order * math.inf)
+    result = ops.cast(node_of(size), dtypes.real_of(dtype))
+    return wrap(reshape(result, kept(x.shape, axes)) if keepdims else result)
+
+
+def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    """NumPy's norm: `vector_norm` over one axis, or `matrix_norm` over two.
+
+    With neither `ord` nor `axis`, it is the 2-norm of all the elements.
+
+    >>> pb.linalg.norm([[3.0, 4.0], [0.0, 1.0]], axis=1).tolist()
+    [5.0, 1.0]
+    """
+    node = node_of(x)
+    axes = axes_of("norm", axis, node.shape)
+    if len(axes) == 1 or (ord is None and axis is None):
+        with renamed("vector_norm", "norm"):
+            return vector_norm(node, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ValueError(f"norm: needs 1 or 2 axes, not {len(axes)} of the shape {node.shape}")
+    return _matrix_norm("norm", node, axes, keepdims, ord)

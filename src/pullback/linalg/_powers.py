@@ -31,7 +31,8 @@ from pullback._tensor.functions.arguments import size_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms.loop import while_
 from pullback.linalg._operands import check_square, square_matrices
-from pullback.linalg._solving import solved
+from pullback.linalg._shortcuts import computed
+from pullback.linalg._solving import inverted
 
 # The degree of the Padé approximant, and the norm up to which its error is below rounding
 # (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
@@ -44,8 +45,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     if n == 0:
         return wrap(identity_like(a))
     if n < 0:
-        a = square_matrices("matrix_power", a)
-        a = solved("matrix_power", a, identity_like(a))
+        a = inverted(square_matrices("matrix_power", a), "matrix_power")
     result = base = wrap(a)
     for bit in f"{abs(n):b}"[1:]:
         result = products.matmul(result, result)
@@ -60,9 +60,12 @@ def expm(a: Any, /) -> Tensor:
     >>> pb.linalg.expm([[0.0, 2.0], [0.0, 0.0]]).round(4).tolist()
     [[1.0, 2.0], [0.0, 1.0]]
     """
-    x = square_matrices("expm", a)
+    return computed(_expm, [square_matrices("expm", a)])[0]
+
+
+def _expm(x: Node) -> Node:
     if x.size == 0:
-        return wrap(x)
+        return x
     degree, reach = _PADE[dtypes.real_of(x.dtype)]
     finite = per_matrix(all_finite(x))
     halvings = ceil(log2(multiply(per_matrix(_growth(stop_gradient(x))), 1 / reach)))
@@ -75,7 +78,7 @@ def expm(a: Any, /) -> Tensor:
         return [subtract(left, 1), where(less(0, left), matmul(y, y), y)]
 
     start = [cast(halvings, dtypes.int64), _pade(multiply(x, cast(shrink, x.dtype)), degree)]
-    return wrap(while_(lambda s: max_(less(0, s[0]), range(x.ndim)), square, start, [])[1])
+    return while_(lambda s: max_(less(0, s[0]), range(x.ndim)), square, start, [])[1]
 
 
 def _growth(x: Node) -> Node:

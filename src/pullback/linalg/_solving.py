@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pullback._graph.node import Node
 from pullback._graph.sizes import broadcast_shapes
 from pullback._primitives import factorizations, solving
@@ -10,20 +12,20 @@ from pullback._primitives.arithmetic import conjugate, equal, not_equal, stop_gr
 from pullback._primitives.matrices import as_column, diagonal, identity_like
 from pullback._primitives.reductions import min_
 from pullback._primitives.views import broadcast, reshape
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Tensor
 from pullback.linalg._operands import check_square, floating, require, square_matrices
+from pullback.linalg._shortcuts import computed
 
 
-def solved(operation: str, a: Node, b: Node) -> Node:
+def _solved(operation: str, a: Node, b: Node) -> Node:
     """`inv(a) @ b` for stacks of one shape."""
     packed, order, _, info = factorizations.lu(stop_gradient(a))
     x = solving.solve(a, packed, order, b)
     return require(equal(info, 0), x, f"{operation}: the matrix is singular")
 
 
-def _system(operation: str, a: Any, b: Any, solver: Callable[[Node, Node], Node]) -> Tensor:
+def _system(operation: str, a: Node, given: Node, solver: Callable[[Node, Node], Node]) -> Node:
     """Check and broadcast a system for `solver`. A `b` of one axis is a vector."""
-    a, given = floating(operation, a, b)
     b = as_column(given) if given.ndim == 1 else given
     if check_square(operation, a).shape[-1:] != b.shape[-2:-1]:
         raise ValueError(f"{operation}: the sizes differ: {a.shape} and {given.shape}")
@@ -35,7 +37,7 @@ def _system(operation: str, a: Any, b: Any, solver: Callable[[Node, Node], Node]
         ) from None
     b = broadcast(b, (*stack, *b.shape[-2:]))
     x = solving.shared_solve(lambda columns: solver(a, columns), a.shape[:-2], b)
-    return wrap(reshape(x, x.shape[:-1]) if given.ndim == 1 else x)
+    return reshape(x, x.shape[:-1]) if given.ndim == 1 else x
 
 
 def _checked_pivots(operation: str, a: Node, x: Node) -> Node:
@@ -51,13 +53,20 @@ def solve(x1: Any, x2: Any, /) -> Tensor:
     >>> pb.linalg.solve([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0]).tolist()
     [1.0, 2.0]
     """
-    return _system("solve", x1, x2, lambda a, b: solved("solve", a, b))
+    return computed(_solve, floating("solve", x1, x2), quick=np.linalg.solve)[0]
+
+
+def _solve(a: Node, b: Node) -> Node:
+    return _system("solve", a, b, lambda a, b: _solved("solve", a, b))
 
 
 def inv(x: Any, /) -> Tensor:
     """The inverse. It raises `LinAlgError` if `x` is singular."""
-    a = square_matrices("inv", x)
-    return wrap(solved("inv", a, identity_like(a)))
+    return computed(inverted, [square_matrices("inv", x)], quick=np.linalg.inv)[0]
+
+
+def inverted(a: Node, operation: str = "inv") -> Node:
+    return _solved(operation, a, identity_like(a))
 
 
 def solve_triangular(
@@ -70,11 +79,15 @@ def solve_triangular(
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    operands = floating("solve_triangular", a, b)
+    return computed(_solve_triangular, operands, trans, bool(lower), bool(unit_diagonal))[0]
 
+
+def _solve_triangular(a: Node, b: Node, trans: int | str, lower: bool, unit: bool) -> Node:
     def solver(a: Node, b: Node) -> Node:
         flipped = conjugate(a) if trans in (1, "T") else a
-        x = solving.substitute(flipped, b, bool(lower), trans not in (0, "N"), bool(unit_diagonal))
-        return x if unit_diagonal else _checked_pivots("solve_triangular", a, x)
+        x = solving.substitute(flipped, b, lower, trans not in (0, "N"), unit)
+        return x if unit else _checked_pivots("solve_triangular", a, x)
 
     return _system("solve_triangular", a, b, solver)
 
@@ -88,8 +101,11 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any, /) -> Tensor:
     """
     if not isinstance(c_and_lower, tuple) or len(c_and_lower) != 2:
         raise TypeError("cho_solve: the first argument must be a pair, (factor, lower)")
-    factor, lower = c_and_lower[0], bool(c_and_lower[1])
+    factor, lower = c_and_lower
+    return computed(_cho_solve, floating("cho_solve", factor, b), bool(lower))[0]
 
+
+def _cho_solve(factor: Node, b: Node, lower: bool) -> Node:
     def solver(c: Node, b: Node) -> Node:
         y = solving.substitute(c, b, lower, adjoined=not lower)
         return _checked_pivots("cho_solve", c, solving.substitute(c, y, lower, adjoined=lower))

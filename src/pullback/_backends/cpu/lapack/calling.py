@@ -71,7 +71,7 @@ class Job:
             self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         self._facts = [math.prod(shape[:-2])]
         self._steps: list[tuple[Hashable, Callable[..., None], list[tuple[int | None, int]]]] = []
-        self._scratch_bytes = 0
+        self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
 
     def scratch(self, shape: tuple[int, ...], dtype: DType | None = None) -> Part:
         """Memory for one matrix at a time, laid out by columns."""
