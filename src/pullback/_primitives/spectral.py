@@ -1,0 +1,152 @@
+"""LAPACK's singular value and eigenvalue decompositions.
+
+They never raise: their last result is a status for each matrix, which is 0 on success. Their
+derivatives can warn, which takes a branch, so those are in `_transforms.spectral`.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from pullback._graph.dtypes import KIND, Array, DType, complex_of, int32, real_of
+from pullback._graph.node import Node, Params, Step
+from pullback._graph.sizes import Dim
+from pullback._primitives.routine import Routine
+
+NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could hang on it
+
+# From one matrix to its results and LAPACK's `info`.
+Driver = Callable[[Array], tuple[Any, ...]]
+
+
+def smaller(m: Dim, n: Dim) -> Dim:
+    """`min`, also for symbolic sizes whose order is not known."""
+    try:
+        return min(m, n)
+    except ValueError:
+        return m + (n - m) * ((2 * m + 1) // (m + n + 1))  # the quotient is 1 if m >= n, else 0
+
+
+class Spectral(Routine):
+    smooth = False
+
+    def types(self, a: Node, option: Any) -> tuple[Any, ...]:
+        """Those of the results before the status."""
+        raise NotImplementedError(self.name)
+
+    def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
+        raise NotImplementedError(self.name)
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return (*self.types(inputs[0], *params), (inputs[0].shape[:-2], int32)), None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return lambda a: self.compute(a, step.shape[:-1], *step.params)
+
+    def compute(self, a: Array, types: tuple[Any, ...], option: Any) -> list[Array]:
+        """Results of the given types, and the status."""
+        status = np.where(np.isfinite(a).all((-2, -1)), 0, NOT_FINITE).astype(int32)
+        results = [*(np.zeros(*type_) for type_ in types), status]
+        if not a.size:  # the full bases of an empty matrix are not empty
+            for basis in (x for x in results if x.ndim == a.ndim):
+                basis[...] = np.eye(*basis.shape[-2:])
+            return results
+        driver = _driver(self, *a.shape[-2:], a.dtype, option)
+        for at in itertools.product(*map(range, status.shape)):
+            if not status[at]:
+                for result, part in zip(results, driver(a[at]), strict=True):
+                    result[at] = part
+        return results
+
+
+@lru_cache(maxsize=1024)
+def _driver(routine: Spectral, m: int, n: int, dtype: DType, option: Any) -> Driver:
+    return routine.driver(m, n, dtype, option)
+
+
+def _lapack(name: str, dtype: DType) -> Any:
+    from scipy.linalg import get_lapack_funcs
+
+    return get_lapack_funcs(name, dtype=dtype)
+
+
+def _workspace(name: str, dtype: DType, *sizes: int, **options: bool) -> int:
+    """The best size, which LAPACK gives as a float that may have been rounded down."""
+    size = _lapack(f"{name}_lwork", dtype)(*sizes, **options)[0].real
+    return int(np.nextafter(real_of(dtype).type(size), np.inf))
+
+
+class Svd(Spectral):
+    """`u, s, vh` in mode "full" or "reduced", and `s` alone in mode "values"."""
+
+    def types(self, a: Node, option: Any) -> tuple[Any, ...]:
+        (*stack, m, n), dtype = a.type
+        k = smaller(m, n)
+        s, (left, right) = ((*stack, k), real_of(dtype)), (m, n) if option == "full" else (k, k)
+        if option == "values":
+            return (s,)
+        return ((*stack, m, left), dtype), s, ((*stack, right, n), dtype)
+
+    def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
+        options = {"compute_uv": option != "values", "full_matrices": option == "full"}
+        gesdd, size = _lapack("gesdd", dtype), _workspace("gesdd", dtype, m, n, **options)
+
+        def svd(a: Array) -> tuple[Any, ...]:
+            u, s, vh, info = gesdd(a, lwork=size, **options)
+            if info:  # gesvd is slower, but converges where gesdd does not
+                u, s, vh, info = _lapack("gesvd", dtype)(a, **options)
+            return (s, info) if option == "values" else (u, s, vh, info)
+
+        return svd
+
+
+class Eigh(Spectral):
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors if the parameter is
+    true.
+    """
+
+    def types(self, a: Node, option: Any) -> tuple[Any, ...]:
+        values = a.shape[:-1], real_of(a.dtype)
+        return (values, a.type) if option else (values,)
+
+    def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
+        name = "heevd" if KIND[dtype] == "c" else "syevd"
+        evd, size = _lapack(name, dtype), _workspace(name, dtype, n, compute_v=option, lower=True)
+
+        def eigh(a: Array) -> tuple[Any, ...]:
+            w, v, info = evd(a, compute_v=option, lower=True, lwork=size)
+            return (w, v, info) if option else (w, info)
+
+        return eigh
+
+
+class Eig(Spectral):
+    """The eigenvalues and right eigenvectors, which are always complex. Its parameter is unused.
+
+    There is no mode for the values alone: LAPACK may order those differently, and their
+    derivative needs the vector of each.
+    """
+
+    def types(self, a: Node, option: Any) -> tuple[Any, ...]:
+        return (a.shape[:-1], complex_of(a.dtype)), (a.shape, complex_of(a.dtype))
+
+    def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
+        geev, size = _lapack("geev", dtype), _workspace("geev", dtype, n, compute_vl=False)
+
+        def eig(a: Array) -> tuple[Any, ...]:
+            *w, _, v, info = geev(a, compute_vl=False, lwork=size)
+            if KIND[dtype] == "c":
+                return *w, v, info
+            # A conjugate pair shares two columns: the parts of its first vector.
+            first, v = np.flatnonzero(w[1][:-1] > 0), v.astype(complex_of(dtype))
+            v.imag[:, first] = v.real[:, first + 1]
+            v[:, first + 1] = v[:, first].conj()
+            return w[0] + 1j * w[1], v, info
+
+        return eig
+
+
+SVD, EIGH, EIG = Svd("lapack_svd"), Eigh("lapack_eigh"), Eig("lapack_eig")
