@@ -288,3 +288,12 @@ def test_compiled_programs_stay_out_of_python(monkeypatch):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_vmap_batches_a_draw_that_depends_on_no_argument():
+    def both(_):
+        a = pb.random.normal((2, 2), dtype=pb.float64, rng=pb.random.Generator(0))
+        return a, linalg.det(a)
+
+    a, got = pb.vmap(both)(pb.ones(3))
+    near(np.asarray(got), np.linalg.det(np.asarray(a)), a.dtype)

@@ -190,3 +190,9 @@ def test_compiled_gradients(name):
     with pb.config(compile="auto"):
         got = pb.realize(pb.jit(gradient)(a))
     assert_close(got, gradient(a))
+
+
+def test_det_of_a_singular_matrix_makes_no_nan_on_the_way():
+    with pb.config(check_nans=True):
+        a = np.ones((3, 3))
+        assert_close(derivatives(linalg.det, a, 2), derivatives(leibniz, a, 2))

@@ -68,7 +68,7 @@ def _lapack(name: str, step: Step) -> Any:
     return get_lapack_funcs(name, dtype=step.shape[0][1])
 
 
-def _without_zero_pivots(upper: Node) -> Node:
+def without_zero_pivots(upper: Node) -> Node:
     """Where a rule does not use a pivot, this stops a zero one from making NaNs."""
     return where(bitwise_and(on_diagonal(*upper.shape[-2:]), equal(upper, 0)), 1, upper)
 
@@ -125,7 +125,7 @@ class LU(Factorization):
         k, da = min(m, n), take_rows(da, order)
         square = rows(columns(packed, 0, k), 0, k)
         lower, upper = unpacked(packed)
-        pivoted = _without_zero_pivots(square)
+        pivoted = without_zero_pivots(square)
         y = substitute(square, rows(da, 0, k), lower=True, unit=True)
         x = tril(over_upper(columns(y, 0, k), pivoted), -1)
         du = triu(subtract(y, matmul(x, upper)))
@@ -170,7 +170,8 @@ class QR(Factorization):
         (da,), (m, n) = tangents, inputs[0].shape[-2:]
         assert da is not None
         if params[0] == "r":
-            return _reduced_tangents(*self(*inputs, params=("reduced",)), da)[1:]
+            q, r = self(*inputs, params=("reduced",))
+            return _reduced_tangents(q, r, da)[1:]
         q, r = outputs
         if params[0] == "reduced" or m <= n:
             return _reduced_tangents(q, r, da)
@@ -180,7 +181,7 @@ class QR(Factorization):
 
 def _reduced_tangents(q: Node, r: Node, da: Node) -> list[Node]:
     m, k = q.shape[-2:]
-    pivoted, seen = _without_zero_pivots(columns(r, 0, k)), matmul(adjoint(q), da)
+    pivoted, seen = without_zero_pivots(columns(r, 0, k)), matmul(adjoint(q), da)
     c = over_upper(columns(seen, 0, k), pivoted)
     # How q turns within its own span. Its diagonal keeps that of r real.
     below = where(on_diagonal(k, k), multiply(c, 0.5), tril(c))

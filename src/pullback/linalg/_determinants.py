@@ -19,6 +19,7 @@ from pullback._primitives.arithmetic import (
     less_equal,
     multiply,
     negative,
+    not_equal,
     real,
     scale,
     sign,
@@ -28,10 +29,11 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import swap_last
 from pullback._primitives.elementary import exp, log
-from pullback._primitives.factorizations import lu
+from pullback._primitives.factorizations import lu, without_zero_pivots
 from pullback._primitives.matrices import (
     adjoint,
     all_finite,
+    as_column,
     as_row,
     columns,
     diagonal,
@@ -134,8 +136,8 @@ def _slogdet_rule(results: list[Node], operands: list[Node], tangents: Tangents)
 def _det_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     da = tangents[1]
     assert da is not None
-    (a, *factors), value = map(stop_gradient, operands), stop_gradient(results[0])
-    quick = multiply(per_matrix(value), _inverse(a, *factors))
+    value, a, packed, order = map(stop_gradient, [*results, *operands])
+    quick = multiply(per_matrix(value), _inverse(a, without_zero_pivots(packed), order))
     sound = bitwise_and(_is_normal(value), all_finite(quick))
     (adjugate,) = cond(
         min_(sound, range(sound.ndim)),
@@ -149,7 +151,8 @@ def _det_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> 
 def _adjugate_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     da = tangents[1]
     assert da is not None
-    (adjugate,), a, inverse = results, operands[0], _inverse(*operands)
+    (adjugate,), (a, packed, order) = results, operands
+    inverse = _inverse(a, without_zero_pivots(packed), order)
 
     def quick() -> list[Node]:
         growth = scale(per_matrix(_trace_of_product(adjugate, da)), inverse)
@@ -157,8 +160,9 @@ def _adjugate_rule(results: list[Node], operands: list[Node], tangents: Tangents
 
     # Those two terms cancel, and lose as many digits as the condition number has.
     condition = multiply(_total(abs_(a)), _total(abs_(inverse)))
-    most = cast(constant(a.shape[-1] * a.shape[-1], float64), condition.dtype)
-    sound = less_equal(condition, multiply(most, float(np.finfo(a.dtype).eps) ** -0.4))
+    squared = cast(constant(a.shape[-1] * a.shape[-1], float64), condition.dtype)
+    most = multiply(squared, float(np.finfo(a.dtype).eps) ** -0.4)
+    sound = bitwise_and(as_column(less_equal(condition, most)), not_equal(diagonal(packed), 0))
     free = [a, da, adjugate, inverse]
     return cond(min_(sound, range(sound.ndim)), quick, lambda: [_adjugate_by_svd(a, da)], free)
 

@@ -1,7 +1,6 @@
 """Norms of vectors and matrices."""
 
 import math
-import numbers
 from typing import Any
 
 from pullback._graph import dtypes
@@ -25,7 +24,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
     5.0
     """
-    if not isinstance(ord, numbers.Real):
+    if ord is None or isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number for vectors, not {ord!r}")
     node, dtype = working(node_of(x))
     axes, size = axes_of("vector_norm", axis, node.shape), ops.abs_(node)

@@ -15,15 +15,16 @@ from pullback._graph.sizes import Shape
 from pullback._graph.source import Source, here
 from pullback._primitives.matrices import stack_work
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._transforms.compound import Compound, call
+from pullback._transforms.batching import batch_program
+from pullback._transforms.compound import Batch, Compound, Mask, call
 
 # From the operands and then the options, to one result or several.
 Build = Callable[..., Node | Sequence[Node]]
 
 
 class Shortcut(Compound):
-    """A program on inputs that no transformation sees. Its other parameters are a NumPy function
-    that does the same, if there is one, and the options for that.
+    """A program on inputs that are not traced, and so have no tangents. Its other parameters are
+    a NumPy function that does the same, if there is one, and the options for that.
     """
 
     inlined = True
@@ -43,6 +44,12 @@ class Shortcut(Compound):
             return interpreter(program)(arrays)
 
         return run
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        program, marks = batch_program(params[0], batched, batch)  # vmap batches random draws too
+        return program.apply(*inputs), marks
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         shapes = [*inputs, *(shape for shape, _ in step.shape)]
