@@ -203,6 +203,7 @@ def test_huge_tensors_stay_on_their_payloads():
     assert [y.item() for y in (d.sum(), d.trace(), pb.tensordot(d, d) / 2)] == [2 * HUGE] * 3
     copier = pb.structured(d.payload, (0, 0, 0, 0))
     assert pb.einsum("ijkl,lm->mkji", copier, d).shape == (HUGE,) * 4
+    assert copier.T.mT.axis_classes == (0, 0, 0, 0)
     assert str(pb.realize(d)).startswith("structured(Tensor([2., 2., 2., ...")
 
 

@@ -14,7 +14,7 @@ from pullback._tensor.functions import arithmetic, products
 from pullback._tensor.functions.exchange import for_numpy
 from pullback._tensor.scope import assign, read
 from pullback._tensor.structured import Structured
-from pullback._tensor.tensor import Tensor, peek, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 Operator = Callable[[Any, Any], Any]
 
@@ -68,18 +68,18 @@ def _in_place(name: str, operator: Operator) -> Operator:
     def method(self: Tensor, other: Any, /) -> Any:
         if (result := operator(self, other)) is NotImplemented:
             return result
-        old, new = peek(self), result._node  # dense nodes cost nothing until they are computed
-        if new.shape != old.shape:
-            raise ValueError(f"{name}: a result of shape {new.shape} cannot replace {old.shape}")
-        if new.dtype is not old.dtype:
-            kinds = KIND[new.dtype], KIND[old.dtype]
+        shape, dtype = self.shape, self.dtype
+        if result.shape != shape:
+            raise ValueError(f"{name}: a result of shape {result.shape} cannot replace {shape}")
+        if result.dtype is not dtype:
+            kinds = KIND[result.dtype], KIND[dtype]
             if RANK[kinds[0]] > RANK[kinds[1]] or kinds == ("i", "u"):
-                raise TypeError(f"{name}: a result of type {new.dtype} cannot replace {old.dtype}")
-            new = ops.cast(new, old.dtype)
+                raise TypeError(f"{name}: a result of type {result.dtype} cannot replace {dtype}")
+            result = result.astype(dtype)
         if type(self) is Structured:
-            self._take(result.astype(old.dtype))
+            self._take(result)
         else:
-            assign(self, new)
+            assign(self, result._node)
         return self
 
     return method

@@ -98,10 +98,10 @@ def _to_permute(x: Any) -> Node | Structured:
 
 
 def _permuted(x: Node | Structured, order: Iterable[int]) -> Tensor:
-    if isinstance(x, Node):
-        return wrap(views.permute(x, order))
-    views.permute(typed(x), order := tuple(order))  # for its check
-    return spread(x, order)
+    order = tuple(order)
+    if isinstance(x, Structured) and len(order) == x.ndim:
+        return spread(x, order)
+    return wrap(views.permute(node_of(x), order))
 
 
 def permute_dims(x: Any, /, axes: Any) -> Tensor:
@@ -121,7 +121,8 @@ def transpose(x: Any, /, axes: Any = None) -> Tensor:
 def matrix_transpose(x: Any, /) -> Tensor:
     """`x` with its last two axes swapped."""
     node = _to_permute(x)
-    check_ndim("matrix_transpose", typed(node), 2)
+    if isinstance(node, Node):  # a structured tensor has two axes at least
+        check_ndim("matrix_transpose", node, 2)
     return swapaxes(node, -1, -2)
 
 
