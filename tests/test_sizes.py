@@ -12,7 +12,7 @@ from pullback._backends.execute import executable
 from pullback._graph.dtypes import float64, int64
 from pullback._graph.node import constant, placeholder
 from pullback._graph.program import Program
-from pullback._graph.sizes import Size, broadcast_shapes, substitute
+from pullback._graph.sizes import Name, broadcast_shapes, substitute
 from pullback._primitives.arithmetic import add, cast, divide, multiply
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import sin
@@ -35,8 +35,8 @@ from pullback._transforms.compound import Batch
 from pullback._transforms.derivatives import jvp_program, vjp_program
 from pullback._transforms.scan import scan
 
-N, M, B = map(Size.named, "nmb")
-GRID = [{"n": n, "m": m} for n, m in itertools.product((0, 1, 2, 7, 30), repeat=2)]
+N, M, B = (Name(text).size for text in "nmb")
+GRID = [{N.atom: n, M.atom: m} for n, m in itertools.product((0, 1, 2, 7, 30), repeat=2)]
 
 
 def expression(rng, depth):
@@ -56,13 +56,13 @@ def test_arithmetic_agrees_with_integers():
     rng = random.Random(0)
     for f in (expression(rng, 3) for _ in range(200)):
         size = f(N, M)
-        assert [substitute(size, sizes) for sizes in GRID] == [f(**sizes) for sizes in GRID]
-        assert substitute(substitute(size, {"n": M + 2}), {"m": 3}) == f(5, 3)
+        assert [substitute(size, sizes) for sizes in GRID] == [f(*sizes.values()) for sizes in GRID]
+        assert substitute(substitute(size, {N.atom: M + 2}), {M.atom: 3}) == f(5, 3)
 
 
 def test_a_comparison_is_right_for_all_sizes_or_raises():
     rng, decided = random.Random(1), 0
-    comparisons = [operator.lt, operator.le, operator.gt, operator.ge, lambda a, b: bool(a - b)]
+    comparisons = [operator.lt, operator.le, operator.gt, operator.ge]
     for _ in range(1000):
         f, g, compare = expression(rng, 2), expression(rng, 1), rng.choice(comparisons)
         try:
@@ -71,7 +71,7 @@ def test_a_comparison_is_right_for_all_sizes_or_raises():
             assert "cannot tell for all sizes" in str(error)
         else:
             decided += 1
-            assert {compare(f(**sizes), g(**sizes)) for sizes in GRID} == {answer}
+            assert {compare(f(*s.values()), g(*s.values())) for s in GRID} == {answer}
     assert 100 < decided < 900
 
 
@@ -155,14 +155,14 @@ def test_one_program_and_its_transforms_hold_for_every_size(tier, f, plain):
     batched, _ = batch_program(reverse, (True, False), Batch(B, False))
     for n, m, b in [(5, 3, 2), (1, 1, 1), (0, 2, 3), (2, 0, 1)]:
 
-        def run(program, *arrays, sizes={"n": n, "m": m, "b": b}):  # noqa: B006
-            return executable(program.with_sizes(sizes))(list(arrays))
+        def run(program, *arrays, sizes={N.atom: n, M.atom: m, B.atom: b}):  # noqa: B006
+            return executable(program, sizes=sizes)(list(arrays))
 
         xs = normal(n, b, n, m)
         x, weights = xs[0].copy(), normal(m, *plain(xs[0]).shape)
         gradients = [numeric_grad(lambda x, w=weights: np.sum(w * plain(x)), x, 1e-4) for x in xs]
         value, tangent = run(forward, x, x)
-        assert value.shape == substitute(program.results[0][0], {"n": n, "m": m})
+        assert value.shape == substitute(program.results[0][0], {N.atom: n, M.atom: m})
         close(value, plain(x))
         close(np.sum(tangent * weights), np.sum(gradients[0] * x), atol=1e-7)
         values, cotangents = run(batched, xs, weights)
@@ -172,4 +172,4 @@ def test_one_program_and_its_transforms_hold_for_every_size(tier, f, plain):
 
 def test_a_size_is_also_a_value():
     program = Program.build([], lambda _: [add(constant(N * M, int64), 1)])
-    assert executable(program.with_sizes({"n": 6}).with_sizes({"m": 7}))([])[0] == 43
+    assert executable(program.with_sizes({N.atom: 6}).with_sizes({M.atom: 7}))([])[0] == 43

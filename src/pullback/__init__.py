@@ -70,6 +70,7 @@ from pullback._tensor.functions.statistics import (
 )
 from pullback._tensor.jacobians import hessian, jacfwd, jacrev
 from pullback._tensor.jit import jit, realize
+from pullback._tensor.specs import Spec, compile, eval_shape
 from pullback._tensor.structured import structured
 from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
@@ -89,7 +90,7 @@ __all__ = [  # noqa: RUF022
     "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod",
     "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag",
     "diagonal", "diff", "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal",
-    "einsum", "fft", "structured",
+    "einsum", "fft", "structured", "Spec", "compile", "eval_shape",
     "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "finfo",
     "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
     "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack",

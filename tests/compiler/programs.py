@@ -10,6 +10,7 @@ import random
 import numpy as np
 
 import pullback as pb
+from pullback._graph.sizes import surely_at_most
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, 70, 130, 300)
 DTYPES = ("float32", "float32", "float64", "int32", "int64", "complex64", "complex128")
@@ -53,7 +54,7 @@ class Maker:
         if y.shape != shape:
             count = math.prod(shape)
             y = pb.reshape(y, (-1,))
-            y = y[:count] if y.size >= count else y[pb.arange(count) % y.size]
+            y = y[:count] if surely_at_most(count, y.size) else y[pb.arange(count) % y.size]
             flipped = rng.random() < 0.4
             y = pb.reshape(y, shape[::-1] if flipped else shape)
             y = pb.permute_dims(y, range(y.ndim)[::-1]) if flipped else y
@@ -63,6 +64,15 @@ class Maker:
         return pb.asarray(
             np.random.default_rng(self.rng.getrandbits(32)).integers(-size, size, shape)
         )
+
+    def fits(self, x):
+        return 0 < x.size <= MOST_ELEMENTS
+
+    def size(self):
+        return self.rng.choice(SIZES)
+
+    def window(self, size):
+        return window(self.rng, size)
 
     def axis(self, x):
         return self.rng.randrange(x.ndim)
@@ -83,11 +93,11 @@ class Maker:
         return pb.reshape(x, factors(self.rng, x.size))
 
     def slice(self, x):
-        return x[tuple(window(self.rng, n) for n in x.shape)]
+        return x[tuple(map(self.window, x.shape))]
 
     def stretch(self, x):
         x = pb.expand_dims(x, axis=(axis := self.rng.randint(0, x.ndim)))
-        return pb.broadcast_to(x, (*x.shape[:axis], self.rng.choice(SIZES), *x.shape[axis + 1 :]))
+        return pb.broadcast_to(x, (*x.shape[:axis], self.size(), *x.shape[axis + 1 :]))
 
     def reduce(self, x):
         axes = tuple(self.rng.sample(range(x.ndim), self.rng.randint(1, x.ndim)))
@@ -97,7 +107,7 @@ class Maker:
 
     def contract(self, x):
         stack = x.shape[:-2] if self.rng.random() < 0.5 else ()
-        y = self.fitted((*stack, x.shape[-1], self.rng.choice(SIZES)), x.dtype)
+        y = self.fitted((*stack, x.shape[-1], self.size()), x.dtype)
         return x @ y if self.rng.random() < 0.7 or x.ndim == 1 else y.mT @ x.mT
 
     def gather(self, x):
@@ -113,7 +123,7 @@ class Maker:
         return getattr(x.at[index], mode)(self.fitted(x[index].shape, x.dtype))
 
     def update(self, x):
-        index = tuple(window(self.rng, n) for n in x.shape)
+        index = tuple(map(self.window, x.shape))
         return x.at[index].set(x[index] * 2 + self.fitted(x[index].shape, x.dtype))
 
     def concat(self, x):
@@ -129,7 +139,7 @@ class Maker:
         seed, other = self.rng.random(), self.fitted(x.shape, x.dtype)
 
         def body(carry, _):
-            maker = Maker(seed, [*carry, other])
+            maker = type(self)(seed, [*carry, other])
             maker.grow(3)
             return (carry[1], tame(carry[0] + maker.fitted(x.shape, x.dtype))), maker.pool[-1]
 
@@ -147,14 +157,14 @@ class Maker:
             return x
         method = self.rng.choice(("combine", "slice", "gather", "contract", "update", "concat"))
         y, pull = pb.vjp(getattr(self, method), x)
-        return pull(self.fitted(y.shape, y.dtype))[0] if y.size <= MOST_ELEMENTS else x
+        return pull(self.fitted(y.shape, y.dtype))[0] if self.fits(y) else x
 
     def grow(self, steps, methods=None):
         for _ in range(steps):
             x = self.pool[-1] if self.rng.random() < 0.6 else self.rng.choice(self.pool)
             method = self.rng.choice(methods or SIMPLE)
             y = getattr(self, method)(x if x.ndim else x[None])
-            if 0 < y.size <= MOST_ELEMENTS and y.ndim <= 5:
+            if self.fits(y) and y.ndim <= 5:
                 self.pool.append(y if method in VIEWS else tame(y))
 
 
@@ -181,12 +191,16 @@ def random_program(seed):
     return program, arrays
 
 
-def check(seed):
-    program, arrays = random_program(seed)
+def agree_on_both_tiers(compiled, arrays, label):
     found = []
     for tier in ("always", "never"):
         inputs = [pb.asarray(array) for array in arrays]
         with pb.config(compile=tier):
-            found.append([np.asarray(x) for x in (*pb.jit(program)(*inputs), *inputs)])
+            found.append([np.asarray(x) for x in (*compiled(*inputs), *inputs)])
     for got, want in zip(*found, strict=True):
-        np.testing.assert_array_equal(got, want, strict=True, err_msg=f"seed {seed}")
+        np.testing.assert_array_equal(got, want, strict=True, err_msg=label)
+
+
+def check(seed):
+    program, arrays = random_program(seed)
+    agree_on_both_tiers(pb.jit(program), arrays, f"seed {seed}")

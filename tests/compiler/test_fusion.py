@@ -80,13 +80,13 @@ def test_a_bad_label_leaves_the_model_as_it_was():
 
 
 def test_new_sizes_and_numbers_reuse_machine_code():
-    f = pb.jit(lambda x: nn.softmax(x * (1 / x.shape[1]), -1))
+    f = pb.jit(lambda x: nn.softmax(x / x.shape[1], -1))
     for rows in (500, 501, 502):
-        f(tensor(rows, rows))
+        f(tensor(rows, 2 * rows - 600))
     with pb.profile() as p:
         for rows in range(503, 510):
             f(tensor(rows, rows + 40))
-    assert (p.traces, p.compilations, p.launches) == (7, 0, 7)
+    assert (p.traces, p.compilations, p.launches) == (0, 0, 7)
 
 
 def test_loops_are_not_unrolled():

@@ -86,7 +86,7 @@ def test_a_scalar_carry_is_a_tensor_to_a_body_that_needs_one(times):
 def test_a_carry_must_stay_what_it_is(times):
     x = pb.zeros(2)
     for body, error, message in [
-        (lambda c: c[:1], TypeError, r"float32\[2\] becomes float32\[1\]"),
+        (lambda c: c[0], TypeError, r"float32\[2\] becomes float32\[\]"),
         (lambda c: c > 0, TypeError, r"float32\[2\] becomes bool\[2\]"),
         (lambda c: None, TypeError, "the carry: .* None"),
     ]:

@@ -7,13 +7,13 @@ normalisation reads its input just once.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from pullback._compiler.indices import stays_below
 from pullback._compiler.nest import Access, Buffer, Nest, Op, Stage
 from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, matmul_axes
-from pullback._graph.sizes import row_major
+from pullback._graph.sizes import Dim, common_divisor, computed, row_major, typical
 
 FEWEST_ROWS = 8
 ROWS_PER_PARTIAL = 32  # so that partial results are small beside what they sum
@@ -26,38 +26,27 @@ class Part(NamedTuple):
 
     def stays_in_row(self, buffers: Collection[Buffer]) -> bool:
         """Whether its share of the rows only touches that same share of these buffers."""
-        assert self.axis is not None
-        for op in self.nest.of_kind("load", "store"):
-            buffer, stride = op.detail.buffer, op.detail.strides[self.axis]
-            if buffer.home in buffers:
-                low, high = self._reach(op)
-                if (
-                    stride * self.nest.extents[self.axis] != buffer.size
-                    or low < 0
-                    or high >= stride
-                ):
-                    return False
-        return True
+        accesses = self.nest.of_kind("load", "store")
+        return all(self._keeps_to_row(op) for op in accesses if op.detail.buffer.home in buffers)
 
-    def _reach(self, op: Op) -> tuple[float, float]:
-        """The lowest and highest element that an access touches in the first row."""
+    def _keeps_to_row(self, op: Op) -> bool:
         assert self.axis is not None
-        nest, access = self.nest, op.detail
-        loops = enumerate(zip(access.strides, nest.extents, strict=True))
-        spans = [stride * (extent - 1) for axis, (stride, extent) in loops if axis != self.axis]
-        for index in op.args[: len(access.scales)]:
-            table = nest.table(index)
+        nest, access, row = self.nest, op.detail, op.detail.strides[self.axis]
+        if row * nest.extents[self.axis] != access.buffer.size:
+            return False
+        loops = list(zip(access.strides, nest.extents, strict=True))
+        del loops[self.axis]
+        for table in map(nest.table, op.args[: len(access.scales)]):
             if table is None or table.strides[self.axis]:
-                return -math.inf, math.inf
-            spans += table.buffer.content.min(), table.buffer.content.max()
-        low, high = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
-        return access.offset + low, access.offset + high
+                return False
+            loops += table.buffer.tabulates
+        return stays_below(access.offset, loops, row)
 
 
 class Launch(Stage):
     """Runs its parts on `rows` rows, `step` at a time. A row may be several steps of a loop."""
 
-    def __init__(self, part: Part, step: int | None = None) -> None:
+    def __init__(self, part: Part, step: Dim | None = None) -> None:
         self.parts, self.step = [part], step or 1
         self.rows = 1 if part.axis is None else part.nest.extents[part.axis]
         self.reads, self.writes = part.nest.reads, part.nest.writes
@@ -65,10 +54,10 @@ class Launch(Stage):
         self.open = part.axis is not None and step is None  # whether more nests may join
 
     @property
-    def blocks(self) -> int:
-        return -(-self.rows // self.step)
+    def blocks(self) -> Dim:
+        return computed(_blocks, self.rows, self.step)
 
-    def work(self) -> int:
+    def work(self) -> Dim:
         return sum(part.nest.work() for part in self.parts)
 
     def buffers(self) -> list[Buffer]:
@@ -83,14 +72,18 @@ class Launch(Stage):
         """Add `nest` if it can run block by block with the others."""
         if not self.open or (axis := row_axis(nest)) is None:
             return False
-        parts, rows = [*self.parts, Part(nest, axis)], math.gcd(self.rows, nest.extents[axis])
+        parts, rows = [*self.parts, Part(nest, axis)], common_divisor(self.rows, nest.extents[axis])
         reads, writes = nest.reads, nest.writes
         shared = self.writes & (reads | writes) | self.reads & writes
-        if rows < FEWEST_ROWS or not all(part.stays_in_row(shared) for part in parts):
+        if typical(rows) < FEWEST_ROWS or not all(part.stays_in_row(shared) for part in parts):
             return False
         self.parts, self.rows = parts, rows
         self.reads, self.writes = self.reads | reads, self.writes | writes
         return True
+
+
+def _blocks(rows: int, step: int) -> int:
+    return -(-rows // step)
 
 
 def row_axis(nest: Nest) -> int | None:
@@ -102,15 +95,15 @@ def row_axis(nest: Nest) -> int | None:
             b = nest.ops[product.b]
             size = nest.extents[product.n] * nest.extents[product.k] * b.dtype.itemsize
             return axis == 0 and (
-                axis in nest.varies_along()[product.b] or size <= SMALL_OPERAND_BYTES
+                axis in nest.varies_along()[product.b] or typical(size) <= SMALL_OPERAND_BYTES
             )
         if nest.reduced[axis]:
-            long = nest.extents[axis] >= 2 * ROWS_PER_PARTIAL
+            long = typical(nest.extents[axis]) >= 2 * ROWS_PER_PARTIAL
             return long and not nest.of_kind("running", "sort")
         return all(_steps_along(nest, store, axis) for store in nest.of_kind("store"))
 
     axes = filter(can_cut, range(len(nest.extents)))
-    return max(axes, key=lambda axis: min(nest.extents[axis], FEWEST_ROWS), default=None)
+    return max(axes, key=lambda axis: min(typical(nest.extents[axis]), FEWEST_ROWS), default=None)
 
 
 def _steps_along(nest: Nest, store: Op, axis: int) -> bool:
@@ -119,7 +112,7 @@ def _steps_along(nest: Nest, store: Op, axis: int) -> bool:
     return any(access.strides[axis] for access in accesses)
 
 
-def in_two_steps(nest: Nest, axis: int, blocks: int) -> tuple[Part, Nest]:
+def in_two_steps(nest: Nest, axis: int, blocks: Dim) -> tuple[Part, Nest]:
     """A nest that reduces each block by itself, and one that reduces the blocks' results."""
     parallel = [a for a, reduced in enumerate(nest.reduced) if not reduced]
     extents = tuple(nest.extents[a] for a in parallel)

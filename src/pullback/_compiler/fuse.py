@@ -7,6 +7,7 @@ from pullback._compiler.nest import Buffer, Nest, Op, Stage
 from pullback._compiler.order import dependencies
 from pullback._compiler.roots import MOST_COST
 from pullback._compiler.schedules.matmul import matmul_axes
+from pullback._graph.sizes import common_divisor
 
 LOOK_BACK = 6  # how many of the latest stages are tried, besides the one that a nest must follow
 MOST_STREAMS = 24  # loads and stores in one nest; each takes a register
@@ -98,8 +99,8 @@ def _refinement(first: Sequence[int], second: Sequence[int]) -> _Refinement | No
     loops: _Refinement = []
     a, b, a_steps, b_steps = len(first) - 1, len(second) - 1, 1, 1
     while a >= 0:
-        small, large = sorted((first[a] // a_steps, second[b] // b_steps))
-        if large % small:
+        left = first[a] // a_steps, second[b] // b_steps
+        if (small := common_divisor(*left)) not in left:
             return None
         loops.append((small, (a, a_steps), (b, b_steps)))
         a_steps, b_steps = a_steps * small, b_steps * small
@@ -145,7 +146,7 @@ def _joined(first: Nest, second: Nest, inside: bool) -> Nest | None:
     written, loads = first.writes, second.accesses("load")
     if any(load.buffer in written and load not in ready for load in loads):
         return None
-    if first.size > 1 and not {*ready, *first.accesses("load")}.intersection(
+    if first.size != 1 and not {*ready, *first.accesses("load")}.intersection(
         load for load in loads if any(load.strides)
     ):
         return None  # nothing would be gained

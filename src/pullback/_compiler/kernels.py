@@ -11,6 +11,7 @@ from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
 from pullback._compiler.schedules.loops import loop_kernel
 from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
 from pullback._compiler.schedules.tiles import Tiles, tile_kernel
+from pullback._graph.sizes import Dim, typical
 from pullback._kernel.language import Kernel
 from pullback._kernel.target import Target
 
@@ -27,8 +28,8 @@ class Call(NamedTuple):
     key: Hashable  # all that the kernel's code depends on
     kernel: Callable[[], Kernel]
     places: list[Place]
-    facts: list[int]
-    scratch_bytes: int  # for each thread
+    facts: list[Dim]
+    scratch_bytes: Dim  # for each thread
 
 
 def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
@@ -37,7 +38,7 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
     The processor does that by itself for a lone nest that runs straight through memory.
     """
     nest, axis, _ = part
-    if axis is None or part is not max(launch.parts, key=lambda other: other.nest.work()):
+    if axis is None or part is not max(launch.parts, key=lambda other: typical(other.nest.work())):
         return ()
     if len(launch.parts) == 1 and not nest.reduced[axis]:
         return ()
@@ -51,35 +52,36 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
 
 def _schedule(
     launch: Launch, part: Part, fixed: list[int], target: Target, arguments: Arguments
-) -> tuple[Any, int]:
+) -> tuple[Any, Dim]:
     """The schedule for one block, and the bytes of scratch that it needs."""
     nest = part.nest
     if nest.of_kind("sort"):
-        return sort.Sort(arguments.place(SCRATCH)), sort.scratch_bytes(
-            nest.size // nest.parallel_size
-        )
-    extents = [
+        length = nest.size // nest.parallel_size
+        return sort.Sort(arguments.place(SCRATCH)), sort.scratch_bytes(length)
+    extents = tuple(
         n // launch.rows * launch.step if axis == part.axis else n
         for axis, n in enumerate(nest.extents)
-    ]
-    block = nest.over(extents, nest.reduced, tuple)
+    )
     if axes := matmul.matmul_axes(nest):
-        tiling = matmul.choose_tiling(block, axes, target)
-        # How the depth is cut decides the bits, so the share of one thread must not change it.
-        blocking = matmul.choose_blocking(block, axes, tiling, target, nest.extents[axes.n])
-        facts = tuple(map(arguments.fact, blocking))
-        schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), bool(blocking.tile_step))
-        return schedule, matmul.scratch_elements(tiling, blocking) * nest.ops[axes.b].dtype.itemsize
-    streams = _streams(launch, part, arguments) if launch.blocks > 1 else ()
-    return choose_loops(block, fixed, target)._replace(streams=streams), 0
+        tiling = matmul.choose_tiling(nest, axes, extents, target)
+        *blocking, scratch = matmul.choose_blocking(nest, axes, extents, tiling, target)
+        facts, deep = tuple(map(arguments.fact, blocking)), bool(blocking[-1])
+        schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), deep)
+        return schedule, scratch * nest.ops[axes.b].dtype.itemsize
+    streams = _streams(launch, part, arguments) if launch.blocks != 1 else ()
+    return choose_loops(nest, extents, fixed, target)._replace(streams=streams), 0
 
 
 def call_of(
     launch: Launch, part: Part, target: Target, specialise: bool, checks: list[Check]
 ) -> Call:
-    nest, cut = part.nest, part.axis if launch.blocks > 1 else None
+    nest, cut = part.nest, part.axis if launch.blocks != 1 else None
     longest = SPECIALISED_EXTENT if specialise else SHORT
-    fixed = [axis for axis, extent in enumerate(nest.extents) if extent <= longest and axis != cut]
+    fixed = [
+        axis
+        for axis, extent in enumerate(nest.extents)
+        if typical(extent) <= longest and axis != cut
+    ]
     arguments = Arguments(checks)
     schedule, scratch = _schedule(launch, part, fixed, target, arguments)
     outline = arguments.outline(nest, cut, fixed, specialise, schedule)

@@ -11,6 +11,7 @@ from pullback._compiler.blocks import ROWS_PER_PARTIAL, Launch, Part, in_two_ste
 from pullback._compiler.nest import Buffer, Nest, Stage
 from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules.matmul import depth_step, matmul_axes, share_out
+from pullback._graph.sizes import Dim, computed, typical
 from pullback._kernel.target import Target
 
 SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
@@ -50,11 +51,12 @@ def _place(nest: Nest, steps: list[Any], machine: Machine) -> None:
         return not (step.writes.isdisjoint(touched) and step.reads.isdisjoint(writes))
 
     latest = next(filter(conflicts, reversed(steps)), None)
-    last = steps[-1] if steps and steps[-1] is not latest else None
     if isinstance(latest, Launch) and latest.take(nest):
         return
+    last: Any = steps[-1] if steps and steps[-1] is not latest else None
     is_open = isinstance(last, Launch) and last.open
-    if is_open and any(b.nbytes >= BLOCK_BYTES for b in last.reads & reads) and last.take(nest):  # type: ignore[union-attr]
+    shares = is_open and any(typical(b.nbytes) >= BLOCK_BYTES for b in last.reads & reads)
+    if shares and last.take(nest):
         return
     launch = _alone(nest, machine)
     # A small nest steps back, so as not to come between two that could share a launch.
@@ -66,7 +68,7 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
     axes, axis = matmul_axes(nest), row_axis(nest)
     if axes and (step := depth_step(nest, axes)):
         return Launch(Part(nest, axes.k), step)
-    if nest.work() < BLOCK_WORK:
+    if type(work := nest.work()) is int and work < BLOCK_WORK:
         return Launch(Part(nest, None))
     return _shared_out(nest, machine) if axes and axis is None else Launch(Part(nest, axis))
 
@@ -76,19 +78,24 @@ def _shared_out(nest: Nest, machine: Machine) -> Launch:
     return Launch(Part(nest, axis), step)
 
 
-def _rows_per_block(launch: Launch) -> int:
-    rows, work = launch.rows, launch.work()
-    step = max(rows // MOST_BLOCKS, rows * BLOCK_WORK // work, 1)
-    if len(launch.parts) > 1:
-        size = sum(buffer.nbytes for buffer in launch.moving())
-        step = max(min(step, rows * BLOCK_BYTES // (size + 1)), 1)
+def _rows_per_block(launch: Launch) -> Dim:
+    size = sum(buffer.nbytes for buffer in launch.moving()) if len(launch.parts) > 1 else 0
+    needs = set()
     for nest, axis, _ in launch.parts:
         assert axis is not None
         product = matmul_axes(nest)
-        least = ROWS_PER_PARTIAL * nest.reduced[axis] or TILE_ROWS * bool(
-            product and product.m == axis
-        )
-        step = max(step, -(-least * rows // nest.extents[axis]))
+        tiled = product is not None and product.m == axis
+        if least := ROWS_PER_PARTIAL * nest.reduced[axis] or TILE_ROWS * tiled:
+            needs.add((least, nest.extents[axis]))
+    return computed(_step, launch.rows, launch.work(), size, tuple(needs))
+
+
+def _step(rows: int, work: int, size: int, needs: Sequence[tuple[int, int]]) -> int:
+    """The rows pass through `size` bytes. Each of `needs` is a least share of an extent."""
+    step = max(rows // MOST_BLOCKS, rows * BLOCK_WORK // work)
+    if size:
+        step = min(step, rows * BLOCK_BYTES // (size + 1))
+    step = max(step, 1, *(-(-least * rows // extent) for least, extent in needs))
     # Whole vectors, in case the rows are what a kernel runs its lanes along.
     grain = 64 if step > 128 else 16 if step > 16 else 1
     return min(-(-step // grain) * grain, rows)
@@ -104,7 +111,7 @@ def _finished(launch: Launch, users: Counter[Buffer], machine: Machine) -> list[
         launch.private.update(buffer for buffer in own if not buffer.pinned)
     rest = []
     for at, (nest, axis, _) in enumerate(launch.parts):
-        if axis is not None and nest.reduced[axis] and launch.blocks > 1:
+        if axis is not None and nest.reduced[axis] and launch.blocks != 1:
             launch.parts[at], total = in_two_steps(nest, axis, launch.blocks)
             launch.writes |= launch.parts[at].partials
             rest.append(total)

@@ -100,6 +100,9 @@ class _Body:
 
     def _computed(self, node: Node, index: Index) -> int:
         op = node.op
+        if op is CONSTANT and node.value is None:  # a symbolic size
+            size = self.addressed("index", dtypes.int64, None, Form(node.params[0]))
+            return self.converted(size, node.dtype)
         if op is CONSTANT:
             return self.nest.add("constant", node.dtype, (), node.params[0])
         if op is iota:
@@ -159,7 +162,7 @@ class _Body:
             return Form(
                 op.detail.offset, tuple(term for term in enumerate(op.detail.strides) if term[1])
             )
-        self.ranges[~number] = max(size, self.ranges.get(~number, 0))
+        self.ranges[~number] = size
         return Form(0, ((~number, 1),))
 
 
@@ -198,7 +201,7 @@ class Lowering:
         reduced: Sequence[int],
         write: Callable[[_Body], None],
     ) -> Nest:
-        factors = [[size] * (size > 1) for size in shape]
+        factors = [[size] * (size != 1) for size in shape]
         while True:
             body = _Body(self.buffers, root, factors, reduced)
             try:
@@ -210,7 +213,7 @@ class Lowering:
                 factors[axis][at : at + 1] = extent // period, period
             except _NeedsMemory as needs:
                 self.buffers.update((x, Buffer(x.size, x.dtype)) for x in needs.args)
-                factors = [[size] * (size > 1) for size in shape]
+                factors = [[size] * (size != 1) for size in shape]
             else:
                 return body.nest.keeping(lambda _: True).coarsened()
 

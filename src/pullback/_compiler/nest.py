@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback._graph.dtypes import KIND, Array, DType
 from pullback._graph.node import Step, Type
+from pullback._graph.sizes import NO_SIZES, Dim, Shape, Sizes, substitute, typical
 from pullback._graph.source import Source
 
 # Roughly, vector instructions for one application. Those not listed take one.
@@ -29,10 +30,11 @@ def cost_of(name: str, dtype: DType) -> int:
 class Buffer:
     """Memory for `size` elements. A pinned one belongs to the caller, or to an outer loop."""
 
-    is_table = False  # True for the offsets of merged loops
+    # For a table of the offsets of merged loops: the stride and the extent of each.
+    tabulates: tuple[tuple[Dim, Dim], ...] = ()
 
     def __init__(
-        self, size: int, dtype: DType, pinned: bool = False, content: Array | None = None
+        self, size: Dim, dtype: DType, pinned: bool = False, content: Array | None = None
     ) -> None:
         self.size, self.dtype, self.pinned, self.content = size, dtype, pinned, content
         self.moved_to: Buffer | None = None
@@ -48,7 +50,7 @@ class Buffer:
         return home
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Dim:
         return self.size * self.dtype.itemsize
 
 
@@ -56,17 +58,19 @@ class Access(NamedTuple):
     """An element number: `offset`, plus a stride for each loop, plus scaled computed indices."""
 
     buffer: Any  # a Buffer, or None where the number itself is the value
-    offset: int
-    strides: tuple[int, ...]
-    scales: tuple[int, ...] = ()
+    offset: Dim
+    strides: Shape
+    scales: Shape = ()
 
 
 class Invocation:
     """A routine as a program applies it."""
 
     def __init__(self, step: Step, inputs: Sequence[Type]) -> None:
-        self.step, self.inputs = step, inputs
-        self.work = 64 * step.op.work(step, [shape for shape, _ in inputs]) + (1 << 16)
+        self.step, self.inputs = step, tuple(inputs)
+
+    def work(self) -> Dim:
+        return 64 * sum(math.prod(shape) for shape, _ in self.inputs) + (1 << 16)
 
 
 class Op(NamedTuple):
@@ -109,7 +113,7 @@ class Nest(Stage):
     A store that does not move with those loops happens after them.
     """
 
-    def __init__(self, extents: Sequence[int], reduced: Sequence[bool]) -> None:
+    def __init__(self, extents: Sequence[Dim], reduced: Sequence[bool]) -> None:
         self.extents, self.reduced = tuple(extents), tuple(reduced)
         self.ops: list[Op] = []
         self.sources: dict[Source, None] = {}
@@ -137,11 +141,11 @@ class Nest(Stage):
         return {access.buffer.home for access in self.accesses("store")}
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return math.prod(self.extents)
 
     @property
-    def parallel_size(self) -> int:
+    def parallel_size(self) -> Dim:
         return math.prod(
             n for n, reduced in zip(self.extents, self.reduced, strict=True) if not reduced
         )
@@ -177,14 +181,14 @@ class Nest(Stage):
             for op in ops
         )
 
-    def work(self) -> int:
+    def work(self) -> Dim:
         """Instructions, if each took one element."""
         for op in self.of_kind("routine"):
-            return int(op.detail.work)
+            return op.detail.work()
         inner, outer = self.phases()
         if self.contracts:
             return self.size + self.parallel_size * 4 * self.cost(outer)
-        depth = self.size.bit_length() * 64 if self.of_kind("sort") else 0
+        depth = typical(self.size).bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
 
     def varies_along(self) -> list[frozenset[int]]:
@@ -228,6 +232,17 @@ class Nest(Stage):
         self.copy_into(nest, range(len(self.ops)), change)
         return nest
 
+    def typical(self, extents: Sequence[Dim] | None = None) -> Nest:
+        """With numbers for its sizes, to choose a schedule by. Its ops keep their numbers."""
+        nest = Nest(list(map(typical, self.extents if extents is None else extents)), self.reduced)
+        nest.ops = [
+            op._replace(detail=op.detail._replace(strides=tuple(map(typical, op.detail.strides))))
+            if op.kind in ADDRESSED
+            else op
+            for op in self.ops
+        ]
+        return nest
+
     def coarsened(self) -> Nest:
         """With neighbouring loops made one wherever every access steps evenly across them."""
         patterns = {access.strides for access in self.accesses(*ADDRESSED)}
@@ -254,7 +269,7 @@ class Nest(Stage):
     def table(self, number: int) -> Access | None:
         """The access of an op that looks up the offset of merged loops."""
         op = self.ops[number]
-        return op.detail if op.kind == "load" and op.detail.buffer.is_table else None
+        return op.detail if op.kind == "load" and op.detail.buffer.tabulates else None
 
     def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
         """With only the stores that are `wanted`, and what they need."""
@@ -276,13 +291,13 @@ class Nest(Stage):
             return source.buffer.home, target.buffer.home
         return None
 
-    def describe(self) -> str:
+    def describe(self, sizes: Sizes = NO_SIZES) -> str:
         """The operations in it, and its loops."""
+        names, extents = list(dict.fromkeys(filter(None, map(_name, self.ops)))), self.extents
         for op in self.of_kind("routine"):
-            return f"{op.detail.step.op.name}[{'x'.join(map(str, op.detail.inputs[0][0]))}]"
-        names = list(dict.fromkeys(filter(None, map(_name, self.ops)))) or ["copy"]
-        listed = "+".join(names[:6]) + "+..." * (len(names) > 6)
-        return f"{listed}[{'x'.join(map(str, self.extents))}]"
+            names, extents = [op.detail.step.op.name], op.detail.inputs[0][0]
+        listed = "+".join(names[:6] or ["copy"]) + "+..." * (len(names) > 6)
+        return f"{listed}[{'x'.join(map(str, substitute(extents, sizes)))}]"
 
 
 def _name(op: Op) -> str | None:

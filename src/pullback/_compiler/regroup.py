@@ -13,7 +13,8 @@ import numpy as np
 
 from pullback._compiler.nest import ADDRESSED, Access, Buffer, Nest, Op
 from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, SMALLEST, operands
-from pullback._graph.dtypes import int64
+from pullback._graph.dtypes import Array, int64
+from pullback._graph.sizes import typical
 
 FEW, MANY, MOST_STEPS = 16, 1024, 1 << 16  # steps of a merged loop
 MOST_LOOPS = 4
@@ -21,7 +22,7 @@ MOST_LOOPS = 4
 
 def regrouped(nest: Nest) -> Nest:
     if nest.contracts:
-        groups = _for_tiles(nest) if nest.size >= SMALLEST else None
+        groups = _for_tiles(nest) if typical(nest.size) >= SMALLEST else None
     else:
         nest, groups = _in_memory_order(nest), None
     groups = groups or _with_outer_loops_merged(nest)
@@ -37,12 +38,14 @@ def _in_memory_order(nest: Nest) -> Nest:
     accesses = [access for access in nest.accesses() if all(access.strides)]
     if any(nest.reduced) or not accesses or any(a.scales for a in nest.accesses("store")):
         return nest
-    axes = sorted(range(len(nest.extents)), key=lambda x: -min(abs(a.strides[x]) for a in accesses))
+    axes = sorted(
+        range(len(nest.extents)), key=lambda x: -min(abs(typical(a.strides[x])) for a in accesses)
+    )
     return _tabulated(nest, [[axis] for axis in axes])
 
 
 def _steps(nest: Nest, axes: Sequence[int]) -> int:
-    return math.prod(nest.extents[axis] for axis in axes)
+    return math.prod(typical(nest.extents[axis]) for axis in axes)
 
 
 def _leading(nest: Nest, axes: Sequence[int], enough: int) -> list[int]:
@@ -77,7 +80,7 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
     parallel = [axis for axis in reversed(range(len(of_a))) if axis not in depth]
     columns = _leading(nest, list(takewhile(lambda a: not of_a[a], parallel)), MOST_STEPS)
     # A is read in the order of its memory, whatever the order of the result.
-    others = sorted((a for a in parallel if a not in columns), key=lambda a: abs(of_a[a]))
+    others = sorted((a for a in parallel if a not in columns), key=lambda a: abs(typical(of_a[a])))
     small = _steps(nest, columns + depth) * nest.ops[found[1]].dtype.itemsize <= SMALL_OPERAND_BYTES
     if not (rows := _leading(nest, [a for a in others if not of_b[a]], FEW if small else MANY)):
         return None
@@ -87,28 +90,26 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
     return [*outer, rows[::-1], columns[::-1], depth]
 
 
+def offsets(loops: Sequence[tuple[int, int]]) -> Array:
+    """The content of a table."""
+    steps = (np.arange(extent, dtype=int64) * stride for stride, extent in loops)
+    return np.ravel(reduce(np.add.outer, steps))
+
+
 def _tabulated(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
     """`nest` with one loop for each group of its loops."""
-    extents = [_steps(nest, group) for group in groups]
+    extents = [math.prod(nest.extents[axis] for axis in group) for group in groups]
     new = Nest(extents, [nest.reduced[group[0]] for group in groups])
     tables: dict[tuple[int, ...], int] = {}
 
     def lookup(loop: int, strides: list[int]) -> int:
         if (key := (loop, *strides)) not in tables:
-            steps = (
-                np.arange(nest.extents[a], dtype=int64) * s
-                for a, s in zip(groups[loop], strides, strict=True)
+            table = Buffer(extents[loop], int64, pinned=True)
+            table.tabulates = tuple(
+                zip(strides, (nest.extents[a] for a in groups[loop]), strict=True)
             )
-            table = Buffer(
-                extents[loop], int64, pinned=True, content=reduce(np.add.outer, steps).ravel()
-            )
-            table.is_table = True
-            tables[key] = new.add(
-                "load",
-                int64,
-                (),
-                Access(table, 0, tuple(int(i == loop) for i in range(len(groups)))),
-            )
+            along = tuple(int(i == loop) for i in range(len(groups)))
+            tables[key] = new.add("load", int64, (), Access(table, 0, along))
         return tables[key]
 
     def change(op: Op) -> Op:

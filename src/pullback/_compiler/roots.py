@@ -8,7 +8,7 @@ from typing import Any
 from pullback._compiler.nest import cost_of
 from pullback._compiler.rules import SHORT
 from pullback._graph.node import CONSTANT, Node
-from pullback._graph.sizes import row_major
+from pullback._graph.sizes import row_major, typical
 from pullback._primitives.arithmetic import barrier
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
@@ -35,6 +35,14 @@ def is_inlinable(node: Node) -> bool:
 def unshaped(node: Node) -> Node:
     """A reshaped buffer is the same buffer."""
     return node.inputs[0] if node.op is reshape else node
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return tuple(map(typical, node.shape))
+
+
+def _size(node: Node) -> int:
+    return math.prod(map(typical, node.shape))
 
 
 def _own_cost(node: Node) -> int:
@@ -83,16 +91,16 @@ def views_of_product(node: Node) -> list[Node]:
 
 def _keeps_rows_whole(node: Node, product: Node) -> bool:
     """Whether a permutation ends in enough of a product's rows, or columns, to fill vectors."""
-    (*_, m, n), shape = product.shape, node.inputs[0].shape
+    (*_, m, n), shape = _shape(product), _shape(node.inputs[0])
     strides = row_major(shape)
-    if not all(edge in (*strides, product.size) for edge in (n, m * n)):
+    if not all(edge in (*strides, _size(product)) for edge in (n, m * n)):
         return False
     sides = [
         (strides[axis] >= n) + (strides[axis] >= m * n)
         for axis in node.params[0]
         if shape[axis] > 1
     ]
-    sizes = [size for size in node.shape if size > 1]
+    sizes = [size for size in _shape(node) if size > 1]
     run = math.prod(size for at, size in enumerate(sizes) if len(set(sides[at:])) == 1)
     return sides[-1] < 2 and run >= min(16, (n, m)[sides[-1]])
 
@@ -114,10 +122,17 @@ def _recomputation_costs(
         if node in roots:
             continue
         inside = alone.union(
-            *(private.get(x, ()) for x in node.inputs if x.size * SHORT >= node.size or x.op.view)
+            *(
+                private.get(x, ())
+                for x in node.inputs
+                if _size(x) * SHORT >= _size(node) or x.op.view
+            )
         )
         loads = {
-            x for member in inside for x in member.inputs if x not in inside and x.size >= node.size
+            x
+            for member in inside
+            for x in member.inputs
+            if x not in inside and _size(x) >= _size(node)
         }
         costs[node] = sum(map(_own_cost, inside)) + LOAD_COST * (len(loads) - 1) * (len(loads) > 0)
         if readers[node] == 1 or costs[node] <= CHEAP:
@@ -149,7 +164,7 @@ def _keep_what_is_read_again(
             growth = (
                 1.0
                 if node.dtype is None or x.dtype is None or not is_inlinable(node)
-                else node.size / max(x.size, 1)
+                else _size(node) / max(_size(x), 1)
             )
             for reading, times in mine.items():
                 readings[x][reading if same else (reading, way)] = times * growth
@@ -161,5 +176,5 @@ def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool
     if len(readings) > MOST_READERS:
         return True
     if max(readings.values()) > SHORT:  # it is broadcast; a scalar moves out of all loops
-        return node.size > 1 or (len(readings) > 1 and cost > 2)
+        return node.size != 1 or (len(readings) > 1 and cost > 2)
     return cost > CHEAP and sum(min(times, 1.0) for times in readings.values()) > 1.001

@@ -10,6 +10,7 @@ import numpy as np
 from pullback._compiler.rewrite import Rule
 from pullback._graph.dtypes import HALF, INEXACT, KIND, float32
 from pullback._graph.node import CONSTANT, Node, Primitive
+from pullback._graph.sizes import typical
 from pullback._primitives.arithmetic import (
     Identity,
     add,
@@ -25,7 +26,7 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather, scatter
-from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, kept
+from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, kept, max_
 from pullback._primitives.views import (
     View,
     broadcast,
@@ -54,6 +55,12 @@ def _scalar_behind(x: Node) -> Node:
     return x
 
 
+def _only_checked(n: Node, x: Node) -> Node:
+    """No index can be in range, and what remains is for its check to say so."""
+    indices = (max_(index, range(index.ndim)) for index in n.inputs[1:])
+    return broadcast(cast(reduce(add, indices), n.dtype), n.shape)
+
+
 EMPTY = [
     Rule(
         "nothing to compute",
@@ -68,9 +75,7 @@ EMPTY = [
         lambda n, x: x.size == 0,
     ),
     Rule("contract nothing", (matmul, "a"), lambda n, a: zeros(*n.type), lambda n, a: a.size == 0),
-    Rule(
-        "gather from nothing", (gather, "x"), lambda n, x: zeros(*n.type), lambda n, x: x.size == 0
-    ),
+    Rule("gather from nothing", (gather, "x"), _only_checked, lambda n, x: x.size == 0),
     *(
         Rule(
             "write nothing", (op, "x", "new"), lambda n, x, new: x, lambda n, x, new: new.size == 0
@@ -135,7 +140,9 @@ def _folded(n: Node) -> Node:
 
 
 def _all_scalar_constants(n: Node) -> bool:
-    return n.op is not check_index and all(x.op is CONSTANT and not x.shape for x in n.inputs)
+    return n.op is not check_index and all(
+        x.op is CONSTANT and not x.shape and x.value is not None for x in n.inputs
+    )
 
 
 def _kept(n: Node, x: Node, *others: Node) -> Node:
@@ -210,8 +217,7 @@ ARITHMETIC = [
 
 
 def _terms(n: Node, x: Node) -> int:
-    count: int = math.prod(x.shape[axis] for axis in n.params[0])
-    return count
+    return typical(math.prod(x.shape[axis] for axis in n.params[0]))
 
 
 def _from_zero(total: Node) -> Node:
@@ -238,7 +244,9 @@ REDUCTIONS = [
         "unroll a short reduction",
         (Reduce, "x"),
         _unrolled,
-        lambda n, x: _terms(n, x) == 1 or (_terms(n, x) <= SHORT < n.size and n.dtype not in HALF),
+        lambda n, x: (
+            _terms(n, x) == 1 or (_terms(n, x) <= SHORT < typical(n.size) and n.dtype not in HALF)
+        ),
     ),
     Rule("accumulate one", (Cumulative, "x"), _kept, lambda n, x: x.shape[n.params[0]] == 1),
     Rule(

@@ -15,6 +15,7 @@ from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.views import zeros
 from pullback._transforms.branch import COND
 from pullback._transforms.compound import Compound, Mask, chosen, cut, either, settle, spread
+from pullback._transforms.growing import GROW
 from pullback._transforms.loop import WHILE, row, with_row
 from pullback._transforms.scan import SCAN
 
@@ -23,11 +24,11 @@ _rewrite = Rewriter(RULES)
 
 @derived
 def simplify(program: Program) -> Program:
-    return _rewrite(_pruned(_expanded(program)))
+    return _rewrite(_pruned(expanded(program)))
 
 
 @derived
-def _expanded(program: Program) -> Program:
+def expanded(program: Program) -> Program:
     def rule(step: Step, operands: list[Node]) -> Any:
         if not isinstance(step.op, Compound):
             if type(step.op).expansion is Primitive.expansion:
@@ -35,9 +36,9 @@ def _expanded(program: Program) -> Program:
             nodes = _expansion(step.op, step.params, *(x.type for x in operands)).apply(*operands)
             return nodes if step.dtype is None else nodes[0]
         if step.op.inlined:
-            return _expanded(step.params[0]).apply(*operands)
-        if step.op is COND:
-            return emit(COND, operands, *map(_expanded, step.params))
+            return expanded(step.params[0]).apply(*operands)
+        if step.op in (COND, GROW) or (step.op is WHILE and _tests_first_carry(step.params[1])):
+            return emit(step.op, operands, *map(expanded, step.params[:2]), *step.params[2:])
         return (_scan_as_loop if step.op is SCAN else _test_carried)(step, operands)
 
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
@@ -49,7 +50,11 @@ def _expansion(op: Primitive, params: Params, *types: Type) -> Program:
         assert nodes is not None
         return nodes if isinstance(nodes, list) else [nodes]
 
-    return _expanded(Program.build(types, body))
+    return expanded(Program.build(types, body))
+
+
+def _tests_first_carry(test: Program) -> bool:
+    return test.outputs == (0,)
 
 
 def _loop(body: Program, operands: list[Node]) -> list[Node]:
@@ -57,7 +62,7 @@ def _loop(body: Program, operands: list[Node]) -> list[Node]:
 
 
 def _test_carried(step: Step, operands: list[Node]) -> list[Node]:
-    (body, test), carried = map(_expanded, step.params), len(step.shape)
+    (body, test), carried = map(expanded, step.params), len(step.shape)
 
     def rotated(inputs: list[Node]) -> list[Node]:
         carry = body.apply(*inputs[1:])
@@ -77,7 +82,7 @@ def _scan_as_loop(step: Step, operands: list[Node]) -> list[Node]:
 
     def counted(inputs: list[Node]) -> list[Node]:
         (_, i), carry, filled, xs, fixed = cut(inputs, 2, carried, len(stacks), scanned)
-        carry, ys = cut(_expanded(body).apply(*carry, *(row(x, i) for x in xs), *fixed), carried)
+        carry, ys = cut(expanded(body).apply(*carry, *(row(x, i) for x in xs), *fixed), carried)
         following = add(i, -1 if reverse else 1)
         more = less_equal(0, following) if reverse else less(following, length)
         return [
@@ -88,7 +93,7 @@ def _scan_as_loop(step: Step, operands: list[Node]) -> list[Node]:
         ]
 
     start = [
-        constant(True, bool_),
+        constant(True, bool_) if type(length) is int else less(0, constant(length, int64)),
         constant(length - 1 if reverse else 0, int64),
         *init,
         *stacks,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pullback._graph.dtypes import INEXACT, KIND, Array, DType, canonical
-from pullback._graph.sizes import Shape, Size
+from pullback._graph.sizes import Name, Shape, Size, at_most, names_in
 from pullback._graph.source import Source, here
 
 # What a node depends on. It inherits these flags from its inputs.
@@ -107,6 +107,7 @@ class Primitive:
     smooth = True  # False if no derivative passes through it
     view = False  # True if it only rearranges elements, at no cost
     overwrites = False  # True if its result is its first input with a few elements changed
+    sized: tuple[int, ...] = ()  # the parameters whose numbers are sizes, and may be symbolic
     takes_over = False  # True if its NumPy function takes one list of arrays, and may empty it
 
     def __init__(self, name: str) -> None:
@@ -117,7 +118,10 @@ class Primitive:
 
     def bind(self, inputs: tuple[Node, ...], params: Params = ()) -> Node:
         shape, dtype = self.infer(inputs, params)
-        return Node(self, inputs, params, shape, dtype)
+        node = Node(self, inputs, params, shape, dtype)
+        if self.sized and not node.flags & ABSTRACT and names_in(params):
+            node.flags |= ABSTRACT
+        return node
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         """The type of the result. Raises if the inputs do not fit."""
@@ -146,6 +150,14 @@ class Primitive:
         """The same thing in other primitives, for one that is only there for its derivative."""
         return None
 
+    def binds(self, params: Params) -> frozenset[Name]:
+        """The names whose values it finds from data."""
+        return frozenset()
+
+    def hides(self, params: Params) -> frozenset[Name]:
+        """The names that mean something only inside it."""
+        return frozenset()
+
     def influence(self, active: tuple[bool, ...], params: Params) -> tuple[bool, ...] | None:
         """Which of several results may have a tangent when the `active` inputs do; None is all."""
         return None
@@ -173,7 +185,7 @@ class Constant(Primitive):
     def bind(self, inputs: tuple[Node, ...], params: Params = ()) -> Node:
         content, dtype, shape = params
         if type(content) is int:  # a symbolic size that has been filled in
-            return constant(content, dtype)
+            return constant(np.int64(content).astype(dtype), dtype)
         node = Node(self, (), params, shape, dtype)
         if isinstance(content, Size):
             node.flags = ABSTRACT
@@ -231,8 +243,13 @@ def placeholder(shape: Shape, dtype: DType) -> Node:
 
 def constant(value: Any, dtype: DType) -> Node:
     """A scalar of type `dtype`. An integer that does not fit raises OverflowError."""
-    if isinstance(value, Size):
-        return CONSTANT.bind((), (value, dtype, ()))
+    if type(value) not in (int, float):
+        if type(value) is Size:
+            if KIND[dtype] in "iu" and dtype.itemsize < 4:
+                at_most(value, np.iinfo(dtype).max, likely=True)
+            return CONSTANT.bind((), (value, dtype, ()))
+        if hasattr(value, "as_constant"):
+            return value.as_constant(dtype)  # type: ignore[no-any-return]
     if KIND[dtype] in "fc" and not (-6e4 < value.real < 6e4 and -6e4 < value.imag < 6e4):
         with np.errstate(over="ignore"):
             array = np.array(float(value) if type(value) is int else value, dtype)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pullback._graph.cache import Cache
+from pullback._graph.measured import mentioned, needed
 from pullback._graph.node import (
     PICK,
     Node,
@@ -17,9 +18,8 @@ from pullback._graph.node import (
     describe,
     placeholder,
     results,
-    walk,
 )
-from pullback._graph.sizes import Dim, substitute
+from pullback._graph.sizes import Name, Sizes, names_in, substitute
 from pullback._graph.source import attributed_to, inherited
 
 P = ParamSpec("P")
@@ -52,14 +52,14 @@ class Program:
         number = {node: index for index, node in enumerate(inputs)}
         numbered = number.__getitem__
         steps = []
-        for node in walk(outputs, number.__contains__) if order is None else order:
+        for node in needed(outputs, number.__contains__) if order is None else order:
             if node not in number:
                 number[node] = len(number)
                 operands = tuple(map(numbered, node.inputs))
                 steps.append((node.op, operands, node.params, node.shape, node.dtype, node.source))
         types = tuple([(node.shape, node.dtype) for node in inputs])
         parts = types, tuple(steps), tuple(map(numbered, outputs))
-        key = _Hashed(parts)
+        key = Hashed(parts)
         return _programs.get(key) or _programs.put(key, Program(*parts), len(steps) + _OVERHEAD)
 
     @staticmethod
@@ -77,6 +77,16 @@ class Program:
     def results(self) -> tuple[Type, ...]:
         return tuple(self.types[index] for index in self.outputs)
 
+    @cached_property
+    def bound(self) -> frozenset[Name]:
+        """The names whose values it finds from data."""
+        return frozenset().union(*(step.op.binds(step.params) for step in self.steps))
+
+    @cached_property
+    def free(self) -> frozenset[Name]:
+        """The names whose values it is given."""
+        return names_in(self.inputs).union(*map(mentioned, self.steps)) - self.bound
+
     def interpret(self, arguments: Sequence[Any], rule: Callable[[Step, list[Any]], Any]) -> Any:
         """Run `rule` on each step. For a step with several results, it returns a list."""
         values = list(arguments)
@@ -93,8 +103,21 @@ class Program:
         outputs: list[Node] = self.interpret(arguments, replay)
         return outputs
 
-    def with_sizes(self, sizes: Mapping[str, Dim]) -> Program:
+    def apply_all(self, arguments: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        """Like `apply`, and it also gives every new node."""
+        made: list[Node] = []
+
+        def rule(step: Step, operands: list[Node]) -> Any:
+            new = replay(step, operands)
+            made.extend([new[0].inputs[0], *new] if step.dtype is None else [new])
+            return new
+
+        return self.interpret(arguments, rule), made
+
+    def with_sizes(self, sizes: Sizes) -> Program:
         """This program with its named sizes filled in."""
+        if self.free.isdisjoint(sizes) and self.bound.isdisjoint(sizes):
+            return self
 
         def fill(param: Any) -> Any:
             return (
@@ -125,12 +148,12 @@ class Program:
         return "\n".join([*lines, f"  return {', '.join(f'v{i}' for i in self.outputs)}"])
 
 
-class _Hashed:
+class Hashed:
     """A large key that is hashed only once."""
 
     __slots__ = ("hash", "parts")
 
-    def __init__(self, parts: tuple[Any, ...]) -> None:
+    def __init__(self, parts: Any) -> None:
         self.parts, self.hash = parts, hash(parts)
 
     def __hash__(self) -> int:

@@ -62,6 +62,11 @@ def here() -> Source:
     return source
 
 
+def called_by_user(depth: int) -> bool:
+    """Whether the frame this far above the caller's is outside the package."""
+    return not sys._getframe(depth + 1).f_code.co_filename.startswith(_PACKAGE)
+
+
 class attributed_to:  # noqa: N801 (it reads as a function)
     """Nodes made inside the block belong to `source`, or to the running line if it is None."""
 

@@ -20,6 +20,8 @@ MIRRORED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 class Fourier(Routine):
     """From complex to complex. Each is named after the function of SciPy that computes it."""
 
+    sized = (0,)
+
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return (inputs[0].type,), None
 

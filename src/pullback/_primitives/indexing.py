@@ -58,6 +58,8 @@ OUT_OF_RANGE = Failure(IndexError, "index {index} is out of bounds for size {siz
 class CheckIndex(Elementwise):
     """An int64 index as a position from 0. It raises unless `lowest <= index < size`."""
 
+    sized = (0, 1)
+
     def __call__(self, *operands: Any) -> Node:
         index, size, wraps = operands
         if index.dtype is dtypes.uint64:  # a huge value must not wrap round to a valid one

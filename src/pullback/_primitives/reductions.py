@@ -105,12 +105,12 @@ class Prod(Reduce):
 
 
 class Extreme(Reduce):
+    """Of no elements it gives the identity, which the functions that users call refuse."""
+
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
-        (x,), (axes,) = inputs, params
+        (x,) = inputs
         if KIND[x.dtype] == "c":
             raise TypeError(f"{self.name}: not defined for {x.dtype} (given shape {x.shape})")
-        if x.dtype is not dtypes.bool_ and any(x.shape[axis] == 0 for axis in axes):
-            raise ValueError(f"{self.name}: the shape {x.shape} has no elements along axes {axes}")
         return super().infer(inputs, params)
 
     def numpy(self, step: Step) -> Callable[..., Any]:

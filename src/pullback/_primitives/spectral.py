@@ -13,21 +13,13 @@ import numpy as np
 
 from pullback._graph.dtypes import KIND, Array, DType, complex_of, int32, real_of
 from pullback._graph.node import Node, Params, Step
-from pullback._graph.sizes import Dim
+from pullback._graph.sizes import smaller
 from pullback._primitives.routine import Routine
 
 NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could hang on it
 
 # From one matrix to its results and LAPACK's `info`.
 Driver = Callable[[Array], tuple[Any, ...]]
-
-
-def smaller(m: Dim, n: Dim) -> Dim:
-    """`min`, also for symbolic sizes whose order is not known."""
-    try:
-        return min(m, n)
-    except ValueError:
-        return m + (n - m) * ((2 * m + 1) // (m + n + 1))  # the quotient is 1 if m >= n, else 0
 
 
 class Spectral(Routine):

@@ -49,6 +49,8 @@ def _checked(operation: str, shape: Shape) -> Shape:
 
 
 class Reshape(View):
+    sized = (0,)
+
     def __call__(self, x: Node, shape: Iterable[Dim]) -> Node:
         shape = tuple(shape)
         return x if shape == x.shape else self.bind((x,), (shape,))
@@ -90,6 +92,8 @@ class Permute(View):
 
 
 class Broadcast(View):
+    sized = (0,)
+
     def __call__(self, x: Node, shape: Iterable[Dim]) -> Node:
         shape = tuple(shape)
         return x if shape == x.shape else self.bind((x,), (shape,))
@@ -126,6 +130,8 @@ def _slices(window: Window) -> tuple[Any, ...]:
 class Slice(View):
     """A strided window, which lies inside its input."""
 
+    sized = (0,)
+
     def __call__(self, x: Node, window: Iterable[tuple[Dim, int, Dim]]) -> Node:
         window = tuple(window)
         return x if window == whole(x.shape) else self.bind((x,), (window,))
@@ -154,7 +160,7 @@ class Slice(View):
 class Update(Linear):
     """The first input, with a strided window replaced by the second."""
 
-    overwrites = True
+    overwrites, sized = True, (0,)
 
     def __call__(self, x: Node, new: Node, window: Iterable[tuple[Dim, int, Dim]]) -> Node:
         window = tuple(window)
@@ -216,6 +222,8 @@ class Concat(Linear):
 
 class Iota(Primitive):
     """`count` int64 values from `start`, `step` apart."""
+
+    sized = (0, 1, 2)
 
     def __call__(self, count: Dim, start: Dim = 0, step: int = 1) -> Node:
         return self.bind((), (count, start, step))

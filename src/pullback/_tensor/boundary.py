@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder, walk
+from pullback._graph.measured import needed
+from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._graph.options import options
 from pullback._graph.program import Program
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
+from pullback._tensor.extents import Extent, Real
 from pullback._tensor.scope import Scope, assign, identity, read
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
@@ -66,7 +68,7 @@ class Trace:
                 arguments = _rebuild_each(structures, handles, copies)
                 scope.young.clear()
                 filled = _filled(copies)
-                result = Flat(f(*arguments), is_result)
+                result = Flat(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
             finally:
@@ -91,7 +93,7 @@ class Trace:
                 if not changed and (items := filled.get((id(module), name))) is not None:
                     changed = list(map(id, items)) != list(map(id, _contents(after[name])))
                 if changed:
-                    value = Flat(after[name], is_array) if name in after else None
+                    value = Flat(after[name], _or_size(is_array)) if name in after else None
                     structure = value.structure if value else None
                     self.settings.append(Setting(number.get(id(module), module), name, structure))
                     leaves += value.leaves if value else []
@@ -121,7 +123,7 @@ class Trace:
         unpassed = scope.latest.keys() - passed
         rebound = [cell for cell in cells if identity(cell.handle) in unpassed]
         boundary = {*firsts, *(cell.first for cell in cells)}
-        order = walk(
+        order = needed(
             [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
             boundary.__contains__,
         )
@@ -187,6 +189,17 @@ class Trace:
             for module, name, structure in self.settings
             if not isinstance(module, int) and structure and count_leaves(structure)
         ]
+
+
+def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """A symbolic size leaves a trace as a tensor, unless it has been acting as an int."""
+
+    def test(value: Any) -> bool:
+        if type(value) is Extent and value.pretends:
+            return is_data(int(value))
+        return type(value) in (Extent, Real) or is_data(value)
+
+    return test
 
 
 def _filled(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:

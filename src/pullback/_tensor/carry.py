@@ -7,7 +7,8 @@ from itertools import zip_longest
 from typing import Any
 
 from pullback._graph.dtypes import DType, bool_
-from pullback._graph.node import Node, constant, describe
+from pullback._graph.node import Node, Type, constant, describe, placeholder
+from pullback._graph.sizes import Dim, Name, Shape, names_in
 from pullback._tensor.boundary import (
     Slot,
     Trace,
@@ -25,7 +26,7 @@ from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
 from pullback._transforms.compound import cut
 
-MOST_RETRACES = 16  # each one learns something, unless types chase each other round the carry
+MOST_RETRACES = 64  # each one learns something, unless types chase each other round the carry
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -44,6 +45,9 @@ class Loop:
         self._types: dict[int, DType] = {}  # of the leaves that start as Python numbers
         self._pinned: set[int] = set()  # leaves that are the same, written tensor at every step
         self._classes: list[Pattern] = []  # of the leaves, once the body has made some denser
+        self._shapes: dict[
+            int, Shape
+        ] = {}  # of the leaves whose sizes change, with names for those
         self._flatten(init)
         if numbers := {i for i, x in enumerate(self._flat.leaves) if type(x) in SCALAR_KIND}:
             # Python's own numbers give way to any type that they meet, which tensors do not.
@@ -55,7 +59,13 @@ class Loop:
             self._flatten(init)
             self._trace(self._pinned)
             self._slots += (more := self.trace.slots())
-            if not (more or self._denser or self._learn_types() or self._learn_pins()):
+            if not (
+                more
+                or self._denser
+                or self._learn_types()
+                or self._learn_pins()
+                or self._learn_sizes()
+            ):
                 break
         if self._denser:
             raise TypeError(f"{name}: the structure of the carry does not settle; start it dense")
@@ -91,7 +101,51 @@ class Loop:
 
         sources = [*map(apart, sources_of(self._flat.leaves)), *[None] * len(self._xs)]
         structures = [Flat([0] * len(self.init)).structure, self._x]
-        self.trace = Trace(self.name, run, structures, [*self.init, *self._xs], sources)
+        inputs = [*(placeholder(*type_) for type_ in self.types(self.init)), *self._xs]
+        try:
+            self.trace = Trace(self.name, run, structures, inputs, sources)
+        except ValueError as error:
+            if self._shapes:
+                error.add_note(f"The carry of {self.name} changes size, so its sizes have names.")
+            raise
+
+    @property
+    def grows(self) -> bool:
+        return bool(self._shapes)
+
+    def types(self, start: Sequence[Node]) -> list[Type]:
+        """Those of a carry at any step."""
+        return [(self._shapes.get(index, x.shape), x.dtype) for index, x in enumerate(start)]
+
+    def _learn_sizes(self) -> bool:
+        """Axes share a name for as long as they start and end each step with the same sizes."""
+        program, names, shapes = self.trace.program, dict[Any, Dim](), dict[int, Shape]()
+        for index, x in enumerate(self.init):
+            before, after = program.inputs[index][0], program.results[index][0]
+            if len(before) == len(after) and not x.shape == before == after:
+                shapes[index] = tuple(
+                    key[0]
+                    if len(set(key)) == 1
+                    else names.setdefault(key, Name(f"carried{len(names) or ''}").size)
+                    for key in zip(x.shape, before, after, strict=True)
+                )
+        if learnt := len(names) > len(self._changing()):
+            self._shapes = shapes
+        return learnt
+
+    def _changing(self) -> set[Dim]:
+        pairs = (zip(shape, self.init[i].shape, strict=True) for i, shape in self._shapes.items())
+        return {size for axes in pairs for size, first in axes if size != first}
+
+    def stacked(self) -> Sequence[Type]:
+        """The types of the other results of one step."""
+        types = self.trace.program.results[len(self.init) : self.trace.count]
+        if names_in(types) & (self.trace.program.bound | names_in(tuple(self._changing()))):
+            raise TypeError(
+                f"{self.name}: results whose size changes from step to step cannot be stacked: "
+                f"{', '.join(describe(*type_) for type_ in types)}"
+            )
+        return types
 
     def _next_leaves(self, carry: Any, values: list[Any]) -> list[Any]:
         user, slots = self._flat.structure.children
@@ -154,10 +208,15 @@ class Loop:
         program = self.trace.program
         pairs = [(i, i) for i in range(len(self.init))]
         pairs += [(i, at) for at, i in enumerate(self.trace.written, self.trace.count)]
+        changing, becomes = self._changing(), dict[Dim, Dim]()
         for before, after in ((program.inputs[i], program.results[at]) for i, at in pairs):
-            if before != after:
+            axes = zip(before[0], after[0], strict=False)
+            sized = all(
+                new == (becomes.setdefault(n, new) if n in changing else n) for n, new in axes
+            )
+            if not sized or len(before[0]) != len(after[0]) or before[1] is not after[1]:
                 raise TypeError(
-                    f"{self.name}: the carry must keep its shape and type, but "
+                    f"{self.name}: the carry must keep its type and number of axes, but "
                     f"{describe(*before)} becomes {describe(*after)}"
                 )
 

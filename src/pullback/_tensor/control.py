@@ -5,6 +5,7 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.node import Node, Type, describe, placeholder
+from pullback._graph.program import Program
 from pullback._graph.sizes import Dim, as_size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import narrow, reshape
@@ -20,10 +21,12 @@ from pullback._tensor.payloads import (
     with_patterns,
 )
 from pullback._tensor.scope import assign, identity, read
+from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
 from pullback._transforms import branch, loop
-from pullback._transforms.compound import cut
+from pullback._transforms.compound import cut, types_of
+from pullback._transforms.growing import grow, growing_scan
 from pullback._transforms.scan import scan as scan_nodes
 
 
@@ -45,6 +48,14 @@ def _length(xs: Sequence[Node], given: int | None) -> Dim:
     return lengths.pop()
 
 
+def _sized(run: Callable[[list[Node]], list[Node]], given: list[Node], body: Loop) -> list[Node]:
+    """A loop whose carry changes size, as a call: outside a trace, that finds its last sizes."""
+    captured = body.captured
+    program = Program.build(types_of([*given, *captured]), run)
+    body.captured = captured
+    return call_on_tape(program, [*given, *captured])
+
+
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -54,7 +65,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry and all `y`.
 
-    It compiles to one native loop. The carry keeps its shapes and types.
+    It compiles to one native loop. The carry keeps its types. If its sizes change, the steps are
+    compiled and the loop is not.
 
     >>> total, partial = pb.scan(lambda c, x: (c + x, c + x), 0, pb.arange(4))
     >>> total.item(), partial.tolist()
@@ -73,7 +85,19 @@ def scan(
     steps = _length(nodes, length)
     body = Loop("scan", step, init, flat, [placeholder(x.shape[1:], x.dtype) for x in nodes])
     start, touched = body.begin(init), []
-    final, ys = scan_nodes(body.apply, start, nodes, body.captured, steps, bool(reverse))
+    types, rows, reverse = body.types(start), body.stacked(), bool(reverse)
+
+    def grown(given: list[Node]) -> list[Node]:
+        first, scanned, body.captured = cut(given, len(start), len(nodes))
+        carry, ys = growing_scan(
+            body.apply, first, types, scanned, rows, body.captured, steps, reverse
+        )
+        return carry + ys
+
+    if body.grows:
+        final, ys = cut(_sized(grown, [*start, *nodes], body), len(start))
+    else:
+        final, ys = scan_nodes(body.apply, start, nodes, body.captured, steps, reverse)
     if body.touched and steps != 0:
         first = [reshape(narrow(x, 0, steps - 1 if reverse else 0, 1), x.shape[1:]) for x in nodes]
         touched = body.touch(start, first)
@@ -103,7 +127,13 @@ def while_loop(
     body = Loop("while_loop", step, (unknown, init_val), Flat(None), [])
     init = body.typed((unknown, init_val))[1]
     start, touched = body.begin((test(init), init_val)), []
-    final = loop.while_(lambda c: c[0], lambda c: body.apply(c, [])[0], start, body.captured)
+    parts = (lambda carry: carry[0]), (lambda carry: body.apply(carry, [])[0])
+
+    def grown(given: list[Node]) -> list[Node]:
+        first, body.captured = cut(given, len(start))
+        return grow(*parts, first, body.types(start), body.captured)
+
+    final = _sized(grown, start, body) if body.grows else loop.while_(*parts, start, body.captured)
     if body.touched:
         touched = branch.cond(
             start[0],

@@ -12,11 +12,13 @@ from pullback._graph.options import options
 from pullback._graph.sizes import Size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import MOST_AXES, concat, reshape
+from pullback._tensor.extents import Extent, Real
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor
 
 # Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.
-SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", Size: "i", float: "f", complex: "c"}
+SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
+SCALAR_KIND |= {Size: "i", Extent: "i", Real: "f"}
 
 
 def default_dtype(kind: str) -> DType:
@@ -73,7 +75,7 @@ def _from_array(x: Any) -> Node:
 
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
     types = element_types(items)
-    if any(issubclass(type_, Tensor | Size) for type_ in types):
+    if any(issubclass(type_, Tensor | Size | Extent | Real) for type_ in types):
         parts = promoted(*items) if dtype is None else [node_of(item, dtype) for item in items]
         return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
     if not types <= SCALAR_KIND.keys():

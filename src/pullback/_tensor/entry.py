@@ -1,15 +1,20 @@
 """One trace of a jitted function: when it still holds, and how it runs."""
 
+import copy
 import operator
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from pullback._backends.execute import Executable, Reuse, executable
 from pullback._graph import memory
-from pullback._graph.node import DATA, Node, data
+from pullback._graph.node import ABSTRACT, DATA, Node, data
 from pullback._graph.options import options
+from pullback._graph.program import Program
+from pullback._graph.sizes import Sizes
 from pullback._tensor.boundary import Slot, Trace
 from pullback._tensor.evaluation import evaluate, lose, updates
+from pullback._tensor.measuring import renamed
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
@@ -26,10 +31,9 @@ def state_pairs(trace: Trace) -> Reuse:
 
 
 class Entry:
-    def __init__(
-        self, trace: Trace, sources: list[Any], slots: list[Slot], specialise: bool
-    ) -> None:
-        self.trace, self.specialise = trace, specialise
+    def __init__(self, trace: Trace, sources: list[Any], slots: list[Slot]) -> None:
+        self.trace = trace
+        self.sizes: Sizes = {}
         self.modules = [module for module, _ in trace.used]
         self._free = {(id(module), name) for module, name in slots}
         self._captured = {identity(x): ~index for index, x in enumerate(trace.seen)}
@@ -44,6 +48,16 @@ class Entry:
         self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
         self.is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.run: Executable | None = None
+
+    def at(self, sizes: Sizes) -> "Entry":
+        """The same trace, with values for its names."""
+        entry = copy.copy(self)
+        entry.sizes = sizes
+        return entry
+
+    @cached_property
+    def _program(self) -> Program:
+        return self.trace.program.with_sizes(self.sizes)
 
     def _conditions(self) -> Iterator[Any]:
         """Modules come first: a tensor that one no longer holds may not be readable."""
@@ -75,11 +89,13 @@ class Entry:
         if tracing.scope or self.waits or not _ready(nodes):
             for module in self.modules:
                 note_use(module)
-            outputs = call_on_tape(trace.program, nodes, jitted=True)
+            symbolic = any(node.flags & ABSTRACT for node in nodes)
+            program = renamed(self._program) if symbolic else self._program
+            outputs = call_on_tape(program, nodes, jitted=True)
             trace.write_back(outputs, sources, modules)
             return trace.result(outputs)
         if (run := self.run) is None:
-            run = self.run = executable(trace.program, self.reuse, True, self.specialise)
+            run = self.run = executable(trace.program, self.reuse, True, self.sizes)
         if self.reuse:
             arrays = self._run_in_place(run, nodes, [*sources, *trace.captured])
         else:

@@ -21,6 +21,7 @@ from pullback._graph.node import (
     walk,
 )
 from pullback._graph.program import Program, derived
+from pullback._graph.sizes import typical
 from pullback._transforms.compound import flat, origins
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
@@ -140,5 +141,5 @@ def updates(program: Program) -> Reuse:
     pairs = {
         origin: at for at, (origin, value) in outputs if origin is not None and origin != value
     }
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in program.inputs]
+    sizes = [typical(math.prod(shape)) * dtype.itemsize for shape, dtype in program.inputs]
     return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= WORTH_REUSING)

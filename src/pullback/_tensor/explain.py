@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pullback._backends.cpu.executable import Executable, compiled, describe
+from pullback._backends.cpu.executable import Compiled, compiled, describe
 from pullback._backends.cpu.machine import source_of
 from pullback._compiler.blocks import Launch
 from pullback._compiler.nest import Buffer, Control
@@ -20,7 +20,7 @@ class Report:
     `graph` is the simplified graph as text, and `kernels` has one line for each kernel.
     """
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Compiled) -> None:
         self._executable = executable
         self._numbers = {launch: number for number, launch in enumerate(executable.calls)}
         self.graph = str(executable.plan.program)
@@ -34,7 +34,7 @@ class Report:
                     yield f"{indent}{title}:"
                     yield from self._outline(block, indent + "  ")
                 continue
-            threads = self._executable.layout.threads(step)
+            threads = self._executable.layout.threads[step]
             blocks = f" in {step.blocks} blocks on {threads} threads" * (step.blocks > 1)
             yield f"{indent}kernel {self._numbers[step]}: {describe(step)}{blocks}"
             yield from (f"{indent}    {line}" for line in _lines(step))

@@ -7,7 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
 
@@ -20,6 +20,7 @@ from pullback._tensor.boundary import Slot, Trace, get_slots, set_slots, sources
 from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import Entry
 from pullback._tensor.evaluation import evaluate
+from pullback._tensor.general import Family
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import STATIC, Flat, Static, Structure, ends, is_array
@@ -28,18 +29,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_SIGNATURES = 256  # for each function
 MOST_VARIANTS = 8  # for each signature: states of the modules and options that it depends on
-SPECIALISED_TRACES = 2  # later traces of a function only use kernels that fit any size
+MOST_FAMILIES = 64  # for each function
 CHANGES_BEFORE_WARNING = 8
 
 
 class Jitted:
+    _name = "jit"
+
     def __init__(self, f: Callable[..., Any]) -> None:
         update_wrapper(self, f, updated=())
         self._f = f
         self._entries: Cache[list[Entry]] = Cache(MOST_SIGNATURES)
         self._slots: list[Slot] = []
         self._latest: tuple[list[Any] | None, Any] = None, None
-        self._traces = 0
+        self._families: Cache[Any] = Cache(MOST_FAMILIES)
         self._constants: dict[str, Static] = {}
         self._changes: Counter[str] = Counter()
 
@@ -84,12 +87,9 @@ class Jitted:
         variants = self._entries.get(key) or self._entries.put(key, [])
         entry = next((entry for entry in variants if entry.holds(sources)), None)
         if entry is None:
-            trace = self._trace(flat.structure, nodes, sources, slots)
-            if more := trace.slots():
-                self._slots, self._entries = slots + more, Cache(MOST_SIGNATURES)
-                self._latest = None, None
+            entry = self._entry(flat, nodes, sources)
+            if self._learn_slots(entry):
                 return self._call(args, kwargs)
-            entry = Entry(trace, sources, slots, self._traces <= SPECIALISED_TRACES)
             variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
         if not slots:
             if types is not None:
@@ -99,19 +99,30 @@ class Jitted:
         set_slots(slots, values)
         return result
 
-    def _trace(
-        self, structure: Structure, nodes: list[Node], sources: list[Any], slots: list[Slot]
-    ) -> Trace:
+    def _entry(self, flat: Flat, nodes: list[Node], sources: list[Any]) -> Entry:
+        key = flat.structure, *[(node.ndim, node.dtype) for node in nodes]
+        family: Family = self._families.get(key) or self._families.put(key, Family())
+        return family.entry(nodes, sources, partial(self._trace, flat.structure, sources))
+
+    def _learn_slots(self, entry: Entry) -> bool:
+        if more := entry.trace.slots():
+            self._slots, self._entries = self._slots + more, Cache(MOST_SIGNATURES)
+            self._latest, self._families = (None, None), Cache(MOST_FAMILIES)
+        return bool(more)
+
+    def _trace(self, structure: Structure, sources: list[Any], nodes: list[Node]) -> Entry:
+        slots = self._slots
+
         def run(arguments: Any) -> Any:
             args, kwargs, values = arguments
             if not slots:
                 return self._f(*args, **kwargs)
             return with_slots(slots, values, lambda: self._f(*args, **kwargs))
 
-        self._traces += 1
-        profiling.count("traces")
         self._watch_constants(structure)
-        return Trace("jit", run, [structure], nodes, sources)
+        trace = Trace(self._name, run, [structure], nodes, sources)
+        profiling.count("traces")
+        return Entry(trace, sources, slots)
 
     def _watch_constants(self, structure: Structure) -> None:
         for path, end in ends(structure):

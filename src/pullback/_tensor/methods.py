@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from pullback._graph.dtypes import KIND, Array
 from pullback._tensor import functions
+from pullback._tensor.extents import shown
 
 if TYPE_CHECKING:
     import pullback._tensor.functions.binding  # noqa: F401 (it tells mypy of the submodules)
@@ -120,7 +121,7 @@ class Methods:
     @property
     def size(self: Any) -> int:
         """The number of elements."""
-        count: int = math.prod(self.shape)
+        count: int = shown(math.prod(self.shape))
         return count
 
     @property
@@ -131,7 +132,8 @@ class Methods:
     @property
     def nbytes(self) -> int:
         """The size of all the elements in bytes."""
-        return self.size * self.itemsize
+        count: int = shown(self.size * self.itemsize)
+        return count
 
     @property
     def device(self) -> str:
@@ -217,7 +219,7 @@ class Methods:
     def __len__(self: Any) -> int:
         if not self.shape:
             raise TypeError("a tensor with no axes has no length, and cannot be iterated over")
-        length: int = self.shape[0]
+        length: int = shown(self.shape[0])
         return length
 
     def __iter__(self) -> Iterator[Tensor]:

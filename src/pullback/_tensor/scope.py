@@ -63,6 +63,9 @@ class Scope:
         # Modules by id: those made here, and the older ones that were used, as they were found.
         self.young: dict[int, Any] = {}
         self.used: dict[int, tuple[Any, dict[str, Any]]] = {}
+        # For sizes that depend on data: a number for each distinct node, and the size of each.
+        self.numbers: dict[Any, int] = {}
+        self.sizes: dict[int, Any] = {}
 
     def __enter__(self) -> Scope:
         self.outer_no_grad, tracing.no_grad, tracing.scope = tracing.no_grad, False, self
@@ -74,6 +77,7 @@ class Scope:
     def forget(self) -> None:
         """Let go of everything, since a tensor that escaped keeps its scope alive."""
         self.cells, self.aliases, self.latest, self.young, self.used = {}, {}, {}, {}, {}
+        self.numbers, self.sizes = {}, {}
 
     def fresh(self, outer: Node, varied: bool = False) -> Node:
         """A new input for `outer`. Being new is what keeps nested derivatives apart."""

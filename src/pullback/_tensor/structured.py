@@ -18,6 +18,7 @@ from pullback._graph.source import here
 from pullback._primitives.views import MOST_AXES, permute, zeros
 from pullback._tensor.conversion import node_of
 from pullback._tensor.diagonals import distinct, embed, extract
+from pullback._tensor.extents import shown
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -38,7 +39,8 @@ class Structured(Tensor):
 
     @property
     def shape(self) -> Shape:
-        return tuple(map(self._payload.shape.__getitem__, self._classes))
+        shape: Shape = shown(tuple(map(self._payload.shape.__getitem__, self._classes)))
+        return shape
 
     @property
     def dtype(self) -> DType:

@@ -11,6 +11,7 @@ from pullback._graph.program import Program
 from pullback._primitives.arithmetic import add
 from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
+from pullback._tensor.measuring import resolved
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._transforms.compound import call, chosen, has_jitted_call, influenced, influential
@@ -68,7 +69,7 @@ def set_requires_grad(x: Tensor, wanted: bool) -> None:
 
 def call_on_tape(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
     """Call `program` as one node, which is compiled if anything in it was jitted."""
-    return call(program, inputs, jitted or has_jitted_call(program))
+    return call(resolved(program, inputs), inputs, jitted or has_jitted_call(program))
 
 
 def _seed(root: Node, gradient: Any) -> Node:

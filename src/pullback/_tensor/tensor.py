@@ -10,6 +10,7 @@ from pullback._graph.options import options
 from pullback._graph.sizes import Shape
 from pullback._graph.source import Source, here
 from pullback._tensor.evaluation import evaluate
+from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
 from pullback._tensor.scope import Scope, current, detached, read, tracing
 
@@ -39,7 +40,10 @@ class Tensor(Methods):
     @property
     def shape(self) -> Shape:
         """The size of each axis."""
-        return (self._node if self._scope is tracing.scope else peek(self)).shape
+        if (scope := tracing.scope) is None:
+            return self._node.shape
+        shape: Shape = shown((self._node if self._scope is scope else peek(self)).shape)
+        return shape
 
     @property
     def dtype(self) -> DType:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._tensor.extents import Extent, Real
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.structured import Structured, around
@@ -33,6 +34,8 @@ class Static:
 
 
 def _bits(value: Any) -> Any:
+    if type(value) is Extent:
+        return value.symbolic
     if isinstance(value, float | complex | np.generic):
         return np.asarray(value).tobytes()
     if isinstance(value, slice):
@@ -95,7 +98,7 @@ def is_array(x: Any) -> bool:
 
 
 def is_numeric(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | complex)
+    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | complex | Extent | Real)
 
 
 def _open(tree: Any) -> tuple[Any, Sequence[Any]] | None:

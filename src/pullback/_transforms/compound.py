@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from pullback._graph.dtypes import INEXACT
+from pullback._graph.measured import needed, register
 from pullback._graph.node import (
     PICK,
     Node,
@@ -15,11 +16,10 @@ from pullback._graph.node import (
     Tangents,
     Type,
     placeholder,
-    walk,
 )
 from pullback._graph.program import Program, derived, emit, inner_programs, replay
 from pullback._graph.reference import interpreter
-from pullback._graph.sizes import Dim, Shape
+from pullback._graph.sizes import Dim, Name, Shape, serial
 from pullback._primitives.views import or_zeros
 
 T = TypeVar("T")
@@ -41,6 +41,12 @@ class Compound(Primitive):
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0].results, None
+
+    def bind(self, inputs: tuple[Node, ...], params: Params = ()) -> Node:
+        return register(super().bind(inputs, params))
+
+    def binds(self, params: Params) -> frozenset[Name]:
+        return params[0].bound if self.inlined else frozenset()
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return interpreter(step.params[0])
@@ -194,12 +200,14 @@ def enclose(
     *bodies: Callable[[list[Node]], Sequence[Node]],
 ) -> tuple[list[Program], list[Node]]:
     """Programs for `bodies`, and the `free` nodes that they use, which are their last inputs."""
-    inputs = [placeholder(*type_) for type_ in types]
+    since, inputs = serial(), [placeholder(*type_) for type_ in types]
     outputs = [body(list(inputs)) for body in bodies]
     outside = set(filter(None, free))
-    reached = walk((node for nodes in outputs for node in nodes), outside.__contains__)
-    used = [node for node in reached if node in outside]
-    return [Program.of([*inputs, *used], nodes) for nodes in outputs], used
+    stops = outside.union(inputs).__contains__
+    orders = [needed(nodes, stops, since) for nodes in outputs]
+    used = list(dict.fromkeys(node for order in orders for node in order if node in outside))
+    pairs = zip(outputs, orders, strict=True)
+    return [Program.of([*inputs, *used], nodes, order) for nodes, order in pairs], used
 
 
 def types_of(nodes: Iterable[Node]) -> list[Type]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 from pullback._graph.dtypes import INEXACT, uint64
 from pullback._graph.node import Node, Params, Tangents, constant, placeholder
 from pullback._graph.program import Program, derived, emit
-from pullback._graph.sizes import Dim
+from pullback._graph.sizes import Sizes
 from pullback._primitives.arithmetic import barrier, stop_gradient
 from pullback._primitives.random import fork
 from pullback._primitives.reductions import sum_
@@ -116,7 +116,7 @@ class Rule:
     def program(self) -> Program:
         return flat(self.trace())
 
-    def with_sizes(self, sizes: Mapping[str, Dim]) -> Rule:
+    def with_sizes(self, sizes: Sizes) -> Rule:
         return Rule((self, *sizes.items()), lambda: self.program.with_sizes(sizes))
 
     def __hash__(self) -> int:

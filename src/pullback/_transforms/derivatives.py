@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._graph.dtypes import INEXACT
+from pullback._graph.dtypes import INEXACT, bool_
 from pullback._graph.node import (
     PICK,
     Node,
@@ -199,5 +199,9 @@ def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program
     # Views and constants cost nothing to make again, and would cost memory to keep.
     later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
     residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]
+    # An empty tensor hands on each size that is found from data.
+    found = sorted(flat(program).bound, key=lambda name: name.serial)
+    residuals += (zeros((name.size, 0), bool_) for name in found)
     first = Program.of(nodes[:inputs], [*early, *residuals])
-    return first, Program.of([*residuals, *nodes[inputs:]], late)
+    second = [*residuals, *nodes[inputs:]]
+    return first, Program.of(second, late, walk(late, set(second).__contains__))

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.node import Node, Params, Step, Tangents, placeholder, walk
+from pullback._graph.measured import needed
+from pullback._graph.node import Node, Params, Step, Tangents, placeholder
 from pullback._graph.program import Program, emit
 from pullback._graph.reference import interpreter
 from pullback._graph.sizes import Dim, Shape
@@ -41,6 +42,8 @@ class Scan(Compound):
     and whether it runs backwards. The other inputs are the same at every step. The body gives
     the next carry, and then values that are stacked.
     """
+
+    sized = (3,)
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         body, carried, _, length, _ = params
@@ -158,7 +161,7 @@ def _read_by_adjoint(body: Program, active: Mask) -> Mask:
         placeholder(*type_) if has else None
         for type_, has in zip(body.results, wanted, strict=True)
     ]
-    read = set(walk(pull_through(body, inputs, active, seeds)))
+    read = set(needed(pull_through(body, inputs, active, seeds), {*inputs, *seeds}.__contains__))
     return tuple(x in read for x in inputs)
 
 

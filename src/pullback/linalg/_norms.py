@@ -11,7 +11,7 @@ from pullback._primitives.reductions import kept, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import axes_of, check_ndim, renamed, working
-from pullback._tensor.functions.reductions import count_along, nonempty_axes, squared_magnitude
+from pullback._tensor.functions.reductions import nonempty, squared_magnitude
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._spectral import svdvals
 
@@ -30,14 +30,15 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     axes, size = axes_of("vector_norm", axis, node.shape), ops.abs_(node)
     if ord == 2:
         result = elementary.sqrt(sum_(squared_magnitude(node), axes, keepdims))
-    elif ord == 1 or (ord == math.inf and count_along(node, axes) == 0):
+    elif ord == 1:
         result = sum_(size, axes, keepdims)
     elif ord == 0:
         result = sum_(ops.cast(ops.not_equal(node, 0), size.dtype), axes, keepdims)
-    elif math.isinf(ord):
-        result = (max_ if ord > 0 else min_)(
-            size, nonempty_axes("vector_norm", axis, node), keepdims
-        )
+    elif ord == math.inf:
+        result = max_(size, axes, keepdims)
+        result = ops.where(ops.less(result, 0), 0, result)  # of no elements
+    elif ord == -math.inf:
+        result = min_(*nonempty("vector_norm", axis, size), keepdims)
     else:
         result = elementary.power(sum_(elementary.power(size, ord), axes, keepdims), 1 / ord)
     return wrap(ops.cast(result, dtypes.real_of(dtype)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from pullback._graph.dtypes import int64, real_of
 from pullback._graph.node import Node, constant
-from pullback._graph.sizes import Dim, Size, as_size, broadcast_shapes
+from pullback._graph.sizes import Dim, Size, as_size, broadcast_shapes, smaller
 from pullback._primitives.arithmetic import (
     bitwise_and,
     cast,
@@ -22,11 +22,11 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul
 from pullback._primitives.matrices import adjoint, as_column, columns
 from pullback._primitives.reductions import max_, sum_
-from pullback._primitives.spectral import smaller
 from pullback._primitives.views import broadcast, iota, reshape, zeros
 from pullback._tensor.conversion import node_of
+from pullback._tensor.extents import Extent
 from pullback._tensor.functions.reductions import squared_magnitude
-from pullback._tensor.functions.selection import known_size
+from pullback._tensor.measuring import known_size
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms import spectral
 from pullback._transforms.multiplets import largest, limits
@@ -61,7 +61,7 @@ def _count(kept: Node) -> Node:
 
 
 def _check_limits(operation: str, max_rank: Any, rtol: Any) -> None:
-    if not isinstance(max_rank, int | np.integer | Size | None):
+    if not isinstance(max_rank, int | np.integer | Size | Extent | None):
         raise TypeError(f"{operation}: max_rank must be an integer, not {max_rank!r}")
     if isinstance(max_rank, int | np.integer) and max_rank < 0:
         raise ValueError(f"{operation}: max_rank must not be negative, but is {max_rank}")
@@ -79,7 +79,7 @@ def _rank(operation: str, s: Node, max_rank: Any, rtol: Any) -> tuple[Dim, Node 
         return most, None
     passing = less(multiply(_first(s), float(rtol)), s)
     somewhere = max_(columns(passing, 0, most), range(s.ndim - 1))
-    return known_size(operation, _count(somewhere)), passing
+    return known_size(_count(somewhere), most), passing
 
 
 def truncated_svd(

@@ -2,6 +2,7 @@
 
 from pullback._tensor.tensor import Parameter
 from pullback.nn._activations import ReLU, gelu, log_softmax, relu, softmax
+from pullback.nn._attention import scaled_dot_product_attention
 from pullback.nn._containers import Sequential
 from pullback.nn._linear import Linear, linear
 from pullback.nn._losses import cross_entropy
@@ -20,5 +21,6 @@ __all__ = [
     "linear",
     "log_softmax",
     "relu",
+    "scaled_dot_product_attention",
     "softmax",
 ]

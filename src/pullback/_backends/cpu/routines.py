@@ -6,16 +6,19 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from pullback._backends.cpu.machine import Code, code_for
 from pullback._compiler.kernels import Call
 from pullback._compiler.nest import Invocation, Nest
 from pullback._compiler.schedules.body import NAME
 from pullback._compiler.schedules.outline import SCRATCH, STATUS, Place
 from pullback._graph.dtypes import Array, int64
-from pullback._graph.node import Type
+from pullback._graph.node import Params, Step, Type
+from pullback._graph.sizes import Shape, computed
 from pullback._kernel.language import POINTER, Kernel, Value, load, store
 
 PYTHON_RAISED = -1  # the status, in place of the number of a failed check
@@ -41,39 +44,53 @@ def native_version(invocation: Invocation) -> Native | None:
     return native(invocation)
 
 
-def routine_call(nest: Nest) -> Call:
-    (op,) = nest.of_kind("routine")
-    invocation: Invocation = op.detail
-    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
-    places = [Place(access.buffer.home) for access in accesses]
-    native = native_version(invocation) if all(place.base.size for place in places) else None
-    if native is None:
-        _invocations[number := next(_numbers)] = invocation
-        return Call(
-            "python", _calls_python, [Place(STATUS), *places], [_CALLBACK_ADDRESS, number], 0
+class Prepared:
+    """A routine at known sizes, which also decide whether it is native. It must stay alive."""
+
+    def __init__(self, step: Step, params: Params, inputs: Shape, results: Shape) -> None:
+        invocation = Invocation(step._replace(params=params, shape=results), inputs)
+        empty = any(0 in shape for shape, _ in (*inputs, *results))
+        self.native = None if empty else native_version(invocation)
+        self._invocation, self._arrays = invocation, len(inputs) + len(results)
+        self._code: Code | None = None
+        if self.native is None:
+            _invocations[number := next(_numbers)] = invocation
+        self._facts = np.array(
+            self.native.facts if self.native else [_CALLBACK_ADDRESS, number], int64
         )
 
-    def write() -> Kernel:
+    def facts(self) -> int:
+        return self._facts.ctypes.data
+
+    def scratch_bytes(self) -> int:
+        return self.native.scratch_bytes if self.native else 0
+
+    def address(self) -> int:
+        self._code = code_for(self.native.key if self.native else "python", NAME, self.kernel)
+        return self._code.address
+
+    def kernel(self) -> Kernel:
         kernel = Kernel(NAME, [POINTER, POINTER])
-        scratch, *arrays = (load(kernel.parameters[0], i, POINTER) for i in range(1 + len(places)))
-        native.write(
-            arrays,
-            [load(kernel.parameters[1], i, int64) for i in range(len(native.facts))],
-            scratch,
-        )
+        places, facts = kernel.parameters[0], load(kernel.parameters[1], 0, POINTER)
+        if self.native:
+            scratch, *arrays = (load(places, 1 + i, POINTER) for i in range(1 + self._arrays))
+            numbers = [load(facts, i, int64) for i in range(len(self._facts))]
+            self.native.write(arrays, numbers, scratch)
+        else:
+            status = load(places, 0, POINTER)
+            store(status, 0, kernel.index(PYTHON_RAISED))  # until Python says otherwise
+            kernel.call(load(facts, 0, int64), None, load(facts, 1, int64), places)
         return kernel
 
-    return Call(
-        native.key, write, [Place(SCRATCH), *places], list(native.facts), native.scratch_bytes
-    )
 
-
-def _calls_python() -> Kernel:
-    kernel = Kernel(NAME, [POINTER, POINTER])
-    places, facts = kernel.parameters
-    store(load(places, 0, POINTER), 0, kernel.index(PYTHON_RAISED))  # until Python says otherwise
-    kernel.call(load(facts, 0, int64), None, load(facts, 1, int64), places)
-    return kernel
+def routine_call(nest: Nest) -> Call:
+    (op,) = nest.of_kind("routine")
+    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
+    places = [Place(STATUS), Place(SCRATCH), *(Place(access.buffer.home) for access in accesses)]
+    step: Step = op.detail.step
+    prepared = computed(Prepared, step, step.params, op.detail.inputs, step.shape)
+    facts, scratch = (computed(f, prepared) for f in (Prepared.facts, Prepared.scratch_bytes))
+    return Call(prepared, partial(Prepared.kernel, prepared), places, [facts], scratch)
 
 
 class _Raised(threading.local):
@@ -102,7 +119,7 @@ def _run_in_python(number: int, places: "ctypes._Pointer[ctypes.c_int64]") -> No
         step, count = invocation.step, len(invocation.inputs)
         arrays = [
             _array_at(places[at], type_)
-            for at, type_ in enumerate((*invocation.inputs, *step.shape), 1)
+            for at, type_ in enumerate((*invocation.inputs, *step.shape), 2)
         ]
         with np.errstate(all="ignore"):
             for target, value in zip(

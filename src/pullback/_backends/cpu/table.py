@@ -1,5 +1,6 @@
 """Writing a plan as the table that the driver runs."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from pullback._backends.cpu import driver
 from pullback._backends.cpu.machine import Code, code_for
+from pullback._backends.cpu.routines import Prepared
 from pullback._compiler.arena import Arena, aligned
 from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.kernels import Call
@@ -14,10 +16,16 @@ from pullback._compiler.launches import SERIAL_WORK
 from pullback._compiler.nest import Buffer, Control, flattened
 from pullback._compiler.schedules.body import NAME
 from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place
+from pullback._graph.dtypes import Array
+from pullback._graph.sizes import Dim, Size, computed
 
 CALL_WORK = 256  # what a call costs beside its work
 HOLDS_THE_GIL = 1 << 15  # work; releasing it would cost as much as running
 PAGE = 4096
+
+
+def _threads(most: int, blocks: int, work: int) -> int:
+    return min(most, blocks) if work >= SERIAL_WORK else 1
 
 
 class Layout:
@@ -30,35 +38,40 @@ class Layout:
         arrays: Sequence[Buffer],
         threads: int,
     ) -> None:
-        self.steps, self.calls, self.most_threads = steps, calls, threads
+        self.steps, self.calls = steps, calls
         self.registers = {buffer: register for register, buffer in enumerate(arrays, driver.ARRAYS)}
+        self.threads = {
+            launch: computed(_threads, threads, launch.blocks, launch.work())
+            if launch.blocks != 1
+            else 1
+            for launch in calls
+        }
         self.own = {launch: self._own_memory(launch) for launch in calls}
-        self.arena = Arena(steps, lambda launch: self.own[launch][None] * self.threads(launch))
+        self.arena = Arena(steps, lambda launch: self.own[launch][None] * self.threads[launch])
         self.frame_bytes = aligned(8 * (driver.REGISTERS + driver.ARRAYS + len(arrays)))
         self.workspace_bytes = self.frame_bytes + self.arena.size
 
-    def threads(self, launch: Launch) -> int:
-        return min(self.most_threads, launch.blocks) if launch.work() >= SERIAL_WORK else 1
-
-    def _own_memory(self, launch: Launch) -> dict[Any, int]:
+    def _own_memory(self, launch: Launch) -> dict[Any, Dim]:
         """The offsets within one thread's share of a launch. Under None, the size of that."""
-        offsets: dict[Any, int] = {SCRATCH: 0}
-        size = aligned(max(call.scratch_bytes for call in self.calls[launch]))
+        offsets: dict[Any, Dim] = {SCRATCH: 0}
+        size = computed(aligned, computed(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
         for call in self.calls[launch]:
             for base, _, _ in call.places:
                 if base in launch.private and base not in offsets:
                     offsets[base] = size
-                    size += aligned(base.nbytes // launch.rows * launch.step)
+                    size += computed(aligned, base.nbytes // launch.rows * launch.step)
         # Apart by pages, or one core's prefetcher would take lines that the other is writing.
-        return offsets | {None: -(-size // PAGE) * PAGE if self.threads(launch) > 1 else size}
+        return offsets | {
+            None: size if self.threads[launch] == 1 else computed(aligned, size, PAGE)
+        }
 
-    def address(self, buffer: Buffer) -> tuple[int, int]:
+    def address(self, buffer: Buffer) -> tuple[int, Dim]:
         """A register and an offset."""
         if buffer in self.registers:
             return self.registers[buffer], 0
         return driver.WORKSPACE, self.frame_bytes + self.arena.offsets[buffer]
 
-    def place(self, launch: Launch, part: Part, place: Place) -> tuple[int, int, int, int, int]:
+    def place(self, launch: Launch, part: Part, place: Place) -> tuple[Dim, ...]:
         base, offset, stride = place
         steps = (
             0 if part.axis is None else part.nest.extents[part.axis] // launch.rows * launch.step
@@ -72,13 +85,8 @@ class Layout:
             return driver.ZERO, offset, stride * steps, 0, 0
         size, own = 1 if base is SCRATCH else base.dtype.itemsize, self.own[launch]
         if base in own:
-            return (
-                driver.WORKSPACE,
-                self.frame_bytes + self.arena.offsets[launch] + own[base] + offset * size,
-                0,
-                own[None],
-                0,
-            )
+            start = self.frame_bytes + self.arena.offsets[launch] + own[base]
+            return driver.WORKSPACE, start + offset * size, 0, own[None], 0
         register, start = self.address(base)
         per_block = base.nbytes // launch.blocks if base in part.partials else stride * steps * size
         return register, start + offset * size, per_block, 0, 0
@@ -95,15 +103,23 @@ class Table:
         self.codes: list[Code] = []  # they must stay loaded while the table lives
         self.harmless_until = np.inf  # the instruction up to which the inputs are as they were
         loops = any(isinstance(step, Control) for step in layout.steps)
-        self._words = [int(loops or timed or _work(layout.steps) > HOLDS_THE_GIL)]
+        self._words = [loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)]
         if timed:
             self._add(driver.TICK, -1)
         self._steps(layout.steps)
         self._add(driver.STOP)
-        self.words = np.array(self._words, np.int64)
-        del self._words
+        self._words, words = [], self._words
+        self._fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
+        self._varying = np.flatnonzero([type(word) is Size for word in words])
+        self.formulas = tuple(words[at] for at in self._varying)
 
-    def _add(self, code: int, *operands: int) -> int:
+    def words(self, values: Sequence[int]) -> Array:
+        """The table, given the values of its `formulas`."""
+        words = self._fixed.copy()
+        words[self._varying] = values
+        return words
+
+    def _add(self, code: int, *operands: Dim) -> int:
         """Gives the position of the first operand."""
         self._words += (code, len(operands) + 2, *operands)
         return len(self._words) - len(operands)
@@ -122,7 +138,7 @@ class Table:
         skip = self._add(driver.UNLESS, 0, *self.layout.address(control.test.home))
         self._steps(control.blocks[0])
         jump = self._add(
-            driver.JUMP, start, min(_work(control.blocks[0]) + CALL_WORK, driver.FUEL + 1)
+            driver.JUMP, start, computed(min, _work(control.blocks[0]) + CALL_WORK, driver.FUEL + 1)
         )
         self._words[skip] = len(self._words)
         if len(control.blocks) == 2:
@@ -139,25 +155,29 @@ class Table:
         else:
             self._add(
                 driver.LAUNCH,
-                self.layout.threads(launch),
+                self.layout.threads[launch],
                 launch.blocks,
                 *(word for call in calls for word in call),
             )
         if self.numbers:
             self._add(driver.TICK, self.numbers[launch])
 
-    def _call(self, launch: Launch, part: Part, call: Call) -> list[int]:
+    def _call(self, launch: Launch, part: Part, call: Call) -> list[Dim]:
         assert len(call.places) <= driver.MOST_PLACES
-        self.codes.append(code := code_for(call.key, NAME, call.kernel))
+        if part.nest.of_kind("routine"):
+            address = computed(Prepared.address, call.key)
+        else:
+            self.codes.append(code := code_for(call.key, NAME, call.kernel))
+            address = code.address
         places = [word for place in call.places for word in self.layout.place(launch, part, place)]
         return [
             driver.CALL_HEAD + len(places) + len(call.facts),
-            code.address,
+            address,
             len(call.places),
             *places,
             *call.facts,
         ]
 
 
-def _work(steps: Sequence[Any]) -> int:
+def _work(steps: Sequence[Any]) -> Dim:
     return sum(launch.work() + CALL_WORK for launch in flattened(steps))

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterator
+from itertools import compress
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest, Op
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
 from pullback._graph.dtypes import INEXACT, KIND, bool_
+from pullback._graph.sizes import Shape
 from pullback._kernel.numbers import part_count, working_type
 from pullback._kernel.target import Target
 
@@ -144,8 +146,10 @@ def _cost(nest: Nest, loops: Loops) -> float:
     return total
 
 
-def choose_loops(nest: Nest, fixed: Collection[int], target: Target) -> Loops:
-    """`fixed` are the loops whose extents the kernel may rely on."""
+def choose_loops(nest: Nest, extents: Shape, fixed: Collection[int], target: Target) -> Loops:
+    """For a block with these extents. The kernel may rely on those of the `fixed` loops."""
+    unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
+    nest = nest.typical(extents)
     loops = min(_candidates(nest, fixed, target), key=lambda candidate: _cost(nest, candidate))
     reductions = nest.of_kind("reduce")
     if not reductions:
@@ -161,4 +165,4 @@ def choose_loops(nest: Nest, fixed: Collection[int], target: Target) -> Loops:
     if loops.vector is not None and nest.reduced[loops.vector]:
         terms //= loops.lanes * loops.copies
     sums = any(op.detail in ("add", "dot") and op.dtype in INEXACT for op in reductions)
-    return loops._replace(chunked=sums and terms > LONG_SUM)
+    return loops._replace(chunked=sums and (unbounded or terms > LONG_SUM))

@@ -9,10 +9,13 @@ multiply the interleaved row of B, and the epilogue puts the two together.
 """
 
 import math
+import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest
 from pullback._graph.dtypes import real_of
+from pullback._graph.sizes import Dim, Shape, computed, typical
 from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
@@ -55,10 +58,11 @@ class Tiling(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    tile_step: int  # elements from one tile to the next in scratch; 0 if one tile will do
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    tile_step: Dim  # elements from one tile to the next in scratch; 0 if one tile will do
+    scratch: Dim  # elements
 
 
 def operands(nest: Nest) -> tuple[int, int] | None:
@@ -75,16 +79,15 @@ def operands(nest: Nest) -> tuple[int, int] | None:
 
 def matmul_axes(nest: Nest) -> Axes | None:
     """None unless the nest is a product that tiles suit."""
-    if sum(nest.reduced) != 1 or nest.size < SMALLEST or (found := operands(nest)) is None:
+    if sum(nest.reduced) != 1 or typical(nest.size) < SMALLEST or (found := operands(nest)) is None:
         return None
     *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
     of_b = nest.varies_along()[found[1]]
     rows = [axis for axis in others if axis not in of_b]
     k, a = nest.reduced.index(True), nest.ops[found[0]]
-    contiguous = a.detail.strides[k] == 1 and nest.extents[k] >= SHALLOW
-    narrow = nest.extents[n] * part_count(a.dtype) <= NARROW and (
-        contiguous or nest.size < 16 * SMALLEST
-    )
+    contiguous = a.detail.strides[k] == 1 and typical(nest.extents[k]) >= SHALLOW
+    few = typical(nest.extents[n]) * part_count(a.dtype) <= NARROW
+    narrow = few and (contiguous or typical(nest.size) < 16 * SMALLEST)
     return Axes(rows[-1], n, k, *found) if rows and not narrow else None
 
 
@@ -92,106 +95,124 @@ def _padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _multiplications(nest: Nest, axes: Axes) -> int:
-    """As many float32 ones as would take the same time."""
+def _is_serial(nest: Nest, axes: Axes) -> bool:
     dtype = nest.ops[axes.b].dtype
-    return nest.size * dtype.itemsize * part_count(dtype) // 4
+    multiplications = nest.size * (dtype.itemsize * part_count(dtype) // 4)  # as if in float32
+    return type(multiplications) is int and multiplications < SERIAL_MULTIPLICATIONS
 
 
-def _tile_shape(rows: int, vectors: int, parts: int, target: Target) -> tuple[int, int]:
+def _covered(size: Dim, unit: int) -> float:
+    """What whole tiles cover. A size that varies wastes half a tile on average."""
+    return _padded(size, unit) if type(size) is int else typical(size) + unit / 2
+
+
+def _tile_shape(rows: Dim, columns: Dim, lanes: int, parts: int, target: Target) -> tuple[int, int]:
     """The one that wastes least, on its edges and on loads that its arithmetic does not hide."""
 
     def cost(shape: tuple[int, int]) -> float:
         loads = 0.4 / shape[0] + 0.4 / shape[1]
-        return _padded(rows, shape[0]) * _padded(vectors, shape[1]) * (1 + loads)
+        return _covered(rows, shape[0]) * _covered(columns, shape[1] * lanes) * (1 + loads)
 
-    return min(
-        (shape for shape in TILE_SHAPES[target.registers] if shape[0] % parts == 0), key=cost
-    )
+    return min((s for s in TILE_SHAPES[target.registers] if s[0] % parts == 0), key=cost)
 
 
-def choose_tiling(nest: Nest, axes: Axes, target: Target) -> Tiling:
-    m, n, k = (nest.extents[axis] for axis in axes[:3])
+def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Tiling:
+    """For a block of the nest that has these extents."""
     a, b = nest.ops[axes.a], nest.ops[axes.b]
     lanes, parts = target.vector_bytes // real_of(b.dtype).itemsize, part_count(b.dtype)
-    rows, vectors = _tile_shape(m * parts, -(-n * parts // lanes), parts, target)
+    shape = _tile_shape(extents[axes.m] * parts, extents[axes.n] * parts, lanes, parts, target)
+    (rows, vectors), (m, n, k) = shape, (typical(extents[axis]) for axis in axes[:3])
     reused = m * parts > 3 * rows and k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
     packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
-    gathers = (
-        a.detail.strides[axes.k] != 1 and k > 4 * SHALLOW - 1 and n * parts > 2 * vectors * lanes
-    )
+    gathers = a.detail.strides[axes.k] != 1 and k >= 4 * SHALLOW and n * parts > 2 * vectors * lanes
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
     return Tiling(rows // parts, vectors, lanes, parts, packs, gathers, k < SHALLOW, overlaps)
 
 
-def choose_blocking(nest: Nest, axes: Axes, tiling: Tiling, target: Target, width: int) -> Blocking:
-    """`nest` may be one thread's share of a product that is `width` columns wide."""
-    m, n, k = (nest.extents[axis] for axis in axes[:3])
+def choose_blocking(
+    nest: Nest, axes: Axes, extents: Shape, tiling: Tiling, target: Target
+) -> Blocking:
+    """For a block with these extents. How the depth is cut decides the bits, so the share that
+    one thread has of the columns does not change that.
+    """
     room = target.cache_bytes // 2 // nest.ops[axes.b].dtype.itemsize
+    m, n, k = (extents[axis] for axis in axes[:3])
+    whole = computed(_blocking, m, n, k, nest.extents[axes.n], tiling, room)
+    blocking = Blocking(*(computed(operator.getitem, whole, field) for field in range(5)))
+    if type(k) is int and _depth(k, FEWEST_COLUMNS, room) == k:  # whatever the other sizes are
+        return blocking._replace(tile_step=0)
+    return blocking
+
+
+def _depth(k: int, width: int, room: int) -> int:
     deepest = min(room // min(width, FEWEST_COLUMNS), MOST_DEPTH)
-    depth = k if k <= 1.5 * deepest else -(-k // -(-k // deepest))
-    columns = min(
-        max(room // depth // tiling.columns, 1) * tiling.columns, _padded(n, tiling.columns)
-    )
-    if depth == k:
-        return Blocking(m, columns, depth, 0)
-    rows = _padded(-(-m // -(-m // ROWS_PER_PASS)), tiling.rows)
-    return Blocking(rows, columns, depth, tiling.rows * tiling.parts * tiling.columns)
+    return k if k <= 1.5 * deepest else -(-k // -(-k // deepest))
 
 
-def scratch_elements(tiling: Tiling, blocking: Blocking) -> int:
-    """The block of B, the strip of A, and the tiles, which an epilogue may read a little past."""
-    copied = blocking.columns * tiling.packs + tiling.rows * tiling.gathers
-    tiles = blocking.rows * blocking.columns if blocking.tile_step else tiling.rows * tiling.columns
-    return _padded(blocking.depth, tiling.lanes) * copied + tiles * tiling.parts + tiling.lanes
+def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> Blocking:
+    depth = _depth(k, width, room)
+    panels = min(max(room // depth // tiling.columns, 1), -(-n // tiling.columns))
+    columns, tile = panels * tiling.columns, tiling.rows * tiling.parts * tiling.columns
+    rows = m if depth == k else _padded(-(-m // -(-m // ROWS_PER_PASS)), tiling.rows)
+    # The block of B, the strip of A, and the tiles, which an epilogue may read a little past.
+    copied = _padded(depth, tiling.lanes) * (columns * tiling.packs + tiling.rows * tiling.gathers)
+    tiles = tile if depth == k else rows * columns * tiling.parts
+    return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + tiling.lanes)
 
 
-def depth_step(nest: Nest, axes: Axes) -> int | None:
+def depth_step(nest: Nest, axes: Axes) -> Dim | None:
     """A small result of long sums is best shared out along those, in fixed blocks."""
-    k = nest.extents[axes.k]
-    if (
-        k < 16 * math.isqrt(nest.parallel_size) + 128
-        or _multiplications(nest, axes) < SERIAL_MULTIPLICATIONS
-    ):
+    k, results = typical(nest.extents[axes.k]), typical(nest.parallel_size)
+    if k < 16 * math.isqrt(results) + 128 or results > 64 * 64 or _is_serial(nest, axes):
         return None
-    return (
-        None
-        if nest.parallel_size > 64 * 64
-        else _padded(max(-(-k // 64), min(-(-k // 4), 256)), 16)
-    )
+    return computed(_depth_step, nest.extents[axes.k])
 
 
-def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, int]:
+def _depth_step(k: int) -> int:
+    return _padded(max(-(-k // 64), min(-(-k // 4), 256)), 16)
+
+
+def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, Dim]:
     """The loop to cut between threads, and the step. No way of cutting changes the result."""
     axes = matmul_axes(nest)
-    if axes is None or threads == 1 or _multiplications(nest, axes) < SERIAL_MULTIPLICATIONS:
+    if axes is None or threads == 1 or _is_serial(nest, axes):
         return None, 1
-    tiling = choose_tiling(nest, axes, target)
-    widest = choose_blocking(nest, axes, tiling, target, nest.extents[axes.n]).columns
+    tiling = choose_tiling(nest, axes, nest.extents, target)
+    widest = choose_blocking(nest, axes, nest.extents, tiling, target).columns
+    others = [axis for axis in range(len(nest.extents)) if axis != axes.k]
+    usual = tuple(map(typical, nest.extents))
+    axis, step = _best_cut(usual, others, axes, tiling, typical(widest), threads)
+    if type(nest.extents[axis]) is int:  # then the step stays too, and the tile can fit it
+        return axis, step
+    cut = computed(_best_cut, nest.extents, (axis,), axes, tiling, widest, threads)
+    return axis, computed(operator.getitem, cut, 1)
 
+
+def _best_cut(
+    whole: Shape, among: Iterable[int], axes: Axes, tiling: Tiling, widest: int, threads: int
+) -> tuple[int, int]:
     def time(axis: int, step: int) -> float:
         """Of one block, in multiplications. Packing B and fetching A both cost some."""
-        extents = [step if a == axis else extent for a, extent in enumerate(nest.extents)]
+        extents = [step if a == axis else extent for a, extent in enumerate(whole)]
         m, n = _padded(extents[axes.m], tiling.rows), _padded(extents[axes.n], tiling.columns)
-        repeats = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
+        repeats: int = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
         return repeats * (m * n + 12 * n * tiling.packs + 4 * m * -(-n // widest)) + 4000
 
     def finish(cut: tuple[int, int]) -> float:
         """The last thread's time. Small blocks also let one thread make up for a slow one."""
         axis, step = cut
-        whole, rest = divmod(nest.extents[axis], step)
-        rounds, spare = divmod(whole, threads)
-        last = max(time(axis, step) * (spare > 0), time(axis, rest) * (rest > 0))
-        return (rounds + 0.1) * time(axis, step) + last
+        blocks, rest = divmod(whole[axis], step)
+        rounds, spare = divmod(blocks, threads)
+        each = time(axis, step)
+        return float((rounds + 0.1) * each + max(each * (spare > 0), time(axis, rest) * (rest > 0)))
 
     units = {axes.m: tiling.rows, axes.n: tiling.columns}
     cuts = {
-        (axis, min(_padded(-(-extent // (threads * rounds)), units.get(axis, 1)), extent))
-        for axis, extent in enumerate(nest.extents)
+        (axis, min(_padded(-(-whole[axis] // (threads * rounds)), units.get(axis, 1)), whole[axis]))
+        for axis in among
         for rounds in (1, 2, 3, 4, 6, 8, 12, 16)
-        if axis != axes.k
     }
     return min(sorted(cuts), key=finish)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pullback._compiler.nest import ADDRESSED, Access, Nest, Op
 from pullback._graph.dtypes import KIND
+from pullback._graph.sizes import Dim
 from pullback._graph.source import Source
 from pullback._primitives.indexing import Failure
 
@@ -26,8 +27,8 @@ class Argument(NamedTuple):
 
 class Place(NamedTuple):
     base: Any  # a Buffer, one of the names above, or None for a plain number
-    offset: int = 0
-    stride: int = 0  # along the loop that is cut
+    offset: Dim = 0
+    stride: Dim = 0  # along the loop that is cut
 
 
 class Pattern(NamedTuple):
@@ -49,7 +50,7 @@ class Outline(NamedTuple):
 
 class Check(NamedTuple):
     failure: Failure
-    size: int
+    size: Dim
     source: Source
 
 
@@ -83,7 +84,8 @@ class Arguments:
         def general(numbers: tuple[int, ...]) -> tuple[Any, ...]:
             if numbers not in shared:
                 shared[numbers] = tuple(
-                    n if tiny or abs(n) <= SHORT_STRIDE else self.fact(n) for n in numbers
+                    n if type(n) is int and (tiny or abs(n) <= SHORT_STRIDE) else self.fact(n)
+                    for n in numbers
                 )
             return shared[numbers]
 

@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from pullback._graph.dtypes import HALF, INEXACT, KIND, DType, canonical, float32, float64
-from pullback._graph.node import Node
+from pullback._graph.node import ABSTRACT, Node, describe
 from pullback._graph.sizes import Dim, Shape, Size
-from pullback._primitives.arithmetic import cast
+from pullback._primitives.arithmetic import cast, less_equal
+from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.views import reshape
 from pullback._tensor.conversion import default_dtype, node_of
+from pullback._tensor.extents import unwrapped
+from pullback._tensor.measuring import known_size
+from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, peek
 
 
@@ -19,11 +23,21 @@ def is_sequence(value: Any) -> bool:
 
 
 def size_of(operation: str, value: Any, what: str = "a size") -> Dim:
-    if type(value) is int or isinstance(value, Size):
+    if type(value) is int or type(value := unwrapped(value)) is Size:
         return value
+    if isinstance(value, Tensor) and what == "a size" and (node := read(value)).flags & ABSTRACT:
+        return tensor_size(operation, node)
     if not hasattr(value, "__index__"):
         raise TypeError(f"{operation}: {what} must be an integer, not {value!r}")
     return operator.index(value)
+
+
+def tensor_size(operation: str, count: Node) -> Dim:
+    """A size that a tensor holds."""
+    if KIND[count.dtype] not in "iu" or count.size != 1:
+        raise TypeError(f"{operation}: a size must be an integer, not {describe(*count.type)}")
+    negative = Failure(ValueError, f"{operation}: a size is negative")
+    return known_size(ensure(less_equal(0, count), count, negative))
 
 
 def shape_of(operation: str, shape: Any) -> Shape:

@@ -6,12 +6,13 @@ from typing import Any
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, canonical
 from pullback._graph.node import Node
-from pullback._graph.sizes import Dim, Size, broadcast_shapes
+from pullback._graph.sizes import Dim, Size, at_most, broadcast_shapes, larger
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, views
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.views import MOST_ELEMENTS, broadcast, iota, iota_along, reshape
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promoted
+from pullback._tensor.extents import unwrapped
 from pullback._tensor.functions.arguments import (
     axis_of,
     check_device,
@@ -20,9 +21,10 @@ from pullback._tensor.functions.arguments import (
     renamed,
     shape_of,
     size_of,
+    tensor_size,
     typed,
 )
-from pullback._tensor.tensor import Tensor, value_of, wrap
+from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 
 
 def _filled(operation: str, shape: Any, value: Any, dtype: Any, device: Any) -> Tensor:
@@ -82,7 +84,10 @@ def empty_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: Any =
 
 def _number(value: Any) -> Any:
     if isinstance(value, Tensor):
+        if not has_value(value) and KIND[value.dtype] in "iu":
+            return tensor_size("arange", node_of(value))
         value = value_of(value, "arange")
+    value = unwrapped(value)
     number = value.item() if hasattr(value, "item") else value
     if SCALAR_KIND.get(type(number), "c") == "c":
         raise TypeError(f"arange: needs real numbers, not {value!r}")
@@ -106,8 +111,13 @@ def arange(
     if dtype is None:  # NumPy's and our own floats are typed, and keep their precision
         dtype = dtypes.int64 if whole else promoted(*given)[0].dtype
     dtype = canonical(dtype)
-    count = -((start - stop) // step) if whole else (stop - start) / step
-    if not isinstance(count, Size):
+    count = (
+        (stop - start + step - (1 if step > 0 else -1)) // step if whole else (stop - start) / step
+    )
+    if isinstance(count, Size):
+        some = at_most(0, count, likely=True)
+        count = larger(count, 0) if some is None else count * some
+    else:
         if not count <= MOST_ELEMENTS:
             raise ValueError(f"arange: cannot count from {start} to {stop} in steps of {step}")
         count = math.ceil(max(count, 0))

@@ -6,12 +6,12 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, RANK
-from pullback._graph.node import Node
-from pullback._graph.sizes import Shape
+from pullback._graph.node import Node, constant
+from pullback._graph.sizes import Dim, Shape, names_in
 from pullback._graph.source import Source, here, warn
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
-from pullback._primitives.indexing import gather, scatter, take_along
+from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
 from pullback._primitives.views import (
     broadcast,
     iota,
@@ -49,10 +49,23 @@ def select(x: Node, key: Any) -> Node:
     return _moved(reshape(part, (*picked, *selection.plain)), 0, len(picked), selection.place)
 
 
+def _fitted(new: Node, axis: int, wanted: Dim) -> Node:
+    """If an axis or its place has a size that depends on data, only that can show that they fit."""
+    size = new.shape[axis]
+    if size in (1, wanted) or all(name.assumed is not None for name in names_in((size, wanted))):
+        return new
+    length, count = (constant(n, dtypes.int64) for n in (size, wanted))
+    misfit = Failure(ValueError, "assignment: the values and their places differ in number")
+    places = ensure(ops.equal(length, count), iota(wanted), misfit)
+    return _moved(gather(new, [check_index(places, size, False)], [axis]), 0, 1, axis)
+
+
 def _arranged(new: Node, selection: Selection, picked: Shape, counts: Shape) -> Node:
     """The values for a selection, broadcast and laid out as `(*picked, *counts)`."""
     shape = selection.shape(picked)
     extra = max(new.ndim - len(shape), 0)
+    for back in range(1, min(new.ndim, len(shape)) + 1):
+        new = _fitted(new, new.ndim - back, shape[-back])
     pairs = zip(new.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
     if any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(f"assignment: cannot broadcast the shape {new.shape} to {shape}")

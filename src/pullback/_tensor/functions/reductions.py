@@ -5,15 +5,18 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.dtypes import INEXACT, KIND, canonical
-from pullback._graph.node import Node
+from pullback._graph.node import Node, constant
+from pullback._graph.sizes import at_most
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, reductions
 from pullback._primitives.arithmetic import cast, is_complex
+from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.reductions import kept, max_, min_, sum_
-from pullback._primitives.views import concat, full, reshape, without
+from pullback._primitives.views import concat, full, narrow, reshape, without
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import along_or_flat, axes_of, working
 from pullback._tensor.functions.mathematics import finite
+from pullback._tensor.measuring import known_size
 from pullback._tensor.structured import Structured, spread, stored
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -60,21 +63,27 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
 
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """The largest element along `axis`. NaN wins, and ties share the gradient."""
-    node = node_of(x)
-    return wrap(max_(node, nonempty_axes("max", axis, node), keepdims))
+    return wrap(max_(*nonempty("max", axis, node_of(x)), keepdims))
 
 
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """The smallest element along `axis`. NaN wins, and ties share the gradient."""
-    node = node_of(x)
-    return wrap(min_(node, nonempty_axes("min", axis, node), keepdims))
+    return wrap(min_(*nonempty("min", axis, node_of(x)), keepdims))
 
 
-def nonempty_axes(operation: str, axis: Any, x: Node) -> tuple[int, ...]:
+def nonempty(operation: str, axis: Any, x: Node) -> tuple[Node, tuple[int, ...]]:
+    """`x`, checked to have elements along `axis`, and those axes."""
     axes = axes_of(operation, axis, x.shape)
-    if count_along(x, axes) == 0:
-        raise ValueError(f"{operation}: the shape {x.shape} has no elements along axes {axes}")
-    return axes
+    if some := at_most(1, count := count_along(x, axes), likely=True):
+        return x, axes
+    message = f"{operation}: the shape {x.shape} has no elements along axes {axes}"
+    if some is not None:
+        raise ValueError(message)
+    # A check on the elements would go unseen when there are none, so it is made on a size.
+    size = x.shape[first := next(axis for axis in axes if type(x.shape[axis]) is not int)]
+    count, length = (constant(n, dtypes.int64) for n in (count, size))
+    checked = ensure(ops.less(0, count), length, Failure(ValueError, message))
+    return narrow(x, first, 0, known_size(checked, size)), axes
 
 
 def count_along(x: Node, axes: tuple[int, ...]) -> Any:

@@ -10,8 +10,8 @@ from pullback._graph import dtypes
 from pullback._graph.node import Node
 from pullback._graph.sizes import Dim, Shape
 from pullback._primitives import arithmetic as ops
-from pullback._primitives.indexing import gather
-from pullback._primitives.reductions import cumsum, max_, sum_
+from pullback._primitives.indexing import Failure, ensure, gather
+from pullback._primitives.reductions import cumsum, sum_
 from pullback._primitives.views import broadcast, concat, iota, move_axis, narrow, reshape
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import (
@@ -24,7 +24,7 @@ from pullback._tensor.functions.arguments import (
     size_of,
 )
 from pullback._tensor.functions.searching import insertion_points
-from pullback._tensor.functions.selection import known_size
+from pullback._tensor.measuring import known_size
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -59,14 +59,15 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     if type(repeats) is int:
         return wrap(_copied("repeat", node, axis, repeats, each=True))
     counts = ops.cast(check_kind("repeat", node_of(repeats), "biu"), dtypes.int64)
+    counts = ensure(
+        ops.less_equal(0, counts), counts, Failure(ValueError, "repeat: a count is negative")
+    )
     if counts.shape in ((), (1,)):
-        return wrap(_copied("repeat", node, axis, known_size("repeat", counts), each=True))
+        return wrap(_copied("repeat", node, axis, known_size(counts), each=True))
     if counts.shape != (node.shape[axis],):
         raise ValueError(f"repeat: {counts.shape} counts do not fit axis {axis} of {node.shape}")
     # As floats, counts that are absurdly large cannot wrap round to a small total.
-    total = known_size("repeat", sum_(ops.cast(counts, dtypes.float64), [0]))
-    if known_size("repeat", max_(ops.less(counts, 0), [0])):
-        raise ValueError("repeat: a count is negative")
+    total = known_size(sum_(ops.cast(counts, dtypes.float64), [0]))
     with renamed("arange", "repeat"):
         return wrap(_picked(node, insertion_points(cumsum(counts, 0), iota(total), True), axis))
 

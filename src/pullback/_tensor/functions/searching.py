@@ -22,7 +22,7 @@ from pullback._tensor.functions.arguments import (
     typed,
 )
 from pullback._tensor.functions.indexing import take
-from pullback._tensor.functions.reductions import nonempty_axes
+from pullback._tensor.functions.reductions import nonempty
 from pullback._tensor.functions.selection import coordinates, true_places
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -45,7 +45,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[T
 
 def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep: bool) -> Tensor:
     node = check_kind(operation, node_of(x), "biuf")
-    axes = nonempty_axes(operation, axis, node)
+    node, axes = nonempty(operation, axis, node)
     line, axis = along_or_flat(operation, node, axis)
     index = first_true(attains(line, op(line, [axis], True)), axis)
     return wrap(reshape(index, kept(node.shape, axes)) if keep else index)
@@ -64,18 +64,18 @@ def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Ten
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     """The indices of the nonzero elements, one tensor for each axis."""
     mask = check_ndim("nonzero", node_of(x, dtypes.bool_), 1)
-    return tuple(map(wrap, coordinates(true_places("nonzero", mask), mask.shape)))
+    return tuple(map(wrap, coordinates(true_places(mask), mask.shape)))
 
 
 def flatnonzero(x: Any, /) -> Tensor:
     """The indices of the nonzero elements of the flattened `x`."""
-    return wrap(true_places("flatnonzero", node_of(x, dtypes.bool_)))
+    return wrap(true_places(node_of(x, dtypes.bool_)))
 
 
 def argwhere(x: Any, /) -> Tensor:
     """The indices of the nonzero elements, one row for each."""
     mask = node_of(x, dtypes.bool_)
-    places = true_places("argwhere", mask)
+    places = true_places(mask)
     columns = concat(coordinates(reshape(places, (places.size, 1)), mask.shape), 1)
     return wrap(narrow(columns, 1, 0, mask.ndim))
 

@@ -6,35 +6,26 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import dtypes
-from pullback._graph.node import Node
-from pullback._graph.sizes import Dim, Shape, Size, broadcast_shapes
-from pullback._graph.source import here
+from pullback._graph.node import Node, constant
+from pullback._graph.sizes import Dim, Shape, Size, at_most, broadcast_shapes, larger, smaller
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.indexing import check_index, scatter
 from pullback._primitives.reductions import cumsum, sum_
 from pullback._primitives.views import iota, narrow, reshape, zeros
 from pullback._tensor.conversion import element_types, node_of
-from pullback._tensor.scope import read
-from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
+from pullback._tensor.extents import Extent, unwrapped
+from pullback._tensor.functions.arguments import check_kind, size_of
+from pullback._tensor.measuring import known_size
+from pullback._tensor.scope import read, tracing
+from pullback._tensor.tensor import Tensor, has_value
 
 
-def known_size(operation: str, size: Node) -> int:
-    """The value of a size that depends on data."""
-    if not has_value(wrap(size)):
-        raise TypeError(
-            f"{operation}: the size of the result depends on data, which has no value inside jit, "
-            f"vmap or a loop, at {here().quoted()}\nKeep the size fixed, for example with "
-            "pb.where, or do this outside."
-        )
-    return int(value_of(wrap(size), operation).item())
-
-
-def true_places(operation: str, mask: Node) -> Node:
+def true_places(mask: Node) -> Node:
     """The row-major positions at which `mask` is true."""
     flat = reshape(mask, (mask.size,))
     ones = cast(flat, dtypes.int64)
-    count = known_size(operation, sum_(ones, [0]))
+    count = known_size(sum_(ones, [0]), mask.size)
     # The false ones all go to a spare first slot.
     slots = ops.multiply(cumsum(ones, 0), ones)
     places = scatter(zeros((count + 1,), dtypes.int64), iota(mask.size), [slots], [0])
@@ -81,32 +72,64 @@ def checked_index(operation: str, index: Any, axis: int, shape: Shape, wraps: bo
     return node_of(np.where(index < 0, index + size, index))
 
 
-def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim:
-    if not -shape[axis] <= index < shape[axis]:
+def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim | None:
+    """None if only the data can tell whether it is in range."""
+    size, backwards = shape[axis], at_most(index, -1, likely=False)
+    inside = at_most(-index, size, True) if backwards else at_most(index + 1, size, True)
+    if inside is None or backwards is None:
+        return None
+    if not inside:
         raise IndexError(f"{operation}: {index} is out of bounds for axis {axis} of shape {shape}")
-    return index + shape[axis] if index < 0 else index
+    return index + size if backwards else index
+
+
+def _clipped(end: Any, size: Dim, shift: int) -> Dim:
+    """A slice's bound as a place from 0 to `size`, after it is moved up by `shift`."""
+    if isinstance(end, Tensor) and not has_value(end):
+        node = cast(reshape(check_kind("slice", read(end), "iu"), ()), dtypes.int64)
+    elif (backwards := at_most(end := size_of("slice", end, "a bound"), -1, False)) is None:
+        node = constant(end, dtypes.int64)
+    else:
+        end += size * backwards + shift
+        if backwards:
+            inside = at_most(0, end, likely=True)
+            return larger(end, 0) if inside is None else end * inside
+        inside = at_most(end, size, likely=True)
+        return smaller(end, size) if inside is None else end if inside else size
+    place = ops.add(ops.where(ops.less(node, 0), ops.add(node, size), node), shift)
+    return known_size(ops.minimum(ops.maximum(place, 0), size), size)
+
+
+def _symbolic_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
+    step = 1 if part.step is None else operator.index(part.step)
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    ends = zip((part.start, part.stop), (0, size) if step > 0 else (size, 0), strict=True)
+    start, stop = (usual if end is None else _clipped(end, size, step < 0) for end, usual in ends)
+    length = stop - start if step > 0 else start - stop
+    some = True if part.start is None or part.stop is None else at_most(0, length, likely=True)
+    length = larger(length, 0) if some is None else length * some
+    return start - (step < 0), step, (length + abs(step) - 1) // abs(step)
+
+
+def _is_symbolic(end: Any) -> bool:
+    return type(end) in (Size, Extent) or (isinstance(end, Tensor) and not has_value(end))
 
 
 def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     """The first index, step and count of a slice."""
-    if Size in (type(size), type(part.start), type(part.stop)):
-        step = 1 if part.step is None else operator.index(part.step)
-        low, high = (0, size) if step > 0 else (-1, size - 1)
-        start, stop = (
-            default if end is None else max(end + size, low) if end < 0 else min(end, high)
-            for end, default in zip(
-                (part.start, part.stop), (low, high)[:: 1 if step > 0 else -1], strict=True
-            )
-        )
+    if tracing.scope and any(map(_is_symbolic, (size, part.start, part.stop))):
+        start, step, count = _symbolic_span(part, size)
     else:
         start, stop, step = part.indices(size)
-    count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
+        count = len(range(start, stop, step))
     if type(count) is int and count <= 1:  # one spelling for windows that are the same
         return (start, 1, 1) if count == 1 else (0, 1, 0)
     return start, step, count
 
 
 def _item(item: Any) -> Any:
+    item = unwrapped(item)
     if item is None or item is ... or type(item) in (int, slice, Size):
         return item
     if type(item) is not bool and hasattr(item, "__index__") and not hasattr(item, "shape"):
@@ -125,7 +148,7 @@ def _width(item: Any) -> int:
 
 def _places(mask: Any) -> Node:
     if isinstance(mask, Node):
-        return true_places("indexing with a mask", mask)
+        return true_places(mask)
     return node_of(np.flatnonzero(mask), dtypes.int64)
 
 
@@ -170,8 +193,9 @@ class Selection:
 
     def _pick(self, item: Any, axis: int) -> None:
         if isinstance(item, int | Size):
-            self.window.append((_position("index", item, axis, self.source), 1, 1))
-            return
+            if (position := _position("index", item, axis, self.source)) is not None:
+                return self.window.append((position, 1, 1))
+            item = constant(item, dtypes.int64)
         covered = self.source[axis : axis + _width(item)]
         if item.dtype.kind == "b" and item.shape != covered and item.size != 0:
             raise IndexError(

@@ -8,7 +8,7 @@ from pullback._graph.dtypes import KIND
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.reductions import cumsum
-from pullback._primitives.views import concat, full, narrow, reshape, zeros
+from pullback._primitives.views import concat, full, iota, narrow, reshape, zeros
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import typed
 from pullback._tensor.functions.arithmetic import equal, not_equal
@@ -34,22 +34,19 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _unique(operation: str, x: Any, equal_nan: bool = False) -> UniqueAll:
+def _unique(x: Any, equal_nan: bool = False) -> UniqueAll:
     node = node_of(x)
     size = node.size
-    if size == 0:
-        none, inverse = zeros((0,), dtypes.int64), zeros(node.shape, dtypes.int64)
-        return UniqueAll(wrap(reshape(node, (0,))), wrap(none), wrap(inverse), wrap(none))
     flat = reshape(node, (size,))
     order = order_along(flat, 0)
     line = gather(flat, [order], [0])
-    earlier, later = narrow(line, 0, 0, size - 1), narrow(line, 0, 1, size - 1)
-    differs = ops.not_equal(earlier, later)
+    earlier = narrow(concat([zeros((1,), line.dtype), line], 0), 0, 0, size)
+    differs = ops.not_equal(earlier, line)
     if equal_nan:
         differs = ops.where(ops.isnan(earlier), False, differs)
-    is_first = concat([full((1,), True, dtypes.bool_), differs], 0)
-    starts = true_places(operation, is_first)
-    ends = concat([narrow(starts, 0, 1, starts.size - 1), full((1,), size, dtypes.int64)], 0)
+    is_first = ops.bitwise_or(ops.equal(iota(size), 0), differs)
+    starts = true_places(is_first)
+    ends = narrow(concat([starts, full((1,), size, dtypes.int64)], 0), 0, 1, starts.size)
     groups = ops.subtract(cumsum(ops.cast(is_first, dtypes.int64), 0), 1)
     inverse = reshape(scatter(zeros((size,), dtypes.int64), groups, [order], [0]), node.shape)
     indices = gather(order, [starts], [0])
@@ -62,31 +59,31 @@ def unique_all(x: Any, /) -> UniqueAll:
 
     Every NaN counts as different, here and in the other `unique_` functions.
     """
-    return _unique("unique_all", x)
+    return _unique(x)
 
 
 def unique_counts(x: Any, /) -> UniqueCounts:
     """The sorted unique values, and how often each occurs."""
-    found = _unique("unique_counts", x)
+    found = _unique(x)
     return UniqueCounts(found.values, found.counts)
 
 
 def unique_inverse(x: Any, /) -> UniqueInverse:
     """The sorted unique values, and the indices into them that give back `x`."""
-    found = _unique("unique_inverse", x)
+    found = _unique(x)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
 def unique_values(x: Any, /) -> Tensor:
     """The sorted unique values."""
-    return _unique("unique_values", x).values
+    return _unique(x).values
 
 
 def unique(
     x: Any, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     """NumPy's form of `unique_all`: the values, then what was asked for. All NaNs count as one."""
-    values, *rest = _unique("unique", x, equal_nan=True)
+    values, *rest = _unique(x, equal_nan=True)
     wanted = list(compress(rest, (return_index, return_inverse, return_counts)))
     return (values, *wanted) if wanted else values
 

@@ -9,6 +9,7 @@ from pullback._graph.node import Node
 from pullback._graph.sizes import Shape
 from pullback._primitives import views
 from pullback._tensor.conversion import node_of
+from pullback._tensor.extents import shown
 from pullback._tensor.functions.arguments import (
     axes_of,
     axis_of,
@@ -23,7 +24,8 @@ from pullback._tensor.tensor import Tensor, wrap
 
 def shape(x: Any, /) -> Shape:
     """The size of each axis of anything that could be a tensor."""
-    return typed(x).shape
+    own: Shape = shown(typed(x).shape)
+    return own
 
 
 def ndim(x: Any, /) -> int:
@@ -34,7 +36,7 @@ def ndim(x: Any, /) -> int:
 def size(x: Any, /, axis: Any = None) -> int:
     """The number of elements, in all or along `axis`."""
     whole = shape(x)
-    count: int = math.prod(whole[one] for one in axes_of("size", axis, whole))
+    count: int = shown(math.prod(whole[one] for one in axes_of("size", axis, whole)))
     return count
 
 
@@ -71,7 +73,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Tensor:
     """`x` without the axes `axis`, which have size 1. By default, without all such axes."""
     node = node_of(x)
     axes = axes_of("squeeze", axis, node.shape)
-    units = [one for one in axes if node.shape[one] == 1]
+    units = [one for one in axes if sizes.same(node.shape[one], 1)]
     if axis is not None and len(units) < len(axes):
         raise ValueError(f"squeeze: axis {axis} of shape {node.shape} does not have size 1")
     return wrap(views.reshape(node, views.without(node.shape, units)))
@@ -163,7 +165,8 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     given = [shape_of("broadcast_shapes", one) for one in shapes]
     if any(size < 0 for one in given for size in one):
         raise ValueError(f"broadcast_shapes: there is a negative size in {shapes}")
-    return sizes.broadcast_shapes("broadcast_shapes", *given)
+    common: Shape = shown(sizes.broadcast_shapes("broadcast_shapes", *given))
+    return common
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:

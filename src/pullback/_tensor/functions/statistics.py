@@ -9,7 +9,7 @@ from pullback._graph.dtypes import INEXACT
 from pullback._graph.node import Node
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
-from pullback._primitives.indexing import check_index, gather, scatter, take_along
+from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
 from pullback._primitives.reductions import Reduce, argsort, identity, kept, max_, min_, sum_
 from pullback._primitives.views import broadcast, inverse, narrow, permute, reshape, without, zeros
 from pullback._tensor.conversion import node_of, promoted
@@ -24,8 +24,9 @@ from pullback._tensor.functions.arguments import (
 )
 from pullback._tensor.functions.calculus import between
 from pullback._tensor.functions.mathematics import isclose
-from pullback._tensor.functions.reductions import count_along, divided, nonempty_axes
-from pullback._tensor.functions.selection import checked_index, known_size
+from pullback._tensor.functions.reductions import count_along, divided, nonempty
+from pullback._tensor.functions.selection import checked_index
+from pullback._tensor.measuring import known_size
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
 
@@ -66,7 +67,7 @@ def _quantile(
     if method not in _RANKS:
         raise ValueError(f"{operation}: there is no method {method!r}; there are {list(_RANKS)}")
     node = check_kind(operation, node_of(x), "biuf")
-    axes, share = nonempty_axes(operation, axis, node), node_of(q, dtypes.float64)
+    (node, axes), share = nonempty(operation, axis, node), node_of(q, dtypes.float64)
     valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
     if has_value(wrap(valid)) and not reductions.all(valid):
         raise ValueError(f"{operation}: q must be from 0 to {whole}")
@@ -108,7 +109,7 @@ def median(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 def ptp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """The largest element along `axis` minus the smallest."""
     node = check_kind("ptp", node_of(x), "iuf")
-    axes = nonempty_axes("ptp", axis, node)
+    node, axes = nonempty("ptp", axis, node)
     return wrap(ops.subtract(max_(node, axes, keepdims), min_(node, axes, keepdims)))
 
 
@@ -145,7 +146,7 @@ def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 def _nan_extreme(operation: str, op: Reduce, x: Any, axis: Any, keepdims: bool) -> Tensor:
     node = check_kind(operation, node_of(x), "biuf")
-    axes, missing = nonempty_axes(operation, axis, node), ops.isnan(node)
+    (node, axes), missing = nonempty(operation, axis, node), ops.isnan(node)
     extreme = op(where(missing, identity(op.combine, node.dtype), node), axes, keepdims)
     if node.dtype in INEXACT:
         extreme = where(min_(missing, axes, keepdims), math.nan, extreme)
@@ -167,7 +168,7 @@ def bincount(
 ) -> Tensor:
     """How often each integer from 0 up occurs in the vector `x`, or the sum of its `weights`.
 
-    `length` fixes the size of the result, as `jit` needs. A value beyond it raises IndexError.
+    `length` fixes the size of the result. A value beyond it raises IndexError.
 
     >>> pb.bincount(pb.asarray([0, 2, 2])).tolist()
     [1, 0, 2]
@@ -178,9 +179,9 @@ def bincount(
     if size < 0:
         raise ValueError(f"bincount: the length {size} is negative")
     if length is None and index.size:
-        if known_size("bincount without length=", min_(index, [0])) < 0:
-            raise ValueError("bincount: there is a negative value")
-        size = max(size, known_size("bincount", max_(index, [0])) + 1)
+        negative = Failure(ValueError, "bincount: there is a negative value")
+        top = max_(ensure(ops.less_equal(0, index), index, negative), [0])
+        size = known_size(ops.maximum(ops.add(top, 1), size))
     amounts = broadcast(node_of(1), index.shape) if weights is None else node_of(weights)
     if amounts.shape != index.shape:
         raise ValueError(f"bincount: weights of shape {amounts.shape} do not fit {index.shape}")

@@ -1,0 +1,65 @@
+"""Working with many sizes at once: finding names from shapes, and evaluating sizes quickly."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pullback._graph.sizes import NO_SIZES, Dim, Name, Size, Sizes, divided, names_in, substitute
+
+
+def solve(pairs: Iterable[tuple[Dim, Dim]], known: Sizes = NO_SIZES) -> dict[Name, Dim]:
+    """Values for the names, from sizes such as `n` or `2*n + 1` and what each should equal.
+
+    It does not check that they all do.
+    """
+    found, linear = dict(known), []
+    for size, value in pairs:
+        if type(size) is Size and type(size.atom) is Name:
+            found.setdefault(size.atom, value)
+        elif type(size) is Size:
+            linear.append((size, value))
+    for size, value in linear:
+        if len(unknown := size.names - found.keys()) == 1:
+            (name,) = unknown
+            factor, rest = divided(substitute(size, found), name.size)
+            if type(factor) is type(rest) is int and factor:
+                found[name] = (value - rest) // factor
+    return found
+
+
+def evaluator(sizes: tuple[Any, ...]) -> Callable[[Sizes], tuple[Any, Any]]:
+    """A quick `substitute`, for nested tuples of sizes that are evaluated again and again.
+
+    Beside the result it gives all that was computed on the way, which addresses may point into.
+    """
+    if not names_in(sizes):
+        return lambda _: (sizes, ())
+    lines: list[str] = []
+    objects: dict[str, Any] = {}
+    variables: dict[Any, str] = {}
+
+    def spell(value: Any) -> str:
+        if type(value) is int:
+            return str(value)
+        if type(value) is tuple:
+            return f"({''.join(f'{spell(item)}, ' for item in value)})"
+        if type(value) is Size:
+            if atom := value.atom:
+                return variable(atom)
+            terms = value.terms.items()
+            return " + ".join("*".join([str(c), *map(variable, term)]) for term, c in terms)
+        objects[label := f"object{len(objects)}"] = value
+        return label
+
+    def variable(atom: Any) -> str:
+        if atom not in variables:
+            named = type(atom) is Name
+            formula = f"given[{spell(atom)}]" if named else spell(atom.function) + spell(atom.args)
+            variables[atom] = f"atom{len(variables)}"
+            lines.append(f"{variables[atom]} = {formula}")
+        return variables[atom]
+
+    result = spell(sizes)
+    lines.append(f"return {result}, [{', '.join(variables.values())}]")
+    exec("\n    ".join(["def evaluate(given):", *lines]), objects)
+    evaluate: Callable[[Sizes], tuple[Any, Any]] = objects["evaluate"]
+    return evaluate

@@ -1,0 +1,99 @@
+"""Traces that hold for many sizes of the arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._graph.formulas import evaluator, solve
+from pullback._graph.node import Node, placeholder
+from pullback._graph.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
+from pullback._tensor.entry import Entry
+from pullback._tensor.extents import Pinned, Pretence
+
+MOST_TRACES = 8  # for one kind of arguments
+MOST_FAILURES = 2
+
+Tracer = Callable[[list[Node]], Entry]
+
+
+def dims(shapes: Sequence[Shape]) -> tuple[Dim, ...]:
+    return tuple([size for shape in shapes for size in shape])
+
+
+class General:
+    """A trace with named sizes, and what it `assumed` of them. It takes no size below `least`."""
+
+    def __init__(self, entry: Entry, count: int, assumed: list[Dim], least: int) -> None:
+        self.entry, self._assumed, program = entry, assumed, entry.trace.program
+        self._dims = dims([shape for shape, _ in program.inputs[:count]])
+        given = names_in(self._dims)
+        shapes = (step.shape for step in program.all_steps() if step.dtype is not None)
+        inner = {*self._dims, *dims(list(shapes))}
+        self._limits = [n - least for n in inner if type(n) is Size and n.names <= given]
+        self._checked: tuple[int, Any] = -1, None
+
+    def at(self, nodes: Sequence[Node], sources: list[Any]) -> Entry | None:
+        """Its entry for these arguments, if it holds for them."""
+        actual = dims([node.shape for node in nodes])
+        sizes = solve(zip(self._dims, actual, strict=True))
+        if substitute(self._dims, sizes) != actual or not self._allows(sizes):
+            return None
+        entry = self.entry.at(sizes)
+        return entry if entry.holds(sources) else None
+
+    def _allows(self, sizes: Sizes) -> bool:
+        if names_in(tuple(sizes.values())):  # the trace around this one takes on the conditions
+            return all(at_most(0, n, likely=True) for n in substitute(tuple(self._assumed), sizes))
+        if self._checked[0] != len(self._assumed):
+            self._checked = len(self._assumed), evaluator((*self._assumed, *self._limits))
+        try:
+            return min(self._checked[1](sizes)[0], default=0) >= 0
+        except ZeroDivisionError:
+            return False
+
+
+class Family:
+    """The calls of a jitted function whose arguments differ only in their sizes.
+
+    The sizes that have been seen to change get names, one for all that have always been equal.
+    """
+
+    def __init__(self) -> None:
+        self._samples: list[tuple[int, ...]] = []
+        self._generals: list[General] = []
+        self._failures = 0
+
+    def entry(self, nodes: list[Node], sources: list[Any], trace: Tracer) -> Entry:
+        actual = dims([node.shape for node in nodes])
+        if names_in(actual) or 0 in actual:
+            return trace(nodes)
+        for general in self._generals:
+            if entry := general.at(nodes, sources):
+                return entry
+        if self._failures < MOST_FAILURES and len(self._generals) < MOST_TRACES:
+            self._samples += [actual] * (actual not in self._samples)
+            if len(self._samples) > 1:
+                if (found := self._general(nodes, trace)) and (entry := found.at(nodes, sources)):
+                    self._generals.append(found)
+                    return entry
+                self._failures += 1
+        return trace(nodes)
+
+    def _general(self, nodes: list[Node], trace: Tracer) -> General | None:
+        pretence, named = Pretence(), dict[Any, Dim]()
+        columns = zip(*self._samples, strict=True)
+
+        def symbolic(size: int) -> Dim:
+            if len(set(column := next(columns))) == 1:
+                return size
+            return named.setdefault(column, Name(f"n{len(named) or ''}", pretence, size).size)
+
+        inputs = [placeholder(tuple(map(symbolic, node.shape)), node.dtype) for node in nodes]
+        try:
+            entry = trace(inputs)
+        except (Exception, Pinned):  # a trace with ints will work, or raise what it should
+            entry = None
+        finally:
+            pretence.tracing = False
+        if pretence.pinned:
+            self._failures = MOST_FAILURES
+        return General(entry, len(nodes), pretence, 1) if entry and not pretence.pinned else None
