@@ -196,7 +196,11 @@ def agree_on_both_tiers(compiled, arrays, label):
     for tier in ("always", "never"):
         inputs = [pb.asarray(array) for array in arrays]
         with pb.config(compile=tier):
-            found.append([np.asarray(x) for x in (*compiled(*inputs), *inputs)])
+            try:
+                found.append([np.asarray(x) for x in (*compiled(*inputs), *inputs)])
+            except IndexError as error:  # at some sizes, there is nothing to gather from
+                assert "for size 0" in str(error)
+                found.append([])
     for got, want in zip(*found, strict=True):
         np.testing.assert_array_equal(got, want, strict=True, err_msg=label)
 

@@ -98,6 +98,12 @@ def test_a_carry_must_stay_what_it_is(times):
         times(2, lambda c: (c[0], "right"), (x, "left"))
 
 
+@both_loops
+def test_a_constant_carry_may_shrink(times):
+    assert times(2, lambda c: c[1:] + 1, pb.zeros(5)).tolist() == [2, 2, 2]
+    assert times(2, lambda c: c[:1], pb.ones(2)).tolist() == [1]
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"scan: needs one length.*\(2,\), \(3,\)"):
         pb.scan(lambda c, x: (c, x), 0, (pb.ones(2), pb.ones(3)))

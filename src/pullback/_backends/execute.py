@@ -1,8 +1,9 @@
 """Choosing a tier for a program, by the program alone, so that results repeat."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from pullback._backends.stages import is_staged, stages
 from pullback._graph import reference
@@ -51,7 +52,8 @@ def _compiled(program: Program, reuse: Reuse, jitted: bool, threads: int) -> Exe
     return found
 
 
-class _Pieces(NamedTuple):
+@dataclass(frozen=True)
+class _Pieces:
     """How the pieces of a staged program run, with all the options that bear on it."""
 
     jitted: bool

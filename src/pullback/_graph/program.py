@@ -19,7 +19,7 @@ from pullback._graph.node import (
     placeholder,
     results,
 )
-from pullback._graph.sizes import Name, Sizes, names_in, substitute
+from pullback._graph.sizes import Name, Sizes, names_in, serial, substitute
 from pullback._graph.source import attributed_to, inherited
 
 P = ParamSpec("P")
@@ -65,8 +65,9 @@ class Program:
     @staticmethod
     def build(types: Sequence[Type], body: Callable[[list[Node]], Sequence[Node]]) -> Program:
         """The program that `body` computes on inputs of the given types."""
-        inputs = [placeholder(*type_) for type_ in types]
-        return Program.of(inputs, body(list(inputs)))
+        inputs, start = [placeholder(*type_) for type_ in types], serial()
+        outputs = body(list(inputs))
+        return Program.of(inputs, outputs, needed(outputs, set(inputs).__contains__, start))
 
     @cached_property
     def types(self) -> list[Type]:
