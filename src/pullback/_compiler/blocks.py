@@ -88,6 +88,8 @@ def _blocks(rows: int, step: int) -> int:
 
 def row_axis(nest: Nest) -> int | None:
     """The outermost long loop that can be cut into blocks at no great cost."""
+    if nest.of_kind("attend"):
+        return None
     product = matmul_axes(nest)
 
     def can_cut(axis: int) -> bool:

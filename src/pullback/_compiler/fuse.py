@@ -57,7 +57,7 @@ def _can_share(stage: Stage) -> bool:
     if (
         not isinstance(stage, Nest)
         or stage.copied_buffers()
-        or stage.of_kind("running", "sort", "routine")
+        or stage.of_kind("running", "sort", "attend", "routine")
     ):
         return False
     return not stage.reads & stage.writes and not any(a.scales for a in stage.accesses("store"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.rules import SHORT
-from pullback._compiler.schedules import matmul, sort
+from pullback._compiler.schedules import attention, matmul, sort
 from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
 from pullback._compiler.schedules.loops import loop_kernel
 from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
@@ -21,6 +21,7 @@ _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
     Loops: loop_kernel,
     Tiles: tile_kernel,
     sort.Sort: sort.sort_kernel,
+    attention.Attention: attention.attention_kernel,
 }
 
 
@@ -58,6 +59,8 @@ def _schedule(
     if nest.of_kind("sort"):
         length = nest.size // nest.parallel_size
         return sort.Sort(arguments.place(SCRATCH)), sort.scratch_bytes(length)
+    if nest.of_kind("attend"):
+        return attention.schedule(nest, target, arguments)
     extents = tuple(
         n // launch.rows * launch.step if axis == part.axis else n
         for axis, n in enumerate(nest.extents)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pullback._compiler.blocks import ROWS_PER_PARTIAL, Launch, Part, in_two_steps, row_axis
 from pullback._compiler.nest import Buffer, Nest, Stage
 from pullback._compiler.regroup import regrouped
+from pullback._compiler.schedules import attention
 from pullback._compiler.schedules.matmul import depth_step, matmul_axes, share_out
 from pullback._graph.sizes import Dim, computed, typical
 from pullback._kernel.target import Target
@@ -70,6 +71,9 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
         return Launch(Part(nest, axes.k), step)
     if type(work := nest.work()) is int and work < BLOCK_WORK:
         return Launch(Part(nest, None))
+    if nest.of_kind("attend"):
+        axis, step = attention.share_out(nest, machine.threads)
+        return Launch(Part(nest, axis), step)
     return _shared_out(nest, machine) if axes and axis is None else Launch(Part(nest, axis))
 
 

@@ -14,7 +14,7 @@ from pullback._compiler.indices import (
     flatten,
     unflatten,
 )
-from pullback._compiler.nest import Access, Buffer, Invocation, Nest
+from pullback._compiler.nest import ATTENTION_LOOPS, Access, Buffer, Invocation, Nest
 from pullback._compiler.roots import unshaped, views_of_product
 from pullback._graph import dtypes
 from pullback._graph.dtypes import DType
@@ -37,6 +37,7 @@ from pullback._primitives.views import (
     update,
     without,
 )
+from pullback._transforms.attention import Tiled, attend
 
 
 class _NeedsMemory(Exception):  # noqa: N818 (it is a request, not an error)
@@ -200,8 +201,14 @@ class Lowering:
         shape: Sequence[int],
         reduced: Sequence[int],
         write: Callable[[_Body], None],
+        intact: int = 0,
     ) -> Nest:
-        factors = [[size] * (size != 1) for size in shape]
+        """The last `intact` axes are one loop each, even if their size is 1."""
+
+        def unsplit() -> list[list[int]]:
+            return [[n] * (n != 1 or at >= len(shape) - intact) for at, n in enumerate(shape)]
+
+        factors = unsplit()
         while True:
             body = _Body(self.buffers, root, factors, reduced)
             try:
@@ -213,7 +220,7 @@ class Lowering:
                 factors[axis][at : at + 1] = extent // period, period
             except _NeedsMemory as needs:
                 self.buffers.update((x, Buffer(x.size, x.dtype)) for x in needs.args)
-                factors = [[size] * (size != 1) for size in shape]
+                factors = unsplit()
             else:
                 return body.nest.keeping(lambda _: True).coarsened()
 
@@ -240,6 +247,32 @@ class Lowering:
         for buffer in results:
             nest.add("store", buffer.dtype, [call], Access(buffer, 0, ()))
         return nest
+
+    def attention(self, node: Node, op: Tiled, results: Sequence[Buffer]) -> Nest:
+        """Loops over the stack, then the queries, the keys, and the features of keys and values."""
+        (*stack, m, d), (n, e) = node.inputs[0].shape, node.inputs[2].shape[-2:]
+        inputs, outputs = op.axes(*node.params)
+
+        def write(b: _Body) -> None:
+            def index(axes: str) -> Index:
+                own = dict(zip("mnde", b.index[len(stack) :], strict=True))
+                return (*b.index[: len(stack)], *map(own.__getitem__, axes))
+
+            def operand(x: Node, axes: str) -> int:
+                try:
+                    return b.value(x, index(axes))
+                except SplitLoop as split:
+                    if b.loops[split.args[0]][0] < len(stack):
+                        raise
+                    raise _NeedsMemory(x) from None
+
+            args = list(map(operand, node.inputs, inputs))
+            for at, (buffer, axes) in enumerate(zip(results, outputs, strict=True)):
+                result = b.nest.add("attend", buffer.dtype, args, at)
+                b.store(buffer, flatten(index(axes), node.shape[at][0]), result)
+
+        shared = range(len(stack) + (op is attend), len(stack) + ATTENTION_LOOPS)
+        return self._build(node, (*stack, m, n, d, e), shared, write, ATTENTION_LOOPS)
 
     def _concat(self, root: Node) -> list[Nest]:
         (axis,), start, nests = root.params, 0, []

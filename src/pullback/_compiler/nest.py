@@ -87,6 +87,7 @@ class Op(NamedTuple):
     | reduce   | how values combine     | a value; two for "dot"     |
     | running  | how values combine     | a value                    |
     | sort     |                        | a key                      |
+    | attend   | which result           | a load of each input       |
     | routine  | an Invocation          | a load of each whole input |
     """
 
@@ -97,6 +98,7 @@ class Op(NamedTuple):
 
 
 ADDRESSED, GATHERING = ("index", "load", "store"), ("reduce", "running", "sort")
+ATTENTION_LOOPS = 4  # the last loops of attention, which are never merged or dropped
 
 
 class Stage:
@@ -185,6 +187,8 @@ class Nest(Stage):
         """Instructions, if each took one element."""
         for op in self.of_kind("routine"):
             return op.detail.work()
+        if self.of_kind("attend"):
+            return math.prod(self.extents[:-2]) * (sum(self.extents[-2:]) + 32)
         inner, outer = self.phases()
         if self.contracts:
             return self.size + self.parallel_size * 4 * self.cost(outer)
@@ -248,11 +252,13 @@ class Nest(Stage):
         patterns = {access.strides for access in self.accesses(*ADDRESSED)}
         axes: list[int] = []
         extents: list[int] = []
+        loose = len(self.extents) - ATTENTION_LOOPS * bool(self.of_kind("attend"))
         for axis, extent in enumerate(self.extents):
-            if extent == 1:
+            if extent == 1 and axis < loose:
                 continue
             if (
                 axes
+                and axis < loose
                 and self.reduced[axes[-1]] == self.reduced[axis]
                 and all(s[axes[-1]] == s[axis] * extent for s in patterns)
             ):
@@ -315,6 +321,7 @@ _NAMES = {
     ("running", "add"): "cumsum",
     ("running", "multiply"): "cumprod",
     ("sort", None): "sort",
+    ("attend", None): "attention",
     ("check", None): "check_index",
 }
 

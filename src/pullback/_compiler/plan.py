@@ -15,6 +15,7 @@ from pullback._compiler.simplify import simplify
 from pullback._graph.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._graph.program import Program
 from pullback._primitives.routine import Routine
+from pullback._transforms.attention import Tiled
 from pullback._transforms.loop import WHILE
 
 
@@ -90,7 +91,9 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], machine: Machine) 
     # Readers go first, since lowering one may show that an earlier node needs memory after all.
     lowering, backwards = Lowering(buffers), list[Stage]()
     for node in reversed(order):
-        if isinstance(node.op, Routine):
+        if isinstance(node.op, Tiled):
+            backwards.append(lowering.attention(node, node.op, wholes[node]))
+        elif isinstance(node.op, Routine):
             backwards.append(lowering.routine(node, wholes[node]))
         elif node in wholes:
             backwards += reversed(_control(node, wholes[node], lowering, machine))

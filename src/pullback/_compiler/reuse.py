@@ -29,7 +29,7 @@ def _copied(stage: Stage) -> tuple[Buffer, Buffer] | None:
 
 def _works_in_place(stage: Stage, old: Buffer, new: Buffer) -> bool:
     """Whether each element of `old` is only read in the step that writes that one of `new`."""
-    if not isinstance(stage, Nest) or stage.of_kind("sort", "routine"):
+    if not isinstance(stage, Nest) or stage.of_kind("sort", "attend", "routine"):
         return False
     places = {access[1:] for access in stage.accesses() if access.buffer.home in (old, new)}
     return len(places) == 1 and not places.pop()[-1]

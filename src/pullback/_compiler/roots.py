@@ -14,6 +14,7 @@ from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.views import View, iota, permute, reshape
+from pullback._transforms.attention import Tiled
 
 MOST_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
 MOST_NODES = 100  # in one expression, which also bounds how deep lowering recurses
@@ -56,7 +57,7 @@ def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     kept = set(map(unshaped, outputs))
     roots = {node for node in order if not is_inlinable(node)} | kept
     for node in order:
-        if node.op is matmul:
+        if node.op is matmul or isinstance(node.op, Tiled):
             roots.update(map(_viewed, node.inputs))
         elif node.dtype is None:
             roots.update(

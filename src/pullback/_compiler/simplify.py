@@ -9,8 +9,10 @@ from typing import Any
 from pullback._compiler.rewrite import Rewriter
 from pullback._compiler.rules import RULES
 from pullback._graph.dtypes import bool_, int64
-from pullback._graph.node import PICK, Node, Params, Primitive, Step, Type, constant
+from pullback._graph.measured import needed
+from pullback._graph.node import PICK, Node, Primitive, Step, constant, placeholder
 from pullback._graph.program import Program, derived, emit, replay
+from pullback._graph.sizes import serial
 from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.views import zeros
 from pullback._transforms.branch import COND
@@ -31,9 +33,9 @@ def simplify(program: Program) -> Program:
 def expanded(program: Program) -> Program:
     def rule(step: Step, operands: list[Node]) -> Any:
         if not isinstance(step.op, Compound):
-            if type(step.op).expansion is Primitive.expansion:
+            if (expansion := _expansion(step, operands)) is None:
                 return replay(step, operands)
-            nodes = _expansion(step.op, step.params, *(x.type for x in operands)).apply(*operands)
+            nodes = expansion.apply(*operands)
             return nodes if step.dtype is None else nodes[0]
         if step.op.inlined:
             return expanded(step.params[0]).apply(*operands)
@@ -44,13 +46,14 @@ def expanded(program: Program) -> Program:
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
 
 
-def _expansion(op: Primitive, params: Params, *types: Type) -> Program:
-    def body(inputs: list[Node]) -> list[Node]:
-        nodes = op.expansion(inputs, params)
-        assert nodes is not None
-        return nodes if isinstance(nodes, list) else [nodes]
-
-    return expanded(Program.build(types, body))
+def _expansion(step: Step, operands: list[Node]) -> Program | None:
+    if type(step.op).expansion is Primitive.expansion:
+        return None
+    inputs, start = [placeholder(*x.type) for x in operands], serial()
+    if (nodes := step.op.expansion(list(inputs), step.params)) is None:
+        return None
+    outputs = nodes if isinstance(nodes, list) else [nodes]
+    return expanded(Program.of(inputs, outputs, needed(outputs, set(inputs).__contains__, start)))
 
 
 def _tests_first_carry(test: Program) -> bool:
@@ -141,8 +144,8 @@ def _restricted(program: Program, inputs: Mask, outputs: Mask) -> Program:
 
 def _pruned(program: Program) -> Program:
     """Without the results of loops and branches that nothing reads, and with those simplified."""
-    needed = _needs(program, (True,) * len(program.outputs))[1]
-    masks = {id(program.steps[index - len(program.inputs)]): mask for index, mask in needed.items()}
+    kept = _needs(program, (True,) * len(program.outputs))[1]
+    masks = {id(program.steps[index - len(program.inputs)]): mask for index, mask in kept.items()}
 
     def rule(step: Step, operands: list[Node]) -> Any:
         if id(step) not in masks:
@@ -150,11 +153,11 @@ def _pruned(program: Program) -> Program:
         outputs, inputs = _kept_by(step, masks[id(step)])
         if step.op is COND:
             branches = (_restricted(branch, inputs[1:], outputs) for branch in step.params)
-            kept = emit(COND, chosen(operands, inputs), *branches)
+            nodes = emit(COND, chosen(operands, inputs), *branches)
         else:
-            kept = _loop(_restricted(step.params[0], inputs, outputs), chosen(operands, inputs))
+            nodes = _loop(_restricted(step.params[0], inputs, outputs), chosen(operands, inputs))
         return [
-            x or zeros(*type_) for x, type_ in zip(spread(kept, outputs), step.shape, strict=True)
+            x or zeros(*type_) for x, type_ in zip(spread(nodes, outputs), step.shape, strict=True)
         ]
 
     return (

@@ -147,7 +147,7 @@ class Primitive:
         raise TypeError(f"vmap cannot batch {self.name}")
 
     def expansion(self, inputs: list[Node], params: Params) -> Node | list[Node] | None:
-        """The same thing in other primitives, for one that is only there for its derivative."""
+        """The same thing in other primitives, if the compiler is to use those."""
         return None
 
     def binds(self, params: Params) -> frozenset[Name]:

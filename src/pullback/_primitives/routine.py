@@ -1,7 +1,7 @@
 """Primitives that a library computes, on whole arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pullback._graph.node import Node, Params, Primitive, Step, Tangents
 from pullback._graph.program import emit
@@ -26,6 +26,12 @@ class Routine(Primitive):
     ) -> Tangents:
         """The tangent of each result."""
         raise TypeError(f"{self.name} has no derivative")
+
+    def pullback(
+        self, inputs: list[Node], outputs: list[Node], active: tuple[bool, ...], params: Params
+    ) -> Callable[[Tangents], Tangents] | None:
+        """From cotangents to those of the active inputs, if that beats transposing `jvp_all`."""
+        return None
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         return self.bind(tuple(all_batched(inputs, batched)), params)

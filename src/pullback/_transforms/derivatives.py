@@ -49,6 +49,13 @@ class _Unspoken(Primitive):
 _UNSPOKEN = _Unspoken("linear")
 
 
+def _unspoken(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
+    reached = step.op.influence(present(seeds), step.params)
+    assert reached is not None
+    tangents = emit(_UNSPOKEN, [t for t in seeds if t], step.shape, back)
+    return spread(chosen(tangents, reached), reached)
+
+
 def push(
     program: Program, primals: Sequence[Node], tangents: Tangents, reverse: bool = False
 ) -> tuple[list[Node], list[Node | None]]:
@@ -67,12 +74,15 @@ def push(
         elif not isinstance(step.op, Compound):
             assert isinstance(step.op, Routine)
             outputs = replay(step, inputs)
-            pushed = step.op.jvp_all(inputs, outputs, seeds, step.params)
+            own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
+            pushed = (
+                _unspoken(step, seeds, own)
+                if own
+                else step.op.jvp_all(inputs, outputs, seeds, step.params)
+            )
         elif reverse:
             outputs, back = step.op.pull(inputs, present(seeds), step.params)
-            reached = step.op.influence(present(seeds), step.params)
-            unspoken = emit(_UNSPOKEN, [t for t in seeds if t], step.shape, back)
-            pushed = spread(chosen(unspoken, reached), reached)
+            pushed = _unspoken(step, seeds, back)
         else:
             outputs, pushed = step.op.push(inputs, seeds, step.params)
         return [

@@ -4,8 +4,15 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._tensor.functions.arguments import renamed
-from pullback._tensor.tensor import Tensor
+from pullback._graph.dtypes import KIND, DType
+from pullback._graph.node import Node, constant
+from pullback._graph.sizes import Shape, broadcast_shapes
+from pullback._primitives.arithmetic import cast, where
+from pullback._primitives.views import broadcast, iota
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._transforms.attention import attend, weights
 from pullback.nn._operands import floats
 
 _NAME = "scaled_dot_product_attention"
@@ -29,6 +36,9 @@ def scaled_dot_product_attention(
     up to i. A query that sees no key gives zeros. With `enable_gqa`, each head of `key` and
     `value` (axis -3) serves a run of the heads of `query`.
 
+    Memory grows linearly with the length, in the gradient too. The scores are stored whole only
+    for dropout, forward mode, second derivatives, and the gradient of the mask or the scale.
+
     >>> q, v = pb.zeros((2, 4)), pb.asarray([[2.0], [4.0]])
     >>> nn.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
     [[2.0], [3.0]]
@@ -39,18 +49,22 @@ def scaled_dot_product_attention(
         raise ValueError(f"{_NAME}: dropout_p={dropout_p} is not from 0 to 1")
     if enable_gqa:
         k, v = (_for_each_head(x, q.shape[-3]) for x in (k, v))
-    with renamed("matmul", _NAME):
-        scores = q @ k.mT
-        scores = scores * (pb.asarray(q.shape[-1], q.dtype) ** -0.5 if scale is None else scale)
-        if attn_mask is not None:
-            scores = _masked(scores, pb.asarray(attn_mask))
-        if is_causal:
-            scores = _masked(scores, pb.arange(k.shape[-2]) <= pb.arange(q.shape[-2])[:, None])
-        weights = _weights(scores, may_be_blind=attn_mask is not None)
-        if dropout_p:
-            kept = pb.random.uniform(weights.shape) >= dropout_p
-            weights = pb.where(kept, weights, 0) / (1 - dropout_p or 1)
-        return pb.astype(weights @ v, dtype)
+    nodes = [read(x) for x in (q, k, v)]
+    stack = broadcast_shapes(_NAME, *(x.shape[:-2] for x in nodes))
+    queries, keys = nodes[0].shape[-2], nodes[1].shape[-2]
+    factor = pb.asarray(q.shape[-1], q.dtype) ** -0.5 if scale is None else scale
+    inputs = [
+        *(broadcast(x, (*stack, *x.shape[-2:])) for x in nodes),
+        broadcast(read(pb.asarray(factor, q.dtype)), stack),
+        broadcast(iota(queries, 1) if is_causal else constant(keys, pb.int64), (*stack, queries)),
+    ]
+    if biased := attn_mask is not None:
+        inputs.append(_bias(node_of(attn_mask), (*stack, queries, keys), q.dtype))
+    if not dropout_p:
+        return pb.astype(wrap(attend(*inputs, params=(biased,))[0]), dtype)
+    shares = wrap(weights(inputs, biased)[0])
+    kept = pb.where(pb.random.uniform(shares.shape) >= dropout_p, shares, 0)
+    return pb.astype(kept @ v / (1 - dropout_p or 1), dtype)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> None:
@@ -69,19 +83,12 @@ def _for_each_head(x: Tensor, heads: int) -> Tensor:
     return pb.reshape(repeated, (*stack, heads, length, features))
 
 
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-    if mask.ndim > scores.ndim or any(size != wanted and size != 1 for size, wanted in pairs):
-        raise ValueError(f"{_NAME}: a mask {mask.shape} does not fit the scores {scores.shape}")
-    if mask.dtype == pb.bool:
-        return pb.where(mask, scores, -math.inf)
-    if not pb.isdtype(mask.dtype, "real floating"):
+def _bias(mask: Node, shape: Shape, dtype: DType) -> Node:
+    pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
+    if mask.ndim > len(shape) or any(size not in (wanted, 1) for size, wanted in pairs):
+        raise ValueError(f"{_NAME}: a mask {mask.shape} does not fit the scores {shape}")
+    if KIND[mask.dtype] not in "bf":
         raise TypeError(f"{_NAME}: the mask must be boolean or floating, not {mask.dtype}")
-    return scores + pb.astype(mask, scores.dtype)
-
-
-def _weights(scores: Tensor, may_be_blind: bool) -> Tensor:
-    if not may_be_blind or scores.shape[-1] == 0:
-        return pb.nn.softmax(scores)
-    blind = pb.all(scores == -math.inf, axis=-1, keepdims=True)
-    return pb.where(blind, 0, pb.nn.softmax(pb.where(blind, 0, scores)))
+    if KIND[mask.dtype] == "b":
+        mask = where(mask, constant(0, dtype), constant(-math.inf, dtype))
+    return broadcast(cast(mask, dtype), shape)

@@ -63,6 +63,12 @@ def exp(x: Value) -> Value:
     return scaled(*_factors(clamped(x)))
 
 
+def decay(x: Value) -> Value:
+    """exp(x) for x <= 0, in fewer steps: it gives 0 in place of most subnormals."""
+    r, code = reduced(greater(-FORMATS[x.dtype].bias * math.log(2), x), 0)
+    return polynomial(r, (1, *EXP[x.dtype])) * two_to(code)
+
+
 def half_exp(x: Value) -> Value:
     """exp(x) / 2, which overflows later than exp(x)."""
     return scaled(*_factors(clamped(x), 0.5))

@@ -1,0 +1,158 @@
+"""Attention, which stays whole through reverse mode so that no pass stores its scores.
+
+Both primitives start with the same inputs, which share their leading axes:
+
+    queries (m, d), keys (n, d), values (n, e), a scale (), and limits (m,)
+
+A query sees the keys below its limit. The last input, if the parameter is true, is a bias (m, n).
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node, Params, Step, Tangents, Type
+from pullback._graph.program import Program
+from pullback._graph.reference import interpreter
+from pullback._graph.sizes import Shape
+from pullback._primitives.arithmetic import (
+    add,
+    divide,
+    equal,
+    less,
+    maximum,
+    multiply,
+    stop_gradient,
+    subtract,
+    where,
+)
+from pullback._primitives.contraction import matmul, swap_last
+from pullback._primitives.elementary import exp
+from pullback._primitives.reductions import max_, sum_
+from pullback._primitives.routine import Routine
+from pullback._primitives.views import iota, or_zeros, reshape
+from pullback._transforms.compound import Mask, Pullback, chosen
+from pullback._transforms.derivatives import push
+
+FEW_QUERIES = 6  # the kernel runs its lanes along the queries, and so few would leave them idle
+
+
+def _column(x: Node) -> Node:
+    return reshape(x, (*x.shape, 1))
+
+
+def _reciprocal(total: Node) -> Node:
+    """A query that sees no key gives zeros."""
+    return divide(1, where(equal(total, 0), math.inf, total))
+
+
+def _scores(inputs: Sequence[Node], biased: bool) -> Node:
+    q, k, _, scale, limits = inputs[:5]
+    scores = matmul(multiply(q, _column(_column(scale))), swap_last(k))
+    scores = add(scores, inputs[-1]) if biased else scores
+    return where(less(iota(k.shape[-2]), _column(limits)), scores, -math.inf)
+
+
+def weights(inputs: Sequence[Node], biased: bool) -> list[Node]:
+    """The softmax of the scores, with its shift and the sum that it divides by."""
+    scores = _scores(inputs, biased)
+    lowest = float(np.finfo(scores.dtype).min)
+    shift = maximum(max_(stop_gradient(scores), [scores.ndim - 1]), lowest)
+    terms = exp(subtract(scores, _column(shift)))
+    total = sum_(terms, [scores.ndim - 1])
+    return [multiply(terms, _column(_reciprocal(total))), shift, total]
+
+
+class Tiled(Routine):
+    """Its meaning and its other derivatives come from its definition in plain primitives."""
+
+    def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
+        raise NotImplementedError(self.name)
+
+    def axes(self, biased: bool) -> tuple[list[str], list[str]]:
+        """The last axes of each input, and of each result."""
+        raise NotImplementedError(self.name)
+
+    def _program(self, types: Sequence[Type], params: Params) -> Program:
+        return Program.build(types, lambda inputs: self.definition(inputs, *params))
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        def run(*arrays: Any) -> list[Any]:
+            types = [(x.shape, dtypes.canonical(x.dtype)) for x in arrays]
+            return interpreter(self._program(types, step.params))(list(arrays))
+
+        return run
+
+    def jvp_all(
+        self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
+    ) -> Tangents:
+        return push(self._program([x.type for x in inputs], params), inputs, tangents)[1]
+
+    def expansion(self, inputs: list[Node], params: Params) -> list[Node] | None:
+        queries, empty = inputs[0].shape[-2], any(x.size == 0 for x in inputs)
+        few = type(queries) is int and queries <= FEW_QUERIES
+        return self.definition(inputs, *params) if few or empty else None
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        work: int = math.prod(inputs[0][:-1]) * inputs[1][-2] * (1 + inputs[0][-1] // 16)
+        return work
+
+
+_SHARED = ["md", "nd", "ne", "", "m"]
+
+
+class Attend(Tiled):
+    """Gives the attended values, and the shift and the sum of each query's softmax."""
+
+    def axes(self, biased: bool) -> tuple[list[str], list[str]]:
+        return _SHARED + ["mn"] * biased, ["me", "m", "m"]
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        rows, dtype = inputs[4].shape, inputs[0].dtype
+        return (((*rows, inputs[2].shape[-1]), dtype), (rows, dtype), (rows, dtype)), None
+
+    def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
+        shares, *statistics = weights(inputs, biased)
+        return [matmul(shares, inputs[2]), *statistics]
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return any(active), False, any(active)
+
+    def pullback(
+        self, inputs: list[Node], outputs: list[Node], active: Mask, params: Params
+    ) -> Pullback | None:
+        def back(cotangents: Tangents) -> Tangents:
+            (out, shift, total), (to_out, _, to_total) = outputs, cotangents
+            to_out = or_zeros(to_out, out)
+            mean = sum_(multiply(to_out, out), [out.ndim - 1])
+            mean = subtract(mean, multiply(to_total, total)) if to_total else mean
+            more = to_out, shift, _reciprocal(total), mean
+            return chosen(attend_back(*inputs[:5], *more, *inputs[5:], params=params), active[:3])
+
+        return None if any(active[3:]) else back
+
+
+class AttendBack(Tiled):
+    """The cotangents of the queries, keys and values. Further inputs: that of the result, and for
+    each query its shift, one over its sum, and the weighted mean of the cotangents of its weights.
+    """
+
+    def axes(self, biased: bool) -> tuple[list[str], list[str]]:
+        return [*_SHARED, "me", "m", "m", "m"] + ["mn"] * biased, _SHARED[:3]
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return tuple(x.type for x in inputs[:3]), None
+
+    def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
+        (q, k, v, scale), to_out = inputs[:4], inputs[5]
+        shift, factor, mean = map(_column, inputs[6:9])
+        shares = multiply(exp(subtract(_scores(inputs, biased), shift)), factor)
+        to_scores = multiply(shares, subtract(matmul(to_out, swap_last(v)), mean))
+        scaled = multiply(to_scores, _column(_column(scale)))
+        return [matmul(scaled, k), matmul(swap_last(scaled), q), matmul(swap_last(shares), to_out)]
+
+
+attend, attend_back = Attend("attend"), AttendBack("attend_back")
