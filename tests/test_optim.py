@@ -197,7 +197,6 @@ def test_an_eager_loop_that_reads_nothing_keeps_no_history():
         (lambda x: optim.SGD([]), ValueError, "SGD: there are no parameters"),
         (lambda x: optim.SGD({"w": np.ones(2)}), TypeError, r"\['w'\] is ndarray"),
         (lambda x: optim.SGD([x, pb.arange(2)]), TypeError, r"\[1\] is int64\[2\]"),
-        (lambda x: optim.SGD([{"params": [x], "lr": 0.1}]), TypeError, "'lr'] is float"),
         (lambda x: optim.SGD(x, lr=-1), ValueError, "lr must be 0 or more"),
         (lambda x: optim.SGD(x, lr="0.1"), TypeError, "one real number"),
         (lambda x: optim.SGD(x, lr=lambda step: x).step(x), TypeError, "one real number"),

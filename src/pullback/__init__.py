@@ -90,7 +90,7 @@ __all__ = [  # noqa: RUF022
     "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod",
     "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag",
     "diagonal", "diff", "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal",
-    "einsum", "fft", "structured", "Spec", "compile", "eval_shape",
+    "einsum", "fft", "data", "structured", "Spec", "compile", "eval_shape",
     "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "finfo",
     "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
     "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack",
@@ -121,7 +121,7 @@ __array_api_version__ = "2025.12"
 _bind_methods()
 
 if _typing.TYPE_CHECKING:
-    from pullback import fft, linalg, nn, optim, random, testing, tree
+    from pullback import data, fft, linalg, nn, optim, random, testing, tree
     from pullback._tensor.explain import explain
 else:
 

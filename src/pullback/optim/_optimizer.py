@@ -1,51 +1,36 @@
-"""What all optimisers share: finding parameters and gradients, the learning rate, and writing."""
+"""What all optimisers share: groups, matching gradients to parameters, writing, and saving."""
 
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, TypeAlias
 
 import pullback as pb
-from pullback._graph.dtypes import INEXACT, KIND, widened
+from pullback._graph.dtypes import KIND, widened
 from pullback._graph.node import describe
+from pullback._primitives.arithmetic import complex_
 from pullback._tensor.conversion import node_of
-from pullback._tensor.payloads import patterns, payloads
-from pullback._tensor.scope import assign, tracing
-from pullback._tensor.stateful import Stateful
-from pullback._tensor.structured import stored
-from pullback._tensor.tensor import Parameter, Tensor, wrap
-from pullback._tensor.trees import Flat, is_numeric, matching, trainable
+from pullback._tensor.scope import assign, identity, read, tracing
+from pullback._tensor.stateful import Stateful, attributes
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._module import Module, Parameters
-from pullback.tree import leaves_with_path
+from pullback.optim._groups import Group, Settings
+from pullback.optim._layout import Layout, listed, parameters
+from pullback.optim._saving import Writes, fitting, loaded_state, saved_state
 
-Rate: TypeAlias = float | Tensor | Callable[[Tensor], Any]
-Writes: TypeAlias = Iterator[tuple[Tensor, Tensor]]  # each tensor with its next value
-
-
-class _Layout:
-    """Where each parameter's gradient lies in a tree of gradients."""
-
-    def __init__(self, name: str, params: Any) -> None:
-        flat = Flat(params, is_numeric)
-        self.structure, self.classes = flat.structure, patterns(flat.structure)
-        self.slots: list[int | None] = []  # for each leaf: which parameter, or None for a buffer
-        numbers: dict[int, int] = {}
-        for leaf, trained in zip(flat.leaves, trainable(flat.structure), strict=True):
-            if trained and not (isinstance(leaf, Tensor) and leaf.dtype in INEXACT):
-                path = next(path for path, x in leaves_with_path(params) if stored(x) is leaf)
-                found = describe(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else None
-                raise TypeError(
-                    f"{name}: can only update floating tensors, but the parameter at "
-                    f"{list(path)} is {found or type(leaf).__name__}"
-                )
-            kept = trained or isinstance(leaf, Parameter)  # a frozen one may be thawed later
-            self.slots.append(numbers.setdefault(id(leaf), len(numbers)) if kept else None)
+State: TypeAlias = dict[str, Tensor]
+# Takes a parameter's place in its group, its value, its gradient and its state. Gives the next
+# value, and leaves the next state in the dict.
+Rule: TypeAlias = Callable[[int, Tensor, Tensor, State], Tensor]
 
 
 class Optimizer(Stateful):
     """The base of the optimisers. Its state is tensors, so `step` works inside `jit`.
 
-    `params` is a module, any tree of tensors, or an iterator such as `model.parameters()`.
+    `params` is a module, any tree of tensors, an iterator such as `model.parameters()`, or a list
+    of groups: dicts of `"params"` and the settings that differ for them.
     `lr` is a number, or a function of the number of steps taken so far, which it gets as a tensor.
+    Settings can be changed later, for one of the `param_groups` or as attributes for all of them.
+    Setting `lr` to another number needs no new trace.
 
     >>> x = pb.asarray([1.0, 2.0])
     >>> optimizer = optim.SGD(x, lr=0.25)
@@ -54,84 +39,172 @@ class Optimizer(Stateful):
     [0.5, 1.0]
     """
 
-    def __init__(self, params: Any, lr: Rate) -> None:
-        name = type(self).__name__
-        module = params.module if isinstance(params, Parameters) else None
-        if isinstance(params, Iterator | ValuesView):
-            params = list(params)
-        self._layout = _Layout(name, params)
-        # `model.parameters()` takes gradients in the shape of the model, as well as in a list.
-        whole = module is not None and len(params) == len(list(module.parameters()))
-        self._module_layout = _Layout(name, module) if whole else None
-        pairs = zip(self._layout.slots, Flat(params, is_numeric).leaves, strict=True)
-        self.params: list[Tensor] = list({s: x for s, x in pairs if s is not None}.values())
-        if not self.params:
-            raise ValueError(f"{name}: there are no parameters in this {type(params).__name__}")
+    _splits_complex = True  # whether the rule sees real and imaginary parts as separate elements
+
+    def __init__(self, params: Any, **defaults: Any) -> None:
+        self._defaults = defaults
+        self.params: list[Tensor] = []
+        self.param_groups: tuple[Group, ...] = ()
         self.step_count = pb.zeros((), dtype=pb.int64)
-        self._lr = pb.zeros((), dtype=pb.float64)
-        self._schedule: Callable[[Tensor], Any] | None = None
-        self.lr = lr
+        module = params.module if isinstance(params, Parameters) else None
+        params = listed(params)
+        for group in params if _are_groups(params) else [{"params": params}]:
+            self.add_param_group(group)
+        if not self.params:
+            raise ValueError(
+                f"{type(self).__name__}: there are no parameters in this {type(params).__name__}"
+            )
+        # `model.parameters()` takes gradients in the shape of the model, as well as in a list.
+        self._module_layout = None if module is None else Layout(module, self.params)
 
-    @property
-    def lr(self) -> Any:
-        """The learning rate, or its schedule. Setting another number needs no new trace."""
-        return self._schedule or (self._rate() if tracing.scope else self._lr.item())
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Train more parameters: `param_group["params"]`, with the other entries as settings."""
+        name, settings = type(self).__name__, {**self._defaults, **param_group}
+        if "params" not in settings:
+            raise ValueError(f'{name}: a group needs "params", but has only {list(param_group)}')
+        tree = listed(settings.pop("params"))
+        params = parameters(name, tree)
+        if set(map(identity, params)) & set(map(identity, self.params)):
+            raise ValueError(f"{name}: a parameter is in more than one group")
+        self.param_groups = (*self.param_groups, Group(type(self), params, settings))
+        self.params = [*self.params, *params]
+        self._layout = Layout(tree, params) if len(self.param_groups) == 1 else None
 
-    @lr.setter
-    def lr(self, lr: Rate) -> None:
-        if not callable(lr):
-            if isinstance(lr, Real):
-                self._check_not_negative(lr=float(lr))
-            assign(self._lr, node_of(self._as_rate(lr)))
-        if (schedule := lr if callable(lr) else None) is not self._schedule:
-            self._schedule = schedule
+    def __getattr__(self, name: str) -> Any:
+        if name not in attributes(self).get("_defaults", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        first, *rest = (group[name] for group in self.param_groups)
+        if any(isinstance(other, Tensor) or other != first for other in rest):
+            raise ValueError(
+                f"{type(self).__name__}: each group has its own {name}; "
+                f"use param_groups[i][{name!r}]"
+            )
+        return first
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A rate is written to a tensor, which jitted functions read afresh with no new checks.
-        (object.__setattr__ if name == "lr" else Stateful.__setattr__)(self, name, value)
+        if name not in attributes(self).get("_defaults", ()):
+            return super().__setattr__(name, value)
+        for group in self.param_groups:
+            group[name] = value
 
-    def _as_rate(self, lr: Any) -> Tensor:
-        if not is_numeric(lr) or (rate := pb.asarray(lr)).shape or KIND[rate.dtype] == "c":
-            raise TypeError(f"{type(self).__name__}: lr must be one real number, not {lr!r}")
-        return pb.asarray(lr, dtype=pb.float64).detach()
+    def get_last_lr(self) -> list[float]:
+        """The rate that the next step will use in each group, as PyTorch's schedulers give it."""
+        return [group._rate(self.step_count).item() for group in self.param_groups]
 
-    def _rate(self) -> Tensor:
-        if self._schedule is None:
-            return self._lr.detach()
-        return self._as_rate(self._schedule(self.step_count.detach()))
-
-    def _check_not_negative(self, **settings: float) -> None:
-        for name, value in settings.items():
-            if not value >= 0:
-                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, not {value}")
-
-    def step(self, grads: Any = None) -> None:
+    def step(self, grads: Any = None, *, of: Any = None) -> None:
         """Update the parameters from `grads`, a tree like theirs, or else from their `.grad`.
 
-        Frozen parameters, buffers and those whose gradient is None are left alone.
+        `of` is the tree that `grads` is the gradient of, if the optimiser was given only a part
+        of it, or was given it in groups. Frozen parameters, buffers and those whose gradient is
+        None are left alone.
         """
         with pb.no_grad():
-            found = self._taped_gradients() if grads is None else self._given_gradients(grads)
-            found = {slot: g for slot, g in found.items() if not self.params[slot]._frozen}
-            writes = [(x, pb.astype(new, x.dtype)) for x, new in self._update(found, self._rate())]
-            writes.append((self.step_count, self.step_count + 1))
-            del found  # or the gradients would be stored, as values that someone still holds
-            if not tracing.scope:
-                # One program for each step bounds the memory, and if it fails nothing has changed.
-                pb.realize([new for _, new in writes])
-            for x, new in writes:
-                assign(x, node_of(new))
+            # No name holds the gradients, or they would be stored as values that someone wants.
+            commit(self._writes(self._gradients(grads, of)))
 
     def zero_grad(self) -> None:
         """Set the `grad` of each parameter to None."""
         for x in self.params:
             x.grad = None
 
-    def _update(self, grads: dict[int, Tensor], lr: Tensor) -> Writes:
-        """The writes of one step, given the gradients by their parameters' numbers."""
-        raise NotImplementedError("Optimizer is only a base; use SGD, Adam or AdamW")
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of the state and the settings, with PyTorch's keys, and `step_count`."""
+        state: dict[int, Any] = {}
+        groups = []
+        for group, lr in zip(self.param_groups, self.get_last_lr(), strict=True):
+            entries = dict(enumerate(saved_state(group), len(state)))
+            groups.append({**group, "lr": lr, "params": list(entries)})
+            state |= entries
+        return {"state": state, "param_groups": groups, "step_count": pb.copy(self.step_count)}
 
-    def _taped_gradients(self) -> dict[int, Tensor]:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take the state and the settings from `state_dict`, which may be PyTorch's.
+
+        A schedule stays in place, and goes on from the loaded count of steps. Jitted functions
+        see the new state. If it does not fit, nothing changes.
+        """
+        name = f"{type(self).__name__}.load_state_dict"
+        if missing := {"state", "param_groups"} - state_dict.keys():
+            raise ValueError(f"{name}: the state lacks {sorted(missing)}")
+        ours = [len(group._params) for group in self.param_groups]
+        if (theirs := [len(saved["params"]) for saved in state_dict["param_groups"]]) != ours:
+            raise ValueError(f"{name}: the state is for groups of {theirs} parameters, not {ours}")
+        entries = {int(key): entry for key, entry in state_dict["state"].items()}
+        loaded = []
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            kept = {"params", "lr"} if group._schedule else {"params"}
+            settings = {key: saved[key] for key in group if key in saved and key not in kept}
+            rows = [entries.get(int(number), {}) for number in saved["params"]]
+            state = loaded_state(name, group, group._checked(settings), rows)
+            loaded.append((group, settings, state))
+        most = pb.max(pb.stack([steps for *_, state in loaded for steps in state["step"]]))
+        count = fitting(name, "step_count", state_dict.get("step_count", most), self.step_count)
+        writes = [(self.step_count, count)]
+        for group, settings, state in loaded:
+            group.update(settings)
+            writes.append((group._steps, pb.asarray(state.pop("step"), dtype=pb.float64)))
+            for key, values in state.items():
+                writes += zip(group._state[key], values, strict=True)
+        commit(writes)
+
+    @classmethod
+    def _check(cls, settings: Settings) -> None:
+        """Refuse settings that make no sense."""
+
+    @classmethod
+    def _initial_state(cls, settings: Settings) -> dict[str, float]:
+        """The name of each tensor that is kept for a parameter, and what it starts as."""
+        return {}
+
+    def _rule(self, group: Group, lr: Tensor, steps: Tensor) -> Rule:
+        """The update for one group. `steps` counts for each parameter, this step included."""
+        raise NotImplementedError("Optimizer is only a base; use one such as SGD or Adam")
+
+    @classmethod
+    def _check_not_negative(cls, settings: Settings, *names: str) -> None:
+        for name in names:
+            if not isinstance(value := settings[name], Real):
+                raise TypeError(f"{cls.__name__}: {name} must be a number, not {value!r}")
+            if not float(value) >= 0:
+                raise ValueError(f"{cls.__name__}: {name} must be 0 or more, not {value}")
+
+    def _writes(self, grads: dict[int, Tensor]) -> Writes:
+        """The writes of one step, given the gradients by their parameters' numbers."""
+        writes, start = [(self.step_count, self.step_count + 1)], 0
+        for group in self.param_groups:
+            own = [grads.get(start + at) for at in range(len(group._params))]
+            writes += self._group_writes(group, own)
+            start += len(own)
+        return writes
+
+    def _group_writes(
+        self, group: Group, grads: list[Tensor | None]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        if not any(stepped := [g is not None for g in grads]):
+            return
+        steps = group._steps + 1
+        yield group._steps, steps if all(stepped) else group._steps + pb.asarray(stepped)
+        rule = self._rule(group, group._rate(self.step_count), steps)
+        names, maximize = self._initial_state(group), group.get("maximize")
+        for at, (x, g) in enumerate(zip(group._params, grads, strict=True)):
+            if g is not None:
+                splits = self._splits_complex and KIND[x.dtype] == "c"
+                split, join = (as_real, as_complex) if splits else (_same, _same)
+                state = {name: split(group._state[name][at]) for name in names}
+                new = rule(at, split(wide(x)), split(-g if maximize else g), state)
+                yield from ((group._state[name][at], join(state[name])) for name in names)
+                yield x, pb.astype(join(new), x.dtype)
+
+    def _gradients(self, grads: Any, of: Any) -> dict[int, Tensor]:
+        """The gradient of each parameter that is to be updated, by its number."""
+        found: dict[int, Tensor] = {}
+        for slot, leaf in self._taped() if grads is None else self._given(grads, of):
+            if not (x := self.params[slot])._frozen:
+                part = self._fitted(leaf, x)
+                found[slot] = found[slot] + part if slot in found else part
+        return found
+
+    def _taped(self) -> Iterator[tuple[int, Any]]:
         name = f"{type(self).__name__}.step"
         if scope := tracing.scope:
             raise RuntimeError(f"{name}: .grad does not work inside {scope.name}; pass gradients")
@@ -141,19 +214,25 @@ class Optimizer(Stateful):
                 f"{name}: no parameter has a .grad. Pass gradients, as in step(grads), or call "
                 "requires_grad_() on the parameters and backward() on the loss."
             )
-        pairs = enumerate(self.params)
-        return {slot: self._fitted(x.grad, x) for slot, x in pairs if x.grad is not None}
+        return ((slot, x.grad) for slot, x in enumerate(self.params) if x.grad is not None)
 
-    def _given_gradients(self, grads: Any) -> dict[int, Tensor]:
+    def _given(self, grads: Any, of: Any) -> Iterator[tuple[int, Any]]:
+        name = f"{type(self).__name__}.step"
+        if of is not None:
+            layout = Layout(listed(of), self.params)
+            for slot in set(range(len(self.params))).difference(layout.slots):
+                if not (x := self.params[slot])._frozen:
+                    shown = describe(x.shape, x.dtype)
+                    raise ValueError(f"{name}: a parameter, {shown}, is not in the tree `of`")
+            return layout.gradients(f"{name}: the gradients must be a tree like `of`", grads)
+        if self._layout is None:
+            raise ValueError(
+                f"{name}: with several groups, say what the gradients are of: step(grads, of=model)"
+            )
         layout = (isinstance(grads, Module) and self._module_layout) or self._layout
-        name = f"{type(self).__name__}.step: the gradients must be a tree like the parameters"
-        found: dict[int, Tensor] = {}
-        leaves = payloads(name, layout.classes, matching(layout.structure, grads, name), True)
-        for slot, leaf in zip(layout.slots, leaves, strict=True):
-            if slot is not None and leaf is not None:
-                part = self._fitted(leaf, self.params[slot])
-                found[slot] = found[slot] + part if slot in found else part
-        return found
+        return layout.gradients(
+            f"{name}: without of=, the gradients must be a tree like the parameters", grads
+        )
 
     def _fitted(self, gradient: Any, x: Tensor) -> Tensor:
         """A gradient in the type that its parameter is updated in."""
@@ -166,6 +245,37 @@ class Optimizer(Stateful):
         return wrap(node_of(gradient, widened(x.dtype)))
 
 
+def _are_groups(params: Any) -> bool:
+    return isinstance(params, list | tuple) and any(
+        isinstance(group, Mapping) and "params" in group for group in params
+    )
+
+
+def commit(writes: Writes) -> None:
+    if not tracing.scope:
+        # One program for each step bounds the memory, and if it fails nothing has changed.
+        pb.realize([new for _, new in writes])
+    for x, new in writes:
+        assign(x, node_of(new))
+
+
 def wide(x: Tensor) -> Tensor:
     """`x` in the type that it is updated in: float32 for the half types."""
     return pb.astype(x, widened(x.dtype))
+
+
+def penalized(g: Tensor, x: Tensor, group: Group) -> Tensor:
+    """The gradient with that of the L2 penalty added."""
+    return g + group["weight_decay"] * x if group["weight_decay"] else g
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def as_real(x: Tensor) -> Tensor:
+    return pb.stack([pb.real(x), pb.imag(x)])
+
+
+def as_complex(parts: Tensor) -> Tensor:
+    return wrap(complex_(read(parts[0]), read(parts[1])))

@@ -5,37 +5,58 @@ from typing import Any
 import pullback as pb
 from pullback._graph.dtypes import real_of
 from pullback._tensor.tensor import Tensor
-from pullback.optim._optimizer import Optimizer, Rate, Writes, wide
+from pullback.optim._groups import Group, Rate, Settings
+from pullback.optim._optimizer import Optimizer, Rule, State, penalized
 
 
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum (plain or Nesterov's) and an L2 penalty."""
+    """Gradient descent, with optional momentum (plain or Nesterov's) and an L2 penalty.
+
+    After the first step, gradients enter the momentum scaled by `1 - dampening`.
+    """
+
+    _splits_complex = False
 
     def __init__(
         self,
         params: Any,
         lr: Rate = 1e-3,
         momentum: float = 0.0,
-        *,
+        dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        *,
+        maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr)
-        self._check_not_negative(momentum=momentum, weight_decay=weight_decay)
-        if nesterov and not momentum:
-            raise ValueError("SGD: nesterov needs a momentum above 0")
-        self.momentum, self.weight_decay = float(momentum), float(weight_decay)
-        self.nesterov = nesterov
-        # Zeros take no memory until they are used.
-        self.momentum_buffer = [pb.zeros_like(wide(x)) for x in self.params]
+        super().__init__(
+            params,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
 
-    def _update(self, grads: dict[int, Tensor], lr: Tensor) -> Writes:
-        for slot, direction in grads.items():
-            x = wide(self.params[slot])
-            if self.weight_decay:
-                direction = direction + self.weight_decay * x
-            if self.momentum:
-                velocity = self.momentum * self.momentum_buffer[slot] + direction
-                yield self.momentum_buffer[slot], velocity
-                direction = direction + self.momentum * velocity if self.nesterov else velocity
-            yield self.params[slot], x - pb.astype(lr, real_of(x.dtype)) * direction
+    @classmethod
+    def _check(cls, settings: Settings) -> None:
+        cls._check_not_negative(settings, "momentum", "dampening", "weight_decay")
+        if settings["nesterov"] and (settings["dampening"] or not settings["momentum"]):
+            raise ValueError(f"{cls.__name__}: nesterov needs a momentum above 0, and no dampening")
+
+    @classmethod
+    def _initial_state(cls, settings: Settings) -> dict[str, float]:
+        return {"momentum_buffer": 0.0} if settings["momentum"] else {}
+
+    def _rule(self, group: Group, lr: Tensor, steps: Tensor) -> Rule:
+        momentum, dampening = group["momentum"], group["dampening"]
+
+        def update(at: int, x: Tensor, g: Tensor, state: State) -> Tensor:
+            g = penalized(g, x, group)
+            if momentum:
+                push = pb.where(steps[at] > 1, (1 - dampening) * g, g) if dampening else g
+                velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + push
+                g = g + momentum * velocity if group["nesterov"] else velocity
+            return x - pb.astype(lr, real_of(x.dtype)) * g
+
+        return update

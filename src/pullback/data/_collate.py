@@ -1,0 +1,59 @@
+"""From a list of samples to a batch."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback._tensor.conversion import SCALAR_KIND, foreign_array
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """One tree like each of the samples in `batch`, with its arrays and numbers stacked.
+
+    Text is gathered in a list. Python floats take the default floating type.
+
+    >>> x, label, name = pb.data.default_collate([(np.ones(3), 0, "a"), (np.ones(3), 1, "b")])
+    >>> x.shape, label.tolist(), name
+    ((2, 3), [0, 1], ['a', 'b'])
+    """
+    if not len(batch):
+        raise ValueError("default_collate: there are no samples")
+    first = batch[0]
+    for sample in batch:
+        if _outline(sample) != _outline(first):
+            raise ValueError(
+                f"default_collate: the samples differ: {_outline(first)} and {_outline(sample)}. "
+                "Pass a collate_fn that pads or joins them."
+            )
+    if first is None:
+        return None
+    if isinstance(first, str | bytes):
+        return list(batch)
+    if isinstance(first, Mapping):
+        return {key: default_collate([sample[key] for sample in batch]) for key in first}
+    if isinstance(first, tuple | list):
+        columns = map(default_collate, zip(*batch, strict=True))
+        return getattr(first, "_make", list if isinstance(first, list) else tuple)(columns)
+    if dataclasses.is_dataclass(first):
+        return pb.tree.map(lambda *column: default_collate(column), *batch)
+    if all(type(sample) in SCALAR_KIND for sample in batch):
+        return pb.asarray(list(batch))
+    return pb.asarray(np.stack([foreign_array(sample) for sample in batch]))
+
+
+def _outline(sample: Any) -> str:
+    """What must be the same in all samples."""
+    if sample is None:
+        return "None"
+    if isinstance(sample, str | bytes):
+        return "text"
+    if isinstance(sample, Mapping):
+        return f"the keys {sorted(map(str, sample))}"
+    if isinstance(sample, tuple | list):
+        return f"a sequence of {len(sample)}"
+    if dataclasses.is_dataclass(sample):
+        return f"a {type(sample).__name__}"
+    return f"the shape {tuple(np.shape(sample))}"

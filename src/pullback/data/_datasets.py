@@ -1,0 +1,141 @@
+"""Data sets, and fetching a batch from one."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback._graph.dtypes import Array
+from pullback.data._collate import default_collate
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Columns:
+    """A tree of arrays whose first axis counts the samples."""
+
+    def __init__(self, name: str, tree: Any) -> None:
+        leaves, self._structure = pb.tree.flatten(tree)
+        self._columns = [x if isinstance(x, pb.Tensor) else np.asarray(x) for x in leaves]
+        shapes = [x.shape for x in self._columns]
+        if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+            raise ValueError(
+                f"{name}: needs arrays of one length along the first axis, not of shapes {shapes}"
+            )
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = (np.asarray(x)[index] for x in self._columns)
+        return pb.tree.unflatten(self._structure, map(_as_tensor, rows))
+
+
+def _as_tensor(rows: Any) -> Any:
+    array = np.asarray(rows)
+    return array.tolist() if array.dtype.kind in "OSUT" else pb.asarray(array)
+
+
+class TensorDataset(Columns):
+    """Arrays or tensors of one length. A sample is the tuple of their rows.
+
+    >>> x, y = pb.data.TensorDataset(pb.eye(3), pb.arange(3))[1]
+    >>> x.tolist(), y.item()
+    ([0.0, 1.0, 0.0], 1)
+    """
+
+    def __init__(self, *tensors: Any) -> None:
+        self.tensors = tensors
+        columns = (pb.asarray(x) if isinstance(x, list | range) else x for x in tensors)
+        super().__init__("TensorDataset", tuple(columns))
+
+
+class Subset:
+    """The samples of `dataset` at `indices`, in that order."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset, self._source = dataset, indexable("Subset", dataset)
+        given, count = np.asarray(indices), len(self._source)
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(
+                f"Subset: needs a list of integers, not {given.dtype} of shape {given.shape}"
+            )
+        self.indices = given.astype(np.int64)
+        if (outside := given[(self.indices < -count) | (given >= count)]).size:
+            raise IndexError(f"Subset: the index {outside[0]} is out of range for {count} samples")
+        self.indices[self.indices < 0] += count
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[self.indices[operator.index(index)].item()]
+
+
+def random_split(dataset: Any, lengths: Sequence[float], *, seed: int = 0) -> list[Subset]:
+    """Random subsets that share no sample. `lengths` are counts, or fractions that sum to 1.
+
+    >>> [len(part) for part in pb.data.random_split(np.arange(10), [0.75, 0.25])]
+    [8, 2]
+    """
+    total = len(indexable("random_split", dataset))
+    if math.isclose(sum(lengths), 1) and all(0 <= part <= 1 for part in lengths):
+        lengths = [math.floor(total * part) for part in lengths]
+        spare = total - sum(lengths)  # which go to the first parts, one each
+        lengths = [count + (at < spare) for at, count in enumerate(lengths)]
+    if sum(lengths) != total or not all(isinstance(n, Integral) and n >= 0 for n in lengths):
+        raise ValueError(
+            f"random_split: {list(lengths)} are neither counts that sum to {total}, "
+            "nor fractions that sum to 1"
+        )
+    order = permutation(total, whole("random_split", "seed", seed, 0))
+    ends = accumulate(map(int, lengths))
+    return [Subset(dataset, part.tolist()) for part in np.split(order, list(ends)[:-1])]
+
+
+def permutation(count: int, *seeds: int) -> Array:
+    """NumPy never changes what `RandomState` draws, so a saved position stays good."""
+    return np.random.RandomState(np.random.PCG64(seeds)).permutation(count)
+
+
+def whole(operation: str, name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{operation}: {name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{operation}: {name} must be {least} or more, not {value}")
+    return operator.index(value)
+
+
+def indexable(name: str, dataset: Any) -> Any:
+    """`dataset` as something whose items are samples. A list always is: `[x, y]` has two."""
+    is_record = dataclasses.is_dataclass(dataset) and not hasattr(dataset, "__getitem__")
+    if is_record or isinstance(dataset, tuple | dict) or hasattr(dataset, "__array__"):
+        columns = pb.tree.leaves(dataset, lambda x: isinstance(x, list))
+        if any(is_array := [hasattr(x, "__array__") for x in columns]):
+            if not all(is_array):
+                raise TypeError(
+                    f"{name}: a {type(dataset).__name__} must hold only arrays, but has a "
+                    f"{type(columns[is_array.index(False)]).__name__}. Put samples in a list."
+                )
+            return Columns(name, dataset)
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise TypeError(
+            f"{name}: needs arrays, or a data set with __len__ and __getitem__, "
+            f"not a {type(dataset).__name__}"
+        )
+    return dataset
+
+
+def fetch(dataset: Any, indices: Array, collate: Collate | None) -> Any:
+    """The batch of the samples at `indices`. A subclass with its own indexing gets no shortcut."""
+    while type(dataset).__getitem__ is Subset.__getitem__:
+        dataset, indices = dataset._source, dataset.indices[indices]
+    if collate is None and type(dataset).__getitem__ is Columns.__getitem__:
+        return dataset[indices]
+    return (collate or default_collate)([dataset[index] for index in indices.tolist()])

@@ -1,0 +1,123 @@
+"""A group of parameters, with the settings and the state that an optimiser keeps for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import pullback as pb
+from pullback._graph.dtypes import KIND, widened
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import assign, tracing
+from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import is_numeric
+
+if TYPE_CHECKING:
+    from pullback.optim._optimizer import Optimizer
+
+Schedule: TypeAlias = Callable[[Tensor], Any]
+Rate: TypeAlias = float | Tensor | Schedule
+Settings: TypeAlias = Mapping[str, Any]
+
+
+class Group(Stateful, Mapping[str, Any]):
+    """Reads and writes like PyTorch's dict.
+
+    The rate is a tensor, which jitted functions read afresh. The other settings are attributes,
+    so a change to one takes effect through a new trace.
+    """
+
+    def __init__(self, kind: type[Optimizer], params: list[Tensor], settings: Settings) -> None:
+        self._kind, self._params = kind, params
+        self._lr = pb.zeros((), dtype=pb.float64)
+        self._schedule: Schedule | None = None
+        self._steps = pb.zeros(len(params), dtype=pb.float64)  # how often each has been updated
+        self._state: dict[str, list[Tensor]] = {}
+        self.update(settings)
+
+    def _settings(self) -> dict[str, Any]:
+        note_use(self)
+        return {name[1:]: x for name, x in attributes(self).items() if name.startswith(".")}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["params", "lr", *self._settings()])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": f"{len(self._params)} tensors"})
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "params":
+            return tuple(self._params)
+        if name == "lr":
+            return self._schedule or (self._lr.detach() if tracing.scope else self._lr.item())
+        note_use(self)
+        return attributes(self)[f".{name}"]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def update(self, settings: Any = (), /, **more: Any) -> None:
+        """Change several settings, or none if one is refused."""
+        settings = dict(settings, **more)
+        others = self._checked(settings)
+        if "lr" in settings:
+            self._set_rate(settings["lr"])
+        for name, value in others.items():
+            setattr(self, f".{name}", value)
+        if others:
+            self._allocate()
+
+    def _checked(self, settings: Settings) -> dict[str, Any]:
+        """Those other than the rate, as plain Python values."""
+        kind = self._kind
+        if "params" in settings:
+            raise ValueError(f"{kind.__name__}: a group's params are fixed; use add_param_group")
+        if isinstance(lr := settings.get("lr"), Real):
+            kind._check_not_negative(settings, "lr")
+        elif "lr" in settings and not callable(lr):
+            self._as_rate(lr)
+        if others := {name: _plain(x) for name, x in settings.items() if name != "lr"}:
+            kind._check(self._settings() | others)
+        return others
+
+    def _set_rate(self, lr: Rate) -> None:
+        if not callable(lr):
+            assign(self._lr, node_of(self._as_rate(lr)))
+        if (schedule := lr if callable(lr) else None) is not self._schedule:
+            self._schedule = schedule
+
+    def _as_rate(self, lr: Any) -> Tensor:
+        if not is_numeric(lr) or (rate := pb.asarray(lr)).shape or KIND[rate.dtype] == "c":
+            raise TypeError(f"{self._kind.__name__}: lr must be one real number, not {lr!r}")
+        return pb.asarray(lr, dtype=pb.float64).detach()
+
+    def _rate(self, step_count: Tensor) -> Tensor:
+        if self._schedule is None:
+            return self._lr.detach()
+        return self._as_rate(self._schedule(step_count.detach()))
+
+    def _allocate(self) -> None:
+        """Add the state that the settings now call for. It takes no memory until it is used."""
+        wanted = self._kind._initial_state(self).items()
+        if new := {name: fill for name, fill in wanted if name not in self._state}:
+            self._state = self._state | {
+                name: [filled(x, fill) for x in self._params] for name, fill in new.items()
+            }
+
+
+def filled(x: Tensor, value: float) -> Tensor:
+    """State for the parameter `x`, with `value` in every real and imaginary part."""
+    fill = complex(value, value) if KIND[x.dtype] == "c" else value
+    return pb.full(x.shape, fill, dtype=widened(x.dtype))
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar would change the type of an update, and a list could change unnoticed."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.item() if getattr(value, "shape", None) == () else value

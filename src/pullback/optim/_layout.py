@@ -1,0 +1,55 @@
+"""Finding the parameters in a tree, and their gradients in another."""
+
+from collections.abc import Iterator, ValuesView
+from typing import Any
+
+from pullback._graph.dtypes import INEXACT
+from pullback._graph.node import describe
+from pullback._tensor.payloads import patterns, payloads
+from pullback._tensor.scope import identity
+from pullback._tensor.structured import stored
+from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.trees import Flat, is_numeric, matching, trainable
+from pullback.tree import leaves_with_path
+
+
+def listed(params: Any) -> Any:
+    """`params` as a tree, even if it is an iterator such as `model.parameters()`."""
+    return list(params) if isinstance(params, Iterator | ValuesView) else params
+
+
+def parameters(name: str, params: Any) -> list[Tensor]:
+    """Each tensor in a tree that is trained or may be thawed later, once."""
+    flat = Flat(params, is_numeric)
+    found: dict[int, Tensor] = {}
+    for leaf, trained in zip(flat.leaves, trainable(flat.structure), strict=True):
+        if trained and not (isinstance(leaf, Tensor) and leaf.dtype in INEXACT):
+            path = next(path for path, x in leaves_with_path(params) if stored(x) is leaf)
+            shown = describe(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else None
+            raise TypeError(
+                f"{name}: can only update floating tensors, but the parameter at "
+                f"{list(path)} is {shown or type(leaf).__name__}"
+            )
+        if trained or isinstance(leaf, Parameter):
+            found[identity(leaf)] = leaf
+    return list(found.values())
+
+
+class Layout:
+    """Where the gradient of each of `params` lies in a tree like `tree`."""
+
+    def __init__(self, tree: Any, params: list[Tensor]) -> None:
+        flat = Flat(tree, is_numeric)
+        self.structure, self.classes = flat.structure, patterns(flat.structure)
+        numbers = {identity(x): slot for slot, x in enumerate(params)}
+        self.slots = [
+            numbers.get(identity(leaf)) if isinstance(leaf, Tensor) else None
+            for leaf in flat.leaves
+        ]
+
+    def gradients(self, name: str, grads: Any) -> Iterator[tuple[int, Any]]:
+        """Each gradient in `grads`, after the number of its parameter."""
+        leaves = payloads(name, self.classes, matching(self.structure, grads, name), True)
+        for slot, leaf in zip(self.slots, leaves, strict=True):
+            if slot is not None and leaf is not None:
+                yield slot, leaf

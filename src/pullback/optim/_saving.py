@@ -1,0 +1,49 @@
+"""A group's state as PyTorch lays it out: a dict of tensors for each parameter."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pullback as pb
+from pullback._graph.dtypes import KIND
+from pullback._graph.node import describe
+from pullback._tensor.tensor import Tensor
+from pullback.optim._groups import Group, filled
+
+Writes = list[tuple[Tensor, Tensor]]  # each tensor with its next value
+
+
+def saved_state(group: Group) -> list[dict[str, Tensor]]:
+    names = group._kind._initial_state(group)
+    return [
+        {"step": group._steps[at]} | {name: pb.copy(group._state[name][at]) for name in names}
+        for at in range(len(group._params))
+    ]
+
+
+def loaded_state(
+    name: str, group: Group, settings: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]
+) -> dict[str, list[Tensor]]:
+    """The state in `entries` by name, checked. An empty entry is that of an untouched parameter."""
+    initial = group._kind._initial_state({**group, **settings})
+    found: dict[str, list[Tensor]] = {key: [] for key in ("step", *initial)}
+    for x, entry in zip(group._params, entries, strict=True):
+        entry = {key: value for key, value in entry.items() if value is not None}
+        if entry and (missing := initial.keys() - entry.keys()):
+            raise ValueError(f"{name}: the state lacks {sorted(missing)}; it has {sorted(entry)}")
+        steps = entry.get("step", int(bool(entry)))  # PyTorch's SGD does not count
+        found["step"].append(fitting(name, "step", steps, pb.zeros((), dtype=pb.float64)))
+        for key, fill in initial.items():
+            fresh = filled(x, fill)
+            found[key].append(fitting(name, key, entry[key], fresh) if entry else fresh)
+    return found
+
+
+def fitting(name: str, key: str, value: Any, like: Tensor) -> Tensor:
+    """`value` in the type of `like`, whose shape it must have."""
+    x = pb.asarray(value)
+    if x.shape != like.shape or (KIND[x.dtype] == "c") != (KIND[like.dtype] == "c"):
+        raise ValueError(
+            f"{name}: {key} is {describe(x.shape, x.dtype)} in the state, but "
+            f"{describe(like.shape, like.dtype)} here"
+        )
+    return pb.asarray(value, dtype=like.dtype).detach()
