@@ -1,17 +1,21 @@
 """Turning kernels into machine code, and keeping that in memory and on disk."""
 
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from pullback._backends import profiling
 from pullback._backends.cpu.render import render
@@ -48,9 +52,7 @@ class _Host:
         self.target = Target(
             width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes()
         )
-        self.machine = llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
-        )
+        self._idle: list[llvm.TargetMachine] = []
         self.jit = llvm.create_lljit_compiler(use_jit_link=False)
         # Code on disk is only good for the same compiler, and for the same processor.
         identity = hashlib.sha256(
@@ -61,6 +63,18 @@ class _Host:
             for path in sorted((package / folder).rglob("*.py")):
                 identity.update(path.read_bytes())
         self.identity = identity.digest()
+
+    @contextlib.contextmanager
+    def machine(self) -> Iterator[llvm.TargetMachine]:
+        """One that no other thread is using."""
+        try:
+            machine = self._idle.pop()
+        except IndexError:
+            machine = llvm.Target.from_triple(self.triple).create_target_machine(
+                self.cpu, self.features, opt=2, reloc="pic", codemodel="small"
+            )
+        yield machine
+        self._idle.append(machine)
 
 
 @cache
@@ -87,32 +101,74 @@ def source_of(kernel: Kernel) -> str:
     return f'target triple = "{host().triple}"\n{render(kernel, host().pause)}'
 
 
-def object_code(kernel: Kernel) -> bytes:
+def _tidied(kernel: Kernel) -> llvm.ModuleRef:
     """Kernels are already vectorised, so LLVM only has to tidy up and pick instructions."""
-    module = llvm.parse_assembly(source_of(kernel))
+    module = llvm.parse_assembly(source_of(kernel), context := llvm.create_context())
+    weakref.finalize(module, id, context)  # or the cycle collector could free the context first
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    passes.run(
-        module, llvm.create_pass_builder(host().machine, llvm.create_pipeline_tuning_options())
-    )
-    code: bytes = host().machine.emit_object(module)
+    with host().machine() as machine:
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def _emitted(module: llvm.ModuleRef) -> bytes:
+    """`emit_object`, without the one lock that llvmlite holds around every call.
+
+    LLVM needs none while each thread keeps to its own context and target machine.
+    """
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with host().machine() as machine, ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    lib = ffi.lib
+    code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    lib.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
+
+
+def object_code(kernel: Kernel) -> bytes:
+    return _emitted(_tidied(kernel))
 
 
 def code_for(key: Hashable, name: str, build: Callable[[], Kernel]) -> Code:
     """The code of the kernel called `name` that `build` makes. The repr of `key` identifies it."""
-    with _compiling:
-        if code := _loaded.get(key):
-            return code
-        digest = hashlib.sha256(host().identity + repr(key).encode())
-        path = Path(options.cache_dir, digest.hexdigest()[:40] + SUFFIX)
-        if (content := _read(path)) is None:
-            profiling.count("compilations")
-            _write(path, content := object_code(build()))
-        return _loaded.put(key, Code(name, content))
+    return _loaded.get(key) or codes_for(name, {key: build})[key]
+
+
+def codes_for(name: str, builds: Mapping[Hashable, Callable[[], Kernel]]) -> dict[Hashable, Code]:
+    """Like `code_for`. While this thread writes the next kernel, others compile those before."""
+    found: dict[Hashable, Code] = {}
+    jobs: dict[Hashable, tuple[Path, Future[bytes]]] = {}
+    with _compiling, ThreadPoolExecutor(options.threads) as workers:
+        for key, build in builds.items():
+            if code := _loaded.get(key):
+                found[key] = code
+            elif (content := _read(path := _path_of(key))) is not None:
+                found[key] = _loaded.put(key, Code(name, content))
+            else:
+                profiling.count("compilations")
+                jobs[key] = path, _started(workers, _tidied(build()), len(builds) == 1)
+        for key, (path, job) in jobs.items():
+            _write(path, job.result())
+            found[key] = _loaded.put(key, Code(name, job.result()))
+    return found
+
+
+def _started(workers: ThreadPoolExecutor, module: llvm.ModuleRef, alone: bool) -> Future[bytes]:
+    if not alone and threading.main_thread().is_alive():  # no thread starts during shutdown
+        return workers.submit(_emitted, module)
+    job = Future[bytes]()
+    job.set_result(_emitted(module))
+    return job
+
+
+def _path_of(key: Hashable) -> Path:
+    digest = hashlib.sha256(host().identity + repr(key).encode())
+    return Path(options.cache_dir, digest.hexdigest()[:40] + SUFFIX)
 
 
 def _seal(path: Path, content: bytes) -> bytes:

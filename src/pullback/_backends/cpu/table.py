@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from pullback._backends.cpu import driver
-from pullback._backends.cpu.machine import Code, code_for
+from pullback._backends.cpu.machine import codes_for
 from pullback._backends.cpu.routines import Prepared
 from pullback._compiler.arena import Arena, aligned
 from pullback._compiler.blocks import Launch, Part
@@ -100,7 +101,11 @@ class Table:
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
         )
-        self.codes: list[Code] = []  # they must stay loaded while the table lives
+        parts = (zip(launch.parts, calls, strict=True) for launch, calls in layout.calls.items())
+        calls = [call for part, call in chain(*parts) if not part.nest.of_kind("routine")]
+        # The slowest to compile start first. All must stay loaded while the table lives.
+        calls.sort(key=lambda call: not call.scratch_bytes)
+        self.codes = codes_for(NAME, {call.key: call.kernel for call in calls})
         self.harmless_until = np.inf  # the instruction up to which the inputs are as they were
         loops = any(isinstance(step, Control) for step in layout.steps)
         self._words = [loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)]
@@ -167,8 +172,7 @@ class Table:
         if part.nest.of_kind("routine"):
             address = computed(Prepared.address, call.key)
         else:
-            self.codes.append(code := code_for(call.key, NAME, call.kernel))
-            address = code.address
+            address = self.codes[call.key].address
         places = [word for place in call.places for word in self.layout.place(launch, part, place)]
         return [
             driver.CALL_HEAD + len(places) + len(call.facts),

@@ -142,7 +142,8 @@ class _Writer(Body):
 
     def blocks_of_queries(self, head: Point) -> Iterator[None]:
         self.head, self.scale = head, self.read(SCALE, head)
-        for self.first, self.count in self.spans(self.extents[self.m], self.width):
+        for first, count in self.spans(self.extents[self.m], self.width):
+            self.first, self.count = first, count
             self.queries = [
                 head.along(self.m, self.first + column, Lanes(self.lanes, self.count - column))
                 for column in self.columns
@@ -230,7 +231,7 @@ class _Writer(Body):
         vectors: int,
         combine: Callable[[Value, Value, int], Value] | None = None,
     ) -> None:
-        """The first `vectors` of `c = a @ b`. It writes whole tiles, in which a's last row repeats."""
+        """The first `vectors` of `c = a @ b`, in whole tiles: the last row of `a` repeats."""
         columns, tile = range(0, vectors * self.lanes, self.lanes), range(self.plan.rows)
         for first in self.kernel.loop(0, rows, len(tile)):
             starts = [self.at(a, lesser(first + row, rows - 1)) for row in tile]
