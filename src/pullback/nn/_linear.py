@@ -1,13 +1,13 @@
-"""The affine layer."""
+"""The affine and bilinear layers."""
 
 from typing import Any
 
 import pullback as pb
-from pullback import random
 from pullback._graph.dtypes import HALF
-from pullback._tensor.functions.arguments import shape_of
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import Tensor
+from pullback.nn import init
 from pullback.nn._module import Module
+from pullback.nn._operands import floats, parameter
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -28,6 +28,14 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     return pb.add(x @ weight.T, bias)
 
 
+def start_uniform(fan_in: int, *parameters: Tensor | None) -> None:
+    """Fill parameters from ±1/√fan_in, as most of PyTorch's layers do. None is skipped."""
+    bound = fan_in**-0.5 if fan_in else 0.0
+    for x in parameters:
+        if x is not None:
+            init.uniform_(x, -bound, bound)
+
+
 class Linear(Module):
     """An affine map of the last axis. `weight` and `bias` start uniform in ±1/√in_features.
 
@@ -37,19 +45,21 @@ class Linear(Module):
     """
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, dtype: Any = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
-        sizes = shape_of("Linear", (out_features, in_features))
-        self.out_features, self.in_features = sizes
-        if min(sizes) < 0:
-            raise ValueError(f"Linear: sizes cannot be negative: {in_features}, {out_features}")
-        bound = self.in_features**-0.5 if in_features else 0.0
+        self.weight = parameter(self, (out_features, in_features), device, dtype)
+        self.bias = parameter(self, out_features, device, dtype) if bias else None
+        self.out_features, self.in_features = self.weight.shape
+        self.reset_parameters()
 
-        def drawn(*shape: int) -> Parameter:
-            return Parameter(random.uniform(shape, low=-bound, high=bound, dtype=dtype))
-
-        self.weight = drawn(*sizes)
-        self.bias = drawn(out_features) if bias else None
+    def reset_parameters(self) -> None:
+        """Draw the parameters afresh."""
+        start_uniform(self.in_features, self.weight, self.bias)
 
     def forward(self, x: Any) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -57,3 +67,45 @@ class Linear(Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
+
+
+def bilinear(x1: Any, x2: Any, weight: Any, bias: Any = None) -> Tensor:
+    """`x1 @ weight[k] @ x2 + bias[k]` for each output k, over the last axes of `x1` and `x2`."""
+    (x1, x2, weight, bias), dtype = floats("bilinear", x1, x2, weight, bias)
+    features = x1.shape[-1:] + x2.shape[-1:]
+    if weight.ndim != 3 or features != weight.shape[1:] or x1.shape[:-1] != x2.shape[:-1]:
+        raise ValueError(
+            f"bilinear: the inputs {x1.shape} and {x2.shape} do not fit the weight {weight.shape}, "
+            "which is (out_features, in1_features, in2_features)"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bilinear: the bias {bias.shape} does not fit the weight {weight.shape}")
+    y = pb.sum(pb.tensordot(x2, weight, axes=((-1,), (2,))) * x1[..., None, :], axis=-1)
+    return pb.astype(y if bias is None else y + bias, dtype)
+
+
+class Bilinear(Module):
+    """`bilinear` with a `weight` and a `bias` that start uniform in ±1/√in1_features."""
+
+    _settings = ("in1_features", "in2_features", "out_features")
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.weight = parameter(self, (out_features, in1_features, in2_features), device, dtype)
+        self.bias = parameter(self, out_features, device, dtype) if bias else None
+        self.out_features, self.in1_features, self.in2_features = self.weight.shape
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the parameters afresh."""
+        start_uniform(self.in1_features, self.weight, self.bias)
+
+    def forward(self, x1: Any, x2: Any) -> Tensor:
+        return bilinear(x1, x2, self.weight, self.bias)

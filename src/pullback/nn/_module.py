@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import reprlib
 import textwrap
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
+import numpy as np
+
+import pullback as pb
 from pullback import tree
-from pullback._tensor.stateful import Stateful, attributes
-from pullback._tensor.tensor import Parameter
+from pullback._graph.dtypes import INEXACT, KIND, canonical
+from pullback._tensor.functions.arguments import check_device
+from pullback._tensor.scope import assign, read
+from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.tensor import Parameter, Tensor
 from pullback._tensor.trees import Flat
+from pullback.nn._state import IncompatibleKeys, load, table
 
 
 class Module(Stateful):
@@ -29,6 +36,8 @@ class Module(Stateful):
     """
 
     training: bool
+    _settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
+    _unsaved: frozenset[str] = frozenset()  # the buffers that stay out of the state dict
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -58,14 +67,146 @@ class Module(Stateful):
         """The same as `train(False)`."""
         return self.train(False)
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, frozen or not, after its dotted name."""
-        pairs = tree.leaves_with_path(self)
-        return ((_dotted(path), leaf) for path, leaf in pairs if isinstance(leaf, Parameter))
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Set an attribute to a module."""
+        self._register("add_module", name, module, Module)
 
-    def parameters(self) -> Iterator[Parameter]:
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Set an attribute to a parameter."""
+        self._register("register_parameter", name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        """Set an attribute to a tensor that is not trained, nor saved unless `persistent`."""
+        if tensor is not None:
+            tensor = tensor.detach() if isinstance(tensor, Parameter) else pb.asarray(tensor)
+        self._register("register_buffer", name, tensor, Tensor)
+        if persistent == (name in self._unsaved):
+            self._unsaved ^= {name}
+
+    def _register(self, operation: str, name: str, value: Any, kind: type) -> None:
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{operation}: expected a {kind.__name__}, not {type(value).__name__}")
+        if not name or "." in name or hasattr(type(self), name):
+            raise ValueError(f"{operation}: the name {name!r} is empty, has a dot or is taken")
+        setattr(self, name, value)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Each module directly inside this one, once, after its name."""
+        return _once((name, x) for name, x in _members(self) if isinstance(x, Module))
+
+    def children(self) -> Iterator[Module]:
+        """Each module directly inside this one, once."""
+        return (module for _, module in self.named_children())
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module and each one inside it, once, after its dotted name."""
+        return _once((name, x) for name, x in _walk(self) if isinstance(x, Module))
+
+    def modules(self) -> Iterator[Module]:
+        """This module and each one inside it, once."""
+        return (module for _, module in self.named_modules())
+
+    def get_submodule(self, target: str) -> Module:
+        """The module with this dotted name."""
+        for name, module in _walk(self):
+            if name == target and isinstance(module, Module):
+                return module
+        raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
+
+    def _tensors(self, trained: bool, prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
+        return _once(
+            (_joined(prefix, name), x)
+            for name, x in (_walk if recurse else _members)(self)
+            if isinstance(x, Tensor) and isinstance(x, Parameter) == trained
+        )
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, frozen or not, after its dotted name."""
+        return self._tensors(True, prefix, recurse)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Each parameter once, frozen or not."""
-        return Parameters(self)
+        return Parameters(self) if recurse else (x for _, x in self._tensors(True, "", False))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor that is no parameter, once, after its dotted name."""
+        return self._tensors(False, prefix, recurse)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Each tensor that is no parameter, once."""
+        return (x for _, x in self.named_buffers(recurse=recurse))
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` once on each module, inner ones first, and last on this one."""
+        for _, module in list(_once(_walk(self, inner_first=True))):
+            if isinstance(module, Module):
+                fn(module)
+        return self
+
+    def _state(self) -> dict[str, Tensor]:
+        return {name: x for name, x in _walk(self, saved=True) if isinstance(x, Tensor)}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The present values of the parameters and buffers, by their dotted names.
+
+        Later training does not change them. A tied tensor stands under each of its names.
+
+        >>> list(nn.Sequential(nn.Linear(2, 3)).state_dict())
+        ['0.weight', '0.bias']
+        """
+        state = self._state()
+        values = {id(x): x.detach() for x in state.values()}
+        return {name: values[id(x)] for name, x in state.items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Give the parameters and buffers these values: tensors, or NumPy's or PyTorch's arrays.
+
+        They stay the same objects, of the same types, so optimisers and jitted functions follow.
+        Shapes must agree, and so must the keys if `strict`; if not, nothing changes. The result
+        lists the `missing_keys` and `unexpected_keys`.
+        """
+        return load(type(self).__name__, self._state(), state_dict, strict)
+
+    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
+        """Move the tensors to a device, and cast the floating ones to a type, in place.
+
+        >>> nn.Linear(2, 3).to(pb.bfloat16).weight.dtype == pb.bfloat16
+        True
+        """
+        if dtype is None and isinstance(device, type | np.dtype):
+            device, dtype = None, device
+        check_device("to", device)
+        if dtype is not None and (dtype := canonical(dtype)) not in INEXACT:
+            raise TypeError(f"to: a module can only be cast to a floating type, not {dtype}")
+        for x in [*self.parameters(), *self.buffers()]:
+            # A real type would drop the imaginary parts of a complex tensor.
+            is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
+            wanted = dtype if is_cast else x.dtype
+            if wanted is not x.dtype or device not in (None, x.device):
+                assign(x, read(pb.astype(x.detach(), wanted, device=device)))
+                if x.grad is not None:
+                    x.grad = pb.astype(x.grad, wanted, device=device)
+        return self
+
+    def float(self) -> Self:
+        """The same as `to(pb.float32)`."""
+        return self.to(pb.float32)
+
+    def double(self) -> Self:
+        """The same as `to(pb.float64)`."""
+        return self.to(pb.float64)
+
+    def half(self) -> Self:
+        """The same as `to(pb.float16)`."""
+        return self.to(pb.float16)
+
+    def bfloat16(self) -> Self:
+        """The same as `to(pb.bfloat16)`."""
+        return self.to(pb.bfloat16)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Train all parameters and put them on the tape, or freeze them."""
@@ -73,14 +214,27 @@ class Module(Stateful):
             parameter.requires_grad_(requires_grad)
         return self
 
-    def zero_grad(self) -> None:
-        """Set the `grad` of each parameter to None."""
-        for parameter in self.parameters():
-            parameter.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set the `grad` of each parameter to None, or else to zeros."""
+        for x in self.parameters():
+            x.grad = None if set_to_none or x.grad is None else pb.zeros_like(x.grad)
+
+    def summary(self, depth: int = 2) -> str:
+        """A table of the modules down to `depth`, with the number of parameters in each."""
+        levels = {id(self): 0}
+        for module in (named := dict(self.named_modules())).values():
+            for child in module.children():
+                levels.setdefault(id(child), levels[id(module)] + 1)
+        rows = [
+            ("  " * level + f"{name}: " * bool(name) + type(x).__name__, list(x.parameters()))
+            for name, x in named.items()
+            if (level := levels[id(x)]) <= depth
+        ]
+        return table(rows, list(self.buffers()))
 
     def extra_repr(self) -> str:
         """The settings to show when the module is printed."""
-        return ""
+        return ", ".join(f"{name}={_setting(getattr(self, name))}" for name in self._settings)
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -105,6 +259,51 @@ class Parameters(Iterator[Parameter]):
 
     def __next__(self) -> Parameter:
         return next(self._rest)
+
+
+def _members(module: Module, saved: bool = False) -> Iterator[tuple[str, Any]]:
+    """The tensors and modules in its attributes, and in the containers among those."""
+    note_use(module)
+    for name, value in list(attributes(module).items()):
+        if not (saved and name in module._unsaved):
+            for path, leaf in tree.leaves_with_path(value, _is_module):
+                if isinstance(leaf, Tensor | Module):
+                    yield _dotted((name, *path)), leaf
+
+
+def _walk(
+    module: Module,
+    name: str = "",
+    around: tuple[int, ...] = (),
+    saved: bool = False,
+    inner_first: bool = False,
+) -> Iterator[tuple[str, Any]]:
+    """The module and all in it, under every name, except through a link to an outer module."""
+    around = (*around, id(module))
+    if not inner_first:
+        yield name, module
+    for key, member in _members(module, saved):
+        if isinstance(member, Tensor):
+            yield _joined(name, key), member
+        elif id(member) not in around:
+            yield from _walk(member, _joined(name, key), around, saved, inner_first)
+    if inner_first:
+        yield name, module
+
+
+def _once(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for pair in pairs:
+        first.setdefault(id(pair[1]), pair)
+    return iter(first.values())
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _setting(value: Any) -> str:
+    return f"<{value.shape}>" if isinstance(value, Tensor | np.ndarray) else repr(value)
 
 
 def _is_module(x: Any) -> bool:

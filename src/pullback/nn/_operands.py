@@ -1,12 +1,13 @@
-"""The types that the functions of `nn` compute in."""
+"""What layers and functions share: the types that they compute in, and new parameters."""
 
 from typing import Any
 
-from pullback._graph.dtypes import DType, widened
+import pullback as pb
+from pullback._graph.dtypes import INEXACT, DType, widened
 from pullback._primitives.arithmetic import cast
 from pullback._tensor.conversion import promoted
-from pullback._tensor.functions.arguments import check_kind
-from pullback._tensor.tensor import wrap
+from pullback._tensor.functions.arguments import check_kind, shape_of
+from pullback._tensor.tensor import Parameter, wrap
 
 
 def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
@@ -15,3 +16,26 @@ def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
     dtype = check_kind(operation, nodes[0], "f").dtype
     wide = (wrap(cast(node, widened(dtype))) for node in nodes)
     return [None if x is None else next(wide) for x in operands], dtype
+
+
+def parameter(layer: Any, shape: Any, device: Any, dtype: Any, fill: float = 0.0) -> Parameter:
+    """A new parameter for `layer`, from the sizes, device and type that its user gave."""
+    name = type(layer).__name__
+    sizes = shape_of(name, shape)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{name}: sizes cannot be negative: {sizes}")
+    value = pb.full(sizes, fill, dtype=dtype, device=device)
+    if value.dtype not in INEXACT:
+        raise TypeError(f"{name}: parameters must be floating, not {value.dtype}")
+    return Parameter(value)
+
+
+def check_choice(operation: str, what: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+        raise ValueError(f"{operation}: {what} must be {listed}, not {value!r}")
+
+
+def check_fraction(operation: str, what: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{operation}: {what}={value} is not from 0 to 1")

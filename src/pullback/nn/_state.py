@@ -1,0 +1,82 @@
+"""Loading a module's tensors from a state dict, and counting them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pullback as pb
+from pullback._graph.dtypes import KIND, RANK
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import assign, detached
+from pullback._tensor.tensor import Tensor
+
+MOST_LISTED = 8
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load(owner: str, state: dict[str, Tensor], given: Any, strict: bool) -> IncompatibleKeys:
+    """Assign the `given` values to the tensors of `state`: all of them, or none."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(given).__name__}")
+    values = {name: _tensor(name, given[name], x) for name, x in state.items() if name in given}
+    sources: dict[int, str] = {}  # one name of a tied tensor is enough
+    problems = []
+    for name, value in values.items():
+        x, first = state[name], sources.setdefault(id(state[name]), name)
+        if value.shape != x.shape:
+            problems.append(f"{name} has shape {value.shape}, but the module's has {x.shape}")
+        elif KIND[value.dtype] == "c" and RANK[KIND[x.dtype]] < RANK["c"]:
+            problems.append(f"{name} is {value.dtype}, but the module's is {x.dtype}")
+        elif given[first] is not given[name] and not _equal(value, values[first]):
+            problems.append(f"{first} and {name} differ, but are one tensor in the module")
+    keys = IncompatibleKeys(
+        [name for name, x in state.items() if id(x) not in sources],
+        [name for name in given if name not in state],
+    )
+    problems = _few(problems)
+    for kind, names in zip(("missing", "unexpected"), keys, strict=True):
+        if strict and names:
+            problems.append(f"{kind} keys: {', '.join(_few(list(map(str, names))))}")
+    if problems:
+        raise ValueError("\n  ".join([f"load_state_dict: this does not fit {owner}:", *problems]))
+    for name in sources.values():
+        assign(state[name], detached(node_of(values[name], state[name].dtype)))
+    return keys
+
+
+def _tensor(name: str, value: Any, like: Tensor) -> Tensor:
+    if type(value).__module__.partition(".")[0] == "torch":
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # which PyTorch does not hand to NumPy
+            value = value.float()
+    try:
+        return pb.asarray(value, device=like.device)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"load_state_dict: {name} is no array: {error}") from None
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(pb.all((a == b) | (pb.isnan(a) & pb.isnan(b))))
+
+
+def _few(items: list[str]) -> list[str]:
+    more = len(items) - MOST_LISTED
+    return [*items[:MOST_LISTED], f"and {more} more"] if more > 1 else items
+
+
+def table(rows: list[tuple[str, list[Any]]], buffers: list[Tensor]) -> str:
+    """A line for each module with its parameters, and totals for the first, which holds all."""
+
+    def count(tensors: list[Any]) -> str:
+        return f"{sum(x.size for x in tensors):,}"
+
+    everything = rows[0][1]
+    left, right = max(len(label) for label, _ in rows), len(count(everything))
+    lines = [f"{label:<{left}}  {count(tensors):>{right}}" for label, tensors in rows]
+    trained = count([x for x in everything if x.requires_grad])
+    size = sum(x.nbytes for x in (*everything, *buffers))
+    totals = f"{count(everything)} parameters ({trained} trained), {count(buffers)} in buffers"
+    return "\n".join([*lines, f"{totals}, {size:,} bytes"])

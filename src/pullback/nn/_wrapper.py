@@ -1,0 +1,51 @@
+"""Modules that only hold the settings of a function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from pullback.nn._module import Module
+
+
+class Wrapper(Module):
+    """`class ELU(Wrapper, of=elu)` is a module that calls `elu`.
+
+    The function's first `inputs` parameters come from the call. The rest are the module's
+    arguments and attributes, except `training`, which is the module's mode.
+    """
+
+    _function: ClassVar[Callable[..., Any]]
+    _signature: ClassVar[inspect.Signature]
+    _passed: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, of: Callable[..., Any] | None = None, inputs: int = 1) -> None:
+        super().__init_subclass__()
+        if of is None:  # a user's subclass
+            return
+        rest = list(inspect.signature(of).parameters.values())[inputs:]
+        cls._function, cls._passed = staticmethod(of), tuple(p.name for p in rest)
+        cls._signature = inspect.Signature([p for p in rest if p.name != "training"])
+        cls._settings = tuple(name for name in cls._signature.parameters if name != "inplace")
+        cls.__doc__ = cls.__doc__ or f"`{of.__name__}` as a module."
+
+        def initialize(self: Wrapper, *args: Any, **kwargs: Any) -> None:
+            self._configure(args, kwargs)
+
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        shown = inspect.Signature([own, *cls._signature.parameters.values()])
+        initialize.__signature__ = shown  # type: ignore[attr-defined]
+        cls.__init__ = initialize  # type: ignore[method-assign]
+
+    def _configure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            takes = ", ".join(self._signature.parameters) or "no arguments"
+            raise TypeError(f"{type(self).__name__}: {error}; it takes {takes}") from None
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():
+            setattr(self, name, value)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        settings = {name: getattr(self, name) for name in self._passed}
+        return type(self)._function(*inputs, **named, **settings)
