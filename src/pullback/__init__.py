@@ -111,7 +111,7 @@ __all__ = [  # noqa: RUF022
     "tree", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
     "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
     "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
-    "zeros", "zeros_like",
+    "zeros", "zeros_like", "load", "save",
 ]
 # fmt: on
 
@@ -122,6 +122,7 @@ _bind_methods()
 
 if _typing.TYPE_CHECKING:
     from pullback import data, fft, linalg, nn, optim, random, testing, tree
+    from pullback._files.trees import load, save
     from pullback._tensor.explain import explain
 else:
 
@@ -129,6 +130,8 @@ else:
         """Load the heavier parts on first use."""
         if name == "explain":
             return _importlib.import_module("pullback._tensor.explain").explain
+        if name in ("load", "save"):
+            return getattr(_importlib.import_module("pullback._files.trees"), name)
         if name in __all__:
             return _importlib.import_module(f"pullback.{name}")
         raise AttributeError(f"module 'pullback' has no attribute {name!r}")

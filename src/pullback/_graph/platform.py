@@ -69,3 +69,13 @@ def around_fork(lock: Any) -> None:
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
         )
+
+
+def sync_folder(folder: os.PathLike[str]) -> None:
+    """Make a renaming in `folder` outlast a power cut, where the system can."""
+    with contextlib.suppress(OSError):  # Windows opens no folders, and some shares sync none
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

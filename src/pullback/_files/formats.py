@@ -1,0 +1,136 @@
+"""Telling formats apart by their contents; NumPy's formats; and checkpoints in shards."""
+
+import json
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from pullback._files import native, pytorch
+from pullback._files.disk import mapped, tensor_from
+from pullback._graph.dtypes import DType
+
+# What a folder is searched for, in this order.
+_PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
+# What the parsers raise for bytes that make no sense.
+_DAMAGE = (
+    ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError, SyntaxError,
+    TypeError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
+
+
+def read(path: Path) -> Any:
+    if path.is_dir():
+        path = _chosen(path)
+    return _sharded(path) if path.suffix == ".json" else _single(path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        try:
+            yield file
+        except ValueError as error:
+            raise ValueError(f"load: cannot read {path}: {error}") from None
+        except _DAMAGE as error:
+            cause = f"{type(error).__name__}: {str(error)[:300]}"
+            raise ValueError(f"load: cannot read {path}: it is corrupt ({cause})") from None
+
+
+def _single(path: Path) -> Any:
+    with _opened(path) as file:
+        start = file.read(32)
+        file.seek(0)
+        if start[4:9] == b"\0\0\0\0{":
+            return native.read(file)
+        if start.startswith(npy.MAGIC_PREFIX):
+            shape, fortran, dtype = _npy_header(file)
+            array = mapped(file, file.tell(), shape[::-1] if fortran else shape, dtype)
+            if dtype.kind not in "biufc":
+                raise ValueError(f"it holds {dtype}, which tensors cannot")
+            return tensor_from(array.T if fortran else array)
+        if start.startswith(b"PK"):
+            return _archive(file)
+        if start.startswith(b"\x80"):
+            return pytorch.read_legacy(file)
+        if start.startswith(b"version https://git-lfs"):
+            raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
+        if len(start) < 9:
+            raise ValueError(f"it is empty or truncated: it has {len(start)} bytes")
+        raise ValueError(
+            f"it is no safetensors, NumPy or PyTorch file: it starts with {start[:16]!r}"
+        )
+
+
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
+    first = npy.read_magic(stream) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        stream
+    )
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, and loading runs no code from a file")
+    return shape, fortran, dtype
+
+
+def _archive(file: BinaryIO) -> Any:
+    if not zipfile.is_zipfile(file):
+        raise ValueError("it is truncated: the table at the end of the zip archive is missing")
+    with zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        for name in names:
+            if name.split("/")[1:] == ["data.pkl"]:
+                return pytorch.read_archive(file, archive, name.removesuffix("data.pkl"))
+        if not all(name.endswith(".npy") for name in names):
+            raise ValueError("it is a zip archive, but not one from numpy.savez or torch.save")
+        return {name.removesuffix(".npy"): _member(archive, name) for name in names}
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> Any:
+    with archive.open(name) as stream:
+        shape, fortran, dtype = _npy_header(stream)
+        content = bytearray()  # it grows with what is really there, whatever the header says
+        while piece := stream.read(1 << 20):
+            content += piece
+    if len(content) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"it is corrupt: {name} has {len(content):,} bytes for the shape {shape}")
+    array = np.ndarray(shape, dtype, content, order="F" if fortran else "C")
+    return array if dtype.kind in "SUMm" else tensor_from(array)
+
+
+def _chosen(folder: Path) -> Path:
+    for pattern in _PATTERNS:
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found[:4])
+            raise ValueError(
+                f"load: {folder} holds several files to choose from ({names}); name one"
+            )
+        if found:
+            return found[0]
+    raise FileNotFoundError(f"load: {folder} holds no file like {' or '.join(_PATTERNS)}")
+
+
+def _sharded(index: Path) -> dict[str, Any]:
+    with _opened(index) as file:
+        table = json.load(file)
+        if not isinstance(table, dict) or not isinstance(homes := table.get("weight_map"), dict):
+            raise ValueError('it has no "weight_map", so it is not the index of a checkpoint')
+        names = dict.fromkeys(homes.values())
+        for name in names:
+            if Path(name).anchor or ".." in Path(name).parts:
+                raise ValueError(f"it names the shard {name!r}, which is outside its folder")
+    if absent := [name for name in names if not (index.parent / name).is_file()]:
+        raise FileNotFoundError(f"load: {index} names the shard {absent[0]!r}, which is missing")
+    shards = {name: _single(index.parent / name) for name in names}
+    for key, name in homes.items():
+        if not isinstance(shards[name], dict) or key not in shards[name]:
+            raise ValueError(f"load: {index} says that {key!r} is in {name}, but it is not")
+    return {key: shards[name][key] for key, name in homes.items()}

@@ -1,0 +1,168 @@
+"""`save` and `load`: between trees and dotted keys."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pullback._files import formats, native
+from pullback._graph.node import describe
+from pullback._tensor.functions.exchange import asarray, copy
+from pullback._tensor.jit import realize
+from pullback._tensor.scope import detached, read
+from pullback._tensor.specs import Spec
+from pullback._tensor.stateful import Stateful
+from pullback._tensor.structured import Structured
+from pullback._tensor.tensor import Tensor, value_of, wrap
+from pullback._tensor.trees import MOST_DEPTH, Structure, _open, is_array
+from pullback.nn import Module
+from pullback.tree import flatten_with_path, unflatten
+
+MOST_LEAVES = 1_000_000
+MOST_LISTED = 8
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def _named(operation: str, tree: Any) -> dict[str, Any]:
+    """Each leaf by its key, and a tied one by all of its keys. A module gives its state."""
+    found: dict[str, Any] = {}
+    stack, visits = [((), tree, False)], 0
+    while stack:
+        path, x, inside = stack.pop()
+        if len(path) > MOST_DEPTH or (visits := visits + 1) > MOST_LEAVES:
+            raise ValueError(
+                f"{operation}: a tree may be {MOST_DEPTH} deep, and have {MOST_LEAVES:,} parts"
+            )
+        children: Any
+        if isinstance(x, Module):
+            children = x._state().items()
+        elif opened := _open(x):
+            names = Structure(type(x), opened[0], tuple(opened[1])).names()
+            children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
+        else:
+            if is_array(x) or not inside:
+                if (key := dotted(path)) in found:
+                    raise ValueError(f"{operation}: two leaves would have the key {key!r}")
+                found[key] = x
+            continue
+        inside = inside or isinstance(x, Stateful)
+        stack += [((*path, name), child, inside) for name, child in children][::-1]  # type: ignore[misc]
+    return found
+
+
+def _path(operation: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{operation}: the path comes first, not a {type(path).__name__}")
+    return Path(path)
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write a tree as a safetensors file, with dotted paths as keys.
+
+    Its leaves are tensors, NumPy arrays, numbers, strings and None. A module gives its state
+    dict. The old file stays whole until the new one is.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pb.save(f"{folder}/run.safetensors", {"model": nn.Linear(2, 3), "epoch": 7})
+    ...     list(pb.load(f"{folder}/run.safetensors"))
+    ['model.weight', 'model.bias', 'epoch']
+    """
+    target, leaves = _path("save", path), _named("save", tree)
+    if "__metadata__" in leaves:
+        raise ValueError("save: safetensors keeps the key '__metadata__' for itself")
+    native.write(target, realize({key: _storable(key, leaf) for key, leaf in leaves.items()}))
+
+
+def _storable(key: str, leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm":
+        return asarray(leaf)
+    if leaf is None or isinstance(leaf, Tensor | int | float | complex | str):
+        return leaf
+    raise TypeError(
+        f"save: {key or 'the tree'!r} is a {type(leaf).__name__}, but a file holds only tensors, "
+        "arrays of numbers, numbers, strings and None"
+    )
+
+
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
+
+    The result is a dict; for `.npy`, a tensor. For a checkpoint in shards, name its index or its
+    folder. With `like`, the result is a new tree of that structure, whose keys, shapes and types
+    the file must have. To fill an existing module, use `module.load_state_dict(pb.load(path))`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pb.save(f"{folder}/pair.safetensors", (pb.ones(2), {"name": "ones"}))
+    ...     pb.load(f"{folder}/pair.safetensors", like=(pb.zeros(2), {"name": ""}))
+    (Tensor([1., 1.], dtype=float32), {'name': 'ones'})
+    """
+    found = formats.read(_path("load", path))
+    return found if like is None else _restored(f"load: {path}", found, like)
+
+
+def _restored(operation: str, found: Any, like: Any) -> Any:
+    given, wanted = _named(operation, found), _named("load: like", like)
+    pairs, structure = flatten_with_path(like)
+    own = {dotted(path) for path, _ in pairs}
+    ties = defaultdict(list)
+    for key, leaf in wanted.items():
+        if key not in own and isinstance(leaf, Tensor):
+            ties[id(leaf)].append(key)
+    missing, leaves = [], []
+    for path, old in pairs:
+        keys = [key for key in (dotted(path), *ties[id(old)]) if key in wanted]
+        if present := [key for key in keys if key in given]:  # one key of a tie is enough
+            leaves.append(_fitted(operation, present, given, old))
+        else:
+            missing += keys[:1]
+            leaves.append(_in_kind(old, old) if isinstance(old, Tensor) else old)
+    extra = [key for key, leaf in given.items() if leaf is not None and wanted.get(key) is None]
+    if missing or extra:
+        problems = (
+            f"{kind} keys: {', '.join(map(repr, keys[:MOST_LISTED]))}"
+            + f" and {len(keys) - MOST_LISTED} more" * (len(keys) > MOST_LISTED)
+            for kind, keys in (("missing", missing), ("unexpected", extra))
+            if keys
+        )
+        raise ValueError(f"{operation} does not fit `like`; {'; '.join(problems)}")
+    return unflatten(structure, leaves)
+
+
+def _fitted(operation: str, keys: list[str], given: dict[str, Any], old: Any) -> Any:
+    new = given[keys[0]]
+    if not isinstance(old, Tensor | np.ndarray | np.generic | Spec):
+        return new
+    for key in keys:
+        if not isinstance(x := given[key], Tensor | np.ndarray | np.generic):
+            raise TypeError(f"{operation}: {key!r} is a {type(x).__name__}, not a tensor")
+        if x.shape != old.shape or x.dtype != old.dtype:
+            raise (ValueError if x.shape != old.shape else TypeError)(
+                f"{operation}: {key!r} is {describe(x.shape, x.dtype)}, but `like` has "
+                f"{describe(old.shape, old.dtype)}"  # type: ignore[arg-type]
+            )
+        if x is not new and _bytes(x) != _bytes(new):
+            raise ValueError(f"{operation}: {keys[0]!r} and {key!r} differ, but `like` ties them")
+    if isinstance(old, np.ndarray | np.generic):
+        return np.array(new) if isinstance(old, np.ndarray) else np.array(new)[()]
+    return _in_kind(asarray(new), old) if isinstance(old, Tensor) else copy(new)
+
+
+def _bytes(x: Any) -> bytes:
+    return value_of(asarray(x), "load").tobytes()
+
+
+def _in_kind(x: Tensor, old: Tensor) -> Tensor:
+    """A new tensor with the value of `x`, of the class of `old`, and frozen or taped like it."""
+    if type(x) is Structured and type(old) in (Tensor, Structured):
+        return copy(x)
+    new = wrap(detached(read(x)), Tensor if type(old) is Structured else type(old))
+    new._frozen = old._frozen
+    return new.requires_grad_() if old._taped else new
