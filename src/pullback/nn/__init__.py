@@ -1,30 +1,75 @@
 """Neural networks: modules and their functional forms, with PyTorch's names and defaults."""
 
+# fmt: off
+# isort: off
 from pullback._tensor.tensor import Parameter
 from pullback.nn import init
-from pullback.nn._activations import ReLU, gelu, log_softmax, relu, softmax
+from pullback.nn._activations import (
+    CELU, ELU, GELU, GLU, Hardshrink, Hardsigmoid, Hardswish, Hardtanh, LeakyReLU, LogSigmoid,
+    LogSoftmax, Mish, PReLU, ReLU, ReLU6, SELU, SiLU, Sigmoid, Softmax, Softmin, Softplus,
+    Softshrink, Softsign, Tanh, Tanhshrink, Threshold, celu, elu, gelu, glu, hardshrink,
+    hardsigmoid, hardswish, hardtanh, leaky_relu, log_softmax, logsigmoid, mish, prelu, relu, relu6,
+    selu, sigmoid, silu, softmax, softmin, softplus, softshrink, softsign, tanh, tanhshrink,
+    threshold,
+)
 from pullback.nn._attention import scaled_dot_product_attention
-from pullback.nn._containers import Sequential
+from pullback.nn._batch_norm import (
+    BatchNorm1d, BatchNorm2d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d,
+    batch_norm, instance_norm,
+)
+from pullback.nn._containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
+from pullback.nn._ctc import CTCLoss, ctc_loss
+from pullback.nn._distances import (
+    CosineEmbeddingLoss, CosineSimilarity, GaussianNLLLoss, HingeEmbeddingLoss, HuberLoss, L1Loss,
+    MSELoss, MarginRankingLoss, PairwiseDistance, PoissonNLLLoss, SmoothL1Loss, SoftMarginLoss,
+    TripletMarginLoss, cosine_embedding_loss, cosine_similarity, gaussian_nll_loss,
+    hinge_embedding_loss, huber_loss, l1_loss, margin_ranking_loss, mse_loss, pairwise_distance,
+    poisson_nll_loss, smooth_l1_loss, soft_margin_loss, triplet_margin_loss,
+)
+from pullback.nn._dropout import (
+    Dropout, Dropout1d, Dropout2d, Dropout3d, dropout, dropout1d, dropout2d, dropout3d,
+)
+from pullback.nn._embedding import Embedding, RotaryEmbedding, embedding, one_hot, rotary_embedding
 from pullback.nn._linear import Bilinear, Linear, bilinear, linear
-from pullback.nn._losses import cross_entropy
+from pullback.nn._losses import (
+    BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NLLLoss, binary_cross_entropy,
+    binary_cross_entropy_with_logits, cross_entropy, kl_div, nll_loss,
+)
 from pullback.nn._module import Module
-from pullback.nn._normalization import layer_norm
+from pullback.nn._multihead import MultiheadAttention
+from pullback.nn._normalization import (
+    GroupNorm, LayerNorm, RMSNorm, group_norm, layer_norm, normalize, rms_norm,
+)
+from pullback.nn._recurrent import GRU, GRUCell, LSTM, LSTMCell, RNN, RNNCell
+from pullback.nn._reshaping import Flatten, Identity, Unflatten, pad
+from pullback.nn._transformer import (
+    Transformer, TransformerDecoder, TransformerDecoderLayer, TransformerEncoder,
+    TransformerEncoderLayer,
+)
+# isort: on
 
-__all__ = [
-    "Bilinear",
-    "Linear",
-    "Module",
-    "Parameter",
-    "ReLU",
-    "Sequential",
-    "bilinear",
-    "cross_entropy",
-    "gelu",
-    "init",
-    "layer_norm",
-    "linear",
-    "log_softmax",
-    "relu",
-    "scaled_dot_product_attention",
-    "softmax",
+__all__ = [  # noqa: RUF022
+    "BCELoss", "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "Bilinear", "CELU",
+    "CTCLoss", "CosineEmbeddingLoss", "CosineSimilarity", "CrossEntropyLoss", "Dropout",
+    "Dropout1d", "Dropout2d", "Dropout3d", "ELU", "Embedding", "Flatten", "GELU", "GLU", "GRU",
+    "GRUCell", "GaussianNLLLoss", "GroupNorm", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh",
+    "HingeEmbeddingLoss", "HuberLoss", "Identity", "InstanceNorm1d", "InstanceNorm2d",
+    "InstanceNorm3d", "KLDivLoss", "L1Loss", "LSTM", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear",
+    "LogSigmoid", "LogSoftmax", "MSELoss", "MarginRankingLoss", "Mish", "Module", "ModuleDict",
+    "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "PairwiseDistance", "Parameter",
+    "ParameterDict", "ParameterList", "PoissonNLLLoss", "RMSNorm", "RNN", "RNNCell", "ReLU",
+    "ReLU6", "RotaryEmbedding", "SELU", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss",
+    "SoftMarginLoss", "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign", "Tanh",
+    "Tanhshrink", "Threshold", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
+    "TransformerEncoder", "TransformerEncoderLayer", "TripletMarginLoss", "Unflatten", "batch_norm",
+    "bilinear", "binary_cross_entropy", "binary_cross_entropy_with_logits", "celu",
+    "cosine_embedding_loss", "cosine_similarity", "cross_entropy", "ctc_loss", "dropout",
+    "dropout1d", "dropout2d", "dropout3d", "elu", "embedding", "gaussian_nll_loss", "gelu", "glu",
+    "group_norm", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "hinge_embedding_loss",
+    "huber_loss", "init", "instance_norm", "kl_div", "l1_loss", "layer_norm", "leaky_relu",
+    "linear", "log_softmax", "logsigmoid", "margin_ranking_loss", "mish", "mse_loss", "nll_loss",
+    "normalize", "one_hot", "pad", "pairwise_distance", "poisson_nll_loss", "prelu", "relu",
+    "relu6", "rms_norm", "rotary_embedding", "scaled_dot_product_attention", "selu", "sigmoid",
+    "silu", "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin", "softplus", "softshrink",
+    "softsign", "tanh", "tanhshrink", "threshold", "triplet_margin_loss",
 ]

@@ -1,4 +1,4 @@
-"""Activations."""
+"""Activations, with PyTorch's slopes at their kinks. `inplace` is accepted, and does nothing."""
 
 import math
 from typing import Any
@@ -8,11 +8,13 @@ from pullback._primitives import elementary
 from pullback._tensor.functions.arguments import axis_of, check_kind, typed
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
+from pullback.nn import init
 from pullback.nn._module import Module
-from pullback.nn._operands import floats
+from pullback.nn._operands import check_choice, floats, parameter
+from pullback.nn._wrapper import Wrapper
 
 
-def relu(x: Any) -> Tensor:
+def relu(x: Any, inplace: bool = False) -> Tensor:
     """`x` where it is positive or NaN, and otherwise 0. The slope at 0 is 0.
 
     >>> nn.relu(pb.asarray([-1.0, 2.0])).tolist()
@@ -23,27 +25,154 @@ def relu(x: Any) -> Tensor:
     return pb.where(x <= 0, 0, x)
 
 
-class ReLU(Module):
-    """`relu` as a module. `inplace` is accepted, and changes nothing."""
+def leaky_relu(x: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and otherwise `negative_slope * x`."""
+    (x,), dtype = floats("leaky_relu", x)
+    return pb.astype(pb.where(x > 0, x, x * negative_slope), dtype)
 
-    def __init__(self, inplace: bool = False) -> None:
-        pass
 
-    def forward(self, x: Any) -> Tensor:
-        return relu(x)
+def prelu(x: Any, weight: Any) -> Tensor:
+    """`leaky_relu` with a tensor of slopes: one for all, or one for each channel (axis 1)."""
+    (x, weight), dtype = floats("prelu", x, weight)
+    if weight.shape in ((), (1,)):
+        slopes = pb.reshape(weight, ())
+    elif weight.shape == x.shape[1:2]:
+        slopes = pb.reshape(weight, (-1, *[1] * (x.ndim - 2)))
+    else:
+        raise ValueError(f"prelu: the slopes {weight.shape} do not fit axis 1 of {x.shape}")
+    return pb.astype(pb.where(x > 0, x, x * slopes), dtype)
+
+
+def threshold(x: Any, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`value` where `x` is at most `threshold`, and otherwise `x`."""
+    x = pb.asarray(x)
+    return pb.where(x <= threshold, value, x)
+
+
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` clipped to a range. The slope at its ends is 0."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val={min_val} is above max_val={max_val}")
+    x = pb.asarray(x)
+    return pb.where(x <= min_val, min_val, pb.where(x >= max_val, max_val, x))
+
+
+def relu6(x: Any, inplace: bool = False) -> Tensor:
+    """`x` clipped to the range from 0 to 6."""
+    return hardtanh(x, 0, 6)
+
+
+def hardsigmoid(x: Any, inplace: bool = False) -> Tensor:
+    """`x / 6 + 1 / 2`, clipped to the range from 0 to 1."""
+    (x,), dtype = floats("hardsigmoid", x)
+    return pb.astype((hardtanh(x, -3, 3) + 3) / 6, dtype)
+
+
+def hardswish(x: Any, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`."""
+    (x,), dtype = floats("hardswish", x)
+    return pb.astype(x * hardsigmoid(x), dtype)
+
+
+def hardshrink(x: Any, lambd: float = 0.5) -> Tensor:
+    """0 where `x` lies within ±`lambd`, and otherwise `x`."""
+    return pb.where(pb.abs(x) <= lambd, 0, x)
+
+
+def softshrink(x: Any, lambd: float = 0.5) -> Tensor:
+    """`x` moved towards 0 by `lambd`, but not past it."""
+    if lambd < 0:
+        raise ValueError(f"softshrink: lambd cannot be negative: {lambd}")
+    (x,), dtype = floats("softshrink", x)
+    return pb.astype(pb.where(pb.abs(x) <= lambd, 0, x - pb.sign(x) * lambd), dtype)
+
+
+def elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and otherwise `alpha * expm1(x)`."""
+    (x,), dtype = floats("elu", x)
+    return pb.astype(pb.where(x > 0, x, pb.expm1(x) * alpha), dtype)
+
+
+def celu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and otherwise `alpha * expm1(x / alpha)`."""
+    if alpha == 0:
+        raise ValueError("celu: alpha cannot be 0")
+    (x,), dtype = floats("celu", x)
+    return pb.astype(pb.where(x > 0, x, pb.expm1(x / alpha) * alpha), dtype)
+
+
+def selu(x: Any, inplace: bool = False) -> Tensor:
+    """`elu`, scaled so that it keeps the mean 0 and the variance 1 of normal inputs."""
+    (x,), dtype = floats("selu", x)
+    return pb.astype(elu(x, 1.6732632423543772) * 1.0507009873554805, dtype)
+
+
+def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    (x,), dtype = floats("sigmoid", x)
+    return pb.astype(wrap(elementary.logistic(read(x))), dtype)
+
+
+def tanh(x: Any) -> Tensor:
+    """The same as `pb.tanh`."""
+    return pb.tanh(x)
+
+
+def silu(x: Any, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)`, which is also called swish."""
+    (x,), dtype = floats("silu", x)
+    return pb.astype(x * sigmoid(x), dtype)
+
+
+def logsigmoid(x: Any) -> Tensor:
+    """The logarithm of `sigmoid`, which stays finite where that underflows."""
+    (x,), dtype = floats("logsigmoid", x)
+    return pb.astype(-pb.logaddexp(-x, 0), dtype)
+
+
+def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
+    (x,), dtype = floats("softplus", x)
+    return pb.astype(pb.where(x * beta > threshold, x, pb.logaddexp(x * beta, 0) / beta), dtype)
+
+
+def mish(x: Any, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    (x,), dtype = floats("mish", x)
+    return pb.astype(x * pb.tanh(pb.logaddexp(x, 0)), dtype)
+
+
+def softsign(x: Any) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    (x,), dtype = floats("softsign", x)
+    return pb.astype(x / (1 + pb.abs(x)), dtype)
+
+
+def tanhshrink(x: Any) -> Tensor:
+    """`x - tanh(x)`."""
+    (x,), dtype = floats("tanhshrink", x)
+    return pb.astype(x - pb.tanh(x), dtype)
+
+
+def glu(x: Any, axis: int = -1) -> Tensor:
+    """The first half of `x` along an axis, times the `sigmoid` of the second."""
+    (x,), dtype = floats("glu", x)
+    if x.shape[axis_of("glu", axis, x.shape)] % 2:
+        raise ValueError(f"glu: axis {axis} of {x.shape} cannot be halved")
+    values, gates = pb.split(x, 2, axis)
+    return pb.astype(values * sigmoid(gates), dtype)
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    check_choice("gelu", "approximate", approximate, "none", "tanh")
     (x,), dtype = floats("gelu", x)
     # Written without 1 + erf or 1 + tanh, which would cancel for negative x.
     if approximate == "none":
         gate = 0.5 * pb.erfc(x * -math.sqrt(0.5))
-    elif approximate == "tanh":
-        slope = 2 * math.sqrt(2 / math.pi)
-        gate = wrap(elementary.logistic(read(x * (slope + slope * 0.044715 * (x * x)))))
     else:
-        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+        slope = 2 * math.sqrt(2 / math.pi)
+        gate = sigmoid(x * (slope + slope * 0.044715 * (x * x)))
     return pb.astype(x * gate, dtype)
 
 
@@ -71,3 +200,56 @@ def log_softmax(x: Any, axis: int = -1) -> Tensor:
     (x,), dtype = floats("log_softmax", x)
     x = below_maximum("log_softmax", x, axis)
     return pb.astype(x - pb.log(pb.sum(pb.exp(x), axis=axis, keepdims=True)), dtype)
+
+
+def softmin(x: Any, axis: int = -1) -> Tensor:
+    """`softmax(-x)`."""
+    (x,), dtype = floats("softmin", x)
+    return pb.astype(softmax(-x, axis), dtype)
+
+
+class PReLU(Module):
+    """`prelu` with trained slopes, which start at `init`."""
+
+    _shown_settings = ("num_parameters",)
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+    ) -> None:
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = parameter(self, num_parameters, device, dtype, init)
+
+    def reset_parameters(self) -> None:
+        """Set the slopes to `init`."""
+        init.constant_(self.weight, self.init)
+
+    def forward(self, x: Any) -> Tensor:
+        return prelu(x, self.weight)
+
+
+# fmt: off
+class CELU(Wrapper, of=celu): ...
+class ELU(Wrapper, of=elu): ...
+class GELU(Wrapper, of=gelu): ...
+class GLU(Wrapper, of=glu): ...
+class Hardshrink(Wrapper, of=hardshrink): ...
+class Hardsigmoid(Wrapper, of=hardsigmoid): ...
+class Hardswish(Wrapper, of=hardswish): ...
+class Hardtanh(Wrapper, of=hardtanh): ...
+class LeakyReLU(Wrapper, of=leaky_relu): ...
+class LogSigmoid(Wrapper, of=logsigmoid): ...
+class LogSoftmax(Wrapper, of=log_softmax): ...
+class Mish(Wrapper, of=mish): ...
+class ReLU(Wrapper, of=relu): ...
+class ReLU6(Wrapper, of=relu6): ...
+class SELU(Wrapper, of=selu): ...
+class SiLU(Wrapper, of=silu): ...
+class Sigmoid(Wrapper, of=sigmoid): ...
+class Softmax(Wrapper, of=softmax): ...
+class Softmin(Wrapper, of=softmin): ...
+class Softplus(Wrapper, of=softplus): ...
+class Softshrink(Wrapper, of=softshrink): ...
+class Softsign(Wrapper, of=softsign): ...
+class Tanh(Wrapper, of=tanh): ...
+class Tanhshrink(Wrapper, of=tanhshrink): ...
+class Threshold(Wrapper, of=threshold): ...

@@ -87,7 +87,7 @@ def bilinear(x1: Any, x2: Any, weight: Any, bias: Any = None) -> Tensor:
 class Bilinear(Module):
     """`bilinear` with a `weight` and a `bias` that start uniform in ±1/√in1_features."""
 
-    _settings = ("in1_features", "in2_features", "out_features")
+    _shown_settings = ("in1_features", "in2_features", "out_features")
 
     def __init__(
         self,

@@ -1,14 +1,35 @@
-"""Losses."""
+"""Losses for classes and probabilities, and the reduction that all losses share."""
 
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._primitives.indexing import check_index
+from pullback._graph.dtypes import KIND, DType
+from pullback._graph.sizes import broadcast_shapes
+from pullback._primitives.indexing import Failure, ensure
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.nn._activations import below_maximum
-from pullback.nn._operands import floats
+from pullback.nn._activations import below_maximum, logsigmoid
+from pullback.nn._embedding import below
+from pullback.nn._operands import check_choice, check_fraction, floats
+from pullback.nn._wrapper import Wrapper
+
+
+def reduced(
+    operation: str, losses: Tensor, reduction: str, dtype: DType, mass: Any = None
+) -> Tensor:
+    """The losses, their sum, or their mean: over the total `mass`, if they have one."""
+    check_choice(operation, "reduction", reduction, "mean", "sum", "none")
+    if reduction != "none":
+        total = pb.sum(losses)
+        losses = (
+            total if reduction == "sum" else total / (losses.size if mass is None else pb.sum(mass))
+        )
+    return pb.astype(losses, dtype)
+
+
+def provided(holds: Tensor, x: Tensor, problem: str) -> Tensor:
+    """`x`, which raises `ValueError` when it is computed, unless `holds` everywhere."""
+    return wrap(ensure(read(holds), read(x), Failure(ValueError, problem)))
 
 
 def cross_entropy(
@@ -30,20 +51,11 @@ def cross_entropy(
     >>> round(nn.cross_entropy(pb.zeros((3, 2)), pb.asarray([0, 1, 1])).item(), 4)
     0.6931
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(
-            f"cross_entropy: reduction must be 'mean', 'sum' or 'none', not {reduction!r}"
-        )
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"cross_entropy: label_smoothing={label_smoothing} is not from 0 to 1")
+    check_fraction("cross_entropy", "label_smoothing", label_smoothing)
     target = pb.asarray(target)
     indexed = KIND[target.dtype] in "iu"
     (x, weight, shares), dtype = floats("cross_entropy", input, weight, None if indexed else target)
-    axis = min(x.ndim - 1, 1)
-    _check_shapes(x, target, weight, axis, indexed)
-    classes, trailing = x.shape[axis], (1,) * (x.ndim - axis - 1)
-    if weight is not None:
-        weight = pb.reshape(weight, (classes, *trailing))
+    axis, weight = _class_axis("cross_entropy", x, target, weight, indexed)
     x = below_maximum("cross_entropy", x, axis)
     log_total = pb.log(pb.sum(pb.exp(x), axis=axis, keepdims=True))
 
@@ -51,38 +63,133 @@ def cross_entropy(
         return pb.sum((log_total - x) * (shares if weight is None else shares * weight), axis=axis)
 
     if indexed:
-        labels = pb.astype(target, pb.int64)
-        counts = labels != ignore_index
-        labels = wrap(check_index(read(pb.where(counts, labels, 0)), classes, False))
-        # Picking with a mask fuses with the softmax, and its gradient needs no scatter.
-        hit = pb.reshape(pb.arange(classes), (classes, *trailing)) == pb.expand_dims(labels, axis)
-        losses = pb.squeeze(log_total, axis) - pb.sum(pb.where(hit, x, 0), axis=axis)
-        mass = pb.astype(counts, x.dtype)
-        if weight is not None:
-            mass = mass * pb.sum(pb.where(hit, weight, 0), axis=axis)
-            losses = losses * mass
+        picked, mass, counts = _picked(x, target, weight, axis, ignore_index)
+        losses = pb.squeeze(log_total, axis) - picked
+        losses = losses if weight is None else losses * mass
     else:
-        losses = against(shares)
+        losses, mass = against(shares), None
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * against(1) / classes
+        losses = (1 - label_smoothing) * losses + label_smoothing * against(1) / x.shape[axis]
     if indexed:
         losses = pb.where(counts, losses, 0)
-    if reduction != "none":
-        total = pb.sum(losses)
-        losses = total if reduction == "sum" else total / (pb.sum(mass) if indexed else losses.size)
-    return pb.astype(losses, dtype)
+    return reduced("cross_entropy", losses, reduction, dtype, mass)
 
 
-def _check_shapes(x: Tensor, target: Tensor, weight: Any, axis: int, indexed: bool) -> None:
+def nll_loss(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy` with class indices, for an `input` that holds log-probabilities already."""
+    (x, weight), dtype = floats("nll_loss", input, weight)
+    target = pb.asarray(target)
+    axis, weight = _class_axis("nll_loss", x, target, weight, True)
+    picked, mass, counts = _picked(x, target, weight, axis, ignore_index)
+    return reduced("nll_loss", pb.where(counts, -picked * mass, 0), reduction, dtype, mass)
+
+
+def _class_axis(
+    operation: str, x: Tensor, target: Tensor, weight: Any, indexed: bool
+) -> tuple[int, Any]:
+    """The axis of the classes, and the weight along it."""
     if not x.ndim:
-        raise ValueError("cross_entropy: the logits have shape (), with no axis of classes")
-    labels = (*x.shape[:axis], *x.shape[axis + 1 :])
-    if target.shape != (labels if indexed else x.shape):
+        raise ValueError(f"{operation}: the input has shape (), with no axis of classes")
+    axis = min(x.ndim - 1, 1)
+    labels, classes = (*x.shape[:axis], *x.shape[axis + 1 :]), x.shape[axis]
+    if target.shape != (labels if indexed else x.shape) or indexed != (KIND[target.dtype] in "iu"):
+        other = f" or floating probabilities {x.shape}" * (operation == "cross_entropy")
         raise ValueError(
-            f"cross_entropy: logits {x.shape} take integer class indices {labels} or floating "
-            f"probabilities {x.shape}, not {target.dtype} {target.shape}"
+            f"{operation}: an input {x.shape} takes integer class indices {labels}{other}, "
+            f"not {target.dtype} {target.shape}"
         )
-    if weight is not None and weight.shape != (x.shape[axis],):
+    if weight is not None and weight.shape != (classes,):
         raise ValueError(
-            f"cross_entropy: logits {x.shape} take a weight ({x.shape[axis]},), not {weight.shape}"
+            f"{operation}: an input {x.shape} takes a weight ({classes},), not {weight.shape}"
         )
+    return axis, None if weight is None else _along(weight, x, axis)
+
+
+def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return pb.reshape(vector, vector.shape + (1,) * (x.ndim - axis - 1))
+
+
+def _picked(
+    x: Tensor, target: Tensor, weight: Any, axis: int, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each label: its element of `x`, its weight, and whether it counts."""
+    labels, classes = pb.astype(target, pb.int64), x.shape[axis]
+    counts = labels != ignore_index
+    labels = below(classes, pb.where(counts, labels, 0))
+    # Picking with a mask fuses with the softmax, and its gradient needs no scatter.
+    hit = _along(pb.arange(classes), x, axis) == pb.expand_dims(labels, axis)
+    mass = pb.astype(counts, x.dtype)
+    if weight is not None:
+        mass = mass * pb.sum(pb.where(hit, weight, 0), axis=axis)
+    return pb.sum(pb.where(hit, x, 0), axis=axis), mass, counts
+
+
+def _binary(operation: str, *operands: Any) -> tuple[list[Any], DType]:
+    (x, target, *weights), dtype = floats(operation, *operands)
+    if x.shape != target.shape:
+        raise ValueError(f"{operation}: the input is {x.shape}, but the target is {target.shape}")
+    for weight in weights:
+        if weight is not None and broadcast_shapes(operation, x.shape, weight.shape) != x.shape:
+            raise ValueError(f"{operation}: a weight {weight.shape} does not fit {x.shape}")
+    return [x, target, *weights], dtype
+
+
+def binary_cross_entropy(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
+) -> Tensor:
+    """`-target * log(input) - (1 - target) * log(1 - input)`, with logarithms of at least -100.
+
+    A value outside the range from 0 to 1 raises. `weight` multiplies the losses.
+    """
+    name = "binary_cross_entropy"
+    (x, target, weight), dtype = _binary(name, input, target, weight)
+    inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    x = provided(inside, x, f"{name}: an input or a target is not from 0 to 1")
+    yes, no = pb.maximum(pb.log(x), -100), pb.maximum(pb.log1p(-x), -100)
+    losses = (target - 1) * no - target * yes
+    return reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+
+
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(input)`, which is exact for large logits too.
+
+    `pos_weight` multiplies the term of the positive targets, and broadcasts against them.
+    """
+    name = "binary_cross_entropy_with_logits"
+    (x, target, weight, pos_weight), dtype = _binary(name, input, target, weight, pos_weight)
+    positive = target if pos_weight is None else target * pos_weight
+    losses = (target - 1) * logsigmoid(-x) - positive * logsigmoid(x)
+    return reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+
+
+def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`target * (log(target) - input)`, for log-probabilities `input`. It is 0 where `target` is.
+
+    The Kullback-Leibler divergence of a batch is the reduction "batchmean": the sum over the size
+    of axis 0. With `log_target`, the target holds log-probabilities too.
+    """
+    check_choice("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
+    (x, target), dtype = floats("kl_div", input, target)
+    broadcast_shapes("kl_div", x.shape, target.shape)
+    shares, logs = (pb.exp(target), target) if log_target else (target, pb.log(target))
+    losses = pb.where(shares == 0, 0, shares * (logs - x))
+    if reduction == "batchmean":
+        return pb.astype(pb.sum(losses) / (x.shape[0] if x.ndim else 1), dtype)
+    return reduced("kl_div", losses, reduction, dtype)
+
+
+# fmt: off
+class BCELoss(Wrapper, of=binary_cross_entropy, inputs=2): ...
+class BCEWithLogitsLoss(Wrapper, of=binary_cross_entropy_with_logits, inputs=2): ...
+class CrossEntropyLoss(Wrapper, of=cross_entropy, inputs=2): ...
+class KLDivLoss(Wrapper, of=kl_div, inputs=2): ...
+class NLLLoss(Wrapper, of=nll_loss, inputs=2): ...

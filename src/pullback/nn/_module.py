@@ -36,8 +36,8 @@ class Module(Stateful):
     """
 
     training: bool
-    _settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
-    _unsaved: frozenset[str] = frozenset()  # the buffers that stay out of the state dict
+    _shown_settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
+    _unsaved_buffers: frozenset[str] = frozenset()  # these stay out of the state dict
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -69,26 +69,19 @@ class Module(Stateful):
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Set an attribute to a module."""
-        self._register("add_module", name, module, Module)
+        _register(self, "add_module", name, module, Module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Set an attribute to a parameter."""
-        self._register("register_parameter", name, param, Parameter)
+        _register(self, "register_parameter", name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Set an attribute to a tensor that is not trained, nor saved unless `persistent`."""
         if tensor is not None:
             tensor = tensor.detach() if isinstance(tensor, Parameter) else pb.asarray(tensor)
-        self._register("register_buffer", name, tensor, Tensor)
-        if persistent == (name in self._unsaved):
-            self._unsaved ^= {name}
-
-    def _register(self, operation: str, name: str, value: Any, kind: type) -> None:
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{operation}: expected a {kind.__name__}, not {type(value).__name__}")
-        if not name or "." in name or hasattr(type(self), name):
-            raise ValueError(f"{operation}: the name {name!r} is empty, has a dot or is taken")
-        setattr(self, name, value)
+        _register(self, "register_buffer", name, tensor, Tensor)
+        if persistent == (name in self._unsaved_buffers):
+            self._unsaved_buffers ^= {name}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """Each module directly inside this one, once, after its name."""
@@ -113,26 +106,19 @@ class Module(Stateful):
                 return module
         raise AttributeError(f"get_submodule: {type(self).__name__} has no module {target!r}")
 
-    def _tensors(self, trained: bool, prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
-        return _once(
-            (_joined(prefix, name), x)
-            for name, x in (_walk if recurse else _members)(self)
-            if isinstance(x, Tensor) and isinstance(x, Parameter) == trained
-        )
-
     def named_parameters(
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, frozen or not, after its dotted name."""
-        return self._tensors(True, prefix, recurse)
+        return _tensors(self, True, prefix, recurse)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Each parameter once, frozen or not."""
-        return Parameters(self) if recurse else (x for _, x in self._tensors(True, "", False))
+        return Parameters(self) if recurse else (x for _, x in _tensors(self, True, "", False))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Each tensor that is no parameter, once, after its dotted name."""
-        return self._tensors(False, prefix, recurse)
+        return _tensors(self, False, prefix, recurse)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """Each tensor that is no parameter, once."""
@@ -145,9 +131,6 @@ class Module(Stateful):
                 fn(module)
         return self
 
-    def _state(self) -> dict[str, Tensor]:
-        return {name: x for name, x in _walk(self, saved=True) if isinstance(x, Tensor)}
-
     def state_dict(self) -> dict[str, Tensor]:
         """The present values of the parameters and buffers, by their dotted names.
 
@@ -156,7 +139,7 @@ class Module(Stateful):
         >>> list(nn.Sequential(nn.Linear(2, 3)).state_dict())
         ['0.weight', '0.bias']
         """
-        state = self._state()
+        state = _state(self)
         values = {id(x): x.detach() for x in state.values()}
         return {name: values[id(x)] for name, x in state.items()}
 
@@ -169,7 +152,7 @@ class Module(Stateful):
         Shapes must agree, and so must the keys if `strict`; if not, nothing changes. The result
         lists the `missing_keys` and `unexpected_keys`.
         """
-        return load(type(self).__name__, self._state(), state_dict, strict)
+        return load(type(self).__name__, _state(self), state_dict, strict)
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move the tensors to a device, and cast the floating ones to a type, in place.
@@ -234,7 +217,8 @@ class Module(Stateful):
 
     def extra_repr(self) -> str:
         """The settings to show when the module is printed."""
-        return ", ".join(f"{name}={_setting(getattr(self, name))}" for name in self._settings)
+        names = type(self)._shown_settings
+        return ", ".join(f"{name}={_setting(getattr(self, name))}" for name in names)
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -261,11 +245,33 @@ class Parameters(Iterator[Parameter]):
         return next(self._rest)
 
 
+def _register(module: Module, operation: str, name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{operation}: expected a {kind.__name__}, not {type(value).__name__}")
+    if not name or "." in name or hasattr(type(module), name):
+        raise ValueError(f"{operation}: the name {name!r} is empty, has a dot or is taken")
+    setattr(module, name, value)
+
+
+def _tensors(
+    module: Module, trained: bool, prefix: str, recurse: bool
+) -> Iterator[tuple[str, Any]]:
+    return _once(
+        (_joined(prefix, name), x)
+        for name, x in (_walk if recurse else _members)(module)
+        if isinstance(x, Tensor) and isinstance(x, Parameter) == trained
+    )
+
+
+def _state(module: Module) -> dict[str, Tensor]:
+    return {name: x for name, x in _walk(module, saved=True) if isinstance(x, Tensor)}
+
+
 def _members(module: Module, saved: bool = False) -> Iterator[tuple[str, Any]]:
     """The tensors and modules in its attributes, and in the containers among those."""
     note_use(module)
     for name, value in list(attributes(module).items()):
-        if not (saved and name in module._unsaved):
+        if not (saved and name in module._unsaved_buffers):
             for path, leaf in tree.leaves_with_path(value, _is_module):
                 if isinstance(leaf, Tensor | Module):
                     yield _dotted((name, *path)), leaf

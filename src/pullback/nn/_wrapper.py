@@ -25,7 +25,7 @@ class Wrapper(Module):
         rest = list(inspect.signature(of).parameters.values())[inputs:]
         cls._function, cls._passed = staticmethod(of), tuple(p.name for p in rest)
         cls._signature = inspect.Signature([p for p in rest if p.name != "training"])
-        cls._settings = tuple(name for name in cls._signature.parameters if name != "inplace")
+        cls._shown_settings = tuple(name for name in cls._signature.parameters if name != "inplace")
         cls.__doc__ = cls.__doc__ or f"`{of.__name__}` as a module."
 
         def initialize(self: Wrapper, *args: Any, **kwargs: Any) -> None:

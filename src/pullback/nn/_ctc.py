@@ -1,0 +1,94 @@
+"""Connectionist temporal classification."""
+
+import math
+from typing import Any
+
+import pullback as pb
+from pullback._tensor.tensor import Tensor
+from pullback.nn._embedding import below, integers
+from pullback.nn._losses import provided, reduced
+from pullback.nn._operands import floats
+from pullback.nn._wrapper import Wrapper
+
+_NAME = "ctc_loss"
+
+
+def ctc_loss(
+    log_probs: Any,
+    targets: Any,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """The negative log-probability of the targets, over all their alignments with the input.
+
+    `log_probs` is `(time, batch, classes)`, or lacks the batch. `targets` is padded to
+    `(batch, length)`, or joined end to end. The "mean" first divides each loss by its target's
+    length. A target that cannot be aligned costs infinity, or with `zero_infinity` 0.
+    """
+    (x,), dtype = floats(_NAME, log_probs)
+    given = (targets, input_lengths, target_lengths)
+    targets, times, lengths = (integers(_NAME, "targets and lengths", one) for one in given)
+    if alone := x.ndim == 2:
+        x, targets, times, lengths = (
+            x[:, None],
+            targets.ravel()[None],
+            times.ravel(),
+            lengths.ravel(),
+        )
+    rows = targets.shape[:-1] if targets.ndim != 1 else lengths.shape
+    if x.ndim != 3 or not x.shape[1:2] == times.shape == lengths.shape == rows:
+        raise ValueError(
+            f"{_NAME}: log_probs {x.shape}, targets {targets.shape} and the lengths {times.shape} "
+            f"and {lengths.shape} are not (time, batch, classes), (batch, length) and (batch,)"
+        )
+    if not 0 <= blank < x.shape[2]:
+        raise ValueError(f"{_NAME}: blank={blank} is none of the {x.shape[2]} classes")
+    times, lengths = pb.astype(times, pb.int64), pb.astype(lengths, pb.int64)
+    needed = pb.sum(lengths) if targets.ndim == 1 else lengths
+    fits = (times >= 0) & (times <= x.shape[0]) & (lengths >= 0) & (needed <= targets.shape[-1])
+    lengths = provided(fits, lengths, f"{_NAME}: a length is negative or too long")
+    if targets.ndim == 1:
+        places = (pb.cumsum(lengths) - lengths)[:, None] + pb.arange(pb.max(lengths))
+        targets = targets[pb.minimum(places, targets.shape[0] - 1)]
+    losses = -_log_likelihood(x, pb.astype(targets, pb.int64), times, lengths, blank)
+    if zero_infinity:
+        losses = pb.where(losses == math.inf, 0, losses)
+    if reduction == "mean":
+        losses = losses / pb.maximum(lengths, 1)
+    return reduced(_NAME, pb.reshape(losses, ()) if alone else losses, reduction, dtype)
+
+
+def _log_likelihood(
+    x: Tensor, targets: Tensor, times: Tensor, lengths: Tensor, blank: int
+) -> Tensor:
+    """The forward recursion, over the states "after i labels, at a blank" and "at label i"."""
+    steps, batch, classes = x.shape
+    longest = targets.shape[1]
+    labels = below(classes, pb.where(pb.arange(longest) < lengths[:, None], targets, blank))
+    repeats = labels == _shifted(labels, -1)[:, :-1]  # a blank has to part equal labels
+
+    def step(state: tuple[Tensor, Tensor], row: tuple[Tensor, Tensor, Tensor]) -> tuple[Any, None]:
+        (at_blank, at_label), (goes_on, blanks, emitted) = state, row
+        before = _shifted(at_label, -math.inf)
+        entering = pb.logaddexp(at_blank[:, :-1], pb.where(repeats, -math.inf, before[:, :-1]))
+        new = pb.logaddexp(at_blank, before) + blanks, pb.logaddexp(at_label, entering) + emitted
+        return tuple(pb.where(goes_on, a, b) for a, b in zip(new, state, strict=True)), None
+
+    never = pb.full((batch, longest), -math.inf, dtype=x.dtype)
+    rows = (
+        pb.arange(steps)[:, None, None] < times[:, None],
+        x[:, :, blank, None],
+        x[:, pb.arange(batch)[:, None], labels],
+    )
+    (at_blank, at_label), _ = pb.scan(step, (_shifted(never, 0), never), rows)
+    return pb.logaddexp(at_blank, _shifted(at_label, -math.inf))[pb.arange(batch), lengths]
+
+
+def _shifted(x: Tensor, first: float) -> Tensor:
+    return pb.pad(x, ((0, 0), (1, 0)), constant_values=first)
+
+
+class CTCLoss(Wrapper, of=ctc_loss, inputs=4): ...

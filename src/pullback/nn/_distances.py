@@ -1,0 +1,208 @@
+"""Distances, and the losses for regression and for margins. See `cross_entropy` for `reduction`."""
+
+import math
+from typing import Any
+
+import pullback as pb
+from pullback._graph.dtypes import DType
+from pullback._graph.sizes import broadcast_shapes
+from pullback._graph.source import warn
+from pullback._tensor.tensor import Tensor
+from pullback.nn._activations import logsigmoid
+from pullback.nn._losses import provided, reduced
+from pullback.nn._normalization import normalize
+from pullback.nn._operands import floats
+from pullback.nn._wrapper import Wrapper
+
+
+def _compared(operation: str, *operands: Any) -> tuple[list[Tensor], DType]:
+    """Operands that belong together element by element."""
+    tensors, dtype = floats(operation, *operands)
+    shapes = [x.shape for x in tensors]
+    if (shape := broadcast_shapes(operation, *shapes)) != shapes[0]:
+        warn(f"{operation}: the shapes {shapes} differ, and broadcast to {shape}")
+    return tensors, dtype
+
+
+def _hinge(x: Tensor) -> Tensor:
+    return pb.where(x < 0, 0, x)  # unlike `relu`, with the slope 1 at 0
+
+
+def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """The squared differences. It warns if the target enlarges the input by broadcasting.
+
+    >>> nn.mse_loss(pb.asarray([1.0, 3.0]), pb.zeros(2)).item()
+    5.0
+    """
+    (x, target), dtype = _compared("mse_loss", input, target)
+    return reduced("mse_loss", pb.square(x - target), reduction, dtype)
+
+
+def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """The absolute differences."""
+    (x, target), dtype = _compared("l1_loss", input, target)
+    return reduced("l1_loss", pb.abs(x - target), reduction, dtype)
+
+
+def _smooth(gap: Tensor, width: float) -> Tensor:
+    size = pb.abs(gap)
+    return pb.where(size < width, gap * gap * (0.5 / width), size - width / 2) if width else size
+
+
+def smooth_l1_loss(
+    input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """`d² / (2 beta)` for differences `d` within ±`beta`, and otherwise `|d| - beta / 2`."""
+    if beta < 0:
+        raise ValueError(f"smooth_l1_loss: beta cannot be negative: {beta}")
+    (x, target), dtype = _compared("smooth_l1_loss", input, target)
+    return reduced("smooth_l1_loss", _smooth(x - target, beta), reduction, dtype)
+
+
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """`delta` times the `smooth_l1_loss` with `beta=delta`."""
+    if delta <= 0:
+        raise ValueError(f"huber_loss: delta must be positive, not {delta}")
+    (x, target), dtype = _compared("huber_loss", input, target)
+    return reduced("huber_loss", _smooth(x - target, delta) * delta, reduction, dtype)
+
+
+def gaussian_nll_loss(
+    input: Any,
+    target: Any,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-density of `target` for a normal of mean `input` and variance `var`.
+
+    `var` is a number, or has the input's shape, perhaps without its last axis or with one size 1.
+    It counts as at least `eps`, and a negative one raises. `full` adds the constant term.
+    """
+    name = "gaussian_nll_loss"
+    (x, target, var), dtype = floats(name, input, target, var)
+    if var.ndim and var.shape == x.shape[:-1]:
+        var = var[..., None]
+    if var.ndim not in (0, x.ndim) or broadcast_shapes(name, x.shape, var.shape) != x.shape:
+        raise ValueError(f"{name}: the variance {var.shape} does not fit the input {x.shape}")
+    (x, target), _ = _compared(name, x, target)
+    var = provided(~(var < 0), var, f"{name}: a variance is negative")
+    var = pb.where(var < eps, var - var.detach() + eps, var)  # the derivative passes the limit
+    losses = 0.5 * (pb.log(var) + pb.square(x - target) / var + full * math.log(2 * math.pi))
+    return reduced(name, losses, reduction, dtype)
+
+
+def poisson_nll_loss(
+    input: Any,
+    target: Any,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-probability of the counts `target` at the rate `exp(input)`, or `input`.
+
+    `full` adds Stirling's approximation of the term `log(target!)`.
+    """
+    (x, k), dtype = _compared("poisson_nll_loss", input, target)
+    losses = pb.exp(x) - k * x if log_input else x - k * pb.log(x + eps)
+    if full:
+        large = pb.where(k > 1, k, 1)
+        stirling = large * pb.log(large) - large + 0.5 * pb.log(2 * math.pi * large)
+        losses = losses + pb.where(k > 1, stirling, 0)
+    return reduced("poisson_nll_loss", losses, reduction, dtype)
+
+
+def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
+    pair, dtype = floats("cosine_similarity", x1, x2)
+    shape = broadcast_shapes("cosine_similarity", *(x.shape for x in pair))
+    a, b = (normalize(pb.broadcast_to(x, shape), 2, axis, eps) for x in pair)
+    return pb.astype(pb.sum(a * b, axis=axis), dtype)
+
+
+def pairwise_distance(
+    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False
+) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
+    (a, b), dtype = floats("pairwise_distance", x1, x2)
+    return pb.astype(pb.linalg.vector_norm(a - b + eps, axis=-1, keepdims=keepdims, ord=p), dtype)
+
+
+def cosine_embedding_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`1 - cos` of two vectors where `target` is 1, and `max(0, cos - margin)` where it is -1."""
+    name = "cosine_embedding_loss"
+    (a, b), dtype = floats(name, input1, input2)
+    if (target := pb.asarray(target)).ndim > 1 or not a.ndim == b.ndim == target.ndim + 1:
+        raise ValueError(
+            f"{name}: inputs {a.shape} and {b.shape} do not fit a target {target.shape}"
+        )
+    first, second = (pb.sum(x * x, axis=-1) + 1e-12 for x in (a, b))
+    cos = pb.sum(a * b, axis=-1) / pb.sqrt(first * second)
+    losses = pb.where(target == 1, 1 - cos, pb.where(target == -1, _hinge(cos - margin), 0))
+    return reduced(name, losses, reduction, dtype)
+
+
+def margin_ranking_loss(
+    input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
+    (a, b, target), dtype = _compared("margin_ranking_loss", input1, input2, target)
+    return reduced("margin_ranking_loss", _hinge(margin - target * (a - b)), reduction, dtype)
+
+
+def hinge_embedding_loss(
+    input: Any, target: Any, margin: float = 1.0, *, reduction: str = "mean"
+) -> Tensor:
+    """`input` where `target` is 1, and `max(0, margin - input)` where it is -1."""
+    (x, target), dtype = _compared("hinge_embedding_loss", input, target)
+    losses = pb.where(target != -1, x, 0) + pb.where(target != 1, _hinge(margin - x), 0)
+    return reduced("hinge_embedding_loss", losses, reduction, dtype)
+
+
+def soft_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
+    (x, target), dtype = _compared("soft_margin_loss", input, target)
+    return reduced("soft_margin_loss", -logsigmoid(target * x), reduction, dtype)
+
+
+def triplet_margin_loss(
+    anchor: Any,
+    positive: Any,
+    negative: Any,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """`max(0, margin + d(anchor, positive) - d(anchor, negative))`, by `pairwise_distance`.
+
+    With `swap`, the negative's distance is that from the nearer of the other two.
+    """
+    (a, yes, no), dtype = _compared("triplet_margin_loss", anchor, positive, negative)
+    near, far = (pairwise_distance(a, other, p, eps) for other in (yes, no))
+    if swap:
+        far = pb.minimum(far, pairwise_distance(yes, no, p, eps))
+    return reduced("triplet_margin_loss", _hinge(margin + near - far), reduction, dtype)
+
+
+# fmt: off
+class CosineEmbeddingLoss(Wrapper, of=cosine_embedding_loss, inputs=3): ...
+class CosineSimilarity(Wrapper, of=cosine_similarity, inputs=2): ...
+class GaussianNLLLoss(Wrapper, of=gaussian_nll_loss, inputs=3): ...
+class HingeEmbeddingLoss(Wrapper, of=hinge_embedding_loss, inputs=2): ...
+class HuberLoss(Wrapper, of=huber_loss, inputs=2): ...
+class L1Loss(Wrapper, of=l1_loss, inputs=2): ...
+class MarginRankingLoss(Wrapper, of=margin_ranking_loss, inputs=3): ...
+class MSELoss(Wrapper, of=mse_loss, inputs=2): ...
+class PairwiseDistance(Wrapper, of=pairwise_distance, inputs=2): ...
+class PoissonNLLLoss(Wrapper, of=poisson_nll_loss, inputs=2): ...
+class SmoothL1Loss(Wrapper, of=smooth_l1_loss, inputs=2): ...
+class SoftMarginLoss(Wrapper, of=soft_margin_loss, inputs=2): ...
+class TripletMarginLoss(Wrapper, of=triplet_margin_loss, inputs=3): ...
