@@ -1,7 +1,47 @@
-"""Optimisers, with PyTorch's names and defaults."""
+"""Optimisers, with PyTorch's names and defaults; schedules, clipping and accumulation."""
 
+from pullback.optim._accumulation import Accumulate
 from pullback.optim._adam import Adam, AdamW
+from pullback.optim._adaptive import Adagrad, RMSprop
+from pullback.optim._clipping import (
+    clip_grad_norm,
+    clip_grad_norm_,
+    clip_grad_value,
+    clip_grad_value_,
+    get_total_norm,
+)
+from pullback.optim._lbfgs import LBFGS
+from pullback.optim._muon import Muon
 from pullback.optim._optimizer import Optimizer
+from pullback.optim._schedules import (
+    cosine_lr,
+    exponential_lr,
+    linear_lr,
+    sequential_lr,
+    step_lr,
+    warmup_lr,
+)
 from pullback.optim._sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = [
+    "LBFGS",
+    "SGD",
+    "Accumulate",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Muon",
+    "Optimizer",
+    "RMSprop",
+    "clip_grad_norm",
+    "clip_grad_norm_",
+    "clip_grad_value",
+    "clip_grad_value_",
+    "cosine_lr",
+    "exponential_lr",
+    "get_total_norm",
+    "linear_lr",
+    "sequential_lr",
+    "step_lr",
+    "warmup_lr",
+]

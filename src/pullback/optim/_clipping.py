@@ -1,0 +1,98 @@
+"""Clipping gradients: those in a tree, or the `.grad` of parameters."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from numbers import Real
+from typing import Any
+
+import pullback as pb
+from pullback._graph.dtypes import KIND, real_of
+from pullback._tensor.tensor import Tensor
+from pullback.optim._layout import listed, parameters
+from pullback.optim._optimizer import as_complex, as_real, wide
+
+
+def get_total_norm(tensors: Any, norm_type: float = 2.0) -> Tensor:
+    """The norm of all the elements of a tree as one vector, in at least float32.
+
+    >>> optim.get_total_norm({"a": pb.asarray([3.0]), "b": pb.asarray([4.0])}).item()
+    5.0
+    """
+    if not (order := float(norm_type)) > 0:
+        raise ValueError(f"get_total_norm: norm_type must be above 0, not {norm_type}")
+    sizes = [pb.abs(wide(pb.asarray(x).payload)) for x in pb.tree.leaves(listed(tensors))]
+    if not (sizes := [x for x in sizes if 0 not in x.shape]):
+        return pb.zeros(())
+    if order == math.inf:
+        return reduce(pb.maximum, map(pb.max, sizes))
+    total = reduce(pb.add, (pb.sum(x * x if order == 2 else x**order) for x in sizes))
+    return pb.sqrt(total) if order == 2 else pb.pow(total, 1 / order)
+
+
+def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> Any:
+    """A tree of gradients, scaled down together if their total norm is above `max_norm`.
+
+    >>> pb.testing.assert_close(optim.clip_grad_norm(pb.asarray([30.0, 40.0]), 5), [3.0, 4.0])
+    """
+    _check_limit("clip_grad_norm", max_norm)
+    grads = listed(grads)
+    return _scaled(grads, max_norm, get_total_norm(grads, norm_type))
+
+
+def _scaled(grads: Any, max_norm: Any, norm: Tensor) -> Any:
+    factor = pb.minimum(max_norm / (norm + 1e-6), 1)  # PyTorch's margin
+    return _each(lambda g: wide(g) * pb.astype(factor, real_of(wide(g).dtype)), grads)
+
+
+def clip_grad_value(grads: Any, clip_value: Any) -> Any:
+    """A tree of gradients with each element, or real and imaginary part, within ±`clip_value`."""
+    _check_limit("clip_grad_value", clip_value)
+
+    def clipped(g: Tensor) -> Tensor:
+        if KIND[g.dtype] == "c":
+            return as_complex(clipped(as_real(g)))
+        limit = pb.asarray(clip_value, dtype=g.dtype)
+        return pb.clip(g, -limit, limit)
+
+    return _each(clipped, listed(grads))
+
+
+def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """`clip_grad_norm` on the `.grad` of each parameter. Returns their norm before clipping."""
+    _check_limit("clip_grad_norm_", max_norm)
+    owners = _with_gradients("clip_grad_norm_", parameters)
+    norm = get_total_norm(grads := [x.grad for x in owners], norm_type)
+    _replace(owners, _scaled(grads, max_norm, norm))
+    return norm
+
+
+def clip_grad_value_(parameters: Any, clip_value: float) -> None:
+    """`clip_grad_value` on the `.grad` of each parameter."""
+    owners = _with_gradients("clip_grad_value_", parameters)
+    _replace(owners, clip_grad_value([x.grad for x in owners], clip_value))
+
+
+def _each(f: Callable[[Tensor], Tensor], grads: Any) -> Any:
+    """`f` of each leaf, in that leaf's type."""
+    return pb.tree.map(lambda g: pb.astype(f(x := pb.asarray(g)), x.dtype), grads)
+
+
+def _with_gradients(name: str, params: Any) -> list[Tensor]:
+    """Refusing the gradients themselves keeps them from going unclipped in silence."""
+    found = parameters(name, listed(params))
+    if found and not any(x._taped or x._frozen or x.grad is not None for x in found):
+        raise RuntimeError(
+            f"{name}: no parameter has a .grad. For a tree of gradients, use {name[:-1]}."
+        )
+    return [x for x in found if x.grad is not None]
+
+
+def _replace(owners: list[Tensor], grads: list[Tensor]) -> None:
+    for x, g in zip(owners, grads, strict=True):
+        x.grad = g
+
+
+def _check_limit(name: str, limit: Any) -> None:
+    if isinstance(limit, Real) and not float(limit) >= 0:
+        raise ValueError(f"{name}: the limit must be 0 or more, not {limit}")
