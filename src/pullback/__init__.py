@@ -79,39 +79,39 @@ from pullback._tensor.functions.binding import bind_methods as _bind_methods
 # isort: on
 
 __all__ = [  # noqa: RUF022
-    "Tensor", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all",
+    "Spec", "Tensor", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all",
     "allclose", "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin",
     "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array",
     "array_equal", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "atleast_1d", "atleast_2d", "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert",
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
     "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint",
-    "clip", "column_stack", "complex128", "complex64", "concat", "concatenate", "cond", "config",
-    "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross", "cumprod",
-    "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "deg2rad", "diag",
-    "diagonal", "diff", "digamma", "divide", "divmod", "dot", "e", "empty", "empty_like", "equal",
-    "einsum", "fft", "data", "structured", "Spec", "compile", "eval_shape",
-    "erf", "erfc", "erfinv", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "finfo",
-    "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian", "hstack",
-    "hypot", "identity", "iinfo", "imag", "inf", "inner", "int16", "int32", "int64", "int8",
-    "interp", "invert", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacfwd",
-    "jacrev", "jit", "jvp", "kron", "left_shift", "less", "less_equal", "linalg", "linearize",
-    "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logspace", "logsumexp", "matmul", "matrix_transpose", "max",
-    "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply", "nan",
-    "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum", "ndim", "negative", "newaxis",
-    "nextafter", "nn", "no_grad", "nonzero", "not_equal", "ones", "ones_like", "optim", "outer",
-    "pad", "percentile", "permute_dims", "pi", "positive", "pow", "power", "prod", "profile", "ptp",
-    "quantile", "rad2deg", "random", "ravel", "real", "realize", "reciprocal", "remainder",
-    "repeat", "reshape", "result_type", "right_shift", "roll", "round", "scan", "searchsorted",
-    "shape", "sign", "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tensordot", "testing", "tile", "topk", "trace", "transpose", "trapezoid",
-    "tree", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
-    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
+    "clip", "column_stack", "compile", "complex128", "complex64", "concat", "concatenate", "cond",
+    "config", "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross",
+    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "data",
+    "deg2rad", "diag", "diagonal", "diff", "digamma", "distributed", "divide", "divmod", "dot", "e",
+    "einsum", "empty", "empty_like", "equal", "erf", "erfc", "erfinv", "eval_shape", "exp", "exp2",
+    "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flatnonzero", "flip", "float16",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gammaln",
+    "grad", "greater", "greater_equal", "hessian", "hstack", "hypot", "identity", "iinfo", "imag",
+    "inf", "inner", "int16", "int32", "int64", "int8", "interp", "invert", "isclose", "isdtype",
+    "isfinite", "isin", "isinf", "isnan", "jacfwd", "jacrev", "jit", "jvp", "kron", "left_shift",
+    "less", "less_equal", "linalg", "linearize", "linspace", "load", "log", "log10", "log1p",
+    "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logspace",
+    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
+    "min", "minimum", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax", "nanmean",
+    "nanmin", "nansum", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero",
+    "not_equal", "ones", "ones_like", "optim", "outer", "pad", "percentile", "permute_dims", "pi",
+    "positive", "pow", "power", "prod", "profile", "ptp", "quantile", "rad2deg", "random", "ravel",
+    "real", "realize", "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift",
+    "roll", "round", "save", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh",
+    "size", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
+    "structured", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "testing", "tile", "topk", "trace", "transpose", "trapezoid", "tree", "tril",
+    "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
     "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
-    "zeros", "zeros_like", "load", "save",
+    "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -121,7 +121,7 @@ __array_api_version__ = "2025.12"
 _bind_methods()
 
 if _typing.TYPE_CHECKING:
-    from pullback import data, fft, linalg, nn, optim, random, testing, tree
+    from pullback import data, distributed, fft, linalg, nn, optim, random, testing, tree
     from pullback._files.trees import load, save
     from pullback._tensor.explain import explain
 else:

@@ -26,8 +26,7 @@ from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.functions.arguments import axis_of, check_kind, dtype_or, shape_of, typed
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Tensor, has_value, wrap
-from pullback._tensor.vmap import Tally
+from pullback._tensor.tensor import Tally, Tensor, has_value, wrap
 
 __all__ = [
     "Generator",

@@ -18,6 +18,11 @@ def usable_cores() -> int:
     return cores
 
 
+def core_numbers() -> list[int]:
+    """The cores that this process is bound to, where the system says."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
 def default_cache_dir() -> str:
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or "~"

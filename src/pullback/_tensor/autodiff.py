@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import full
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
+from pullback._tensor.effects import call_in_order
 from pullback._tensor.payloads import covering, loosen, patterns, payloads
 from pullback._tensor.scope import detached, identity, read
 from pullback._tensor.stateful import Stateful
@@ -144,7 +145,7 @@ class Differentiated:
         return (*mask, *[False] * (len(self.program.outputs) - len(mask)))
 
     def call(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
-        return call_on_tape(program, inputs, has_jitted_call(self.program))
+        return call_in_order(call_on_tape, program, inputs, has_jitted_call(self.program))
 
     def finish(self, outputs: Sequence[Node]) -> tuple[Any, Any, list[Node]]:
         """Write state back. Gives the result, the auxiliary data and any further outputs."""

@@ -18,9 +18,8 @@ from pullback._tensor.measuring import renamed
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import peek, wrap
+from pullback._tensor.tensor import Tally, peek, wrap
 from pullback._tensor.trees import LEAF, Static, Structure
-from pullback._tensor.vmap import Tally
 
 
 def state_pairs(trace: Trace) -> Reuse:

@@ -11,6 +11,7 @@ from pullback._graph.program import Program
 from pullback._primitives.arithmetic import add
 from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
+from pullback._tensor.effects import call_in_order
 from pullback._tensor.measuring import resolved
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
 from pullback._tensor.tensor import Parameter, Tensor, wrap
@@ -104,7 +105,7 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     active = tuple(isinstance(node, TapeLeaf) and reached for node, reached in pairs)
     operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detached(x) for x in (*inputs, seed)]
     adjoint = vjp_program(program, active, (True,))
-    value, *gradients = call(adjoint, operands, has_jitted_call(program))
+    value, *gradients = call_in_order(call, adjoint, operands, has_jitted_call(program))
     for leaf, part in zip(chosen(inputs, active), gradients, strict=True):
         assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:

@@ -103,6 +103,10 @@ class Parameter(Tensor):
         return not self._frozen
 
 
+class Tally(Tensor):
+    """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
+
+
 _new = object.__new__
 
 

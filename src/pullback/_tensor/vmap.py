@@ -19,7 +19,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.payloads import patterns, take_axes, with_axis, with_patterns
 from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Tally, Tensor, wrap
 from pullback._tensor.trees import (
     Flat,
     Structure,
@@ -31,10 +31,6 @@ from pullback._tensor.trees import (
 )
 from pullback._transforms.batching import batch_program
 from pullback._transforms.compound import Batch, chosen, has_jitted_call, present
-
-
-class Tally(Tensor):
-    """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
 
 
 def _is_axis(axis: Any) -> bool:

@@ -1,0 +1,108 @@
+"""Primitives that talk to the world outside, and so must all run, and in order.
+
+Each takes a token and gives one. The latest token is a tensor that they assign to, so every
+transformation carries it as state, and a program that writes it cannot drop or swap them.
+Derivatives add steps that this chain misses; `call_in_order` threads those in.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._graph.dtypes import int64
+from pullback._graph.node import ABSTRACT, Node, Params, Step, constant, data
+from pullback._graph.program import Program, derived, inner_programs, replay
+from pullback._primitives.arithmetic import less_equal, where
+from pullback._primitives.routine import Routine
+from pullback._primitives.views import zeros
+from pullback._tensor.evaluation import evaluate
+from pullback._tensor.scope import assign, read, tracing
+from pullback._tensor.tensor import Tally, wrap
+from pullback._transforms.compound import flat
+
+
+class Effect(Routine):
+    """Its first input and its first result are tokens: int64, and never negative."""
+
+
+class After(Routine):
+    """Its first input, once the others have been computed."""
+
+    smooth = False
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return (inputs[0].type,), None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return lambda first, *_: [first]
+
+
+AFTER = After("after")
+
+
+class Token(Tally):
+    """Whatever is assigned to it is computed as soon as it can be, whether or not it is read."""
+
+    _intercepts = True
+
+    def _intercept(self, node: Node) -> None:
+        if not node.flags & ABSTRACT:
+            evaluate([node])
+        if tracing.scope:
+            self._intercepts = False
+            try:
+                assign(self, AFTER(node, read(self))[0])
+            finally:
+                self._intercepts = True
+
+
+token = wrap(data(constant(0, int64).value), Token)  # read-only, so no failed call can lose it
+token._scope = None
+
+
+@derived
+def has_effects(program: Program) -> bool:
+    return any(isinstance(step.op, Effect) for step in program.all_steps())
+
+
+def call_in_order(
+    call: Callable[..., list[Node]], program: Program, inputs: Sequence[Node], jitted: bool
+) -> list[Node]:
+    """Call `program`, with all its effects between those before it and those after."""
+    if not has_effects(program):
+        return call(program, inputs, jitted)
+    *outputs, last = call(_threaded(program), [*inputs, read(token)], jitted)
+    assign(token, last)
+    return outputs
+
+
+@derived
+def _threaded(program: Program) -> Program:
+    """`program` with a token as its last input and output."""
+    return Program.build([*program.inputs, ((), int64)], lambda xs: _chained(program, xs))
+
+
+@derived
+def _ordered(program: Program) -> Program:
+    """The same for the body of a loop or branch, whose inputs and outputs have to stay."""
+    return Program.build(program.inputs, lambda xs: _chained(program, [*xs, zeros((), int64)])[:-1])
+
+
+def _chained(program: Program, inputs: list[Node]) -> list[Node]:
+    first = latest = inputs.pop()
+
+    def rule(step: Step, operands: list[Node]) -> Any:
+        nonlocal latest
+        if isinstance(step.op, Effect):
+            outputs = replay(step, [*AFTER(operands[0], latest), *operands[1:]])
+            (latest,) = AFTER(first, outputs[0])
+        elif any(map(has_effects, inner_programs(step.params))):
+            ready = less_equal(0, latest)  # always, but the compiler cannot know
+            params = tuple(_ordered(p) if isinstance(p, Program) else p for p in step.params)
+            held = [where(ready, x, zeros(*x.type)) for x in operands]
+            outputs = replay(step._replace(params=params), held)
+            (latest,) = AFTER(first, latest, *outputs)
+        else:
+            outputs = replay(step, operands)
+        return outputs
+
+    return [*flat(program).interpret(inputs, rule), latest]

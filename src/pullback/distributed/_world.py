@@ -1,0 +1,119 @@
+"""The processes of one job, and all that is said to MPI."""
+
+import atexit
+import os
+import sys
+import time
+import zlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pullback._graph import platform
+from pullback._graph.dtypes import Array
+from pullback._graph.options import config, options
+
+# Where the launchers of MPICH (and Intel's, Microsoft's and Slurm's) and Open MPI put the size.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+_ENDED = "the end of the program"
+_NOTE_BYTES = 128
+
+
+class World:
+    """One process, or those of an MPI communicator. Its collectives take NumPy arrays."""
+
+    def __init__(self, mpi: Any = None) -> None:
+        self.rank, self.size, self.collectives = 0, 1, 0
+        if mpi and mpi.COMM_WORLD.size > 1:
+            self._mpi, self._ranks = mpi, mpi.COMM_WORLD.Dup()  # the user's own messages stay apart
+            self.rank, self.size = self._ranks.rank, self._ranks.size
+            self._hook, sys.excepthook = sys.excepthook, self._fail
+            atexit.register(self._leave, os.getpid())
+            self._share_cores()
+
+    def _share_cores(self) -> None:
+        """Threads that spin on a core that another rank needs would slow both."""
+        place = self._mpi.Get_processor_name(), platform.core_numbers()
+        neighbours = self._ranks.allgather(place).count(place)
+        if options.threads == platform.usable_cores() and not os.environ.get("PULLBACK_THREADS"):
+            config(threads=max(1, options.threads // neighbours))
+
+    def _fail(self, *error: Any) -> None:
+        try:
+            print(f"pullback: rank {self.rank} of {self.size} ends the job", file=sys.stderr)
+            self._hook(*error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            time.sleep(0.2)  # the launcher drops output that is still on its way
+        finally:
+            self._mpi.COMM_WORLD.Abort(130 if error[0] is KeyboardInterrupt else 1)
+
+    def _leave(self, process: int) -> None:
+        """Answer the ranks that still wait for this one, so that they raise instead of hanging."""
+        if process == os.getpid() and not self._mpi.Is_finalized():
+            while set(self._notes(_ENDED)) != {_note(_ENDED)}:
+                pass
+
+    def _notes(self, text: str) -> list[bytes]:
+        notes = np.empty(self.size, f"S{_NOTE_BYTES}")
+        self._ranks.Allgather(_note(text).ljust(_NOTE_BYTES, b"\0"), notes.view(np.uint8))
+        return list(notes.tolist())
+
+    def agree(self, text: str) -> None:
+        """Wait for all ranks, and raise unless they are about to do the same. MPI never checks."""
+        self.collectives += 1
+        for rank, note in enumerate(self._notes(text) if self.size > 1 else ()):
+            if note != _note(text):
+                raise RuntimeError(
+                    f"the ranks are out of step: rank {self.rank} is at {text}, but rank {rank} "
+                    f"is at {note[8:].decode(errors='replace')}"
+                )
+
+    def sum(self, x: Array) -> Array:
+        total = np.empty_like(x)
+        self._ranks.Allreduce(x, total)
+        return total
+
+    def gather(self, x: Array) -> Array:
+        gathered = np.empty((self.size, *x.shape), x.dtype)
+        self._ranks.Allgather(_bytes(x), _bytes(gathered))
+        return gathered
+
+    def broadcast(self, x: Array, root: int) -> Array:
+        self._ranks.Bcast(_bytes(result := x.copy()), root)
+        return result
+
+    def share(self, purpose: str, value: Any = None) -> list[Any]:
+        """Each rank's small Python value."""
+        self.agree(purpose)
+        return list(self._ranks.allgather(value)) if self.size > 1 else [value]
+
+
+def _note(text: str) -> bytes:
+    return f"{zlib.crc32(text.encode()):08x}{text}".encode()[:_NOTE_BYTES]
+
+
+def _bytes(x: Array) -> Array:
+    return x.reshape(-1).view(np.uint8)
+
+
+@cache
+def world() -> World:
+    """MPI starts only under a launcher, or if the user has started it."""
+    launched = max(int(os.environ.get(name) or 0) for name in _SIZE_VARIABLES)
+    if launched < 2 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+        return World()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "this process is one of an MPI job, but mpi4py does not load, so each would run "
+            f"alone. Install it with: pip install 'pullback[mpi]' ({error})"
+        ) from None
+    if MPI.COMM_WORLD.size < launched:
+        raise RuntimeError(
+            f"mpiexec started {launched} processes, but MPI sees {MPI.COMM_WORLD.size}: that "
+            f"mpiexec does not belong to the library that mpi4py loaded ({MPI.get_vendor()[0]})"
+        )
+    return World(MPI)
