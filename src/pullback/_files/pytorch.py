@@ -103,7 +103,10 @@ _NAMES: dict[str, Any] = {
     **{f"numpy.{core}.multiarray.{k}": v for core in ("core", "_core") for k, v in _NUMPY.items()},
     **{f"torch.{name}Storage": np.dtype(dtype) for name, dtype in _STORAGES.items()},
     **{f"torch.cuda.{name}Storage": np.dtype(dtype) for name, dtype in _STORAGES.items()},
-    **{f"torch.{dtype}": np.dtype(dtype) for dtype in (*KIND, "float8_e4m3fn", "float8_e5m2")},
+    **{
+        f"torch.{dtype}": np.dtype(dtype)
+        for dtype in (*map(str, KIND), "float8_e4m3fn", "float8_e5m2")
+    },
     "_codecs.encode": lambda text, _: text.encode("latin-1"),
     "collections.Counter": lambda counts: {**counts},
     "collections.OrderedDict": lambda pairs=(): {keys([k])[0]: v for k, v in pairs},

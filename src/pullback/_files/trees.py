@@ -18,7 +18,7 @@ from pullback._tensor.stateful import Stateful
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import MOST_DEPTH, Structure, _open, is_array
-from pullback.nn import Module
+from pullback.nn._module import Module, saved_state
 from pullback.tree import flatten_with_path, unflatten
 
 MOST_LEAVES = 1_000_000
@@ -32,7 +32,8 @@ def dotted(path: Iterable[Any]) -> str:
 def _named(operation: str, tree: Any) -> dict[str, Any]:
     """Each leaf by its key, and a tied one by all of its keys. A module gives its state."""
     found: dict[str, Any] = {}
-    stack, visits = [((), tree, False)], 0
+    stack: list[tuple[tuple[Any, ...], Any, bool]] = [((), tree, False)]
+    visits = 0
     while stack:
         path, x, inside = stack.pop()
         if len(path) > MOST_DEPTH or (visits := visits + 1) > MOST_LEAVES:
@@ -41,7 +42,7 @@ def _named(operation: str, tree: Any) -> dict[str, Any]:
             )
         children: Any
         if isinstance(x, Module):
-            children = x._state().items()
+            children = saved_state(x).items()
         elif opened := _open(x):
             names = Structure(type(x), opened[0], tuple(opened[1])).names()
             children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
@@ -52,7 +53,7 @@ def _named(operation: str, tree: Any) -> dict[str, Any]:
                 found[key] = x
             continue
         inside = inside or isinstance(x, Stateful)
-        stack += [((*path, name), child, inside) for name, child in children][::-1]  # type: ignore[misc]
+        stack += [((*path, name), child, inside) for name, child in children][::-1]
     return found
 
 
@@ -146,7 +147,7 @@ def _fitted(operation: str, keys: list[str], given: dict[str, Any], old: Any) ->
         if x.shape != old.shape or x.dtype != old.dtype:
             raise (ValueError if x.shape != old.shape else TypeError)(
                 f"{operation}: {key!r} is {describe(x.shape, x.dtype)}, but `like` has "
-                f"{describe(old.shape, old.dtype)}"  # type: ignore[arg-type]
+                f"{describe(old.shape, old.dtype)}"
             )
         if x is not new and _bytes(x) != _bytes(new):
             raise ValueError(f"{operation}: {keys[0]!r} and {key!r} differ, but `like` ties them")

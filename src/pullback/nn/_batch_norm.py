@@ -135,7 +135,8 @@ class _BatchNorm(_Running):
     def forward(self, x: Any) -> Tensor:
         measures = self.training or self.running_mean is None
         tracks = self.training and self.track_running_stats and self.running_mean is not None
-        running = (self.running_mean, self.running_var) if tracks or not measures else (None, None)
+        uses = tracks or not measures
+        running = self.running_mean if uses else None, self.running_var if uses else None
         momentum: Any = self.momentum
         if tracks and momentum is None:  # the plain average of all batches
             momentum = 1 / pb.astype(

@@ -139,7 +139,7 @@ class Module(Stateful):
         >>> list(nn.Sequential(nn.Linear(2, 3)).state_dict())
         ['0.weight', '0.bias']
         """
-        state = _state(self)
+        state = saved_state(self)
         values = {id(x): x.detach() for x in state.values()}
         return {name: values[id(x)] for name, x in state.items()}
 
@@ -152,7 +152,7 @@ class Module(Stateful):
         Shapes must agree, and so must the keys if `strict`; if not, nothing changes. The result
         lists the `missing_keys` and `unexpected_keys`.
         """
-        return load(type(self).__name__, _state(self), state_dict, strict)
+        return load(type(self).__name__, saved_state(self), state_dict, strict)
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move the tensors to a device, and cast the floating ones to a type, in place.
@@ -263,7 +263,7 @@ def _tensors(
     )
 
 
-def _state(module: Module) -> dict[str, Tensor]:
+def saved_state(module: Module) -> dict[str, Tensor]:
     return {name: x for name, x in _walk(module, saved=True) if isinstance(x, Tensor)}
 
 

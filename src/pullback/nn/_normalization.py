@@ -105,7 +105,7 @@ class Norm(Module):
         self, shape: Any, eps: Any, weight: bool, bias: bool, device: Any, dtype: Any
     ) -> None:
         self.eps = eps
-        self.weight = parameter(self, shape, device, dtype, 1) if weight else None
+        self.weight = parameter(self, shape, device, dtype, 1.0) if weight else None
         self.bias = parameter(self, shape, device, dtype) if weight and bias else None
 
     def reset_parameters(self) -> None:

@@ -24,7 +24,7 @@ def parameter(layer: Any, shape: Any, device: Any, dtype: Any, fill: float = 0.0
     sizes = shape_of(name, shape)
     if any(size < 0 for size in sizes):
         raise ValueError(f"{name}: sizes cannot be negative: {sizes}")
-    value = pb.full(sizes, fill, dtype=dtype, device=device)
+    value = pb.full(sizes, float(fill), dtype=dtype, device=device)
     if value.dtype not in INEXACT:
         raise TypeError(f"{name}: parameters must be floating, not {value.dtype}")
     return Parameter(value)

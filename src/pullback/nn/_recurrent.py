@@ -238,7 +238,9 @@ class _Stack(_Recurrent):
             raise ValueError(f"{name}: lengths has shape {lengths.shape}, not {x.shape[1:-1]}")
         fits = (lengths >= 0) & (lengths <= steps)
         lengths = provided(fits, lengths, f"{name}: a length is negative or longer than the input")
-        return pb.reshape(pb.arange(steps), (steps, *[1] * (x.ndim - 1))) < lengths[..., None]
+        return pb.less(
+            pb.reshape(pb.arange(steps), (steps, *[1] * (x.ndim - 1))), lengths[..., None]
+        )
 
 
 def _scanned(

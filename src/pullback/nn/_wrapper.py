@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pullback.nn._module import Module
 
@@ -17,6 +17,10 @@ class Wrapper(Module):
     _function: ClassVar[Callable[..., Any]]
     _signature: ClassVar[inspect.Signature]
     _passed: ClassVar[tuple[str, ...]]
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
     def __init_subclass__(cls, of: Callable[..., Any] | None = None, inputs: int = 1) -> None:
         super().__init_subclass__()
