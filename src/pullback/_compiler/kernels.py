@@ -68,11 +68,12 @@ def _schedule(
     if axes := matmul.matmul_axes(nest):
         tiling = matmul.choose_tiling(nest, axes, extents, target)
         *blocking, scratch = matmul.choose_blocking(nest, axes, extents, tiling, target)
-        facts, deep = tuple(map(arguments.fact, blocking)), bool(blocking[-1])
+        # A transposed A is summed over a batch, as a rule, so this kernel will meet other depths.
+        facts, deep = tuple(map(arguments.fact, blocking)), bool(blocking[-1] or tiling.gathers)
         schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), deep)
         return schedule, scratch * nest.ops[axes.b].dtype.itemsize
     streams = _streams(launch, part, arguments) if launch.blocks != 1 else ()
-    return choose_loops(nest, extents, fixed, target)._replace(streams=streams), 0
+    return choose_loops(nest, extents, fixed, target, part.axis)._replace(streams=streams), 0
 
 
 def call_of(

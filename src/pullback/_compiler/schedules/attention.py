@@ -244,10 +244,10 @@ class _Writer(Body):
                         total.set(multiply_add(of_a, vector, total.get()))
             corner = c._replace(start=self.at(c, first))
             for row, line in enumerate(totals):
-                for vector, (column, total) in enumerate(zip(columns, line, strict=True)):
+                for number, (column, total) in enumerate(zip(columns, line, strict=True)):
                     new = total.get()
                     if combine:
-                        new = combine(self.vector(corner, row, column), new, vector)
+                        new = combine(self.vector(corner, row, column), new, number)
                     store(self.at(corner, row, column), 0, new)
 
 
@@ -274,8 +274,8 @@ class _Forward(_Writer):
                 shift.set(greater(score, shift.get()))
         after, added = [x.get() for x in shifts], [Variable(self.filled(0)) for _ in shifts]
         for key in self.kernel.loop(0, count):
-            for column, shift, total in zip(self.columns, after, added, strict=True):
-                weight = decay(self.vector(self.scores, key, column) - shift)
+            for column, largest, total in zip(self.columns, after, added, strict=True):
+                weight = decay(self.vector(self.scores, key, column) - largest)
                 store(self.at(self.scores, key, column), 0, weight)
                 total.set(total.get() + weight)
         keep = [decay(old - new) for old, new in zip(before, after, strict=True)]

@@ -146,9 +146,12 @@ def _cost(nest: Nest, loops: Loops) -> float:
     return total
 
 
-def choose_loops(nest: Nest, extents: Shape, fixed: Collection[int], target: Target) -> Loops:
+def choose_loops(
+    nest: Nest, extents: Shape, fixed: Collection[int], target: Target, cut: int | None
+) -> Loops:
     """For a block with these extents. The kernel may rely on those of the `fixed` loops."""
     unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
+    unbounded |= cut is not None and nest.reduced[cut]  # the same code, once that size varies
     nest = nest.typical(extents)
     loops = min(_candidates(nest, fixed, target), key=lambda candidate: _cost(nest, candidate))
     reductions = nest.of_kind("reduce")

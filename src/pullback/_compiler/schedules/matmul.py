@@ -26,6 +26,7 @@ MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
 FEWEST_COLUMNS = 128  # of a block, since all of A is read once for each
 ROWS_PER_PASS = 2048  # of those partial tiles
 SMALL_OPERAND_BYTES = 16 << 10  # it stays in the first-level cache
+STRIPS = 8  # of a transposed A are copied together, so that its cache lines are read once
 SERIAL_MULTIPLICATIONS = 1 << 19  # in float32
 # Rows by vectors, for each number of vector registers.
 TILE_SHAPES = {
@@ -48,7 +49,7 @@ class Tiling(NamedTuple):
     lanes: int
     parts: int  # 2 for complex numbers, whose rows and columns each take two of real ones
     packs: bool
-    gathers: bool  # whether the rows of A are copied too, being scattered and read many times
+    gathers: int  # how many strips of A are copied at a time, being scattered and read many times
     shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
 
@@ -101,16 +102,16 @@ def _is_serial(nest: Nest, axes: Axes) -> bool:
     return type(multiplications) is int and multiplications < SERIAL_MULTIPLICATIONS
 
 
-def _covered(size: Dim, unit: int) -> float:
-    """What whole tiles cover. A size that varies wastes half a tile on average."""
-    return _padded(size, unit) if type(size) is int else typical(size) + unit / 2
+def _covered(size: Dim, unit: int) -> int:
+    """What whole tiles cover. A size that varies favours none."""
+    return _padded(size, unit) if type(size) is int else 1
 
 
 def _tile_shape(rows: Dim, columns: Dim, lanes: int, parts: int, target: Target) -> tuple[int, int]:
     """The one that wastes least, on its edges and on loads that its arithmetic does not hide."""
 
     def cost(shape: tuple[int, int]) -> float:
-        loads = 0.4 / shape[0] + 0.4 / shape[1]
+        loads = 0.7 / shape[0] + 0.4 / shape[1]  # B comes from further away than A
         return _covered(rows, shape[0]) * _covered(columns, shape[1] * lanes) * (1 + loads)
 
     return min((s for s in TILE_SHAPES[target.registers] if s[0] % parts == 0), key=cost)
@@ -125,7 +126,11 @@ def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Til
     reused = m * parts > 3 * rows and k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
     packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
-    gathers = a.detail.strides[axes.k] != 1 and k >= 4 * SHALLOW and n * parts > 2 * vectors * lanes
+    scattered = a.detail.strides[axes.k] != 1 and k >= 4 * SHALLOW
+    if scattered and a.detail.strides[axes.m] == 1 and target.vector_bytes >= 32:
+        gathers = STRIPS * (n * parts > vectors * lanes)
+    else:
+        gathers = int(scattered and n * parts > 2 * vectors * lanes)
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
@@ -158,7 +163,8 @@ def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> 
     columns, tile = panels * tiling.columns, tiling.rows * tiling.parts * tiling.columns
     rows = m if depth == k else _padded(-(-m // -(-m // ROWS_PER_PASS)), tiling.rows)
     # The block of B, the strip of A, and the tiles, which an epilogue may read a little past.
-    copied = _padded(depth, tiling.lanes) * (columns * tiling.packs + tiling.rows * tiling.gathers)
+    copied = _padded(depth, tiling.lanes) * columns * tiling.packs
+    copied += (_padded(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
     tiles = tile if depth == k else rows * columns * tiling.parts
     return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + tiling.lanes)
 
@@ -199,7 +205,8 @@ def _best_cut(
         extents = [step if a == axis else extent for a, extent in enumerate(whole)]
         m, n = _padded(extents[axes.m], tiling.rows), _padded(extents[axes.n], tiling.columns)
         repeats: int = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
-        return repeats * (m * n + 12 * n * tiling.packs + 4 * m * -(-n // widest)) + 4000
+        of_a = (24 if tiling.gathers else 4) * m * -(-n // widest)
+        return repeats * (m * n + 12 * n * tiling.packs + of_a) + 4000
 
     def finish(cut: tuple[int, int]) -> float:
         """The last thread's time. Small blocks also let one thread make up for a slow one."""

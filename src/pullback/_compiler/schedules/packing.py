@@ -1,10 +1,10 @@
-"""Copying a panel of B, however it lies, into rows that a tile reads straight through."""
+"""Copying the operands of a product, however they lie, into what a tile reads straight through."""
 
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._graph.dtypes import real_of
 from pullback._kernel.language import Value, lesser, load, offset, prefetch, store
-from pullback._kernel.vectors import Lanes, first_lanes, load_columns
+from pullback._kernel.vectors import CACHE_LINE, Lanes, first_lanes, load_columns
 
 ROWS_AHEAD = 8  # the processor does not foresee reads that are a long row apart
 
@@ -19,6 +19,30 @@ def pack_panel(
     else:
         pack = _columns if strides[axes.k] == 1 and tiling.parts == 1 else _elements
     pack(body, axes, tiling, corner, target, count, depth)
+
+
+def pack_strips(
+    body: Body,
+    axes: Axes,
+    tiling: Tiling,
+    corner: Point,
+    target: Value,
+    strip_size: Value,
+    count: Value,
+    depth: Value,
+) -> None:
+    """Several strips of an A whose rows lie side by side. Rows past `count` get zeros."""
+    dtype, first = body.ops[axes.a].dtype, corner.counters[axes.k]
+    width, rows = 1 << (tiling.rows * tiling.parts - 1).bit_length(), tiling.rows
+    for step in body.kernel.loop(0, depth):
+        source = body.locate(axes.a, corner.at(axes.k, first + step))
+        ahead = body.locate(axes.a, corner.at(axes.k, first + lesser(step + ROWS_AHEAD, depth - 1)))
+        for start in range(0, tiling.gathers * rows + 1, CACHE_LINE // dtype.itemsize):
+            prefetch(ahead, start, dtype)
+        for strip in body.kernel.loop(0, lesser((count + rows - 1) // rows, tiling.gathers)):
+            mask = first_lanes(width, (count - strip * rows) * tiling.parts)
+            vector = load(offset(source, strip * rows, dtype), 0, real_of(dtype), width, mask)
+            store(offset(target, strip * strip_size + step * rows, dtype), 0, vector)
 
 
 def _rows(

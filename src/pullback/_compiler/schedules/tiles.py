@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._compiler.schedules.outline import Argument, Outline
-from pullback._compiler.schedules.packing import ROWS_AHEAD, pack_panel
+from pullback._compiler.schedules.packing import ROWS_AHEAD, pack_panel, pack_strips
 from pullback._graph.dtypes import real_of
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
@@ -66,9 +66,9 @@ class _Writer(Body):
         self.packed = self.integer(scratch, POINTER)
         self.panel_depth = self.most_depth + self.lanes - 1 & -self.lanes
         self.strip = self._panel(self.most_columns * int(self.tiling.packs))
-        self.tiles = offset(
-            self.strip, self.panel_depth * self.tiling.rows * int(self.tiling.gathers), self.dtype
-        )
+        # Copying a strip by vectors writes a little past its end.
+        self.strip_size = (self.panel_depth + self.lanes) * self.tiling.rows
+        self.tiles = offset(self.strip, self.strip_size * self.tiling.gathers, self.dtype)
 
     def _spans(self, start: Value | int, stop: Value, step: Value | int) -> Iterator[_Span]:
         for first in self.kernel.loop(start, stop, step):
@@ -109,7 +109,7 @@ class _Writer(Body):
                 pack_panel(self, axes, tiling, here, target, panel.size, depth.size)
         last.set(source)
 
-    def _rows_of_a(self, point: Point, strip: _Span, depth: _Span) -> _Strip:
+    def _rows_of_a(self, point: Point, block: _Span, strip: _Span, depth: _Span) -> _Strip:
         """Past the edge of A, the last row repeats."""
         (m, _, k, a, _), rows = self.axes, self.tiling.rows
         numbers = (strip.start + lesser(row, strip.size - 1) for row in range(rows))
@@ -120,11 +120,20 @@ class _Writer(Body):
             return [offset(start, along, self.dtype) for start in starts]
 
         def copied(step: Value) -> list[Value]:
-            line = offset(self.strip, step * rows, self.dtype)
+            line = offset(self.strip, number * self.strip_size + step * rows, self.dtype)
             return [offset(line, row, self.dtype) for row in range(rows)]
 
         if not self.tiling.gathers:
             return where_they_lie
+        number = self.kernel.index(0)
+        if self.tiling.gathers > 1:
+            number = (strip.start - block.start) // rows % self.tiling.gathers
+            with self.kernel.when(number.eq(0)):
+                corner = point.at(m, strip.start).at(k, depth.start)
+                count = block.start + block.size - strip.start
+                room = self.strip, self.strip_size
+                pack_strips(self, self.axes, self.tiling, corner, *room, count, depth.size)
+            return copied
         for step in self.kernel.loop(0, depth.size):
             for source, target in zip(where_they_lie(step), copied(step), strict=True):
                 store(target, 0, load(source, 0, self.real, self.tiling.parts))
@@ -135,13 +144,13 @@ class _Writer(Body):
         waiting = [Variable(x) for x in (self.tiles, *[self.kernel.index(0)] * 4)]
         is_last = (depth.start + depth.size).eq(self.extents[self.axes.k])
         for strip in self._spans(rows.start, rows.start + rows.size, self.tiling.rows):
-            of_a = self._rows_of_a(point, strip, depth)
+            of_a = self._rows_of_a(point, rows, strip, depth)
             for panel in self._spans(0, columns.size, self.tiling.columns):
                 tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.size)
                 tile_at.set(offset(tile.memory, self.tile_step, self.dtype))
                 earlier = _Tile(*(variable.get() for variable in waiting))
                 of_b = partial(self._row_of_b, point, tile, self._panel(panel.start), depth)
-                steps = self._steps_down(point, tile, earlier, depth.size)
+                steps = self._steps_down(point, tile, earlier, depth)
                 self._put(tile.memory, self._multiply(of_a, of_b, steps), depth)
                 if self.deep:
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
@@ -154,17 +163,17 @@ class _Writer(Body):
             self._finish(point, _Tile(*(variable.get() for variable in waiting)))
 
     def _steps_down(
-        self, point: Point, tile: _Tile, earlier: _Tile, depth: Value
+        self, point: Point, tile: _Tile, earlier: _Tile, span: _Span
     ) -> Iterator[Value]:
         """The steps along k, in as many runs as a tile has rows.
 
-        Each run hides the fetching of one row of what the epilogue touches, and if that is slow
-        arithmetic, one row of the earlier tile's epilogue too.
+        Each run hides the fetching of one row of A and of what the epilogue touches, and if that
+        is slow arithmetic, one row of the earlier tile's epilogue too.
         """
+        (m, n, k, a, _), depth = self.axes, span.size
         if self.tiling.shallow:
             yield from self.kernel.loop(0, depth)
             return
-        m, n, _ = self.axes[:3]
         touched = (at for at in self.outline.phases[1] if self.ops[at].kind in ("load", "store"))
         streams = {self.ops[at].detail.start: at for at in touched if self.is_direct(at, m, n)}
         share = (depth + self.tiling.rows - 1) // self.tiling.rows
@@ -179,7 +188,12 @@ class _Writer(Body):
                 )
                 for column in range(0, self.tiling.columns, CACHE_LINE // op.dtype.itemsize):
                     prefetch(start, column, op.dtype, not op.detail.fixed)
-            yield from self.kernel.loop(row * share, lesser((row + 1) * share, depth))
+            later = lesser(tile.row + self.tiling.rows + row, self.extents[m] - 1)
+            ahead = self.locate(a, point.at(m, later).at(k, span.start))
+            for step in self.kernel.loop(row * share, lesser((row + 1) * share, depth)):
+                if self.ops[a].detail.strides[k] == 1:  # the next strip's row
+                    prefetch(ahead, (step - row * share) * self.tiling.rows, self.dtype)
+                yield step
 
     def is_direct(self, at: int, m: int, n: int) -> bool:
         """Whether an access runs along the rows of a matrix, through no other index than tables."""
