@@ -145,8 +145,8 @@ def test_batching(expression):
 
 
 @pytest.mark.parametrize("expression", DATA_DEPENDENT)
-def test_sizes_that_depend_on_data_are_refused_without_values(expression):
-    with pytest.raises(TypeError, match="size of the result depends on data"):
+def test_sizes_that_depend_on_data_are_refused_under_vmap(expression):
+    with pytest.raises(TypeError, match="vmap: a size depends on data"):
         pb.vmap(lambda *xs: evaluate(expression, pb, *xs))(*map(pb.asarray, samples(0, 2)))
 
 

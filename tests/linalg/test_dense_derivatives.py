@@ -9,11 +9,6 @@ from spectra import adjoint, draw, with_values
 
 import pullback as pb
 from pullback import linalg
-from pullback._backends.execute import executable
-from pullback._graph.program import Program
-from pullback._graph.sizes import Size
-from pullback._tensor.scope import read
-from pullback._tensor.tensor import wrap
 from pullback.testing import assert_close, check_grads
 
 doubles = pytest.mark.parametrize("dtype", ["float64", "complex128"])
@@ -176,12 +171,10 @@ def test_empty_and_single_elements(name):
 @pytest.mark.parametrize("name", ALL)
 def test_named_sizes(name):
     gradient = pb.grad(energy(ALL[name] if name != "solve" else lambda a: linalg.solve(a, a**2)))
-    general = Program.build(
-        [(tuple(map(Size.named, "snn")), np.dtype(float))], lambda xs: [read(gradient(wrap(*xs)))]
-    )
+    general = pb.compile(gradient, pb.Spec(("s", "n", "n"), pb.float64))
     for s, n in (2, 3), (1, 4):
         a = dominant((s, n, n), "float64")
-        assert_close(executable(general.with_sizes({"s": s, "n": n}))([a])[0], gradient(a))
+        assert_close(general(a), gradient(a))
 
 
 @pytest.mark.parametrize("name", ["qr", "cholesky", "slogdet", "expm"])

@@ -222,7 +222,7 @@ def test_extreme_scales(tier):
         (
             lambda: pb.vmap(lambda m: linalg.truncated_svd(m, rtol=0.1))(np.ones((2, 2, 2))),
             TypeError,
-            "truncated_svd: .* depends on data",
+            "vmap: a size depends on data",
         ),
     ],
 )

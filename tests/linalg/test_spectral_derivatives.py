@@ -7,14 +7,6 @@ from spectra import TYPES, adjoint, draw, with_eigenvalues, with_values
 
 import pullback as pb
 from pullback import linalg
-from pullback._backends.execute import executable
-from pullback._graph.program import Program
-from pullback._graph.sizes import Size
-from pullback._primitives.arithmetic import multiply
-from pullback._tensor.scope import read
-from pullback._tensor.tensor import wrap
-from pullback._transforms.derivatives import jvp_program, vjp_program
-from pullback.linalg import _truncation
 from pullback.testing import check_grads
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -277,24 +269,19 @@ def test_other_warnings(mode, f, a, message):
 
 
 @pytest.mark.parametrize("name", ["svd", "low_rank", "truncated_svd", "pinv"])
-def test_symbolic_sizes_and_ranks(name, monkeypatch):
+def test_symbolic_sizes_and_ranks(name):
     def f(a):
         if name in ("svd", "pinv"):
             return ALL[name](a)
         parts = getattr(linalg, name)(a, rtol=0.2)
         return joined(*parts) if name == "truncated_svd" else pb.matmul(*parts)
 
-    def square(nodes):
-        y = read(f(wrap(nodes[0])))
-        return [multiply(y, y)]
+    def curvature(a, c, t):
+        return pb.jvp(pb.grad(lambda a: pb.sum(c * f(a) ** 2)), (a,), (t,))[1]
 
-    with monkeypatch.context() as patch:
-        patch.setattr(_truncation, "known_size", lambda *_: Size.named("k"))
-        program = Program.build([(tuple(map(Size.named, "mn")), np.dtype(float))], square)
-    program = jvp_program(vjp_program(program, (True,), (True,)), (True, False), (False, True))
-    for values, shape, k in ([3, 2, 0.1], (4, 3), 2), ([3, 0.1], (2, 5), 1), ([], (0, 2), 0):
+    spec = pb.Spec(("m", "n"), pb.float64)
+    general = pb.compile(curvature, spec, pb.eval_shape(f, spec), spec)
+    for values, shape in ([3, 2, 0.1], (4, 3)), ([3, 0.1], (2, 5)), ([], (0, 2)):
         a, t = with_values(values, shape), draw(shape)
         c = draw(f(a).shape, seed=1)
-        sized = program.with_sizes({"m": shape[0], "n": shape[1], "k": k})
-        want = pb.jvp(pb.grad(lambda a, c=c: pb.sum(c * f(a) ** 2)), (a,), (t,))[1]
-        close(executable(sized)([a, c, t])[-1], np.asarray(want), 1e-9)
+        close(general(a, c, t), np.asarray(curvature(a, c, t)), 1e-9)

@@ -51,6 +51,7 @@ class Row:
     smallest: int = 0  # the least size that it takes
     smooth: bool = True
     exact: bool = False  # whether floats must match without rounding
+    sizing: int | None = None  # the argument that decides a size, which vmap must refuse to map
 
     @property
     def dtypes(self):

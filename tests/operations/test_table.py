@@ -243,9 +243,13 @@ def test_vmap(tier, row):
         columns = zip(zip(*chosen, strict=True), mask, strict=True)
         arguments = [np.stack(xs, -1) if mapped else xs[0] for xs, mapped in columns]
         each = pb.vmap(row.f, tuple(-1 if mapped else None for mapped in mask))
+        if row.sizing is not None and mask[row.sizing]:
+            with pytest.raises(TypeError, match=r"vmap: .*size"):
+                apply(each, *arguments)
+            continue
         want = np.stack([expected(row, xs[:count], xs[count:]) for xs in chosen])
-        results.append((apply(each, *arguments), want))
-    for mask, (got, want) in zip(masks, pb.realize(results), strict=True):
+        results.append((mask, apply(each, *arguments), want))
+    for mask, got, want in pb.realize(results):
         assert_matches(got, want, row.exact, f"batched: {mask}")
 
 
@@ -260,5 +264,6 @@ def test_every_primitive_has_a_row():
         program = trace_closure("test", functools.partial(row.f, *tensors)).program
         exercised |= {step.op for step in program.all_steps()}
     assert len(primitives) > 80
-    # These two only exist while a derivative is being traced, which every row does.
-    assert {op.name for op in primitives - exercised} == {"mark", "linear"}
+    # The first two only exist while a derivative is being traced, which every row does. The last
+    # needs several processes, and tests/training/collectives.py puts it through the same.
+    assert {op.name for op in primitives - exercised} == {"mark", "linear", "collective"}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pullback._graph.dtypes import int64
-from pullback._graph.measured import measure
+from pullback._graph.measured import measure, shown_by
 from pullback._graph.node import ABSTRACT, Node, constant, walk
 from pullback._graph.program import Program, derived
 from pullback._graph.sizes import Dim, Name
@@ -60,6 +60,10 @@ def renamed(program: Program) -> Program:
 
 def resolved(program: Program, inputs: Sequence[Node]) -> Program:
     """Where the inputs have values, tensors have ints for sizes. A first run finds those."""
+    if program.free:  # the second half of a derivative gets the sizes that the first half found
+        shown = shown_by(program.inputs).items()
+        sizes = ((name, inputs[at].shape[axis]) for name, (at, axis) in shown)
+        program = program.with_sizes({name: n for name, n in sizes if type(n) is int})
     if not program.bound or any(node.flags & ABSTRACT for node in inputs):
         return program
     names, finder = _finder(program)
