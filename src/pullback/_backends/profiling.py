@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 active: list[profile] = []
 
+MOST_SHOWN = 60  # kernels, when a profile is printed
+
 
 class KernelTime(NamedTuple):
     kernel: str
@@ -53,8 +55,12 @@ class profile:  # noqa: N801 (it reads as a function)
         if kernels := self.kernels:
             lines.append(f"{'ms':>10} {'launches':>9}  kernel")
         lines += [
-            f"{k.seconds * 1e3:10.3f} {k.launches:9}  {k.kernel}  {k.source}" for k in kernels
+            f"{k.seconds * 1e3:10.3f} {k.launches:9}  {k.kernel}  {k.source}"
+            for k in kernels[:MOST_SHOWN]
         ]
+        if rest := kernels[MOST_SHOWN:]:
+            seconds, launches = sum(k.seconds for k in rest), sum(k.launches for k in rest)
+            lines.append(f"{seconds * 1e3:10.3f} {launches:9}  {len(rest)} more")
         return "\n".join(lines)
 
 

@@ -12,23 +12,24 @@ Every integer becomes a fact, so the machine code is the same for all sizes.
 """
 
 import ctypes
-import importlib
 import math
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._backends.cpu.lapack import library
 from pullback._backends.cpu.routines import Native
 from pullback._compiler.nest import Invocation
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, int32, uint8
-from pullback._kernel.language import Value, lesser, load, offset, store
+from pullback._kernel.language import Value, Variable, lesser, load, offset, store
 
 _PREFIX = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
 _MOST = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
 _ALIGNMENT = 64
+_ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
 
 
@@ -69,7 +70,8 @@ class Job:
             own = whole[len(shape) - 2 :]
             step = self._counted(math.prod(own)) * dtype.itemsize
             self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
-        self._facts = [math.prod(shape[:-2])]
+        small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
+        self._facts = [math.prod(shape[:-2]), *(library.thread_controls() if small else (0, 0))]
         self._steps: list[tuple[Hashable, Callable[..., None], list[tuple[int | None, int]]]] = []
         self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
 
@@ -108,7 +110,7 @@ class Job:
         Everything goes by reference: a string as a character, an integer as an INTEGER, and a
         float as a constant of the matrices' type.
         """
-        address = _address(_PREFIX[self.dtype] + name)
+        address = library.address(_PREFIX[self.dtype] + name)
         given = self._with_workspaces(address, arguments)
         kinds = tuple(x if isinstance(x, str | float) else isinstance(x, Part) for x in given)
         dtype = self.dtype
@@ -172,31 +174,33 @@ class Job:
 
         def write(arrays: list[Value], facts: list[Value], scratch: Value) -> None:
             homes = [scratch, *arrays]
-            for element in scratch.kernel.loop(0, facts[0]):
-                for _, step, places in steps:
-                    step(
-                        *(
-                            facts[at]
-                            if home is None
-                            else offset(homes[home], facts[at] + element * facts[at + 1], uint8)
-                            for home, at in places
-                        )
-                    )
+
+            def operand(element: Value, home: int | None, at: int) -> Value:
+                if home is None:
+                    return facts[at]
+                return offset(homes[home], facts[at] + element * facts[at + 1], uint8)
+
+            with _on_one_thread(*facts[1:3]):
+                for element in scratch.kernel.loop(0, facts[0]):
+                    for _, step, places in steps:
+                        step(*(operand(element, *place) for place in places))
 
         key = "lapack", len(self.arrays), *((name, *places) for name, _, places in steps)
         return Native(key, self._facts, self._scratch_bytes, write)
 
 
-@cache
-def _address(name: str) -> int:
-    """Where SciPy keeps a function, which takes pointers and nothing else."""
-    tables = (importlib.import_module(f"scipy.linalg.cython_{x}") for x in ("lapack", "blas"))
-    capsule = next(t.__pyx_capi__[name] for t in tables if name in t.__pyx_capi__)
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    signature = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    address: int = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
-    return address
+@contextmanager
+def _on_one_thread(get: Value, set_: Value) -> Iterator[None]:
+    """Unless `get` is 0. The count is the process's, so only whoever lowered it puts it back."""
+    kernel, one = get.kernel, get.kernel.constant(1, int32)
+    before = Variable(one)
+    with kernel.when(get.ne(0)):
+        before.set(kernel.call(get, int32))
+    with kernel.when(before.get() > 1):
+        kernel.call(set_, None, one)
+    yield
+    with kernel.when(before.get() > 1):
+        kernel.call(set_, None, before.get())
 
 
 def _move(dtype: DType, target: Value, to: Value, source: Value, at: Value) -> None:

@@ -1,0 +1,45 @@
+"""Finding the functions of the LAPACK and BLAS that SciPy carries."""
+
+import ctypes
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from functools import cache
+from types import ModuleType
+
+
+@cache
+def _table(kind: str) -> ModuleType:
+    """`scipy.linalg.cython_lapack` or `_blas`, without its package, which is slow to import."""
+    import scipy
+
+    name = f"scipy.linalg.cython_{kind}"
+    if name in sys.modules:
+        return importlib.import_module(name)
+    spec = importlib.machinery.PathFinder.find_spec(name, [os.path.join(*scipy.__path__, "linalg")])
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    if "scipy.linalg" not in sys.modules:  # a later import must still bind it in its package
+        sys.modules.pop(name, None)
+    return module
+
+
+@cache
+def address(name: str) -> int:
+    """Where SciPy keeps a function, which takes pointers and nothing else."""
+    tables = map(_table, ("lapack", "blas"))
+    capsule = next(t.__pyx_capi__[name] for t in tables if name in t.__pyx_capi__)
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    found: int = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature)
+    return found
+
+
+@cache
+def thread_controls() -> list[int]:
+    """The functions that get and set OpenBLAS's thread count, or zeros under another library."""
+    library = ctypes.CDLL(_table("lapack").__file__)  # a search covers the libraries that it needs
+    names = "scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"
+    return [ctypes.cast(getattr(library, x, None), ctypes.c_void_p).value or 0 for x in names]
