@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
+import threadpoolctl
 from numerics import close, same
 from spectra import TYPES, adjoint, draw, with_values
 
@@ -229,3 +231,28 @@ def test_extreme_scales(tier):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_compiled_svd_of_middling_matrices_has_the_signs_of_lapack(dtype):
+    f = pb.jit(lambda a: linalg.svd(a, full_matrices=False))
+    tiny, tolerance = np.finfo(dtype).tiny * 1e6, np.finfo(dtype).eps * 2000
+    for shape in (40, 40), (50, 33), (33, 50), (2, 36, 40), (90, 33), (8, 8):
+        for scale in 1, tiny, 1 / tiny:
+            a = (draw(shape, dtype) * scale).astype(dtype)
+            with pb.config(compile="auto"):
+                u, s, vh = map(np.asarray, f(a))
+            left, values, right = scipy.linalg.svd(a, full_matrices=False)
+            close(s / scale, values / scale, tolerance, tolerance)
+            close(u, left, 0, 10 * tolerance)
+            close(vh, right, 0, 10 * tolerance)
+    with pb.config(compile="auto"), pytest.raises(np.linalg.LinAlgError, match="infinity"):
+        pb.realize(f(np.full((40, 40), np.inf, dtype)))
+
+
+def test_compiled_lapack_leaves_the_thread_count_of_blas_alone():
+    linalg.svd(np.eye(2)).S.tolist()  # loads SciPy's library
+    with threadpoolctl.threadpool_limits(2), pb.config(compile="auto"):
+        before = threadpoolctl.threadpool_info()
+        pb.realize(pb.jit(lambda a: linalg.svd(a, full_matrices=False))(draw((40, 40))))
+        assert threadpoolctl.threadpool_info() == before

@@ -349,13 +349,16 @@ def typical(size: Dim) -> int:
     return value
 
 
+_NO_NAMES: frozenset[Name] = frozenset()
+
+
 def names_in(value: Any) -> frozenset[Name]:
     """The names in a size, or in nested tuples that hold sizes."""
     if type(value) is Size:
         return value.names
-    found: frozenset[Name] = frozenset()
+    found = _NO_NAMES
     for item in value if type(value) is tuple else ():
-        if type(item) in (Size, tuple):
+        if type(item) is not int and type(item) in (Size, tuple):
             found |= names_in(item)
     return found
 

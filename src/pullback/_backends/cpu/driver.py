@@ -20,6 +20,7 @@ the workspace's address, and the address of each array that Python passed.
 
 from pullback._backends.cpu import pool
 from pullback._backends.cpu.pool import c_call
+from pullback._compiler.schedules.body import NAME
 from pullback._graph.dtypes import bool_, int32, int64, uint8
 from pullback._kernel.language import (
     POINTER,
@@ -85,7 +86,7 @@ def driver() -> Kernel:
 
     It returns the number of the index check that failed, or 0. Its `self` is the shared state.
     """
-    kernel = Kernel("driver", [POINTER, POINTER, int64], POINTER)
+    kernel = Kernel(NAME, [POINTER, POINTER, int64], POINTER)
     shared, args, count = kernel.parameters
     state, table, frame = (
         _data(shared),
@@ -126,6 +127,10 @@ def driver() -> Kernel:
         c_call(state, "PyEval_RestoreThread", None, thread.get())
     kernel.give(c_call(state, "PyLong_FromLongLong", POINTER, load(frame, FAILED_CHECK, int64)))
     return kernel
+
+
+def worker() -> Kernel:
+    return pool.worker(run_block)
 
 
 def _answer_signals(state: Value, thread: Variable) -> None:

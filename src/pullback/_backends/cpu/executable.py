@@ -72,7 +72,7 @@ class Compiled:
         """With a function that gives its words, the size of the workspace, and the threads."""
         if timed not in self._tables:
             table, layout = Table(self.layout, self._overwritten, timed), self.layout
-            formulas = table.formulas, layout.workspace_bytes, tuple(layout.threads.values())
+            formulas = table.formulas, layout.workspace_bytes, tuple(table.threads)
             self._tables[timed] = table, evaluator(formulas)
         return self._tables[timed]
 

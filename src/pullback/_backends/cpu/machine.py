@@ -19,6 +19,7 @@ from llvmlite.binding import ffi
 
 from pullback._backends import profiling
 from pullback._backends.cpu.render import render
+from pullback._compiler.schedules.body import NAME
 from pullback._graph import platform
 from pullback._graph.cache import Cache
 from pullback._graph.options import options
@@ -134,12 +135,12 @@ def object_code(kernel: Kernel) -> bytes:
     return _emitted(_tidied(kernel))
 
 
-def code_for(key: Hashable, name: str, build: Callable[[], Kernel]) -> Code:
-    """The code of the kernel called `name` that `build` makes. The repr of `key` identifies it."""
-    return _loaded.get(key) or codes_for(name, {key: build})[key]
+def code_for(key: Hashable, build: Callable[[], Kernel]) -> Code:
+    """The code of the kernel that `build` makes. The repr of `key` identifies it."""
+    return _loaded.get(key) or codes_for({key: build})[key]
 
 
-def codes_for(name: str, builds: Mapping[Hashable, Callable[[], Kernel]]) -> dict[Hashable, Code]:
+def codes_for(builds: Mapping[Hashable, Callable[[], Kernel]]) -> dict[Hashable, Code]:
     """Like `code_for`. While this thread writes the next kernel, others compile those before."""
     found: dict[Hashable, Code] = {}
     jobs: dict[Hashable, tuple[Path, Future[bytes]]] = {}
@@ -148,13 +149,13 @@ def codes_for(name: str, builds: Mapping[Hashable, Callable[[], Kernel]]) -> dic
             if code := _loaded.get(key):
                 found[key] = code
             elif (content := _read(path := _path_of(key))) is not None:
-                found[key] = _loaded.put(key, Code(name, content))
+                found[key] = _loaded.put(key, Code(NAME, content))
             else:
                 profiling.count("compilations")
                 jobs[key] = path, _started(workers, _tidied(build()), len(builds) == 1)
         for key, (path, job) in jobs.items():
             _write(path, job.result())
-            found[key] = _loaded.put(key, Code(name, job.result()))
+            found[key] = _loaded.put(key, Code(NAME, job.result()))
     return found
 
 

@@ -7,6 +7,7 @@ A worker spins for a while after each job, since waking one takes a thousand tim
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pullback._compiler.schedules.body import NAME
 from pullback._graph.dtypes import DType, int32, int64
 from pullback._kernel.language import (
     POINTER,
@@ -130,7 +131,7 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
 
 def worker(run: RunBlock) -> Kernel:
     """The function that each worker runs for ever, given its slot."""
-    kernel = Kernel("worker")
+    kernel = Kernel(NAME)
     (slot,) = kernel.parameters
     state, thread = load(slot, STATE, POINTER), load(slot, NUMBER, int64)
     seen, spins = Variable(kernel.index(0)), Variable(kernel.index(0))

@@ -27,21 +27,33 @@ PYTHON_RAISED = -1  # the status, in place of the number of a failed check
 class Native(NamedTuple):
     """A routine in the kernel language.
 
-    `write(arrays, facts, scratch)` gets pointers to the contiguous inputs, which it must not
+    `write(arrays, facts, scratch, phase)` gets pointers to the contiguous inputs, which it must not
     change, and then the results. Its code may depend on nothing but `key`, whose repr names it
     on disk: sizes, and the addresses of C functions, are `facts`.
+
+    It is called with phase 0. If it has pairs of phases, it is then called with 1 and 2, perhaps at
+    once on two `threads`, then with 3 and 4, and so on, and last with one more.
     """
 
     key: Hashable
     facts: Sequence[int]
     scratch_bytes: int
-    write: Callable[[list[Value], list[Value], Value], None]
+    write: Callable[[list[Value], list[Value], Value, Value], None]
+    threads: int = 1
 
 
 def native_version(invocation: Invocation) -> Native | None:
     from pullback._backends.cpu.lapack import native  # it builds on this module
 
     return native(invocation)
+
+
+def phases(nest: Nest) -> list[tuple[int, int]]:
+    """For each turn of a routine, its first phase and how many run side by side."""
+    from pullback._backends.cpu.lapack import pairs_of_phases
+
+    pairs = pairs_of_phases(nest.of_kind("routine")[0].detail.step)
+    return [(0, 1), *((1 + 2 * at, 2) for at in range(pairs)), *[(1 + 2 * pairs, 1)] * (pairs > 0)]
 
 
 class Prepared:
@@ -52,6 +64,7 @@ class Prepared:
         empty = any(0 in shape for shape, _ in (*inputs, *results))
         self.native = None if empty else native_version(invocation)
         self._invocation, self._arrays = invocation, len(inputs) + len(results)
+        self.key = self.native.key if self.native else ("python", self._arrays)
         self._code: Code | None = None
         if self.native is None:
             _invocations[number := next(_numbers)] = invocation
@@ -65,21 +78,26 @@ class Prepared:
     def scratch_bytes(self) -> int:
         return self.native.scratch_bytes if self.native else 0
 
+    def threads(self, most: int) -> int:
+        return min(most, self.native.threads) if self.native else 1
+
     def address(self) -> int:
-        self._code = code_for(self.native.key if self.native else "python", NAME, self.kernel)
+        self._code = code_for(self.key, self.kernel)
         return self._code.address
 
     def kernel(self) -> Kernel:
         kernel = Kernel(NAME, [POINTER, POINTER])
         places, facts = kernel.parameters[0], load(kernel.parameters[1], 0, POINTER)
+        phase = load(places, 2 + self._arrays, int64)
         if self.native:
             scratch, *arrays = (load(places, 1 + i, POINTER) for i in range(1 + self._arrays))
             numbers = [load(facts, i, int64) for i in range(len(self._facts))]
-            self.native.write(arrays, numbers, scratch)
+            self.native.write(arrays, numbers, scratch, phase)
         else:
-            status = load(places, 0, POINTER)
-            store(status, 0, kernel.index(PYTHON_RAISED))  # until Python says otherwise
-            kernel.call(load(facts, 0, int64), None, load(facts, 1, int64), places)
+            with kernel.when(phase.eq(0)):
+                status = load(places, 0, POINTER)
+                store(status, 0, kernel.index(PYTHON_RAISED))  # until Python says otherwise
+                kernel.call(load(facts, 0, int64), None, load(facts, 1, int64), places)
         return kernel
 
 

@@ -47,7 +47,7 @@ ticks = _Ticks()
 
 class Runtime:
     def __init__(self) -> None:
-        self._driver = code_for("driver", "driver", driver.driver)
+        self._driver = code_for("driver", driver.driver)
         self._tick = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
             lambda what: ticks.seen.append((what, time.perf_counter_ns()))
         )
@@ -75,9 +75,7 @@ class Runtime:
     def start(self, threads: int) -> None:
         """Have this many threads. If the system refuses one, the others take its blocks."""
         with self._starting:
-            self._worker = getattr(self, "_worker", None) or code_for(
-                "worker", "worker", lambda: pool.worker(driver.run_block)
-            )
+            self._worker = getattr(self, "_worker", None) or code_for("worker", driver.worker)
             for number in range(self.threads, threads):
                 slot = self._state[pool.SLOTS + number * pool.LINE :]
                 lock = _python("PyThread_allocate_lock", _ADDRESS)()

@@ -1,7 +1,7 @@
 """Writing a plan as the table that the driver runs."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,16 +9,16 @@ import numpy as np
 
 from pullback._backends.cpu import driver
 from pullback._backends.cpu.machine import codes_for
-from pullback._backends.cpu.routines import Prepared
+from pullback._backends.cpu.routines import Prepared, phases
 from pullback._compiler.arena import Arena, aligned
 from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.kernels import Call
 from pullback._compiler.launches import SERIAL_WORK
 from pullback._compiler.nest import Buffer, Control, flattened
-from pullback._compiler.schedules.body import NAME
 from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place
 from pullback._graph.dtypes import Array
 from pullback._graph.sizes import Dim, Size, computed
+from pullback._kernel.language import Kernel
 
 CALL_WORK = 256  # what a call costs beside its work
 HOLDS_THE_GIL = 1 << 15  # work; releasing it would cost as much as running
@@ -39,7 +39,7 @@ class Layout:
         arrays: Sequence[Buffer],
         threads: int,
     ) -> None:
-        self.steps, self.calls = steps, calls
+        self.steps, self.calls, self.most_threads = steps, calls, threads
         self.registers = {buffer: register for register, buffer in enumerate(arrays, driver.ARRAYS)}
         self.threads = {
             launch: computed(_threads, threads, launch.blocks, launch.work())
@@ -87,7 +87,8 @@ class Layout:
         size, own = 1 if base is SCRATCH else base.dtype.itemsize, self.own[launch]
         if base in own:
             start = self.frame_bytes + self.arena.offsets[launch] + own[base]
-            return driver.WORKSPACE, start + offset * size, 0, own[None], 0
+            per_thread = 0 if launch.blocks == 1 else own[None]  # a routine's phases share theirs
+            return driver.WORKSPACE, start + offset * size, 0, per_thread, 0
         register, start = self.address(base)
         per_block = base.nbytes // launch.blocks if base in part.partials else stride * steps * size
         return register, start + offset * size, per_block, 0, 0
@@ -101,11 +102,8 @@ class Table:
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
         )
-        parts = (zip(launch.parts, calls, strict=True) for launch, calls in layout.calls.items())
-        calls = [call for part, call in chain(*parts) if not part.nest.of_kind("routine")]
-        # The slowest to compile start first. All must stay loaded while the table lives.
-        calls.sort(key=lambda call: not call.scratch_bytes)
-        self.codes = codes_for(NAME, {call.key: call.kernel for call in calls})
+        self.codes = codes_for(_kernels(layout))  # all must stay loaded while the table lives
+        self.threads: list[Dim] = []  # of each launch
         self.harmless_until = np.inf  # the instruction up to which the inputs are as they were
         loops = any(isinstance(step, Control) for step in layout.steps)
         self._words = [loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)]
@@ -151,36 +149,45 @@ class Table:
             self._words[jump] = len(self._words)
 
     def _launch(self, launch: Launch) -> None:
-        calls = [
-            self._call(launch, *pair)
-            for pair in zip(launch.parts, self.layout.calls[launch], strict=True)
-        ]
-        if launch.blocks == len(calls) == 1:
-            self._add(driver.CALL, *calls[0])
+        pairs = list(zip(launch.parts, self.layout.calls[launch], strict=True))
+        if launch.parts[0].nest.of_kind("routine"):
+            ((part, call),) = pairs
+            address = computed(Prepared.address, call.key)
+            threads = computed(Prepared.threads, call.key, self.layout.most_threads)
+            for first, count in phases(part.nest):
+                phase = driver.ZERO, first, 1, 0, 0
+                self._run([self._call(launch, part, call, address, phase)], threads, count)
         else:
-            self._add(
-                driver.LAUNCH,
-                self.layout.threads[launch],
-                launch.blocks,
-                *(word for call in calls for word in call),
-            )
+            calls = [self._call(launch, *pair, self.codes[pair[1].key].address) for pair in pairs]
+            self._run(calls, self.layout.threads[launch], launch.blocks)
         if self.numbers:
             self._add(driver.TICK, self.numbers[launch])
 
-    def _call(self, launch: Launch, part: Part, call: Call) -> list[Dim]:
-        assert len(call.places) <= driver.MOST_PLACES
-        if part.nest.of_kind("routine"):
-            address = computed(Prepared.address, call.key)
+    def _run(self, calls: list[list[Dim]], threads: Dim, blocks: Dim) -> None:
+        if blocks == len(calls) == 1:
+            self._add(driver.CALL, *calls[0])
         else:
-            address = self.codes[call.key].address
-        places = [word for place in call.places for word in self.layout.place(launch, part, place)]
-        return [
-            driver.CALL_HEAD + len(places) + len(call.facts),
-            address,
-            len(call.places),
-            *places,
-            *call.facts,
-        ]
+            self.threads.append(threads)
+            self._add(driver.LAUNCH, threads, blocks, *chain(*calls))
+
+    def _call(
+        self, launch: Launch, part: Part, call: Call, address: Dim, *more: tuple[Dim, ...]
+    ) -> list[Dim]:
+        places = [*(self.layout.place(launch, part, place) for place in call.places), *more]
+        assert len(places) <= driver.MOST_PLACES
+        words = [*chain(*places), *call.facts]
+        return [driver.CALL_HEAD + len(words), address, len(places), *words]
+
+
+def _kernels(layout: Layout) -> dict[Hashable, Callable[[], Kernel]]:
+    """All that can be compiled side by side now, the slowest first."""
+    kernels: dict[Hashable, Callable[[], Kernel]] = {"driver": driver.driver}
+    for call in sorted(chain(*layout.calls.values()), key=lambda call: not call.scratch_bytes):
+        if type(call.key) is not Size:  # that is a routine, whose code its sizes will decide
+            kernels[call.key.key if isinstance(call.key, Prepared) else call.key] = call.kernel
+    if any(threads != 1 for threads in layout.threads.values()):
+        kernels["worker"] = driver.worker
+    return kernels
 
 
 def _work(steps: Sequence[Any]) -> Dim:

@@ -24,8 +24,13 @@ from pullback._primitives.views import (
 )
 from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.functions.arguments import along_or_flat, check_kind, renamed
-from pullback._tensor.functions.selection import Selection, checked_index, index_array
-from pullback._tensor.scope import assign, read
+from pullback._tensor.functions.selection import (
+    Selection,
+    checked_index,
+    index_array,
+    plain_selection,
+)
+from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -37,6 +42,8 @@ def _moved(x: Node, start: int, count: int, to: int) -> Node:
 
 
 def select(x: Node, key: Any) -> Node:
+    if not tracing.scope and (plain := plain_selection(x.shape, key)):
+        return reshape(slice_(x, plain[0]), plain[1])
     selection = Selection(x.shape, key)
     part = slice_(x, selection.window)
     if not selection.arrays:

@@ -152,6 +152,25 @@ def _places(mask: Any) -> Node:
     return node_of(np.flatnonzero(mask), dtypes.int64)
 
 
+def plain_selection(shape: Shape, key: Any) -> tuple[list[tuple[int, int, int]], Shape] | None:
+    """A short cut to the window and the shape, for the usual key of slices, None and valid ints."""
+    window, plain, sizes = [], [], iter(shape)
+    for item in key if type(key) is tuple else (key,):
+        if item is None:
+            plain.append(1)
+        elif type(size := next(sizes, None)) is not int:
+            return None
+        elif type(item) is slice:
+            window.append(span := _span(item, size))
+            plain.append(span[2])
+        elif type(item) is int and -size <= item < size:
+            window.append((item % size, 1, 1))
+        else:
+            return None
+    rest = tuple(sizes)
+    return window + [(0, 1, size) for size in rest], (*plain, *rest)
+
+
 class Selection:
     """An index, sorted out for a tensor of the shape `source`.
 

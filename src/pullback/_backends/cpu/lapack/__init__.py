@@ -6,10 +6,15 @@ from pullback._backends.cpu.lapack import factorizations, spectral
 from pullback._backends.cpu.lapack.calling import Job
 from pullback._backends.cpu.routines import Native
 from pullback._compiler.nest import Invocation
-from pullback._graph.node import Primitive
+from pullback._graph.node import Primitive, Step
+from pullback._primitives.spectral import SVD
 
 # Each function gets a job and the routine's parameters, and lists the steps for one matrix.
 RECIPES: dict[Primitive, Callable[..., None]] = factorizations.RECIPES | spectral.RECIPES
+
+
+def pairs_of_phases(step: Step) -> int:
+    return 2 if step.op is SVD and step.params == ("reduced",) else 0
 
 
 def native(invocation: Invocation) -> Native | None:

@@ -8,13 +8,17 @@
         job.call("geqrf", m, n, work, m, tau, Workspace(), job.scratch((), int32))
         job.copy(packed, work)
 
-Every integer becomes a fact, so the machine code is the same for all sizes.
+Every integer becomes a fact, so the machine code is the same for all sizes. A recipe may set
+`job.phase`, so that two threads can work on one matrix: see `Native`.
 """
 
 import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +28,15 @@ from pullback._backends.cpu.routines import Native
 from pullback._compiler.nest import Invocation
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, int32, uint8
-from pullback._kernel.language import Value, Variable, lesser, load, offset, store
+from pullback._kernel.language import Value, lesser, load, offset, store
 
 _PREFIX = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
 _MOST = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
 _ALIGNMENT = 64
 _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
+
+_Place = tuple[int | None, int]  # an operand's home, or None for an integer, and its first fact
 
 
 class Part(NamedTuple):
@@ -71,9 +77,14 @@ class Job:
             step = self._counted(math.prod(own)) * dtype.itemsize
             self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
-        self._facts = [math.prod(shape[:-2]), *(library.thread_controls() if small else (0, 0))]
-        self._steps: list[tuple[Hashable, Callable[..., None], list[tuple[int | None, int]]]] = []
+        self.is_small, self.phase, self.is_shared = small, 0, False
+        self._facts = [math.prod(shape[:-2])]
+        self._steps: list[tuple[Hashable, int, Callable[..., None], list[_Place]]] = []
+        self._condition: Part | None = None
         self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
+        get, set_ = library.thread_controls() if small else (0, 0)
+        self._threads = self.scratch((), int32), set_
+        self.run("lower threads", _lower_threads, self._threads[0], get, set_)
 
     def scratch(self, shape: tuple[int, ...], dtype: DType | None = None) -> Part:
         """Memory for one matrix at a time, laid out by columns."""
@@ -86,11 +97,21 @@ class Job:
         """A step in the kernel language. `write` gets a pointer for each part and an int64 for
         each integer, and may depend on nothing else but `key`.
         """
-        places: list[tuple[int | None, int]] = []
+        if self._condition:
+            key, write = ("if", key), partial(_conditional, write)
+            operands = self._condition, *operands
+        places: list[_Place] = []
         for x in operands:
             places.append((x.home if isinstance(x, Part) else None, len(self._facts)))
             self._facts += (x.start, x.step) if isinstance(x, Part) else (x,)
-        self._steps.append((key, write, places))
+        self._steps.append((key, self.phase, write, places))
+
+    @contextmanager
+    def when(self, flag: Part) -> Iterator[None]:
+        """The steps inside only run if this int32 is not 0."""
+        self._condition = flag
+        yield
+        self._condition = None
 
     def copy(self, target: Part, source: Part) -> None:
         """Copy between parts of one shape and type, whatever their layouts."""
@@ -104,16 +125,18 @@ class Job:
         operands = target, target.leading, source, source.leading, lines, length
         self.run((write.__name__, dtype.name), lambda *xs: write(dtype, *xs), *operands)
 
-    def call(self, name: str, *arguments: Part | Workspace | int | float | str) -> None:
-        """Call LAPACK or BLAS. `name` lacks the letter for the type.
+    def call(
+        self, name: str, *arguments: Part | Workspace | int | float | str, real: bool = False
+    ) -> None:
+        """Call LAPACK or BLAS. `name` lacks the letter for the type, or with `real` for its parts.
 
         Everything goes by reference: a string as a character, an integer as an INTEGER, and a
         float as a constant of the matrices' type.
         """
-        address = library.address(_PREFIX[self.dtype] + name)
+        dtype = dtypes.real_of(self.dtype) if real else self.dtype
+        address = library.address(_PREFIX[dtype] + name)
         given = self._with_workspaces(address, arguments)
         kinds = tuple(x if isinstance(x, str | float) else isinstance(x, Part) for x in given)
-        dtype = self.dtype
 
         def write(function: Value, *operands: Value) -> None:
             kernel, rest, pointers = function.kernel, iter(operands), []
@@ -134,6 +157,8 @@ class Job:
 
     def _with_workspaces(self, address: int, arguments: tuple[Any, ...]) -> list[Any]:
         """The arguments, with memory and its size in place of each `Workspace`."""
+        if not any(isinstance(x, Workspace) for x in arguments):
+            return [self._counted(x) if isinstance(x, int) else x for x in arguments]
         probes, answers = [], []
         for x in arguments:
             if isinstance(x, Workspace):  # a size of -1 only asks, and the answer comes in WORK(1)
@@ -145,9 +170,8 @@ class Job:
                 probes.append(np.array([ord(x), 0], uint8))
             else:
                 probes.append(np.full(8, x if isinstance(x, float) else 0, self.dtype))
-        if answers:
-            function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(probes))(address)
-            function(*(probe.ctypes.data for probe in probes))
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(probes))(address)
+        function(*(probe.ctypes.data for probe in probes))
         given: list[Any] = []
         for x in arguments:
             if isinstance(x, Workspace):
@@ -170,9 +194,10 @@ class Job:
         return count
 
     def native(self) -> Native:
+        self.run("restore threads", _restore_threads, *self._threads)
         steps = self._steps
 
-        def write(arrays: list[Value], facts: list[Value], scratch: Value) -> None:
+        def write(arrays: list[Value], facts: list[Value], scratch: Value, phase: Value) -> None:
             homes = [scratch, *arrays]
 
             def operand(element: Value, home: int | None, at: int) -> Value:
@@ -180,27 +205,35 @@ class Job:
                     return facts[at]
                 return offset(homes[home], facts[at] + element * facts[at + 1], uint8)
 
-            with _on_one_thread(*facts[1:3]):
-                for element in scratch.kernel.loop(0, facts[0]):
-                    for _, step, places in steps:
-                        step(*(operand(element, *place) for place in places))
+            for element in scratch.kernel.loop(0, facts[0]):
+                for number, group in groupby(steps, itemgetter(1)):
+                    with phase.kernel.when(phase.eq(number * facts[-1])):
+                        for *_, step, places in group:
+                            step(*(operand(element, *place) for place in places))
 
-        key = "lapack", len(self.arrays), *((name, *places) for name, _, places in steps)
-        return Native(key, self._facts, self._scratch_bytes, write)
+        key = "lapack", len(self.arrays), *((*step[:2], *step[3]) for step in steps)
+        # The matrices of a stack take turns in the scratch memory, so all their steps are phase 0.
+        shared = self.is_shared and self._facts[0] == 1
+        return Native(key, [*self._facts, shared], self._scratch_bytes, write, 1 + shared)
 
 
-@contextmanager
-def _on_one_thread(get: Value, set_: Value) -> Iterator[None]:
+def _conditional(write: Callable[..., None], flag: Value, *operands: Value) -> None:
+    with flag.kernel.when(load(flag, 0, int32).ne(0)):
+        write(*operands)
+
+
+def _lower_threads(before: Value, get: Value, set_: Value) -> None:
     """Unless `get` is 0. The count is the process's, so only whoever lowered it puts it back."""
-    kernel, one = get.kernel, get.kernel.constant(1, int32)
-    before = Variable(one)
-    with kernel.when(get.ne(0)):
-        before.set(kernel.call(get, int32))
-    with kernel.when(before.get() > 1):
-        kernel.call(set_, None, one)
-    yield
-    with kernel.when(before.get() > 1):
-        kernel.call(set_, None, before.get())
+    store(before, 0, one := get.kernel.constant(1, int32))
+    with get.kernel.when(get.ne(0)):
+        store(before, 0, count := get.kernel.call(get, int32))
+        with get.kernel.when(count > 1):
+            get.kernel.call(set_, None, one)
+
+
+def _restore_threads(before: Value, set_: Value) -> None:
+    with set_.kernel.when((count := load(before, 0, int32)) > 1):
+        set_.kernel.call(set_, None, count)
 
 
 def _move(dtype: DType, target: Value, to: Value, source: Value, at: Value) -> None:

@@ -42,4 +42,4 @@ def thread_controls() -> list[int]:
     """The functions that get and set OpenBLAS's thread count, or zeros under another library."""
     library = ctypes.CDLL(_table("lapack").__file__)  # a search covers the libraries that it needs
     names = "scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"
-    return [ctypes.cast(getattr(library, x, None), ctypes.c_void_p).value or 0 for x in names]
+    return [ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value or 0 for x in names]

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
+
 from pullback._backends.cpu.lapack.calling import Job, Part, Workspace
 from pullback._graph.dtypes import DType, int32, int64, real_of
 from pullback._graph.node import Primitive
-from pullback._kernel.language import Value, Variable, load, select, store
+from pullback._kernel.language import Value, Variable, greater, load, select, store
 from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD
+
+_WORTH_SHARING = 32  # rows and columns
 
 
 @contextmanager
@@ -47,23 +51,91 @@ def svd(job: Job, mode: str) -> None:
     else:
         s, u, vh = results[1], job.scratch(results[0].shape), job.scratch(results[2].shape)
         reals = k * max(5 * k + 5, 2 * long + 2 * k + 1)
-    letter, rows = {"full": "A", "reduced": "S", "values": "N"}[mode], job.scratch((), int32)
+    letter, least = {"full": "A", "reduced": "S", "values": "N"}[mode], 4 * k + long
     rwork = [job.scratch((reals,), real_of(job.dtype))] if job.is_complex else []
-    iwork, least = job.scratch((8 * k,), int32), 4 * k + long
+    iwork, plain = job.scratch((8 * k,), int32), job.scratch((), int32)
+
+    def hand_over() -> None:
+        for result, part in zip(results[::2], (u, vh), strict=True) if mode != "values" else ():
+            job.copy(result, part)
+
     with _screened(job) as work:
-        shared = n, work, m, s, u, u.leading, vh, vh.leading
-        job.call("gesdd", letter, m, *shared, Workspace(), *rwork, iwork, info)
-        # gesvd is slower, but converges where gesdd does not. Given no rows, it returns at once.
-        job.run("rows to retry", _rows_to_retry, rows, info, m)
-        job.copy(work, a)
-        job.call("gesvd", letter, letter, rows, *shared, job.scratch((least,)), least, *rwork, info)
-    if mode != "values":
-        job.copy(results[0], u)
-        job.copy(results[2], vh)
+        shared = m, n, work, m, s, u, u.leading, vh, vh.leading
+        job.run("set", _set, plain, 1)
+        if mode == "reduced":
+            _svd_on_two_threads(job, work, u, iwork, plain)
+        with job.when(plain):
+            job.call("gesdd", letter, *shared, Workspace(), *rwork, iwork, info)
+            hand_over()
+        job.copy(plain, info)
+        with job.when(plain):  # gesvd is slower, but converges where gesdd does not
+            job.copy(work, a)
+            job.call("gesvd", letter, letter, *shared, job.scratch((least,)), least, *rwork, info)
+            hand_over()
 
 
-def _rows_to_retry(rows: Value, info: Value, m: Value) -> None:
-    store(rows, 0, select(load(info, 0, int32).ne(0), m, 0).to(int32))
+def _svd_on_two_threads(job: Job, work: Part, u: Part, iwork: Part, plain: Part) -> None:
+    """The steps of gesdd, of which the later ones come in independent pairs. It clears `plain`,
+    unless gesdd would first rescale the matrix or, as it is far from square, take its QR.
+    """
+    (m, n), real, (_, left, s, right, info) = work.shape, real_of(job.dtype), job.arrays
+    job.is_shared = job.is_small and min(m, n) >= _WORTH_SHARING and max(m, n) < 1.8 * min(m, n) - 1
+    m, n = (m, n) if job.is_shared else (0, 0)
+    k, parts, room = min(m, n), 1 + job.is_complex, 64 * (m + n)
+    chosen, status = job.scratch((), int32), job.scratch((), int32)
+    e, inner_u, inner_vt = (job.scratch(shape, real) for shape in ((k,), (k, k), (k, k)))
+    tau_q, tau_p, q, p, spare = map(job.scratch, ((k,), (k,), (m, k), (k, n), (room,)))
+    reals, form = job.scratch((3 * k * k + 4 * k,), real), "ungbr" if job.is_complex else "orgbr"
+    job.run(("moderate", real.name), partial(_moderate, real), chosen, plain, work, parts * m * n)
+    with job.when(chosen):
+        job.call("gebrd", m, n, work, m, s, e, tau_q, tau_p, spare, room, info)
+        job.phase = 1
+        bidiagonal = ord("U" if m >= n else "L"), "I", k, s, e, inner_u, k, inner_vt, k
+        job.call("bdsdc", *bidiagonal, reals, iwork, reals, iwork, info, real=True)
+        job.phase = 2
+        job.copy(q, work.corner(m, k))
+        job.call(form, "Q", m, k, n, q, m, tau_q, spare, room, status)
+        job.copy(p, work.corner(k, n))
+        job.call(form, "P", k, n, m, p, k, tau_p, spare, room, status)
+        job.phase = 3  # a complex column times a real matrix is a real one of twice the length
+        rows = parts * m
+        job.call("gemm", "N", "N", rows, k, k, 1.0, q, rows, inner_u, k, 0.0, u, rows, real=True)
+        job.copy(left.corner(m, k), u.corner(m, k))
+        job.phase = 4
+        job.copy((turned := job.scratch((n, k))).T, p)
+        rows = parts * n
+        job.call(
+            "gemm",
+            "N",
+            "T",
+            rows,
+            k,
+            k,
+            1.0,
+            turned,
+            rows,
+            inner_vt,
+            k,
+            0.0,
+            right,
+            rows,
+            real=True,
+        )
+    job.phase = 5
+
+
+def _set(flag: Value, value: Value) -> None:
+    store(flag, 0, value.to(int32))
+
+
+def _moderate(dtype: DType, yes: Value, no: Value, work: Value, count: Value) -> None:
+    """Whether the largest number is far from underflow and overflow."""
+    largest, limits = Variable(work.kernel.constant(0, dtype)), np.finfo(dtype)
+    for i in work.kernel.loop(0, count):
+        largest.set(greater(abs(load(work, i, dtype)), largest.get()))
+    least = float(np.sqrt(limits.tiny) / limits.eps)
+    _set(yes, fits := (largest.get() > least) & (largest.get() < 1 / least))
+    _set(no, ~fits)
 
 
 def eigh(job: Job, with_vectors: bool) -> None:
