@@ -4,6 +4,7 @@ Each measurement runs in a process of its own. The exit status is 1 if one misse
 """
 
 import argparse
+import math
 import os
 import statistics
 import subprocess
@@ -22,7 +23,9 @@ MOST_IMPORT_RATIO = 2.0  # against numpy
 MOST_GROWTH = 8.0  # MB, from the first tenth of a run to any later point
 MOST_SHARE_OF_COPY = 0.01  # for the update of one row
 MOST_FOR_STRUCTURED = 500.0  # MB
+MOST_FOR_SHAPES = 400.0  # MB
 STEPS = 10_000
+SHAPES = 20_000
 ROWS = COLUMNS = 1 << 14  # 1 GB of float32
 UPDATES = 200
 DIAGONAL = 1_000_000
@@ -85,6 +88,21 @@ def lazy_loop() -> bool:
         x = 0.5 * x + pb.asarray(rng.random(1 << 16, np.float32))
 
     return stays_flat("lazy loop that reads no value", step)
+
+
+def many_shapes(what: str, transform: Callable[[Callable], Callable], traces: bool) -> bool:
+    @transform
+    def f(x: pb.Tensor) -> pb.Tensor:
+        y = pb.nn.softmax(x @ x.T)
+        return pb.sum(y * math.sqrt(len(x)) if traces else y)
+
+    process, resident = psutil.Process(), np.empty(SHAPES)
+    for turn, at in enumerate(np.random.default_rng(0).permutation(SHAPES).tolist()):
+        f(pb.asarray(np.ones((2 + at // 100, 2 + at % 100), np.float32))).item()
+        resident[turn] = process.memory_info().rss / 1e6
+    half, peak = resident[: SHAPES // 2].max(), resident.max()
+    line = f"{what}: at most {half:.0f} MB in {SHAPES // 2} shapes, {peak:.0f} MB in {SHAPES}"
+    return report(line, peak <= MOST_FOR_SHAPES and peak <= 1.1 * half)
 
 
 def row_updates() -> bool:
@@ -168,6 +186,9 @@ MEASUREMENTS: dict[str, Callable[[], bool]] = {
     "jitted": partial(training, "jitted training", pb.jit),
     "eager": partial(training, "eager training that reads no value", lambda step: step),
     "lazy": lazy_loop,
+    "shapes": partial(many_shapes, "jit", pb.jit, False),
+    "retraced": partial(many_shapes, "jit, traced for each shape", pb.jit, True),
+    "unjitted": partial(many_shapes, "no jit", lambda f: f, False),
     "rows": row_updates,
     "structured": structured_product,
 }
