@@ -1,20 +1,13 @@
 """One adapter per library, each in that library's fastest ordinary idiom."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 Fn = Callable[..., Any]
 LEARNING_RATE = 1e-3
-
-
-def offered(name: str) -> Fn | None:
-    """pullback's function of this dotted name, if it has one."""
-    import pullback as pb
-
-    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), pb)
 
 
 class Pullback:
@@ -30,12 +23,9 @@ class Pullback:
         self.gelu = partial(pb.nn.gelu, approximate="tanh")
         self.layer_norm = lambda x, w, b: pb.nn.layer_norm(x, w.shape, w, b)
         self.cross_entropy = pb.nn.cross_entropy
-        if attention := offered("nn.scaled_dot_product_attention"):
-            self.attention = partial(attention, is_causal=True)
-        if conv := offered("nn.conv2d"):
-            self.conv = partial(conv, padding=1)
-        if pool := offered("nn.max_pool2d"):
-            self.pool = partial(pool, kernel_size=2)
+        self.attention = partial(pb.nn.scaled_dot_product_attention, is_causal=True)
+        self.conv = partial(pb.nn.conv2d, padding=1)
+        self.pool = partial(pb.nn.max_pool2d, kernel_size=2)
 
     def trainer(self, loss: Fn, params: list[Any]) -> Fn:
         pb = self.xp

@@ -18,7 +18,6 @@ Job = tuple[Fn, Callable[[], tuple[Any, ...]]]
 rng = np.random.default_rng(0)
 AUTODIFF = ("jax", "torch", "torch.compile")
 ALL = (*AUTODIFF, "numpy")
-ATTENTION = ("nn.scaled_dot_product_attention",)
 
 
 @dataclass(frozen=True)
@@ -26,17 +25,14 @@ class Workload:
     group: str
     peers: tuple[str, ...]
     build: Callable[[Any, Size], Job]
-    needs: tuple[str, ...]  # functions that pullback may lack
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(
-    group: str, peers: tuple[str, ...] = AUTODIFF, needs: tuple[str, ...] = ()
-) -> Callable[[Fn], Fn]:
+def workload(group: str, peers: tuple[str, ...] = AUTODIFF) -> Callable[[Fn], Fn]:
     def register(build: Fn) -> Fn:
-        WORKLOADS[build.__name__] = Workload(group, peers, build, needs)
+        WORKLOADS[build.__name__] = Workload(group, peers, build)
         return build
 
     return register
@@ -136,7 +132,7 @@ def matmul_batched(lib: Any, n: Size) -> Job:
     return product(lib, shape, shape, np.float32)
 
 
-@workload("matmul", ("jax", "torch"), needs=ATTENTION)
+@workload("matmul", ("jax", "torch"))
 def attention(lib: Any, n: Size) -> Job:
     shape = (2, 8, n(512), 64)
     return on_normals(lib, lambda q, k, v: lib.attention(q, k, v), shape, shape, shape)
@@ -189,7 +185,7 @@ def mlp_step(lib: Any, n: Size) -> Job:
     return step, lambda: (lib.array(normal(n(128), 784)), labels(lib, 10, n(128)))
 
 
-@workload("training", needs=("nn.conv2d", "nn.max_pool2d"))
+@workload("training")
 def cnn_step(lib: Any, n: Size) -> Job:
     def loss(params: list[Any], x: Any, y: Any) -> Any:
         for kernel in params[:2]:
@@ -201,7 +197,7 @@ def cnn_step(lib: Any, n: Size) -> Job:
     return step, lambda: (lib.images(normal(n(64), 1, 28, 28)), labels(lib, 10, n(64)))
 
 
-@workload("training", needs=ATTENTION)
+@workload("training")
 def transformer_step(lib: Any, n: Size) -> Job:
     step = lib.trainer(*transformer(lib, layers=4, width=4 * n(48), vocabulary=512))
     return step, lambda: (labels(lib, 512, 8, n(128)), labels(lib, 512, 8, n(128)))
@@ -290,7 +286,7 @@ def mps_norm(lib: Any, n: Size) -> Job:
 # dynamic: shapes that change as the job runs; judged on the first call, compiling included
 
 
-@workload("dynamic", needs=ATTENTION)
+@workload("dynamic")
 def ragged_training(lib: Any, n: Size) -> Job:
     step = lib.trainer(*transformer(lib, layers=2, width=4 * n(32), vocabulary=256))
 
@@ -301,7 +297,7 @@ def ragged_training(lib: Any, n: Size) -> Job:
     return epoch, lambda: tuple(labels(lib, 256, 8, int(length)) for length in lengths)
 
 
-@workload("dynamic", ("torch", "numpy"), needs=("linalg.svd",))  # JAX recompiles for minutes
+@workload("dynamic", ("torch", "numpy"))  # JAX recompiles for minutes
 def adaptive_mps(lib: Any, n: Size) -> Job:
     xp, length, largest = lib.xp, 20, n(48)
     h = normal(4, 4, dtype=np.complex128)

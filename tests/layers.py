@@ -133,6 +133,36 @@ for mode in ("constant", "reflect", "replicate", "circular"):
     row("pad").on(IMAGES, (2, 1, 1, 0), mode)
     row("pad").on(SERIES, (-1, 2), mode)
 
+# Convolution, pooling and resizing.
+for d, x in enumerate((SERIES, IMAGES, VOLUMES), 1):
+    row(f"Conv{d}d", 4, 3, 3, padding=1).on(x)
+    row(f"Conv{d}d", 4, 6, 2, 2, 1, 2, 2, False).on(x)
+    row(f"Conv{d}d", 4, 4, 2, padding="same", groups=4).on(x)
+    row(f"ConvTranspose{d}d", 4, 3, 3, 2, 1, 1).on(x)
+    row(f"ConvTranspose{d}d", 4, 2, 2, 3, groups=2, dilation=2).on(x)
+    row(f"MaxPool{d}d", 2).on(x)
+    row(f"MaxPool{d}d", 3, 2, 1, 1, True, True).on(x)
+    row(f"AvgPool{d}d", 2).on(x)
+    row(f"AvgPool{d}d", 2, 3, 1, True, False).on(x)
+    row(f"AdaptiveMaxPool{d}d", 3, True).on(x)
+    row(f"AdaptiveAvgPool{d}d", 3).on(x)
+    row(f"AdaptiveAvgPool{d}d", 1).on(x)
+    row(f"conv{d}d").on(x, Draw(2, 4, *[2] * d), Draw(2))
+    row(f"conv_transpose{d}d").on(x, Draw(4, 2, *[2] * d), Draw(2))
+    row("Upsample", scale_factor=1.5).on(x)
+    row("interpolate").on(x, 3, mode=("linear", "bilinear", "trilinear")[d - 1])
+for mode in ("reflect", "replicate", "circular"):
+    row("Conv2d", 4, 2, (3, 2), (1, 2), (2, 1), padding_mode=mode).on(IMAGES)
+for mode in ("nearest-exact", "area", "bicubic"):
+    row("interpolate").on(IMAGES, (3, 7), mode=mode)
+row("interpolate").on(IMAGES, (7, 2), mode="bicubic", align_corners=True)
+row("interpolate").on(IMAGES, (2, 3), mode="bilinear", antialias=True)
+row("Conv2d", 4, 2, 3).on(Draw(4, "n", "m"))
+row("ConvTranspose1d", 4, 2, 3, 2).on(Draw("b", 4, 5), (12,))
+row("MaxPool2d", 2, 1).on(Draw("b", 4, "n", "m", make=np.sign))  # full of ties
+row("AvgPool2d", 3, 2, 1, True, divisor_override=5).on(IMAGES)
+row("AdaptiveMaxPool2d", (None, 2)).on(IMAGES)
+
 # Normalisation.
 row("LayerNorm", 4).on(Draw("b", "n", 4))
 row("LayerNorm", (2, 4), 0.1, bias=False).on(Draw("b", 2, 4))

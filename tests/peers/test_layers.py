@@ -122,11 +122,7 @@ def test_every_public_name_is_compared():
     wrapped = (getattr(getattr(nn, name), "_function", None) for name in covered)
     covered |= {f.__name__ for f in wrapped if f}
     covered |= {"Module", "Parameter", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
-    elsewhere = ("_attention", "_convolution", "_pooling", "_interpolation", "init")
-    names = (
-        n for n in nn.__all__ if not inspect.getmodule(getattr(nn, n)).__name__.endswith(elsewhere)
-    )
-    assert set(names) <= covered
+    assert set(nn.__all__) - covered == {"init", "scaled_dot_product_attention"}  # see test_torch
 
 
 @pytest.mark.parametrize("name", [name for name in nn.__all__ if name != "init"])

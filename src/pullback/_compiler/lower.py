@@ -37,6 +37,7 @@ from pullback._primitives.views import (
     update,
     without,
 )
+from pullback._primitives.windows import replaced, windows
 from pullback._transforms.attention import Tiled, attend
 
 
@@ -131,6 +132,10 @@ class _Body:
             return broadcast_index(index, x.shape)
         if node.op is slice_:
             return windowed(index, node.params[0])
+        if node.op is windows:
+            axis, _, stride, _, dilation = node.params
+            place = combination(zip(index[axis : axis + 2], (stride, dilation), strict=True))
+            return replaced(index, axis, place, count=2)
         if node.op is gather:
             return self.selected(x, node.inputs[1:], node.params[0], index)
         assert node.op is reshape, node.op

@@ -6,6 +6,7 @@ Afterwards the only primitives that hold programs are `cond` and `while`, and th
 
 from typing import Any
 
+from pullback._compiler.layouts import laid_out
 from pullback._compiler.rewrite import Rewriter
 from pullback._compiler.rules import RULES
 from pullback._graph.dtypes import bool_, int64
@@ -21,7 +22,11 @@ from pullback._transforms.growing import GROW
 from pullback._transforms.loop import WHILE, row, with_row
 from pullback._transforms.scan import SCAN
 
-_rewrite = Rewriter(RULES)
+_by_rules = Rewriter(RULES)
+
+
+def _rewrite(program: Program) -> Program:
+    return _by_rules(laid_out(program))
 
 
 @derived

@@ -33,6 +33,7 @@ from pullback._primitives.views import (
     iota_along,
     narrow,
     permute,
+    positions,
     reshape,
     shifted,
     without,
@@ -125,6 +126,22 @@ class Extreme(Reduce):
         return scale(sum_(where(winners, tangents[0], 0), axes), cast(divide(1, count), x.dtype))
 
 
+class FirstExtreme(Extreme):
+    """In a tie, the first element has the whole derivative."""
+
+    def places(self, x: Node, extreme: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+        """Each element's place among those that it is compared with, and that of the winner."""
+        shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+        places = cast(positions(shape), dtypes.int32)
+        winners = attains(x, reshape(extreme, kept(x.shape, axes)))
+        return places, min_(where(winners, places, np.iinfo(np.int32).max), axes, keepdims=True)
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        first = equal(*self.places(node.inputs[0], node, *node.params))
+        return sum_(where(first, tangents[0], 0), *node.params)
+
+
+first_max = FirstExtreme("first_max", maximum)
 sum_, prod = Sum("sum", add), Prod("prod", multiply)
 max_, min_ = Extreme("max", maximum), Extreme("min", minimum)
 

@@ -11,7 +11,8 @@ class Wrapper(Module):
     """`class ELU(Wrapper, of=elu)` is a module that calls `elu`.
 
     The function's first `inputs` parameters come from the call. The rest are the module's
-    arguments and attributes, except `training`, which is the module's mode.
+    arguments and attributes, except `training`, which is the module's mode. Those named in
+    `last` come last, in that order.
     """
 
     _function: ClassVar[Callable[..., Any]]
@@ -22,11 +23,14 @@ class Wrapper(Module):
 
         def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
-    def __init_subclass__(cls, of: Callable[..., Any] | None = None, inputs: int = 1) -> None:
+    def __init_subclass__(
+        cls, of: Callable[..., Any] | None = None, inputs: int = 1, last: tuple[str, ...] = ()
+    ) -> None:
         super().__init_subclass__()
         if of is None:  # a user's subclass
             return
         rest = list(inspect.signature(of).parameters.values())[inputs:]
+        rest.sort(key=lambda p: last.index(p.name) if p.name in last else -1)
         cls._function, cls._passed = staticmethod(of), tuple(p.name for p in rest)
         cls._signature = inspect.Signature([p for p in rest if p.name != "training"])
         cls._shown_settings = tuple(name for name in cls._signature.parameters if name != "inplace")

@@ -1,0 +1,179 @@
+"""Convolution, in any number of dimensions. Both of its adjoints are convolutions too."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+from pullback._graph import dtypes
+from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type
+from pullback._graph.program import Program
+from pullback._graph.reference import interpreter
+from pullback._graph.sizes import Dim, Shape
+from pullback._primitives.arithmetic import add, conjugate
+from pullback._primitives.contraction import matmul
+from pullback._primitives.views import (
+    all_batched,
+    flip,
+    inverse,
+    move_axis,
+    permute,
+    reshape,
+    slice_,
+    update,
+    whole,
+    zeros,
+)
+from pullback._primitives.windows import Slide, replaced, slid
+
+
+def slides_of(params: Params) -> list[Slide]:
+    return list(map(Slide, *params))
+
+
+def _swapped(x: Node, dimensions: int) -> Node:
+    """With the two axes before the spatial ones swapped."""
+    return move_axis(x, x.ndim - dimensions - 1, x.ndim - dimensions - 2)
+
+
+class Convolution(Primitive):
+    """`(..., batch, in, *lengths)` with `(..., out, in, *sizes)` to `(..., batch, out, *counts)`.
+
+    The leading axes are the same on both sides. As in deep learning, the kernel is not flipped.
+    Each parameter is one field of `Slide`, for all the spatial axes.
+    """
+
+    sized = (0, 3)
+
+    def __call__(self, x: Node, kernel: Node, slides: Sequence[Slide]) -> Node:
+        return self.bind((x, kernel), tuple(zip(*slides, strict=True)))
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        (x, kernel), batch = inputs, inputs[0].ndim - len(params[0]) - 2
+        return (*x.shape[: batch + 1], kernel.shape[batch], *params[0]), x.dtype
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        def definition(inputs: list[Node]) -> list[Node]:
+            x, kernel = inputs
+            return [permute(*as_product(x, range(x.ndim), kernel, slides_of(step.params), permute))]
+
+        def run(*arrays: Any) -> Any:
+            types = [(x.shape, dtypes.canonical(x.dtype)) for x in arrays]
+            return interpreter(Program.build(types, definition))(list(arrays))[0]
+
+        return run
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        (x, kernel), (dx, dkernel) = node.inputs, tangents
+        left = dx and self.bind((dx, kernel), node.params)
+        right = dkernel and self.bind((x, dkernel), node.params)
+        return add(left, right) if left and right else left or right
+
+    def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
+        (x, kernel), slides, d = node.inputs, slides_of(node.params), len(node.params[0])
+        if all(linear):
+            return super().transpose(node, cotangent, linear)
+        if linear[0]:
+            return [transposed(cotangent, conjugate(kernel), slides, x.shape[-d:]), None]
+        # The cotangent slides over the input, and the batch is summed as channels are.
+        pairs = zip(kernel.shape[-d:], slides, strict=True)
+        turned = [Slide(size, s.dilation, s.stride, s.before) for size, s in pairs]
+        return [None, _swapped(self(_swapped(conjugate(x), d), _swapped(cotangent, d), turned), d)]
+
+    def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
+        if batched[1]:
+            return self.bind(tuple(all_batched(inputs, batched)), params)
+        axis = inputs[1].ndim - len(params[0]) - 2  # the two batches become one
+        x = move_axis(inputs[0], 0, axis)
+        both = x.shape[axis : axis + 2]
+        y = self.bind(
+            (reshape(x, replaced(x.shape, axis, math.prod(both), count=2)), inputs[1]), params
+        )
+        return move_axis(reshape(y, replaced(y.shape, axis, *both)), axis, 0)
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        terms = math.prod(inputs[1][-len(step.params[0]) - 1 :])
+        return max(math.prod(step.shape) * (1 + terms // 16), *map(math.prod, inputs))
+
+
+convolve = Convolution("convolve")
+
+
+def unfolded(
+    x: Node, order: Sequence[int], sizes: Shape, slides: Sequence[Slide]
+) -> tuple[Node, list[int]]:
+    """The windows over an input whose axes lie in `order`, and what each of their axes is.
+
+    That is an axis of the input, which stands for the count if it is spatial; `~axis` is a size.
+    """
+    first = x.ndim - len(slides)
+    labels = [*chain(*([axis, ~axis] if axis >= first else [axis] for axis in order))]
+    return slid(x, inverse(order)[first:], slides, sizes), labels
+
+
+def as_product(
+    x: Node,
+    order: Sequence[int],
+    kernel: Node,
+    slides: Sequence[Slide],
+    arrange: Callable[[Node, Sequence[int]], Node],
+) -> tuple[Node, Sequence[int]]:
+    """A convolution as one product over a view of `x`, whose axes lie in `order`.
+
+    Rows and depth both follow that order. It gives the result with the axes that put it back in
+    the usual one. `arrange` permutes the kernel.
+    """
+    channel = x.ndim - len(slides) - 1
+    view, labels = unfolded(x, order, kernel.shape[channel + 1 :], slides)
+    stack = list(range(channel - 1))
+    depth = [label for label in labels if label < 0 or label == channel]
+    rows = [label for label in labels if label not in (*stack, *depth)]
+    a = permute(view, map(labels.index, (*stack, *rows, *depth)))
+    b = arrange(kernel, (*stack, *(max(label, ~label) for label in depth), channel - 1))
+    shared, kept = a.shape[: len(stack)], a.shape[len(stack) : -len(depth)]
+    k, out = math.prod(a.shape[-len(depth) :]), b.shape[-1]
+    product = matmul(reshape(a, (*shared, math.prod(kept), k)), reshape(b, (*shared, k, out)))
+    return reshape(product, (*shared, *kept, out)), inverse((*stack, *rows, channel))
+
+
+def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -> Node:
+    """The transpose of `convolve` as a map of an input with these `lengths`.
+
+    The outputs within one stride use different parts of the kernel, so they become channels.
+    """
+    d, first = len(slides), y.ndim - len(slides)
+    moves, phases = [], []
+    for axis, (slide, length) in enumerate(zip(slides, lengths, strict=True), first):
+        if slide.stride > 1 and slide.dilation > 1:  # too rare to save the work on these zeros
+            y = _placed(y, axis, slide.count * slide.stride, slide.stride)
+            slide = slide._replace(stride=1)
+        size, stride = kernel.shape[axis], slide.stride
+        taps, (skipped, offset) = (size + stride - 1) // stride, divmod(slide.before, stride)
+        phases.append((min(size, stride) if type(size) is int else stride, stride, offset))
+        kernel = _placed(kernel, axis, taps * phases[-1][0], 1)
+        count = (offset + length + stride - 1) // stride
+        moves.append(Slide(count, 1, slide.dilation, (taps - 1) * slide.dilation - skipped))
+    used, stack = [phase[0] for phase in phases], range(first - 2)
+    split = chain(*((n // p, p) for n, p in zip(kernel.shape[first:], used, strict=True)))
+    kernel = reshape(kernel, (*kernel.shape[:first], *split))
+    taps_at, phases_at = range(first, first + 2 * d, 2), range(first + 1, first + 2 * d, 2)
+    for axis in taps_at:
+        kernel = flip(kernel, axis)
+    channels = kernel.shape[first - 1]
+    kernel = permute(kernel, (*stack, *phases_at, first - 1, first - 2, *taps_at))
+    merged = replaced(kernel.shape, first - 2, math.prod(used) * channels, count=d + 1)
+    x = convolve(y, reshape(kernel, merged), moves)
+    x = reshape(x, replaced(x.shape, first - 1, *used, channels))
+    paired = chain(*((first + d + at, first - 1 + at) for at in range(d)))
+    x = permute(x, (*stack, first - 2, first - 1 + d, *paired))
+    for axis, (_, stride, _) in zip(phases_at, phases, strict=True):
+        x = _placed(x, axis, stride, 1)
+    x = reshape(x, (*x.shape[:first], *(x.shape[at] * x.shape[at + 1] for at in taps_at)))
+    cuts = ((offset, 1, length) for (*_, offset), length in zip(phases, lengths, strict=True))
+    return slice_(x, (*whole(x.shape[:first]), *cuts))
+
+
+def _placed(x: Node, axis: int, length: Dim, step: int) -> Node:
+    """Among zeros, `step` apart along an axis of this length."""
+    window = replaced(whole(x.shape), axis, (0, step, x.shape[axis]))
+    return update(zeros(replaced(x.shape, axis, length), x.dtype), x, window)
