@@ -23,7 +23,8 @@ MOST_IMPORT_RATIO = 2.0  # against numpy
 MOST_GROWTH = 8.0  # MB, from the first tenth of a run to any later point
 MOST_SHARE_OF_COPY = 0.01  # for the update of one row
 MOST_FOR_STRUCTURED = 500.0  # MB
-MOST_FOR_SHAPES = 400.0  # MB
+MOST_FOR_SHAPES = MOST_FOR_ATTENTION = 400.0  # MB
+POSITIONS = 16_384
 STEPS = 10_000
 SHAPES = 20_000
 ROWS = COLUMNS = 1 << 14  # 1 GB of float32
@@ -160,7 +161,6 @@ def row_updates() -> bool:
 
 def structured_product() -> bool:
     """The peak is the whole process's: Python, LLVM, the inputs, and both gradients."""
-    import resource
 
     def loss(d: pb.Tensor, x: pb.Tensor) -> pb.Tensor:
         return pb.sum((d @ x) ** 2)
@@ -169,10 +169,28 @@ def structured_product() -> bool:
     d, x = pb.realize((pb.structured(v, (0, 0)), pb.random.normal((DIAGONAL, 8), dtype=pb.float64)))
     for transform in (lambda f: f, pb.jit):
         pb.realize(transform(lambda d, x: (d @ x, pb.grad(loss, (0, 1))(d, x)))(d, x))
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    peak = peak_megabytes()
     line = f"structured diagonal @ ({DIAGONAL}, 8) float64, with gradients: at most {peak:.0f} MB"
     return report(line, peak < MOST_FOR_STRUCTURED)
+
+
+def long_attention() -> bool:
+    def loss(*heads: pb.Tensor) -> pb.Tensor:
+        return pb.sum(pb.nn.scaled_dot_product_attention(*heads, is_causal=True) ** 2)
+
+    heads = [pb.random.normal((1, 1, POSITIONS, 64)) for _ in range(3)]
+    for transform in (lambda f: f, pb.jit):
+        pb.realize(transform(pb.value_and_grad(loss, (0, 1, 2)))(*heads))
+    peak = peak_megabytes()
+    line = f"causal attention over {POSITIONS} positions, with gradients: at most {peak:.0f} MB"
+    return report(line, peak < MOST_FOR_ATTENTION)
+
+
+def peak_megabytes() -> float:
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -191,6 +209,7 @@ MEASUREMENTS: dict[str, Callable[[], bool]] = {
     "unjitted": partial(many_shapes, "no jit", lambda f: f, False),
     "rows": row_updates,
     "structured": structured_product,
+    "attention": long_attention,
 }
 
 

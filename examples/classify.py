@@ -19,7 +19,7 @@ import pullback as pb
 from pullback import nn, optim
 
 INSTALL = 'needs {0}: run `pip install {0}`, or `pip install ".[examples]"` in the repository'
-STEPS = {"digits": 1500, "files": 4500}  # how long to train unless --epochs says
+STEPS = {"digits": 1500, "files": 4500}  # how long to train, unless --epochs says
 
 Split = tuple[np.ndarray, np.ndarray]  # images with pixels from 0 to 1, and their labels
 
@@ -86,7 +86,26 @@ def read_folder(folder: Path) -> tuple[Split, Split]:
 
 def as_tensors(split: Split) -> tuple[pb.Tensor, pb.Tensor]:
     images, labels = split
-    return pb.asarray(images.reshape(len(images), -1)), pb.asarray(labels, dtype=pb.int64)
+    return pb.asarray(images[:, None]), pb.asarray(labels, dtype=pb.int64)
+
+
+def mlp(height: int, width: int, classes: int) -> nn.Module:
+    hidden = nn.Linear(height * width, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, classes))
+
+
+def cnn(height: int, width: int, classes: int) -> nn.Module:
+    def block(inputs: int, outputs: int) -> nn.Module:
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        pool = nn.MaxPool2d(2, ceil_mode=True)
+        return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), pool)
+
+    features = 64 * math.ceil(height / 4) * math.ceil(width / 4)
+    head = nn.Linear(features, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, classes)
+    return nn.Sequential(block(1, 32), block(32, 64), nn.Flatten(), *head)
+
+
+MODELS = {"mlp": mlp, "cnn": cnn}
 
 
 def train(model: nn.Module, images: pb.Tensor, labels: pb.Tensor, epochs: int, size: int) -> None:
@@ -115,9 +134,16 @@ def train(model: nn.Module, images: pb.Tensor, labels: pb.Tensor, epochs: int, s
             bar.set_postfix(epoch=epoch, loss=f"{total / batches:.3f}", refresh=False)
 
 
+def accuracy(model: nn.Module, images: pb.Tensor, labels: pb.Tensor) -> float:
+    correct = pb.jit(lambda x, y: pb.sum(pb.argmax(model(x), axis=1) == y))
+    batches = pb.data.DataLoader((images, labels), batch_size=500)
+    return sum(correct(x, y).item() for x, y in batches) / len(labels)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="DIR", help="a folder of MNIST-format files")
+    parser.add_argument("--model", choices=MODELS, default="mlp", help="the kind of network")
     parser.add_argument("--epochs", type=int, help="passes over the training images")
     parser.add_argument("--batch-size", type=int, default=128, help="images in each step")
     parser.add_argument("--seed", type=int, default=0, help="fixes the weights and the order")
@@ -135,21 +161,18 @@ def main(arguments: list[str] | None = None) -> None:
     classes = 1 + max(int(labels.max()) for _, labels in splits)
     (images, labels), (test_images, test_labels) = map(as_tensors, splits)
     del splits
-    count, pixels = images.shape
+    count, _, height, width = images.shape
     print(f"{count} training and {len(test_labels)} test images, in {classes} classes", flush=True)
 
     pb.random.seed(options.seed)
-    model = nn.Sequential(
-        nn.Linear(pixels, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, classes)
-    )
+    model = MODELS[options.model](height, width, classes)
     size = min(options.batch_size, count)
     steps = STEPS["files" if options.data else "digits"]
     epochs = options.epochs or math.ceil(steps / (count // size))
     start = time.perf_counter()
     train(model, images, labels, epochs, size)
     print(f"trained for {epochs} epochs in {time.perf_counter() - start:.1f} s, compiling included")
-    correct = pb.argmax(model(test_images), axis=1) == test_labels
-    print(f"test accuracy {pb.sum(correct).item() / len(test_labels):.3f}")
+    print(f"test accuracy {accuracy(model.eval(), test_images, test_labels):.3f}")
 
 
 if __name__ == "__main__":

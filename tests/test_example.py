@@ -34,8 +34,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_digits(capsys):
-    main([])
+@pytest.mark.parametrize("arguments", [[], ["--model", "cnn", "--epochs", "20"]], ids=str)
+def test_digits(capsys, arguments):
+    main(arguments)
     assert accuracy(capsys) >= 0.96
 
 

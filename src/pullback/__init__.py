@@ -107,9 +107,9 @@ __all__ = [  # noqa: RUF022
     "roll", "round", "save", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh",
     "size", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
     "structured", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "testing", "tile", "topk", "trace", "transpose", "trapezoid", "tree", "tril",
-    "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
+    "tensordot", "testing", "tile", "topk", "trace", "train", "transpose", "trapezoid", "tree",
+    "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
     "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
     "zeros", "zeros_like",
 ]
@@ -121,7 +121,7 @@ __array_api_version__ = "2025.12"
 _bind_methods()
 
 if _typing.TYPE_CHECKING:
-    from pullback import data, distributed, fft, linalg, nn, optim, random, testing, tree
+    from pullback import data, distributed, fft, linalg, nn, optim, random, testing, train, tree
     from pullback._files.trees import load, save
     from pullback._tensor.explain import explain
 else:

@@ -4,7 +4,6 @@ A convolution is a product, whose result has its channels last. What is computed
 stays in the same order for as long as it can, so a network permutes only at its two ends.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 

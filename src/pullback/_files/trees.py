@@ -29,7 +29,7 @@ def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def _named(operation: str, tree: Any) -> dict[str, Any]:
+def named(operation: str, tree: Any) -> dict[str, Any]:
     """Each leaf by its key, and a tied one by all of its keys. A module gives its state."""
     found: dict[str, Any] = {}
     stack: list[tuple[tuple[Any, ...], Any, bool]] = [((), tree, False)]
@@ -75,7 +75,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ...     list(pb.load(f"{folder}/run.safetensors"))
     ['model.weight', 'model.bias', 'epoch']
     """
-    target, leaves = _path("save", path), _named("save", tree)
+    target, leaves = _path("save", path), named("save", tree)
     if "__metadata__" in leaves:
         raise ValueError("save: safetensors keeps the key '__metadata__' for itself")
     native.write(target, realize({key: _storable(key, leaf) for key, leaf in leaves.items()}))
@@ -110,7 +110,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 
 
 def _restored(operation: str, found: Any, like: Any) -> Any:
-    given, wanted = _named(operation, found), _named("load: like", like)
+    given, wanted = named(operation, found), named("load: like", like)
     pairs, structure = flatten_with_path(like)
     own = {dotted(path) for path, _ in pairs}
     ties = defaultdict(list)

@@ -1,0 +1,74 @@
+"""The checkpoint file. docs/files.md gives its format."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pullback as pb
+from pullback._files.trees import named
+from pullback._tensor.tensor import Tensor
+from pullback.nn._state import load
+from pullback.train._progress import Means, Progress, Row
+
+VERSION = 1
+
+
+def tensors(tree: Any) -> dict[str, Tensor]:
+    """The tree's own tensors, and not copies, by their keys in a file."""
+    return {key: x for key, x in named("fit", tree).items() if isinstance(x, Tensor)}
+
+
+def renamed(found: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
+    """Those whose keys start with the part `old`, with `new` in its place."""
+    return {new + key[len(old) :]: x for key, x in found.items() if key.partition(".")[0] == old}
+
+
+def fill(source: str, own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
+    """Assign all of the values, or raise and assign none."""
+    try:
+        load("this run", own, given, strict=True)
+    except ValueError as error:
+        raise ValueError(source + str(error).removeprefix("load_state_dict: this")) from None
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    position: dict[str, int]
+    values: dict[str, Tensor]
+
+    def write(self, path: Path) -> None:
+        run = json.dumps({"progress": dataclasses.asdict(self.progress), "data": self.position})
+        pb.save(path, {"checkpoint_version": VERSION, "run": run, **self.values})
+
+    def weights(self) -> dict[str, Tensor]:
+        """Those of the best epoch if they were kept, or else the latest."""
+        return renamed(self.values, "best" if self.progress.best else "model", "model")
+
+
+def read(path: Path) -> Checkpoint:
+    found = None if path.is_dir() else pb.load(path)
+    if not isinstance(found, dict) or not {"checkpoint_version", "run"} <= found.keys():
+        raise ValueError(f"{path} is not a checkpoint that `fit` wrote")
+    if (version := found.pop("checkpoint_version")) != VERSION:
+        raise ValueError(
+            f"{path} is a checkpoint of version {version}, and this pullback reads up to "
+            f"version {VERSION}; upgrade pullback"
+        )
+    try:
+        run = json.loads(found.pop("run"))
+        progress = Progress(**run["progress"] | {"means": Means(**run["progress"]["means"])})
+        return Checkpoint(progress, run["data"], found)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is corrupt: its record of the run has {error!r}") from None
+
+
+def restore(path: str | os.PathLike[str], model: Any) -> list[Row]:
+    """Give `model` the weights in a checkpoint of `fit`, and return the history of that run.
+
+    They are those of the best epoch if the run had `patience`, and otherwise the latest.
+    """
+    saved = read(Path(path))
+    fill(f"the checkpoint {path}", tensors({"model": model}), saved.weights())
+    return saved.progress.history

@@ -1,0 +1,193 @@
+"""The training loop."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pullback._files.trees import named
+from pullback._tensor.tensor import Tensor
+from pullback.data import DataLoader
+from pullback.data._datasets import whole
+from pullback.distributed import rank
+from pullback.distributed._world import world
+from pullback.nn._operands import check_choice
+from pullback.optim import LBFGS, Optimizer
+from pullback.train._progress import Means, Row
+from pullback.train._report import Report, reporter, write_log
+from pullback.train._run import Run, own_draws
+from pullback.train._steps import Loss, Step, evaluator, modules, shared_out
+
+
+def fit(
+    model: Any,
+    optimizer: Optimizer,
+    loss: Loss,
+    data: DataLoader,
+    *,
+    epochs: int = 1,
+    validation: DataLoader | None = None,
+    clip: float | None = None,
+    patience: int | None = None,
+    monitor: str | None = None,
+    mode: str = "min",
+    checkpoint: str | os.PathLike[str] | None = None,
+    save_every: int | None = None,
+    state: Any = None,
+    log: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> list[Row]:
+    """Train a module, or a tree of tensors, for `epochs` in all. Returns a dict for each epoch.
+
+    `loss(model, *batch)` gives the mean loss of a batch, or that and a dict of metrics, each of
+    which is averaged. Their means on `validation` have `val_` before their names. `clip` bounds
+    the norm of each batch's gradient.
+
+    With `patience`, it stops after that many epochs in which `monitor` (by default `val_loss`, or
+    else `loss`) has reached no new "min" or "max", and the model ends with its best weights.
+
+    `checkpoint` is a file, which is written after each epoch, each `save_every` steps and on
+    Ctrl-C. If it exists, the run goes on from it. It also holds `state`, a tree of any further
+    tensors and generators. `log` is a CSV file for the result. Under `mpiexec`, each rank takes
+    its share of every batch.
+
+    >>> x = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
+    >>> loader = pb.data.DataLoader((x, 3 * x), batch_size=10, shuffle=True)
+    >>> model = nn.Linear(1, 1)
+    >>> def loss(model, x, y):
+    ...     return nn.mse_loss(model(x), y)
+    >>> optimizer = optim.SGD(model, lr=0.3)
+    >>> history = pb.train.fit(model, optimizer, loss, loader, epochs=10, progress=False)
+    >>> list(history[-1]), round(model.weight.item(), 2)
+    (['epoch', 'step', 'loss', 'lr', 'seconds'], 3.0)
+    """
+    _check(optimizer, state, mode, monitor, patience, checkpoint, save_every, log)
+    epochs, given, data = whole("fit", "epochs", epochs, 0), data, shared_out("fit: data", data)
+    validate: Callable[[], Row] = dict
+    if validation is not None:
+        validate = evaluator(model, loss, shared_out("fit: validation", validation))
+    for root in modules(model):
+        if not root.training:  # otherwise, a part that is in eval mode is meant to be
+            root.train()
+    run = Run(model, optimizer, state, data, None if checkpoint is None else Path(checkpoint))
+    step = Step(model, optimizer, loss, clip)
+    with closing(reporter(progress and not rank(), epochs, len(data))) as report:
+        if run.resume(step):
+            report.say(f"going on from {checkpoint}, after step {run.progress.step}")
+        done = run.progress
+        with own_draws(), _interruptions() as interrupted:
+            loop = _Loop(run, step, data, report, interrupted, save_every)
+            write_log(log, done.history)
+            while len(done.history) < epochs:
+                if patience and len(done.history) - done.best >= patience:
+                    report.say(f"stopping early: no better than after epoch {done.best}")
+                    break
+                done.history.append(loop.epoch(optimizer, validate))
+                given.set_epoch(data.epoch)  # so that a later call gets other orders
+                default = "loss" if validation is None else "val_loss"
+                if patience and done.improved(monitor or default, mode):
+                    done.best = len(done.history)
+                    run.keep_best()
+                run.save()
+                write_log(log, done.history)
+                report.epoch(done.history[-1])
+                loop.attend()
+        if patience:
+            run.return_to_best()
+    return done.history
+
+
+def _check(
+    optimizer: Any,
+    state: Any,
+    mode: str,
+    monitor: str | None,
+    patience: int | None,
+    checkpoint: Any,
+    save_every: int | None,
+    log: Any,
+) -> None:
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS):
+        raise TypeError(f"fit: needs an optimiser that takes gradients, not {optimizer!r:.60}")
+    check_choice("fit", "mode", mode, "min", "max")
+    for name, count in (("patience", patience), ("save_every", save_every)):
+        if count is not None:
+            whole("fit", name, count, 1)
+    if monitor is not None and patience is None:
+        raise ValueError("fit: monitor needs patience")
+    if checkpoint is None and save_every is not None:
+        raise ValueError("fit: save_every needs a checkpoint to save to")
+    if checkpoint and log and Path(checkpoint).resolve() == Path(log).resolve():
+        raise ValueError(f"fit: the log would overwrite the checkpoint {checkpoint}")
+    for key, leaf in named("fit", {"state": state}).items():
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise TypeError(f"fit: {key} is a {type(leaf).__name__}; only tensors can be restored")
+
+
+@dataclass
+class _Loop:
+    run: Run
+    step: Step
+    data: DataLoader
+    report: Report
+    interrupted: threading.Event
+    save_every: int | None
+
+    def epoch(self, optimizer: Optimizer, validate: Callable[[], Row]) -> Row:
+        done = self.run.progress
+        start = time.perf_counter() - done.seconds
+        for batch in self.data:
+            figures = self.step(self.data, batch)
+            done.step, done.seconds = done.step + 1, time.perf_counter() - start
+            if not math.isfinite(figures["loss"]):
+                raise FloatingPointError(
+                    f"fit: the loss is {figures['loss']} at step {done.step}. Try a lower rate, or "
+                    "pb.config(check_nans=True) to find the line that makes a NaN."
+                )
+            done.means.add(figures, self.data.samples)
+            self.report.step(len(done.history) + 1, self.data.state_dict()["batch"], done.means)
+            self.attend(self.step.traced)
+            if self.save_every and done.step % self.save_every == 0:
+                self.run.save()
+        self.run.align()
+        row = {"epoch": len(done.history) + 1, "step": done.step, **done.means.row()}
+        row |= {f"val_{name}": value for name, value in validate().items()}
+        done.means, done.seconds = Means(), 0.0
+        return row | {"lr": optimizer.get_last_lr()[0], "seconds": time.perf_counter() - start}
+
+    def attend(self, traced: bool = False) -> None:
+        """Act on what has happened on any rank."""
+        news = world().share("the end of a step", (traced, self.interrupted.is_set()))
+        traced, interrupted = map(any, zip(*news, strict=True))
+        if traced:
+            self.run.note_trace()
+        if interrupted:
+            saved = "saved, and " if self.run.save() else ""
+            self.report.say(f"{saved}stopped after step {self.run.progress.step}")
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def _interruptions() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that the step ends whole. A second raises."""
+    event, usual = threading.Event(), signal.default_int_handler
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not usual:
+        yield event
+        return
+
+    def handle(*_: Any) -> None:
+        signal.signal(signal.SIGINT, usual)
+        event.set()
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, usual)

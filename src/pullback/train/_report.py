@@ -1,0 +1,69 @@
+"""Showing a run as plain lines, and logging it."""
+
+import csv
+import os
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from pullback._files.disk import replacing
+from pullback.distributed import rank
+from pullback.train._progress import Means, Row
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def shown(row: Row) -> str:
+    figures = (item for item in row.items() if item[0] not in ("epoch", "step"))
+    return "  ".join(f"{name} {value:.4g}" for name, value in figures)
+
+
+class Report:
+    """Shows nothing."""
+
+    def __init__(self, epochs: int, batches: int) -> None:
+        self._epochs, self._batches, self._shown_at = epochs, batches, time.monotonic()
+
+    def _is_due(self, seconds: float) -> bool:
+        if due := (now := time.monotonic()) - self._shown_at >= seconds:
+            self._shown_at = now
+        return due
+
+    def say(self, line: str) -> None: ...
+
+    def step(self, epoch: int, batch: int, means: Means) -> None:
+        if self._is_due(SECONDS_BETWEEN_LINES):
+            place = f"epoch {epoch}/{self._epochs}  batch {batch}/{self._batches}"
+            self.say(f"{place}  {shown(means.row())}")
+
+    def epoch(self, row: Row) -> None:
+        self.say(f"epoch {row['epoch']}/{self._epochs}  {shown(row)}")
+
+    def close(self) -> None: ...
+
+
+class Lines(Report):
+    def say(self, line: str) -> None:
+        print(line, flush=True)
+
+
+def reporter(wanted: bool, epochs: int, batches: int) -> Report:
+    if wanted and sys.stdout.isatty() and find_spec("rich"):
+        from pullback.train._dashboard import Dashboard
+
+        return Dashboard(epochs, batches)
+    return (Lines if wanted else Report)(epochs, batches)
+
+
+def write_log(path: str | os.PathLike[str] | None, history: list[Row]) -> None:
+    """The whole of it each time, so that a run that is killed and resumed repeats no row."""
+    if path is None or rank():
+        return
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    names = list(dict.fromkeys(name for row in history for name in row))
+    with replacing(Path(path)) as fresh, fresh.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, names)
+        # A spreadsheet would run a name that starts like a formula.
+        header = {name: "'" * name.startswith(tuple("=+-@\t\r")) + name for name in names}
+        writer.writerows([header, *history] if history else [])
