@@ -75,7 +75,8 @@ def test_early_stopping_ends_with_the_best_weights(mode, sign, tmp_path):
         w, history = descend(epochs, loss, 0.02, validation=validation, **settings)
         assert_close(w, target)
         assert len(history) == rows
-    assert restore(path, w := pb.zeros_like(w)) == history
+    w = pb.zeros_like(w)
+    assert restore(path, w) == history
     assert_close(w, target)
 
 

@@ -59,10 +59,10 @@ class Run:
             self.save()  # a path that cannot be written fails now, and not after an epoch
             return False
         self.progress, position = plain
-        self._data.load_state_dict(position)
         if self.progress.best:
             self.keep_best()
         self._take(saved and saved.values)
+        self._data.load_state_dict(position)
         # The code that `jit` runs for a shape depends on which shapes it traced before, and so
         # does its rounding. So the batches that were traced go first again, and are then undone.
         for epoch, batch in self.progress.traced:
