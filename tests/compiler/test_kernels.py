@@ -1,5 +1,6 @@
 """Each schedule, at sizes that reach its edges, against NumPy."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -176,3 +177,9 @@ def test_bits_do_not_depend_on_threads():
             return [np.asarray(result).tobytes() for result in results]
 
     assert bits(1) == bits(2) == bits(7)
+
+
+def test_a_chain_of_nests_over_hundreds_of_arrays():
+    rows = np.random.default_rng(0).random((600, 1 << 14), np.float32)
+    decayed = pb.jit(lambda rows: functools.reduce(lambda x, row: 0.5 * x + row, rows))
+    np.testing.assert_allclose(decayed(list(rows)), 0.5 ** np.arange(600)[::-1] @ rows, 1e-5)

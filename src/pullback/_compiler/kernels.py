@@ -16,6 +16,7 @@ from pullback._kernel.language import Kernel
 from pullback._kernel.target import Target
 
 SPECIALISED_EXTENT = 16
+MOST_FETCHED = 16  # buffers; a long chain of nests may have hundreds
 
 _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
     Loops: loop_kernel,
@@ -44,10 +45,10 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
     if len(launch.parts) == 1 and not nest.reduced[axis]:
         return ()
     ahead, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
+    fetched = [b for b in launch.moving() if b.size == nest.size and b not in launch.private]
     return tuple(
         Stream(arguments.place(b, ahead, stride), b.dtype.itemsize, b in launch.writes)
-        for b in launch.moving()
-        if b.size == nest.size and b not in launch.private
+        for b in fetched[:MOST_FETCHED]
     )
 
 

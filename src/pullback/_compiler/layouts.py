@@ -4,6 +4,7 @@ A convolution is a product, whose result has its channels last. What is computed
 stays in the same order for as long as it can, so a network permutes only at its two ends.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,10 +84,14 @@ class _Layouts:
             return self._convolution(*operands, slides=slides_of(step.params))
         held = [x for x in operands if x in self._orders and x.size]
         if held and step.dtype is not None:
-            lead = max(held, key=lambda x: typical(x.size))
+            lead = max(held, key=self._stored)
             if new := self._in_order(step.op, operands, step.params, lead):
                 return new
         return replay(step, operands)
+
+    def _stored(self, x: Node) -> int:
+        """A broadcast lies as well in one order as in another."""
+        return typical(_unbroadcast(_arranged(x, self._orders[x])).size)
 
     def _in_order(
         self, op: Primitive, operands: list[Node], params: Params, lead: Node
@@ -94,10 +99,10 @@ class _Layouts:
         order, x = self._orders[lead], _arranged(lead, self._orders[lead])
         place = inverse(order)
         if isinstance(op, Elementwise) and all(y.ndim <= x.ndim for y in operands):
-            size = typical(op.bind(tuple(operands), params).size)
-            ways = (_contiguous if 2 * typical(y.size) < size else _arranged for y in operands)
-            inputs = (way(_unbroadcast(y), order) for way, y in zip(ways, operands, strict=True))
             shape = op.bind(tuple(operands), params).shape
+            half = typical(math.prod(shape)) / 2
+            ways = (_contiguous if typical(y.size) < half else _arranged for y in operands)
+            inputs = (way(_unbroadcast(y), order) for way, y in zip(ways, operands, strict=True))
             result = op.bind(tuple(inputs), params)
             return self._held(broadcast(result, (shape[axis] for axis in order)), order)
         if isinstance(op, Reduce):
