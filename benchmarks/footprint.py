@@ -5,6 +5,7 @@ Each measurement runs in a process of its own. The exit status is 1 if one misse
 
 import argparse
 import math
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -16,6 +17,8 @@ from functools import partial
 
 import numpy as np
 import psutil
+from libraries import LIBRARIES
+from workloads import WORKLOADS
 
 import pullback as pb
 
@@ -186,6 +189,27 @@ def long_attention() -> bool:
     return report(line, peak < MOST_FOR_ATTENTION)
 
 
+def step_peaks(library: str) -> tuple[float, float]:
+    """The peak once the model is made, and after its steps. Compiling counts as part of those."""
+    lib = LIBRARIES[library]()
+    step, batch = WORKLOADS["transformer_step"].build(lib, lambda size: size)
+    inputs, before = lib.wait(batch()), peak_megabytes()
+    for _ in range(10):
+        lib.wait(step(*inputs))
+    return before, peak_megabytes()
+
+
+def transformer_step() -> bool:
+    """PyTorch is far larger to import, so what the steps add is compared too."""
+    peaks = {}
+    for library in ("pullback", "torch"):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            before, after = fresh.apply(step_peaks, (library,))
+        peaks[library] = np.array([after, after - before])
+    cells = (f"{x} {peak:.0f} MB, {added:.0f} from the steps" for x, (peak, added) in peaks.items())
+    return report(f"transformer step: {'; '.join(cells)}", all(peaks["pullback"] < peaks["torch"]))
+
+
 def peak_megabytes() -> float:
     import resource
 
@@ -210,6 +234,7 @@ MEASUREMENTS: dict[str, Callable[[], bool]] = {
     "rows": row_updates,
     "structured": structured_product,
     "attention": long_attention,
+    "transformer": transformer_step,
 }
 
 
