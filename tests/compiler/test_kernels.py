@@ -90,6 +90,14 @@ def test_permutations(dtype):
     agrees(f, whole_numbers(35, 3, 50, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_transpose_inside_merged_loops(dtype):
+    def f(xp, x, y):
+        return xp.permute_dims(x, (4, 1, 5, 0, 3, 2)) - xp.permute_dims(y, (4, 3, 5, 1, 0, 2))
+
+    agrees(f, *(whole_numbers(3, 3, 29, 3, 5, 31, dtype=dtype, seed=seed) for seed in range(2)))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int16", "complex128"])
 @pytest.mark.parametrize("length", [5, 203])
 def test_strided_reads_and_writes(dtype, length):

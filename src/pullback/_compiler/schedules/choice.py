@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import compress
 from typing import NamedTuple
 
-from pullback._compiler.nest import Nest, Op
+from pullback._compiler.nest import Access, Nest, Op
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
 from pullback._graph.dtypes import INEXACT, KIND, bool_
@@ -67,11 +67,15 @@ def _vector_axes(nest: Nest) -> list[int]:
 
 
 def _turned(nest: Nest, vector: int, tile: int) -> tuple[int, ...]:
+    def outside(table: Access | None) -> bool:
+        return table is not None and not table.strides[vector] and not table.strides[tile]
+
     return tuple(
         at
         for at, op in enumerate(nest.ops)
-        if op.kind == "load" and not op.args and KIND[op.dtype] in "iuf" and op.dtype.itemsize >= 4
+        if op.kind == "load" and KIND[op.dtype] in "iuf" and op.dtype.itemsize >= 4
         if op.detail.strides[tile] == 1 and abs(op.detail.strides[vector]) > SHORT_STRIDE
+        if all(outside(nest.table(arg)) for arg in op.args)
     )
 
 

@@ -171,7 +171,7 @@ class _Writer(Body):
             squares = {}
             for at in self.loops.turned:
                 squares[at] = kernel.local(width * width * self.ops[at].dtype.itemsize)
-                columns = self._columns(self.ops[at], point.at(axis, corner), stop - corner)
+                columns = self._columns(at, point.at(axis, corner), stop - corner)
                 for row, column in enumerate(columns):
                     store(squares[at], row * width, column)
             for step in kernel.loop(0, lesser(stop - corner, width)):
@@ -181,10 +181,10 @@ class _Writer(Body):
                 }
                 yield point.at(axis, corner + step), given
 
-    def _columns(self, op: Op, corner: Point, count: Value) -> list[Value]:
+    def _columns(self, at: int, corner: Point, count: Value) -> list[Value]:
         """Past the last lane in use, that one's row repeats."""
-        width, used = corner.lanes
-        first, stride = self.address(op, corner), self.integer(op.detail.strides[corner.vector])
+        op, (width, used) = self.ops[at], corner.lanes
+        first, stride = self.locate(at, corner), self.integer(op.detail.strides[corner.vector])
         lanes = (lane if used is None else lesser(lane, used - 1) for lane in range(width))
         rows = [offset(first, stride * lane, op.dtype) for lane in lanes]
         return load_columns(rows, op.dtype, Lanes(width, count))
