@@ -92,10 +92,10 @@ def test_permutations(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_transpose_inside_merged_loops(dtype):
-    def f(xp, x, y):
-        return xp.permute_dims(x, (4, 1, 5, 0, 3, 2)) - xp.permute_dims(y, (4, 3, 5, 1, 0, 2))
+    def f(xp, x):
+        return xp.permute_dims(x, (4, 1, 5, 0, 3, 2))
 
-    agrees(f, *(whole_numbers(3, 3, 29, 3, 5, 31, dtype=dtype, seed=seed) for seed in range(2)))
+    agrees(f, whole_numbers(6, 5, 29, 7, 6, 31, dtype=dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int16", "complex128"])
