@@ -99,16 +99,16 @@ __all__ = [  # noqa: RUF022
     "less", "less_equal", "linalg", "linearize", "linspace", "load", "log", "log10", "log1p",
     "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logspace",
     "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
-    "min", "minimum", "mod", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax", "nanmean",
-    "nanmin", "nansum", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero",
-    "not_equal", "ones", "ones_like", "optim", "outer", "pad", "percentile", "permute_dims", "pi",
-    "positive", "pow", "power", "prod", "profile", "ptp", "quantile", "rad2deg", "random", "ravel",
-    "real", "realize", "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift",
-    "roll", "round", "save", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh",
-    "size", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "structured", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "testing", "tile", "topk", "trace", "train", "transpose", "trapezoid", "tree",
-    "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
+    "min", "minimum", "mod", "models", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax",
+    "nanmean", "nanmin", "nansum", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad",
+    "nonzero", "not_equal", "ones", "ones_like", "optim", "outer", "pad", "percentile",
+    "permute_dims", "pi", "positive", "pow", "power", "prod", "profile", "ptp", "quantile",
+    "rad2deg", "random", "ravel", "real", "realize", "reciprocal", "remainder", "repeat", "reshape",
+    "result_type", "right_shift", "roll", "round", "save", "scan", "searchsorted", "shape", "sign",
+    "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "structured", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
+    "tanh", "tensordot", "testing", "tile", "topk", "trace", "train", "transpose", "trapezoid",
+    "tree", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
     "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
     "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
     "zeros", "zeros_like",
@@ -121,7 +121,19 @@ __array_api_version__ = "2025.12"
 _bind_methods()
 
 if _typing.TYPE_CHECKING:
-    from pullback import data, distributed, fft, linalg, nn, optim, random, testing, train, tree
+    from pullback import (
+        data,
+        distributed,
+        fft,
+        linalg,
+        models,
+        nn,
+        optim,
+        random,
+        testing,
+        train,
+        tree,
+    )
     from pullback._files.trees import load, save
     from pullback._tensor.explain import explain
 else:

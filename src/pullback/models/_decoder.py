@@ -1,0 +1,154 @@
+"""One decoder for Llama, Mistral, Qwen, Gemma, Phi and GPT-2. Its parts have Llama's names."""
+
+from itertools import accumulate
+from typing import Any
+
+import pullback as pb
+from pullback import Tensor, nn
+from pullback.models._attention import Pair, Pass, capped, split_heads
+from pullback.models._config import Config
+from pullback.models._families import FAMILIES, Design
+from pullback.models._generation import Writer
+from pullback.models._layers import (
+    Linear,
+    Positions,
+    batch_of,
+    dropout,
+    embedding_and_head,
+    mask_for,
+)
+from pullback.models._rotary import turned
+from pullback.models._weights import Weights
+
+
+def projections(w: Weights, d: Design, inputs: int, bias: bool, **outputs: int) -> list[Linear]:
+    """A layer for each name. Some checkpoints store them all as one matrix."""
+    if len(names := set(map(d.name, outputs))) > 1:
+        return [projections(w, d, inputs, bias, **{name: n})[0] for name, n in outputs.items()]
+    w, total = w / names.pop(), sum(outputs.values())
+    matrix = w.read("weight", inputs, total).T if d.transposed else w.read("weight", total, inputs)
+    offsets = w.read("bias", total) if bias else None
+    ends = list(accumulate(outputs.values()))
+    return [
+        Linear(*w.rows(matrix[part]), None if offsets is None else w.trained(offsets[part]))
+        for part in map(slice, [0, *ends], ends)
+    ]
+
+
+def norm(w: Weights, d: Design, name: str, width: int | None = None) -> Any:
+    return d.norm(w / d.name(name), width or d.width, d.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, w: Weights, d: Design, layer: int) -> None:
+        wide, narrow = d.heads * d.head_size, d.key_heads * d.head_size
+        self.q_proj, self.k_proj, self.v_proj = projections(
+            w, d, d.width, d.qkv_bias, q_proj=wide, k_proj=narrow, v_proj=narrow
+        )
+        (self.o_proj,) = projections(w, d, wide, d.output_bias, o_proj=d.width)
+        self.q_norm = norm(w, d, "q_norm", d.head_size) if d.head_norms else None
+        self.k_norm = norm(w, d, "k_norm", d.head_size) if d.head_norms else None
+        self.layer, self.heads, self.key_heads = layer, d.heads, d.key_heads
+        self.scale, self.window, self.cap = d.scales[layer], d.windows[layer], d.score_cap
+        self.dropout = d.attention_dropout
+
+    def forward(self, x: Tensor, turn: Pair | None, this: Pass) -> Any:
+        q = split_heads(self.q_proj(x), self.heads)
+        k = split_heads(self.k_proj(x), self.key_heads)
+        v = split_heads(self.v_proj(x), self.key_heads)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if turn is not None:
+            q, k = turned(q, *turn), turned(k, *turn)
+        rate = self.dropout * self.training
+        return self.o_proj(
+            this.attend(self.layer, q, k, v, self.scale, self.window, self.cap, rate)
+        )
+
+
+class MLP(nn.Module):
+    def __init__(self, w: Weights, d: Design) -> None:
+        names = ("gate_proj", "up_proj") if d.gated else ("up_proj",)
+        inward = projections(w, d, d.width, d.mlp_bias, **dict.fromkeys(names, d.inner_width))
+        self.gate_proj, self.up_proj = inward[0] if d.gated else None, inward[-1]
+        (self.down_proj,) = projections(w, d, d.inner_width, d.mlp_bias, down_proj=d.width)
+        self.activation = d.activation
+
+    def forward(self, x: Tensor) -> Any:
+        if self.gate_proj is None:
+            return self.down_proj(self.activation(self.up_proj(x)))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, w: Weights, d: Design, layer: int) -> None:
+        self.input_layernorm = norm(w, d, "input_layernorm")
+        self.self_attn = Attention(w / d.name("self_attn"), d, layer)
+        if not d.parallel:
+            self.post_attention_layernorm = norm(w, d, "post_attention_layernorm")
+        if d.sandwich:
+            self.pre_feedforward_layernorm = norm(w, d, "pre_feedforward_layernorm")
+            self.post_feedforward_layernorm = norm(w, d, "post_feedforward_layernorm")
+        self.mlp = MLP(w / "mlp", d)
+        self.parallel, self.sandwich, self.dropout = d.parallel, d.sandwich, d.residual_dropout
+
+    def forward(self, x: Tensor, turn: Pair | None, this: Pass) -> Any:
+        normal = self.input_layernorm(x)
+        attended = self.self_attn(normal, turn, this)
+        if self.sandwich:
+            x = x + self.post_attention_layernorm(attended)
+            return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+        x = x + dropout(self, attended, self.dropout)
+        mixed = self.mlp(normal if self.parallel else self.post_attention_layernorm(x))
+        return x + dropout(self, mixed, self.dropout)
+
+
+class Decoder(Writer):
+    def __init__(self, config: Config, w: Weights) -> None:
+        d = FAMILIES[config["model_type"]](config)
+        self.embed_tokens, head = embedding_and_head(
+            w / d.name("embed_tokens"), w / "lm_head", (d.vocabulary, d.width), d.tied, d.head_bias
+        )
+        self.embed_positions = None
+        if d.learned_positions:
+            place = w / d.name("embed_positions")
+            self.embed_positions = Positions(place, d.learned_positions, d.width)
+        self.layers = nn.ModuleList(
+            Block(w / d.name("layers") / i, d, i) for i in range(len(d.windows))
+        )
+        self.norm, self.lm_head = norm(w, d, "norm"), head
+        self.rotaries = d.rotary, d.window_rotary or d.rotary
+        self.gain, self.cap, self.dropout = d.embedding_gain, d.logit_cap, d.embedding_dropout
+        self.vocab_size, self.max_length = d.vocabulary, d.learned_positions
+        self._rereads_after = tuple(r.short for r in self.rotaries if r and r.short)
+
+    def forward(self, tokens: Any, attention_mask: Any = None) -> Tensor:
+        """The logits of the token after each one: `(batch, length, vocabulary)`."""
+        batch = batch_of(tokens)
+        if self.embed_positions is not None:
+            self.embed_positions.check(batch.shape[1])
+        this = Pass(pb.arange(batch.shape[1])[None], mask_for(batch, attention_mask))
+        logits = self._logits(self._hidden(batch, this))
+        return logits if pb.ndim(tokens) == 2 else logits[0]
+
+    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+        x: Tensor = self.embed_tokens(tokens) * self.gain
+        if self.embed_positions is not None:
+            x = x + self.embed_positions(this.positions)
+        x = dropout(self, x, self.dropout)
+        far, near = (r and r.at(this.positions, x.dtype) for r in self.rotaries)
+        for block in self.layers:
+            x = block(x, near if block.self_attn.window else far, this)
+        return x
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return capped(self.lm_head(self.norm(hidden)), self.cap)
+
+    def generate(self, tokens: Any, max_new_tokens: int | None = None, **options: Any) -> Tensor:
+        """The prompts with their continuations. `docs/models.md` lists the options."""
+        written = self._generate(tokens, (), {"max_new_tokens": max_new_tokens, **options})
+        return written if pb.ndim(tokens) == 2 else written[0]
+
+    def stream(self, tokens: Any, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """Like `generate`, but it yields a list of each prompt's next token as they are chosen."""
+        return self._stream(tokens, (), {"max_new_tokens": max_new_tokens, **options})

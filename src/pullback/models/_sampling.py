@@ -1,0 +1,154 @@
+"""The options of generation, and the choice of the next token."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import pullback as pb
+from pullback import Tensor, nn
+
+IMPLEMENTED = (
+    "max_new_tokens", "max_length", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p",
+    "repetition_penalty", "eos_token_id", "pad_token_id", "suppress_tokens",
+    "begin_suppress_tokens",
+)  # fmt: skip
+# The other options of transformers that change the text, with the value that does not.
+NEUTRAL: dict[str, Any] = {
+    "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "guidance_scale": 1,
+    "penalty_alpha": 0, "bad_words_ids": [], "force_words_ids": [], "sequence_bias": [],
+    "stop_strings": [], "forced_bos_token_id": None, "forced_eos_token_id": None, "max_time": None,
+    "exponential_decay_length_penalty": None, "dola_layers": None, "watermarking_config": None,
+    "token_healing": False, "return_timestamps": False,
+}  # fmt: skip
+NEUTRAL_IN_SAMPLING = {
+    "min_p": 0,
+    "top_h": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+KNOWN = {*IMPLEMENTED, *NEUTRAL, *NEUTRAL_IN_SAMPLING}
+NEW_TOKENS = 20  # if neither the caller nor the checkpoint says
+
+
+class Rules(NamedTuple):
+    """These are tensors, so that one compiled step serves all their values."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    penalty: Tensor
+    allowed: Tensor  # for each token of the vocabulary
+
+
+class Settings:
+    """The caller's options, and the checkpoint's for those that the caller leaves out."""
+
+    def __init__(self, stored: dict[str, Any], given: dict[str, Any], vocabulary: int) -> None:
+        if unknown := sorted(given.keys() - KNOWN):
+            raise TypeError(f"generate: there is no option {unknown[0]!r}")
+        asked = {key for key, value in given.items() if value is not None}
+        self._vocabulary, self._options = vocabulary, dict(stored)
+        if asked & {"temperature", "top_k", "top_p"}:
+            self._options["do_sample"] = True
+        if "max_length" in asked:
+            self._options["max_new_tokens"] = None
+        self._options |= {
+            key: given[key] for key in given if key in asked or key not in IMPLEMENTED
+        }
+        temperature = self._number("temperature", 1.0) * bool(self._options.get("do_sample"))
+        for key, neutral in (NEUTRAL | (NEUTRAL_IN_SAMPLING if temperature else {})).items():
+            if (value := self._options.get(key)) not in (None, neutral):
+                raise ValueError(
+                    f"generate: {key}={value!r} is not implemented; pass {key}=None to go without"
+                )
+        if not (penalty := self._number("repetition_penalty", 1.0)):
+            raise ValueError("generate: repetition_penalty must be above 0")
+        top_k = min(self._number("top_k", 0) or vocabulary, vocabulary)
+        self._numbers = temperature, top_k, self._number("top_p", 1.0, most=1), penalty
+        self.least_new = self._number("min_new_tokens", 0)
+        self.ends = self._tokens("eos_token_id")
+        self.padding = [*self._tokens("pad_token_id"), *self.ends, 0][0]
+
+    def _number(self, key: str, default: float, most: float = math.inf) -> Any:
+        """It has the type of its default."""
+        if (value := self._options.get(key)) is None:
+            return default
+        value = value.item() if getattr(value, "shape", None) == () else value
+        whole = type(default) is int
+        kind = numbers.Integral if whole else numbers.Real
+        if not isinstance(value, kind) or not 0 <= float(value) <= most or value == math.inf:
+            span = "0 or more" if most == math.inf else f"from 0 to {most}"
+            raise ValueError(
+                f"generate: {key} must be a {'whole ' * whole}number, {span}: {value!r}"
+            )
+        return value
+
+    def _tokens(self, key: str) -> list[int]:
+        """Those outside the vocabulary can never be chosen, and are left out."""
+        given = self._options.get(key)
+        tokens = np.ravel([] if given is None else given).tolist()
+        if any(type(token) is not int for token in tokens):
+            raise ValueError(f"generate: {key} must be a token or a list of them: {given!r}")
+        return [token for token in tokens if 0 <= token < self._vocabulary]
+
+    def most_new(self, length: int, limit: int | None) -> int:
+        """How many tokens may follow a prompt, in a model that has `limit` positions."""
+        room = math.inf if limit is None else limit + 1 - length  # the last token is not read
+        usual = self._number("max_length", length + NEW_TOKENS) - length
+        count: int = self._number("max_new_tokens", int(min(usual, max(room - 1, 1))))
+        if count < 1 and self._options.get("max_new_tokens") is None:
+            raise ValueError("generate: the prompt reaches max_length; pass max_new_tokens")
+        if count > room:
+            raise ValueError(
+                f"generate: the model has {limit} positions, too few for a prompt of {length} "
+                f"tokens and max_new_tokens={count}"
+            )
+        return count
+
+    def rules(self, written: int, device: Any) -> Rules:
+        """Those that hold after `written` new tokens."""
+        allowed = np.ones(self._vocabulary, bool)
+        allowed[self._tokens("suppress_tokens")] = False
+        if written == 0:
+            allowed[self._tokens("begin_suppress_tokens")] = False
+        if written < self.least_new:
+            allowed[self.ends] = False
+        values = *self._numbers, allowed
+        types = np.float32, np.int64, np.float32, np.float32, np.bool_
+        return Rules(
+            *(
+                pb.asarray(np.asarray(x, t), device=device)
+                for x, t in zip(values, types, strict=True)
+            )
+        )
+
+
+def choose(logits: Tensor, seen: Tensor, rules: Rules) -> Tensor:
+    """A token for each row of `logits`. Those `seen` are penalised."""
+    lowered = pb.where(logits > 0, logits / rules.penalty, logits * rules.penalty)
+    logits = pb.where(rules.allowed, pb.where(seen, lowered, logits), -math.inf)
+    token: Tensor = pb.cond(
+        rules.temperature > 0, lambda: _drawn(logits, rules), lambda: pb.argmax(logits, axis=-1)
+    )
+    return token
+
+
+def _drawn(logits: Tensor, rules: Rules) -> Tensor:
+    scores = (logits - pb.max(logits, axis=-1, keepdims=True)) / rules.temperature
+    is_cut = (rules.top_k < scores.shape[-1]) | (rules.top_p < 1)
+    return pb.random.categorical(pb.cond(is_cut, lambda: _cut(scores, rules), lambda: scores))
+
+
+def _cut(scores: Tensor, rules: Rules) -> Tensor:
+    """Keep the best `top_k`, and of those the fewest whose probability reaches `top_p`."""
+    ranked = pb.sort(scores, axis=-1, descending=True)
+    ranks = pb.arange(scores.shape[-1])
+    shares = nn.softmax(pb.where(ranks < rules.top_k, ranked, -math.inf), axis=-1)
+    needed = pb.cumulative_sum(shares, axis=-1) - shares < rules.top_p
+    kept = (ranks < rules.top_k) & (needed | (ranks == 0))
+    lowest = pb.min(pb.where(kept, ranked, math.inf), axis=-1, keepdims=True)
+    return pb.where(scores >= lowest, scores, -math.inf)

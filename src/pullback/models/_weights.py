@@ -1,0 +1,102 @@
+"""A checkpoint's tensors. Each is read when its layer is built, so none is in memory twice."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors
+
+import pullback as pb
+from pullback import nn
+from pullback.models._folders import read_json
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated, corrupt or only a Git LFS pointer: {error}"
+        ) from None
+
+
+def _files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    if not (index := folder / "model.safetensors.index.json").is_file():
+        raise FileNotFoundError(f"{folder} has no {single.name}, nor {index.name}")
+    if not isinstance(homes := read_json(index).get("weight_map"), dict):
+        raise ValueError(f"{index} has no weight_map")
+    names = sorted(set(map(str, homes.values())))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise FileNotFoundError(f"{index} names the shard {name}, which is not in its folder")
+    return [folder / name for name in names]
+
+
+def _modern(key: str, prefix: str) -> str:
+    """Without the base model's name, and with today's names for the weights of a norm."""
+    stem, dot, last = key.removeprefix(prefix).rpartition(".")
+    return stem + dot + {"gamma": "weight", "beta": "bias"}.get(last, last)
+
+
+class Weights:
+    """The tensors under a dotted path. `weights / "layers" / 0` goes further down."""
+
+    def __init__(self, folder: Path, prefix: str, dtype: Any, device: Any, int8: bool) -> None:
+        self._folder, self._dtype, self._device, self._int8 = folder, dtype, device, int8
+        self._path, self._places = "", dict[str, tuple[Path, str]]()
+        for path in _files(folder):
+            with _opened(path) as file:
+                self._places |= {_modern(key, prefix): (path, key) for key in file.offset_keys()}
+        self._prefix = prefix * any(key.startswith(prefix) for _, key in self._places.values())
+
+    def __truediv__(self, name: str | int) -> Self:
+        inner = copy.copy(self)
+        inner._path = f"{self._path}{name}."
+        return inner
+
+    def __contains__(self, name: str) -> bool:
+        return self._path + name in self._places
+
+    def read(self, name: str, *shape: int) -> pb.Tensor:
+        """The tensor as it is stored. A size of -1 may be any."""
+        if name not in self:
+            full = self._path + name
+            also = f" (or {self._prefix}{full})" * bool(self._prefix)
+            raise ValueError(f"the weight {full}{also} is missing from {self._folder}")
+        path, key = self._places[self._path + name]
+        with _opened(path) as file:
+            part = file.get_slice(key)
+            found, kind = tuple(part.get_shape()), part.get_dtype()
+            if len(found) != len(shape) or any(
+                wanted not in (size, -1) for size, wanted in zip(found, shape, strict=True)
+            ):
+                raise ValueError(f"the weight {key} has shape {found}, but the config says {shape}")
+            if kind not in ("F16", "BF16", "F32", "F64"):
+                raise ValueError(f"the weight {key} has the type {kind}, which is not implemented")
+            array = file.get_tensor(key)
+        return pb.asarray(array, device=self._device)
+
+    def trained(self, x: pb.Tensor) -> nn.Parameter:
+        """A parameter of the type that was asked for."""
+        parameter = nn.Parameter(x if self._dtype is None else x.astype(self._dtype))
+        pb.realize(parameter)
+        return parameter
+
+    def parameter(self, name: str, *shape: int) -> nn.Parameter:
+        return self.trained(self.read(name, *shape))
+
+    def rows(self, x: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor | None]:
+        """A parameter and None; or if quantising, 8-bit integers and a scale for each row."""
+        if not self._int8:
+            return self.trained(x), None
+        x = x.astype(pb.float32)
+        scale = pb.max(pb.abs(x), axis=tuple(range(1, x.ndim)), keepdims=True) / 127
+        whole = pb.round(x / pb.where(scale > 0, scale, 1)).astype(pb.int8)
+        pb.realize(pair := (whole, scale.reshape(-1)))
+        return pair
