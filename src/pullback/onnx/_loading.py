@@ -1,0 +1,56 @@
+"""From a file to a module. The onnx package is imported only when a model is loaded."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pullback.onnx._model import Model
+
+
+def require_onnx() -> Any:
+    try:
+        import onnx
+    except ImportError as error:
+        raise ImportError(
+            'pb.onnx needs the onnx package: run `pip install ".[onnx]"` in a clone of pullback'
+        ) from error
+    return onnx
+
+
+def load(path_or_proto: Any) -> Model:
+    """An ONNX model as an `nn.Module`, from a path, a `ModelProto` or the bytes of one.
+
+    Call it with the graph's inputs, in order or by name, for a tuple of the outputs. Its floating
+    weights are parameters, under their names in the file. `input_specs` maps the inputs' names to
+    their `pb.Spec`s, and `output_names` lists the outputs. A model that cannot be run raises
+    `NotImplementedError`, which lists all that it lacks.
+
+    >>> import onnx.parser
+    >>> model = pb.onnx.load(onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 21]>
+    ...     scale (float[n, 2] x) => (float[n, 2] y) <float[2] w = {2, 3}> { y = Mul(x, w) }'''))
+    >>> model(pb.ones((1, 2)))[0].tolist(), model.input_specs
+    ([[2.0, 3.0]], {'x': Spec(('n', 2), float32)})
+    """
+    onnx = require_onnx()
+    from google.protobuf.message import DecodeError
+
+    from pullback.onnx._model import Model
+
+    proto, folder, what = path_or_proto, None, "this"
+    try:
+        if isinstance(proto, str | os.PathLike):
+            what = os.fspath(proto)
+            folder = os.path.dirname(os.path.abspath(what))
+            proto = onnx.load_model(what, load_external_data=False)
+        elif isinstance(proto, bytes):
+            proto = onnx.load_model_from_string(proto)
+    except DecodeError as error:
+        raise ValueError(f"onnx.load: {what} is not an ONNX model ({error})") from None
+    if not isinstance(proto, onnx.ModelProto):
+        raise TypeError(f"onnx.load: expected a path or a ModelProto, not {type(proto).__name__}")
+    if not proto.graph.output:
+        raise ValueError(f"onnx.load: {what} is not an ONNX model, or its graph has no outputs")
+    return Model(proto, folder)
