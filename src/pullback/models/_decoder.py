@@ -109,6 +109,8 @@ class Decoder(Writer):
         self.embed_tokens, head = embedding_and_head(
             w / d.name("embed_tokens"), w / "lm_head", (d.vocabulary, d.width), d.tied, d.head_bias
         )
+        if not d.learned_positions:
+            self.embed_tokens.padded_with(config.get("pad_token_id"))
         self.embed_positions = None
         if d.learned_positions:
             place = w / d.name("embed_positions")

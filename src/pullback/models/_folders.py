@@ -4,8 +4,13 @@ import importlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def extra(package: str) -> Any:
@@ -31,6 +36,12 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     return found
 
 
+def _bar(shown: bool) -> type:
+    """The hub's own bars appear for cached files too, and for a download only on a terminal."""
+    bar = extra("tqdm").tqdm
+    return type("Bar", (bar,), {"__init__": partialmethod(bar.__init__, disable=not shown)})
+
+
 class Source:
     """A folder, or a repository on the hub, whose files are downloaded when they are asked for."""
 
@@ -44,18 +55,45 @@ class Source:
         ):
             raise FileNotFoundError(f"there is no folder {name}")
 
-    def fetch(self, *patterns: str) -> Path:
-        """The folder, with the files that match."""
+    def fetch(self, *names: str) -> Path:
+        """The folder, with those of these small files that the model has."""
         if self.is_remote:
-            hub = extra("huggingface_hub")
-            try:
-                self.folder = Path(hub.snapshot_download(self.name, allow_patterns=list(patterns)))
-            except Exception as error:  # the hub's HTTP client has error types of its own
-                cause = " ".join(str(error).split())
-                raise OSError(
-                    f"{self.name} is no folder, and cannot be downloaded: {cause}"
-                ) from error
+            with self._hub() as hub:
+                found = hub.snapshot_download(
+                    self.name, allow_patterns=list(names), tqdm_class=_bar(shown=False)
+                )
+            self.folder = Path(found)
         return self.folder
+
+    def weights(self) -> list[Path]:
+        """The safetensors files. `INDEX` must have been fetched."""
+        names = [WEIGHTS]
+        if not (self.folder / WEIGHTS).is_file() and (self.folder / INDEX).is_file():
+            if not isinstance(homes := read_json(self.folder / INDEX).get("weight_map"), dict):
+                raise ValueError(f"{self.folder / INDEX} has no weight_map")
+            names = sorted(set(map(str, homes.values())))
+        for name in names:
+            if Path(name).name != name:
+                raise ValueError(f"{INDEX} names the shard {name}, which is outside its folder")
+            if self.is_remote:  # one at a time in this thread, so that Ctrl-C stops it
+                with self._hub(name) as hub:
+                    bar = _bar(
+                        shown=not extra("huggingface_hub.utils").are_progress_bars_disabled()
+                    )
+                    hub.hf_hub_download(self.name, name, revision=self.folder.name, tqdm_class=bar)
+            if not (self.folder / name).is_file():
+                raise FileNotFoundError(f"{self.name} has no {name}")
+        return [self.folder / name for name in names]
+
+    @contextmanager
+    def _hub(self, file: str | None = None) -> Iterator[Any]:
+        hub = extra("huggingface_hub")
+        try:
+            yield hub
+        except Exception as error:  # its HTTP client has error types of its own
+            what = f"{file} of {self.name}" if file else f"{self.name} is no folder, and it"
+            cause = " ".join(str(error).split())
+            raise OSError(f"{what} cannot be downloaded: {cause}") from error
 
     def tokenizer(self) -> Any:
         tokenizers, path = extra("tokenizers"), self.fetch("tokenizer.json") / "tokenizer.json"

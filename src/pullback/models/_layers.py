@@ -4,7 +4,7 @@ Activations are float32, or float64 if the weights are. A weight widens inside i
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import pullback as pb
 from pullback import Tensor, nn
@@ -84,10 +84,35 @@ def linear(w: Weights, inputs: int, outputs: int, bias: bool = True) -> Linear:
     return Linear(weight, scale, w.parameter("bias", outputs) if bias else None)
 
 
+class Convolution(nn.Module):
+    """In one or two dimensions. `shape` is that of its weight."""
+
+    def __init__(
+        self, w: Weights, shape: tuple[int, ...], stride: Any, padding: int, bias: bool
+    ) -> None:
+        self.weight, self.scale = w.rows(w.read("weight", *shape))
+        self.bias = w.parameter("bias", shape[0]) if bias else None
+        self.stride, self.padding = stride, padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype, sides = working_type(self.weight), self.weight.ndim - 2
+        convolve = nn.conv1d if sides == 1 else nn.conv2d
+        y: Tensor = convolve(
+            x.astype(dtype), self.weight.astype(dtype), None, self.stride, self.padding
+        )
+        y = y if self.scale is None else y * self.scale.reshape(-1, *[1] * sides)
+        return y if self.bias is None else y + self.bias.reshape(-1, *[1] * sides)
+
+
 class Embedding(nn.Embedding):
     def __init__(self, weight: Any, scale: Tensor | None = None) -> None:
         self.weight, self.scale, self.padding_idx = weight, scale, None
         self.num_embeddings, self.embedding_dim = weight.shape
+
+    def padded_with(self, token: Any) -> Self:
+        """Looking that token up gives its row no gradient, as in transformers."""
+        self.padding_idx = token if token in range(self.num_embeddings) else None
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         rows = nn.embedding(x, self.weight, self.padding_idx).astype(working_type(self.weight))

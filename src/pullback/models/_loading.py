@@ -4,19 +4,29 @@ import os
 from typing import Any
 
 import pullback as pb
+from pullback.models._bert import Bert
 from pullback.models._config import Config
 from pullback.models._decoder import Decoder
 from pullback.models._families import FAMILIES
-from pullback.models._folders import Source, read_json
+from pullback.models._folders import INDEX, Source, read_json
 from pullback.models._generation import Writer
 from pullback.models._sampling import KNOWN
+from pullback.models._vision import ResNet, ViT
 from pullback.models._weights import Weights
+from pullback.models._whisper import Whisper
 
 # For each model_type: its class, and what a checkpoint with a head puts before the other names.
 MODELS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(FAMILIES, (Decoder, "model.")),
     "gpt2": (Decoder, "transformer."),
+    "bert": (Bert, "bert."),
+    "roberta": (Bert, "roberta."),
+    "xlm-roberta": (Bert, "roberta."),
+    "vit": (ViT, "vit."),
+    "resnet": (ResNet, "resnet."),
+    "whisper": (Whisper, "model."),
 }
+OLD_KEYS = {*KNOWN, "forced_decoder_ids"}
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -42,20 +52,19 @@ def load(
     source = Source(name_or_folder)
     config = read_config(source)
     kind, prefix = MODELS[config["model_type"]]
-    folder = source.fetch(
-        "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
-    )
-    model = kind(config, Weights(folder, prefix, dtype, device, quantize is not None))
+    model = kind(config, Weights(source, prefix, dtype, device, quantize is not None))
     if isinstance(model, Writer):
         # Older checkpoints keep these options in the config.
-        stored = read_json(folder / "generation_config.json", optional=True)
-        model.generation_config = stored or {key: config[key] for key in config if key in KNOWN}
+        stored = read_json(source.folder / "generation_config.json", optional=True)
+        model.generation_config = stored or {key: config[key] for key in config.keys() & OLD_KEYS}
+    if isinstance(model, Whisper):
+        model.source = source
     return model.eval()
 
 
 def read_config(source: Source) -> Config:
     """It refuses an unknown architecture before any weight is downloaded."""
-    folder = source.fetch("config.json", "generation_config.json")
+    folder = source.fetch("config.json", "generation_config.json", INDEX)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{source.name} has no config.json")
     config = Config(read_json(folder / "config.json"))
@@ -70,5 +79,5 @@ def read_config(source: Source) -> Config:
     config.require(
         quantization_config=None, per_layer_config={}, pruned_heads={}, add_cross_attention=False
     )
-    config.require(is_causal=family in FAMILIES)
+    config.require(is_causal=family in FAMILIES, is_encoder_decoder=family == "whisper")
     return config

@@ -10,7 +10,7 @@ import safetensors
 
 import pullback as pb
 from pullback import nn
-from pullback.models._folders import read_json
+from pullback.models._folders import Source
 
 
 @contextmanager
@@ -24,20 +24,6 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").is_file():
-        raise FileNotFoundError(f"{folder} has no {single.name}, nor {index.name}")
-    if not isinstance(homes := read_json(index).get("weight_map"), dict):
-        raise ValueError(f"{index} has no weight_map")
-    names = sorted(set(map(str, homes.values())))
-    for name in names:
-        if Path(name).name != name or not (folder / name).is_file():
-            raise FileNotFoundError(f"{index} names the shard {name}, which is not in its folder")
-    return [folder / name for name in names]
-
-
 def _modern(key: str, prefix: str) -> str:
     """Without the base model's name, and with today's names for the weights of a norm."""
     stem, dot, last = key.removeprefix(prefix).rpartition(".")
@@ -47,10 +33,10 @@ def _modern(key: str, prefix: str) -> str:
 class Weights:
     """The tensors under a dotted path. `weights / "layers" / 0` goes further down."""
 
-    def __init__(self, folder: Path, prefix: str, dtype: Any, device: Any, int8: bool) -> None:
-        self._folder, self._dtype, self._device, self._int8 = folder, dtype, device, int8
+    def __init__(self, source: Source, prefix: str, dtype: Any, device: Any, int8: bool) -> None:
+        self._name, self._dtype, self._device, self._int8 = source.name, dtype, device, int8
         self._path, self._places = "", dict[str, tuple[Path, str]]()
-        for path in _files(folder):
+        for path in source.weights():
             with _opened(path) as file:
                 self._places |= {_modern(key, prefix): (path, key) for key in file.offset_keys()}
         self._prefix = prefix * any(key.startswith(prefix) for _, key in self._places.values())
@@ -68,7 +54,7 @@ class Weights:
         if name not in self:
             full = self._path + name
             also = f" (or {self._prefix}{full})" * bool(self._prefix)
-            raise ValueError(f"the weight {full}{also} is missing from {self._folder}")
+            raise ValueError(f"the weight {full}{also} is missing from {self._name}")
         path, key = self._places[self._path + name]
         with _opened(path) as file:
             part = file.get_slice(key)
