@@ -20,6 +20,7 @@ class Node:
     """An operator with its arguments. If it has no lowering, `body` gives a graph to run."""
 
     body: Callable[[list[Any]], Graph] | Graph | None = None
+    generator: str | None = None  # the module's attribute that stands for its `seed`
 
     def __init__(self, operator: str, name: str, inputs: list[str], outputs: list[str]) -> None:
         self.operator, self.inputs, self.outputs = operator, inputs, outputs
@@ -36,9 +37,10 @@ class Node:
             graph = self.body if isinstance(self.body, Graph) else self.body(inputs)
             return graph.run(dict(zip(graph.inputs, inputs, strict=False)), {}, weights)
         closures = {name: Closure(g, values, weights) for name, g in self.graphs.items()}
-        if (results := folded(self.operator, inputs, self.attributes)) is not None:
+        if not closures and (results := folded(self.operator, inputs, self.attributes)):
             return results
-        results = LOWERINGS[self.operator](inputs, self.attributes | closures)
+        seed = {"seed": weights(self.generator)} if self.generator else {}
+        results = LOWERINGS[self.operator](inputs, self.attributes | closures | seed)
         first = inputs[0] if inputs else None
         if isinstance(first, Narrow) and self.operator not in _CONVERTERS and not closures:
             return [x if isinstance(x, Narrow | list) else Narrow(x, first.dtype) for x in results]

@@ -48,16 +48,23 @@ def take_weights(graph: Graph, taken: set[str]) -> dict[str, Any]:
     known: dict[Graph, _Uses] = {}
     _Uses(graph, known)
     weights: dict[str, Any] = {}
+
+    def keep(name: str, value: Any) -> str:
+        while name in taken or name in weights:
+            name += "_"
+        weights[name] = value
+        return name
+
     for each, uses in reversed(known.items()):
+        for node in each.nodes:
+            if (seed := node.attributes.get("seed")) is not None:
+                node.generator = keep("generator", pb.random.Generator(hash(seed) % (1 << 64)))
         for name, value in list(each.constants.items()):
             array, narrow = value if isinstance(value, Narrow) else (value, None)
             is_weight = narrow is None and array.dtype in INEXACT and array.ndim > 0
             is_trained = is_weight and name in uses.data and name not in uses.settings
             if is_trained or array.size > SMALL or name in uses.statistics:
-                key = name
-                while key in taken or key in weights:
-                    key += "_"
-                weights[key] = nn.Parameter(array) if is_trained else pb.asarray(array)
-                each.weights[name] = key, narrow
+                weight = nn.Parameter(array) if is_trained else pb.asarray(array)
+                each.weights[name] = keep(name, weight), narrow
                 del each.constants[name]
     return weights

@@ -203,7 +203,7 @@ def folded(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sequ
     """The results of an operator on shapes, or None if it has to be run on tensors."""
     if not _applies(name, inputs):
         return None
-    dtype = inputs[-1].dtype
+    dtype = next(x.dtype for x in reversed(inputs) if x is not None)
     # A float that is a tensor may be on its way to a gradient.
     if any(isinstance(x, Tensor) and KIND[x.dtype] == "f" and read(x).flags for x in inputs):
         return None

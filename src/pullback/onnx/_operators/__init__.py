@@ -1,10 +1,21 @@
 """The lowerings, by family. Importing this fills the table."""
 
 from pullback.onnx._operators import (  # noqa: F401
+    attention,
+    casts,
+    control,
+    detection,
+    draws,
     elementwise,
     indexing,
     layers,
+    quantization,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    sequences,
     shapes,
-    types,
+    signals,
+    windows,
 )

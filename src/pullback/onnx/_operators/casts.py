@@ -1,4 +1,4 @@
-"""Casts and quantisation."""
+"""Casts, also to the types that tensors lack."""
 
 from typing import Any, Literal
 
@@ -7,9 +7,11 @@ import numpy as np
 
 import pullback as pb
 from pullback._graph.dtypes import KIND, DType
-from pullback._tensor.tensor import Tensor
+from pullback._primitives.arithmetic import bitcast
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._registry import Flag, Type, Unread, lowers
-from pullback.onnx._values import holder, typed
+from pullback.onnx._values import holder, tensor, typed
 
 Rounding = Literal["up", "down", "nearest"]
 
@@ -56,3 +58,11 @@ def cast(x: Tensor, *, to: Type, saturate: Flag = 1, round_mode: Rounding = "up"
 @lowers("CastLike")
 def cast_like(x: Tensor, like: Unread, *, saturate: Flag = 1, round_mode: Rounding = "up") -> Any:
     return cast(x, to=like.dtype, saturate=saturate, round_mode=round_mode)
+
+
+@lowers("BitCast")
+def bit_cast(x: Unread, *, to: Type) -> Tensor:
+    if {KIND.get(x.dtype), KIND.get(to)} & {None, "c"} or x.dtype.itemsize != to.itemsize:
+        raise NotImplementedError(f"the bits of {x.dtype} cannot be taken as {to}")
+    bits = pb.astype(tensor(x), pb.uint8) if KIND[x.dtype] == "b" else tensor(x)
+    return bits != 0 if KIND[to] == "b" else wrap(bitcast(read(bits), to))

@@ -1,0 +1,134 @@
+"""Branches and loops. Python takes them if it knows the condition; if not, they are compiled."""
+
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback._graph.sizes import Dim
+from pullback._tensor.scope import tracing
+from pullback._tensor.tensor import Tensor
+from pullback.onnx._registry import Flag, Unread, lowers
+from pullback.onnx._signature import Declared
+from pullback.onnx._values import items, tensors
+
+_ENDLESS = 2**31 - 1  # exporters write the largest int32 or int64 for "no limit"
+
+
+def _scalar(value: Any, default: Any = None) -> Any:
+    """A number, a size, or a traced tensor with no axes."""
+    found = [default] if value is None else items(value)
+    if len(found) != 1:
+        raise ValueError(f"a condition or a count must be one value, not {len(found)}")
+    return found[0]
+
+
+@lowers("If")
+def if_(test: Unread, *, then_branch: Any, else_branch: Any) -> tuple[Any, ...]:
+    if not isinstance(test := _scalar(test), Tensor):
+        return tuple((then_branch if test else else_branch)())
+    return tuple(pb.cond(test, lambda: tensors(then_branch()), lambda: tensors(else_branch())))
+
+
+class _MayStopError(Exception):
+    """The body of a loop does not always say to go on."""
+
+
+def _is_abstract() -> bool:
+    scope = tracing.scope
+    while scope and scope.concrete:
+        scope = scope.parent
+    return scope is not None
+
+
+@lowers("Loop")
+def loop(limit: Unread = None, test: Unread = None, *initial: Any, body: Any) -> tuple[Any, ...]:
+    most, goes, count = _scalar(limit, _ENDLESS), _scalar(test, True), len(initial)
+
+    def step(index: Any, state: list[Any]) -> tuple[Any, list[Any], list[Tensor]]:
+        """Whether to go on, the next state, and the rows to stack."""
+        again, *results = body(index, np.array(True), *state)
+        return _scalar(again), results[:count], tensors(results[count:])
+
+    types = body.graph.types[1 + count :]
+    if not _is_abstract():
+        return _stepped(step, most, goes, list(initial), types)
+    try:
+        return _compiled(step, most, goes, tensors(list(initial)), bool(types))
+    except (TypeError, ValueError):  # such as a sequence that grows, or an axis that is the index
+        if type(most) is not int or most >= _ENDLESS or isinstance(goes, Tensor):
+            raise
+        return _stepped(step, most, goes, list(initial), types)
+
+
+def _stepped(
+    step: Any, most: int, goes: Any, state: list[Any], types: list[Any]
+) -> tuple[Any, ...]:
+    rows: list[list[Tensor]] = []
+    while goes and (len(rows) < most or most >= _ENDLESS):
+        goes, state, row = step(np.array(len(rows), np.int64), state)
+        rows.append(row)
+    if rows:
+        return *state, *map(pb.stack, zip(*rows, strict=True))
+    empty = [Declared(declared) for declared in types]
+    shapes = ([n if type(n) is int else 0 for n in x.shape or ()] for x in empty)
+    return *state, *(pb.zeros((0, *s), x.dtype) for s, x in zip(shapes, empty, strict=True))
+
+
+def _compiled(step: Any, most: Any, goes: Any, state: list[Any], stacks: bool) -> tuple[Any, ...]:
+    is_counted = not isinstance(most, Tensor) and most != _ENDLESS and goes is True
+    if is_counted and not (type(most) is int and most > _ENDLESS):
+        try:
+            return _counted(step, most, state)
+        except _MayStopError:
+            pass
+
+    def advance(carry: Any) -> Any:
+        index, _, state, stacked = carry
+        goes, state, row = step(index, state)
+        stacked = [pb.concat([old, new[None]]) for old, new in zip(stacked, row, strict=True)]
+        return index + 1, pb.asarray(goes), tensors(state), stacked
+
+    # How many rows there are depends on data, so they are a carry that grows.
+    row = pb.scan(lambda c, i: (c, step(i, c)[2]), state, pb.arange(0))[1] if stacks else []
+    start = pb.asarray(0), pb.asarray(goes), state, row
+    _, _, state, stacked = pb.while_loop(lambda c: c[1] & (c[0] < most), advance, start)
+    return *state, *stacked
+
+
+def _counted(step: Any, count: Dim, state: list[Any]) -> tuple[Any, ...]:
+    def advance(state: list[Any], index: Tensor) -> Any:
+        goes, state, row = step(index, state)
+        if goes is not True:
+            raise _MayStopError
+        return tensors(state), row
+
+    state, stacked = pb.scan(advance, state, pb.arange(count))
+    return *state, *stacked
+
+
+@lowers("Scan", since=9)
+def scan(
+    *inputs: Tensor,
+    body: Any,
+    num_scan_inputs: int,
+    scan_input_axes: Any = None,
+    scan_input_directions: Flag | None = None,
+    scan_output_axes: Any = None,
+    scan_output_directions: Flag | None = None,
+) -> tuple[Any, ...]:
+    count = len(inputs) - num_scan_inputs
+
+    def advance(state: list[Tensor], row: list[Tensor]) -> Any:
+        results = tensors(body(*state, *row))
+        return results[:count], results[count:]
+
+    xs = _settled(inputs[count:], scan_input_axes, scan_input_directions)
+    xs = [pb.moveaxis(pb.flip(x, axis) if back else x, axis, 0) for x, axis, back in xs]
+    state, stacked = pb.scan(advance, list(inputs[:count]), xs)
+    ys = _settled(stacked, scan_output_axes, scan_output_directions)
+    return *state, *(pb.moveaxis(y[::-1] if back else y, 0, axis) for y, axis, back in ys)
+
+
+def _settled(xs: Any, axes: Any, directions: Any) -> Any:
+    return zip(xs, axes or [0] * len(xs), directions or [0] * len(xs), strict=True)
