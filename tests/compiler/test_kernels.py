@@ -55,6 +55,28 @@ def test_matmul_of_other_types(dtype):
     )
 
 
+@pytest.mark.parametrize("narrow", [pb.bfloat16, pb.float16, pb.int8])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 75, 300), (5, 131, 523), (67, 203, 150)])
+def test_narrow_operands_widen_inside_a_product(m, k, n, narrow):
+    a, b = whole_numbers(m, k).astype(narrow), whole_numbers(k, n).astype(narrow)
+
+    def products(xp, a, b, a_turned, b_turned):
+        a, b, a_turned, b_turned = (x.astype("float32") for x in (a, b, a_turned, b_turned))
+        return a @ b, a @ b_turned.T + 1, a_turned.T @ b, a[:, ::2] @ b_turned.T[::2]
+
+    agrees(products, a, b, a.T.copy(), b.T.copy())
+    with pb.profile() as p:
+        pb.jit(lambda x, w: x @ w.astype(pb.float32).T)(a.astype("float32"), b.T.copy())
+    assert p.launches == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("m", [1, 2, 3, 6])
+def test_few_rows_times_a_stack_of_transposes(m, dtype):
+    a, b = whole_numbers(3, m, 77, dtype=dtype), whole_numbers(3, 269, 77, dtype=dtype)
+    agrees(lambda xp, a, b: (xp.maximum(a @ b.mT, 0), b[0] @ a[0, 0]), a, b)
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.rules import SHORT
-from pullback._compiler.schedules import attention, matmul, sort
+from pullback._compiler.schedules import attention, dots, matmul, sort
 from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
 from pullback._compiler.schedules.loops import loop_kernel
 from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
@@ -21,6 +21,7 @@ MOST_FETCHED = 16  # buffers; a long chain of nests may have hundreds
 _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
     Loops: loop_kernel,
     Tiles: tile_kernel,
+    dots.Dots: dots.dots_kernel,
     sort.Sort: sort.sort_kernel,
     attention.Attention: attention.attention_kernel,
 }
@@ -72,7 +73,9 @@ def _schedule(
         # A transposed A is summed over a batch, as a rule, so this kernel will meet other depths.
         facts, deep = tuple(map(arguments.fact, blocking)), bool(blocking[-1] or tiling.gathers)
         schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), deep)
-        return schedule, scratch * nest.ops[axes.b].dtype.itemsize
+        return schedule, scratch * axes.dtype.itemsize
+    if (axes := matmul.dots_axes(nest)) and (part.axis != axes.m or launch.blocks == 1):
+        return dots.schedule(axes, 1 if axes.m < 0 else extents[axes.m], target), 0
     streams = _streams(launch, part, arguments) if launch.blocks != 1 else ()
     return choose_loops(nest, extents, fixed, target, part.axis)._replace(streams=streams), 0
 

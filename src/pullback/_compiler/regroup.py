@@ -75,13 +75,13 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
     """Loops over a stack, over the rows, the columns and the depth of a product."""
     if (found := operands(nest)) is None:
         return None
-    of_a, of_b = (nest.ops[at].detail.strides for at in found)
+    of_a, of_b = (nest.ops[at].detail.strides for at in found[:2])
     depth = [axis for axis, reduced in enumerate(nest.reduced) if reduced]
     parallel = [axis for axis in reversed(range(len(of_a))) if axis not in depth]
     columns = _leading(nest, list(takewhile(lambda a: not of_a[a], parallel)), MOST_STEPS)
     # A is read in the order of its memory, whatever the order of the result.
     others = sorted((a for a in parallel if a not in columns), key=lambda a: abs(typical(of_a[a])))
-    small = _steps(nest, columns + depth) * nest.ops[found[1]].dtype.itemsize <= SMALL_OPERAND_BYTES
+    small = _steps(nest, columns + depth) * found[2].itemsize <= SMALL_OPERAND_BYTES
     if not (rows := _leading(nest, [a for a in others if not of_b[a]], FEW if small else MANY)):
         return None
     stack = [axis for axis in reversed(others) if axis not in rows]

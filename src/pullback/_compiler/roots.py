@@ -7,9 +7,10 @@ from typing import Any
 
 from pullback._compiler.nest import cost_of
 from pullback._compiler.rules import SHORT
+from pullback._graph.dtypes import KIND, float32, float64
 from pullback._graph.node import CONSTANT, Node
 from pullback._graph.sizes import row_major, typical
-from pullback._primitives.arithmetic import barrier
+from pullback._primitives.arithmetic import barrier, convert
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather
@@ -57,7 +58,9 @@ def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     kept = set(map(unshaped, outputs))
     roots = {node for node in order if not is_inlinable(node)} | kept
     for node in order:
-        if node.op is matmul or isinstance(node.op, Tiled):
+        if node.op is matmul:
+            roots.update(map(_stored_operand, node.inputs))
+        elif isinstance(node.op, Tiled):
             roots.update(map(_viewed, node.inputs))
         elif node.dtype is None:
             roots.update(
@@ -78,6 +81,15 @@ def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
 def _viewed(node: Node) -> Node:
     while isinstance(node.op, View):
         node = node.inputs[0]
+    return node
+
+
+def _stored_operand(node: Node) -> Node:
+    """A product widens narrow numbers as it reads them, so weights can stay small in memory."""
+    node = _viewed(node)
+    if node.op is convert and node.dtype in (float32, float64):
+        (x,) = node.inputs
+        return _viewed(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
     return node
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from pullback._compiler.rewrite import Rule
 from pullback._graph.dtypes import HALF, INEXACT, KIND, float32
 from pullback._graph.node import CONSTANT, Node, Primitive
-from pullback._graph.sizes import typical
+from pullback._graph.sizes import surely_at_most, typical
 from pullback._primitives.arithmetic import (
     Identity,
     add,
@@ -43,6 +43,7 @@ from pullback._primitives.views import (
 )
 
 SHORT = 4  # an axis this short is unrolled
+MOST_UPDATES = 8
 
 
 def _is_filled(x: Node) -> bool:
@@ -96,7 +97,30 @@ def _only_moves_unit_axes(n: Node, x: Node) -> bool:
     return order == sorted(order)
 
 
+def _apart(first: Any, second: Any) -> bool:
+    """Whether two windows surely share no element."""
+
+    def before(a: Any, b: Any) -> bool:
+        return min(a[1], b[1]) > 0 and surely_at_most(a[0] + a[1] * (a[2] - 1) + 1, b[0])
+
+    return any(before(a, b) or before(b, a) for a, b in zip(first, second, strict=True))
+
+
+def _untouched(n: Node, x: Node) -> Node:
+    """`x` before the updates that miss the slice `n`. A long chain is not worth a search."""
+    for _ in range(MOST_UPDATES):
+        if x.op is update and _apart(n.params[0], x.params[0]):
+            x = x.inputs[0]
+    return x
+
+
 VIEWS = [
+    Rule(  # as in the gradient of several slices of one tensor
+        "slice what no update reached",
+        (slice_, "x"),
+        lambda n, x: slice_(_untouched(n, x), *n.params),
+        lambda n, x: x.op is update and _is_filled(_untouched(n, x)),
+    ),
     Rule(
         "transformations are done",
         (Identity, "x"),

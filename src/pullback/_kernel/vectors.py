@@ -126,6 +126,16 @@ def load_columns(rows: Sequence[Value], dtype: DType, lanes: Lanes) -> list[Valu
     return transposed([load(row, 0, dtype, lanes.width, lanes.mask()) for row in rows])
 
 
+def lane_sums(vectors: Sequence[Value]) -> list[Value]:
+    """The sum of each vector's lanes, for a power of two of them. They share their additions."""
+    count, width = len(vectors), vectors[0].lanes
+    evens, odds = range(0, 2 * width, 2), range(1, 2 * width, 2)
+    for _ in range(width.bit_length() - 1):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [shuffle(a, b, evens) + shuffle(a, b, odds) for a, b in pairs]
+    return [vectors[at // width].lane(at % width) for at in range(count)]
+
+
 def across_lanes(
     combine: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]], parts: Sequence[Value]
 ) -> Sequence[Value]:

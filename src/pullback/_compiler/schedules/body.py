@@ -14,6 +14,7 @@ from pullback._kernel import elementwise
 from pullback._kernel.language import (
     POINTER,
     Kernel,
+    Operand,
     Value,
     any_lane,
     load,
@@ -149,6 +150,12 @@ class Body:
         """How many elements the loops of `point` move it on."""
         terms = self._terms(self.ops[at].detail, point, self._looked_up(at, point))
         return sum(terms, self.kernel.index(0))
+
+    def widened(self, at: int, pointer: Value, index: Operand, real: DType, lanes: Lanes) -> Value:
+        """Contiguous real numbers of that load's type, as the type `real`."""
+        dtype = self.ops[at].dtype
+        stored = load(pointer, index, stored_type(dtype), lanes.width, lanes.mask())
+        return decode(stored, dtype).to(real)
 
     def _located(self, op: Op, point: Point, computed: Iterable[Value]) -> tuple[Value, int | None]:
         """An address and the known steps between lanes, or else one address for each lane."""

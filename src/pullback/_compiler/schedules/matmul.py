@@ -14,12 +14,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest
-from pullback._graph.dtypes import real_of
+from pullback._graph.dtypes import KIND, DType, real_of
 from pullback._graph.sizes import Dim, Shape, computed, typical
 from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
 NARROW = 4  # with no more columns than this, dot products along contiguous rows beat tiles
+FEW_ROWS = 6  # and so they do with no more rows than this
+LONGEST_DOT = 1 << 14  # a longer one needs its sum cut into chunks, so as not to drift
 SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
 SHALLOW = 32
 MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
@@ -41,6 +43,7 @@ class Axes(NamedTuple):
     k: int
     a: int  # the ops that load A and B
     b: int
+    dtype: DType  # of the arithmetic; an operand may be stored in a narrower one
 
 
 class Tiling(NamedTuple):
@@ -66,30 +69,54 @@ class Blocking(NamedTuple):
     scratch: Dim  # elements
 
 
-def operands(nest: Nest) -> tuple[int, int] | None:
-    """The ops that load A and B, if the nest is a product that tiles could compute."""
+def _behind_cast(nest: Nest, at: int) -> int:
+    op = nest.ops[at]
+    return op.args[0] if op.kind == "apply" and op.detail[0] == "convert" else at
+
+
+def operands(nest: Nest) -> tuple[int, int, DType] | None:
+    """The ops that load A and B, and the type, if the nest is a plain product."""
     dots = [op for op in nest.of_kind("reduce") if op.detail == "dot"]
     parallel = [axis for axis, reduced in enumerate(nest.reduced) if not reduced]
     if not dots or not parallel or dots[0].dtype.itemsize < 4:
         return None
     varies = nest.varies_along()
-    a, b = sorted(dots[0].args, key=lambda arg: parallel[-1] in varies[arg])
+    loads = (_behind_cast(nest, arg) for arg in dots[0].args)
+    a, b = sorted(loads, key=lambda arg: parallel[-1] in varies[arg])
     loaded = nest.ops[a].kind == nest.ops[b].kind == "load"
-    return (a, b) if loaded and parallel[-1] not in varies[a] else None
+    return (a, b, dots[0].dtype) if loaded and parallel[-1] not in varies[a] else None
 
 
-def matmul_axes(nest: Nest) -> Axes | None:
-    """None unless the nest is a product that tiles suit."""
+def _axes(nest: Nest) -> Axes | None:
+    """With -1 for `m` if A has a single row."""
     if sum(nest.reduced) != 1 or typical(nest.size) < SMALLEST or (found := operands(nest)) is None:
         return None
     *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
     of_b = nest.varies_along()[found[1]]
     rows = [axis for axis in others if axis not in of_b]
-    k, a = nest.reduced.index(True), nest.ops[found[0]]
-    contiguous = a.detail.strides[k] == 1 and typical(nest.extents[k]) >= SHALLOW
-    few = typical(nest.extents[n]) * part_count(a.dtype) <= NARROW
-    narrow = few and (contiguous or typical(nest.size) < 16 * SMALLEST)
-    return Axes(rows[-1], n, k, *found) if rows and not narrow else None
+    return Axes(rows[-1] if rows else -1, n, nest.reduced.index(True), *found)
+
+
+def _suits_dots(nest: Nest, axes: Axes) -> bool:
+    rows, k = 1 if axes.m < 0 else nest.extents[axes.m], nest.extents[axes.k]
+    runs = all(nest.ops[at].detail.strides[axes.k] == 1 for at in (axes.a, axes.b))
+    sized = typical(rows) <= FEW_ROWS < typical(nest.extents[axes.n]) and type(k) is int
+    return runs and sized and SHALLOW <= k <= LONGEST_DOT and KIND[axes.dtype] == "f"
+
+
+def dots_axes(nest: Nest) -> Axes | None:
+    """None unless the nest is a product that the schedule in `dots` suits."""
+    return axes if (axes := _axes(nest)) and _suits_dots(nest, axes) else None
+
+
+def matmul_axes(nest: Nest) -> Axes | None:
+    """None unless the nest is a product that tiles suit."""
+    if (axes := _axes(nest)) is None or axes.m < 0 or _suits_dots(nest, axes):
+        return None
+    strides, depth = nest.ops[axes.a].detail.strides, typical(nest.extents[axes.k])
+    contiguous = strides[axes.k] == 1 and depth >= SHALLOW
+    few = typical(nest.extents[axes.n]) * part_count(axes.dtype) <= NARROW
+    return None if few and (contiguous or typical(nest.size) < 16 * SMALLEST) else axes
 
 
 def _padded(size: int, unit: int) -> int:
@@ -97,8 +124,9 @@ def _padded(size: int, unit: int) -> int:
 
 
 def _is_serial(nest: Nest, axes: Axes) -> bool:
-    dtype = nest.ops[axes.b].dtype
-    multiplications = nest.size * (dtype.itemsize * part_count(dtype) // 4)  # as if in float32
+    multiplications = nest.size * (
+        axes.dtype.itemsize * part_count(axes.dtype) // 4
+    )  # as if in float32
     return type(multiplications) is int and multiplications < SERIAL_MULTIPLICATIONS
 
 
@@ -120,17 +148,19 @@ def _tile_shape(rows: Dim, columns: Dim, lanes: int, parts: int, target: Target)
 def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Tiling:
     """For a block of the nest that has these extents."""
     a, b = nest.ops[axes.a], nest.ops[axes.b]
-    lanes, parts = target.vector_bytes // real_of(b.dtype).itemsize, part_count(b.dtype)
+    lanes, parts = target.vector_bytes // real_of(axes.dtype).itemsize, part_count(axes.dtype)
     shape = _tile_shape(extents[axes.m] * parts, extents[axes.n] * parts, lanes, parts, target)
     (rows, vectors), (m, n, k) = shape, (typical(extents[axis]) for axis in axes[:3])
     reused = m * parts > 3 * rows and k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
     packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
+    packs |= b.dtype is not axes.dtype
     scattered = a.detail.strides[axes.k] != 1 and k >= 4 * SHALLOW
     if scattered and a.detail.strides[axes.m] == 1 and target.vector_bytes >= 32:
         gathers = STRIPS * (n * parts > vectors * lanes)
     else:
         gathers = int(scattered and n * parts > 2 * vectors * lanes)
+    gathers = gathers or int(a.dtype is not axes.dtype)
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
@@ -143,7 +173,7 @@ def choose_blocking(
     """For a block with these extents. How the depth is cut decides the bits, so the share that
     one thread has of the columns does not change that.
     """
-    room = target.cache_bytes // 2 // nest.ops[axes.b].dtype.itemsize
+    room = target.cache_bytes // 2 // axes.dtype.itemsize
     m, n, k = (extents[axis] for axis in axes[:3])
     whole = computed(_blocking, m, n, k, nest.extents[axes.n], tiling, room)
     blocking = Blocking(*(computed(operator.getitem, whole, field) for field in range(5)))

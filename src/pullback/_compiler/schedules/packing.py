@@ -1,96 +1,114 @@
-"""Copying the operands of a product, however they lie, into what a tile reads straight through."""
+"""Copying the operands of a product, however they lie, into what a tile reads straight through.
+
+An operand of a narrower type is widened on the way.
+"""
+
+from collections.abc import Callable, Iterator
 
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
-from pullback._graph.dtypes import real_of
-from pullback._kernel.language import Value, lesser, load, offset, prefetch, store
-from pullback._kernel.vectors import CACHE_LINE, Lanes, first_lanes, load_columns
+from pullback._graph.dtypes import DType, real_of
+from pullback._kernel.language import Value, lesser, offset, prefetch, store
+from pullback._kernel.vectors import CACHE_LINE, Lanes, transposed, vector_loop
 
 ROWS_AHEAD = 8  # the processor does not foresee reads that are a long row apart
+_Panels = Callable[[Value], Value]  # where the panel that starts at a column is packed
 
 
-def pack_panel(
-    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
-) -> None:
-    """Columns past `count` get zeros or repeats. Their results are never stored."""
-    strides = body.ops[axes.b].detail.strides
-    if strides[axes.n] == 1:
-        pack = _rows
-    else:
-        pack = _columns if strides[axes.k] == 1 and tiling.parts == 1 else _elements
-    pack(body, axes, tiling, corner, target, count, depth)
+def _counts(count: Value, whole: int, stored: DType) -> Iterator[Value | None]:
+    """`count`, or None where no mask is needed. Few processors can mask narrow elements."""
+    if stored.itemsize >= 4:
+        yield count
+        return
+    with count.kernel.when(count >= whole):
+        yield None
+    with count.kernel.when(count < whole):
+        yield count
 
 
-def pack_strips(
-    body: Body,
-    axes: Axes,
-    tiling: Tiling,
-    corner: Point,
-    target: Value,
-    strip_size: Value,
-    count: Value,
-    depth: Value,
-) -> None:
-    """Several strips of an A whose rows lie side by side. Rows past `count` get zeros."""
-    dtype, first = body.ops[axes.a].dtype, corner.counters[axes.k]
-    width, rows = 1 << (tiling.rows * tiling.parts - 1).bit_length(), tiling.rows
-    for step in body.kernel.loop(0, depth):
-        source = body.locate(axes.a, corner.at(axes.k, first + step))
-        ahead = body.locate(axes.a, corner.at(axes.k, first + lesser(step + ROWS_AHEAD, depth - 1)))
-        for start in range(0, tiling.gathers * rows + 1, CACHE_LINE // dtype.itemsize):
-            prefetch(ahead, start, dtype)
-        for strip in body.kernel.loop(0, lesser((count + rows - 1) // rows, tiling.gathers)):
-            mask = first_lanes(width, (count - strip * rows) * tiling.parts)
-            vector = load(offset(source, strip * rows, dtype), 0, real_of(dtype), width, mask)
-            store(offset(target, strip * strip_size + step * rows, dtype), 0, vector)
+class Packer:
+    """`corner` is where the part to copy starts, `count` its rows or columns, `depth` its steps."""
 
+    def __init__(self, body: Body, axes: Axes, tiling: Tiling) -> None:
+        self.body, self.kernel, self.axes, self.tiling = body, body.kernel, axes, tiling
+        self.dtype, self.real = axes.dtype, real_of(axes.dtype)
 
-def _rows(
-    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
-) -> None:
-    dtype, lanes, first = body.ops[axes.b].dtype, tiling.lanes, corner.counters[axes.k]
-    for step in body.kernel.loop(0, depth):
-        source = body.locate(axes.b, corner.at(axes.k, first + step))
-        ahead = body.locate(axes.b, corner.at(axes.k, first + lesser(step + ROWS_AHEAD, depth - 1)))
-        for start in range(0, tiling.vectors * lanes, lanes):
-            prefetch(ahead, start, real_of(dtype))
-            mask = first_lanes(lanes, count * tiling.parts - start)
-            vector = load(source, start, real_of(dtype), lanes, mask)
-            store(offset(target, step * tiling.columns, dtype), start, vector)
+    def block(self, corner: Point, panel: _Panels, count: Value, depth: Value) -> None:
+        """Of B. Columns past `count` get zeros or repeats. Their results are never stored."""
+        (_, n, k, _, b, _), width = self.axes, self.tiling.columns
+        strides = self.body.ops[b].detail.strides
+        if strides[n] == 1:
+            return self._rows(corner, panel, count, depth)
+        pack = self._columns if strides[k] == 1 and self.tiling.parts == 1 else self._elements
+        for first in self.kernel.loop(0, count, width):
+            here = corner.at(n, corner.counters[n] + first)
+            pack(here, panel(first), lesser(count - first, width), depth)
 
+    def _steps(self, at: int, corner: Point, depth: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """Each step along k, where the operand is there, and where it is a few steps on."""
+        k = self.axes.k
+        for step in self.kernel.loop(0, depth):
+            later = lesser(step + ROWS_AHEAD, depth - 1)
+            here, ahead = (corner.at(k, corner.counters[k] + x) for x in (step, later))
+            yield step, self.body.locate(at, here), self.body.locate(at, ahead)
 
-def _columns(
-    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
-) -> None:
-    dtype, lanes, first = body.ops[axes.b].dtype, tiling.lanes, corner.counters[axes.n]
-    for column in body.kernel.loop(0, tiling.columns, lanes):
-        numbers = (first + lesser(column + lane, count - 1) for lane in range(lanes))
-        sources = [body.locate(axes.b, corner.at(axes.n, number)) for number in numbers]
-        for step in body.kernel.loop(0, depth, lanes):
-            square = load_columns(
-                [offset(source, step, dtype) for source in sources],
-                dtype,
-                Lanes(lanes, depth - step),
-            )
-            for row, vector in enumerate(square):
-                store(
-                    offset(target, step * tiling.columns + column, dtype),
-                    row * tiling.columns,
-                    vector,
-                )
+    def strips(self, corner: Point, target: Value, size: Value, count: Value, depth: Value) -> None:
+        """Several strips of an A whose rows lie side by side. Rows past `count` get zeros."""
+        a, (rows, *_), parts = self.axes.a, self.tiling, self.tiling.parts
+        stored, width = self.body.ops[a].dtype, 1 << (rows * parts - 1).bit_length()
+        for step, source, ahead in self._steps(a, corner, depth):
+            for start in range(0, self.tiling.gathers * rows + 1, CACHE_LINE // stored.itemsize):
+                prefetch(ahead, start, stored)
+            strips = lesser((count + rows - 1) // rows, self.tiling.gathers)
+            for strip in self.kernel.loop(0, strips):
+                lanes = Lanes(width, (count - strip * rows) * parts)
+                first = offset(source, strip * rows, stored)
+                vector = self.body.widened(a, first, 0, self.real, lanes)
+                store(offset(target, strip * size + step * rows, self.dtype), 0, vector)
 
+    def run(self, source: Value, target: Value, depth: Value) -> None:
+        """One row of an A that is contiguous along k."""
+        for ((step, lanes),) in vector_loop(self.kernel, 0, depth, self.tiling.lanes):
+            store(target, step, self.body.widened(self.axes.a, source, step, self.real, lanes))
 
-def _elements(
-    body: Body, axes: Axes, tiling: Tiling, corner: Point, target: Value, count: Value, depth: Value
-) -> None:
-    dtype = body.ops[axes.b].dtype
-    for step in body.kernel.loop(0, depth):
-        row, line = (
-            corner.at(axes.k, corner.counters[axes.k] + step),
-            offset(target, step * tiling.columns, dtype),
-        )
-        for start in range(0, tiling.vectors * tiling.lanes, tiling.lanes):
-            store(line, start, body.kernel.constant(0, real_of(dtype), tiling.lanes))
-        for column in body.kernel.loop(0, count):
-            source = body.locate(axes.b, row.at(axes.n, corner.counters[axes.n] + column))
-            store(offset(line, column, dtype), 0, load(source, 0, real_of(dtype), tiling.parts))
+    def element(self, at: int, source: Value, target: Value) -> None:
+        store(target, 0, self.body.widened(at, source, 0, self.real, Lanes(self.tiling.parts)))
+
+    def _rows(self, corner: Point, panel: _Panels, count: Value, depth: Value) -> None:
+        """A row goes to all the panels at once, since memory is quickest in long runs."""
+        b, tiling = self.axes.b, self.tiling
+        stored = self.body.ops[b].dtype
+        for step, row, ahead in self._steps(b, corner, depth):
+            for first in self.kernel.loop(0, count, tiling.columns):
+                line = offset(panel(first), step * tiling.columns, self.dtype)
+                source = offset(row, first, stored)
+                for used in _counts(count - first, tiling.columns, stored):
+                    for start in range(0, tiling.vectors * tiling.lanes, tiling.lanes):
+                        prefetch(offset(ahead, first, stored), start, real_of(stored))
+                        left = None if used is None else used * tiling.parts - start
+                        lanes = Lanes(tiling.lanes, left)
+                        store(line, start, self.body.widened(b, source, start, self.real, lanes))
+
+    def _columns(self, corner: Point, target: Value, count: Value, depth: Value) -> None:
+        (_, n, _, _, b, dtype), width, columns = self.axes, self.tiling.lanes, self.tiling.columns
+        for column in self.kernel.loop(0, columns, width):
+            numbers = (corner.counters[n] + lesser(column + i, count - 1) for i in range(width))
+            sources = [self.body.locate(b, corner.at(n, number)) for number in numbers]
+            for step in self.kernel.loop(0, depth, width):
+                line = offset(target, step * columns + column, dtype)
+                for used in _counts(depth - step, width, self.body.ops[b].dtype):
+                    lanes = Lanes(width, used)
+                    square = [self.body.widened(b, x, step, dtype, lanes) for x in sources]
+                    for row, vector in enumerate(transposed(square)):
+                        store(line, row * columns, vector)
+
+    def _elements(self, corner: Point, target: Value, count: Value, depth: Value) -> None:
+        (_, n, k, _, b, dtype), tiling = self.axes, self.tiling
+        for step in self.kernel.loop(0, depth):
+            row = corner.at(k, corner.counters[k] + step)
+            line = offset(target, step * tiling.columns, dtype)
+            for start in range(0, tiling.vectors * tiling.lanes, tiling.lanes):
+                store(line, start, self.kernel.constant(0, self.real, tiling.lanes))
+            for column in self.kernel.loop(0, count):
+                source = self.body.locate(b, row.at(n, corner.counters[n] + column))
+                self.element(b, source, offset(line, column, dtype))

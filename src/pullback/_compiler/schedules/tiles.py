@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._compiler.schedules.outline import Argument, Outline
-from pullback._compiler.schedules.packing import ROWS_AHEAD, pack_panel, pack_strips
+from pullback._compiler.schedules.packing import ROWS_AHEAD, Packer
 from pullback._graph.dtypes import real_of
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
@@ -61,7 +61,8 @@ class _Writer(Body):
         self.most_rows, self.most_columns, self.most_depth, self.tile_step = map(
             self.integer, blocking
         )
-        self.dtype, self.lanes = self.ops[self.axes.a].dtype, self.tiling.lanes
+        self.dtype, self.lanes = self.axes.dtype, self.tiling.lanes
+        self.packer = Packer(self, self.axes, self.tiling)
         self.real = real_of(self.dtype)
         self.packed = self.integer(scratch, POINTER)
         self.panel_depth = self.most_depth + self.lanes - 1 & -self.lanes
@@ -97,27 +98,23 @@ class _Writer(Body):
 
     def _pack(self, corner: Point, columns: _Span, depth: _Span, last: Variable) -> None:
         """Unless this very block is still there, as when a stack of products shares one B."""
-        axes, tiling = self.axes, self.tiling
-        source = self.locate(axes.b, corner.at(axes.n, columns.start))
+        axes, corner = self.axes, corner.at(self.axes.n, columns.start)
+        source = self.locate(axes.b, corner)
         whole = columns.size.eq(self.extents[axes.n]) & depth.size.eq(self.extents[axes.k])
         with self.kernel.when(~(whole & source.eq(last.get()))):
-            for panel in self._spans(0, columns.size, tiling.columns):
-                here, target = (
-                    corner.at(axes.n, columns.start + panel.start),
-                    self._panel(panel.start),
-                )
-                pack_panel(self, axes, tiling, here, target, panel.size, depth.size)
+            self.packer.block(corner, self._panel, columns.size, depth.size)
         last.set(source)
 
     def _rows_of_a(self, point: Point, block: _Span, strip: _Span, depth: _Span) -> _Strip:
         """Past the edge of A, the last row repeats."""
-        (m, _, k, a, _), rows = self.axes, self.tiling.rows
+        (m, _, k, a, *_), rows = self.axes, self.tiling.rows
+        stored = self.ops[a].dtype
         numbers = (strip.start + lesser(row, strip.size - 1) for row in range(rows))
         starts = [self.locate(a, point.at(m, number)) for number in numbers]
 
         def where_they_lie(step: Value) -> list[Value]:
             along = self.distance(a, Point().at(k, depth.start + step))
-            return [offset(start, along, self.dtype) for start in starts]
+            return [offset(start, along, stored) for start in starts]
 
         def copied(step: Value) -> list[Value]:
             line = offset(self.strip, number * self.strip_size + step * rows, self.dtype)
@@ -132,11 +129,18 @@ class _Writer(Body):
                 corner = point.at(m, strip.start).at(k, depth.start)
                 count = block.start + block.size - strip.start
                 room = self.strip, self.strip_size
-                pack_strips(self, self.axes, self.tiling, corner, *room, count, depth.size)
+                self.packer.strips(corner, *room, count, depth.size)
             return copied
+        if self.ops[a].detail.strides[k] == 1:
+            lines = [offset(self.strip, row * self.panel_depth, self.dtype) for row in range(rows)]
+            for row in self.kernel.loop(0, rows):
+                here = point.at(m, strip.start + lesser(row, strip.size - 1)).at(k, depth.start)
+                line = offset(self.strip, row * self.panel_depth, self.dtype)
+                self.packer.run(self.locate(a, here), line, depth.size)
+            return lambda step: [offset(line, step, self.dtype) for line in lines]
         for step in self.kernel.loop(0, depth.size):
             for source, target in zip(where_they_lie(step), copied(step), strict=True):
-                store(target, 0, load(source, 0, self.real, self.tiling.parts))
+                self.packer.element(a, source, target)
         return copied
 
     def _block(self, point: Point, rows: _Span, columns: _Span, depth: _Span) -> None:
@@ -170,7 +174,7 @@ class _Writer(Body):
         Each run hides the fetching of one row of A and of what the epilogue touches, and if that
         is slow arithmetic, one row of the earlier tile's epilogue too.
         """
-        (m, n, k, a, _), depth = self.axes, span.size
+        (m, n, k, a, *_), depth = self.axes, span.size
         if self.tiling.shallow:
             yield from self.kernel.loop(0, depth)
             return
@@ -192,7 +196,7 @@ class _Writer(Body):
             ahead = self.locate(a, point.at(m, later).at(k, span.start))
             for step in self.kernel.loop(row * share, lesser((row + 1) * share, depth)):
                 if self.ops[a].detail.strides[k] == 1:  # the next strip's row
-                    prefetch(ahead, (step - row * share) * self.tiling.rows, self.dtype)
+                    prefetch(ahead, (step - row * share) * self.tiling.rows, self.ops[a].dtype)
                 yield step
 
     def is_direct(self, at: int, m: int, n: int) -> bool:
@@ -204,10 +208,14 @@ class _Writer(Body):
     def _row_of_b(
         self, point: Point, tile: _Tile, panel: Value, depth: _Span, step: Value
     ) -> list[Value]:
-        (_, n, k, _, b), lanes = self.axes, self.lanes
+        (_, n, k, _, b, _), lanes = self.axes, self.lanes
         starts = range(0, self.tiling.vectors * lanes, lanes)
         if self.tiling.packs:
             line = offset(panel, step * self.tiling.columns, self.dtype)
+            for start in range(0, starts.stop, CACHE_LINE // self.real.itemsize):
+                prefetch(
+                    offset(line, ROWS_AHEAD * self.tiling.columns, self.dtype), start, self.real
+                )
             return [load(line, start, self.real, lanes) for start in starts]
         line = self.locate(b, point.at(n, tile.column).at(k, depth.start + step))
         later = depth.start + lesser(step + ROWS_AHEAD, depth.size - 1)
