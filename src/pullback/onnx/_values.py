@@ -91,6 +91,8 @@ def tensor(value: Any) -> Tensor:
         return pb.reshape(pb.stack([_scalar(x, value.dtype) for x in value.items]), value.shape)
     if isinstance(value, Narrow):
         return tensor(value.values)
+    if isinstance(value, float):  # an attribute that later opsets made an input
+        return pb.asarray(value, pb.float32)
     if not isinstance(value, np.ndarray):
         given = "an empty optional" if value is None else "a sequence"
         raise TypeError(f"expected a tensor, not {given}")

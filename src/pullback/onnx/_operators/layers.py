@@ -7,6 +7,7 @@ import pullback as pb
 from pullback import nn
 from pullback._tensor.functions.arguments import axis_of
 from pullback._tensor.tensor import Tensor
+from pullback.nn._activations import below_maximum
 from pullback.nn._normalization import standardized
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
@@ -21,6 +22,14 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return pb.astype(pb.argmax(x, axis, keepdims=True) == places, x.dtype)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """With `log1p`, since ONNX wants a result near 0 to keep its relative precision."""
+    shifted = below_maximum("LogSoftmax", wide(x), axis)
+    ones = pb.astype(shifted == 0, shifted.dtype)
+    rest, ties = (pb.sum(y, axis, keepdims=True) for y in (pb.exp(shifted) - ones, ones))
+    return pb.astype(shifted - pb.log1p(rest + (ties - 1)), x.dtype)
+
+
 def _along_axis(f: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     def lowering(x: Tensor, *, axis: int, opset: int) -> Tensor:
         if opset >= 13 or axis_of("softmax", axis, x.shape) == x.ndim - 1:
@@ -31,7 +40,7 @@ def _along_axis(f: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
 
 
 lowers("Softmax")(_along_axis(nn.softmax))
-lowers("LogSoftmax")(_along_axis(nn.log_softmax))
+lowers("LogSoftmax")(_along_axis(_log_softmax))
 lowers("Hardmax")(_along_axis(_hardmax))
 
 
@@ -164,7 +173,7 @@ def softmax_cross_entropy_loss(
     ignore_index: int | None = None,
     reduction: Reduction,
 ) -> tuple[Tensor, Tensor]:
-    logs = nn.log_softmax(wide(x), 1)
+    logs = _log_softmax(wide(x), 1)
     loss = negative_log_likelihood_loss(
         logs, target, weight, ignore_index=ignore_index, reduction=reduction
     )

@@ -40,11 +40,11 @@ class _Axis(NamedTuple):
         exact = new if self.scale is None else old * self.scale
         at = pb.arange(self.new, dtype=pb.float64)
         if transformation == "align_corners":
-            return pb.where(new > 1, at * (old - 1) / (exact - 1), 0)
+            return pb.where(new > 1, at * (old - 1) / (new - 1), 0)
         if transformation == "tf_crop_and_resize":
             start, end = crop
             share = pb.where(
-                new > 1, at * (end - start) * (old - 1) / (exact - 1), (end - start) * (old - 1) / 2
+                new > 1, at * (end - start) * (old - 1) / (new - 1), (end - start) * (old - 1) / 2
             )
             return start * (old - 1) + share
         at = (at if transformation == "asymmetric" else at + 0.5) * old / exact

@@ -14,7 +14,7 @@ from pullback.onnx._operators.indexing import counter
 from pullback.onnx._operators.layers import by_channel
 from pullback.onnx._operators.resizing import cubic
 from pullback.onnx._operators.windows import Ints, Windows, kernel_of
-from pullback.onnx._registry import Flag, lowers
+from pullback.onnx._registry import Flag, Sizes, lowers
 
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]  # cells along one axis, with their weights
 
@@ -40,6 +40,17 @@ def _brought_inside(at: Tensor, length: Dim, padding: str, align_corners: int) -
         span = pb.asarray(width, at.dtype)
         at = pb.where(span > 0, low + span - pb.abs((at - low) % (2 * span) - span), 0)
     return at if padding == "zeros" else pb.clip(at, 0, length - 1)
+
+
+@lowers("AffineGrid")
+def affine_grid(theta: Tensor, size: Sizes, *, align_corners: Flag) -> Tensor:
+    lengths, grid = size[2:], pb.zeros((), theta.dtype)
+    columns = pb.reshape(wide(theta), (theta.shape[0], *[1] * len(lengths), *theta.shape[1:]))
+    for axis, length in enumerate(lengths):
+        at, n = pb.astype(counter(lengths, axis), columns.dtype), pb.asarray(length)
+        at = 2 * at / pb.maximum(n - 1, 1) if align_corners else (2 * at + 1) / n
+        grid = grid + (at[..., None] - 1) * columns[..., -2 - axis]
+    return pb.astype(grid + columns[..., -1], theta.dtype)
 
 
 @lowers("GridSample")

@@ -175,15 +175,18 @@ def pad(
     axes = list(range(x.ndim)) if axes is None else axes
     if len(pads) != 2 * len(axes):
         raise ValueError(f"{len(pads)} pads do not fit {len(axes)} axes")
-    widths = [(0, 0)] * x.ndim
+    widths, kept = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, *pair in zip(axes, pads, pads[len(axes) :], strict=False):
         (before, first), (after, last) = map(_added_and_cut, pair)
         widths[axis] = before, after
         if first != 0 or last != 0:
-            x = along(x, axis, slice(first, x.shape[axis] - last))
-    if mode != "constant" or value is None or value.size == 0:
-        return pb.pad(x, widths, mode)
-    return pb.pad(x, widths, constant_values=pb.reshape(pb.astype(value, x.dtype), ()))
+            kept[axis] = slice(
+                first, x.shape[axis] - last + (before + after) * (mode == "constant")
+            )
+    if mode != "constant":  # what is cut off is not mirrored
+        return pb.pad(x[tuple(kept)], widths, mode)
+    fill = 0 if value is None or value.size == 0 else pb.reshape(pb.astype(value, x.dtype), ())
+    return pb.pad(x, widths, constant_values=fill)[tuple(kept)]
 
 
 def _added_and_cut(width: Any) -> tuple[Dim, Dim]:

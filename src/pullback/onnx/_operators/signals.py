@@ -24,10 +24,11 @@ def dft(
     x: Tensor, length: Count | None = None, axis: Number = None, *, inverse: Flag, onesided: Flag
 ) -> Tensor:
     axis = axis_of("DFT", -2 if axis is None else axis, x.shape)
+    signal = _joined(pb.astype(x, pb.float64))  # so that small terms survive beside large ones
     if inverse and onesided:
-        return pb.astype(pb.fft.irfft(_joined(x), length, axis)[..., None], x.dtype)
+        return pb.astype(pb.fft.irfft(signal, length, axis)[..., None], x.dtype)
     transform = pb.fft.ifft if inverse else pb.fft.rfft if onesided else pb.fft.fft
-    return _parted(transform(_joined(x), length, axis), x.dtype)
+    return _parted(transform(signal, length, axis), x.dtype)
 
 
 @lowers("STFT")

@@ -11,7 +11,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
 from pullback.onnx._operators.layers import by_channel
-from pullback.onnx._operators.shapes import pad
+from pullback.onnx._operators.shapes import pad, reshape
 from pullback.onnx._registry import Flag, Sizes, lowers
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -272,7 +272,7 @@ def col2im(
 ) -> Tensor:
     at = Windows(tuple(image), block, strides, dilations, pads)
     grid, rank = (*block, *at.counts), len(image)
-    x = pb.reshape(x, (x.shape[0], x.shape[1] // math.prod(block), *grid))
+    x = reshape(x, [x.shape[0], x.shape[1] // math.prod(block), *grid], allowzero=1)
     places = (
         counter(grid, axis) * at.dilations[axis] + counter(grid, rank + axis) * at.strides[axis]
         for axis in range(rank)
