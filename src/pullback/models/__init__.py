@@ -1,5 +1,5 @@
 """Pretrained models from Hugging Face, as ordinary modules."""
 
-from pullback.models._loading import load
+from pullback.models._loading import load, load_tokenizer
 
-__all__ = ["load"]
+__all__ = ["load", "load_tokenizer"]

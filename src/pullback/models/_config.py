@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+MOST_LAYERS = 10_000
+
 
 class Config(dict[str, Any]):
     """Options by name. Errors name the option."""
@@ -15,6 +17,8 @@ class Config(dict[str, Any]):
         value = default if default is not None and self.get(key) is None else self[key]
         if type(value) is not int or value < 1:
             raise ValueError(f"the config's {key}={value!r} is not a positive whole number")
+        if "layer" in key and value > MOST_LAYERS:
+            raise ValueError(f"the config's {key}={value} is above the limit of {MOST_LAYERS:,}")
         return value
 
     def heads(self, key: str, width: int) -> int:

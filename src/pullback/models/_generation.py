@@ -13,7 +13,7 @@ import numpy as np
 import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._attention import Pair, Pass
-from pullback.models._layers import batch_of, mask_for
+from pullback.models._layers import Embedding, batch_of, mask_for
 from pullback.models._sampling import Rules, Settings, choose
 
 BLOCK = 64  # tokens
@@ -26,6 +26,7 @@ class Writer(nn.Module):
     __slots__ = ("_programs",)
     _programs: dict[Any, Callable[..., Any]]
 
+    embed_tokens: Embedding
     generation_config: dict[str, Any]
     vocab_size: int
     max_length: int | None
@@ -68,7 +69,8 @@ class Writer(nn.Module):
         """Call `f(self, *trees)`. With each tree come names for those of its axes that vary."""
         if not hasattr(self, "_programs"):
             self._programs = {}
-        key = f, *(tuple(names.items()) for _, names in arguments)
+        # A model that is cast to float64 has a cache of that type.
+        key = f, self.embed_tokens.weight.dtype, *(tuple(names.items()) for _, names in arguments)
         if key not in self._programs:
             specs = [pb.tree.map(partial(_spec, names), tree) for tree, names in arguments]
             self._programs[key] = pb.compile(partial(f, self), *specs)

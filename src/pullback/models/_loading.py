@@ -62,6 +62,11 @@ def load(
     return model.eval()
 
 
+def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
+    """The `tokenizers.Tokenizer` in a model's tokenizer.json, set not to pad or truncate."""
+    return Source(name_or_folder).tokenizer()
+
+
 def read_config(source: Source) -> Config:
     """It refuses an unknown architecture before any weight is downloaded."""
     folder = source.fetch("config.json", "generation_config.json", INDEX)

@@ -57,7 +57,12 @@ def rotary(options: Config, head_size: int) -> Rotary:
     if features % 2 or not 0 < features <= head_size:
         raise ValueError(f"head_dim and partial_rotary_factor give {features} features to pair")
     rates = float(options["rope_theta"]) ** (np.arange(0, features, 2) / -features)
-    stretched: Rotary = options.choose("rope_type", _STRETCHES, "default")(rates, options)
+    if (kind := options["rope_type"]) not in _STRETCHES:
+        raise ValueError(
+            f"the config's rope_scaling or rope_parameters has the rope_type {kind!r}, which is "
+            f"not implemented; the choices are {', '.join(_STRETCHES)}"
+        )
+    stretched: Rotary = _STRETCHES[kind](rates, options)
     return stretched
 
 
