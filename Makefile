@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test test-peers lint format bench footprint docs wheel clean
+.PHONY: demo test test-peers test-models lint format bench footprint docs wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
@@ -13,6 +13,9 @@ test: .venv-test/ready
 
 test-peers: .venv-peers/ready
 	.venv-peers/bin/python -m pytest -n 2 tests/peers $(ARGS)
+
+test-models: .venv-peers/ready
+	PULLBACK_TEST_MODELS=1 .venv-peers/bin/python -m pytest tests/peers/test_models_real.py $(ARGS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .
