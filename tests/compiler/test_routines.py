@@ -1,4 +1,4 @@
-"""Routines that compiled code runs by calling back into Python, and checks that raise."""
+"""Routines that compiled code runs, natively or by calling Python, and checks that raise."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,27 @@ def test_ensure_raises_for_values_and_for_gradients(tier):
         assert pb.sum(f(pb.ones(3))).item() == 3
         with pytest.raises(OverflowError, match=r"too large, at .*test_routines"):
             f(pb.arange(7.0))
+
+
+def awkward_matrices(m, n, dtype):
+    rng, limits = np.random.default_rng(m), np.finfo(dtype)
+    a = rng.normal(size=(m, n)) + (1j * rng.normal(size=(m, n)) if dtype in "FD" else 0)
+    grades = np.logspace(0, np.log10(limits.tiny), n)
+    edge = np.sqrt(limits.tiny / limits.eps) / limits.eps  # below it, LAPACK takes over
+    plain = [a, a[:, :2] @ a[:2], np.eye(m, n), np.triu(a), a * (np.arange(n) % 3 == 1), a * grades]
+    return [x.astype(dtype) for x in (*plain, a * grades * edge, a * edge / 9, a / edge / 9)]
+
+
+@pytest.mark.parametrize("dtype", "fdFD")
+@pytest.mark.parametrize(("m", "n"), [(12, 12), (17, 25), (70, 49)])
+def test_a_small_svd_is_backward_stable(m, n, dtype):
+    svd, eps = pb.jit(lambda a: pb.linalg.svd(a, full_matrices=False)), np.finfo(dtype).eps
+    matrices = awkward_matrices(m, n, dtype)
+    stacked = [np.asarray(x) for x in svd(np.stack(matrices))]
+    for at, a in enumerate(matrices):
+        want = np.linalg.svd(a.astype("D"), compute_uv=False)
+        for u, s, vh in (map(np.asarray, svd(a)), (x[at] for x in stacked)):
+            np.testing.assert_allclose(s, want, rtol=0, atol=50 * eps * want[0])
+            np.testing.assert_allclose(u * s @ vh, a, rtol=0, atol=50 * eps * want[0])
+            for gram in (u.conj().T @ u, vh @ vh.conj().T):
+                np.testing.assert_allclose(gram, np.eye(len(s)), rtol=0, atol=50 * eps)

@@ -29,7 +29,7 @@ class Native(NamedTuple):
 
     `write(arrays, facts, scratch, phase)` gets pointers to the contiguous inputs, which it must not
     change, and then the results. Its code may depend on nothing but `key`, whose repr names it
-    on disk: sizes, and the addresses of C functions, are `facts`.
+    on disk: sizes, and the addresses of C functions, are `facts`, to which it gets a pointer.
 
     It is called with phase 0. If it has pairs of phases, it is then called with 1 and 2, perhaps at
     once on two `threads`, then with 3 and 4, and so on, and last with one more.
@@ -38,7 +38,7 @@ class Native(NamedTuple):
     key: Hashable
     facts: Sequence[int]
     scratch_bytes: int
-    write: Callable[[list[Value], list[Value], Value, Value], None]
+    write: Callable[[list[Value], Value, Value, Value], None]
     threads: int = 1
 
 
@@ -91,8 +91,7 @@ class Prepared:
         phase = load(places, 2 + self._arrays, int64)
         if self.native:
             scratch, *arrays = (load(places, 1 + i, POINTER) for i in range(1 + self._arrays))
-            numbers = [load(facts, i, int64) for i in range(len(self._facts))]
-            self.native.write(arrays, numbers, scratch, phase)
+            self.native.write(arrays, facts, scratch, phase)
         else:
             with kernel.when(phase.eq(0)):
                 status = load(places, 0, POINTER)

@@ -8,7 +8,7 @@
         job.call("geqrf", m, n, work, m, tau, Workspace(), job.scratch((), int32))
         job.copy(packed, work)
 
-Every integer becomes a fact, so the machine code is the same for all sizes. A recipe may set
+The steps are data, so the machine code is the same for all sizes. A recipe may set
 `job.phase`, so that two threads can work on one matrix: see `Native`.
 """
 
@@ -17,8 +17,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +25,8 @@ from pullback._backends.cpu.lapack import library
 from pullback._backends.cpu.routines import Native
 from pullback._compiler.nest import Invocation
 from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType, int32, uint8
-from pullback._kernel.language import Value, lesser, load, offset, store
+from pullback._graph.dtypes import KIND, DType, int32, int64, uint8
+from pullback._kernel.language import POINTER, Value, Variable, lesser, load, offset, store
 
 _PREFIX = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
 _MOST = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
@@ -36,7 +34,11 @@ _ALIGNMENT = 64
 _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
 
-_Place = tuple[int | None, int]  # an operand's home, or None for an integer, and its first fact
+_MOST_OPERANDS, _HEAD = 20, 3
+_NUMBER, _CONSTANTS = -2, -1  # the homes of operands that are no `Part` of the recipe's
+
+# For each kind of step, which is a key and which operands are pointers: its number and its code.
+_Writers = dict[tuple[Hashable, tuple[bool, ...]], tuple[int, Callable[..., None]]]
 
 
 class Part(NamedTuple):
@@ -78,8 +80,8 @@ class Job:
             self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
         self.is_small, self.phase, self.is_shared = small, 0, False
-        self._facts = [math.prod(shape[:-2])]
-        self._steps: list[tuple[Hashable, int, Callable[..., None], list[_Place]]] = []
+        self._count, self._steps, self._constants = math.prod(shape[:-2]), list[int](), bytearray()
+        self._writers: _Writers = {}
         self._condition: Part | None = None
         self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
         get, set_ = library.thread_controls() if small else (0, 0)
@@ -97,14 +99,18 @@ class Job:
         """A step in the kernel language. `write` gets a pointer for each part and an int64 for
         each integer, and may depend on nothing else but `key`.
         """
-        if self._condition:
-            key, write = ("if", key), partial(_conditional, write)
-            operands = self._condition, *operands
-        places: list[_Place] = []
+        assert len(operands) <= _MOST_OPERANDS
+        kinds = tuple(isinstance(x, Part) for x in operands)
+        number, _ = self._writers.setdefault((key, kinds), (len(self._writers), write))
+        condition = self._condition.start if self._condition else 0
+        self._steps += number, self.phase, condition, len(operands)
         for x in operands:
-            places.append((x.home if isinstance(x, Part) else None, len(self._facts)))
-            self._facts += (x.start, x.step) if isinstance(x, Part) else (x,)
-        self._steps.append((key, self.phase, write, places))
+            self._steps += x[:3] if isinstance(x, Part) else (_NUMBER, x, 0)
+
+    def _constant(self, value: float, dtype: DType) -> Part:
+        start = len(self._constants)
+        self._constants += np.array(value, dtype).tobytes().ljust(16, b"\0")
+        return Part(_CONSTANTS, start, 0, dtype, (), 1, True)
 
     @contextmanager
     def when(self, flag: Part) -> Iterator[None]:
@@ -135,25 +141,18 @@ class Job:
         """
         dtype = dtypes.real_of(self.dtype) if real else self.dtype
         address = library.address(_PREFIX[dtype] + name)
-        given = self._with_workspaces(address, arguments)
-        kinds = tuple(x if isinstance(x, str | float) else isinstance(x, Part) for x in given)
-
-        def write(function: Value, *operands: Value) -> None:
-            kernel, rest, pointers = function.kernel, iter(operands), []
-            for kind in kinds:
-                if isinstance(kind, str):
-                    pointers.append(kernel.table([ord(kind), 0], uint8))
-                elif isinstance(kind, float):
-                    pointers.append(kernel.table([kind], dtype))
-                elif kind:
-                    pointers.append(next(rest))
-                else:
-                    pointers.append(kernel.local(int32.itemsize))
-                    store(pointers[-1], 0, next(rest).to(int32))
-            kernel.call(function, None, *pointers)
-
-        variables = (x for x in given if isinstance(x, Part | int))
-        self.run(("call", dtype.name, *map(repr, kinds)), write, address, *variables)
+        pointers = [
+            x
+            if isinstance(x, Part)
+            else self._constant(ord(x), uint8)
+            if isinstance(x, str)
+            else self._constant(x, dtype if isinstance(x, float) else int32)
+            for x in self._with_workspaces(address, arguments)
+        ]
+        # C ignores arguments that a function does not expect, so one piece of code calls them all.
+        self.run(
+            "call", _call, address, *pointers, *pointers[:1] * (_MOST_OPERANDS - 1 - len(pointers))
+        )
 
     def _with_workspaces(self, address: int, arguments: tuple[Any, ...]) -> list[Any]:
         """The arguments, with memory and its size in place of each `Workspace`."""
@@ -195,31 +194,48 @@ class Job:
 
     def native(self) -> Native:
         self.run("restore threads", _restore_threads, *self._threads)
-        steps = self._steps
-
-        def write(arrays: list[Value], facts: list[Value], scratch: Value, phase: Value) -> None:
-            homes = [scratch, *arrays]
-
-            def operand(element: Value, home: int | None, at: int) -> Value:
-                if home is None:
-                    return facts[at]
-                return offset(homes[home], facts[at] + element * facts[at + 1], uint8)
-
-            for element in scratch.kernel.loop(0, facts[0]):
-                for number, group in groupby(steps, itemgetter(1)):
-                    with phase.kernel.when(phase.eq(number * facts[-1])):
-                        for *_, step, places in group:
-                            step(*(operand(element, *place) for place in places))
-
-        key = "lapack", len(self.arrays), *((*step[:2], *step[3]) for step in steps)
         # The matrices of a stack take turns in the scratch memory, so all their steps are phase 0.
-        shared = self.is_shared and self._facts[0] == 1
-        return Native(key, [*self._facts, shared], self._scratch_bytes, write, 1 + shared)
+        shared, end = self.is_shared and self._count == 1, _HEAD + len(self._steps)
+        constants = np.frombuffer(self._constants, int64).tolist()
+        facts = [self._count, shared, end, *self._steps, *constants]
+        key = "lapack", len(self.arrays), *self._writers
+        return Native(
+            key, facts, self._scratch_bytes, partial(_run_steps, self._writers), 1 + shared
+        )
 
 
-def _conditional(write: Callable[..., None], flag: Value, *operands: Value) -> None:
-    with flag.kernel.when(load(flag, 0, int32).ne(0)):
-        write(*operands)
+def _run_steps(
+    writers: _Writers, arrays: list[Value], facts: Value, scratch: Value, phase: Value
+) -> None:
+    """A step in `facts` is its writer, phase, condition and count of operands, and then each of
+    those as a home, a start and a step. So code is made once for each kind of step.
+    """
+    kernel, (count, shared, end) = facts.kernel, (load(facts, at, int64) for at in range(_HEAD))
+    homes = [kernel.constant(0, POINTER), offset(facts, end, int64), scratch, *arrays]
+    bases, values = kernel.local(8 * len(homes)), kernel.local(8 * _MOST_OPERANDS)
+    for number, home in enumerate(homes):
+        store(bases, number, home.to(int64))
+    for element in kernel.loop(0, count):
+        at = Variable(kernel.index(_HEAD))
+        with kernel.forever():
+            kernel.leave_if(at.get() >= end)
+            step = offset(facts, at.get(), int64)
+            kind, its_phase, condition, length = (load(step, word, int64) for word in range(4))
+            at.set(at.get() + 4 + 3 * length)
+            wanted = condition.eq(0) | load(offset(scratch, condition, uint8), 0, int32).ne(0)
+            with kernel.when(phase.eq(its_phase * shared) & wanted):
+                for i in kernel.loop(0, length):
+                    which, start, stride = (load(step, 4 + 3 * i + j, int64) for j in range(3))
+                    store(values, i, load(bases, which - _NUMBER, int64) + start + element * stride)
+                for (_, kinds), (number, write) in writers.items():
+                    with kernel.when(kind.eq(number)):
+                        write(
+                            *(load(values, i, POINTER if x else int64) for i, x in enumerate(kinds))
+                        )
+
+
+def _call(function: Value, *pointers: Value) -> None:
+    function.kernel.call(function, None, *pointers)
 
 
 def _lower_threads(before: Value, get: Value, set_: Value) -> None:

@@ -8,12 +8,15 @@ from functools import partial
 import numpy as np
 
 from pullback._backends.cpu.lapack.calling import Job, Part, Workspace
+from pullback._backends.cpu.lapack.reflections import bidiagonalise, negligible, reflect_back
+from pullback._backends.cpu.machine import host
+from pullback._compiler.arena import aligned
 from pullback._graph.dtypes import DType, int32, int64, real_of
 from pullback._graph.node import Primitive
 from pullback._kernel.language import Value, Variable, greater, load, select, store
 from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD
 
-_WORTH_SHARING = 32  # rows and columns
+_WORTH_REFLECTING, _WORTH_SHARING = 12, 48  # rows and columns
 
 
 @contextmanager
@@ -63,7 +66,7 @@ def svd(job: Job, mode: str) -> None:
         shared = m, n, work, m, s, u, u.leading, vh, vh.leading
         job.run("set", _set, plain, 1)
         if mode == "reduced":
-            _svd_on_two_threads(job, work, u, iwork, plain)
+            _svd_by_reflections(job, work, iwork, plain)
         with job.when(plain):
             job.call("gesdd", letter, *shared, Workspace(), *rwork, iwork, info)
             hand_over()
@@ -74,54 +77,38 @@ def svd(job: Job, mode: str) -> None:
             hand_over()
 
 
-def _svd_on_two_threads(job: Job, work: Part, u: Part, iwork: Part, plain: Part) -> None:
-    """The steps of gesdd, of which the later ones come in independent pairs. It clears `plain`,
-    unless gesdd would first rescale the matrix or, as it is far from square, take its QR.
+def _svd_by_reflections(job: Job, work: Part, iwork: Part, plain: Part) -> None:
+    """The steps of gesdd, of which the last two are independent. It clears `plain`, unless gesdd
+    would first rescale the matrix or, as it is far from square, take its QR.
     """
     (m, n), real, (_, left, s, right, info) = work.shape, real_of(job.dtype), job.arrays
-    job.is_shared = job.is_small and min(m, n) >= _WORTH_SHARING and max(m, n) < 1.8 * min(m, n) - 1
-    m, n = (m, n) if job.is_shared else (0, 0)
-    k, parts, room = min(m, n), 1 + job.is_complex, 64 * (m + n)
-    chosen, status = job.scratch((), int32), job.scratch((), int32)
+    k, long, lanes = min(m, n), max(m, n), host().target.vector_bytes // real.itemsize
+    suits = job.is_small and k >= _WORTH_REFLECTING and long < 1.8 * k - 1
+    job.is_shared, (k, long) = suits and k >= _WORTH_SHARING, (k, long) if suits else (0, 0)
+    chosen, count = job.scratch((), int32), (1 + job.is_complex) * k * long
     e, inner_u, inner_vt = (job.scratch(shape, real) for shape in ((k,), (k, k), (k, k)))
-    tau_q, tau_p, q, p, spare = map(job.scratch, ((k,), (k,), (m, k), (k, n), (room,)))
-    reals, form = job.scratch((3 * k * k + 4 * k,), real), "ungbr" if job.is_complex else "orgbr"
-    job.run(("moderate", real.name), partial(_moderate, real), chosen, plain, work, parts * m * n)
+    reals, tall = job.scratch((3 * k * k + 4 * k,), real), m >= n
+
+    def side(rows: int, shift: int) -> tuple[Part | int, ...]:
+        length = aligned(rows, lanes)
+        bank, spare = job.scratch((length, k)), job.scratch((length, k))
+        return rows, k, bank, length, job.scratch((k,)), shift, spare
+
+    def run(write: Callable[..., None], *operands: Part | int) -> None:
+        job.run((write.__name__, job.dtype.name), partial(write, job.dtype, lanes), *operands)
+
+    job.run(("moderate", real.name), partial(_moderate, real), chosen, plain, work, count)
     with job.when(chosen):
-        job.call("gebrd", m, n, work, m, s, e, tau_q, tau_p, spare, room, info)
-        job.phase = 1
-        bidiagonal = ord("U" if m >= n else "L"), "I", k, s, e, inner_u, k, inner_vt, k
+        q, p = side(long, 0), side(k, 1)
+        matrix = (work, 1, m, 1) if tall else (work, m, 1, -1)
+        run(bidiagonalise, *matrix, long, k, *q[2:4], *p[2:4], q[4], p[4], s, e, q[6])
+        bidiagonal = "U" if tall else "L", "I", k, s, e, inner_u, k, inner_vt, k
         job.call("bdsdc", *bidiagonal, reals, iwork, reals, iwork, info, real=True)
+        job.phase = 1
+        run(reflect_back, left, k, 1, 1, inner_u, 1, k, *(q if tall else p))
         job.phase = 2
-        job.copy(q, work.corner(m, k))
-        job.call(form, "Q", m, k, n, q, m, tau_q, spare, room, status)
-        job.copy(p, work.corner(k, n))
-        job.call(form, "P", k, n, m, p, k, tau_p, spare, room, status)
-        job.phase = 3  # a complex column times a real matrix is a real one of twice the length
-        rows = parts * m
-        job.call("gemm", "N", "N", rows, k, k, 1.0, q, rows, inner_u, k, 0.0, u, rows, real=True)
-        job.copy(left.corner(m, k), u.corner(m, k))
-        job.phase = 4
-        job.copy((turned := job.scratch((n, k))).T, p)
-        rows = parts * n
-        job.call(
-            "gemm",
-            "N",
-            "T",
-            rows,
-            k,
-            k,
-            1.0,
-            turned,
-            rows,
-            inner_vt,
-            k,
-            0.0,
-            right,
-            rows,
-            real=True,
-        )
-    job.phase = 5
+        run(reflect_back, right, 1, n, -1, inner_vt, k, 1, *(p if tall else q))
+    job.phase = 3
 
 
 def _set(flag: Value, value: Value) -> None:
@@ -133,7 +120,7 @@ def _moderate(dtype: DType, yes: Value, no: Value, work: Value, count: Value) ->
     largest, limits = Variable(work.kernel.constant(0, dtype)), np.finfo(dtype)
     for i in work.kernel.loop(0, count):
         largest.set(greater(abs(load(work, i, dtype)), largest.get()))
-    least = float(np.sqrt(limits.tiny) / limits.eps)
+    least = negligible(dtype) / float(limits.eps)
     _set(yes, fits := (largest.get() > least) & (largest.get() < 1 / least))
     _set(no, ~fits)
 
