@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pullback._compiler.indices import stays_below
-from pullback._compiler.nest import Access, Buffer, Nest, Op, Stage
+from pullback._compiler.nest import Access, Buffer, Nest, Op, Stage, remembered
 from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, matmul_axes
 from pullback._graph.sizes import Dim, common_divisor, computed, row_major, typical
 
@@ -86,6 +86,7 @@ def _blocks(rows: int, step: int) -> int:
     return -(-rows // step)
 
 
+@remembered
 def row_axis(nest: Nest) -> int | None:
     """The outermost long loop that can be cut into blocks at no great cost."""
     if nest.of_kind("attend"):
@@ -119,7 +120,7 @@ def in_two_steps(nest: Nest, axis: int, blocks: Dim) -> tuple[Part, Nest]:
     parallel = [a for a, reduced in enumerate(nest.reduced) if not reduced]
     extents = tuple(nest.extents[a] for a in parallel)
     steps = dict(zip(parallel, row_major(extents), strict=True))
-    first = nest.keeping(nest.is_inner)
+    first = nest.keeping(nest.is_inner)  # a new nest, if there are reductions to add
     second = Nest([blocks, *extents], [True] + [False] * len(extents))
     epilogue = nest.phases()[1]
     reductions = [at for at in epilogue if nest.ops[at].kind == "reduce"]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
 
 from pullback._graph.dtypes import KIND, Array, DType
 from pullback._graph.node import Step, Type
 from pullback._graph.sizes import NO_SIZES, Dim, Shape, Sizes, substitute, typical
 from pullback._graph.source import Source
+
+R = TypeVar("R")
 
 # Roughly, vector instructions for one application. Those not listed take one.
 _COSTS = {
@@ -109,6 +112,19 @@ class Stage:
     after: Sequence[Stage] = ()  # stages that had better come first, though they need not
 
 
+def remembered(f: Callable[[Nest], R]) -> Callable[[Nest], R]:
+    """Work `f` out once, until the nest grows. The result must not be changed."""
+
+    @wraps(f)
+    def cached(nest: Nest) -> R:
+        if f not in nest.known:
+            nest.known[f] = f(nest)
+        found: R = nest.known[f]
+        return found
+
+    return cached
+
+
 class Nest(Stage):
     """Loops around a body. Reductions run over the `reduced` loops.
 
@@ -119,6 +135,7 @@ class Nest(Stage):
         self.extents, self.reduced = tuple(extents), tuple(reduced)
         self.ops: list[Op] = []
         self.sources: dict[Source, None] = {}
+        self.known: dict[Any, Any] = {}
         self._numbers: dict[Op, int] = {}
 
     def add(self, kind: str, dtype: DType, args: Iterable[int], detail: Any = None) -> int:
@@ -126,10 +143,13 @@ class Nest(Stage):
         if (number := self._numbers.get(op)) is None:
             number = self._numbers[op] = len(self.ops)
             self.ops.append(op)
+            self.known.clear()
         return number
 
     def of_kind(self, *kinds: str) -> list[Op]:
-        return [op for op in self.ops if op.kind in kinds]
+        if (found := self.known.get(kinds)) is None:
+            found = self.known[kinds] = [op for op in self.ops if op.kind in kinds]
+        return found
 
     def accesses(self, *kinds: str) -> list[Access]:
         return [op.detail for op in self.of_kind(*kinds or ("load", "store"))]
@@ -169,6 +189,7 @@ class Nest(Stage):
                 found.update(self.ops[number].args)
         return sorted(found)
 
+    @remembered
     def phases(self) -> tuple[list[int], list[int]]:
         """The ops that run inside the reduced loops, and those that run after them."""
         stores = [i for i, op in enumerate(self.ops) if op.kind == "store"]
@@ -183,6 +204,7 @@ class Nest(Stage):
             for op in ops
         )
 
+    @remembered
     def work(self) -> Dim:
         """Instructions, if each took one element."""
         for op in self.of_kind("routine"):
@@ -195,14 +217,17 @@ class Nest(Stage):
         depth = typical(self.size).bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
 
+    @remembered
     def varies_along(self) -> list[frozenset[int]]:
         """For each op, the loops that its value depends on."""
         found: list[frozenset[int]] = []
         for op in self.ops:
-            axes = frozenset[int]().union(*(found[arg] for arg in op.args))
+            axes = frozenset([axis for arg in op.args for axis in found[arg]])
             if op.kind in ADDRESSED:
                 axes |= {axis for axis, stride in enumerate(op.detail.strides) if stride}
-            found.append(frozenset(a for a in axes if op.kind != "reduce" or not self.reduced[a]))
+            elif op.kind == "reduce":
+                axes = frozenset([axis for axis in axes if not self.reduced[axis]])
+            found.append(axes)
         return found
 
     def copy_into(
@@ -211,8 +236,8 @@ class Nest(Stage):
         """Add some ops to `nest`, each as `change` has it, or as an op that is already there."""
         new: dict[int, int] = {}
         for number in numbers:
-            op = self.ops[number]
-            changed = change(op._replace(args=tuple(new.get(arg, -1) for arg in op.args)))
+            kind, dtype, args, detail = self.ops[number]
+            changed = change(Op(kind, dtype, tuple([new.get(arg, -1) for arg in args]), detail))
             new[number] = changed if isinstance(changed, int) else nest.add(*changed)
         nest.sources |= self.sources
         return new
@@ -228,9 +253,8 @@ class Nest(Stage):
         def change(op: Op) -> Op:
             if op.kind not in ADDRESSED:
                 return op
-            return op._replace(
-                detail=op.detail._replace(strides=tuple(restride(op.detail.strides)))
-            )
+            buffer, start, strides, scales = op.detail
+            return Op(*op[:3], Access(buffer, start, tuple(restride(strides)), scales))
 
         nest = Nest(extents, reduced)
         self.copy_into(nest, range(len(self.ops)), change)
@@ -280,8 +304,10 @@ class Nest(Stage):
     def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
         """With only the stores that are `wanted`, and what they need."""
         stores = [i for i, op in enumerate(self.ops) if op.kind == "store" and wanted(op)]
+        if len(needed := self.needed(stores, through_reductions=True)) == len(self.ops):
+            return self
         nest = Nest(self.extents, self.reduced)
-        self.copy_into(nest, self.needed(stores, through_reductions=True), lambda op: op)
+        self.copy_into(nest, needed, lambda op: op)
         return nest
 
     def copied_buffers(self) -> tuple[Buffer, Buffer] | None:

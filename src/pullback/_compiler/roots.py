@@ -125,29 +125,33 @@ def _recomputation_costs(
     members: dict[Node, frozenset[Node]] = {}
     private: dict[Node, frozenset[Node]] = {}  # stopping at what will probably be a root
     costs: dict[Node, int] = {}
+    own: dict[Node, int] = {}
+    size = {node: _size(node) for node in order if node.dtype is not None}
     for node in order:
         alone = frozenset([node])
         if node not in roots:
             members[node] = alone.union(*(members.get(x, ()) for x in node.inputs))
-            if len(members[node]) > MOST_NODES or sum(map(_own_cost, members[node])) > MOST_COST:
+            own[node] = _own_cost(node)
+            if (
+                len(members[node]) > MOST_NODES
+                or sum(map(own.__getitem__, members[node])) > MOST_COST
+            ):
                 del members[node]
                 roots.add(node)
         if node in roots:
             continue
         inside = alone.union(
-            *(
-                private.get(x, ())
-                for x in node.inputs
-                if _size(x) * SHORT >= _size(node) or x.op.view
-            )
+            *(private.get(x, ()) for x in node.inputs if size[x] * SHORT >= size[node] or x.op.view)
         )
         loads = {
             x
             for member in inside
             for x in member.inputs
-            if x not in inside and _size(x) >= _size(node)
+            if x not in inside and size[x] >= size[node]
         }
-        costs[node] = sum(map(_own_cost, inside)) + LOAD_COST * (len(loads) - 1) * (len(loads) > 0)
+        costs[node] = sum(map(own.__getitem__, inside)) + LOAD_COST * (len(loads) - 1) * (
+            len(loads) > 0
+        )
         if readers[node] == 1 or costs[node] <= CHEAP:
             private[node] = inside
     return costs

@@ -149,6 +149,8 @@ def _restricted(program: Program, inputs: Mask, outputs: Mask) -> Program:
 
 def _pruned(program: Program) -> Program:
     """Without the results of loops and branches that nothing reads, and with those simplified."""
+    if not any(isinstance(step.op, Compound) for step in program.steps):
+        return program
     kept = _needs(program, (True,) * len(program.outputs))[1]
     masks = {id(program.steps[index - len(program.inputs)]): mask for index, mask in kept.items()}
 
@@ -165,6 +167,4 @@ def _pruned(program: Program) -> Program:
             x or zeros(*type_) for x, type_ in zip(spread(nodes, outputs), step.shape, strict=True)
         ]
 
-    return (
-        Program.build(program.inputs, lambda xs: program.interpret(xs, rule)) if masks else program
-    )
+    return Program.build(program.inputs, lambda xs: program.interpret(xs, rule))

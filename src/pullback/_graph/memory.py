@@ -1,8 +1,11 @@
 """Where arrays come from, and when one may be overwritten."""
 
+import gc
 import math
 import sys
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -91,6 +94,18 @@ def copy(array: Any, dtype: DType | None = None) -> Array:
     result = allocate(array.shape, array.dtype if dtype is None else dtype)
     result[...] = array
     return result
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and few cycles: searching for those takes a fifth of it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _references(items: list[Any], index: int) -> int:

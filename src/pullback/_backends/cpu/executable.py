@@ -188,5 +188,6 @@ def for_sizes(
     threads: int,
 ) -> Callable[[list[Array]], list[Array]] | None:
     """None if a symbolic size is 0. `specialise` lets kernels fix the sizes of short axes."""
-    found = compiled(program, reuse, specialise, threads)
-    return Executable(found, sizes).run if found.covers(sizes) else None
+    with memory.collector_paused():
+        found = compiled(program, reuse, specialise, threads)
+        return Executable(found, sizes).run if found.covers(sizes) else None

@@ -114,12 +114,16 @@ class Table:
         self._words, words = [], self._words
         self._fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
         self._varying = np.flatnonzero([type(word) is Size for word in words])
-        self.formulas = tuple(words[at] for at in self._varying)
+        numbers: dict[Dim, int] = {}
+        self._which = np.array(
+            [numbers.setdefault(words[at], len(numbers)) for at in self._varying], np.int64
+        )
+        self.formulas = tuple(numbers)
 
     def words(self, values: Sequence[int]) -> Array:
         """The table, given the values of its `formulas`."""
         words = self._fixed.copy()
-        words[self._varying] = values
+        words[self._varying] = np.array(values, np.int64)[self._which]
         return words
 
     def _add(self, code: int, *operands: Dim) -> int:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Collection, Iterator
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pullback._compiler.nest import Access, Nest, Op
+from pullback._compiler.nest import ADDRESSED, Access, Nest, Op
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
+from pullback._graph.cache import Cache
 from pullback._graph.dtypes import INEXACT, KIND, bool_
 from pullback._graph.sizes import Shape
 from pullback._kernel.numbers import part_count, working_type
@@ -39,6 +40,9 @@ class Loops(NamedTuple):
     turned: tuple[int, ...]  # they load squares, and transpose those
     chunked: bool
     streams: tuple[Stream, ...] = ()
+
+
+_chosen: Cache[Loops] = Cache(1024)
 
 
 def _lanes(nest: Nest, target: Target) -> int:
@@ -157,6 +161,20 @@ def choose_loops(
     unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
     unbounded |= cut is not None and nest.reduced[cut]  # the same code, once that size varies
     nest = nest.typical(extents)
+    ops = tuple([(*op[:3], _essence(op)) for op in nest.ops])
+    key = nest.extents, nest.reduced, ops, tuple(fixed), target, unbounded
+    return _chosen.get(key) or _chosen.put(key, _best(nest, fixed, target, unbounded))
+
+
+def _essence(op: Op) -> Any:
+    """What a choice may depend on, so that the layers of a network share theirs."""
+    if op.kind in ADDRESSED:
+        access = op.detail
+        return access.strides, len(access.scales), bool(access.buffer and access.buffer.tabulates)
+    return None if op.kind in ("constant", "check") else op.detail
+
+
+def _best(nest: Nest, fixed: Collection[int], target: Target, unbounded: bool) -> Loops:
     loops = min(_candidates(nest, fixed, target), key=lambda candidate: _cost(nest, candidate))
     reductions = nest.of_kind("reduce")
     if not reductions:

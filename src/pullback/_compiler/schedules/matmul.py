@@ -13,7 +13,7 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pullback._compiler.nest import Nest
+from pullback._compiler.nest import Nest, remembered
 from pullback._graph.dtypes import KIND, DType, real_of
 from pullback._graph.sizes import Dim, Shape, computed, typical
 from pullback._kernel.numbers import part_count
@@ -87,6 +87,7 @@ def operands(nest: Nest) -> tuple[int, int, DType] | None:
     return (a, b, dots[0].dtype) if loaded and parallel[-1] not in varies[a] else None
 
 
+@remembered
 def _axes(nest: Nest) -> Axes | None:
     """With -1 for `m` if A has a single row."""
     if sum(nest.reduced) != 1 or typical(nest.size) < SMALLEST or (found := operands(nest)) is None:
@@ -109,6 +110,7 @@ def dots_axes(nest: Nest) -> Axes | None:
     return axes if (axes := _axes(nest)) and _suits_dots(nest, axes) else None
 
 
+@remembered
 def matmul_axes(nest: Nest) -> Axes | None:
     """None unless the nest is a product that tiles suit."""
     if (axes := _axes(nest)) is None or axes.m < 0 or _suits_dots(nest, axes):
