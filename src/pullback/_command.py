@@ -71,7 +71,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     source = _folders.Source(arguments.model)
     if (family := _loading.read_config(source)["model_type"]) not in _families.FAMILIES:
         raise ValueError(f"{arguments.model} is a {family} model, which does not continue text")
-    tokenizer, chat = source.tokenizer(), _chat.Chat(source.fetch(*_chat.FILES))
+    tokenizer, chat = source.tokenizer, _chat.Chat(source.fetch(*_chat.FILES))
     chats = chat.template is not None and not arguments.raw
     if arguments.system is not None and not chats:
         raise ValueError("--system needs a chat template, and none is in use")

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import numpy as np
@@ -42,6 +43,26 @@ def test_new_lengths_and_options_compile_nothing(model):
     assert (p.traces, p.compilations) == (0, 0)
 
 
+def test_large_batches_share_their_programs(model):
+    prompts = np.random.default_rng(0).integers(0, 256, (13, 62))
+    model.generate(prompts[:9, :3], 2)
+    with pb.profile() as p:
+        written = model.generate(prompts, 4).tolist()
+    assert (p.traces, p.compilations) == (0, 0)
+    assert written == [tiny.greedy(WEIGHTS, row, 4) for row in prompts.tolist()]
+
+
+def test_a_step_is_one_native_call(model):
+    stream, calls = model.stream([PROMPT], 10, temperature=0.8, top_k=20, top_p=0.9), []
+    next(stream), next(stream)
+    sys.setprofile(lambda frame, event, f: event == "c_call" and calls.append(f.__name__))
+    try:
+        steps = len(list(stream))
+    finally:
+        sys.setprofile(None)
+    assert calls.count("run_plan") == steps == 8
+
+
 def test_a_step_writes_into_the_cache_in_place(model):
     stream = model.stream([PROMPT], 10)
     next(stream), next(stream)
@@ -63,6 +84,11 @@ def test_a_padded_batch_stops_row_by_row(model):
         pad_token_id=0,
     )
     assert written.tolist() == [long, [0, 0, 0, *short, 0, 0, 0]]
+
+
+def test_padding_without_a_mask_warns(model):
+    with pytest.warns(UserWarning, match="pass attention_mask"):
+        model.stream([[5, 6], [0, 7]], pad_token_id=0)
 
 
 def test_two_streams_do_not_disturb_each_other(model):

@@ -58,7 +58,7 @@ DECODERS = {
     "qwen3": GROUPED | {"head_dim": 12},
     "qwen3-window": GROUPED | SLIDING | {"head_dim": 12, "attention_bias": True},
     "gemma": GROUPED | {"head_dim": 12},
-    "gemma-untied": GROUPED | {"head_dim": 12, "tie_word_embeddings": False, "attention_bias": True},
+    "gemma-untied": GROUPED | {"head_dim": 8, "tie_word_embeddings": False, "attention_bias": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR},
     "phi": GROUPED,
@@ -200,6 +200,14 @@ def test_gradients(tmp_path):
     ours = pb.jit(pb.grad(loss))(pb.models.load(tmp_path)).state_dict()
     for name, x in theirs.named_parameters():
         assert_agree(ours[name.removeprefix("model.")], x.grad)
+
+
+@pytest.mark.parametrize("rate", [None, "embd_pdrop", "attn_pdrop", "resid_pdrop"])
+def test_dropout_in_training(tmp_path, quick, rate):
+    """At a rate of 1 it drops everything, so the draws do not matter."""
+    rates = {key: float(key == rate) for key in ("embd_pdrop", "attn_pdrop", "resid_pdrop")}
+    theirs = saved(tmp_path, hf.AutoModelForCausalLM, "gpt2", GPT2 | rates).train()
+    assert_agree(pb.models.load(tmp_path).train()(TOKENS), theirs(torch.tensor(TOKENS)).logits)
 
 
 def test_gpt2_without_its_prefix(tmp_path, quick):

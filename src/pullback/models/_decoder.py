@@ -146,9 +146,24 @@ class Decoder(Writer):
     def _logits(self, hidden: Tensor) -> Tensor:
         return capped(self.lm_head(self.norm(hidden)), self.cap)
 
-    def generate(self, tokens: Any, max_new_tokens: int | None = None, **options: Any) -> Tensor:
-        """The prompts with their continuations. `docs/models.md` lists the options."""
-        written = self._generate(tokens, (), {"max_new_tokens": max_new_tokens, **options})
+    def generate(
+        self,
+        tokens: Any,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """The prompts with their continuations, which are greedy at temperature 0.
+
+        `generation_config` decides what is left out. The manual lists the further options.
+        """
+        options.update(
+            max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p
+        )
+        written = self._generate(tokens, (), options)
         return written if pb.ndim(tokens) == 2 else written[0]
 
     def stream(self, tokens: Any, max_new_tokens: int | None = None, **options: Any) -> Any:

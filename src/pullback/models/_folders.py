@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partialmethod
+from functools import cached_property, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class Source:
     """A folder, or a repository on the hub, whose files are downloaded when they are asked for."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name, self.folder = os.fspath(name), Path(name).expanduser()
+        self.name, self.folder = os.fspath(name), Path(name).expanduser().absolute()
         self.is_remote = not self.folder.is_dir()
         if self.folder.is_file():
             raise NotADirectoryError(f"{name} is a file; name the folder that holds config.json")
@@ -54,6 +54,13 @@ class Source:
             isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
         ):
             raise FileNotFoundError(f"there is no folder {name}")
+
+    def __eq__(self, other: object) -> bool:
+        """So that two models from one source are trees of one structure."""
+        return isinstance(other, Source) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def fetch(self, *names: str) -> Path:
         """The folder, with those of these small files that the model has."""
@@ -95,6 +102,7 @@ class Source:
             cause = " ".join(str(error).split())
             raise OSError(f"{what} cannot be downloaded: {cause}") from error
 
+    @cached_property
     def tokenizer(self) -> Any:
         tokenizers, path = extra("tokenizers"), self.fetch("tokenizer.json") / "tokenizer.json"
         if not path.is_file():

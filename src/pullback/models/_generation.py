@@ -4,8 +4,8 @@ Two programs serve all lengths: one reads a prompt, and one takes a step. The ca
 as the text so far, rounded up to a block, so a step's attention costs no more than that.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,13 @@ import numpy as np
 import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._attention import Pair, Pass
-from pullback.models._layers import Embedding, batch_of, mask_for
+from pullback.models._layers import batch_of, mask_for
 from pullback.models._sampling import Rules, Settings, choose
 
 BLOCK = 64  # tokens
+FEW_ROWS = 8  # a batch of up to this many gets kernels for its very size
+
+Argument = tuple[Any, dict[int, str]]  # a tree of tensors, and names for their axes that vary
 
 
 class Writer(nn.Module):
@@ -26,7 +29,6 @@ class Writer(nn.Module):
     __slots__ = ("_programs",)
     _programs: dict[Any, Callable[..., Any]]
 
-    embed_tokens: Embedding
     generation_config: dict[str, Any]
     vocab_size: int
     max_length: int | None
@@ -62,20 +64,31 @@ class Writer(nn.Module):
         if not mask[:, -1].all():
             raise ValueError("generate: a prompt ends in padding; pad on the left")
         settings = Settings(self.generation_config, options, self.vocab_size)
+        padded = (text[:, [0, -1]] == settings.padding).sum(axis=0) % len(text)  # not in all rows
+        if given is None and padded.any():
+            warnings.warn("generate: some prompts look padded; pass attention_mask", stacklevel=2)
         count = settings.most_new(int(mask.sum(axis=1).max()), self.max_length)
         return _written(_Run(self, mask, memory), text.astype(np.int64), settings, count)
 
-    def _compiled(self, f: Callable[..., Any], *arguments: tuple[Any, dict[int, Any]]) -> Any:
-        """Call `f(self, *trees)`. With each tree come names for those of its axes that vary."""
+    def _bound(self, f: Callable[..., Any], *arguments: Argument) -> Callable[..., Any]:
+        """`f(self, *trees)`, compiled. A call may replace the first few tensors of the trees.
+
+        The program takes bare tensors, which spares a step the walk through the trees.
+        """
         if not hasattr(self, "_programs"):
             self._programs = {}
-        # A model that is cast to float64 has a cache of that type.
-        key = f, self.embed_tokens.weight.dtype, *(tuple(names.items()) for _, names in arguments)
-        if key not in self._programs:
-            specs = [pb.tree.map(partial(_spec, names), tree) for tree, names in arguments]
-            self._programs[key] = pb.compile(partial(f, self), *specs)
-        with pb.no_grad():
-            return self._programs[key](*(tree for tree, _ in arguments))
+        leaves, structure = pb.tree.flatten([tree for tree, _ in arguments])
+        specs = [_spec(names, x) for tree, names in arguments for x in pb.tree.leaves(tree)]
+        if (program := self._programs.get(key := (f, *specs))) is None:
+            program = self._programs[key] = pb.compile(
+                lambda *given: f(self, *pb.tree.unflatten(structure, given)), *specs
+            )
+
+        def call(*first: Tensor) -> Any:
+            with pb.no_grad():
+                return program(*first, *leaves[len(first) :])
+
+        return call
 
 
 def _spec(names: dict[int, Any], x: Any) -> pb.Spec:
@@ -93,13 +106,10 @@ def _read(model: Writer, tokens: Tensor, mask: Tensor, memory: Any, rules: Rules
     return _next(model, tokens, this, seen, rules), this.cache, seen
 
 
-def _step(
-    model: Writer, new: Pair, mask: Tensor, slot: Tensor, cache: Any, state: Any, rules: Rules
-) -> Tensor:
-    (token, position), (seen, memory) = new, state
-    return _next(
-        model, token[:, None], Pass(position[:, None], mask, slot, cache, memory), seen, rules
-    )
+def _step(model: Writer, slot: Tensor, rows: Any, mask: Tensor, cache: Any, rules: Rules) -> Tensor:
+    token, position, seen, memory = rows
+    this = Pass(position[:, None], mask, slot, cache, memory)
+    return _next(model, token[:, None], this, seen, rules)
 
 
 def _grown(model: Writer, pair: Pair, mask: Tensor) -> Any:
@@ -107,65 +117,74 @@ def _grown(model: Writer, pair: Pair, mask: Tensor) -> Any:
     return tuple(pb.pad(x, ((0, 0), (0, 0), (0, more), (0, 0))) for x in pair)
 
 
+def batch_axis(size: int) -> dict[int, str]:
+    return {} if size <= FEW_ROWS else {0: "batch"}
+
+
 class _Run:
     """The state of one generation."""
 
     def __init__(self, model: Writer, mask: Any, memory: Any) -> None:
         self.model, self.memory, self.mask = model, memory, mask
-        self.device = next(model.parameters()).device
+        self.device, self.batch = next(model.parameters()).device, batch_axis(len(mask))
         self.length, self.counts = mask.shape[1], mask.sum(axis=1)  # with and without padding
-        self.batch = {} if len(mask) == 1 else {0: "batch"}  # one row gets kernels of its own
+        self._step: Any = None
 
     def _tensor(self, array: Any) -> Tensor:
         return pb.asarray(array, device=self.device)
 
-    def read(self, text: Any, rules: Rules) -> Any:
-        self.mask, rows = self.mask[:, : self.length], self.batch | {1: "length + 1"}
-        token, self.cache, self.seen = self.model._compiled(
+    def follow(self, rules: Rules) -> None:
+        self.rules, self._step = rules, None
+
+    def read(self, text: Any) -> Any:
+        self.mask, self._step = self.mask[:, : self.length], None
+        rows = self.batch | {1: "length + 1"}
+        token, self.cache, self.seen = self.model._bound(
             _read,
             (self._tensor(text), rows),
             (self._tensor(self.mask), rows),
             (self.memory, self.batch),
-            (rules, {}),
-        )
+            (self.rules, {}),
+        )()
         return token
 
     def advance(self) -> None:
         """Count one more token, and make room for it."""
         self.length, self.counts = self.length + 1, self.counts + 1
         if self.length > self.mask.shape[1]:
-            more = -self.length % BLOCK + 1
-            self.mask = np.pad(self.mask, ((0, 0), (0, more)), constant_values=True)
+            more = ((0, 0), (0, -self.length % BLOCK + 1))
+            self.mask, self._step = np.pad(self.mask, more, constant_values=True), None
             mask = self._tensor(self.mask), self.batch | {1: "length + more"}
-            for layer, pair in enumerate(self.cache):
-                old = pair, self.batch | {2: "length"}
-                self.cache[layer] = self.model._compiled(_grown, old, mask)
+            grown = self.model._bound(_grown, (self.cache[0], self.batch | {2: "length"}), mask)
+            for layer, pair in enumerate(self.cache):  # one by one, to free the old as it goes
+                self.cache[layer] = grown(*pair)
 
-    def step(self, token: Any, rules: Rules) -> Any:
-        return self.model._compiled(
+    def step(self, token: Any) -> Any:
+        slot, token, position = map(self._tensor, (self.length - 1, token, self.counts - 1))
+        self._step = self._step or self.model._bound(
             _step,
-            ((self._tensor(token), self._tensor(self.counts - 1)), self.batch),
+            (slot, {}),
+            ((token, position, self.seen, self.memory), self.batch),
             (self._tensor(self.mask), self.batch | {1: "capacity"}),
-            (self._tensor(np.int64(self.length - 1)), {}),
             (self.cache, self.batch | {2: "capacity"}),
-            ((self.seen, self.memory), self.batch),
-            (rules, {}),
+            (self.rules, {}),
         )
+        return self._step(slot, token, position)
 
 
 def _written(run: _Run, text: Any, settings: Settings, count: int) -> Iterator[list[int]]:
-    ended, columns = np.zeros(len(text), bool), [text]
+    ended, columns, ends = np.zeros(len(text), bool), [text], np.array(settings.ends)
     for written in range(count):
         if written in (0, 1, settings.least_new):
-            rules = settings.rules(written, run.device)
+            run.follow(settings.rules(written, run.device))
         if written:
             run.advance()
-        if not written or run.counts.max() - 1 in run.model._rereads_after:
-            chosen = run.read(np.column_stack(columns), rules)
+        if not written or any(run.counts.max() == n + 1 for n in run.model._rereads_after):
+            chosen = run.read(np.column_stack(columns))
         else:
-            chosen = run.step(columns[-1], rules)
+            chosen = run.step(columns[-1])
         columns.append(token := np.where(ended, settings.padding, np.asarray(chosen)))
         yield token.tolist()
-        ended |= np.isin(token, settings.ends)
+        ended |= (token[:, None] == ends).any(axis=1)
         if ended.all():
             return

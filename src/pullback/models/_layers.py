@@ -139,7 +139,7 @@ def embedding_and_head(
         "weight", *shape
     )
     head = table if tied and "weight" not in outer else outer.read("weight", *shape)
-    tied = tied and (head is table or bool(pb.all(head == table)))
+    tied = tied and (head is table or bool((head == table).all()))
     rows = inner.rows(table)
     offsets = outer.parameter("bias", shape[0]) if bias else None
     return Embedding(*rows), Linear(*(rows if tied else outer.rows(head)), offsets)

@@ -64,7 +64,7 @@ def load(
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
     """The `tokenizers.Tokenizer` in a model's tokenizer.json, set not to pad or truncate."""
-    return Source(name_or_folder).tokenizer()
+    return Source(name_or_folder).tokenizer
 
 
 def read_config(source: Source) -> Config:

@@ -71,7 +71,7 @@ class Settings:
         self._numbers = temperature, top_k, self._number("top_p", 1.0, most=1), penalty
         self.least_new = self._number("min_new_tokens", 0)
         self.ends = self._tokens("eos_token_id")
-        self.padding = [*self._tokens("pad_token_id"), *self.ends, 0][0]
+        self.padding = [*self._tokens("pad_token_id"), *self.ends, -1][0]  # -1 is never written
 
     def _number(self, key: str, default: float, most: float = math.inf) -> Any:
         """It has the type of its default."""
@@ -145,10 +145,30 @@ def _drawn(logits: Tensor, rules: Rules) -> Tensor:
 
 def _cut(scores: Tensor, rules: Rules) -> Tensor:
     """Keep the best `top_k`, and of those the fewest whose probability reaches `top_p`."""
-    ranked = pb.sort(scores, axis=-1, descending=True)
-    ranks = pb.arange(scores.shape[-1])
-    shares = nn.softmax(pb.where(ranks < rules.top_k, ranked, -math.inf), axis=-1)
-    needed = pb.cumulative_sum(shares, axis=-1) - shares < rules.top_p
-    kept = (ranks < rules.top_k) & (needed | (ranks == 0))
-    lowest = pb.min(pb.where(kept, ranked, math.inf), axis=-1, keepdims=True)
-    return pb.where(scores >= lowest, scores, -math.inf)
+    scores = _best(scores, 1, rules.top_k)
+    return _best(scores, nn.softmax(scores, axis=-1), rules.top_p)
+
+
+def _best(scores: Tensor, weights: Any, goal: Tensor) -> Tensor:
+    """Keep the highest scores, until their weights add up to `goal`.
+
+    Bisection finds the last of them in a small part of the time that sorting would take.
+    """
+
+    def least(chosen: Tensor) -> Tensor:
+        return pb.min(pb.where(chosen, scores, math.inf), axis=-1, keepdims=True)
+
+    def greatest(chosen: Tensor) -> Tensor:
+        return pb.max(pb.where(chosen, scores, -math.inf), axis=-1, keepdims=True)
+
+    def halved(bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        low, high = bounds
+        middle = low / 2 + high / 2
+        above = scores >= pb.where(middle > low, middle, high)
+        enough = pb.sum(pb.where(above, weights, 0), axis=-1, keepdims=True) >= goal
+        return pb.where(enough, least(above), low), pb.where(enough, high, greatest(~above))
+
+    possible = scores > -math.inf
+    start = least(possible), greatest(possible)
+    low, _ = pb.while_loop(lambda bounds: pb.any(bounds[0] < bounds[1]), halved, start)
+    return pb.where(scores >= low, scores, -math.inf)

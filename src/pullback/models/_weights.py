@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import safetensors
 
 import pullback as pb
 from pullback import nn
 from pullback.models._folders import Source
+
+Array = np.ndarray[Any, Any]
+ROWS_AT_ONCE = 128  # are widened in order to quantise them
 
 
 @contextmanager
@@ -49,7 +53,7 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._path + name in self._places
 
-    def read(self, name: str, *shape: int) -> pb.Tensor:
+    def read(self, name: str, *shape: int) -> Array:
         """The tensor as it is stored. A size of -1 may be any."""
         if name not in self:
             full = self._path + name
@@ -65,24 +69,25 @@ class Weights:
                 raise ValueError(f"the weight {key} has shape {found}, but the config says {shape}")
             if kind not in ("F16", "BF16", "F32", "F64"):
                 raise ValueError(f"the weight {key} has the type {kind}, which is not implemented")
-            array = file.get_tensor(key)
-        return pb.asarray(array, device=self._device)
+            array: Array = file.get_tensor(key)
+        return array
 
-    def trained(self, x: pb.Tensor) -> nn.Parameter:
+    def trained(self, array: Array) -> nn.Parameter:
         """A parameter of the type that was asked for."""
-        parameter = nn.Parameter(x if self._dtype is None else x.astype(self._dtype))
-        pb.realize(parameter)
-        return parameter
+        array = array if self._dtype is None else array.astype(self._dtype, copy=False)
+        return nn.Parameter(pb.asarray(array, device=self._device))
 
     def parameter(self, name: str, *shape: int) -> nn.Parameter:
         return self.trained(self.read(name, *shape))
 
-    def rows(self, x: pb.Tensor) -> tuple[pb.Tensor, pb.Tensor | None]:
+    def rows(self, array: Array) -> tuple[pb.Tensor, pb.Tensor | None]:
         """A parameter and None; or if quantising, 8-bit integers and a scale for each row."""
         if not self._int8:
-            return self.trained(x), None
-        x = x.astype(pb.float32)
-        scale = pb.max(pb.abs(x), axis=tuple(range(1, x.ndim)), keepdims=True) / 127
-        whole = pb.round(x / pb.where(scale > 0, scale, 1)).astype(pb.int8)
-        pb.realize(pair := (whole, scale.reshape(-1)))
-        return pair
+            return self.trained(array), None
+        whole, scale = np.empty(array.shape, np.int8), np.empty(len(array), np.float32)
+        for start in range(0, len(array), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            x = array[part].astype(np.float32)
+            step = np.abs(x).max(axis=tuple(range(1, x.ndim)), keepdims=True) / 127
+            whole[part], scale[part] = np.rint(x / np.where(step > 0, step, 1)), step.ravel()
+        return pb.asarray(whole, device=self._device), pb.asarray(scale, device=self._device)

@@ -11,7 +11,7 @@ from pullback.models._attention import Pair, Pass
 from pullback.models._config import Config
 from pullback.models._encoder import MLP, Attention, Block
 from pullback.models._folders import Source
-from pullback.models._generation import Writer
+from pullback.models._generation import Writer, batch_axis
 from pullback.models._layers import (
     Convolution,
     LayerNorm,
@@ -166,13 +166,13 @@ class Whisper(Writer):
             raise ValueError("generate: pass tokens, or language and task, but not both")
         if tokens is not None and (shape := batch_of(tokens).shape)[0] != x.shape[0]:
             raise ValueError(f"the tokens {shape} do not fit the features {x.shape}")
-        memory = self._compiled(Whisper._memory, (x, {} if x.shape[0] == 1 else {0: "batch"}))
+        memory = self._bound(Whisper._memory, (x, batch_axis(x.shape[0])))()
         prompt = self._prompt(memory, language, task) if tokens is None else tokens
         return self._generate(prompt, memory, options)
 
     def transcribe(self, waveform: Any, sampling_rate: int = _audio.RATE, **options: Any) -> str:
         """The text of a recording of any length. The options are those of `generate`."""
-        tokenizer, x = self.source.tokenizer(), _audio.mono(waveform, sampling_rate)
+        tokenizer, x = self.source.tokenizer, _audio.mono(waveform, sampling_rate)
         pieces = _audio.pieces(x, self.encoder.shape[1] * _audio.HOP)
         written = (self.generate(self.features(piece), **options) for piece in pieces)
         return "".join(tokenizer.decode(tokens.tolist()[0]) for tokens in written).strip()
