@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import pullback as pb
 from pullback._graph.sizes import Dim, Shape, Size, at_most, names_in
 from pullback._primitives.indexing import Failure, ensure
+from pullback._primitives.views import iota
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -35,7 +36,9 @@ def conformed(x: Tensor, axis: int, size: Dim, stretches: bool = False) -> Tenso
         return along(x, axis, slice(size))
     length = pb.asarray(own)
     fits = (length == size) | ((length == 1) & stretches)
-    places = checked(fits, pb.arange(size) * (length != 1), "two sizes that must agree differ")
+    places = checked(fits, wrap(iota(size)) * (length != 1), "two sizes that must agree differ")
+    if own == 0:  # there is nothing to take, so take from a spare element
+        x = pb.concat([x, pb.sum(x, axis, x.dtype, keepdims=True)], axis)
     return pb.take(x, places, axis=axis)
 
 

@@ -182,6 +182,8 @@ class Reader:
         extras = {"opset": opset, "outputs": len(_trimmed(node.outputs))}
         if node.operator == "Split":
             extras["outputs"] = len(node.outputs)
+        if node.operator == "BatchNormalization" and opset < 14 and extras["outputs"] > 1:
+            self._lacks["BatchNormalization in training mode, before opset 14"] += 1
         node.attributes |= {name: value for name, value in extras.items() if name in slots}
 
     def _value(self, attribute: Any) -> Any:

@@ -8,7 +8,7 @@ from pullback import nn
 from pullback._graph.dtypes import INEXACT
 from pullback.onnx._graph import Graph, Node
 from pullback.onnx._registry import LOWERINGS
-from pullback.onnx._values import SMALL, Narrow
+from pullback.onnx._values import SMALL, Narrow, element_type
 
 
 class _Uses:
@@ -26,7 +26,7 @@ class _Uses:
         known[graph] = self
 
     def _inputs(self, node: Node, known: dict[Graph, "_Uses"]) -> Iterator[tuple[str, bool, bool]]:
-        for graph in node.graphs.values():
+        for graph in () if node.body else node.graphs.values():
             inner = known.get(graph) or _Uses(graph, known)
             yield from ((name, name in inner.data, name in inner.settings) for name in graph.free)
         if isinstance(node.body, Graph):
@@ -36,7 +36,9 @@ class _Uses:
         elif node.body:
             yield from ((name, True, False) for name in node.inputs)
         elif node.operator in ("Identity", "Cast", "CastLike"):  # a setting under another name
-            yield node.inputs[0], True, node.outputs[0] in self.settings
+            to = node.attributes.get("to")
+            is_data = to is None or element_type(to) in INEXACT
+            yield node.inputs[0], is_data, node.outputs[0] in self.settings
         else:
             for position, name in enumerate(node.inputs):
                 slot = LOWERINGS[node.operator].slot(position)

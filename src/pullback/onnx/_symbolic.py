@@ -31,6 +31,7 @@ from pullback.onnx._values import (
 _MOVERS = frozenset(
     "Concat Expand Flatten Gather Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()  # noqa: SIM905
 )
+_MOST_TRACED = 8  # elements; a longer tensor is data, and no part of a shape
 _FINEST = 1024  # sizes times a multiple of 1 / this are exact as floats
 
 
@@ -145,11 +146,11 @@ _FLOATING: dict[str, Callable[..., Any]] = {
 
 
 def _cast(x: Any, dtype: Any) -> Any:
-    if dtype is bool_ and not isinstance(x, Ratio):
+    if dtype == bool_ and not isinstance(x, Ratio):
         return not _equal(x, 0) if type(x) is Size else bool(x)
-    if dtype is int32 or dtype is int64:
+    if dtype in (int32, int64):
         return _truncated(*x) if isinstance(x, Ratio) else x if type(x) is Size else int(x)
-    if dtype is float32 or dtype is float64:
+    if dtype in (float32, float64):
         return (
             Ratio(x, 1) if type(x) is Size else x if isinstance(x, Ratio) else dtype.type(x).item()
         )
@@ -191,12 +192,15 @@ def _moved(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list
 
 
 def _applies(name: str, inputs: Sequence[Any]) -> bool:
-    if not any(isinstance(x, Symbolic) for x in inputs):
-        # A shape with one traced size in it keeps the others.
-        if name != "Concat" or not all(is_small(x) and x.dtype == int64 for x in inputs):
-            return False
-        return 0 < sum(map(is_traced, inputs)) < len(inputs)
-    return all(x is None or is_small(x) for x in inputs)
+    data = inputs[:1] if name in _MOVERS and name != "Concat" else inputs
+    is_symbolic = any(isinstance(x, Symbolic) for x in data)
+    if not (is_symbolic or name == "Concat") or not all(x is None or is_small(x) for x in inputs):
+        return False
+    traced = [x for x in inputs if is_traced(x)]
+    if any(x.ndim > 1 or x.size > _MOST_TRACED for x in traced):
+        return False
+    # A shape with a traced size in it keeps the others.
+    return is_symbolic or (0 < len(traced) < len(inputs) and traced[0].dtype is int64)
 
 
 def folded(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sequence[Any] | None:

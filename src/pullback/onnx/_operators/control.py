@@ -48,7 +48,8 @@ def loop(limit: Unread = None, test: Unread = None, *initial: Any, body: Any) ->
     def step(index: Any, state: list[Any]) -> tuple[Any, list[Any], list[Tensor]]:
         """Whether to go on, the next state, and the rows to stack."""
         again, *results = body(index, np.array(True), *state)
-        return _scalar(again), results[:count], tensors(results[count:])
+        is_ignored = test is None and limit is not None  # a plain for loop
+        return is_ignored or _scalar(again), results[:count], tensors(results[count:])
 
     types = body.graph.types[1 + count :]
     if not _is_abstract():

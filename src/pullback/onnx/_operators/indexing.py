@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 import pullback as pb
 from pullback._graph.dtypes import KIND
+from pullback._graph.sizes import Dim, Size, at_most
+from pullback._primitives.views import iota
 from pullback._tensor.functions.arguments import axis_of
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._agreement import along
 from pullback.onnx._registry import Count, Fixed, Flag, Items, Numbers, Unread, lowers
 from pullback.onnx._values import items, shape_of, tensor
@@ -17,7 +19,14 @@ Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 def counter(shape: Any, axis: int) -> Tensor:
     """The positions along one axis, ready to broadcast to `shape`."""
-    return pb.reshape(pb.arange(shape[axis]), (shape[axis], *[1] * (len(shape) - 1 - axis)))
+    return pb.reshape(wrap(iota(shape[axis])), (shape[axis], *[1] * (len(shape) - 1 - axis)))
+
+
+def _from_start(bound: Any, size: Dim) -> Any:
+    """A bound such as `-n` is best taken to count from the end. Slices assume the opposite."""
+    if type(bound) is Size and at_most(bound, -1) and at_most(0, size + bound, likely=True):
+        return size + bound
+    return bound
 
 
 @lowers("Slice")
@@ -28,6 +37,7 @@ def slice_(
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of("Slice", axis, x.shape)]
+        start, end = _from_start(start, size), _from_start(end, size)
         if type(size) is not int:
             sign = 1 if step > 0 else -1
             start = None if type(start) is int and -sign * start >= _FAR else start

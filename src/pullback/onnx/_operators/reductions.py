@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import pullback as pb
 from pullback._graph.dtypes import KIND, extremes
+from pullback._graph.sizes import at_most
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import along, common_shape, conformed, fitted
 from pullback.onnx._operators.elementwise import wide
@@ -79,7 +80,11 @@ lowers("CumProd")(_running(pb.cumulative_prod))
 def top_k(
     x: Tensor, k: Count, *, axis: int, largest: int = 1, sorted: Flag = 1
 ) -> tuple[Tensor, ...]:
-    return tuple(pb.topk(x, k, axis, largest=bool(largest)))  # sorted, which is always allowed
+    # The results are sorted, which is always allowed.
+    if at_most(k, x.shape[axis], likely=True) is not None:
+        return tuple(pb.topk(x, k, axis, largest=bool(largest)))
+    places = pb.take(pb.argsort(x, axis, descending=bool(largest)), pb.arange(k), axis=axis)
+    return pb.take_along_axis(x, places, axis), places
 
 
 @lowers("MatMul")

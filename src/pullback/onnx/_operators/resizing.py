@@ -34,8 +34,11 @@ class _Axis(NamedTuple):
     new: Dim
     scale: float | None = None  # if it was given: rounding makes it differ from new / old
 
-    def sources(self, transformation: str, crop: Any) -> Tensor:
-        """Where in the input each output lies."""
+    def sources(self, transformation: str, crop: Any, dtype: Any) -> Tensor:
+        """Where in the input each output lies.
+
+        A scale such as 0.6 is meant exactly. Rounding to float32 keeps its error from deciding ties.
+        """
         old, new = (pb.asarray(n, pb.float64) for n in (self.old, self.new))
         exact = new if self.scale is None else old * self.scale
         at = pb.arange(self.new, dtype=pb.float64)
@@ -47,7 +50,7 @@ class _Axis(NamedTuple):
                 new > 1, at * (end - start) * (old - 1) / (new - 1), (end - start) * (old - 1) / 2
             )
             return start * (old - 1) + share
-        at = (at if transformation == "asymmetric" else at + 0.5) * old / exact
+        at = pb.astype((at if transformation == "asymmetric" else at + 0.5) * old / exact, dtype)
         if transformation == "pytorch_half_pixel":
             return pb.where(new > 1, at - 0.5, 0)
         if transformation == "half_pixel_symmetric":
@@ -153,7 +156,7 @@ def resize(
         crop = (
             pb.astype(roi[at :: len(chosen)], pb.float64) if crops and roi is not None else (0, 1)
         )
-        sources = axis.sources(how, crop)
+        sources = axis.sources(how, crop, pb.float32 if mode == "nearest" else pb.float64)
         if crops:
             sources = pb.astype(pb.astype(sources, pb.float32), pb.float64)  # as `roi` is rounded
             is_outside = is_outside | _along((sources < 0) | (sources > axis.old - 1), x, axis)
@@ -162,9 +165,9 @@ def resize(
             x = _filtered(x, axis, sources, a, antialias, exclude_outside)
         elif count := _repeats(axis, how, nearest_mode):
             x = pb.repeat(x, count, axis.number)
-        else:  # a scale such as 0.6 is meant exactly, so its error must not decide a tie
+        else:
             rounding = "ceil" if opset == 10 and (axis.scale or 1) < 1 else nearest_mode
-            x = _taken(x, axis, _ROUNDINGS[rounding](pb.astype(sources, pb.float32)))
+            x = _taken(x, axis, _ROUNDINGS[rounding](sources))
     if crops:
         x = pb.where(is_outside, pb.astype(pb.asarray(extrapolation_value), x.dtype), x)
     return pb.astype(x if mode == "nearest" or KIND[dtype] == "f" else pb.round(x), dtype)

@@ -9,8 +9,10 @@ import numpy as np
 import pullback as pb
 from pullback._graph.dtypes import KIND
 from pullback._graph.sizes import Dim, Size, at_most, larger, names_in
+from pullback._primitives.views import update
 from pullback._tensor.functions.arguments import axis_of
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._agreement import along, common_shape, conformed, fitted
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._registry import Fixed, Items, Numbers, Sizes, Type, Unread, lowers
@@ -84,7 +86,7 @@ def reshape(x: Tensor, shape: Items, *, allowzero: int = 0) -> Tensor:
     if not allowzero:
         shape = [_or_copied(n, x.shape[at]) if at < x.ndim else n for at, n in enumerate(shape)]
     if any(isinstance(n, Tensor) for n in shape):  # any of them may turn out to be -1
-        rest = x.size // pb.abs(pb.prod(pb.asarray(shape)))
+        rest = pb.asarray(x.size) // pb.abs(pb.prod(pb.asarray(shape)))
         shape = [measured(pb.where(n < 0, rest, n)) if isinstance(n, Tensor) else n for n in shape]
     if not names_in((x.shape, tuple(shape))):
         return pb.reshape(x, shape)
@@ -186,7 +188,14 @@ def pad(
     if mode != "constant":  # what is cut off is not mirrored
         return pb.pad(x[tuple(kept)], widths, mode)
     fill = 0 if value is None or value.size == 0 else pb.reshape(pb.astype(value, x.dtype), ())
-    return pb.pad(x, widths, constant_values=fill)[tuple(kept)]
+    if any(pair != (0, 0) for pair in widths):
+        # Not `pb.pad`: it joins the borders on, and a trace does not hold where those are empty.
+        whole = pb.full(
+            [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], fill, x.dtype
+        )
+        inside = [(before, 1, n) for n, (before, _) in zip(x.shape, widths, strict=True)]
+        x = wrap(update(read(whole), read(x), inside))
+    return x[tuple(kept)]
 
 
 def _added_and_cut(width: Any) -> tuple[Dim, Dim]:

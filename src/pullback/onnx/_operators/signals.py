@@ -5,14 +5,15 @@ from typing import Any
 import pullback as pb
 from pullback._tensor.functions.arguments import axis_of
 from pullback._tensor.tensor import Tensor
-from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._registry import Count, Fixed, Flag, Number, Type, lowers
 
 
 def _joined(x: Tensor) -> Tensor:
+    """In double precision. Models take the phase of tiny terms, which must not cancel to 0 / 0."""
+    x = pb.astype(x, pb.float64)
     if x.shape[-1] not in (1, 2):
         raise ValueError(f"the last axis of a signal has 1 or 2 parts, but the shape is {x.shape}")
-    return wide(x[..., 0]) if x.shape[-1] == 1 else wide(x[..., 0]) + 1j * wide(x[..., 1])
+    return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
 
 
 def _parted(z: Tensor, dtype: Any) -> Tensor:
@@ -24,7 +25,7 @@ def dft(
     x: Tensor, length: Count | None = None, axis: Number = None, *, inverse: Flag, onesided: Flag
 ) -> Tensor:
     axis = axis_of("DFT", -2 if axis is None else axis, x.shape)
-    signal = _joined(pb.astype(x, pb.float64))  # so that small terms survive beside large ones
+    signal = _joined(x)
     if inverse and onesided:
         return pb.astype(pb.fft.irfft(signal, length, axis)[..., None], x.dtype)
     transform = pb.fft.ifft if inverse else pb.fft.rfft if onesided else pb.fft.fft
@@ -40,7 +41,7 @@ def stft(
     *,
     onesided: Flag,
 ) -> Tensor:
-    signal = _joined(x) if x.ndim == 3 else wide(x)  # PyTorch exports it without the last axis
+    signal = _joined(x if x.ndim == 3 else x[..., None])  # PyTorch exports it without the last axis
     if length is None:
         length = x.shape[1] if window is None else window.shape[0]
     starts = pb.arange((x.shape[1] - length) // step + 1) * step
