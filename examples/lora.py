@@ -103,7 +103,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--quantize", choices=["int8"], help="for the frozen weights")
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=40, help="with 0, it only writes")
-    parser.add_argument("--lr", type=float, default=1e-3, help="the learning rate at the start")
+    parser.add_argument("--lr", type=float, default=3e-3, help="the learning rate at the start")
     parser.add_argument("--batch", type=int, default=2, help="windows of the text in a step")
     parser.add_argument("--context", type=int, default=64, help="tokens in a window")
     parser.add_argument("--prompt", help="what to continue; by default, the start of the text")
