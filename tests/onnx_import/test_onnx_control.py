@@ -20,7 +20,10 @@ def test_if(transform):
         test = Greater(total, zero)
         axes = Add(first, first)
         y = If(test) <
-            then_branch = yes () => (z) <float[2] w = {2, 3}> {a = Mul(x, w)  z = Unsqueeze(a, axes)},
+            then_branch = yes () => (z) <float[2] w = {2, 3}> {
+                a = Mul(x, w)
+                z = Unsqueeze(a, axes)
+            },
             else_branch = no () => (z) <float[1, 2] w = {5, 7}> {z = Sub(x, w)}>
     }""")
     assert [transform(model)(x)[0].tolist() for x in (X, -X)] == [[[2, 6]], [[-6, -9]]]
@@ -33,7 +36,8 @@ def doubling(limit, test, again):
     return loaded(f"""(float[2] x, int64 given) => (y, rows)
         <float[2] w = {{2, 2}}, float most = {{20}}, int64 three = {{3}}, bool yes = {{1}},
          int64 endless = {{9223372036854775807}}> {{
-            y, rows = Loop({limit}, {test}, x) <body = step (i, on, old) => (again, new, float[2] row) {{
+            y, rows = Loop({limit}, {test}, x)
+            <body = step (i, on, old) => (again, new, float[2] row) {{
                 new = Mul(old, w)
                 row = Identity(old)
                 total = ReduceSum<keepdims = 0>(new)

@@ -87,6 +87,30 @@ def test_eval_shape_gives_formulas():
     assert pb.eval_shape(model, **model.input_specs) == (pb.Spec(("4*b*n",), pb.float32),)
 
 
+def test_a_backward_slice_starts_inside_the_axis():
+    body = "back = Constant<value_ints = [-99]>()  y = Slice(x, back, back, second, rest)"
+    model, (x,) = loaded(f"{PRELUDE} {body}}}"), inputs((2, 5))
+    for f in (model, pb.compile(model, *model.input_specs.values())):
+        np.testing.assert_array_equal(f(x)[0], x[:, :1])
+
+
+def test_an_operator_that_is_a_function_body_keeps_sizes():
+    model = loaded(
+        """(float[b, n, 4] x, float[b, n, 1] angle) => (y) {
+            cos = Cos(angle)
+            sin = Sin(angle)
+            y = RotaryEmbedding<num_heads = 2>(x, cos, sin)
+        }""",
+        opset=23,
+    )
+    compiled = pb.compile(model, *model.input_specs.values())
+    with pb.profile() as profile:
+        for x in inputs((2, 5), (3, 1)):
+            turned = x.view(np.complex64) * np.exp(1j * x[..., :1])
+            np.testing.assert_allclose(compiled(x, x[..., :1])[0], turned.view(x.dtype), atol=1e-6)
+    assert profile.traces == 0
+
+
 def test_sizes_with_different_names_may_agree():
     model = loaded("""(float[past] old, float[new] x, float["past + 1"] mask) => (y) {
         both = Concat<axis = 0>(old, x)

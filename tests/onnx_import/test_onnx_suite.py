@@ -14,7 +14,7 @@ from onnx.backend.test.runner import Runner
 
 import pullback as pb
 
-PASSED = 2125
+PASSED = 2136
 # The tests that run and give another answer, by cause.
 DIFFERENT = {
     "random numbers": (r"bernoulli.*|training_dropout(_default)?(_mask)?", 10),

@@ -11,7 +11,19 @@ from pullback.onnx._symbolic import folded
 from pullback.onnx._values import Narrow, frozen
 
 # Those that may change the element type of a `Narrow` first input. All others only move it.
-_CONVERTERS = frozenset(["Cast", "CastLike", "DequantizeLinear", "QLinearMatMul", "Shape", "Size"])
+_CONVERTERS = frozenset(
+    [
+        "Cast",
+        "CastLike",
+        "DequantizeLinear",
+        "IsInf",
+        "IsNaN",
+        "OptionalHasElement",
+        "QLinearMatMul",
+        "Shape",
+        "Size",
+    ]
+)
 
 Weights = Callable[[str], Any]
 

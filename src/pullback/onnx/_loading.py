@@ -35,7 +35,7 @@ def load(path_or_proto: Any) -> Model:
     ([[2.0, 3.0]], {'x': Spec(('n', 2), float32)})
     """
     onnx = require_onnx()
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     from pullback.onnx._model import Model
 

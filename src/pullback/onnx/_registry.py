@@ -53,7 +53,7 @@ class Slot:
         marks = getattr(kind, "__metadata__", ())
         self.is_setting, self.is_unread = bool(marks and marks[0]), marks == (None,)
         self.convert = marks[0] if marks else tensor if kind is Tensor else None
-        self.choices = get_args(kind) if get_origin(kind) is Literal else None
+        self.choices = get_args(kind) if get_origin(kind) is Literal else ()
         self.is_type = kind is Type
 
     def read(self, value: Any) -> Any:

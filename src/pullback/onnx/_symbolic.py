@@ -7,7 +7,6 @@ follows would depend on data. Where no rule here applies, that is what happens: 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -99,13 +98,11 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 
 def _ratio(x: Any) -> Ratio:
     """Only for what floats hold exactly."""
-    if not isinstance(x, Ratio):
-        if not abs(x) < 1 << 20 or Fraction(x).denominator > _FINEST:
-            raise _UnknownError
-        x = Ratio(*Fraction(x).as_integer_ratio())
-    if _FINEST % x.bottom:
-        raise _UnknownError
-    return x
+    if isinstance(x, Ratio) or abs(x) < 1 << 20:
+        ratio = x if isinstance(x, Ratio) else Ratio(*x.as_integer_ratio())
+        if _FINEST % ratio.bottom == 0:
+            return ratio
+    raise _UnknownError
 
 
 def _sum(a: Any, b: Any, sign: int = 1) -> Ratio:

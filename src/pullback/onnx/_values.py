@@ -68,7 +68,7 @@ def typed(values: Any, dtype: DType) -> Any:
 
 
 def constant(array: Array) -> Any:
-    return typed(np.require(array, holder(array.dtype), "CA"), array.dtype)
+    return typed(np.require(array, holder(array.dtype), ["C", "A"]), array.dtype)
 
 
 def assembled(items: Sequence[Any], shape: Shape, dtype: DType) -> Any:

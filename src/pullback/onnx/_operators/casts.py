@@ -16,6 +16,11 @@ from pullback.onnx._values import holder, tensor, typed
 Rounding = Literal["up", "down", "nearest"]
 
 
+def integer_range(dtype: DType) -> tuple[int, int]:
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(info.min), int(info.max)
+
+
 def _binade(x: Tensor, lowest: int, highest: int) -> Tensor:
     """The power of two at or below `x`, with an exponent in this range."""
     powers = pb.asarray(np.ldexp(1.0, np.arange(lowest, highest + 1)))
@@ -31,7 +36,7 @@ def _power_of_two(x: Tensor, saturate: int, mode: str) -> Tensor:
 
 
 def _narrow_float(x: Tensor, dtype: DType, saturate: int) -> Tensor:
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     spacing = _binade(pb.abs(x), info.minexp, info.maxexp) * float(info.eps)
     y, largest = pb.round(x / spacing) * spacing, float(info.max)
     # What the type itself makes of these values: it may have no infinity, NaN or negative zero.
@@ -46,8 +51,8 @@ def cast(x: Tensor, *, to: Type, saturate: Flag = 1, round_mode: Rounding = "up"
     if to in KIND:
         return pb.astype(x, to, copy=False)
     if KIND[holder(to)] != "f":
-        info = ml_dtypes.iinfo(to)
-        y = (pb.astype(x, pb.int64) - info.min) % (1 << info.bits) + info.min
+        low, high = integer_range(to)
+        y = (pb.astype(x, pb.int64) - low) % (high - low + 1) + low
     elif to.name == "float8_e8m0fnu":
         y = _power_of_two(pb.abs(pb.astype(x, pb.float64)), saturate, round_mode)
     else:

@@ -102,7 +102,8 @@ def bit_shift(x: Tensor, by: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> 
 
 @lowers("Where")
 def where(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return pb.where(*agreeing(test, a, b))
+    test, a, b = agreeing(test, a, b)
+    return pb.where(test, a, b)
 
 
 @lowers("Clip")

@@ -38,12 +38,14 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of("Slice", axis, x.shape)]
         start, end = _from_start(start, size), _from_start(end, size)
+        if step < 0 and isinstance(start, Tensor):  # unlike Python's, it is clamped into the axis
+            start = pb.maximum(start, -size)
+        elif step < 0 and at_most(-start, size, likely=True) is False:
+            start = 0
         if type(size) is not int:
             sign = 1 if step > 0 else -1
             start = None if type(start) is int and -sign * start >= _FAR else start
             end = None if type(end) is int and sign * end >= _FAR else end
-        elif step < 0 and type(start) is int:  # unlike Python's, it is clamped into the axis
-            start = max(start, -size)
         key[axis] = slice(start, end, step)
     return x[tuple(key)]
 

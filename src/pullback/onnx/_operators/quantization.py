@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import ml_dtypes
-
 import pullback as pb
 from pullback._graph.dtypes import KIND, DType
 from pullback._tensor.functions.arguments import axis_of
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import along
-from pullback.onnx._operators.casts import cast
+from pullback.onnx._operators.casts import cast, integer_range
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.layers import by_channel
 from pullback.onnx._operators.reductions import matmul
@@ -31,10 +29,8 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
 def _quantized(x: Tensor, zero: Any, dtype: DType, saturate: Flag = 1) -> Any:
     if KIND[holder(dtype)] == "f":
         return cast(pb.where(zero == 0, x, x + zero), to=dtype, saturate=saturate)
-    info = ml_dtypes.iinfo(dtype)
-    return typed(
-        pb.astype(pb.clip(wide(pb.round(x)) + zero, info.min, info.max), holder(dtype)), dtype
-    )
+    y = pb.clip(wide(pb.round(x)) + zero, *integer_range(dtype))
+    return typed(pb.astype(y, holder(dtype)), dtype)
 
 
 @lowers("QuantizeLinear")

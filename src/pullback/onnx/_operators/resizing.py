@@ -37,7 +37,7 @@ class _Axis(NamedTuple):
     def sources(self, transformation: str, crop: Any, dtype: Any) -> Tensor:
         """Where in the input each output lies.
 
-        A scale such as 0.6 is meant exactly. Rounding to float32 keeps its error from deciding ties.
+        A scale such as 0.6 is meant exactly. In float32, its error does not decide a tie.
         """
         old, new = (pb.asarray(n, pb.float64) for n in (self.old, self.new))
         exact = new if self.scale is None else old * self.scale
@@ -49,7 +49,7 @@ class _Axis(NamedTuple):
             share = pb.where(
                 new > 1, at * (end - start) * (old - 1) / (new - 1), (end - start) * (old - 1) / 2
             )
-            return start * (old - 1) + share
+            return pb.add(share, (old - 1) * start)
         at = pb.astype((at if transformation == "asymmetric" else at + 0.5) * old / exact, dtype)
         if transformation == "pytorch_half_pixel":
             return pb.where(new > 1, at - 0.5, 0)

@@ -68,16 +68,13 @@ def eye_like(x: Unread, *, dtype: Type | None = None, k: int) -> Tensor:
 @lowers("Range")
 def range_(start: Unread, limit: Unread, delta: Unread, *, stash_type: Literal[1] = 1) -> Tensor:
     (first,), (last,), (step,) = map(items, (start, limit, delta))
-    if step == 0 if not isinstance(step, Tensor) else False:
+    if not isinstance(step, Tensor) and step == 0:
         raise ValueError("the step of a range is zero")
     if type(step) is int and {type(first), type(last)} <= {int, Size}:
         return pb.arange(first, last, step, start.dtype)
     a, b, c = (pb.reshape(wide(tensor(x)), ()) for x in (start, limit, delta))
-    if KIND[a.dtype] == "f":
-        count = pb.ceil(pb.astype(b - a, pb.float64) / c)
-    else:
-        count = -((a - b) // c)
-    (count,) = items(pb.maximum(count, 0))
+    span = pb.ceil(pb.astype(b - a, pb.float64) / c) if KIND[a.dtype] == "f" else -((a - b) // c)
+    (count,) = items(pb.maximum(span, 0))
     return pb.astype(a + pb.arange(measured(count), dtype=a.dtype) * c, start.dtype)
 
 

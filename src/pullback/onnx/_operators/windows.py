@@ -183,8 +183,9 @@ def _sums(padded: Tensor, at: Windows) -> Tensor:
         return y
     channels = padded.shape[1]
     ones = pb.ones((channels, 1, *at.kernel), padded.dtype)
-    y = _layer("conv", padded)(padded, ones, None, at.strides, 0, at.dilations, channels)
-    return y
+    return conv(
+        padded, ones, auto_pad="VALID", group=channels, dilations=at.dilations, strides=at.strides
+    )
 
 
 @lowers("AveragePool")
