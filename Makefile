@@ -33,8 +33,9 @@ bench: .venv-peers/ready
 footprint: .venv-peers/ready
 	.venv-peers/bin/python benchmarks/footprint.py $(ARGS)
 
-docs: .venv-demo/ready
-	.venv-demo/bin/python docs/make_api.py
+docs: .venv-test/ready
+	.venv-test/bin/python docs/make_api.py
+	.venv-test/bin/python docs/make_onnx.py
 
 wheel: .venv-lint/ready
 	.venv-lint/bin/python -m build $(ARGS)
