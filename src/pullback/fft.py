@@ -17,13 +17,13 @@ from pullback._tensor.conversion import default_dtype, node_of, promoted
 from pullback._tensor.functions.arguments import (
     axes_of,
     axis_of,
-    check_device,
     check_kind,
     dtype_or,
     shape_of,
     size_of,
 )
 from pullback._tensor.functions.repeating import roll
+from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
 
 __all__ = [
@@ -166,8 +166,7 @@ def irfftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward")
     return _several(fourier.irfftn, x, s, axes, norm)
 
 
-def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any) -> Tensor:
-    check_device(name, device)
+def _frequencies(name: str, n: Any, d: Any, dtype: Any) -> Tensor:
     n, dtype = size_of(name, n, "n"), dtype_or(dtype, default_dtype("f"))
     if type(n) is int and n < 1:
         raise ValueError(f"{name}: needs at least 1 point, not {n}")
@@ -182,18 +181,20 @@ def _frequencies(name: str, n: Any, d: Any, dtype: Any, device: Any) -> Tensor:
     return wrap(cast(divide(cast(cycles, dtypes.float64), duration), dtype))
 
 
+@creates
 def fftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `fft`, for `n` samples that are `d` apart.
 
     >>> pb.fft.fftfreq(4, d=0.5).tolist()
     [0.0, 0.5, -1.0, -0.5]
     """
-    return _frequencies("fftfreq", n, d, dtype, device)
+    return _frequencies("fftfreq", n, d, dtype)
 
 
+@creates
 def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     """The frequency of each result of `rfft`."""
-    return _frequencies("rfftfreq", n, d, dtype, device)
+    return _frequencies("rfftfreq", n, d, dtype)
 
 
 def _shifted(name: str, x: Any, axes: Any, sign: int) -> Tensor:

@@ -2,8 +2,8 @@
 
 A seed gives the same draws with and without `jit`. Each call of a jitted function, each step of
 a `scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its draws. Every
-function takes `rng=`, a `Generator`; without it they share one, which `seed` resets. Threads
-that draw at the same time each need their own.
+function takes `device=`, and `rng=`, a `Generator`; without that they share one, which `seed`
+resets. Threads that draw at the same time each need their own.
 """
 
 import math
@@ -24,9 +24,10 @@ from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import positions
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.functions.arguments import axis_of, check_kind, dtype_or, shape_of, typed
+from pullback._tensor.placement import creates
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Tally, Tensor, has_value, wrap
+from pullback._tensor.tensor import Shared, Tally, Tensor, has_value, wrap
 
 __all__ = [
     "Generator",
@@ -56,7 +57,8 @@ class Generator(Stateful):
     """
 
     def __init__(self, seed: int | Tensor | None = None) -> None:
-        self.key = wrap(_key(seed))
+        self.key = wrap(_key(0), Shared)
+        assign(self.key, _key(seed))
         self.count = wrap(node_of(np.uint64(0)), Tally)
 
     def seed(self, seed: int | Tensor | None = None) -> None:
@@ -146,6 +148,7 @@ def _inside_unit(bits: Tensor, dtype: DType) -> Tensor:
     return pb.minimum(fine, 1 - float(np.finfo(dtype).epsneg))
 
 
+@creates
 def uniform(
     shape: _Shape | None = None,
     low: Any = 0.0,
@@ -153,6 +156,7 @@ def uniform(
     *,
     dtype: Any = None,
     rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """Uniform draws from `low` up to, but never equal to, `high`. The bounds may be tensors."""
     dtype = _dtype("uniform", dtype, "f")
@@ -165,7 +169,10 @@ def uniform(
     return pb.where(x == high, pb.nextafter(high, low), x)  # rounding can reach `high`
 
 
-def normal(shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None) -> Tensor:
+@creates
+def normal(
+    shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
+) -> Tensor:
     """Normal draws with mean 0 and variance 1. Each part of a complex one has variance 1/2.
 
     >>> pb.random.normal((2, 3)).shape
@@ -182,6 +189,7 @@ def normal(shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = Non
     return pb.astype(part() * math.sqrt(2), dtype)
 
 
+@creates
 def truncated_normal(
     shape: _Shape | None = None,
     low: Any = -2.0,
@@ -189,6 +197,7 @@ def truncated_normal(
     *,
     dtype: Any = None,
     rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """Standard normal draws that lie from `low` to `high`, a range that must reach within ±6."""
     name = "truncated_normal"
@@ -203,22 +212,34 @@ def truncated_normal(
     return pb.astype(pb.clip(x, low, high), dtype)
 
 
-def exponential(shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None) -> Tensor:
+@creates
+def exponential(
+    shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
+) -> Tensor:
     """Exponential draws with mean 1."""
     dtype = _dtype("exponential", dtype, "f")
     unit = _inside_unit(_bits(_shape("exponential", shape), rng), dtypes.widened(dtype))
     return pb.astype(-pb.log(unit), dtype)
 
 
-def gumbel(shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None) -> Tensor:
+@creates
+def gumbel(
+    shape: _Shape = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
+) -> Tensor:
     """Draws from the standard Gumbel distribution, of maxima."""
     dtype = _dtype("gumbel", dtype, "f")
     unit = _inside_unit(_bits(_shape("gumbel", shape), rng), dtypes.widened(dtype))
     return pb.astype(-pb.log(-pb.log1p(-unit)), dtype)
 
 
+@creates
 def bernoulli(
-    p: Any = 0.5, shape: _Shape | None = None, *, dtype: Any = None, rng: Generator | None = None
+    p: Any = 0.5,
+    shape: _Shape | None = None,
+    *,
+    dtype: Any = None,
+    rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """True with probability `p`, a number or a tensor.
 
@@ -256,6 +277,7 @@ def _below(count: Any, shape: Shape, rng: Generator | None) -> Tensor:
     return pb.add(whole, pb.astype(carries, pb.uint64))
 
 
+@creates
 def integers(
     shape: _Shape | None = None,
     low: Any = 0,
@@ -263,6 +285,7 @@ def integers(
     *,
     dtype: Any = None,
     rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """Uniform integers from `low` to `high - 1`. The bounds may be tensors.
 
@@ -297,6 +320,7 @@ def _index_type(operation: str, dtype: Any, count: Any) -> DType:
     return found
 
 
+@creates
 def categorical(
     logits: Any,
     axis: int = -1,
@@ -304,6 +328,7 @@ def categorical(
     *,
     dtype: Any = None,
     rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """Indices along an axis of `logits`, drawn with the probabilities that its softmax gives.
 
@@ -338,8 +363,9 @@ def _picked(items: Tensor | None, index: Tensor, axis: int, dtype: Any) -> Tenso
     return picked if dtype is None else pb.astype(picked, dtype)
 
 
+@creates
 def permutation(
-    x: Any, axis: int = 0, *, dtype: Any = None, rng: Generator | None = None
+    x: Any, axis: int = 0, *, dtype: Any = None, rng: Generator | None = None, device: Any = None
 ) -> Tensor:
     """`x` shuffled along an axis. An integer stands for `arange(x)`.
 
@@ -351,6 +377,7 @@ def permutation(
     return _picked(items, pb.argsort(_bits((count,), rng)), axis, dtype)
 
 
+@creates
 def choice(
     a: Any,
     shape: _Shape = (),
@@ -360,6 +387,7 @@ def choice(
     *,
     dtype: Any = None,
     rng: Generator | None = None,
+    device: Any = None,
 ) -> Tensor:
     """A sample of the items along an axis of `a`. An integer stands for `arange(a)`.
 

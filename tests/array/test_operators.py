@@ -138,7 +138,7 @@ def test_other_objects_get_their_turn():
         (ValueError, "pb.eye(2**40)", "eye: the shape"),
         (ValueError, "pb.tile(x, 2**60)", "tile: the shape"),
         (ValueError, "pb.arange(pb.inf)", "arange: cannot count"),
-        (ValueError, "pb.zeros(1, device='cuda')", "zeros: there is no device 'cuda'"),
+        (ValueError, "pb.zeros(1, device='tpu')", "zeros: there is no device 'tpu'"),
         (TypeError, "pb.zeros(2.0)", "zeros: a size must be an integer"),
         (TypeError, "pb.zeros(2, str)", "tensors cannot hold"),
         (TypeError, "pb.asarray(['a'])", "cannot make a tensor from a list"),

@@ -1,17 +1,25 @@
 """Choosing a tier for a program, by the program alone, so that results repeat."""
 
+import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
 
 from pullback._backends.stages import is_staged, stages
-from pullback._graph import reference
+from pullback._graph import memory, reference
+from pullback._graph.devices import CPU, GPUS
 from pullback._graph.dtypes import Array
 from pullback._graph.options import options
 from pullback._graph.program import Program, derived
 from pullback._graph.sizes import NO_SIZES, Sizes
 from pullback._transforms.compound import has_jitted_call, work
+
+if TYPE_CHECKING:
+    from pullback._backends.gpu.device import Device
 
 # Takes over a list of input arrays, and gives the outputs.
 Executable: TypeAlias = Callable[[list[Array]], list[Array]]
@@ -21,33 +29,73 @@ Reuse: TypeAlias = tuple[tuple[int, int], ...]
 LARGE = 1 << 16  # elements; below this, NumPy is done before a kernel could be looked up
 
 
-def is_compiled(program: Program, jitted: bool = False) -> bool:
+@cache
+def gpu(name: str) -> "Device":
+    """The back end of a GPU. It raises if the GPU, its driver or its extra is missing."""
+    opened: Device = importlib.import_module(f"pullback._backends.{name}.device").open_device()
+    return opened
+
+
+def present() -> tuple[str, ...]:
+    """The devices that work on this machine."""
+    found = [CPU]
+    for name in GPUS:
+        with suppress(ImportError, RuntimeError):
+            found += [name] * bool(gpu(name))
+    return tuple(found)
+
+
+def is_compiled(program: Program, jitted: bool = False, device: str = CPU) -> bool:
     if options.compile == "never" or options.check_nans:
         return False
-    return jitted or options.compile == "always" or work(program) >= LARGE
+    return jitted or device is not CPU or options.compile == "always" or work(program) >= LARGE
 
 
 def executable(
-    program: Program, reuse: Reuse = (), jitted: bool = False, sizes: Sizes = NO_SIZES
+    program: Program,
+    reuse: Reuse = (),
+    jitted: bool = False,
+    sizes: Sizes = NO_SIZES,
+    device: str = CPU,
 ) -> Executable:
     """`sizes` are the values of the program's names."""
     if program.free or is_staged(program):
-        return _with_names(program, reuse, jitted, sizes)
-    if not is_compiled(program, jitted):
-        return partial(reference.run, program)
-    return _compiled(program, reuse, jitted, options.threads)
+        return _with_names(program, reuse, jitted, sizes, device)
+    if is_compiled(program, jitted, device):
+        return _compiled(program, reuse, jitted, device, options.threads)
+    run = partial(reference.run, program)
+    return run if device is CPU else _giving_residents(device, run, np.asarray)
+
+
+def _giving_residents(device: str, run: Executable, take: Callable[[Any], Any]) -> Executable:
+    return lambda arrays: [cast(Any, gpu(device).upload(x)) for x in run(list(map(take, arrays)))]
+
+
+def _for_sizes(
+    program: Program, sizes: Sizes, reuse: Reuse, specialise: bool, device: str
+) -> Executable | None:
+    """None if a symbolic size is 0. `specialise` lets kernels fix the sizes of short axes."""
+    # LLVM is slow to import, and so are the compiler's many modules.
+    with memory.collector_paused():
+        if device is CPU:
+            from pullback._backends.cpu import executable as on_cpu
+
+            return on_cpu.for_sizes(program, sizes, reuse, specialise, options.threads)
+        from pullback._backends.gpu import executable as on_gpu
+
+        return on_gpu.for_sizes(program, sizes, reuse, gpu(device))
 
 
 @derived
-def _compiled(program: Program, reuse: Reuse, jitted: bool, threads: int) -> Executable:
-    # LLVM is slow to import, and so are the compiler's many modules.
-    from pullback._backends.cpu.executable import for_sizes
+def _compiled(
+    program: Program, reuse: Reuse, jitted: bool, device: str, threads: int
+) -> Executable:
     from pullback._compiler.simplify import expanded
     from pullback._compiler.templates import generalised
 
     template = generalised(expanded(program))
-    found = template and for_sizes(*template, reuse, jitted, threads)
-    found = found or for_sizes(program, {}, reuse, jitted, threads)
+    found = template and _for_sizes(*template, reuse, jitted, device)
+    found = found or _for_sizes(program, {}, reuse, jitted, device)
     assert found
     return found
 
@@ -57,35 +105,34 @@ class _Pieces:
     """How the pieces of a staged program run, with all the options that bear on it."""
 
     jitted: bool
+    device: str
     compile: str
     check_nans: bool
     threads: int
 
     def __call__(self, piece: Program, sizes: Sizes, /) -> Executable:
-        return executable(piece, (), self.jitted, sizes)
+        return executable(piece, (), self.jitted, sizes, self.device)
 
 
-def _with_names(program: Program, reuse: Reuse, jitted: bool, sizes: Sizes) -> Executable:
+def _with_names(
+    program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
+) -> Executable:
     from pullback._compiler.simplify import expanded
 
     if is_staged(program) or not program.free <= sizes.keys():
-        pieces = _Pieces(
-            jitted or has_jitted_call(program), options.compile, options.check_nans, options.threads
-        )
-        return partial(stages(expanded(program), pieces).run, sizes=sizes)
-    if (jitted or options.compile == "always") and is_compiled(program, jitted):
-        from pullback._backends.cpu.executable import for_sizes
-
-        if found := for_sizes(program, sizes, reuse, jitted, options.threads):
+        jitted = jitted or has_jitted_call(program)
+        pieces = _Pieces(jitted, device, options.compile, options.check_nans, options.threads)
+        run = partial(stages(expanded(program), pieces).run, sizes=sizes)
+        return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
+    eager = not jitted and options.compile != "always" and device is CPU
+    if not eager and is_compiled(program, jitted, device):
+        if found := _for_sizes(program, sizes, reuse, jitted, device):
             return found
         jitted = False  # something is empty, which is seldom worth machine code of its own
-    return executable(program.with_sizes(sizes), reuse, jitted)
+    return executable(program.with_sizes(sizes), reuse, jitted, device=device)
 
 
-def prepare(program: Program, reuse: Reuse) -> None:
+def prepare(program: Program, reuse: Reuse, device: str) -> None:
     """Make the machine code of a jitted program now, as far as that can be done without data."""
     if is_compiled(program, True) and not is_staged(program):
-        from pullback._backends.cpu.executable import for_sizes
-
-        sizes = {name: name.typical for name in program.free}
-        for_sizes(program, sizes, reuse, True, options.threads)
+        _for_sizes(program, {name: name.typical for name in program.free}, reuse, True, device)

@@ -1,11 +1,10 @@
 """The whole way from a program to its launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._compiler.fuse import fused
-from pullback._compiler.launches import Machine, launches
 from pullback._compiler.lower import Lowering
 from pullback._compiler.nest import Buffer, Control, Stage, copy
 from pullback._compiler.order import ordered
@@ -14,9 +13,17 @@ from pullback._compiler.roots import choose_roots, unshaped
 from pullback._compiler.simplify import simplify
 from pullback._graph.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._graph.program import Program
+from pullback._graph.sizes import Size
 from pullback._primitives.routine import Routine
 from pullback._transforms.attention import Tiled
 from pullback._transforms.loop import WHILE
+
+
+class Grouping(NamedTuple):
+    """What a kind of device has to say in a plan."""
+
+    launches: Callable[[list[Stage]], list[Any]]  # for the stages of one block
+    most_loads: int | None = None  # different buffers, in one expression
 
 
 class Plan(NamedTuple):
@@ -26,7 +33,7 @@ class Plan(NamedTuple):
     steps: list[Any]  # launches and control
 
 
-def plan(program: Program, reuse: Sequence[tuple[int, int]], machine: Machine) -> Plan:
+def plan(program: Program, reuse: Sequence[tuple[int, int]], grouping: Grouping) -> Plan:
     """`reuse` pairs inputs with the outputs that are written over them."""
     program = simplify(program)
     inputs = [_buffer(type_, pinned=True) for type_ in program.inputs]
@@ -38,7 +45,15 @@ def plan(program: Program, reuse: Sequence[tuple[int, int]], machine: Machine) -
         overwritten.get(at) or made.setdefault(index, _buffer(program.results[at], pinned=True))
         for at, index in enumerate(program.outputs)
     ]
-    return Plan(program, inputs, outputs, _block(program, inputs, outputs, machine))
+    return Plan(program, inputs, outputs, _block(program, inputs, outputs, grouping))
+
+
+def symbolic_sizes(program: Program) -> tuple[Size, ...]:
+    """A plan holds for the values of the names at which none of these is 0."""
+    program = simplify(program)
+    steps = (step.shape for step in program.all_steps() if step.dtype is not None)
+    shapes = (*(shape for shape, _ in program.inputs), *steps)
+    return tuple({size: None for shape in shapes for size in shape if type(size) is Size})
 
 
 def _buffer(type_: Type, pinned: bool = False) -> Buffer:
@@ -46,7 +61,7 @@ def _buffer(type_: Type, pinned: bool = False) -> Buffer:
 
 
 def _block(
-    program: Program, inputs: Sequence[Buffer], targets: Sequence[Buffer], machine: Machine
+    program: Program, inputs: Sequence[Buffer], targets: Sequence[Buffer], grouping: Grouping
 ) -> list[Any]:
     """The steps that leave the outputs of `program` in `targets`, which may be among `inputs`."""
     arguments = [placeholder(*type_) for type_ in program.inputs]
@@ -56,7 +71,7 @@ def _block(
         if node.size
     }
     buffers = dict(zip(arguments, inputs, strict=True))
-    stages = _stages(list(wanted.values()), buffers, machine)
+    stages = _stages(list(wanted.values()), buffers, grouping)
     results = []
     for target, node in wanted.items():
         if (result := buffers[unshaped(node)]) is not target:
@@ -66,14 +81,14 @@ def _block(
     if not results:
         return []
     stages = fused(ordered(stages, dict(results)), dict(results))
-    return launches(
-        with_results_in_place(stages, results, next(iter(wanted.values())).source), machine
+    return grouping.launches(
+        with_results_in_place(stages, results, next(iter(wanted.values())).source)
     )
 
 
-def _stages(outputs: list[Node], buffers: dict[Node, Buffer], machine: Machine) -> list[Stage]:
+def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping) -> list[Stage]:
     order = walk(outputs)
-    roots = choose_roots(order, outputs)
+    roots = choose_roots(order, outputs, grouping.most_loads)
     wholes = {
         node: [_buffer(type_) for type_ in node.shape] for node in order if node.dtype is None
     }
@@ -96,14 +111,14 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], machine: Machine) 
         elif isinstance(node.op, Routine):
             backwards.append(lowering.routine(node, wholes[node]))
         elif node in wholes:
-            backwards += reversed(_control(node, wholes[node], lowering, machine))
+            backwards += reversed(_control(node, wholes[node], lowering, grouping))
         elif node in buffers and node not in given and node.size:
             backwards += reversed(lowering.nests(node))
     return backwards[::-1]
 
 
 def _control(
-    node: Node, results: list[Buffer], lowering: Lowering, machine: Machine
+    node: Node, results: list[Buffer], lowering: Lowering, grouping: Grouping
 ) -> list[Stage]:
     carried = len(results) if node.op is WHILE else 0
     pairs = zip(node.inputs[:carried], results, strict=False)
@@ -111,10 +126,10 @@ def _control(
     others = [lowering.buffers[unshaped(x)] for x in node.inputs[carried:]]
     inner_results, inner_others = _borrowed(results), _borrowed(others)
     if node.op is WHILE:
-        blocks = [_block(node.params[0], inner_results + inner_others, inner_results, machine)]
+        blocks = [_block(node.params[0], inner_results + inner_others, inner_results, grouping)]
     else:
         blocks = [
-            _block(branch, inner_others[1:], inner_results, machine) for branch in node.params
+            _block(branch, inner_others[1:], inner_results, grouping) for branch in node.params
         ]
     for inner, outer in zip(inner_results + inner_others, results + others, strict=True):
         inner.moved_to = outer

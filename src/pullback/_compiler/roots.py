@@ -53,7 +53,9 @@ def _own_cost(node: Node) -> int:
     return CHEAP * (node.op is gather and any(index.shape for index in node.inputs[1:]))
 
 
-def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+def choose_roots(
+    order: Sequence[Node], outputs: Sequence[Node], most_loads: int | None
+) -> set[Node]:
     readers = Counter(x for node in order for x in set(node.inputs))
     kept = set(map(unshaped, outputs))
     roots = {node for node in order if not is_inlinable(node)} | kept
@@ -75,7 +77,21 @@ def choose_roots(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             roots.add(node)
     costs = _recomputation_costs(order, readers, roots)
     _keep_what_is_read_again(order, costs, roots)
+    if most_loads:
+        _limit_loads(order, roots, most_loads)
     return roots
+
+
+def _limit_loads(order: Sequence[Node], roots: set[Node], most: int) -> None:
+    loads: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        while True:
+            each = {x: frozenset([x]) if x in roots else loads[x] for x in node.inputs}
+            loads[node] = frozenset().union(*each.values())
+            widest = max(each, key=lambda x: len(each[x]), default=None)
+            if len(loads[node]) <= most or widest is None or len(each[widest]) < 2:
+                break
+            roots.add(widest)
 
 
 def _viewed(node: Node) -> Node:

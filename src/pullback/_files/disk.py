@@ -41,10 +41,12 @@ def mapped(file: BinaryIO, start: int, shape: Sequence[int], dtype: DType) -> Ar
 def tensor_from(array: Array) -> Tensor:
     """The one copy. A tensor that stayed on a file's pages would change when the file does."""
     if array.dtype.name.startswith("float8"):
-        return wrap(data(memory.copy(array, canonical("bfloat16"))))  # which holds them exactly
-    if array.dtype == np.bool_:  # kernels count on each being 0 or 1
-        return wrap(data(memory.copy(array.view(np.uint8), array.dtype)))
-    return wrap(data(memory.copy(array, canonical(array.dtype))))
+        own = memory.copy(array, canonical("bfloat16"))  # which holds them exactly
+    elif array.dtype == np.bool_:  # kernels count on each being 0 or 1
+        own = memory.copy(array.view(np.uint8), array.dtype)
+    else:
+        own = memory.copy(array, canonical(array.dtype))
+    return wrap(data(own)).to_device(None)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pullback._graph import platform
+from pullback._graph.devices import Resident
 from pullback._graph.dtypes import Array, DType
 
 ALIGNMENT = 64
@@ -90,7 +91,9 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, lease)
 
 
-def copy(array: Any, dtype: DType | None = None) -> Array:
+def copy(array: Any, dtype: DType | None = None) -> Any:
+    if type(array) is Resident:
+        return array.home.copy(array)
     result = allocate(array.shape, array.dtype if dtype is None else dtype)
     result[...] = array
     return result
@@ -130,6 +133,8 @@ def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
     if sys.getrefcount(arrays[index]) > _ALONE + known:
         return False
     array = arrays[index]
+    if type(array) is Resident:
+        return bool(array.memory.is_own and not held_elsewhere([array.memory], 0, known=1))
     if type(array) is not np.ndarray or not array.flags.writeable:
         return False
     if array.base is None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pullback._graph.devices import common
 from pullback._graph.dtypes import INEXACT, KIND, Array, DType, canonical
 from pullback._graph.sizes import Name, Shape, Size, at_most, names_in
 from pullback._graph.source import Source, here
@@ -36,6 +37,7 @@ class Node:
     __slots__ = (
         "__weakref__",
         "backlog",
+        "device",
         "dtype",
         "flags",
         "inputs",
@@ -58,10 +60,13 @@ class Node:
         self.dtype = dtype
         self.source: Source = here()
         self.value: Any = None
-        flags, backlog = 0, 1
+        flags, backlog, device = 0, 1, None
         for node in inputs:
             flags |= node.flags
             backlog += node.backlog
+            if (own := node.device) is not device and own:
+                device = common((device, own), op.name) if device else own
+        self.device: str | None = device
         if flags & SMOOTH and not (op.smooth and (dtype is None or dtype in INEXACT)):
             flags &= ~SMOOTH
         self.flags: int = flags
@@ -221,7 +226,9 @@ def backlog_of(array: Array) -> int:
     return weight if weight < MOST_BACKLOG // 8 else MOST_BACKLOG // 8
 
 
-def data(array: Array, dtype: DType | None = None, source: Source | None = None) -> Node:
+def data(
+    array: Any, dtype: DType | None = None, source: Source | None = None, device: str | None = None
+) -> Node:
     """A node that takes over `array`, which is contiguous and aligned."""
     node = Node.__new__(Node)  # `jit` makes one for each result, so this skips the general path
     node.op = DATA
@@ -230,14 +237,15 @@ def data(array: Array, dtype: DType | None = None, source: Source | None = None)
     node.dtype = canonical(array.dtype) if dtype is None else dtype
     node.source = source or here()
     node.value = array
+    node.device = device
     node.flags = 0
     node.backlog = backlog_of(array)
     return node
 
 
-def placeholder(shape: Shape, dtype: DType) -> Node:
+def placeholder(shape: Shape, dtype: DType, device: str | None = None) -> Node:
     node = Node(INPUT, (), (), shape, dtype)
-    node.flags = ABSTRACT | TRACED
+    node.flags, node.device = ABSTRACT | TRACED, device
     return node
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from pullback._graph import dtypes, platform
+from pullback._graph import devices, dtypes, platform
 
 MOST_THREADS = 256
 
@@ -37,7 +37,7 @@ def _switch(value: Any) -> bool:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "threads": _threads,
-    "device": _one_of("cpu"),
+    "device": lambda value: devices.NAMES[devices.NAMES.index(_one_of(*devices.NAMES)(value))],
     "default_float": _default_float,
     "compile": _one_of("auto", "always", "never"),
     "cache_dir": lambda value: os.path.abspath(os.path.expanduser(value)),
@@ -55,7 +55,7 @@ def _parsed(name: str, value: Any, shown_as: str) -> Any:
 class Options:
     def __init__(self) -> None:
         self.threads = min(platform.usable_cores(), MOST_THREADS)
-        self.device = "cpu"
+        self.device: str = devices.CPU
         self.default_float = dtypes.float32
         self.compile = "auto"
         self.cache_dir = platform.default_cache_dir()

@@ -66,7 +66,7 @@ def run(program: Program, arrays: list[Any]) -> list[Array]:
         return [_settled(value) for value in interpreter(program)(arrays)]
 
 
-def _settled(value: Any) -> Array:
+def _settled(value: Any) -> Any:
     array = np.asarray(value)
     base = array.base
     # A small view would keep a large array alive, and stop it being updated in place.

@@ -156,7 +156,7 @@ class Scatter(Primitive):
         combine: Elementwise | None = None,
     ) -> Node:
         new = broadcast(new, selection_shape(x.shape, indices, axes))
-        if x.dtype in dtypes.HALF and combine in (add, multiply) and _may_repeat(indices):
+        if x.dtype in dtypes.HALF and combine in (add, multiply) and may_repeat(indices):
             return _accumulated_wide(x, new, indices, axes, combine)
         return self.bind((x, new, *indices), (tuple(axes), combine))
 
@@ -195,7 +195,7 @@ class Scatter(Primitive):
             return [cotangent, read]
         if combine is not None:
             return super().transpose(node, cotangent, linear)
-        if _may_repeat(indices):
+        if may_repeat(indices):
             read = where(_last_writes(x, indices, axes), read, 0)
         return [scatter(cotangent, constant(0, x.dtype), indices, axes), read]
 
@@ -219,20 +219,23 @@ class Scatter(Primitive):
 gather, scatter = Gather("gather"), Scatter("scatter")
 
 
-def _may_repeat(indices: Sequence[Node]) -> bool:
+def may_repeat(indices: Sequence[Node]) -> bool:
     return any(index.size != 1 for index in indices)
 
 
-def _last_turns(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
+def last_turns(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
     """For each write of a scatter, the number of the last one to the same place."""
     turn, places = positions(selection_shape((), indices, ())), range(len(axes))
-    board = zeros((x.shape[axis] for axis in axes), dtypes.int64)
-    return gather(scatter(board, turn, indices, places), indices, places)
+    count = turn.size  # not every GPU can update 64 bits at once
+    dtype = dtypes.int32 if type(count) is int and count < 1 << 31 else dtypes.int64
+    board = zeros((x.shape[axis] for axis in axes), dtype)
+    latest = scatter(board, cast(turn, dtype), indices, places, maximum)
+    return cast(gather(latest, indices, places), dtypes.int64)
 
 
 def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
     """Which writes of a scatter are not overwritten by a later one."""
-    last = _last_turns(x, indices, axes)
+    last = last_turns(x, indices, axes)
     survives = equal(last, positions(last.shape))
     return reshape(survives, (*last.shape, *[1] * (x.ndim - len(axes))))
 
@@ -245,7 +248,7 @@ def _accumulated_wide(
     if is_zero(x):
         return cast(scatter(zeros(x.shape, new.dtype), new, indices, axes, combine), x.dtype)
     # The writes to each place are pooled first, so as not to widen the whole of `x`.
-    last = _last_turns(x, indices, axes)
+    last = last_turns(x, indices, axes)
     pools = full((last.size, *without(x.shape, axes)), int(combine is multiply), new.dtype)
     pooled = gather(scatter(pools, new, [last], [0], combine), [last], [0])
     total = combine(cast(gather(x, indices, axes), new.dtype), pooled)

@@ -18,6 +18,8 @@ class Routine(Primitive):
     of cotangents.
     """
 
+    on_host = False  # True if a GPU may hand it to the processor, as it is meant to run there
+
     def __call__(self, *inputs: Node, params: Params = ()) -> list[Node]:
         return emit(self, inputs, *params)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pullback._graph.devices import GPUS, common
 from pullback._graph.measured import needed
 from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._graph.options import options
@@ -17,7 +18,7 @@ from pullback._graph.program import Program
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent, Real
-from pullback._tensor.scope import Scope, assign, identity, read
+from pullback._tensor.scope import Scope, assign, identity, pinned, read
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebuild
@@ -77,7 +78,7 @@ class Trace:
         self.structure, self.count = result.structure, len(outputs)
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
-        self._close(scope, firsts, handles, sources, outputs, settings)
+        self.device = common(self._close(scope, firsts, handles, sources, outputs, settings), name)
         scope.forget()
 
     def _note_settings(
@@ -107,8 +108,8 @@ class Trace:
         sources: Sequence[Tensor | None],
         outputs: list[Node],
         settings: list[Node],
-    ) -> None:
-        """Make the program."""
+    ) -> set[str | None]:
+        """Make the program. Gives the devices that it touches."""
         passed = {identity(source) for source in sources if source is not None}
         inputs, self.captured = list(firsts), list[Tensor]()
         cells = list(scope.cells.values())
@@ -145,12 +146,16 @@ class Trace:
                 self.captured.append(_timeless(node))
         self.written = list(writes)
         self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
+        return {node.device for node in order}
 
     def captured_nodes(self) -> list[Node]:
         return list(map(read, self.captured))
 
     def result(self, nodes: Sequence[Node]) -> Any:
-        return rebuild(self.structure, map(wrap, nodes[: self.count]))
+        results = nodes[: self.count]
+        if self.device in GPUS:  # perhaps only because the function made a tensor there
+            results = [x if x.device else pinned(x, self.device) for x in results]
+        return rebuild(self.structure, map(wrap, results))
 
     def write_back(
         self,

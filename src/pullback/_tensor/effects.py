@@ -27,7 +27,7 @@ class Effect(Routine):
 class After(Routine):
     """Its first input, once the others have been computed."""
 
-    smooth = False
+    smooth, on_host = False, True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return (inputs[0].type,), None

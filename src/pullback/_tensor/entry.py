@@ -8,6 +8,7 @@ from typing import Any
 
 from pullback._backends.execute import Executable, Reuse, executable
 from pullback._graph import memory
+from pullback._graph.devices import CPU, common
 from pullback._graph.node import ABSTRACT, DATA, Node, data
 from pullback._graph.options import options
 from pullback._graph.program import Program
@@ -47,6 +48,7 @@ class Entry:
         self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
         self.is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.run: Executable | None = None
+        self.device = CPU  # that it was made for
 
     def at(self, sizes: Sizes) -> "Entry":
         """The same trace, with values for its names."""
@@ -93,23 +95,29 @@ class Entry:
             outputs = call_on_tape(program, nodes, jitted=True)
             trace.write_back(outputs, sources, modules)
             return trace.result(outputs)
-        if (run := self.run) is None:
-            run = self.run = executable(trace.program, self.reuse, True, self.sizes)
+        found = {node.device for node in nodes}
+        device = (found.pop() if len(found) == 1 else common(found, "jit")) or trace.device
+        device = device or options.device
+        if (run := self.run) is None or device is not self.device:
+            self.run, self.device = None, device
+            run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
         if self.reuse:
-            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured])
+            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
         else:
             arrays = run([node.value for node in nodes])
         if self.gives_tensor:
-            return wrap(data(arrays[0], dtypes[0], trace.source))
+            return wrap(data(arrays[0], dtypes[0], trace.source, device))
         settings = range(trace.count + len(trace.written), len(arrays))
         trace.set_attributes(
-            [data(arrays[at], dtypes[at], trace.source) for at in settings], modules
+            [data(arrays[at], dtypes[at], trace.source, device) for at in settings], modules
         )
         return trace.result(
-            [data(arrays[at], dtypes[at], trace.source) for at in range(trace.count)]
+            [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)]
         )
 
-    def _run_in_place(self, run: Executable, nodes: list[Node], handles: list[Any]) -> list[Any]:
+    def _run_in_place(
+        self, run: Executable, nodes: list[Node], handles: list[Any], device: str
+    ) -> list[Any]:
         """Run with the written tensors updated in their own memory.
 
         Each that shares its memory first moves to a copy. Then nothing is left to do after the
@@ -118,11 +126,13 @@ class Entry:
         arrays, source = [node.value for node in nodes], self.trace.source
         counts = {}  # losing one of these would stop all random draws, so each is kept
         for index, at in self.reuse:
+            if device is not CPU and not nodes[index].device:
+                continue  # the GPU gets a copy in any case
             # The handle holds the node, and the node holds the array.
             shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
             if shared or not memory.is_exclusive(arrays, index, 1):
                 arrays[index] = memory.copy(arrays[index])
-                nodes[index] = data(arrays[index], self.dtypes[at], source)
+                nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
                 if handles[index] is not None:
                     assign(handles[index], nodes[index])
             if type(handles[index]) is Tally:
@@ -134,12 +144,13 @@ class Entry:
                 for index, _ in self.reuse:
                     if index in counts:
                         nodes[index].value[...] = counts[index]
-                    else:
+                    elif device is CPU or nodes[index].device:
                         lose(nodes[index], error)
             raise
         for index, at in self.reuse:  # the NumPy tier gives new arrays
             if results[at] is not nodes[index].value and handles[index] is not None:
-                assign(handles[index], data(results[at], self.dtypes[at], source))
+                there = nodes[index].device if device is CPU else device
+                assign(handles[index], data(results[at], self.dtypes[at], source, there))
         return results
 
 

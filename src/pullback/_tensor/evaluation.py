@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from pullback._backends.execute import Reuse, executable
 from pullback._graph import memory, platform
+from pullback._graph.devices import CPU
 from pullback._graph.dtypes import Array
 from pullback._graph.node import (
     ABSTRACT,
@@ -40,16 +41,26 @@ def lose(node: Node, error: BaseException) -> None:
 
 def evaluate(nodes: Iterable[Node]) -> None:
     """Give each of `nodes`, which must not be abstract, its value."""
+    places: dict[str, list[Node]] = {}
+    for node in nodes:
+        places.setdefault(node.device or CPU, []).append(node)
+    for device, wanted in places.items():
+        _evaluate_on(device, wanted)
+
+
+def _evaluate_on(device: str, nodes: list[Node]) -> None:
     with _changing:
-        program, leaves, targets, reuse = _plan([node for node in nodes if node.value is None])
+        program, leaves, targets, reuse = _plan([x for x in nodes if x.value is None], device)
         if reuse:  # no other thread may look at an array while it is being overwritten
-            return _compute(program, leaves, targets, reuse)
+            return _compute(program, leaves, targets, reuse, device)
     if targets:
-        _compute(program, leaves, targets, reuse)
+        _compute(program, leaves, targets, reuse, device)
 
 
-def _compute(program: Program, leaves: list[Node], targets: list[Node], reuse: Reuse) -> None:
-    run = executable(program, reuse)
+def _compute(
+    program: Program, leaves: list[Node], targets: list[Node], reuse: Reuse, device: str
+) -> None:
+    run = executable(program, reuse, device=device)
     arrays = [leaf.value for leaf in leaves]
     for index, _ in reuse:
         leaves[index].value = None
@@ -75,7 +86,7 @@ def _has_value(node: Node) -> bool:
     return node.value is not None
 
 
-def _plan(wanted: list[Node]) -> tuple[Program, list[Node], list[Node], Reuse]:
+def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[Node], Reuse]:
     order = _with_siblings(walk(wanted, _has_value))
     held = _held(order)
     leaves = [node for node in order if node.value is not None]
@@ -90,6 +101,9 @@ def _plan(wanted: list[Node]) -> tuple[Program, list[Node], list[Node], Reuse]:
     targets = [
         node for node in order if node in kept and node.value is None and node.dtype is not None
     ]
+    if device is not CPU:  # the value of a node with no device stays with the processor
+        targets = [node for node in targets if node.device]
+        kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
     for node in order:
         if node.op is LOST:
             raise RuntimeError(

@@ -87,7 +87,9 @@ class Family:
                 return size
             return named.setdefault(column, Name(f"n{len(named) or ''}", pretence, size).size)
 
-        inputs = [placeholder(tuple(map(symbolic, node.shape)), node.dtype) for node in nodes]
+        inputs = [
+            placeholder(tuple(map(symbolic, node.shape)), node.dtype, node.device) for node in nodes
+        ]
         try:
             entry = trace(inputs)
         except (Exception, Pinned):  # a trace with ints will work, or raise what it should

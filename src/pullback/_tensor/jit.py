@@ -66,11 +66,11 @@ class Jitted:
             if type(x) is not Tensor or x._scope or (node := x._node).flags or node.value is None:
                 return self._call(args, kwargs)
             arrays.append(node.value)
-            types += node.shape, node.dtype
+            types += node.shape, node.dtype, node.device
         expected, entry = self._latest
         if types == expected:
             if entry.is_plain and entry.epoch is options.epoch and (run := entry.run):
-                return wrap(data(run(arrays)[0], entry.dtypes[0], entry.trace.source))
+                return wrap(data(run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device))
             arrays = node = None  # type: ignore[assignment]  # they would count as readers
             if entry.holds(sources := list(args)):
                 return entry([x._node for x in args], sources, [])
@@ -92,8 +92,7 @@ class Jitted:
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
         if not slots:
-            if types is not None:
-                self._latest = types, entry
+            self._latest = types, entry  # even with no types, since its device may change
             return entry(nodes, sources, flat.modules)
         result, values = entry(nodes, sources, flat.modules)
         set_slots(slots, values)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from pullback._graph.dtypes import int64
 from pullback._graph.measured import measure, shown_by
 from pullback._graph.node import ABSTRACT, Node, constant, walk
@@ -21,7 +23,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     """
     if not count.flags & ABSTRACT:
         evaluate([count])
-        return int(count.value.item())
+        return int(np.asarray(count.value).item())
     scopes = [tracing.scope]
     while (scope := scopes[-1]) and scope.concrete:
         scopes.append(scope.parent)

@@ -136,16 +136,6 @@ class Methods:
         return count
 
     @property
-    def device(self) -> str:
-        """Where it is kept and computed."""
-        return "cpu"
-
-    def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
-        """The same value on `device`."""
-        functions.arguments.check_device("to_device", device)
-        return self.copy()
-
-    @property
     def T(self) -> Tensor:  # noqa: N802
         """The tensor with its axes reversed."""
         return self.transpose()

@@ -6,8 +6,12 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from pullback._graph.devices import CPU, GPUS
 from pullback._graph.node import (
     MOST_BACKLOG,
+    PICK,
     SMOOTH,
     TAPED,
     TRACED,
@@ -82,7 +86,7 @@ class Scope:
     def fresh(self, outer: Node, varied: bool = False) -> Node:
         """A new input for `outer`. Being new is what keeps nested derivatives apart."""
         if not self.concrete:
-            return placeholder(outer.shape, outer.dtype)
+            return placeholder(outer.shape, outer.dtype, outer.device)
         node = Node(MARK, (outer,), (), outer.shape, outer.dtype)
         node.flags |= TRACED | VARIED if varied else TRACED
         node.value = outer.value
@@ -157,6 +161,8 @@ def assign(handle: Tensor, node: Node) -> None:
     before = current(handle, scope)
     if before.dtype is not node.dtype or before.shape != node.shape:
         options.touch()
+    if before.device is not node.device or handle._goes_anywhere:
+        node = _kept_in_place(handle, before, node)
     if scope is None:
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:
@@ -167,6 +173,28 @@ def assign(handle: Tensor, node: Node) -> None:
         scope.latest[key := identity(handle)] = node
         for alias in scope.aliases[key]:
             alias._node = node
+
+
+def pinned(node: Node, device: str | None) -> Node:
+    """`node`, which is on no GPU, as a node on `device`."""
+    if node.flags or node.op is PICK or (device in GPUS and node.value is not None):
+        twin = Node(MARK, (node,), (), node.shape, node.dtype)
+    else:
+        twin = Node(node.op, node.inputs, node.params, node.shape, node.dtype)
+        twin.source, twin.backlog = node.source, node.backlog
+    twin.device, twin.value = device, None if device in GPUS else node.value
+    return twin
+
+
+def _kept_in_place(handle: Tensor, before: Node, node: Node) -> Node:
+    if not handle._goes_anywhere:
+        return node if node.device else pinned(node, before.device)
+    if not node.device or tracing.scope:
+        return node
+    if node.device is CPU:
+        return pinned(node, None)
+    evaluate([node])
+    return data(np.asarray(node.value), node.dtype)
 
 
 def on_tape(handle: Tensor, node: Node) -> Node:
@@ -180,4 +208,4 @@ def detached(node: Node) -> Node:
     """`node` with no derivative, and with no hold on its history once that is computed."""
     if node.value is None or node.flags & TRACED:
         return stop_gradient(node) if node.flags else node
-    return data(node.value, node.dtype) if node.flags else node
+    return data(node.value, node.dtype, None, node.device) if node.flags else node

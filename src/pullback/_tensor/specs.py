@@ -12,6 +12,7 @@ from pullback._backends.execute import prepare
 from pullback._graph.dtypes import DType, canonical
 from pullback._graph.formulas import solve
 from pullback._graph.node import Node, describe, placeholder
+from pullback._graph.options import options
 from pullback._graph.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
 from pullback._tensor.boundary import Trace, get_slots, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, with_scalar
@@ -137,7 +138,7 @@ class Specified(Jitted):
             raise ValueError(f"compile: no argument's shape gives the size {min(map(str, hidden))}")
         while self._learn_slots(entry := self._traced(self._flat(specs, _is_input), None).entry):
             pass
-        prepare(entry.trace.program, entry.reuse)
+        prepare(entry.trace.program, entry.reuse, entry.trace.device or options.device)
 
     def __reduce__(self) -> Any:
         return Specified, (self._f, self._specs)

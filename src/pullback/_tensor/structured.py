@@ -77,6 +77,12 @@ class Structured(Tensor):
     def detach(self) -> Tensor:
         return self._mapped(Tensor.detach)
 
+    def _placed_on(self) -> str | None:
+        return self._payload._placed_on()
+
+    def _on(self, operation: str, device: str) -> Tensor:
+        return self._mapped(lambda payload: payload._on(operation, device))
+
     def _projected(self, operation: str, gradient: Any) -> Tensor | None:
         if gradient is None:
             return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from pullback._graph.dtypes import Array, DType
 from pullback._graph.node import ABSTRACT, TAPED, VARIED, Node, describe
 from pullback._graph.options import options
@@ -12,6 +14,7 @@ from pullback._graph.source import Source, here
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
+from pullback._tensor.placement import device_named, moved
 from pullback._tensor.scope import Scope, current, detached, read, tracing
 
 
@@ -29,6 +32,7 @@ class Tensor(Methods):
     _original: Tensor | None = None  # the argument that it stands for inside that trace
     _timeless = False  # whether it is data that never changes, which no trace need capture
     _intercepts = False  # whether assignments to it go to `_intercept`
+    _goes_anywhere = False  # whether it is state that programs on every device share
     _taped = False  # whether it is a leaf of the tape
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
@@ -49,6 +53,22 @@ class Tensor(Methods):
     def dtype(self) -> DType:
         """The type of the elements."""
         return (self._node if self._scope is tracing.scope else peek(self)).dtype
+
+    @property
+    def device(self) -> str:
+        """Where it is kept and computed: "cpu", "cuda" or "webgpu"."""
+        return self._placed_on() or options.device
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
+        """The same value on `device`."""
+        return self.copy()._on("to_device", device_named("to_device", device) or options.device)
+
+    def _placed_on(self) -> str | None:
+        return peek(self).device
+
+    def _on(self, operation: str, device: str) -> Tensor:
+        node = read(self)
+        return self if (there := moved(operation, node, device)) is node else wrap(there)
 
     @property
     def axis_classes(self) -> tuple[int, ...]:
@@ -94,7 +114,9 @@ class Parameter(Tensor):
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         from pullback._tensor.conversion import node_of
 
-        self._node, self._scope = detached(node_of(data)), tracing.scope
+        node = detached(node_of(data))
+        self._node = moved("Parameter", node, node.device or options.device)
+        self._scope = tracing.scope
         self._frozen = not requires_grad
 
     @property
@@ -103,7 +125,13 @@ class Parameter(Tensor):
         return not self._frozen
 
 
-class Tally(Tensor):
+class Shared(Tensor):
+    """A little state that stays with the processor, and is lent to whichever device needs it."""
+
+    _goes_anywhere = True
+
+
+class Tally(Shared):
     """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
 
 
@@ -149,8 +177,7 @@ def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
         )
     if node.value is None:
         evaluate([node])
-    array: Array = node.value
-    return array
+    return np.asarray(node.value)
 
 
 def _abstract_scope() -> str:

@@ -18,7 +18,7 @@ _shown: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
 class Warn(Routine):
     """Passes flags through, and gives a RuntimeWarning if any is true."""
 
-    smooth = False
+    smooth, on_host = False, True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return (inputs[0].type,), None

@@ -12,7 +12,7 @@ import numpy as np
 import pullback as pb
 from pullback import tree
 from pullback._graph.dtypes import INEXACT, KIND, canonical
-from pullback._tensor.functions.arguments import check_device
+from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tensor import Parameter, Tensor
@@ -162,14 +162,14 @@ class Module(Stateful):
         """
         if dtype is None and isinstance(device, type | np.dtype):
             device, dtype = None, device
-        check_device("to", device)
+        device_named("to", device)
         if dtype is not None and (dtype := canonical(dtype)) not in INEXACT:
             raise TypeError(f"to: a module can only be cast to a floating type, not {dtype}")
         for x in [*self.parameters(), *self.buffers()]:
             # A real type would drop the imaginary parts of a complex tensor.
             is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
             wanted = dtype if is_cast else x.dtype
-            if wanted is not x.dtype or device not in (None, x.device):
+            if wanted is not x.dtype or device not in (None, x._placed_on()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))
                 if x.grad is not None:
                     x.grad = pb.astype(x.grad, wanted, device=device)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,17 +16,16 @@ from pullback._backends.cpu.runtime import runtime, ticks
 from pullback._backends.cpu.table import Layout, Table
 from pullback._compiler.blocks import Launch
 from pullback._compiler.kernels import call_of
-from pullback._compiler.launches import Machine
+from pullback._compiler.launches import Machine, launches
 from pullback._compiler.nest import Buffer, flattened
-from pullback._compiler.plan import plan
+from pullback._compiler.plan import Grouping, plan, symbolic_sizes
 from pullback._compiler.regroup import offsets
 from pullback._compiler.schedules.outline import Check
-from pullback._compiler.simplify import simplify
 from pullback._graph import memory
 from pullback._graph.dtypes import Array, int64
 from pullback._graph.formulas import evaluator
 from pullback._graph.program import Program, derived
-from pullback._graph.sizes import NO_SIZES, Size, Sizes, none_empty, substitute, typical
+from pullback._graph.sizes import NO_SIZES, Sizes, none_empty, substitute, typical
 
 
 class Compiled:
@@ -36,10 +35,12 @@ class Compiled:
         self, program: Program, reuse: tuple[tuple[int, int], ...], specialise: bool, threads: int
     ) -> None:
         target = host().target
-        sizes = _symbolic_sizes(simplify(program))
+        sizes = symbolic_sizes(program)
         self.threads, self.checks = threads, list[Check]()
         with none_empty(sizes):
-            self.plan = plan(program, reuse, Machine(target, threads))
+            self.plan = plan(
+                program, reuse, Grouping(partial(launches, machine=Machine(target, threads)))
+            )
             self.calls = {
                 launch: [
                     routine_call(part.nest)
@@ -75,14 +76,6 @@ class Compiled:
             formulas = table.formulas, layout.workspace_bytes, tuple(table.threads)
             self._tables[timed] = table, evaluator(formulas)
         return self._tables[timed]
-
-
-def _symbolic_sizes(program: Program) -> tuple[Size, ...]:
-    types = (
-        *program.inputs,
-        *((s.shape, s.dtype) for s in program.all_steps() if s.dtype is not None),
-    )
-    return tuple({size: None for shape, _ in types for size in shape if type(size) is Size})
 
 
 class Executable:
@@ -187,7 +180,5 @@ def for_sizes(
     specialise: bool,
     threads: int,
 ) -> Callable[[list[Array]], list[Array]] | None:
-    """None if a symbolic size is 0. `specialise` lets kernels fix the sizes of short axes."""
-    with memory.collector_paused():
-        found = compiled(program, reuse, specialise, threads)
-        return Executable(found, sizes).run if found.covers(sizes) else None
+    found = compiled(program, reuse, specialise, threads)
+    return Executable(found, sizes).run if found.covers(sizes) else None

@@ -29,7 +29,7 @@ from pullback._kernel.vectors import CACHE_LINE, Lanes, across_lanes, load_colum
 CHUNK = 256  # steps of a long sum that are added up by themselves
 
 
-class _Accumulator:
+class Accumulator:
     def __init__(self, kernel: Kernel, op: Op, lanes: int) -> None:
         self.name, self.dtype = "add" if op.detail == "dot" else op.detail, op.dtype
         arithmetic = self.name in ("add", "multiply")
@@ -89,9 +89,9 @@ class _Writer(Body):
                 self._complete([point.along(loops.vector, *vector) for vector in vectors])
         return self.kernel
 
-    def _accumulators(self, count: int) -> list[dict[int, _Accumulator]]:
+    def _accumulators(self, count: int) -> list[dict[int, Accumulator]]:
         return [
-            {at: _Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.gathering}
+            {at: Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.gathering}
             for _ in range(count)
         ]
 
@@ -121,7 +121,7 @@ class _Writer(Body):
             return loops.vector
         return next((axis for axis in (loops.tile, *loops.inner[-1:]) if axis is not None), None)
 
-    def _innermost_loop(self, points: list[Point], totals: list[dict[int, _Accumulator]]) -> None:
+    def _innermost_loop(self, points: list[Point], totals: list[dict[int, Accumulator]]) -> None:
         if (axis := self._innermost()) is None:
             for point in points:
                 self._step(point, {}, {})
@@ -145,7 +145,7 @@ class _Writer(Body):
         start: Operand,
         stop: Value,
         points: list[Point],
-        totals: list[dict[int, _Accumulator]],
+        totals: list[dict[int, Accumulator]],
     ) -> None:
         loops = self.loops
         if self.across:
@@ -189,9 +189,7 @@ class _Writer(Body):
         rows = [offset(first, stride * lane, op.dtype) for lane in lanes]
         return load_columns(rows, op.dtype, Lanes(width, count))
 
-    def _step(
-        self, point: Point, totals: dict[int, _Accumulator], given: dict[int, Number]
-    ) -> None:
+    def _step(self, point: Point, totals: dict[int, Accumulator], given: dict[int, Number]) -> None:
         inner = self.outline.phases[0]
         self._fetch_ahead()
         for at in self.gathering:
@@ -206,7 +204,7 @@ class _Writer(Body):
                     point.lanes.mask() if self.across else None,
                 )
 
-    def _total(self, copies: list[_Accumulator]) -> Number:
+    def _total(self, copies: list[Accumulator]) -> Number:
         combine = copies[0].combine
         total = reduce(combine, (copy.get() for copy in copies))
         if not self.across:

@@ -29,7 +29,7 @@ def scratch_bytes(length: int) -> int:
     return 2 * (length + 1) * _PAIR.itemsize  # a merge looks one past its end
 
 
-def _key(x: Value) -> Value:
+def key_of(x: Value) -> Value:
     if KIND[x.dtype] != "f":
         return x.to(int64) ^ -(1 << 63) if x.dtype is dtypes.uint64 else x.to(int64)
     bits = (x + 0.0).bits(dtypes.signed_of(x.dtype))  # -0 sorts as 0
@@ -60,7 +60,9 @@ def sort_kernel(outline: Outline) -> Kernel:
     for line in body.nested([a for a in range(len(outline.extents)) if a != axis], Point()):
         for i in kernel.loop(0, length):
             store(
-                scratch, 2 * i, _key(body.run(range(at), line.at(axis, i))[outline.ops[at].args[0]])
+                scratch,
+                2 * i,
+                key_of(body.run(range(at), line.at(axis, i))[outline.ops[at].args[0]]),
             )
             store(scratch, 2 * i + 1, i)
         source, target, run = map(

@@ -1,4 +1,4 @@
-"""Checking the axes, shapes, types and devices that users pass."""
+"""Checking the axes, shapes and types that users pass."""
 
 import operator
 from collections.abc import Iterable
@@ -82,11 +82,6 @@ def dtype_or(dtype: Any, default: DType) -> DType:
 def typed(x: Any) -> Node:
     """A node with the shape and type of `x`, whose value is not used."""
     return peek(x) if isinstance(x, Tensor) else node_of(x)
-
-
-def check_device(operation: str, device: Any) -> None:
-    if device is not None and device != "cpu":
-        raise ValueError(f"{operation}: there is no device {device!r}; the only one is 'cpu'")
 
 
 def check_kind(operation: str, x: Node, kinds: str) -> Node:

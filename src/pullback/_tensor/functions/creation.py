@@ -15,7 +15,6 @@ from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, pro
 from pullback._tensor.extents import unwrapped
 from pullback._tensor.functions.arguments import (
     axis_of,
-    check_device,
     check_ndim,
     dtype_or,
     renamed,
@@ -24,62 +23,72 @@ from pullback._tensor.functions.arguments import (
     tensor_size,
     typed,
 )
+from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 
 
-def _filled(operation: str, shape: Any, value: Any, dtype: Any, device: Any) -> Tensor:
-    check_device(operation, device)
+def _filled(operation: str, shape: Any, value: Any, dtype: Any) -> Tensor:
     fill = node_of(value, None if dtype is None else canonical(dtype))
     with renamed("broadcast_to", operation):
         return wrap(broadcast(fill, shape_of(operation, shape)))
 
 
-def _like(operation: str, x: Any, value: Any, dtype: Any, device: Any, shape: Any) -> Tensor:
+def _like(operation: str, x: Any, value: Any, dtype: Any, shape: Any) -> Tensor:
     model = typed(x)
     shape = model.shape if shape is None else shape
-    return _filled(operation, shape, value, dtype_or(dtype, model.dtype), device)
+    filled = _filled(operation, shape, value, dtype_or(dtype, model.dtype))
+    device = x._placed_on() if isinstance(x, Tensor) else None
+    return filled._on(operation, device) if device else filled
 
 
+@creates
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of `shape` with `fill_value` everywhere."""
-    return _filled("full", shape, fill_value, dtype, device)
+    return _filled("full", shape, fill_value, dtype)
 
 
+@creates
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of zeros."""
-    return _filled("zeros", shape, 0, dtype_or(dtype, default_dtype("f")), device)
+    return _filled("zeros", shape, 0, dtype_or(dtype, default_dtype("f")))
 
 
+@creates
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of ones."""
-    return _filled("ones", shape, 1, dtype_or(dtype, default_dtype("f")), device)
+    return _filled("ones", shape, 1, dtype_or(dtype, default_dtype("f")))
 
 
+@creates
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor to be filled in. It starts as zeros, which cost nothing."""
-    return _filled("empty", shape, 0, dtype_or(dtype, default_dtype("f")), device)
+    return _filled("empty", shape, 0, dtype_or(dtype, default_dtype("f")))
 
 
+@creates
 def full_like(
     x: Any, /, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: Any = None
 ) -> Tensor:
     """`full`, with the shape and type of `x`."""
-    return _like("full_like", x, fill_value, dtype, device, shape)
+    return _like("full_like", x, fill_value, dtype, shape)
 
 
+@creates
 def zeros_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """`zeros`, with the shape and type of `x`."""
-    return _like("zeros_like", x, 0, dtype, device, shape)
+    return _like("zeros_like", x, 0, dtype, shape)
 
 
+@creates
 def ones_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """`ones`, with the shape and type of `x`."""
-    return _like("ones_like", x, 1, dtype, device, shape)
+    return _like("ones_like", x, 1, dtype, shape)
 
 
+@creates
 def empty_like(x: Any, /, dtype: Any = None, *, shape: Any = None, device: Any = None) -> Tensor:
     """`empty`, with the shape and type of `x`."""
-    return _like("empty_like", x, 0, dtype, device, shape)
+    return _like("empty_like", x, 0, dtype, shape)
 
 
 def _number(value: Any) -> Any:
@@ -94,6 +103,7 @@ def _number(value: Any) -> Any:
     return number
 
 
+@creates
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
@@ -102,7 +112,6 @@ def arange(
     >>> pb.arange(3).tolist(), pb.arange(1, 2, 0.5).tolist()
     ([0, 1, 2], [1.0, 1.5])
     """
-    check_device("arange", device)
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = numbers = [_number(value) for value in given]
     if step == 0:
@@ -152,6 +161,7 @@ def _spaced(operation: str, start: Any, stop: Any, num: Any, endpoint: bool) -> 
     return where(ops.equal(index, gaps), last, values), dtype
 
 
+@creates
 def linspace(
     start: Any,
     stop: Any,
@@ -168,13 +178,13 @@ def linspace(
     >>> pb.linspace(0, 1, 5).tolist()
     [0.0, 0.25, 0.5, 0.75, 1.0]
     """
-    check_device("linspace", device)
     values, usual = _spaced("linspace", start, stop, num, endpoint)
     dtype = dtype_or(dtype, usual)
     values = cast(ops.floor(values) if KIND[dtype] in "iu" else values, dtype)
     return wrap(views.move_axis(values, 0, axis_of("linspace", axis, values.shape)))
 
 
+@creates
 def logspace(
     start: Any,
     stop: Any,
@@ -184,6 +194,7 @@ def logspace(
     base: float = 10.0,
     *,
     dtype: Any = None,
+    device: Any = None,
 ) -> Tensor:
     """`base ** linspace(start, stop, num)`."""
     values, usual = _spaced("logspace", start, stop, num, endpoint)
@@ -199,17 +210,18 @@ def _band(operation: str, op: Any, rows: Dim, columns: Dim, k: Any) -> Node:
     return band
 
 
+@creates
 def eye(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
     """A matrix with ones on the diagonal `k` places above the main one, and zeros elsewhere."""
-    check_device("eye", device)
     rows, columns = shape_of("eye", (n_rows, n_rows if n_cols is None else n_cols))
     band = _band("eye", ops.equal, rows, columns, k)
     return wrap(cast(band, dtype_or(dtype, default_dtype("f"))))
 
 
-def identity(n: int, dtype: Any = None) -> Tensor:
+@creates
+def identity(n: int, dtype: Any = None, *, device: Any = None) -> Tensor:
     """The identity matrix."""
     return eye(n, dtype=dtype)
 

@@ -10,12 +10,13 @@ from pullback._graph.node import data, describe
 from pullback._graph.source import warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
-from pullback._tensor.functions.arguments import check_device
+from pullback._tensor.placement import creates
 from pullback._tensor.scope import detached, on_tape, read
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, has_value, peek, value_of, wrap
 
 
+@creates
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Tensor:
@@ -29,8 +30,7 @@ def asarray(
     (2, 2)
     """
     if type(obj) is Structured:
-        return obj._mapped(lambda payload: asarray(payload, dtype, device=device, copy=copy))
-    check_device("asarray", device)
+        return obj._mapped(lambda payload: asarray(payload, dtype, copy=copy))
     dtype = None if dtype is None else canonical(dtype)
     if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):
         return obj
@@ -41,11 +41,12 @@ def asarray(
     return _shared("asarray", foreign_array(obj), dtype)
 
 
+@creates
 def array(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = True
 ) -> Tensor:
     """`asarray`, which by default gives a new tensor even for a tensor."""
-    return asarray(obj, dtype, device=device, copy=copy)
+    return asarray(obj, dtype, copy=copy)
 
 
 def copy(x: Any, /) -> Tensor:
@@ -70,12 +71,12 @@ def _shared(operation: str, array: Array, dtype: Any = None) -> Tensor:
     return wrap(data(_read_only(array)))
 
 
+@creates
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, which is copied only if it must be.
 
     pullback never writes to that memory, and its owner must not while results are pending.
     """
-    check_device("from_dlpack", device)
     if isinstance(x, Tensor):
         return wrap(read(x))
     array = np.from_dlpack(x)
@@ -84,11 +85,11 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     return _shared("from_dlpack", array)
 
 
+@creates
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` as another type. Floats become integers by truncating and saturating, and NaN gives 0."""
     if type(x) is Structured:
-        return x._mapped(lambda payload: astype(payload, dtype, copy=copy, device=device))
-    check_device("astype", device)
+        return x._mapped(lambda payload: astype(payload, dtype, copy=copy))
     node, dtype = node_of(x), canonical(dtype)
     if not copy and node.dtype is dtype and isinstance(x, Tensor):
         return x

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from pullback._graph import dtypes
+from pullback._graph.devices import common
 from pullback._graph.dtypes import KIND, RANK
 from pullback._graph.node import Node, constant
 from pullback._graph.sizes import Dim, Shape, names_in
@@ -154,7 +155,9 @@ def setitem(x: Tensor, key: Any, value: Any, /) -> None:
             "Index once, as in x[i, j] = v."
         )
     node = read(x)
-    assign(x, written(node, key, _values("assignment", value, node, truncates=True)))
+    new = _values("assignment", value, node, truncates=True)
+    common((node.device, new.device), "assignment")  # even if nothing of the old value is left
+    assign(x, written(node, key, new))
 
 
 @lru_cache(maxsize=1024)

@@ -7,11 +7,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from pullback._backends.execute import present
 from pullback._graph import dtypes
 from pullback._graph.dtypes import HALF, KIND, DType, canonical
+from pullback._graph.options import options
 from pullback._primitives.views import MOST_AXES
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, with_scalar
-from pullback._tensor.functions.arguments import check_device
+from pullback._tensor.placement import device_named
 from pullback._tensor.tensor import Tensor
 
 _KINDS = {
@@ -109,18 +111,18 @@ class Info:
         }
 
     def default_device(self) -> str:
-        return "cpu"
+        return options.device
 
     def devices(self) -> tuple[str, ...]:
-        return ("cpu",)
+        return present()
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        check_device("default_dtypes", device)
+        device_named("default_dtypes", device)
         kinds = {"real floating": "f", "complex floating": "c", "integral": "i", "indexing": "i"}
         return {name: default_dtype(kind) for name, kind in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        check_device("dtypes", device)
+        device_named("dtypes", device)
         standard = (dtype for dtype in KIND if dtype not in HALF)  # it forbids listing others
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 

@@ -1,0 +1,1 @@
+"""What the back ends of all GPUs share."""

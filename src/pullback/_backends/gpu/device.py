@@ -1,0 +1,198 @@
+"""What a GPU's back end has to provide, and the memory pool that they all use."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._backends import profiling
+from pullback._compiler.grids.dispatch import Dispatch, Limits
+from pullback._compiler.nest import Buffer, Nest
+from pullback._graph import memory
+from pullback._graph.cache import Cache
+from pullback._graph.devices import Resident
+from pullback._graph.dtypes import Array, DType, canonical, int64
+from pullback._graph.sizes import Dim
+
+MOST_KERNELS = 2048  # kept for reuse, besides those that programs hold
+FAILED_CHECK, BAD_INDEX, CUT_SHORT, STATUS_WORDS = range(4)
+
+
+class Block(NamedTuple):
+    handle: Any  # the back end's own
+    size: int
+    serial: int  # it is never used again, as an address may be
+
+
+class Memory:
+    """A block, which goes back to its pool with the last reference. Work that is still queued may
+    use it, since the next owner's work is queued behind that.
+
+    Another library's memory has no pool, and is never written to.
+    """
+
+    __slots__ = ("block", "idle", "keeper")
+
+    def __init__(self, block: Block, idle: list[Block] | None, keeper: Any = None) -> None:
+        self.block, self.idle, self.keeper = block, idle, keeper
+
+    @property
+    def is_own(self) -> bool:
+        return self.idle is not None
+
+    def __del__(self) -> None:
+        if self.idle is not None:
+            self.idle.append(self.block)
+
+
+class Errand(NamedTuple):
+    """A step that is a library's. `run` gets a block for each buffer, and the facts' values.
+
+    If it `waits` for the GPU, it runs between batches; otherwise it only queues work.
+    """
+
+    nest: Nest
+    touched: list[Buffer]
+    facts: list[Any]  # sizes, or nested tuples of them
+    run: Callable[[list[Block], Sequence[Any]], None]
+    waits: bool = False
+
+    def buffers(self) -> list[Buffer]:
+        return self.touched
+
+
+class Launch(NamedTuple):
+    """A dispatch at known sizes, or an errand, whose `code` is its `run` and which has no groups.
+
+    Each place is an offset, in bytes of the host's layout, from one of the `slots`, or a number.
+    """
+
+    code: Any
+    groups: int | None
+    slots: list[int]  # which of a run's blocks it uses; the first of a run is the status
+    places: list[tuple[int | None, int]]
+    facts: Sequence[Any]
+
+
+class Batch:
+    """Launches that need no answer in between. A back end may remember things in `known`."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        self.launches, self.known = launches, dict[Any, Any]()
+
+
+class Device:
+    """All work goes to one queue. Hold `lock` to put any there."""
+
+    name: str
+    description: str
+    limits: Limits
+    cuts_loops = False  # whether long loops may stop silently, which kernels then report
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        self._kernels: Cache[Any] = Cache(MOST_KERNELS)
+        self.serial = itertools.count().__next__
+        self.status = self.upload(np.zeros(STATUS_WORDS, int64))
+
+    def create(self, size: int) -> Any:
+        """The handle of new memory. It raises MemoryError if there is none."""
+        raise NotImplementedError
+
+    def destroy(self, block: Block) -> None:
+        raise NotImplementedError
+
+    def write(self, block: Block, array: Array) -> None:
+        """`array` is contiguous and not empty, and may change as soon as this returns."""
+        raise NotImplementedError
+
+    def read(self, block: Block, array: Array) -> None:
+        """Wait for the queue, and fill `array`."""
+        raise NotImplementedError
+
+    def duplicate(self, target: Block, source: Block, size: int) -> None:
+        raise NotImplementedError
+
+    def source(self, dispatch: Dispatch) -> str:
+        raise NotImplementedError
+
+    def compile(self, dispatch: Dispatch) -> Any:
+        raise NotImplementedError
+
+    def launch(self, batch: Batch, blocks: list[Block]) -> None:
+        raise NotImplementedError
+
+    def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
+        """The steps of a routine or a large product, if the device has a library for it."""
+        return None
+
+    def width(self, dtype: DType) -> int:
+        """The bytes that an element takes here."""
+        return dtype.itemsize
+
+    def check_size(self, steps: Dim) -> None:
+        """Raise if a kernel cannot count so many results or terms."""
+
+    def key(self, dispatch: Dispatch) -> Hashable:
+        return dispatch.key
+
+    def code(self, dispatch: Dispatch) -> Any:
+        if (found := self._kernels.get(key := self.key(dispatch))) is None:
+            profiling.count("compilations")
+            found = self._kernels.put(key, self.compile(dispatch))
+        return found
+
+    def allocate(self, count: int, dtype: DType) -> Memory:
+        needed = max(count * self.width(dtype), 256)
+        grain = 1 << (needed.bit_length() - 4)  # size classes an eighth apart
+        idle = self._idle[size := -(-needed // grain) * grain]
+        with self.lock:
+            if not idle:
+                try:
+                    handle = self.create(size)
+                except MemoryError:
+                    self.release_idle()
+                    handle = self.create(size)
+                return Memory(Block(handle, size, self.serial()), idle)
+            return Memory(idle.pop(), idle)
+
+    def release_idle(self) -> None:
+        gc.collect()  # tensors in cycles may hold much
+        with self.lock:
+            for idle in list(self._idle.values()):
+                while idle:
+                    self.destroy(idle.pop())
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Resident:
+        return Resident(self, self.allocate(math.prod(shape), dtype), shape, dtype)
+
+    def upload(self, array: Any) -> Resident:
+        if type(array) is Resident:
+            return array
+        result = self.empty(array.shape, canonical(array.dtype))
+        if array.size:
+            with self.lock:
+                self.write(result.memory.block, np.ascontiguousarray(array))
+        return result
+
+    def download(self, resident: Resident) -> Array:
+        array = memory.allocate(resident.shape, resident.dtype)
+        if array.size:
+            with self.lock:
+                self.read(resident.memory.block, array)
+        return array
+
+    def copy(self, resident: Resident) -> Resident:
+        result = self.empty(resident.shape, resident.dtype)
+        if size := resident.size * self.width(resident.dtype):
+            with self.lock:
+                self.duplicate(result.memory.block, resident.memory.block, size)
+        return result

@@ -1,0 +1,177 @@
+"""Running a program's steps on a GPU. Python runs the loops and branches, and queues the rest."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._backends import profiling
+from pullback._backends.gpu.device import (
+    BAD_INDEX,
+    CUT_SHORT,
+    FAILED_CHECK,
+    STATUS_WORDS,
+    Batch,
+    Block,
+    Device,
+    Errand,
+    Launch,
+)
+from pullback._backends.gpu.steps import Steps, steps_of
+from pullback._compiler.grids.dispatch import ROUND, Dispatch
+from pullback._compiler.nest import Buffer, Control, Nest
+from pullback._compiler.regroup import offsets
+from pullback._compiler.schedules.outline import STATUS
+from pullback._graph.dtypes import bool_, int64
+from pullback._graph.program import Program
+from pullback._graph.sizes import Sizes, substitute
+
+
+class _Stretch(NamedTuple):
+    """Steps that are queued together."""
+
+    batch: Batch
+    nests: list[Nest]  # of each launch
+    waits: bool  # whether it is one errand, which waits for the GPU
+    overwrites: bool  # whether it starts to overwrite the inputs
+
+
+class _Branch(NamedTuple):
+    test: int
+    blocks: list[list[Any]]  # one for a loop
+
+
+class Executable:
+    """Steps with their sizes filled in."""
+
+    def __init__(self, steps: Steps, sizes: Sizes) -> None:
+        self._steps, self._sizes, self._device = steps, sizes, steps.device
+        self._fresh = [substitute(type_, sizes) for type_ in steps.fresh.values()]
+        self._scratch = [(substitute(b.size, sizes), b.dtype) for b in steps.scratch]
+        self._constants = [
+            self._device.upload(
+                offsets(substitute(b.tabulates, sizes)) if b.tabulates else b.content
+            )
+            for b in steps.constants
+        ]
+        self._outputs = [steps.slots[buffer] - 1 for buffer in steps.plan.outputs]
+        self._harmless = True
+        self._parts = self._grouped(steps.steps)
+
+    def _grouped(self, steps: Sequence[Any]) -> list[Any]:
+        parts: list[Any] = []
+        for step in steps:
+            if isinstance(step, Control):
+                test = self._steps.slots[step.test.home]
+                parts.append(_Branch(test, list(map(self._grouped, step.blocks))))
+                continue
+            waits = isinstance(step, Errand) and step.waits
+            overwrites = self._harmless and not step.nest.writes.isdisjoint(self._steps.overwritten)
+            self._harmless &= not overwrites
+            last = parts[-1] if parts and type(parts[-1]) is _Stretch else None
+            if last is None or waits or last.waits or (overwrites and self._steps.checks):
+                parts.append(last := _Stretch(Batch([]), [], waits, overwrites))
+            elif overwrites:
+                parts[-1] = last = last._replace(overwrites=True)
+            launches = self._launches(step)
+            last.batch.launches += launches
+            last.nests.extend([step.nest] * len(launches))
+        return parts
+
+    def _launches(self, step: Dispatch | Errand) -> list[Launch]:
+        facts = substitute(tuple(step.facts), self._sizes)
+        slots = [self._steps.slots[buffer] for buffer in step.buffers()]
+        if isinstance(step, Errand):
+            return [Launch(step.run, None, slots, [], facts)]
+        nest, code = step.nest, self._device.code(step)
+        results, size = substitute((nest.parallel_size, nest.size), self._sizes)
+        groups, rounds = substitute((step.groups, step.rounds), self._sizes)
+        if not nest.of_kind("attend"):
+            self._device.check_size(max(results, size // results))
+
+        def place(base: Any, offset: Any, turn: int) -> tuple[int | None, int]:
+            if isinstance(base, Buffer):
+                return self._steps.slots[base], substitute(
+                    offset, self._sizes
+                ) * base.dtype.itemsize
+            if base is STATUS:
+                return 0, 0
+            return None, turn if base is ROUND else substitute(offset, self._sizes)
+
+        return [
+            Launch(code, groups, slots, [place(*p[:2], turn) for p in step.places], facts)
+            for turn in range(rounds)
+        ]
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        """An exception gets the attribute `inputs_overwritten` if it left that work half done."""
+        device = self._device
+        residents = [*map(device.upload, arrays), *(device.empty(*type_) for type_ in self._fresh)]
+        scratch = [device.allocate(*pair) for pair in self._scratch]
+        memories = (x.memory for x in (device.status, *residents, *self._constants))
+        blocks, started = [memory.block for memory in (*memories, *scratch)], [False]
+        with device.lock:
+            try:
+                self._run(self._parts, blocks, started)
+                self._check()
+            except BaseException as error:
+                error.inputs_overwritten = started[0]  # type: ignore[attr-defined]
+                device.write(blocks[0], np.zeros(STATUS_WORDS, int64))
+                raise
+        return [residents[index] for index in self._outputs]
+
+    def _run(self, parts: list[Any], blocks: list[Block], started: list[bool]) -> None:
+        for part in parts:
+            if type(part) is _Branch:
+                if len(part.blocks) == 2:
+                    self._run(part.blocks[not self._holds(blocks[part.test])], blocks, started)
+                while len(part.blocks) == 1 and self._holds(blocks[part.test]):
+                    self._run(part.blocks[0], blocks, started)
+                continue
+            if part.waits or part.overwrites:  # a bad index must leave the state as it was
+                self._check()
+            started[0] |= part.overwrites
+            if part.waits:
+                ((run, _, slots, _, facts),) = part.batch.launches
+                run([blocks[slot] for slot in slots], facts)
+            elif profiling.active:
+                self._time(part, blocks)
+            else:
+                self._device.launch(part.batch, blocks)
+
+    def _holds(self, test: Block) -> bool:
+        self._check()
+        self._device.read(test, flag := np.empty(1, bool_))
+        return bool(flag[0])
+
+    def _check(self) -> None:
+        """It waits for the GPU, so only where something may have failed."""
+        if not (self._steps.checks or self._device.cuts_loops):
+            return
+        status = self._device.download(self._device.status)
+        if status[CUT_SHORT]:
+            raise RuntimeError(
+                f"{self._device.description} stops a thread's loops after 65,535 steps, and this "
+                'computation needs more. Move its tensors with x.to_device("cpu").'
+            )
+        if failed := int(status[FAILED_CHECK]):
+            failure, size, source = self._steps.checks[failed - 1]
+            raise failure.error(int(status[BAD_INDEX]), substitute(size, self._sizes), source)
+
+    def _time(self, part: _Stretch, blocks: list[Block]) -> None:
+        device = self._device
+        device.download(device.status)
+        for launch, nest in zip(part.batch.launches, part.nests, strict=True):
+            start = time.perf_counter_ns()
+            device.launch(Batch([launch]), blocks)
+            device.download(device.status)
+            source = str(next(iter(nest.sources)))
+            profiling.record(nest.describe(self._sizes), source, time.perf_counter_ns() - start)
+
+
+def for_sizes(
+    program: Program, sizes: Sizes, reuse: tuple[tuple[int, int], ...], device: Device
+) -> Callable[[list[Any]], list[Any]] | None:
+    steps = steps_of(program, reuse, device)
+    return Executable(steps, sizes).run if steps.covers(sizes) else None

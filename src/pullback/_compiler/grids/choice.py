@@ -1,0 +1,131 @@
+"""From a nest to the dispatches that compute it on a GPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pullback._compiler.blocks import in_two_steps
+from pullback._compiler.grids import attention, scatter, sort, teams, tiles
+from pullback._compiler.grids.dispatch import ROUND, Dispatch, Grid, Limits, ceiling, dispatch
+from pullback._compiler.nest import ATTENTION_LOOPS, Buffer, Nest
+from pullback._compiler.regroup import regrouped
+from pullback._compiler.schedules.matmul import Axes, matmul_axes
+from pullback._compiler.schedules.outline import Arguments, Check
+from pullback._graph.dtypes import int64
+from pullback._graph.sizes import Dim, computed, typical
+from pullback._kernel.groups import THREADS
+
+MOST_PIECES = 1024
+FEWEST_TERMS, MOST_TERMS = 32, 4096  # for one thread; longer sums drift, and keep the GPU waiting
+STRETCH = 4096  # steps of one thread, in one launch
+
+
+def _pieces(terms: int, team: int, threads: int) -> int:
+    """Into how many to cut a long sum that has only so many threads."""
+    wanted = max(ceiling(teams.BUSY * 4, threads), ceiling(terms, team * MOST_TERMS))
+    return int(min(wanted, ceiling(terms, team * FEWEST_TERMS), MOST_PIECES))
+
+
+class Scheduler:
+    """`checks` collects the index checks of the whole plan."""
+
+    def __init__(self, limits: Limits, checks: list[Check]) -> None:
+        self.limits, self.checks = limits, checks
+
+    def __call__(self, nest: Nest) -> list[Dispatch]:
+        if nest.of_kind("attend"):
+            return self._attention(nest)
+        if nest.of_kind("sort"):
+            return [self._sort(nest)]
+        if op := scatter.combiner(nest):
+            return [self._scatter(nest, scatter.is_atomic(op, self.limits.atomic_bytes))]
+        if nest.contracts and (axes := matmul_axes(merged := regrouped(nest))):
+            return self._product(merged, axes)
+        return self._general(nest)
+
+    def _one(
+        self, nest: Nest, writer: type[Grid], schedule: Callable[[Arguments], Any], groups: Dim
+    ) -> Dispatch:
+        return dispatch(nest, writer, schedule, groups, self.limits, self.checks)
+
+    def _general(self, nest: Nest, may_cut: bool = True) -> list[Dispatch]:
+        plan = teams.choose_teams(nest)
+
+        def one(nest: Nest, schedule: Callable[[Arguments], Any]) -> Dispatch:
+            writer = teams.Running if nest.of_kind("running") else teams.Reduction
+            return self._one(
+                nest, writer, schedule, ceiling(nest.parallel_size * plan.size, THREADS)
+            )
+
+        if may_cut and (cut := self._cut(nest, plan.size, nest.parallel_size * plan.size)):
+            first, share, rest = cut
+            return [one(first, lambda xs: plan._replace(share=xs.fact(share))), *rest]
+        return [one(nest, lambda _: plan)]
+
+    def _product(self, nest: Nest, axes: Axes) -> list[Dispatch]:
+        plan = tiles.choose_tiles(nest, axes)
+        count = tiles.count_tiles(nest, plan)
+        if cut := self._cut(nest, 4, count * THREADS):
+            first, share, rest = cut
+            moved = matmul_axes(first)
+            assert moved
+
+            def schedule(arguments: Arguments) -> tiles.Tiles:
+                return plan._replace(axes=moved, share=arguments.fact(share))
+
+            return [self._one(first, tiles.Product, schedule, count * first.extents[0]), *rest]
+        return [self._one(nest, tiles.Product, lambda _: plan, count)]
+
+    def _cut(self, nest: Nest, team: int, threads: Dim) -> tuple[Nest, Dim, list[Dispatch]] | None:
+        """A nest whose first loop runs over pieces of the reduced ones, the length of a piece, and
+        what puts the pieces together. None if there are threads enough without that.
+        """
+        terms = math.prod(
+            n for n, reduced in zip(nest.extents, nest.reduced, strict=True) if reduced
+        )
+        if not nest.of_kind("reduce"):
+            return None
+        if type(terms) is int:
+            if _pieces(terms, team, typical(threads)) < (4 if terms < team * MOST_TERMS else 2):
+                return None
+        elif typical(threads) >= teams.BUSY:
+            return None
+        pieces = computed(_pieces, terms, team, threads)
+        (first, _, partials), second = in_two_steps(nest, 0, pieces)
+        wider = Nest([pieces, *first.extents], [False, *first.reduced])
+
+        def change(op: Any) -> Any:
+            if not hasattr(op.detail, "strides"):
+                return op
+            step = nest.parallel_size if op.detail.buffer in partials else 0
+            return op._replace(detail=op.detail._replace(strides=(step, *op.detail.strides)))
+
+        first.copy_into(wider, range(len(first.ops)), change)
+        return wider, computed(ceiling, terms, pieces), self._general(second, may_cut=False)
+
+    def _scatter(self, nest: Nest, atomic: bool) -> Dispatch:
+        if atomic:
+            return self._one(nest, scatter.Atomic, lambda _: None, ceiling(nest.size, THREADS))
+        one = self._one(nest, scatter.InTurn, lambda xs: (STRETCH, xs.place(ROUND)), 1)
+        return one._replace(rounds=ceiling(nest.size, STRETCH))
+
+    def _sort(self, nest: Nest) -> Dispatch:
+        def schedule(arguments: Arguments) -> sort.Merges:
+            return sort.Merges(
+                arguments.place(Buffer(4 * nest.size, int64)), arguments.place(ROUND)
+            )
+
+        one = self._one(nest, sort.Sort, schedule, ceiling(nest.size, THREADS))
+        return one._replace(rounds=computed(sort.rounds, nest.extents[nest.reduced.index(True)]))
+
+    def _attention(self, nest: Nest) -> list[Dispatch]:
+        *stack, m, n, d, e = nest.extents
+
+        def one(writer: type[Grid], owns_keys: bool) -> Dispatch:
+            groups = math.prod(stack) * ceiling(n if owns_keys else m, attention.SIDE)
+            return self._one(nest, writer, lambda _: attention.Squares(owns_keys, (d, e)), groups)
+
+        if not nest.reduced[-ATTENTION_LOOPS]:
+            return [one(attention.Forward, False)]
+        wanted = {nest.ops[op.args[-1]].detail > 0 for op in nest.of_kind("store")}
+        return [one(attention.Backward, owns_keys) for owns_keys in sorted(wanted)]

@@ -1,0 +1,76 @@
+"""Putting nodes and new tensors on devices. `_graph/devices.py` has the rules."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from pullback._backends.execute import gpu
+from pullback._graph import devices
+from pullback._graph.devices import CPU, GPUS
+from pullback._graph.node import ABSTRACT, SMOOTH, Node, data, walk
+from pullback._graph.options import options
+from pullback._graph.source import called_by_user
+from pullback._primitives.routine import Routine
+from pullback._tensor.evaluation import evaluate
+from pullback._tensor.scope import pinned, tracing
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def device_named(operation: str, device: Any) -> str | None:
+    """It also opens a GPU, so that a missing one shows at once."""
+    if device is None:
+        return None
+    if not isinstance(device, str) or device not in devices.NAMES:
+        known = ", ".join(map(repr, devices.NAMES))
+        raise ValueError(f"{operation}: there is no device {device!r}; the devices are {known}")
+    if device in GPUS:
+        gpu(device)
+    return devices.NAMES[devices.NAMES.index(device)]
+
+
+def moved(operation: str, node: Node, device: str) -> Node:
+    """`node` on `device`. What has no device yet is computed there, if that needs no library."""
+    if node.device == device or (
+        node.device is None and tracing.scope and device == options.device
+    ):
+        return node  # a trace may later run anywhere
+    if node.device is None and (device is CPU or node.flags or _is_plain_recipe(node)):
+        return pinned(node, device)
+    if node.flags & (ABSTRACT | SMOOTH):
+        raise ValueError(
+            f"{operation}: a tensor that is being traced or differentiated cannot move from "
+            f"{node.device} to {device}. Move it before the transformation, or detach() it."
+        )
+    evaluate([node])
+    array = np.asarray(node.value)
+    return data(array if device is CPU else gpu(device).upload(array), node.dtype, None, device)
+
+
+def _is_plain_recipe(node: Node) -> bool:
+    behind = walk([node], lambda x: x.value is not None)
+    return node.value is None and not any(isinstance(x.op, Routine) for x in behind)
+
+
+def creates(f: F) -> F:
+    """Put the new tensor that `f` gives on its `device=`, which for a user defaults to the option.
+
+    It stays where it is if `f` made it from a tensor.
+    """
+
+    @wraps(f)
+    def placing(*args: Any, **kwargs: Any) -> Any:
+        device, result = device_named(f.__name__, kwargs.get("device")), f(*args, **kwargs)
+        if args and result is args[0] and (device is None or device == result.device):
+            return result
+        if kwargs.get("copy") is False:
+            if device and (result._placed_on() or CPU) is not device:
+                raise ValueError(f"{f.__name__}: copy=False, but it has to be copied to {device}")
+            device = result._placed_on() or CPU
+        elif device is None and not tracing.scope and called_by_user(1):
+            device = None if result._placed_on() else options.device
+        return result if device is None else result._on(f.__name__, device)
+
+    return cast(F, placing)
