@@ -3,13 +3,16 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test test-peers test-models lint format bench footprint docs wheel clean
+.PHONY: demo test test-devices test-peers test-models lint format bench footprint docs wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -n 2 $(ARGS)
+
+test-devices: .venv-test/ready
+	.venv-test/bin/python -m pytest -n 2 tests/devices $(ARGS)
 
 test-peers: .venv-peers/ready
 	.venv-peers/bin/python -m pytest -n 2 tests/peers $(ARGS)

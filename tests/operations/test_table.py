@@ -96,6 +96,13 @@ def assert_matches(got, want, exact, label):
     np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=label)
 
 
+def assert_values(row, got, want, label):
+    assert_matches(got, want, row.exact, label)
+    if row.special and want.dtype.kind in "fV" and row.name not in ("maximum", "minimum"):
+        zeros = (want == 0) & (np.asarray(got) == 0)
+        assert (np.signbit(got) == np.signbit(want))[zeros].all(), f"{label}: signs of zeros"
+
+
 @rows(ROWS)
 def test_values_and_types(tier, row):
     cases = [(dtype, 67) for dtype in row.dtypes]
@@ -108,10 +115,7 @@ def test_values_and_types(tier, row):
             arrays = with_specials(arrays)
         results.append((apply(row.f, *arrays, *fixed), expected(row, arrays, fixed)))
     for (dtype, n), (got, want) in zip(cases, pb.realize(results), strict=True):
-        assert_matches(got, want, row.exact, f"{dtype}, size {n}")
-        if row.special and want.dtype.kind in "fV" and row.name not in ("maximum", "minimum"):
-            zeros = (want == 0) & (np.asarray(got) == 0)
-            assert (np.signbit(got) == np.signbit(want))[zeros].all(), f"{dtype}: signs of zeros"
+        assert_values(row, got, want, f"{dtype}, size {n}")
 
 
 def is_differentiable(row):
