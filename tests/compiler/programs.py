@@ -191,10 +191,10 @@ def random_program(seed):
     return program, arrays
 
 
-def agree_on_both_tiers(compiled, arrays, label):
+def agree_on_both_tiers(compiled, arrays, label, device):
     found = []
-    for tier in ("always", "never"):
-        inputs = [pb.asarray(array) for array in arrays]
+    for tier, place in (("always", device), ("never", "cpu")):
+        inputs = [pb.asarray(array, device=place) for array in arrays]
         with pb.config(compile=tier):
             try:
                 found.append([np.asarray(x) for x in (*compiled(*inputs), *inputs)])
@@ -205,6 +205,6 @@ def agree_on_both_tiers(compiled, arrays, label):
         np.testing.assert_array_equal(got, want, strict=True, err_msg=label)
 
 
-def check(seed):
+def check(seed, device="cpu"):
     program, arrays = random_program(seed)
-    agree_on_both_tiers(pb.jit(program), arrays, f"seed {seed}")
+    agree_on_both_tiers(pb.jit(program), arrays, f"seed {seed}", device)

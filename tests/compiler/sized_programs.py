@@ -42,7 +42,7 @@ class SizedMaker(Maker):
         return pb.reshape(x, (*sizes[:at], *rng.sample([2, sizes[at] // 2], 2), *sizes[at + 1 :]))
 
 
-def check(seed):
+def check(seed, device="cpu"):
     rng = random.Random(seed)
     sizes = ("n", "n", "n", "m", "m", *SIZES[:10])
     shapes = [
@@ -68,4 +68,4 @@ def check(seed):
                 numbers.integers(-4, 5, s).astype(x.dtype)
                 for s, x in zip(given, specs, strict=True)
             ]
-            agree_on_both_tiers(compiled, arrays, f"seed {seed}, n = {n}, m = {m}")
+            agree_on_both_tiers(compiled, arrays, f"seed {seed}, n = {n}, m = {m}", device)
