@@ -386,3 +386,15 @@ def test_old_shapes_are_forgotten():
             f(pb.realize(pb.ones(n)))
     gc.collect()
     assert entry() is None
+
+
+def test_a_negated_size_counts_from_the_end():
+    def second_half(x):
+        return pb.concat([x, 2 * x])[-x.shape[0] :]
+
+    assert pb.eval_shape(second_half, pb.Spec(("n",))).shape == ("n",)
+    compiled = pb.compile(second_half, pb.Spec(("n",)))
+    with pb.profile() as p:
+        assert compiled(pb.arange(3.0)).tolist() == [0, 2, 4]
+    assert p.traces == 0
+    assert compiled(pb.ones(0)).shape == (0,)

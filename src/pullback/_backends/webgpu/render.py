@@ -189,6 +189,9 @@ class _Shader(Text):
             return f"keep_{target}({target}({name}))"
         if KIND[x.dtype] != "f" and source[0] != target[0]:  # it extends as its own kind does
             name = f"bitcast<{target}>({source[0]}{target[1:]}({name}))"
+        if KIND[x.dtype] != "f" and source[1:] < target[1:]:
+            # Mesa 22 gets the sign wrong if it can see that what it compares was widened.
+            return f"{target}({name}) | {target}(zero)"
         return self._wrapped(f"{target}({name})", value.dtype)
 
     def _bitcast(self, value: Value, x: Value) -> str:

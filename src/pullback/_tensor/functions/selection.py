@@ -7,7 +7,16 @@ import numpy as np
 
 from pullback._graph import dtypes
 from pullback._graph.node import Node, constant
-from pullback._graph.sizes import Dim, Shape, Size, at_most, broadcast_shapes, larger, smaller
+from pullback._graph.sizes import (
+    Dim,
+    Shape,
+    Size,
+    at_most,
+    broadcast_shapes,
+    larger,
+    smaller,
+    surely_at_most,
+)
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.indexing import check_index, scatter
@@ -72,9 +81,14 @@ def checked_index(operation: str, index: Any, axis: int, shape: Shape, wraps: bo
     return node_of(np.where(index < 0, index + size, index))
 
 
+def _counts_back(place: Dim) -> bool | None:
+    """Whether it is negative, as `-n` is taken to be, and `n - 100` is not."""
+    return at_most(place, -1, likely=surely_at_most(place, 0))
+
+
 def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim | None:
     """None if only the data can tell whether it is in range."""
-    size, backwards = shape[axis], at_most(index, -1, likely=False)
+    size, backwards = shape[axis], _counts_back(index)
     inside = at_most(-index, size, True) if backwards else at_most(index + 1, size, True)
     if inside is None or backwards is None:
         return None
@@ -87,7 +101,7 @@ def _clipped(end: Any, size: Dim, shift: int) -> Dim:
     """A slice's bound as a place from 0 to `size`, after it is moved up by `shift`."""
     if isinstance(end, Tensor) and not has_value(end):
         node = cast(reshape(check_kind("slice", read(end), "iu"), ()), dtypes.int64)
-    elif (backwards := at_most(end := size_of("slice", end, "a bound"), -1, False)) is None:
+    elif (backwards := _counts_back(end := size_of("slice", end, "a bound"))) is None:
         node = constant(end, dtypes.int64)
     else:
         end += size * backwards + shift
