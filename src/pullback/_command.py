@@ -47,7 +47,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    from pullback._backends.cpu.machine import MOST_CACHE_BYTES, SUFFIX, host
+    from pullback._backends.cpu.machine import host
+    from pullback._backends.disk import MOST_CACHE_BYTES, SUFFIX
 
     sizes = [path.stat().st_size for path in Path(options.cache_dir).rglob(f"*{SUFFIX}")]
     vectors = f"{8 * host().target.vector_bytes}-bit vectors"

@@ -54,14 +54,14 @@ def test_an_unusable_cache_directory_is_no_error(tmp_path):
 
 
 def test_the_disk_cache_is_bounded(tmp_path, monkeypatch):
-    from pullback._backends.cpu import machine
+    from pullback._backends import disk
 
     for age in range(5):
-        (path := tmp_path / f"{age}{machine.SUFFIX}").write_bytes(bytes(100))
+        (path := tmp_path / f"{age}{disk.SUFFIX}").write_bytes(bytes(100))
         os.utime(path, (1000 - age, 1000 - age))
     (tmp_path / "notes.txt").write_bytes(bytes(1000))
-    monkeypatch.setattr(machine, "MOST_CACHE_BYTES", 250)
-    machine._sweep(tmp_path)
+    monkeypatch.setattr(disk, "MOST_CACHE_BYTES", 250)
+    disk._sweep(tmp_path)
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["0", "1", "notes"]
 
 

@@ -5,7 +5,6 @@ import ctypes
 import hashlib
 import itertools
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -17,7 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from pullback._backends import profiling
+from pullback._backends import disk, profiling
 from pullback._backends.cpu.render import render
 from pullback._compiler.schedules.body import NAME
 from pullback._graph import platform
@@ -27,10 +26,6 @@ from pullback._kernel.language import Kernel
 from pullback._kernel.target import Target
 
 MOST_LOADED = 2048  # kernels kept for reuse; each takes two memory mappings
-MOST_CACHE_BYTES = 256 << 20
-WRITES_BETWEEN_SWEEPS = 256
-SUFFIX = ".pbk"
-DIGEST_BYTES = 32
 
 # Tests set this to an LLVM feature level, such as x86-64-v3, to use less than the host has.
 LEVEL_VARIABLE = "PULLBACK_TEST_CPU"
@@ -92,7 +87,7 @@ class Code:
         self.address: int = self.library[name]
 
 
-_serial, _writes = itertools.count(), itertools.count()
+_serial = itertools.count()
 _loaded: Cache[Code] = Cache(MOST_LOADED)
 _compiling = threading.RLock()
 platform.around_fork(_compiling)
@@ -148,13 +143,13 @@ def codes_for(builds: Mapping[Hashable, Callable[[], Kernel]]) -> dict[Hashable,
         for key, build in builds.items():
             if code := _loaded.get(key):
                 found[key] = code
-            elif (content := _read(path := _path_of(key))) is not None:
+            elif (content := disk.read(path := _path_of(key))) is not None:
                 found[key] = _loaded.put(key, Code(NAME, content))
             else:
                 profiling.count("compilations")
                 jobs[key] = path, _started(workers, _tidied(build()), len(builds) == 1)
         for key, (path, job) in jobs.items():
-            _write(path, job.result())
+            disk.write(path, job.result())
             found[key] = _loaded.put(key, Code(NAME, job.result()))
     return found
 
@@ -168,47 +163,4 @@ def _started(workers: ThreadPoolExecutor, module: llvm.ModuleRef, alone: bool) -
 
 
 def _path_of(key: Hashable) -> Path:
-    digest = hashlib.sha256(host().identity + repr(key).encode())
-    return Path(options.cache_dir, digest.hexdigest()[:40] + SUFFIX)
-
-
-def _seal(path: Path, content: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + content).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    """A damaged file counts as missing: running it would crash the process."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # recently used, for `_sweep`
-    seal, content = stored[:DIGEST_BYTES], stored[DIGEST_BYTES:]
-    return content if seal == _seal(path, content) else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    """The cache only saves time, so a full or read-only disk is no error."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(SUFFIX, "draft", path.parent)
-        with open(handle, "wb") as file:
-            file.write(_seal(path, content) + content)
-        os.chmod(draft, 0o644)
-        os.replace(draft, path)
-    if next(_writes) % WRITES_BETWEEN_SWEEPS == 0:
-        with contextlib.suppress(OSError):
-            _sweep(path.parent)
-
-
-def _sweep(folder: Path) -> None:
-    """Delete the files that were used longest ago, down to the limit."""
-    files = [
-        (entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(SUFFIX)
-    ]
-    total = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        total += status.st_size
-        if total > MOST_CACHE_BYTES:
-            os.unlink(path)
+    return disk.path_of(host().identity + repr(key).encode())
