@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._backends.gpu.device import Batch, Block, Device, Launch
+from pullback._backends.webgpu.float64 import SOFTWARE
 from pullback._backends.webgpu.library import NATIVE
 from pullback._backends.webgpu.render import STATUS, Dialect, render
 from pullback._compiler.grids.dispatch import Dispatch, Limits
@@ -79,6 +80,8 @@ class WebGPU(Device):
         floats = {"f32": np.float32} | ({"f64": np.float64} if "shader-f64" in features else {})
         fuses = frozenset(name for name, type_ in floats.items() if self._fuses(name, type_))
         self.dialect = Dialect(NATIVE, fuses, "f64", self.cuts_loops)
+        if "f64" not in floats:
+            self.dialect = Dialect(SOFTWARE, fuses | {"f64"}, "u64", self.cuts_loops)
 
     def _fuses(self, name: str, type_: Any) -> bool:
         step = np.finfo(type_).eps
