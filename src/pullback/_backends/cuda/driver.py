@@ -1,0 +1,64 @@
+"""Calling NVIDIA's driver."""
+
+import os
+from functools import cache
+from typing import Any
+
+EXTRA = 'cuda needs its extra: pip install ".[cuda]" in a clone'
+NO_DRIVER = (
+    "It needs an NVIDIA GPU with a driver of version 580 or later; on Ubuntu, run: "
+    "ubuntu-drivers install"
+)
+FORKED = (
+    "cuda does not work in a process that was forked after its parent used the GPU. Start the "
+    'process with multiprocessing.get_context("spawn"), or keep its tensors on the CPU.'
+)
+
+try:
+    from cuda.bindings import driver, nvrtc
+except ImportError as error:
+    raise ImportError(EXTRA) from error
+
+__all__ = ["driver", "nvrtc"]
+
+
+def checked(results: tuple[Any, ...]) -> Any:
+    """What a call of the driver gave, if anything, besides its status."""
+    if not (status := results[0]):
+        return results[-1]
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("cuda: the GPU is out of memory")
+    raise RuntimeError(f"cuda: the driver reports {status.name}")
+
+
+@cache
+def first_gpu() -> Any:
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError as error:
+        raise RuntimeError(f"cuda: there is no driver. {NO_DRIVER}") from error
+    if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise RuntimeError(FORKED)
+    if status:
+        raise RuntimeError(f"cuda: the driver reports {status.name}. {NO_DRIVER}")
+    if (version := checked(driver.cuDriverGetVersion()) // 1000) < 13:
+        raise RuntimeError(f"cuda: the driver is for CUDA {version}, not 13. {NO_DRIVER}")
+    return checked(driver.cuDeviceGet(0))
+
+
+class Context:
+    """Within `with`, this thread uses the GPU's primary context, which other libraries share.
+
+    Afterwards it has its own again, so that PyTorch stays on the GPU that it chose.
+    """
+
+    def __init__(self, gpu: Any) -> None:
+        self.handle, self.process = checked(driver.cuDevicePrimaryCtxRetain(gpu)), os.getpid()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self.process:
+            raise RuntimeError(FORKED)
+        checked(driver.cuCtxPushCurrent(self.handle))
+
+    def __exit__(self, *error: object) -> None:
+        driver.cuCtxPopCurrent()
