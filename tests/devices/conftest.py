@@ -7,7 +7,7 @@ import sys
 import pytest
 
 TESTS = pathlib.Path(__file__).parents[1]
-sys.path += [str(TESTS / folder) for folder in ("operations", "models", "onnx_import")]
+sys.path += [str(TESTS / folder) for folder in ("compiler", "operations", "models", "onnx_import")]
 
 
 def opened(name):
