@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import pullback as pb
+from pullback._backends.execute import gpu, present
+from pullback._graph.devices import CPU
 from pullback._graph.options import options
 
 NEW_TOKENS = 512  # by default, if the model has room for them
+EXPECTED = ImportError, IndexError, MemoryError, OSError, RuntimeError, TypeError, ValueError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +59,7 @@ def _info(arguments: argparse.Namespace) -> None:
         "version": f"pullback {pb.__version__}",
         "python": f"{platform.python_version()} on {platform.system()}",
         "processor": f"{platform.machine()} {host().cpu}, {vectors}, {options.threads} threads",
-        "devices": ", ".join(pb.__array_namespace_info__().devices()),
+        "devices": ", ".join(x if x is CPU else f"{x} ({gpu(x).description})" for x in present()),
         "cache": f"{options.cache_dir}: {len(sizes):,} kernels, "
         f"{sum(sizes) / 2**20:.1f} of {MOST_CACHE_BYTES >> 20} MB",
     }
@@ -139,7 +142,7 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ImportError, IndexError, MemoryError, OSError, TypeError, ValueError) as error:
+    except EXPECTED as error:
         print(f"pullback: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     return 0

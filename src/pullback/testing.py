@@ -8,7 +8,7 @@ import numpy as np
 
 from pullback import tree
 from pullback._graph import dtypes
-from pullback._graph.dtypes import INEXACT, KIND, Array, DType
+from pullback._graph.dtypes import INEXACT, KIND, Array
 from pullback._tensor.autodiff import _primal, jvp, vjp
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, value_of, wrap
@@ -165,7 +165,7 @@ class _Check:
         """Random, but nowhere near 0, where a wrong derivative would pass."""
         size, angle = self.rng.uniform(0.5, 1.5, like.shape), self.rng.uniform(0, 2, like.shape)
         turn = np.exp(1j * np.pi * angle)
-        return _tensor(size * (turn if KIND[like.dtype] == "c" else np.sign(turn.real)), like.dtype)
+        return _tensor(size * (turn if KIND[like.dtype] == "c" else np.sign(turn.real)), like)
 
     def run(
         self, f: _Function, xs: list[Tensor], names: list[str], order: int, of: str = "f"
@@ -175,7 +175,7 @@ class _Check:
         for at, (x, tangent, name) in enumerate(zip(xs, tangents, names, strict=True)):
             along = partial(_with_argument, f, xs, at)
             ahead, behind = (
-                along(_tensor(_numbers(x) + step * _numbers(tangent), x.dtype))
+                along(_tensor(_numbers(x) + step * _numbers(tangent), x))
                 for step in (self.eps, -self.eps)
             )
             pairs = zip(ahead, behind, strict=True)
@@ -219,8 +219,8 @@ def _numbers(x: Tensor) -> Array:
     return _wide(_array(x))
 
 
-def _tensor(values: Any, dtype: DType) -> Tensor:
-    return wrap(node_of(np.asarray(values, dtype)))
+def _tensor(values: Any, like: Tensor) -> Tensor:
+    return wrap(node_of(np.asarray(values, like.dtype)))._on("check_grads", like._placed_on())
 
 
 def _products(a: Array, b: Array) -> Array:

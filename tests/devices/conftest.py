@@ -3,11 +3,22 @@
 import os
 import pathlib
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 
 import pytest
 
 TESTS = pathlib.Path(__file__).parents[1]
 sys.path += [str(TESTS / folder) for folder in ("compiler", "operations", "models", "onnx_import")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cuda_without_a_gpu():
+    import cuda_shim
+
+    if cuda_shim.is_possible() and find_spec("cuda"):
+        with suppress(RuntimeError):  # `opened` then tells that there is no CUDA
+            cuda_shim.install()
 
 
 def opened(name):
@@ -31,3 +42,12 @@ def device(request):
 @pytest.fixture
 def webgpu():
     return opened("webgpu")
+
+
+@pytest.fixture(params=["explicit", "default"])
+def place(request, device):
+    """A GPU, which in one of two runs is also the default device."""
+    import pullback as pb
+
+    with pb.config(device=device if request.param == "default" else "cpu"):
+        yield device

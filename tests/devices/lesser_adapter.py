@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import test_operations as operations
 import test_table as table
+from checks import computed, on
 from table import conversion
 
 import pullback as pb
@@ -50,7 +51,7 @@ def operands(count, n=20_000):
 
 
 def assert_same_bits(f, reference, *arrays):
-    got = operations.computed("webgpu", f(*operations.on("webgpu", arrays)))
+    got = computed("webgpu", f(*on("webgpu", arrays)))
     with np.errstate(all="ignore"):
         want = reference(*arrays)
     np.testing.assert_array_equal(got, want, strict=True)
@@ -129,7 +130,7 @@ def test_rows(row):
 
 def test_functions_of_float32_that_use_float64():
     x = np.random.default_rng(0).uniform(0.1, 9, 500).astype(np.float32)
-    there, large = operations.on("webgpu", (x, 1e20 * x))
+    there, large = on("webgpu", (x, 1e20 * x))
     np.testing.assert_allclose(there**there, x.astype(float) ** x, 2e-7)
     np.testing.assert_allclose(pb.sin(large), np.sin((1e20 * x).astype(float)), 3e-7)
 

@@ -8,14 +8,14 @@ import pytest
 import table_linalg
 import table_spectral
 import test_table as table
+from checks import computed, on
 from numerics import close, slope
 
 import pullback as pb
-from pullback._graph.devices import Resident
 
 REFUSAL = r'does not run on \w+, at .*\.py:\d+(?s:.*)\.to_device\("cpu"\)'
 FOURIER = {"fft", "ifft", "rfft", "irfft"}
-FACTORS = {row.name for row in (*table_linalg.ROWS, *table_spectral.ROWS)} - {"ruled", "shortcut"}
+FACTORS = {row.name for row in (*table_linalg.ROWS, *table_spectral.ROWS)} - {"ruled"}
 LACKING = {"webgpu": FOURIER | FACTORS, "cuda": set()}
 
 
@@ -26,26 +26,15 @@ def rows(selected):
         @table.rows(selected)
         @functools.wraps(test)
         def each(device, row):
-            if row.name not in LACKING[device]:
-                return test(device, row)
-            with pytest.raises(NotImplementedError, match=REFUSAL):
-                test(device, row)
+            with pb.config(device=device):  # for the tensors that the row makes
+                if row.name not in LACKING[device]:
+                    return test(device, row)
+                with pytest.raises(NotImplementedError, match=REFUSAL):
+                    test(device, row)
 
         return each
 
     return decorate
-
-
-def on(device, tree):
-    return pb.tree.map(lambda x: pb.asarray(x, device=device), tree)
-
-
-def computed(device, tree):
-    """The tensors as arrays, once they are seen to be in the GPU's memory."""
-    for x in pb.tree.leaves(pb.realize(tree)):
-        assert x.device == device
-        assert type(x._node.value) is Resident
-    return pb.tree.map(np.asarray, tree)
 
 
 @rows(table.ROWS)

@@ -97,7 +97,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
 
     The result is a dict; for `.npy`, a tensor. For a checkpoint in shards, name its index or its
     folder. With `like`, the result is a new tree of that structure, whose keys, shapes and types
-    the file must have. To fill an existing module, use `module.load_state_dict(pb.load(path))`.
+    the file must have. Each tensor goes where that of `like` is, or else to the default device.
+    To fill an existing module, use `module.load_state_dict(pb.load(path))`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -162,6 +163,7 @@ def _bytes(x: Any) -> bytes:
 
 def _in_kind(x: Tensor, old: Tensor) -> Tensor:
     """A new tensor with the value of `x`, of the class of `old`, and frozen or taped like it."""
+    x = x._on("load", old._placed_on())
     if type(x) is Structured and type(old) in (Tensor, Structured):
         return copy(x)
     new = wrap(detached(read(x)), Tensor if type(old) is Structured else type(old))

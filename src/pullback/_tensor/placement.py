@@ -31,8 +31,13 @@ def device_named(operation: str, device: Any) -> str | None:
     return devices.NAMES[devices.NAMES.index(device)]
 
 
-def moved(operation: str, node: Node, device: str) -> Node:
-    """`node` on `device`. What has no device yet is computed there, if that needs no library."""
+def moved(operation: str, node: Node, device: str | None) -> Node:
+    """`node` on `device`. What has no device yet is computed there, if that needs no library.
+
+    None takes its device away, so that it goes wherever it is used. A traced node keeps its own.
+    """
+    if device is None and node.flags & (ABSTRACT | SMOOTH):
+        return node
     if node.device == device or (
         node.device is None and tracing.scope and device == options.device
     ):
@@ -46,7 +51,13 @@ def moved(operation: str, node: Node, device: str) -> Node:
         )
     evaluate([node])
     array = np.asarray(node.value)
-    return data(array if device is CPU else gpu(device).upload(array), node.dtype, None, device)
+    return data(gpu(device).upload(array) if device in GPUS else array, node.dtype, None, device)
+
+
+def beside(result: Node, *operands: Node) -> Node:
+    """A result that may not depend on its operands, on their device all the same."""
+    device = None if result.device else next((x.device for x in operands if x.device), None)
+    return moved(result.op.name, result, device) if device else result
 
 
 def _is_plain_recipe(node: Node) -> bool:

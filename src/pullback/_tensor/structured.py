@@ -80,7 +80,7 @@ class Structured(Tensor):
     def _placed_on(self) -> str | None:
         return self._payload._placed_on()
 
-    def _on(self, operation: str, device: str) -> Tensor:
+    def _on(self, operation: str, device: str | None) -> Tensor:
         return self._mapped(lambda payload: payload._on(operation, device))
 
     def _projected(self, operation: str, gradient: Any) -> Tensor | None:

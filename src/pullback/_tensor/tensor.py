@@ -66,7 +66,7 @@ class Tensor(Methods):
     def _placed_on(self) -> str | None:
         return peek(self).device
 
-    def _on(self, operation: str, device: str) -> Tensor:
+    def _on(self, operation: str, device: str | None) -> Tensor:
         node = read(self)
         return self if (there := moved(operation, node, device)) is node else wrap(there)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
+from pullback._graph.devices import GPUS
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array
 
 
@@ -41,7 +42,13 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return pb.tree.map(lambda *column: default_collate(column), *batch)
     if all(type(sample) in SCALAR_KIND for sample in batch):
         return pb.asarray(list(batch))
+    if any(map(on_gpu, batch)):
+        return pb.stack(list(batch)).detach()
     return pb.asarray(np.stack([foreign_array(sample) for sample in batch]))
+
+
+def on_gpu(x: Any) -> bool:
+    return isinstance(x, pb.Tensor) and x._placed_on() in GPUS
 
 
 def _outline(sample: Any) -> str:

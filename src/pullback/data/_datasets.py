@@ -12,7 +12,7 @@ import numpy as np
 
 import pullback as pb
 from pullback._graph.dtypes import Array
-from pullback.data._collate import default_collate
+from pullback.data._collate import default_collate, on_gpu
 
 Collate = Callable[[list[Any]], Any]
 
@@ -33,12 +33,14 @@ class Columns:
         return len(self._columns[0])
 
     def __getitem__(self, index: Any) -> Any:
-        rows = (np.asarray(x)[index] for x in self._columns)
-        return pb.tree.unflatten(self._structure, map(_as_tensor, rows))
+        return pb.tree.unflatten(self._structure, [_rows(x, index) for x in self._columns])
 
 
-def _as_tensor(rows: Any) -> Any:
-    array = np.asarray(rows)
+def _rows(column: Any, index: Any) -> Any:
+    """Those on a GPU stay there. The others have no device, and so suit a model on any."""
+    if on_gpu(column):
+        return column.detach()[index]
+    array = np.asarray(np.asarray(column)[index])
     return array.tolist() if array.dtype.kind in "OSUT" else pb.asarray(array)
 
 

@@ -17,7 +17,8 @@ class DataLoader:
 
     `dataset` is an array, a tuple or dict of arrays of one length, or anything with `__len__` and
     `__getitem__`, whose samples `collate_fn` joins. The shuffled order depends only on `seed` and
-    `epoch`. A thread keeps `prefetch` batches ready.
+    `epoch`. A thread keeps `prefetch` batches ready. Data on a GPU gives batches there; other
+    batches have no device, as NumPy's arrays have none.
 
     With `size` ranks, each gets its share of every batch of `batch_size`. After each batch,
     `samples` is the size of the whole batch and `weight` the fraction of it in this share: the

@@ -10,6 +10,7 @@ from pullback._graph.node import ABSTRACT, Node, Params, Step, Tangents, data, d
 from pullback._primitives.ruled import ruled
 from pullback._tensor.effects import Effect, token
 from pullback._tensor.evaluation import evaluate
+from pullback._tensor.placement import moved
 from pullback._tensor.scope import assign, read
 from pullback.distributed._world import world
 
@@ -91,5 +92,6 @@ def exchanged(x: Node, exchange: Exchange) -> Node:
         return y
     # It runs now. A derivative gets the result as data, and so does not run it again.
     evaluate([x])
-    results = list(map(data, exchange.run(np.zeros((), before.dtype), x.value)))
+    after, y = map(data, exchange.run(np.zeros((), before.dtype), x.value))
+    results = [after, moved(exchange.name, y, x.device)]
     return (ruled(exchange.tangents, results, [x]) if x.flags else results)[1]

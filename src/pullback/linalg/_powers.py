@@ -28,6 +28,7 @@ from pullback._primitives.reductions import max_, sum_
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions import products
 from pullback._tensor.functions.arguments import size_of
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms.loop import while_
 from pullback.linalg._operands import check_square, square_matrices
@@ -43,7 +44,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
     """`x @ x @ ... @ x`, with `n` factors. A negative `n` takes powers of the inverse."""
     a, n = check_square("matrix_power", node_of(x)), size_of("matrix_power", n, "the exponent")
     if n == 0:
-        return wrap(identity_like(a))
+        return wrap(beside(identity_like(a), a))
     if n < 0:
         a = inverted(square_matrices("matrix_power", a), "matrix_power")
     result = base = wrap(a)

@@ -27,6 +27,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent
 from pullback._tensor.functions.reductions import squared_magnitude
 from pullback._tensor.measuring import known_size
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms import spectral
 from pullback._transforms.multiplets import largest, limits
@@ -189,6 +190,6 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor,
     if a.shape[-2] > a.shape[-1]:
         residuals = sum_(squared_magnitude(subtract(matmul(a, x), b)), [b.ndim - 2])
     else:
-        residuals = zeros((*stack, 0), s.dtype)
+        residuals = beside(zeros((*stack, 0), s.dtype), x)
     x = reshape(x, x.shape[:-1]) if given.ndim == 1 else x
     return wrap(x), wrap(residuals), wrap(_count(kept)), wrap(s)

@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import pullback as pb
+from pullback._graph.options import options
 from pullback._graph.sizes import at_most
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
@@ -108,6 +109,7 @@ class _Running(Norm):
         self.affine, self.track_running_stats = affine, track_running_stats
         self.running_mean = self.running_var = self.num_batches_tracked = None
         if track_running_stats:
+            device = device or options.device
             self.running_mean = pb.zeros(num_features, dtype=dtype, device=device)
             self.running_var = pb.ones(num_features, dtype=dtype, device=device)
             self.num_batches_tracked = pb.zeros((), dtype=pb.int64, device=device)

@@ -94,12 +94,12 @@ class Group(Stateful, Mapping[str, Any]):
     def _as_rate(self, lr: Any) -> Tensor:
         if not is_numeric(lr) or (rate := pb.asarray(lr)).shape or KIND[rate.dtype] == "c":
             raise TypeError(f"{self._kind.__name__}: lr must be one real number, not {lr!r}")
-        return pb.asarray(lr, dtype=pb.float64).detach()
+        return _anywhere(pb.asarray(lr, dtype=pb.float64))
 
     def _rate(self, step_count: Tensor) -> Tensor:
         if self._schedule is None:
             return self._lr.detach()
-        return self._as_rate(self._schedule(step_count.detach()))
+        return self._as_rate(self._schedule(_anywhere(step_count)))
 
     def _allocate(self) -> None:
         """Add the state that the settings now call for. It takes no memory until it is used."""
@@ -108,6 +108,11 @@ class Group(Stateful, Mapping[str, Any]):
             self._state = self._state | {
                 name: [filled(x, fill) for x in self._params] for name, fill in new.items()
             }
+
+
+def _anywhere(x: Tensor) -> Tensor:
+    """A schedule's own tensors may be on another device than the parameters."""
+    return x.detach() if tracing.scope else x.detach()._on("lr", None)
 
 
 def filled(x: Tensor, value: float) -> Tensor:

@@ -33,17 +33,17 @@ def loaded_state(
         steps = entry.get("step", int(bool(entry)))  # PyTorch's SGD does not count
         found["step"].append(fitting(name, "step", steps, pb.zeros((), dtype=pb.float64)))
         for key, fill in initial.items():
-            fresh = filled(x, fill)
-            found[key].append(fitting(name, key, entry[key], fresh) if entry else fresh)
+            fresh, device = filled(x, fill), x._placed_on()
+            found[key].append(fitting(name, key, entry[key], fresh, device) if entry else fresh)
     return found
 
 
-def fitting(name: str, key: str, value: Any, like: Tensor) -> Tensor:
-    """`value` in the type of `like`, whose shape it must have."""
+def fitting(name: str, key: str, value: Any, like: Tensor, device: str | None = None) -> Tensor:
+    """`value` in the type of `like`, whose shape it must have. A count has no device."""
     x = pb.asarray(value)
     if x.shape != like.shape or (KIND[x.dtype] == "c") != (KIND[like.dtype] == "c"):
         raise ValueError(
             f"{name}: {key} is {describe(x.shape, x.dtype)} in the state, but "
             f"{describe(like.shape, like.dtype)} here"
         )
-    return pb.asarray(value, dtype=like.dtype).detach()
+    return pb.asarray(value, dtype=like.dtype).detach()._on(name, device)

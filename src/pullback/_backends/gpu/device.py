@@ -15,7 +15,7 @@ import numpy as np
 from pullback._backends import profiling
 from pullback._compiler.grids.dispatch import Dispatch, Limits
 from pullback._compiler.nest import Buffer, Nest
-from pullback._graph import memory
+from pullback._graph import memory, platform
 from pullback._graph.cache import Cache
 from pullback._graph.devices import Resident
 from pullback._graph.dtypes import Array, DType, canonical, int64
@@ -88,6 +88,22 @@ class Batch:
         self.launches, self.known = launches, dict[Any, Any]()
 
 
+class _Forked:
+    """Stands for a device's lock in a child process, which the driver's threads did not follow."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        raise RuntimeError(
+            f"{self.name} cannot be used after a fork, since the parent process had opened it. "
+            'Start processes with multiprocessing.get_context("spawn").'
+        )
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
 class Device:
     """All work goes to one queue. Hold `lock` to put any there."""
 
@@ -97,8 +113,11 @@ class Device:
     cuts_loops = False  # whether long loops may stop silently, which kernels then report
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
+        platform.after_fork(lambda: setattr(self, "lock", _Forked(self.name)))
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        # Or the collector would finalise a handle along with a tensor in a cycle.
+        self._blocks: set[Block] = set()
         self._kernels: Cache[Any] = Cache(MOST_KERNELS)
         self.serial = itertools.count().__next__
         self.status = self.upload(np.zeros(STATUS_WORDS, int64))
@@ -147,7 +166,8 @@ class Device:
     def code(self, dispatch: Dispatch) -> Any:
         if (found := self._kernels.get(key := self.key(dispatch))) is None:
             profiling.count("compilations")
-            found = self._kernels.put(key, self.compile(dispatch))
+            with self.lock:
+                found = self._kernels.put(key, self.compile(dispatch))
         return found
 
     def allocate(self, count: int, dtype: DType) -> Memory:
@@ -161,7 +181,8 @@ class Device:
                 except MemoryError:
                     self.release_idle()
                     handle = self.create(size)
-                return Memory(Block(handle, size, self.serial()), idle)
+                self._blocks.add(block := Block(handle, size, self.serial()))
+                return Memory(block, idle)
             return Memory(idle.pop(), idle)
 
     def release_idle(self) -> None:
@@ -169,7 +190,8 @@ class Device:
         with self.lock:
             for idle in list(self._idle.values()):
                 while idle:
-                    self.destroy(idle.pop())
+                    self._blocks.remove(block := idle.pop())
+                    self.destroy(block)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Resident:
         return Resident(self, self.allocate(math.prod(shape), dtype), shape, dtype)

@@ -97,7 +97,7 @@ class WebGPU(Device):
 
     def check_size(self, steps: int) -> None:
         if steps >= 1 << 32:
-            raise ValueError(f"webgpu: a kernel has at most 2**32 results or terms, not {steps}")
+            raise MemoryError(f"webgpu: a kernel has under 2**32 results or terms, not {steps:,}")
 
     def create(self, size: int) -> Any:
         if size > self.most_bytes:

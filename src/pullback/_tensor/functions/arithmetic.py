@@ -15,6 +15,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import full
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promoted
 from pullback._tensor.functions.arguments import check_kind
+from pullback._tensor.placement import beside
 from pullback._tensor.structured import Structured, around, common, payload_as
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -135,7 +136,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
 
 def _whole_power(x: Node, n: int) -> Node:
     if n == 0:
-        return full(x.shape, 1, x.dtype)
+        return beside(full(x.shape, 1, x.dtype), x)
     factor = x if -1 <= n <= 2 else cast(x, dtypes.widened(x.dtype))
     if n < 0:
         factor, n = ops.divide(1, factor), -n
@@ -161,7 +162,7 @@ def _compare(name: str, op: Elementwise, x1: Any, x2: Any, swap: bool = False) -
             pair[side] = cast(x, dtypes.float64)
         elif type(other) is int and not low <= other <= high:
             pair[side], pair[1 - side] = 0, 1 if other > 0 else -1
-            return wrap(full(x.shape, bool(op.function(*pair)), dtypes.bool_))
+            return wrap(beside(full(x.shape, bool(op.function(*pair)), dtypes.bool_), x))
         elif low and isinstance(other, Node) and other.dtype is dtypes.uint64:
             below = constant(bool(op.function(side, 1 - side)), dtypes.bool_)
             pair[side] = cast(x, dtypes.uint64)

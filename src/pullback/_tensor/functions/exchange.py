@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from pullback._graph.devices import CPU
 from pullback._graph.dtypes import KIND, Array, canonical
 from pullback._graph.node import data, describe
 from pullback._graph.source import warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
-from pullback._tensor.placement import creates
+from pullback._tensor.placement import creates, device_named, moved
 from pullback._tensor.scope import detached, on_tape, read
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, has_value, peek, value_of, wrap
@@ -141,7 +142,8 @@ def representation(x: Tensor) -> str:
     array = value_of(x, "printing")
     shown = np.array2string(array, separator=", ", prefix=f"{name}(")
     hidden = array.size == 0 or array.size > np.get_printoptions()["threshold"]
-    return f"{name}({shown}, {f'shape={array.shape}, ' * hidden}dtype={array.dtype})"
+    place = f", device={x.device!r}" * (x.device != CPU)
+    return f"{name}({shown}, {f'shape={array.shape}, ' * hidden}dtype={array.dtype}{place})"
 
 
 def formatted(x: Tensor, spec: str) -> str:
@@ -168,11 +170,12 @@ def set_state(x: Tensor, state: dict[str, Any]) -> None:
 
 
 def pickled(x: Tensor) -> tuple[Any, ...]:
-    return unpickle, (type(x), value_of(x, "pickling", drops_derivative=True)), _state(x)
+    array = value_of(x, "pickling", drops_derivative=True)
+    return unpickle, (type(x), array, x._placed_on()), _state(x)
 
 
-def unpickle(kind: type[Tensor], array: Array) -> Tensor:
-    return wrap(node_of(array), kind)
+def unpickle(kind: type[Tensor], array: Array, device: str | None = None) -> Tensor:
+    return wrap(moved("unpickling", node_of(array), device_named("unpickling", device)), kind)
 
 
 def for_numpy(value: Any) -> Any:

@@ -31,6 +31,7 @@ from pullback._tensor.functions.selection import (
     index_array,
     plain_selection,
 )
+from pullback._tensor.placement import beside
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -51,7 +52,7 @@ def select(x: Node, key: Any) -> Node:
         return reshape(part, selection.plain)
     indices, picked = selection.indices()
     if 0 in picked:
-        return zeros(selection.shape(picked), x.dtype)
+        return beside(zeros(selection.shape(picked), x.dtype), x, *indices.values())
     if indices:
         part = gather(part, list(indices.values()), list(indices))
     return _moved(reshape(part, (*picked, *selection.plain)), 0, len(picked), selection.place)
@@ -194,7 +195,9 @@ class At:
     def _written(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
         node = check_kind(name, read(self._x), combine.kinds if combine else ops.ANY)
         with renamed("assignment", name):
-            return wrap(written(node, self._key, _values(name, values, node, not combine), combine))
+            new = _values(name, values, node, not combine)
+            common((node.device, new.device), name)
+            return wrap(beside(written(node, self._key, new, combine), node))
 
     def get(self) -> Tensor:
         """`x[index]`."""

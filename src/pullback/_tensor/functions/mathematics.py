@@ -16,6 +16,7 @@ from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.functions.arguments import check_kind, size_of, working
 from pullback._tensor.functions.arithmetic import Unary, binary, publish
 from pullback._tensor.functions.inspection import finfo
+from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, wrap
@@ -178,7 +179,7 @@ def imag(x: Any, /) -> Tensor:
     if type(x) is Structured:
         return x._mapped(imag)
     node = node_of(x)
-    return wrap(ops.imag(node) if is_complex(node) else zeros(*node.type))
+    return wrap(ops.imag(node) if is_complex(node) else beside(zeros(*node.type), node))
 
 
 def conj(x: Any, /) -> Tensor:
@@ -212,12 +213,12 @@ def isnan(x: Any, /) -> Tensor:
 
 def isinf(x: Any, /) -> Tensor:
     """Where `x` is infinite."""
-    return wrap(infinite(node_of(x)))
+    return wrap(beside(infinite(node := node_of(x)), node))
 
 
 def isfinite(x: Any, /) -> Tensor:
     """Where `x` is neither infinite nor NaN."""
-    return wrap(finite(node_of(x)))
+    return wrap(beside(finite(node := node_of(x)), node))
 
 
 def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:

@@ -35,6 +35,7 @@ from pullback._tensor.functions.arguments import (
     size_of,
 )
 from pullback._tensor.functions.arithmetic import multiply
+from pullback._tensor.placement import beside
 from pullback._tensor.structured import Structured, as_tensor
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -188,7 +189,7 @@ def _diagonal(operation: str, x: Any, offset: int, axis1: int, axis2: int) -> No
     axes, starts = axes_of(operation, (axis1, axis2), node.shape), (max(-offset, 0), max(offset, 0))
     count = max(min(node.shape[axes[0]] - starts[0], node.shape[axes[1]] - starts[1]), 0)
     if count == 0:
-        return zeros((*without(node.shape, axes), 0), node.dtype)
+        return beside(zeros((*without(node.shape, axes), 0), node.dtype), node)
     return move_axis(gather(node, [iota(count, start) for start in starts], axes), 0, node.ndim - 2)
 
 

@@ -24,6 +24,7 @@ from pullback._tensor.functions.arguments import (
 from pullback._tensor.functions.indexing import take
 from pullback._tensor.functions.reductions import nonempty
 from pullback._tensor.functions.selection import coordinates, true_places
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -158,7 +159,7 @@ def insertion_points(line: Node, values: Node, right: bool) -> Node:
         else:
             start = ops.where(_precedes(probe, values), ops.add(start, half), start)
         span -= half
-    return start
+    return beside(start, line, values)
 
 
 def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Tensor:

@@ -14,6 +14,7 @@ from pullback._tensor.functions.arguments import typed
 from pullback._tensor.functions.arithmetic import equal, not_equal
 from pullback._tensor.functions.searching import comparable, insertion_points, order_along
 from pullback._tensor.functions.selection import true_places
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -92,7 +93,7 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     """Where the elements of `x1` occur in `x2`, or where they do not if `invert`."""
     values, members = comparable(x1, x2)
     if members.size == 0:
-        return wrap(full(values.shape, bool(invert), dtypes.bool_))
+        return wrap(beside(full(values.shape, bool(invert), dtypes.bool_), values, members))
     if all(KIND[typed(x).dtype] in "iu" for x in (x1, x2)):  # no type holds int64 and uint64
         values, members = node_of(x1), node_of(x2)
     members = reshape(members, (members.size,))

@@ -27,6 +27,7 @@ from pullback._tensor.functions.mathematics import isclose
 from pullback._tensor.functions.reductions import count_along, divided, nonempty
 from pullback._tensor.functions.selection import checked_index
 from pullback._tensor.measuring import known_size
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
 
@@ -204,7 +205,7 @@ def allclose(
 def array_equal(a: Any, b: Any, /, equal_nan: bool = False) -> Tensor:
     """Whether the shapes and all the elements are equal."""
     if typed(a).shape != typed(b).shape:
-        return wrap(node_of(False))
+        return wrap(beside(node_of(False), node_of(a), node_of(b)))
     same = arithmetic.equal(a, b)
     if equal_nan:
         same |= arithmetic.not_equal(a, a) & arithmetic.not_equal(b, b)
