@@ -49,9 +49,11 @@ def members(kind: type) -> Iterator[str]:
     shown = [base for base in kind.__mro__[1:] if is_public(base)]
     for name, member in inspect.getmembers_static(kind):
         inherited = any(hasattr(base, name) for base in shown)
+        is_static = isinstance(member, staticmethod)
+        member = member.__func__ if is_static else member
         is_method = inspect.isfunction(member)
         if name[0] != "_" and not inherited and (is_method or isinstance(member, property)):
-            call = signature(member, is_method=True) if is_method else ""
+            call = signature(member, is_method=not is_static) if is_method else ""
             summary = " ".join(prose(member).split("\n\n")[0].split())
             yield f"- `{name}{call}`: {summary}"
 

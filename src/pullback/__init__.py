@@ -85,31 +85,32 @@ __all__ = [  # noqa: RUF022
     "array_equal", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "atleast_1d", "atleast_2d", "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert",
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint",
-    "clip", "column_stack", "compile", "complex128", "complex64", "concat", "concatenate", "cond",
-    "config", "conj", "conjugate", "copy", "copysign", "cos", "cosh", "count_nonzero", "cross",
-    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "custom_jvp", "custom_vjp", "data",
-    "deg2rad", "diag", "diagonal", "diff", "digamma", "distributed", "divide", "divmod", "dot", "e",
-    "einsum", "empty", "empty_like", "equal", "erf", "erfc", "erfinv", "eval_shape", "exp", "exp2",
-    "expand_dims", "explain", "expm1", "eye", "fft", "finfo", "flatnonzero", "flip", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gammaln",
-    "grad", "greater", "greater_equal", "hessian", "hstack", "hypot", "identity", "iinfo", "imag",
-    "inf", "inner", "int16", "int32", "int64", "int8", "interp", "invert", "isclose", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jacfwd", "jacrev", "jit", "jvp", "kron", "left_shift",
-    "less", "less_equal", "linalg", "linearize", "linspace", "load", "log", "log10", "log1p",
-    "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logspace",
-    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
-    "min", "minimum", "mod", "models", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax",
-    "nanmean", "nanmin", "nansum", "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad",
-    "nonzero", "not_equal", "ones", "ones_like", "onnx", "optim", "outer", "pad", "percentile",
-    "permute_dims", "pi", "positive", "pow", "power", "prod", "profile", "ptp", "quantile",
-    "rad2deg", "random", "ravel", "real", "realize", "reciprocal", "remainder", "repeat", "reshape",
-    "result_type", "right_shift", "roll", "round", "save", "scan", "searchsorted", "shape", "sign",
-    "signbit", "sin", "sinh", "size", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "structured", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
-    "tanh", "tensordot", "testing", "tile", "topk", "trace", "train", "transpose", "trapezoid",
-    "tree", "tril", "triu", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique",
-    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "callback", "can_cast", "ceil",
+    "checkpoint", "clip", "column_stack", "compile", "complex128", "complex64", "concat",
+    "concatenate", "cond", "config", "conj", "conjugate", "copy", "copysign", "cos", "cosh",
+    "count_nonzero", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "custom_jvp", "custom_vjp", "data", "deg2rad", "diag", "diagonal", "diff", "digamma",
+    "distributed", "divide", "divmod", "dot", "e", "einsum", "empty", "empty_like", "equal", "erf",
+    "erfc", "erfinv", "eval_shape", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "fft",
+    "finfo", "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian",
+    "hstack", "hypot", "identity", "iinfo", "imag", "inf", "inner", "int16", "int32", "int64",
+    "int8", "interp", "invert", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan",
+    "jacfwd", "jacrev", "jit", "jvp", "kernel", "kron", "left_shift", "less", "less_equal",
+    "linalg", "linearize", "linspace", "load", "log", "log10", "log1p", "log2", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod",
+    "models", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum",
+    "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "not_equal", "ones",
+    "ones_like", "onnx", "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive",
+    "pow", "power", "prod", "profile", "ptp", "quantile", "rad2deg", "random", "ravel", "real",
+    "realize", "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift", "roll",
+    "round", "save", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh", "size",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "structured",
+    "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing",
+    "tile", "topk", "trace", "train", "transpose", "trapezoid", "tree", "tril", "triu",
+    "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
     "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
     "zeros", "zeros_like",
 ]
@@ -136,13 +137,19 @@ if _typing.TYPE_CHECKING:
         tree,
     )
     from pullback._files.trees import load, save
+    from pullback._tensor.callback import callback
     from pullback._tensor.explain import explain
+    from pullback._tensor.kernels.function import kernel
 else:
 
     def __getattr__(name):
         """Load the heavier parts on first use."""
         if name == "explain":
             return _importlib.import_module("pullback._tensor.explain").explain
+        if name == "kernel":
+            return _importlib.import_module("pullback._tensor.kernels.function").kernel
+        if name == "callback":
+            return _importlib.import_module("pullback._tensor.callback").callback
         if name in ("load", "save"):
             return getattr(_importlib.import_module("pullback._files.trees"), name)
         if name in __all__:

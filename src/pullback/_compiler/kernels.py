@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._compiler.blocks import Launch, Part
+from pullback._compiler.pointwise import body_of, stretch_kernel, use_of
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules import attention, dots, matmul, sort
 from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
@@ -80,9 +81,18 @@ def _schedule(
     return choose_loops(nest, extents, fixed, target, part.axis)._replace(streams=streams), 0
 
 
+def _pointwise(launch: Launch, part: Part, arguments: Arguments) -> Call:
+    stretch = arguments.place(None, 0, 1), arguments.fact(launch.step)
+    outline = arguments.outline(body_of(part.nest), None, (), False, stretch)
+    write = partial(stretch_kernel, outline)
+    return Call(("pointwise", outline), write, list(arguments.places), arguments.facts, 0)
+
+
 def call_of(
     launch: Launch, part: Part, target: Target, specialise: bool, checks: list[Check]
 ) -> Call:
+    if use_of(part.nest):
+        return _pointwise(launch, part, Arguments(checks))
     nest, cut = part.nest, part.axis if launch.blocks != 1 else None
     longest = SPECIALISED_EXTENT if specialise else SHORT
     fixed = [

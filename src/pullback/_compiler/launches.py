@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pullback._compiler.blocks import ROWS_PER_PARTIAL, Launch, Part, in_two_steps, row_axis
 from pullback._compiler.nest import Buffer, Nest, Stage
+from pullback._compiler.pointwise import points_in_order, use_of
 from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules import attention
 from pullback._compiler.schedules.matmul import depth_step, matmul_axes, share_out
@@ -66,6 +67,9 @@ def _place(nest: Nest, steps: list[Any], machine: Machine) -> None:
 
 
 def _alone(nest: Nest, machine: Machine) -> Launch:
+    if (use := use_of(nest)) and nest.extents:
+        step = computed(_points, nest.size, nest.work(), points_in_order(use))
+        return Launch(Part(nest, 0), step)
     axes, axis = matmul_axes(nest), row_axis(nest)
     if axes and (step := depth_step(nest, axes)):
         return Launch(Part(nest, axes.k), step)
@@ -103,6 +107,11 @@ def _step(rows: int, work: int, size: int, needs: Sequence[tuple[int, int]]) -> 
     # Whole vectors, in case the rows are what a kernel runs its lanes along.
     grain = 64 if step > 128 else 16 if step > 16 else 1
     return min(-(-step // grain) * grain, rows)
+
+
+def _points(points: int, work: int, together: int) -> int:
+    """For one block of a user's kernel."""
+    return -(-_step(points, work, 0, ()) // together) * together
 
 
 def _finished(launch: Launch, users: Counter[Buffer], machine: Machine) -> list[Any]:

@@ -1,5 +1,6 @@
 """Turning each root, with all that is inlined into it, into loop nests."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from pullback._primitives.arithmetic import barrier
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather, scatter
+from pullback._primitives.opaque import Use
+from pullback._primitives.pointwise import POINTWISE
 from pullback._primitives.reductions import Cumulative, Reduce, argsort
 from pullback._primitives.views import (
     along,
@@ -36,6 +39,7 @@ from pullback._primitives.views import (
     slice_,
     update,
     without,
+    zeros,
 )
 from pullback._primitives.windows import replaced, windows
 from pullback._transforms.attention import Tiled, attend
@@ -239,19 +243,29 @@ class Lowering:
         )
 
     def routine(self, node: Node, results: Sequence[Buffer]) -> Nest:
-        nest = Nest((), ())
+        """A user's kernel has a loop over its points, and also reads its results."""
+        own = node.op is POINTWISE
+        nest = Nest([math.prod(Use(*node.params).grid)] * own, [False] * own)
         nest.sources[node.source] = None
-        inputs = [
-            nest.add("load", x.dtype, (), Access(self.buffers[unshaped(x)], 0, ()))
-            for x in node.inputs
-        ]
+        read = [*(self.buffers[unshaped(x)] for x in node.inputs), *(results if own else ())]
+        inputs = [nest.add("load", x.dtype, (), Access(x, 0, (0,) * own)) for x in read]
         step = Step(node.op, (), node.params, node.shape, node.dtype, node.source)
         call = nest.add(
             "routine", dtypes.bool_, inputs, Invocation(step, [x.type for x in node.inputs])
         )
         for buffer in results:
-            nest.add("store", buffer.dtype, [call], Access(buffer, 0, ()))
+            nest.add("store", buffer.dtype, [call], Access(buffer, 0, (0,) * own))
         return nest
+
+    def cleared(self, node: Node, results: Sequence[Buffer]) -> list[Nest]:
+        """The outputs of a user's kernel start as zeros, unless it surely stores all of one."""
+        use = Use(*node.params)
+        outputs = zip(results, use.shapes, use.code.covered, strict=True)
+        return [
+            self.fill(zeros((buffer.size,), buffer.dtype), buffer, node)
+            for buffer, shape, covered in outputs
+            if buffer.size and not (covered and shape == use.grid)
+        ]
 
     def attention(self, node: Node, op: Tiled, results: Sequence[Buffer]) -> Nest:
         """Loops over the stack, then the queries, the keys, and the features of keys and values."""

@@ -11,6 +11,7 @@ from pullback._graph.dtypes import KIND, Array, DType
 from pullback._graph.node import Step, Type
 from pullback._graph.sizes import NO_SIZES, Dim, Shape, Sizes, substitute, typical
 from pullback._graph.source import Source
+from pullback._primitives.pointwise import POINTWISE
 
 R = TypeVar("R")
 
@@ -73,6 +74,8 @@ class Invocation:
         self.step, self.inputs = step, tuple(inputs)
 
     def work(self) -> Dim:
+        if self.step.op is POINTWISE:
+            return POINTWISE.work(self.step, [shape for shape, _ in self.inputs]) + 1
         return 64 * sum(math.prod(shape) for shape, _ in self.inputs) + (1 << 16)
 
 
@@ -327,7 +330,9 @@ class Nest(Stage):
         """The operations in it, and its loops."""
         names, extents = list(dict.fromkeys(filter(None, map(_name, self.ops)))), self.extents
         for op in self.of_kind("routine"):
-            names, extents = [op.detail.step.op.name], op.detail.inputs[0][0]
+            names = [op.detail.step.op.name]
+            if op.detail.step.op is not POINTWISE:
+                extents = (*op.detail.inputs, *op.detail.step.shape)[0][0]
         listed = "+".join(names[:6] or ["copy"]) + "+..." * (len(names) > 6)
         return f"{listed}[{'x'.join(map(str, substitute(extents, sizes)))}]"
 

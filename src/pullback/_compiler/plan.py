@@ -14,6 +14,8 @@ from pullback._compiler.simplify import simplify
 from pullback._graph.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._graph.program import Program
 from pullback._graph.sizes import Size
+from pullback._primitives.opaque import Use
+from pullback._primitives.pointwise import POINTWISE
 from pullback._primitives.routine import Routine
 from pullback._transforms.attention import Tiled
 from pullback._transforms.loop import WHILE
@@ -52,7 +54,9 @@ def symbolic_sizes(program: Program) -> tuple[Size, ...]:
     """A plan holds for the values of the names at which none of these is 0."""
     program = simplify(program)
     steps = (step.shape for step in program.all_steps() if step.dtype is not None)
-    shapes = (*(shape for shape, _ in program.inputs), *steps)
+    uses = (Use(*step.params) for step in program.all_steps() if step.op is POINTWISE)
+    own = (shape for use in uses for shape in (use.grid, *use.shapes))
+    shapes = (*(shape for shape, _ in program.inputs), *steps, *own)
     return tuple({size: None for shape in shapes for size in shape if type(size) is Size})
 
 
@@ -110,6 +114,7 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping
             backwards.append(lowering.attention(node, node.op, wholes[node]))
         elif isinstance(node.op, Routine):
             backwards.append(lowering.routine(node, wholes[node]))
+            backwards += lowering.cleared(node, wholes[node]) if node.op is POINTWISE else []
         elif node in wholes:
             backwards += reversed(_control(node, wholes[node], lowering, grouping))
         elif node in buffers and node not in given and node.size:

@@ -40,13 +40,13 @@ class Interpreter:
             if step.op.takes_over:
                 values.append(function(operands))
             elif check_nans and step.dtype in INEXACT:
-                values.append(_checked(step, function, operands))
+                values.append(checked(step, function, operands))
             else:
                 values.append(function(*operands))
         return [values[index] for index in self.program.outputs]
 
 
-def _checked(step: Step, function: Callable[..., Any], operands: list[Any]) -> Any:
+def checked(step: Step, function: Callable[..., Any], operands: list[Any]) -> Any:
     sources = [x for x in operands if not isinstance(x, list) and x.dtype in INEXACT]
     innocent = not sources or any(np.isnan(x).any() for x in sources)
     result = function(*operands)

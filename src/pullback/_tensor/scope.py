@@ -57,6 +57,11 @@ class Cell:
 class Scope:
     """One call of a transformation. It keeps writes to older handles to itself."""
 
+    remedy = (  # for code that needs a value where there is none
+        "Branch with pb.where or pb.cond, loop with pb.scan or pb.while_loop, or return the tensor "
+        "and use its value outside."
+    )
+
     def __init__(self, name: str, concrete: bool) -> None:
         self.name, self.concrete = name, concrete
         self.parent, self.open = tracing.scope, True

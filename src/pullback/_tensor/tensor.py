@@ -165,10 +165,10 @@ def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
     """
     node = read(x)
     if node.flags & ABSTRACT:
+        scope = _abstract_scope()
         raise TypeError(
             f"{purpose} needs the value of a {describe(*node.type)} tensor, which has none while "
-            f"{_abstract_scope()} traces, at {here().quoted()}\nBranch with pb.where or pb.cond, "
-            "loop with pb.scan or pb.while_loop, or return the tensor and use its value outside."
+            f"{scope.name} traces, at {here().quoted()}\n{scope.remedy}"
         )
     if drops_derivative and node.flags & VARIED and tracing.scope:
         raise TypeError(
@@ -180,8 +180,8 @@ def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
     return np.asarray(node.value)
 
 
-def _abstract_scope() -> str:
+def _abstract_scope() -> Scope:
     scope = tracing.scope
     while scope and scope.concrete:
         scope = scope.parent
-    return scope.name if scope else "a transformation"
+    return scope or Scope("a transformation", concrete=False)

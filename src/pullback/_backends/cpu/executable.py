@@ -19,6 +19,7 @@ from pullback._compiler.kernels import call_of
 from pullback._compiler.launches import Machine, launches
 from pullback._compiler.nest import Buffer, flattened
 from pullback._compiler.plan import Grouping, plan, symbolic_sizes
+from pullback._compiler.pointwise import use_of
 from pullback._compiler.regroup import offsets
 from pullback._compiler.schedules.outline import Check
 from pullback._graph import memory
@@ -44,7 +45,7 @@ class Compiled:
             self.calls = {
                 launch: [
                     routine_call(part.nest)
-                    if part.nest.of_kind("routine")
+                    if part.nest.of_kind("routine") and not use_of(part.nest)
                     else call_of(launch, part, target, specialise, self.checks)
                     for part in launch.parts
                 ]

@@ -15,6 +15,7 @@ from pullback._compiler.blocks import Launch, Part
 from pullback._compiler.kernels import Call
 from pullback._compiler.launches import SERIAL_WORK
 from pullback._compiler.nest import Buffer, Control, flattened
+from pullback._compiler.pointwise import use_of
 from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place
 from pullback._graph.dtypes import Array
 from pullback._graph.sizes import Dim, Size, computed
@@ -154,7 +155,7 @@ class Table:
 
     def _launch(self, launch: Launch) -> None:
         pairs = list(zip(launch.parts, self.layout.calls[launch], strict=True))
-        if launch.parts[0].nest.of_kind("routine"):
+        if (nest := launch.parts[0].nest).of_kind("routine") and not use_of(nest):
             ((part, call),) = pairs
             address = computed(Prepared.address, call.key)
             threads = computed(Prepared.threads, call.key, self.layout.most_threads)

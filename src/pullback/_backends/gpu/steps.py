@@ -9,9 +9,11 @@ import numpy as np
 
 from pullback._backends.gpu.device import Block, Device, Errand
 from pullback._compiler.grids.choice import Scheduler
+from pullback._compiler.grids.pointwise import pointwise
 from pullback._compiler.grids.preparing import prepared
 from pullback._compiler.nest import Buffer, Control, Nest, Stage, flattened
 from pullback._compiler.plan import Grouping, plan, symbolic_sizes
+from pullback._compiler.pointwise import use_of
 from pullback._compiler.schedules.outline import Check
 from pullback._graph.formulas import evaluator
 from pullback._graph.node import Step
@@ -50,7 +52,9 @@ class Steps:
                 steps.append(stage)
                 continue
             assert isinstance(stage, Nest)
-            if (found := self.device.errands(stage, schedule)) is not None:
+            if use_of(stage):
+                steps.append(pointwise(stage, self.device.limits, self.checks))
+            elif (found := self.device.errands(stage, schedule)) is not None:
                 steps += found
             else:
                 steps += [self._on_host(stage)] if stage.of_kind("routine") else schedule(stage)

@@ -261,6 +261,8 @@ class _Shader(Text):
         return self._wrapped(f"bitcast<{self.type(dtype)}>({word})", dtype)
 
     def _store(self, value: Value, address: Value, x: Value) -> None:
+        if self.arrays[address] in self.atomic:
+            return self.say(f"atomicStore(&{self._element(address)}, {self._word(x)});")
         stored = f"u32({self.name(x)})" if x.dtype is bool_ else self.name(x)
         self.say(f"{self._element(address)} = {stored};")
 

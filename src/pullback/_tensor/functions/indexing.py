@@ -126,7 +126,7 @@ def written(x: Node, key: Any, new: Node, combine: Elementwise | None = None) ->
     return scatter(x, new, places, [*indices, *cut], combine)
 
 
-def _values(operation: str, value: Any, like: Node, truncates: bool) -> Node:
+def to_store(operation: str, value: Any, like: Node, truncates: bool) -> Node:
     """`value` in the type of the tensor that it goes into."""
     if type(value) in SCALAR_KIND:
         kind = SCALAR_KIND[type(value)]
@@ -156,7 +156,7 @@ def setitem(x: Tensor, key: Any, value: Any, /) -> None:
             "Index once, as in x[i, j] = v."
         )
     node = read(x)
-    new = _values("assignment", value, node, truncates=True)
+    new = to_store("assignment", value, node, truncates=True)
     common((node.device, new.device), "assignment")  # even if nothing of the old value is left
     assign(x, written(node, key, new))
 
@@ -195,7 +195,7 @@ class At:
     def _written(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
         node = check_kind(name, read(self._x), combine.kinds if combine else ops.ANY)
         with renamed("assignment", name):
-            new = _values(name, values, node, not combine)
+            new = to_store(name, values, node, not combine)
             common((node.device, new.device), name)
             return wrap(beside(written(node, self._key, new, combine), node))
 
