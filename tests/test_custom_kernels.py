@@ -157,6 +157,14 @@ def rebinding(i, x, out):
         out[j] = power
 
 
+@mistake("y is given a new value")
+def rebinding_in_a_branch(i, x, out):
+    y = x[i]
+    with K.when(y < 0):
+        y = 0
+    out[i] = y
+
+
 @mistake("escaped", RuntimeError)
 def a_value_after_its_block(i, x, out):
     with K.when(i > 0):

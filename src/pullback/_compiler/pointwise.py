@@ -88,7 +88,8 @@ class Lines(Body):
                 with self.kernel.when(*operands):
                     self.lines(at + 1, op.detail, point)
             elif op.kind == "loop":
-                for self.values[at] in self.kernel.loop(*operands):
+                for counter in self.kernel.loop(*operands):
+                    self.values[at] = counter
                     self.lines(at + 1, op.detail, point)
             elif op.kind == "update":
                 self.update(op.detail, at := at + 1, point)

@@ -1,7 +1,7 @@
 """Tracing a kernel's function into blocks of statements.
 
 Its values are ordinary scalar tensors, so all the elementwise functions work on them. The body of
-a loop or branch is a scope: a tensor that it assigns to is carried, and one made in it cannot leave.
+a loop or branch is a scope: it carries the tensors that it assigns to, and its own cannot leave.
 """
 
 from __future__ import annotations
@@ -57,15 +57,15 @@ class Block(Scope):
     def check_is_innermost(self) -> None:
         if isinstance(inner := tracing.scope, Block) and inner is not self:
             raise TypeError(
-                f"kernel: the loop at {inner.source.quoted()}\ndid not run to its end. It cannot be "
-                "left with break or return, or zipped; skip steps with pb.kernel.when."
+                f"kernel: the loop at {inner.source.quoted()}\ndid not run to its end. It cannot "
+                "be left with break or return, or zipped; skip steps with pb.kernel.when."
             )
 
 
 def running(what: str) -> Block:
     if not isinstance(block := tracing.scope, Block):
         raise TypeError(
-            f"{what} only works in a kernel, and not in a transformation there, at {here().quoted()}"
+            f"{what} only works in a kernel, outside any transformation, at {here().quoted()}"
         )
     return block
 
@@ -94,9 +94,7 @@ class Nested(Block):
         self.check_is_innermost()
         self.__exit__()
         for name, new in self.frame.f_locals.items():
-            old = self.names.get(name)
-            matters = id(old) in self.cells if isinstance(old, Tensor) else is_numeric(old)
-            if matters and new is not old and new is not counter:
+            if new is not counter and self._would_be_lost(self.names.get(name), new):
                 raise TypeError(
                     f"kernel: {name} is given a new value in the block at {self.source.quoted()}\n"
                     f"Python runs that only once. Start with a tensor, such as `{name} = "
@@ -109,6 +107,15 @@ class Nested(Block):
                 assign(cell.handle, after := placeholder(*before.type))
             self.captures.append(Capture(before, cell.first, cell._node, after))
         del self.frame, self.names
+
+    def _would_be_lost(self, old: Any, new: Any) -> bool:
+        """Whether rebinding a name could go wrong silently, where no escape would raise."""
+        if old is new or not (is_numeric(old) or type(old) is Elements):
+            return False
+        if not isinstance(old, Tensor):
+            return True
+        is_alive = old._scope is None or old._scope.open
+        return is_alive and (id(old) in self.cells or getattr(new, "_scope", None) is not self)
 
 
 @lru_cache(maxsize=256)
