@@ -77,6 +77,13 @@ def test_few_rows_times_a_stack_of_transposes(m, dtype):
     agrees(lambda xp, a, b: (xp.maximum(a @ b.mT, 0), b[0] @ a[0, 0]), a, b)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("features", [16, 24, 48])
+def test_a_product_whose_columns_are_heads(features, dtype):
+    a, heads = whole_numbers(40, 90, dtype=dtype), whole_numbers(7, 90, features, dtype=dtype)
+    agrees(lambda xp, a, b: a @ xp.reshape(xp.permute_dims(b, (1, 0, 2)), (90, -1)), a, heads)
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

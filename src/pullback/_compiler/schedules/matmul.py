@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from pullback._compiler.nest import Nest, remembered
 from pullback._graph.dtypes import KIND, DType, real_of
-from pullback._graph.sizes import Dim, Shape, computed, typical
+from pullback._graph.sizes import Dim, Shape, computed, exact_ratio, typical
 from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
@@ -52,6 +52,7 @@ class Tiling(NamedTuple):
     lanes: int
     parts: int  # 2 for complex numbers, whose rows and columns each take two of real ones
     packs: bool
+    runs: bool  # whether each vector of a row of B is contiguous
     gathers: int  # how many strips of A are copied at a time, being scattered and read many times
     shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
@@ -147,6 +148,14 @@ def _tile_shape(rows: Dim, columns: Dim, lanes: int, parts: int, target: Target)
     return min((s for s in TILE_SHAPES[target.registers] if s[0] % parts == 0), key=cost)
 
 
+def _has_runs(nest: Nest, axes: Axes, extents: Shape, width: int) -> bool:
+    """Whether B's columns are merged loops, of which the last is contiguous in whole vectors."""
+    tables = (nest.table(arg) for arg in nest.ops[axes.b].args)
+    last = [table.buffer.tabulates[-1] for table in tables if table and table.strides[axes.n]]
+    sizes = extents[axes.n], *(extent for _, extent in last)
+    return [stride for stride, _ in last] == [1] and all(exact_ratio(n, width) for n in sizes)
+
+
 def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Tiling:
     """For a block of the nest that has these extents."""
     a, b = nest.ops[axes.a], nest.ops[axes.b]
@@ -166,7 +175,8 @@ def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Til
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
-    return Tiling(rows // parts, vectors, lanes, parts, packs, gathers, k < SHALLOW, overlaps)
+    runs = b.detail.strides[axes.n] == 1 or _has_runs(nest, axes, extents, lanes // parts)
+    return Tiling(rows // parts, vectors, lanes, parts, packs, runs, gathers, k < SHALLOW, overlaps)
 
 
 def choose_blocking(

@@ -37,7 +37,7 @@ class Packer:
         """Of B. Columns past `count` get zeros or repeats. Their results are never stored."""
         (_, n, k, _, b, _), width = self.axes, self.tiling.columns
         strides = self.body.ops[b].detail.strides
-        if strides[n] == 1:
+        if self.tiling.runs:
             return self._rows(corner, panel, count, depth)
         pack = self._columns if strides[k] == 1 and self.tiling.parts == 1 else self._elements
         for first in self.kernel.loop(0, count, width):
@@ -81,13 +81,27 @@ class Packer:
         for step, row, ahead in self._steps(b, corner, depth):
             for first in self.kernel.loop(0, count, tiling.columns):
                 line = offset(panel(first), step * tiling.columns, self.dtype)
-                source = offset(row, first, stored)
                 for used in _counts(count - first, tiling.columns, stored):
-                    for start in range(0, tiling.vectors * tiling.lanes, tiling.lanes):
-                        prefetch(offset(ahead, first, stored), start, real_of(stored))
-                        left = None if used is None else used * tiling.parts - start
-                        lanes = Lanes(tiling.lanes, left)
-                        store(line, start, self.body.widened(b, source, start, self.real, lanes))
+                    for start in range(0, tiling.columns, tiling.lanes // tiling.parts):
+                        across = self._across(corner, first + start, count)
+                        prefetch(ahead, across, stored)
+                        lanes = Lanes(
+                            tiling.lanes, None if used is None else (used - start) * tiling.parts
+                        )
+                        vector = self.body.widened(
+                            b, offset(row, across, stored), 0, self.real, lanes
+                        )
+                        store(line, start * tiling.parts, vector)
+
+    def _across(self, corner: Point, column: Value, count: Value) -> Value:
+        """How many elements lie between the corner of B and one of its columns."""
+        b, n = self.axes.b, self.axes.n
+        if self.body.ops[b].detail.strides[n] == 1:
+            return column
+        there, here = (
+            Point().at(n, corner.counters[n] + x) for x in (lesser(column, count - 1), 0)
+        )
+        return self.body.distance(b, there) - self.body.distance(b, here)
 
     def _columns(self, corner: Point, target: Value, count: Value, depth: Value) -> None:
         (_, n, _, _, b, dtype), width, columns = self.axes, self.tiling.lanes, self.tiling.columns
