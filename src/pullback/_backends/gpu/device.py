@@ -19,6 +19,7 @@ from pullback._graph import memory, platform
 from pullback._graph.cache import Cache
 from pullback._graph.devices import Resident
 from pullback._graph.dtypes import Array, DType, canonical, int64
+from pullback._graph.node import Node, Step
 from pullback._graph.sizes import Dim
 
 MOST_KERNELS = 2048  # kept for reuse, besides those that programs hold
@@ -148,6 +149,10 @@ class Device:
 
     def launch(self, batch: Batch, blocks: list[Block]) -> None:
         raise NotImplementedError
+
+    def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
+        """A routine's results in terms of what the device's library offers, if it has one."""
+        return None
 
     def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
         """The steps of a routine or a large product, if the device has a library for it."""

@@ -26,7 +26,7 @@ class Steps:
 
     def __init__(self, program: Program, reuse: Sequence[tuple[int, int]], device: Device) -> None:
         self.device, self.checks = device, list[Check]()
-        program = prepared(program, device.limits)
+        program = prepared(program, device.limits, device.replacement)
         with none_empty(sizes := symbolic_sizes(program)):
             self.plan = plan(program, reuse, Grouping(list, device.limits.most_loads))
             self.steps = self._scheduled(self.plan.steps)

@@ -1,5 +1,6 @@
 """What a program needs before a GPU can run it, where threads write in no set order."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pullback._compiler.grids.attention import fits
@@ -13,15 +14,19 @@ from pullback._transforms.attention import Tiled
 
 
 @derived
-def prepared(program: Program, limits: Limits) -> Program:
+def prepared(program: Program, limits: Limits, replace: Callable[..., Any]) -> Program:
+    """`replace` may give other nodes for a step and its operands."""
+
     def rule(step: Step, operands: list[Node]) -> Any:
+        if (replacement := replace(step, operands)) is not None:
+            return replacement
         if isinstance(step.op, Tiled):
             queries, _, values = operands[:3]
             if not fits(queries.shape[-1], values.shape[-1], values.dtype, limits.shared_bytes):
                 return step.op.definition(operands, *step.params)
         if step.op is scatter and step.params[1] is None and operands[1].size:
             operands[1] = _winners(*operands, axes=step.params[0])
-        params = (prepared(x, limits) if type(x) is Program else x for x in step.params)
+        params = (prepared(x, limits, replace) if type(x) is Program else x for x in step.params)
         return replay(step._replace(params=tuple(params)), operands)
 
     whole = expanded(program)
