@@ -245,7 +245,7 @@ class Lowering:
     def routine(self, node: Node, results: Sequence[Buffer]) -> Nest:
         """A user's kernel has a loop over its points, and also reads its results."""
         own = node.op is POINTWISE
-        nest = Nest([math.prod(Use(*node.params).grid)] * own, [False] * own)
+        nest = Nest([math.prod(Use(*node.params).grid)] if own else [], [False] * own)
         nest.sources[node.source] = None
         read = [*(self.buffers[unshaped(x)] for x in node.inputs), *(results if own else ())]
         inputs = [nest.add("load", x.dtype, (), Access(x, 0, (0,) * own)) for x in read]
