@@ -197,8 +197,9 @@ def test_the_command(device, tmp_path, capsys):
 def test_onnx(place):
     def run(device):
         model = loaded("""(float[n, 3] x) => (float[m] y, int64[2] s)
-            <float[3] w = {2, 3, 4}, int64[1] all = {-1}> {
-            s = Shape(x)  z = Mul(x, w)  p = Softmax(z)  y = Reshape(p, all) }""").to(device)
+            <float[3] w = {2, 3, 4}, int64[1] all = {-1}, int64[2] at = {2, 0}> {
+            s = Shape(x)  v = Mul(x, w)  z = Gather<axis = 1>(v, at)
+            p = Softmax(z)  y = Reshape(p, all) }""").to(device)
         y, shape = model(x := on(device, floats(2, 3)))
         assert shape.tolist() == [2, 3]
         return y, pb.jit(model)(x), pb.grad(lambda model: model(x)[0][0])(model)

@@ -23,6 +23,8 @@ from pullback._transforms.compound import flat
 class Effect(Routine):
     """Its first input and its first result are tokens: int64, and never negative."""
 
+    on_host = True
+
 
 class After(Routine):
     """Its first input, once the others have been computed."""

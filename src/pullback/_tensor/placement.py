@@ -79,7 +79,7 @@ def creates(f: F) -> F:
         if kwargs.get("copy") is False:
             if device and (result._placed_on() or CPU) is not device:
                 raise ValueError(f"{f.__name__}: copy=False, but it has to be copied to {device}")
-            device = result._placed_on() or CPU
+            device = device or (result._placed_on() or CPU if called_by_user(1) else None)
         elif device is None and not tracing.scope and called_by_user(1):
             device = None if result._placed_on() else options.device
         return result if device is None else result._on(f.__name__, device)
