@@ -51,3 +51,18 @@ def place(request, device):
 
     with pb.config(device=device if request.param == "default" else "cpu"):
         yield device
+
+
+@pytest.fixture
+def cuda():
+    return opened("cuda")
+
+
+@pytest.fixture
+def shim(cuda):
+    """For a test that looks behind the driver."""
+    import cuda_shim
+
+    if not (cuda_shim.is_possible() and cuda_shim.install()):
+        pytest.skip("this is a real GPU")
+    return cuda_shim

@@ -42,6 +42,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compile": _one_of("auto", "always", "never"),
     "cache_dir": lambda value: os.path.abspath(os.path.expanduser(value)),
     "check_nans": _switch,
+    "tf32": _switch,
 }
 
 
@@ -60,6 +61,7 @@ class Options:
         self.compile = "auto"
         self.cache_dir = platform.default_cache_dir()
         self.check_nans = False
+        self.tf32 = False
         # Replaced whenever something that a traced function may depend on changes: an option,
         # a module's attribute, a tensor's type. While it stays, `jit` need not look at them.
         self.epoch = object()
@@ -78,8 +80,8 @@ options = Options()
 class config:  # noqa: N801 (it reads as a function)
     """Set options for the whole process: for good, or until the end of a `with` block.
 
-    The options are `threads`, `device`, `default_float`, `compile`, `cache_dir` and
-    `check_nans`. Each also has an environment variable, such as `PULLBACK_THREADS`.
+    The options are `threads`, `device`, `default_float`, `compile`, `cache_dir`, `check_nans`
+    and `tf32`. Each also has an environment variable, such as `PULLBACK_THREADS`.
 
     >>> with pb.config(default_float="float64"):
     ...     pb.ones(2).dtype

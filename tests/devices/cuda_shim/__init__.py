@@ -1,7 +1,9 @@
 """CUDA without a GPU, for tests. `install()` makes `device="cuda"` work in this process.
 
 All of the back end runs as it is, on NVIDIA's own bindings, and NVRTC compiles each kernel for
-sm_90. Only the driver is replaced, by `driver.cpp`. It runs the kernel's source as g++ compiled it.
+sm_90. The driver is replaced by `driver.cpp`, which runs the kernel's source as g++ compiled it,
+and cuBLAS, cuSOLVER and cuFFT by `libraries.py`.
+
 It needs Linux and g++. Call `install()` before anything in the process has asked for CUDA.
 """
 
@@ -31,7 +33,9 @@ def is_possible():
 @cache
 def install():
     """Gives the stand-in for the driver, or None where there is a real GPU, which is then used."""
-    from pullback._backends.cuda import compiling
+    from pullback._backends.cuda import compiling, libraries
+
+    from . import libraries as stand_ins
 
     try:
         real = ctypes.CDLL("libcuda.so.1")
@@ -54,7 +58,7 @@ def install():
         assert for_gpu(source, target).startswith(b"\x7fELF")
         return os.fsencode(_built(f"{header}{source}EXPORTS\n", KERNEL_FLAGS)) + b"\0"
 
-    compiling.machine_code = machine_code
+    compiling.machine_code, libraries.load = machine_code, stand_ins.load
     return library
 
 

@@ -60,6 +60,9 @@ extern "C" bool shim_is_allocated(CUdeviceptr start, size_t size) {
   return block != blocks.begin() && (--block, start + size <= block->first + block->second);
 }
 
+extern "C" bool shim_may_call(int in_capture) { return contexts && (in_capture || !capturing); }
+extern "C" void shim_fail() { failure = CUDA_ERROR_LAUNCH_FAILED; }
+
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { GIVE(*version = 13000); }
 CUresult cuDeviceGet(CUdevice* device, int number) { GIVE(*device = number); }

@@ -2,18 +2,21 @@
 
 import ctypes
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pullback._backends.cuda import compiling
+from pullback._backends.cuda import compiling, products, routines
 from pullback._backends.cuda.driver import Context, checked, driver, first_gpu
 from pullback._backends.cuda.launching import Function, Launcher, sweep
+from pullback._backends.cuda.libraries import Handles
 from pullback._backends.cuda.render import render
 from pullback._backends.gpu.device import Batch, Block, Device
 from pullback._compiler.grids.dispatch import Dispatch, Limits
+from pullback._compiler.nest import Nest
 from pullback._graph import platform
-from pullback._graph.dtypes import Array, uint64
+from pullback._graph.dtypes import Array, bfloat16, float16, uint64
+from pullback._graph.node import Node, Step
 from pullback._graph.options import options
 
 STAGING_BYTES = 16 << 20
@@ -45,6 +48,7 @@ class CUDA(Device):
             self.stream = checked(driver.cuStreamCreate(flags))
             self._staging, self._staged = checked(driver.cuMemHostAlloc(STAGING_BYTES, 0)), 0
         super().__init__()
+        self.handles = Handles(self)
         platform.around_fork(self.lock)
 
     def wait(self) -> None:
@@ -110,6 +114,15 @@ class CUDA(Device):
     def code(self, dispatch: Dispatch) -> Any:
         with self.context:  # a forked child has no threads to compile with
             return super().code(dispatch)
+
+    def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
+        return routines.replacement(step, operands)
+
+    def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
+        if nest.of_kind("routine"):
+            return routines.steps(nest, self)
+        halves = [float16, bfloat16] if self.capability >= (8, 0) else [float16]
+        return products.steps(nest, schedule, self.handles, halves)
 
     def launch(self, batch: Batch, blocks: list[Block]) -> None:
         with self.context:

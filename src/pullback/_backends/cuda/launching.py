@@ -12,6 +12,7 @@ from pullback._backends.cuda.driver import checked, driver
 from pullback._backends.cuda.render import ENTRY
 from pullback._backends.gpu.device import Block, Launch
 from pullback._graph.cache import Cache
+from pullback._graph.options import options
 from pullback._kernel.groups import THREADS
 
 FEWEST_IN_GRAPH, MOST_IN_GRAPH = 3, 1 << 14  # launches
@@ -82,19 +83,19 @@ class Launcher:
 
     def __call__(self, blocks: list[Block]) -> None:
         addresses = tuple([blocks[slot].handle for slot in self._slots])
-        if graph := self._graphs.get(addresses):
+        if graph := self._graphs.get(key := (addresses, options.tf32)):
             self._credit += 1
-        elif self._credit >= REPLAYS_PER_CAPTURE and self._seen.get(addresses):
+        elif self._credit >= REPLAYS_PER_CAPTURE and self._seen.get(key):
             self._credit -= REPLAYS_PER_CAPTURE
             if graph := self._captured(addresses, blocks):
-                self._graphs.put(addresses, graph)
+                self._graphs.put(key, graph)
             else:
                 self._credit = 0
         if graph:
             checked(driver.cuGraphLaunch(graph.handle, self._stream))
         else:
             self._queue(addresses, blocks)
-            self._seen.put(addresses, True)
+            self._seen.put(key, True)
 
     def _queue(self, addresses: tuple[int, ...], blocks: list[Block]) -> None:
         where, numbers, offsets = self._places
