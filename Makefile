@@ -38,6 +38,7 @@ footprint: .venv-peers/ready
 
 docs: .venv-test/ready
 	.venv-test/bin/python docs/make_api.py
+	.venv-test/bin/python docs/make_devices.py
 	.venv-test/bin/python docs/make_onnx.py
 
 wheel: .venv-lint/ready

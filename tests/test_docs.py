@@ -44,6 +44,12 @@ def test_page(path, doctest_namespace):
     run([doctest.DocTestParser().get_doctest(text, doctest_namespace, path.name, str(path), 0)])
 
 
+def test_the_table_of_devices_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs/make_devices.py"))
+    if script["PAGE"].read_text("utf-8") != script["page"]():
+        pytest.fail("docs/devices.md is stale: run `make docs`")
+
+
 def test_api_reference_is_up_to_date():
     fresh = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
     if (ROOT / "docs/api.md").read_text("utf-8") != fresh:

@@ -90,6 +90,13 @@ def test_nothing_moves_silently(place, mix):
             mix(pb.ones(2, device=first), pb.ones(2, device=second))
 
 
+def test_what_needs_a_library_can_be_made_on_the_processor(place):
+    inverse = pb.linalg.inv(2 * np.eye(2)).to_device(place)
+    assert computed(place, inverse).tolist() == [[0.5, 0], [0, 0.5]]
+    q = computed(place, nn.init.orthogonal_(pb.zeros((3, 3), device=place)))
+    np.testing.assert_allclose(q @ q.T, np.eye(3), atol=1e-6)
+
+
 def test_a_transformation_cannot_move_its_tensors(device):
     for transform in (pb.jit, pb.grad):
         with pytest.raises(ValueError, match=f"cannot move from cpu to {device}"):

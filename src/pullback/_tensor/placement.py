@@ -11,6 +11,7 @@ from pullback._graph import devices
 from pullback._graph.devices import CPU, GPUS
 from pullback._graph.node import ABSTRACT, SMOOTH, Node, data, walk
 from pullback._graph.options import options
+from pullback._graph.program import inner_programs
 from pullback._graph.source import called_by_user
 from pullback._primitives.routine import Routine
 from pullback._tensor.evaluation import evaluate
@@ -62,7 +63,9 @@ def beside(result: Node, *operands: Node) -> Node:
 
 def _is_plain_recipe(node: Node) -> bool:
     behind = walk([node], lambda x: x.value is not None)
-    return node.value is None and not any(isinstance(x.op, Routine) for x in behind)
+    return node.value is None and not any(
+        isinstance(x.op, Routine) or inner_programs(x.params) for x in behind
+    )
 
 
 def creates(f: F) -> F:

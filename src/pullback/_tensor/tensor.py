@@ -60,7 +60,7 @@ class Tensor(Methods):
         return self._placed_on() or options.device
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
-        """The same value on `device`."""
+        """The same value on `device`. A tensor that is traced or differentiated cannot move."""
         return self.copy()._on("to_device", device_named("to_device", device) or options.device)
 
     def _placed_on(self) -> str | None:

@@ -144,8 +144,8 @@ class Whisper(Writer):
         if (missing := frames * _audio.HOP - len(x)) < 0:
             most = frames * _audio.HOP / _audio.RATE
             raise ValueError(f"features: the model hears {most:g} s at most; transcribe takes more")
-        padded = pb.asarray(np.pad(x, (0, missing)), device=self.encoder.positions.device)
-        return _audio.log_mel(padded, bands)[None]
+        padded = pb.asarray(np.pad(x, (0, missing)), device="cpu")  # a GPU may lack the FFT
+        return _audio.log_mel(padded, bands)[None].to_device(self.encoder.positions.device)
 
     def generate(
         self,

@@ -170,4 +170,5 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: _Rng = None) -> Tens
     short, long = sorted((rows, math.prod(rest)))
     q, r = pb.linalg.qr(random.normal((long, short), dtype=widened(tensor.dtype), rng=generator))
     q = q * (pb.sign(pb.diagonal(r)) * float(gain))  # LAPACK's choice of signs is not uniform
-    return _fill(tensor, pb.reshape(q if rows == long else q.T, shape))
+    # It is computed here, on the processor, since a GPU may lack QR.
+    return _fill(tensor, pb.realize(pb.reshape(q if rows == long else q.T, shape)))
