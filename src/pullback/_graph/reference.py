@@ -63,10 +63,10 @@ def interpreter(program: Program) -> Interpreter:
 def run(program: Program, arrays: list[Any]) -> list[Array]:
     """The results as contiguous arrays. It takes over the list, as `Interpreter` does."""
     with np.errstate(all="ignore"):
-        return [_settled(value) for value in interpreter(program)(arrays)]
+        return [settled(value) for value in interpreter(program)(arrays)]
 
 
-def _settled(value: Any) -> Any:
+def settled(value: Any) -> Any:
     array = np.asarray(value)
     base = array.base
     # A small view would keep a large array alive, and stop it being updated in place.

@@ -6,7 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 
-from pullback._backends.execute import Reuse, executable
+import numpy as np
+
+from pullback._backends.execute import LARGE, Reuse, executable
 from pullback._graph import memory, platform
 from pullback._graph.devices import CPU
 from pullback._graph.dtypes import Array
@@ -21,11 +23,14 @@ from pullback._graph.node import (
     backlog_of,
     walk,
 )
+from pullback._graph.options import options
 from pullback._graph.program import Program, derived
+from pullback._graph.reference import settled
 from pullback._graph.sizes import typical
 from pullback._transforms.compound import flat, origins
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
+FEW_NODES = 32
 WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
 
 
@@ -50,11 +55,40 @@ def evaluate(nodes: Iterable[Node]) -> None:
 
 def _evaluate_on(device: str, nodes: list[Node]) -> None:
     with _changing:
+        if device is CPU and _computed_in_turn(nodes):
+            return None
         program, leaves, targets, reuse = _plan([x for x in nodes if x.value is None], device)
         if reuse:  # no other thread may look at an array while it is being overwritten
             return _compute(program, leaves, targets, reuse, device)
     if targets:
         _compute(program, leaves, targets, reuse, device)
+
+
+def _computed_in_turn(wanted: list[Node]) -> bool:
+    """A few small operations are done on NumPy sooner than their program could be looked up."""
+    if options.compile == "always" or options.check_nans:
+        return False
+    if sum([node.backlog for node in wanted]) > FEW_NODES:
+        return False
+    order = walk(wanted, _has_value)
+    for node in order:
+        if node.value is None and (
+            node.dtype is None
+            or node.op is LOST
+            or node.op is PICK
+            or node.op.overwrites
+            or node.op.work(node, [x.shape for x in node.inputs]) >= LARGE  # type: ignore[arg-type]
+        ):
+            return False
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in order:
+            if (value := node.value) is None:
+                value = node.op.numpy(node)(*[values[x] for x in node.inputs])  # type: ignore[arg-type]
+                if node in wanted or not _is_free(node):
+                    _settle(node, value := settled(value))
+            values[node] = value
+    return True
 
 
 def _compute(
