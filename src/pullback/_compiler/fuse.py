@@ -1,6 +1,5 @@
 """Loop fusion: nests over the same elements become one, and pass values in registers."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from pullback._compiler.nest import Buffer, Nest, Op, Stage
@@ -31,26 +30,31 @@ def fused(stages: Sequence[Stage], kept: Collection[Buffer]) -> list[Stage]:
         else:
             place[stage] = len(result)
             result.append(stage)
-    return _without_dead_stores(result, {*kept, *_unread_checks(stages)})
-
-
-def _unread_checks(stages: Sequence[Stage]) -> set[Buffer]:
-    """An index into a broadcast axis finds nothing by its value, but must still be in range."""
-    checks = (stage for stage in stages if isinstance(stage, Nest) and stage.of_kind("check"))
-    return {b for check in checks for b in check.writes}.difference(*(s.reads for s in stages))
+    return _without_dead_stores(result, kept)
 
 
 def _without_dead_stores(stages: list[Stage], kept: Collection[Buffer]) -> list[Stage]:
-    readers = Counter(buffer for stage in stages for buffer in stage.reads)
-
-    def is_read(store: Op) -> bool:
-        return store.detail.buffer in kept or readers[store.detail.buffer] > 0
-
+    read = set(kept).union(*(stage.reads for stage in stages))
     trimmed = (
-        s.keeping(is_read).coarsened() if isinstance(s, Nest) and not s.of_kind("routine") else s
-        for s in stages
+        _trimmed(s, read) if isinstance(s, Nest) and not s.of_kind("routine") else s for s in stages
     )
     return [stage for stage in trimmed if not isinstance(stage, Nest) or stage.ops]
+
+
+def _trimmed(nest: Nest, read: set[Buffer]) -> Nest:
+    """A check must run even if nothing needs its value, as for an index into a broadcast axis."""
+    stores = (
+        at for at, op in enumerate(nest.ops) if op.kind == "store" and op.detail.buffer in read
+    )
+    needed = nest.needed(stores, through_reductions=True)
+
+    def is_wanted(store: Op) -> bool:
+        value = store.args[-1]
+        return store.detail.buffer in read or (
+            nest.ops[value].kind == "check" and value not in needed
+        )
+
+    return nest.keeping(is_wanted).coarsened()
 
 
 def _can_share(stage: Stage) -> bool:

@@ -21,7 +21,7 @@ from pullback._graph import dtypes
 from pullback._graph.dtypes import DType
 from pullback._graph.node import CONSTANT, Node, Step
 from pullback._graph.sizes import broadcast_shapes, row_major
-from pullback._primitives.arithmetic import barrier
+from pullback._primitives.arithmetic import barrier, where
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather, scatter
@@ -117,6 +117,8 @@ class _Body:
             )
         if not isinstance(op, Elementwise):
             return self.value(node.inputs[0], self.source_index(node, index))
+        if op is where and node.inputs[1] is node.inputs[2]:  # a check in its test still runs
+            return self.value(node.inputs[1], broadcast_index(index, node.inputs[1].shape))
         args = [self.value(x, broadcast_index(index, x.shape)) for x in node.inputs]
         if op is barrier:
             return args[0]

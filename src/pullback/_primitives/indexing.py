@@ -81,10 +81,13 @@ class CheckIndex(Elementwise):
 check_index = CheckIndex("check_index", np.asarray, "i")
 
 
-def ensure(holds: Node, x: Node, failure: Failure) -> Node:
-    """`x`, but computing it, or a derivative through it, raises unless `holds` everywhere."""
+def ensure(holds: Node, x: Node, failure: Failure, harmless: bool = False) -> Node:
+    """`x`, but computing it, or a derivative through it, raises unless `holds` everywhere.
+
+    If a bad `x` is `harmless` to what reads it, that need not wait, and `x` is not copied.
+    """
     checked = check_index.bind((cast(bitwise_invert(holds), dtypes.int64),), (1, 0, failure))
-    return where(equal(checked, 0), x, 0)
+    return where(equal(checked, 0), x, x if harmless else 0)
 
 
 def selection_shape(shape: Shape, indices: Sequence[Node], axes: Sequence[int]) -> Shape:

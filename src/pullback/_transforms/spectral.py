@@ -104,8 +104,8 @@ class Decomposition(Routine):
 
         def checked(x: Node) -> Node:
             own = per_matrix(status, x.ndim - status.ndim)
-            x = ensure(less(NOT_FINITE, own), x, _failure(params[0], finite=False))
-            return ensure(less(own, 1), x, _failure(params[0], finite=True))
+            x = ensure(less(NOT_FINITE, own), x, _failure(params[0], finite=False), True)
+            return ensure(less(own, 1), x, _failure(params[0], finite=True), True)
 
         return list(map(checked, results))
 
