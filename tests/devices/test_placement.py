@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -225,7 +226,7 @@ def test_a_forked_child_is_told_why_it_cannot_go_on(device):
             os._exit(0)
     os.close(writing)
     with open(reading) as told:
-        assert told.read().endswith('get_context("spawn"). [0, 1]')
+        assert re.search(r'fork.*get_context\("spawn"\).* \[0, 1\]$', told.read())
     os.waitpid(child, 0)
     assert (x + 1).tolist() == [1, 2, 3]
 
