@@ -137,3 +137,11 @@ def test_random_programs(device, seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs_with_named_sizes(device, seed):
     sized_programs.check(seed, device)
+
+
+def test_idle_memory_is_bounded(webgpu, monkeypatch):
+    monkeypatch.setattr("pullback._graph.memory.MOST_IDLE_BYTES", 0)
+    device = type(gpu(webgpu))(gpu(webgpu).wgpu)
+    for count in range(10_000, 100_000, 1000):
+        device.allocate(count, pb.float32)
+    assert sum(block.size for block in device._blocks) < 4 * 4 * 100_000

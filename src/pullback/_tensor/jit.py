@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from pullback._backends import profiling
 from pullback._graph.cache import Cache
+from pullback._graph.devices import GPUS
 from pullback._graph.node import ABSTRACT, Node, data
 from pullback._graph.options import options
 from pullback._graph.source import warn
@@ -83,7 +84,7 @@ class Jitted:
         slots = self._slots
         flat = Flat((args, kwargs, get_slots(slots)), is_array)
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
-        key = flat.structure, *[node.type for node in nodes]
+        key = flat.structure, *[(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
         variants = self._entries.get(key) or self._entries.put(key, [])
         entry = next((entry for entry in variants if entry.holds(sources)), None)
         if entry is None:
@@ -92,7 +93,8 @@ class Jitted:
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
         if not slots:
-            self._latest = types, entry  # even with no types, since its device may change
+            if types is not None:
+                self._latest = types, entry
             return entry(nodes, sources, flat.modules)
         result, values = entry(nodes, sources, flat.modules)
         set_slots(slots, values)

@@ -119,6 +119,7 @@ class Device:
         self._idle: defaultdict[int, list[Block]] = defaultdict(list)
         # Or the collector would finalise a handle along with a tensor in a cycle.
         self._blocks: set[Block] = set()
+        self._bytes = self._peak = 0  # in all the blocks, and the most that were in use
         self._kernels: Cache[Any] = Cache(MOST_KERNELS)
         self.serial = itertools.count().__next__
         self.status = self.upload(np.zeros(STATUS_WORDS, int64))
@@ -181,21 +182,31 @@ class Device:
         idle = self._idle[size := -(-needed // grain) * grain]
         with self.lock:
             if not idle:
+                self._bound_idle()
                 try:
                     handle = self.create(size)
                 except MemoryError:
+                    gc.collect()  # tensors in cycles may hold much
                     self.release_idle()
                     handle = self.create(size)
                 self._blocks.add(block := Block(handle, size, self.serial()))
+                self._bytes += size
                 return Memory(block, idle)
             return Memory(idle.pop(), idle)
 
+    def _bound_idle(self) -> None:
+        """Changing shapes leave blocks of many sizes, and shared memory never says it is full."""
+        idle = sum(size * len(blocks) for size, blocks in list(self._idle.items()))
+        self._peak = max(self._peak, self._bytes - idle)
+        if idle > max(2 * self._peak, memory.MOST_IDLE_BYTES):
+            self.release_idle()
+
     def release_idle(self) -> None:
-        gc.collect()  # tensors in cycles may hold much
         with self.lock:
             for idle in list(self._idle.values()):
                 while idle:
                     self._blocks.remove(block := idle.pop())
+                    self._bytes -= block.size
                     self.destroy(block)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Resident:
