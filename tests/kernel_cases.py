@@ -211,6 +211,15 @@ def bad_indices(put):
         with pytest.raises(IndexError, match=rf"index {index} .*cases.py:\d+: out\[i\] = x\[at"):
             take(source, put(np.array([index]))).tolist()
 
+    for grid, steps in [(5, 4), (4, 5)]:
+
+        @pb.kernel
+        def outer(i, x, out, steps=steps):
+            out[0] += K.sum(x[i] * x[j] for j in K.range(steps))
+
+        with pytest.raises(IndexError, match="index 4 "):
+            outer(x, grid=grid, out=pb.Spec(1)).tolist()
+
     @pb.kernel
     def both(i, x, first, second):
         first[i] = x[i]

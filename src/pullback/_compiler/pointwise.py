@@ -13,8 +13,9 @@ import numpy as np
 from pullback._compiler.nest import Access, Buffer, Invocation, Nest, Op
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.outline import Outline
+from pullback._graph.dtypes import int64, uint64
 from pullback._graph.sizes import Dim, row_major
-from pullback._kernel.language import Kernel, Variable, greater, lesser
+from pullback._kernel.language import Kernel, Value, Variable, greater, lesser
 from pullback._kernel.numbers import Number, joined, parts
 from pullback._primitives.opaque import Use
 from pullback._primitives.pointwise import POINTWISE, Line
@@ -29,6 +30,21 @@ def use_of(nest: Nest) -> Use | None:
 def points_in_order(use: Use) -> Dim:
     """How many points one thread of the processor has to take together, for results to repeat."""
     return math.prod(use.grid[len(use.stacked) :]) if use.code.in_order else 1
+
+
+def _number(use: Use, at: int) -> Dim | None:
+    kind, _, _, detail = use.code.lines[at]
+    if kind == "constant":
+        return int(np.frombuffer(detail, int64)[0])
+    return use.sizes[detail] if kind == "size" else None
+
+
+def _counts_to(use: Use, at: int) -> Dim | None:
+    """What an index stays below, if it is a counter that starts from no less than 0."""
+    kind, _, args, detail = use.code.lines[at]
+    if kind == "loop" and type(start := _number(use, args[0])) is int and start >= 0:
+        return _number(use, args[1])
+    return use.grid[detail] if kind == "point" else None
 
 
 def body_of(nest: Nest) -> Nest:
@@ -65,6 +81,8 @@ def body_of(nest: Nest) -> Nest:
             detail = detail.op.name, tuple(p for p in detail.params if type(p) is int)
         elif kind == "check":
             size, lowest, failure = detail.params
+            if _counts_to(use, args[0]) == use.sizes[size]:
+                return Op("same", dtype, args)
             detail = use.sizes[size], use.sizes[lowest], failure, detail.source
         return Op(kind, dtype, args, access(detail) if kind in ("load", "store") else detail)
 
@@ -100,6 +118,16 @@ class Lines(Body):
     def update(self, chain: Sequence[int], store: int, point: Point) -> None:
         """No other thread touches that output."""
         self.lines(store, store + 1, point)
+
+    def _check(self, op: Op, point: Point, index: Value) -> Value:
+        """One comparison passes the usual index, which is neither negative nor too large."""
+        checked = Variable(index)
+        with self.kernel.when(index.bits(uint64) >= self.integer(op.detail[0]).bits(uint64)):
+            checked.set(super()._check(op, point, index))
+        return checked.get()
+
+    def _same(self, op: Op, point: Point, index: Value) -> Value:
+        return index
 
     def _variable(self, op: Op, point: Point, first: Number) -> list[Variable]:
         return list(map(Variable, parts(first)))
