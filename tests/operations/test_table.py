@@ -259,6 +259,7 @@ def test_vmap(tier, row):
 
 def test_every_primitive_has_a_row():
     names = [module.name for module in pkgutil.walk_packages(pb.__path__, "pullback.")]
+    names = [name for name in names if "._backends.cuda." not in name]  # those need the extra
     values = (x for name in names for x in vars(importlib.import_module(name)).values())
     primitives = {x for x in values if isinstance(x, Primitive) and not isinstance(x, Leaf)}
     exercised = set()

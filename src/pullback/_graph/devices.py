@@ -16,6 +16,7 @@ from pullback._graph.dtypes import Array, DType
 CPU = "cpu"
 GPUS = ("cuda", "webgpu")
 NAMES = (CPU, *GPUS)
+DLPACK_CODES = {CPU: 1, "cuda": 2, "webgpu": 15}
 
 
 def common(devices: Iterable[str | None], operation: str) -> str | None:

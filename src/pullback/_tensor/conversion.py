@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import MOST_AXES, concat, reshape
 from pullback._tensor.extents import Extent, Real
 from pullback._tensor.scope import read
+from pullback._tensor.sharing import borrowed, is_on_cuda
 from pullback._tensor.tensor import Tensor
 
 # Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.
@@ -69,6 +70,8 @@ def foreign_array(x: Any) -> Array:
 
 
 def _from_array(x: Any) -> Node:
+    if type(x) is not np.ndarray and is_on_cuda(x):
+        return borrowed(x, copy=True)
     array = foreign_array(x)
     return data(memory.copy(array, dtypes.canonical(array.dtype)))
 

@@ -1,17 +1,34 @@
 """`pb.explain`: what the compiler makes of a function."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pullback._backends.cpu.executable import Compiled, compiled, describe
+from pullback._backends.cpu.executable import compiled, describe
 from pullback._backends.cpu.machine import source_of
-from pullback._compiler.blocks import Launch
-from pullback._compiler.nest import Buffer, Control
+from pullback._backends.execute import Reuse, gpu
+from pullback._backends.gpu.device import Errand
+from pullback._backends.gpu.steps import steps_of
+from pullback._compiler.nest import Buffer, Control, Nest, flattened
+from pullback._compiler.plan import Plan
+from pullback._graph.devices import CPU, common
 from pullback._graph.options import options
+from pullback._graph.program import Program
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import state_pairs
 from pullback._tensor.trees import Flat, is_array
+
+
+class _Kernel(NamedTuple):
+    title: str
+    remark: str  # on how it runs
+    nests: list[Nest]
+    code: Callable[[], Iterator[tuple[Nest, str]]]
+
+    def lines(self) -> list[str]:
+        return list(
+            dict.fromkeys(source.quoted() for nest in self.nests for source in nest.sources)
+        )
 
 
 class Report:
@@ -20,11 +37,19 @@ class Report:
     `graph` is the simplified graph as text, and `kernels` has one line for each kernel.
     """
 
-    def __init__(self, executable: Compiled) -> None:
-        self._executable = executable
-        self._numbers = {launch: number for number, launch in enumerate(executable.calls)}
-        self.graph = str(executable.plan.program)
-        self.kernels = [describe(launch) for launch in executable.calls]
+    def __init__(
+        self,
+        plan: Plan,
+        steps: Sequence[Any],
+        kernels: dict[int, _Kernel],
+        workspace: int,
+        comment: str,
+    ) -> None:
+        """`kernels` go by the ids of the steps."""
+        self._plan, self._steps, self._workspace, self._comment = plan, steps, workspace, comment
+        self._numbered = {key: (at, kernel) for at, (key, kernel) in enumerate(kernels.items())}
+        self.graph = str(plan.program)
+        self.kernels = [kernel.title for kernel in kernels.values()]
 
     def _outline(self, steps: Sequence[Any], indent: str) -> Iterator[str]:
         for step in steps:
@@ -34,27 +59,24 @@ class Report:
                     yield f"{indent}{title}:"
                     yield from self._outline(block, indent + "  ")
                 continue
-            threads = self._executable.layout.threads[step]
-            blocks = f" in {step.blocks} blocks on {threads} threads" * (step.blocks > 1)
-            yield f"{indent}kernel {self._numbers[step]}: {describe(step)}{blocks}"
-            yield from (f"{indent}    {line}" for line in _lines(step))
+            number, kernel = self._numbered[id(step)]
+            yield f"{indent}kernel {number}: {kernel.title}{kernel.remark}"
+            yield from (f"{indent}    {line}" for line in kernel.lines())
 
     def __repr__(self) -> str:
-        kernels = self._outline(self._executable.plan.steps, "")
-        workspace = f"workspace: {self._executable.layout.workspace_bytes:,} bytes"
-        return "\n".join([self.graph, "", *kernels, workspace])
+        workspace = f"workspace: {self._workspace:,} bytes"
+        return "\n".join([self.graph, "", *self._outline(self._steps, ""), workspace])
 
     def __str__(self) -> str:
         listings = [repr(self)]
-        for launch, calls in self._executable.calls.items():
-            for part, call in zip(launch.parts, calls, strict=True):
-                title = f"; kernel {self._numbers[launch]}: {part.nest.describe()}"
-                listings.append(f"{title}\n{source_of(call.kernel())}")
+        for number, kernel in self._numbered.values():
+            for nest, code in kernel.code():
+                listings.append(f"{self._comment} kernel {number}: {nest.describe()}\n{code}")
         return "\n\n".join(listings)
 
     def dot(self) -> str:
         """The kernels and the data that flows between them, in Graphviz's language."""
-        plan, lines = self._executable.plan, ["digraph {", "node [shape=box]"]
+        plan, lines = self._plan, ["digraph {", "node [shape=box]"]
         makers: dict[Buffer, str] = {}
 
         def add(name: str, label: Sequence[str], reads: Sequence[Buffer]) -> None:
@@ -66,22 +88,51 @@ class Report:
 
         for number, buffer in enumerate(plan.inputs):
             add(makers.setdefault(buffer, f"input{number}"), [f"input {number}"], [])
-        for launch, number in self._numbers.items():
+        for number, kernel in self._numbered.values():
             loads, stores = (
-                [a.buffer.home for part in launch.parts for a in part.nest.accesses(kind)]
+                [a.buffer.home for nest in kernel.nests for a in nest.accesses(kind)]
                 for kind in ("load", "store")
             )
-            add(f"kernel{number}", [describe(launch), *_lines(launch)], loads)
+            add(f"kernel{number}", [kernel.title, *kernel.lines()], loads)
             makers.update(dict.fromkeys(stores, f"kernel{number}"))
         for number, buffer in enumerate(plan.outputs):
             add(f"output{number}", [f"output {number}"], [buffer])
         return "\n".join([*lines, "}"])
 
 
-def _lines(launch: Launch) -> list[str]:
-    return list(
-        dict.fromkeys(source.quoted() for part in launch.parts for source in part.nest.sources)
-    )
+def _on_cpu(program: Program, reuse: Reuse) -> Report:
+    executable = compiled(program, reuse, True, options.threads)
+
+    def kernel(launch: Any) -> _Kernel:
+        nests, threads = [part.nest for part in launch.parts], executable.layout.threads[launch]
+        remark = f" in {launch.blocks} blocks on {threads} threads" * (launch.blocks > 1)
+        pairs = list(zip(nests, executable.calls[launch], strict=True))
+        return _Kernel(
+            describe(launch),
+            remark,
+            nests,
+            lambda: ((x, source_of(call.kernel())) for x, call in pairs),
+        )
+
+    plan, kernels = executable.plan, {id(launch): kernel(launch) for launch in executable.calls}
+    return Report(plan, plan.steps, kernels, executable.layout.workspace_bytes, ";")
+
+
+def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
+    steps = steps_of(program, reuse, device := gpu(name))
+
+    def kernel(step: Any) -> _Kernel:
+        nest = step.nest
+        if isinstance(step, Errand):
+            return _Kernel(nest.describe(), " by a library", [nest], lambda: iter(()))
+        remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
+            step.rounds != 1
+        )
+        return _Kernel(nest.describe(), remark, [nest], lambda: iter([(nest, device.source(step))]))
+
+    kernels = {id(step): kernel(step) for step in flattened(steps.steps)}
+    workspace = sum(buffer.size * device.width(buffer.dtype) for buffer in steps.scratch)
+    return Report(steps.plan, steps.steps, kernels, workspace, "//")
 
 
 def _quoted(lines: Sequence[str]) -> str:
@@ -105,4 +156,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     trace = Trace(
         "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources
     )
-    return Report(compiled(trace.program, state_pairs(trace), True, options.threads))
+    device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
+    if device is CPU:
+        return _on_cpu(trace.program, state_pairs(trace))
+    return _on_gpu(trace.program, state_pairs(trace), device)

@@ -267,9 +267,7 @@ class Methods:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return functions.exchange.to_dlpack(
-            self, max_version, copy, stream=stream, dl_device=dl_device
-        )
+        return functions.exchange.to_dlpack(self, stream, max_version, dl_device, copy)
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # DLPack's code for the CPU, and which one
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return functions.exchange.dlpack_device(self)

@@ -158,7 +158,12 @@ def has_value(x: Tensor) -> bool:
 
 
 def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
-    """The array behind `x`, which the caller must neither change nor hand out as writeable.
+    """`stored_value`, as an array that the caller must neither change nor hand out as writeable."""
+    return np.asarray(stored_value(x, purpose, drops_derivative))
+
+
+def stored_value(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any:
+    """The array behind `x`, or its `Resident` if it is on a GPU.
 
     `purpose` names the user's action in errors. `drops_derivative` says that the user might
     go on computing with the result, which would silently count as a constant.
@@ -177,7 +182,7 @@ def value_of(x: Tensor, purpose: str, drops_derivative: bool = False) -> Array:
         )
     if node.value is None:
         evaluate([node])
-    return np.asarray(node.value)
+    return node.value
 
 
 def _abstract_scope() -> Scope:

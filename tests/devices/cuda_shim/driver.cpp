@@ -24,6 +24,7 @@ constexpr size_t TOTAL_BYTES = size_t(2) << 30;
 static std::map<CUdeviceptr, size_t> blocks;
 static size_t used;
 static CUstream_st legacy;
+static std::vector<CUstream> streams = {&legacy};
 static CUresult failure;  // as on a GPU, it is for good
 static std::recursive_mutex mutex;
 static thread_local int contexts, capturing;
@@ -120,13 +121,18 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
   ENTER;
-  GIVE(*stream = new CUstream_st());
+  GIVE(streams.push_back(*stream = new CUstream_st()));
 }
 CUresult cuStreamSynchronize(CUstream stream) {
   ENTER;
   if (real(stream)->capture) stream->capture->spoilt = true;
   REQUIRE(!real(stream)->capture, STREAM_CAPTURE_UNSUPPORTED);
   return run_to(real(stream), -1), failure;
+}
+CUresult cuCtxSynchronize() {
+  OUTSIDE_CAPTURE;
+  for (CUstream stream : streams) run_to(stream, -1);
+  return failure;
 }
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
   ENTER;

@@ -16,7 +16,7 @@ from pullback._backends.cuda.launching import Owned
 from pullback._backends.cuda.libraries import Code, call, given, letter, scalar, type_code
 from pullback._graph.dtypes import KIND, DType, float32, int32, int64, real_of, uint8
 
-MOST_PLANS = 64
+MOST_PLANS, FFT_ALIGNMENT = 64, 16
 LARGEST_BATCHED = 256  # rows; larger matrices are taken to fill the GPU one at a time
 _LOWER = Code.CUBLAS_FILL_MODE_LOWER
 
@@ -52,7 +52,7 @@ def _copy(gpu: Any, target: Stack, source: Stack) -> None:
 def _pointers(gpu: Any, x: Stack) -> Any:
     """The address of each matrix, in memory that the caller holds until its work is queued."""
     step = math.prod(x.shape[-2:]) * x.dtype.itemsize
-    return gpu.upload(np.arange(x.address, x.address + x.nbytes, step, int64)).memory
+    return gpu.upload(np.arange(x.address, x.address + x.nbytes, step, dtype=int64)).memory
 
 
 def _solve(gpu: Any, name: str, info: Stack, *arguments: Any, asking: Any = None) -> None:
@@ -175,14 +175,12 @@ def _plan(gpu: Any, kind: str, lengths: tuple[int, ...], count: int) -> tuple[Ow
     return plan, size
 
 
-def fft(gpu: Any, x: Stack, y: Stack, *rest: Any) -> None:
-    """Over the last axes, with no scaling. The rest are the rank and whether it is inverse.
-
-    Before those, a transform to reals gets room for a copy of its input, which it spoils.
-    """
-    *spoilt, rank, inverse = rest
-    for copy in spoilt:
-        _copy(gpu, copy, x)
+def fft(gpu: Any, x: Stack, y: Stack, rank: int, inverse: bool) -> None:
+    """Over the last `rank` axes, with no scaling."""
+    spoilt = KIND[y.dtype] == "f"  # a transform to reals overwrites its input
+    if spoilt or x.address % FFT_ALIGNMENT:  # another library's memory may start anywhere
+        room = gpu.allocate(x.nbytes, uint8)
+        _copy(gpu, copy := x._replace(address=room.block.handle), x)
         x = copy
     letters = dict(zip("fc", "RC" if real_of(x.dtype) is float32 else "DZ", strict=True))
     kind, shape = f"{letters[KIND[x.dtype]]}2{letters[KIND[y.dtype]]}", (y if spoilt else x).shape

@@ -1,7 +1,9 @@
 """The first GPU that NVIDIA's driver shows, with one stream."""
 
 import ctypes
+import gc
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,7 +16,6 @@ from pullback._backends.cuda.render import render
 from pullback._backends.gpu.device import Batch, Block, Device
 from pullback._compiler.grids.dispatch import Dispatch, Limits
 from pullback._compiler.nest import Nest
-from pullback._graph import platform
 from pullback._graph.dtypes import Array, bfloat16, float16, uint64
 from pullback._graph.node import Node, Step
 from pullback._graph.options import options
@@ -46,15 +47,31 @@ class CUDA(Device):
         with self.context:
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.stream = checked(driver.cuStreamCreate(flags))
+            self.event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             self._staging, self._staged = checked(driver.cuMemHostAlloc(STAGING_BYTES, 0)), 0
+        self.ended_loans = deque[Callable[[], Any]]()
         super().__init__()
         self.handles = Handles(self)
-        platform.around_fork(self.lock)
 
     def wait(self) -> None:
         with self.lock, self.context:
             checked(driver.cuStreamSynchronize(self.stream))
             self._staged = 0
+            self.settle()
+
+    def settle(self) -> None:
+        """Release memory that was shared with other libraries, once no stream is using it."""
+        with self.lock:
+            if count := len(self.ended_loans):
+                with self.context:
+                    checked(driver.cuCtxSynchronize())
+                for release in [self.ended_loans.popleft() for _ in range(count)]:
+                    release()
+
+    def release_idle(self) -> None:
+        gc.collect()
+        self.wait()
+        super().release_idle()
 
     def create(self, size: int) -> int:
         with self.context:
@@ -68,8 +85,8 @@ class CUDA(Device):
                 ) from None
 
     def destroy(self, block: Block) -> None:
-        self.wait()
         with self.context:
+            checked(driver.cuStreamSynchronize(self.stream))
             checked(driver.cuMemFree(block.handle))
 
     def write(self, block: Block, array: Array) -> None:
@@ -111,10 +128,6 @@ class CUDA(Device):
         (done := Future[bytes]()).set_result(compiling.machine_code(*work))
         return Function(done)
 
-    def code(self, dispatch: Dispatch) -> Any:
-        with self.context:  # a forked child has no threads to compile with
-            return super().code(dispatch)
-
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         return routines.replacement(step, operands)
 
@@ -127,6 +140,7 @@ class CUDA(Device):
     def launch(self, batch: Batch, blocks: list[Block]) -> None:
         with self.context:
             sweep(self.stream)
+            self.settle()
             if not (known := batch.known):
                 known["launcher"] = Launcher(batch.launches, self.stream)
             known["launcher"](blocks)

@@ -1,6 +1,5 @@
 """Calling NVIDIA's driver."""
 
-import os
 from functools import cache
 from typing import Any
 
@@ -10,8 +9,8 @@ NO_DRIVER = (
     "ubuntu-drivers install"
 )
 FORKED = (
-    "cuda does not work in a process that was forked after its parent used the GPU. Start the "
-    'process with multiprocessing.get_context("spawn"), or keep its tensors on the CPU.'
+    "cuda: the driver does not start, as happens after a fork if the parent process used the GPU. "
+    'Start processes with multiprocessing.get_context("spawn").'
 )
 
 try:
@@ -53,11 +52,9 @@ class Context:
     """
 
     def __init__(self, gpu: Any) -> None:
-        self.handle, self.process = checked(driver.cuDevicePrimaryCtxRetain(gpu)), os.getpid()
+        self.handle = checked(driver.cuDevicePrimaryCtxRetain(gpu))
 
     def __enter__(self) -> None:
-        if os.getpid() != self.process:
-            raise RuntimeError(FORKED)
         checked(driver.cuCtxPushCurrent(self.handle))
 
     def __exit__(self, *error: object) -> None:

@@ -83,6 +83,16 @@ def _direct(nest: Nest, groups: Groups, stored: DType) -> _Matrices | None:
     return _matrices(nest, store.detail, groups)
 
 
+def _summary(nest: Nest, a: Buffer, b: Buffer, result: Buffer) -> Nest:
+    """What cuBLAS reads and writes, for reports. It is never run."""
+    new, still = Nest(nest.extents, nest.reduced), (0,) * len(nest.extents)
+    loads = [new.add("load", x.dtype, (), Access(x, 0, still)) for x in (a, b)]
+    total = new.add("reduce", result.dtype, loads, "dot")
+    new.add("store", result.dtype, [total], Access(result, 0, still))
+    new.sources |= nest.sources
+    return new
+
+
 def steps(
     nest: Nest, schedule: Callable[[Nest], list[Any]], handles: Handles, halves: Sequence[DType]
 ) -> list[Any] | None:
@@ -125,7 +135,7 @@ def steps(
     sizes = tuple(math.prod(nest.extents[axis] for axis in group) for group in groups)
     types = stored, matrices[2].buffer.dtype, dot.dtype
     gemm = Errand(
-        nest,
+        _summary(nest, *(x.buffer for x in matrices)),
         [x.buffer for x in matrices],
         [sizes, *(tuple(x[1:]) for x in matrices)],
         partial(_gemm, handles, *types),

@@ -150,7 +150,7 @@ def _eigh(step: Step, a: Node, wanted: bool) -> list[Node]:
     return [w, *[swap_last(v)] * wanted, info]
 
 
-def _eig(step: Step, a: Node, _: None) -> list[Node]:
+def _eig(step: Step, a: Node, option: None) -> list[Node]:
     *_, w, v, info = _called(
         calls.geev, [swap_last(a)], [a.type, step.shape[0], a.type, _status(a)]
     )
@@ -183,7 +183,7 @@ def _fourier(step: Step, x: Node) -> list[Node]:
         x, twice = _along(x, axes[:-1], True), iota(x.shape[-1], 0, 2)
         single = bitwise_or(equal(twice, 0), equal(twice, constant(lengths[-1], int64)))
         x = complex_(real(x), where(single, 0, imag(x)))
-        y, _ = _called(calls.fft, [x], [*step.shape, x.type], 1, True)
+        (y,) = _called(calls.fft, [x], step.shape, 1, True)
     else:
         y = _along(x, axes, backward)
     if norm == ("forward" if backward else "backward"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.devices import CPU
+from pullback._graph.devices import CPU, DLPACK_CODES, Resident
 from pullback._graph.dtypes import KIND, Array, canonical
 from pullback._graph.node import data, describe
 from pullback._graph.source import warn
@@ -13,8 +13,9 @@ from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
 from pullback._tensor.placement import creates, device_named, moved
 from pullback._tensor.scope import detached, on_tape, read
+from pullback._tensor.sharing import borrowed, is_on_cuda, lent
 from pullback._tensor.structured import Structured
-from pullback._tensor.tensor import Tensor, has_value, peek, value_of, wrap
+from pullback._tensor.tensor import Tensor, has_value, peek, stored_value, value_of, wrap
 
 
 @creates
@@ -39,6 +40,8 @@ def asarray(
         return wrap(node_of(obj, dtype))
     if type(obj) in SCALAR_KIND or isinstance(obj, Tensor | list | tuple | range):
         raise ValueError(f"asarray: copy=False, but this {type(obj).__name__} has to be copied")
+    if is_on_cuda(obj):
+        return asarray(wrap(borrowed(obj, copy)), dtype, copy=False)
     return _shared("asarray", foreign_array(obj), dtype)
 
 
@@ -80,6 +83,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     """
     if isinstance(x, Tensor):
         return wrap(read(x))
+    if is_on_cuda(x):
+        return wrap(borrowed(x, copy))
     array = np.from_dlpack(x)
     if copy or (copy is None and not _can_share(array)):
         return wrap(node_of(array))
@@ -110,16 +115,29 @@ def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
     return np.asarray(view, dtype, copy=copy)
 
 
+def dlpack_device(x: Tensor) -> tuple[int, int]:
+    """DLPack's code for the kind of device, and which one."""
+    return DLPACK_CODES[x._placed_on() or CPU], 0
+
+
 def to_dlpack(
-    x: Tensor, max_version: tuple[int, int] | None, copy: bool | None, **options: Any
+    x: Tensor, stream: Any, max_version: tuple[int, int] | None, dl_device: Any, copy: bool | None
 ) -> Any:
-    view = _read_only(value_of(x, "DLPack export", drops_derivative=True))
-    if max_version is None or max_version < (1, 0):
-        # The old protocol cannot say that memory is read-only, so it shares only on request.
-        copy = copy is not False
+    value = stored_value(x, "DLPack export", drops_derivative=True)
+    # The old protocol cannot say that memory is read-only, so it shares only on request.
+    old = max_version is None or max_version < (1, 0)
+    copy = copy is not False if old else copy
+    if type(value) is Resident:
+        if dl_device != (DLPACK_CODES[CPU], 0):
+            return lent(value, stream, max_version, bool(copy), dl_device)
+        if copy is False:
+            raise BufferError(f"DLPack export: copy=False, but the tensor is on {x.device}")
+        copy, stream = True, None
+    view = _read_only(np.asarray(value))
+    if old:
         interface = {**view.__array_interface__, "data": (view.ctypes.data, False)}
         view = np.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
-    return view.__dlpack__(max_version=max_version, copy=copy, **options)
+    return view.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
 
 def scalar(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any:
