@@ -131,7 +131,7 @@ def imported(gpu: Any, x: Any) -> tuple[Resident, tuple[int, ...], tuple[int, ..
     _capsule("SetName", ctypes.c_int, capsule, used)
     loan = _Loan(gpu, partial(managed.deleter or id, ctypes.addressof(managed)))
     span = 1 + sum(map(abs, reaches))
-    memory = Memory(Block(start, span * dtype.itemsize, gpu.serial()), None, loan)
+    memory = Memory(Block(gpu.serial(), start, span * dtype.itemsize), None, loan)
     if reaches == [(n - 1) * stride for n, stride in zip(shape, row_major(shape), strict=True)]:
         return Resident(gpu, memory, shape, dtype), shape, None
     return Resident(gpu, memory, (span,), dtype), shape, strides

@@ -8,6 +8,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,9 @@ FAILED_CHECK, BAD_INDEX, CUT_SHORT, STATUS_WORDS = range(4)
 
 
 class Block(NamedTuple):
+    serial: int  # it is never used again, as an address may be
     handle: Any  # the back end's own
     size: int
-    serial: int  # it is never used again, as an address may be
 
 
 class Memory:
@@ -50,7 +51,7 @@ class Memory:
 
     def __del__(self) -> None:
         if self.idle is not None:
-            self.idle.append(self.block)
+            heappush(self.idle, self.block)
 
 
 class Errand(NamedTuple):
@@ -189,10 +190,10 @@ class Device:
                     gc.collect()  # tensors in cycles may hold much
                     self.release_idle()
                     handle = self.create(size)
-                self._blocks.add(block := Block(handle, size, self.serial()))
+                self._blocks.add(block := Block(self.serial(), handle, size))
                 self._bytes += size
                 return Memory(block, idle)
-            return Memory(idle.pop(), idle)
+            return Memory(heappop(idle), idle)  # the oldest, so that each step gets the same
 
     def _bound_idle(self) -> None:
         """Changing shapes leave blocks of many sizes, and shared memory never says it is full."""
@@ -220,6 +221,10 @@ class Device:
             with self.lock:
                 self.write(result.memory.block, np.ascontiguousarray(array))
         return result
+
+    def wait(self) -> None:
+        """Until all that is queued is done."""
+        self.download(self.status)
 
     def download(self, resident: Resident) -> Array:
         array = memory.allocate(resident.shape, resident.dtype)
