@@ -13,10 +13,11 @@ sys.path += [str(TESTS / folder) for folder in ("compiler", "operations", "model
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _cuda_without_a_gpu():
+def _cuda_without_a_gpu(request):
     import cuda_shim
 
-    if cuda_shim.is_possible() and find_spec("cuda"):
+    wanted = any("cuda" in x.nodeid or "cuda" in x.fixturenames for x in request.session.items)
+    if wanted and cuda_shim.is_possible() and find_spec("cuda"):
         with suppress(RuntimeError):  # `opened` then tells that there is no CUDA
             cuda_shim.install()
 

@@ -104,11 +104,23 @@ def test_a_transformation_cannot_move_its_tensors(device):
             transform(lambda x: pb.sum(x.to_device(device)))(pb.ones(2))
 
 
-def test_one_jitted_function_serves_each_device(device):
-    f = pb.jit(lambda x: x * pb.asarray([2.0, 3.0]) + pb.ones(2))
-    for where in ("cpu", device, device, "cpu", "cpu", device):
-        y = f(pb.realize(pb.ones(2, device=where)))
-        assert (y.device, y.tolist()) == (where, [3, 4])
+@pytest.mark.parametrize("named", [False, True])
+def test_one_jitted_function_serves_each_device(place, named):
+    def affine(x):
+        device = x.device if named else None
+        return x * pb.asarray([2.0, 3.0], device=device) + pb.ones(2, device=device)
+
+    for first, second in (("cpu", place), (place, "cpu")):
+        f = pb.jit(affine)
+        for where in (first, second, second, first, first, second):
+            y = f(pb.realize(pb.ones(2, device=where)))
+            assert (y.device, y.tolist()) == (where, [3, 4])
+            assert pb.grad(lambda x: pb.sum(affine(x)))(y).tolist() == [2, 3]
+
+
+def test_numpy_cannot_share_the_memory_of_a_gpu(device):
+    with pytest.raises(ValueError, match=f"copy=False, but the tensor is on {device}"):
+        np.asarray(pb.ones(2, device=device), copy=False)
 
 
 def test_printing(place):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.devices import CPU, DLPACK_CODES, Resident
+from pullback._graph.devices import CPU, DLPACK_CODES, GPUS, Resident
 from pullback._graph.dtypes import KIND, Array, canonical
 from pullback._graph.node import data, describe
 from pullback._graph.source import warn
@@ -111,6 +111,8 @@ def _read_only(array: Array) -> Array:
 
 
 def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
+    if copy is False and x._placed_on() in GPUS:
+        raise ValueError(f"conversion to NumPy: copy=False, but the tensor is on {x.device}")
     view = _read_only(value_of(x, "conversion to NumPy", drops_derivative=True))
     return np.asarray(view, dtype, copy=copy)
 
