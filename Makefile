@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test test-devices test-peers test-models lint format bench footprint docs wheel clean
+.PHONY: demo test test-devices test-cuda test-peers test-models lint format bench footprint docs wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
@@ -13,6 +13,12 @@ test: .venv-test/ready
 
 test-devices: .venv-test/ready
 	.venv-test/bin/python -m pytest -n 2 tests/devices $(ARGS)
+
+# The first line fails where there is no GPU, for which the tests would have a stand-in.
+test-cuda: .venv-cuda/ready
+	.venv-cuda/bin/python -c "import pullback as pb; pb.ones(1, device='cuda')"
+	PULLBACK_TEST_DEVICES=cuda .venv-cuda/bin/python -m pytest -n 2 tests/devices -k "not webgpu"
+	.venv-cuda/bin/python benchmarks/run.py --device cuda $(ARGS)
 
 test-peers: .venv-peers/ready
 	.venv-peers/bin/python -m pytest -n 2 tests/peers $(ARGS)
@@ -45,7 +51,7 @@ wheel: .venv-lint/ready
 	.venv-lint/bin/python -m build $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-peers .venv-lint dist
+	rm -rf .venv-demo .venv-test .venv-peers .venv-cuda .venv-lint dist
 
 .venv-%/ready: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(@D)

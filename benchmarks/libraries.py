@@ -1,4 +1,7 @@
-"""One adapter per library, each in that library's fastest ordinary idiom."""
+"""One adapter per library, each in that library's fastest ordinary idiom.
+
+Each takes pullback's name for a device. No peer has WebGPU, so for that they stay on the processor.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,10 +13,16 @@ Fn = Callable[..., Any]
 LEARNING_RATE = 1e-3
 
 
+def _then(start: Fn, finish: Fn) -> Fn:
+    """A GPU's work is only queued when the call that asks for it returns."""
+    return lambda x: (start(x), finish())[0]
+
+
 class Pullback:
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         import pullback as pb
 
+        pb.config(device=device)
         self.xp = pb
         self.array = self.images = pb.asarray
         self.wait, self.einsum, self.scan = pb.realize, pb.einsum, pb.scan
@@ -26,6 +35,10 @@ class Pullback:
         self.attention = partial(pb.nn.scaled_dot_product_attention, is_causal=True)
         self.conv = partial(pb.nn.conv2d, padding=1)
         self.pool = partial(pb.nn.max_pool2d, kernel_size=2)
+        if device != "cpu":
+            from pullback._backends.execute import gpu
+
+            self.wait = _then(pb.realize, gpu(device).wait)
 
     def trainer(self, loss: Fn, params: list[Any]) -> Fn:
         pb = self.xp
@@ -41,12 +54,14 @@ class Pullback:
 
 
 class Jax:
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         import jax
         import jax.numpy as jnp
         from jax import lax
 
         jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_platforms", "cuda,cpu" if device == "cuda" else "cpu")
+        jax.devices("cuda" if device == "cuda" else "cpu")  # or it would quietly use the processor
         self.jax, self.xp = jax, jnp
         self.array = self.images = jnp.asarray
         self.wait, self.einsum, self.scan = jax.block_until_ready, jnp.einsum, lax.scan
@@ -96,14 +111,16 @@ class Jax:
 
 
 class Torch:
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         import torch
         import torch.nn.functional as f
 
         self.torch, self.xp = torch, _TorchNamespace(torch)
-        self.array, self.einsum = torch.from_numpy, torch.einsum
-        self.images = lambda x: torch.from_numpy(x).contiguous(memory_format=torch.channels_last)
-        self.wait = lambda x: x
+        self.array, self.einsum, self.wait = torch.from_numpy, torch.einsum, lambda x: x
+        self.images = lambda x: self.array(x).contiguous(memory_format=torch.channels_last)
+        if device == "cuda":
+            self.array = lambda x: torch.from_numpy(x).cuda()
+            self.wait = _then(self.wait, torch.cuda.synchronize)
         self.grad, self.vmap, self.jvp = torch.func.grad, torch.func.vmap, torch.func.jvp
         self.relu, self.softmax = f.relu, partial(f.softmax, dim=-1)
         self.gelu = partial(f.gelu, approximate="tanh")
@@ -146,8 +163,8 @@ class Torch:
 
 
 class TorchCompile(Torch):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__(device)
         self.plain_grad = self.grad
 
     def jit(self, f: Fn) -> Fn:
@@ -166,13 +183,13 @@ class _TorchNamespace:
 class Numpy:
     """No derivatives and no layers: it runs the workloads that need neither."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
         self.xp, self.array = np, np.asarray
         self.einsum = np.einsum
         self.wait = self.jit = lambda x: x
 
 
-LIBRARIES: dict[str, Callable[[], Any]] = {
+LIBRARIES: dict[str, Callable[..., Any]] = {
     "pullback": Pullback,
     "jax": Jax,
     "torch": Torch,
