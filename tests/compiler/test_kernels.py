@@ -84,6 +84,24 @@ def test_a_product_whose_columns_are_heads(features, dtype):
     agrees(lambda xp, a, b: a @ xp.reshape(xp.permute_dims(b, (1, 0, 2)), (90, -1)), a, heads)
 
 
+@pytest.mark.parametrize("dtype", [pb.float32, pb.bfloat16])
+def test_few_rows_times_a_large_matrix(dtype):
+    b = whole_numbers(173, 811).astype(dtype)
+
+    def products(xp, a, b, b_turned):
+        return xp.maximum(a @ b.astype("float32"), 0), a @ b_turned.astype("float32").T
+
+    given = b, b.T.copy()
+    for rows in 1, 7, 16:
+        agrees(products, whole_numbers(rows, 173), *given)
+    compiled = pb.compile(functools.partial(products, pb), pb.Spec(("rows", 173)), *given)
+    for rows in 1, 3, 16, 17, 40:
+        with pb.profile() as p:
+            got = compiled(a := whole_numbers(rows, 173), *given)
+        np.testing.assert_array_equal(got, products(np, a, *given))
+        assert (p.launches, p.compilations) == (2, 0)
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

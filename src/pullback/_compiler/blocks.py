@@ -51,6 +51,8 @@ class Launch(Stage):
         self.rows = 1 if part.axis is None else part.nest.extents[part.axis]
         self.reads, self.writes = part.nest.reads, part.nest.writes
         self.private: set[Buffer] = set()  # each thread has its own, for one block
+        self.streams = False  # whether it is a product of few rows, with the schedule for those
+        self.wanted: Dim = 1  # 0 at the sizes where another launch does its work
         self.open = part.axis is not None and step is None  # whether more nests may join
 
     @property

@@ -68,6 +68,8 @@ def _schedule(
         n // launch.rows * launch.step if axis == part.axis else n
         for axis, n in enumerate(nest.extents)
     )
+    if launch.streams and (axes := matmul.streamed_axes(nest)):
+        return dots.schedule(nest, axes, target), 0
     if axes := matmul.matmul_axes(nest):
         tiling = matmul.choose_tiling(nest, axes, extents, target)
         *blocking, scratch = matmul.choose_blocking(nest, axes, extents, tiling, target)
@@ -76,7 +78,7 @@ def _schedule(
         schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), deep)
         return schedule, scratch * axes.dtype.itemsize
     if (axes := matmul.dots_axes(nest)) and (part.axis != axes.m or launch.blocks == 1):
-        return dots.schedule(axes, 1 if axes.m < 0 else extents[axes.m], target), 0
+        return dots.schedule(nest, axes, target), 0
     streams = _streams(launch, part, arguments) if launch.blocks != 1 else ()
     return choose_loops(nest, extents, fixed, target, part.axis)._replace(streams=streams), 0
 

@@ -3,6 +3,7 @@
 Blocks that are summed never depend on the number of threads, so results repeat.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,15 @@ from pullback._compiler.blocks import ROWS_PER_PARTIAL, Launch, Part, in_two_ste
 from pullback._compiler.nest import Buffer, Nest, Stage
 from pullback._compiler.pointwise import points_in_order, use_of
 from pullback._compiler.regroup import regrouped
-from pullback._compiler.schedules import attention
-from pullback._compiler.schedules.matmul import depth_step, matmul_axes, share_out
+from pullback._compiler.schedules import attention, dots
+from pullback._compiler.schedules.matmul import (
+    FEW_ROWS,
+    Axes,
+    depth_step,
+    matmul_axes,
+    share_out,
+    streamed_axes,
+)
 from pullback._graph.sizes import Dim, computed, typical
 from pullback._kernel.target import Target
 
@@ -70,6 +78,8 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
     if (use := use_of(nest)) and nest.extents:
         step = computed(_points, nest.size, nest.work(), points_in_order(use))
         return Launch(Part(nest, 0), step)
+    if (axes := streamed_axes(nest)) and (axes.m < 0 or type(nest.extents[axes.m]) is int):
+        return _streamed(nest, axes, machine)
     axes, axis = matmul_axes(nest), row_axis(nest)
     if axes and (step := depth_step(nest, axes)):
         return Launch(Part(nest, axes.k), step)
@@ -84,6 +94,21 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
 def _shared_out(nest: Nest, machine: Machine) -> Launch:
     axis, step = share_out(nest, *machine)
     return Launch(Part(nest, axis), step)
+
+
+def _streamed(nest: Nest, axes: Axes, machine: Machine) -> Launch:
+    launch = Launch(Part(nest, axes.n), dots.share_out(nest.extents[axes.n], machine.threads))
+    launch.streams = True
+    return launch
+
+
+def _either(tiled: Launch, axes: Axes, machine: Machine) -> list[Launch]:
+    """Where the number of rows varies, the sizes decide which of two launches runs."""
+    nest = tiled.parts[0].nest
+    streamed = _streamed(nest, axes, machine)
+    tiled.wanted = computed(operator.gt, nest.extents[axes.m], FEW_ROWS)
+    streamed.wanted = 1 - tiled.wanted
+    return [tiled, streamed]
 
 
 def _rows_per_block(launch: Launch) -> Dim:
@@ -116,8 +141,10 @@ def _points(points: int, work: int, together: int) -> int:
 
 def _finished(launch: Launch, users: Counter[Buffer], machine: Machine) -> list[Any]:
     """The launch with its blocks chosen, and then those that add up its partial results."""
-    if launch.open and len(launch.parts) == 1 and matmul_axes(launch.parts[0].nest):
-        return [_shared_out(launch.parts[0].nest, machine)]
+    (nest, axis, _), *others = launch.parts
+    if not (others or launch.streams) and (axes := matmul_axes(nest)) and axis != axes.k:
+        tiled = _shared_out(nest, machine) if launch.open else launch
+        return _either(tiled, axes, machine) if streamed_axes(nest) else [tiled]
     if launch.open:
         launch.step = _rows_per_block(launch)
         own = (b for b in launch.moving() if b in launch.writes and users[b] == 1)

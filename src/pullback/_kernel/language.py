@@ -297,9 +297,13 @@ def store(pointer: Value, index: Operand, value: Value, mask: Value | None = Non
     pointer.kernel.effect("store", None, args if mask is None else [*args, mask])
 
 
-def prefetch(pointer: Value, index: Operand, dtype: DType, to_write: bool = False) -> None:
-    """`to_write` also takes the line away from other cores, which a store would wait for."""
-    pointer.kernel.effect("prefetch", None, [offset(pointer, index, dtype)], to_write)
+def prefetch(
+    pointer: Value, index: Operand, dtype: DType, to_write: bool = False, level: int = 1
+) -> None:
+    """Into the cache of this `level`. `to_write` also takes the line away from other cores, which
+    a store would wait for.
+    """
+    pointer.kernel.effect("prefetch", None, [offset(pointer, index, dtype)], (to_write, level))
 
 
 def atomic(op: str, pointer: Value, index: Operand, *operand: Operand) -> Value:

@@ -151,7 +151,8 @@ class Executable:
 
     def _report(self, seen: list[tuple[int, int]]) -> None:
         for (_, start), (number, end) in pairwise(seen):
-            profiling.record(*self._labels[number], end - start)
+            if number >= 0:
+                profiling.record(*self._labels[number], end - start)
 
 
 def describe(launch: Launch, sizes: Sizes = NO_SIZES) -> str:

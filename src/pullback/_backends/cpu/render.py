@@ -209,9 +209,9 @@ class _Function:
             self.lines.append(f"store {stored}, {self.typed(address)}, align {dtype.itemsize}")
 
     def _prefetch(self, value: Value, address: Value) -> None:
-        self.intrinsic(
-            "void", "prefetch.p0", [self.typed(address), f"i32 {value.detail:d}", "i32 3", "i32 1"]
-        )
+        to_write, level = value.detail
+        how = f"i32 {to_write:d}", f"i32 {4 - level}", "i32 1"
+        self.intrinsic("void", "prefetch.p0", [self.typed(address), *how])
 
     def _atomic(self, value: Value, address: Value, *operand: Value) -> str:
         if not operand:

@@ -96,7 +96,7 @@ class Layout:
 
 
 class Table:
-    """If `timed`, each launch is followed by a tick with its number in `layout.calls`."""
+    """If `timed`, each launch is followed by a tick with its number in `layout.calls`, or -1."""
 
     def __init__(self, layout: Layout, overwritten: set[Buffer], timed: bool = False) -> None:
         self.layout, self.overwritten = layout, overwritten
@@ -164,9 +164,10 @@ class Table:
                 self._run([self._call(launch, part, call, address, phase)], threads, count)
         else:
             calls = [self._call(launch, *pair, self.codes[pair[1].key].address) for pair in pairs]
-            self._run(calls, self.layout.threads[launch], launch.blocks)
+            threads = 1 + (self.layout.threads[launch] - 1) * launch.wanted
+            self._run(calls, threads, launch.blocks * launch.wanted)
         if self.numbers:
-            self._add(driver.TICK, self.numbers[launch])
+            self._add(driver.TICK, (self.numbers[launch] + 1) * launch.wanted - 1)
 
     def _run(self, calls: list[list[Dim]], threads: Dim, blocks: Dim) -> None:
         if blocks == len(calls) == 1:

@@ -1,84 +1,157 @@
-"""The schedule for a few rows times a matrix, where each result is a dot product of two runs.
+"""The schedules for a few rows times a large matrix.
 
-Such a product waits for memory, so nothing is packed. Several columns are read at once, far apart,
-since memory delivers more to several streams than to one.
+Such a product waits for memory, so nothing is packed: the matrix is read once, along its runs, while
+the arithmetic goes on. Several runs are read side by side, since memory delivers more to several
+streams than to one.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from pullback._compiler.nest import Nest
 from pullback._compiler.schedules.body import Body, Point
-from pullback._compiler.schedules.matmul import Axes
+from pullback._compiler.schedules.matmul import DOT_ROWS, FEW_ROWS, Axes
 from pullback._compiler.schedules.outline import Outline
+from pullback._graph.sizes import typical
 from pullback._kernel.elementwise import multiply_add
-from pullback._kernel.language import Kernel, Value, Variable, lesser, load, prefetch, store
+from pullback._kernel.language import (
+    Kernel,
+    Operand,
+    Value,
+    Variable,
+    lesser,
+    load,
+    prefetch,
+    store,
+)
 from pullback._kernel.target import Target
-from pullback._kernel.vectors import lane_sums, vector_loop
+from pullback._kernel.vectors import Lanes, lane_sums, vector_loop
 
-COLUMNS = 256  # whose sums are kept for the epilogue, which can then run on whole vectors
+COLUMNS = 384  # whose sums are kept, in the first cache, for the epilogue
 AHEAD = 1024  # bytes
 
 
 class Dots(NamedTuple):
     axes: Axes  # `m` is -1 for a single row
-    rows: int
-    streams: int
     lanes: int
+    streams: int
+    together: int  # rows of A; or vectors of a row of B, if that is what is contiguous
 
 
-def schedule(axes: Axes, rows: int, target: Target) -> Dots:
-    streams = 4 if 4 * rows + 6 <= target.registers else 2
-    return Dots(axes, rows, streams, target.vector_bytes // axes.dtype.itemsize)
+def schedule(nest: Nest, axes: Axes, target: Target) -> Dots:
+    lanes, roomy = target.vector_bytes // axes.dtype.itemsize, target.registers > 16
+    if nest.ops[axes.b].detail.strides[axes.k] != 1:
+        return Dots(axes, lanes, 8 if roomy else 4, 3 if roomy else 2)
+    rows = 1 if axes.m < 0 else typical(nest.extents[axes.m])
+    rows = rows if rows <= DOT_ROWS else 4
+    return Dots(axes, lanes, 4 if 4 * rows + 6 <= target.registers else 2, rows)
+
+
+def share_out(columns: int, threads: int) -> int:
+    """The columns for one block. Long runs matter more than an even load."""
+    blocks = -(-columns // (threads * COLUMNS)) * threads
+    return min(-(-columns // (48 * blocks)) * 48, columns)
 
 
 class _Writer(Body):
     def __init__(self, outline: Outline) -> None:
         super().__init__(outline)
         self.plan: Dots = outline.schedule
-        self.dtype = self.plan.axes.dtype
-        self.dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
-        self.sums = self.kernel.local(self.plan.rows * COLUMNS * self.dtype.itemsize)
+        self.m, self.n, self.k, self.a, self.b, self.dtype = self.plan.axes
+        self.rows = self.kernel.index(1) if self.m < 0 else self.extents[self.m]
+        self.zero = self.kernel.constant(0, self.dtype, self.plan.lanes)
+        self.sums = self.kernel.local(FEW_ROWS * COLUMNS * self.dtype.itemsize)
 
     def write(self) -> Kernel:
-        (m, n, k, *_), streams = self.plan.axes, self.plan.streams
-        others = [axis for axis in range(len(self.extents)) if axis not in (m, n, k)]
+        others = [axis for axis in range(len(self.extents)) if axis not in (self.m, self.n, self.k)]
+        along_k = self.ops[self.b].detail.strides[self.k] == 1
         for point in self.nested(others, Point()):
-            for first in self.kernel.loop(0, self.extents[n], COLUMNS):
-                count = lesser(self.extents[n] - first, COLUMNS)
-                share = (count + streams - 1) // streams
-                for at in self.kernel.loop(0, share):  # past the last column, that one repeats
-                    columns = [lesser(at + s * share, count - 1) for s in range(streams)]
-                    self._multiply(point, first, columns)
+            for first in self.kernel.loop(0, self.extents[self.n], COLUMNS):
+                count = lesser(self.extents[self.n] - first, COLUMNS)
+                (self._by_columns if along_k else self._by_rows)(point, first, count)
                 self._finish(point, first, count)
         return self.kernel
 
     def _row(self, point: Point, row: Value) -> Point:
-        return point.at(self.plan.axes.m, row) if self.plan.axes.m >= 0 else point
+        return point.at(self.m, row) if self.m >= 0 else point
 
-    def _multiply(self, point: Point, first: Value, columns: list[Value]) -> None:
-        (_, n, k, a, b, dtype), lanes = self.plan.axes, self.plan.lanes
-        rows = [self._row(point, self.kernel.index(row)) for row in range(self.plan.rows)]
-        starts = [self.locate(b, point.at(n, first + column)) for column in columns]
-        zero, stored = self.kernel.constant(0, dtype, lanes), self.ops[b].dtype
-        totals = [[Variable(zero) for _ in columns] for _ in rows]
-        for ((step, used),) in vector_loop(self.kernel, 0, self.extents[k], lanes):
-            of_b = [self.widened(b, start, step, dtype, used) for start in starts]
+    def _by_columns(self, point: Point, first: Value, count: Value) -> None:
+        """Each result is the dot product of two runs. Past the last row or column, that repeats."""
+        streams, together = self.plan.streams, self.plan.together
+        for at in self.kernel.loop(0, share := (count + streams - 1) // streams):
+            columns = [lesser(at + stream * share, count - 1) for stream in range(streams)]
+            starts = [self.locate(self.b, point.at(self.n, first + column)) for column in columns]
+            for top in self.kernel.loop(0, self.rows, together):
+                rows = [lesser(top + row, self.rows - 1) for row in range(together)]
+                for row, sums in zip(rows, self._dots(point, rows, starts), strict=True):
+                    for column, total in zip(columns, sums, strict=True):
+                        store(self.sums, row * COLUMNS + column, total)
+
+    def _dots(self, point: Point, rows: list[Value], starts: list[Value]) -> list[list[Value]]:
+        stored, lines = (
+            self.ops[self.b].dtype,
+            [self.locate(self.a, self._row(point, x)) for x in rows],
+        )
+        totals = [[Variable(self.zero) for _ in starts] for _ in rows]
+        for ((step, used),) in vector_loop(self.kernel, 0, self.extents[self.k], self.plan.lanes):
+            of_b = [self.widened(self.b, start, step, self.dtype, used) for start in starts]
             for start in starts:
                 prefetch(start, step + AHEAD // stored.itemsize, stored)
-            for row, line in zip(rows, totals, strict=True):
-                of_a = self.widened(a, self.locate(a, row), step, dtype, used)
-                for vector, total in zip(of_b, line, strict=True):
+            for line, own in zip(lines, totals, strict=True):
+                of_a = self.widened(self.a, line, step, self.dtype, used)
+                for vector, total in zip(of_b, own, strict=True):
                     total.set(multiply_add(of_a, vector, total.get()))
-        for number, line in enumerate(totals):
-            found = lane_sums([total.get() for total in line])
-            for column, total_ in zip(columns, found, strict=True):
-                store(self.sums, number * COLUMNS + column, total_)
+        return [lane_sums([total.get() for total in own]) for own in totals]
+
+    def _by_rows(self, point: Point, first: Value, count: Value) -> None:
+        """A few rows of B at a time are added to all the sums."""
+        depth, streams, corner = self.extents[self.k], self.plan.streams, point.at(self.n, first)
+        for at in self.kernel.loop(0, self.rows * COLUMNS, self.plan.lanes):
+            store(self.sums, at, self.zero)
+        for step in self.kernel.loop(0, whole := depth & -streams, streams):
+            self._add(
+                corner, [step + stream for stream in range(streams)], count, self.plan.together
+            )
+        for step in self.kernel.loop(whole, depth):
+            self._add(corner, [step], count, 1)
+
+    def _vectors(self, count: Value, together: int) -> Iterator[list[tuple[Operand, Lanes]]]:
+        width = self.plan.lanes
+        for column in self.kernel.loop(
+            0, whole := count - count % (together * width), together * width
+        ):
+            yield [(column + number * width, Lanes(width)) for number in range(together)]
+        for column in self.kernel.loop(whole, count, width):
+            yield [(column, Lanes(width, count - column))]
+
+    def _add(self, corner: Point, steps: list[Value], count: Value, together: int) -> None:
+        starts = [self.locate(self.b, corner.at(self.k, step)) for step in steps]
+        later = (lesser(step + len(steps), self.extents[self.k] - 1) for step in steps)
+        ahead = [self.locate(self.b, corner.at(self.k, step)) for step in later]
+        for vectors in self._vectors(count, together):
+            of_b = [
+                [self.widened(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
+            ]
+            for start in ahead:
+                for at, _ in vectors:
+                    prefetch(start, at, self.ops[self.b].dtype, level=2)
+            for row in self.kernel.loop(0, self.rows):
+                places = [row * COLUMNS + at for at, _ in vectors]
+                totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
+                for step, line in zip(steps, of_b, strict=True):
+                    source = self.locate(self.a, self._row(corner, row).at(self.k, step))
+                    of_a = self.widened(self.a, source, 0, self.dtype, Lanes(1))
+                    totals = [multiply_add(of_a, *pair) for pair in zip(line, totals, strict=True)]
+                for at, total in zip(places, totals, strict=True):
+                    store(self.sums, at, total)
 
     def _finish(self, point: Point, first: Value, count: Value) -> None:
-        for row in self.kernel.loop(0, self.plan.rows):
+        dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
+        for row in self.kernel.loop(0, self.rows):
             for ((column, lanes),) in vector_loop(self.kernel, 0, count, self.plan.lanes):
-                here = self._row(point, row).along(self.plan.axes.n, first + column, lanes)
+                here = self._row(point, row).along(self.n, first + column, lanes)
                 sums = load(self.sums, row * COLUMNS + column, self.dtype, lanes.width)
-                self.run(self.outline.phases[1], here, {self.dot: sums})
+                self.run(self.outline.phases[1], here, {dot: sums})
 
 
 def dots_kernel(outline: Outline) -> Kernel:

@@ -20,7 +20,9 @@ from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
 NARROW = 4  # with no more columns than this, dot products along contiguous rows beat tiles
-FEW_ROWS = 6  # and so they do with no more rows than this
+DOT_ROWS = 6  # and so they do with no more rows than this
+FEW_ROWS = 16  # with no more, a large B is not worth packing
+LARGE_OPERAND = 1 << 17  # elements; it does not stay in the second-level cache
 LONGEST_DOT = 1 << 14  # a longer one needs its sum cut into chunks, so as not to drift
 SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
 SHALLOW = 32
@@ -102,13 +104,26 @@ def _axes(nest: Nest) -> Axes | None:
 def _suits_dots(nest: Nest, axes: Axes) -> bool:
     rows, k = 1 if axes.m < 0 else nest.extents[axes.m], nest.extents[axes.k]
     runs = all(nest.ops[at].detail.strides[axes.k] == 1 for at in (axes.a, axes.b))
-    sized = typical(rows) <= FEW_ROWS < typical(nest.extents[axes.n]) and type(k) is int
+    sized = typical(rows) <= DOT_ROWS < typical(nest.extents[axes.n]) and type(k) is int
     return runs and sized and SHALLOW <= k <= LONGEST_DOT and KIND[axes.dtype] == "f"
 
 
 def dots_axes(nest: Nest) -> Axes | None:
     """None unless the nest is a product that the schedule in `dots` suits."""
     return axes if (axes := _axes(nest)) and _suits_dots(nest, axes) else None
+
+
+def streamed_axes(nest: Nest) -> Axes | None:
+    """None unless that schedule suits it because B is large, at the sizes where A has few rows."""
+    if (axes := _axes(nest)) is None or _suits_dots(nest, axes) or KIND[axes.dtype] != "f":
+        return None
+    rows, n, k = 1 if axes.m < 0 else nest.extents[axes.m], *(nest.extents[x] for x in axes[1:3])
+    if type(n * k) is not int or n * k < LARGE_OPERAND or (type(rows) is int and rows > FEW_ROWS):
+        return None
+    of_a, of_b = (nest.ops[at].detail.strides for at in (axes.a, axes.b))
+    by_columns = of_a[axes.k] == of_b[axes.k] == 1 and SHALLOW <= k <= LONGEST_DOT
+    by_rows = of_b[axes.n] == 1 and k <= LONGEST_DOT // 4
+    return axes if n >= 3 * SHALLOW and (by_columns or by_rows) else None
 
 
 @remembered
