@@ -247,7 +247,7 @@ def test_a_forked_child_is_told_why_it_cannot_go_on(device):
     ("lack", "remedy"),
     [
         ("sys.modules['wgpu'] = None", 'pip install ".[webgpu]"'),
-        pytest.param(
+        (
             "os.environ.update(VK_ICD_FILENAMES='', VK_DRIVER_FILES=os.devnull, "
             "WGPU_BACKEND_TYPE='Vulkan')",
             "apt install mesa-vulkan-drivers",
