@@ -46,9 +46,9 @@ def test_training_gives_the_losses_of_the_processor(cuda):
 
 
 def test_a_training_step_settles_into_graphs(shim):
-    launched = [shim.count("kernels") for _ in losses("cuda", 30)]
-    each = np.diff(launched)  # the step that checks the labels is too short for a graph
-    assert each[0] > 10 and max(each[6:]) <= 1
+    counts = [(shim.count("kernels"), shim.count("replays")) for _ in losses("cuda", 30)]
+    launched, replayed = np.diff(counts[6:], axis=0).T
+    assert max(launched) <= 1 and min(replayed) >= 1  # checking the labels is too short for a graph
 
 
 def test_addresses_that_seldom_recur_are_not_captured_for_ever(shim):
@@ -98,21 +98,20 @@ def test_any_thread_may_compute(cuda):
         assert list(found) == [[n * (n + 1), (n + 1) ** 2] for n in range(40)]
 
 
-def test_kernels_that_are_gone_are_unloaded(shim, monkeypatch):
-    from pullback._backends.cuda import launching
+def test_a_kernel_that_is_gone_is_unloaded(shim, monkeypatch):
+    from pullback._backends.cuda import compiling, launching
     from pullback._backends.execute import gpu
-    from pullback._graph.cache import Cache
 
-    x = pb.asarray([1.0, 2.0], device="cuda")
-    with monkeypatch.context() as patch:
-        patch.setattr(gpu("cuda"), "_kernels", Cache(1))
-        queued = pb.jit(lambda x: pb.cumsum(x) * 3)(x)
+    x, f = pb.asarray([1.0, 2.0], device="cuda"), pb.jit(lambda x: x + 1)
+    source = "// " + str(pb.explain(pb.exp, x)).split("\n// ")[1]
     monkeypatch.setattr(launching, "MOST_LITTER", 1)
-    pb.realize(x + 1)
-    before = shim.count("modules")
     gc.collect()
-    assert (x + 1).tolist() == [2, 3] and queued.tolist() == [3, 9]
-    assert not launching._litter and shim.count("modules") <= before
+    f(x)
+    before = shim.count("modules")
+    with gpu("cuda").context, ThreadPoolExecutor(1) as pool:
+        assert launching.Function(pool.submit(compiling.machine_code, source, "sm_90")).handle
+    assert shim.count("modules") == before + 1
+    assert f(x).tolist() == [2, 3] and shim.count("modules") == before
 
 
 def test_subnormals_survive_a_scatter(cuda):

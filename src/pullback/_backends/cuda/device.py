@@ -1,7 +1,6 @@
 """The first GPU that NVIDIA's driver shows, with one stream."""
 
 import ctypes
-import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -69,8 +68,7 @@ class CUDA(Device):
                     release()
 
     def release_idle(self) -> None:
-        gc.collect()
-        self.wait()
+        self.wait()  # which also releases what was lent
         super().release_idle()
 
     def create(self, size: int) -> int:
