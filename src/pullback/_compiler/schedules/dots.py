@@ -1,8 +1,8 @@
 """The schedules for a few rows times a large matrix.
 
-Such a product waits for memory, so nothing is packed: the matrix is read once, along its runs, while
-the arithmetic goes on. Several runs are read side by side, since memory delivers more to several
-streams than to one.
+Such a product waits for memory, so nothing is packed: the matrix is read once, along its runs,
+while the arithmetic goes on. Several runs are read side by side, since memory delivers more to
+several streams than to one.
 """
 
 from collections.abc import Iterator
