@@ -32,6 +32,14 @@ def test_reductions(device, shape):
     agrees(device, reductions, whole_numbers(*shape))
 
 
+def test_one_plan_accumulates_at_every_size(device):
+    def running(xp, x):
+        return xp.cumsum(x, axis=0), xp.cumprod(xp.sign(x[:, 0] + 0.5))
+
+    for n in 1, 300, 50_003:
+        agrees(device, running, whole_numbers(n, 3), specs=[pb.Spec(("n", 3))])
+
+
 def test_one_plan_reduces_at_every_size(device):
     for shape in (1, 1), (5, 40_000), (3000, 2):
         agrees(device, reductions, whole_numbers(*shape), specs=[pb.Spec(("m", "n"))])
@@ -60,7 +68,7 @@ def test_products_of_tensors_with_many_short_axes(device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-@pytest.mark.parametrize("shape", [(5, 1), (33, 40), (3, 2051)])
+@pytest.mark.parametrize("shape", [(5, 1), (33, 40), (3, 2051), (2, 20_011)])
 def test_sorts_and_running_sums(device, shape, dtype):
     def lines(xp, x):
         sums = (xp.cumsum(x, axis=axis, dtype=x.dtype) for axis in (0, 1))
@@ -118,10 +126,13 @@ def test_more_groups_than_one_side_of_a_grid_holds(webgpu):
 
 
 def test_a_loop_that_the_driver_cuts_short_is_never_silent(webgpu):
-    """One team takes the whole line, in more steps than Mesa allows a thread."""
-    n = 70_000 * 256
+    @pb.kernel
+    def total(i, x, out):
+        out[i] = pb.kernel.sum(x[j] for j in pb.kernel.range(x.shape[0]))
+
+    n = 70_000
     try:
-        last = pb.cumsum(pb.ones(n, pb.int32, device=webgpu), dtype=pb.int32)[-1].item()
+        last = total(pb.ones(n, device=webgpu), grid=1, out=pb.Spec(1)).item()
     except RuntimeError as error:
         assert gpu(webgpu).cuts_loops and "65,535" in str(error)
     else:

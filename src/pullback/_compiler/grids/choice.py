@@ -1,18 +1,18 @@
 """From a nest to the dispatches that compute it on a GPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pullback._compiler.blocks import in_two_steps
 from pullback._compiler.grids import attention, scatter, sort, teams, tiles
 from pullback._compiler.grids.dispatch import ROUND, Dispatch, Grid, Limits, ceiling, dispatch
-from pullback._compiler.nest import ATTENTION_LOOPS, Buffer, Nest
+from pullback._compiler.nest import ADDRESSED, ATTENTION_LOOPS, Access, Buffer, Nest, Op
 from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules.matmul import Axes, matmul_axes
 from pullback._compiler.schedules.outline import Arguments, Check
 from pullback._graph.dtypes import int64
-from pullback._graph.sizes import Dim, computed, typical
+from pullback._graph.sizes import Dim, computed, row_major, typical
 from pullback._kernel.groups import THREADS
 
 MOST_PIECES = 1024
@@ -24,6 +24,30 @@ def _pieces(terms: int, team: int, threads: int) -> int:
     """Into how many to cut a long sum that has only so many threads."""
     wanted = max(ceiling(teams.BUSY * 4, threads), ceiling(terms, team * MOST_TERMS))
     return int(min(wanted, ceiling(terms, team * FEWEST_TERMS), MOST_PIECES))
+
+
+def _terms(nest: Nest) -> Dim:
+    return math.prod(n for n, reduced in zip(nest.extents, nest.reduced, strict=True) if reduced)
+
+
+def _has_few_long_lines(nest: Nest) -> bool:
+    long = type(terms := _terms(nest)) is not int or terms >= 2 * THREADS * FEWEST_TERMS
+    return long and typical(nest.parallel_size) < 32
+
+
+def _in_pieces(
+    nest: Nest, pieces: Dim, ops: Iterable[int], partials: Collection[Buffer] = ()
+) -> Nest:
+    """These ops, in one more loop, along which only the `partials` move."""
+
+    def change(op: Op) -> Op:
+        if op.kind not in ADDRESSED:
+            return op
+        step = nest.parallel_size if op.detail.buffer in partials else 0
+        return op._replace(detail=op.detail._replace(strides=(step, *op.detail.strides)))
+
+    nest.copy_into(wider := Nest([pieces, *nest.extents], [False, *nest.reduced]), ops, change)
+    return wider
 
 
 class Scheduler:
@@ -50,6 +74,8 @@ class Scheduler:
 
     def _general(self, nest: Nest, may_cut: bool = True) -> list[Dispatch]:
         plan = teams.choose_teams(nest)
+        if may_cut and nest.of_kind("running") and _has_few_long_lines(nest):
+            return self._running(nest)
 
         def one(nest: Nest, schedule: Callable[[Arguments], Any]) -> Dispatch:
             writer = teams.Running if nest.of_kind("running") else teams.Reduction
@@ -61,6 +87,36 @@ class Scheduler:
             first, share, rest = cut
             return [one(first, lambda xs: plan._replace(share=xs.fact(share))), *rest]
         return [one(nest, lambda _: plan)]
+
+    def _running(self, nest: Nest) -> list[Dispatch]:
+        """The total of each piece of a line, the running sum of those, and then the pieces."""
+        (op,) = nest.of_kind("running")
+        lines, threads = nest.parallel_size, nest.parallel_size * THREADS
+        pieces = computed(_pieces, terms := _terms(nest), THREADS, threads)
+        totals, sums = (Buffer(pieces * lines, op.dtype) for _ in range(2))
+        sides = [1 if reduced else n for n, reduced in zip(nest.extents, nest.reduced, strict=True)]
+        steps = zip(row_major(tuple(sides)), nest.reduced, strict=True)
+        strides = (lines, *(0 if reduced else step for step, reduced in steps))
+        first = _in_pieces(nest, pieces, nest.needed(op.args))
+        total = first.add("reduce", op.dtype, [len(first.ops) - 1], op.detail)
+        first.add("store", op.dtype, [total], Access(totals, 0, strides))
+        second = Nest([pieces, lines], [True, False])
+        term = second.add("load", op.dtype, (), Access(totals, 0, (lines, 1)))
+        running = second.add("running", op.dtype, [term], op.detail)
+        second.add("store", op.dtype, [running], Access(sums, 0, (lines, 1)))
+        second.sources |= nest.sources
+        third = _in_pieces(nest, pieces, range(len(nest.ops)))
+        earlier = third.add("load", op.dtype, (), Access(sums, -lines, strides))
+
+        def schedule(arguments: Arguments) -> teams.Teams:
+            share = arguments.fact(computed(ceiling, terms, pieces))
+            return teams.Teams(THREADS, True, share, earlier)
+
+        return [
+            self._one(first, teams.Reduction, schedule, pieces * lines),
+            *self._general(second, may_cut=False),
+            self._one(third, teams.Running, schedule, pieces * lines),
+        ]
 
     def _product(self, nest: Nest, axes: Axes) -> list[Dispatch]:
         plan = tiles.choose_tiles(nest, axes)
@@ -80,9 +136,7 @@ class Scheduler:
         """A nest whose first loop runs over pieces of the reduced ones, the length of a piece, and
         what puts the pieces together. None if there are threads enough without that.
         """
-        terms = math.prod(
-            n for n, reduced in zip(nest.extents, nest.reduced, strict=True) if reduced
-        )
+        terms = _terms(nest)
         if not nest.of_kind("reduce"):
             return None
         if type(terms) is int:
@@ -92,15 +146,7 @@ class Scheduler:
             return None
         pieces = computed(_pieces, terms, team, threads)
         (first, _, partials), second = in_two_steps(nest, 0, pieces)
-        wider = Nest([pieces, *first.extents], [False, *first.reduced])
-
-        def change(op: Any) -> Any:
-            if not hasattr(op.detail, "strides"):
-                return op
-            step = nest.parallel_size if op.detail.buffer in partials else 0
-            return op._replace(detail=op.detail._replace(strides=(step, *op.detail.strides)))
-
-        first.copy_into(wider, range(len(first.ops)), change)
+        wider = _in_pieces(first, pieces, range(len(first.ops)), partials)
         return wider, computed(ceiling, terms, pieces), self._general(second, may_cut=False)
 
     def _scatter(self, nest: Nest, atomic: bool) -> Dispatch:

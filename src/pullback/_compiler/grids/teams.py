@@ -24,6 +24,7 @@ class Teams(NamedTuple):
     size: int
     adjacent: bool  # whether its members are neighbours
     share: Argument | None = None  # the reduced steps for each step of the first loop, if it is cut
+    earlier: int | None = None  # for a running sum that is cut, the op that loads the total so far
 
 
 def choose_teams(nest: Nest) -> Teams:
@@ -57,6 +58,13 @@ class _Team(Grid):
         self.active = number < count
         return self.unflattened(lesser(number, count - 1), self.parallel)
 
+    def span(self, point: Point) -> tuple[Value, Value]:
+        """The reduced steps that this team takes."""
+        if not self.plan.share:
+            return self.kernel.index(0), self.steps(self.reduced)
+        first = point.counters[0] * (share := self.integer(self.plan.share))
+        return first, lesser(first + share, self.steps(self.reduced))
+
     def totals(self, kind: str) -> dict[int, Accumulator]:
         ops = enumerate(self.ops)
         return {at: Accumulator(self.kernel, op, 1) for at, op in ops if op.kind == kind}
@@ -79,10 +87,7 @@ class Reduction(_Team):
                 self.run(self.outline.phases[1], point, given)
 
     def _points(self, point: Point) -> Iterator[Point]:
-        first, last = self.kernel.index(0), self.steps(self.reduced)
-        if self.plan.share:
-            first = point.counters[0] * (share := self.integer(self.plan.share))
-            last = lesser(first + share, last)
+        first, last = self.span(point)
         with self.kernel.when(self.active):
             for step in self.kernel.loop(first + self.member, last, self.plan.size):
                 yield self.unflattened(step, self.reduced, point)
@@ -109,9 +114,12 @@ class Running(_Team):
 
     def write(self) -> None:
         point, inner = self.assemble(), self.outline.phases[0]
-        ((at, carry),), length = self.totals("running").items(), self.steps(self.reduced)
+        ((at, carry),), (first, length) = self.totals("running").items(), self.span(point)
         cells = Cells(self.kernel, THREADS, carry.dtype) if self.plan.size > 1 else None
-        for start in self.kernel.loop(0, length, self.plan.size):
+        if self.plan.earlier is not None:
+            with self.kernel.when(first > 0):
+                carry.set(self.value(self.plan.earlier, point))
+        for start in self.kernel.loop(first, length, self.plan.size):
             here = self.unflattened(lesser(start + self.member, length - 1), self.reduced, point)
             term = self.value(self.ops[at].args[0], here)
             total = self._across(cells, carry, term) if cells else carry.take([term])
