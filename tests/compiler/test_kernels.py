@@ -238,3 +238,12 @@ def test_a_chain_of_nests_over_hundreds_of_arrays():
     rows = np.random.default_rng(0).random((600, 1 << 14), np.float32)
     decayed = pb.jit(lambda rows: functools.reduce(lambda x, row: 0.5 * x + row, rows))
     np.testing.assert_allclose(decayed(list(rows)), 0.5 ** np.arange(600)[::-1] @ rows, 1e-5)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_short_column_is_stored_lane_by_lane(width):
+    column = np.arange(1.0, width)
+    got = pb.jit(lambda x, v, i: x.at[:, i].set(v + 1))(
+        np.zeros((width - 1, width)), column, np.array(1)
+    )
+    np.testing.assert_array_equal(np.asarray(got)[:, 1], column + 1)

@@ -2,7 +2,8 @@ import programs
 import pytest
 import sized_programs
 
-FOUND_FAULTS = (1261, 1531)  # a split reduction whose second step is itself cut into blocks
+# A split reduction whose second step is itself cut into blocks, and a store of single lanes.
+FOUND_FAULTS = (1261, 1531, 2669)
 
 
 @pytest.mark.parametrize("seed", [*range(60), *FOUND_FAULTS])

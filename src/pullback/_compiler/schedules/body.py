@@ -160,11 +160,10 @@ class Body:
     def _located(self, op: Op, point: Point, computed: Iterable[Value]) -> tuple[Value, int | None]:
         """An address and the known steps between lanes, or else one address for each lane."""
         pointer, steps = self.address(op, point, computed), self._steps(op.detail, point)
-        if (
-            pointer.lanes == 1
-            and isinstance(steps, int)
-            and abs(steps) * part_count(op.dtype) <= min(8, point.lanes.width)
-        ):
+        width = point.lanes.width
+        # Stores a whole vector apart take one lane each, and LLVM has mixed those lanes up.
+        most = min(8, width - (op.kind == "store" and width > 2))
+        if pointer.lanes == 1 and type(steps) is int and abs(steps) * part_count(op.dtype) <= most:
             return pointer, steps
         return offset(
             pointer, self.kernel.ramp(point.lanes.width) * self.integer(steps), op.dtype
