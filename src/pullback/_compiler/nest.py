@@ -357,6 +357,13 @@ _NAMES = {
 }
 
 
+def routine_of(nest: Nest) -> tuple[Step, tuple[Any, ...], list[Buffer]]:
+    """Its step, the types of its inputs, and the buffers of those and then of its results."""
+    (op,) = nest.of_kind("routine")
+    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
+    return op.detail.step, op.detail.inputs, [access.buffer.home for access in accesses]
+
+
 def copy(source: Buffer, target: Buffer, origin: Source) -> Nest:
     nest = Nest([source.size], [False])
     value = nest.add("load", source.dtype, (), Access(source, 0, (1,)))

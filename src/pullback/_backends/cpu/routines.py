@@ -13,7 +13,7 @@ import numpy as np
 
 from pullback._backends.cpu.machine import Code, code_for
 from pullback._compiler.kernels import Call
-from pullback._compiler.nest import Invocation, Nest
+from pullback._compiler.nest import Invocation, Nest, routine_of
 from pullback._compiler.schedules.body import NAME
 from pullback._compiler.schedules.outline import SCRATCH, STATUS, Place
 from pullback._graph.dtypes import Array, int64
@@ -101,11 +101,9 @@ class Prepared:
 
 
 def routine_call(nest: Nest) -> Call:
-    (op,) = nest.of_kind("routine")
-    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
-    places = [Place(STATUS), Place(SCRATCH), *(Place(access.buffer.home) for access in accesses)]
-    step: Step = op.detail.step
-    prepared = computed(Prepared, step, step.params, op.detail.inputs, step.shape)
+    step, inputs, buffers = routine_of(nest)
+    places = [Place(STATUS), Place(SCRATCH), *map(Place, buffers)]
+    prepared = computed(Prepared, step, step.params, inputs, step.shape)
     facts, scratch = (computed(f, prepared) for f in (Prepared.facts, Prepared.scratch_bytes))
     return Call(prepared, partial(Prepared.kernel, prepared), places, [facts], scratch)
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from pullback._backends.cuda import calls
 from pullback._backends.gpu.device import Block, Errand
-from pullback._backends.gpu.steps import routine_of
 from pullback._compiler.grids.dispatch import Dispatch, ceiling
-from pullback._compiler.nest import Nest
+from pullback._compiler.nest import Nest, routine_of
 from pullback._compiler.schedules.outline import Place
 from pullback._graph.dtypes import KIND, int32, int64, real_of
 from pullback._graph.node import Node, Params, Primitive, Step, Type, constant

@@ -11,7 +11,7 @@ from pullback._backends.gpu.device import Block, Device, Errand
 from pullback._compiler.grids.choice import Scheduler
 from pullback._compiler.grids.pointwise import pointwise
 from pullback._compiler.grids.preparing import prepared
-from pullback._compiler.nest import Buffer, Control, Nest, Stage, flattened
+from pullback._compiler.nest import Buffer, Control, Nest, Stage, flattened, routine_of
 from pullback._compiler.plan import Grouping, plan, symbolic_sizes
 from pullback._compiler.pointwise import use_of
 from pullback._compiler.schedules.outline import Check
@@ -95,13 +95,6 @@ def _touched(step: Any) -> dict[Buffer, None]:
         return dict.fromkeys(step.buffers())
     inner = (buffer for block in step.blocks for each in block for buffer in _touched(each))
     return dict.fromkeys([step.test.home, *step.reads, *step.writes, *inner])
-
-
-def routine_of(nest: Nest) -> tuple[Step, tuple[Any, ...], list[Buffer]]:
-    """Its step, the types of its inputs, and the buffers of those and then of its results."""
-    (op,) = nest.of_kind("routine")
-    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
-    return op.detail.step, op.detail.inputs, [access.buffer.home for access in accesses]
 
 
 def _run_on_host(device: Device, step: Step, blocks: list[Block], facts: Sequence[Any]) -> None:
