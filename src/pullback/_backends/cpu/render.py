@@ -28,6 +28,8 @@ _BINARY = {
 }
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 _NAMED = {POINTER: "ptr", bool_: "i1", float32: "float", float64: "double"}
+# LLVM takes the deepest loop for the hottest, and would give an epilogue a tile's registers.
+_HOT = ', !prof !{!"branch_weights", i32 100000, i32 1}'
 
 
 def _type(dtype: DType | None, lanes: int = 1) -> str:
@@ -265,16 +267,18 @@ class _Function:
     def _loop(self, value: Value, start: Value, stop: Value, step: Value) -> None:
         (block, counter), label = value.detail, self.fresh("loop")
         self.names[counter] = i = f"%{label}.i"
+        tight = _is_tight(block)
         self.lines += [
             f"br label %{label}.enter\n{label}.enter:\nbr label %{label}\n{label}:",
             f"{i} = phi i64 [{self.name(start)}, %{label}.enter], [{i}.next, %{label}.step]",
             f"{i}.more = icmp slt i64 {i}, {self.name(stop)}",
-            f"br i1 {i}.more, label %{label}.body, label %{label}.end\n{label}.body:",
+            f"br i1 {i}.more, label %{label}.body, label %{label}.end{_HOT * tight}",
+            f"{label}.body:",
         ]
         self.block(block)
         self.lines.append(f"br label %{label}.step\n{label}.step:")
         following = f"add nsw i64 {i}, {self.name(step)}"
-        if not _is_tight(block):
+        if not tight:
             # This hides the counter from LLVM's strength reduction, a third of its time.
             self.globals["declare i64 @llvm.expect.i64(i64, i64)"] = None
             following = f"call i64 @llvm.expect.i64(i64 {self.emit(following)}, i64 0)"
