@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
     lanes: int
     parts: int  # 2 for complex numbers, whose rows and columns each take two of real ones
     packs: bool
-    runs: bool  # whether each vector of a row of B is contiguous
+    runs: int  # how many contiguous runs a vector of a row of B may span: 1, 2, or 0 for more
     gathers: int  # how many strips of A are copied at a time, being scattered and read many times
     turned: bool  # whether A is contiguous along m, and deep
     shallow: bool  # whether the depth is too small to hide anything behind
@@ -177,12 +177,18 @@ def _tile_shape(
     return min((s for s in TILE_SHAPES[target.registers] if s[0] % parts == 0), key=cost)
 
 
-def _has_runs(nest: Nest, axes: Axes, extents: Shape, width: int) -> bool:
-    """Whether B's columns are merged loops, of which the last is contiguous in whole vectors."""
-    tables = (nest.table(arg) for arg in nest.ops[axes.b].args)
-    last = [table.buffer.tabulates[-1] for table in tables if table and table.strides[axes.n]]
-    sizes = extents[axes.n], *(extent for _, extent in last)
-    return [stride for stride, _ in last] == [1] and all(exact_ratio(n, width) for n in sizes)
+def _runs(nest: Nest, axes: Axes, extents: Shape, width: int) -> int:
+    """B's columns may be merged loops, of which only the last is contiguous."""
+    b = nest.ops[axes.b]
+    if b.detail.strides[axes.n] == 1:
+        return 1
+    tables = (table for table in map(nest.table, b.args) if table and table.strides[axes.n])
+    last = [table.buffer.tabulates[-1] for table in tables]
+    if [stride for stride, _ in last] != [1]:
+        return 0
+    if exact_ratio(run := last[0][1], width) and exact_ratio(extents[axes.n], width):
+        return 1
+    return 2 * (type(run) is int and run >= width and KIND[b.dtype] == "f" and b.dtype is axes.dtype)
 
 
 def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Tiling:
@@ -209,7 +215,7 @@ def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Til
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
-    runs = b.detail.strides[axes.n] == 1 or _has_runs(nest, axes, extents, lanes // parts)
+    runs = _runs(nest, axes, extents, lanes // parts)
     masked = target.vector_bytes == 64 and k >= 4 * SHALLOW
     shape = rows // parts, vectors, lanes, parts
     return Tiling(*shape, packs, runs, gathers, turned, k < SHALLOW, overlaps, masked)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._graph.dtypes import DType, real_of
-from pullback._kernel.language import Value, lesser, offset, prefetch, store
+from pullback._kernel.language import Value, lesser, load, offset, prefetch, select, store
 from pullback._kernel.vectors import CACHE_LINE, Lanes, transposed, vector_loop
 
 ROWS_AHEAD = 8  # the processor does not foresee reads that are a long row apart
@@ -88,10 +88,23 @@ class Packer:
                         lanes = Lanes(
                             tiling.lanes, None if used is None else (used - start) * tiling.parts
                         )
-                        vector = self.body.widened(
-                            b, offset(row, across, stored), 0, self.real, lanes
-                        )
+                        source = offset(row, across, stored)
+                        if tiling.runs == 1:
+                            vector = self.body.widened(b, source, 0, self.real, lanes)
+                        else:
+                            vector = self._spliced(corner, source, first + start, count)
                         store(line, start * tiling.parts, vector)
+
+    def _spliced(self, corner: Point, source: Value, column: Value, count: Value) -> Value:
+        """The vector from `source` on, which may end in the next run of columns."""
+        (_, n, _, _, b, dtype), width = self.axes, self.tiling.lanes
+        lanes, last = Lanes(width, count - column), lesser(column + width, count) - 1
+        places = self.body.distance(b, Point().along(n, corner.counters[n] + column, lanes))
+        early, used = (places - places.lane(0)).eq(self.kernel.ramp(width)), lanes.mask()
+        assert used is not None
+        gap = self._across(corner, last, count) - self._across(corner, column, count)
+        later = load(source, gap - (last - column), dtype, width, used & ~early)
+        return select(early, load(source, 0, dtype, width, used & early), later)
 
     def _across(self, corner: Point, column: Value, count: Value) -> Value:
         """How many elements lie between the corner of B and one of its columns."""

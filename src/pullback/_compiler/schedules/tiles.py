@@ -9,7 +9,7 @@ from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.matmul import Axes, Tiling
 from pullback._compiler.schedules.outline import Argument, Outline
 from pullback._compiler.schedules.packing import ROWS_AHEAD, Packer
-from pullback._graph.dtypes import real_of
+from pullback._graph.dtypes import real_of, uint8
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
     POINTER,
@@ -242,6 +242,7 @@ class _Writer(Body):
             vectors, accumulators = of_b(step), iter(totals)
             if tiling.turned and not tiling.gathers:
                 prefetch(of_a(self._later(self.axes.a, step, depth))[-1], 0, self.real)
+                prefetch(of_a(step)[-1], CACHE_LINE, uint8, level=2)  # for a later strip
             for pointer, part in product(of_a(step), range(tiling.parts)):
                 scalar = load(pointer, part, self.real)
                 for vector, total in zip(vectors, accumulators, strict=False):
