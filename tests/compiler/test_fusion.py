@@ -117,6 +117,19 @@ def test_checkpoint_computes_again_and_saves_memory():
     assert workspace(saving) < 0.7 * workspace(plain)
 
 
+def test_a_scan_keeps_its_products_unless_they_are_large_or_checkpointed():
+    def products(hidden, wrap=lambda f: f):
+        def loss(h, up, down):
+            body = wrap(lambda h, _: (pb.tanh(pb.tanh(h @ up) @ down), None))
+            return pb.sum(pb.scan(body, h, length=10)[0])
+
+        with pb.profile() as p:
+            pb.jit(pb.grad(loss))(tensor(16), tensor(16, hidden), tensor(hidden, 16))
+        return sum(k.launches * k.kernel.count("matmul") for k in p.kernels)
+
+    assert (products(32), products(32, pb.checkpoint), products(320)) == (40, 60, 60)
+
+
 def test_explain_shows_graph_lines_and_code_and_writes_nothing():
     count = pb.zeros(())
 

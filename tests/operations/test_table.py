@@ -274,4 +274,9 @@ def test_every_primitive_has_a_row():
     assert len(primitives) > 80
     # The first two only exist while a derivative is being traced, which every row does. The last
     # needs several processes, and tests/training/collectives.py puts it through the same.
-    assert {op.name for op in primitives - exercised} == {"mark", "linear", "collective"}
+    assert {op.name for op in primitives - exercised} == {
+        "mark",
+        "linear",
+        "recalled",
+        "collective",
+    }

@@ -54,6 +54,26 @@ def test_scan_over_trees_and_its_gradient(length, reverse):
         close(gradient, want, atol=1e-8)
 
 
+def test_higher_derivatives_of_a_scan_that_keeps_its_products():
+    def step(w, h, x):
+        return pb.sin(w @ pb.tanh(w @ h + x)) * (x @ w)
+
+    def scanned(w, h, xs):
+        return pb.sum(pb.scan(lambda h, x: (step(w, h, x), None), h, xs)[0])
+
+    def unrolled(w, h, xs):
+        for x in xs:
+            h = step(w, h, x)
+        return pb.sum(h)
+
+    args, every = (normal(0, 3, 3), normal(1, 3), normal(2, 4, 3)), (0, 1, 2)
+    for outer in pb.jacfwd, pb.jacrev:
+        for inner in every:
+            got, want = (outer(pb.grad(f, inner), every)(*args) for f in (scanned, unrolled))
+            for pair in zip(got, want, strict=True):
+                close(*pair)
+
+
 def test_a_body_is_not_unrolled():
     calls = []
     total = scan_times(1000, lambda c: calls.append(1) or c + 1, pb.zeros(()))

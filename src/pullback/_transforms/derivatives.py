@@ -49,6 +49,18 @@ class _KnownByAdjoint(Primitive):
 _KNOWN_BY_ADJOINT = _KnownByAdjoint("linear")
 
 
+class _Recalled(Primitive):
+    """A value that was kept, and the node that would compute it again, which gives its tangent.
+    It lasts until it is pushed.
+    """
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return inputs[0].type
+
+
+RECALLED = _Recalled("recalled")
+
+
 def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
     reached = step.op.influence(present(seeds), step.params)
     assert reached is not None
@@ -63,6 +75,8 @@ def push(
 
     def rule(step: Step, operands: list[_Dual]) -> Any:
         inputs, seeds = [x.primal for x in operands], [x.tangent for x in operands]
+        if step.op is RECALLED:
+            return _Dual(inputs[0], seeds[1])
         if step.dtype is not None:
             node = replay(step, inputs)
             smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)

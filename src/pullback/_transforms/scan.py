@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.measured import needed
-from pullback._graph.node import Node, Params, Step, Tangents, placeholder
-from pullback._graph.program import Program, emit
+from pullback._graph.node import Node, Params, Step, Tangents
+from pullback._graph.program import emit
 from pullback._graph.reference import interpreter
 from pullback._graph.sizes import Dim, Shape
-from pullback._primitives.views import move_axis, or_zeros, zeros
+from pullback._primitives.views import move_axis, zeros
 from pullback._transforms.batching import batch_program, forced
 from pullback._transforms.compound import (
     Batch,
@@ -32,6 +31,7 @@ from pullback._transforms.compound import (
     work,
 )
 from pullback._transforms.derivatives import accumulate, pull_through, push
+from pullback._transforms.keeping import keeping_products
 
 Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
@@ -100,15 +100,16 @@ class Scan(Compound):
         return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
 
     def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
-        """Keeps each step's carry. The backward loop computes the rest of a step again."""
+        """Keeps each step's carry and products. The backward loop computes the rest again."""
         body, carried, scanned, length, reverse = params
         varied = settle(active, carried, lambda mask: influenced(body, mask))
         init, xs, fixed = cut(inputs, carried, scanned)
-        saved = _read_by_adjoint(body, varied)[:carried]
+        keeping, recalling, saved = keeping_products(body, varied, carried, carried + scanned)
+        kept = [*body.inputs[:carried], *keeping.results[len(body.outputs) :]]
 
         def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
-            following, ys = cut(body.apply(*carry, *x, *fixed), carried)
-            return following, ys + chosen(carry, saved)
+            outputs, products = cut(keeping.apply(*carry, *x, *fixed), len(body.outputs))
+            return outputs[:carried], outputs[carried:] + chosen(carry + products, saved)
 
         final, stacked = scan(forward, init, xs, fixed, length, reverse)
         ys, history = cut(stacked, len(body.outputs) - carried)
@@ -120,9 +121,11 @@ class Scan(Compound):
             def backward(state: list[Node], sliced: list[Node]) -> tuple[list[Node], list[Node]]:
                 dcarry, totals = cut(state, counts[0])
                 past, x, dy = cut(sliced, len(history), scanned)
-                carry = list(map(or_zeros, spread(past, saved), init))
+                known = [y or zeros(*t) for y, t in zip(spread(past, saved), kept, strict=True)]
+                carry, products = cut(known, carried)
                 seeds = spread(dcarry + dy, (*varied[:carried], *given))
-                pulled = pull_through(body, carry + x + fixed, varied, seeds)
+                mask = (*varied, *[False] * len(products))
+                pulled = pull_through(recalling, carry + x + fixed + products, mask, seeds)
                 dcarry, dx, parts = cut(pulled, *counts)
                 return dcarry + list(map(accumulate, totals, parts)), dx
 
@@ -151,18 +154,6 @@ SCAN = Scan("scan")
 
 def _time_and_batch_swapped(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
     return [move_axis(x, 0, 1) if batched[i] and i in stacks else x for i, x in enumerate(nodes)]
-
-
-def _read_by_adjoint(body: Program, active: Mask) -> Mask:
-    """Which inputs the backward step needs the values of."""
-    inputs = [placeholder(*type_) for type_ in body.inputs]
-    wanted = influenced(body, active)
-    seeds = [
-        placeholder(*type_) if has else None
-        for type_, has in zip(body.results, wanted, strict=True)
-    ]
-    read = set(needed(pull_through(body, inputs, active, seeds), {*inputs, *seeds}.__contains__))
-    return tuple(x in read for x in inputs)
 
 
 def scan(
