@@ -41,7 +41,7 @@ class Value:
     must be less than the width, and equality is `eq` and `ne`.
     """
 
-    __slots__ = ("args", "block", "detail", "dtype", "kernel", "lanes", "op")
+    __slots__ = ("args", "block", "detail", "dtype", "kernel", "known", "lanes", "op")
 
     def __init__(
         self,
@@ -56,6 +56,8 @@ class Value:
         self.kernel, self.op, self.args, self.detail, self.block = kernel, op, args, detail, block
         self.dtype: DType = dtype
         self.lanes = lanes
+        # Its value if it is a constant that fills every lane.
+        self.known: Any = detail if op == "constant" and type(detail) is not tuple else None
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
@@ -108,11 +110,6 @@ class Value:
             return self
         return self.kernel.pure("lane", self.dtype, [self, self.kernel.index(index)], lanes=1)
 
-    @property
-    def known(self) -> Any:
-        """Its value if it is a constant that fills every lane, else None."""
-        return self.detail if self.op == "constant" and type(self.detail) is not tuple else None
-
 
 class Variable:
     """A value that loops and branches can change."""
@@ -129,6 +126,7 @@ class Variable:
         self.kernel.effect("set", None, [self.slot, self.slot.like(value).widen(self.lanes)])
 
 
+_OPERANDS = Value, int, float
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
@@ -171,8 +169,8 @@ class Kernel:
     ) -> Value:
         """An instruction with no effect. Unless `lanes` is given, it works lane by lane."""
         if not lanes:
-            lanes = max(x.lanes for x in args)
-            args = [x.widen(lanes) for x in args]
+            lanes = max([x.lanes for x in args])
+            args = [x.widen(lanes) for x in args] if lanes > 1 else args
         key = op, dtype, lanes, detail, *args
         if (value := self._made.get(key)) is None or not value.block.open:
             block = self.block.floor
@@ -198,9 +196,9 @@ class Kernel:
         return value
 
     def binary(self, op: str, a: Any, b: Any) -> Value:
-        if not isinstance(a, Value | int | float) or not isinstance(b, Value | int | float):
+        if not isinstance(a, _OPERANDS) or not isinstance(b, _OPERANDS):
             return NotImplemented  # type: ignore[no-any-return]
-        x, y = _typed(a, b)
+        x, y = (a, a.like(b)) if isinstance(a, Value) else _typed(a, b)
         assert x.dtype is y.dtype, (op, x.dtype, y.dtype)
         if x.dtype is int64 and op in _FOLDS and (short := self._folded(op, x, y)) is not None:
             return short.widen(max(x.lanes, y.lanes))

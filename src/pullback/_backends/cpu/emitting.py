@@ -13,7 +13,6 @@ from pullback._backends import profiling
 from pullback._backends.cpu.machine import LLVM_BYTES, calling, host
 from pullback._backends.cpu.render import render
 from pullback._graph import memory
-from pullback._graph.options import options
 from pullback._kernel.language import Kernel
 
 
@@ -54,32 +53,23 @@ def object_code(kernel: Kernel) -> bytes:
     return _emitted(_tidied(kernel))
 
 
-def object_codes(
-    builds: Sequence[Callable[[], Kernel]], take: Callable[[int, bytes], None]
-) -> None:
-    """While this thread writes the next kernel, others compile those before."""
-    with _workers() as workers:
-        jobs = []
-        for build in builds:
-            profiling.count("compilations")
-            jobs.append(_started(workers, build(), len(builds) == 1))
-        for number, job in enumerate(jobs):
-            take(number, job.result())
-
-
 @contextlib.contextmanager
-def _workers() -> Iterator[ThreadPoolExecutor]:
-    workers = ThreadPoolExecutor(options.threads)
+def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterator[Iterator[bytes]]:
+    """While this thread writes the next kernel, or runs the block, others compile those before."""
+    shares = helpers > 0 and memory.has_room(4 * LLVM_BYTES)  # a thread has a stack and a heap
+    workers = ThreadPoolExecutor(max(helpers, 1))
     try:
-        yield workers
+        jobs = [_started(workers if shares else None, build()) for build in builds]
+        yield (job.result() for job in jobs)
     finally:
         with contextlib.suppress(RuntimeError):  # Ctrl-C can leave llvmlite holding its lock
             calling.release()
         workers.shutdown(cancel_futures=True)
 
 
-def _started(workers: ThreadPoolExecutor, kernel: Kernel, alone: bool) -> Future[bytes]:
-    if not alone and memory.has_room(4 * LLVM_BYTES):  # a thread has a stack and a heap
+def _started(workers: ThreadPoolExecutor | None, kernel: Kernel) -> Future[bytes]:
+    profiling.count("compilations")
+    if workers:
         with contextlib.suppress(RuntimeError):  # none starts during shutdown, or past a limit
             return workers.submit(_emitted, _tidied(kernel))
     job = Future[bytes]()

@@ -11,7 +11,7 @@ import numpy as np
 from pullback._backends import profiling
 from pullback._backends.cpu import driver, shelf
 from pullback._backends.cpu.machine import host
-from pullback._backends.cpu.runtime import runtime, ticks
+from pullback._backends.cpu.runtime import runtime, runtime_compiled_meanwhile, ticks
 from pullback._backends.cpu.script import Script
 from pullback._backends.cpu.tuning import fastest
 from pullback._compiler.simplify import expanded
@@ -48,7 +48,8 @@ class Compiled:
         script = self._place.read() if self._place else None
         self.awaits_tuning = False
         if script is None:
-            script = self.planned(Machine(host().target, request.threads)).script()
+            with runtime_compiled_meanwhile(request.threads):
+                script = self.planned(Machine(host().target, request.threads)).script()
             self.awaits_tuning = request.tuned and not script.routines
             if not self.awaits_tuning:
                 self.keep(script)

@@ -26,6 +26,8 @@ LLVM_BYTES = 64 << 20  # it aborts the process if memory runs out, so this much 
 # Tests set this to an LLVM feature level, such as x86-64-v3, to use less than the host has.
 LEVEL_VARIABLE = "PULLBACK_TEST_CPU"
 
+Builds = Mapping[Hashable, Callable[[], Kernel]]
+
 
 class _Host:
     def __init__(self) -> None:
@@ -95,29 +97,35 @@ def code_for(key: Hashable, build: Callable[[], Kernel]) -> Code:
     return _loaded.get(key) or codes_for({key: build})[key]
 
 
-def codes_for(builds: Mapping[Hashable, Callable[[], Kernel]]) -> dict[Hashable, Code]:
+def codes_for(builds: Builds) -> dict[Hashable, Code]:
     """Like `code_for`, for several that can be compiled side by side."""
+    with compiled_meanwhile(builds, options.threads * (len(builds) > 1)) as found:
+        return found
+
+
+@contextlib.contextmanager
+def compiled_meanwhile(builds: Builds, helpers: int) -> Iterator[dict[Hashable, Code]]:
+    """The codes are there once the block ends. With no `helpers`, this thread makes them."""
     if not memory.has_room(LLVM_BYTES):
         raise MemoryError(f"cannot allocate the {LLVM_BYTES:,} bytes that compiling needs")
     found: dict[Hashable, Code] = {}
     missing: list[tuple[Hashable, Path]] = []
-
-    def take(number: int, content: bytes) -> None:
-        key, path = missing[number]
-        disk.write(path, content)
-        found[key] = _loaded.put(key, _linked(content, path.name))
-
     with _compiling:
         for key in builds:
             if code := _loaded.get(key) or stored_code((path := _path_of(key)).name):
                 found[key] = _loaded.put(key, code)
             else:
                 missing.append((key, path))
-        if missing:
-            from pullback._backends.cpu.emitting import object_codes  # which builds on this module
+        if not missing:
+            yield found
+            return
+        from pullback._backends.cpu.emitting import object_codes  # which builds on this module
 
-            object_codes([builds[key] for key, _ in missing], take)
-    return found
+        with object_codes([builds[key] for key, _ in missing], helpers) as contents:
+            yield found
+            for (key, path), content in zip(missing, contents, strict=True):
+                disk.write(path, content)
+                found[key] = _loaded.put(key, _linked(content, path.name))
 
 
 def stored_code(file: str) -> Code | None:

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ _NAMED = {POINTER: "ptr", bool_: "i1", float32: "float", float64: "double"}
 _HOT = ', !prof !{!"branch_weights", i32 100000, i32 1}'
 
 
+@cache
 def _type(dtype: DType | None, lanes: int = 1) -> str:
     if dtype is None:
         return "void"

@@ -4,12 +4,13 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from pullback._backends.cpu import driver, pool
-from pullback._backends.cpu.machine import LLVM_BYTES, code_for
+from pullback._backends.cpu.machine import LLVM_BYTES, code_for, compiled_meanwhile
 from pullback._graph import forking, memory, platform
 from pullback._graph.options import MOST_THREADS
 
@@ -90,6 +91,13 @@ class Runtime:
 _runtime: Runtime | None = None
 _starting = threading.RLock()
 forking.around_fork(_starting)
+
+
+def runtime_compiled_meanwhile(threads: int) -> AbstractContextManager[Any]:
+    """Another core can make the run time's own code while the first program is planned."""
+    if _runtime or threads == 1:
+        return nullcontext()
+    return compiled_meanwhile({"driver": driver.driver, "worker": driver.worker}, helpers=1)
 
 
 def runtime() -> Runtime:

@@ -173,12 +173,10 @@ class Table:
 
 def _kernels(layout: Layout) -> dict[Hashable, Callable[[], Kernel]]:
     """All that can be compiled side by side now, the slowest first."""
-    kernels: dict[Hashable, Callable[[], Kernel]] = {"driver": driver.driver}
+    kernels: dict[Hashable, Callable[[], Kernel]] = {}
     for call in sorted(chain(*layout.calls.values()), key=lambda call: not call.scratch_bytes):
         if type(call.key) is not Size:  # that is a routine, whose code its sizes will decide
             kernels[call.key.key if isinstance(call.key, Prepared) else call.key] = call.kernel
-    if any(threads != 1 for threads in layout.threads.values()):
-        kernels["worker"] = driver.worker
     return kernels
 
 
