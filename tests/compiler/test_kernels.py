@@ -26,6 +26,12 @@ def agrees(f, *arrays):
         np.testing.assert_array_equal(np.asarray(ours), theirs, strict=True)
 
 
+def kernels_of(f, *arrays):
+    with pb.profile() as p:
+        pb.realize(pb.jit(lambda *xs: f(pb, *xs))(*arrays))
+    return [k.kernel for k in p.kernels]
+
+
 PRODUCTS = [
     (1, 300, 70),
     (70, 300, 1),
@@ -78,7 +84,7 @@ def test_few_rows_times_a_stack_of_transposes(m, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-@pytest.mark.parametrize("features", [16, 24, 48])
+@pytest.mark.parametrize("features", [16, 17, 24, 34, 48])
 def test_a_product_whose_columns_are_heads(features, dtype):
     a, heads = whole_numbers(40, 90, dtype=dtype), whole_numbers(7, 90, features, dtype=dtype)
     agrees(lambda xp, a, b: a @ xp.reshape(xp.permute_dims(b, (1, 0, 2)), (90, -1)), a, heads)
@@ -199,6 +205,66 @@ def test_complex_products_and_long_sums(m, k, n, dtype):
     agrees(lambda xp, a, b, bt: (a @ b + 1, xp.conj(a) @ bt.T), a, b, b.T)
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(17, 34, 17), (67, 45, 130), (3, 900, 2), (40, 2000, 70)]
+)
+def test_a_product_conjugates_its_operands_as_it_reads_them(m, k, n, dtype):
+    a, b = whole_numbers(k, m, dtype=dtype), whole_numbers(k, n, dtype=dtype, seed=1)
+
+    def f(xp, a, b):
+        return xp.conj(a).T @ b, a.T @ xp.conj(b), xp.conj(a.T) @ xp.conj(b)
+
+    agrees(f, a, b)
+    for zero in pb.jit(functools.partial(f, pb))(np.zeros_like(a), b):
+        assert not np.signbit(np.asarray(zero).view(a.real.dtype)).any()
+    assert not any(kernel.startswith("conj[") for kernel in kernels_of(f, a, b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("n", [9, 17, 33, 47, 50, 71, 83, 129])
+def test_a_small_operand_is_read_in_place_up_to_its_edge(n, dtype):
+    a, b = whole_numbers(2, 29, 13, dtype=dtype), whole_numbers(2, 13, n, dtype=dtype)
+    agrees(lambda xp, a, b, c: a @ b + c, a, b, whole_numbers(29, n, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_a_gate_on_each_axis_and_its_gradients(width, dtype):
+    count, gate = {2: 10, 3: 7, 4: 5}[width], whole_numbers(width, width, dtype=dtype)
+    state, weights = (whole_numbers(width**count, dtype=dtype, seed=seed) for seed in (1, 2))
+    for before in (width**axis for axis in (0, 2, count - 3, count - 2, count - 1)):
+        x, w = (y.reshape(before, width, -1) for y in (state, weights))
+
+        def applied(gate, x, w):
+            y, back = pb.vjp(functools.partial(pb.einsum, "ij,ajb->aib"), gate, x)
+            return y, *back(w)
+
+        wanted = gate @ x, np.einsum("aib,ajb->ij", w, x.conj()), gate.conj().T @ w
+        for got, want in zip(pb.jit(applied)(gate, x, w), wanted, strict=True):
+            np.testing.assert_array_equal(np.asarray(got), want, strict=True)
+
+
+@pytest.mark.parametrize("n", [5, 16, 45, 83, 96])
+def test_a_sum_whose_last_loop_is_a_few_vectors(n):
+    def f(xp, x, y):
+        outer = x[:, :, None] * y[:, None, :]
+        return xp.sum(outer * outer, axis=(1, 2)), xp.min(outer + 20, axis=(1, 2))
+
+    agrees(f, whole_numbers(21, 300), whole_numbers(21, n))
+    some = pb.compile(functools.partial(f, pb), pb.Spec((21, 300)), pb.Spec((21, "n")))
+    x, y = whole_numbers(21, 300), whole_numbers(21, 3 * n)
+    np.testing.assert_array_equal(some(x, y), f(np, x, y))
+
+
+def test_sums_along_both_axes_of_one_intermediate():
+    def f(xp, p):
+        pairs = (p[:, None] - p) * xp.sum((p[:, None] + p) ** 2, axis=-1, keepdims=True)
+        return xp.sum(pairs, axis=1) - xp.sum(pairs, axis=0) * 2
+
+    agrees(f, whole_numbers(301, 3, dtype="float64"))
+
+
 def test_products_of_tensors_with_many_short_axes():
     def f(xp, x, y):
         rows = xp.reshape(xp.permute_dims(x, (5, 0, 7, 2, 4, 1, 6, 3)), (-1, 36))
@@ -247,3 +313,8 @@ def test_a_short_column_is_stored_lane_by_lane(width):
         np.zeros((width - 1, width)), column, np.array(1)
     )
     np.testing.assert_array_equal(np.asarray(got)[:, 1], column + 1)
+
+
+def test_a_sum_of_products_rounds_each_product():
+    x = np.repeat(np.float32([[1 + 2**-12], [-1 - 2**-12]] * 50), 40, axis=1)
+    agrees(lambda xp, x, y: xp.sum(x * y, axis=0), x, abs(x))

@@ -219,6 +219,7 @@ def _affordable(m, x, *shape):
 def matmul(m, x):
     need(x.ndim)
     x = _factor(m, x.mT if x.ndim > 1 and m.chance(0.25) else x)
+    x = pb.conj(x) if kind(x) == "c" and m.chance(0.3) else x
     stack, k = x.shape[:-2] if m.chance(0.5) else (), x.shape[-1]
     n = m.size(max(m.count(*stack, k), m.count(*x.shape[:-1])) // 2)
     _affordable(m, x, x.size, n)
@@ -241,6 +242,17 @@ def project(m, x):
     weight = m.fresh((n, k), narrow).mT if m.chance(0.5) else m.fresh((k, n), narrow)
     y = x @ cast(weight, x.dtype)
     return binary(m, y) if m.chance(0.3) else y
+
+
+def gate(m, x):
+    """A tiny matrix along one axis of a state, as in a quantum circuit."""
+    need(type(x.size) is int and x.size >= 8)
+    x, width, after = _factor(m, x), m.one_of(2, 2, 3, 4), m.one_of(1, 2, 3, 4, 8, 17, 32)
+    need(count := x.size // (width * after))
+    x = pb.reshape(pb.reshape(x, (-1,))[: count * width * after], (count, width, after))
+    matrix = m.operand((m.one_of(width, width, 3), width), x.dtype)
+    matrix, x = (pb.conj(y) if kind(y) == "c" and m.chance(0.4) else y for y in (matrix, x))
+    return pb.einsum("ij,ajb->aib", matrix, x) if m.chance(0.6) else matrix @ x
 
 
 def einsum(m, x):
@@ -306,6 +318,6 @@ def pool(m, x):
 SMOOTH = {
     unary: 4, binary: 10, convert: 4, select: 2, permute: 6, reshape: 5, cut: 6, diagonal: 1,
     stretch: 3, join: 3, pad: 2, reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4,
-    matmul: 10, project: 3, einsum: 4, convolve: 3, pool: 1,
+    matmul: 10, project: 3, einsum: 4, gate: 2, convolve: 3, pool: 1,
 }  # fmt: skip
 PLAIN = SMOOTH | {locate: 2, sort: 1.5}

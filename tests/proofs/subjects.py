@@ -112,7 +112,15 @@ class Draw:
         params = {indexing.check_index: (3, -3, indexing.OUT_OF_RANGE), elementary.POLYGAMMA: (1,)}
         if isinstance(op, arithmetic.Retype):
             params[op] = (self.rng.choice([t for t in KIND if _retypes(op, self.dtype, t)]),)
-        return tuple(map(self.node, inner, shapes, types)), params.get(op, ())
+        operands = tuple(map(self.node, inner, shapes, types))
+        if (
+            count == 2
+            and inner[1] == "y"
+            and operands[0].shape == shape
+            and self.rng.random() < 0.2
+        ):
+            operands = operands[0], operands[0]
+        return operands, params.get(op, ())
 
     def _reshape(self, op, inner, shape):
         old = [n for n in shape if n != 1]

@@ -16,6 +16,7 @@ from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, matmul_axes
 from pullback._graph.sizes import Dim, ceiling, common_divisor, computed, row_major, typical
 
 FEWEST_ROWS = 8
+BLOCK_WORK = 1 << 16  # the least for one block
 ROWS_PER_PARTIAL = 32  # so that partial results are small beside what they sum
 
 
@@ -82,12 +83,21 @@ class Launch(Stage):
             return False
         parts, rows = [*self.parts, Part(nest, axis)], common_divisor(self.rows, nest.extents[axis])
         reads, writes = nest.reads, nest.writes
-        shared = self.writes & (reads | writes) | self.reads & writes
+        # What follows a sum over the rows runs once all the blocks are done.
+        early = _read_before_epilogue(nest) if nest.reduced[axis] else reads
+        shared = self.writes & (early | writes) | self.reads & writes
         if typical(rows) < FEWEST_ROWS or not all(part.stays_in_row(shared) for part in parts):
             return False
+        if nest.contracts and rows != self.rows and typical(nest.work()) < BLOCK_WORK:
+            return False  # a few rows of each would leave its kernel nothing to vectorise
         self.parts, self.rows = parts, rows
         self.reads, self.writes = self.reads | reads, self.writes | writes
         return True
+
+
+def _read_before_epilogue(nest: Nest) -> set[Buffer]:
+    inner = (nest.ops[at] for at in nest.phases()[0])
+    return {op.detail.buffer.home for op in inner if op.kind == "load"}
 
 
 @remembered

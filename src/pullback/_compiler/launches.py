@@ -8,7 +8,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pullback._compiler.blocks import ROWS_PER_PARTIAL, Launch, Part, in_two_steps, row_axis
+from pullback._compiler.blocks import (
+    BLOCK_WORK,
+    ROWS_PER_PARTIAL,
+    Launch,
+    Part,
+    in_two_steps,
+    row_axis,
+)
 from pullback._compiler.nest import Buffer, Nest, Stage
 from pullback._compiler.pointwise import points_in_order, use_of
 from pullback._compiler.regroup import regrouped
@@ -25,7 +32,6 @@ from pullback._graph.sizes import Dim, computed, typical
 from pullback._kernel.target import Machine
 
 SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
-BLOCK_WORK = 1 << 16  # the least for one block
 MOST_BLOCKS = 64  # for a nest that runs straight through, and so gains nothing from small blocks
 TILE_ROWS = 64  # the least of a product's rows in one block
 

@@ -26,6 +26,7 @@ class Grouping(NamedTuple):
 
     launches: Callable[[list[Stage]], list[Any]]  # for the stages of one block
     most_loads: int | None = None  # different buffers, in one expression
+    conjugates: bool = False  # whether a product can conjugate its operands as it reads them
 
 
 class Plan(NamedTuple):
@@ -92,7 +93,7 @@ def _block(
 
 def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping) -> list[Stage]:
     order = walk(outputs)
-    roots = choose_roots(order, outputs, grouping.most_loads)
+    roots = choose_roots(order, outputs, grouping.most_loads, grouping.conjugates)
     wholes = {
         node: [_buffer(type_) for type_ in node.shape] for node in order if node.dtype is None
     }

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from pullback._compiler.nest import ADDRESSED, Access, Buffer, Nest, Op
-from pullback._compiler.schedules.matmul import SMALL_OPERAND_BYTES, SMALLEST, operands
+from pullback._compiler.schedules.matmul import NARROW, SMALL_OPERAND_BYTES, SMALLEST, operands
 from pullback._graph.dtypes import int64
 from pullback._graph.sizes import typical
 
@@ -18,16 +18,26 @@ MOST_LOOPS = 4
 
 
 def regrouped(nest: Nest) -> Nest:
-    if nest.contracts:
-        groups = _for_tiles(nest) if typical(nest.size) >= SMALLEST else None
-    else:
-        nest, groups = _in_memory_order(nest), None
-    groups = groups or _with_outer_loops_merged(nest)
-    return (
-        nest
-        if groups == [[axis] for axis in range(len(nest.extents))]
-        else _tabulated(nest, groups)
-    )
+    if not nest.contracts:
+        nest = _in_memory_order(nest)
+    elif typical(nest.size) >= SMALLEST and not _is_thin(nest) and (groups := _for_tiles(nest)):
+        return _tabulated(nest, groups)
+    return _tabulated(nest, _with_outer_loops_merged(nest))
+
+
+def _is_thin(nest: Nest) -> bool:
+    """Whether two of a product's three sides are short, as for a gate on a state, or its gradient.
+
+    Plain loops along the long side suit that, unless a permutation cuts that side into pieces.
+    """
+    if len(nest.extents) > MOST_LOOPS or (found := operands(nest)) is None:
+        return False
+    a, b = (nest.ops[at].detail.strides for at in found[:2])
+    sides = [1, 1, 1]
+    for axis, extent in enumerate(nest.extents):
+        if nest.reduced[axis] or not (a[axis] and b[axis]):
+            sides[2 if nest.reduced[axis] else bool(b[axis])] *= typical(extent)
+    return sorted(sides)[1] <= NARROW
 
 
 def _in_memory_order(nest: Nest) -> Nest:
@@ -63,7 +73,7 @@ def _with_outer_loops_merged(nest: Nest) -> list[list[int]]:
         a for a in axes[:-MOST_LOOPS] if not nest.reduced[a] and all(s.strides[a] for s in stores)
     ]
     merged = _leading(nest, outer, MANY)
-    if len(merged) < 2 or any(store.scales for store in stores):
+    if len(merged) < 2 or _steps(nest, merged) <= FEW or any(store.scales for store in stores):
         merged = []
     return [merged] * bool(merged) + [[axis] for axis in axes if axis not in merged]
 
@@ -89,6 +99,8 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
 
 def _tabulated(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
     """`nest` with one loop for each group of its loops."""
+    if groups == [[axis] for axis in range(len(nest.extents))]:
+        return nest
     extents = [math.prod(nest.extents[axis] for axis in group) for group in groups]
     new = Nest(extents, [nest.reduced[group[0]] for group in groups])
     tables: dict[tuple[int, ...], int] = {}

@@ -10,7 +10,7 @@ from pullback._compiler.rules import SHORT
 from pullback._graph.dtypes import KIND, float32, float64
 from pullback._graph.node import CONSTANT, Node
 from pullback._graph.sizes import row_major, typical
-from pullback._primitives.arithmetic import barrier, convert
+from pullback._primitives.arithmetic import barrier, conj, convert
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather
@@ -55,14 +55,14 @@ def _own_cost(node: Node) -> int:
 
 
 def choose_roots(
-    order: Sequence[Node], outputs: Sequence[Node], most_loads: int | None
+    order: Sequence[Node], outputs: Sequence[Node], most_loads: int | None, conjugates: bool
 ) -> set[Node]:
     readers = Counter(x for node in order for x in set(node.inputs))
     kept = set(map(unshaped, outputs))
     roots = {node for node in order if not is_inlinable(node)} | kept
     for node in order:
         if node.op is matmul:
-            roots.update(map(_stored_operand, node.inputs))
+            roots.update(_stored_operand(x, conjugates) for x in node.inputs)
         elif isinstance(node.op, Tiled):
             roots.update(map(_viewed, node.inputs))
         elif node.dtype is None:
@@ -72,7 +72,8 @@ def choose_roots(
         # A product that is only read through a permutation is written in that order.
         *views, product = views_of_product(node) or [node]
         alone = views and all(readers[x] == 1 and x not in kept for x in (*views[1:], product))
-        if alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product):
+        suits = alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product)
+        if suits or (alone and _moves_short_side(node, product)):
             roots.remove(product)
             roots.add(node)
     costs = _recomputation_costs(order, readers, roots)
@@ -100,9 +101,11 @@ def _viewed(node: Node) -> Node:
     return node
 
 
-def _stored_operand(node: Node) -> Node:
+def _stored_operand(node: Node, conjugates: bool) -> Node:
     """A product widens narrow numbers as it reads them, so weights can stay small in memory."""
     node = _viewed(node)
+    if conjugates and node.op is conj:
+        return _viewed(node.inputs[0])
     if node.op is convert and node.dtype in (float32, float64):
         (x,) = node.inputs
         return _viewed(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
@@ -116,6 +119,14 @@ def views_of_product(node: Node) -> list[Node]:
         if chain[-1].op is op and node.op is permute:
             chain.append(chain[-1].inputs[0])
     return chain if chain[-1].op is matmul else []
+
+
+def _moves_short_side(node: Node, product: Node) -> bool:
+    """Whether a permutation only moves the few columns of a shallow product in among its rows."""
+    (*others, last), shape = sorted(node.params[0]), _shape(node.inputs[0])
+    sides = _shape(product.inputs[0])[-1], _shape(product)[-1]
+    in_order = [axis for axis in node.params[0] if axis != last] == others
+    return in_order and shape[last] == sides[1] and max(sides) <= SHORT
 
 
 def _keeps_rows_whole(node: Node, product: Node) -> bool:

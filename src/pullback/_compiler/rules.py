@@ -249,6 +249,12 @@ ARITHMETIC = [
         lambda n, x, y: multiply(x, divide(1, y)),
         _has_exact_reciprocal,
     ),
+    Rule(  # as in the norm of an outer product
+        "a square has no sign",
+        (multiply, (add, "x", 0), "y"),
+        lambda n, x, y: broadcast(multiply(x, x), n.shape),
+        lambda n, x, y: y is n.inputs[0] and _is_real(n),
+    ),
     Rule("negate twice", (negative, (negative, "x")), _kept),
     Rule("add a negation", (add, "x", (negative, "y")), lambda n, x, y: subtract(x, y)),
     Rule("always true", (where, 1, "x", "y"), _kept),

@@ -31,7 +31,8 @@ class Planned:
     ) -> None:
         self._machine, self._sizes, self._checks = machine, symbolic_sizes(program), list[Check]()
         with none_empty(self._sizes):
-            self.plan = plan(program, reuse, Grouping(partial(launches, machine=machine)))
+            grouping = Grouping(partial(launches, machine=machine), conjugates=True)
+            self.plan = plan(program, reuse, grouping)
             self.calls = {
                 launch: [
                     routine_call(part.nest)

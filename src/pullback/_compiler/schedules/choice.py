@@ -16,6 +16,7 @@ from pullback._kernel.target import Target
 
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
 UNCACHED = 1 << 19  # elements; a transposition of more waits for memory, and more code pays
+MOST_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
 CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
 LEAD_BYTES = range(4 << 10, 256 << 10)  # how far ahead to fetch: in time, and still in the cache
 
@@ -44,6 +45,7 @@ class Loops(NamedTuple):
     chunked: bool
     streams: tuple[Stream, ...] = ()
     ahead: int | None = None  # the loop whose next step the squares and the stores prefetch
+    spans: bool = False  # whether a reduced `vector` is outside `inner`, with every copy masked
 
 
 _chosen: Cache[Loops] = Cache(1024)
@@ -87,18 +89,21 @@ def _turned(nest: Nest, vector: int, tile: int) -> tuple[int, ...]:
     )
 
 
+def _unrolled(nest: Nest, among: list[int]) -> tuple[int, ...]:
+    """The last short loop. A product's body is small, and shares its loads along a second one."""
+    short = [axis for axis in among if nest.extents[axis] <= SHORT and not nest.of_kind("running")]
+    both = nest.contracts and math.prod(nest.extents[axis] for axis in short[-2:]) <= SHORT
+    return tuple(short[-2:] if both else short[-1:])
+
+
 def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[Loops]:
     axes, free = range(len(nest.extents)), _vector_axes(nest)
     for vector in (*reversed(free), None):
         lanes = 1 if vector is None else _lanes(nest, target)
         if vector is not None and vector in fixed:
             lanes = min(lanes, 1 << (nest.extents[vector] - 1).bit_length())
-        short = [
-            a
-            for a in free
-            if a != vector and a in fixed and not nest.reduced[a] and nest.extents[a] <= SHORT
-        ]
-        unrolled = tuple(short[-1:]) if vector is not None and not nest.of_kind("running") else ()
+        short = [a for a in free if a != vector and a in fixed and not nest.reduced[a]]
+        unrolled = _unrolled(nest, short) if vector is not None else ()
         rest = [a for a in axes if a != vector and a not in unrolled]
         outer, inner = (
             tuple(a for a in rest if nest.reduced[a] == reduced) for reduced in (False, True)
@@ -209,14 +214,24 @@ def _best(nest: Nest, fixed: Collection[int], target: Target, unbounded: bool) -
     if not reductions:
         return loops
     terms = nest.size // nest.parallel_size
-    if loops.vector is not None and loops.tile is None and not loops.unrolled:
-        # Several accumulators hide the latency of each, but every copy has to be compiled.
-        cost, vectors = nest.cost(nest.phases()[0]), nest.extents[loops.vector] // loops.lanes
-        if not nest.reduced[loops.vector]:
-            cost += nest.cost(nest.phases()[1]) // 4
-        copies = 4 if cost <= 8 * part_count(reductions[0].dtype) else 2 if cost <= 16 else 1
-        loops = loops._replace(copies=copies if vectors >= 4 else 1)
+    if loops.tile is None and not loops.unrolled:
+        loops = _with_copies(nest, loops, target)
     if loops.vector is not None and nest.reduced[loops.vector]:
         terms //= loops.lanes * loops.copies
     sums = any(op.detail in ("add", "dot") and op.dtype in INEXACT for op in reductions)
     return loops._replace(chunked=sums and (unbounded or terms > LONG_SUM))
+
+
+def _with_copies(nest: Nest, loops: Loops, target: Target) -> Loops:
+    """Several accumulators hide the latency of each, but every copy has to be compiled."""
+    if loops.vector is None:
+        return loops
+    across, extent = nest.reduced[loops.vector], nest.extents[loops.vector]
+    inner, epilogue = map(nest.cost, nest.phases())
+    cost = inner if across else inner + epilogue // 4
+    cheap = cost <= 8 * part_count(nest.of_kind("reduce")[0].dtype)
+    needed = -(-extent // loops.lanes)
+    if cheap and across and loops.inner and needed <= MOST_SPANNED and target.vector_bytes == 64:
+        return loops._replace(copies=needed, spans=True)  # masks cost little at this width
+    copies = 4 if cheap else 2 if cost <= 16 else 1
+    return loops._replace(copies=copies if extent >= 4 * loops.lanes else 1)

@@ -67,6 +67,7 @@ class _Writer(Body):
         super().__init__(outline)
         self.loops: Loops = outline.schedule
         self.across = self.loops.vector is not None and outline.reduced[self.loops.vector]
+        self.sweeps_lanes = self.across and not self.loops.spans  # in the innermost loop
         self.gathering = [at for at, op in enumerate(self.ops) if op.kind in ("reduce", "running")]
         self.fetched = [Variable(self.integer(s.start, POINTER)) for s in self.loops.streams]
 
@@ -106,18 +107,26 @@ class _Writer(Body):
         copies = self.loops.copies if self.across else 1
         totals = self._accumulators(len(points) * copies)
         middle = [axis for axis in self.loops.inner if axis != self._innermost()]
-        for reached in self.nested(middle, Point()):
-            here = [p._replace(counters={**p.counters, **reached.counters}) for p in points]
-            self._innermost_loop(here, totals)
+        for starts in self._spanned(points) if self.loops.spans else [points]:
+            for reached in self.nested(middle, Point()):
+                here = [p._replace(counters={**p.counters, **reached.counters}) for p in starts]
+                self._innermost_loop(here, totals)
         for at, point in enumerate(points):
             given = {
                 op: self._total([t[op] for t in totals[at :: len(points)]]) for op in self.gathering
             }
             self.run(self.outline.phases[1], point, given)
 
+    def _spanned(self, points: list[Point]) -> Iterator[list[Point]]:
+        axis, width, copies = self.loops.vector, self.loops.lanes, self.loops.copies
+        assert axis is not None
+        for first in self.kernel.loop(0, stop := self.extents[axis], width * copies):
+            starts = (first + copy * width for copy in range(copies))
+            yield [p.along(axis, i, Lanes(width, stop - i)) for i in starts for p in points]
+
     def _innermost(self) -> int | None:
         loops = self.loops
-        if self.across:
+        if self.sweeps_lanes:
             return loops.vector
         return next((axis for axis in (loops.tile, *loops.inner[-1:]) if axis is not None), None)
 
@@ -128,7 +137,7 @@ class _Writer(Body):
         elif not self.loops.chunked:
             self._sweep(axis, 0, self.extents[axis], points, totals)
         else:
-            length = CHUNK * (self.loops.lanes * self.loops.copies if self.across else 1)
+            length = CHUNK * (self.loops.lanes * self.loops.copies if self.sweeps_lanes else 1)
             for start in self.kernel.loop(0, self.extents[axis], length):
                 subtotals = self._accumulators(len(totals))
                 self._sweep(
@@ -148,7 +157,7 @@ class _Writer(Body):
         totals: list[dict[int, Accumulator]],
     ) -> None:
         loops = self.loops
-        if self.across:
+        if self.sweeps_lanes:
             for vectors in vector_loop(self.kernel, start, stop, loops.lanes, loops.copies):
                 for (vector, point), total in zip(
                     itertools.product(vectors, points), totals, strict=False

@@ -29,13 +29,13 @@ SHALLOW = 32
 MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
 FEWEST_COLUMNS = 128  # of a block, since all of A is read once for each
 ROWS_PER_PASS = 2048  # of those partial tiles
-SMALL_OPERAND_BYTES = 16 << 10  # it stays in the first-level cache
+SMALL_OPERAND_BYTES = 28 << 10  # it stays in the first-level cache
 STRIPS = 8  # of a transposed A are copied together, so that its cache lines are read once
 CACHE_WAY = 4096  # bytes; lines a multiple of this apart evict each other from the first cache
 SERIAL_MULTIPLICATIONS = 1 << 19  # in float32
 # Rows by vectors, for each number of vector registers.
 TILE_SHAPES = {
-    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (8, 1), (4, 4)],
+    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (8, 1), (4, 4), (4, 5)],
     16: [(6, 2), (4, 3), (8, 1), (4, 2)],
 }
 
@@ -61,6 +61,10 @@ class Tiling(NamedTuple):
     shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
     masked: bool  # whether every vector of the epilogue is, which halves its code
+    # Of a B that is read in place: how many of a tile's vectors need no mask. If all do not, the
+    # last tile steps back, to end where B does.
+    whole: int
+    fetches: bool  # whether B is prefetched
 
     @property
     def columns(self) -> int:
@@ -75,9 +79,10 @@ class Blocking(NamedTuple):
     scratch: Dim  # elements
 
 
-def _behind_cast(nest: Nest, at: int) -> int:
+def _stored(nest: Nest, at: int) -> int:
+    """The operand before it is widened or conjugated."""
     op = nest.ops[at]
-    return op.args[0] if op.kind == "apply" and op.detail[0] == "convert" else at
+    return op.args[0] if op.kind == "apply" and op.detail[0] in ("convert", "conj") else at
 
 
 def operands(nest: Nest) -> tuple[int, int, DType] | None:
@@ -87,7 +92,7 @@ def operands(nest: Nest) -> tuple[int, int, DType] | None:
     if not dots or not parallel or dots[0].dtype.itemsize < 4:
         return None
     varies = nest.varies_along()
-    loads = (_behind_cast(nest, arg) for arg in dots[0].args)
+    loads = (_stored(nest, arg) for arg in dots[0].args)
     a, b = sorted(loads, key=lambda arg: parallel[-1] in varies[arg])
     loaded = nest.ops[a].kind == nest.ops[b].kind == "load"
     return (a, b, dots[0].dtype) if loaded and parallel[-1] not in varies[a] else None
@@ -137,7 +142,10 @@ def matmul_axes(nest: Nest) -> Axes | None:
     strides, depth = nest.ops[axes.a].detail.strides, typical(nest.extents[axes.k])
     contiguous = strides[axes.k] == 1 and depth >= SHALLOW
     few = typical(nest.extents[axes.n]) * part_count(axes.dtype) <= NARROW
-    return None if few and (contiguous or typical(nest.size) < 16 * SMALLEST) else axes
+    if few:
+        return None if contiguous or typical(nest.size) < 16 * SMALLEST else axes
+    thin = max(depth, typical(nest.extents[axes.m])) <= NARROW  # a tile would have nothing to reuse
+    return None if thin and nest.ops[axes.b].detail.strides[axes.n] == 1 else axes
 
 
 def _padded(size: int, unit: int) -> int:
@@ -188,7 +196,9 @@ def _runs(nest: Nest, axes: Axes, extents: Shape, width: int) -> int:
         return 0
     if exact_ratio(run := last[0][1], width) and exact_ratio(extents[axes.n], width):
         return 1
-    return 2 * (type(run) is int and run >= width and KIND[b.dtype] == "f" and b.dtype is axes.dtype)
+    return 2 * (
+        type(run) is int and run >= width and KIND[b.dtype] == "f" and b.dtype is axes.dtype
+    )
 
 
 def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Tiling:
@@ -216,9 +226,14 @@ def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Til
     slow = any(op.kind == "apply" and op.detail[0] in ("divide", "sqrt") for op in epilogue)
     overlaps = slow and k >= SHALLOW and target.registers > 16
     runs = _runs(nest, axes, extents, lanes // parts)
-    masked = target.vector_bytes == 64 and k >= 4 * SHALLOW
+    masked = target.vector_bytes == 64 and (k >= 4 * SHALLOW or slow)
     shape = rows // parts, vectors, lanes, parts
-    return Tiling(*shape, packs, runs, gathers, turned, k < SHALLOW, overlaps, masked)
+    uncut = type(extents[axes.n]) is int and extents[axes.n] == nest.extents[axes.n]
+    whole = min(vectors, n * parts // lanes) if uncut and not packs else 0
+    fetches = k * n * b.dtype.itemsize > 2 * SMALL_OPERAND_BYTES
+    return Tiling(
+        *shape, packs, runs, gathers, turned, k < SHALLOW, overlaps, masked, whole, fetches
+    )
 
 
 def choose_blocking(

@@ -62,6 +62,7 @@ class _Writer(Body):
             self.integer, blocking
         )
         self.dtype, self.lanes = self.axes.dtype, self.tiling.lanes
+        self.dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
         self.packer = Packer(self, self.axes, self.tiling)
         self.real = real_of(self.dtype)
         # With narrower vectors, a step is too short to spare the loads for prefetches.
@@ -154,14 +155,18 @@ class _Writer(Body):
         for strip in self._spans(rows.start, rows.start + rows.size, self.tiling.rows):
             of_a = self._rows_of_a(point, rows, strip, depth)
             for panel in self._spans(0, columns.size, self.tiling.columns):
-                tile = _Tile(tile_at.get(), *strip, columns.start + panel.start, panel.size)
-                tile_at.set(offset(tile.memory, self.tile_step, self.dtype))
+                tile_at.set(offset(memory := tile_at.get(), self.tile_step, self.dtype))
+                steps_back = self.tiling.whole == self.tiling.vectors
+                back = self.tiling.columns - panel.size if steps_back else 0
+                column = columns.start + panel.start
+                tile = _Tile(offset(memory, back, self.dtype), *strip, column, panel.size)
                 earlier = _Tile(*(variable.get() for variable in waiting))
-                of_b = partial(self._row_of_b, point, tile, self._panel(panel.start), depth)
+                read = _Span(column - back, panel.size)
+                of_b = partial(self._row_of_b, point, read, self._panel(panel.start), depth)
                 if self.deep:
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
                 steps = self._steps_down(point, tile, earlier, depth)
-                self._put(tile.memory, self._multiply(of_a, of_b, steps, depth), depth)
+                self._put(memory, self._multiply(of_a, of_b, steps, depth), depth)
                 if self.tiling.overlaps:
                     for variable, value in zip(waiting, tile, strict=True):
                         variable.set(value)
@@ -209,24 +214,27 @@ class _Writer(Body):
         return bool(pattern.strides[n] == 1 and (pattern.strides[m] or indices) and tables)
 
     def _row_of_b(
-        self, point: Point, tile: _Tile, panel: Value, depth: _Span, step: Value
+        self, point: Point, columns: _Span, panel: Value, depth: _Span, step: Value
     ) -> list[Value]:
         (_, n, k, _, b, _), lanes = self.axes, self.lanes
         starts = range(0, self.tiling.vectors * lanes, lanes)
         if self.tiling.packs:
             line = offset(panel, step * self.tiling.columns, self.dtype)
-            for start in starts if self.is_wide else ():
+            for start in starts if self.is_wide and self.tiling.fetches else ():
                 prefetch(
                     offset(line, ROWS_AHEAD * self.tiling.columns, self.dtype), start, self.real
                 )
             return [load(line, start, self.real, lanes) for start in starts]
-        line = self.locate(b, point.at(n, tile.column).at(k, depth.start + step))
+        line = self.locate(b, point.at(n, columns.start).at(k, depth.start + step))
         later = depth.start + self._later(b, step, depth)
-        ahead = self.locate(b, point.at(n, tile.column).at(k, later))
-        for start in starts:
+        ahead = self.locate(b, point.at(n, columns.start).at(k, later))
+        for start in starts if self.tiling.fetches else ():
             prefetch(ahead, start, self.real)
-        count = tile.columns * self.tiling.parts
-        return [load(line, i, self.real, lanes, first_lanes(lanes, count - i)) for i in starts]
+        count, whole = columns.size * self.tiling.parts, self.tiling.whole * lanes
+        masks = (None if i < whole else first_lanes(lanes, count - i) for i in starts)
+        return [
+            load(line, i, self.real, lanes, mask) for i, mask in zip(starts, masks, strict=True)
+        ]
 
     def _later(self, at: int, step: Value, depth: _Span) -> Value:
         """The step to prefetch. A prefetch may pass the end, but a look into a table may not."""
@@ -264,14 +272,12 @@ class _Writer(Body):
 
     def _finish_row(self, point: Point, tile: _Tile, row: Value) -> None:
         (m, n, *_), tiling = self.axes, self.tiling
-        dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
         line = offset(tile.memory, row * tiling.parts * tiling.columns, self.dtype)
         vectors = vector_loop(self.kernel, 0, tile.columns, self.lanes, masked=tiling.masked)
         for ((column, lanes),) in vectors:
             here = point.at(m, tile.row + row).along(n, tile.column + column, lanes)
-            self.run(
-                self.outline.phases[1], here, {dot: self._sums(offset(line, column, self.dtype))}
-            )
+            sums = self._sums(offset(line, column, self.dtype))
+            self.run(self.outline.phases[1], here, {self.dot: sums})
 
     def _sums(self, pointer: Value) -> Number:
         """The real and the imaginary part of a row of A each made a row of the tile."""
@@ -281,7 +287,11 @@ class _Writer(Body):
         of_real, of_imag = (
             load_strided(row, 2, 2, self.real, Lanes(self.lanes), False) for row in rows
         )
-        return Complex(of_real[0] - of_imag[1], of_real[1] + of_imag[0])
+        # A conjugated operand is read through another op. A sum starts from +0, so 0 - x, not -x.
+        a, b = (at not in self.ops[self.dot].args for at in (self.axes.a, self.axes.b))
+        real = of_real[0] - of_imag[1] if a == b else of_real[0] + of_imag[1]
+        imag = 0 - of_real[1] if b else of_real[1]
+        return Complex(real, imag - of_imag[0] if a else imag + of_imag[0])
 
 
 def tile_kernel(outline: Outline) -> Kernel:
