@@ -14,7 +14,7 @@ RECIPES: dict[Primitive, Callable[..., None]] = factorizations.RECIPES | spectra
 
 
 def pairs_of_phases(step: Step) -> int:
-    return 1 if step.op is SVD and step.params == ("reduced",) else 0
+    return 2 if step.op is SVD and step.params == ("reduced",) else 0
 
 
 def native(invocation: Invocation) -> Native | None:

@@ -18,6 +18,7 @@ from pullback._kernel.language import (
     Operand,
     Value,
     Variable,
+    lesser,
     load,
     math_op,
     offset,
@@ -182,23 +183,23 @@ def bidiagonalise(dtype: DType, lanes: int, *operands: Value) -> None:
                 left.reflect(panel, u, _conjugate(tau), j + 1, n)
 
 
-def reflect_back(dtype: DType, lanes: int, *operands: Value) -> None:
-    """Apply one side's reflectors, the first of which starts at row `shift`, to the `n` singular
-    vectors of the bidiagonal matrix. The result gets `m` rows.
+def multiply_out(dtype: DType, lanes: int, *operands: Value) -> None:
+    """The first `n` columns, of `m` rows, of the product of one side's reflectors. The first of
+    those starts at row `shift`.
     """
-    result, down, across, inner, inner_down, inner_across, *rest = operands
-    m, n, bank, length, taus, shift, spare = rest
-    kernel, real = result.kernel, real_of(dtype)
+    result, m, n, bank, length, taus, shift, spare = operands
+    kernel, width = result.kernel, PANEL * lanes
     reflectors = _Lines(bank, length, dtype, lanes)
-    rows = _Lines(spare, n + PANEL * lanes - 1 & -PANEL * lanes, dtype, lanes)
+    rows = _Lines(spare, n + width - 1 & -width, dtype, lanes)
     for i in kernel.loop(0, m):
-        (row := rows.line(i)).clear()
-        for j in kernel.loop(0, select(i < n, n, 0)):
-            store(row.start, j, load(inner, i * inner_down + j * inner_across, real))
+        rows.line(i).clear()
+    for i in kernel.loop(0, n):
+        store(rows.line(i).start, i, kernel.constant(1, real_of(dtype)))
     for panel in rows.panels():
-        for step in kernel.loop(shift, n):
-            j = n - 1 - step
+        end = lesser(panel[0] + width, n)  # a reflector that starts past here meets only zeros
+        for step in kernel.loop(shift, end):
+            j = end - 1 - step
             rows.reflect(panel, reflectors.line(j), _scalar(taus, j, dtype), j + shift, m)
-    for i in kernel.loop(0, m):
-        for j in kernel.loop(0, n):
-            _put_scalar(result, i * down + j * across, dtype, rows.line(i).get(j))
+    for j in kernel.loop(0, n):
+        for i in kernel.loop(0, m):
+            _put_scalar(result, j * m + i, dtype, rows.line(i).get(j))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from pullback._backends.cpu.lapack.calling import Job, Part, Workspace
-from pullback._backends.cpu.lapack.reflections import PANEL, bidiagonalise, negligible, reflect_back
+from pullback._backends.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
 from pullback._backends.cpu.machine import host
 from pullback._compiler.arena import aligned
 from pullback._graph.dtypes import DType, int32, int64, real_of, signed_of
@@ -17,7 +17,7 @@ from pullback._kernel.language import Value, Variable, greater, load, select, st
 from pullback._kernel.vectors import across_lanes, vector_loop
 from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD
 
-_WORTH_REFLECTING, _WORTH_SHARING = 12, 112  # rows and columns
+_WORTH_REFLECTING, _WORTH_SHARING = 12, 48  # rows and columns
 
 
 @contextmanager
@@ -87,8 +87,8 @@ def svd(job: Job, mode: str) -> None:
 
 
 def _svd_by_reflections(job: Job, work: Part, largest: Part, iwork: Part, plain: Part) -> None:
-    """The steps of gesdd, of which the last two are independent. It clears `plain`, unless gesdd
-    would first rescale the matrix or, as it is far from square, take its QR, which changes signs.
+    """The steps of gesdd, arranged for two threads. It clears `plain`, unless gesdd would first
+    rescale the matrix or, as it is far from square, take its QR, which changes signs.
     """
     (m, n), real, (_, left, s, right, info) = work.shape, real_of(job.dtype), job.arrays
     k, long, lanes = min(m, n), max(m, n), _lanes(real)
@@ -96,6 +96,7 @@ def _svd_by_reflections(job: Job, work: Part, largest: Part, iwork: Part, plain:
     job.is_shared, (k, long) = suits and k >= _WORTH_SHARING, (k, long) if suits else (0, 0)
     chosen = job.scratch((), int32)
     e, inner_u, inner_vt = (job.scratch(shape, real) for shape in ((k,), (k, k), (k, k)))
+    outer_u, outer_v = job.scratch((m, k)), job.scratch((n, k))
     reals, tall = job.scratch((3 * k * k + 4 * k,), real), m >= n
 
     def side(rows: int, shift: int) -> tuple[Part | int, ...]:
@@ -106,18 +107,29 @@ def _svd_by_reflections(job: Job, work: Part, largest: Part, iwork: Part, plain:
     def run(write: Callable[..., None], *operands: Part | int) -> None:
         job.run((write.__name__, job.dtype.name), partial(write, job.dtype, lanes), *operands)
 
+    def turn(result: Part, outer: Part, inner: Part, how: str) -> None:
+        """By a real matrix, so a complex one counts as a real one of twice the rows."""
+        rows = outer.leading * (1 + job.is_complex)
+        operands = outer, rows, inner, max(k, 1), 0.0, result, rows
+        job.call("gemm", "N", how, rows, k, k, 1.0, *operands, real=True)
+
     job.run(("moderate", real.name), partial(_moderate, real), chosen, plain, largest, int(suits))
     with job.when(chosen):
         q, p = side(long, 0), side(k, 1)
         matrix = (work, 1, m) if tall else (work, m, 1)
         run(bidiagonalise, *matrix, long, k, *q[2:4], *p[2:4], q[4], p[4], s, e, q[6])
         bidiagonal = "U" if tall else "L", "I", k, s, e, inner_u, k, inner_vt, k
-        job.call("bdsdc", *bidiagonal, reals, iwork, reals, iwork, info, real=True)
         job.phase = 1
-        run(reflect_back, left, k, 1, inner_u, 1, k, *(q if tall else p))
+        job.call("bdsdc", *bidiagonal, reals, iwork, reals, iwork, info, real=True)
         job.phase = 2
-        run(reflect_back, right, 1, n, inner_vt, k, 1, *(p if tall else q))
-    job.phase = 3
+        run(multiply_out, outer_u, *(q if tall else p))
+        run(multiply_out, outer_v, *(p if tall else q))
+        job.phase = 3
+        turn(work, outer_u, inner_u, "N")
+        job.copy(left.corner(m, k), work.corner(m, k))
+        job.phase = 4
+        turn(right, outer_v, inner_vt, "T")
+    job.phase = 5
 
 
 def _set(flag: Value, value: Value) -> None:
