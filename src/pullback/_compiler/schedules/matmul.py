@@ -170,14 +170,16 @@ def _covered(size: Dim, unit: int) -> int:
 
 
 def _tile_shape(
-    rows: Dim, columns: Dim, lanes: int, parts: int, turned: bool, target: Target
+    rows: Dim, columns: Dim, lanes: int, parts: int, turned: bool, far: bool, target: Target
 ) -> tuple[int, int]:
     """The one that wastes least, on its edges and on loads that its arithmetic does not hide."""
 
     def cost(shape: tuple[int, int]) -> float:
         loads = 0.7 / shape[0] + 0.4 / shape[1]  # B comes from further away than A
         if turned and target.registers > 16 and shape[0] % 4:  # strips would straddle cache lines
-            loads += 0.05
+            loads += 0.02
+        if far and target.vector_bytes == 64 and shape[0] < 6:  # it would wait for B
+            loads += 0.2
         if shape[1] % parts and target.vector_bytes == 32:  # each row would end in a masked store
             loads += 0.1
         return _covered(rows, shape[0]) * _covered(columns, shape[1] * lanes) * (1 + loads)
@@ -210,8 +212,9 @@ def choose_tiling(nest: Nest, axes: Axes, extents: Shape, target: Target) -> Til
     scattered = down != 1 and k >= 4 * SHALLOW
     turned = scattered and a.detail.strides[axes.m] == 1
     sizes = extents[axes.m] * parts, extents[axes.n] * parts
-    rows, vectors = _tile_shape(*sizes, lanes, parts, turned, target)
-    reused = m * parts > 3 * rows and k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
+    far = k * n * b.dtype.itemsize > SMALL_OPERAND_BYTES
+    rows, vectors = _tile_shape(*sizes, lanes, parts, turned, far, target)
+    reused = m * parts > 3 * rows and far
     # Reading B in place takes masked loads, which 16-byte instruction sets lack.
     packs = reused or b.detail.strides[axes.n] != 1 or target.vector_bytes < 32
     packs |= b.dtype is not axes.dtype
