@@ -134,7 +134,7 @@ class _Writer(Body):
             ]
             for start in ahead:
                 for at, _ in vectors:
-                    prefetch(start, at, self.ops[self.b].dtype, level=2)
+                    prefetch(start, at, self.ops[self.b].dtype)
             for row in self.kernel.loop(0, self.rows):
                 places = [row * COLUMNS + at for at, _ in vectors]
                 totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
