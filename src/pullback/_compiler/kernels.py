@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._compiler.blocks import Launch, Part
+from pullback._compiler.nest import Buffer, Nest
 from pullback._compiler.pointwise import body_of, stretch_kernel, use_of
 from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules import attention, dots, matmul, sort
@@ -17,6 +18,7 @@ from pullback._kernel.language import Kernel
 from pullback._kernel.target import Target
 
 SPECIALISED_EXTENT = 16
+NEAR_BYTES, LONG_RUN = 2048, 256
 MOST_FETCHED = 16  # buffers; a long chain of nests may have hundreds
 
 _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
@@ -36,20 +38,31 @@ class Call(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
+def _runs_straight(nest: Nest, buffers: list[Buffer]) -> bool:
+    steps = {access.strides[-1] for access in nest.accesses() if access.buffer.home in buffers}
+    return steps == {1} and typical(nest.extents[-1]) >= LONG_RUN
+
+
 def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
     """The part with the most arithmetic fetches the next block, in step with its own progress.
 
-    The processor does that by itself for a lone nest that runs straight through memory.
+    A lone nest that runs straight through memory only needs to be a little ahead of itself.
     """
     nest, axis, _ = part
     if axis is None or part is not max(launch.parts, key=lambda other: typical(other.nest.work())):
         return ()
-    if len(launch.parts) == 1 and not nest.reduced[axis]:
-        return ()
-    ahead, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
+    block, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
     fetched = [b for b in launch.moving() if b.size == nest.size and b not in launch.private]
+    near = len(launch.parts) == 1 and not nest.reduced[axis]
+    if near and not _runs_straight(nest, fetched):
+        return ()
     return tuple(
-        Stream(arguments.place(b, ahead, stride), b.dtype.itemsize, b in launch.writes)
+        Stream(
+            arguments.place(b, NEAR_BYTES // b.dtype.itemsize if near else block, stride),
+            b.dtype.itemsize,
+            near,
+            b in launch.writes,
+        )
         for b in fetched[:MOST_FETCHED]
     )
 

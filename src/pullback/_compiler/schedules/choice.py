@@ -26,6 +26,7 @@ class Stream(NamedTuple):
 
     start: Argument
     itemsize: int
+    near: bool  # whether it is soon needed, and so goes to the first cache
     written: bool
 
 

@@ -75,7 +75,8 @@ class _Writer(Body):
         for stream, fetched in zip(self.loops.streams, self.fetched, strict=True):
             pointer, size = fetched.get(), self.loops.lanes * stream.itemsize
             for line in range(0, size, CACHE_LINE):
-                prefetch(pointer, line, dtypes.uint8, stream.written, level=2)
+                to_write = stream.written and stream.near  # that reaches the first cache
+                prefetch(pointer, line, dtypes.uint8, to_write, level=1 if stream.near else 2)
             fetched.set(offset(pointer, size, dtypes.uint8))
 
     def write(self) -> Kernel:
