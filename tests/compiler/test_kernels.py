@@ -108,6 +108,21 @@ def test_few_rows_times_a_large_matrix(dtype):
         assert (p.launches, p.compilations) == (2, 0)
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_few_rows_times_a_matrix_whose_shape_varies(turned):
+    f = pb.jit(lambda a, b: a @ (b.T if turned else b))
+    for m, k, n in (
+        (7, 300, 600),
+        (8, 301, 611),
+        (9, 400, 500),
+        (3, 20, 30),
+        (17, 310, 620),
+        (7, 5000, 97),
+    ):
+        a, b = whole_numbers(m, k), whole_numbers(k, n)
+        np.testing.assert_array_equal(f(a, b.T.copy() if turned else b), a @ b)
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

@@ -3,7 +3,6 @@
 Blocks that are summed never depend on the number of threads, so results repeat.
 """
 
-import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,9 +20,9 @@ from pullback._compiler.pointwise import points_in_order, use_of
 from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules import attention, dots
 from pullback._compiler.schedules.matmul import (
-    FEW_ROWS,
     Axes,
     depth_step,
+    is_streamed,
     matmul_axes,
     share_out,
     streamed_axes,
@@ -78,7 +77,7 @@ def _alone(nest: Nest, machine: Machine) -> Launch:
     if (use := use_of(nest)) and nest.extents:
         step = computed(_points, nest.size, nest.work(), points_in_order(use))
         return Launch(Part(nest, 0), step)
-    if (axes := streamed_axes(nest)) and (axes.m < 0 or type(nest.extents[axes.m]) is int):
+    if (axes := streamed_axes(nest)) and type(is_streamed(nest, axes)) is int:
         return _streamed(nest, axes, machine)
     axes, axis = matmul_axes(nest), row_axis(nest)
     if axes and (step := depth_step(nest, axes)):
@@ -97,17 +96,18 @@ def _shared_out(nest: Nest, machine: Machine) -> Launch:
 
 
 def _streamed(nest: Nest, axes: Axes, machine: Machine) -> Launch:
-    launch = Launch(Part(nest, axes.n), dots.share_out(nest.extents[axes.n], machine.threads))
+    step = computed(dots.share_out, nest.extents[axes.n], machine.threads)
+    launch = Launch(Part(nest, axes.n), step)
     launch.streams = True
     return launch
 
 
 def _either(tiled: Launch, axes: Axes, machine: Machine) -> list[Launch]:
-    """Where the number of rows varies, the sizes decide which of two launches runs."""
+    """Where sizes vary, they decide which of two launches runs."""
     nest = tiled.parts[0].nest
     streamed = _streamed(nest, axes, machine)
-    tiled.wanted = computed(operator.gt, nest.extents[axes.m], FEW_ROWS)
-    streamed.wanted = 1 - tiled.wanted
+    streamed.wanted = is_streamed(nest, axes)
+    tiled.wanted = 1 - streamed.wanted
     return [tiled, streamed]
 
 

@@ -122,16 +122,32 @@ def dots_axes(nest: Nest) -> Axes | None:
 
 
 def streamed_axes(nest: Nest) -> Axes | None:
-    """None unless that schedule suits it because B is large, at the sizes where A has few rows."""
+    """None unless that schedule suits it at some sizes, because B is large and A has few rows."""
     if (axes := _axes(nest)) is None or _suits_dots(nest, axes) or KIND[axes.dtype] != "f":
         return None
-    rows, n, k = 1 if axes.m < 0 else nest.extents[axes.m], *(nest.extents[x] for x in axes[1:3])
-    if type(n * k) is not int or n * k < LARGE_OPERAND or (type(rows) is int and rows > FEW_ROWS):
-        return None
+    rows, n, k, depths = _streaming(nest, axes)
+    # With a B that stays as it is, a varying number of rows is likely to be small at times.
+    few = 1 if type(rows) is not int and type(n * k) is int else typical(rows)
+    return axes if _streams(few, typical(n), typical(k), depths) else None
+
+
+def is_streamed(nest: Nest, axes: Axes) -> Dim:
+    """1 at those sizes, and otherwise 0."""
+    return computed(_streams, *_streaming(nest, axes))
+
+
+def _streaming(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
+    """Its sizes, and the least and the greatest depth that the layout of B allows."""
     of_a, of_b = (nest.ops[at].detail.strides for at in (axes.a, axes.b))
-    by_columns = of_a[axes.k] == of_b[axes.k] == 1 and SHALLOW <= k <= LONGEST_DOT
-    by_rows = of_b[axes.n] == 1 and k <= LONGEST_DOT // 4
-    return axes if n >= 3 * SHALLOW and (by_columns or by_rows) else None
+    depths = (1, LONGEST_DOT // 4) if of_b[axes.n] == 1 else (1, 0)
+    depths = (SHALLOW, LONGEST_DOT) if of_a[axes.k] == of_b[axes.k] == 1 else depths
+    rows = 1 if axes.m < 0 else nest.extents[axes.m]
+    return rows, nest.extents[axes.n], nest.extents[axes.k], depths
+
+
+def _streams(rows: int, n: int, k: int, depths: tuple[int, int]) -> int:
+    large = n * k >= LARGE_OPERAND and n >= 3 * SHALLOW
+    return int(large and rows <= FEW_ROWS and depths[0] <= k <= depths[1])
 
 
 @remembered
