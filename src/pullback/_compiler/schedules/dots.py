@@ -126,16 +126,14 @@ class _Writer(Body):
 
     def _add(self, corner: Point, steps: list[Value], count: Value, together: int) -> None:
         starts = [self.locate(self.b, corner.at(self.k, step)) for step in steps]
-        later = (lesser(step + len(steps), self.extents[self.k] - 1) for step in steps)
-        ahead = [self.locate(self.b, corner.at(self.k, step)) for step in later]
         for vectors in self._vectors(count, together):
             of_b = [
                 [self.widened(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
             ]
-            for start in ahead:
-                for at, _ in vectors:
-                    prefetch(start, at, self.ops[self.b].dtype)
+            for stream in self.kernel.loop(self.rows, len(steps)):
+                self._fetch(corner, steps[-1] + 1 + stream, vectors)
             for row in self.kernel.loop(0, self.rows):
+                self._fetch(corner, steps[-1] + 1 + lesser(row, len(steps) - 1), vectors)
                 places = [row * COLUMNS + at for at, _ in vectors]
                 totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
                 for step, line in zip(steps, of_b, strict=True):
@@ -144,6 +142,12 @@ class _Writer(Body):
                     totals = [multiply_add(of_a, *pair) for pair in zip(line, totals, strict=True)]
                 for at, total in zip(places, totals, strict=True):
                     store(self.sums, at, total)
+
+    def _fetch(self, corner: Point, step: Value, vectors: list[tuple[Operand, Lanes]]) -> None:
+        """One stream for each row of A: a burst of prefetches would hold up the arithmetic."""
+        start = self.locate(self.b, corner.at(self.k, lesser(step, self.extents[self.k] - 1)))
+        for at, _ in vectors:
+            prefetch(start, at, self.ops[self.b].dtype)
 
     def _finish(self, point: Point, first: Value, count: Value) -> None:
         dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
