@@ -123,6 +123,13 @@ def test_few_rows_times_a_matrix_whose_shape_varies(turned):
         np.testing.assert_array_equal(f(a, b.T.copy() if turned else b), a @ b)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 7, 6), (11, 11, 11), (13, 3, 16), (16, 16, 9)])
+def test_a_stack_of_products_that_each_fit_one_tile(m, k, n, dtype):
+    a, b = whole_numbers(300, m, k, dtype=dtype), whole_numbers(300, k, n, dtype=dtype, seed=1)
+    agrees(lambda xp, a, b, at, bt: (a @ b + 1, at.mT @ bt.mT), a, b, a.mT.copy(), b.mT.copy())
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

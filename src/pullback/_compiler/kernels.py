@@ -13,6 +13,7 @@ from pullback._compiler.schedules.choice import Loops, Stream, choose_loops
 from pullback._compiler.schedules.loops import loop_kernel
 from pullback._compiler.schedules.outline import SCRATCH, Arguments, Check, Outline, Place
 from pullback._compiler.schedules.tiles import Tiles, tile_kernel
+from pullback._compiler.schedules.tiling import choose_blocking, choose_tiling
 from pullback._graph.sizes import Dim, typical
 from pullback._kernel.language import Kernel
 from pullback._kernel.target import Target
@@ -84,8 +85,8 @@ def _schedule(
     if launch.streams and (axes := matmul.streamed_axes(nest)):
         return dots.schedule(nest, axes, target), 0
     if axes := matmul.matmul_axes(nest):
-        tiling = matmul.choose_tiling(nest, axes, extents, target)
-        *blocking, scratch = matmul.choose_blocking(nest, axes, extents, tiling, target)
+        tiling = choose_tiling(nest, axes, extents, target, fixed)
+        *blocking, scratch = choose_blocking(nest, axes, extents, tiling, target)
         # A transposed A is summed over a batch, as a rule, so this kernel will meet other depths.
         facts, deep = (
             tuple(map(arguments.fact, blocking)),

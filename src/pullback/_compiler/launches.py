@@ -19,14 +19,8 @@ from pullback._compiler.nest import Buffer, Nest, Stage
 from pullback._compiler.pointwise import points_in_order, use_of
 from pullback._compiler.regroup import regrouped
 from pullback._compiler.schedules import attention, dots
-from pullback._compiler.schedules.matmul import (
-    Axes,
-    depth_step,
-    is_streamed,
-    matmul_axes,
-    share_out,
-    streamed_axes,
-)
+from pullback._compiler.schedules.matmul import Axes, is_streamed, matmul_axes, streamed_axes
+from pullback._compiler.schedules.tiling import depth_step, share_out
 from pullback._graph.sizes import Dim, computed, typical
 from pullback._kernel.target import Machine
 

@@ -78,13 +78,14 @@ class Arguments:
             for axis, n in enumerate(nest.extents)
         )
         tiny = specialise and len(fixed) == len(nest.extents)
+        short = max(SHORT_STRIDE, *(nest.extents[axis] * nest.contracts for axis in fixed), 0)
         shared: dict[tuple[int, ...], tuple[Any, ...]] = {}
         written = nest.writes
 
         def general(numbers: tuple[int, ...]) -> tuple[Any, ...]:
             if numbers not in shared:
                 shared[numbers] = tuple(
-                    n if type(n) is int and (tiny or abs(n) <= SHORT_STRIDE) else self.fact(n)
+                    n if type(n) is int and (tiny or abs(n) <= short) else self.fact(n)
                     for n in numbers
                 )
             return shared[numbers]

@@ -6,7 +6,8 @@ An operand of a narrower type is widened on the way.
 from collections.abc import Callable, Iterator
 
 from pullback._compiler.schedules.body import Body, Point
-from pullback._compiler.schedules.matmul import Axes, Tiling
+from pullback._compiler.schedules.matmul import Axes
+from pullback._compiler.schedules.tiling import Tiling
 from pullback._graph.dtypes import DType, real_of
 from pullback._kernel.language import Value, lesser, load, offset, prefetch, select, store
 from pullback._kernel.vectors import CACHE_LINE, Lanes, transposed, vector_loop

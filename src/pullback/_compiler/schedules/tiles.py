@@ -1,4 +1,4 @@
-"""The kernel of a register-tiled matrix product, with its epilogue. See `matmul` for the plan."""
+"""The kernel of a register-tiled matrix product, with its epilogue. See `tiling` for the plan."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -6,9 +6,10 @@ from itertools import product
 from typing import NamedTuple
 
 from pullback._compiler.schedules.body import Body, Point
-from pullback._compiler.schedules.matmul import Axes, Tiling
+from pullback._compiler.schedules.matmul import Axes
 from pullback._compiler.schedules.outline import Argument, Outline
 from pullback._compiler.schedules.packing import ROWS_AHEAD, Packer
+from pullback._compiler.schedules.tiling import Tiling
 from pullback._graph.dtypes import real_of, uint8
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
@@ -92,9 +93,10 @@ class _Writer(Body):
         m, n, k, *_ = self.axes
         others = [axis for axis in range(len(self.extents)) if axis not in (m, n, k)]
         last_packed = Variable(self.kernel.constant(0, POINTER))
+        narrow = (width := self.extents[n].known) is not None and width <= self.tiling.columns
         for point in self.nested(others, Point()):
             for rows in self._blocks(m, self.most_rows, self.deep):
-                for columns in self._blocks(n, self.most_columns):
+                for columns in self._blocks(n, self.most_columns, not narrow):
                     for depth in self._blocks(k, self.most_depth, self.deep):
                         if self.tiling.packs:
                             self._pack(point.at(k, depth.start), columns, depth, last_packed)
