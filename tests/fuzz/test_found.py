@@ -67,3 +67,9 @@ def test_attention_whose_gradient_cancels_is_within_the_rounding_of_its_terms():
     want = (weights * (pulled - centre)).T @ q / 8**0.5
     terms = (weights * (abs(pulled) + abs(centre))).T @ abs(q) / 8**0.5
     assert (abs(np.asarray(slope) - want) <= np.finfo(np.float32).eps * terms).all()
+
+
+def test_a_guess_that_only_the_layouts_refute_is_dropped():
+    for channels, length in (7, 8), (6, 2), (5, 9):
+        x, weight = whole(17, channels, length), whole(11, 2 * channels, 3)
+        check(lambda x, weight: nn.conv1d(pb.concat([x, x], axis=1), weight, padding=1), x, weight)

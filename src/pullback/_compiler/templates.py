@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pullback._compiler.simplify import simplify
 from pullback._graph import dtypes
 from pullback._graph.cache import Cache, Hashed
 from pullback._graph.dtypes import KIND, DType
@@ -165,7 +166,8 @@ class _Family:
         of_inputs = set(zip(*(sample.sizes[:given] for sample in samples), strict=True))
         for independent in (of_inputs, set()) if len(samples) > 1 else ():
             try:
-                return self.templates.insert(0, _Template(program, samples, independent))
+                simplify((template := _Template(program, samples, independent)).program)
+                return self.templates.insert(0, template)
             except ValueError:  # by this guess, the shapes do not agree for all sizes
                 continue
 
