@@ -216,7 +216,9 @@ def _results(f, arrays, tier):
 def _differences(got, want):
     for group, is_exact in enumerate((True, False)):
         for a, b in zip(got[group], want[group], strict=True):
-            assert (a.shape, a.dtype) == (b.shape, b.dtype)
+            assert (a.ndim, a.dtype) == (b.ndim, b.dtype)
+            if a.shape != b.shape:  # a size may depend on data, and so on its rounding
+                return f"the shape is {a.shape} for {b.shape}"
             if a.tobytes() == b.tobytes():
                 continue
             with np.errstate(all="ignore"):
