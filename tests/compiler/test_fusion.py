@@ -150,6 +150,11 @@ def test_explain_shows_graph_lines_and_code_and_writes_nothing():
         )
 
 
+def test_explain_says_why_it_cannot_plan_a_size_that_depends_on_data():
+    with pytest.raises(ValueError, match="explain: a size depends on data"):
+        pb.explain(lambda x: x[x > 0] * 2, tensor(99))
+
+
 def test_profile_times_kernels_by_line():
     f = pb.jit(lambda x: x @ x)
     with pb.profile() as p:

@@ -9,6 +9,7 @@ from pullback._backends.cpu.planning import Planned, describe
 from pullback._backends.execute import Reuse, gpu
 from pullback._backends.gpu.device import Errand
 from pullback._backends.gpu.steps import steps_of
+from pullback._backends.stages import is_staged
 from pullback._compiler.nest import Buffer, Control, Nest, flattened
 from pullback._compiler.plan import Plan
 from pullback._graph.devices import CPU, common
@@ -148,7 +149,8 @@ def _quoted(lines: Sequence[str]) -> str:
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
 
-    Print the report for the graph, the kernels, their source lines and their code.
+    Print the report for the graph, the kernels, their source lines and their code. It raises if a
+    size depends on data.
 
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
     ['exp+multiply+sum[100]']
@@ -158,6 +160,11 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     trace = Trace(
         "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources
     )
+    if is_staged(trace.program):
+        raise ValueError(
+            "explain: a size depends on data, so the function runs in stages that are planned as "
+            "it goes; pb.profile lists the kernels of a call"
+        )
     device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
     if device is CPU:
         return _on_cpu(trace.program, state_pairs(trace))
