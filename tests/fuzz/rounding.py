@@ -95,9 +95,8 @@ def _units(x):
     parts = [np.real(x), np.imag(x)] if x.dtype.kind == "c" else [x]
     parts = np.abs(np.nan_to_num(np.array(parts, np.float64), posinf=0, neginf=0))
     scales = (2.0**n for n in (0, 1, 2, 4, 8, 12, 16))
-    return parts.sum(0) * next(
-        (s for s in scales if (np.rint(parts * s) == parts * s).all()), 2.0**60
-    )
+    scale = next((s for s in scales if (np.rint(parts * s) == parts * s).all()), None)
+    return parts.sum(0) * scale if scale else (parts.sum(0) > 0) * 2.0**60  # however tiny they are
 
 
 def _largest_partial(step, operands):
