@@ -47,18 +47,9 @@ class _KnownByAdjoint(Primitive):
 
 
 _KNOWN_BY_ADJOINT = _KnownByAdjoint("linear")
-
-
-class _Recalled(Primitive):
-    """A value that was kept, and the node that would compute it again, which gives its tangent.
-    It lasts until it is pushed.
-    """
-
-    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
-        return inputs[0].type
-
-
-RECALLED = _Recalled("recalled")
+# Of a value that was kept, and the node that would compute it again, which gives its tangent. It
+# lasts until it is pushed.
+RECALLED = Primitive("recalled")
 
 
 def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:

@@ -22,7 +22,8 @@ def keeping_products(
     """The body that also gives some of its products, the body that takes those as last inputs,
     and which of the carries and the products the backward step reads.
     """
-    if not flat(body).bound:  # a size that is found from data cannot be stacked
+    multiplies = any(step.op is matmul for step in flat(body).steps)
+    if multiplies and not flat(body).bound:  # a size that is found from data cannot be stacked
         keeping, recalling = _around_products(flat(body), moving)
         products = recalling.inputs[len(active) :]
         read = _read_by_adjoint(recalling, (*active, *[False] * len(products)))

@@ -10,7 +10,7 @@ from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
 from pullback._graph.cache import Cache
 from pullback._graph.dtypes import INEXACT, KIND, bool_
-from pullback._graph.sizes import Shape, typical
+from pullback._graph.sizes import Shape, ceiling, typical
 from pullback._kernel.numbers import part_count, working_type
 from pullback._kernel.target import Target
 
@@ -231,7 +231,7 @@ def _with_copies(nest: Nest, loops: Loops, target: Target) -> Loops:
     inner, epilogue = map(nest.cost, nest.phases())
     cost = inner if across else inner + epilogue // 4
     cheap = cost <= 8 * part_count(nest.of_kind("reduce")[0].dtype)
-    needed = -(-extent // loops.lanes)
+    needed = ceiling(extent, loops.lanes)
     if cheap and across and loops.inner and needed <= MOST_SPANNED and target.vector_bytes == 64:
         return loops._replace(copies=needed, spans=True)  # masks cost little at this width
     copies = 4 if cheap else 2 if cost <= 16 else 1

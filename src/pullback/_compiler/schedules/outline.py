@@ -78,7 +78,8 @@ class Arguments:
             for axis, n in enumerate(nest.extents)
         )
         tiny = specialise and len(fixed) == len(nest.extents)
-        short = max(SHORT_STRIDE, *(nest.extents[axis] * nest.contracts for axis in fixed), 0)
+        # A stride across a small matrix only changes with that matrix's fixed extents.
+        short = max([SHORT_STRIDE, *(nest.extents[axis] for axis in fixed if nest.contracts)])
         shared: dict[tuple[int, ...], tuple[Any, ...]] = {}
         written = nest.writes
 

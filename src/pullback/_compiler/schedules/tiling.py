@@ -1,4 +1,4 @@
-"""Planning a register-tiled matrix product: its axes, its tile, its blocks and its threads.
+"""Planning a register-tiled matrix product: its tile, its blocks and its threads.
 
 With `C[m, n] = sum(A[m, k] * B[k, n])`, where `n` is the axis that C is contiguous along: a block
 of B is packed into panels that stay in the second-level cache, A is read where it lies, and a
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pullback._compiler.nest import Nest
 from pullback._compiler.schedules.matmul import SHALLOW, SMALL_OPERAND_BYTES, Axes, matmul_axes
 from pullback._graph.dtypes import KIND, real_of
-from pullback._graph.sizes import Dim, Shape, ceiling, computed, exact_ratio, typical
+from pullback._graph.sizes import Dim, Shape, ceiling, computed, exact_ratio, rounded_up, typical
 from pullback._kernel.numbers import part_count
 from pullback._kernel.target import Target
 
@@ -64,10 +64,6 @@ class Blocking(NamedTuple):
     scratch: Dim  # elements
 
 
-def _padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def _evened(size: int, most: int) -> int:
     """The length of the fewest equal pieces that are at most that long."""
     return -(-size // -(-size // most))
@@ -80,9 +76,9 @@ def _is_serial(nest: Nest, axes: Axes) -> bool:
     return type(multiplications) is int and multiplications < SERIAL_MULTIPLICATIONS
 
 
-def _covered(size: Dim, unit: int) -> int:
+def _covered(size: Dim, unit: int) -> Dim:
     """What whole tiles cover. A size that varies favours none."""
-    return _padded(size, unit) if type(size) is int else 1
+    return rounded_up(size, unit) if type(size) is int else 1
 
 
 def _tile_shape(
@@ -98,7 +94,7 @@ def _tile_shape(
             loads += 0.2
         if shape[1] % parts and target.vector_bytes == 32:  # each row would end in a masked store
             loads += 0.1
-        return _covered(rows, shape[0]) * _covered(columns, shape[1] * lanes) * (1 + loads)
+        return float(_covered(rows, shape[0]) * _covered(columns, shape[1] * lanes) * (1 + loads))
 
     return min((s for s in TILE_SHAPES[target.registers] if s[0] % parts == 0), key=cost)
 
@@ -198,10 +194,10 @@ def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> 
     panels = _evened(all_panels, max(widest // tiling.columns, 1))
     columns, tile = panels * tiling.columns, tiling.rows * tiling.parts * tiling.columns
     highest = room // columns // tiling.parts + 1 if tiling.turned else ROWS_PER_PASS
-    rows = m if depth == k else _padded(_evened(m, highest), tiling.rows)
+    rows = m if depth == k else rounded_up(_evened(m, highest), tiling.rows)
     # The block of B, the strip of A, and the tiles, which an epilogue may read a little past.
-    copied = _padded(depth, tiling.lanes) * columns * tiling.packs
-    copied += (_padded(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
+    copied = rounded_up(depth, tiling.lanes) * columns * tiling.packs
+    copied += (rounded_up(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
     tiles = tile if depth == k else rows * columns * tiling.parts
     return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + tiling.lanes)
 
@@ -214,8 +210,8 @@ def depth_step(nest: Nest, axes: Axes) -> Dim | None:
     return computed(_depth_step, nest.extents[axes.k])
 
 
-def _depth_step(k: int) -> int:
-    return _padded(max(-(-k // 64), min(-(-k // 4), 256)), 16)
+def _depth_step(k: int) -> Dim:
+    return rounded_up(max(-(-k // 64), min(-(-k // 4), 256)), 16)
 
 
 def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, Dim]:
@@ -240,10 +236,10 @@ def _best_cut(
     def time(axis: int, step: int) -> float:
         """Of one block, in multiplications. Packing B and fetching A both cost some."""
         extents = [step if a == axis else extent for a, extent in enumerate(whole)]
-        m, n = _padded(extents[axes.m], tiling.rows), _padded(extents[axes.n], tiling.columns)
+        m, n = rounded_up(extents[axes.m], tiling.rows), rounded_up(extents[axes.n], tiling.columns)
         repeats: int = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
         of_a = (24 if tiling.gathers else 12 if tiling.turned else 4) * m * -(-n // widest)
-        return repeats * (m * n + 12 * n * tiling.packs + of_a) + 4000
+        return float(repeats * (m * n + 12 * n * tiling.packs + of_a) + 4000)
 
     def finish(cut: tuple[int, int]) -> float:
         """The last thread's time. Small blocks also let one thread make up for a slow one."""
@@ -255,7 +251,10 @@ def _best_cut(
 
     units = {axes.m: tiling.rows, axes.n: tiling.columns}
     cuts = {
-        (axis, min(_padded(-(-whole[axis] // (threads * rounds)), units.get(axis, 1)), whole[axis]))
+        (
+            axis,
+            min(rounded_up(-(-whole[axis] // (threads * rounds)), units.get(axis, 1)), whole[axis]),
+        )
         for axis in among
         for rounds in (1, 2, 3, 4, 6, 8, 12, 16)
     }
