@@ -20,17 +20,11 @@ def source_of(kernel: Kernel) -> str:
     return f'target triple = "{host().triple}"\n{render(kernel, host().pause)}'
 
 
-def _tidied(kernel: Kernel) -> llvm.ModuleRef:
-    """Kernels are already vectorised, so LLVM only has to tidy up and pick instructions."""
+def _parsed(kernel: Kernel) -> llvm.ModuleRef:
+    """Kernels are already vectorised, so LLVM runs no passes, and only picks instructions."""
     module = llvm.parse_assembly(source_of(kernel), context := llvm.create_context())
     weakref.finalize(module, id, context)  # or the cycle collector could free the context first
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    with host().machine() as machine:
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
@@ -50,7 +44,7 @@ def _emitted(module: llvm.ModuleRef) -> bytes:
 
 
 def object_code(kernel: Kernel) -> bytes:
-    return _emitted(_tidied(kernel))
+    return _emitted(_parsed(kernel))
 
 
 @contextlib.contextmanager
@@ -71,7 +65,7 @@ def _started(workers: ThreadPoolExecutor | None, kernel: Kernel) -> Future[bytes
     profiling.count("compilations")
     if workers:
         with contextlib.suppress(RuntimeError):  # none starts during shutdown, or past a limit
-            return workers.submit(_emitted, _tidied(kernel))
+            return workers.submit(_emitted, _parsed(kernel))
     job = Future[bytes]()
     job.set_result(object_code(kernel))
     return job

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback._backends.cpu.flow import Flow
 from pullback._graph.dtypes import KIND, DType, bool_, float32, float64, uint8
 from pullback._kernel.language import POINTER, Block, Kernel, Value
 
@@ -29,8 +30,6 @@ _BINARY = {
 }
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
 _NAMED = {POINTER: "ptr", bool_: "i1", float32: "float", float64: "double"}
-# LLVM takes the deepest loop for the hottest, and would give an epilogue a tile's registers.
-_HOT = ', !prof !{!"branch_weights", i32 100000, i32 1}'
 
 
 @cache
@@ -56,27 +55,18 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(bool(number)).lower() if dtype is bool_ else str(number)
 
 
-def _is_tight(block: Block) -> bool:
-    """Whether a loop multiplies a tile, where each further instruction takes a product's turn."""
-    products = sum(x.op == "math" and x.detail == "fmuladd" for x in block.instructions)
-    return products >= 8 and all(x.op != "loop" for x in block.instructions)
-
-
-class _Function:
+class _Function(Flow):
     def __init__(self, kernel: Kernel, pause: str | None) -> None:
+        super().__init__()
         self.kernel, self.pause = kernel, pause
         self.names = {value: f"%p{value.detail}" for value in kernel.parameters}
-        self.globals: dict[str, None] = {}
         self.prologue: list[str] = []
-        self.lines: list[str] = []
-        self.exits: list[str] = []
-        self.count = 0
 
     def text(self) -> str:
         self.block(self.kernel.body)
         parameters = ", ".join(map(self.typed, self.kernel.parameters))
         result = self.kernel.result
-        head = f"define {_type(result)} @{self.kernel.name}({parameters}) nounwind {{"
+        head = f"define {_type(result)} @{self.kernel.name}({parameters}) nounwind {{\nentry:"
         last = "ret void" if result is None else "unreachable"
         return "\n".join([*self.globals, head, *self.prologue, *self.lines, last, "}"])
 
@@ -89,14 +79,6 @@ class _Function:
             else:
                 self.names[value] = getattr(self, f"_{value.op}")(value, *value.args)
 
-    def fresh(self, prefix: str = "%v") -> str:
-        self.count += 1
-        return f"{prefix}{self.count}"
-
-    def emit(self, instruction: str) -> str:
-        self.lines.append(f"{(name := self.fresh())} = {instruction}")
-        return name
-
     def name(self, value: Value) -> str:
         if value.op != "constant":
             return self.names[value]
@@ -106,8 +88,8 @@ class _Function:
         literal = _literal(value.detail, value.dtype)
         return literal if value.lanes == 1 else f"splat ({scalar} {literal})"
 
-    def typed(self, value: Value) -> str:
-        return f"{_type(value.dtype, value.lanes)} {self.name(value)}"
+    def type_of(self, value: Value) -> str:
+        return _type(value.dtype, value.lanes)
 
     def intrinsic(self, result: str, name: str, args: Sequence[str]) -> str:
         types = (arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
@@ -255,61 +237,6 @@ class _Function:
     def _local(self, value: Value) -> str:
         self.prologue.append(f"{(name := self.fresh())} = alloca [{value.detail} x i8], align 64")
         return name
-
-    def _variable(self, value: Value) -> str:
-        self.prologue.append(f"{(name := self.fresh())} = alloca {_type(value.dtype, value.lanes)}")
-        return name
-
-    def _get(self, value: Value, slot: Value) -> str:
-        return self.emit(f"load {_type(value.dtype, value.lanes)}, ptr {self.name(slot)}")
-
-    def _set(self, value: Value, slot: Value, x: Value) -> None:
-        self.lines.append(f"store {self.typed(x)}, ptr {self.name(slot)}")
-
-    def _loop(self, value: Value, start: Value, stop: Value, step: Value) -> None:
-        (block, counter), label = value.detail, self.fresh("loop")
-        self.names[counter] = i = f"%{label}.i"
-        tight = _is_tight(block)
-        self.lines += [
-            f"br label %{label}.enter\n{label}.enter:\nbr label %{label}\n{label}:",
-            f"{i} = phi i64 [{self.name(start)}, %{label}.enter], [{i}.next, %{label}.step]",
-            f"{i}.more = icmp slt i64 {i}, {self.name(stop)}",
-            f"br i1 {i}.more, label %{label}.body, label %{label}.end{_HOT * tight}",
-            f"{label}.body:",
-        ]
-        self.block(block)
-        self.lines.append(f"br label %{label}.step\n{label}.step:")
-        following = f"add nsw i64 {i}, {self.name(step)}"
-        if not tight:
-            # This hides the counter from LLVM's strength reduction, a third of its time.
-            self.globals["declare i64 @llvm.expect.i64(i64, i64)"] = None
-            following = f"call i64 @llvm.expect.i64(i64 {self.emit(following)}, i64 0)"
-        self.lines.append(f"{i}.next = {following}\nbr label %{label}\n{label}.end:")
-
-    def _when(self, value: Value, condition: Value) -> None:
-        label = self.fresh("when")
-        self.lines.append(
-            f"br {self.typed(condition)}, label %{label}, label %{label}.end\n{label}:"
-        )
-        self.block(value.detail[0])
-        self.lines.append(f"br label %{label}.end\n{label}.end:")
-
-    def _forever(self, value: Value) -> None:
-        self.exits.append(label := self.fresh("forever"))
-        self.lines.append(f"br label %{label}\n{label}:")
-        self.block(value.detail[0])
-        self.lines.append(f"br label %{label}\n{self.exits.pop()}.end:")
-
-    def _leave(self, value: Value, condition: Value) -> None:
-        label = self.fresh("stay")
-        self.lines.append(
-            f"br {self.typed(condition)}, label %{self.exits[-1]}.end, label %{label}\n{label}:"
-        )
-
-    def _give(self, value: Value, *result: Value) -> None:
-        self.lines.append(
-            f"ret {self.typed(result[0]) if result else 'void'}\n{self.fresh('gone')}:"
-        )
 
 
 def render(kernel: Kernel, pause: str | None = None) -> str:
