@@ -16,8 +16,9 @@ from pullback._graph.node import PICK, Node, placeholder, walk
 from pullback._graph.program import Program, derived, inner_programs
 from pullback._graph.sizes import Dim, Name, Sizes
 from pullback._transforms.branch import COND
-from pullback._transforms.compound import cut, uses
+from pullback._transforms.compound import uses
 from pullback._transforms.growing import GROW
+from pullback._transforms.masks import cut
 
 MOST_SIZES = 256  # for each piece
 

@@ -8,11 +8,11 @@ from typing import Any
 from pullback._compiler.blocks import Launch
 from pullback._compiler.nest import Buffer, Control
 from pullback._graph.memory import ALIGNMENT
-from pullback._graph.sizes import Dim, computed, typical
+from pullback._graph.sizes import Dim, computed, rounded_up, typical
 
 
-def aligned(size: int, unit: int = ALIGNMENT) -> int:
-    return -(-size // unit) * unit
+def aligned(size: Dim) -> Dim:
+    return rounded_up(size, ALIGNMENT)
 
 
 class Arena:

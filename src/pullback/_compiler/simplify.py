@@ -17,9 +17,10 @@ from pullback._graph.sizes import serial
 from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.views import zeros
 from pullback._transforms.branch import COND
-from pullback._transforms.compound import Compound, Mask, chosen, cut, either, settle, spread
+from pullback._transforms.compound import Compound
 from pullback._transforms.growing import GROW
 from pullback._transforms.loop import WHILE, row, with_row
+from pullback._transforms.masks import Mask, chosen, cut, either, settle, spread
 from pullback._transforms.scan import SCAN
 
 _by_rules = Rewriter(RULES)

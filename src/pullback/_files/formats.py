@@ -87,16 +87,21 @@ def _chosen(folder: Path) -> Path:
     raise FileNotFoundError(f"load: {folder} holds no file like {' or '.join(_PATTERNS)}")
 
 
-def _sharded(index: Path) -> dict[str, Any]:
+def read_index(index: Path) -> dict[str, str]:
+    """For each key of a checkpoint, the name of the shard that holds it."""
     with _opened(index) as file:
         check_size(index)
         table = json.load(file)
         if not isinstance(table, dict) or not isinstance(homes := table.get("weight_map"), dict):
             raise ValueError('it has no "weight_map", so it is not the index of a checkpoint')
-        names = dict.fromkeys(homes.values())
-        for name in names:
+        for name in dict.fromkeys(homes.values()):
             if Path(name).anchor or ".." in Path(name).parts:
                 raise ValueError(f"it names the shard {name!r}, which is outside its folder")
+    return homes
+
+
+def _sharded(index: Path) -> dict[str, Any]:
+    names = dict.fromkeys((homes := read_index(index)).values())
     if absent := [name for name in names if not os.path.isfile(index.parent / name)]:
         raise FileNotFoundError(
             f"load: {index} names the shard {absent[0]!r:.200}, which is missing"

@@ -18,6 +18,7 @@ from pullback._graph.sizes import rounded_up
 
 ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
+UNCACHED = 1 << 19  # elements; each pass over more of them waits for memory
 HUGE_PAGE = 2 << 20
 MOST_IDLE_BYTES = 1 << 30
 MOST_IDLE_BLOCKS = 256

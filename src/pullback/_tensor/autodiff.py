@@ -26,9 +26,10 @@ from pullback._tensor.trees import (
     rebuild,
     trainable,
 )
-from pullback._transforms.compound import Mask, chosen, cut, has_jitted_call, present, spread
+from pullback._transforms.compound import has_jitted_call
 from pullback._transforms.custom import staged
 from pullback._transforms.derivatives import jvp_program, vjp_program
+from pullback._transforms.masks import Mask, chosen, cut, present, spread
 
 Function = Callable[..., Any]
 

@@ -24,7 +24,7 @@ from pullback._tensor.scope import assign, identity
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
-from pullback._transforms.compound import cut
+from pullback._transforms.masks import cut
 
 MOST_RETRACES = 64  # each one learns something, unless types chase each other round the carry
 

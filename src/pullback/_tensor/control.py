@@ -26,8 +26,9 @@ from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
 from pullback._transforms import branch, loop
-from pullback._transforms.compound import cut, types_of
+from pullback._transforms.compound import types_of
 from pullback._transforms.growing import grow, growing_scan
+from pullback._transforms.masks import cut
 from pullback._transforms.scan import scan as scan_nodes
 
 

@@ -14,8 +14,9 @@ from pullback._tensor.autodiff import Differentiated, Function, select_arguments
 from pullback._tensor.payloads import joined, leaf_classes
 from pullback._tensor.trees import Structure, rebuild
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch, chosen
+from pullback._transforms.compound import Batch
 from pullback._transforms.derivatives import jvp_program, split, vjp_program
+from pullback._transforms.masks import chosen
 
 
 def _basis(type_: Type, start: int, total: int) -> Node:

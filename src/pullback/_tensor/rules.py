@@ -28,8 +28,9 @@ from pullback._tensor.trees import (
     is_numeric,
     matching,
 )
-from pullback._transforms.compound import call, cut, types_of
+from pullback._transforms.compound import call, types_of
 from pullback._transforms.custom import Custom, Rule
+from pullback._transforms.masks import cut
 
 
 class WithRule(NamedTuple):

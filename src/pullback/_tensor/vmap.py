@@ -32,7 +32,8 @@ from pullback._tensor.trees import (
     rebuild,
 )
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch, chosen, has_jitted_call, present
+from pullback._transforms.compound import Batch, has_jitted_call
+from pullback._transforms.masks import chosen, present
 
 
 def _is_axis(axis: Any) -> bool:

@@ -34,8 +34,9 @@ from pullback._primitives.matrices import as_column, per_matrix
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.routine import Routine
 from pullback._primitives.views import iota, or_zeros
-from pullback._transforms.compound import Mask, Pullback, chosen, types_of
+from pullback._transforms.compound import Pullback, types_of
 from pullback._transforms.derivatives import push
+from pullback._transforms.masks import Mask, chosen
 
 FEW_QUERIES = 6  # the kernel runs its lanes along the queries, and so few would leave them idle
 

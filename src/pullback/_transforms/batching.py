@@ -9,7 +9,8 @@ from pullback._graph.program import Program, derived, inner_programs
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import iota_along, with_batch
-from pullback._transforms.compound import Batch, Compound, Mask, flat, uses
+from pullback._transforms.compound import Batch, Compound, flat, uses
+from pullback._transforms.masks import Mask
 
 
 def batch_through(

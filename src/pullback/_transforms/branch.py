@@ -16,18 +16,14 @@ from pullback._transforms.batching import batch_program
 from pullback._transforms.compound import (
     Batch,
     Compound,
-    Mask,
     Origins,
     Pullback,
-    cut,
-    either,
     enclose,
     influenced,
     origins,
-    present,
-    spread,
 )
 from pullback._transforms.derivatives import jvp_program, pull_through
+from pullback._transforms.masks import Mask, cut, either, present, spread
 
 
 class Cond(Compound):

@@ -14,19 +14,7 @@ from pullback._primitives.random import fork
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import or_zeros, zeros
 from pullback._transforms.batching import batch_program, batch_through, batched_types, forced
-from pullback._transforms.compound import (
-    Batch,
-    Compound,
-    Mask,
-    Pullback,
-    chosen,
-    cut,
-    dense,
-    flat,
-    present,
-    spread,
-    uses,
-)
+from pullback._transforms.compound import Batch, Compound, Pullback, flat, uses
 from pullback._transforms.derivatives import (
     pull_through,
     push_through,
@@ -34,6 +22,7 @@ from pullback._transforms.derivatives import (
     transpose,
     vjp_program,
 )
+from pullback._transforms.masks import Mask, chosen, cut, dense, present, spread
 
 
 class Checkpoint(Compound):

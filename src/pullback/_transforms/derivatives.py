@@ -20,18 +20,8 @@ from pullback._primitives.arithmetic import add
 from pullback._primitives.reductions import sum_to
 from pullback._primitives.routine import Routine
 from pullback._primitives.views import zeros
-from pullback._transforms.compound import (
-    Compound,
-    Mask,
-    Pullback,
-    chosen,
-    cut,
-    dense,
-    flat,
-    influenced,
-    present,
-    spread,
-)
+from pullback._transforms.compound import Compound, Pullback, flat, influenced
+from pullback._transforms.masks import Mask, chosen, cut, dense, present, spread
 
 
 class _Dual(NamedTuple):

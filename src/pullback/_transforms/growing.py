@@ -11,18 +11,10 @@ from pullback._graph.sizes import Dim, Name, names_in, substitute
 from pullback._primitives.arithmetic import add, less, maximum, stop_gradient, subtract
 from pullback._primitives.views import slice_, update, whole, zeros
 from pullback._transforms.batching import batch_program, forced
-from pullback._transforms.compound import (
-    Batch,
-    Mask,
-    Origins,
-    Pullback,
-    cut,
-    enclose,
-    settle,
-    types_of,
-)
+from pullback._transforms.compound import Batch, Origins, Pullback, enclose, types_of
 from pullback._transforms.derivatives import pull_through, push
 from pullback._transforms.loop import Nodes, While, row, while_, with_row
+from pullback._transforms.masks import Mask, cut, settle
 from pullback._transforms.scan import Body
 
 

@@ -9,8 +9,9 @@ from pullback._graph.node import Node, Step, Type, placeholder
 from pullback._graph.program import Program, derived, replay
 from pullback._graph.sizes import typical
 from pullback._primitives.contraction import matmul
-from pullback._transforms.compound import Mask, chosen, cut, flat, influenced
+from pullback._transforms.compound import flat, influenced
 from pullback._transforms.derivatives import RECALLED, pull_through
+from pullback._transforms.masks import Mask, chosen, cut
 
 MOST_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
 

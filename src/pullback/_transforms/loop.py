@@ -18,22 +18,15 @@ from pullback._transforms.compound import (
     UNBOUNDED_WORK,
     Batch,
     Compound,
-    Mask,
     Origins,
     Pullback,
     carried_origins,
-    chosen,
-    cut,
-    dense,
-    emptied,
     enclose,
     influenced,
-    present,
-    settle,
-    spread,
     types_of,
 )
 from pullback._transforms.derivatives import accumulate, pull_through, push
+from pullback._transforms.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
 
 Nodes = list[Node]
 

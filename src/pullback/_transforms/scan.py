@@ -14,24 +14,17 @@ from pullback._transforms.batching import batch_program, forced
 from pullback._transforms.compound import (
     Batch,
     Compound,
-    Mask,
     Origins,
     Pullback,
     carried_origins,
-    chosen,
-    cut,
-    dense,
-    emptied,
     enclose,
     influenced,
-    present,
-    settle,
-    spread,
     types_of,
     work,
 )
 from pullback._transforms.derivatives import accumulate, pull_through, push
 from pullback._transforms.keeping import keeping_products
+from pullback._transforms.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
 
 Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work

@@ -16,7 +16,8 @@ from pullback._graph.source import Source, here
 from pullback._primitives.matrices import stack_work
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch, Compound, Mask, call
+from pullback._transforms.compound import Batch, Compound, call
+from pullback._transforms.masks import Mask
 
 # From the operands and then the options, to one result or several.
 Build = Callable[..., Node | Sequence[Node]]

@@ -10,6 +10,7 @@ from functools import cached_property, partialmethod
 from pathlib import Path
 from typing import Any
 
+from pullback._files.formats import read_index
 from pullback._files.limits import MOST_QUOTED, MOST_TEXT_BYTES, check_size
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -87,12 +88,8 @@ class Source:
         """The safetensors files. `INDEX` must have been fetched."""
         names = [WEIGHTS]
         if not (self.folder / WEIGHTS).is_file() and (self.folder / INDEX).is_file():
-            if not isinstance(homes := read_json(self.folder / INDEX).get("weight_map"), dict):
-                raise ValueError(f"{self.folder / INDEX} has no weight_map")
-            names = sorted(set(map(str, homes.values())))
+            names = sorted(set(read_index(self.folder / INDEX).values()))
         for name in names:
-            if Path(name).name != name:
-                raise ValueError(f"{INDEX} names the shard {name}, which is outside its folder")
             if self.is_remote:  # one at a time in this thread, so that Ctrl-C stops it
                 with self._hub(name) as hub:
                     bar = _bar(

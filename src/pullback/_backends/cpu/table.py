@@ -15,7 +15,7 @@ from pullback._compiler.kernels import Call
 from pullback._compiler.launches import SERIAL_WORK
 from pullback._compiler.nest import Buffer, Control, flattened
 from pullback._compiler.schedules.outline import EXTENT, SCRATCH, STATUS, Place
-from pullback._graph.sizes import Dim, Size, computed
+from pullback._graph.sizes import Dim, Size, computed, rounded_up
 from pullback._kernel.language import Kernel
 
 CALL_WORK = 256  # what a call costs beside its work
@@ -61,7 +61,7 @@ class Layout:
                     size += computed(aligned, base.nbytes // launch.rows * launch.step)
         # Apart by pages, or one core's prefetcher would take lines that the other is writing.
         return offsets | {
-            None: size if self.threads[launch] == 1 else computed(aligned, size, PAGE)
+            None: size if self.threads[launch] == 1 else computed(rounded_up, size, PAGE)
         }
 
     def address(self, buffer: Buffer) -> tuple[int, Dim]:

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._compiler.arena import aligned
 from pullback._compiler.nest import ATTENTION_LOOPS, Nest
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.outline import SCRATCH, Argument, Arguments, Outline
-from pullback._graph.sizes import Dim, computed, typical
+from pullback._graph.sizes import Dim, computed, rounded_up, typical
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.functions.exponential import decay
 from pullback._kernel.language import (
@@ -72,8 +71,10 @@ def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attentio
     if backward := _is_backward(nest.reduced):
         widest = max(map(typical, widths))
         choices = (2, 3, 1) if target.registers > 16 else (2, 1)
-        vectors = min(choices, key=lambda count: aligned(widest, count * lanes) * (1 + 1 / count))
-    features = computed(aligned, computed(max, *widths), vectors * lanes)
+        vectors = min(
+            choices, key=lambda count: rounded_up(widest, count * lanes) * (1 + 1 / count)
+        )
+    features = computed(rounded_up, computed(max, *widths), vectors * lanes)
     size = (
         VECTORS * lanes * (5 * features + rows + 2 * KEYS) + 2 * (keys + rows) * features * backward
     )

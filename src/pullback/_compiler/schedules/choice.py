@@ -10,12 +10,12 @@ from pullback._compiler.rules import SHORT
 from pullback._compiler.schedules.outline import SHORT_STRIDE, Argument
 from pullback._graph.cache import Cache
 from pullback._graph.dtypes import INEXACT, KIND, bool_
+from pullback._graph.memory import UNCACHED
 from pullback._graph.sizes import Shape, ceiling, typical
 from pullback._kernel.numbers import part_count, working_type
 from pullback._kernel.target import Target
 
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
-UNCACHED = 1 << 19  # elements; a transposition of more waits for memory, and more code pays
 MOST_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
 CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
 LEAD_BYTES = range(4 << 10, 256 << 10)  # how far ahead to fetch: in time, and still in the cache

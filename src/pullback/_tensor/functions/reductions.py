@@ -5,6 +5,7 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.dtypes import INEXACT, KIND, canonical
+from pullback._graph.memory import UNCACHED
 from pullback._graph.node import Node, constant
 from pullback._graph.sizes import at_most, ceiling, smaller, typical
 from pullback._primitives import arithmetic as ops
@@ -20,7 +21,6 @@ from pullback._tensor.measuring import known_size
 from pullback._tensor.structured import Structured, spread, stored
 from pullback._tensor.tensor import Tensor, wrap
 
-UNCACHED = 1 << 19  # elements; a second pass over more of them waits for memory again
 SAMPLED = 8  # one row in this many makes the guess at a mean
 
 

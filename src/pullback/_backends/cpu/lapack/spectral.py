@@ -10,9 +10,9 @@ import numpy as np
 from pullback._backends.cpu.lapack.calling import Job, Part, Workspace
 from pullback._backends.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
 from pullback._backends.cpu.machine import host
-from pullback._compiler.arena import aligned
 from pullback._graph.dtypes import DType, int32, int64, real_of, signed_of
 from pullback._graph.node import Primitive
+from pullback._graph.sizes import rounded_up
 from pullback._kernel.language import Value, Variable, greater, load, select, store
 from pullback._kernel.vectors import across_lanes, vector_loop
 from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD
@@ -100,7 +100,7 @@ def _svd_by_reflections(job: Job, work: Part, largest: Part, iwork: Part, plain:
     reals, tall = job.scratch((3 * k * k + 4 * k,), real), m >= n
 
     def side(rows: int, shift: int) -> tuple[Part | int, ...]:
-        length, width = aligned(rows, PANEL * lanes), aligned(k, PANEL * lanes)
+        length, width = rounded_up(rows, PANEL * lanes), rounded_up(k, PANEL * lanes)
         bank, spare = job.scratch((length + lanes, k)), job.scratch((width + lanes, rows))
         return rows, k, bank, length, job.scratch((k,)), shift, spare
 
