@@ -66,11 +66,14 @@ def awkward_matrices(m, n, dtype):
     grades = np.logspace(0, np.log10(limits.tiny), n)
     edge = np.sqrt(limits.tiny / limits.eps) / limits.eps  # below it, LAPACK takes over
     plain = [a, a[:, :2] @ a[:2], np.eye(m, n), np.triu(a), a * (np.arange(n) % 3 == 1), a * grades]
+    wild = 10 ** rng.uniform(-17, 0, (2, n))
+    diagonals = (0, 1), (1, 1), (np.arange(n) % 2, 1), (1, 3 * limits.eps), (grades[::-1],) * 2
+    plain += [np.eye(m, n) * on + np.eye(m, n, 1) * above for on, above in (*diagonals, wild)]
     return [x.astype(dtype) for x in (*plain, a * grades * edge, a * edge / 9, a / edge / 9)]
 
 
 @pytest.mark.parametrize("dtype", "fdFD")
-@pytest.mark.parametrize(("m", "n"), [(12, 12), (17, 25), (70, 49)])
+@pytest.mark.parametrize(("m", "n"), [(12, 12), (26, 26), (27, 41), (70, 49)])
 def test_a_small_svd_is_backward_stable(m, n, dtype):
     svd, eps = pb.jit(lambda a: pb.linalg.svd(a, full_matrices=False)), np.finfo(dtype).eps
     matrices = awkward_matrices(m, n, dtype)

@@ -10,6 +10,7 @@ from spectra import TYPES, adjoint, draw, with_values
 import pullback as pb
 from pullback import linalg
 from pullback._backends.cpu import routines
+from pullback._backends.cpu.lapack.calling import Job
 
 SHAPES = [(4, 4), (2, 5, 3), (2, 1, 3, 6), (1, 1), (70, 40)]
 EMPTY = [(0, 3, 2), (3, 0), (2, 0, 3), (0, 0)]
@@ -234,20 +235,50 @@ def test_bad_input(call, error, message):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_compiled_svd_of_middling_matrices_has_the_signs_of_lapack(dtype):
+def test_svd_has_the_vectors_of_lapack_and_the_same_signs_in_both_tiers(dtype):
     f = pb.jit(lambda a: linalg.svd(a, full_matrices=False))
     tiny, tolerance = np.finfo(dtype).tiny * 1e6, np.finfo(dtype).eps * 2000
-    for shape in (40, 40), (50, 33), (33, 50), (2, 36, 40), (90, 33), (8, 8):
+    unchanged = (90, 33), (8, 8), (25, 25)
+    for shape in (40, 40), (50, 33), (33, 50), (2, 36, 40), *unchanged:
         for scale in 1, tiny, 1 / tiny:
             a = (draw(shape, dtype) * scale).astype(dtype)
             with pb.config(compile="auto"):
                 u, s, vh = map(np.asarray, f(a))
             left, values, right = scipy.linalg.svd(a, full_matrices=False)
             close(s / scale, values / scale, tolerance, tolerance)
-            close(u, left, 0, 10 * tolerance)
-            close(vh, right, 0, 10 * tolerance)
+            signs = 1 if shape in unchanged else np.sign(np.sum(vh * right.conj(), -1).real)
+            signs = np.broadcast_to(signs, s.shape)[..., None]
+            close(u, left * signs.mT, 0, 10 * tolerance)
+            close(vh, right * signs, 0, 10 * tolerance)
+            for tier, full in ("never", False), ("never", True), ("always", True):
+                with pb.config(compile=tier):
+                    left, _, right = map(np.asarray, linalg.svd(a, full_matrices=full))
+                close(u, left[..., : s.shape[-1]], 0, 10 * tolerance)
+                close(vh, right[..., : s.shape[-1], :], 0, 10 * tolerance)
     with pb.config(compile="auto"), pytest.raises(np.linalg.LinAlgError, match="infinity"):
         pb.realize(f(np.full((40, 40), np.inf, dtype)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_middling_svd_converges_without_lapack(dtype, monkeypatch):
+    call, rng = Job.call, np.random.default_rng(0)
+    monkeypatch.setattr(
+        Job, "call", lambda j, name, *a, **k: name == "gemm" and call(j, name, *a, **k)
+    )
+    f, eps = pb.jit(lambda a: linalg.svd(a[::-1], full_matrices=False)), np.finfo(dtype).eps
+    q = np.linalg.qr(draw((111, 111), dtype))[0]
+    shift = np.eye(111, k=1)[::-1] * rng.uniform(1, 2, 111)
+    for a in q, q * np.logspace(0, -20, 111) @ q, q * (np.arange(111) // 3) @ q, shift, shift + eps:
+        with pb.config(compile="auto"):
+            u, s, vh = map(np.asarray, f(a := a.astype(dtype)))
+        close(s, scipy.linalg.svdvals(a.astype("D")), 0, 50 * eps * s[0])
+        close(u * s @ vh, a[::-1], 0, 50 * eps * s[0])
+
+
+def test_the_svd_of_a_small_graded_matrix_keeps_the_digits_of_its_tiny_values(tier):
+    a = draw((25, 25), "float64")
+    s = np.asarray(linalg.svd(a * (grades := np.logspace(0, -30, 25)), full_matrices=False).S)
+    close(np.log(s).sum(), np.linalg.slogdet(a)[1] + np.log(grades).sum(), 0, 1e-9)
 
 
 def test_compiled_lapack_leaves_the_thread_count_of_blas_alone():

@@ -21,6 +21,25 @@ NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could 
 # From one matrix to its results and LAPACK's `info`.
 Driver = Callable[[Array], tuple[Any, ...]]
 
+# Numbers with no pattern, so that a singular vector is hardly ever orthogonal to them.
+SIGN_WEIGHTS = 2 + np.sin(np.arange(1, 577) ** 2)
+
+
+def is_middling(m: int, n: int) -> bool:
+    """Whether compiled code has its own steps for the SVD of such a matrix.
+
+    They give other signs than LAPACK's. So both tiers then make each row of `vh`, with real and
+    imaginary parts in turn, lean towards `SIGN_WEIGHTS`. Up to 25, LAPACK's steps are better: they
+    keep the digits of tiny values.
+    """
+    return min(m, n) > 25 and m * n <= 200 * 200 and max(m, n) < 1.8 * min(m, n) - 1
+
+
+def _settle_signs(u: Array, vh: Array, k: int) -> None:
+    rows = np.ascontiguousarray(vh[:k]).view(real_of(vh.dtype))
+    flips = np.flatnonzero(rows @ SIGN_WEIGHTS[: rows.shape[1]] < 0)
+    u[:, flips], vh[flips] = -u[:, flips], -vh[flips]
+
 
 class Spectral(Routine):
     smooth = False
@@ -84,7 +103,11 @@ class Svd(Spectral):
             u, s, vh, info = gesdd(a, lwork=size, **options)
             if info:  # gesvd is slower, but converges where gesdd does not
                 u, s, vh, info = lapack("gesvd", dtype)(a, **options)
-            return (s, info) if option == "values" else (u, s, vh, info)
+            if option == "values":
+                return s, info
+            if is_middling(m, n):
+                _settle_signs(u, vh, len(s))
+            return u, s, vh, info
 
         return svd
 

@@ -79,7 +79,7 @@ class Job:
             step = self._counted(math.prod(own)) * dtype.itemsize
             self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
-        self.is_small, self.phase, self.is_shared = small, 0, False
+        self.phase, self.is_shared = 0, False
         self._count, self._steps, self._constants = math.prod(shape[:-2]), list[int](), bytearray()
         self._writers: _Writers = {}
         self._condition: Part | None = None

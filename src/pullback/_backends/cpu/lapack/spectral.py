@@ -9,15 +9,18 @@ import numpy as np
 
 from pullback._backends.cpu.lapack.calling import Job, Part, Workspace
 from pullback._backends.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
+from pullback._backends.cpu.lapack.rotations import MOST_SWEEPS, diagonalise, rotate
 from pullback._backends.cpu.machine import host
-from pullback._graph.dtypes import DType, int32, int64, real_of, signed_of
+from pullback._graph.dtypes import DType, float64, int32, int64, real_of, signed_of
 from pullback._graph.node import Primitive
 from pullback._graph.sizes import rounded_up
-from pullback._kernel.language import Value, Variable, greater, load, select, store
-from pullback._kernel.vectors import across_lanes, vector_loop
-from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD
+from pullback._kernel.language import Value, Variable, greater, load, offset, select, store
+from pullback._kernel.numbers import part_count
+from pullback._kernel.vectors import across_lanes, lane_sums, vector_loop
+from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SIGN_WEIGHTS, SVD, is_middling
 
-_WORTH_REFLECTING, _WORTH_SHARING = 12, 48  # rows and columns
+_WORTH_SHARING = 48  # rows and columns
+_SLOW_REFLECTORS = 100  # more complex ones leave the other thread time for all the rotations
 
 
 @contextmanager
@@ -75,7 +78,7 @@ def svd(job: Job, mode: str) -> None:
         shared = m, n, work, m, s, u, u.leading, vh, vh.leading
         job.run("set", _set, plain, 1)
         if mode == "reduced":
-            _svd_by_reflections(job, work, largest, iwork, plain)
+            _svd_by_reflections(job, work, largest, plain)
         with job.when(plain):
             job.call("gesdd", letter, *shared, Workspace(), *rwork, iwork, info)
             hand_over()
@@ -84,51 +87,73 @@ def svd(job: Job, mode: str) -> None:
             job.copy(work, a)
             job.call("gesvd", letter, letter, *shared, job.scratch((least,)), least, *rwork, info)
             hand_over()
+    if mode != "values":
+        vectors = results[0], m, results[0].leading, results[2], n, k * is_middling(m, n)
+        job.run(("signs", job.dtype.name), partial(_settle_signs, job.dtype), *vectors)
 
 
-def _svd_by_reflections(job: Job, work: Part, largest: Part, iwork: Part, plain: Part) -> None:
-    """The steps of gesdd, arranged for two threads. It clears `plain`, unless gesdd would first
-    rescale the matrix or, as it is far from square, take its QR, which changes signs.
+def _settle_signs(dtype: DType, *operands: Value) -> None:
+    """As the NumPy tier does: see `is_middling`."""
+    u, m, columns, vh, n, k = operands
+    kernel, real, parts, width = u.kernel, real_of(dtype), part_count(dtype), _lanes(dtype)
+    weights = kernel.table(SIGN_WEIGHTS.tolist(), real)
+    for i in kernel.loop(0, k):
+        row, total = offset(vh, i * n, dtype), Variable(kernel.constant(0, real, width))
+        for ((j, lanes),) in vector_loop(kernel, 0, n * parts, width, masked=True):
+            x, weight = (load(array, j, real, width, lanes.mask()) for array in (row, weights))
+            total.set(total.get() + x * weight)
+        with kernel.when(lane_sums([total.get()])[0] < 0):
+            for start, count, step in (row, n, 1), (offset(u, i, dtype), m, columns):
+                for at in kernel.loop(0, count * step * parts, step * parts):
+                    store(start, at, -load(start, at, real, parts))
+
+
+def _svd_by_reflections(job: Job, work: Part, largest: Part, plain: Part) -> None:
+    """Reflections as in gesdd and then rotations, arranged for two threads. It clears `plain` if
+    the matrix is middling, and needs no rescaling.
     """
     (m, n), real, (_, left, s, right, info) = work.shape, real_of(job.dtype), job.arrays
     k, long, lanes = min(m, n), max(m, n), _lanes(real)
-    suits = job.is_small and k >= _WORTH_REFLECTING and long < 1.8 * k - 1
+    suits = is_middling(m, n)
     job.is_shared, (k, long) = suits and k >= _WORTH_SHARING, (k, long) if suits else (0, 0)
     chosen = job.scratch((), int32)
-    e, inner_u, inner_vt = (job.scratch(shape, real) for shape in ((k,), (k, k), (k, k)))
+    e, width, tall = job.scratch((k,), real), rounded_up(k, PANEL * lanes), m >= n
     outer_u, outer_v = job.scratch((m, k)), job.scratch((n, k))
-    reals, tall = job.scratch((3 * k * k + 4 * k,), real), m >= n
+    rotations = [job.scratch((2 * k, MOST_SWEEPS * k), real) for _ in range(2)]
+    sweeps, places = job.scratch((2 * MOST_SWEEPS * k + 1,), int64), job.scratch((k,), int64)
+    noted = k, sweeps, job.scratch((2 * k + 1,), float64), places
 
     def side(rows: int, shift: int) -> tuple[Part | int, ...]:
-        length, width = rounded_up(rows, PANEL * lanes), rounded_up(k, PANEL * lanes)
+        length = rounded_up(rows, PANEL * lanes)
         bank, spare = job.scratch((length + lanes, k)), job.scratch((width + lanes, rows))
         return rows, k, bank, length, job.scratch((k,)), shift, spare
 
     def run(write: Callable[..., None], *operands: Part | int) -> None:
         job.run((write.__name__, job.dtype.name), partial(write, job.dtype, lanes), *operands)
 
-    def turn(result: Part, outer: Part, inner: Part, how: str) -> None:
+    def turn(result: Part, outer: Part, is_short: bool, phase: int) -> None:
         """By a real matrix, so a complex one counts as a real one of twice the rows."""
+        inner, panel = job.scratch((width, k), real), job.scratch((PANEL * lanes, k), real)
+        job.phase = 1 if job.is_complex and k > _SLOW_REFLECTORS else phase
+        run(rotate, inner, width, rotations[is_short], int(is_short), panel, *noted)
+        job.phase = phase
         rows = outer.leading * (1 + job.is_complex)
-        operands = outer, rows, inner, max(k, 1), 0.0, result, rows
-        job.call("gemm", "N", how, rows, k, k, 1.0, *operands, real=True)
+        operands = outer, rows, inner, max(width, 1), 0.0, result, rows
+        job.call("gemm", "N", "N", rows, k, k, 1.0, *operands, real=True)
 
     job.run(("moderate", real.name), partial(_moderate, real), chosen, plain, largest, int(suits))
     with job.when(chosen):
         q, p = side(long, 0), side(k, 1)
         matrix = (work, 1, m) if tall else (work, m, 1)
         run(bidiagonalise, *matrix, long, k, *q[2:4], *p[2:4], q[4], p[4], s, e, q[6])
-        bidiagonal = "U" if tall else "L", "I", k, s, e, inner_u, k, inner_vt, k
         job.phase = 1
-        job.call("bdsdc", *bidiagonal, reals, iwork, reals, iwork, info, real=True)
+        run(diagonalise, s, e, *rotations, info, *noted)
         job.phase = 2
         run(multiply_out, outer_u, *(q if tall else p))
         run(multiply_out, outer_v, *(p if tall else q))
-        job.phase = 3
-        turn(work, outer_u, inner_u, "N")
+        turn(work, outer_u, not tall, phase=3)
         job.copy(left.corner(m, k), work.corner(m, k))
-        job.phase = 4
-        turn(right, outer_v, inner_vt, "T")
+        turn(right, outer_v, tall, phase=4)
     job.phase = 5
 
 
