@@ -54,7 +54,7 @@ class Run:
     def __init__(self, text, arguments):
         self.values = {f"%p{i}": x for i, x in enumerate(arguments)}
         self.safe, self.facts = [], []
-        for line in text[text.index("{") + 2 :].splitlines():
+        for line in text.split("entry:\n")[1].splitlines():
             if line.startswith("ret "):
                 (self.result,) = self._operands(line)
                 return
