@@ -21,7 +21,8 @@ NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could 
 # From one matrix to its results and LAPACK's `info`.
 Driver = Callable[[Array], tuple[Any, ...]]
 
-# Numbers with no pattern, so that a singular vector is hardly ever orthogonal to them.
+# Numbers with no pattern, so that a singular vector is hardly ever orthogonal to them. There
+# must be two for each column of the widest middling matrix, which has fewer than 270.
 SIGN_WEIGHTS = 2 + np.sin(np.arange(1, 577) ** 2)
 
 
