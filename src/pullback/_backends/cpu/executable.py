@@ -1,6 +1,7 @@
 """Running a program on the processor."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -22,6 +23,10 @@ from pullback._graph.formulas import offsets
 from pullback._graph.program import Program, derived
 from pullback._graph.sizes import Sizes
 from pullback._kernel.target import Machine
+
+# The last call's workspace. A short call that repeats would spend a tenth of its time on a new one.
+_spare: deque[Array] = deque(maxlen=1)
+MOST_SPARE_BYTES = 4 << 20
 
 
 class Request(NamedTuple):
@@ -87,8 +92,6 @@ class Executable:
             for shape, dtype in fresh
         ]
         self._outputs, self._workspace = script.outputs, (workspace_bytes // 8,)
-        self._keeps_workspace = workspace_bytes <= memory.SMALL
-        self._spare: list[Array] = []
         self._runtime = runtime()
         if sizes:  # so that no later size needs the workers' machine code
             self._runtime.start(script.machine.threads)
@@ -102,10 +105,12 @@ class Executable:
         for allocate, shape, dtype in self._fresh:
             arrays.append(allocate(shape, dtype))
         try:
-            workspace = self._spare.pop()
+            workspace = _spare.pop()
         except IndexError:
+            workspace = None
+        if workspace is None or workspace.shape != self._workspace:
             workspace = memory.allocate(self._workspace, int64)
-            workspace[driver.STOPPED_AT] = 0
+        workspace[driver.STOPPED_AT] = 0
         try:
             if failed := self._runtime.run(self._words, workspace, *arrays, *self._constants):
                 raise self._error(failed, int(workspace[driver.BAD_INDEX]))
@@ -114,8 +119,8 @@ class Executable:
             unfinished = workspace[driver.FAILED_CHECK] or self._words[at] != driver.STOP
             error.inputs_overwritten = bool(at > self._script.harmless_until and unfinished)  # type: ignore[attr-defined]
             raise
-        if self._keeps_workspace:
-            self._spare.append(workspace)
+        if workspace.nbytes <= MOST_SPARE_BYTES:
+            _spare.append(workspace)
         return [arrays[index] for index in self._outputs]
 
     def entry(self) -> Callable[[list[Array]], list[Array]]:
@@ -125,7 +130,7 @@ class Executable:
         """
         script, fresh, general = self._script, self._fresh, self.run
         simple = not (script.checks or script.routines or self._constants or self._threads > 1)
-        small = self._keeps_workspace and not self._words[0] and platform.has_gil()
+        small = 8 * self._workspace[0] <= memory.SMALL and not self._words[0] and platform.has_gil()
         if not (simple and small and len(fresh) == len(script.outputs) == 1):
             return general
         (allocate, shape, dtype), active = fresh[0], profiling.active
