@@ -192,7 +192,7 @@ def _essence(op: Op) -> Any:
 def _waits_on_itself(nest: Nest, loops: Loops, target: Target) -> bool:
     """Whether the body is a long chain, which two vectors side by side would overlap."""
     plain = loops.tile is None and not loops.unrolled and loops.copies == 1
-    if loops.vector is None or not plain or target.vector_bytes != 32:
+    if loops.vector is None or not plain or target.vector_bytes < 32:
         return False
     return nest.extents[loops.vector] >= 16 * loops.lanes and nest.cost(nest.phases()[0]) in CHAIN
 
