@@ -83,7 +83,7 @@ def _schedule(
         for axis, n in enumerate(nest.extents)
     )
     if launch.streams and (axes := matmul.streamed_axes(nest)):
-        return dots.schedule(nest, axes, target), 0
+        return dots.schedule(nest, axes, target, arguments)
     if axes := matmul.matmul_axes(nest):
         tiling = choose_tiling(nest, axes, extents, target, fixed)
         *blocking, scratch = choose_blocking(nest, axes, extents, tiling, target)
@@ -95,7 +95,7 @@ def _schedule(
         schedule = Tiles(axes, tiling, facts, arguments.place(SCRATCH), deep)
         return schedule, scratch * axes.dtype.itemsize
     if (axes := matmul.dots_axes(nest)) and (part.axis != axes.m or launch.blocks == 1):
-        return dots.schedule(nest, axes, target), 0
+        return dots.schedule(nest, axes, target, arguments)
     streams = _streams(launch, part, arguments) if launch.blocks != 1 else ()
     return choose_loops(nest, extents, fixed, target, part.axis)._replace(streams=streams), 0
 

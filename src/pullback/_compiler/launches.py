@@ -90,7 +90,8 @@ def _shared_out(nest: Nest, machine: Machine) -> Launch:
 
 
 def _streamed(nest: Nest, axes: Axes, machine: Machine) -> Launch:
-    step = computed(dots.share_out, nest.extents[axes.n], machine.threads)
+    most = dots.most_columns(nest, axes)
+    step = computed(dots.share_out, nest.extents[axes.n], most, machine.threads)
     launch = Launch(Part(nest, axes.n), step)
     launch.streams = True
     return launch

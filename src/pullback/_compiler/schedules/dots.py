@@ -10,24 +10,27 @@ from typing import NamedTuple
 
 from pullback._compiler.nest import Nest
 from pullback._compiler.schedules.body import Body, Point
-from pullback._compiler.schedules.matmul import DOT_ROWS, FEW_ROWS, Axes
-from pullback._compiler.schedules.outline import Outline
+from pullback._compiler.schedules.matmul import DOT_ROWS, FEW_ROWS, Axes, stack_axes
+from pullback._compiler.schedules.outline import SCRATCH, Argument, Arguments, Outline
 from pullback._graph.sizes import typical
 from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
+    POINTER,
     Kernel,
-    Operand,
     Value,
     Variable,
     lesser,
     load,
+    offset,
     prefetch,
+    select,
     store,
 )
 from pullback._kernel.target import Target
 from pullback._kernel.vectors import Lanes, lane_sums, vector_loop
 
-COLUMNS = 384  # whose sums are kept, in the first cache, for the epilogue
+# Columns whose sums are kept for the epilogue. Where B lies by rows, they make its runs.
+COLUMNS, LONG_ROW = 384, 2352
 AHEAD = 1024  # bytes
 
 
@@ -36,20 +39,29 @@ class Dots(NamedTuple):
     lanes: int
     streams: int
     together: int  # rows of A; or vectors of a row of B, if that is what is contiguous
+    columns: int
+    scratch: Argument
 
 
-def schedule(nest: Nest, axes: Axes, target: Target) -> Dots:
+def most_columns(nest: Nest, axes: Axes) -> int:
+    return COLUMNS if nest.ops[axes.b].detail.strides[axes.k] == 1 else LONG_ROW
+
+
+def schedule(nest: Nest, axes: Axes, target: Target, arguments: Arguments) -> tuple[Dots, int]:
+    """With the bytes of scratch that it needs."""
     lanes, roomy = target.vector_bytes // axes.dtype.itemsize, target.registers > 16
-    if nest.ops[axes.b].detail.strides[axes.k] != 1:
-        return Dots(axes, lanes, 8 if roomy else 4, 3 if roomy else 2)
-    rows = 1 if axes.m < 0 else typical(nest.extents[axes.m])
-    rows = rows if rows <= DOT_ROWS else 4
-    return Dots(axes, lanes, 4 if 4 * rows + 6 <= target.registers else 2, rows)
+    streams, together = (8, 3) if roomy else (4, 2)
+    if nest.ops[axes.b].detail.strides[axes.k] == 1:
+        rows = 1 if axes.m < 0 else typical(nest.extents[axes.m])
+        together = rows if rows <= DOT_ROWS else 4
+        streams = 4 if 4 * together + 6 <= target.registers else 2
+    plan = Dots(axes, lanes, streams, together, most_columns(nest, axes), arguments.place(SCRATCH))
+    return plan, FEW_ROWS * plan.columns * axes.dtype.itemsize
 
 
-def share_out(columns: int, threads: int) -> int:
+def share_out(columns: int, most: int, threads: int) -> int:
     """The columns for one block. Long runs matter more than an even load."""
-    blocks = -(-columns // (threads * COLUMNS)) * threads
+    blocks = -(-columns // (threads * most)) * threads
     return min(-(-columns // (48 * blocks)) * 48, columns)
 
 
@@ -60,14 +72,13 @@ class _Writer(Body):
         self.m, self.n, self.k, self.a, self.b, self.dtype = self.plan.axes
         self.rows = self.kernel.index(1) if self.m < 0 else self.extents[self.m]
         self.zero = self.kernel.constant(0, self.dtype, self.plan.lanes)
-        self.sums = self.kernel.local(FEW_ROWS * COLUMNS * self.dtype.itemsize)
+        self.sums, self.width = self.integer(self.plan.scratch, POINTER), self.plan.columns
 
     def write(self) -> Kernel:
-        others = [axis for axis in range(len(self.extents)) if axis not in (self.m, self.n, self.k)]
         along_k = self.ops[self.b].detail.strides[self.k] == 1
-        for point in self.nested(others, Point()):
-            for first in self.kernel.loop(0, self.extents[self.n], COLUMNS):
-                count = lesser(self.extents[self.n] - first, COLUMNS)
+        for point in self.nested(stack_axes(self.extents, self.plan.axes), Point()):
+            for first in self.kernel.loop(0, self.extents[self.n], self.width):
+                count = lesser(self.extents[self.n] - first, self.width)
                 (self._by_columns if along_k else self._by_rows)(point, first, count)
                 self._finish(point, first, count)
         return self.kernel
@@ -85,7 +96,7 @@ class _Writer(Body):
                 rows = [lesser(top + row, self.rows - 1) for row in range(together)]
                 for row, sums in zip(rows, self._dots(point, rows, starts), strict=True):
                     for column, total in zip(columns, sums, strict=True):
-                        store(self.sums, row * COLUMNS + column, total)
+                        store(self.sums, row * self.width + column, total)
 
     def _dots(self, point: Point, rows: list[Value], starts: list[Value]) -> list[list[Value]]:
         stored, lines = (
@@ -106,8 +117,9 @@ class _Writer(Body):
     def _by_rows(self, point: Point, first: Value, count: Value) -> None:
         """A few rows of B at a time are added to all the sums."""
         depth, streams, corner = self.extents[self.k], self.plan.streams, point.at(self.n, first)
-        for at in self.kernel.loop(0, self.rows * COLUMNS, self.plan.lanes):
-            store(self.sums, at, self.zero)
+        for row in self.kernel.loop(0, self.rows):
+            for at in self.kernel.loop(0, count, self.plan.lanes):
+                store(self.sums, row * self.width + at, self.zero)
         for step in self.kernel.loop(0, whole := depth & -streams, streams):
             self._add(
                 corner, [step + stream for stream in range(streams)], count, self.plan.together
@@ -115,7 +127,7 @@ class _Writer(Body):
         for step in self.kernel.loop(whole, depth):
             self._add(corner, [step], count, 1)
 
-    def _vectors(self, count: Value, together: int) -> Iterator[list[tuple[Operand, Lanes]]]:
+    def _vectors(self, count: Value, together: int) -> Iterator[list[tuple[Value, Lanes]]]:
         width = self.plan.lanes
         for column in self.kernel.loop(
             0, whole := count - count % (together * width), together * width
@@ -130,11 +142,12 @@ class _Writer(Body):
             of_b = [
                 [self.widened(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
             ]
+            later = self._later(corner, steps, vectors[0][0], count)
             for stream in self.kernel.loop(self.rows, len(steps)):
-                self._fetch(corner, steps[-1] + 1 + stream, vectors)
+                self._fetch(later, stream, len(vectors))
             for row in self.kernel.loop(0, self.rows):
-                self._fetch(corner, steps[-1] + 1 + lesser(row, len(steps) - 1), vectors)
-                places = [row * COLUMNS + at for at, _ in vectors]
+                self._fetch(later, lesser(row, len(steps) - 1), len(vectors))
+                places = [row * self.width + at for at, _ in vectors]
                 totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
                 for step, line in zip(steps, of_b, strict=True):
                     source = self.locate(self.a, self._row(corner, row).at(self.k, step))
@@ -143,18 +156,27 @@ class _Writer(Body):
                 for at, total in zip(places, totals, strict=True):
                     store(self.sums, at, total)
 
-    def _fetch(self, corner: Point, step: Value, vectors: list[tuple[Operand, Lanes]]) -> None:
+    def _later(self, corner: Point, steps: list[Value], column: Value, count: Value) -> Value:
+        """Where the first stream will be a little later: in this row, or in its next one."""
+        stored = self.ops[self.b].dtype
+        column += select(count * stored.itemsize < 2 * AHEAD, count, AHEAD // stored.itemsize)
+        following = lesser(steps[-1] + 1, self.extents[self.k] - 1)
+        this, other = (self.locate(self.b, corner.at(self.k, x)) for x in (steps[0], following))
+        return offset(select(column < count, this, offset(other, -count, stored)), column, stored)
+
+    def _fetch(self, later: Value, stream: Value, vectors: int) -> None:
         """One stream for each row of A: a burst of prefetches would hold up the arithmetic."""
-        start = self.locate(self.b, corner.at(self.k, lesser(step, self.extents[self.k] - 1)))
-        for at, _ in vectors:
-            prefetch(start, at, self.ops[self.b].dtype)
+        op = self.ops[self.b]
+        start = offset(later, stream * self.integer(op.detail.strides[self.k]), op.dtype)
+        for number in range(vectors):
+            prefetch(start, number * self.plan.lanes, op.dtype)
 
     def _finish(self, point: Point, first: Value, count: Value) -> None:
         dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
         for row in self.kernel.loop(0, self.rows):
             for ((column, lanes),) in vector_loop(self.kernel, 0, count, self.plan.lanes):
                 here = self._row(point, row).along(self.n, first + column, lanes)
-                sums = load(self.sums, row * COLUMNS + column, self.dtype, lanes.width)
+                sums = load(self.sums, row * self.width + column, self.dtype, lanes.width)
                 self.run(self.outline.phases[1], here, {dot: sums})
 
 

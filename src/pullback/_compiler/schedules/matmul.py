@@ -1,5 +1,6 @@
 """Recognising a matrix product, and which schedule suits it: tiles, dots or plain loops."""
 
+from collections.abc import Sized
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest, remembered
@@ -24,6 +25,11 @@ class Axes(NamedTuple):
     a: int  # the ops that load A and B
     b: int
     dtype: DType  # of the arithmetic; an operand may be stored in a narrower one
+
+
+def stack_axes(extents: Sized, axes: Axes) -> list[int]:
+    """The loops over several products."""
+    return [axis for axis in range(len(extents)) if axis not in axes[:3]]
 
 
 def _stored(nest: Nest, at: int) -> int:
