@@ -130,6 +130,20 @@ def test_a_stack_of_products_that_each_fit_one_tile(m, k, n, dtype):
     agrees(lambda xp, a, b, at, bt: (a @ b + 1, at.mT @ bt.mT), a, b, a.mT.copy(), b.mT.copy())
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize(("m", "k", "n"), [(9, 30, 4), (21, 21, 21), (14, 40, 70)])
+def test_a_stack_of_products_that_outgrows_the_cache(m, k, n, dtype):
+    a, b, c = (whole_numbers(2, 500, *x, dtype=dtype) for x in ((m, k), (k, n), (m, n)))
+    agrees(lambda xp, a, b, c, bt: (a @ b - c, a @ bt.mT, a[0] @ b), a, b, c, b.mT.copy())
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("m", [1, 5, 16])
+def test_few_rows_times_very_long_ones(m, threads):
+    with pb.config(threads=threads):
+        agrees(lambda xp, a, b: a @ b + b[0], whole_numbers(m, 37), whole_numbers(37, 5003))
+
+
 def test_matmul_of_views():
     def f(xp, a, b):
         heads = xp.permute_dims(xp.reshape(a, (4, 30, 3, 20)), (0, 2, 1, 3))

@@ -73,3 +73,9 @@ def test_a_guess_that_only_the_layouts_refute_is_dropped():
     for channels, length in (7, 8), (6, 2), (5, 9):
         x, weight = whole(17, channels, length), whole(11, 2 * channels, 3)
         check(lambda x, weight: nn.conv1d(pb.concat([x, x], axis=1), weight, padding=1), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
+@pytest.mark.parametrize("columns", [49, 65, 97])
+def test_a_last_tile_that_steps_back_is_read_within_its_scratch(columns, dtype):
+    check(pb.matmul, whole(12, 24, dtype=dtype), whole(24, columns, dtype=dtype))

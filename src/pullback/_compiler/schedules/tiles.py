@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from pullback._compiler.schedules.body import Body, Point
-from pullback._compiler.schedules.matmul import Axes
+from pullback._compiler.schedules.matmul import Axes, stack_axes
 from pullback._compiler.schedules.outline import Argument, Outline
 from pullback._compiler.schedules.packing import ROWS_AHEAD, Packer
 from pullback._compiler.schedules.tiling import Tiling
@@ -15,8 +15,10 @@ from pullback._kernel.elementwise import multiply_add
 from pullback._kernel.language import (
     POINTER,
     Kernel,
+    Operand,
     Value,
     Variable,
+    greater,
     lesser,
     load,
     offset,
@@ -51,6 +53,14 @@ class _Tile(NamedTuple):
     rows: Value
     column: Value
     columns: Value
+
+
+class _Ahead(NamedTuple):
+    """What is prefetched at the next step along k."""
+
+    pointer: Variable
+    pace: Value  # bytes
+    written: bool
 
 
 class _Writer(Body):
@@ -91,10 +101,10 @@ class _Writer(Body):
 
     def write(self) -> Kernel:
         m, n, k, *_ = self.axes
-        others = [axis for axis in range(len(self.extents)) if axis not in (m, n, k)]
         last_packed = Variable(self.kernel.constant(0, POINTER))
         narrow = (width := self.extents[n].known) is not None and width <= self.tiling.columns
-        for point in self.nested(others, Point()):
+        for point in self.nested(stack := stack_axes(self.extents, self.axes), Point()):
+            self.ahead = [self._next_matrix(at, point, stack[-1]) for at in self.tiling.stacked]
             for rows in self._blocks(m, self.most_rows, self.deep):
                 for columns in self._blocks(n, self.most_columns, not narrow):
                     for depth in self._blocks(k, self.most_depth, self.deep):
@@ -102,6 +112,15 @@ class _Writer(Body):
                             self._pack(point.at(k, depth.start), columns, depth, last_packed)
                         self._block(point, rows, columns, depth)
         return self.kernel
+
+    def _next_matrix(self, at: int, point: Point, axis: int) -> _Ahead:
+        """It is fetched evenly over all the steps of this one: a burst would hold them up."""
+        m, n, k = (self.extents[axis] for axis in self.axes[:3])
+        op, tiling = self.ops[at], self.tiling
+        steps = ((m - 1) // tiling.rows + 1) * ((n - 1) // tiling.columns + 1) * k
+        size = self.integer(op.detail.strides[axis]) * op.dtype.itemsize
+        start = offset(self.locate(at, point), size, uint8)
+        return _Ahead(Variable(start), size // greater(steps, 1) + 1, not op.detail.fixed)
 
     def _pack(self, corner: Point, columns: _Span, depth: _Span, last: Variable) -> None:
         """Unless this very block is still there, as when a stack of products shares one B."""
@@ -186,8 +205,12 @@ class _Writer(Body):
         is slow arithmetic, one row of the earlier tile's epilogue too.
         """
         (m, n, k, a, *_), depth = self.axes, span.size
-        if self.tiling.shallow:
-            yield from self.kernel.loop(0, depth)
+        if self.tiling.shallow or (self.ahead and not self.tiling.overlaps):
+            for step in self.kernel.loop(0, depth):
+                for pointer, pace, written in self.ahead:
+                    prefetch(here := pointer.get(), 0, uint8, written)
+                    pointer.set(offset(here, pace, uint8))
+                yield step
             return
         touched = (at for at in self.outline.phases[1] if self.ops[at].kind in ("load", "store"))
         streams = {self.ops[at].detail.start: at for at in touched if self.is_direct(at, m, n)}
@@ -275,11 +298,19 @@ class _Writer(Body):
     def _finish_row(self, point: Point, tile: _Tile, row: Value) -> None:
         (m, n, *_), tiling = self.axes, self.tiling
         line = offset(tile.memory, row * tiling.parts * tiling.columns, self.dtype)
-        vectors = vector_loop(self.kernel, 0, tile.columns, self.lanes, masked=tiling.masked)
-        for ((column, lanes),) in vectors:
+        for column, lanes in self._across(tile.columns):
             here = point.at(m, tile.row + row).along(n, tile.column + column, lanes)
             sums = self._sums(offset(line, column, self.dtype))
             self.run(self.outline.phases[1], here, {self.dot: sums})
+
+    def _across(self, count: Value) -> Iterator[tuple[Operand, Lanes]]:
+        """The vectors of a row of a tile."""
+        if self.tiling.unrolled:
+            for column in range(0, self.tiling.columns, self.lanes):
+                yield column, Lanes(self.lanes, count - column)
+            return
+        for (vector,) in vector_loop(self.kernel, 0, count, self.lanes, masked=self.tiling.masked):
+            yield vector
 
     def _sums(self, pointer: Value) -> Number:
         """The real and the imaginary part of a row of A each made a row of the tile."""

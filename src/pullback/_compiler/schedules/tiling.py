@@ -14,7 +14,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from pullback._compiler.nest import Nest
-from pullback._compiler.schedules.matmul import SHALLOW, SMALL_OPERAND_BYTES, Axes, matmul_axes
+from pullback._compiler.schedules.matmul import (
+    SHALLOW,
+    SMALL_OPERAND_BYTES,
+    Axes,
+    matmul_axes,
+    stack_axes,
+)
 from pullback._graph.dtypes import KIND, real_of
 from pullback._graph.sizes import Dim, Shape, ceiling, computed, exact_ratio, rounded_up, typical
 from pullback._kernel.numbers import part_count
@@ -27,9 +33,11 @@ ROWS_PER_PASS = 2048  # of those partial tiles
 STRIPS = 8  # of a transposed A are copied together, so that its cache lines are read once
 CACHE_WAY = 4096  # bytes; lines a multiple of this apart evict each other from the first cache
 SERIAL_MULTIPLICATIONS = 1 << 19  # in float32
+SHORT_EPILOGUE = 8  # instructions
+MOST_STACKED = 4  # each takes a register
 # Rows by vectors, for each number of vector registers.
 TILE_SHAPES = {
-    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (8, 1), (4, 4), (4, 5)],
+    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (7, 2), (8, 1), (4, 4), (4, 5)],
     16: [(6, 2), (4, 3), (8, 1), (4, 2)],
 }
 
@@ -46,10 +54,12 @@ class Tiling(NamedTuple):
     shallow: bool  # whether the depth is too small to hide anything behind
     overlaps: bool  # whether an epilogue runs during the next tile, on the idle divider
     masked: bool  # whether every vector of the epilogue is, which halves its code
+    unrolled: bool  # whether the epilogue is so short that a loop along a row would cost more
     # Of a B that is read in place: how many of a tile's vectors need no mask. If all do not, the
     # last tile steps back, to end where B does.
     whole: int
     fetches: bool  # whether B is prefetched
+    stacked: tuple[int, ...]  # the accesses whose next matrix is
 
     @property
     def columns(self) -> int:
@@ -126,6 +136,26 @@ def _gathers(nest: Nest, axes: Axes, deep: bool, turned: bool, panels: int, targ
     return int(down != 1 and deep and panels > 2)
 
 
+def _stacked(nest: Nest, axes: Axes, extents: Shape, target: Target) -> tuple[int, ...]:
+    """The accesses to small matrices that lie end to end, in a stack that outgrows the cache.
+
+    The processor does not foresee them, since a product jumps about in each.
+    """
+    stack = stack_axes(nest.extents, axes)
+    cut = any(extents[axis] != nest.extents[axis] for axis in axes[:3])
+    if cut or not stack or target.vector_bytes < 64:  # narrower steps have no loads to spare
+        return ()
+    sizes = {}
+    for at, op in enumerate(nest.ops):
+        if op.kind in ("load", "store") and not op.detail.scales:
+            size = math.prod(extents[axis] for axis in axes[:3] if op.detail.strides[axis])
+            if op.detail.strides[stack[-1]] == size:
+                sizes[at] = typical(size) * op.dtype.itemsize
+    each, count = sum(sizes.values()), typical(math.prod(nest.extents[axis] for axis in stack))
+    gains = each <= target.cache_bytes // 8 and each * count > target.cache_bytes // 2
+    return tuple(sorted(sizes, key=lambda at: -sizes[at])[:MOST_STACKED]) if gains else ()
+
+
 def choose_tiling(
     nest: Nest, axes: Axes, extents: Shape, target: Target, fixed: Collection[int] = ()
 ) -> Tiling:
@@ -133,6 +163,8 @@ def choose_tiling(
     a, b = nest.ops[axes.a], nest.ops[axes.b]
     lanes, parts = target.vector_bytes // real_of(axes.dtype).itemsize, part_count(axes.dtype)
     m, n, k = (typical(extents[axis]) for axis in axes[:3])
+    if target.vector_bytes == 64 and axes.n in fixed and 2 * n * parts <= lanes:
+        lanes //= 2  # or most loads would straddle two cache lines
     turned = a.detail.strides[axes.k] != 1 and a.detail.strides[axes.m] == 1 and k >= DEEP
     of_b, across = k * n * b.dtype.itemsize, ceiling(n * parts, lanes)
     sizes, far = (extents[axes.m] * parts, extents[axes.n] * parts), of_b > SMALL_OPERAND_BYTES
@@ -159,8 +191,10 @@ def choose_tiling(
         shallow=k < SHALLOW,
         overlaps=slow and k >= SHALLOW and target.registers > 16,
         masked=target.vector_bytes == 64 and (k >= DEEP or slow),
+        unrolled=target.vector_bytes == 64 and nest.cost(nest.phases()[1]) <= SHORT_EPILOGUE,
         whole=min(vectors, n * parts // lanes) if uncut and not packs else 0,
         fetches=of_b > 2 * SMALL_OPERAND_BYTES,
+        stacked=_stacked(nest, axes, extents, target),
     )
 
 
@@ -195,11 +229,12 @@ def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> 
     columns, tile = panels * tiling.columns, tiling.rows * tiling.parts * tiling.columns
     highest = room // columns // tiling.parts + 1 if tiling.turned else ROWS_PER_PASS
     rows = m if depth == k else rounded_up(_evened(m, highest), tiling.rows)
-    # The block of B, the strip of A, and the tiles, which an epilogue may read a little past.
+    # The block of B, the strip of A, and the tiles, which an epilogue may read a row past.
     copied = rounded_up(depth, tiling.lanes) * columns * tiling.packs
     copied += (rounded_up(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
     tiles = tile if depth == k else rows * columns * tiling.parts
-    return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + tiling.lanes)
+    past = tiling.columns + tiling.lanes
+    return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + past)
 
 
 def depth_step(nest: Nest, axes: Axes) -> Dim | None:
