@@ -18,6 +18,7 @@ from pullback._kernel.target import Target
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
 MOST_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
 CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
+SHORT_CHAIN = 40  # four of a cheaper one gain more than they lose by that
 LEAD_BYTES = range(4 << 10, 256 << 10)  # how far ahead to fetch: in time, and still in the cache
 
 
@@ -176,8 +177,8 @@ def choose_loops(
     ops = tuple([(*op[:3], _essence(op)) for op in nest.ops])
     key = nest.extents, nest.reduced, ops, tuple(fixed), target, unbounded
     loops = _chosen.get(key) or _chosen.put(key, _best(nest, fixed, target, unbounded))
-    if long and _waits_on_itself(nest, loops, target):
-        loops = loops._replace(lanes=2 * loops.lanes)
+    if long:
+        loops = loops._replace(lanes=_overlapped(nest, loops, target) * loops.lanes)
     return loops._replace(ahead=_ahead(nest, loops)) if large else loops
 
 
@@ -189,12 +190,15 @@ def _essence(op: Op) -> Any:
     return None if op.kind in ("constant", "check") else op.detail
 
 
-def _waits_on_itself(nest: Nest, loops: Loops, target: Target) -> bool:
-    """Whether the body is a long chain, which two vectors side by side would overlap."""
+def _overlapped(nest: Nest, loops: Loops, target: Target) -> int:
+    """How many vectors to work on side by side, where the body is a chain that waits on itself."""
     plain = loops.tile is None and not loops.unrolled and loops.copies == 1
     if loops.vector is None or not plain or target.vector_bytes < 32:
-        return False
-    return nest.extents[loops.vector] >= 16 * loops.lanes and nest.cost(nest.phases()[0]) in CHAIN
+        return 1
+    cost = nest.cost(nest.phases()[0])
+    if nest.extents[loops.vector] < 16 * loops.lanes or cost not in CHAIN:
+        return 1
+    return 4 if target.vector_bytes == 32 and cost < SHORT_CHAIN and not any(nest.reduced) else 2
 
 
 def _ahead(nest: Nest, loops: Loops) -> int | None:
