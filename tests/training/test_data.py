@@ -27,6 +27,7 @@ def test_batches_in_order(source, prefetch):
 
 
 def test_each_epoch_and_seed_has_its_own_order():
+    pb.random.seed(0)
     loader = DataLoader(NUMBERS, 11, shuffle=True)
     orders = [epoch(loader), epoch(loader), epoch(DataLoader(NUMBERS, 11, True, seed=1))]
     assert len(set(map(str, orders))) == 3
@@ -36,7 +37,7 @@ def test_each_epoch_and_seed_has_its_own_order():
 
 def test_the_order_never_changes():
     """Saved positions count on it."""
-    assert epoch(DataLoader(NUMBERS, 11, shuffle=True)) == [[4, 6, 7, 2, 0, 3, 5, 10, 9, 8, 1]]
+    assert epoch(DataLoader(NUMBERS, 11, True, seed=0)) == [[4, 6, 7, 2, 0, 3, 5, 10, 9, 8, 1]]
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])

@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback._files import formats, native
 from pullback._graph.node import describe
+from pullback._tensor.functions.creation import zeros_like
 from pullback._tensor.functions.exchange import asarray, copy
 from pullback._tensor.jit import realize
 from pullback._tensor.scope import detached, read
@@ -123,6 +124,8 @@ def _restored(operation: str, found: Any, like: Any) -> Any:
         keys = [key for key in (dotted(path), *ties[id(old)]) if key in wanted]
         if present := [key for key in keys if key in given]:  # one key of a tie is enough
             leaves.append(_fitted(operation, present, given, old))
+        elif getattr(old, "_optional", False):
+            leaves.append(_in_kind(zeros_like(old), old) if isinstance(old, Tensor) else 0)
         else:
             missing += keys[:1]
             leaves.append(_in_kind(old, old) if isinstance(old, Tensor) else old)

@@ -22,6 +22,11 @@ class _Held(threading.local):
 _held = _Held()
 
 
+def before_fork(action: Callable[[], None]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(before=action)
+
+
 def after_fork(action: Callable[[], None]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=action)

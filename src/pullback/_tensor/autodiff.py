@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
+from weakref import ref
 
 from pullback._graph.dtypes import INEXACT, KIND
 from pullback._graph.node import Node, describe
@@ -61,6 +62,7 @@ class Differentiated:
         leaves = [leaf for flat in flats for leaf in flat.leaves]
         self.nodes, self.sources = list(map(primal_of, leaves)), sources_of(leaves)
         self.varied = tuple(flag for structure in self.structures for flag in trainable(structure))
+        self.owners = [None if x is None else ref(x) for x in chosen(self.sources, self.varied)]
         for node in chosen(self.nodes, self.varied):
             if node.dtype not in INEXACT:
                 raise TypeError(
@@ -102,13 +104,19 @@ class Differentiated:
         """Write state back. Gives the result, the auxiliary data and any further outputs."""
         own, rest = cut(outputs, len(self.program.outputs))
         self.trace.write_back(own, self.sources, self.modules)
-        result, aux = self.trace.result(own)
+        result, aux = self.trace.result(own, self.sources)
         return result, aux, rest
 
     def like_primals(self, parts: Sequence[Any]) -> tuple[Any, ...]:
         """Trees like the primals, from one leaf for each that varies."""
         leaves = iter(spread(parts, self.varied))
         return tuple(rebuild(structure, leaves) for structure in self.structures)
+
+    def gradients(self, parts: Sequence[Tensor]) -> tuple[Any, ...]:
+        """`like_primals`, for new tensors that are to remember whose gradients they are."""
+        for part, owner in zip(parts, self.owners, strict=True):
+            part._owner = owner
+        return self.like_primals(parts)
 
     def seeds(self, what: str, leaves: Sequence[Any], types: Sequence[Any]) -> list[Node | None]:
         """A user's tangents or cotangents, checked. None stands for zero."""
@@ -178,7 +186,7 @@ def _gradient(
         )
     program = vjp_program(d.program, d.active, d.padded([True]))
     value, aux, gradients = d.finish(d.call(program, [*d.nodes, full((), 1, d.types[0][1])]))
-    trees = d.like_primals(list(map(wrap, gradients)))
+    trees = d.gradients(list(map(wrap, gradients)))
     return value, aux, trees if isinstance(argnums, Sequence) else trees[0]
 
 
@@ -286,7 +294,7 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         leaves = matching(d.structure, cotangent, "vjp")
         leaves = payloads("vjp: a cotangent", patterns(d.structure), leaves, project=True)
         seeds = d.seeds("cotangent", leaves, d.types)
-        return d.like_primals(linear(chosen(seeds, smooth)))
+        return d.gradients(linear(chosen(seeds, smooth)))
 
     return (result, pullback, aux)[: 2 + has_aux]
 

@@ -18,6 +18,7 @@ from pullback._graph.program import Program
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent, Real
+from pullback._tensor.owners import find_routes, lend_owner, set_owners
 from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
@@ -78,6 +79,7 @@ class Trace:
                 used = list(scope.used.values())
                 _restore(used)
         self.structure, self.count = result.structure, len(outputs)
+        self.routes = find_routes(result.leaves, handles)
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
         self.device = common(self._close(scope, firsts, handles, sources, outputs, settings), name)
@@ -153,11 +155,11 @@ class Trace:
     def captured_nodes(self) -> list[Node]:
         return list(map(read, self.captured))
 
-    def result(self, nodes: Sequence[Node]) -> Any:
+    def result(self, nodes: Sequence[Node], sources: Sequence[Any] = ()) -> Any:
         results = nodes[: self.count]
         if self.device in GPUS:  # perhaps only because the function made a tensor there
             results = [x if x.device else pinned(x, self.device) for x in results]
-        return rebuild(self.structure, map(wrap, results))
+        return rebuild(self.structure, set_owners(list(map(wrap, results)), self.routes, sources))
 
     def write_back(
         self,
@@ -240,6 +242,7 @@ def _stand_in(scope: Scope, node: Node, source: Tensor | None) -> Tensor:
     if source is None:
         return wrap(node)
     scope.stand_in(handle := _like(source, node), source)
+    lend_owner(handle, source)
     return handle
 
 

@@ -16,6 +16,7 @@ from pullback._graph.sizes import Sizes
 from pullback._tensor.boundary import Slot, Trace
 from pullback._tensor.evaluation import evaluate, lose, updates
 from pullback._tensor.measuring import with_new_names
+from pullback._tensor.owners import set_owners
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
@@ -73,6 +74,10 @@ class Entry:
         if not self.trace.written:
             return None
         captured, passed = self._captured, dict[int, int]()
+        for x in sources:  # an optimiser checks whose gradients it is given, but only when traced
+            if x is not None and x._owner:
+                sources = [*sources, *(y._owner() for y in sources if y is not None and y._owner)]
+                break
         return [
             i if x is None else captured.get(key := identity(x)) or passed.setdefault(key, i)
             for i, x in enumerate(sources)
@@ -95,7 +100,7 @@ class Entry:
             program = with_new_names(self._program) if symbolic else self._program
             outputs = call_on_tape(program, nodes, jitted=True)
             trace.write_back(outputs, sources, modules)
-            return trace.result(outputs)
+            return trace.result(outputs, sources)
         found = {node.device for node in nodes}
         device = (found.pop() if len(found) == 1 else common(found, "jit")) or trace.device
         device = device or options.device
@@ -108,13 +113,15 @@ class Entry:
         else:
             arrays = run([node.value for node in nodes])
         if self.gives_tensor:
-            return wrap(data(arrays[0], dtypes[0], trace.source, device))
+            result = wrap(data(arrays[0], dtypes[0], trace.source, device))
+            return set_owners([result], trace.routes, sources)[0] if trace.routes else result
         settings = range(trace.count + len(trace.written), len(arrays))
         trace.set_attributes(
             [data(arrays[at], dtypes[at], trace.source, device) for at in settings], modules
         )
         return trace.result(
-            [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)]
+            [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)],
+            sources,
         )
 
     def _run_in_place(
@@ -137,7 +144,7 @@ class Entry:
                 nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
                 if handles[index] is not None:
                     assign(handles[index], nodes[index])
-            if type(handles[index]) is Tally:
+            if isinstance(handles[index], Tally):
                 counts[index] = arrays[index].copy()
         try:
             results = run(arrays)

@@ -22,6 +22,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import Entry
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.general import Family
+from pullback._tensor.owners import set_owners
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import STATIC, Flat, Static, Structure, ends, is_array
@@ -76,6 +77,8 @@ class Jitted:
             result = _new(Tensor)
             result._node = data(run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device)
             result._scope = None
+            if entry.trace.routes:
+                set_owners([result], entry.trace.routes, args)
             return result
         arrays = node = None  # type: ignore[assignment]  # they would count as readers
         return self._call_as_before(args)

@@ -1,6 +1,8 @@
 """The tape style. There is no separate tape: taped nodes just keep their inputs."""
 
 import inspect
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -19,6 +21,13 @@ from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._transforms.compound import call, has_jitted_call, influenced, influential
 from pullback._transforms.derivatives import vjp_program
 from pullback._transforms.masks import chosen
+
+
+class _Latest(threading.local):
+    leaves: Sequence[weakref.ref[Tensor]] = ()  # those that the latest `backward` reached
+
+
+latest = _Latest()
 
 
 class no_grad:  # noqa: N801 (it reads as a function)
@@ -128,6 +137,7 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
         assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:
             owner.grad = wrap(part if owner.grad is None else add(read(owner.grad), part))
+    latest.leaves = [leaf.owner for leaf in inputs if isinstance(leaf, TapeLeaf)]
     if not retain_graph:
         _free(inner)
         if inner and root.value is None:  # the backward pass computes the value anyway

@@ -36,6 +36,8 @@ class Tensor(Methods):
     _taped = False  # whether it is a leaf of the tape
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
+    _owner: Any = None  # of a gradient: a weak reference to its primal; see `owners.py`
+    _optional = False  # whether it is state that older files lack, and that then starts at zero
     grad: Tensor | None = None  # what `backward` has added up for it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -250,8 +250,8 @@ class _Builder:
             return (self.placed if kind == SAME_LEAF else self.modules)[keys]
         leaf = next(self.leaves)
         if kind == PARAMETER and type(leaf) is Tensor:
-            leaf = wrap(read(leaf), Parameter)
-            leaf._frozen = keys
+            owner, leaf = leaf._owner, wrap(read(leaf), Parameter)
+            leaf._frozen, leaf._owner = keys, owner
         elif kind == LEAF and keys and isinstance(leaf, Tensor) and type(leaf) is not Structured:
             leaf = around(leaf, keys)
         self.placed.append(leaf)

@@ -18,6 +18,7 @@ from pullback._tensor.boundary import Trace, apart, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.functions.arguments import check_choice
 from pullback._tensor.hidden import hides_arrays, refuse_hidden
+from pullback._tensor.owners import set_owners
 from pullback._tensor.payloads import patterns, take_axes, with_axis, with_patterns
 from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
@@ -217,6 +218,6 @@ def vmap(
         for at, (axis, handle) in enumerate(_written(trace, flat, axes), trace.count):
             placed.append(_state(outputs[at], marks[at], axis, size, handle))
         trace.write_back(placed, sources, flat.modules)
-        return rebuild(structure, map(wrap, placed))
+        return rebuild(structure, set_owners(list(map(wrap, placed)), trace.routes, sources))
 
     return mapped

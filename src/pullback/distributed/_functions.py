@@ -10,6 +10,7 @@ import pullback as pb
 from pullback._graph.dtypes import widened
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import check_choice
+from pullback._tensor.owners import inherit_owner
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, is_numeric, rebuild
 from pullback.distributed._collectives import Exchange, exchanged
@@ -94,4 +95,4 @@ def _fused(operation: str, tree: Any, f: Callable[[Tensor], Tensor]) -> Any:
         for at, end in zip(places, accumulate(leaves[at].size for at in places), strict=True):
             part = joined[..., end - leaves[at].size : end]
             results[at] = pb.reshape(part, (*part.shape[:-1], *leaves[at].shape))
-    return rebuild(flat.structure, results)
+    return rebuild(flat.structure, map(inherit_owner, results, zip(flat.leaves)))

@@ -13,6 +13,8 @@ from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import is_numeric
+from pullback.optim._coverage import hold
+from pullback.optim._masters import allocate_masters
 
 if TYPE_CHECKING:
     from pullback.optim._optimizer import Optimizer
@@ -35,7 +37,16 @@ class Group(Stateful, Mapping[str, Any]):
         self._schedule: Schedule | None = None
         self._steps = pb.zeros(len(params), dtype=pb.float64)  # how often each has been updated
         self._state: dict[str, list[Tensor]] = {}
+        self._masters: dict[int, Tensor] = {}  # by the place of each half-precision parameter
         self.update(settings)
+        allocate_masters(self)
+        hold(params)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes(self).update(state)
+        attributes(self).setdefault("_masters", {})  # older pickles have none
+        allocate_masters(self)
+        hold(self._params)
 
     def _settings(self) -> dict[str, Any]:
         note_use(self)

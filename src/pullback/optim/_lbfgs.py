@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, Array
+from pullback._graph.dtypes import KIND, Array, widened
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Rate, Settings
 from pullback.optim._line_search import Point, strong_wolfe
+from pullback.optim._masters import is_half, master_of, precise
 from pullback.optim._optimizer import Optimizer
 from pullback.optim._saving import fitting
 from pullback.optim._updates import commit
@@ -49,7 +50,8 @@ class _Objective:
     def __init__(self, optimizer: Optimizer, closure: Callable[[], Any], of: Any) -> None:
         self.optimizer, self.closure, self.of = optimizer, closure, of
         self.params = _trained(optimizer)
-        self.position = _vector(self.params, self.params)
+        (self.group,) = optimizer.param_groups
+        self.position = _vector(self.params, {at: precise(self.group, at) for at in self.params})
         self.losses: list[Any] = []
 
     def __call__(self) -> tuple[float, Array]:
@@ -64,9 +66,12 @@ class _Objective:
 
     def place(self, vector: Array) -> None:
         writes, start = [], 0
-        for x in self.params.values():
+        for at, x in self.params.items():
             part = vector[start : (start := start + _length(x))].view(_widest(x))
-            writes.append((x, pb.asarray(part.reshape(x.shape), dtype=x.dtype)))
+            new = pb.asarray(part.reshape(x.shape), dtype=widened(x.dtype))
+            if is_half(x):
+                writes.append((master_of(self.group, at), new))
+            writes.append((x, pb.astype(new, x.dtype)))
         commit(writes)
 
     def probe(self, direction: Array, t: float) -> Point:

@@ -12,10 +12,12 @@ from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._module import Module, Parameters
+from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape, note_homes
 from pullback.optim._groups import Group, Settings
 from pullback.optim._layout import Layout, listed, parameters
-from pullback.optim._saving import fitting, loaded_state, saved_state
-from pullback.optim._updates import Writes, as_complex, as_real, commit, wide
+from pullback.optim._masters import is_half, master_of, precise
+from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
+from pullback.optim._updates import Writes, as_complex, as_real, commit
 
 State: TypeAlias = dict[str, Tensor]
 # Takes a parameter's place in its group, its value, its gradient and its state. Gives the next
@@ -57,18 +59,21 @@ class Optimizer(Stateful):
             )
         # `model.parameters()` takes gradients in the shape of the model, as well as in a list.
         self._module_layout = None if module is None else Layout(module, self.params)
+        if module is not None:
+            note_homes(self.params, module)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Train more parameters: `param_group["params"]`, with the other entries as settings."""
         name, settings = type(self).__name__, {**self._defaults, **param_group}
         if "params" not in settings:
             raise ValueError(f'{name}: a group needs "params", but has only {list(param_group)}')
-        tree = listed(settings.pop("params"))
+        tree = listed(given := settings.pop("params"))
         params = parameters(name, tree)
         if set(map(identity, params)) & set(map(identity, self.params)):
             raise ValueError(f"{name}: a parameter is in more than one group")
         self.param_groups = (*self.param_groups, Group(type(self), params, settings))
         self.params = [*self.params, *params]
+        note_homes(params, given._module if isinstance(given, Parameters) else tree)
         self._layout = Layout(tree, params) if len(self.param_groups) == 1 else None
 
     def __getattr__(self, name: str) -> Any:
@@ -97,7 +102,8 @@ class Optimizer(Stateful):
 
         `of` is the tree that `grads` is the gradient of, if the optimiser was given only a part
         of it, or was given it in groups. Frozen parameters, buffers and those whose gradient is
-        None are left alone.
+        None are left alone. It raises if the gradients were taken of other tensors, such as a
+        copy of the model, or if a parameter has no `.grad` because it is not on the tape.
         """
         with pb.no_grad():
             # No name holds the gradients, or they would be stored as values that someone wants.
@@ -137,13 +143,14 @@ class Optimizer(Stateful):
             settings = {key: saved[key] for key in group if key in saved and key not in kept}
             rows = [entries.get(int(number), {}) for number in saved["params"]]
             state = loaded_state(name, group, group._checked(settings), rows)
-            loaded.append((group, settings, state))
+            loaded.append((group, settings, loaded_masters(name, group, rows), state))
         most = pb.max(pb.stack([steps for *_, state in loaded for steps in state["step"]]))
         count = fitting(name, "step_count", state_dict.get("step_count", most), self.step_count)
         writes = [(self.step_count, count)]
-        for group, settings, state in loaded:
+        for group, settings, masters, state in loaded:
             group.update(settings)
             writes.append((group._steps, pb.asarray(state.pop("step"), dtype=pb.float64)))
+            writes += ((master_of(group, at), x) for at, x in masters.items())
             for key, values in state.items():
                 writes += zip(group._state[key], values, strict=True)
         commit(writes)
@@ -192,29 +199,30 @@ class Optimizer(Stateful):
                 splits = self._splits_complex and KIND[x.dtype] == "c"
                 split, join = (as_real, as_complex) if splits else (_same, _same)
                 state = {name: split(group._state[name][at]) for name in names}
-                new = rule(at, split(wide(x)), split(-g if maximize else g), state)
+                new = rule(at, split(precise(group, at)), split(-g if maximize else g), state)
                 yield from ((group._state[name][at], join(state[name])) for name in names)
+                if is_half(x):
+                    yield master_of(group, at), new
                 yield x, pb.astype(join(new), x.dtype)
 
     def _gradients(self, grads: Any, of: Any) -> dict[int, Tensor]:
         """The gradient of each parameter that is to be updated, by its number."""
         found: dict[int, Tensor] = {}
+        name = f"{type(self).__name__}.step"
         for slot, leaf in self._taped() if grads is None else self._given(grads, of):
             if not (x := self.params[slot])._frozen:
+                if grads is not None:  # a `.grad` was put there on purpose
+                    check_owner(name, leaf, x)
                 part = self._fitted(leaf, x)
                 found[slot] = found[slot] + part if slot in found else part
+        check_homes(name, self.params)
         return found
 
     def _taped(self) -> Iterator[tuple[int, Any]]:
         name = f"{type(self).__name__}.step"
         if scope := tracing.scope:
             raise RuntimeError(f"{name}: .grad does not work inside {scope.name}; pass gradients")
-        trained = [x for x in self.params if not x._frozen]
-        if trained and not any(x._taped or x.grad is not None for x in trained):
-            raise RuntimeError(
-                f"{name}: no parameter has a .grad. Pass gradients, as in step(grads), or call "
-                "requires_grad_() on the parameters and backward() on the loss."
-            )
+        check_tape(name, self.params)
         return ((slot, x.grad) for slot, x in enumerate(self.params) if x.grad is not None)
 
     def _given(self, grads: Any, of: Any) -> Iterator[tuple[int, Any]]:
@@ -224,7 +232,7 @@ class Optimizer(Stateful):
             for slot in set(range(len(self.params))).difference(layout.slots):
                 if not (x := self.params[slot])._frozen:
                     shown = describe(x.shape, x.dtype)
-                    raise ValueError(f"{name}: a parameter, {shown}, is not in the tree `of`")
+                    raise ValueError(f"{name}: a parameter, {shown}, is not in the tree `of`. {STALE}")
             return layout.gradients(f"{name}: the gradients must be a tree like `of`", grads)
         if self._layout is None:
             raise ValueError(

@@ -6,16 +6,34 @@ from typing import Any
 import pullback as pb
 from pullback._graph.dtypes import KIND
 from pullback._graph.node import describe
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.optim._groups import Group, filled
+from pullback.optim._masters import Master, halves, precise
+
+MASTER_KEY = "master_weight"
 
 
 def saved_state(group: Group) -> list[dict[str, Tensor]]:
     names = group._kind._initial_state(group)
-    return [
+    entries = [
         {"step": group._steps[at]} | {name: pb.copy(group._state[name][at]) for name in names}
         for at in range(len(group._params))
     ]
+    for at in halves(group):
+        entries[at][MASTER_KEY] = wrap(read(precise(group, at).detach()), Master)
+    return entries
+
+
+def loaded_masters(
+    name: str, group: Group, entries: Sequence[Mapping[str, Any]]
+) -> dict[int, Tensor]:
+    """The master weights in `entries`, checked. One that is missing starts again."""
+    found = {}
+    for at in halves(group):
+        fresh, value = filled(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
+        found[at] = fitting(name, MASTER_KEY, fresh if value is None else value, fresh, x._placed_on())
+    return found
 
 
 def loaded_state(

@@ -3,12 +3,12 @@
 A seed gives the same draws with and without `jit`. Each call of a jitted function, each step of
 a `scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its draws. Every
 function takes `device=`, and `rng=`, a `Generator`; without that they share one, which `seed`
-resets. Threads that draw at the same time each need their own.
+resets. That one has a stream for each thread and each forked process.
 """
 
 from pullback.random._continuous import exponential, gumbel, normal, truncated_normal, uniform
 from pullback.random._discrete import bernoulli, categorical, choice, integers, permutation
-from pullback.random._generator import Generator, seed
+from pullback.random._generator import Generator, get_state, seed, set_state
 
 __all__ = [
     "Generator",
@@ -16,11 +16,13 @@ __all__ = [
     "categorical",
     "choice",
     "exponential",
+    "get_state",
     "gumbel",
     "integers",
     "normal",
     "permutation",
     "seed",
+    "set_state",
     "truncated_normal",
     "uniform",
 ]

@@ -1,11 +1,13 @@
 """Generators, and the bits that all draws are made from."""
 
 import os
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes
+from pullback._graph import dtypes, forking
 from pullback._graph.dtypes import KIND
 from pullback._graph.node import Node, describe
 from pullback._graph.sizes import Shape
@@ -13,9 +15,10 @@ from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import positions
 from pullback._tensor.conversion import node_of
-from pullback._tensor.scope import assign, read
+from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Shared, Tally, Tensor, wrap
+from pullback.random._streams import Seed, ThreadCount, ThreadKey, current, local, restart
 
 
 class Generator(Stateful):
@@ -40,33 +43,80 @@ class Generator(Stateful):
 
 
 def _key(seed: Any) -> Node:
-    if isinstance(seed, Tensor) and not seed.shape and KIND[seed.dtype] in "iu":
-        return node_of(seed, dtypes.uint64)
-    if seed is None:
-        seed = int.from_bytes(os.urandom(8))
-    if isinstance(seed, Tensor) or not hasattr(seed, "__index__"):
-        found = describe(seed.shape, seed.dtype) if isinstance(seed, Tensor) else repr(seed)
-        raise TypeError(f"seed: expected one integer, not {found}")
-    if not 0 <= seed < 1 << 64:
-        raise ValueError(f"seed: {seed} is not from 0 to 2**64 - 1")
-    return node_of(np.uint64(seed))
+    return _word("seed", int.from_bytes(os.urandom(8)) if seed is None else seed)
 
 
-default = Generator()
-default.key._scope = default.count._scope = None  # this may be imported inside a trace
+def _word(name: str, value: Any) -> Node:
+    if isinstance(value, Tensor) and not value.shape and KIND[value.dtype] in "iu":
+        return node_of(value, dtypes.uint64)
+    if isinstance(value, Tensor) or not hasattr(value, "__index__"):
+        found = describe(value.shape, value.dtype) if isinstance(value, Tensor) else repr(value)
+        raise TypeError(f"{name}: expected one integer, not {found}")
+    if not 0 <= value < 1 << 64:
+        raise ValueError(f"{name}: {value} is not from 0 to 2**64 - 1")
+    return node_of(np.uint64(value))
+
+
+default = Generator(0)
+default.key, default.count = object.__new__(ThreadKey), object.__new__(ThreadCount)
+# Threads may share any other generator. Its count is read and written under this lock.
+_drawing = threading.RLock()
+forking.around_fork(_drawing)
 
 
 def seed(seed: int | Tensor | None = None) -> None:
-    """Reset the default generator. Until then, it starts differently in each process."""
+    """Reset the default generator. Until then, it starts differently in each process.
+
+    The streams of other threads and of forked children follow from the main thread's seed, and so
+    does the order of a shuffled `DataLoader`. Any other thread resets only its own stream.
+    """
     default.seed(seed)
+    if not tracing.scope:
+        key = default.key.item()
+        restart(key, 0, Seed(key))
+
+
+def get_state() -> dict[str, Tensor]:
+    """A snapshot of the default generator in this thread, for `set_state` or `pb.save`.
+
+    >>> state = pb.random.get_state()
+    >>> first = pb.random.normal(3).tolist()
+    >>> pb.random.set_state(state)
+    >>> pb.random.normal(3).tolist() == first
+    True
+    """
+    return {"key": wrap(read(default.key)), "count": wrap(read(default.count))}
+
+
+def set_state(state: Mapping[str, Any]) -> None:
+    """Make the default generator go on from what `get_state` gave. Jitted functions follow."""
+    if not isinstance(state, Mapping) or state.keys() != {"key", "count"}:
+        found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(f"set_state: needs the key and count from get_state, not {found:.200}")
+    key, count = (_word(f"set_state: {name}", state[name]) for name in ("key", "count"))
+    assign(default.key, key)
+    assign(default.count, count)
+    if not tracing.scope:
+        restart(default.key.item(), default.count.item(), current().family.seed)
+
+
+def advance(rng: Generator) -> Node:
+    """Count one draw, and give its number."""
+    count = read(rng.count)
+    assign(rng.count, add(count, 1))
+    return count
 
 
 def fresh_bits(shape: Shape, rng: Generator | None) -> Tensor:
     """64 fresh bits for each element."""
-    if not isinstance(rng := default if rng is None else rng, Generator):
+    places = cast(positions(shape), dtypes.uint64)
+    if rng is None:
+        rng, count = default, advance(default)
+    elif isinstance(rng, Generator):
+        local.own_draws += 1
+        with _drawing:
+            count = advance(rng)
+    else:
         kind = f"{type(rng).__module__}.{type(rng).__name__}"
         raise TypeError(f"rng must be a pb.random.Generator, not {kind}")
-    count = read(rng.count)
-    bits = threefry(fork(threefry(read(rng.key), count)), cast(positions(shape), dtypes.uint64))
-    assign(rng.count, add(count, 1))
-    return wrap(bits)
+    return wrap(threefry(fork(threefry(read(rng.key), count)), places))

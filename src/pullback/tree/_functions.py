@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from pullback._tensor.owners import inherit_owner
 from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
@@ -103,7 +104,8 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -
     """
     flat = Flat(tree, is_leaf=is_leaf, whole=True)
     others = [matching(flat.structure, other, "tree.map") for other in rest]
-    return rebuild(flat.structure, [f(*row) for row in zip(flat.leaves, *others, strict=True)])
+    rows = zip(flat.leaves, *others, strict=True)
+    return rebuild(flat.structure, [inherit_owner(f(*row), row) for row in rows])
 
 
 def reduce(

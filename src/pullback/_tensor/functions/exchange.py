@@ -104,7 +104,8 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
 
 
 def _state(x: Tensor) -> dict[str, Any]:
-    return {k: v for k, v in vars(x).items() if k not in ("_node", "_scope", "_indexed_at")}
+    dropped = "_node", "_scope", "_indexed_at", "_owner"
+    return {k: v for k, v in vars(x).items() if k not in dropped}
 
 
 def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:

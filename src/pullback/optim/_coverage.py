@@ -1,0 +1,101 @@
+"""Refusing a step that would leave untrained what is meant to train."""
+
+import weakref
+from typing import Any
+
+from pullback._graph.node import describe
+from pullback._tensor.owners import owner_of
+from pullback._tensor.scope import identity, tracing
+from pullback._tensor.stateful import Stateful
+from pullback._tensor.tape import latest
+from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.trees import Flat
+from pullback.tree import leaves_with_path
+
+STALE = (
+    "An optimiser keeps the tensors that it was given, and pb.load(like=), copy.deepcopy and a new "
+    "layer make others. Make the optimiser afterwards, or load with model.load_state_dict."
+)
+
+# By `id`, the tensors that optimisers were given, and the module that each came in. This is kept
+# outside the optimisers, which are trees, and are copied and pickled.
+_held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_homes: weakref.WeakValueDictionary[int, Stateful] = weakref.WeakValueDictionary()
+
+
+def hold(params: list[Tensor]) -> None:
+    """Note that an optimiser trains these."""
+    for x in params:
+        if id(x) not in _held:
+            _held[id(x)] = x
+            _homes.pop(id(x), None)  # that of a dead tensor with the same id
+
+
+def note_homes(params: list[Tensor], tree: Any) -> None:
+    """Note the outermost modules in `tree`, all of whose parameters are meant to train."""
+    for key in (own := set(map(id, params))):
+        _homes.pop(key, None)
+    for module in Flat(tree, is_leaf=lambda x: isinstance(x, Stateful)).leaves:
+        if isinstance(module, Stateful):
+            inside = {id(x) for x in Flat(module).leaves if isinstance(x, Parameter)}
+            _homes.update(dict.fromkeys(inside if inside <= own else (), module))
+
+
+def check_owner(name: str, gradient: Any, x: Tensor) -> None:
+    if (owner := owner_of(gradient)) is None:
+        return
+    if (primal := owner()) is None or identity(primal) != identity(x):
+        raise ValueError(
+            f"{name}: the gradient given for a parameter, {describe(x.shape, x.dtype)}, belongs to "
+            f"another tensor. {STALE} To apply another tensor's gradient on purpose, pass "
+            "pb.stop_gradient(grads)."
+        )
+
+
+def check_homes(name: str, params: list[Tensor]) -> None:
+    """Refuse a parameter that has joined one of the optimiser's modules, and that none trains."""
+    own = (key for key in map(identity, params) if key in _held)
+    homes = {id(home): home for key in own if (home := _homes.get(key)) is not None}
+    # Unseen by a trace, which would otherwise depend on every attribute of these modules.
+    scope, tracing.scope = tracing.scope, None
+    try:
+        for home in homes.values():
+            for x in Flat(home).leaves:
+                if isinstance(x, Parameter) and not x._frozen and identity(x) not in _held:
+                    path = next(path for path, leaf in leaves_with_path(home) if leaf is x)
+                    raise ValueError(
+                        f"{name}: the parameter {'.'.join(map(str, path))} joined its "
+                        f"{type(home).__name__} after the optimiser was made, and would not be "
+                        "trained. Make the optimiser afterwards, use add_param_group, or freeze "
+                        "it with requires_grad_(False)."
+                    )
+    finally:
+        tracing.scope = scope
+
+
+def check_tape(name: str, params: list[Tensor]) -> None:
+    """A parameter may lack a `.grad` only because the loss did not use it."""
+    hold(params)  # this optimiser may be a copy
+    trained = [x for x in params if not x._frozen]
+    skipped = [x for x in trained if x.grad is None]
+    if trained and len(skipped) == len(trained) and not any(x._taped for x in trained):
+        raise RuntimeError(
+            f"{name}: no parameter has a .grad. Pass gradients, as in step(grads), or call "
+            "requires_grad_() on the parameters and backward() on the loss."
+        )
+    for x in skipped:
+        if not x._taped and not _was_taken_off(x):
+            raise RuntimeError(
+                f"{name}: a parameter, {describe(x.shape, x.dtype)}, is not on the tape, so "
+                "backward() gave it no .grad. Call requires_grad_() on it, or on the model once "
+                "all its layers are there; or freeze it with requires_grad_(False)."
+            )
+    if trained and len(skipped) == len(trained):
+        reached = [x for leaf in latest.leaves if (x := leaf()) is not None]
+        if any(x.grad is not None for x in reached) and not any(id(x) in _held for x in reached):
+            raise RuntimeError(f"{name}: backward() reached only other tensors. {STALE}")
+
+
+def _was_taken_off(x: Tensor) -> bool:
+    """`requires_grad_(False)` freezes only a `Parameter`, but leaves this mark on any tensor."""
+    return not isinstance(x, Parameter) and "_taped" in vars(x)
