@@ -254,9 +254,13 @@ def test_unused_parameters_on_the_tape_are_skipped():
 
 
 @pytest.mark.parametrize("change", ["deepcopy", "load", "layer", "taped layer"])
-def test_an_optimizer_of_other_tensors_on_the_tape(change, tmp_path):
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_optimizer_of_other_tensors_on_the_tape(change, trained, tmp_path):
     model = network().requires_grad_()
     optimizer = optim.SGD(model.parameters())
+    if trained:  # which leaves each parameter a `.grad`
+        total(model).backward()
+        optimizer.step()
     if "layer" in change:
         model[1] = nn.Linear(2, 1)
     else:
@@ -266,6 +270,18 @@ def test_an_optimizer_of_other_tensors_on_the_tape(change, tmp_path):
     total(model).backward()
     with pytest.raises((ValueError, RuntimeError), match="Make the optimiser afterwards"):
         optimizer.step()
+
+
+def test_a_grad_that_was_set_by_hand_is_taken():
+    shared = network()
+    local, optimizer = copy.deepcopy(shared).requires_grad_(), optim.SGD(shared, lr=1)
+    for _ in range(2):
+        local.zero_grad()
+        total(local).backward()
+        for x, y in zip(shared.parameters(), local.parameters(), strict=True):
+            x.grad = y.grad
+        optimizer.step()
+    assert_close(values(shared), values(local) - 2, rtol=0, atol=1e-6)
 
 
 # Master weights

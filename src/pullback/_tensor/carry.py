@@ -31,6 +31,13 @@ MOST_RETRACES = 64  # each one learns something, unless types chase each other r
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
 
+def _carrier(source: Tensor | None) -> Tensor | None:
+    """Until the loop learns that it is pinned, an optimiser has to take it for its `source`."""
+    if (handle := apart(source)) is not None:
+        handle._carries = source
+    return handle
+
+
 class Loop:
     """`step(carry, x)`, traced. It gives the next carry and other results.
 
@@ -98,7 +105,7 @@ class Loop:
             following = map(node_like, leaves, [node.dtype for node in self.init])
             return list(map(wrap, [*following, *map(node_of, others.leaves)]))
 
-        sources = [*map(apart, sources_of(self._flat.leaves)), *[None] * len(self._xs)]
+        sources = [*map(_carrier, sources_of(self._flat.leaves)), *[None] * len(self._xs)]
         structures = [Flat([0] * len(self.init)).structure, self._x]
         inputs = [*(placeholder(*type_) for type_ in self.types(self.init)), *self._xs]
         try:

@@ -16,7 +16,7 @@ from pullback._graph.sizes import Sizes
 from pullback._tensor.boundary import Slot, Trace
 from pullback._tensor.evaluation import evaluate, lose, updates
 from pullback._tensor.measuring import with_new_names
-from pullback._tensor.owners import set_owners
+from pullback._tensor.owners import set_owners, sole_primal
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
@@ -48,6 +48,8 @@ class Entry:
         self.dtypes = [dtype for _, dtype in trace.program.results]
         self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
         self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
+        self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
+        self._is_plain &= not trace.routes or self.primal is not None
         self.run: Executable | None = None
         self.plain: Executable | None = None  # the same, if a call needs nothing else
         self.device = CPU  # that it was made for

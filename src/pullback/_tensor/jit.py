@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
+from weakref import ref
 
 from pullback._backends import profiling
 from pullback._graph.cache import Cache
@@ -22,7 +23,6 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import Entry
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.general import Family
-from pullback._tensor.owners import set_owners
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import STATIC, Flat, Static, Structure, ends, is_array
@@ -77,8 +77,8 @@ class Jitted:
             result = _new(Tensor)
             result._node = data(run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device)
             result._scope = None
-            if entry.trace.routes:
-                set_owners([result], entry.trace.routes, args)
+            if entry.primal is not None:
+                result._owner = ref(args[entry.primal])
             return result
         arrays = node = None  # type: ignore[assignment]  # they would count as readers
         return self._call_as_before(args)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from weakref import ref
 
 from pullback._tensor.scope import read
+from pullback._tensor.structured import Structured, around, stored
 from pullback._tensor.tensor import Tensor, wrap
 
 # Weak, or a gradient would keep old weights alive, and stop updates in place.
@@ -23,12 +24,21 @@ def owner_of(x: Any) -> Owner | None:
     return x._owner if isinstance(x, Tensor) else None
 
 
+def origin(x: Tensor) -> Tensor:
+    """The tensor outside all traces and loops that `x` stands for."""
+    outer = x._carries if x._original is None else x._original
+    return x if outer is None else origin(outer)
+
+
 def inherit_owner(result: Any, operands: Sequence[Any]) -> Any:
     """`result`, which was computed from `operands`, with the owner of the gradients among them.
 
     It gets none if they have several, or if the first operand is the owner: `p - lr * g` is a new
     weight, and no gradient.
     """
+    if Structured in map(type, operands) and isinstance(result, Tensor):
+        payload = inherit_owner(stored(result), list(map(stored, operands)))
+        return result if payload is stored(result) else around(payload, result.axis_classes)
     if type(result) is not Tensor or result._taped:
         return result
     owners = [x._owner for x in operands if isinstance(x, Tensor) and x._owner]
@@ -60,6 +70,14 @@ def find_routes(results: Sequence[Any], arguments: Sequence[Tensor]) -> list[Rou
         else (at, passed.get(id(owner()), owner), False)
         for at, owner in owners
     ]
+
+
+def sole_primal(routes: list[Route]) -> int | None:
+    """The number of the argument that owns the only gradient, if that is all the `routes` say."""
+    match routes:
+        case [(_, int(index), False)]:
+            return index
+    return None
 
 
 def set_owners(results: list[Tensor], routes: list[Route], sources: Sequence[Any]) -> list[Tensor]:

@@ -37,6 +37,7 @@ class Tensor(Methods):
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
     _owner: Any = None  # of a gradient: a weak reference to its primal; see `owners.py`
+    _carries: Tensor | None = None  # the tensor that it starts as, in a loop's carry
     _optional = False  # whether it is state that older files lack, and that then starts at zero
     grad: Tensor | None = None  # what `backward` has added up for it
 

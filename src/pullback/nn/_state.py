@@ -21,7 +21,8 @@ def load(owner: str, state: dict[str, Tensor], given: Any, strict: bool) -> Inco
     """Assign the `given` values to the tensors of `state`: all of them, or none."""
     if not isinstance(given, Mapping):
         raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(given).__name__}")
-    given = {**{name: pb.zeros_like(x) for name, x in state.items() if x._optional}, **given}
+    if absent := [name for name, x in state.items() if x._optional and name not in given]:
+        given = {**given, **{name: pb.zeros_like(state[name]) for name in absent}}
     values = {name: _tensor(name, given[name], x) for name, x in state.items() if name in given}
     sources: dict[int, str] = {}  # one name of a tied tensor is enough
     problems = []

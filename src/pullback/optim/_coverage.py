@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from pullback._graph.node import describe
-from pullback._tensor.owners import owner_of
+from pullback._tensor.owners import origin, owner_of
 from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import latest
@@ -21,6 +21,8 @@ STALE = (
 # outside the optimisers, which are trees, and are copied and pickled.
 _held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _homes: weakref.WeakValueDictionary[int, Stateful] = weakref.WeakValueDictionary()
+# By `id`, each `.grad` that a step has used.
+_applied: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def hold(params: list[Tensor]) -> None:
@@ -44,7 +46,7 @@ def note_homes(params: list[Tensor], tree: Any) -> None:
 def check_owner(name: str, gradient: Any, x: Tensor) -> None:
     if (owner := owner_of(gradient)) is None:
         return
-    if (primal := owner()) is None or identity(primal) != identity(x):
+    if (primal := owner()) is None or origin(primal) is not origin(x):
         raise ValueError(
             f"{name}: the gradient given for a parameter, {describe(x.shape, x.dtype)}, belongs to "
             f"another tensor. {STALE} To apply another tensor's gradient on purpose, pass "
@@ -75,25 +77,27 @@ def check_homes(name: str, params: list[Tensor]) -> None:
 
 def check_tape(name: str, params: list[Tensor]) -> None:
     """A parameter may lack a `.grad` only because the loss did not use it."""
-    hold(params)  # this optimiser may be a copy
-    trained = [x for x in params if not x._frozen]
-    skipped = [x for x in trained if x.grad is None]
-    if trained and len(skipped) == len(trained) and not any(x._taped for x in trained):
+    hold(params)  # this optimiser may have come from `pb.load`
+    if not (trained := [x for x in params if not x._frozen]):
+        return
+    grads = [x.grad for x in trained if x.grad is not None]
+    if not grads and not any(x._taped for x in trained):
         raise RuntimeError(
             f"{name}: no parameter has a .grad. Pass gradients, as in step(grads), or call "
             "requires_grad_() on the parameters and backward() on the loss."
         )
-    for x in skipped:
-        if not x._taped and not _was_taken_off(x):
+    for x in trained:
+        if x.grad is None and not x._taped and not _was_taken_off(x):
             raise RuntimeError(
                 f"{name}: a parameter, {describe(x.shape, x.dtype)}, is not on the tape, so "
                 "backward() gave it no .grad. Call requires_grad_() on it, or on the model once "
                 "all its layers are there; or freeze it with requires_grad_(False)."
             )
-    if trained and len(skipped) == len(trained):
-        reached = [x for leaf in latest.leaves if (x := leaf()) is not None]
-        if any(x.grad is not None for x in reached) and not any(id(x) in _held for x in reached):
+    if any(x._taped for x in trained) and all(id(g) in _applied for g in grads):
+        reached = [x for leaf in latest.leaves if (x := leaf()) is not None and x.grad is not None]
+        if reached and not any(id(x) in _held for x in reached):
             raise RuntimeError(f"{name}: backward() reached only other tensors. {STALE}")
+    _applied.update({id(g): g for g in grads})
 
 
 def _was_taken_off(x: Tensor) -> bool:

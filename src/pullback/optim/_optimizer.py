@@ -232,7 +232,9 @@ class Optimizer(Stateful):
             for slot in set(range(len(self.params))).difference(layout.slots):
                 if not (x := self.params[slot])._frozen:
                     shown = describe(x.shape, x.dtype)
-                    raise ValueError(f"{name}: a parameter, {shown}, is not in the tree `of`. {STALE}")
+                    raise ValueError(
+                        f"{name}: a parameter, {shown}, is not in the tree `of`. {STALE}"
+                    )
             return layout.gradients(f"{name}: the gradients must be a tree like `of`", grads)
         if self._layout is None:
             raise ValueError(

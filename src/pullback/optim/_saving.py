@@ -32,7 +32,9 @@ def loaded_masters(
     found = {}
     for at in halves(group):
         fresh, value = filled(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
-        found[at] = fitting(name, MASTER_KEY, fresh if value is None else value, fresh, x._placed_on())
+        found[at] = fitting(
+            name, MASTER_KEY, fresh if value is None else value, fresh, x._placed_on()
+        )
     return found
 
 
