@@ -10,21 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from pullback._backends.stages import is_staged, stages
+from pullback._backends.transaction import Protection, Reuse
 from pullback._graph import memory, reference
 from pullback._graph.devices import CPU, GPUS
 from pullback._graph.dtypes import Array
 from pullback._graph.options import options
 from pullback._graph.program import Program, derived
 from pullback._graph.sizes import NO_SIZES, Sizes
-from pullback._transforms.compound import has_jitted_call, work
+from pullback._transforms.compound import has_jitted_call, origins, work
 
 if TYPE_CHECKING:
     from pullback._backends.gpu.device import Device
 
-# Takes over a list of input arrays, and gives the outputs.
+# Takes over a list of input arrays, and gives the outputs. To overwrite any, it needs a `Transaction`.
 Executable: TypeAlias = Callable[[list[Array]], list[Array]]
-# Pairs of an input and an output that is to be written over it. The caller must own the input.
-Reuse: TypeAlias = tuple[tuple[int, int], ...]
 
 LARGE = 1 << 16  # elements; below this, NumPy is done before a kernel could be looked up
 
@@ -63,8 +62,35 @@ def executable(
         return _with_names(program, reuse, jitted, sizes, device)
     if is_compiled(program, jitted, device):
         return _compiled(program, reuse, jitted, device, options.threads, options.autotune)
-    run = partial(reference.run, program)
-    return run if device is CPU else _giving_residents(device, run, np.asarray)
+    run = partial(_interpret, program)
+    if device is not CPU:
+        return _giving_residents(device, run, np.asarray)
+    updated = {index: at for index, at in reuse if origins(program)[at] == index}
+    return partial(_interpret_in_place, program, updated) if updated else run
+
+
+def protection(
+    program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
+) -> Protection:
+    """What the transactions of `executable`, with these arguments, have in common."""
+    return Protection(program, reuse, partial(executable, jitted=jitted, sizes=sizes, device=device))
+
+
+def _interpret(program: Program, arrays: list[Array]) -> list[Array]:
+    """The interpreter empties its list, and overwrites what that alone holds."""
+    return reference.run(program, arrays if type(arrays) is list else list(arrays))
+
+
+def _interpret_in_place(program: Program, updated: dict[int, int], arrays: Any) -> list[Array]:
+    """Ctrl-C can stop the interpreter at any step, so all that it may overwrite is at risk."""
+    arrays.begin(updated, can_resume=False)
+    results = reference.run(
+        program, [memory.lend(x) if index in updated else x for index, x in enumerate(arrays)]
+    )
+    for index, at in updated.items():
+        if memory.is_lent(results[at]):
+            results[at] = arrays[index]
+    return results
 
 
 def _giving_residents(device: str, run: Executable, take: Callable[[Any], Any]) -> Executable:

@@ -66,6 +66,10 @@ class Launch(Stage):
         (nest, axis, _), *others = self.parts
         return bool(others) or (axis is not None and nest.reduced[axis] and nest.parallel_size != 1)
 
+    @property
+    def may_fail(self) -> bool:
+        return any(part.nest.may_fail for part in self.parts)
+
     def work(self) -> Dim:
         return sum(part.nest.work() for part in self.parts)
 

@@ -19,16 +19,20 @@ def fused(stages: Sequence[Stage], kept: Collection[Buffer]) -> list[Stage]:
     """Only the buffers that are `kept` are sure to be stored."""
     needs, result = dependencies(stages), list[Stage]()
     place: dict[Stage, int] = {}
+    safe = 0  # nothing from this place on may fail
     for stage in stages:
         earliest = max((place.get(other, 0) for other in (*needs[stage], *stage.after)), default=0)
+        earliest = max(earliest, safe) if stage.commits else earliest
         recent = range(max(earliest, len(result) - LOOK_BACK), len(result))
-        for at in sorted({earliest, *recent}) if result else ():
+        for at in sorted({earliest, *recent}) if earliest < len(result) else ():
             if both := _merged(result[at], stage):
                 result[at], place[stage] = both, at
                 break
         else:
             place[stage] = len(result)
             result.append(stage)
+        if stage.may_fail:
+            safe = max(safe, place[stage] + 1)
     return _without_dead_stores(result, kept)
 
 

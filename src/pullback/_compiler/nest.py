@@ -113,6 +113,12 @@ class Stage:
     reads: set[Buffer]
     writes: set[Buffer]
     after: Sequence[Stage] = ()  # stages that had better come first, though they need not
+    commits = False  # whether it writes a donated input, and so had better follow all that may fail
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether a run can end in it: with an error, or where Ctrl-C is answered."""
+        return False
 
 
 def remembered(f: Callable[[Nest], R]) -> Callable[[Nest], R]:
@@ -174,6 +180,10 @@ class Nest(Stage):
         return math.prod(
             n for n, reduced in zip(self.extents, self.reduced, strict=True) if not reduced
         )
+
+    @property
+    def may_fail(self) -> bool:
+        return bool(self.of_kind("check", "routine"))
 
     @property
     def contracts(self) -> bool:
@@ -386,12 +396,23 @@ class Control(Stage):
         self._reads, self._writes = [test, *reads], list(writes)
 
     @property
+    def may_fail(self) -> bool:
+        return len(self.blocks) == 1 or any(x.may_fail for block in self.blocks for x in block)
+
+    @property
     def reads(self) -> set[Buffer]:  # type: ignore[override]
         return {buffer.home for buffer in self._reads}
 
     @property
     def writes(self) -> set[Buffer]:  # type: ignore[override]
         return {buffer.home for buffer in self._writes}
+
+
+class Fence(Stage):
+    """No later stage that writes these buffers moves ahead of it. It does nothing itself."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.reads, self.writes = set(buffers), set()
 
 
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:

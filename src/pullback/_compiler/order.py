@@ -1,6 +1,6 @@
 """The order of stages, and which of them must come before which."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pullback._compiler.nest import Buffer, Nest, Stage
 
@@ -17,36 +17,38 @@ def dependencies(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
     return found
 
 
-def _note_wishes(stages: Sequence[Stage], targets: Mapping[Buffer, Buffer]) -> None:
+def _note_wishes(
+    stages: Sequence[Stage], targets: Mapping[Buffer, Buffer], donated: Collection[Buffer]
+) -> None:
     """A stage that could overwrite a buffer, and so save a copy, waits for its other readers.
 
-    One that overwrites the caller's state also waits for the index checks, so that a bad index
-    leaves the state as it was.
+    One that overwrites the caller's state also waits for every stage that may fail.
     """
     readers: dict[Buffer, list[Stage]] = {}
     for stage in stages:
         for buffer in stage.reads:
             readers.setdefault(buffer, []).append(stage)
-    checks = [stage for stage in stages if isinstance(stage, Nest) and stage.of_kind("check")]
+    fallible = [stage for stage in stages if stage.may_fail]
     for stage in stages:
         overwritten = [targets[buffer] for buffer in stage.writes if targets.get(buffer) in readers]
         if isinstance(stage, Nest) and (copied := stage.copied_buffers()):
             overwritten.append(copied[0])
         wishes = [other for buffer in overwritten for other in readers[buffer]]
-        stage.after = [
-            other
-            for other in (*checks[: len(checks) * bool(overwritten)], *wishes)
-            if other is not stage
-        ]
+        written = [*overwritten, *map(targets.get, stage.writes)]
+        stage.commits = any(buffer in donated for buffer in written)
+        waits = (*fallible, *wishes) if stage.commits else wishes
+        stage.after = [other for other in waits if other is not stage]
 
 
-def ordered(stages: Sequence[Stage], targets: Mapping[Buffer, Buffer]) -> list[Stage]:
+def ordered(
+    stages: Sequence[Stage], targets: Mapping[Buffer, Buffer], donated: Collection[Buffer]
+) -> list[Stage]:
     """Depth first from the results, so that a value is made just before it is used.
 
-    `targets` maps a buffer to the one that it is to end up in.
+    `targets` maps a buffer to the one that it is to end up in, which may be a `donated` input.
     """
     needs = dependencies(stages)
-    _note_wishes(stages, targets)
+    _note_wishes(stages, targets, donated)
     bit = {stage: 1 << at for at, stage in enumerate(stages)}
     depth: dict[Stage, int] = {}
     behind: dict[Stage, int] = {}  # the stage and all that it depends on, as bits

@@ -1,12 +1,12 @@
 """The whole way from a program to its launches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from pullback._compiler.fuse import fused
 from pullback._compiler.lower import Lowering
-from pullback._compiler.nest import Buffer, Control, Stage, copy
+from pullback._compiler.nest import Buffer, Control, Fence, Stage, copy
 from pullback._compiler.order import ordered
 from pullback._compiler.reuse import with_results_in_place
 from pullback._compiler.roots import choose_roots, unshaped
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]  # one may be an input, or stand here twice
     steps: list[Any]  # launches and control
+    at_risk: tuple[int, ...]  # the inputs that are overwritten before a step that may fail is over
 
 
 def plan(program: Program, reuse: Sequence[tuple[int, int]], grouping: Grouping) -> Plan:
@@ -48,7 +49,14 @@ def plan(program: Program, reuse: Sequence[tuple[int, int]], grouping: Grouping)
         overwritten.get(at) or made.setdefault(index, _buffer(program.results[at], pinned=True))
         for at, index in enumerate(program.outputs)
     ]
-    return Plan(program, inputs, outputs, _block(program, inputs, outputs, grouping))
+    steps = _block(program, inputs, outputs, grouping, set(overwritten.values()))
+    early = {buffer.home for step in steps[: _first_safe(steps)] for buffer in step.writes}
+    return Plan(program, inputs, outputs, steps, tuple(i for i, _ in reuse if inputs[i] in early))
+
+
+def _first_safe(stages: Sequence[Stage]) -> int:
+    """The position after the last stage that may fail."""
+    return max((at + 1 for at, stage in enumerate(stages) if stage.may_fail), default=0)
 
 
 def symbolic_sizes(program: Program) -> tuple[Size, ...]:
@@ -66,7 +74,11 @@ def _buffer(type_: Type, pinned: bool = False) -> Buffer:
 
 
 def _block(
-    program: Program, inputs: Sequence[Buffer], targets: Sequence[Buffer], grouping: Grouping
+    program: Program,
+    inputs: Sequence[Buffer],
+    targets: Sequence[Buffer],
+    grouping: Grouping,
+    donated: Collection[Buffer] = (),
 ) -> list[Any]:
     """The steps that leave the outputs of `program` in `targets`, which may be among `inputs`."""
     arguments = [placeholder(*type_) for type_ in program.inputs]
@@ -85,10 +97,12 @@ def _block(
             results.append((result, target))
     if not results:
         return []
-    stages = fused(ordered(stages, dict(results)), dict(results))
-    return grouping.launches(
-        with_results_in_place(stages, results, next(iter(wanted.values())).source)
-    )
+    stages = fused(ordered(stages, dict(results), donated), dict(results))
+    stages = with_results_in_place(stages, results, next(iter(wanted.values())).source)
+    if donated and (safe := _first_safe(stages)):
+        later = (at for at in range(safe, len(stages)) if stages[at].writes & set(donated))
+        stages.insert(next(later, len(stages)), Fence(donated))
+    return [step for step in grouping.launches(stages) if type(step) is not Fence]
 
 
 def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping) -> list[Stage]:

@@ -60,6 +60,10 @@ class _Lease(np.ndarray[Any, Any]):
             _trim()
 
 
+class _Loan(np.ndarray[Any, Any]):
+    """The base of an array whose owner lets it be overwritten."""
+
+
 def _trim() -> None:
     waiting = list(_idle)
     total = sum(size for size, _ in waiting)
@@ -125,6 +129,15 @@ def copy(array: Any, dtype: DType | None = None) -> Any:
     return result
 
 
+def lend(array: Array) -> Array:
+    """The same memory, in an array that `is_exclusive` although the caller keeps `array`."""
+    return np.ndarray(array.shape, array.dtype, array.view(_Loan))
+
+
+def is_lent(array: Array) -> bool:
+    return type(array.base) is _Loan
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For work that makes many objects and few cycles: searching for those takes a fifth of it."""
@@ -179,5 +192,6 @@ def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
     if array.base is None:
         return True
     return _base_references(array) == _BASE_ALONE and (
-        type(array.base) is _Lease or (type(array.base) is np.ndarray and array.base.base is None)
+        type(array.base) in (_Lease, _Loan)
+        or (type(array.base) is np.ndarray and array.base.base is None)
     )

@@ -42,6 +42,7 @@ class Node:
         "dtype",
         "flags",
         "inputs",
+        "is_safe",
         "op",
         "params",
         "picks",
@@ -50,6 +51,7 @@ class Node:
         "value",
     )
     picks: list[weakref.ref[Node]]
+    is_safe: bool  # only set once it is known that no step behind it can fail
 
     def __init__(
         self, op: Primitive, inputs: tuple[Node, ...], params: Params, shape: Shape, dtype: DType
@@ -113,6 +115,7 @@ class Primitive:
     smooth = True  # False if no derivative passes through it
     view = False  # True if it only rearranges elements, at no cost
     overwrites = False  # True if its result is its first input with a few elements changed
+    fallible = False  # True if its data can make it raise
     sized: tuple[int, ...] = ()  # the parameters whose numbers are sizes, and may be symbolic
     takes_over = False  # True if its NumPy function takes one list of arrays, and may empty it
 
@@ -127,6 +130,8 @@ class Primitive:
         node = Node(self, inputs, params, shape, dtype)
         if self.sized and not node.flags & ABSTRACT and names_in(params):
             node.flags |= ABSTRACT
+        if self.fallible and not node.flags & ABSTRACT and self.may_fail(params):
+            fallible_nodes.add(weakref.ref(node, fallible_nodes.discard))
         return node
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
@@ -155,6 +160,10 @@ class Primitive:
     def expansion(self, inputs: list[Node], params: Params) -> Node | list[Node] | None:
         """The same thing in other primitives, if the compiler is to use those."""
         return None
+
+    def may_fail(self, params: Params) -> bool:
+        """Whether it is `fallible` with these parameters."""
+        return self.fallible
 
     def binds(self, params: Params) -> frozenset[Name]:
         """The names whose values it finds from data."""
@@ -222,9 +231,20 @@ _new = object.__new__
 MOST_BACKLOG = 4096  # a node with more behind it is computed before it is used again
 
 
+fallible_nodes: set[weakref.ref[Node]] = set()  # while there are none, assignments look for none
+
+
+class _Allocated:
+    bytes = 0  # of the arrays that nodes have taken over lately; small ones are not counted
+
+
+allocated = _Allocated()
+
+
 def backlog_of(array: Array) -> int:
     """A lazy graph may keep about 256 MB of arrays alive, or eight of any size."""
     weight = array.nbytes >> 16
+    allocated.bytes += weight << 16
     return weight if weight < MOST_BACKLOG // 8 else MOST_BACKLOG // 8
 
 

@@ -58,7 +58,7 @@ OUT_OF_RANGE = Failure(IndexError, "index {index} is out of bounds for size {siz
 class CheckIndex(Elementwise):
     """An int64 index as a position from 0. It raises unless `lowest <= index < size`."""
 
-    sized = (0, 1)
+    sized, fallible = (0, 1), True
 
     def __call__(self, *operands: Any) -> Node:
         index, size, wraps = operands

@@ -27,7 +27,7 @@ class Use(NamedTuple):
 
 
 class Opaque(Routine):
-    sized = (1, 2, 3)
+    sized, fallible = (1, 2, 3), True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         use = Use(*params)

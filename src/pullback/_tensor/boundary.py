@@ -18,6 +18,7 @@ from pullback._graph.program import Program
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent, Real
+from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.owners import find_routes, lend_owner, set_owners
 from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
@@ -169,6 +170,8 @@ class Trace:
     ) -> None:
         """Make the function's writes, given all the outputs of the program."""
         handles = [*sources, *self.captured]
+        if tracing.scope is None:
+            raise_errors_of(outputs[self.count :])  # before the first write, so that none is made
         for index, node in zip(self.written, outputs[self.count :], strict=False):
             if (handle := handles[index]) is not None:
                 assign(handle, node)

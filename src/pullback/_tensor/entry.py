@@ -5,7 +5,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from pullback._backends.execute import Executable, Reuse, executable
+from pullback._backends.execute import Executable, executable, protection
+from pullback._backends.transaction import Reuse, Transaction
 from pullback._graph import memory
 from pullback._graph.cache import cached_property
 from pullback._graph.devices import CPU, common
@@ -14,13 +15,14 @@ from pullback._graph.options import options
 from pullback._graph.program import Program
 from pullback._graph.sizes import Sizes
 from pullback._tensor.boundary import Slot, Trace
-from pullback._tensor.evaluation import evaluate, lose, updates
+from pullback._tensor.evaluation import evaluate, updates
+from pullback._tensor.in_place import run_in_place
 from pullback._tensor.measuring import with_new_names
 from pullback._tensor.owners import set_owners, sole_primal
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tally, peek, wrap
+from pullback._tensor.tensor import peek, wrap
 from pullback._tensor.trees import LEAF, Static, Structure
 
 
@@ -108,6 +110,7 @@ class Entry:
         device = device or options.device
         if (run := self.run) is None or device is not self.device:
             self.run, self.plain, self.device = None, None, device
+            self._protection = protection(trace.program, self.reuse, True, self.sizes, device)
             run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
             self.plain = run if self._is_plain else None
         if self.reuse:
@@ -135,7 +138,6 @@ class Entry:
         run, so an interrupt cannot leave some of the state old and some new.
         """
         arrays, source = [node.value for node in nodes], self.trace.source
-        counts = {}  # losing one of these would stop all random draws, so each is kept
         for index, at in self.reuse:
             if device is not CPU and not nodes[index].device:
                 continue  # the GPU gets a copy in any case
@@ -146,23 +148,14 @@ class Entry:
                 nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
                 if handles[index] is not None:
                     assign(handles[index], nodes[index])
-            if isinstance(handles[index], Tally):
-                counts[index] = arrays[index].copy()
-        try:
-            results = run(arrays)
-        except BaseException as error:
-            if getattr(error, "inputs_overwritten", False):
-                for index, _ in self.reuse:
-                    if index in counts:
-                        nodes[index].value[...] = counts[index]
-                    elif device is CPU or nodes[index].device:
-                        lose(nodes[index], error)
-            raise
-        for index, at in self.reuse:  # the NumPy tier gives new arrays
-            if results[at] is not nodes[index].value and handles[index] is not None:
-                there = nodes[index].device if device is CPU else device
-                assign(handles[index], data(results[at], self.dtypes[at], source, there))
-        return results
+
+        def commit(results: list[Any]) -> None:
+            for index, at in self.reuse:  # the NumPy tier gives new arrays
+                if results[at] is not nodes[index].value and handles[index] is not None:
+                    there = nodes[index].device if device is CPU else device
+                    assign(handles[index], data(results[at], self.dtypes[at], source, there))
+
+        return run_in_place(run, Transaction(arrays, self._protection), nodes, commit)
 
 
 def _ready(nodes: list[Node]) -> bool:

@@ -5,11 +5,13 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pullback._backends.execute import LARGE, Reuse, executable
+from pullback._backends.execute import LARGE, executable, protection
+from pullback._backends.transaction import Protection, Reuse, Transaction
 from pullback._graph import forking, memory
 from pullback._graph.devices import CPU
 from pullback._graph.dtypes import Array
@@ -19,7 +21,6 @@ from pullback._graph.node import (
     PICK,
     TAPED,
     TRACED,
-    Leaf,
     Node,
     backlog_of,
     data,
@@ -28,8 +29,9 @@ from pullback._graph.node import (
 from pullback._graph.options import options
 from pullback._graph.program import Program, derived
 from pullback._graph.reference import settled
-from pullback._graph.sizes import typical
+from pullback._graph.sizes import NO_SIZES, typical
 from pullback._primitives.views import MOST_AXES
+from pullback._tensor.in_place import UNFINISHED, run_in_place
 from pullback._transforms.compound import flat, origins
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
@@ -38,14 +40,9 @@ SMALL_VIEW = 1 << 14  # elements
 WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
 
 
-LOST = Leaf("lost")
 # Held while nodes change, so that another thread never walks a half-changed graph.
 _changing = threading.RLock()
 forking.around_fork(_changing)
-
-
-def lose(node: Node, error: BaseException) -> None:
-    node.op, node.params, node.value = LOST, (f"{type(error).__name__}: {error}",), None
 
 
 def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
@@ -87,11 +84,11 @@ def _computed_in_turn(wanted: list[Node]) -> bool:
         return False
     if sum([node.backlog for node in wanted]) > FEW_NODES:
         return False
-    order = walk(wanted, _has_value)
+    order = walk(wanted, has_value)
     pending = [node for node in order if node.value is None]
     for node in pending:
         if (
-            (op := node.op) is LOST
+            (op := node.op) is UNFINISHED
             or op is PICK
             or node.dtype is None
             or op.overwrites
@@ -113,16 +110,21 @@ def _compute(
 ) -> None:
     run = executable(program, reuse, device=device)
     arrays = [leaf.value for leaf in leaves]
-    for index, _ in reuse:
-        leaves[index].value = None
-    try:
-        values = run(arrays)
-    except BaseException as error:
-        for index, _ in reuse:
-            lose(leaves[index], error)
-        raise
+    if not reuse:
+        return _settle_all(targets, run(arrays))
+    transaction = Transaction(arrays, _protection(program, reuse, device))
+    run_in_place(run, transaction, leaves, partial(_settle_all, targets))
+    return None
+
+
+@derived
+def _protection(program: Program, reuse: Reuse, device: str) -> Protection:
+    return protection(program, reuse, False, NO_SIZES, device)
+
+
+def _settle_all(nodes: list[Node], values: list[Array]) -> None:
     with _changing:
-        for node, value in zip(targets, values, strict=True):
+        for node, value in zip(nodes, values, strict=True):
             _settle(node, value)
 
 
@@ -133,13 +135,17 @@ def _settle(node: Node, value: Array) -> None:
             node.op, node.inputs, node.params = DATA, (), ()
 
 
-def _has_value(node: Node) -> bool:
+def has_value(node: Node) -> bool:
     return node.value is not None
 
 
 def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[Node], Reuse]:
-    order = _with_siblings(walk(wanted, _has_value))
-    held = _held(order)
+    order = _with_siblings(walk(wanted, has_value))
+    if unfinished := next((node for node in order if node.op is UNFINISHED), None):
+        unfinished.params[0]()
+        del order, unfinished
+        return _plan([x for x in wanted if x.value is None], device)
+    held = find_held(order) | _needed_by_derivatives(order)
     leaves = [node for node in order if node.value is not None]
     asked = set(wanted)
     kept = held | asked
@@ -155,12 +161,6 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
     if device is not CPU:  # the value of a node with no device stays with the processor
         targets = [node for node in targets if node.device]
         kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
-    for node in order:
-        if node.op is LOST:
-            raise RuntimeError(
-                "this tensor's value is lost: it was being updated in place by a computation "
-                f"that failed or was interrupted ({node.params[0]})"
-            )
     program = Program.of(leaves, targets, order)
     reuse = tuple(pair for pair in updates(program) if _is_spare(leaves[pair[0]], kept))
     return program, leaves, targets, reuse
@@ -182,16 +182,19 @@ def _with_siblings(order: list[Node]) -> list[Node]:
     return order + [pick for pick in picks if pick and pick.value is None and pick not in seen]
 
 
-def _held(order: list[Node]) -> set[Node]:
-    """The nodes that something outside this graph refers to, or that a derivative will need."""
+def find_held(order: list[Node]) -> set[Node]:
+    """The nodes that something outside this graph refers to."""
     inside = Counter([id(x) for node in order if node.value is None for x in node.inputs])
     order.append(Node.__new__(Node))  # nothing refers to this one, so it shows the baseline
     counts = [sys.getrefcount(node) - inside[id(node)] for node in order]
     order.pop()
     baseline = counts.pop()
-    held = {node for node, count in zip(order, counts, strict=True) if count > baseline}
+    return {node for node, count in zip(order, counts, strict=True) if count > baseline}
+
+
+def _needed_by_derivatives(order: list[Node]) -> set[Node]:
     recorded = [node for node in order if node.flags & KEEPS_INPUTS and node.value is None]
-    return held | {x for node in recorded for x in node.inputs if not x.flags & KEEPS_INPUTS}
+    return {x for node in recorded for x in node.inputs if not x.flags & KEEPS_INPUTS}
 
 
 def _is_spare(leaf: Node, kept: set[Node]) -> bool:

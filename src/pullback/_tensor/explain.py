@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from pullback._backends.cpu.emitting import source_of
 from pullback._backends.cpu.machine import host
 from pullback._backends.cpu.planning import Planned, describe
-from pullback._backends.execute import Reuse, gpu
+from pullback._backends.execute import gpu
+from pullback._backends.transaction import Reuse
 from pullback._backends.gpu.device import Errand
 from pullback._backends.gpu.steps import steps_of
 from pullback._backends.stages import is_staged

@@ -23,6 +23,8 @@ from pullback._graph.node import (
 from pullback._graph.options import options
 from pullback._primitives.arithmetic import Identity, stop_gradient
 from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate
+from pullback._tensor.failures import raise_errors_of
+from pullback._tensor.in_place import UNFINISHED
 
 if TYPE_CHECKING:
     from pullback._tensor.tensor import Tensor
@@ -169,6 +171,7 @@ def assign(handle: Tensor, node: Node) -> None:
     if before.device is not node.device or handle._goes_anywhere:
         node = _kept_in_place(handle, before, node)
     if scope is None:
+        raise_errors_of([node])
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:
             evaluate([node])
@@ -182,7 +185,8 @@ def assign(handle: Tensor, node: Node) -> None:
 
 def pinned(node: Node, device: str | None) -> Node:
     """`node`, which is on no GPU, as a node on `device`."""
-    if node.flags or node.op is PICK or (device in GPUS and node.value is not None):
+    is_special = node.op in (PICK, UNFINISHED) or node.op.fallible
+    if node.flags or is_special or (device in GPUS and node.value is not None):
         twin = Node(MARK, (node,), (), node.shape, node.dtype)
     else:
         twin = Node(node.op, node.inputs, node.params, node.shape, node.dtype)

@@ -16,6 +16,7 @@ from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
 from pullback._tensor.placement import device_named, moved
 from pullback._tensor.scope import Scope, current, detached, read, tracing
+from pullback._tensor.unread import note_unread
 
 
 class Tensor(Methods):
@@ -145,8 +146,11 @@ def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     tensor = _new(kind)
     tensor._node = node
     tensor._scope = scope = tracing.scope
-    if options.check_nans and scope is None and node.value is None:
-        evaluate([node])  # at once, while the option is still on
+    if scope is None and node.value is None:
+        if options.check_nans:
+            evaluate([node])  # at once, while the option is still on
+        elif not node.flags:
+            note_unread(node)
     return tensor
 
 

@@ -35,7 +35,7 @@ class Compound(Primitive):
     """A primitive with several results, whose first parameter is a program."""
 
     inlined = False  # True if, once transformations are done, it only stands for that program
-    takes_over = True
+    takes_over = fallible = True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0].results, None
@@ -45,6 +45,9 @@ class Compound(Primitive):
 
     def binds(self, params: Params) -> frozenset[Name]:
         return params[0].bound if self.inlined else frozenset()
+
+    def may_fail(self, params: Params) -> bool:
+        return any(map(may_fail, inner_programs(params)))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return interpreter(step.params[0])
@@ -102,6 +105,11 @@ def work(program: Program) -> int:
     """The work of its largest step."""
     shapes = [shape for shape, _ in program.types]
     return max((s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps), default=0)
+
+
+@derived
+def may_fail(program: Program) -> bool:
+    return any(step.op.may_fail(step.params) for step in program.steps)
 
 
 @derived

@@ -1,8 +1,8 @@
 """The native function that runs a whole plan.
 
 A plan is a table of int64, so that new sizes need new numbers and no new machine code. The table
-starts with a word that says whether to release the GIL. Each instruction starts with its code and
-its length:
+starts with a word that says whether to release the GIL, and the position of the first instruction
+to run. Each instruction starts with its code and its length:
 
     CALL    a call
     LAUNCH  threads, blocks, calls...
@@ -35,6 +35,7 @@ from pullback._kernel.language import (
 
 STOP, CALL, LAUNCH, JUMP, UNLESS, TICK = range(6)
 FAILED_CHECK, BAD_INDEX, STOPPED_AT, REGISTERS = range(4)  # the frame; the first two are STATUS
+RELEASES_GIL, START, HEADER = range(3)  # the table's first words, and their number
 PYTHON_RAISED = -1  # the status, in place of the number of a failed check
 ZERO, WORKSPACE, ARRAYS = range(3)  # the registers
 CALL_HEAD, PLACE_WORDS, MOST_PLACES = 3, 5, 512
@@ -98,15 +99,16 @@ def driver() -> Kernel:
     store(frame, REGISTERS + ZERO, kernel.index(0))
     for number in kernel.loop(WORKSPACE, count):
         store(frame, REGISTERS + number, _data(load(args, number, POINTER)))
-    releases, thread = load(table, 0, int64).ne(0), Variable(kernel.constant(0, POINTER))
+    releases, thread = load(table, RELEASES_GIL, int64).ne(0), Variable(kernel.constant(0, POINTER))
     with kernel.when(releases):
         thread.set(c_call(state, "PyEval_SaveThread", POINTER))
-    counter, fuel = Variable(kernel.index(1)), Variable(kernel.index(FUEL))
+    counter, fuel = Variable(load(table, START, int64)), Variable(kernel.index(FUEL))
     with kernel.forever():
         instruction = offset(table, at := counter.get(), int64)
         code = load(instruction, 0, int64)
+        kernel.leave_if(load(frame, FAILED_CHECK, int64).ne(0))
         store(frame, STOPPED_AT, at)
-        kernel.leave_if(code.eq(STOP) | load(frame, FAILED_CHECK, int64).ne(0))
+        kernel.leave_if(code.eq(STOP))
         counter.set(at + load(instruction, 1, int64))
         with kernel.when(code.eq(CALL)):
             _call(offset(instruction, 2, int64), frame)

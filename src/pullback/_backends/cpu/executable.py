@@ -15,6 +15,7 @@ from pullback._backends.cpu.machine import host
 from pullback._backends.cpu.runtime import runtime, runtime_compiled_meanwhile, ticks
 from pullback._backends.cpu.script import Script
 from pullback._backends.cpu.tuning import fastest
+from pullback._backends.transaction import Transaction
 from pullback._compiler.simplify import expanded
 from pullback._graph import memory, platform
 from pullback._graph.cache import cached_property
@@ -97,7 +98,6 @@ class Executable:
             self._runtime.start(script.machine.threads)
 
     def run(self, arrays: list[Any]) -> list[Array]:
-        """An exception gets the attribute `inputs_overwritten` if it left that work half done."""
         if profiling.active and self._compiled:
             return self._profiled(arrays)
         if self._threads > self._runtime.threads:
@@ -110,17 +110,21 @@ class Executable:
             workspace = None
         if workspace is None or workspace.shape != self._workspace:
             workspace = memory.allocate(self._workspace, int64)
-        workspace[driver.STOPPED_AT] = 0
-        try:
-            if failed := self._runtime.run(self._words, workspace, *arrays, *self._constants):
-                raise self._error(failed, int(workspace[driver.BAD_INDEX]))
-        except BaseException as error:
-            at = workspace[driver.STOPPED_AT]
-            unfinished = workspace[driver.FAILED_CHECK] or self._words[at] != driver.STOP
-            error.inputs_overwritten = bool(at > self._script.harmless_until and unfinished)  # type: ignore[attr-defined]
-            raise
+        if type(arrays) is Transaction:
+            workspace[driver.FAILED_CHECK] = workspace[driver.STOPPED_AT] = 0
+            arrays.progress = _Progress(self, workspace, arrays)
+            arrays.begin(self._script.at_risk, can_resume=True)
+            results = arrays.results = self.drive(self._words, workspace, arrays)
+            arrays.progress = None
+        else:
+            results = self.drive(self._words, workspace, arrays)
         if workspace.nbytes <= MOST_SPARE_BYTES:
             _spare.append(workspace)
+        return results
+
+    def drive(self, words: Array, workspace: Array, arrays: list[Any]) -> list[Array]:
+        if failed := self._runtime.run(words, workspace, *arrays, *self._constants):
+            raise self._error(failed, int(workspace[driver.BAD_INDEX]))
         return [arrays[index] for index in self._outputs]
 
     def entry(self) -> Callable[[list[Array]], list[Array]]:
@@ -130,7 +134,7 @@ class Executable:
         """
         script, fresh, general = self._script, self._fresh, self.run
         simple = not (script.checks or script.routines or self._constants or self._threads > 1)
-        small = 8 * self._workspace[0] <= memory.SMALL and not self._words[0] and platform.has_gil()
+        small = 8 * self._workspace[0] <= memory.SMALL and not self._words[driver.RELEASES_GIL] and platform.has_gil()
         if not (simple and small and len(fresh) == len(script.outputs) == 1):
             return general
         (allocate, shape, dtype), active = fresh[0], profiling.active
@@ -169,6 +173,26 @@ class Executable:
             if number >= 0:
                 profiling.record(*labels[number], end - start)
         return results
+
+
+class _Progress(NamedTuple):
+    """A run that stopped leaves its position and all its intermediates in the workspace."""
+
+    executable: Executable
+    workspace: Array
+    arrays: list[Any]
+
+    def has_written(self, index: int) -> bool:
+        first = self.executable._script.first_writes.get(index, math.inf)
+        return bool(self.workspace[driver.STOPPED_AT] >= first)
+
+    def can_resume(self, error: BaseException) -> bool:
+        return not self.workspace[driver.FAILED_CHECK] or not isinstance(error, Exception)
+
+    def resume(self) -> list[Array]:
+        words = self.executable._words.copy()
+        words[driver.START] = self.workspace[driver.STOPPED_AT]
+        return self.executable.drive(words, self.workspace, self.arrays)
 
 
 class _Untuned:

@@ -52,12 +52,12 @@ class Planned:
         }
         arrays = [*inputs, *self._fresh, *self.constants]
         self.layout = Layout(self.plan.steps, self.calls, arrays, machine.threads)
-        self.overwritten = {inputs[index] for index, _ in reuse}
+        self._donated = {inputs[index]: index for index, _ in reuse}
 
     def script(self, timed: bool = False) -> Script:
         """This makes the machine code."""
         table, layout, formulas = (
-            Table(self.layout, self.overwritten, timed),
+            Table(self.layout, self._donated, timed),
             self.layout,
             dict[Size, int](),
         )
@@ -74,7 +74,9 @@ class Planned:
             [layout.registers[buffer] - driver.ARRAYS for buffer in self.plan.outputs],
             [(check.failure, check.source) for check in self._checks],
             Evaluator(tuple(check.size for check in self._checks)),
-            table.harmless_until,
+            table.first_writes,
+            # The profiler calls Python after every launch, and Ctrl-C may strike there.
+            tuple(table.first_writes) if timed else self.plan.at_risk,
             routines,
         )
 

@@ -55,7 +55,8 @@ class Script(NamedTuple):
     outputs: list[int]  # among the inputs and the new arrays
     checks: list[tuple[Failure, Source]]
     checked_sizes: Evaluator
-    harmless_until: float  # the instruction up to which the inputs are as they were
+    first_writes: dict[int, int]  # for each donated input, the instruction that starts to write it
+    at_risk: tuple[int, ...]  # those that are written before a step that may fail
     routines: list[object]  # alive for the words that point into them; they may have effects
 
     def covers(self, sizes: Sizes) -> bool:

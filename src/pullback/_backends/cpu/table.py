@@ -1,6 +1,5 @@
 """Writing a plan as the table that the driver runs."""
 
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
@@ -98,16 +97,17 @@ class Table:
     If `timed`, each launch is followed by a tick with its number in `layout.calls`, or -1.
     """
 
-    def __init__(self, layout: Layout, overwritten: set[Buffer], timed: bool = False) -> None:
-        self.layout, self.overwritten = layout, overwritten
+    def __init__(self, layout: Layout, donated: dict[Buffer, int], timed: bool = False) -> None:
+        self.layout, self._donated = layout, donated
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
         )
         self.codes = codes_for(_kernels(layout))
         self.threads: list[Dim] = []  # of each launch
-        self.harmless_until = math.inf  # the instruction up to which the inputs are as they were
+        self.first_writes: dict[int, int] = {}  # for each donated input, an instruction
         loops = any(isinstance(step, Control) for step in layout.steps)
-        self.words = [loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)]
+        releases = loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)
+        self.words = [releases, driver.HEADER]
         if timed:
             self._add(driver.TICK, -1)
         self._steps(layout.steps)
@@ -120,8 +120,8 @@ class Table:
 
     def _steps(self, steps: Sequence[Any]) -> None:
         for step in steps:
-            if any(buffer.home in self.overwritten for buffer in step.writes):
-                self.harmless_until = min(self.harmless_until, len(self.words))
+            for home in self._donated.keys() & {buffer.home for buffer in step.writes}:
+                self.first_writes.setdefault(self._donated[home], len(self.words))
             if isinstance(step, Control):
                 self._control(step)
             else:

@@ -50,11 +50,7 @@ CHOICES = _blocks, _panels, _vectors, _threads
 def _seconds(run: Run, arrays: list[Array]) -> float:
     copies = list(map(memory.copy, arrays))  # a plan may write over its inputs
     start = time.perf_counter()
-    try:
-        run(copies)
-    except BaseException as error:
-        error.inputs_overwritten = False  # type: ignore[attr-defined]
-        raise
+    run(copies)
     return time.perf_counter() - start
 
 

@@ -19,9 +19,12 @@ from pullback._backends.gpu.device import (
     Launch,
 )
 from pullback._backends.gpu.steps import Steps, steps_of
+from pullback._backends.transaction import Transaction
 from pullback._compiler.grids.dispatch import ROUND, Dispatch
 from pullback._compiler.nest import Buffer, Control, Nest
 from pullback._compiler.schedules.outline import STATUS
+from pullback._graph import interrupts
+from pullback._graph.devices import Resident
 from pullback._graph.dtypes import bool_, int64
 from pullback._graph.formulas import offsets
 from pullback._graph.program import Program
@@ -34,12 +37,26 @@ class _Stretch(NamedTuple):
     batch: Batch
     nests: list[Nest]  # of each launch
     waits: bool  # whether it is one errand, which waits for the GPU
-    overwrites: bool  # whether it starts to overwrite the inputs
 
 
 class _Branch(NamedTuple):
     test: int
     blocks: list[list[Any]]  # one for a loop
+
+
+class _Commit(NamedTuple):
+    """A run that has started to overwrite its inputs. Only a fault of the GPU stops it now."""
+
+    arrays: list[Any]
+
+    def has_written(self, index: int) -> bool:
+        return type(self.arrays[index]) is Resident  # any other was copied to the GPU
+
+    def can_resume(self, error: BaseException) -> bool:
+        return False
+
+    def resume(self) -> list[Any]:
+        raise NotImplementedError
 
 
 class Executable:
@@ -56,8 +73,8 @@ class Executable:
             for b in steps.constants
         ]
         self._outputs = [steps.slots[buffer] - 1 for buffer in steps.plan.outputs]
-        self._harmless = True
-        self._parts = self._grouped(steps.steps)
+        self._parts = self._grouped(steps.steps[: steps.first_commit])
+        self._commit = self._grouped(steps.steps[steps.first_commit :])
 
     def _grouped(self, steps: Sequence[Any]) -> list[Any]:
         parts: list[Any] = []
@@ -67,13 +84,9 @@ class Executable:
                 parts.append(_Branch(test, list(map(self._grouped, step.blocks))))
                 continue
             waits = isinstance(step, Errand) and step.waits
-            overwrites = self._harmless and not step.nest.writes.isdisjoint(self._steps.overwritten)
-            self._harmless &= not overwrites
             last = parts[-1] if parts and type(parts[-1]) is _Stretch else None
-            if last is None or waits or last.waits or (overwrites and self._steps.checks):
-                parts.append(last := _Stretch(Batch([]), [], waits, overwrites))
-            elif overwrites:
-                parts[-1] = last = last._replace(overwrites=True)
+            if last is None or waits or last.waits:
+                parts.append(last := _Stretch(Batch([]), [], waits))
             launches = self._launches(step)
             last.batch.launches += launches
             last.nests.extend([step.nest] * len(launches))
@@ -104,34 +117,42 @@ class Executable:
         ]
 
     def run(self, arrays: list[Any]) -> list[Any]:
-        """An exception gets the attribute `inputs_overwritten` if it left that work half done."""
         device = self._device
+        if type(arrays) is Transaction:
+            at_risk = [i for i in self._steps.plan.at_risk if type(arrays[i]) is Resident]
+            arrays.begin(at_risk, can_resume=False)
         residents = [*map(device.upload, arrays), *(device.empty(*type_) for type_ in self._fresh)]
         scratch = [device.allocate(*pair) for pair in self._scratch]
         memories = (x.memory for x in (device.status, *residents, *self._constants))
-        blocks, started = [memory.block for memory in (*memories, *scratch)], [False]
+        blocks = [memory.block for memory in (*memories, *scratch)]
+        results = [residents[index] for index in self._outputs]
         with device.lock:
             try:
-                self._run(self._parts, blocks, started)
-                self._check()
-            except BaseException as error:
-                error.inputs_overwritten = started[0]  # type: ignore[attr-defined]
+                self._run_checked(self._parts, blocks)
+                if self._commit and type(arrays) is Transaction:
+                    with interrupts.deferred():
+                        arrays.progress = _Commit(arrays)
+                        self._run_checked(self._commit, blocks)
+                        arrays.results, arrays.progress = results, None
+            except BaseException:
                 device.write(blocks[0], np.zeros(STATUS_WORDS, int64))
                 raise
-        return [residents[index] for index in self._outputs]
+        return results
 
-    def _run(self, parts: list[Any], blocks: list[Block], started: list[bool]) -> None:
+    def _run_checked(self, parts: list[Any], blocks: list[Block]) -> None:
+        if parts:
+            self._run(parts, blocks)
+            self._check()
+
+    def _run(self, parts: list[Any], blocks: list[Block]) -> None:
         for part in parts:
             if type(part) is _Branch:
                 if len(part.blocks) == 2:
-                    self._run(part.blocks[not self._holds(blocks[part.test])], blocks, started)
+                    self._run(part.blocks[not self._holds(blocks[part.test])], blocks)
                 while len(part.blocks) == 1 and self._holds(blocks[part.test]):
-                    self._run(part.blocks[0], blocks, started)
-                continue
-            if part.waits or part.overwrites:  # a bad index must leave the state as it was
+                    self._run(part.blocks[0], blocks)
+            elif part.waits:
                 self._check()
-            started[0] |= part.overwrites
-            if part.waits:
                 ((run, _, slots, _, facts),) = part.batch.launches
                 run([blocks[slot] for slot in slots], facts)
             elif profiling.active:

@@ -19,6 +19,7 @@ from pullback._graph.formulas import Evaluator
 from pullback._graph.node import Step
 from pullback._graph.program import Program, derived
 from pullback._graph.sizes import Sizes, none_empty
+from pullback._transforms.masks import cut
 
 
 class Steps:
@@ -29,9 +30,11 @@ class Steps:
         program = prepared(program, device.limits, device.replacement)
         with none_empty(sizes := symbolic_sizes(program)):
             self.plan = plan(program, reuse, Grouping(list, device.limits.most_loads))
-            self.steps = self._scheduled(self.plan.steps)
+            early, late = cut(self.plan.steps, self._find_commit(reuse))
+            self.steps = self._scheduled(early)
+            self.first_commit = len(self.steps)  # nothing fails from here on, and Ctrl-C waits
+            self.steps += self._scheduled(late)
         self._sizes, inputs = Evaluator(sizes), self.plan.inputs
-        self.overwritten = {inputs[index] for index, _ in reuse}
         results = zip(self.plan.outputs, program.results, strict=True)
         self.fresh = {buffer: type_ for buffer, type_ in results if buffer not in inputs}
         touched = {b: None for step in flattened(self.steps) for b in step.buffers()}
@@ -43,6 +46,17 @@ class Steps:
     def covers(self, sizes: Sizes) -> bool:
         """Kernels never have to think of empty tensors."""
         return min(self._sizes(sizes)[0], default=1) > 0
+
+    def _find_commit(self, reuse: Sequence[tuple[int, int]]) -> int:
+        """The first stage that overwrites an input which is not saved.
+
+        Where nothing can fail, all stages count, so that they are queued as one batch.
+        """
+        stages, inputs = self.plan.steps, self.plan.inputs
+        unsaved = {inputs[index] for index, _ in reuse if index not in self.plan.at_risk}
+        if unsaved and not any(stage.may_fail for stage in stages):
+            return 0
+        return next((at for at, stage in enumerate(stages) if stage.writes & unsaved), len(stages))
 
     def _scheduled(self, stages: Sequence[Stage]) -> list[Any]:
         schedule, steps = Scheduler(self.device.limits, self.checks), list[Any]()

@@ -1,0 +1,48 @@
+"""Computing the lazy results that nobody reads, where they keep far more alive than they take.
+
+A loop that appends `argmax(model(batch))` to a list would otherwise hold every batch. As in a
+generational collector, a sweep looks only at what has survived since the sweep before it.
+"""
+
+import weakref
+from contextlib import suppress
+
+from pullback._graph.node import Node, allocated, walk
+from pullback._tensor.evaluation import evaluate, find_held, has_value
+
+# A sweep follows this many lazy results, or this many bytes of new arrays. Ordinary chains are
+# shorter than the first, since `MOST_BACKLOG` ends them.
+SWEEP_RESULTS, SWEEP_BYTES = 8192, 32 << 20
+NODE_BYTES = 256
+
+_young: list[weakref.ref[Node]] = []
+_old: list[weakref.ref[Node]] = []
+
+
+def note_unread(node: Node) -> None:
+    _young.append(weakref.ref(node))
+    if len(_young) > SWEEP_RESULTS or allocated.bytes > SWEEP_BYTES:
+        survivors, _old[:], _young[:], allocated.bytes = _old[:], _young[:], [], 0
+        # The latest go first, so that what only they use is fused, and never stored.
+        for reference in reversed(_find_wasteful(survivors)):
+            with suppress(Exception):  # it is raised again if the result is ever read
+                evaluate(filter(None, [reference()]))
+
+
+def _find_wasteful(references: list[weakref.ref[Node]]) -> list[weakref.ref[Node]]:
+    """The results with a path behind them that alone holds more than twice their size."""
+    order = walk((x for ref in references if (x := ref()) and x.value is None), has_value)
+    held, gains = find_held(order), dict[Node, int]()
+    wasteful = set()
+    for node in order:
+        if node.value is not None:
+            gains[node] = 0 if node in held else node.value.nbytes
+            continue
+        gain = NODE_BYTES + max(map(gains.__getitem__, node.inputs), default=0)
+        cost = 0 if node.dtype is None else 2 * node.size * node.dtype.itemsize
+        if node.inputs and gain > cost:
+            wasteful.add(node)
+        if node in held:  # it gets stored too, and one on the tape still keeps its inputs
+            gain = 0 if node.flags else gain - cost
+        gains[node] = gain
+    return [reference for reference in references if reference() in wasteful]
