@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,6 +197,15 @@ def test_prefetching_changes_no_draw(name):
         return found
 
     assert run(0) == run(1) == run(3) and len(set(run(2))) == 30
+
+
+def test_leaving_an_epoch_early_does_not_depend_on_timing():
+    def run(pause):
+        rng = np.random.default_rng(0)
+        loader = DataLoader(Noisy(lambda: time.sleep(pause) or rng.random()), prefetch=3)
+        return [next(iter(loader)).item() for _ in range(3)]
+
+    assert run(0) == run(0.005) == np.random.default_rng(0).random(9, "d")[::4].astype("f").tolist()
 
 
 def test_no_two_passes_over_a_data_set_draw_alike():

@@ -272,8 +272,41 @@ def test_an_optimizer_of_other_tensors_on_the_tape(change, trained, tmp_path):
         optimizer.step()
 
 
-def test_a_grad_that_was_set_by_hand_is_taken():
-    shared = network()
+@pytest.mark.parametrize("change", ["deepcopy", "load", "head"])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_part_that_was_replaced_on_the_tape(change, set_to_none, tmp_path):
+    layers = list(network().requires_grad_())
+    optimizer = optim.SGD([layer.weight for layer in layers])
+    total(layers).backward()
+    optimizer.step()
+    if change == "head":
+        layers[1] = nn.Linear(2, 5).requires_grad_()
+    else:
+        layers[1] = reloaded(layers[1], tmp_path) if change == "load" else copy.deepcopy(layers[1])
+    optimizer.zero_grad(set_to_none)
+    total(layers).backward()
+    before = values(optimizer.params)
+    with pytest.raises(RuntimeError, match="that no optimiser has"):
+        optimizer.step()
+    assert_close(values(optimizer.params), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("taped_first", [False, True])
+def test_heads_take_turns_on_a_body_that_no_optimizer_has(taped_first):
+    model = nn.Sequential(network(), network())
+    body, heads = model.requires_grad_() if taped_first else model
+    optimizer, start = optim.SGD(heads, lr=1), values(heads)
+    model.requires_grad_()
+    for head in heads:
+        optimizer.zero_grad()
+        total([body, head, pb.ones(2).requires_grad_()]).backward()
+        optimizer.step()
+    assert_close(values(heads), start - 1, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("taped", [False, True])
+def test_a_grad_that_was_set_by_hand_is_taken(taped):
+    shared = network().requires_grad_() if taped else network()
     local, optimizer = copy.deepcopy(shared).requires_grad_(), optim.SGD(shared, lr=1)
     for _ in range(2):
         local.zero_grad()

@@ -28,6 +28,17 @@ class _Latest(threading.local):
 
 
 latest = _Latest()
+_generation = 1
+
+
+def start_generation() -> None:
+    """Tensors that join the tape from now on count as younger than those that are on it."""
+    global _generation
+    _generation += 1
+
+
+def join_tape(x: Tensor) -> None:
+    x._taped, x._node = _generation, on_tape(x, x._node)
 
 
 class no_grad:  # noqa: N801 (it reads as a function)
@@ -90,9 +101,9 @@ def set_requires_grad(x: Tensor, wanted: bool) -> None:
         x._frozen = not wanted
         options.touch()
     if wanted and not x._node.flags & TAPED:
-        x._taped, x._node = True, on_tape(x, x._node)
+        join_tape(x)
     elif not wanted and x._scope is None:
-        x._taped, x._node = False, detached(x._node)
+        x._taped, x._node = 0, detached(x._node)
 
 
 def call_on_tape(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:

@@ -33,7 +33,7 @@ class Tensor(Methods):
     _timeless = False  # whether it is data that never changes, which no trace need capture
     _intercepts = False  # whether assignments to it go to `_intercept`
     _goes_anywhere = False  # whether it is state that programs on every device share
-    _taped = False  # whether it is a leaf of the tape
+    _taped = 0  # if it is a leaf of the tape, the generation in which it joined; see `tape.py`
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
     _owner: Any = None  # of a gradient: a weak reference to its primal; see `owners.py`

@@ -54,5 +54,6 @@ def _ahead(
         while pending:
             yield pending.popleft().result()
     finally:
+        # Nothing is cancelled, or timing would decide how far a data set's own generator has got.
         # The garbage collector may run this in the worker, which cannot wait for itself.
-        pool.shutdown(wait=threading.get_ident() not in workers, cancel_futures=True)
+        pool.shutdown(wait=threading.get_ident() not in workers)

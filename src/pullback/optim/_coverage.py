@@ -3,11 +3,12 @@
 import weakref
 from typing import Any
 
+import pullback as pb
 from pullback._graph.node import describe
 from pullback._tensor.owners import origin, owner_of
 from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tape import latest
+from pullback._tensor.tape import latest, start_generation
 from pullback._tensor.tensor import Parameter, Tensor
 from pullback._tensor.trees import Flat
 from pullback.tree import leaves_with_path
@@ -27,6 +28,7 @@ _applied: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary
 
 def hold(params: list[Tensor]) -> None:
     """Note that an optimiser trains these."""
+    start_generation()
     for x in params:
         if id(x) not in _held:
             _held[id(x)] = x
@@ -93,11 +95,34 @@ def check_tape(name: str, params: list[Tensor]) -> None:
                 "backward() gave it no .grad. Call requires_grad_() on it, or on the model once "
                 "all its layers are there; or freeze it with requires_grad_(False)."
             )
-    if any(x._taped for x in trained) and all(id(g) in _applied for g in grads):
-        reached = [x for leaf in latest.leaves if (x := leaf()) is not None and x.grad is not None]
-        if reached and not any(id(x) in _held for x in reached):
-            raise RuntimeError(f"{name}: backward() reached only other tensors. {STALE}")
+    _check_reached(name, trained)
     _applied.update({id(g): g for g in grads})
+
+
+def _check_reached(name: str, trained: list[Tensor]) -> None:
+    """Refuse the step if `backward` reached tensors that seem to have replaced some of these.
+
+    Leaving a parameter unused is fine, and so is optimising a part of a model. Both at once are
+    too, unless the parameters that no optimiser has are younger than the unused ones.
+    """
+    reached = {id(x): x for leaf in latest.leaves if (x := leaf()) is not None}
+    orphans = [x for key, x in reached.items() if key not in _held and x.grad is not None]
+    if not orphans or not (missed := [x for x in trained if x._taped and id(x) not in reached]):
+        return
+    oldest = min(x._taped for x in missed)
+    younger = [x for x in orphans if isinstance(x, Parameter) and x._taped > oldest]
+    if (younger or len(orphans) == len(reached)) and not any(map(_has_new_grad, missed)):
+        x = (younger or orphans)[0]
+        raise RuntimeError(
+            f"{name}: backward() missed parameters of this optimiser, and reached a tensor, "
+            f"{describe(x.shape, x.dtype)}, that no optimiser has. {STALE} If that tensor is not "
+            "meant to train, freeze it with requires_grad_(False)."
+        )
+
+
+def _has_new_grad(x: Tensor) -> bool:
+    """One from an earlier `backward`, or set by hand. Zeros are what `zero_grad` leaves."""
+    return x.grad is not None and id(x.grad) not in _applied and bool(pb.any(x.grad != 0))
 
 
 def _was_taken_off(x: Tensor) -> bool:

@@ -11,9 +11,10 @@ from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
 from pullback._tensor.functions.exporting import read_only
 from pullback._tensor.placement import creates, device_named, moved
-from pullback._tensor.scope import detached, on_tape, read
+from pullback._tensor.scope import detached, read
 from pullback._tensor.sharing import borrowed, is_on_cuda
 from pullback._tensor.structured import Structured
+from pullback._tensor.tape import join_tape
 from pullback._tensor.tensor import Tensor, value_of, wrap
 
 
@@ -117,7 +118,7 @@ def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
     vars(x).update(state)
     if x._taped:
-        x._node = on_tape(x, x._node)
+        join_tape(x)
 
 
 def pickled(x: Tensor) -> tuple[Any, ...]:
