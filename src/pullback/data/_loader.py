@@ -28,8 +28,8 @@ class DataLoader:
     `dataset` is an array, a tuple or dict of arrays of one length, or anything with `__len__` and
     `__getitem__`, whose samples `collate_fn` joins. The shuffled order depends only on `epoch` and
     `seed`, which by default is the latest given to `pb.random.seed`, or else 0. A thread keeps
-    `prefetch` batches ready, which changes no result. Data on a GPU gives batches there; other
-    batches have no device, as NumPy's arrays have none.
+    `prefetch` batches ready, which changes no draw from `pb.random`. Data on a GPU gives batches
+    there; other batches have no device, as NumPy's arrays have none.
 
     With `size` ranks, each gets its share of every batch of `batch_size`. After each batch,
     `samples` is the size of the whole batch and `weight` the fraction of it in this share: the
