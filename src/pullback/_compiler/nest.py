@@ -18,9 +18,10 @@ R = TypeVar("R")
 # Roughly, vector instructions for one application. Those not listed take one.
 _COSTS = {
     **dict.fromkeys(("real", "imag", "complex", "bitcast"), 0),
-    **dict.fromkeys(("scale", "maximum", "minimum", "sign"), 2),
+    **dict.fromkeys(("scale", "chain", "maximum", "minimum", "sign"), 2),
     **dict.fromkeys(("divide", "sqrt"), 8),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "logistic", "tanh"), 20),
+    "sech_squared": 20,
     **dict.fromkeys(("sin", "cos", "tan", "sinh", "cosh", "hypot", "erf", "erfc", "nextafter"), 30),
     **dict.fromkeys(("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "erfinv"), 40),
     **dict.fromkeys(("pow", "floor_divide", "remainder", "threefry", "gammaln", "polygamma"), 70),

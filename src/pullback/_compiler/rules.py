@@ -16,6 +16,7 @@ from pullback._primitives.arithmetic import (
     add,
     barrier,
     cast,
+    chain,
     divide,
     multiply,
     negative,
@@ -224,12 +225,16 @@ ARITHMETIC = [
     ),
     # NumPy works these out, so an elementary function may differ in its last bits.
     Rule("fold constants", (Elementwise,), _folded, _all_scalar_constants),
-    *_both_ways(
-        "no zero to guard",
-        scale,
-        "c",
-        lambda n, x, c: multiply(*n.inputs),
-        lambda n, x, c: _is_ordinary(c),
+    *(
+        rule
+        for product in (scale, chain)
+        for rule in _both_ways(
+            "no zero to guard",
+            product,
+            "c",
+            lambda n, x, c: multiply(*n.inputs),
+            lambda n, x, c: _is_ordinary(c),
+        )
     ),
     # The sign of this zero is a derivative's, and means nothing.
     *_both_ways(
@@ -240,6 +245,7 @@ ARITHMETIC = [
         lambda n, x: True,
         "signs of zeros",
     ),
+    Rule("a zero stays zero", (chain, 0, "x"), lambda n, x: zeros(*n.type), but="signs of zeros"),
     *_both_ways("times one", multiply, 1, _kept, _is_real),
     *_both_ways("integer plus zero", add, 0, _kept, _is_exact),
     Rule("integer minus zero", (subtract, "x", 0), _kept, _is_exact),

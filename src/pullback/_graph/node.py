@@ -115,6 +115,7 @@ class Primitive:
     smooth = True  # False if no derivative passes through it
     view = False  # True if it only rearranges elements, at no cost
     overwrites = False  # True if its result is its first input with a few elements changed
+    is_root = False  # True if it has a method `square`, which gives a node's square smoothly
     fallible = False  # True if its data can make it raise
     sized: tuple[int, ...] = ()  # the parameters whose numbers are sizes, and may be symbolic
     takes_over = False  # True if its NumPy function takes one list of arrays, and may empty it
@@ -275,8 +276,8 @@ def constant(value: Any, dtype: DType) -> Node:
     """A scalar of type `dtype`. An integer that does not fit raises OverflowError."""
     if type(value) not in (int, float):
         if type(value) is Size:
-            if KIND[dtype] in "iu" and dtype.itemsize < 4:
-                at_most(value, np.iinfo(dtype).max, likely=True)
+            if KIND[dtype] == "u" or (KIND[dtype] == "i" and dtype.itemsize < 8):
+                _check_range(value, dtype)
             return CONSTANT.bind((), (value, dtype, ()))
         if hasattr(value, "as_constant"):
             return value.as_constant(dtype)  # type: ignore[no-any-return]
@@ -288,6 +289,13 @@ def constant(value: Any, dtype: DType) -> Node:
     node = Node(CONSTANT, (), (array.tobytes(), dtype, ()), (), dtype)
     node.value = array
     return node
+
+
+def _check_range(size: Size, dtype: DType) -> None:
+    """A trace with symbolic sizes only holds for those that fit, since any other would raise."""
+    limits = np.iinfo(dtype)
+    if False in (at_most(limits.min, size, likely=True), at_most(size, limits.max, likely=True)):
+        raise OverflowError(f"the integer {size} is out of bounds for {dtype}")
 
 
 def results(node: Node) -> list[Node]:

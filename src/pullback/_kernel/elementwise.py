@@ -29,10 +29,11 @@ def _scale(x: Value, y: Value) -> Value:
     return select(x.ne(0) & y.ne(0), x * y, 0)
 
 
-def _scale_complex(x: Complex, y: Complex) -> Number:
+def _scale_complex(x: Complex, y: Complex, either: bool = True) -> Number:
     product = x * y
     spoilt = product.re.ne(product.re) | product.im.ne(product.im)
-    zero = (x.re.eq(0) & x.im.eq(0)) | (y.re.eq(0) & y.im.eq(0))
+    zero = x.re.eq(0) & x.im.eq(0)
+    zero = zero | (y.re.eq(0) & y.im.eq(0)) if either else zero
     return each_part(lambda part: select(spoilt & zero, 0, part), product)
 
 
@@ -157,6 +158,7 @@ _FLOAT: Table = {
     **{name: partial(math_op, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": partial(math_op, "rint"),
     "scale": _scale,
+    "chain": lambda tangent, slope: select(tangent.ne(0), tangent * slope, 0),
     "divide": operator.truediv,
     "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),
     "minimum": lambda x, y: select(x.ne(x), x, select(x < y, x, y)),
@@ -169,6 +171,7 @@ _COMPLEX: Table = {
     **_SHARED,
     **COMPLEX,
     "scale": _scale_complex,
+    "chain": partial(_scale_complex, either=False),
     "equal": lambda x, y: x.re.eq(y.re) & x.im.eq(y.im),
     "not_equal": lambda x, y: x.re.ne(y.re) | x.im.ne(y.im),
     "conj": lambda z: Complex(z.re, -z.im),

@@ -1,5 +1,6 @@
 """Elementwise arithmetic, comparisons, bit operations and conversions."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, complex_of, real_of
 from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._primitives.elementwise import Elementwise, Rule, same
+from pullback._primitives.signs import is_positive
 from pullback._primitives.views import broadcast
 
 ANY, NUMBERS, REALS, FLOATING = "biufc", "iufc", "iuf", "fc"
@@ -16,7 +18,14 @@ ANY, NUMBERS, REALS, FLOATING = "biufc", "iufc", "iuf", "fc"
 
 def slope(derivative: Rule) -> Rule:
     """The tangent rule of a function whose derivative is `derivative(result, *inputs)`."""
-    return lambda tangent, *nodes: scale(tangent, derivative(*nodes))
+    return lambda tangent, *nodes: chain(tangent, derivative(*nodes))
+
+
+def singular(tangent: Node, factor: Node, pole: Node | None = None) -> Node:
+    """A tangent times a slope that may be infinite, but only where `pole`, if given, is zero."""
+    if pole is not None and is_positive(pole):
+        return chain(tangent, factor)
+    return strict(tangent, factor, not is_complex(factor))
 
 
 def is_complex(x: Node) -> bool:
@@ -32,30 +41,91 @@ def isnan(x: Node) -> Node:
 
 
 class Product(Elementwise):
-    """Linear in either input, but not in both together."""
+    """Linear in either input, but not in both together.
+
+    Derivatives use three more kinds, which differ in what they make of zero times infinity or NaN:
+
+    | `scale(t, m)`  | by a constant or a mask          | 0 if either is 0                   |
+    | `chain(t, d)`  | by a slope that is finite        | 0 if `t` is 0                      |
+    | `strict(t, d)` | by a slope that may be infinite  | 0 if either is *discarded*         |
+
+    So a zero that was only computed never hides an infinity. See `_transforms/support.py`.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        jvp: list[Rule] = [lambda t, _, x, y: scale(t, y), lambda t, _, x, y: scale(t, x)]
-        adjoints: list[Rule] = [
-            lambda c, x, y: scale(c, conjugate(y)),
-            lambda c, x, y: scale(c, conjugate(x)),
-        ]
-        super().__init__(name, function, ANY, jvp, adjoints)
+        super().__init__(name, function, ANY, [same, same], [same, same])
+
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        (x, y), (dx, dy) = node.inputs[-2:], tangents[-2:]
+        if self is multiply:
+            times = chain if dx and dy else scale
+            parts = [dx and times(dx, y), dy and times(dy, x)]
+        elif self is scale:
+            parts = [
+                dx and (strict if dy else scale)(dx, y),
+                dy and (strict if dx else scale)(dy, x),
+            ]
+        else:
+            parts = [dx and self(dx, y, *node.params), dy and strict(dy, x)]
+        first, *rest = filter(None, parts)
+        return broadcast(add(first, *rest) if rest else first, node.shape)
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
-        base = Primitive if all(linear) else Elementwise
-        return base.transpose(self, node, cotangent, linear)
+        (x, y), (in_x, in_y) = node.inputs[-2:], linear[-2:]
+        if in_x == in_y:
+            return Primitive.transpose(self, node, cotangent, linear)
+        factor = conjugate(y if in_x else x)
+        if self is multiply:  # in a user's rule, so nothing is known of the factor
+            part = singular(cotangent, factor)
+        else:
+            part = (self if in_x or self is scale else strict)(cotangent, factor, *node.params)
+        return [*[None] * (len(node.inputs) - 2 + in_y), part]
 
     def unguarded(self, result: Any, operands: Sequence[Any]) -> Any:
-        return np.multiply(*operands)
+        return np.multiply(*operands[-2:])
+
+
+class Strict(Product):
+    """Its first input is a mask, false where a factor is discarded, which a later pass fills in.
+
+    If it is *lenient*, zero times NaN is zero everywhere. That covers what the mask cannot see,
+    such as a discarded row behind a matrix product.
+    """
+
+    def __call__(self, *operands: Any) -> Node:
+        tangent, factor, *lenient = operands
+        return self.bind((constant(True, dtypes.bool_), tangent, factor), (any(lenient),))
+
+    def expansion(self, inputs: list[Node], params: Params) -> Node:
+        live, tangent, factor = inputs
+        product = multiply(tangent, factor)
+        if params[0]:
+            product = where(bitwise_and(equal(tangent, 0), isnan(factor)), 0, product)
+        return broadcast(where(live, product, 0), self.infer(tuple(inputs), params)[0])
+
+
+def _has_nan(x: Any) -> bool:
+    flat = x if x.ndim == 1 else x.ravel()
+    return bool((norm := flat.dot(flat)) != norm)  # the quickest way to see it
 
 
 def _scale(x: Any, y: Any) -> Any:
-    product = x * y
-    flat = product if product.ndim == 1 else product.ravel()
-    if (norm := flat.dot(flat)) == norm:  # the quickest way to see that there is no NaN
+    if not _has_nan(product := x * y):
         return product
     return np.where(np.isnan(product) & ((x == 0) | (y == 0)), 0, product)
+
+
+def _chain(tangent: Any, factor: Any) -> Any:
+    product = tangent * factor
+    return (
+        np.where(np.isnan(product) & (tangent == 0), 0, product) if _has_nan(product) else product
+    )
+
+
+def _strict(lenient: bool, live: Any, tangent: Any, factor: Any) -> Any:
+    if not _has_nan(product := tangent * factor) and live.shape in ((), product.shape):
+        return product
+    return np.where(~live | (lenient & (tangent == 0) & np.isnan(factor)), 0, product)
 
 
 add: Elementwise = Elementwise("add", np.add, ANY, [same, same], [same, same])
@@ -70,21 +140,27 @@ subtract: Elementwise = Elementwise(
     [same, lambda c, *_: negative(c)],
 )
 multiply: Elementwise = Product("multiply", np.multiply)
-# The product of derivative rules: zero times anything, even NaN, is a zero of either sign.
 scale: Elementwise = Product("scale", _scale)
+chain: Elementwise = Product("chain", _chain)
+strict: Elementwise = Strict("strict", _strict)
 
 
 class Divide(Elementwise):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        top, bottom = tangents
-        if bottom is not None:
-            pull = scale(bottom, node)
-            top = negative(pull) if top is None else subtract(top, pull)
-        return broadcast(scale(top, divide(1, node.inputs[1])), node.shape)
+        (top, bottom), y = tangents, node.inputs[1]
+        if bottom is None:
+            return broadcast(scale(top, divide(1, y)), node.shape)
+        pull = chain(bottom, node)
+        top = negative(pull) if top is None else subtract(top, pull)
+        return broadcast(singular(top, divide(1, y), y), node.shape)
 
 
 divide: Elementwise = Divide(
-    "divide", np.divide, FLOATING, [same, same], [lambda c, x, y: scale(c, divide(1, conjugate(y)))]
+    "divide",
+    np.divide,
+    FLOATING,
+    [same, same],
+    [lambda c, x, y: singular(c, divide(1, conjugate(y)), y)],
 )
 floor_divide = Elementwise("floor_divide", np.floor_divide, REALS)
 remainder = Elementwise(
@@ -144,6 +220,20 @@ trunc = Elementwise("trunc", np.trunc, "f")
 rint = Elementwise("round", np.rint, "f")
 
 
+class _Nonzero(Elementwise):
+    def expansion(self, inputs: list[Node], params: Params) -> Node:
+        return cast(not_equal(inputs[0], 0), inputs[0].dtype)
+
+
+# 1, or 0 at zero. Unlike a comparison it has no derivative there, and says so with a NaN.
+nonzero: Elementwise = _Nonzero(
+    "nonzero",
+    lambda x: (x != 0).astype(x.dtype),
+    "f",
+    [lambda t, y, x: strict(t, where(equal(x, 0), constant(math.nan, x.dtype), 0))],
+)
+
+
 def _assemble(real: Any, imag: Any) -> Any:
     z = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real, np.complex64))
     z.real, z.imag = real, imag
@@ -180,8 +270,8 @@ class Sign(Elementwise):
             return None
         # Only the part of the tangent that turns z moves z / |z|.
         radius = abs_(node.inputs[0])
-        turn = scale(imag(scale(tangents[0], conj(node))), divide(1, radius))
-        return scale(complex_(0, turn), node)
+        turn = strict(imag(chain(tangents[0], conj(node))), divide(1, radius))
+        return chain(complex_(0, turn), node)
 
 
 abs_: Elementwise = Elementwise("abs", np.abs, NUMBERS, [_abs_jvp], result=real_of)
@@ -256,3 +346,15 @@ class Identity(Elementwise):
 stop_gradient = Identity("stop_gradient", smooth=False)
 # Hides its input from the simplifier, so that work which `checkpoint` repeats stays repeated.
 barrier = Identity("barrier")
+
+
+class _Kink(Identity):
+    def jvp(self, node: Node, tangents: Tangents) -> Node | None:
+        return scale(tangents[0], nonzero(node.inputs[0]))
+
+    def expansion(self, inputs: list[Node], params: Params) -> Node:
+        return inputs[0]
+
+
+# For a sum of squares, whose tangent at zero is zero: it marks that zero as discarded.
+kink = _Kink("kink")

@@ -7,16 +7,21 @@ from typing import Any
 import numpy as np
 
 from pullback._graph.dtypes import INEXACT
-from pullback._graph.node import Node
+from pullback._graph.node import CONSTANT, Node, Params
 from pullback._primitives import special
 from pullback._primitives.arithmetic import (
     add,
     bitwise_and,
+    chain,
     divide,
     equal,
+    is_complex,
+    less,
     multiply,
     negative,
+    real,
     scale,
+    singular,
     slope,
     subtract,
     where,
@@ -30,6 +35,14 @@ def _unary(
     return Elementwise(name, function, kinds, [slope(derivative)])
 
 
+def _singular(
+    name: str, function: Callable[..., Any], derivative: Rule, kinds: str = "fc", at_0: bool = False
+) -> Elementwise:
+    """`_unary`, where the derivative is infinite at some finite point: `at_0`, or elsewhere."""
+    rule: Rule = lambda t, y, x: singular(t, derivative(y, x), x if at_0 else None)  # noqa: E731
+    return Elementwise(name, function, kinds, [rule])
+
+
 def _square(x: Node) -> Node:
     return multiply(x, x)
 
@@ -38,29 +51,51 @@ def _one_minus_square(x: Node) -> Node:
     return multiply(subtract(1, x), add(1, x))  # factored, so that it is accurate near 1
 
 
-sqrt: Elementwise = _unary("sqrt", np.sqrt, lambda y, x: divide(0.5, y))
+sqrt: Elementwise = _singular("sqrt", np.sqrt, lambda y, x: divide(0.5, y), at_0=True)
 exp: Elementwise = _unary("exp", np.exp, lambda y, x: y)
 expm1: Elementwise = _unary("expm1", np.expm1, lambda y, x: exp(x))
-log: Elementwise = _unary("log", np.log, lambda y, x: divide(1, x))
-log1p: Elementwise = _unary("log1p", special.log1p, lambda y, x: divide(1, add(x, 1)))
-log2: Elementwise = _unary("log2", np.log2, lambda y, x: divide(1 / math.log(2), x))
-log10: Elementwise = _unary("log10", np.log10, lambda y, x: divide(1 / math.log(10), x))
+log: Elementwise = _singular("log", np.log, lambda y, x: divide(1, x), at_0=True)
+log1p: Elementwise = _singular("log1p", special.log1p, lambda y, x: divide(1, add(x, 1)))
+log2: Elementwise = _singular("log2", np.log2, lambda y, x: divide(1 / math.log(2), x), at_0=True)
+log10: Elementwise = _singular(
+    "log10", np.log10, lambda y, x: divide(1 / math.log(10), x), at_0=True
+)
 
 sin: Elementwise = _unary("sin", np.sin, lambda y, x: cos(x))
 cos: Elementwise = _unary("cos", np.cos, lambda y, x: negative(sin(x)))
 tan: Elementwise = _unary("tan", np.tan, lambda y, x: add(1, _square(y)))
 sinh: Elementwise = _unary("sinh", np.sinh, lambda y, x: cosh(x))
 cosh: Elementwise = _unary("cosh", np.cosh, lambda y, x: sinh(x))
-tanh: Elementwise = _unary("tanh", np.tanh, lambda y, x: _one_minus_square(y))
+tanh: Elementwise = _unary("tanh", np.tanh, lambda y, x: sech_squared(x))
 
-asin: Elementwise = _unary("asin", np.arcsin, lambda y, x: divide(1, sqrt(_one_minus_square(x))))
-acos: Elementwise = _unary("acos", np.arccos, lambda y, x: divide(-1, sqrt(_one_minus_square(x))))
+
+class _SechSquared(Elementwise):
+    """The slope of `tanh`. As `1 - tanh(x) ** 2`, it would lose all its digits in the tails."""
+
+    def expansion(self, inputs: list[Node], params: Params) -> Node | None:
+        if not is_complex(z := inputs[0]):
+            return None
+        small = exp(multiply(where(less(real(z), 0), z, negative(z)), 2))
+        return divide(multiply(small, 4), _square(add(small, 1)))
+
+
+sech_squared: Elementwise = _SechSquared(
+    "sech_squared",
+    special.sech_squared,
+    "fc",
+    [slope(lambda y, x: multiply(multiply(y, -2), tanh(x)))],
+)
+
+asin: Elementwise = _singular("asin", np.arcsin, lambda y, x: divide(1, sqrt(_one_minus_square(x))))
+acos: Elementwise = _singular(
+    "acos", np.arccos, lambda y, x: divide(-1, sqrt(_one_minus_square(x)))
+)
 atan: Elementwise = _unary("atan", np.arctan, lambda y, x: divide(1, add(1, _square(x))))
 asinh: Elementwise = _unary("asinh", np.arcsinh, lambda y, x: divide(1, cosh(y)))
-acosh: Elementwise = _unary(
+acosh: Elementwise = _singular(
     "acosh", np.arccosh, lambda y, x: divide(1, multiply(sqrt(subtract(x, 1)), sqrt(add(x, 1))))
 )
-atanh: Elementwise = _unary("atanh", np.arctanh, lambda y, x: divide(1, _one_minus_square(x)))
+atanh: Elementwise = _singular("atanh", np.arctanh, lambda y, x: divide(1, _one_minus_square(x)))
 
 
 def _over(x: Node, radius: Node) -> Node:
@@ -103,12 +138,18 @@ def _log_of_base(x: Node, result: Node) -> Node:
     return log(where(bitwise_and(equal(x, 0), equal(result, 1)), 1, x))  # 0 ** 0 has slope 0
 
 
+def _power_jvp(tangent: Node, result: Node, x: Node, y: Node) -> Node:
+    if y.op is CONSTANT and y.value is not None and (y.value.real >= 1).all():
+        return chain(tangent, multiply(y, power(x, subtract(y, 1))))
+    return singular(tangent, scale(power(x, subtract(y, 1)), y), x)
+
+
 power: Elementwise = Elementwise(
     "pow",
     _power,
     "iufc",
     [
-        slope(lambda z, x, y: scale(y, power(x, subtract(y, 1)))),
+        _power_jvp,
         slope(lambda z, x, y: scale(z, _log_of_base(x, z))),
     ],
 )
@@ -120,8 +161,10 @@ def _gaussian(x: Node, factor: float) -> Node:
 
 erf: Elementwise = _unary("erf", special.erf, lambda y, x: _gaussian(x, 1), "f")
 erfc: Elementwise = _unary("erfc", special.erfc, lambda y, x: _gaussian(x, -1), "f")
-erfinv: Elementwise = _unary("erfinv", special.erfinv, lambda y, x: divide(1, _gaussian(y, 1)), "f")
-gammaln: Elementwise = _unary("gammaln", special.gammaln, lambda y, x: polygamma(0, x), "f")
+erfinv: Elementwise = _singular(
+    "erfinv", special.erfinv, lambda y, x: divide(1, _gaussian(y, 1)), "f"
+)
+gammaln: Elementwise = _singular("gammaln", special.gammaln, lambda y, x: polygamma(0, x), "f")
 
 
 def polygamma(order: int, x: Node) -> Node:
@@ -129,10 +172,12 @@ def polygamma(order: int, x: Node) -> Node:
     return POLYGAMMA.bind((x,), (order,))
 
 
-POLYGAMMA = _unary("polygamma", special.polygamma, lambda y, x: polygamma(y.params[0] + 1, x), "f")
+POLYGAMMA = _singular(
+    "polygamma", special.polygamma, lambda y, x: polygamma(y.params[0] + 1, x), "f"
+)
 
 
 # 1 / (1 + exp(-x)). As one primitive, its derivatives are finite where the exponential is not.
 logistic: Elementwise = _unary(
-    "logistic", special.logistic, lambda y, x: multiply(y, subtract(1, y)), "f"
+    "logistic", special.logistic, lambda y, x: multiply(sech_squared(multiply(x, 0.5)), 0.25), "f"
 )

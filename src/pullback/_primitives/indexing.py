@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import (
     add,
     bitwise_invert,
     cast,
+    chain,
     divide,
     equal,
     maximum,
@@ -182,9 +183,11 @@ class Scatter(Primitive):
         if combine is None or combine is add:
             return scatter(dx, dnew, indices, axes, combine)
         if combine is multiply:
-            dx = scale(dx, scatter(full(x.shape, 1, x.dtype), new, indices, axes, multiply))
+            dx = (chain if tangents[1] else scale)(
+                dx, scatter(full(x.shape, 1, x.dtype), new, indices, axes, multiply)
+            )
             others = scale(gather(x, indices, axes), _other_factors(node))
-            return scatter(dx, scale(dnew, others), indices, axes, add)
+            return scatter(dx, chain(dnew, others), indices, axes, add)
         assert combine in (maximum, minimum)
         stays, wins = attains(x, node), attains(new, gather(node, indices, axes))
         count = scatter(cast(stays, x.dtype), cast(wins, x.dtype), indices, axes, add)

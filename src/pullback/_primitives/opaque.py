@@ -36,6 +36,10 @@ class Opaque(Routine):
                 raise ValueError(f"{self.name}: a size is negative in {shape}")
         return tuple(zip(use.shapes, use.code.dtypes, strict=True)), None
 
+    def callee(self, params: Params) -> Any:
+        """The Python function that it calls each time that it runs, if any."""
+        return None
+
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         code, grid, shapes, sizes, stacked = params
         size: Dim = inputs[list(batched).index(True)].shape[0]

@@ -14,6 +14,7 @@ from pullback._primitives.arithmetic import (
     add,
     bitwise_or,
     cast,
+    chain,
     divide,
     equal,
     isnan,
@@ -103,7 +104,7 @@ class Prod(Reduce):
         # The product of the others, without dividing, so that zeros are right at every order.
         before = _delayed(cumprod(x, last), last, 1, 1)
         after = flip(_delayed(cumprod(flip(x, last), last), last, 1, 1), last)
-        return sum_(scale(tangent, scale(before, after)), [last])
+        return sum_(chain(tangent, scale(before, after)), [last])
 
 
 class Extreme(Reduce):
@@ -201,7 +202,7 @@ class CumProd(Cumulative):
         assert tangent is not None
         while span < x.shape[axis]:
             earlier = _delayed(x, axis, span, 1)
-            tangent = add(scale(tangent, earlier), scale(_delayed(tangent, axis, span, 0), x))
+            tangent = add(chain(tangent, earlier), chain(_delayed(tangent, axis, span, 0), x))
             x, span = scale(x, earlier), 2 * span
         return tangent
 

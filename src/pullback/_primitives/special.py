@@ -63,6 +63,11 @@ def log1p(x: Any) -> Any:
     return result
 
 
+def sech_squared(x: Any) -> Any:
+    decay = np.exp(-2 * (np.where(x.real < 0, -x, x) if x.dtype.kind == "c" else np.abs(x)))
+    return 4 * decay / np.square(1 + decay)
+
+
 def logistic(x: Any) -> Any:
     small = np.exp(-abs(x))
     return np.where(x < 0, small, 1) / (1 + small)

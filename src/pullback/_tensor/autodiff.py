@@ -31,6 +31,7 @@ from pullback._transforms.compound import has_jitted_call
 from pullback._transforms.custom import staged
 from pullback._transforms.derivatives import jvp_program, vjp_program
 from pullback._transforms.masks import Mask, chosen, cut, present, spread
+from pullback._transforms.support import with_supports
 
 Function = Callable[..., Any]
 
@@ -97,7 +98,9 @@ class Differentiated:
         """A mask over the results as one over all the outputs of the program."""
         return (*mask, *[False] * (len(self.program.outputs) - len(mask)))
 
-    def call(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
+    def call(self, program: Program, inputs: Sequence[Node], seeds: int = 0) -> list[Node]:
+        """The last inputs are a user's `seeds`, whose zeros pick some derivatives out."""
+        program = with_supports(program, (False,) * (len(inputs) - seeds) + (True,) * seeds)
         return call_in_order(call_on_tape, program, inputs, has_jitted_call(self.program))
 
     def finish(self, outputs: Sequence[Node]) -> tuple[Any, Any, list[Node]]:
@@ -238,7 +241,8 @@ def jvp(
     d = Differentiated("jvp", f, primals, has_aux, tangents)
     seeds = d.tangent_seeds(tangents)
     program = jvp_program(d.program, present(spread(seeds, d.active)), d.padded([True] * d.count))
-    result, aux, pushed = d.finish(d.call(program, [*d.nodes, *filter(None, seeds)]))
+    given = list(filter(None, seeds))
+    result, aux, pushed = d.finish(d.call(program, [*d.nodes, *given], len(given)))
     return (result, rebuild(d.structure, map(wrap, pushed)), aux)[: 2 + has_aux]
 
 
@@ -256,7 +260,7 @@ def _staged(
         nodes = [
             node or full(shape, 0, dtype) for node, (shape, dtype) in zip(given, types, strict=True)
         ]
-        return list(map(wrap, d.call(second, [*map(read, residuals), *nodes])))
+        return list(map(wrap, d.call(second, [*map(read, residuals), *nodes], len(nodes))))
 
     return result, aux, linear
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-from pullback._graph.dtypes import INEXACT, KIND
+from pullback._graph.dtypes import HALF, INEXACT, KIND, float32
 from pullback._graph.node import DATA, PICK, SPENT, TAPED, Node, describe, walk
 from pullback._graph.options import options
 from pullback._graph.program import Program
-from pullback._primitives.arithmetic import add
+from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order
@@ -21,6 +21,7 @@ from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._transforms.compound import call, has_jitted_call, influenced, influential
 from pullback._transforms.derivatives import vjp_program
 from pullback._transforms.masks import chosen
+from pullback._transforms.support import with_supports
 
 
 class _Latest(threading.local):
@@ -142,17 +143,30 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     pairs = zip(inputs, influential(program), strict=True)
     active = tuple(isinstance(node, TapeLeaf) and reached for node, reached in pairs)
     operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detached(x) for x in (*inputs, seed)]
-    adjoint = vjp_program(program, active, (True,))
+    seeds = (*[False] * len(inputs), gradient is not None)
+    adjoint = with_supports(vjp_program(program, active, (True,)), seeds)
     value, *gradients = call_in_order(call, adjoint, operands, has_jitted_call(program))
     for leaf, part in zip(chosen(inputs, active), gradients, strict=True):
         assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:
-            owner.grad = wrap(part if owner.grad is None else add(read(owner.grad), part))
+            owner.grad = wrap(part) if owner.grad is None else _add_to_grad(owner.grad, part)
     latest.leaves = [leaf.owner for leaf in inputs if isinstance(leaf, TapeLeaf)]
     if not retain_graph:
         _free(inner)
         if inner and root.value is None:  # the backward pass computes the value anyway
             value.flags, y._node = SPENT, value
+
+
+def _add_to_grad(grad: Tensor, part: Node) -> Tensor:
+    """A gradient of a half type remembers its float32 sum, for as long as nothing changes it."""
+    node = read(grad)
+    if part.dtype not in HALF:
+        return wrap(add(node, part))
+    rounded, exact = getattr(grad, "_total", (None, None))
+    total = add(exact if rounded is node else cast(node, float32), cast(part, float32))
+    grad = wrap(cast(total, part.dtype))
+    grad._total = grad._node, total
+    return grad
 
 
 def _is_spent(node: Node) -> bool:

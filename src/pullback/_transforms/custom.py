@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable
 
 from pullback._graph.cache import cached_property
@@ -177,6 +178,13 @@ def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule
     return Program.build(types, lambda xs: xs[inputs:]), Rule((rule, inputs), wider)
 
 
+class _Transposing(threading.local):
+    rules: tuple[Rule, ...] = ()
+
+
+_transposing = _Transposing()
+
+
 class CustomJvp(Custom):
     seeded_by_outputs = False
 
@@ -194,7 +202,13 @@ class CustomJvp(Custom):
         self._refuse_closure(active, params)
 
         def back(cotangents: Tangents) -> Tangents:
-            adjoint = _transposed(rule.program, active, present(cotangents))
+            if rule in _transposing.rules:  # a linear function, which its rule applies to tangents
+                return pull_through(program, inputs, active, cotangents)
+            _transposing.rules = (*(outer := _transposing.rules), rule)
+            try:
+                adjoint = _transposed(rule.program, active, present(cotangents))
+            finally:
+                _transposing.rules = outer
             return adjoint.apply(*inputs, *filter(None, cotangents))
 
         still = rule.program.apply(*inputs, *(zeros(*x.type) for x in inputs[:count]))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._graph.dtypes import INEXACT, bool_
+from pullback._graph.dtypes import INEXACT, bool_, widened
 from pullback._graph.node import (
     PICK,
     Node,
@@ -16,12 +16,13 @@ from pullback._graph.node import (
 )
 from pullback._graph.program import Program, derived, emit, replay
 from pullback._graph.source import attributed_to, inherited
-from pullback._primitives.arithmetic import add
+from pullback._primitives.arithmetic import add, cast, convert
 from pullback._primitives.reductions import sum_to
 from pullback._primitives.routine import Routine
-from pullback._primitives.views import zeros
+from pullback._primitives.views import is_zero, zeros
 from pullback._transforms.compound import Compound, Pullback, flat, influenced
 from pullback._transforms.masks import Mask, chosen, cut, dense, present, spread
+from pullback._transforms.squares import RECALLED, smooth_squares
 
 
 class _Dual(NamedTuple):
@@ -37,9 +38,6 @@ class _KnownByAdjoint(Primitive):
 
 
 _KNOWN_BY_ADJOINT = _KnownByAdjoint("linear")
-# Of a value that was kept, and the node that would compute it again, which gives its tangent. It
-# lasts until it is pushed.
-RECALLED = Primitive("recalled")
 
 
 def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
@@ -85,14 +83,37 @@ def push(
             for y, t in zip(outputs, pushed, strict=True)
         ]
 
-    duals = flat(program).interpret(list(map(_Dual, primals, tangents)), rule)
+    smooth = smooth_squares(flat(program), present(tangents))
+    duals = smooth.interpret(list(map(_Dual, primals, tangents)), rule)
     return [x.primal for x in duals], [x.tangent for x in duals]
 
 
 def accumulate(total: Node | None, part: Node) -> Node:
+    """A sum in a half type would stall, so it is kept in float32 until the caller casts it."""
     if total is None:
         return part
+    total, part = widen(total), widen(part)
     return part.op.added_to(part, total) or total.op.added_to(total, part) or add(total, part)
+
+
+def widen(x: Node) -> Node:
+    """`x` in the type that it is summed in. If it is a few writes to zeros, it stays so."""
+    if (wide := widened(x.dtype)) is x.dtype:
+        return x
+    if x.op is convert and x.inputs[0].dtype is wide:
+        return x.inputs[0]
+    if x.op.overwrites and is_zero(x.inputs[0]):
+        return x.op.bind((zeros(x.shape, wide), cast(x.inputs[1], wide), *x.inputs[2:]), x.params)
+    return cast(x, wide)
+
+
+def zero_totals(primals: Sequence[Node]) -> list[Node]:
+    """Where a loop starts to add up the cotangents of inputs that all its steps share."""
+    return [zeros(x.shape, widened(x.dtype)) for x in primals]
+
+
+def narrow_totals(totals: Sequence[Node], primals: Sequence[Node]) -> list[Node]:
+    return [cast(total, x.dtype) for total, x in zip(totals, primals, strict=True)]
 
 
 def _spread_forward(marked: set[Node], order: Sequence[Node]) -> None:
@@ -118,13 +139,14 @@ def transpose(inputs: Sequence[Node], outputs: Tangents, cotangents: Tangents) -
         for node in reversed(order):
             if node.inputs and (total := totals.pop(node, None)) is not None:
                 inherited.source = node.source
+                total = total if node.dtype is None else cast(total, node.dtype)
                 if node.op is PICK:
                     (whole,) = node.inputs
                     totals.setdefault(whole, [None] * len(whole.shape))[node.params[0]] = total
                 else:
                     varies = tuple(x in linear for x in node.inputs)
                     credit(node.inputs, _adjoint(node, total, varies))
-    return [totals.get(node) for node in inputs]
+    return [cast(totals[node], node.dtype) if node in totals else None for node in inputs]
 
 
 def _adjoint(node: Node, cotangent: Any, linear: Mask) -> Tangents:

@@ -10,8 +10,9 @@ from pullback._graph.program import Program, derived, replay
 from pullback._graph.sizes import typical
 from pullback._primitives.contraction import matmul
 from pullback._transforms.compound import flat, influenced
-from pullback._transforms.derivatives import RECALLED, pull_through
+from pullback._transforms.derivatives import pull_through
 from pullback._transforms.masks import Mask, chosen, cut
+from pullback._transforms.squares import RECALLED
 
 MOST_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
 

@@ -25,7 +25,13 @@ from pullback._transforms.compound import (
     influenced,
     types_of,
 )
-from pullback._transforms.derivatives import accumulate, pull_through, push
+from pullback._transforms.derivatives import (
+    accumulate,
+    narrow_totals,
+    pull_through,
+    push,
+    zero_totals,
+)
 from pullback._transforms.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
 
 Nodes = list[Node]
@@ -87,8 +93,11 @@ class While(Compound):
 
         def back(cotangents: Tangents) -> Tangents:
             start = dense(cotangents, final, varied[:carried])
-            start += [zeros(*x.type) for x in chosen(fixed, varied[carried:])]
-            return chosen(spread(_backwards(body, init, fixed, trips, undo, start), varied), active)
+            count, shared = len(start), chosen(fixed, varied[carried:])
+            state = _backwards(body, init, fixed, trips, undo, start + zero_totals(shared))
+            return chosen(
+                spread(state[:count] + narrow_totals(state[count:], shared), varied), active
+            )
 
         return final, back
 

@@ -22,7 +22,13 @@ from pullback._transforms.compound import (
     types_of,
     work,
 )
-from pullback._transforms.derivatives import accumulate, pull_through, push
+from pullback._transforms.derivatives import (
+    accumulate,
+    narrow_totals,
+    pull_through,
+    push,
+    zero_totals,
+)
 from pullback._transforms.keeping import keeping_products
 from pullback._transforms.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
 
@@ -123,10 +129,11 @@ class Scan(Compound):
                 return dcarry + list(map(accumulate, totals, parts)), dx
 
             start = dense(cotangents[:carried], final, varied[:carried])
-            start += [zeros(*x.type) for x in chosen(fixed, varied[carried + scanned :])]
+            start += zero_totals(shared := chosen(fixed, varied[carried + scanned :]))
             sliced = [*history, *xs, *filter(None, cotangents[carried:])]
             state, dxs = scan(backward, start, sliced, fixed, length, not reverse)
-            return chosen(spread(state[: counts[0]] + dxs + state[counts[0] :], varied), active)
+            totals = narrow_totals(state[counts[0] :], shared)
+            return chosen(spread(state[: counts[0]] + dxs + totals, varied), active)
 
         return final + ys, back
 

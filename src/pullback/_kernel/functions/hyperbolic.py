@@ -3,7 +3,7 @@
 import math
 
 from pullback._kernel.functions.arithmetic import copysign, polynomial, sqrt
-from pullback._kernel.functions.exponential import expm1, half_exp, steps, two_to
+from pullback._kernel.functions.exponential import decay, expm1, half_exp, steps, two_to
 from pullback._kernel.functions.logarithm import log1p
 from pullback._kernel.language import Value, fma, lesser, select
 from pullback._primitives.coefficients import COTH
@@ -19,6 +19,11 @@ def tanh(x: Value) -> Value:
     c = polynomial(r * r, (1, *COTH[x.dtype]))
     top = fma(two_to(code) - 0.5, c + r, r)
     return copysign(top / (top + (c - r)), x)
+
+
+def sech_squared(x: Value) -> Value:
+    small = decay(abs(x) * -2)
+    return small * 4 / ((small + 1) * (small + 1))
 
 
 def sinh(x: Value) -> Value:
