@@ -22,7 +22,7 @@ from pullback._transforms.compound import has_jitted_call, origins, work
 if TYPE_CHECKING:
     from pullback._backends.gpu.device import Device
 
-# Takes over a list of input arrays, and gives the outputs. To overwrite any, it needs a `Transaction`.
+# Takes over a list of input arrays, and gives the outputs. Only a `Transaction`'s are overwritten.
 Executable: TypeAlias = Callable[[list[Array]], list[Array]]
 
 LARGE = 1 << 16  # elements; below this, NumPy is done before a kernel could be looked up
@@ -73,7 +73,9 @@ def protection(
     program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
 ) -> Protection:
     """What the transactions of `executable`, with these arguments, have in common."""
-    return Protection(program, reuse, partial(executable, jitted=jitted, sizes=sizes, device=device))
+    return Protection(
+        program, reuse, partial(executable, jitted=jitted, sizes=sizes, device=device)
+    )
 
 
 def _interpret(program: Program, arrays: list[Array]) -> list[Array]:

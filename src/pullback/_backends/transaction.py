@@ -157,14 +157,16 @@ def _count_writes(program: Program, index: int, at: int) -> int:
 
 @derived
 def _journal_programs(program: Program, reuse: Reuse) -> _JournalPrograms:
-    """Each entry holds elements of the original input, so undoing a write that never ran is safe."""
+    """Entries hold elements of the original input, so undoing a write that never ran is safe."""
     inputs, outputs = _graph(program)
     written = [placeholder(*inputs[index].type) for index, _ in reuse]
     entries, given, restored = list[Node](), list[Node](), list[Node]()
     for (index, at), old in zip(reuse, written, strict=True):
         for write in _chain(inputs, outputs, index, at):
             indices, place = write.inputs[2:], write.params[0]
-            read = gather(inputs[index], indices, place) if indices else slice_(inputs[index], place)
+            read = (
+                gather(inputs[index], indices, place) if indices else slice_(inputs[index], place)
+            )
             entries += read, *indices
             elements, *where = [placeholder(*type_) for type_ in types_of([read, *indices])]
             given += elements, *where

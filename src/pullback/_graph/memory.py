@@ -131,7 +131,7 @@ def copy(array: Any, dtype: DType | None = None) -> Any:
 
 def lend(array: Array) -> Array:
     """The same memory, in an array that `is_exclusive` although the caller keeps `array`."""
-    return np.ndarray(array.shape, array.dtype, array.view(_Loan))
+    return np.ndarray(array.shape, array.dtype, array.view(_Pages).view(_Loan))
 
 
 def is_lent(array: Array) -> bool:

@@ -160,6 +160,16 @@ def inner_programs(params: Params) -> list[Program]:
     return [param for param in params if isinstance(param, Program)]
 
 
+def number_outputs(program: Program, numbers: dict[Any, int]) -> tuple[int, ...]:
+    """Global value numbering: outputs that are computed alike get the same one of the `numbers`."""
+    values = [numbers.setdefault(pair, len(numbers)) for pair in enumerate(program.inputs)]
+    for step in program.steps:
+        params = (number_outputs(p, numbers) if isinstance(p, Program) else p for p in step.params)
+        key = step.op, tuple(params), *map(values.__getitem__, step.inputs)
+        values.append(numbers.setdefault(key, len(numbers)))
+    return tuple(values[index] for index in program.outputs)
+
+
 def emit(op: Primitive, inputs: Sequence[Node], *params: Any) -> list[Node]:
     """The results of a primitive that has several."""
     return results(op.bind(tuple(inputs), params))

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _MOST_REMEMBERED = 100_000
 
 
@@ -66,6 +67,13 @@ def here(depth: int = 2) -> Source:
 def called_by_user(depth: int) -> bool:
     """Whether the frame this far above the caller's is outside the package."""
     return not sys._getframe(depth + 1).f_code.co_filename.startswith(_PACKAGE)
+
+
+def is_users_code(code: CodeType) -> bool:
+    """Whether it is outside both this package and Python's own library."""
+    file = code.co_filename
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "site-packages" not in file
+    return not (is_standard or file.startswith(_PACKAGE))
 
 
 class attributed_to:  # noqa: N801 (it reads as a function)

@@ -14,12 +14,13 @@ from pullback._graph.devices import GPUS, common
 from pullback._graph.measured import needed
 from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._graph.options import options
-from pullback._graph.program import Program
+from pullback._graph.program import Program, derived
 from pullback._graph.source import here
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent, Real
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.owners import find_routes, lend_owner, set_owners
+from pullback._tensor.parts import note_read, note_stray_write
 from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
@@ -27,6 +28,7 @@ from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebu
 
 _MISSING = object()
 Slot = tuple[Stateful, str]
+Ties = tuple[int, ...]  # for each leaf, the first that is the same object; empty if all differ
 
 
 class Setting(NamedTuple):
@@ -59,6 +61,7 @@ class Trace:
         varied: Sequence[bool] | None = None,
         is_result: Callable[[Any], bool] = is_array,
         assumed: Sequence[tuple[Tensor, Type]] = (),
+        ties: Ties = (),
     ) -> None:
         self.source = here()
         with Scope(name, concrete) as scope:
@@ -68,12 +71,14 @@ class Trace:
                 firsts = list(map(scope.fresh, inputs, varied or [False] * len(inputs)))
                 handles = [_stand_in(scope, *pair) for pair in zip(firsts, sources, strict=True)]
                 copies: list[Stateful] = []
-                arguments = _rebuild_each(structures, handles, copies)
+                given = list(map(handles.__getitem__, ties)) or handles
+                arguments = _rebuild_each(structures, given, copies)
                 scope.young.clear()
                 filled = _filled(copies)
                 result = Flat(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
+                _refuse_strays(handles)
             finally:
                 # At once: Ctrl-C can strike at any call, that of `__exit__` too.
                 tracing.scope, tracing.no_grad = scope.parent, scope.outer_no_grad
@@ -99,7 +104,7 @@ class Trace:
                 if not changed and (items := filled.get((id(module), name))) is not None:
                     changed = list(map(id, items)) != list(map(id, _contents(after[name])))
                 if changed:
-                    value = Flat(after[name], _or_size(is_array)) if name in after else None
+                    value = Flat(after[name], is_output) if name in after else None
                     structure = value.structure if value else None
                     self.settings.append(Setting(number.get(id(module), module), name, structure))
                     leaves += value.leaves if value else []
@@ -175,7 +180,14 @@ class Trace:
         for index, node in zip(self.written, outputs[self.count :], strict=False):
             if (handle := handles[index]) is not None:
                 assign(handle, node)
+        self.note_stray_writes(handles)
         self.set_attributes(outputs[self.count + len(self.written) :], modules)
+
+    def note_stray_writes(self, handles: Sequence[Tensor | None]) -> None:
+        """`handles` are those of all the inputs. One that was written may be a part of another."""
+        for at, index in enumerate(self.written, self.count):
+            if (x := handles[index]) is not None and x._link and not _is_read(self.program, at):
+                note_stray_write(x, x._link)
 
     def set_attributes(self, nodes: Sequence[Node], modules: Sequence[Stateful]) -> None:
         leaves = map(wrap, nodes)
@@ -203,6 +215,27 @@ class Trace:
         ]
 
 
+@derived
+def _is_read(program: Program, at: int) -> bool:
+    """Whether the program makes any other use of one of its outputs."""
+    value = program.outputs[at]
+    return program.outputs.count(value) > 1 or any(value in x.inputs for x in program.steps)
+
+
+def _refuse_strays(arguments: list[Tensor]) -> None:
+    """The caller will read the whole, and would then know nothing of a write to a part in here."""
+    for x in arguments:
+        if x._strays and x._strays.in_parts:
+            note_read(x)
+
+
+def find_ties(leaves: Sequence[Any]) -> Ties:
+    if len(set(map(id, leaves))) == len(leaves):
+        return ()
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(leaf), at) for at, leaf in enumerate(leaves)])
+
+
 def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """A symbolic size leaves a trace as a tensor, unless it has been acting as an int."""
 
@@ -212,6 +245,9 @@ def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
         return type(value) in (Extent, Real) or is_data(value)
 
     return test
+
+
+is_output = _or_size(is_array)
 
 
 def _filled(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 from pullback._graph import memory
 from pullback._graph.devices import common
 from pullback._graph.dtypes import KIND, RANK, Array, DType
-from pullback._graph.node import Node, Step, Type, data, describe
+from pullback._graph.node import Node, Params, Step, Type, data, describe
 from pullback._graph.options import options
 from pullback._graph.source import Source, here
 from pullback._primitives.opaque import Opaque, Use
@@ -77,6 +77,9 @@ class HostFunction(NamedTuple):
 
 class Callback(Opaque):
     on_host = True
+
+    def callee(self, params: Params) -> Any:
+        return params[0].f.value
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         use = Use(*step.params)

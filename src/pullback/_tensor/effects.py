@@ -15,7 +15,7 @@ from pullback._primitives.arithmetic import less_equal, where
 from pullback._primitives.routine import Routine
 from pullback._primitives.views import zeros
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.scope import assign, read, tracing
+from pullback._tensor.scope import assign, read, rebind, tracing
 from pullback._tensor.tensor import Tally, wrap
 from pullback._transforms.compound import flat
 
@@ -44,17 +44,14 @@ AFTER = After("after")
 class Token(Tally):
     """Whatever is assigned to it is computed as soon as it can be, whether or not it is read."""
 
+    __slots__ = ()
     _intercepts = True
 
     def _intercept(self, node: Node) -> None:
         if not node.flags & ABSTRACT:
             evaluate([node])
         if tracing.scope:
-            self._intercepts = False
-            try:
-                assign(self, AFTER(node, read(self))[0])
-            finally:
-                self._intercepts = True
+            rebind(self, AFTER(node, read(self))[0])
 
 
 token = wrap(data(constant(0, int64).value), Token)  # read-only, so no failed call can lose it

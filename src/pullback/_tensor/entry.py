@@ -5,25 +5,29 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from pullback._backends.execute import Executable, executable, protection
 from pullback._backends.transaction import Reuse, Transaction
 from pullback._graph import memory
 from pullback._graph.cache import cached_property
 from pullback._graph.devices import CPU, common
-from pullback._graph.node import ABSTRACT, DATA, Node, data
+from pullback._graph.node import ABSTRACT, DATA, Node, data, placeholder, walk
 from pullback._graph.options import options
-from pullback._graph.program import Program
+from pullback._graph.program import Program, derived, number_outputs
 from pullback._graph.sizes import Sizes
 from pullback._tensor.boundary import Slot, Trace
 from pullback._tensor.evaluation import evaluate, updates
+from pullback._tensor.guards import Guards
 from pullback._tensor.in_place import run_in_place
 from pullback._tensor.measuring import with_new_names
 from pullback._tensor.owners import set_owners, sole_primal
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import peek, wrap
+from pullback._tensor.tensor import Tensor, peek, wrap
 from pullback._tensor.trees import LEAF, Static, Structure
+from pullback._transforms.compound import call, flat, may_fail
 
 
 def state_pairs(trace: Trace) -> Reuse:
@@ -34,8 +38,8 @@ def state_pairs(trace: Trace) -> Reuse:
 
 
 class Entry:
-    def __init__(self, trace: Trace, sources: list[Any], slots: list[Slot]) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, sources: list[Any], slots: list[Slot], guards: Guards) -> None:
+        self.trace, self.guards, self.is_current = trace, guards, guards.hold
         self.sizes: Sizes = {}
         self.modules = [module for module, _ in trace.used]
         self._free = {(id(module), name) for module, name in slots}
@@ -66,6 +70,16 @@ class Entry:
     def _program(self) -> Program:
         return self.trace.program.with_sizes(self.sizes)
 
+    def is_same_as(self, other: "Entry") -> bool:
+        ours, theirs, numbers = self.trace, other.trace, dict[Any, int]()
+        return (
+            (ours.structure, ours.written, ours.settings)
+            == (theirs.structure, theirs.written, theirs.settings)
+            and list(map(_describe_input, ours.captured))
+            == list(map(_describe_input, theirs.captured))
+            and number_outputs(self._program, numbers) == number_outputs(other._program, numbers)
+        )
+
     def _conditions(self) -> Iterator[Any]:
         """Modules come first: a tensor that one no longer holds may not be readable."""
         for module in self.modules:
@@ -92,7 +106,9 @@ class Entry:
             if any(map(operator.ne, self._conditions(), self.conditions)):
                 return False
             self.epoch, self.run, self.plain = epoch, None, None
-        return self.aliases is None or self.aliases == self._aliases(sources)
+        return (
+            self.aliases is None or self.aliases == self._aliases(sources)
+        ) and self.is_current()
 
     def __call__(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
         trace, dtypes = self.trace, self.dtypes
@@ -103,6 +119,11 @@ class Entry:
             symbolic = any(node.flags & ABSTRACT for node in nodes)
             program = with_new_names(self._program) if symbolic else self._program
             outputs = call_on_tape(program, nodes, jitted=True)
+            if not tracing.scope and (
+                apart := _safe_writes(program, trace.count, len(trace.written))
+            ):
+                inputs = [nodes[index] for index in apart[1]]
+                outputs[trace.count : trace.count + len(trace.written)] = call(apart[0], inputs)
             trace.write_back(outputs, sources, modules)
             return trace.result(outputs, sources)
         found = {node.device for node in nodes}
@@ -114,7 +135,8 @@ class Entry:
             run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
             self.plain = run if self._is_plain else None
         if self.reuse:
-            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
+            arrays = self._run_in_place(run, nodes, handles := [*sources, *trace.captured], device)
+            trace.note_stray_writes(handles)
         else:
             arrays = run([node.value for node in nodes])
         if self.gives_tensor:
@@ -156,6 +178,29 @@ class Entry:
                     assign(handles[index], data(results[at], self.dtypes[at], source, there))
 
         return run_in_place(run, Transaction(arrays, self._protection), nodes, commit)
+
+
+@derived
+def _safe_writes(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
+    """The `count` outputs from `start` by themselves, and the inputs that they take.
+
+    A call that may fail has to run before it assigns to state. But if that state is only a
+    counter, such as a generator's, then this program updates it, and the call can stay lazy.
+    """
+    if not count or not may_fail(program) or program.bound:
+        return None
+    inputs = [placeholder(*type_) for type_ in program.inputs]
+    outputs = flat(program).apply(*inputs)[start : start + count]
+    order = walk(outputs)
+    if any(x.dtype is None or x.op.fallible or x.size != 1 for x in order):
+        return None
+    taken = [index for index, node in enumerate(inputs) if node in order]
+    return Program.of([inputs[index] for index in taken], outputs), taken
+
+
+def _describe_input(x: Tensor) -> Any:
+    """Data that the function made itself is new in each trace."""
+    return np.asarray(x._node.value).tobytes() if x._timeless else id(x)
 
 
 def _ready(nodes: list[Node]) -> bool:

@@ -13,11 +13,12 @@ import numpy as np
 from pullback._backends.execute import LARGE, executable, protection
 from pullback._backends.transaction import Protection, Reuse, Transaction
 from pullback._graph import forking, memory
-from pullback._graph.devices import CPU
+from pullback._graph.devices import CPU, Resident
 from pullback._graph.dtypes import Array
 from pullback._graph.node import (
     ABSTRACT,
     DATA,
+    LONGEST_BACKLOG,
     PICK,
     TAPED,
     TRACED,
@@ -47,7 +48,7 @@ forking.around_fork(_changing)
 
 def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
     """A small view of computed data. NumPy makes it in less time than its nodes would take."""
-    if x.op is not DATA or x.flags or type(value := x.value) is not np.ndarray:
+    if x.op is not DATA or x.flags or is_shared(x) or type(value := x.value) is not np.ndarray:
         return None
     try:
         part = view(value)
@@ -56,6 +57,24 @@ def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
     if part.size > SMALL_VIEW or part.ndim > MOST_AXES or options.compile == "always":
         return None
     return data(settled(part), x.dtype, None, x.device)
+
+
+def is_shared(node: Node) -> bool:
+    """Whether it is data in another library's memory. Its backlog marks all that reads it."""
+    return node.backlog == LONGEST_BACKLOG and node.op is DATA
+
+
+def snapshot(node: Node) -> Node:
+    """`node`, computed now and in memory of its own, since it may read memory that is shared."""
+    was_shared = is_shared(node)
+    evaluate([node])
+    value = node.value
+    is_own = value.memory.is_own if type(value) is Resident else value.flags.writeable
+    return (
+        node
+        if is_own and not was_shared
+        else data(memory.copy(value), node.dtype, None, node.device)
+    )
 
 
 def evaluate(nodes: Iterable[Node]) -> None:

@@ -7,10 +7,10 @@ from pullback._backends.cpu.emitting import source_of
 from pullback._backends.cpu.machine import host
 from pullback._backends.cpu.planning import Planned, describe
 from pullback._backends.execute import gpu
-from pullback._backends.transaction import Reuse
 from pullback._backends.gpu.device import Errand
 from pullback._backends.gpu.steps import steps_of
 from pullback._backends.stages import is_staged
+from pullback._backends.transaction import Reuse
 from pullback._compiler.nest import Buffer, Control, Nest, flattened
 from pullback._compiler.plan import Plan
 from pullback._graph.devices import CPU, common
@@ -20,7 +20,7 @@ from pullback._kernel.target import Machine
 from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import state_pairs
-from pullback._tensor.trees import Flat, is_array
+from pullback._tensor.trees import Flat, is_array_like
 
 
 class _Kernel(NamedTuple):
@@ -156,7 +156,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
     ['exp+multiply+sum[100]']
     """
-    flat = Flat((args, kwargs), is_array)
+    flat = Flat((args, kwargs), is_array_like)
     nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
     trace = Trace(
         "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources

@@ -29,6 +29,7 @@ class Pretence(list[Dim]):
 
     tracing = True
     pinned = False  # in case the exception is swallowed
+    is_inspected = False  # whether code ran that could tell them from ints
 
 
 def _pretence(size: Size) -> Pretence | None:

@@ -1,5 +1,6 @@
 """Traces that hold for many sizes of the arguments."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from pullback._graph.node import Node, placeholder
 from pullback._graph.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
 from pullback._tensor.entry import Entry
 from pullback._tensor.extents import Pinned, Pretence
+from pullback._tensor.inspection import watch_users_code
 
 MOST_TRACES = 8  # for one kind of arguments
 MOST_FAILURES = 2
@@ -30,6 +32,7 @@ class General:
         inner = {*self._dims, *dims(list(shapes))}
         self._limits = [n - least for n in inner if type(n) is Size and n.names <= given]
         self._checked: tuple[int, Any] = -1, None
+        self.is_doubtful = isinstance(assumed, Pretence) and assumed.is_inspected
 
     def at(self, nodes: Sequence[Node], sources: list[Any]) -> Entry | None:
         """Its entry for these arguments, if it holds for them."""
@@ -39,6 +42,13 @@ class General:
             return None
         entry = self.entry.at(sizes)
         return entry if entry.holds(sources) else None
+
+    def reproduces(self, concrete: Entry, sources: list[Any]) -> bool:
+        """Whether it holds for the sizes of a `concrete` trace, and is the same trace there."""
+        types = concrete.trace.program.inputs[: len(sources)]
+        if not (entry := self.at([placeholder(*type_) for type_ in types], sources)):
+            return False
+        return entry.is_same_as(concrete)
 
     def _allows(self, sizes: Sizes) -> bool:
         if names_in(tuple(sizes.values())):  # the trace around this one takes on the conditions
@@ -54,11 +64,13 @@ class General:
 class Family:
     """The calls of a jitted function whose arguments differ only in their sizes.
 
-    The sizes that have been seen to change get names, one for all that have always been equal.
+    The sizes that have been seen to change get names, one for all that have always been equal. If
+    the function could have told those from ints, its trace has to reproduce one with ints.
     """
 
     def __init__(self) -> None:
         self._samples: list[tuple[int, ...]] = []
+        self._concrete: deque[Entry] = deque(maxlen=MOST_TRACES)
         self._generals: list[General] = []
         self._failures = 0
 
@@ -69,14 +81,27 @@ class Family:
         for general in self._generals:
             if entry := general.at(nodes, sources):
                 return entry
-        if self._failures < MOST_FAILURES and len(self._generals) < MOST_TRACES:
-            self._samples += [actual] * (actual not in self._samples)
-            if len(self._samples) > 1:
-                if (found := self._general(nodes, trace)) and (entry := found.at(nodes, sources)):
-                    self._generals.append(found)
-                    return entry
-                self._failures += 1
-        return trace(nodes)
+        if self._failures >= MOST_FAILURES or len(self._generals) >= MOST_TRACES:
+            self._concrete.clear()
+            return trace(nodes)
+        self._samples += [actual] * (actual not in self._samples)
+        if len(self._samples) == 1:
+            return self._trace_concrete(nodes, trace)
+        if not (found := self._general(nodes, trace)) or not (entry := found.at(nodes, sources)):
+            self._failures += 1
+            return self._trace_concrete(nodes, trace)
+        earlier = (x for x in self._concrete if x.holds(sources))
+        if found.is_doubtful and not any(found.reproduces(x, sources) for x in earlier):
+            concrete = self._trace_concrete(nodes, trace)
+            if not found.reproduces(concrete, sources):
+                self._failures = MOST_FAILURES
+                return concrete
+        self._generals.append(found)
+        return entry
+
+    def _trace_concrete(self, nodes: list[Node], trace: Tracer) -> Entry:
+        self._concrete.append(entry := trace(nodes))
+        return entry
 
     def _general(self, nodes: list[Node], trace: Tracer) -> General | None:
         pretence, named = Pretence(), dict[Any, Dim]()
@@ -91,7 +116,8 @@ class Family:
             placeholder(tuple(map(symbolic, node.shape)), node.dtype, node.device) for node in nodes
         ]
         try:
-            entry = trace(inputs)
+            with watch_users_code(pretence):
+                entry = trace(inputs)
         except (Exception, Pinned):  # a trace with ints will work, or raise what it should
             entry = None
         finally:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 import sys
-from collections import Counter
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
@@ -17,23 +14,32 @@ from pullback._graph.cache import Cache
 from pullback._graph.devices import GPUS
 from pullback._graph.node import ABSTRACT, Node, data
 from pullback._graph.options import options
-from pullback._graph.source import warn
-from pullback._tensor.boundary import Slot, Trace, get_slots, set_slots, sources_of, with_slots
+from pullback._tensor.boundary import (
+    Slot,
+    Ties,
+    Trace,
+    find_ties,
+    get_slots,
+    set_slots,
+    sources_of,
+    with_slots,
+)
 from pullback._tensor.conversion import node_of
 from pullback._tensor.entry import Entry
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.general import Family
+from pullback._tensor.guards import is_constant
+from pullback._tensor.mutations import Mutated, apply_mutations, record_mutations, write_to_array
 from pullback._tensor.scope import read, tracing
-from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, Flat, Static, Structure, ends, is_array
+from pullback._tensor.staleness import Changes, Reads
+from pullback._tensor.tensor import Tensor, blank, wrap
+from pullback._tensor.trees import Flat, Structure, is_array_like
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_SIGNATURES = 256  # for each function
-MOST_VARIANTS = 8  # for each signature: states of the modules and options that it depends on
+MOST_VARIANTS = 8  # for each signature: states of the modules, options and variables it reads
 MOST_FAMILIES = 64  # for each function
-CHANGES_BEFORE_WARNING = 8
-_new = object.__new__
 
 
 class Jitted:
@@ -42,13 +48,15 @@ class Jitted:
     def __init__(self, f: Callable[..., Any]) -> None:
         update_wrapper(self, f, updated=())
         self._f = f
-        self._entries: Cache[list[Entry]] = Cache(MOST_SIGNATURES)
         self._slots: list[Slot] = []
+        self._changes = Changes(f)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._entries: Cache[list[Entry]] = Cache(MOST_SIGNATURES)
         self._latest: tuple[list[Any] | None, Any] = None, None
         self._by_types: Cache[Entry] = Cache(MOST_SIGNATURES)
         self._families: Cache[Any] = Cache(MOST_FAMILIES)
-        self._constants: dict[str, Static] = {}
-        self._changes: Counter[str] = Counter()
 
     def __reduce__(self) -> Any:
         """A copy starts with no traces. Where the decorator took the function's name, use that."""
@@ -67,19 +75,31 @@ class Jitted:
         arrays = []
         types: list[Any] = []
         for x in args:
-            if type(x) is not Tensor or x._scope or (node := x._node).flags or node.value is None:
-                types.append(None)
+            if type(x) is not Tensor or x._scope or x._strays:
+                break
+            if (node := x._node).flags or node.value is None:
                 break
             arrays.append(node.value)
             types += node.shape, node.dtype, node.device
-        expected, entry = self._latest
-        if types == expected and entry.epoch is options.epoch and (run := entry.plain):
-            result = _new(Tensor)
-            result._node = data(run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device)
-            result._scope = None
-            if entry.primal is not None:
-                result._owner = ref(args[entry.primal])
-            return result
+        else:
+            if len(args) == 2:
+                types.append(args[0] is args[1])
+            elif len(args) > 2:
+                types.append(len({*args}) < len(args) and find_ties(args))
+            expected, entry = self._latest
+            if (
+                types == expected
+                and entry.epoch is options.epoch
+                and (run := entry.plain)
+                and entry.is_current()
+            ):
+                result = blank(Tensor)
+                result._node = data(
+                    run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device
+                )
+                if entry.primal is not None:
+                    result._owner = ref(args[entry.primal])
+                return result
         arrays = node = None  # type: ignore[assignment]  # they would count as readers
         return self._call_as_before(args)
 
@@ -87,9 +107,11 @@ class Jitted:
         """Plain tensors find an earlier call like theirs by their types alone."""
         types: list[Any] = []
         for x in args:
-            if type(x) is not Tensor or x._scope or x._node.flags:
+            if type(x) is not Tensor or x._scope or x._strays or x._node.flags:
                 return self._call(args, {})
             types += x._node.shape, x._node.dtype, x._node.device
+        if len(args) > 1:
+            types.append(args[0] is args[1] if len(args) == 2 else find_ties(args) or False)
         if (entry := self._by_types.get(tuple(types))) and entry.holds(sources := list(args)):
             self._latest = types, entry
             return entry([x._node for x in args], sources, [])
@@ -99,78 +121,75 @@ class Jitted:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], types: list[Any] | None = None
     ) -> Any:
         slots = self._slots
-        flat = Flat((args, kwargs, get_slots(slots)), is_array)
+        flat = Flat((args, kwargs, get_slots(slots)), is_array_like)
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
-        key = flat.structure, *[(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
+        ties = find_ties(flat.leaves)
+        shapes = [(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
+        key = flat.structure, ties, *shapes
         variants = self._entries.get(key) or self._entries.put(key, [])
         entry = next((entry for entry in variants if entry.holds(sources)), None)
         if entry is None:
-            entry = self._entry(flat, nodes, sources)
+            if variants and self._drop_if_stale(variants[0]):
+                return self._call(args, kwargs, types)
+            entry = self._entry(flat, ties, nodes, sources)
             if self._learn_slots(entry):
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
-        if not slots:
-            if types is not None:
-                self._latest = types, self._by_types.put(tuple(types), entry)
-            return entry(nodes, sources, flat.modules)
-        result, values = entry(nodes, sources, flat.modules)
-        set_slots(slots, values)
-        return result
+        if types is not None and not slots:
+            self._latest = types, self._by_types.put(tuple(types), entry)
+        arrays = [i for i in entry.trace.written if i < len(sources) and sources[i] is None]
+        for index in arrays:
+            sources[index] = wrap(nodes[index])
+        result = entry(nodes, sources, flat.modules)
+        for index in arrays:
+            if not ties or ties[index] == index:
+                write_to_array(flat.leaves[index], sources[index])  # type: ignore[arg-type]
+        if slots:
+            result, values = result
+            set_slots(slots, values)
+        return apply_mutations((args, kwargs), result) if type(result) is Mutated else result
 
-    def _entry(self, flat: Flat, nodes: list[Node], sources: list[Any]) -> Entry:
-        key = flat.structure, *[(node.ndim, node.dtype) for node in nodes]
+    def _drop_if_stale(self, entry: Entry) -> bool:
+        """Traces for another value of a flag or number are kept. Those that hold old data go."""
+        self._changes.note_guards(failed := entry.guards.failed())
+        if is_stale := not all(is_constant(guard.value) for guard in failed):
+            self._forget()
+        return is_stale
+
+    def _entry(self, flat: Flat, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
+        key = flat.structure, ties, *[(node.ndim, node.dtype) for node in nodes]
         family: Family = self._families.get(key) or self._families.put(key, Family())
-        return family.entry(nodes, sources, partial(self._trace, flat.structure, sources))
+        return family.entry(nodes, sources, partial(self._trace, flat.structure, ties, sources))
 
     def _learn_slots(self, entry: Entry) -> bool:
         if more := entry.trace.slots():
-            self._slots, self._entries = self._slots + more, Cache(MOST_SIGNATURES)
-            self._latest, self._families = (None, None), Cache(MOST_FAMILIES)
-            self._by_types = Cache(MOST_SIGNATURES)
+            self._slots = self._slots + more
+            self._forget()
         return bool(more)
 
-    def _trace(self, structure: Structure, sources: list[Any], nodes: list[Node]) -> Entry:
+    def _trace(
+        self, structure: Structure, ties: Ties, sources: list[Any], nodes: list[Node]
+    ) -> Entry:
         slots = self._slots
 
         def run(arguments: Any) -> Any:
             args, kwargs, values = arguments
-            if not slots:
-                return self._f(*args, **kwargs)
-            return with_slots(slots, values, lambda: self._f(*args, **kwargs))
+            call = partial(record_mutations, (args, kwargs), lambda: self._f(*args, **kwargs))
+            return with_slots(slots, values, call) if slots else call()
 
-        self._watch_constants(structure)
-        trace = Trace(self._name, run, [structure], nodes, sources)
+        self._changes.note_arguments(structure)
+        reads = Reads(self._f, structure)
+        trace = Trace(self._name, run, [structure], nodes, sources, ties=ties)
         profiling.count("traces")
-        return Entry(trace, sources, slots)
-
-    def _watch_constants(self, structure: Structure) -> None:
-        for path, end in ends(structure):
-            if end.kind is STATIC and self._constants.setdefault(path, end.keys) != end.keys:
-                self._constants[path] = end.keys
-                self._changes[path] += 1
-                if self._changes[path] == CHANGES_BEFORE_WARNING:
-                    warn(
-                        f"jit: the argument {self._name_of(path)} keeps changing (it is now "
-                        f"{end.keys.value!r}), and each new value is traced again. If it is a "
-                        "number, pass it as a tensor, with pb.asarray."
-                    )
-
-    def _name_of(self, path: str) -> str:
-        found = re.fullmatch(r"\[(\d)\]\['?(\w+)'?\](.*)", path, re.DOTALL)
-        assert found
-        group, name, rest = found.groups()
-        if group == "0":
-            parameters = inspect.signature(self._f).parameters.values()
-            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-            name = names[int(name)] if int(name) < len(names) else f"args[{name}]"
-        return f"`{name}{rest}`"
+        return Entry(trace, sources, slots, reads.guard(trace.program))
 
 
 def jit(f: F, /) -> F:
     """Compile `f`. Python runs only while it is traced, once for each kind of arguments.
 
     Tensors that `f` closes over are read afresh at each call, and those that it assigns to
-    have their new values afterwards. Arguments that are not arrays are constants.
+    have their new values afterwards. Arguments that are not arrays are constants. If a variable,
+    container, attribute or NumPy array that `f` read has changed, it is traced again.
 
     >>> total = pb.zeros(2)
     >>> @pb.jit

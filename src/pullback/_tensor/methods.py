@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from pullback._graph.dtypes import KIND, Array
+from pullback._graph.source import called_by_user
 from pullback._tensor import functions
 from pullback._tensor.extents import shown
 
@@ -27,6 +28,8 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class Methods:
+    __slots__ = ()
+
     # These are array functions as they stand, and `functions.binding` puts them here.
     __add__: ClassVar[Binary]
     __radd__: ClassVar[Binary]
@@ -81,6 +84,7 @@ class Methods:
     __divmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
     __rdivmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
     __setitem__: ClassVar[Callable[[Any, Any, Any], None]]
+    _store: ClassVar[Callable[[Any, Any, Any], None]]
     nonzero: ClassVar[Callable[[Any], tuple[Tensor, ...]]]
     all: ClassVar[Method]
     any: ClassVar[Method]
@@ -101,6 +105,8 @@ class Methods:
     mean: ClassVar[Method]
     min: ClassVar[Method]
     prod: ClassVar[Method]
+    ravel: ClassVar[Method]
+    reshape: ClassVar[Method]
     round: ClassVar[Method]
     searchsorted: ClassVar[Method]
     squeeze: ClassVar[Method]
@@ -109,7 +115,12 @@ class Methods:
     swapaxes: ClassVar[Method]
     take: ClassVar[Method]
     trace: ClassVar[Method]
+    transpose: ClassVar[Method]
     var: ClassVar[Method]
+    T: Tensor
+    mT: Tensor  # noqa: N815
+    real: Tensor
+    imag: Tensor
 
     __hash__ = object.__hash__
 
@@ -136,43 +147,9 @@ class Methods:
         return count
 
     @property
-    def T(self) -> Tensor:  # noqa: N802
-        """The tensor with its axes reversed."""
-        return self.transpose()
-
-    @property
-    def mT(self) -> Tensor:  # noqa: N802
-        """The tensor with its last two axes swapped."""
-        return functions.indexing.as_temporary(functions.shapes.matrix_transpose(self))
-
-    @property
-    def real(self) -> Tensor:
-        """The real part."""
-        return functions.indexing.as_temporary(functions.mathematics.real(self))
-
-    @property
-    def imag(self) -> Tensor:
-        """The imaginary part."""
-        return functions.indexing.as_temporary(functions.mathematics.imag(self))
-
-    @property
     def at(self: Any) -> At:
         """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
         return functions.indexing.At(self)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        """`pb.reshape`, with the sizes in a tuple or one by one."""
-        result = functions.shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
-        return functions.indexing.as_temporary(result)
-
-    def transpose(self, *axes: Any) -> Tensor:
-        """`pb.transpose`, with the axes in a tuple or one by one."""
-        result = functions.shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-        return functions.indexing.as_temporary(result)
-
-    def ravel(self) -> Tensor:
-        """The elements in one line, in row-major order."""
-        return functions.indexing.as_temporary(functions.shapes.ravel(self))
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
         """`pb.repeat`."""
@@ -212,8 +189,8 @@ class Methods:
         length: int = shown(self.shape[0])
         return length
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self[i] for i in range(len(self)))
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        return functions.indexing.rows(self, range(len(self)), called_by_user(1))
 
     def __contains__(self, value: Any) -> bool:
         return bool(functions.reductions.any(self == value))

@@ -29,6 +29,7 @@ Pattern = Classes | None  # None for a leaf that was never structured
 class Loosened(Tensor):
     """A copy of an argument with fewer of its axes tied. A write to it would be lost."""
 
+    __slots__ = ()
     _intercepts = True
 
     def _intercept(self, node: Node) -> None:

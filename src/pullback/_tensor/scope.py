@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback._graph.devices import CPU, GPUS
 from pullback._graph.node import (
+    LONGEST_BACKLOG,
     MOST_BACKLOG,
     PICK,
     SMOOTH,
@@ -22,9 +23,10 @@ from pullback._graph.node import (
 )
 from pullback._graph.options import options
 from pullback._primitives.arithmetic import Identity, stop_gradient
-from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate
+from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, snapshot
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
+from pullback._tensor.parts import note_read
 
 if TYPE_CHECKING:
     from pullback._tensor.tensor import Tensor
@@ -151,19 +153,37 @@ def _escaped(handle: Tensor, where: str) -> RuntimeError:
 
 def read(handle: Tensor) -> Node:
     """The node that an operation on `handle` is to use."""
+    if handle._strays:
+        note_read(handle)
     scope = tracing.scope
     node = handle._node if handle._scope is scope else current(handle, scope)
-    if node.backlog > MOST_BACKLOG and not node.flags & KEEPS_INPUTS:
+    if node.backlog > MOST_BACKLOG and node.value is None and not node.flags & KEEPS_INPUTS:
         evaluate([node])
     if node.flags and tracing.no_grad and (scope or node.flags & SMOOTH):
         return detached(node)
     return node
 
 
+def read_to_update(handle: Tensor) -> Node:
+    """`read`, for an operation that does not look at all the elements; see `parts.py`."""
+    if (strays := handle._strays) is None:
+        return read(handle)
+    handle._strays = None
+    try:
+        return read(handle)
+    finally:
+        handle._strays = strays
+
+
 def assign(handle: Tensor, node: Node) -> None:
     """Give `handle` a new value."""
     if handle._intercepts:
         return handle._intercept(node)
+    return rebind(handle, node)
+
+
+def rebind(handle: Tensor, node: Node) -> None:
+    """`assign`, past any interception."""
     scope = tracing.scope
     before = current(handle, scope)
     if before.dtype is not node.dtype or before.shape != node.shape:
@@ -172,6 +192,7 @@ def assign(handle: Tensor, node: Node) -> None:
         node = _kept_in_place(handle, before, node)
     if scope is None:
         raise_errors_of([node])
+        node = snapshot(node) if node.backlog == LONGEST_BACKLOG and not node.flags else node
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:
             evaluate([node])

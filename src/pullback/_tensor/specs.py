@@ -14,11 +14,12 @@ from pullback._graph.formulas import solve
 from pullback._graph.node import Node, describe, placeholder
 from pullback._graph.options import options
 from pullback._graph.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
-from pullback._tensor.boundary import Trace, get_slots, sources_of
+from pullback._tensor.boundary import Ties, Trace, get_slots, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_like, node_of
 from pullback._tensor.entry import Entry
 from pullback._tensor.general import MOST_TRACES, General, dims
 from pullback._tensor.jit import Jitted
+from pullback._tensor.staleness import name_argument
 from pullback._tensor.tensor import wrap
 from pullback._tensor.trees import (
     LEAF,
@@ -26,7 +27,7 @@ from pullback._tensor.trees import (
     Flat,
     Structure,
     ends,
-    is_array,
+    is_array_like,
     rebuild,
 )
 
@@ -103,7 +104,7 @@ class _Names(dict[str, Name]):
 
 
 def _is_input(leaf: Any) -> bool:
-    return type(leaf) is Spec or is_array(leaf)
+    return type(leaf) is Spec or is_array_like(leaf)
 
 
 def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any:
@@ -119,7 +120,7 @@ def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any
     nodes, sources = list(map(_Names().node, flat.leaves)), sources_of(flat.leaves)
     trace = Trace("eval_shape", lambda x: f(*x[0], **x[1]), [flat.structure], nodes, sources)
     results = trace.result([placeholder(*type_) for type_ in trace.program.results])
-    whole = Flat(results, is_array, whole=True)
+    whole = Flat(results, is_array_like, whole=True)
     shapes = ([str(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
     return rebuild(whole.structure, map(Spec, shapes, (x.dtype for x in whole.leaves)))
 
@@ -156,7 +157,7 @@ class Specified(Jitted):
             spec if type(spec) is Spec else x for spec, x in zip(own, flat.leaves, strict=False)
         ]
         nodes = list(map(names.node, [*specs, *flat.leaves[len(specs) :]]))
-        entry = self._trace(flat.structure, sources_of(flat.leaves), nodes)
+        entry = self._trace(flat.structure, (), sources_of(flat.leaves), nodes)
         general, family = General(entry, len(nodes), names.assumed, 0), self._family(flat)
         family[:] = [*family[: MOST_TRACES - 1], general]
         return general
@@ -170,7 +171,7 @@ class Specified(Jitted):
         )
         return super()._call(tuple(typed), kwargs, types)
 
-    def _entry(self, flat: Flat, nodes: list[Node], sources: list[Any]) -> Entry:
+    def _entry(self, flat: Flat, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         sizes = self._sizes(flat, nodes)
         for general in self._family(flat):
             if entry := general.at(nodes, sources):
@@ -181,7 +182,7 @@ class Specified(Jitted):
                 if entry := self._traced(flat, examples).at(nodes, sources):
                     return entry
         try:
-            return self._trace(flat.structure, sources, nodes)
+            return self._trace(flat.structure, (), sources, nodes)
         except Exception as error:
             values = ", ".join(f"{name} = {value}" for name, value in sizes.items())
             error.args = (f"{error} (where {values})",) if sizes else error.args
@@ -196,8 +197,9 @@ class Specified(Jitted):
         given = list(zip(paths, self._given.leaves, self._shapes, nodes[:count], strict=True))
         for path, spec, shape, node in given:
             if node.dtype != spec.dtype or node.ndim != len(shape):
+                argument = name_argument(self._f, "[0]" + path)
                 raise (ValueError if node.dtype == spec.dtype else TypeError)(
-                    f"compile: {self._name_of('[0]' + path)} is {describe(*node.type)}, not "
+                    f"compile: {argument} is {describe(*node.type)}, not "
                     f"{describe(shape, spec.dtype)}"
                 )
         sizes = solve(zip(dims(self._shapes), dims([x.shape for x in nodes[:count]]), strict=True))
@@ -205,9 +207,10 @@ class Specified(Jitted):
             for axis, (size, actual) in enumerate(zip(shape, node.shape, strict=True)):
                 names = sorted(names_in(size), key=str)
                 if substitute(size, sizes) != actual or any(_is_negative(sizes[n]) for n in names):
+                    argument = name_argument(self._f, "[0]" + path)
                     where = "".join(f", where {name} = {sizes[name]}" for name in names)
                     raise ValueError(
-                        f"compile: axis {axis} of {self._name_of('[0]' + path)} has size {actual}, "
+                        f"compile: axis {axis} of {argument} has size {actual}, "
                         f"but its spec {shape} says {size}{where}"
                     )
         return sizes

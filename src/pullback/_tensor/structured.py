@@ -14,23 +14,24 @@ from typing import Any
 from pullback._graph.dtypes import DType, bool_
 from pullback._graph.node import Node
 from pullback._graph.sizes import Shape
-from pullback._graph.source import here
+from pullback._graph.source import called_by_user, here
 from pullback._primitives.views import MOST_AXES, permute, zeros
+from pullback._tensor import functions
 from pullback._tensor.conversion import node_of
 from pullback._tensor.diagonals import distinct, embed, extract
 from pullback._tensor.extents import shown
+from pullback._tensor.parts import link
 from pullback._tensor.scope import assign, read, tracing
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import DETACHED, SAME, Tensor, blank, wrap
 
 Classes = tuple[int, ...]
 MOST_PRINTED = 1_000_000  # the elements that `print` will make dense
 
 
 class Structured(Tensor):
+    __slots__ = ()  # it can become a `Tensor`, which therefore has its slots
     _payload: Tensor  # no user ever holds this handle
     _classes: Classes
-    _scope = None
-    _timeless = True  # traces capture the payload instead
     _intercepts = True
 
     @property
@@ -52,7 +53,8 @@ class Structured(Tensor):
 
     @property
     def payload(self) -> Tensor:
-        return self._payload.payload
+        payload = self._payload.payload
+        return link(payload, self._payload, SAME) if called_by_user(1) else payload
 
     @property
     def requires_grad(self) -> bool:
@@ -75,7 +77,11 @@ class Structured(Tensor):
         self._payload.backward(self._projected("backward", gradient), retain_graph)
 
     def detach(self) -> Tensor:
-        return self._mapped(Tensor.detach)
+        twin = self._mapped(Tensor.detach)
+        return link(twin, self, DETACHED) if called_by_user(1) else twin
+
+    def _holder(self) -> Tensor:
+        return self._payload
 
     def _placed_on(self) -> str | None:
         return self._payload._placed_on()
@@ -116,25 +122,24 @@ class Structured(Tensor):
         # A change of type makes the jitted functions that captured the payload trace again.
         assign(payload, zeros((0,), bool_))
         self.__class__ = Tensor  # type: ignore[assignment]
-        self.__dict__ = {"_node": node, "_scope": scope}
+        del self._payload, self._classes
+        self._node, self._scope, self._timeless, self.grad = node, scope, False, None
 
-    def __setitem__(self, key: Any, value: Any, /) -> None:
+    def _store(self, key: Any, value: Any) -> None:
         if _is_everything(key) and isinstance(value, Structured) and value.shape == self.shape:
             if covers(self._classes, value._classes):
-                return self._set(..., payload_as(value, self._classes))
+                return self._payload._store(..., payload_as(value, self._classes))
         elif (place := self._place(key)) is not None:
-            return self._set(place, value)
-        return Tensor.__setitem__(self, key, value)
-
-    def _set(self, key: Any, value: Any) -> None:
-        self._payload._indexed_at = self._indexed_at  # so that assigning to a temporary warns
-        self._payload[key] = value
+            return self._payload._store(place, value)
+        return Tensor._store(self, key, value)
 
     def __getitem__(self, key: Any, /) -> Tensor:
         if _is_everything(key):
-            return around(self.payload, self._classes)
-        place = self._place(key)
-        return Tensor.__getitem__(self, key) if place is None else self._payload[place]
+            part = around(self.payload, self._classes)
+        else:
+            place = self._place(key)
+            part = Tensor.__getitem__(self, key) if place is None else self._payload[place]
+        return functions.indexing.link_selection(part, self, key) if called_by_user(1) else part
 
     def _place(self, key: Any) -> tuple[int, ...] | None:
         """Where the payload holds the one element that `key` names, if it does."""
@@ -218,8 +223,9 @@ def around(payload: Tensor, classes: Classes) -> Tensor:
     """A tensor that takes over the handle `payload`. With no axes tied, it is that handle."""
     if len(set(classes)) == len(classes):
         return payload
-    tensor = object.__new__(Structured)
+    tensor = blank(Tensor)
     tensor._payload, tensor._classes = payload, classes
+    tensor._timeless, tensor.__class__ = True, Structured  # traces capture the payload instead
     return tensor
 
 

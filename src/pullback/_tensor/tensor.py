@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from pullback._graph.dtypes import Array, DType
-from pullback._graph.node import ABSTRACT, TAPED, VARIED, Node, describe
+from pullback._graph.node import ABSTRACT, LONGEST_BACKLOG, TAPED, VARIED, Node, data, describe
 from pullback._graph.options import options
 from pullback._graph.sizes import Shape
-from pullback._graph.source import Source, here
-from pullback._tensor.evaluation import evaluate
+from pullback._graph.source import called_by_user, here
+from pullback._tensor.evaluation import evaluate, is_shared, snapshot
 from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
+from pullback._tensor.parts import Lens, Link, Strays, link
 from pullback._tensor.placement import device_named, moved
 from pullback._tensor.scope import Scope, current, detached, read, tracing
 from pullback._tensor.unread import note_unread
@@ -28,19 +29,45 @@ class Tensor(Methods):
     [10.0, 4.0]
     """
 
+    # With slots, assigning an unknown attribute raises. Each subclass needs `__slots__ = ()`.
+    __slots__ = (
+        "__weakref__",
+        "_carries",
+        "_classes",
+        "_frozen",
+        "_link",
+        "_node",
+        "_original",
+        "_owner",
+        "_payload",
+        "_scope",
+        "_strays",
+        "_tags",
+        "_taped",
+        "_timeless",
+        "_total",
+        "grad",
+    )
     _node: Node
     _scope: Scope | None  # the trace that made it
-    _original: Tensor | None = None  # the argument that it stands for inside that trace
-    _timeless = False  # whether it is data that never changes, which no trace need capture
-    _intercepts = False  # whether assignments to it go to `_intercept`
-    _goes_anywhere = False  # whether it is state that programs on every device share
-    _taped = 0  # if it is a leaf of the tape, the generation in which it joined; see `tape.py`
-    _frozen = False  # whether it is a parameter that is not to be trained
-    _indexed_at: Source | None = None  # the line that made it by indexing another tensor
-    _owner: Any = None  # of a gradient: a weak reference to its primal; see `owners.py`
-    _carries: Tensor | None = None  # the tensor that it starts as, in a loop's carry
-    _optional = False  # whether it is state that older files lack, and that then starts at zero
-    grad: Tensor | None = None  # what `backward` has added up for it
+    _original: Tensor | None  # the argument that it stands for inside that trace
+    _timeless: bool  # whether it is data that never changes, which no trace need capture
+    _taped: int | None  # the generation in which it joined the tape, or 0 if it left; see `tape.py`
+    _frozen: bool  # whether it is a parameter that is not to be trained
+    _link: Link | None  # to the tensor that it is a part of; see `parts.py`
+    _strays: Strays | None  # the writes to it, or to its parts, that nothing has read
+    _owner: Any  # of a gradient: a weak reference to its primal; see `owners.py`
+    _carries: Tensor | None  # the tensor that it starts as, in a loop's carry
+    _tags: dict[str, Any]  # the attributes that an old pickle gave it, if any
+    _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
+    grad: Tensor | None  # what `backward` has added up for it
+
+    _intercepts: ClassVar[bool] = False  # whether assignments to it go to `_intercept`
+    _goes_anywhere: ClassVar[bool] = False  # whether programs on every device share it
+    _optional: ClassVar[bool] = False  # whether older files lack it, so that it starts at zero
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return blank(cls)  # type: ignore[return-value]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a tensor with pb.asarray, or a function such as pb.zeros")
@@ -72,7 +99,9 @@ class Tensor(Methods):
 
     def _on(self, operation: str, device: str | None) -> Tensor:
         node = read(self)
-        return self if (there := moved(operation, node, device)) is node else wrap(there)
+        if (there := moved(operation, node, device)) is node:
+            return self
+        return share(there) if is_shared(node) and there.value is node.value else wrap(there)
 
     @property
     def axis_classes(self) -> tuple[int, ...]:
@@ -83,8 +112,7 @@ class Tensor(Methods):
     def payload(self) -> Tensor:
         """The elements that it stores, as a new tensor with one axis for each class."""
         payload = wrap(read(self))
-        payload._indexed_at = here()
-        return payload
+        return link(payload, self, SAME) if called_by_user(1) else payload
 
     @property
     def requires_grad(self) -> bool:
@@ -106,14 +134,33 @@ class Tensor(Methods):
 
     def detach(self) -> Tensor:
         """The same value, with no derivative."""
-        return wrap(detached(read(self)))
+        twin = wrap(detached(read(self)))
+        return link(twin, self, DETACHED) if called_by_user(1) else twin
+
+    def _refuse_data(self, *value: Any) -> NoReturn:
+        raise AttributeError(
+            "a tensor has no `data`. To change its value, write x[...] = value, or x -= step "
+            "inside pb.no_grad(); to read it with no derivative, use x.detach()."
+        )
+
+    data = property(_refuse_data, _refuse_data)
+
+    def _holder(self) -> Tensor:
+        """The handle that holds its elements."""
+        return self
 
     def _intercept(self, node: Node) -> None:
         raise NotImplementedError
 
 
+SAME = Lens(lambda _, write, whole, detached: write(whole, detached))
+DETACHED = Lens(lambda _, write, whole, detached: write(whole, True))
+
+
 class Parameter(Tensor):
     """A tensor that a module trains. One that appears twice in a tree is one leaf."""
+
+    __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         from pullback._tensor.conversion import node_of
@@ -132,25 +179,45 @@ class Parameter(Tensor):
 class Shared(Tensor):
     """A little state that stays with the processor, and is lent to whichever device needs it."""
 
+    __slots__ = ()
     _goes_anywhere = True
 
 
 class Tally(Shared):
     """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
 
+    __slots__ = ()
+
 
 _new = object.__new__
 
 
+def blank(kind: type[Tensor]) -> Tensor:
+    """A handle with no node yet."""
+    x = _new(kind)
+    x._scope = x._original = x._taped = x._link = x._strays = x._owner = x._carries = x.grad = None
+    x._timeless = x._frozen = False
+    return x
+
+
 def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
-    tensor = _new(kind)
+    tensor = blank(kind)
     tensor._node = node
     tensor._scope = scope = tracing.scope
-    if scope is None and node.value is None:
+    if scope is None and node.backlog == LONGEST_BACKLOG and not node.flags:
+        tensor._node = snapshot(node)
+    elif scope is None and node.value is None:
         if options.check_nans:
             evaluate([node])  # at once, while the option is still on
         elif not node.flags:
             note_unread(node)
+    return tensor
+
+
+def share(node: Node) -> Tensor:
+    """A tensor on memory that its owner may change. Whatever reads it is computed at once."""
+    tensor = wrap(data(node.value, node.dtype, node.source, node.device))
+    tensor._node.backlog = LONGEST_BACKLOG
     return tensor
 
 

@@ -100,6 +100,14 @@ def is_array(x: Any) -> bool:
     return isinstance(x, Tensor | np.ndarray)
 
 
+def is_array_like(x: Any) -> bool:
+    """Also another library's array. NumPy's scalars and symbolic sizes count as numbers."""
+    if isinstance(x, Tensor | np.ndarray):
+        return True
+    has_protocol = hasattr(type(x), "__dlpack__") or hasattr(type(x), "__array__")
+    return has_protocol and not isinstance(x, np.generic) and type(x) is not Extent
+
+
 def is_numeric(x: Any) -> bool:
     return isinstance(x, Tensor | np.ndarray | np.generic | int | float | complex | Extent | Real)
 

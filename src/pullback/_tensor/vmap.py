@@ -27,7 +27,7 @@ from pullback._tensor.trees import (
     Flat,
     Structure,
     count_leaves,
-    is_array,
+    is_array_like,
     is_numeric,
     matching,
     rebuild,
@@ -59,7 +59,7 @@ def _refuse_unreachable(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: 
     """Likewise the whole of each array in an object that is no tree."""
     axes = Flat(in_axes, is_leaf=lambda axis: axis is None)
     parts = zip(axes.leaves, matching(axes.structure, args, "vmap: in_axes"), strict=True)
-    mapped = Flat(([part for axis, part in parts if axis is not None], kwargs), is_array)
+    mapped = Flat(([part for axis, part in parts if axis is not None], kwargs), is_array_like)
     refuse_hidden("vmap", mapped, ", or pass it by position with None in in_axes")
 
 
@@ -190,7 +190,7 @@ def vmap(
     @wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         _refuse_lists(args, prefix)
-        flat = Flat((args, kwargs), is_array)
+        flat = Flat((args, kwargs), is_array_like)
         if any(map(hides_arrays, flat.constants)):
             _refuse_unreachable(args, kwargs, prefix)
         positional, named = flat.structure.children

@@ -13,10 +13,11 @@ import numpy as np
 import pullback as pb
 from pullback import tree
 from pullback._graph.dtypes import INEXACT, KIND, canonical
+from pullback._tensor.parts import link
 from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import DETACHED, Parameter, Tensor
 from pullback._tensor.trees import Flat
 from pullback.nn._state import IncompatibleKeys, load
 from pullback.nn._summary import table
@@ -156,7 +157,7 @@ class Module(Stateful):
         ['0.weight', '0.bias']
         """
         state = saved_state(self)
-        values = {id(x): x.detach() for x in state.values()}
+        values = {id(x): link(x.detach(), x, DETACHED) for x in state.values()}
         return {name: values[id(x)] for name, x in state.items()}
 
     def load_state_dict(

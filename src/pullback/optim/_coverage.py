@@ -109,8 +109,8 @@ def _check_reached(name: str, trained: list[Tensor]) -> None:
     orphans = [x for key, x in reached.items() if key not in _held and x.grad is not None]
     if not orphans or not (missed := [x for x in trained if x._taped and id(x) not in reached]):
         return
-    oldest = min(x._taped for x in missed)
-    younger = [x for x in orphans if isinstance(x, Parameter) and x._taped > oldest]
+    oldest = min(x._taped or 0 for x in missed)
+    younger = [x for x in orphans if isinstance(x, Parameter) and (x._taped or 0) > oldest]
     if (younger or len(orphans) == len(reached)) and not any(map(_has_new_grad, missed)):
         x = (younger or orphans)[0]
         raise RuntimeError(
@@ -127,4 +127,4 @@ def _has_new_grad(x: Tensor) -> bool:
 
 def _was_taken_off(x: Tensor) -> bool:
     """`requires_grad_(False)` freezes only a `Parameter`, but leaves this mark on any tensor."""
-    return not isinstance(x, Parameter) and "_taped" in vars(x)
+    return not isinstance(x, Parameter) and x._taped is not None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class Master(Tensor):
     """A master weight. It counts only where it rounds to its parameter, so zero is a safe start."""
 
+    __slots__ = ()
     _optional = True
 
 

@@ -17,7 +17,7 @@ from pullback._primitives.views import positions
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Shared, Tally, Tensor, wrap
+from pullback._tensor.tensor import Shared, Tally, Tensor, blank, wrap
 from pullback.random._streams import Seed, ThreadCount, ThreadKey, current, local, restart
 
 
@@ -58,7 +58,7 @@ def _word(name: str, value: Any) -> Node:
 
 
 default = Generator(0)
-default.key, default.count = object.__new__(ThreadKey), object.__new__(ThreadCount)
+default.key, default.count = blank(ThreadKey), blank(ThreadCount)
 # Threads may share any other generator. Its count is read and written under this lock.
 _drawing = threading.RLock()
 forking.around_fork(_drawing)

@@ -116,7 +116,7 @@ forking.after_fork(_after_fork)
 
 
 class ThreadKey(Shared):
-    _scope = None
+    __slots__ = ()
 
     @property
     def _node(self) -> Node:
@@ -128,7 +128,7 @@ class ThreadKey(Shared):
 
 
 class ThreadCount(Tally):
-    _scope = None
+    __slots__ = ()
 
     @property
     def _node(self) -> Node:

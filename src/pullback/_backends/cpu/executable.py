@@ -134,7 +134,11 @@ class Executable:
         """
         script, fresh, general = self._script, self._fresh, self.run
         simple = not (script.checks or script.routines or self._constants or self._threads > 1)
-        small = 8 * self._workspace[0] <= memory.SMALL and not self._words[driver.RELEASES_GIL] and platform.has_gil()
+        small = (
+            8 * self._workspace[0] <= memory.SMALL
+            and not self._words[driver.RELEASES_GIL]
+            and platform.has_gil()
+        )
         if not (simple and small and len(fresh) == len(script.outputs) == 1):
             return general
         (allocate, shape, dtype), active = fresh[0], profiling.active

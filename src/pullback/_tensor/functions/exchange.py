@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pullback._graph.dtypes import KIND, Array, canonical
-from pullback._graph.node import data
-from pullback._graph.source import warn
+from pullback._graph.node import Node, data
+from pullback._graph.source import called_by_user, warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
 from pullback._tensor.functions.exporting import read_only
@@ -15,7 +15,7 @@ from pullback._tensor.scope import detached, read
 from pullback._tensor.sharing import borrowed, is_on_cuda
 from pullback._tensor.structured import Structured
 from pullback._tensor.tape import join_tape
-from pullback._tensor.tensor import Tensor, value_of, wrap
+from pullback._tensor.tensor import Tensor, share, value_of, wrap
 
 
 @creates
@@ -25,8 +25,8 @@ def asarray(
     """A tensor from a number, a nested sequence, a buffer or another library's array.
 
     Foreign memory is copied. With `copy=False` it is shared: pullback never writes to it, and
-    its owner must not while results are pending. A tensor of the right type is returned as it is,
-    unless `copy=True`.
+    each operation reads it at once. A tensor of the right type is returned as it is, unless
+    `copy=True`.
 
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)
@@ -41,8 +41,8 @@ def asarray(
     if type(obj) in SCALAR_KIND or isinstance(obj, Tensor | list | tuple | range):
         raise ValueError(f"asarray: copy=False, but this {type(obj).__name__} has to be copied")
     if is_on_cuda(obj):
-        return asarray(wrap(borrowed(obj, copy)), dtype, copy=False)
-    return _shared("asarray", foreign_array(obj), dtype)
+        return asarray(_keep(borrowed(obj, copy)), dtype, copy=False)
+    return _keep(_shared("asarray", foreign_array(obj), dtype))
 
 
 @creates
@@ -64,7 +64,7 @@ def _can_share(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
-def _shared(operation: str, array: Array, dtype: Any = None) -> Tensor:
+def _shared(operation: str, array: Array, dtype: Any = None) -> Node:
     if dtype is not None and dtype is not canonical(array.dtype):
         raise ValueError(f"{operation}: copy=False, but {array.dtype} is to become {dtype}")
     if not _can_share(array):
@@ -72,23 +72,28 @@ def _shared(operation: str, array: Array, dtype: Any = None) -> Tensor:
             f"{operation}: copy=False needs memory that is row-major, contiguous, aligned and in "
             f"this machine's byte order (given shape {array.shape} and strides {array.strides})"
         )
-    return wrap(data(read_only(array)))
+    return data(read_only(array))
+
+
+def _keep(node: Node) -> Tensor:
+    """The memory that the library itself hands over never changes."""
+    return share(node) if called_by_user(3) else wrap(node)
 
 
 @creates
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, which is copied only if it must be.
 
-    pullback never writes to that memory, and its owner must not while results are pending.
+    pullback never writes to that memory, and each operation reads it at once.
     """
     if isinstance(x, Tensor):
         return wrap(read(x))
     if is_on_cuda(x):
-        return wrap(borrowed(x, copy))
+        return wrap(borrowed(x, copy)) if copy else _keep(borrowed(x, copy))
     array = np.from_dlpack(x)
     if copy or (copy is None and not _can_share(array)):
         return wrap(node_of(array))
-    return _shared("from_dlpack", array)
+    return _keep(_shared("from_dlpack", array))
 
 
 @creates
@@ -105,8 +110,9 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
 
 
 def _state(x: Tensor) -> dict[str, Any]:
-    dropped = "_node", "_scope", "_indexed_at", "_owner"
-    return {k: v for k, v in vars(x).items() if k not in dropped}
+    state = {"_frozen": x._frozen, "_taped": x._taped, "grad": x.grad}
+    state = {name: value for name, value in state.items() if value is not None}
+    return state | getattr(x, "_tags", {}) | getattr(x, "__dict__", {})  # a subclass may have one
 
 
 def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
@@ -116,9 +122,26 @@ def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
 
 
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
-    vars(x).update(state)
+    for name, value in state.items():
+        if name in Tensor.__slots__ or hasattr(x, "__dict__"):
+            setattr(x, name, value)
+        else:
+            _restore_tag(x, name, value)
     if x._taped:
         join_tape(x)
+
+
+def _restore_tag(x: Tensor, name: str, value: Any) -> None:
+    """Pickles from when tensors took any attribute may hold some, which stay readable."""
+
+    def get(tensor: Tensor) -> Any:
+        if name not in getattr(tensor, "_tags", {}):
+            raise AttributeError(f"this tensor has no attribute {name!r}")
+        return tensor._tags[name]
+
+    x._tags = getattr(x, "_tags", {}) | {name: value}
+    if not hasattr(Tensor, name):
+        setattr(Tensor, name, property(get))
 
 
 def pickled(x: Tensor) -> tuple[Any, ...]:

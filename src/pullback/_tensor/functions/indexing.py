@@ -1,8 +1,7 @@
 """Reading and writing parts of a tensor."""
 
 import operator
-from functools import lru_cache
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 from pullback._graph import dtypes
@@ -10,7 +9,7 @@ from pullback._graph.devices import common
 from pullback._graph.dtypes import KIND, RANK
 from pullback._graph.node import Node, constant
 from pullback._graph.sizes import Dim, Shape, names_in
-from pullback._graph.source import Source, here, warn
+from pullback._graph.source import called_by_user, here
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
@@ -33,9 +32,18 @@ from pullback._tensor.functions.selection import (
     index_array,
     plain_selection,
 )
+from pullback._tensor.parts import (
+    Lens,
+    Window,
+    Write,
+    is_in_assignment,
+    link,
+    note_partial_read,
+    write_through,
+)
 from pullback._tensor.placement import beside
-from pullback._tensor.scope import assign, read, tracing
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.scope import assign, read, read_to_update, tracing
+from pullback._tensor.tensor import Tensor, peek, wrap
 
 _PLAIN = frozenset((int, slice, type(None)))
 
@@ -147,38 +155,75 @@ def to_store(operation: str, value: Any, like: Node, truncates: bool) -> Node:
     return node_of(value, like.dtype)
 
 
-def as_temporary(result: Tensor) -> Tensor:
-    """Note where NumPy would have made `result` as a view, to catch assignments through it."""
-    result._indexed_at = here()
-    return result
-
-
 def getitem(x: Tensor, key: Any, /) -> Tensor:
-    return as_temporary(wrap(select(read(x), key)))
+    if x._strays:
+        note_partial_read(x, _window(key, peek(x).shape))
+    part = wrap(select(read_to_update(x), key))
+    return link_selection(part, x, key) if called_by_user(1) else part
+
+
+def link_selection(part: Tensor, x: Tensor, key: Any) -> Tensor:
+    items = key if type(key) is tuple else (key,)
+    if _PLAIN.issuperset(map(type, items)) or not any(map(_is_array, items)):
+        return link(part, x, SLICED if part._holder()._node.shape else PICKED, key)
+    # An index array may be far larger than the part, so it is only kept for `x[mask][i] = v`.
+    return link(part, x, PICKED, key) if is_in_assignment(here()) else link(part, x, GATHERED)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
+
+
+def rows(x: Tensor, indices: range, linked: bool) -> Iterator[Tensor]:
+    for i in indices:
+        yield link(x[i], x, SLICED, i) if linked else x[i]
 
 
 def setitem(x: Tensor, key: Any, value: Any, /) -> None:
-    if x._indexed_at and _is_inside(x._indexed_at, here()):
-        warn(
-            "this assigns to a temporary tensor, and so changes nothing: there are no views. "
-            "Index once, as in x[i, j] = v."
-        )
-    node = read(x)
+    if x._link:
+        return write_through(x, assignment(key, value))
+    return x._store(key, value)
+
+
+def assignment(key: Any, value: Any) -> Write:
+    return lambda x, detached: x._store(key, _without_derivative(value) if detached else value)
+
+
+def _without_derivative(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def store(x: Tensor, key: Any, value: Any) -> None:
+    """`x[key] = value`, in `x` alone."""
+    node = read_to_update(x)
     new = to_store("assignment", value, node, truncates=True)
     common((node.device, new.device), "assignment")  # even if nothing of the old value is left
     assign(x, written(node, key, new))
 
 
-@lru_cache(maxsize=1024)
-def _is_inside(inner: Source, outer: Source) -> bool:
-    """Whether one expression is a part of another."""
-    if inner.code is not outer.code:
-        return False
-    (line, end_line, column, end_column), (first, last, left, right) = (
-        [n or 0 for n in next(islice(s.code.co_positions(), s.offset // 2, None))]
-        for s in (inner, outer)
+def _lift_selected(key: Any, write: Write, whole: Tensor, detached: bool) -> None:
+    write(part := whole[key], detached)
+    whole._store(key, part)
+
+
+def _refuse_gathered(*_: Any) -> None:
+    raise TypeError(
+        f"this writes to a copy that an index array made, at {here().quoted()}\nCompute the new "
+        "values first, and assign them with x[index] = values."
     )
-    return (first, left) <= (line, column) and (end_line, end_column) <= (last, right)
+
+
+def _window(key: Any, shape: Shape) -> Window | None:
+    items = key if type(key) is tuple else (key,)
+    if names_in(shape) or any(_is_array(x) or isinstance(x, Tensor) for x in items):
+        return None
+    if names_in(tuple(window := Selection(shape, key).window)):
+        return None
+    return [range(start, start + step * count, step) for start, step, count in window]
+
+
+SLICED, PICKED = Lens(_lift_selected, _window), Lens(_lift_selected, is_view=False)
+GATHERED = Lens(_refuse_gathered, is_view=False)
 
 
 class At:

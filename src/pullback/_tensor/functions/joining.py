@@ -6,10 +6,13 @@ from typing import Any
 
 from pullback._graph.dtypes import canonical
 from pullback._graph.node import Node
+from pullback._graph.source import called_by_user
 from pullback._primitives import views
 from pullback._primitives.views import narrow, reshape
 from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.functions.arguments import axis_of, is_sequence, renamed, shape_of, size_of
+from pullback._tensor.functions.indexing import SLICED
+from pullback._tensor.parts import link
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -75,7 +78,14 @@ def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
     node = node_of(x)
     axis = axis_of("unstack", axis, node.shape)
     rest = views.without(node.shape, [axis])
-    return tuple(wrap(reshape(narrow(node, axis, i, 1), rest)) for i in range(node.shape[axis]))
+    parts = [wrap(reshape(narrow(node, axis, i, 1), rest)) for i in range(node.shape[axis])]
+    return tuple(_link_all(parts, x, axis, range(len(parts))) if called_by_user(1) else parts)
+
+
+def _link_all(parts: list[Tensor], x: Any, axis: int, items: Iterable[Any]) -> list[Tensor]:
+    for part, item in zip(parts, items, strict=True) if isinstance(x, Tensor) else ():
+        link(part, x, SLICED, (*[slice(None)] * axis, item))
+    return parts
 
 
 def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list[Tensor]:
@@ -91,8 +101,9 @@ def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list
                 f"{operation}: cannot cut axis {axis} of {node.shape} into {count} equal parts"
             )
         cuts = [0, *accumulate(size // count + (i < size % count) for i in range(count))]
-    whole = wrap(node)
-    return [whole[(*[slice(None)] * axis, slice(*span))] for span in pairwise(cuts)]
+    whole, spans = wrap(node), [slice(*span) for span in pairwise(cuts)]
+    parts = [whole[(*[slice(None)] * axis, span)] for span in spans]
+    return _link_all(parts, x, axis, spans) if called_by_user(2) else parts
 
 
 def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:

@@ -16,6 +16,7 @@ from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.functions.arguments import check_kind, size_of, working
 from pullback._tensor.functions.arithmetic import Unary, binary, publish
 from pullback._tensor.functions.inspection import finfo
+from pullback._tensor.functions.lenses import COMPONENT, gives_part
 from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.structured import Structured
@@ -169,6 +170,7 @@ def signbit(x: Any, /) -> Tensor:
     return wrap(ops.less(node, 0))
 
 
+@gives_part(COMPONENT)
 def real(x: Any, /) -> Tensor:
     """The real part."""
     if type(x) is Structured:
@@ -177,6 +179,7 @@ def real(x: Any, /) -> Tensor:
     return wrap(ops.real(node) if is_complex(node) else node)
 
 
+@gives_part(COMPONENT)
 def imag(x: Any, /) -> Tensor:
     """The imaginary part."""
     if type(x) is Structured:

@@ -35,6 +35,7 @@ from pullback._tensor.functions.arguments import (
     size_of,
 )
 from pullback._tensor.functions.arithmetic import multiply
+from pullback._tensor.functions.lenses import REARRANGED, gives_part
 from pullback._tensor.placement import beside
 from pullback._tensor.structured import Structured, as_tensor
 from pullback._tensor.tensor import Tensor, wrap
@@ -193,6 +194,7 @@ def _diagonal(operation: str, x: Any, offset: int, axis1: int, axis2: int) -> No
     return move_axis(gather(node, [iota(count, start) for start in starts], axes), 0, node.ndim - 2)
 
 
+@gives_part(REARRANGED)
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """The elements `x[i, i + offset]` of the two axes, along a new last axis."""
     return wrap(_diagonal("diagonal", x, offset, axis1, axis2))

@@ -7,6 +7,7 @@ from typing import Any
 from pullback._graph import sizes
 from pullback._graph.node import Node
 from pullback._graph.sizes import Shape
+from pullback._graph.source import called_by_user
 from pullback._primitives import views
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import viewed_at_once
@@ -19,6 +20,8 @@ from pullback._tensor.functions.arguments import (
     shape_of,
     typed,
 )
+from pullback._tensor.functions.lenses import REARRANGED, RESHAPED, gives_part
+from pullback._tensor.parts import link
 from pullback._tensor.scope import tracing
 from pullback._tensor.structured import Structured, spread
 from pullback._tensor.tensor import Tensor, wrap
@@ -42,6 +45,7 @@ def size(x: Any, /, axis: Any = None) -> int:
     return count
 
 
+@gives_part(RESHAPED)
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements, in row-major order, in a new shape. One size may be -1.
 
@@ -59,12 +63,14 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     return wrap(views.reshape(node, wanted))
 
 
+@gives_part(RESHAPED)
 def ravel(x: Any, /) -> Tensor:
     """The elements in one line, in row-major order."""
     node = node_of(x)
     return wrap(views.reshape(node, (node.size,)))
 
 
+@gives_part(RESHAPED)
 def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     """`x` with new axes of size 1, at the positions `axis` of the result."""
     node, wanted = node_of(x), shape_of("expand_dims", axis)
@@ -74,6 +80,7 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
     return wrap(views.reshape(node, expanded))
 
 
+@gives_part(RESHAPED)
 def squeeze(x: Any, /, axis: Any = None) -> Tensor:
     """`x` without the axes `axis`, which have size 1. By default, without all such axes."""
     node = node_of(x)
@@ -87,6 +94,9 @@ def squeeze(x: Any, /, axis: Any = None) -> Tensor:
 def _at_least(arrays: tuple[Any, ...], ndim: int) -> Any:
     nodes = map(node_of, arrays)
     raised = tuple(wrap(views.reshape(x, (*[1] * (ndim - x.ndim), *x.shape))) for x in nodes)
+    for x, part in zip(arrays, raised, strict=True):
+        if isinstance(x, Tensor) and called_by_user(2):
+            link(part, x, RESHAPED, (reshape, (part.shape,), {}))
     return raised[0] if len(raised) == 1 else raised
 
 
@@ -111,12 +121,14 @@ def _permuted(x: Node | Structured, order: Iterable[int]) -> Tensor:
     return wrap(views.permute(node_of(x), order))
 
 
+@gives_part(REARRANGED)
 def permute_dims(x: Any, /, axes: Any) -> Tensor:
     """`x` with its axes in the order `axes`."""
     node = _to_permute(x)
     return _permuted(node, axes_of("permute_dims", axes, node.shape))
 
 
+@gives_part(REARRANGED)
 def transpose(x: Any, /, axes: Any = None) -> Tensor:
     """`x` with its axes in the order `axes`; by default, reversed."""
     node = _to_permute(x)
@@ -125,6 +137,7 @@ def transpose(x: Any, /, axes: Any = None) -> Tensor:
         return _permuted(node, order[::-1] if axes is None else order)
 
 
+@gives_part(REARRANGED)
 def matrix_transpose(x: Any, /) -> Tensor:
     """`x` with its last two axes swapped."""
     node = _to_permute(x)
@@ -133,6 +146,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
     return swapaxes(node, -1, -2)
 
 
+@gives_part(REARRANGED)
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes swapped."""
     node = _to_permute(x)
@@ -140,6 +154,7 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     return _permuted(node, ({a: b, b: a}.get(i, i) for i in range(node.ndim)))
 
 
+@gives_part(REARRANGED)
 def moveaxis(x: Any, /, source: Any, destination: Any) -> Tensor:
     """`x` with the axes `source` moved to `destination`, and the others in their old order."""
     node = _to_permute(x)
@@ -152,6 +167,7 @@ def moveaxis(x: Any, /, source: Any, destination: Any) -> Tensor:
     return _permuted(node, order)
 
 
+@gives_part(REARRANGED)
 def flip(x: Any, /, axis: Any = None) -> Tensor:
     """`x` reversed along `axis`; by default, along every axis."""
     node = node_of(x)

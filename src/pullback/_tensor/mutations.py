@@ -1,0 +1,105 @@
+"""A jitted function's writes to the lists, dicts, dataclasses and arrays among its arguments.
+
+The function gets copies of them. What it changes leaves the trace beside its result, and each call
+then makes the same changes in the caller's own objects.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pullback._tensor.boundary import is_output
+from pullback._tensor.conversion import foreign_array
+from pullback._tensor.stateful import Stateful
+from pullback._tensor.tensor import Tensor, value_of
+from pullback._tensor.trees import Flat, Static, Structure, parts_of, rebuild
+
+
+class _Kept:
+    """Stands for what one of the containers held under `key`, so that it stays the same object."""
+
+    def __init__(self, container: int, key: Any) -> None:
+        self.container, self.key = container, key
+
+
+class _Layout:
+    """How the distinct `leaves` of a `Mutated` make up the result and the new items."""
+
+    def __init__(self, structure: Structure, places: list[int]) -> None:
+        self.structure, self.places = structure, places
+
+
+class Mutated(NamedTuple):
+    leaves: list[Any]
+    layout: _Layout
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, dict):
+        return dict(container)
+    keys, children = parts_of(container) or ((), ())
+    return dict(zip(keys or range(len(children)), children, strict=True))
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    """In an order that only depends on the structure. A trace itself follows modules."""
+    if not isinstance(tree, Tensor | Stateful) and (opened := parts_of(tree)):
+        if not isinstance(tree, tuple):
+            yield tree
+        for child in opened[1]:
+            yield from _containers(child)
+
+
+def record_mutations(arguments: Any, call: Callable[[], Any]) -> Any:
+    """What `call` gives, or a `Mutated` if it changes a container among the `arguments`."""
+    containers = list(_containers(arguments))
+    before = list(map(_items, containers))
+    result = call()
+    kept = {id(x): _Kept(at, key) for at, old in enumerate(before) for key, x in old.items()}
+    changes = []
+    for at, (old, new) in enumerate(zip(before, map(_items, containers), strict=True)):
+        if list(old) != list(new) or any(new[key] is not old[key] for key in old):
+            changes.append((at, [(Static(key), kept.get(id(x), x)) for key, x in new.items()]))
+    if not changes:
+        return result
+    flat = Flat((result, changes), is_output)
+    distinct = {id(leaf): leaf for leaf in flat.leaves}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    layout = _Layout(flat.structure, [numbers[id(leaf)] for leaf in flat.leaves])
+    return Mutated(list(distinct.values()), layout)
+
+
+def apply_mutations(arguments: Any, mutated: Mutated) -> Any:
+    """Make the changes in `arguments`, and give the function's own result."""
+    leaves, layout = mutated
+    result, changes = rebuild(layout.structure, map(leaves.__getitem__, layout.places))
+    containers = list(_containers(arguments))
+    before = list(map(_items, containers))
+    for at, items in changes:
+        new = {k.value: before[x.container][x.key] if type(x) is _Kept else x for k, x in items}
+        _refill(containers[at], before[at], new)
+    return result
+
+
+def _refill(container: Any, old: dict[Any, Any], new: dict[Any, Any]) -> None:
+    if isinstance(container, list):
+        container[:] = new.values()
+    elif isinstance(container, dict):
+        if list(old) != list(new)[: len(old)]:
+            container.clear()
+        container.update(new)
+    else:
+        for name in old.keys() - new.keys():
+            object.__delattr__(container, name)
+        for name, value in new.items():
+            object.__setattr__(container, name, value)
+
+
+def write_to_array(array: Any, value: Tensor) -> None:
+    """The function wrote to an argument that is another library's array."""
+    target = foreign_array(array)
+    if not target.flags.writeable:
+        raise ValueError(
+            f"jit: the function writes to its argument, a read-only {type(array).__name__}. Pass a "
+            "tensor, or compute a new value, as in x = x + 1."
+        )
+    target[...] = value_of(value, "a write to an array that was passed to jit")

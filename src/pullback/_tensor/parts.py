@@ -1,0 +1,205 @@
+"""Writes to slices, reshapes and other parts of a tensor. A part is a snapshot, and no view.
+
+A write to a part that has no name, as in `x[i][j] = v`, lands in the whole. A write to a named part
+stays there, and is *stray* until the part is read: to read the whole before that raises.
+"""
+
+from __future__ import annotations
+
+import dis
+import weakref
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import islice
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from pullback._graph.source import Source, here
+
+if TYPE_CHECKING:
+    from pullback._tensor.tensor import Tensor
+
+MAX_DEPTH = 16  # parts of parts; a loop that says `x = x[1:]` must not keep a link for each turn
+
+# Writes to a tensor. If the flag is set, what it writes passes no derivative on.
+Write: TypeAlias = Callable[["Tensor", bool], None]
+Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # from a line and column, to another
+Window: TypeAlias = list[range]  # the positions along each axis
+
+
+class Lens(NamedTuple):
+    """How one kind of part relates to its whole. The functions take the link's `key` first."""
+
+    lift: Callable[[Any, Write, Tensor, bool], None]  # makes a write to the part in the whole
+    # Where the part lies in a whole of some shape, or None if that depends on data.
+    window: Callable[[Any, Any], Window | None] = lambda key, shape: list(map(range, shape))
+    is_view: bool = True  # False where NumPy copies, so that no one expects a named write to land
+
+
+# From a part to its whole: the lens, its key, the whole, the whole's own link, the expression that
+# made the part, and the number of links. It is a plain tuple, since every slice makes one.
+Link: TypeAlias = "tuple[Lens, Any, weakref.ref[Tensor], Link | None, Source, int]"
+
+
+def link(part: Tensor, whole: Tensor, lens: Lens, key: Any = None) -> Tensor:
+    outer = whole._link
+    if outer is None or outer[5] == MAX_DEPTH:
+        part._link = lens, key, weakref.ref(whole), None, here(), 1
+    else:
+        part._link = lens, key, weakref.ref(whole), outer, here(), outer[5] + 1
+    return part
+
+
+def write_through(x: Tensor, write: Write) -> None:
+    """Write to `x`, and to each whole that it is an unnamed part of."""
+    write(x, False)
+    target: Tensor | None = x
+    way = x._link
+    while way and _is_inside(way[4], here()):
+        lens, key, whole, way, *_ = way
+        write, target = partial(lens.lift, key, write), whole()
+        if target is not None:
+            write(target, False)
+    if way:
+        note_stray_write(target, way)
+
+
+class StrayWrite:
+    """A write to a named part that has not been read since."""
+
+    def __init__(self, part: Tensor | None) -> None:
+        self.part = None if part is None else weakref.ref(part)
+        self.source = here()
+        self.wholes: list[weakref.ref[Tensor]] = []
+
+    def is_lost(self) -> bool:
+        """Whether the part is gone, so that nothing can read it any more."""
+        return self.part is None or self.part() is None
+
+    def error(self) -> RuntimeError:
+        return RuntimeError(
+            f"a part of this tensor was written to at {self.source.quoted()}\nA slice, a row, a "
+            "reshape or a value of state_dict() is a tensor of its own, so that write did not "
+            "change this one. To change it, index it in the assignment, as in x[i] += v, or write "
+            "to the module's own tensors. To change only the part, make it with .copy()."
+        )
+
+
+class Strays:
+    """The stray writes that bear on one tensor."""
+
+    def __init__(self) -> None:
+        self.own: StrayWrite | None = None
+        self.in_parts: dict[StrayWrite, Window | None] = {}
+        self.hull: Window | None = None  # around all the windows, so that most tests are quick
+
+    def add(self, write: StrayWrite, window: Window | None) -> None:
+        self.in_parts[write] = window
+        if window is not None and all(window):
+            bounds = [(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in window]
+            pairs = zip(bounds, self.hull or [range(*pair) for pair in bounds], strict=True)
+            self.hull = [range(min(a, r.start), max(b, r.stop)) for (a, b), r in pairs]
+
+
+def note_stray_write(part: Tensor | None, way: Link | None) -> None:
+    """`way` is the link of `part`, which has just been written to."""
+    if part is not None:
+        _forget_own(part._holder())
+    write = StrayWrite(None if part is None else part._holder())
+    while way and way[0].is_view:
+        lens, key, reference, way, *_ = way
+        if (whole := reference()) is not None:
+            _strays_of(whole._holder()).add(write, _window_in(whole, lens, key))
+            write.wholes.append(weakref.ref(whole._holder()))
+    if part is not None and write.wholes:
+        _strays_of(part._holder()).own = write
+
+
+def _window_in(whole: Tensor, lens: Lens, key: Any) -> Window | None:
+    shape = whole._holder()._node.shape
+    is_plain = whole._holder() is whole and all(type(size) is int for size in shape)
+    return lens.window(key, shape) if is_plain else None
+
+
+def _strays_of(x: Tensor) -> Strays:
+    if x._strays is None:
+        x._strays = Strays()
+    return x._strays
+
+
+def _forget_own(part: Tensor) -> None:
+    if (strays := part._strays) and (write := strays.own):
+        strays.own = None
+        for whole in filter(_is_alive, (reference() for reference in write.wholes)):
+            if whole._strays:
+                whole._strays.in_parts.pop(write, None)
+                _drop_if_empty(whole)
+        _drop_if_empty(part)
+
+
+def _is_alive(x: Any) -> Any:
+    return x is not None
+
+
+def _drop_if_empty(x: Tensor) -> None:
+    if x._strays and not (x._strays.own or x._strays.in_parts):
+        x._strays = None
+
+
+def note_read(x: Tensor) -> None:
+    """All of `x` is read. That raises, once, if it lacks a write that was made to a part."""
+    _forget_own(x)
+    if x._strays:
+        first, x._strays = next(iter(x._strays.in_parts)), None
+        raise first.error()
+
+
+def note_partial_read(x: Tensor, window: Window | None) -> None:
+    """A `window` of `x` is read; None is one that depends on data."""
+    _forget_own(x)
+    if not (strays := x._strays):
+        return
+    is_near = window is None or strays.hull is None or _overlap(window, strays.hull)
+    latest = [next(reversed(strays.in_parts.items()))]
+    for write, place in strays.in_parts.items() if is_near else latest:
+        if write.is_lost() or (place is not None and (window is None or _overlap(window, place))):
+            x._strays = None
+            raise write.error()
+
+
+def _overlap(a: Window, b: Window) -> bool:
+    return all(
+        any(map(longer.__contains__, shorter))
+        for shorter, longer in (sorted(pair, key=len) for pair in zip(a, b, strict=True))
+    )
+
+
+@lru_cache(maxsize=1024)
+def _is_inside(inner: Source, outer: Source) -> bool:
+    """Whether one expression is a part of another, and so gave its value no name."""
+    if inner.code is not outer.code or inner is outer:
+        return False
+    (start, end), (first, last) = _span(_position(inner)), _span(_position(outer))
+    return first <= start and end <= last
+
+
+@lru_cache(maxsize=1024)
+def is_in_assignment(source: Source) -> bool:
+    """Whether an expression is a part of the target of an assignment to an item."""
+    start, end = _span(_position(source))
+    return any(first <= start and end < last for first, last in _targets(source.code))
+
+
+@lru_cache(maxsize=64)
+def _targets(code: CodeType) -> list[Span]:
+    stores = (x for x in dis.get_instructions(code) if x.opname in ("STORE_SUBSCR", "STORE_SLICE"))
+    return [_span(x.positions) for x in stores]
+
+
+def _position(source: Source) -> Any:
+    return next(islice(source.code.co_positions(), source.offset // 2, None))
+
+
+def _span(position: Any) -> Span:
+    line, end_line, column, end_column = (n or 0 for n in position)
+    return (line, column), (end_line, end_column)
