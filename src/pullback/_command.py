@@ -7,7 +7,9 @@ import platform
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pullback as pb
@@ -53,20 +55,27 @@ def _parser() -> argparse.ArgumentParser:
 
 def _info(arguments: argparse.Namespace) -> None:
     from pullback._backends.cpu.machine import host
-    from pullback._backends.disk import MOST_CACHE_BYTES, files
 
-    sizes = [status.st_size for _, status in files(options.cache_dir)]
     vectors = f"{8 * host().target.vector_bytes}-bit vectors"
     rows = {
         "version": f"pullback {pb.__version__}",
         "python": f"{platform.python_version()} on {platform.system()}",
         "processor": f"{platform.machine()} {host().cpu}, {vectors}, {options.threads} threads",
         "devices": ", ".join(x if x is CPU else f"{x} ({gpu(x).description})" for x in present()),
-        "cache": f"{options.cache_dir}: {len(sizes):,} files, "
-        f"{sum(sizes) / 2**20:.1f} of {MOST_CACHE_BYTES >> 20} MB",
+        "cache": f"{options.cache_dir}: {_describe_cache()}",
     }
     for name, value in rows.items():
         print(f"{name:10} {value}")
+
+
+def _describe_cache() -> str:
+    from pullback._backends.disk import MOST_CACHE_BYTES, files, secure
+
+    with suppress(OSError):  # it may not be there yet
+        if not secure(Path(options.cache_dir)):
+            return "not used, since others can write to it; set PULLBACK_CACHE_DIR to a private one"
+    sizes = [status.st_size for _, status in files(options.cache_dir)]
+    return f"{len(sizes):,} files, {sum(sizes) / 2**20:.1f} of {MOST_CACHE_BYTES >> 20} MB"
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -97,7 +106,7 @@ def _generate(arguments: argparse.Namespace) -> None:
         most = NEW_TOKENS if model.max_length is None else model.max_length - len(tokens)
         most = max(1, min(most, NEW_TOKENS))
     keys = "temperature", "top_k", "top_p", "repetition_penalty"
-    settings = {key: getattr(arguments, key) for key in keys}
+    settings = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
     stream = model.stream(tokens, most, eos_token_id=ends, **settings)
     times = [time.perf_counter()]
 

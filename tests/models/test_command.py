@@ -129,3 +129,11 @@ def test_info_needs_no_extra(tmp_path, capsys, monkeypatch):
     assert rows["version"] == f"pullback {pb.__version__}"
     assert "cpu" in rows["devices"] and "threads" in rows["processor"]
     assert rows["cache"].startswith(f"{tmp_path / 'absent'}: 0 files")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses modes")
+def test_info_says_when_the_cache_is_not_used(tmp_path, capsys):
+    tmp_path.chmod(0o1777)
+    with pb.config(cache_dir=tmp_path):
+        assert main(["info"]) == 0
+    assert "not used, since others can write to it" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """The files in which compiled work is kept between processes.
 
-The cache only saves time, so nothing that is wrong with it is an error.
+The cache only saves time, so nothing that is wrong with it is an error. Its files are machine code
+and pickles, so only those that no other user could have written are read.
 """
 
 import hashlib
@@ -11,8 +12,9 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from stat import S_ISREG
+from stat import S_ISREG, S_ISVTX
 
+from pullback._graph import platform
 from pullback._graph.options import options
 
 MOST_CACHE_BYTES = 256 << 20
@@ -20,6 +22,7 @@ WRITES_BETWEEN_SWEEPS = 256
 SUFFIX, DRAFT = ".pbk", "draft"
 DRAFT_SECONDS = 3600  # the writer of an older draft was killed
 DIGEST_BYTES = 32
+PRIVATE = 0o700
 COMPILER_LAYERS = "_graph", "_primitives", "_transforms", "_kernel", "_compiler", "_backends"
 
 _writes = itertools.count()
@@ -51,13 +54,36 @@ def _seal(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
+def secure(folder: Path) -> bool:
+    """Whether `folder` is safe to use. A cache of ours that others could write to is made so.
+
+    A folder that has other uses too, such as /tmp, keeps its permissions.
+    """
+    if platform.is_trusted(status := folder.stat()):
+        return True
+    is_default = folder == Path(platform.default_cache_dir())
+    is_cache = is_default or all(name.endswith(SUFFIX) for name in os.listdir(folder))
+    if not is_cache or not platform.is_own(status) or status.st_mode & S_ISVTX:
+        return False
+    folder.chmod(PRIVATE)
+    if not platform.is_trusted(folder.stat()):  # some file systems keep no permissions
+        return False
+    for entry, _ in files(folder):
+        _remove(entry.path)
+    return True
+
+
 def read(path: Path) -> bytes | None:
     """A damaged file counts as missing: running it would crash the process."""
     try:
-        status = path.stat()
-        if not S_ISREG(status.st_mode) or status.st_size > MOST_CACHE_BYTES:
+        if not secure(path.parent):
             return None
-        stored = path.read_bytes()
+        with open(path, "rb", buffering=0, opener=platform.open_private) as file:
+            status = os.fstat(file.fileno())
+            is_sound = S_ISREG(status.st_mode) and status.st_size <= MOST_CACHE_BYTES
+            if not is_sound or not platform.is_trusted(status):
+                return None
+            stored = file.read()
     except OSError:
         return None
     with suppress(OSError):
@@ -70,8 +96,11 @@ def write(path: Path, content: bytes) -> None:
     """A reader sees the whole file or none of it."""
     draft = path.with_name(DRAFT + os.urandom(8).hex() + SUFFIX)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_seal(path, content) + content)
+        path.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
+        if not secure(path.parent):
+            return
+        with open(draft, "xb", opener=platform.open_private) as file:
+            file.write(_seal(path, content) + content)
         draft.replace(path)
     except OSError:
         _remove(draft)

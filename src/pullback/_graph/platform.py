@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import stat
 import sys
 
 
@@ -69,6 +70,47 @@ def sync_folder(folder: os.PathLike[str]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def is_own(status: os.stat_result) -> bool:
+    return sys.platform == "win32" or status.st_uid == os.geteuid()
+
+
+def is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user and root can change a file or folder.
+
+    On Linux, the group's bits also show what an access list grants. Windows has only such lists,
+    which are not examined.
+    """
+    if sys.platform == "win32":
+        return True
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener for `open`. It follows no link, waits for no pipe, and makes private files."""
+    if sys.platform != "win32":
+        flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+    return os.open(path, flags, 0o600)
+
+
+def may_write(path: os.PathLike[str]) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def copy_access(old: os.PathLike[str], new: os.PathLike[str]) -> None:
+    """Give `new` the mode and access list of `old`, and its owner and group if that is allowed."""
+    import shutil  # which is slow to import
+
+    status = os.stat(old)
+    if sys.platform != "win32":
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, owner, group)
+    shutil.copystat(old, new)
+    os.utime(new)  # the times were copied too
+    if os.stat(new).st_gid != status.st_gid:  # another group gets no more than everyone had
+        os.chmod(new, status.st_mode & (0o707 | (status.st_mode & 0o007) << 3))
 
 
 def has_gil() -> bool:

@@ -114,7 +114,7 @@ class Place:
             pass
 
     def read(self) -> Script | None:
-        """Unpickling is as safe as running the machine code that lies beside it."""
+        """Unpickling can run any code, which is why `disk` reads no file of another user."""
 
         class Reader(pickle.Unpickler):
             persistent_load = staticmethod(self._referent)
