@@ -1,7 +1,9 @@
 """`pb.save` and `pb.load`, with safetensors and NumPy's files. PyTorch's are in tests/peers."""
 
+import argparse
 import collections
 import dataclasses
+import enum
 import io
 import json
 import os
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from pathlib import PurePosixPath, PureWindowsPath
 
 import ml_dtypes
 import numpy as np
@@ -188,6 +191,78 @@ def test_modes_and_links_are_those_of_an_ordinary_write(path, tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@pytest.mark.parametrize("name", ["x.safetensors", "x.npy", "x.npz", "x.pt"])
+def test_a_read_only_file_stays(tmp_path, name):
+    pb.save(path := tmp_path / name, pb.ones(1))
+    before = path.read_bytes()
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match=f"{name}: it is read-only"):
+        pb.save(path, pb.zeros(1))
+    assert path.read_bytes() == before and os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner_and_not_its_time(path):
+    pb.save(path, {})
+    os.chown(path, 1234, 5678)
+    os.utime(path, (0, 0))
+    pb.save(path, {})
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678) and path.stat().st_mtime > 0
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    pb.save("~/x.safetensors", {"a": 1})
+    assert pb.load(tmp_path / "x.safetensors") == pb.load("~/x.safetensors") == {"a": 1}
+
+
+def test_the_suffix_chooses_numpys_formats(tmp_path):
+    arrays = {name: random_bits(name, (2, 3)).T for name in TYPES if name != "bfloat16"}
+    pb.save(tmp_path / "x.NPZ", arrays | {"half": pb.full(1, 1.5, pb.bfloat16), "run": {"n": 7}})
+    with np.load(tmp_path / "x.NPZ") as theirs:
+        assert all(bits(theirs[name]) == bits(array) for name, array in arrays.items())
+        assert (theirs["half"], theirs["run.n"]) == (1.5, 7)
+    pb.save(tmp_path / "x.npy", pb.arange(6).reshape(2, 3).T)
+    assert np.load(tmp_path / "x.npy").tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.pt", "x.ckpt"])
+def test_every_format_gives_the_tree_back(tmp_path, name):
+    def tree(k):
+        tensors = [pb.full(shape, k, dtype) for dtype in TYPES for shape in [(), (0, 2), (2,)]]
+        return {
+            "model": Tied(),
+            "é/x": tensors,
+            "plain": [k, 0.1 * k, k > 1, 1j * k, None, "é" * k],
+        }
+
+    pb.save(tmp_path / name, saved := tree(2))
+    found = pb.load(tmp_path / name, like=tree(1))
+    assert bits(found.pop("model").second.weight) == bits(saved.pop("model").first.weight)
+    assert repr(found) == repr(saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "tree", "message"),
+    [
+        ("x.h5", {}, "writes no .h5 files"),
+        ("x.json", {}, "writes no .json files"),
+        ("x.npy", {"a": np.ones(1)}, "holds one array"),
+        ("x.npy", np.ones(1, ml_dtypes.bfloat16), "bfloat16"),
+        ("x.npz", {"a": 2**80}, "cannot hold 'a'"),
+        ("x.npz", {"a\0b": 1}, "cannot hold the key"),
+        ("x.pt", {"a": pb.structured(np.ones(2), (0, 0))}, "structured"),
+    ],
+)
+def test_what_a_suffix_cannot_hold_is_refused_but_older_files_open(path, name, tree, message):
+    pb.save(path, {"a": 1})
+    path = path.rename(path.with_name(name))
+    with pytest.raises(ValueError, match=f"{message}.*safetensors"):
+        pb.save(path, tree)
+    assert pb.load(path) == {"a": 1} and os.listdir(path.parent) == [name]
+
+
 def test_loaded_tensors_outlive_their_file(path):
     pb.save(path, {"x": np.arange(100_000)})
     x = pb.load(path)["x"]
@@ -228,6 +303,12 @@ def test_shards(tmp_path):
         index.write_text(json.dumps({"weight_map": {"a": name}}))
         with pytest.raises(error, match=message):
             pb.load(tmp_path)
+
+
+def test_a_tensor_that_the_index_lacks_is_kept(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones(1), "b": np.ones(1)}, tmp_path / "1.safetensors")
+    (index := tmp_path / "index.json").write_text('{"weight_map": {"b": "1.safetensors"}}')
+    assert list(pb.load(index)) == ["b", "a"]
 
 
 def test_numpy_files(tmp_path):
@@ -288,11 +369,62 @@ def test_no_code_runs(tmp_path):
     np.save(tmp_path / "a.npy", np.array([bait]))
     np.savez(tmp_path / "b.npz", x=np.array([bait]))
     (tmp_path / "c.pt").write_bytes(pickle.dumps(bait))
-    torch_archive(tmp_path / "d.pt", pickle.dumps({"x": bait}, 2))
     for file in list(tmp_path.iterdir()):
         with pytest.raises(ValueError, match="runs no code"):
             pb.load(file)
+    found = pb.load(torch_archive(tmp_path / "d.pt", pickle.dumps({"x": bait}, 4)))
+    assert found["x"] == {"__class__": f"{open.__module__}.open", "__args__": (str(bait.path), "w")}
     assert not bait.path.exists()
+
+
+class Mode(enum.Enum):
+    FAST = 3
+
+
+class Options(dict):
+    pass
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float
+
+
+class Branch:
+    def __init__(self, parent=None):
+        self.parent, self.children = parent, () if parent else (Branch(self),)
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_pickled_objects_become_plain_data(path, protocol):
+    def record(kind, **attributes):
+        return {"__class__": f"{__name__}.{kind.__name__}", **attributes}
+
+    def loaded(x):
+        return pb.load(torch_archive(path, pickle.dumps(x, protocol)))
+
+    for thing, plain in [
+        (argparse.Namespace(lr=0.1, data=PurePosixPath("/a/b")), {"lr": 0.1, "data": "/a/b"}),
+        ({PureWindowsPath("C:/a"): Options}, {"C:\\a": f"{__name__}.Options"}),
+        (collections.defaultdict(list, a=[1]), {"a": [1]}),
+        (collections.deque([1, 2], 5), [1, 2]),
+        (Options(depth=Options(n=2)), {"depth": {"n": 2}}),
+        (Slotted(0.5), record(Slotted, rate=0.5)),
+        (np.array([[1, "a"], [None, [2]]], object), [[1, "a"], [None, [2]]]),
+        ([np.str_(""), np.float32(2), np.dtype("i2")], ["", 2, np.int16]),
+        (
+            Branch(),
+            record(Branch, parent=None, children=(record(Branch, parent=None, children=()),)),
+        ),
+    ]:
+        assert loaded(thing) == plain
+    mode = loaded(Mode.FAST)
+    assert loaded({1: 2, Mode.FAST: {Mode.FAST}}) == {1: 2, "__items__": [(mode, [mode])]}
+    assert loaded(np.arange(6).reshape(2, 3).T).tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert len(loaded([np.datetime64(1, "D"), np.zeros(2, "i2,f4"), np.random.default_rng()])) == 3
+    (loop := []).append(loop)
+    with pytest.raises(ValueError, match="contains itself"):
+        loaded(loop)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

@@ -1,9 +1,11 @@
 """Files that PyTorch wrote, and ours in PyTorch."""
 
 import argparse
+import collections
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,15 +95,61 @@ def test_a_state_dict_restores_a_module(saved):
     np.testing.assert_allclose(ours(pb.asarray(x)), theirs(x).detach(), atol=1e-6)
 
 
-def test_other_objects_are_refused_by_name(saved):
-    for thing, message in [
-        (torch.nn.Linear(2, 2), "torch.nn.modules.linear.Linear"),
-        ({"args": argparse.Namespace()}, "argparse.Namespace"),
-        (torch.eye(2).to_sparse(), "_rebuild_sparse_tensor"),
-        (torch.ones(1).expand(10**6, 10**6), "limit of 16 times its size"),
+def test_a_checkpoint_with_other_objects(saved):
+    x = torch.randn(3)
+    args = argparse.Namespace(folder=Path("runs"), mean=x, seen=collections.defaultdict(int, a=x))
+    wanted = {"x": x, "args": {"folder": "runs", "mean": x, "seen": {"a": x}}}
+    assert_same(pb.load(saved({"x": x, "args": args})), wanted)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def tensors_in(tree):
+    if isinstance(tree, dict | list | tuple):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [x for part in parts for x in tensors_in(part)]
+    return [tree.tolist()] if isinstance(tree, pb.Tensor) else []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_tensor_is_dropped(saved):
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.tensor([3.0, 4.0])
+    optimizer = torch.optim.Adam(model.parameters())
+    model(x).sum().backward()
+    optimizer.step()
+    parameter, marked, state = torch.nn.Parameter(-x), (-x).as_subclass(Marked), model.state_dict()
+    parameter.scale = marked.scale = state.scale = x
+    for thing, wanted in [
+        (model, model[0].weight),
+        (optimizer, optimizer.state[model[0].bias]["exp_avg"]),
+        *((holder, x) for holder in (parameter, marked, state, {x}, {x: 1}, x.to_sparse())),
+        (x.storage(), x),
+        (torch.quantize_per_tensor(x, 0.5, 0, torch.qint8), torch.tensor([6, 8])),
     ]:
-        with pytest.raises(ValueError, match=message):
-            pb.load(saved(thing))
+        assert wanted.tolist() in tensors_in(pb.load(saved(thing))), thing
+    assert_same(pb.load(saved({"p": parameter})), {"p": -x, "__other_tensors__": [x]})
+    assert_same(pb.load(saved([x, marked])), [x, -x])
+
+
+def test_a_view_that_would_fill_the_memory_is_refused(saved):
+    with pytest.raises(ValueError, match="limit of 16 times its size"):
+        pb.load(saved(torch.ones(1).expand(10**6, 10**6)))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_pytorch_opens_what_is_saved_under_its_suffix(tmp_path, mmap):
+    tree = samples([*TYPES, "uint16", "uint32", "uint64"])
+    tree |= {"none": torch.ones(0, 2), "one": torch.tensor(2), "é": "é", "n": 2**70, "z": 1j}
+    torch.save(tree | {"tied": tree["int8"], "nothing": None}, tmp_path / "x.pt")
+    pb.save(tmp_path / "y.pth", ours := pb.load(tmp_path / "x.pt"))
+    theirs = torch.load(tmp_path / "y.pth", weights_only=True, mmap=mmap)
+    assert_same(ours, theirs)
+    assert theirs["tied"].data_ptr() == theirs["int8"].data_ptr()
+    assert theirs["complex128"].data_ptr() % 64 == 0
+    pb.save(tmp_path / "z.pt", x := ours["float32"].T)
+    assert_same(x, torch.load(tmp_path / "z.pt", mmap=mmap))
 
 
 @pytest.mark.filterwarnings("ignore")

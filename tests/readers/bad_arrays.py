@@ -161,10 +161,18 @@ class Writer(pickle.Pickler):
         return ("storage", np.float32, "0", "cpu", TABLE.size) if x is TABLE else None
 
 
+NAMES = {
+    "torch._utils._rebuild_tensor_v2", "torch.FloatStorage", "collections.OrderedDict",
+    "_codecs.encode", "__builtin__.complex", "__builtin__.set",
+}  # fmt: skip
+
+
 class Reader(pickle._Unpickler):
     """Only for what `pb.load` has accepted."""
 
     def find_class(self, module, name):
+        if f"{module}.{name}" not in NAMES:  # `pb.load` describes it, and nothing may import it
+            raise pickle.UnpicklingError
         ours = {"_rebuild_tensor_v2": rebuild, "FloatStorage": TABLE.dtype}
         return ours.get(name) or super().find_class(module, name)
 
@@ -206,7 +214,10 @@ def torch_archive(rng, folder):
 @damaged
 def torch_pickle(rng, folder):
     content = changed(rng, state())
-    found = plain(loaded(folder, rng.choice([archive, legacy])(content)))
+    found = loaded(folder, rng.choice([archive, legacy])(content))
+    if isinstance(found, dict) and found.pop("__other_tensors__", None):  # cut off from the tree
+        found = found.get("__value__", found)
+    found = plain(found)
     try:
         wanted = Reader(io.BytesIO(content)).load()
     except (pickle.UnpicklingError, ValueError, AttributeError, TypeError):
@@ -332,8 +343,10 @@ def pickle_that_doubles(folder):
 
 
 @excessive
-def pickle_with_a_tensor_as_a_key(folder):
-    loaded(folder, archive(pickled({View(0, (1,), (1,)): 1})), "key")
+def pickle_that_copies_a_state(folder):
+    attributes = pickle.dumps(dict.fromkeys(range(50_000)), 2)[2:-1]
+    start = b"\x80\x02" + attributes + b"q\1cx\ny\nq\0("
+    loaded(folder, archive(start + b"h\0)\x81h\1b" * 100_000 + b"t."), "times its size")
 
 
 @excessive

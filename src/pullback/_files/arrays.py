@@ -10,10 +10,13 @@ from numpy.lib import format as npy
 
 from pullback._files.disk import mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
-from pullback._graph.dtypes import DType
+from pullback._graph.dtypes import Array, DType, bfloat16
+from pullback._tensor.tensor import Tensor, value_of
 
 MAGIC = npy.MAGIC_PREFIX
 _LONGEST_HEADER = 12 + 10_000  # NumPy's own limit
+# The zip comments of members that stand for what NumPy lacks. Other readers ignore them.
+_BFLOAT16, _SCALAR, _NONE = b"pullback: bfloat16", b"pullback: Python scalar", b"pullback: None"
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, DType, io.BytesIO]:
@@ -62,4 +65,39 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
     if not len(content) == size == needed:
         raise ValueError(f"it is corrupt: {name} has {size:,} bytes for the shape {shape}")
     array = np.ndarray(shape, dtype, content, order="F" if fortran else "C")
+    if (note := archive.getinfo(name).comment) in (_SCALAR, _NONE):
+        return array.item() if note == _SCALAR else None
+    if note == _BFLOAT16:
+        array = array.astype(bfloat16)
     return array if dtype.kind in "SUMm" else tensor_from(array)
+
+
+def write_npy(file: BinaryIO, leaves: dict[str, Any]) -> None:
+    if list(leaves) != [""] or not isinstance(x := leaves[""], Tensor):
+        raise ValueError(".npy holds one array, and not a tree or a Python value")
+    if x.dtype == bfloat16:
+        raise ValueError(".npy cannot hold bfloat16")
+    npy.write_array(file, np.asarray(value_of(x, "save")), allow_pickle=False)
+
+
+def write_npz(file: BinaryIO, leaves: dict[str, Any]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, leaf in leaves.items():
+            if (entry := zipfile.ZipInfo(f"{key}.npy")).filename != f"{key}.npy":
+                raise ValueError(f".npz cannot hold the key {key!r}")
+            array, entry.comment = _encode(key, leaf)
+            with archive.open(entry, "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+
+
+def _encode(key: str, leaf: Any) -> tuple[Array, bytes]:
+    """An array that NumPy reads without pickle, and the comment that tells what it was."""
+    if leaf is None:
+        return np.empty(0), _NONE
+    if isinstance(leaf, Tensor):
+        array = np.asarray(value_of(leaf, "save"))
+        return (array.astype(np.float32), _BFLOAT16) if leaf.dtype == bfloat16 else (array, b"")
+    array = np.asarray(leaf)
+    if array.dtype.hasobject or (isinstance(leaf, str) and leaf.endswith("\0")):
+        raise ValueError(f".npz cannot hold {key!r}, which is {leaf!r:.80}")
+    return array, _SCALAR

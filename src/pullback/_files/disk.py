@@ -20,6 +20,11 @@ from pullback._tensor.tensor import Tensor, wrap
 UNFINISHED = ".partial"
 
 
+def expand_path(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, `~` is the home folder. A name that is no user's, as in `~draft`, stays."""
+    return Path(os.path.expanduser(path))
+
+
 def size_of(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size
 
@@ -58,13 +63,20 @@ def replacing(path: Path) -> Iterator[Path]:
         raise kind(f"cannot write {path}: it is not an ordinary file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    # A rename ignores the old file's permissions. So does root, which is why the bits are tested.
+    if target.exists() and not (platform.may_write(target) and target.stat().st_mode & 0o222):
+        raise PermissionError(
+            f"cannot write {path}: it is read-only; make it writable, or choose another name"
+        )
+    if not platform.may_write(target.parent):
+        raise PermissionError(f"cannot write {path}: the folder {target.parent} is read-only")
     with tempfile.TemporaryDirectory(UNFINISHED, _prefix(target), target.parent) as folder:
         fresh, ordinary = Path(folder, "new"), Path(folder, "mode")
         yield fresh
         with fresh.open("r+b") as file:
             os.fsync(file.fileno())
         ordinary.touch()
-        shutil.copymode(target if target.exists() else ordinary, fresh)
+        platform.copy_access(target if target.exists() else ordinary, fresh)
         os.replace(fresh, target)
     platform.sync_folder(target.parent)
 

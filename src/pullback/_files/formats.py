@@ -1,4 +1,4 @@
-"""Telling formats apart by their contents, and finding the files of a checkpoint."""
+"""Choosing a format, by a file's name to write it and by its contents to read it."""
 
 import json
 import os
@@ -12,8 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pullback._files import archives, arrays, native, pytorch
+from pullback._files import archives, arrays, native, pytorch, pytorch_writer
+from pullback._files.disk import replacing
 from pullback._files.limits import MOST_QUOTED, check_size
+from pullback._tensor.structured import Structured
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
@@ -22,12 +24,54 @@ _DAMAGE = (
     ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError, SyntaxError,
     TypeError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
+_WRITERS = {
+    ".npy": arrays.write_npy,
+    ".npz": arrays.write_npz,
+    ".pt": pytorch_writer.write,
+    ".pth": pytorch_writer.write,
+}
+# Suffixes by which other programs would expect a format that we do not write.
+_FOREIGN = {
+    ".7z", ".arrow", ".bz2", ".csv", ".dill", ".feather", ".gguf", ".gz", ".h5", ".hdf", ".hdf5",
+    ".jpeg", ".jpg", ".joblib", ".json", ".jsonl", ".keras", ".mat", ".msgpack", ".nc", ".onnx",
+    ".parquet", ".pickle", ".pkl", ".png", ".pt2", ".tflite", ".tgz", ".tif", ".tiff", ".toml",
+    ".tsv", ".txt", ".wav", ".xlsx", ".xml", ".xz", ".yaml", ".yml", ".zarr", ".zip", ".zst",
+}  # fmt: skip
+
+
+def write(path: Path, leaves: dict[str, Any]) -> None:
+    suffix = ".pt" if path.name == "pytorch_model.bin" else path.suffix.lower()
+    if suffix in _FOREIGN:
+        raise ValueError(
+            f"save: cannot write {path}: pullback writes no {suffix} files; end the name in "
+            f".safetensors, {', '.join(_WRITERS)}"
+        )
+    if suffix not in _WRITERS:
+        return native.write(path, leaves)
+    with replacing(path) as fresh:
+        try:
+            if keys := [key for key, leaf in leaves.items() if isinstance(leaf, Structured)]:
+                raise ValueError(f"{keys[0]!r} is a structured tensor, which {suffix} cannot hold")
+            with fresh.open("wb") as file:
+                _WRITERS[suffix](file, leaves)
+        except ValueError as error:
+            remedy = "end the name in .safetensors"
+            raise ValueError(f"save: cannot write {path}: {error}; {remedy}") from None
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
 
 
 def read(path: Path) -> Any:
     if path.is_dir():
         path = _chosen(path)
-    return _sharded(path) if path.suffix == ".json" else _single(path)
+    return _sharded(path) if _is_index(path) else _single(path)
+
+
+def _is_index(path: Path) -> bool:
+    if path.suffix != ".json":
+        return False
+    with path.open("rb") as file:  # the first release wrote safetensors under any name
+        return not native.is_start(file.read(32))
 
 
 @contextmanager
@@ -46,7 +90,7 @@ def _single(path: Path) -> Any:
     with _opened(path) as file:
         start = file.read(32)
         file.seek(0)
-        if start[4:9] == b"\0\0\0\0{":
+        if native.is_start(start):
             return native.read(file)
         if start.startswith(arrays.MAGIC):
             return arrays.read_npy(file)
@@ -113,4 +157,7 @@ def _sharded(index: Path) -> dict[str, Any]:
             raise ValueError(
                 f"load: {index} says that {key!r:.200} is in {name:.200}, but it is not"
             )
-    return {key: shards[name][key] for key, name in homes.items()}
+    found = {key: shards[name][key] for key, name in homes.items()}
+    for shard in {id(shard): shard for shard in shards.values()}.values():
+        found |= {key: x for key, x in shard.items() if key not in found}  # the index may lack some
+    return found

@@ -31,8 +31,14 @@ _TYPES: dict[str, DType] = {
 }
 
 
+def is_start(start: bytes) -> bool:
+    return start[4:9] == b"\0\0\0\0{"
+
+
 def write(path: Path, leaves: dict[str, Any]) -> None:
     """The metadata has a note for every key, in order. That of an ordinary tensor is empty."""
+    if "__metadata__" in leaves:
+        raise ValueError("save: safetensors keeps the key '__metadata__' for itself")
     arrays: dict[str, Array] = {}
     notes: dict[str, dict[str, Any]] = {}
     names: dict[int, str] = {}

@@ -8,43 +8,52 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from functools import cache
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from pullback._files import objects
 from pullback._files.disk import check_holds, mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
-from pullback._files.pickles import Unfinished, Unpickler
+from pullback._files.pickles import Instance, Opaque, Unpickler
 from pullback._graph.dtypes import KIND, Array, DType, uint8
 from pullback._primitives.views import MOST_AXES
 from pullback._tensor.functions.arithmetic import negative
 from pullback._tensor.functions.mathematics import conj
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import MOST_DEPTH
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+OTHERS = "__other_tensors__"
 
 
-class _Storage(NamedTuple):
-    key: str
-    dtype: DType
-    nbytes: int
+def _checked(dtype: Any) -> DType:
+    if not isinstance(dtype, np.dtype):
+        name = dtype if isinstance(dtype, str) else "unknown"
+        raise ValueError(f"it holds data of the type {name:.200}, which tensors lack")
+    return dtype
 
 
-class _View(Unfinished):
+class _Storage(Opaque):
+    def __init__(self, key: str, dtype: DType, count: int) -> None:
+        self.key, self.dtype, self.count, self.nbytes = key, dtype, count, count * dtype.itemsize
+        self.views: list[_View] = []
+
+
+class _View(Opaque):
     """A tensor, before its storage is read."""
 
     def __init__(
         self, storage: _Storage, offset: int, shape: Any, strides: Any, dtype: DType, flags: Any
     ) -> None:
-        if len(shape) > MOST_AXES:
+        if max(len(shape), len(strides)) > MOST_AXES:
             raise ValueError(f"a tensor in it has more than {MOST_AXES} axes")
         numbers = offset, storage.nbytes, *shape, *strides
         if any(type(n) is not int or not 0 <= n < 2**63 for n in numbers):
             raise ValueError("a tensor in it has a size or stride that is no whole number")
-        self.storage, self.offset, self.dtype = storage, offset, dtype
+        self.storage, self.offset, self.dtype = storage, offset, _checked(dtype)
         self.shape, self.strides = tuple(shape), tuple(strides)
         self.conj, self.neg = (bool((flags or {}).get(name)) for name in ("conj", "neg"))
+        storage.views.append(self)
 
     def tensor(self, content: Array) -> Tensor:
         size = self.dtype.itemsize
@@ -67,108 +76,100 @@ def _typed_view(storage: _Storage, offset: int, shape: Any, strides: Any, *rest:
     return _View(storage, offset, shape, strides, rest[2], rest[3] if rest[3:] else None)
 
 
-def _storage(identifier: Any) -> _Storage:
-    _, dtype, key, _, count, *window = identifier
-    if any(window) or type(key) is not str or type(count) is not int:
-        raise ValueError("a storage in it is damaged, or is from before PyTorch 0.4")
-    return _Storage(key, dtype, count * dtype.itemsize)
+def _retyped(maker: Any, kind: Any, arguments: Any, state: Any) -> Any:
+    """A tensor with attributes, or of a subclass."""
+    if maker in _VIEWS:
+        return _VIEWS[maker](*arguments)
+    found = Instance(kind, arguments)  # such as a wrapper, whose attributes hold its data
+    found.state = state
+    return found
 
 
-def _bytes(text: str, encoding: str) -> bytes:
-    """Protocol 2 has no bytes, and writes them as text."""
-    if encoding != "latin1":
-        raise ValueError(f"it holds bytes in the encoding {encoding!r:.80}, and not in latin1")
-    return text.encode(encoding)
-
-
-def _numpy_type(pickled: Unfinished) -> DType:
-    code = pickled.state[1] + pickled.arguments[0]
-    if (dtype := np.dtype(code)).kind not in "biufcSU":
-        raise ValueError(f"it holds a NumPy array of type {dtype}, which is not plain data")
-    return dtype  # type: ignore[no-any-return]
-
-
-def _numpy_array(pickled: Unfinished) -> Array:
-    _, shape, dtype, fortran, content = pickled.state
-    array = np.frombuffer(content, _numpy_type(dtype))
-    return array.reshape(shape, order="F" if fortran else "C").copy()
-
-
-_STORAGES = {
+STORAGES = {
     "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32",
     "Long": "int64", "Half": "float16", "BFloat16": "bfloat16", "Float": "float32",
     "Double": "float64", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
-_BUILTINS: dict[str, Any] = {"complex": complex, "bytes": lambda: b""}
-_NUMPY: dict[str, Any] = {
-    "scalar": lambda dtype, content: np.frombuffer(content, _numpy_type(dtype))[0],
-    "_reconstruct": Unfinished,
-}
-_NAMES: dict[str, Any] = {
-    **{f"{module}.{k}": v for module in ("builtins", "__builtin__") for k, v in _BUILTINS.items()},
-    **{f"numpy.{core}.multiarray.{k}": v for core in ("core", "_core") for k, v in _NUMPY.items()},
-    **{f"torch.{name}Storage": np.dtype(dtype) for name, dtype in _STORAGES.items()},
-    **{f"torch.cuda.{name}Storage": np.dtype(dtype) for name, dtype in _STORAGES.items()},
-    **{
-        f"torch.{dtype}": np.dtype(dtype)
-        for dtype in (*map(str, KIND), "float8_e4m3fn", "float8_e5m2")
-    },
-    "_codecs.encode": _bytes,
-    "numpy.dtype": Unfinished,
-    "numpy.ndarray": None,
-    "torch.Size": tuple,
-    "torch.device": lambda kind, index=None: kind if index is None else f"{kind:s}:{index:d}",
-    "torch.storage.UntypedStorage": uint8,
-    "torch.torch_version.TorchVersion": lambda text: text,
-    "torch._utils._rebuild_parameter": lambda view, *_: view,
-    "torch._utils._rebuild_parameter_with_state": lambda view, *_: view,
+_QUANTIZED = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32"}
+_VIEWS: dict[str, Callable[..., _View]] = {
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_tensor_v3": _typed_view,
 }
+_NAMES: dict[str, Any] = {
+    **objects.NAMES,
+    **_VIEWS,
+    **{
+        f"{module}.{name}Storage": np.dtype(dtype)
+        for module in ("torch", "torch.cuda")
+        for name, dtype in (STORAGES | _QUANTIZED).items()
+    },
+    **{
+        f"torch.{dtype}": np.dtype(dtype)
+        for dtype in (*map(str, KIND), "float8_e4m3fn", "float8_e5m2")
+    },
+    "torch.Size": tuple,
+    "torch.device": lambda kind, index=None: kind if index is None else f"{kind:s}:{index:d}",
+    "torch.storage.UntypedStorage": uint8,
+    "torch.torch_version.TorchVersion": lambda text: text,
+    "torch._tensor._rebuild_from_type": _retyped,
+    "torch._tensor._rebuild_from_type_v2": _retyped,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda view, *_: view,
+    "torch._utils._rebuild_parameter": lambda view, *_: view,
+    "torch._utils._rebuild_parameter_with_state": lambda view, *_: view,
+}
 
 
-class _Filler:
+class _Reader(objects.Converter):
     """Puts tensors in place of views. Views that are alike become one tensor, as ties are."""
 
-    def __init__(self, file: BinaryIO, content: Callable[[str], Array]) -> None:
-        self.content = content
-        self.budget = Budget("its tensors", size_of(file), GIB)  # views may repeat elements
-        self.done: dict[Any, Any] = {}
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(Budget("its pickle", size_of(file), MIB))
+        self.storages: list[_Storage] = []  # one for each tensor in the pickle
+        self.unpickler = Unpickler(_NAMES, self._note_storage, self.budget)
+        self._tensor_budget = Budget("its tensors", size_of(file), GIB)  # views may repeat elements
+        self._tensors: dict[Any, Tensor] = {}
 
-    def filled(self, x: Any, depth: int = 0) -> Any:
-        if type(x) is _Storage or callable(x):
-            raise ValueError("it holds a bare storage or a class, which is not plain data")
-        if not isinstance(x, Unfinished | dict | list | tuple):
-            return x
-        if depth > MOST_DEPTH:
-            raise ValueError(f"it is nested more than {MOST_DEPTH} deep, or contains itself")
-        key = id(x)
-        if type(x) is _View:
-            key = x.storage, x.offset, x.shape, x.strides, x.dtype, x.conj, x.neg  # type: ignore[assignment]
-        if key not in self.done:
-            self.done[key] = self._made(x, depth + 1)
-        return self.done[key]
+    def _note_storage(self, identifier: Any) -> Any:
+        if identifier[0] == "module":  # the older format keeps a class with its source
+            return identifier[1]
+        _, dtype, key, _, count, *window = identifier
+        if any(window) or type(key) is not str or type(count) is not int:
+            raise ValueError("a storage in it is damaged, or is from before PyTorch 0.4")
+        self.storages.append(found := _Storage(key, _checked(dtype), count))
+        return found
 
-    def _made(self, x: Any, depth: int) -> Any:
-        if type(x) is _View:
-            self.budget.spend(math.prod(x.shape) * x.dtype.itemsize, f"one of shape {x.shape}")
-            return x.tensor(self.content(x.storage.key))
-        if type(x) is Unfinished:
-            return _numpy_type(x) if type(x.arguments[0]) is str else _numpy_array(x)
-        if type(x) is dict:
-            return {key: self.filled(value, depth) for key, value in x.items()}
-        return type(x)([self.filled(item, depth) for item in x])
+    def read(self, tree: Any, content: Callable[[str], Array]) -> Any:
+        """Tensors that the plain data has no place for, such as attributes of others, are added."""
+        self._content = content
+        found = self.convert(tree)
+        given = len(self._tensors)
+        for storage in self.storages:
+            for view in tuple(storage.views) or [storage]:
+                self.leaf(view)
+        if others := list(self._tensors.values())[given:]:
+            if type(found) is not dict or OTHERS in found:
+                return {"__value__": found, OTHERS: others}
+            found[OTHERS] = others
+        return found
 
-
-def _pickle_budget(file: BinaryIO) -> Budget:
-    return Budget("its pickle", size_of(file), MIB)
+    def leaf(self, x: Opaque) -> Tensor:
+        if isinstance(x, _Storage):
+            x = _View(x, 0, (x.count,), (1,), x.dtype, None)
+        assert isinstance(x, _View)
+        storage = x.storage
+        key = storage.key, storage.nbytes, x.offset, x.shape, x.strides, x.dtype, x.conj, x.neg
+        if key not in self._tensors:
+            size = math.prod(x.shape) * x.dtype.itemsize
+            self._tensor_budget.spend(size, f"one of shape {x.shape}")
+            self._tensors[key] = x.tensor(self._content(storage.key))
+        return self._tensors[key]
 
 
 def read_archive(file: BinaryIO, archive: zipfile.ZipFile, folder: str) -> Any:
     checked: set[str] = set()
-    members, pickle = Budget("its members", size_of(file), GIB), _pickle_budget(file)
-    pickle.spend(archive.getinfo(folder + "data.pkl").file_size, "unpacking")
+    members, reader = Budget("its members", size_of(file), GIB), _Reader(file)
+    reader.budget.spend(archive.getinfo(folder + "data.pkl").file_size, "unpacking")
     for entry in archive.infolist():
         members.spend(entry.file_size, entry.filename)
 
@@ -193,26 +194,21 @@ def read_archive(file: BinaryIO, archive: zipfile.ZipFile, folder: str) -> Any:
     if folder + "constants.pkl" in names:
         raise ValueError("it is a TorchScript program; save the module's state_dict() instead")
     _check_order(folder + "byteorder" not in names or member("byteorder").tobytes() == b"little")
-    tree = Unpickler(_NAMES, _storage, pickle).read(io.BytesIO(member("data.pkl").data))
-    return _Filler(file, lambda key: member(f"data/{key}")).filled(tree)
+    tree = reader.unpickler.read(io.BytesIO(member("data.pkl").data))
+    return reader.read(tree, lambda key: member(f"data/{key}"))
 
 
 def read_legacy(file: BinaryIO) -> Any:
-    storages: dict[str, _Storage] = {}
-
-    def storage(identifier: Any) -> _Storage:
-        found = _storage(identifier)
-        storages.setdefault(found.key, found)
-        return found
-
-    unpickler = Unpickler(_NAMES, storage, _pickle_budget(file))
+    unpickler = (reader := _Reader(file)).unpickler
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:
         if unpickler.read(stream) != LEGACY_MAGIC:
-            raise ValueError("it is a pickle, but not one that torch.save wrote")
+            raise ValueError(
+                "it is a pickle, but not one that torch.save wrote, and loading runs no code"
+            )
         _, system, tree, order = (unpickler.read(stream) for _ in range(4))
         at = stream.tell()
     _check_order(system["little_endian"])
-    starts = {}
+    starts, storages = {}, {storage.key: storage for storage in reversed(reader.storages)}
     for key in order:
         if type(key) is not str:
             raise ValueError("it is corrupt: the name of a storage is no string")
@@ -222,8 +218,7 @@ def read_legacy(file: BinaryIO) -> Any:
         starts[key] = at + 8
         at += 8 + storages[key].nbytes
     check_holds(file, at)
-    filler = _Filler(file, lambda key: mapped(file, starts[key], (storages[key].nbytes,), uint8))
-    return filler.filled(tree)
+    return reader.read(tree, lambda key: mapped(file, starts[key], (storages[key].nbytes,), uint8))
 
 
 def _check_order(little_endian: bool) -> None:

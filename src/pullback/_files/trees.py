@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._files import formats, native
+from pullback._files import formats
+from pullback._files.disk import expand_path
 from pullback._graph.node import describe
 from pullback._tensor.functions.exchange import asarray, copy
 from pullback._tensor.jit import realize
@@ -23,6 +24,8 @@ from pullback.tree import flatten_with_path, unflatten
 
 MOST_LEAVES = 1_000_000
 MOST_LISTED = 8
+# Each gives the bare value of a subclass, such as a member of an enum.
+_PLAIN: dict[type, Any] = {int: int, float: float, complex: complex, str: str.__str__}
 
 
 def dotted(path: Iterable[Any]) -> str:
@@ -60,14 +63,16 @@ def named(operation: str, tree: Any) -> dict[str, Any]:
 def _path(operation: str, path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{operation}: the path comes first, not a {type(path).__name__}")
-    return Path(path)
+    return expand_path(path)
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a tree as a safetensors file, with dotted paths as keys.
+    """Write a tree to a file, with dotted paths as keys.
 
-    Its leaves are tensors, NumPy arrays, numbers, strings and None. A module gives its state
-    dict. The old file stays whole until the new one is.
+    The format is safetensors, unless the name ends in `.npy`, `.npz`, `.pt` or `.pth`. The suffix
+    of a format that cannot be written, such as `.h5`, raises. Leaves are tensors, NumPy arrays,
+    numbers, strings and None. A module gives its state dict. The old file stays whole until the
+    new one is.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -76,16 +81,17 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ['model.weight', 'model.bias', 'epoch']
     """
     target, leaves = _path("save", path), named("save", tree)
-    if "__metadata__" in leaves:
-        raise ValueError("save: safetensors keeps the key '__metadata__' for itself")
-    native.write(target, realize({key: _storable(key, leaf) for key, leaf in leaves.items()}))
+    formats.write(target, realize({key: _storable(key, leaf) for key, leaf in leaves.items()}))
 
 
 def _storable(key: str, leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm":
         return asarray(leaf)
-    if leaf is None or isinstance(leaf, Tensor | int | float | complex | str):
+    if leaf is None or isinstance(leaf, Tensor | bool):
         return leaf
+    for kind, to_plain in _PLAIN.items():
+        if isinstance(leaf, kind):
+            return to_plain(leaf)
     raise TypeError(
         f"save: {key or 'the tree'!r} is a {type(leaf).__name__}, but a file holds only tensors, "
         "arrays of numbers, numbers, strings and None"
@@ -95,9 +101,10 @@ def _storable(key: str, leaf: Any) -> Any:
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
 
-    The result is a dict; for `.npy`, a tensor. For a checkpoint in shards, name its index or its
-    folder. With `like`, the result is a new tree of that structure, whose keys, shapes and types
-    the file must have. Each tensor goes where that of `like` is, or else to the default device.
+    The result is a dict; for `.npy`, a tensor. Other objects in a PyTorch file become plain data,
+    such as a dict of their attributes. For a checkpoint in shards, name its index or its folder.
+    With `like`, the result is a new tree of that structure, whose keys, shapes and types the file
+    must have. Each tensor goes where that of `like` is, or else to the default device.
     To fill an existing module, use `module.load_state_dict(pb.load(path))`.
 
     >>> import tempfile

@@ -10,6 +10,7 @@ from functools import cached_property, partialmethod
 from pathlib import Path
 from typing import Any
 
+from pullback._files.disk import expand_path
 from pullback._files.formats import read_index
 from pullback._files.limits import MOST_QUOTED, MOST_TEXT_BYTES, check_size
 
@@ -58,7 +59,7 @@ class Source:
     """A folder, or a repository on the hub, whose files are downloaded when they are asked for."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name, self.folder = os.fspath(name), Path(name).expanduser().absolute()
+        self.name, self.folder = os.fspath(name), expand_path(name).absolute()
         self.is_remote = not self.folder.is_dir()
         if self.folder.is_file():
             raise NotADirectoryError(f"{name} is a file; name the folder that holds config.json")

@@ -44,7 +44,7 @@ def load(path_or_proto: Any) -> Model:
     proto, folder, what = path_or_proto, None, "this"
     try:
         if isinstance(proto, str | os.PathLike):
-            what = os.fspath(proto)
+            what = os.path.expanduser(proto)
             folder = os.path.dirname(os.path.abspath(what))
             check_size(Path(what), MOST_BYTES)
             proto = onnx.load_model(what, load_external_data=False)
