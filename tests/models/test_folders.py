@@ -128,6 +128,7 @@ def test_the_gradient_agrees_with_differences(tmp_path):
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight.* is missing"),
+        ({"num_hidden_layers": 1}, "no place for: model.layers.1.input_layernorm.weight and 8"),
         ({"attention_bias": True}, "q_proj.bias.* is missing"),
         ({"intermediate_size": 40}, r"gate_proj.weight has shape \(48, 32\).*\(40, 32\)"),
     ],
@@ -141,6 +142,23 @@ def test_a_config_that_cannot_be_followed_is_named(tmp_path, config, message):
 def test_a_missing_weight_is_named(tmp_path, key):
     with pytest.raises(ValueError, match=f"{key}.* is missing"):
         pb.models.load(tiny.write(tmp_path, without(key)))
+
+
+@pytest.mark.parametrize(
+    "key", ["model.layers.0.self_attn.q_proj.bias", "model.layers.1.q_norm.weight", "lm_head.bias"]
+)
+def test_a_weight_without_a_place_is_named(tmp_path, key):
+    weights = without("lm_head.weight") | {key: np.ones(32), "v_head.weight": np.ones(32)}
+    with pytest.raises(ValueError, match=f"no place for: {key}. Correct"):
+        pb.models.load(tiny.write(tmp_path, weights, tie_word_embeddings=True))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (folder := tmp_path / "llama").mkdir()
+    tiny.write(folder)
+    assert_gives(pb.models.load("~/llama"), WEIGHTS)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

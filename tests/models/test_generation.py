@@ -86,9 +86,37 @@ def test_a_padded_batch_stops_row_by_row(model):
     assert written.tolist() == [long, [0, 0, 0, *short, 0, 0, 0]]
 
 
-def test_padding_without_a_mask_warns(model):
-    with pytest.warns(UserWarning, match="pass attention_mask"):
-        model.stream([[5, 6], [0, 7]], pad_token_id=0)
+def test_the_pad_token_needs_no_mask(model, monkeypatch):
+    texts = [[5, 0, 17], [80]]  # inside a prompt it is text
+    expected = [tiny.greedy(WEIGHTS, text, 3)[-3:] for text in texts]
+    assert model.generate([texts[0], [0, 0, 80]], 3, pad_token_id=0)[:, 3:].tolist() == expected
+    monkeypatch.setattr(model, "generation_config", {"pad_token_id": 0})
+    assert model.generate([0, 0, 80], 3).tolist()[3:] == expected[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"eos_token_id": None}])
+def test_padding_that_may_be_text_needs_a_mask(model, monkeypatch, options):
+    stored = {"bos_token_id": 1, "eos_token_id": [2, 3], "pad_token_id": 0}
+    monkeypatch.setattr(model, "generation_config", stored)
+    for prompts in ([[5, 6], [3, 7]], [[2, 2, 7]], [[5, 6], [7, 0]], [[7, 0, 0]], [[5, 6], [7, 2]]):
+        with pytest.raises(ValueError, match="pass attention_mask"):
+            model.stream(prompts, **options)
+        model.stream(prompts, attention_mask=np.ones_like(prompts), **options)
+    for text in ([1, 5, 2], [2, 5], [0]):
+        assert model.generate(text, 1, **options).tolist() == tiny.greedy(WEIGHTS, text, 1)
+
+
+def test_none_turns_an_option_off(model, monkeypatch):
+    expected = tiny.greedy(WEIGHTS, PROMPT, 4)
+    first = expected[len(PROMPT)]
+    for key, value in [
+        ("eos_token_id", first),
+        ("suppress_tokens", [first]),
+        ("repetition_penalty", 1e-3),
+    ]:
+        monkeypatch.setattr(model, "generation_config", {key: value})
+        assert model.generate(PROMPT, 4).tolist() != expected
+        assert model.generate(PROMPT, 4, **{key: None}).tolist() == expected
 
 
 def test_two_streams_do_not_disturb_each_other(model):

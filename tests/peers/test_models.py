@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
@@ -176,7 +177,14 @@ def test_generation_config(tmp_path, quick, options):
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     edit(tmp_path / "generation_config.json", ["_from_model_config"], max_length=30, **options)
     theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_same_text(pb.models.load(tmp_path), theirs, TOKENS)
+    assert_same_text(ours := pb.models.load(tmp_path), theirs, TOKENS)
+    assert_same_text(ours, theirs, TOKENS, **dict.fromkeys(options))
+
+
+def test_padding_without_a_mask(tmp_path, quick):
+    theirs, tokens = decoder(tmp_path, "qwen2"), np.where(LEFT_PADDED, TOKENS, 1)
+    expected = theirs.generate(torch.tensor(tokens), max_new_tokens=5)
+    assert pb.models.load(tmp_path).generate(tokens, 5).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -290,6 +298,34 @@ def test_whisper(tmp_path):
         ours.generate(features.numpy(), language="xx")
     with pytest.raises(ValueError, match=r"must be \(batch, 10, 40\), not \(3, 10, 39\)"):
         ours(features.numpy()[..., 1:], TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options", "fewer"),
+    [
+        (hf.AutoModelForCausalLM, "gpt2", GPT2, {"n_layer": 1}),
+        (hf.AutoModelForCausalLM, "qwen2", GROUPED, {"model_type": "llama"}),
+        (hf.AutoModelForMaskedLM, "bert", SIZES, {"num_hidden_layers": 1}),
+        (hf.AutoModelForImageClassification, "vit", VIT, {"num_hidden_layers": 1}),
+        (hf.AutoModelForImageClassification, "vit", VIT, {"qkv_bias": False}),
+        (hf.AutoModelForImageClassification, "resnet", RESNET, {"depths": [2, 1]}),
+        (hf.AutoModelForSpeechSeq2Seq, "whisper", WHISPER, {"encoder_layers": 1}),
+        (hf.AutoModelForSpeechSeq2Seq, "whisper", WHISPER, {"decoder_layers": 1}),
+    ],
+)
+def test_a_config_that_leaves_weights_out(tmp_path, kind, family, options, fewer):
+    saved(tmp_path, kind, family, options)
+    edit(tmp_path / "config.json", **fewer)
+    with pytest.raises(ValueError, match="has no place for"):
+        pb.models.load(tmp_path)
+
+
+def test_a_transcript_is_not_cut_off(tmp_path, quick):
+    saved(tmp_path, hf.AutoModelForSpeechSeq2Seq, "whisper", WHISPER)
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0")
+    tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"))
+    text = pb.models.load(tmp_path).transcribe(np.zeros(800), eos_token_id=None)
+    assert len(text.split()) == WHISPER["max_target_positions"]
 
 
 @pytest.mark.parametrize("bands", [80, 128])

@@ -4,7 +4,6 @@ Two programs serve all lengths: one reads a prompt, and one takes a step. The ca
 as the text so far, rounded up to a block, so a step's attention costs no more than that.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,19 +53,16 @@ class Writer(nn.Module):
         prompt, options = batch_of(tokens), dict(options)
         given = mask_for(prompt, options.pop("attention_mask", None))
         text = np.asarray(prompt)
-        mask = np.ones(text.shape, bool) if given is None else np.asarray(given)
         if not text.size:
             raise ValueError("generate: the prompt has no tokens")
         if text.dtype.kind not in "iu":
             raise TypeError(f"generate: the tokens must be integers, not {text.dtype}")
         if (outside := text[(text < 0) | (text >= self.vocab_size)]).size:
             raise IndexError(f"generate: token {outside[0]} is not among the {self.vocab_size}")
+        settings = Settings(self.generation_config, options, self.vocab_size)
+        mask = settings.infer_mask(text) if given is None else np.asarray(given)
         if not mask[:, -1].all():
             raise ValueError("generate: a prompt ends in padding; pad on the left")
-        settings = Settings(self.generation_config, options, self.vocab_size)
-        padded = (text[:, [0, -1]] == settings.padding).sum(axis=0) % len(text)  # not in all rows
-        if given is None and padded.any():
-            warnings.warn("generate: some prompts look padded; pass attention_mask", stacklevel=2)
         count = settings.most_new(int(mask.sum(axis=1).max()), self.max_length)
         return _written(_Run(self, mask, memory), text.astype(np.int64), settings, count)
 

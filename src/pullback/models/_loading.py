@@ -26,7 +26,7 @@ MODELS: dict[str, tuple[Any, str]] = {
     "resnet": (ResNet, "resnet."),
     "whisper": (Whisper, "model."),
 }
-OLD_KEYS = {*KNOWN, "forced_decoder_ids"}
+OLD_KEYS = {*KNOWN, "bos_token_id", "forced_decoder_ids"}
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -52,7 +52,9 @@ def load(
     source = Source(name_or_folder)
     config = read_config(source)
     kind, prefix = MODELS[config["model_type"]]
-    model = kind(config, Weights(source, prefix, dtype, device, quantize is not None))
+    weights = Weights(source, prefix, dtype, device, quantize is not None)
+    model = kind(config, weights)
+    weights.check_all_used()
     if isinstance(model, Writer):
         # Older checkpoints keep these options in the config.
         stored = read_json(source.folder / "generation_config.json", optional=True)

@@ -31,6 +31,7 @@ NEUTRAL_IN_SAMPLING = {
     "eta_cutoff": 0,
 }
 KNOWN = {*IMPLEMENTED, *NEUTRAL, *NEUTRAL_IN_SAMPLING}
+NAMED = "max_new_tokens", "temperature", "top_k", "top_p"  # in the signature of `generate`
 NEW_TOKENS = 20  # if neither the caller nor the checkpoint says
 
 
@@ -45,7 +46,10 @@ class Rules(NamedTuple):
 
 
 class Settings:
-    """The caller's options, and the checkpoint's for those that the caller leaves out."""
+    """The caller's options, and the checkpoint's for those that the caller leaves out.
+
+    As in transformers, None turns an option off, except where it is the default of `generate`.
+    """
 
     def __init__(self, stored: dict[str, Any], given: dict[str, Any], vocabulary: int) -> None:
         if unknown := sorted(given.keys() - KNOWN):
@@ -56,9 +60,7 @@ class Settings:
             self._options["do_sample"] = True
         if "max_length" in asked:
             self._options["max_new_tokens"] = None
-        self._options |= {
-            key: given[key] for key in given if key in asked or key not in IMPLEMENTED
-        }
+        self._options |= {key: given[key] for key in given if key in asked or key not in NAMED}
         if (sampling := self._options.get("do_sample")) not in (None, True, False):
             raise ValueError(f"generate: do_sample must be True or False: {sampling!r}")
         temperature = self._number("temperature", 1.0) * bool(sampling)
@@ -74,6 +76,26 @@ class Settings:
         self.least_new = self._number("min_new_tokens", 0)
         self.ends = self._tokens("eos_token_id")
         self.padding = [*self._tokens("pad_token_id"), *self.ends, -1][0]  # -1 is never written
+        # Tokens that may be either padding or text. Many tokenizers pad with one of them.
+        own = (self._tokens(key, stored) for key in ("bos_token_id", "eos_token_id"))
+        self._delimiters = set(self.ends).union(*own)
+        self._pads = self._tokens("pad_token_id") or self._tokens("pad_token_id", stored)
+
+    def infer_mask(self, text: Any) -> Any:
+        """False for the pad tokens that start a row. It raises where padding is in doubt."""
+        pads = [token for token in self._pads if token not in self._delimiters]
+        mask = ~np.logical_and.accumulate(np.isin(text, pads), axis=1)
+        starts = text[:, :2, None] == list(self._delimiters)
+        ends = text[:, :-3:-1, None] == [*self._delimiters, *pads]
+        for edge, side in ((starts, "start"), (ends, "end")):
+            # A delimiter that is text stands there once, and in every row.
+            uneven = edge[:, 0].any(axis=0) & ~edge[:, 0].all(axis=0)
+            if text.shape[1] > 1 and (uneven.any() or edge.all(axis=1).any()):
+                raise ValueError(
+                    f"generate: some prompts {side} in what looks like padding; pad on the left, "
+                    "and pass attention_mask, with ones for the tokens that are text"
+                )
+        return mask | (text.shape[1] == 1)
 
     def _number(self, key: str, default: float, most: float = math.inf) -> Any:
         """It has the type of its default."""
@@ -89,9 +111,9 @@ class Settings:
             )
         return value
 
-    def _tokens(self, key: str) -> list[int]:
+    def _tokens(self, key: str, options: dict[str, Any] | None = None) -> list[int]:
         """Those outside the vocabulary can never be chosen, and are left out."""
-        given = self._options.get(key)
+        given = (self._options if options is None else options).get(key)
         tokens = np.ravel([] if given is None else given).tolist()
         if any(type(token) is not int for token in tokens):
             raise ValueError(f"generate: {key} must be a token or a list of them: {given!r}")

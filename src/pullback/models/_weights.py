@@ -15,6 +15,11 @@ from pullback.models._folders import Source
 
 Array = np.ndarray[Any, Any]
 ROWS_AT_ONCE = 128  # are widened in order to quantise them
+# Checkpoints may hold these buffers, and ViT's token for masked patches. No result depends on them.
+UNUSED = (
+    ".inv_freq", ".cos_cached", ".sin_cached", ".attn.bias", ".masked_bias", ".position_ids",
+    ".token_type_ids", ".num_batches_tracked", ".mask_token",
+)  # fmt: skip
 
 
 @contextmanager
@@ -44,6 +49,7 @@ class Weights:
             with _opened(path) as file:
                 self._places |= {_modern(key, prefix): (path, key) for key in file.offset_keys()}
         self._prefix = prefix * any(key.startswith(prefix) for _, key in self._places.values())
+        self._asked: set[str] = set()  # shared with the copies that `/` makes
 
     def __truediv__(self, name: str | int) -> Self:
         inner = copy.copy(self)
@@ -51,7 +57,22 @@ class Weights:
         return inner
 
     def __contains__(self, name: str) -> bool:
+        self._asked.add(self._path + name)
         return self._path + name in self._places
+
+    def check_all_used(self) -> None:
+        """A whole top-level part may be skipped, as a task's head is, but no piece of one."""
+        parts = {name.partition(".")[0] for name in self._asked}
+        if left := sorted(
+            key
+            for name, (_, key) in self._places.items()
+            if name.partition(".")[0] in parts and not (name in self._asked or key.endswith(UNUSED))
+        ):
+            more = f" and {len(left) - 1} more" * (len(left) > 1)
+            raise ValueError(
+                f"{self._name} has weights that its config has no place for: {left[0]:.200}{more}. "
+                "Correct config.json, such as its number of layers, or remove those weights"
+            )
 
     def read(self, name: str, *shape: int) -> Array:
         """The tensor as it is stored. A size of -1 may be any."""

@@ -174,6 +174,8 @@ class Whisper(Writer):
     def transcribe(self, waveform: Any, sampling_rate: int = _audio.RATE, **options: Any) -> str:
         """The text of a recording of any length. The options are those of `generate`."""
         tokenizer, x = self._source.tokenizer, _audio.mono(waveform, sampling_rate)
+        if not any(self.generation_config.get(key) for key in ("max_length", "max_new_tokens")):
+            options.setdefault("max_length", self.max_length)  # the default would cut the text off
         pieces = _audio.pieces(x, self.encoder.shape[1] * _audio.HOP)
         written = (self.generate(self.features(piece), **options) for piece in pieces)
         return "".join(tokenizer.decode(tokens.tolist()[0]) for tokens in written).strip()
