@@ -251,6 +251,38 @@ def test_the_gradient_of_a_shortest_path_marks_its_edges(tier):
     same(edges, np.eye(4, k=1))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("min_plus", "i1"),
+        ("min_plus", "u1"),
+        ("min_plus", "i8"),
+        ("min_plus", "u8"),
+        ("max_plus", "i4"),
+    ],
+)
+def test_a_missing_road_stays_missing_among_integers(tier, name, dtype):
+    info, best = np.iinfo(dtype), min if name == "min_plus" else max
+    missing = info.max if name == "min_plus" else info.min
+    values = [missing, info.max - 1, info.min + 1, 0, 3, -2 if info.min else 2]
+
+    def plus(a, b):
+        return missing if missing in (a, b) else min(max(a + b, info.min), info.max)
+
+    x = np.array(values, dtype)
+    sums = [[plus(a, b) for b in values] for a in values]
+    assert pb.einsum("i,j->ij", x, x, semiring=name).tolist() == sums
+    assert pb.einsum("i,j->i", x, x[:1], semiring=name).tolist() == [missing] * 6
+    assert pb.einsum("i,i", x, x, semiring=name).item() == best(plus(a, a) for a in values)
+
+
+def test_max_times_refuses_negative_numbers(tier):
+    f, x = functools.partial(pb.einsum, "i,j->", semiring="max_times"), np.array([-3.0, 1.0])
+    for g in (f, pb.jit(f), pb.grad(f)):
+        with pytest.raises(ValueError, match="not negative"):
+            g(abs(x), x).tolist()
+
+
 def test_a_semiring_product_is_one_kernel():
     f = functools.partial(pb.einsum, "ij,jk->ik", semiring="max_plus")
     assert len(pb.explain(f, pb.ones((64, 64)), pb.ones((64, 64))).kernels) == 1

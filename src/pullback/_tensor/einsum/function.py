@@ -52,7 +52,7 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     nodes = promoted(*map(stored, operands) if keeps else operands)
     ring = _semiring(semiring, nodes[0])
     plan = _plan(equation, tuple([x.shape for x in nodes]), classes, strategy_of(optimize))
-    result = _contract(ring, nodes, plan)
+    result = _contract(ring, list(map(ring.check, nodes)), plan)
     if keeps:
         return around(wrap(result), renumbered(plan.network.output))
     return wrap(embed(result, plan.network.output, ring.zero(result.dtype)))
