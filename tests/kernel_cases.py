@@ -182,6 +182,31 @@ def an_update_tells_what_it_replaced(put):
 
 
 @case
+def points_that_read_each_other_go_in_order(put):
+    @pb.kernel
+    def greatest(i, x, out):
+        with K.when(x[i] > out[0]):
+            out[0] = x[i]
+
+    @pb.kernel
+    def running(i, x, out):
+        out[i + 1] = out[i] + x[i]
+
+    @pb.kernel
+    def positives(i, x, count, out):
+        with K.when(x[i] > 0):
+            out[count[()]] = x[i]
+            count[()] += 1
+
+    for x in (normal(9), normal(600)):
+        close(greatest(put(x), grid=x.shape, out=pb.Spec(1)), [x.max()], 0)
+        count, out = positives(put(x), grid=x.shape, out=(pb.Spec((), pb.int32), like(x)))
+        close(out[: count.item()], x[x > 0], 0)
+    sums = pb.vmap(lambda x: running(x, grid=40, out=pb.Spec(41)))(put(x := normal(3, 40)))
+    close(sums[:, 1:], x.cumsum(1))
+
+
+@case
 def types_follow_the_library(put):
     def formula(x, y):
         return pb.where(x != y, x * y + 3, pb.abs(x) - y) / 7

@@ -51,6 +51,7 @@ class Code(NamedTuple):
     dtypes: tuple[DType, ...]
     lines: tuple[Line, ...]
     in_order: bool  # whether points may read what others write
+    serial: bool  # whether they may do so outside an update, so that no two can run at once
     covered: tuple[bool, ...]  # for each output: whether each point just stores its own element
 
 
@@ -63,9 +64,12 @@ class Pointwise(Opaque):
         return partial(_interpret, Use(*step.params))
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> Dim:
-        """The length of a loop is not known, so any loop is taken to be long."""
+        """The length of a loop is not known, so any loop is taken to be long.
+
+        Serial points count as a loop, since NumPy is slow at them.
+        """
         use = Use(*step.params)
-        loops = any(line.kind == "loop" for line in use.code.lines)
+        loops = use.code.serial or any(line.kind == "loop" for line in use.code.lines)
         steps = math.prod(use.grid) * len(use.code.lines)
         return 64 * steps + 16 * sum(map(math.prod, inputs)) if loops else 4 * steps
 
@@ -75,8 +79,9 @@ POINTWISE = Pointwise("kernel")
 
 def _interpret(use: Use, *inputs: Array) -> list[Array]:
     outputs = list(map(np.zeros, use.shapes, use.code.dtypes))
-    for start in range(0, total := math.prod(use.grid), AT_ONCE):
-        points = np.arange(start, min(start + AT_ONCE, total))
+    count = 1 if use.code.serial else AT_ONCE
+    for start in range(0, total := math.prod(use.grid), count):
+        points = np.arange(start, min(start + count, total))
         _Points(use, [*inputs, *outputs], points).run(0, len(use.code.lines), points - start)
     return outputs
 

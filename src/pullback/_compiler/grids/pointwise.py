@@ -1,10 +1,10 @@
-"""A user's kernel on a GPU: a thread for each point."""
+"""A user's kernel on a GPU: a thread for each point, unless points depend on each other."""
 
 from collections.abc import Sequence
 
 from pullback._compiler.grids.dispatch import Dispatch, Grid, Limits, dispatch
 from pullback._compiler.nest import Nest, Op
-from pullback._compiler.pointwise import Lines, body_of
+from pullback._compiler.pointwise import Lines, body_of, use_of
 from pullback._compiler.schedules.body import Point
 from pullback._compiler.schedules.outline import Check
 from pullback._graph.dtypes import KIND
@@ -15,7 +15,9 @@ from pullback._kernel.numbers import Number, decode, encode, parts, stored_type
 
 
 def pointwise(nest: Nest, limits: Limits, checks: list[Check]) -> Dispatch:
-    body = body_of(nest)
+    body, use = body_of(nest), use_of(nest)
+    if use and use.code.serial:
+        return dispatch(body, OneThread, lambda _: None, 1, limits, checks)._replace(nest=nest)
     for at, op in (pair for pair in enumerate(body.ops) if pair[1].kind == "update"):
         whole = KIND[op.dtype] != "c" or _addend(body.ops, op.detail, at + 1) is not None
         if not whole or stored_type(op.dtype).itemsize > limits.atomic_bytes:
@@ -35,6 +37,13 @@ def _addend(ops: Sequence[Op], chain: Sequence[int], store: int) -> int | None:
     others = [arg for arg in last.args if arg != chain[0]]
     adds = len(chain) == 2 and last.detail[0] == "add" and len(others) == 1
     return others[0] if adds else None
+
+
+class OneThread(Grid, Lines):
+    def write(self) -> None:
+        with self.kernel.when(self.thread < 1):
+            for number in self.kernel.loop(0, self.steps(self.parallel)):
+                self.lines(0, len(self.ops), self.unflattened(number, self.parallel))
 
 
 class Threads(Grid, Lines):

@@ -1,7 +1,7 @@
 """From the statements of a traced kernel to its numbered lines."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,9 +148,20 @@ class Translation:
         plain = (x.args[0] if x.kind == "check" else self.axes for x in indices)
         return tuple(at if at < self.axes else None for at in plain)
 
+    def _only_updates(self, uses: Collection[int]) -> bool:
+        """Whether these loads and stores pair up into updates that can each be atomic."""
+        paired = set()
+        for store in (at for at in uses if self.lines[at - 1].kind == "update"):
+            chain = self.lines[store - 1].detail
+            between = (self.lines[at] for at in range(chain[0], store) if at not in chain)
+            if not any(arg in chain for line in between for arg in line.args):
+                paired |= {chain[0], store}
+        return paired == set(uses)
+
     def code(self, name: str, dtypes: Sequence[DType]) -> Code:
         """Points cannot meet in an output whose indices always hold the whole point, in one way."""
-        lines, in_order, covered, grid = list(self.lines), False, [], tuple(range(self.axes))
+        lines, covered, grid = list(self.lines), [], tuple(range(self.axes))
+        in_order = serial = False
         heads = [(at, x.detail) for at, x in enumerate(lines) if x.kind in ("loop", "when")]
         for array in range(self.inputs, self.inputs + len(dtypes)):
             uses = {
@@ -161,8 +172,9 @@ class Translation:
             steady = {axes[0] for axes in zip(*uses.values(), strict=True) if len(set(axes)) == 1}
             meet, read = not steady >= set(grid), any(lines[at].kind == "load" for at in uses)
             in_order |= meet and read
+            serial |= meet and read and not self._only_updates(uses)
             sure = (at for at in uses if not any(start < at < end for start, end in heads))
             covered.append(not read and any(uses[at] == grid for at in sure))
             for at in (at - 1 for at in uses if not meet and lines[at - 1].kind == "update"):
                 lines[at] = Line("constant", bool_, (), b"\0")  # the store alone will do
-        return Code(name, tuple(dtypes), tuple(lines), in_order, tuple(covered))
+        return Code(name, tuple(dtypes), tuple(lines), in_order, serial, tuple(covered))
