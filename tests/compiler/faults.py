@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,3 +80,16 @@ def work(f=None, rows=600):
 def load_the_compiler():
     """Without making machine code, so that each child starts with none."""
     pb.explain(squares, pb.ones((2, 2)))
+
+
+def files_in(folder):
+    return sorted(path for path in Path(folder).rglob("*") if not path.is_dir())
+
+
+def compilations(folder, before=lambda: None):
+    def child():
+        pb.config(cache_dir=folder)
+        before()
+        return work()
+
+    return forked(child)()

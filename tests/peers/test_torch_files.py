@@ -2,8 +2,10 @@
 
 import argparse
 import collections
+import gc
 import subprocess
 import sys
+import weakref
 import zipfile
 from pathlib import Path
 
@@ -131,6 +133,16 @@ def test_no_tensor_is_dropped(saved):
         assert wanted.tolist() in tensors_in(pb.load(saved(thing))), thing
     assert_same(pb.load(saved({"p": parameter})), {"p": -x, "__other_tensors__": [x]})
     assert_same(pb.load(saved([x, marked])), [x, -x])
+
+
+def test_loaded_tensors_are_freed_at_once(saved):
+    path = saved({"x": torch.ones(3)})
+    gc.disable()
+    try:
+        alive = weakref.ref(pb.load(path)["x"])
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_view_that_would_fill_the_memory_is_refused(saved):

@@ -167,6 +167,17 @@ NAMES = {
 }  # fmt: skip
 
 
+class Named(str):
+    """A function that is never called is loaded as its name."""
+
+    def __new__(cls, name, function):
+        (self := super().__new__(cls, name)).function = function
+        return self
+
+    def __call__(self, *arguments):
+        return self.function(*arguments)
+
+
 class Reader(pickle._Unpickler):
     """Only for what `pb.load` has accepted."""
 
@@ -174,7 +185,8 @@ class Reader(pickle._Unpickler):
         if f"{module}.{name}" not in NAMES:  # `pb.load` describes it, and nothing may import it
             raise pickle.UnpicklingError
         ours = {"_rebuild_tensor_v2": rebuild, "FloatStorage": TABLE.dtype}
-        return ours.get(name) or super().find_class(module, name)
+        function = ours.get(name) or super().find_class(module, name)
+        return function if name == "FloatStorage" else Named(f"{module}.{name}", function)
 
     def persistent_load(self, identifier):
         return TABLE.ravel()
@@ -344,9 +356,9 @@ def pickle_that_doubles(folder):
 
 @excessive
 def pickle_that_copies_a_state(folder):
-    attributes = pickle.dumps(dict.fromkeys(range(50_000)), 2)[2:-1]
+    attributes = pickle.dumps(dict.fromkeys(range(5_000)), 2)[2:-1]
     start = b"\x80\x02" + attributes + b"q\1cx\ny\nq\0("
-    loaded(folder, archive(start + b"h\0)\x81h\1b" * 100_000 + b"t."), "times its size")
+    loaded(folder, archive(start + b"h\0)\x81h\1b" * 10_000 + b"t."), "times its size")
 
 
 @excessive

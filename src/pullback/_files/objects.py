@@ -10,6 +10,8 @@ from pullback._files.pickles import Global, Instance, Opaque, is_plain
 from pullback._graph.dtypes import DType
 from pullback._tensor.trees import MOST_DEPTH
 
+ENTRY_BYTES = 32  # about what a dict takes for each
+
 
 def _encode(text: str, encoding: str) -> bytes:
     """Protocol 2 has no bytes, and writes them as text."""
@@ -134,7 +136,7 @@ class Converter:
                 parts = [own or {}, slots]
             case _:
                 return {"__state__": state}
-        self._pay(sum(map(len, parts)))
+        self._pay(ENTRY_BYTES * sum(map(len, parts)))
         return {key: value for part in parts for key, value in part.items()}
 
     def _pay(self, count: int) -> None:

@@ -7,7 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -120,24 +120,26 @@ _NAMES: dict[str, Any] = {
 }
 
 
+def _note_storage(storages: list[_Storage], identifier: Any) -> Any:
+    if identifier[0] == "module":  # the older format keeps a class with its source
+        return identifier[1]
+    _, dtype, key, _, count, *window = identifier
+    if any(window) or type(key) is not str or type(count) is not int:
+        raise ValueError("a storage in it is damaged, or is from before PyTorch 0.4")
+    storages.append(found := _Storage(key, _checked(dtype), count))
+    return found
+
+
 class _Reader(objects.Converter):
     """Puts tensors in place of views. Views that are alike become one tensor, as ties are."""
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(Budget("its pickle", size_of(file), MIB))
         self.storages: list[_Storage] = []  # one for each tensor in the pickle
-        self.unpickler = Unpickler(_NAMES, self._note_storage, self.budget)
+        # A bound method would make a cycle, which would keep the tensors alive.
+        self.unpickler = Unpickler(_NAMES, partial(_note_storage, self.storages), self.budget)
         self._tensor_budget = Budget("its tensors", size_of(file), GIB)  # views may repeat elements
         self._tensors: dict[Any, Tensor] = {}
-
-    def _note_storage(self, identifier: Any) -> Any:
-        if identifier[0] == "module":  # the older format keeps a class with its source
-            return identifier[1]
-        _, dtype, key, _, count, *window = identifier
-        if any(window) or type(key) is not str or type(count) is not int:
-            raise ValueError("a storage in it is damaged, or is from before PyTorch 0.4")
-        self.storages.append(found := _Storage(key, _checked(dtype), count))
-        return found
 
     def read(self, tree: Any, content: Callable[[str], Array]) -> Any:
         """Tensors that the plain data has no place for, such as attributes of others, are added."""
