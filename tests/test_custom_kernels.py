@@ -1,5 +1,7 @@
 """`pb.kernel` on the processor. tests/devices runs the same cases on GPUs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from kernel_cases import CASES, K, bins, close, documented, like, normal, row_norms, take
@@ -147,6 +149,22 @@ def carrying_a_number(i, x, out):
     for _ in K.range(3):
         total += 1
     out[i] = total
+
+
+@mistake(r"counts\[1\] is given a new value")
+def carrying_an_item(i, x, out):
+    counts = [0, 0]
+    for _ in K.range(3):
+        counts[1] += 1
+    out[i] = counts[1]
+
+
+@mistake("best.value is given a new value")
+def rebinding_an_attribute(i, x, out):
+    best, other = SimpleNamespace(value=x[0]), x[i]
+    with K.when(other > best.value):
+        best.value = other
+    out[i] = best.value
 
 
 @mistake("power is given a new value")

@@ -77,6 +77,27 @@ def test_transformations():
     np.testing.assert_array_equal(batched, [Y, Y - X @ W])
 
 
+def test_a_setting_has_no_derivative():
+    model = loaded("""(float[1, 2] x, float[2] scales) => (float[1, n] y) {
+        y = Resize<mode = "linear">(x, "", scales)
+    }""")
+
+    def total(x, scales):
+        return pb.sum(model(x, scales)[0])
+
+    x, scales = pb.ones((1, 2)), pb.asarray([1.0, 2.0])
+    assert pb.grad(total)(x, scales).tolist() == [[2, 2]]
+    with pytest.raises(TypeError, match="no derivative"):
+        pb.grad(total, 1)(x, scales)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    onnx.save(parsed(LAYER), tmp_path / "layer.onnx")
+    np.testing.assert_array_equal(pb.onnx.load("~/layer.onnx")(X, SHIFT)[0], Y)
+
+
 def test_training_and_saving(tmp_path):
     model = loaded(LAYER)
     optimizer, untrained = optim.SGD(model, lr=0.5), copy.deepcopy(model)

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 import pullback as pb
 from pullback._graph.dtypes import KIND, Array, DType, canonical
+from pullback._graph.node import SMOOTH
 from pullback._graph.sizes import Dim, Shape, Size
 from pullback._tensor.functions.arguments import tensor_size
 from pullback._tensor.scope import read
@@ -140,6 +141,11 @@ def items(value: Any) -> list[Any]:
 
 def numbers(value: Any) -> list[Any]:
     """The elements of a setting, such as a list of axes, that cannot wait for the data."""
+    if isinstance(value, Tensor) and read(value).flags & SMOOTH:
+        raise TypeError(
+            "this setting has no derivative, but it depends on what is being differentiated. "
+            "If it is an input, pass it through pb.stop_gradient"
+        )
     found = items(value)
     if any(isinstance(item, Tensor | Ratio) for item in found):
         raise TypeError(

@@ -80,6 +80,18 @@ def scalar(what: str, value: Any, kinds: str = "biufc") -> Node:
     return node
 
 
+def _variables(frame: FrameType) -> dict[str, Any]:
+    """The frame's names, and the items and attributes of what they hold, as source code."""
+    found = dict(frame.f_locals)
+    for name, value in list(found.items()):
+        if isinstance(value, list | dict):
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            found |= {f"{name}[{key!r}]": item for key, item in pairs}
+        elif not isinstance(value, Tensor | Elements):
+            found |= {f"{name}.{key}": x for key, x in getattr(value, "__dict__", {}).items()}
+    return found
+
+
 class Nested(Block):
     """The body of a loop or a branch, which the code in `frame` runs once."""
 
@@ -87,13 +99,13 @@ class Nested(Block):
         self.outer = running(f"pb.kernel.{'range' if kind == 'loop' else kind}")
         super().__init__(f"a kernel's {'loop' if kind == 'loop' else 'branch'}")
         self.outer.statements.append(Statement(kind, args, result, self))
-        self.frame, self.names = frame, dict(frame.f_locals)
+        self.frame, self.names = frame, _variables(frame)
         self.__enter__()
 
     def close(self, counter: Tensor | None = None) -> None:
         self.check_is_innermost()
         self.__exit__()
-        for name, new in self.frame.f_locals.items():
+        for name, new in _variables(self.frame).items():
             if new is not counter and self._would_be_lost(self.names.get(name), new):
                 raise TypeError(
                     f"kernel: {name} is given a new value in the block at {self.source.quoted()}\n"
