@@ -13,14 +13,22 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from faults import forked, in_a_new_process, load_the_compiler, on_linux, squares, work
+from faults import (
+    compilations,
+    files_in,
+    forked,
+    in_a_new_process,
+    load_the_compiler,
+    on_linux,
+    squares,
+    work,
+)
 
 import pullback as pb
 from pullback._backends import disk
@@ -29,19 +37,6 @@ from pullback._graph.program import Program
 resource = pytest.importorskip("resource")
 
 # The disk cache
-
-
-def files_in(folder):
-    return sorted(path for path in Path(folder).rglob("*") if not path.is_dir())
-
-
-def compilations(folder, before=lambda: None):
-    def child():
-        pb.config(cache_dir=folder)
-        before()
-        return work()
-
-    return forked(child)()
 
 
 @in_a_new_process
@@ -90,18 +85,23 @@ def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     assert files_in(tmp_path / "full") == []
 
     def lose_the_right_to_write():
-        disk.path_of(b"")  # another user may not be able to read the package
-        if os.geteuid() == 0:
-            os.seteuid(65534)
+        obey_permissions()
         with pytest.raises(PermissionError):
-            Path(folder, "new").touch()
+            (folder / "new").touch()
 
-    with tempfile.TemporaryDirectory() as folder:
-        compilations(folder)
-        os.chmod(folder, 0o555)
-        assert compilations(folder, lose_the_right_to_write) == 0
-        os.chmod(folder, 0o000)
-        assert compilations(folder, lose_the_right_to_write) == cold
+    compilations(folder := tmp_path / "cache")
+    folder.chmod(0o555)
+    assert compilations(folder, lose_the_right_to_write) == 0
+    folder.chmod(0o000)
+    assert compilations(folder, lose_the_right_to_write) == cold
+    folder.chmod(0o700)
+
+
+def obey_permissions():
+    """Root gives up its capabilities. Another user might be unable to read Python or pullback."""
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()  # see capset(2)
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).capset(header, none) == 0
 
 
 @in_a_new_process
