@@ -71,5 +71,24 @@ def sync_folder(folder: os.PathLike[str]) -> None:
             os.close(descriptor)
 
 
+def try_lock(descriptor: int) -> bool:
+    """Lock an open file until it is closed or this process ends. False if another process has it.
+
+    A forked child does not inherit the lock. A file system without locks never refuses.
+    """
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)  # EAGAIN or EACCES
+    return True
+
+
 def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())

@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import pickle
 import sys
 import time
 import zlib
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +20,10 @@ from pullback._graph.options import config, options
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _ENDED = "the end of the program"
 _NOTE_BYTES = 128
+# Without MPI 4's large counts, as in Open MPI, a count is a C int. So larger data goes in pieces.
+MAX_MESSAGE_BYTES = 1 << 28
+
+T = TypeVar("T")
 
 
 class World:
@@ -71,23 +77,60 @@ class World:
                 )
 
     def sum(self, x: Array) -> Array:
-        total = np.empty_like(x)
-        self._ranks.Allreduce(x, total)
-        return total
+        flat, total = x.reshape(-1), np.empty(x.size, x.dtype)
+        for piece in _pieces(x.size, x.itemsize):
+            self._ranks.Allreduce(flat[piece], total[piece])
+        return total.reshape(x.shape)
 
     def gather(self, x: Array) -> Array:
         gathered = np.empty((self.size, *x.shape), x.dtype)
-        self._ranks.Allgather(_bytes(x), _bytes(gathered))
+        own, rows = _bytes(x), _bytes(gathered).reshape(self.size, x.nbytes)
+        for piece in _pieces(x.nbytes, self.size):
+            place = rows[:, piece]
+            received = place if place.flags.c_contiguous else np.empty(place.shape, np.uint8)
+            self._ranks.Allgather(own[piece], received)
+            if received is not place:
+                place[...] = received
         return gathered
 
     def broadcast(self, x: Array, root: int) -> Array:
-        self._ranks.Bcast(_bytes(result := x.copy()), root)
+        flat = _bytes(result := x.copy())
+        for piece in _pieces(flat.size, 1):
+            self._ranks.Bcast(flat[piece], root)
         return result
 
     def share(self, purpose: str, value: Any = None) -> list[Any]:
-        """Each rank's small Python value."""
+        """Each rank's Python value."""
         self.agree(purpose)
-        return list(self._ranks.allgather(value)) if self.size > 1 else [value]
+        if self.size == 1:
+            return [value]
+        own = pickle.dumps(value)
+        longest = self.gather(np.array(len(own))).max()
+        padded = np.frombuffer(own.ljust(longest), np.uint8)  # pickle ignores what follows its end
+        return [pickle.loads(row.data) for row in self.gather(padded)]
+
+    def run_on_first(self, purpose: str, f: Callable[[], T]) -> T:
+        """Call `f` on rank 0 alone. All ranks get its result, or its complaint about a file."""
+        if self.size == 1:
+            return f()
+        result, failure = None, None
+        try:
+            result = None if self.rank else f()
+        except (OSError, ValueError, FloatingPointError) as error:
+            failure = error
+        self.agree(purpose)
+        own = np.frombuffer(pickle.dumps((result, failure)), np.uint8)
+        length = self.broadcast(np.array(own.size), 0)
+        message = self.broadcast(np.empty(length, np.uint8) if self.rank else own, 0)
+        result, failure = pickle.loads(message.data) if self.rank else (result, failure)
+        if failure:
+            raise failure
+        return cast(T, result)
+
+
+def _pieces(count: int, item_bytes: int) -> Iterator[slice]:
+    step = max(1, MAX_MESSAGE_BYTES // item_bytes)
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def _note(text: str) -> bytes:

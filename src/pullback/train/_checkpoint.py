@@ -3,16 +3,21 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback._files.trees import named
+from pullback._graph import platform
 from pullback._tensor.tensor import Tensor
 from pullback.nn._state import load
 from pullback.train._progress import Means, Progress, Row
 
-VERSION = 1
+VERSION = 2
+
+_held: dict[Path, object] = {}  # the system does not tell the threads of one process apart
 
 
 def tensors(tree: Any) -> dict[str, Tensor]:
@@ -47,6 +52,35 @@ class Checkpoint(NamedTuple):
         return renamed(self.values, "best" if self.progress.best else "model", "model")
 
 
+@contextmanager
+def lock(path: Path) -> Iterator[None]:
+    """Keep other runs away from a checkpoint. A run that is killed lets go by itself."""
+    target = Path(os.path.realpath(path))
+    marker, holder = target.with_name(f".{target.name[:200]}.lock"), object()
+    busy = FileExistsError(
+        f"fit: another run is using the checkpoint {path} now. Wait for it to end, or give this "
+        "run a path of its own."
+    )
+    if _held.setdefault(marker, holder) is not holder:
+        raise busy
+    try:
+        with marker.open("ab") as file:
+            # A run that has just ended may have removed the file since it was opened here.
+            if not (platform.try_lock(file.fileno()) and _is_open_as(marker, file.fileno())):
+                raise busy
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Windows does not remove an open file
+                    marker.unlink()
+    finally:
+        del _held[marker]
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor))
+
+
 def read(path: Path) -> Checkpoint:
     found = None if path.is_dir() else pb.load(path)
     if not isinstance(found, dict) or not {"checkpoint_version", "run"} <= found.keys():
@@ -67,7 +101,8 @@ def read(path: Path) -> Checkpoint:
 
 def _check_numbers(progress: Progress, position: dict[str, int]) -> None:
     """The loader checks the values in its own position."""
-    if list(map(type, (position, progress.history, progress.traced))) != [dict, list, list]:
+    parts = position, progress.experiment, progress.history, progress.traced
+    if list(map(type, parts)) != [dict, dict, list, list]:
         raise TypeError("no position, or no history")
     counts = [progress.step, progress.best, progress.means.samples]
     counts += [n for epoch, batch in progress.traced for n in (epoch, batch)]
@@ -83,6 +118,6 @@ def restore(path: str | os.PathLike[str], model: Any) -> list[Row]:
 
     They are those of the best epoch if the run had `patience`, and otherwise the latest.
     """
-    saved = read(Path(path))
+    saved = read(Path(path).expanduser())
     fill(f"the checkpoint {path}", tensors({"model": model}), saved.weights())
     return saved.progress.history

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import math
 import os
 import signal
 import threading
@@ -8,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,12 @@ from pullback.data import DataLoader
 from pullback.distributed import rank
 from pullback.distributed._world import world
 from pullback.optim import LBFGS, Optimizer
-from pullback.train._progress import Means, Row
-from pullback.train._report import Report, reporter, write_log
-from pullback.train._run import Run, own_draws
-from pullback.train._steps import Loss, Step, evaluator, modules, shared_out
+from pullback.train._batches import Batches
+from pullback.train._loss import Loss
+from pullback.train._progress import Means, Row, infer_mode
+from pullback.train._report import Report, check_writable, reporter, write_log
+from pullback.train._run import Run
+from pullback.train._steps import Step, evaluator, modules
 
 
 def fit(
@@ -35,7 +37,7 @@ def fit(
     clip: float | None = None,
     patience: int | None = None,
     monitor: str | None = None,
-    mode: str = "min",
+    mode: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     save_every: int | None = None,
     state: Any = None,
@@ -49,12 +51,13 @@ def fit(
     the norm of each batch's gradient.
 
     With `patience`, it stops after that many epochs in which `monitor` (by default `val_loss`, or
-    else `loss`) has reached no new "min" or "max", and the model ends with its best weights.
+    else `loss`) has reached no new "min" or "max", and the model ends with its best weights. By
+    default `mode` follows from the name: a loss or an error is to fall, an accuracy to rise.
 
     `checkpoint` is a file, which is written after each epoch, each `save_every` steps and on
-    Ctrl-C. If it exists, the run goes on from it. It also holds `state`, a tree of any further
-    tensors and generators. `log` is a CSV file for the result. Under `mpiexec`, each rank takes
-    its share of every batch.
+    Ctrl-C. If it exists, the run goes on from it, or raises if it is another experiment's. It
+    also holds `state`, a tree of any further tensors and generators. `log` is a CSV file for the
+    result. Under `mpiexec`, the ranks divide the work of every batch.
 
     >>> x = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
     >>> loader = pb.data.DataLoader((x, 3 * x), batch_size=10, shuffle=True)
@@ -66,34 +69,46 @@ def fit(
     >>> list(history[-1]), round(model.weight.item(), 2)
     (['epoch', 'step', 'loss', 'lr', 'seconds'], 3.0)
     """
-    _check(optimizer, state, mode, monitor, patience, checkpoint, save_every, log)
+    checkpoint, log = (None if x is None else Path(x).expanduser() for x in (checkpoint, log))
+    _check(optimizer, state, monitor, patience, checkpoint, save_every, log)
     epochs = whole_number("fit", "epochs", epochs, 0)
-    given, data = data, shared_out("fit: data", data)
+    monitor = monitor or ("loss" if validation is None else "val_loss")
+    mode = infer_mode(monitor) if mode is None else mode
+    check_choice("fit", "mode", mode, "min", "max")
+    batches = Batches("fit: data", data)
     validate: Callable[[], Row] = dict
     if validation is not None:
-        validate = evaluator(model, loss, shared_out("fit: validation", validation))
+        validate = evaluator("fit", model, loss, Batches("fit: validation", validation))
+    step = Step(model, optimizer, loss, batches, clip)
+    if log:
+        world().run_on_first("trying the log", partial(check_writable, log))
     for root in modules(model):
         if not root.training:  # otherwise, a part that is in eval mode is meant to be
             root.train()
-    run = Run(model, optimizer, state, data, None if checkpoint is None else Path(checkpoint))
-    step = Step(model, optimizer, loss, clip)
-    with closing(reporter(progress and not rank(), epochs, len(data))) as report:
-        if run.resume(step):
+    with (
+        Run(model, optimizer, state, batches, checkpoint) as run,
+        closing(reporter(progress and not rank(), epochs, len(data))) as report,
+    ):
+        if run.start(step, patience, epochs=epochs, clip=clip):
             report.say(f"going on from {checkpoint}, after step {run.progress.step}")
         done = run.progress
-        with own_draws(), _interruptions() as interrupted:
-            loop = _Loop(run, step, data, report, interrupted, save_every)
+
+        def note_best() -> None:
+            if patience and done.history and done.improved(monitor, mode):
+                done.best = len(done.history)
+                run.keep_best()
+
+        note_best()  # a resumed run may have kept its best epoch by another measure
+        with _interruptions() as interrupted:
+            loop = _Loop(run, step, batches, report, interrupted, save_every)
             write_log(log, done.history)
             while len(done.history) < epochs:
-                if patience and len(done.history) - done.best >= patience:
+                if done.has_stalled(patience):
                     report.say(f"stopping early: no better than after epoch {done.best}")
                     break
                 done.history.append(loop.epoch(optimizer, validate))
-                given.set_epoch(data.epoch)  # so that a later call gets other orders
-                default = "loss" if validation is None else "val_loss"
-                if patience and done.improved(monitor or default, mode):
-                    done.best = len(done.history)
-                    run.keep_best()
+                data.set_epoch(batches.loader.epoch)  # so that a later call gets other orders
+                note_best()
                 run.save()
                 write_log(log, done.history)
                 report.epoch(done.history[-1])
@@ -106,16 +121,14 @@ def fit(
 def _check(
     optimizer: Any,
     state: Any,
-    mode: str,
     monitor: str | None,
     patience: int | None,
-    checkpoint: Any,
+    checkpoint: Path | None,
     save_every: int | None,
-    log: Any,
+    log: Path | None,
 ) -> None:
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS):
         raise TypeError(f"fit: needs an optimiser that takes gradients, not {optimizer!r:.60}")
-    check_choice("fit", "mode", mode, "min", "max")
     for name, count in (("patience", patience), ("save_every", save_every)):
         if count is not None:
             whole_number("fit", name, count, 1)
@@ -123,7 +136,7 @@ def _check(
         raise ValueError("fit: monitor needs patience")
     if checkpoint is None and save_every is not None:
         raise ValueError("fit: save_every needs a checkpoint to save to")
-    if checkpoint and log and Path(checkpoint).resolve() == Path(log).resolve():
+    if checkpoint and log and checkpoint.resolve() == log.resolve():
         raise ValueError(f"fit: the log would overwrite the checkpoint {checkpoint}")
     for key, leaf in named("fit", {"state": state}).items():
         if leaf is not None and not isinstance(leaf, Tensor):
@@ -134,25 +147,21 @@ def _check(
 class _Loop:
     run: Run
     step: Step
-    data: DataLoader
+    data: Batches
     report: Report
     interrupted: threading.Event
     save_every: int | None
 
     def epoch(self, optimizer: Optimizer, validate: Callable[[], Row]) -> Row:
-        done = self.run.progress
+        done, loader = self.run.progress, self.data.loader
         start = time.perf_counter() - done.seconds
         for batch in self.data:
-            figures = self.step(self.data, batch)
+            figures = self.step(batch)
+            self.step.check(done.step + 1)
             done.step, done.seconds = done.step + 1, time.perf_counter() - start
-            if not math.isfinite(figures["loss"]):
-                raise FloatingPointError(
-                    f"fit: the loss is {figures['loss']} at step {done.step}. Try a lower rate, or "
-                    "pb.config(check_nans=True) to find the line that makes a NaN."
-                )
-            done.means.add(figures, self.data.samples)
-            self.report.step(len(done.history) + 1, self.data.state_dict()["batch"], done.means)
-            self.attend(self.step.traced)
+            done.means.add(figures, loader.samples)
+            self.report.step(len(done.history) + 1, loader.state_dict()["batch"], done.means)
+            self.attend(batch, self.step.traced)
             if self.save_every and done.step % self.save_every == 0:
                 self.run.save()
         self.run.align()
@@ -161,12 +170,12 @@ class _Loop:
         done.means, done.seconds = Means(), 0.0
         return row | {"lr": optimizer.get_last_lr()[0], "seconds": time.perf_counter() - start}
 
-    def attend(self, traced: bool = False) -> None:
+    def attend(self, batch: Any = None, traced: bool = False) -> None:
         """Act on what has happened on any rank."""
         news = world().share("the end of a step", (traced, self.interrupted.is_set()))
         traced, interrupted = map(any, zip(*news, strict=True))
         if traced:
-            self.run.note_trace()
+            self.run.note_trace(self.step, batch)
         if interrupted:
             saved = "saved, and " if self.run.save() else ""
             self.report.say(f"{saved}stopped after step {self.run.progress.step}")

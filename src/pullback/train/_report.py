@@ -1,9 +1,9 @@
 """Showing a run as plain lines, and logging it."""
 
 import csv
-import os
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -56,14 +56,24 @@ def reporter(wanted: bool, epochs: int, batches: int) -> Report:
     return (Lines if wanted else Report)(epochs, batches)
 
 
-def write_log(path: str | os.PathLike[str] | None, history: list[Row]) -> None:
+class _TrialError(Exception):
+    """Abandons a write that was only a trial."""
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what writing the file would raise after an epoch, and leave it as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(_TrialError), replacing(path):
+        raise _TrialError
+
+
+def write_log(path: Path | None, history: list[Row]) -> None:
     """The whole of it each time, so that a run that is killed and resumed repeats no row."""
-    if path is None or rank():
+    if path is None or rank() or not history:
         return
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys(name for row in history for name in row))
-    with replacing(Path(path)) as fresh, fresh.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as fresh, fresh.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, names)
         # A spreadsheet would run a name that starts like a formula.
         header = {name: "'" * name.startswith(tuple("=+-@\t\r")) + name for name in names}
-        writer.writerows([header, *history] if history else [])
+        writer.writerows([header, *history])

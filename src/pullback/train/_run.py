@@ -1,32 +1,39 @@
 """All that a run changes: saving it, resuming it, and keeping it alike on all ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import dataclasses
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pullback as pb
 from pullback._files.disk import remove_unfinished
 from pullback._tensor.tensor import Tensor
-from pullback.data import DataLoader
-from pullback.distributed import broadcast, rank, size
+from pullback.distributed import broadcast, size
 from pullback.distributed._world import world
 from pullback.optim import Optimizer
 from pullback.random._generator import default as generator
-from pullback.train._checkpoint import Checkpoint, fill, read, renamed, tensors
+from pullback.train._batches import Batches
+from pullback.train._checkpoint import Checkpoint, fill, lock, read, renamed, tensors
+from pullback.train._experiment import Experiment, describe_start, sketch_weights
 from pullback.train._progress import Progress
+from pullback.train._sketches import differences
 from pullback.train._steps import Step
 
-MOST_REPLAYED = 64
+MAX_REPLAYED = 64
 
 
-class Run:
+class Run(ExitStack):
+    """It holds the lock on its checkpoint until it is closed. Only rank 0 needs to see the file."""
+
     def __init__(
-        self, model: Any, optimizer: Optimizer, state: Any, data: DataLoader, path: Path | None
+        self, model: Any, optimizer: Optimizer, state: Any, data: Batches, path: Path | None
     ) -> None:
+        super().__init__()
         self._model, self._optimizer, self._state = model, optimizer, state
         self._data, self._path = data, path
         self._best: dict[str, Tensor] = {}
+        self._values: dict[str, Tensor] | None = None  # the checkpoint's, while it is resumed
+        self._experiment: Experiment | None = None
         self.progress = Progress()
 
     def _weights(self) -> dict[str, Tensor]:
@@ -41,60 +48,143 @@ class Run:
     def _take(self, values: dict[str, Tensor] | None) -> None:
         """Rank 0 takes the values, if there are any, and the other ranks take its."""
         own = self._tensors(optimizer := self._optimizer.state_dict())
-        if values is not None:
-            fill(f"the checkpoint {self._path}", own, values)
+
+        def take() -> None:
+            if values is not None:
+                # Version 1 has no master weights. Zeros make them start again from the weights.
+                masters = (key for key in own if key.endswith(".master_weight"))
+                absent = {key: pb.zeros_like(own[key]) for key in masters if key not in values}
+                fill(f"the checkpoint {self._path}", own, values | absent)
+
+        world().run_on_first("loading a checkpoint", take)
         _follow_first_rank(own)
         self._optimizer.load_state_dict(optimizer)
 
-    def resume(self, step: Step) -> bool:
-        """Go on from the checkpoint, if there is one. Only rank 0 needs to see the file."""
-        saved = None
-        if self._path and not rank():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            remove_unfinished(self._path)
-            saved = read(self._path) if self._path.exists() else None
-        plain = world().share("the start of fit", saved and saved[:2])[0]
-        if not plain:
-            self._take(None)
-            self.save()  # a path that cannot be written fails now, and not after an epoch
+    def _open(self) -> tuple[Progress, dict[str, int]] | None:
+        """Version 1 was also written before the first step. Such a file holds no work."""
+        assert self._path
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self.enter_context(lock(self._path))
+        remove_unfinished(self._path)
+        if not self._path.exists() or not (saved := read(self._path)).progress.step:
+            return None
+        self._values = saved.values
+        return saved.progress, saved.position
+
+    def start(self, step: Step, patience: int | None, **settings: Any) -> bool:
+        """Go on from the checkpoint, if there is one. If that fails, nothing has changed."""
+        start = world().run_on_first("the start of fit", self._describe_start)
+        self._take(None)
+        if not self._path:
             return False
-        self.progress, position = plain
-        if self.progress.best:
-            self.keep_best()
-        self._take(saved and saved.values)
-        self._data.load_state_dict(position)
-        # The code that `jit` runs for a shape depends on which shapes it traced before, and so
-        # does its rounding. So the batches that were traced go first again, and are then undone.
-        for epoch, batch in self.progress.traced:
-            self._data.load_state_dict(self._data.state_dict() | {"epoch": epoch, "batch": batch})
-            for first in self._data:
-                step(self._data, first)
-                break
-        self._take(saved and saved.values)
-        self._data.load_state_dict(position)
+        saved = world().run_on_first("opening a checkpoint", self._open)
+        self._experiment = Experiment.of(start, self._optimizer, self._data, **settings)
+        if not saved:
+            return False
+        before = pb.tree.map(pb.copy, self._tensors(self._optimizer.state_dict()))
+        try:
+            self._resume(step, *saved)
+            if record := self.progress.experiment:
+                world().run_on_first(
+                    "comparing runs", lambda: self._compare(step, record, patience)
+                )
+        except (OSError, ValueError, FloatingPointError):
+            self._best = {}
+            self._take(before)
+            raise
+        self._values = None
         return True
 
-    def note_trace(self) -> None:
-        position = self._data.state_dict()
-        if len(self.progress.traced) < MOST_REPLAYED:
+    def _describe_start(self) -> dict[str, Any]:
+        return describe_start(self._weights()) if self._path else {}
+
+    def _resume(self, step: Step, progress: Progress, position: dict[str, int]) -> None:
+        self.progress = progress
+        if progress.best:
+            self.keep_best()
+        self._take(self._values)
+        length = self._data.loader.state_dict()["length"]
+        if not progress.experiment and position.get("length") != length:  # all that version 1 tells
+            raise self._refusal("other data")
+        self._data.loader.load_state_dict(position)
+        self._replay(step)
+        self._take(self._values)
+        self._data.loader.load_state_dict(position)
+
+    def _replay(self, step: Step) -> None:
+        """Repeat the batches that were traced, to be undone.
+
+        The code that `jit` runs for a shape depends on which shapes it traced before, and so does
+        its rounding.
+        """
+        loader = self._data.loader
+        for epoch, batch in self.progress.traced:
+            loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "batch": batch})
+            for first in self._data:
+                step(first)
+                self._note_first_step(step, first)
+                break
+
+    def _compare(self, step: Step, record: dict[str, Any], patience: int | None) -> None:
+        """Raise if the checkpoint is that of another experiment."""
+        assert self._experiment
+        try:
+            ours, saved = self._experiment, Experiment(**record)
+        except TypeError as error:
+            raise ValueError(f"{self._path} is corrupt: its experiment has {error!r}") from None
+        kept = self._weights(), renamed(self._best, "best", "model")
+        matches = (not differences(ours.start["weights"], sketch_weights(x)) for x in kept)
+        # A model that already has the run's trained weights says that this run is the one meant.
+        meant = any(matches) and differences(ours.start["weights"], saved.start["weights"])
+        # With no more epochs than the run has had, a change could only be ignored.
+        finished = ours.epochs <= len(self.progress.history)
+        finished |= ours.epochs <= saved.epochs and self.progress.has_stalled(patience)
+        if (finished or not meant) and (other := ours.other_subject(saved, self._data)):
+            step.check(self.progress.step + 1)  # a loss that cannot train is the greater fault
+            raise self._refusal(other)
+        if finished and ours.other_settings(saved):
+            raise self._refusal("other settings, and it has finished")
+        if finished and not meant and ours.other_start(saved):
+            raise self._refusal("other initial weights, and it has finished")
+        ours.start = saved.start
+
+    def _refusal(self, other: str) -> ValueError:
+        return ValueError(
+            f"fit: the checkpoint {self._path} belongs to another experiment: that run had {other}. "
+            "Give this run a path of its own, or delete the file. To go on with that run all the "
+            "same, call pb.train.restore(path, model) first, and ask for more epochs."
+        )
+
+    def _note_first_step(self, step: Step, batch: Any) -> None:
+        if self._experiment and not self._experiment.position:
+            assert step.objective.first
+            device = self._optimizer.params[0].device
+            self._experiment.note_first_step(self._data, batch, step.objective.first, device)
+
+    def note_trace(self, step: Step, batch: Any) -> None:
+        self._note_first_step(step, batch)
+        position = self._data.loader.state_dict()
+        if len(self.progress.traced) < MAX_REPLAYED:
             self.progress.traced.append([position["epoch"], position["batch"] - 1])
 
     def save(self) -> bool:
-        if not self._path:
-            return False
-        if not rank():
-            if pb.any(pb.stack([pb.any(pb.isnan(x)) for x in self._optimizer.params])):
-                raise FloatingPointError(
-                    f"fit: a parameter is NaN after step {self.progress.step}, so the checkpoint "
-                    f"{self._path} is left as it was"
-                )
-            values = self._tensors(self._optimizer.state_dict())
-            Checkpoint(self.progress, self._data.state_dict(), values).write(self._path)
-        world().agree("saving a checkpoint")
-        return True
+        if self._path:
+            world().run_on_first("saving a checkpoint", self._write)
+        return bool(self._path)
+
+    def _write(self) -> None:
+        assert self._path and self._experiment
+        if pb.any(pb.stack([pb.any(pb.isnan(x)) for x in self._optimizer.params])):
+            raise FloatingPointError(
+                f"fit: a parameter is NaN after step {self.progress.step}, so the checkpoint "
+                f"{self._path} is left as it was"
+            )
+        self.progress.experiment = dataclasses.asdict(self._experiment)
+        values = self._tensors(self._optimizer.state_dict())
+        Checkpoint(self.progress, self._data.loader.state_dict(), values).write(self._path)
 
     def align(self) -> None:
-        """Buffers, such as batch statistics, drift apart between ranks."""
+        """Ranks may round differently what each computes for itself, such as a buffer."""
         _follow_first_rank(self._weights())
 
     def keep_best(self) -> None:
@@ -110,14 +200,3 @@ def _follow_first_rank(own: dict[str, Tensor]) -> None:
     if size() > 1:
         with pb.no_grad():
             fill("the state of rank 0", own, broadcast(own))
-
-
-@contextmanager
-def own_draws() -> Iterator[None]:
-    """Each rank draws from a stream of its own, which follows from that of rank 0."""
-    offset = pb.asarray(rank() * 0x9E3779B97F4A7C15 % 2**64, dtype=pb.uint64)
-    generator.key[...] = pb.realize(generator.key + offset)
-    try:
-        yield
-    finally:
-        generator.key[...] = pb.realize(generator.key - offset)

@@ -1,37 +1,30 @@
-"""The compiled steps, and how ranks share them."""
+"""The compiled steps of training and of evaluation."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
+from pullback._graph.dtypes import widened
+from pullback._graph.node import Node
+from pullback._primitives.arithmetic import cast, where
+from pullback._tensor.boundary import Trace, trace_closure
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import identity
+from pullback._tensor.stateful import attributes
+from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import Flat, count_leaves, is_array, is_numeric, matching, trainable
+from pullback._transforms.masks import chosen
 from pullback.data import DataLoader
-from pullback.distributed import all_reduce, rank, size
+from pullback.distributed import all_reduce, broadcast, size
 from pullback.nn import Module
 from pullback.optim import Optimizer, clip_grad_norm
+from pullback.train._batches import Batches
+from pullback.train._loss import Figures, Loss, Objective
 from pullback.train._progress import Means, Row
-
-Loss = Callable[..., Any]
-RESERVED = "loss", "epoch", "step", "lr", "seconds"
-
-
-def shared_out(name: str, data: Any) -> DataLoader:
-    """A loader with a position of its own, which gives this rank's share of each batch."""
-    if not isinstance(data, DataLoader):
-        raise TypeError(f"{name} must be a pb.data.DataLoader, not a {type(data).__name__}")
-    if (data.rank, data.size) not in ((0, 1), (rank(), size())):
-        raise ValueError(
-            f"{name} is for rank {data.rank} of {data.size}, but this is rank {rank()} of {size()}"
-        )
-    if not len(data):
-        raise ValueError(f"{name} has no batches")
-    own = copy.copy(data)
-    own.rank, own.size = rank(), size()
-    own.set_epoch(data.epoch)
-    return own
 
 
 def modules(tree: Any) -> list[Module]:
@@ -54,59 +47,124 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
             part.training = training
 
 
-def _figures(loss: Loss, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and the means of it and of the metrics."""
-    result = loss(model, *batch) if isinstance(batch, tuple | list) else loss(model, batch)
-    value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if not isinstance(value, Tensor) or not isinstance(metrics, Mapping):
-        raise TypeError("the loss function must return a tensor, or one and a dict of metrics")
-    if value.shape != () or KIND[value.dtype] != "f":
-        raise TypeError(f"the loss must be one real number, not {value.dtype} of {value.shape}")
-    for name in metrics:
-        if not isinstance(name, str) or name in RESERVED or name.startswith("val_"):
-            raise ValueError(f"a metric cannot be called {name!r}")
-    every = {"loss": value, **metrics}
-    return value, {name: pb.mean(pb.astype(pb.asarray(x), pb.float64)) for name, x in every.items()}
+def _compile(step: Callable[[Any], Any], data: Batches) -> Callable[[Any], Any]:
+    """The ranks' shares depend on the number of samples, so there each number has its own traces."""
+    steps: dict[int, Callable[[Any], Any]] = defaultdict(lambda: pb.jit(step))
+    return lambda batch: steps[data.loader.samples if size() > 1 else 0](batch)
 
 
-def _averaged(tree: Any, weight: Tensor | None) -> Any:
-    if weight is None:
-        return tree
-    return all_reduce(pb.tree.map(lambda x: pb.astype(x * weight, x.dtype), tree))
+def _alike(figures: Figures) -> Figures:
+    """Ranks may round differently, and yet must take the same decisions."""
+    return broadcast(figures) if size() > 1 else figures
 
 
-def _run(step: Callable[..., dict[str, Tensor]], data: DataLoader, batch: Any) -> Row:
-    weight = pb.asarray(data.weight, dtype=pb.float64) if size() > 1 else None
-    return {name: x.item() for name, x in step(batch, weight).items()}
+def _row(figures: Figures) -> Row:
+    return {name: x.item() for name, x in figures.items()}
 
 
 class Step:
-    """One update. `traced` says whether the last one had to run the loss in Python."""
+    """One update. `traced` says whether the last one had to run the loss in Python.
 
-    def __init__(self, model: Any, optimizer: Optimizer, loss: Loss, clip: float | None) -> None:
-        def step(batch: Any, weight: Tensor | None) -> dict[str, Tensor]:
+    If its loss or gradient is not finite, it changes nothing, and `check` raises.
+    """
+
+    def __init__(
+        self, model: Any, optimizer: Optimizer, loss: Loss, data: Batches, clip: float | None
+    ) -> None:
+        self.objective = objective = Objective("fit", loss, data, _trained(model, optimizer))
+
+        def update(batch: Any) -> tuple[Tensor, Figures]:
             self.traced = True
-            both = pb.grad(lambda model: _figures(loss, model, batch), has_aux=True)(model)
-            grads, figures = _averaged(both, weight)
-            optimizer.step(grads if clip is None else clip_grad_norm(grads, clip), of=model)
-            return dict(figures)
+            grads, figures = pb.grad(objective, has_aux=True)(model, batch)
+            grads, figures = all_reduce(grads, "mean") if size() > 1 else grads, _alike(figures)
+            grads = grads if clip is None else clip_grad_norm(grads, clip)
+            finite = pb.isfinite(figures["loss"]) & _are_usable(grads, model, optimizer)
+            optimizer.step(grads, of=model)
+            return finite, figures
 
-        self._step, self.traced = pb.jit(step), False
+        self._step = _compile(lambda batch: _transaction(lambda: update(batch)), data)
+        self.traced, self._finite, self._loss = False, True, 0.0
 
-    def __call__(self, data: DataLoader, batch: Any) -> Row:
+    def __call__(self, batch: Any) -> Row:
         self.traced = False
-        return _run(self._step, data, batch)
+        finite, figures = self._step(batch)
+        row = _row(figures)
+        self._finite, self._loss = finite.item(), row["loss"]
+        return row
+
+    def check(self, number: int) -> None:
+        if not self._finite:
+            fault = f"the loss is {self._loss}"
+            if math.isfinite(self._loss):
+                fault = "the gradient of a parameter is NaN, or too large for its type,"
+            raise FloatingPointError(
+                f"fit: {fault} at step {number}, which has changed nothing. Try a lower rate, or "
+                "pb.config(check_nans=True) to find the line that makes a NaN."
+            )
 
 
-def evaluator(model: Any, loss: Loss, data: DataLoader) -> Callable[[], Row]:
-    step = pb.jit(lambda batch, weight: _averaged(_figures(loss, model, batch)[1], weight))
+def _trained(model: Any, optimizer: Optimizer) -> list[Tensor]:
+    """The optimiser's tensors that are not frozen, which must all get a gradient in `model`."""
+    flat = Flat(model, is_numeric)
+    leaves = chosen(flat.leaves, trainable(flat.structure))
+    own = {identity(x) for x in leaves if isinstance(x, Tensor)}
+    if not (trained := [x for x in optimizer.params if not x._frozen]):
+        raise ValueError(
+            "fit: all of the optimiser's parameters are frozen, so nothing would train. Call "
+            "requires_grad_() on those that should."
+        )
+    if foreign := [x for x in trained if identity(x) not in own]:
+        raise ValueError(
+            f"fit: {len(foreign)} of the optimiser's {len(trained)} tensors are not parameters of "
+            "the model, and would never train. Make the optimiser after loading, copying or "
+            "changing the model; to train further tensors, pass (model, others) as the model."
+        )
+    return trained
+
+
+def _are_usable(grads: Any, model: Any, optimizer: Optimizer) -> Tensor:
+    """Whether the optimiser's gradients have finite squares, which adaptive ones keep."""
+    flat, trained = Flat(model, is_numeric), set(map(identity, optimizer.params))
+    total = pb.zeros(())
+    for x, g in zip(flat.leaves, matching(flat.structure, grads, "fit"), strict=True):
+        if g is not None and isinstance(x, Tensor) and identity(x) in trained:
+            total = total + pb.sum(pb.abs(pb.astype(g.payload, widened(g.dtype))) ** 2)
+    return pb.isfinite(total)
+
+
+def _transaction(f: Callable[[], tuple[Tensor, Any]]) -> Any:
+    """The results of `f`. Its writes are kept only if the first of those is true."""
+    trace = trace_closure("fit", f)
+    inputs = trace.captured_nodes()
+    outputs = call_on_tape(trace.program, inputs)
+    before = [*(inputs[at] for at in trace.written), *_attributes_before(trace)]
+    for at, old in enumerate(before, trace.count):
+        if old is not None and old.shape == (new := outputs[at]).shape:
+            outputs[at] = where(outputs[0], new, cast(old, new.dtype))
+    trace.write_back(outputs, ())
+    return trace.result(outputs)
+
+
+def _attributes_before(trace: Trace) -> Iterator[Node | None]:
+    """For each tensor that a traced function put in a module's attribute, the one it replaces."""
+    for module, name, structure in trace.settings:
+        if structure is not None:
+            assert not isinstance(module, int)
+            old = Flat(attributes(module).get(name), is_array)
+            fits = old.structure == structure
+            yield from map(node_of, old.leaves) if fits else [None] * count_leaves(structure)
+
+
+def evaluator(name: str, model: Any, loss: Loss, data: Batches) -> Callable[[], Row]:
+    objective = Objective(name, loss, data, [])
+    step = _compile(lambda batch: _alike(objective(model, batch)[1]), data)
 
     def run() -> Row:
         means = Means()
-        data.set_epoch(0)
+        data.loader.set_epoch(0)
         with _in_eval_mode(model), pb.no_grad():
             for batch in data:
-                means.add(_run(step, data, batch), data.samples)
+                means.add(_row(step(batch)), data.loader.samples)
         return means.row()
 
     return run
@@ -119,4 +177,4 @@ def evaluate(model: Any, loss: Loss, data: DataLoader) -> Row:
     >>> pb.train.evaluate(nn.Identity(), lambda model, x: pb.mean(model(x)), loader)
     {'loss': 3.0}
     """
-    return evaluator(model, loss, shared_out("evaluate: data", data))()
+    return evaluator("evaluate", model, loss, Batches("evaluate: data", data))()

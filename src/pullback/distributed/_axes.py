@@ -1,0 +1,132 @@
+"""Along which axes each primitive can be computed in independent parts.
+
+A rule labels the axes of the operands and results, as `einsum` does. Axes with one label are
+divided alike, and a label that no result has is summed over. An axis labelled None is needed whole.
+A primitive without a rule is needed whole along all axes, which is always right.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from pullback._graph.node import Step
+from pullback._graph.program import Program
+from pullback._graph.sizes import Dim, Shape
+from pullback._primitives.contraction import Matmul
+from pullback._primitives.convolution import Convolution
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.factorizations import Factorization
+from pullback._primitives.fourier import Fourier
+from pullback._primitives.indexing import Gather, Scatter, check_index
+from pullback._primitives.reductions import AlongAxis, Reduce, Sum
+from pullback._primitives.solving import Solver
+from pullback._primitives.views import (
+    Broadcast,
+    Concat,
+    Permute,
+    Slice,
+    Update,
+    iota,
+    reshape,
+    without,
+)
+from pullback._primitives.windows import Windows
+from pullback._transforms.attention import Tiled
+
+Labels: TypeAlias = Sequence[Hashable]
+
+
+class Signature(NamedTuple):
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+    positions: frozenset[int] = frozenset()  # operands that only count along their labelled axis
+
+
+def signature(program: Program, step: Step) -> Signature | None:
+    op, params, shapes = step.op, step.params, [program.types[at][0] for at in step.inputs]
+    if not shapes:
+        return None
+    if (count := _leading(step, shapes)) is not None:
+        return stacked(step, shapes, count)
+    if step.dtype is None:
+        return None
+    ndim, first = len(step.shape), len(shapes[0])
+    match op:
+        case Elementwise() | Broadcast():
+            return Signature([_broadcast(shape, step.shape) for shape in shapes], [range(ndim)])
+        case Permute():
+            return Signature([range(ndim)], [params[0]])
+        case Slice() | Update():
+            pairs = enumerate(zip(params[0], shapes[0], strict=True))
+            labels = _but(ndim, *(axis for axis, (cut, size) in pairs if cut != (0, 1, size)))
+            return Signature([labels] * len(shapes), [labels])
+        case Concat() | AlongAxis():
+            return Signature([_but(ndim, params[0])] * len(shapes), [_but(ndim, params[0])])
+        case Reduce():  # a maximum needs all its ties, to share out the derivative
+            labels = _but(first, *(() if isinstance(op, Sum) else params[0]))
+            return Signature([labels], [without(labels, params[0])])
+        case Windows():
+            labels = _but(first, params[0])
+            return Signature([labels], [[*labels[: params[0]], None, *labels[params[0] :]]])
+        case Matmul():
+            stack = range(ndim - 2)
+            return Signature([[*stack, *"mk"], [*stack, *"kn"]], [[*stack, *"mn"]])
+        case Convolution():
+            stack, rest = range(ndim - len(params[0]) - 2), [None] * (len(params[0]) + 1)
+            return Signature([[*stack, "n", *rest], [*stack, None, *rest]], [[*stack, "n", *rest]])
+        case Gather() | Scatter():
+            return _indexing(program, step, shapes)
+    return None
+
+
+def _leading(step: Step, shapes: list[Shape]) -> int | None:
+    """How many leading axes a function of vectors or matrices maps over."""
+    if isinstance(step.op, Tiled | Factorization | Solver):
+        return len(shapes[0]) - 2
+    return len(shapes[0]) - len(step.params[0]) if isinstance(step.op, Fourier) else None
+
+
+def stacked(step: Step, shapes: Sequence[Shape], count: int) -> Signature:
+    """For a step that maps over `count` leading axes, which all operands and results share."""
+    results = [shape for shape, _ in step.shape] if step.dtype is None else [step.shape]
+    labelled = [_but(len(shape), *range(count, len(shape))) for shape in (*shapes, *results)]
+    return Signature(labelled[: len(shapes)], labelled[len(shapes) :])
+
+
+def _but(ndim: int, *whole: int) -> list[Hashable]:
+    return [None if axis in whole else axis for axis in range(ndim)]
+
+
+def _broadcast(shape: Shape, to: Shape) -> list[Hashable]:
+    return [at if size == to[at] else None for at, size in enumerate(shape, len(to) - len(shape))]
+
+
+def _indexing(program: Program, step: Step, shapes: list[Shape]) -> Signature:
+    """An indexed axis can be divided only if its index is `arange`, as in `take_along_axis`."""
+    writes, axes = isinstance(step.op, Scatter), step.params[0]
+    selection = shapes[1] if writes else step.shape
+    grid = selection[: len(selection) - len(shapes[0]) + len(axes)]
+    source: list[Hashable] = [None if at in axes else ~at for at in range(len(shapes[0]))]
+    indices, positions = [_broadcast(shape, grid) for shape in shapes[1 + writes :]], set()
+    for number, (axis, labels) in enumerate(zip(axes, indices, strict=True), 1 + writes):
+        size = shapes[0][axis]
+        label = labels[shapes[number].index(size)] if size != 1 and size in shapes[number] else None
+        if label not in (None, *source) and _counts_to(program, step.inputs[number], size):
+            source[axis] = label
+            positions.add(number)
+    rest = without(source, axes)
+    if not writes:
+        return Signature([source, *indices], [[*range(len(grid)), *rest]], frozenset(positions))
+    # Writes along any other axis of the indices may meet in one place.
+    indices = [[label if label in source else None for label in labels] for labels in indices]
+    new = [*(at if at in source else None for at in range(len(grid))), *rest]
+    return Signature([source, new, *indices], [source], frozenset(positions))
+
+
+def _counts_to(program: Program, value: int, size: Dim) -> bool:
+    """Whether a value is `arange(size)`, in some shape."""
+    while value >= len(program.inputs):
+        step = program.steps[value - len(program.inputs)]
+        if step.op not in (reshape, check_index):
+            return step.op is iota and step.params == (size, 0, 1)
+        (value,) = step.inputs
+    return False

@@ -1,0 +1,276 @@
+"""Dividing a program's batch among the ranks: SPMD partitioning along one axis.
+
+Every rank has the program's whole inputs, and gets its whole outputs. In between, a value may be
+sharded, so that each rank computes only its own samples. A sum over the batch becomes an
+all-reduce, and a step that mixes samples in any other way gets its operands gathered. So the
+choice of what to shard decides the speed, and never the result.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pullback._graph.dtypes import INEXACT, bool_, int64, uint8, widened
+from pullback._graph.node import Node, Step
+from pullback._graph.program import Program, derived, emit, replay
+from pullback._graph.sizes import Dim, Shape, exact_ratio
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.ruled import RULED
+from pullback._primitives.views import (
+    Broadcast,
+    Slice,
+    Update,
+    along,
+    iota,
+    narrow,
+    replaced,
+    reshape,
+    update,
+    zeros,
+)
+from pullback._transforms.compound import flat, uses
+from pullback._transforms.custom import CHECKPOINT
+from pullback._transforms.masks import Mask, cut
+from pullback._transforms.scan import SCAN
+from pullback.distributed._axes import Signature, signature, stacked
+from pullback.distributed._collectives import COLLECTIVE, Exchange
+
+
+class Split(NamedTuple):
+    """A sharded axis. After a reshape it may be several axes in one: (outer, samples, inner)."""
+
+    axis: int
+    outer: Dim = 1
+
+    def moved(self, by: int) -> "Split":
+        return Split(self.axis + by, self.outer)
+
+
+Splits = tuple[Split | None, ...]
+
+
+class Share(NamedTuple):
+    """A rank has `count` of the batch's `samples`, from `start` on. No rank may have none."""
+
+    samples: int
+    start: int
+    count: int
+
+    def shape(self, whole: Shape, split: Split | None) -> Shape:
+        if split is None:
+            return whole
+        return replaced(whole, split.axis, whole[split.axis] // self.samples * self.count)
+
+    def _unfolded(self, whole: Shape, split: Split, samples: int) -> Shape:
+        inner = exact_ratio(whole[split.axis], split.outer * self.samples)
+        return replaced(whole, split.axis, split.outer, samples, inner)
+
+    def take(self, x: Node, split: Split) -> Node:
+        unfolded = reshape(x, self._unfolded(x.shape, split, self.samples))
+        own = narrow(unfolded, split.axis + 1, self.start, self.count)
+        return reshape(own, self.shape(x.shape, split))
+
+    def gather(self, part: Node, split: Split, whole: Shape) -> Node:
+        """As a sum of shards among zeros, since the shards may differ in size."""
+        shape = self._unfolded(whole, split, self.samples)
+        own = reshape(part, self._unfolded(whole, split, self.count))
+        window = along(shape, split.axis + 1, self.start, self.count)
+        return reshape(_all_reduce(update(zeros(shape, part.dtype), own, window)), whole)
+
+
+def _all_reduce(x: Node) -> Node:
+    """Its token is a dummy: `call_in_order` threads the real one."""
+    sent = cast(x, uint8) if x.dtype is bool_ else x
+    return cast(COLLECTIVE(zeros((), int64), sent, params=(Exchange("all_reduce"),))[1], x.dtype)
+
+
+class Value:
+    """A value of the whole batch's program, in each layout that has been asked for."""
+
+    def __init__(self, share: Share, shape: Shape, node: Node, split: Split | None = None) -> None:
+        self.share, self.shape, self.split, self._layouts = share, shape, split, {split: node}
+
+    def laid_out(self, split: Split | None) -> Node:
+        """This rank's shard, or the whole for None."""
+        if split not in self._layouts:
+            if split is not None:
+                node = self.share.take(self.laid_out(None), split)
+            else:
+                assert self.split
+                node = self.share.gather(self._layouts[self.split], self.split, self.shape)
+            self._layouts[split] = node
+        return self._layouts[split]
+
+
+@derived
+def partition(program: Program, batch: Mask, share: Share) -> Program:
+    """`program` for one rank. The inputs marked `batch` are sharded, if an axis has its length."""
+
+    def body(nodes: list[Node]) -> list[Node]:
+        values = [Value(share, x.shape, x) for x in nodes]
+        for value, marked in zip(values, batch, strict=True):
+            if marked and share.samples in value.shape:
+                value.split = Split(value.shape.index(share.samples))
+        return [value.laid_out(None) for value in _interpret(program, values, share)]
+
+    return Program.build(program.inputs, body)
+
+
+@derived
+def _partition_body(
+    program: Program, splits: Splits, share: Share, wanted: Splits = ()
+) -> tuple[Program, Splits]:
+    """`program` from shards to shards, and how those lie. The first lie as `wanted`."""
+    found: Splits = ()
+
+    def body(nodes: list[Node]) -> list[Node]:
+        nonlocal found
+        inputs = zip(program.inputs, nodes, splits, strict=True)
+        values = [Value(share, shape, node, split) for (shape, _), node, split in inputs]
+        outputs = _interpret(program, values, share)
+        found = (*wanted, *(value.split for value in outputs[len(wanted) :]))
+        return _laid_out(outputs, found)
+
+    pairs = zip(program.inputs, splits, strict=True)
+    types = [(share.shape(shape, split), dtype) for (shape, dtype), split in pairs]
+    return Program.build(types, body), found
+
+
+def _laid_out(values: Sequence[Value], splits: Splits) -> list[Node]:
+    return [value.laid_out(split) for value, split in zip(values, splits, strict=True)]
+
+
+def _interpret(program: Program, inputs: list[Value], share: Share) -> list[Value]:
+    program = flat(program)
+
+    def rule(step: Step, operands: list[Value]) -> Any:
+        shapes = [shape for shape, _ in step.shape] if step.dtype is None else [step.shape]
+        sharded = any(x.split for x in operands) and _sharded(program, step, operands, share)
+        if sharded:
+            values = [Value(share, *each) for each in zip(shapes, *sharded, strict=True)]
+        else:
+            values = [Value(share, x.shape, x) for x in _replay(step, _whole(operands))]
+            _shard_again(values, operands)
+        return values if step.dtype is None else values[0]
+
+    outputs: list[Value] = program.interpret(inputs, rule)
+    return outputs
+
+
+def _whole(operands: list[Value]) -> list[Node]:
+    return [x.laid_out(None) for x in operands]
+
+
+def _replay(step: Step, operands: list[Node]) -> list[Node]:
+    nodes = replay(step, operands)
+    return nodes if step.dtype is None else [nodes]  # type: ignore[no-any-return]
+
+
+def _shard_again(values: list[Value], operands: list[Value]) -> None:
+    """After a step that all ranks computed whole, so that they divide the work that follows."""
+    for old in filter(lambda x: x.split, operands[::-1]):
+        assert old.split
+        axis = old.split.axis
+        for new in values:
+            if len(new.shape) >= len(old.shape) and exact_ratio(new.shape[axis], new.share.samples):
+                new.split = old.split if new.shape[axis] == old.shape[axis] else Split(axis)
+
+
+Sharded = tuple[list[Node], Splits]
+
+
+def _sharded(program: Program, step: Step, operands: list[Value], share: Share) -> Sharded | None:
+    """The results of a step that has sharded operands, or None if it needs them whole."""
+    if step.op is reshape:
+        return _reshape(step, operands[0], share)
+    if step.op is SCAN:
+        return _scan(step, operands, share)
+    if step.op is CHECKPOINT:
+        splits = tuple(x.split for x in operands)
+        body, found = _partition_body(step.params[0], splits, share)
+        return emit(CHECKPOINT, _laid_out(operands, splits), body), found
+    rule = _ruled(step, operands, share) if step.op is RULED else signature(program, step)
+    if rule:
+        for x, labels in zip(operands, rule.operands, strict=True):
+            if x.split and (label := labels[x.split.axis]) is not None:
+                return _along(step, operands, share, rule, label, x.split.outer)
+    return None
+
+
+def _along(
+    step: Step, operands: list[Value], share: Share, rule: Signature, label: Any, outer: Dim
+) -> Sharded:
+    """The results of a step whose axes with this label are sharded."""
+    splits, found = (
+        tuple(Split(labels.index(label), outer) if label in labels else None for labels in side)
+        for side in (rule.operands, rule.results)
+    )
+    nodes = _laid_out(operands, splits)
+    for at in rule.positions:
+        if splits[at]:
+            nodes[at] = reshape(iota(nodes[at].size), nodes[at].shape)
+    if (split := found[0]) is None:  # half types round once, after the whole sum
+        partial = replay(step, [cast(x, widened(x.dtype)) for x in nodes])
+        return [cast(_all_reduce(partial), step.dtype)], found
+    if isinstance(step.op, Broadcast):
+        step = step._replace(params=(share.shape(step.shape, split),))
+    elif isinstance(step.op, Slice | Update):
+        window = replaced(step.params[0], split.axis, (0, 1, nodes[0].shape[split.axis]))
+        step = step._replace(params=(window,))
+    return _replay(step, nodes), found
+
+
+def _reshape(step: Step, x: Value, share: Share) -> Sharded | None:
+    """The samples stay sharded if they lie within one axis of the new shape."""
+    assert x.split
+    before = math.prod(x.shape[: x.split.axis]) * x.split.outer
+    for axis, size in enumerate(() if 0 in step.shape else step.shape):
+        outer = exact_ratio(before, math.prod(step.shape[:axis]))
+        if outer and exact_ratio(size, outer * share.samples):
+            split = Split(axis, outer)
+            return [reshape(x.laid_out(x.split), share.shape(step.shape, split))], (split,)
+    return None
+
+
+def _scan(step: Step, operands: list[Value], share: Share) -> Sharded:
+    body, carried, scanned, *_ = step.params
+    carry, xs, fixed = cut([x.split for x in operands], carried, scanned)
+    xs = [split if split and split.axis else None for split in xs]  # each step needs all ranks
+    others = *(split and split.moved(-1) for split in xs), *fixed
+    while True:  # a carry that starts whole, such as zeros, takes the layout that the body gives
+        given = _partition_body(body, (*carry, *others), share)[1]
+        if (grown := [a or b for a, b in zip(carry, given, strict=False)]) == carry:
+            break
+        carry = grown
+    body, given = _partition_body(body, (*carry, *others), share, tuple(carry))
+    nodes = emit(SCAN, _laid_out(operands, (*carry, *xs, *fixed)), body, *step.params[1:])
+    return nodes, (*carry, *(split and split.moved(1) for split in given[carried:]))
+
+
+def _ruled(step: Step, operands: list[Value], share: Share) -> Signature | None:
+    """A derivative rule may run on shards if it neither mixes the samples nor counts them."""
+    split = next(x.split for x in operands if x.split)
+    if len({x.shape[: split.axis + 1] for x in operands}) > 1:
+        return None
+    rule, count = step.params
+    types = [(x.shape, x.laid_out(x.split).dtype) for x in operands]
+
+    def tangents(nodes: list[Node]) -> list[Node]:
+        results, others, seeds = cut(nodes, count, len(types) - count)
+        smooth = [x if x.dtype in INEXACT else None for x in seeds]
+        return [x for x in rule(results, others, smooth) if x]
+
+    try:
+        derivative = Program.build(types * 2, tangents)
+    except (TypeError, ValueError):  # it will say so itself, if this derivative is ever taken
+        return None
+    local, found = _partition_body(derivative, (split,) * len(derivative.inputs), share)
+    counts = (each.params[0] for each in derivative.all_steps() if each.op is iota)
+    length = operands[0].shape[split.axis]
+    if (
+        uses(local, COLLECTIVE)
+        or set(found) - {split}
+        or any(exact_ratio(n, length) for n in counts)
+    ):
+        return None
+    return stacked(step, [x.shape for x in operands], split.axis + 1)

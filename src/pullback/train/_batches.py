@@ -1,0 +1,147 @@
+"""A run's batches. Every rank gets each one whole, and the same as the others."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback.data import DataLoader
+from pullback.distributed import rank, size
+from pullback.distributed._world import world
+from pullback.random._generator import default as generator
+from pullback.train._sketches import Sketch, differences, sketch, sketch_stored
+
+RELOADS = 32  # a part of a batch that comes out the same so often is taken not to be random
+
+
+class Batches:
+    """The batches of a copy of `data`, the `loader`, which has a position of its own.
+
+    `prefetching` says whether a thread may be loading while the last batch is in use.
+    """
+
+    def __init__(self, name: str, data: Any) -> None:
+        if not isinstance(data, DataLoader):
+            raise TypeError(f"{name} must be a pb.data.DataLoader, not a {type(data).__name__}")
+        if (data.rank, data.size) not in ((0, 1), (rank(), size())):
+            raise ValueError(
+                f"{name} is for rank {data.rank} of {data.size}, but this is rank {rank()} of "
+                f"{size()}"
+            )
+        if not len(data):
+            raise ValueError(f"{name} has no batches")
+        self.loader, self.prefetching, self._begun = copy.copy(data), False, False
+        # Only the default collation is sure to give shares that join up to the whole batch.
+        self._in_shares = data.collate_fn is None and type(data).__iter__ is DataLoader.__iter__
+        self.loader.rank, self.loader.size = (rank(), size()) if self._in_shares else (0, 1)
+        self.loader.set_epoch(data.epoch)
+        if size() > 1:
+            self._follow_first_rank(name)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self._load()
+        if size() == 1:
+            return batches
+        return (self._exchange(batch) for batch in _with_own_draws(batches))
+
+    def _load(self) -> Iterator[Any]:
+        """The first batch comes without a thread, whose draws would be blamed on the loss."""
+        loader = self.loader
+        if loader.prefetch and not self._begun:
+            depth, loader.prefetch = loader.prefetch, 0
+            first = [batch for _, batch in zip(range(1), loader, strict=False)]
+            loader.prefetch = depth
+            if not first:
+                return
+            self._begun = True
+            loader.load_state_dict(loader.state_dict())
+            yield first[0]
+        self.prefetching = bool(loader.prefetch)
+        yield from loader
+
+    def _exchange(self, own: Any) -> Any:
+        leaves, structure = pb.tree.flatten(own, _is_text)
+        sent = [np.asarray(x.detach()) if isinstance(x, pb.Tensor) else x for x in leaves]
+        if self._in_shares:
+            shares = world().share("the next batch", sent if self.loader.weight else None)
+            whole = list(map(_join, zip(*filter(None, shares), strict=True)))
+        else:  # rank 0's, since loading may be random
+            whole = world().run_on_first("the next batch", lambda: sent)
+        pairs = zip(leaves, whole, strict=True)
+        leaves = [pb.asarray(x) if isinstance(old, pb.Tensor) else x for old, x in pairs]
+        return pb.tree.unflatten(structure, leaves)
+
+    def probe(self, epoch: int, batch: int) -> Sketch:
+        """Load one whole batch on the side."""
+        loader = copy.copy(self.loader)
+        loader.rank, loader.size, loader.prefetch = 0, 1, 0
+        loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "batch": batch})
+        count = pb.copy(generator.count)
+        try:
+            return sketch(next(iter(loader)))
+        finally:
+            generator.count[...] = count
+
+    def steady(self, epoch: int, batch: int, first: Sketch, suspects: set[int]) -> set[int]:
+        """Those of the `suspects`, arrays of a batch, which are like `first` at each reload."""
+        for _ in range(RELOADS):
+            if suspects:
+                suspects = suspects - differences(first, self.probe(epoch, batch))
+        return suspects
+
+    def _follow_first_rank(self, name: str) -> None:
+        """Take the order of rank 0, and raise unless all ranks have its data."""
+        share, loader = partial(world().share, f"comparing {name}"), self.loader
+        state, stored = loader.state_dict(), sketch_stored(loader.dataset)
+        sizes = state["length"], loader.batch_size, len(loader), loader.shuffle
+        states, all_sizes, all_stored = zip(*share((state, sizes, stored)), strict=True)
+        loader.load_state_dict(states[0])
+        differ = len(set(all_sizes)) > 1 or any(differences(all_stored[0], x) for x in all_stored)
+        for batch in sorted({0, len(loader) // 2, len(loader) - 1}):
+            if not (differ or (stored and self._in_shares)):
+                found = share(self.probe(0, batch))
+                suspects = set[int]().union(*(differences(found[0], x) for x in found))
+                steady = share(self.steady(0, batch, found[rank()], suspects))
+                differ = bool(set.intersection(*steady))
+        if differ:
+            raise ValueError(
+                f"{name} is different on different ranks. Give every rank the same whole data set "
+                "and batch_size, since each batch is divided here; seed whatever makes or splits "
+                "the data alike on all ranks."
+            )
+
+
+def _is_text(x: Any) -> bool:
+    return isinstance(x, list) and bool(x) and all(isinstance(item, str | bytes) for item in x)
+
+
+def _join(shares: tuple[Any, ...]) -> Any:
+    if isinstance(shares[0], list):
+        return [item for share in shares for item in share]
+    return np.concatenate(shares)
+
+
+def _with_own_draws(batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with _own_draws():
+            batch = next(batches, batches)
+        if batch is batches:
+            return
+        yield batch
+
+
+@contextmanager
+def _own_draws() -> Iterator[None]:
+    """Each rank draws from a stream of its own, and then all go on with that of rank 0."""
+    key = pb.copy(generator.key)
+    offset = pb.asarray(rank() * 0x9E3779B97F4A7C15 % 2**64, dtype=pb.uint64)
+    generator.key[...] = key + offset
+    try:
+        yield
+    finally:
+        generator.key[...] = key
+    generator.count[...] = pb.distributed.broadcast(generator.count)

@@ -1,0 +1,111 @@
+"""Telling a run that goes on from another experiment with the same checkpoint path."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import pullback as pb
+from pullback._graph.program import Program
+from pullback._primitives.views import uniform_value
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor
+from pullback.optim import Optimizer
+from pullback.random._generator import default as generator
+from pullback.train._batches import Batches
+from pullback.train._generators import HostGenerators
+from pullback.train._sketches import Sketch, differences, sketch, sketch_stored
+
+WEIGHT_ELEMENTS = 4096  # how many of each tensor are looked at
+MAX_TYPED_SEED = 1 << 32  # a seed from the system has 64 bits
+
+
+def sketch_weights(weights: dict[str, Tensor]) -> Sketch:
+    return [part for key in sorted(weights) for part in sketch(weights[key], WEIGHT_ELEMENTS)]
+
+
+def describe_start(weights: dict[str, Tensor]) -> dict[str, Any]:
+    """What tells whether a script starts from the same weights each time, and from which."""
+    fills = {key: uniform_value(read(x)) for key, x in weights.items()}
+    return {
+        "constants": {key: str(value) for key, value in fills.items() if value is not None},
+        "seed": generator.key.item(),
+        "draws": generator.count.item(),
+        "weights": sketch_weights(weights),
+    }
+
+
+@dataclass
+class Experiment:
+    """What a call of `fit` is about, as plain data. It is complete after the first step."""
+
+    start: dict[str, Any]
+    optimizer: str
+    settings: str  # those that may change while the run goes on
+    epochs: int
+    length: int
+    stored: Sketch
+    order: list[int]  # what decides the samples of a batch, apart from its position
+    position: list[int] = field(default_factory=list)  # of the first batch
+    batch: Sketch = field(default_factory=list)
+    setting: str = ""  # all else that the loss's program depends on
+    operations: int = 0
+    constants: int = 0
+
+    @staticmethod
+    def of(start: dict[str, Any], optimizer: Optimizer, data: Batches, **settings: Any) -> Any:
+        epochs, loader = settings.pop("epochs"), data.loader
+        inner = getattr(optimizer, "optimizer", optimizer)  # which `Accumulate` wraps
+        steps = pb.asarray(0), pb.asarray(epochs * len(loader) // 2)
+        for number, group in enumerate(optimizer.param_groups):
+            plain = {key: x for key, x in group.items() if isinstance(x, int | float | str | tuple)}
+            rates = [f"{group._rate(step).item():.4g}" for step in steps]
+            settings[f"group {number}"] = plain | {"lr": rates}
+        settings |= {"every": getattr(optimizer, "every", 1), "batch_size": loader.batch_size}
+        order = [loader.batch_size, loader.shuffle]
+        length, stored = loader.state_dict()["length"], sketch_stored(loader.dataset)
+        return Experiment(start, type(inner).__name__, str(settings), epochs, length, stored, order)
+
+    def note_first_step(self, data: Batches, batch: Any, program: Program, device: str) -> None:
+        position = data.loader.state_dict()
+        self.position, self.batch = [position["epoch"], position["batch"] - 1], sketch(batch)
+        shapes = [(x.shape, x.dtype) for x in pb.tree.leaves(batch) if isinstance(x, Tensor)]
+        self.setting = f"{pb.__version__} {device} {shapes}"
+        loss = Program.build(program.inputs, lambda inputs: program.apply(*inputs)[:1])
+        steps = list(loss.all_steps())
+        self.operations = zlib.crc32(" ".join(step.op.name for step in steps).encode())
+        values = (part for step in steps for part in step.params if type(part) is bytes)
+        self.constants = zlib.crc32(b"".join(values))
+
+    def other_subject(self, saved: "Experiment", data: Batches) -> str | None:
+        """What the saved run had, if that makes it another experiment however long it trains."""
+        if saved.length != self.length or self._other_samples(saved, data):
+            return "other data"
+        if saved.optimizer != self.optimizer:
+            return f"the optimiser {saved.optimizer}"
+        if saved.setting == self.setting and saved.operations != self.operations:
+            return "another loss or model"
+        return None
+
+    def _other_samples(self, saved: "Experiment", data: Batches) -> bool:
+        if saved.stored and self.stored and differences(saved.stored, self.stored):
+            return True
+        if (saved.order, saved.position) != (self.order, self.position):
+            return False
+        if not (suspects := differences(saved.batch, self.batch)):
+            return False
+        # Where loading is random, the saved batch may hold a draw that is too rare to see again.
+        generators, (epoch, batch) = HostGenerators(), self.position
+        return bool(data.steady(epoch, batch, self.batch, suspects)) and not generators.have_drawn()
+
+    def other_settings(self, saved: "Experiment") -> bool:
+        in_loss = saved.setting == self.setting and saved.constants != self.constants
+        return saved.epochs == self.epochs and (in_loss or saved.settings != self.settings)
+
+    def other_start(self, saved: "Experiment") -> bool:
+        """Only weights that the script would repeat count: constants, and those from a seed."""
+        ours, theirs = self.start, saved.start
+        if any(theirs["constants"].get(key, x) != x for key, x in ours["constants"].items()):
+            return True
+        seeded = max(ours["seed"], theirs["seed"]) < MAX_TYPED_SEED
+        later = ours["seed"] == theirs["seed"] and ours["draws"] != theirs["draws"]  # in one stream
+        return seeded and not later and bool(differences(ours["weights"], theirs["weights"]))
