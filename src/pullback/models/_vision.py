@@ -97,6 +97,7 @@ class NormedConvolution(nn.Module):
         norm.weight, norm.bias = w.parameter("weight", outputs), w.parameter("bias", outputs)
         norm.running_mean = w.parameter("running_mean", outputs).detach()
         norm.running_var = w.parameter("running_var", outputs).detach()
+        norm.to(norm.weight.dtype)  # which keeps the statistics in at least float32
 
     def forward(self, x: Tensor) -> Any:
         return self.normalization(self.convolution(x))

@@ -4,8 +4,10 @@ import math
 from typing import Any, ClassVar
 
 import pullback as pb
+from pullback._graph.dtypes import HALF, canonical, widened
 from pullback._graph.options import options
 from pullback._graph.sizes import at_most
+from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._normalization import Norm, fitted, rescaled, standardized
@@ -47,6 +49,8 @@ def _by_channel(
         step = pb.asarray(momentum, x.dtype)
         unbiased = new_variance * count / (count - 1)
         for kept, old, new in zip(running, (mean, variance), (new_mean, unbiased), strict=True):
+            if kept.dtype in HALF:  # which would round small updates away
+                assign(kept, read(pb.astype(kept, pb.float32)))
             kept[...] = pb.ravel((1 - step) * old + step * pb.mean(new, axis=0)).detach()
     return rescaled(y, weight, bias, dtype)
 
@@ -65,7 +69,8 @@ def batch_norm(
     """`x`, of shape `(batch, channels, ...)`, with mean 0 and variance 1 in each channel.
 
     In `training` it uses the batch's statistics, and moves the running ones, unless they are None,
-    towards them by `momentum`. Otherwise it uses the running ones.
+    towards them by `momentum`; those of a half type become float32. Otherwise it uses the running
+    ones.
     """
     running = running_mean, running_var
     return _by_channel("batch_norm", True, (x, weight, bias), running, training, momentum, eps)
@@ -89,6 +94,7 @@ def instance_norm(
 
 class _Running(Norm):
     _shown_settings = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _has_wide_buffers = True
     _ndims: ClassVar[tuple[int, ...]]
     running_mean: Any
     running_var: Any
@@ -112,6 +118,7 @@ class _Running(Norm):
         self.running_mean = self.running_var = self.num_batches_tracked = None
         if track_running_stats:
             device = device or options.device
+            dtype = None if dtype is None else widened(canonical(dtype))
             self.running_mean = pb.zeros(num_features, dtype=dtype, device=device)
             self.running_var = pb.ones(num_features, dtype=dtype, device=device)
             self.num_batches_tracked = pb.zeros((), dtype=pb.int64, device=device)

@@ -12,7 +12,7 @@ import numpy as np
 
 import pullback as pb
 from pullback import tree
-from pullback._graph.dtypes import INEXACT, KIND, canonical
+from pullback._graph.dtypes import INEXACT, KIND, canonical, widened
 from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
@@ -46,6 +46,7 @@ class Module(Stateful):
 
     training: bool
     _shown_settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
+    _has_wide_buffers: ClassVar[bool] = False  # they accumulate, so `to` keeps them from half types
     _unsaved_buffers: frozenset[str] = frozenset()  # these stay out of the state dict
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -173,6 +174,8 @@ class Module(Stateful):
     def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move the tensors to a device, and cast the floating ones to a type, in place.
 
+        The running statistics of batch norm stay float32 in a half-precision module.
+
         >>> nn.Linear(2, 3).to(pb.bfloat16).weight.dtype == pb.bfloat16
         True
         """
@@ -181,10 +184,11 @@ class Module(Stateful):
         device_named("to", device)
         if dtype is not None and (dtype := canonical(dtype)) not in INEXACT:
             raise TypeError(f"to: a module can only be cast to a floating type, not {dtype}")
+        wide = {id(x) for m in self.modules() if m._has_wide_buffers for x in m.buffers(False)}
         for x in [*self.parameters(), *self.buffers()]:
             # A real type would drop the imaginary parts of a complex tensor.
             is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
-            wanted = dtype if is_cast else x.dtype
+            wanted = (widened(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
             if wanted is not x.dtype or device not in (None, x._placed_on()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))
                 if x.grad is not None:
