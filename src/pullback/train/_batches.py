@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,18 +9,19 @@ import numpy as np
 
 import pullback as pb
 from pullback.data import DataLoader
-from pullback.distributed import rank, size
+from pullback.distributed import broadcast, rank, size
 from pullback.distributed._world import world
 from pullback.random._generator import default as generator
 from pullback.train._sketches import Sketch, differences, sketch, sketch_stored
 
-RELOADS = 32  # a part of a batch that comes out the same so often is taken not to be random
+MAX_RELOADS = 32  # a part of a batch that comes out the same so often is taken not to be random
 
 
 class Batches:
     """The batches of a copy of `data`, the `loader`, which has a position of its own.
 
-    `prefetching` says whether a thread may be loading while the last batch is in use.
+    `prefetching` says whether a thread may be loading while the last batch is in use, and
+    `has_drawn` whether a reload has drawn from `pb.random`.
     """
 
     def __init__(self, name: str, data: Any) -> None:
@@ -34,7 +34,8 @@ class Batches:
             )
         if not len(data):
             raise ValueError(f"{name} has no batches")
-        self.loader, self.prefetching, self._begun = copy.copy(data), False, False
+        self.loader = copy.copy(data)
+        self.prefetching = self.has_drawn = self._begun = False
         # Only the default collation is sure to give shares that join up to the whole batch.
         self._in_shares = data.collate_fn is None and type(data).__iter__ is DataLoader.__iter__
         self.loader.rank, self.loader.size = (rank(), size()) if self._in_shares else (0, 1)
@@ -43,10 +44,7 @@ class Batches:
             self._follow_first_rank(name)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._load()
-        if size() == 1:
-            return batches
-        return (self._exchange(batch) for batch in _with_own_draws(batches))
+        return self._load() if size() == 1 else map(self._exchange, self._load())
 
     def _load(self) -> Iterator[Any]:
         """The first batch comes without a thread, whose draws would be blamed on the loss."""
@@ -64,6 +62,7 @@ class Batches:
         yield from loader
 
     def _exchange(self, own: Any) -> Any:
+        generator.count[...] = broadcast(generator.count)  # loading may have drawn on some ranks
         leaves, structure = pb.tree.flatten(own, _is_text)
         sent = [np.asarray(x.detach()) if isinstance(x, pb.Tensor) else x for x in leaves]
         if self._in_shares:
@@ -75,22 +74,27 @@ class Batches:
         leaves = [pb.asarray(x) if isinstance(old, pb.Tensor) else x for old, x in pairs]
         return pb.tree.unflatten(structure, leaves)
 
-    def probe(self, epoch: int, batch: int) -> Sketch:
-        """Load one whole batch on the side."""
+    def _reload(self, epoch: int, batch: int) -> Iterator[Sketch]:
+        """Load one whole batch again and again, on the side, with other draws each time."""
         loader = copy.copy(self.loader)
         loader.rank, loader.size, loader.prefetch = 0, 1, 0
-        loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "batch": batch})
-        count = pb.copy(generator.count)
-        try:
-            return sketch(next(iter(loader)))
-        finally:
-            generator.count[...] = count
+        position, count = loader.state_dict() | {"epoch": epoch, "batch": batch}, generator.count
+        for turn in range(MAX_RELOADS):
+            before, draws = pb.copy(count), turn << 32
+            count[...] = draws
+            loader.load_state_dict(position | {"draws": draws})
+            try:
+                loaded = next(iter(loader))
+                self.has_drawn |= count.item() != draws
+            finally:
+                count[...] = before
+            yield sketch(loaded)
 
-    def steady(self, epoch: int, batch: int, first: Sketch, suspects: set[int]) -> set[int]:
+    def find_steady(self, epoch: int, batch: int, first: Sketch, suspects: set[int]) -> set[int]:
         """Those of the `suspects`, arrays of a batch, which are like `first` at each reload."""
-        for _ in range(RELOADS):
-            if suspects:
-                suspects = suspects - differences(first, self.probe(epoch, batch))
+        reloads = self._reload(epoch, batch)
+        while suspects and (again := next(reloads, None)) is not None:
+            suspects = suspects - differences(first, again)
         return suspects
 
     def _follow_first_rank(self, name: str) -> None:
@@ -103,9 +107,9 @@ class Batches:
         differ = len(set(all_sizes)) > 1 or any(differences(all_stored[0], x) for x in all_stored)
         for batch in sorted({0, len(loader) // 2, len(loader) - 1}):
             if not (differ or (stored and self._in_shares)):
-                found = share(self.probe(0, batch))
+                found = share(next(self._reload(0, batch)))
                 suspects = set[int]().union(*(differences(found[0], x) for x in found))
-                steady = share(self.steady(0, batch, found[rank()], suspects))
+                steady = share(self.find_steady(0, batch, found[rank()], suspects))
                 differ = bool(set.intersection(*steady))
         if differ:
             raise ValueError(
@@ -123,25 +127,3 @@ def _join(shares: tuple[Any, ...]) -> Any:
     if isinstance(shares[0], list):
         return [item for share in shares for item in share]
     return np.concatenate(shares)
-
-
-def _with_own_draws(batches: Iterator[Any]) -> Iterator[Any]:
-    while True:
-        with _own_draws():
-            batch = next(batches, batches)
-        if batch is batches:
-            return
-        yield batch
-
-
-@contextmanager
-def _own_draws() -> Iterator[None]:
-    """Each rank draws from a stream of its own, and then all go on with that of rank 0."""
-    key = pb.copy(generator.key)
-    offset = pb.asarray(rank() * 0x9E3779B97F4A7C15 % 2**64, dtype=pb.uint64)
-    generator.key[...] = key + offset
-    try:
-        yield
-    finally:
-        generator.key[...] = key
-    generator.count[...] = pb.distributed.broadcast(generator.count)

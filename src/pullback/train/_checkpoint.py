@@ -101,11 +101,12 @@ def read(path: Path) -> Checkpoint:
 
 def _check_numbers(progress: Progress, position: dict[str, int]) -> None:
     """The loader checks the values in its own position."""
-    parts = position, progress.experiment, progress.history, progress.traced
-    if list(map(type, parts)) != [dict, dict, list, list]:
+    parts = position, progress.stages, progress.history, progress.traced
+    if list(map(type, parts)) != [dict, list, list, list]:
         raise TypeError("no position, or no history")
     counts = [progress.step, progress.best, progress.means.samples]
     counts += [n for epoch, batch in progress.traced for n in (epoch, batch)]
+    counts += [stage["epochs"] for stage in progress.stages]
     if any(type(n) is not int or n < 0 for n in counts) or progress.best > len(progress.history):
         raise ValueError("an impossible count")
     figures = [x for row in (*progress.history, progress.means.sums) for x in row.values()]

@@ -9,6 +9,7 @@ from pullback._graph.program import Program
 from pullback._primitives.views import uniform_value
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor
+from pullback.data import DataLoader
 from pullback.optim import Optimizer
 from pullback.random._generator import default as generator
 from pullback.train._batches import Batches
@@ -44,37 +45,57 @@ class Experiment:
     epochs: int
     length: int
     stored: Sketch
+    validation: Sketch
     order: list[int]  # what decides the samples of a batch, apart from its position
     position: list[int] = field(default_factory=list)  # of the first batch
     batch: Sketch = field(default_factory=list)
-    setting: str = ""  # all else that the loss's program depends on
+    platform: str = ""  # all else that the loss's program depends on
     operations: int = 0
     constants: int = 0
+    closure: Sketch = field(default_factory=list)  # of other arrays that the loss reads
 
     @staticmethod
-    def of(start: dict[str, Any], optimizer: Optimizer, data: Batches, **settings: Any) -> Any:
-        epochs, loader = settings.pop("epochs"), data.loader
-        inner = getattr(optimizer, "optimizer", optimizer)  # which `Accumulate` wraps
-        steps = pb.asarray(0), pb.asarray(epochs * len(loader) // 2)
+    def of(
+        start: dict[str, Any],
+        optimizer: Optimizer,
+        data: Batches,
+        epochs: int,
+        validation: DataLoader | None,
+        **settings: Any,
+    ) -> "Experiment":
+        loader, inner = data.loader, getattr(optimizer, "optimizer", optimizer)  # in `Accumulate`
+        steps = [pb.asarray(step) for step in (0, 10, 100, 1000, 10_000, 100_000)]
         for number, group in enumerate(optimizer.param_groups):
             plain = {key: x for key, x in group.items() if isinstance(x, int | float | str | tuple)}
             rates = [f"{group._rate(step).item():.4g}" for step in steps]
             settings[f"group {number}"] = plain | {"lr": rates}
-        settings |= {"every": getattr(optimizer, "every", 1), "batch_size": loader.batch_size}
         order = [loader.batch_size, loader.shuffle]
-        length, stored = loader.state_dict()["length"], sketch_stored(loader.dataset)
-        return Experiment(start, type(inner).__name__, str(settings), epochs, length, stored, order)
+        settings |= {"every": getattr(optimizer, "every", 1), "order": [*order, len(loader)]}
+        return Experiment(
+            start=start,
+            optimizer=type(inner).__name__,
+            settings=str(settings),
+            epochs=epochs,
+            length=loader.state_dict()["length"],
+            stored=sketch_stored(loader.dataset),
+            validation=[] if validation is None else sketch_stored(validation.dataset),
+            order=order,
+        )
 
-    def note_first_step(self, data: Batches, batch: Any, program: Program, device: str) -> None:
+    def note_first_step(
+        self, data: Batches, batch: Any, program: Program, closure: list[Tensor], device: str
+    ) -> None:
         position = data.loader.state_dict()
         self.position, self.batch = [position["epoch"], position["batch"] - 1], sketch(batch)
         shapes = [(x.shape, x.dtype) for x in pb.tree.leaves(batch) if isinstance(x, Tensor)]
-        self.setting = f"{pb.__version__} {device} {shapes}"
+        self.platform = f"{pb.__version__} {device} {shapes}"
         loss = Program.build(program.inputs, lambda inputs: program.apply(*inputs)[:1])
         steps = list(loss.all_steps())
-        self.operations = zlib.crc32(" ".join(step.op.name for step in steps).encode())
+        # Sorted, because a loop over a set goes in another order in each process.
+        self.operations = zlib.crc32(" ".join(sorted(step.op.name for step in steps)).encode())
         values = (part for step in steps for part in step.params if type(part) is bytes)
-        self.constants = zlib.crc32(b"".join(values))
+        self.constants = zlib.crc32(b"".join(sorted(values)))
+        self.closure = sorted(sketch(closure, WEIGHT_ELEMENTS))
 
     def other_subject(self, saved: "Experiment", data: Batches) -> str | None:
         """What the saved run had, if that makes it another experiment however long it trains."""
@@ -82,7 +103,7 @@ class Experiment:
             return "other data"
         if saved.optimizer != self.optimizer:
             return f"the optimiser {saved.optimizer}"
-        if saved.setting == self.setting and saved.operations != self.operations:
+        if saved.platform == self.platform and saved.operations != self.operations:
             return "another loss or model"
         return None
 
@@ -95,17 +116,25 @@ class Experiment:
             return False
         # Where loading is random, the saved batch may hold a draw that is too rare to see again.
         generators, (epoch, batch) = HostGenerators(), self.position
-        return bool(data.steady(epoch, batch, self.batch, suspects)) and not generators.have_drawn()
+        steady = data.find_steady(epoch, batch, self.batch, suspects)
+        return bool(steady) and not (data.has_drawn or generators.have_drawn())
 
     def other_settings(self, saved: "Experiment") -> bool:
-        in_loss = saved.setting == self.setting and saved.constants != self.constants
-        return saved.epochs == self.epochs and (in_loss or saved.settings != self.settings)
-
-    def other_start(self, saved: "Experiment") -> bool:
-        """Only weights that the script would repeat count: constants, and those from a seed."""
-        ours, theirs = self.start, saved.start
-        if any(theirs["constants"].get(key, x) != x for key, x in ours["constants"].items()):
+        in_loss = saved.constants != self.constants or differences(saved.closure, self.closure)
+        if saved.platform == self.platform and in_loss:
             return True
+        return saved.settings != self.settings or bool(
+            differences(saved.validation, self.validation)
+        )
+
+    def other_constants(self, saved: "Experiment") -> bool:
+        """Whether a weight starts filled with another number, which no rerun of a script does."""
+        ours, theirs = self.start["constants"], saved.start["constants"]
+        return any(theirs.get(key, x) != x for key, x in ours.items())
+
+    def other_seeded_start(self, saved: "Experiment") -> bool:
+        """Unseeded weights differ at each rerun, as do those drawn later from one seed."""
+        ours, theirs = self.start, saved.start
         seeded = max(ours["seed"], theirs["seed"]) < MAX_TYPED_SEED
-        later = ours["seed"] == theirs["seed"] and ours["draws"] != theirs["draws"]  # in one stream
+        later = ours["seed"] == theirs["seed"] and ours["draws"] != theirs["draws"]
         return seeded and not later and bool(differences(ours["weights"], theirs["weights"]))

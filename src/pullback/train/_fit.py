@@ -89,9 +89,11 @@ def fit(
         Run(model, optimizer, state, batches, checkpoint) as run,
         closing(reporter(progress and not rank(), epochs, len(data))) as report,
     ):
-        if run.start(step, patience, epochs=epochs, clip=clip):
+        if run.start(step, patience, epochs=epochs, validation=validation, clip=clip):
             report.say(f"going on from {checkpoint}, after step {run.progress.step}")
         done = run.progress
+        if checkpoint and len(done.history) < epochs:
+            world().run_on_first("trying the checkpoint", partial(check_writable, checkpoint))
 
         def note_best() -> None:
             if patience and done.history and done.improved(monitor, mode):

@@ -47,12 +47,14 @@ def _figures(loss: Loss, model: Any, batch: Any) -> tuple[Tensor, Figures]:
 class Objective:
     """Calls `loss` inside a trace. `first` is the program of its first call; the loss is output 0.
 
-    The loss has to depend on one of the `trained` tensors, if any are given.
+    `closure` has the other tensors which that call only read. The loss has to depend on one of
+    the `trained` tensors, if any are given.
     """
 
     def __init__(self, name: str, loss: Loss, data: Batches, trained: list[Tensor]) -> None:
         self._name, self._loss, self._data, self._trained = name, loss, data, trained
         self.first: Program | None = None
+        self.closure: list[Tensor] = []
 
     def __call__(self, model: Any, batch: Any) -> tuple[Tensor, Figures]:
         flats = Flat(model, is_array), Flat(batch, is_array)
@@ -69,7 +71,9 @@ class Objective:
         nodes += [read(own.get(identity(x), x)) for x in trace.captured]
         if self.first is None:
             self._check_trains(trace.program, [*sources, *trace.captured])
-            self.first = trace.program
+            self.first, written = trace.program, set(trace.written)
+            numbered = enumerate(trace.captured, len(leaves))
+            self.closure = [x for at, x in numbered if at not in written]
         in_batch = range(len(flats[0].leaves), len(leaves))
         program = self._own_part(trace.program, tuple(at in in_batch for at in range(len(nodes))))
         outputs = call_in_order(call_on_tape, program, nodes, False)

@@ -49,7 +49,8 @@ class Progress:
     seconds: float = 0.0  # likewise
     best: int = 0  # the epoch, from 1, whose weights are kept; 0 if there is none
     traced: list[list[int]] = field(default_factory=list)  # see `Run._replay`
-    experiment: dict[str, Any] = field(default_factory=dict)  # see `Experiment`; none in version 1
+    # An `Experiment` for each value that `epochs` has had, in rising order. Version 1 has none.
+    stages: list[dict[str, Any]] = field(default_factory=list)
 
     def has_stalled(self, patience: int | None) -> bool:
         return patience is not None and len(self.history) - self.best >= patience

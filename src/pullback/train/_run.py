@@ -7,6 +7,7 @@ from typing import Any
 
 import pullback as pb
 from pullback._files.disk import remove_unfinished
+from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
 from pullback.distributed import broadcast, size
 from pullback.distributed._world import world
@@ -51,10 +52,7 @@ class Run(ExitStack):
 
         def take() -> None:
             if values is not None:
-                # Version 1 has no master weights. Zeros make them start again from the weights.
-                masters = (key for key in own if key.endswith(".master_weight"))
-                absent = {key: pb.zeros_like(own[key]) for key in masters if key not in values}
-                fill(f"the checkpoint {self._path}", own, values | absent)
+                fill(f"the checkpoint {self._path}", own, values)
 
         world().run_on_first("loading a checkpoint", take)
         _follow_first_rank(own)
@@ -84,11 +82,9 @@ class Run(ExitStack):
         before = pb.tree.map(pb.copy, self._tensors(self._optimizer.state_dict()))
         try:
             self._resume(step, *saved)
-            if record := self.progress.experiment:
-                world().run_on_first(
-                    "comparing runs", lambda: self._compare(step, record, patience)
-                )
-        except (OSError, ValueError, FloatingPointError):
+            if self.progress.stages:
+                world().run_on_first("comparing runs", lambda: self._compare(step, patience))
+        except Exception:
             self._best = {}
             self._take(before)
             raise
@@ -104,7 +100,7 @@ class Run(ExitStack):
             self.keep_best()
         self._take(self._values)
         length = self._data.loader.state_dict()["length"]
-        if not progress.experiment and position.get("length") != length:  # all that version 1 tells
+        if not progress.stages and position.get("length") != length:  # all that version 1 tells
             raise self._refusal("other data")
         self._data.loader.load_state_dict(position)
         self._replay(step)
@@ -125,11 +121,14 @@ class Run(ExitStack):
                 self._note_first_step(step, first)
                 break
 
-    def _compare(self, step: Step, record: dict[str, Any], patience: int | None) -> None:
+    def _compare(self, step: Step, patience: int | None) -> None:
         """Raise if the checkpoint is that of another experiment."""
         assert self._experiment
+        # A script may call `fit` several times on one file, with more epochs each time.
+        ours, stages = self._experiment, self.progress.stages
+        record = next((stage for stage in stages if stage["epochs"] >= ours.epochs), stages[-1])
         try:
-            ours, saved = self._experiment, Experiment(**record)
+            saved = Experiment(**record)
         except TypeError as error:
             raise ValueError(f"{self._path} is corrupt: its experiment has {error!r}") from None
         kept = self._weights(), renamed(self._best, "best", "model")
@@ -144,8 +143,9 @@ class Run(ExitStack):
             raise self._refusal(other)
         if finished and ours.other_settings(saved):
             raise self._refusal("other settings, and it has finished")
-        if finished and not meant and ours.other_start(saved):
-            raise self._refusal("other initial weights, and it has finished")
+        reseeded = finished and ours.other_seeded_start(saved)
+        if not meant and (reseeded or ours.other_constants(saved)):
+            raise self._refusal("other initial weights")
         ours.start = saved.start
 
     def _refusal(self, other: str) -> ValueError:
@@ -159,7 +159,11 @@ class Run(ExitStack):
         if self._experiment and not self._experiment.position:
             assert step.objective.first
             device = self._optimizer.params[0].device
-            self._experiment.note_first_step(self._data, batch, step.objective.first, device)
+            saved = set(map(identity, tensors([self._model, generator, self._state]).values()))
+            closure = [x for x in step.objective.closure if identity(x) not in saved]
+            self._experiment.note_first_step(
+                self._data, batch, step.objective.first, closure, device
+            )
 
     def note_trace(self, step: Step, batch: Any) -> None:
         self._note_first_step(step, batch)
@@ -179,7 +183,8 @@ class Run(ExitStack):
                 f"fit: a parameter is NaN after step {self.progress.step}, so the checkpoint "
                 f"{self._path} is left as it was"
             )
-        self.progress.experiment = dataclasses.asdict(self._experiment)
+        earlier = [x for x in self.progress.stages if x["epochs"] < self._experiment.epochs]
+        self.progress.stages = [*earlier, dataclasses.asdict(self._experiment)]
         values = self._tensors(self._optimizer.state_dict())
         Checkpoint(self.progress, self._data.loader.state_dict(), values).write(self._path)
 
