@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
+from weakref import ref
 
 from pullback._backends import profiling
 from pullback._graph.cache import Cache
@@ -76,6 +77,8 @@ class Jitted:
             result = _new(Tensor)
             result._node = data(run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device)
             result._scope = None
+            if entry.primal is not None:
+                result._owner = ref(args[entry.primal])
             return result
         arrays = node = None  # type: ignore[assignment]  # they would count as readers
         return self._call_as_before(args)
