@@ -4,10 +4,12 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 import pullback as pb
+from pullback._graph.dtypes import HALF, KIND
 from pullback._graph.program import Program
-from pullback._primitives.views import uniform_value
-from pullback._tensor.scope import read
+from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
 from pullback.data import DataLoader
 from pullback.optim import Optimizer
@@ -24,11 +26,21 @@ def sketch_weights(weights: dict[str, Tensor]) -> Sketch:
     return [part for key in sorted(weights) for part in sketch(weights[key], WEIGHT_ELEMENTS)]
 
 
-def describe_start(weights: dict[str, Tensor]) -> dict[str, Any]:
+def _typed_fill(x: Tensor) -> float | None:
+    """The short decimal that fills `x`. One random half-precision number too often is one."""
+    head = np.asarray(x.detach()).ravel()[:WEIGHT_ELEMENTS]
+    if KIND[x.dtype] != "f" or head.size < 1 + (x.dtype in HALF):
+        return None
+    fill = round(float(head[0]), 3)
+    return fill if (head == np.asarray(fill, x.dtype)).all() else None
+
+
+def describe_start(weights: dict[str, Tensor], optimizer: Optimizer) -> dict[str, Any]:
     """What tells whether a script starts from the same weights each time, and from which."""
-    fills = {key: uniform_value(read(x)) for key, x in weights.items()}
+    trained = set(map(identity, optimizer.params))
+    fills = {key: _typed_fill(x) for key, x in weights.items() if identity(x) in trained}
     return {
-        "constants": {key: str(value) for key, value in fills.items() if value is not None},
+        "constants": {key: fill for key, fill in fills.items() if fill is not None},
         "seed": generator.key.item(),
         "draws": generator.count.item(),
         "weights": sketch_weights(weights),
@@ -68,7 +80,7 @@ class Experiment:
         for number, group in enumerate(optimizer.param_groups):
             plain = {key: x for key, x in group.items() if isinstance(x, int | float | str | tuple)}
             rates = [f"{group._rate(step).item():.4g}" for step in steps]
-            settings[f"group {number}"] = plain | {"lr": rates}
+            settings[f"group {number}"] = plain | {"params": len(group["params"]), "lr": rates}
         order = [loader.batch_size, loader.shuffle]
         settings |= {"every": getattr(optimizer, "every", 1), "order": [*order, len(loader)]}
         return Experiment(

@@ -92,7 +92,7 @@ class Run(ExitStack):
         return True
 
     def _describe_start(self) -> dict[str, Any]:
-        return describe_start(self._weights()) if self._path else {}
+        return describe_start(self._weights(), self._optimizer) if self._path else {}
 
     def _resume(self, step: Step, progress: Progress, position: dict[str, int]) -> None:
         self.progress = progress
