@@ -1,9 +1,11 @@
 """A program for any number of ranks, which checks the collectives against NumPy."""
 
+from unittest import mock
+
 import numpy as np
 
 import pullback as pb
-from pullback.distributed import all_gather, all_reduce, broadcast, rank, size
+from pullback.distributed import _world, all_gather, all_reduce, broadcast, rank, size
 from pullback.distributed._world import world
 
 RANK, SIZE = rank(), size()
@@ -115,7 +117,31 @@ def ranks_may_differ_in_sizes_and_traces():
         close(step(x, pb.ones(rows[RANK])), SIZE * (rows[RANK] * ALL.sum(0) + scaled))
 
 
+def large_messages_go_in_pieces():
+    class Limited:
+        """A communicator that refuses long messages, as Open MPI does from 2 GiB."""
+
+        def __getattr__(self, name):
+            def call(sent, *rest):
+                assert not isinstance(sent, np.ndarray) or sent.nbytes <= 1000
+                return getattr(ranks, name)(sent, *rest)
+
+            return call
+
+    if SIZE > 1:
+        ranks, every = world()._ranks, np.arange(SIZE * 777.0).reshape(SIZE, 7, 111)
+        with (
+            mock.patch.object(_world, "MAX_MESSAGE_BYTES", 1000),
+            mock.patch.object(world(), "_ranks", Limited()),
+        ):
+            close(all_reduce(every[RANK]), every.sum(0))
+            close(all_gather(every[RANK]), every)
+            close(broadcast(every[RANK], 1), every[1])
+            assert world().share("texts", "a" * 3000 * RANK) == ["a" * 3000 * r for r in range(SIZE)]
+
+
 for check in (
+    large_messages_go_in_pieces,
     values,
     types_and_trees,
     derivatives,

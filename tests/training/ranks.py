@@ -12,7 +12,7 @@ import pytest
 import pullback as pb
 from pullback import nn, optim
 from pullback.data import DataLoader
-from pullback.distributed import _partition, all_reduce, rank, size
+from pullback.distributed import _partition, all_gather, all_reduce, rank, size
 from pullback.train import evaluate, fit
 
 rng = np.random.default_rng(0)
@@ -178,6 +178,16 @@ class Augmented:
         return X[at] * self.rng.choice([-1, 1]), self.labels[at], "name"
 
 
+class Noisy(Augmented):
+    def __getitem__(self, at):  # only the first rank draws
+        return X[at] + (pb.random.normal(()).item() if at % BATCH == 0 else 0)
+
+
+def draws_stay_in_step():
+    evaluate(nn.Identity(), lambda _, x: pb.mean(x), DataLoader(Noisy(LABELS), BATCH))
+    assert len(set(all_gather(pb.random.get_state()["count"]).tolist())) == 1
+
+
 def refusals():
     loss, model, _ = CASES["ignored_and_weighted"]
     other = LABELS.copy()
@@ -204,5 +214,6 @@ if __name__ == "__main__":
     if not sys.argv[2:]:
         small_last_batch_and_validation()
         padded_by_the_longest_of_the_whole_batch()
+        draws_stay_in_step()
         refusals()
     print(f"rank {rank()} of {size()} is right\n", end="")

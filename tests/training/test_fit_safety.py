@@ -19,6 +19,13 @@ X = np.linspace(-1, 1, 20, dtype=np.float32)[:, None]
 ANOTHER = "belongs to another experiment"
 
 
+@pytest.fixture(autouse=True)
+def uncompiled():
+    """Compiling each of these many small steps would take most of the time."""
+    with pb.config(compile="never"):
+        yield
+
+
 def error(model, x, y):
     return nn.mse_loss(model(x), y)
 
@@ -112,6 +119,15 @@ def test_a_draw_that_would_be_frozen_is_refused(name, prefetch):
         evaluate(line(), loss, data)
 
 
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_draw_for_a_later_shape_is_refused(prefetch):
+    def loss(model, x, y):
+        return error(model, x + (OWN.normal() if len(x) < 6 else 0), y)
+
+    with pytest.raises(RuntimeError, match=r"Draw with pb\.random"):
+        train(loss=loss, data=DataLoader((X, X), 6, prefetch=prefetch))
+
+
 def test_draws_that_are_not_frozen_are_allowed():
     def loss(model, x, y):
         fixed = np.random.default_rng(0).normal()
@@ -134,17 +150,17 @@ def test_the_mode_follows_from_the_name(name, sign):
     assert len(train(loss=loss, epochs=4, **settings)[1]) == 4
 
 
-def test_an_unknown_name_needs_a_mode():
+@pytest.mark.parametrize("name", ["val_score", "neg_mse"])
+def test_an_unclear_name_needs_a_mode(name):
     with pytest.raises(ValueError, match='mode="max"'):
-        train(patience=1, monitor="val_score")
+        train(patience=1, monitor=name)
 
 
 # Failures
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("every", [1, 2])
-def test_a_bad_batch_changes_nothing(bad, every):
+@pytest.mark.parametrize(("bad", "every", "tier"), [(np.nan, 1, "always"), (np.inf, 2, "never")])
+def test_a_bad_batch_changes_nothing(bad, every, tier):
     def run(x):
         pb.random.seed(0)
         model = nn.Sequential(nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Dropout(0.1), nn.Linear(3, 1))
@@ -157,7 +173,8 @@ def test_a_bad_batch_changes_nothing(bad, every):
             assert len(x) == 15
         return values([model, optimizer.state_dict()])
 
-    assert run(np.where(np.arange(20)[:, None] == 17, bad, X)) == run(X[:15])
+    with pb.config(compile=tier):
+        assert run(np.where(np.arange(20)[:, None] == 17, bad, X)) == run(X[:15])
 
 
 def test_a_finite_loss_with_a_nan_gradient_changes_nothing():

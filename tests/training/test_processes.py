@@ -88,6 +88,14 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
 
 
 @needs_mpi
+@pytest.mark.parametrize("arguments", [(2, "never"), (3, "always", "ignored_and_weighted")])
+def test_ranks_match_one_process_for_any_loss(arguments):
+    done = launch(ranks := arguments[0], HERE / "ranks.py", *arguments[1:])
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("is right") == ranks
+
+
+@needs_mpi
 def test_two_ranks_resume_to_the_same_bits(tmp_path):
     train(tmp_path / "resumed", "ragged", 1, 2)
     resumed, alone = (train(tmp_path / name, "ragged", 3, 2) for name in ("resumed", "alone"))

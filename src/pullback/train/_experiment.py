@@ -127,9 +127,9 @@ class Experiment:
         if not (suspects := differences(saved.batch, self.batch)):
             return False
         # Where loading is random, the saved batch may hold a draw that is too rare to see again.
-        generators, (epoch, batch) = HostGenerators(), self.position
-        steady = data.find_steady(epoch, batch, self.batch, suspects)
-        return bool(steady) and not (data.has_drawn or generators.have_drawn())
+        before = (generators := HostGenerators()).snapshot()
+        steady = data.find_steady(self.position[0], self.position[1], self.batch, suspects)
+        return bool(steady) and not data.has_drawn and generators.snapshot() == before
 
     def other_settings(self, saved: "Experiment") -> bool:
         in_loss = saved.constants != self.constants or differences(saved.closure, self.closure)

@@ -11,15 +11,16 @@ _KINDS = np.random.BitGenerator, np.random.RandomState, random.Random
 
 
 class HostGenerators:
-    """The state of every such generator in the process, wherever it is kept, at one moment."""
+    """Every such generator that is in the process now, wherever it is kept. Finding them is slow."""
 
     def __init__(self) -> None:
-        kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, _KINDS)}
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
         kinds = {kind for kind in kinds if not issubclass(kind, random.SystemRandom)}  # no state
-        self._states = [(x, _state(x)) for x in gc.get_objects() if type(x) in kinds]
+        self._found = [x for x in objects if type(x) in kinds]
 
-    def have_drawn(self) -> bool:
-        return any(pickle.dumps(_state(x)) != pickle.dumps(state) for x, state in self._states)
+    def snapshot(self) -> list[bytes]:
+        return [pickle.dumps(_state(x)) for x in self._found]
 
 
 def _state(generator: Any) -> Any:

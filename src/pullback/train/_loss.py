@@ -55,6 +55,7 @@ class Objective:
         self._name, self._loss, self._data, self._trained = name, loss, data, trained
         self.first: Program | None = None
         self.closure: list[Tensor] = []
+        self._generators: HostGenerators | None = None
 
     def __call__(self, model: Any, batch: Any) -> tuple[Tensor, Figures]:
         flats = Flat(model, is_array), Flat(batch, is_array)
@@ -86,13 +87,15 @@ class Objective:
 
         What happens only once, such as filling a cache, does not count.
         """
+        generators = self._generators = self._generators or HostGenerators()
+        alone = not self._data.prefetching  # or the loader's draws would be blamed on the loss
 
         def attempt() -> tuple[Trace, bool]:
-            generators = None if self._data.prefetching else HostGenerators()
-            return trace(), generators is not None and generators.have_drawn()
+            before = generators.snapshot()
+            return trace(), alone and generators.snapshot() != before
 
         kept, drew = attempt()
-        if self.first is not None and not drew:
+        if self.first is not None and alone and not drew:
             return kept
         with suppress(Exception):  # a tensor that the first call kept may trouble a second
             latest = kept

@@ -17,7 +17,7 @@ _WORDS = {
 def infer_mode(monitor: str) -> str:
     words = set(re.split(r"[^a-z0-9]+", monitor.lower()))
     for mode, known in _WORDS.items():
-        if words.intersection(known.split()):
+        if words.intersection(known.split()) and not words & {"neg", "negative", "minus"}:
             return mode
     raise ValueError(
         f"fit: cannot tell from its name whether {monitor!r} should fall or rise. "

@@ -84,7 +84,7 @@ class Run(ExitStack):
             self._resume(step, *saved)
             if self.progress.stages:
                 world().run_on_first("comparing runs", lambda: self._compare(step, patience))
-        except Exception:
+        except BaseException:
             self._best = {}
             self._take(before)
             raise
