@@ -16,6 +16,7 @@ from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
 from pullback._tensor.placement import device_named, moved
 from pullback._tensor.scope import Scope, current, detached, read, tracing
+from pullback._tensor.unread import note_unread
 
 
 class Tensor(Methods):
@@ -33,7 +34,7 @@ class Tensor(Methods):
     _timeless = False  # whether it is data that never changes, which no trace need capture
     _intercepts = False  # whether assignments to it go to `_intercept`
     _goes_anywhere = False  # whether it is state that programs on every device share
-    _taped = False  # whether it is a leaf of the tape
+    _taped = 0  # if it is a leaf of the tape, the generation in which it joined; see `tape.py`
     _frozen = False  # whether it is a parameter that is not to be trained
     _indexed_at: Source | None = None  # the line that made it by indexing another tensor
     _owner: Any = None  # of a gradient: a weak reference to its primal; see `owners.py`
@@ -145,8 +146,11 @@ def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     tensor = _new(kind)
     tensor._node = node
     tensor._scope = scope = tracing.scope
-    if options.check_nans and scope is None and node.value is None:
-        evaluate([node])  # at once, while the option is still on
+    if scope is None and node.value is None:
+        if options.check_nans:
+            evaluate([node])  # at once, while the option is still on
+        elif not node.flags:
+            note_unread(node)
     return tensor
 
 
