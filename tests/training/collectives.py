@@ -137,7 +137,9 @@ def large_messages_go_in_pieces():
             close(all_reduce(every[RANK]), every.sum(0))
             close(all_gather(every[RANK]), every)
             close(broadcast(every[RANK], 1), every[1])
-            assert world().share("texts", "a" * 3000 * RANK) == ["a" * 3000 * r for r in range(SIZE)]
+            assert world().share("texts", "a" * 3000 * RANK) == [
+                "a" * 3000 * r for r in range(SIZE)
+            ]
 
 
 for check in (

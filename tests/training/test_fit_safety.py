@@ -269,7 +269,9 @@ def test_a_sweep_over_seeds_is_refused_but_an_unseeded_script_goes_on(tmp_path):
 def test_a_run_with_random_loading_goes_on(noise, tmp_path):
     for epochs in (1, 2, 2):
         data = DataLoader(Samples(noise=noise), 5, shuffle=True)
-        assert len(train(data=data, lr=0.01, epochs=epochs, checkpoint=tmp_path / "run")[1]) == epochs
+        assert (
+            len(train(data=data, lr=0.01, epochs=epochs, checkpoint=tmp_path / "run")[1]) == epochs
+        )
 
 
 def test_a_script_of_several_stages_runs_again(tmp_path):

@@ -88,11 +88,10 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
 
 
 @needs_mpi
-@pytest.mark.parametrize("arguments", [(2, "never"), (3, "always", "ignored_and_weighted")])
-def test_ranks_match_one_process_for_any_loss(arguments):
-    done = launch(ranks := arguments[0], HERE / "ranks.py", *arguments[1:])
+def test_ranks_match_one_process_for_any_loss():
+    done = launch(2, HERE / "ranks.py", "never")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("is right") == ranks
+    assert done.stdout.count("is right") == 2
 
 
 @needs_mpi

@@ -50,16 +50,16 @@ Splits = tuple[Split | None, ...]
 
 
 class Share(NamedTuple):
-    """A rank has `count` of the batch's `samples`, from `start` on. No rank may have none."""
+    """A rank has `size` of the batch's `samples`, from `start` on. No rank may have none."""
 
     samples: int
     start: int
-    count: int
+    size: int
 
     def shape(self, whole: Shape, split: Split | None) -> Shape:
         if split is None:
             return whole
-        return replaced(whole, split.axis, whole[split.axis] // self.samples * self.count)
+        return replaced(whole, split.axis, whole[split.axis] // self.samples * self.size)
 
     def _unfolded(self, whole: Shape, split: Split, samples: int) -> Shape:
         inner = exact_ratio(whole[split.axis], split.outer * self.samples)
@@ -67,14 +67,14 @@ class Share(NamedTuple):
 
     def take(self, x: Node, split: Split) -> Node:
         unfolded = reshape(x, self._unfolded(x.shape, split, self.samples))
-        own = narrow(unfolded, split.axis + 1, self.start, self.count)
+        own = narrow(unfolded, split.axis + 1, self.start, self.size)
         return reshape(own, self.shape(x.shape, split))
 
     def gather(self, part: Node, split: Split, whole: Shape) -> Node:
         """As a sum of shards among zeros, since the shards may differ in size."""
         shape = self._unfolded(whole, split, self.samples)
-        own = reshape(part, self._unfolded(whole, split, self.count))
-        window = along(shape, split.axis + 1, self.start, self.count)
+        own = reshape(part, self._unfolded(whole, split, self.size))
+        window = along(shape, split.axis + 1, self.start, self.size)
         return reshape(_all_reduce(update(zeros(shape, part.dtype), own, window)), whole)
 
 
@@ -163,7 +163,7 @@ def _whole(operands: list[Value]) -> list[Node]:
 
 def _replay(step: Step, operands: list[Node]) -> list[Node]:
     nodes = replay(step, operands)
-    return nodes if step.dtype is None else [nodes]  # type: ignore[no-any-return]
+    return nodes if step.dtype is None else [nodes]
 
 
 def _shard_again(values: list[Value], operands: list[Value]) -> None:

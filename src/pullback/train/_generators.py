@@ -11,7 +11,7 @@ _KINDS = np.random.BitGenerator, np.random.RandomState, random.Random
 
 
 class HostGenerators:
-    """Every such generator that is in the process now, wherever it is kept. Finding them is slow."""
+    """Every such generator now in the process, wherever it is kept. Finding them is slow."""
 
     def __init__(self) -> None:
         objects = gc.get_objects()

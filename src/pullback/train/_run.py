@@ -150,9 +150,9 @@ class Run(ExitStack):
 
     def _refusal(self, other: str) -> ValueError:
         return ValueError(
-            f"fit: the checkpoint {self._path} belongs to another experiment: that run had {other}. "
-            "Give this run a path of its own, or delete the file. To go on with that run all the "
-            "same, call pb.train.restore(path, model) first, and ask for more epochs."
+            f"fit: the checkpoint {self._path} belongs to another experiment: that run had "
+            f"{other}. Give this run a path of its own, or delete the file. To go on with that run "
+            "all the same, call pb.train.restore(path, model) first, and ask for more epochs."
         )
 
     def _note_first_step(self, step: Step, batch: Any) -> None:

@@ -48,7 +48,7 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
 
 
 def _compile(step: Callable[[Any], Any], data: Batches) -> Callable[[Any], Any]:
-    """The ranks' shares depend on the number of samples, so there each number has its own traces."""
+    """The ranks' shares depend on the number of samples, so each number has its own traces."""
     steps: dict[int, Callable[[Any], Any]] = defaultdict(lambda: pb.jit(step))
     return lambda batch: steps[data.loader.samples if size() > 1 else 0](batch)
 
