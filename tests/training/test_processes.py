@@ -88,6 +88,13 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
 
 
 @needs_mpi
+def test_ranks_match_one_process_for_any_loss():
+    done = launch(2, HERE / "ranks.py", "never")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("is right") == 2
+
+
+@needs_mpi
 def test_two_ranks_resume_to_the_same_bits(tmp_path):
     train(tmp_path / "resumed", "ragged", 1, 2)
     resumed, alone = (train(tmp_path / name, "ragged", 3, 2) for name in ("resumed", "alone"))
