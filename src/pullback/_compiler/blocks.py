@@ -63,8 +63,14 @@ class Launch(Stage):
     @property
     def revisits(self) -> bool:
         """Whether it goes over a block several times: once for each part, or strip of columns."""
-        (nest, axis, _), *others = self.parts
-        return bool(others) or (axis is not None and nest.reduced[axis] and nest.parallel_size != 1)
+        nest, axis, _ = self.parts[0]
+        in_strips = axis is not None and nest.reduced[axis] and nest.parallel_size != 1
+        return self.passes > 1 or in_strips
+
+    @property
+    def passes(self) -> int:
+        """How many of its parts go over the block, as a rule."""
+        return sum(not part.nest.guard() for part in self.parts)
 
     def work(self) -> Dim:
         return sum(part.nest.work() for part in self.parts)

@@ -77,10 +77,13 @@ def _merged(first: Stage, second: Stage) -> Nest | None:
         return None
     if not (_can_share(first) and _can_share(second)) or first.cost() + second.cost() > MOST_COST:
         return None
+    guarded = first.guard() or second.guard()
     aligned = _aligned(first, second, inside)
     if aligned is None or (both := _joined(*aligned, inside)) is None:
         return None
     both = both.coarsened()
+    if guarded and not both.guard():
+        return None
     if len(both.accesses()) > MOST_STREAMS or (first.contracts and not _suits_matmul(first, both)):
         return None
     return both

@@ -54,7 +54,7 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
         return ()
     block, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
     fetched = [b for b in launch.moving() if b.size == nest.size and b not in launch.private]
-    near = len(launch.parts) == 1 and not nest.reduced[axis]
+    near = launch.passes == 1 and not nest.reduced[axis]
     if near and not _runs_straight(nest, fetched):
         return ()
     return tuple(

@@ -21,6 +21,7 @@ _COSTS = {
     **dict.fromkeys(("scale", "maximum", "minimum", "sign"), 2),
     **dict.fromkeys(("divide", "sqrt"), 8),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "logistic", "tanh"), 20),
+    "exp_nonpositive": 20,
     **dict.fromkeys(("sin", "cos", "tan", "sinh", "cosh", "hypot", "erf", "erfc", "nextafter"), 30),
     **dict.fromkeys(("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "erfinv"), 40),
     **dict.fromkeys(("pow", "floor_divide", "remainder", "threefry", "gammaln", "polygamma"), 70),
@@ -200,6 +201,18 @@ class Nest(Stage):
         terms = [arg for op in self.of_kind("reduce") for arg in op.args]
         return self.needed(inner + terms), self.needed(set(stores) - set(inner))
 
+    @remembered
+    def guard(self) -> list[int]:
+        """The ops that give a condition without which the reduced loops only add zeros, if any."""
+        terms = [self.ops[op.args[0]] for op in self.of_kind("reduce")]
+        if not all(op.kind == "apply" and op.detail[0] == "rarely" for op in terms):
+            return []
+        conditions = {op.args[0] for op in terms}
+        if len(conditions) != 1 or any(map(self.is_inner, self.of_kind("store"))):
+            return []
+        varies = any(self.reduced[axis] for axis in self.varies_along()[min(conditions)])
+        return [] if varies else self.needed(conditions)
+
     def cost(self, numbers: Iterable[int] | None = None) -> int:
         ops = self.ops if numbers is None else [self.ops[number] for number in numbers]
         return sum(
@@ -217,6 +230,8 @@ class Nest(Stage):
         inner, outer = self.phases()
         if self.contracts:
             return self.size + self.parallel_size * 4 * self.cost(outer)
+        if self.guard():
+            return self.parallel_size * (self.cost(self.guard()) + self.cost(outer))
         depth = typical(self.size).bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
 

@@ -13,6 +13,7 @@ from pullback._graph.sizes import row_major, typical
 from pullback._primitives.arithmetic import barrier, conj, convert
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.fallback import rarely
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.views import View, iota, permute, reshape
 from pullback._transforms.attention import Tiled
@@ -208,12 +209,14 @@ def _keep_what_is_read_again(
                 if node.dtype is None or x.dtype is None or not is_inlinable(node)
                 else _size(node) / max(_size(x), 1)
             )
+            growth *= node.op is not rarely  # what it reads is seldom computed
             for reading, times in mine.items():
                 readings[x][reading if same else (reading, way)] = times * growth
 
 
 def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool:
-    if node.op.view or cost == 0:
+    readings = {reading: times for reading, times in readings.items() if times}
+    if node.op.view or cost == 0 or not readings:
         return False
     if len(readings) > MOST_READERS:
         return True

@@ -8,6 +8,7 @@ from typing import Any
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, uint32, uint64
 from pullback._kernel.functions import COMPLEX, REAL
+from pullback._kernel.functions.exponential import exp_nonpositive
 from pullback._kernel.language import Value, Variable, any_lane, math_op, select
 from pullback._kernel.numbers import (
     Complex,
@@ -25,7 +26,7 @@ from pullback._primitives.random import threefry_rounds
 Table = dict[str, Callable[..., Number]]
 
 
-def _scale(x: Value, y: Value) -> Value:
+def mul_no_nan(x: Value, y: Value) -> Value:
     return select(x.ne(0) & y.ne(0), x * y, 0)
 
 
@@ -156,7 +157,10 @@ _FLOAT: Table = {
     **REAL,
     **{name: partial(math_op, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": partial(math_op, "rint"),
-    "scale": _scale,
+    "scale": mul_no_nan,
+    "multiply_add": partial(math_op, "fmuladd"),
+    "rarely": lambda condition, x: select(condition, x, 0),
+    "exp_nonpositive": exp_nonpositive,
     "divide": operator.truediv,
     "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),
     "minimum": lambda x, y: select(x.ne(x), x, select(x < y, x, y)),

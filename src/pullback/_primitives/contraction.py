@@ -34,9 +34,13 @@ class Matmul(Primitive):
             return lambda a, b: (a.astype(np.float32) @ b.astype(np.float32)).astype(step.dtype)
         return np.matmul
 
+    def of_tangents(self, a: Node, b: Node) -> Node:
+        """The product that its derivatives use."""
+        return self(a, b)
+
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (a, b), (da, db) = node.inputs, tangents
-        left, right = da and matmul(da, b), db and matmul(a, db)
+        left, right = da and self.of_tangents(da, b), db and self.of_tangents(a, db)
         return add(left, right) if left and right else left or right
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
@@ -44,19 +48,19 @@ class Matmul(Primitive):
         if all(linear):
             return super().transpose(node, cotangent, linear)
         if linear[0]:
-            return [matmul(cotangent, conjugate(swap_last(b))), None]
-        return [None, matmul(conjugate(swap_last(a)), cotangent)]
+            return [self.of_tangents(cotangent, conjugate(swap_last(b))), None]
+        return [None, self.of_tangents(conjugate(swap_last(a)), cotangent)]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         a, b = inputs
         if not batched[1]:  # the batch joins the rows, which makes one larger product
             size, *stack, m, k = a.shape
             rows = reshape(move_axis(a, 0, len(stack)), (*stack, size * m, k))
-            product = reshape(matmul(rows, b), (*stack, size, m, b.shape[-1]))
+            product = reshape(self(rows, b), (*stack, size, m, b.shape[-1]))
             return move_axis(product, len(stack), 0)
         if not batched[0] and b.shape[-1] == 1:
             return swap_last(self.batch([swap_last(b), swap_last(a)], [True, False], ()))
-        return matmul(*all_batched(inputs, batched))
+        return self(*all_batched(inputs, batched))
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         multiplications: int = math.prod(step.shape) * inputs[0][-1]

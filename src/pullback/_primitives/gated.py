@@ -9,10 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pullback._graph.node import Node, Tangents
-from pullback._primitives.arithmetic import add, barrier, multiply, scale, stop_gradient, subtract
+from pullback._primitives.arithmetic import (
+    add,
+    barrier,
+    less,
+    multiply,
+    scale,
+    stop_gradient,
+    subtract,
+    where,
+)
 from pullback._primitives.elementary import erfc, exp, logistic
 from pullback._primitives.ruled import ruled
 
+SATURATED = 1000  # beyond this, a smooth gate is 0 or 1 in every type
 LINEAR = 2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
 
@@ -24,7 +34,8 @@ class Gated:
 
     def of(self, x: Node) -> Node:
         fixed = stop_gradient(x)
-        return ruled(self, [multiply(fixed, self.gate(fixed))], [x])[0]
+        finite = where(less(fixed, -SATURATED), -SATURATED, fixed)  # or it is infinity times 0
+        return ruled(self, [multiply(finite, self.gate(fixed))], [x])[0]
 
     def __call__(self, results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
         (x,), tangent = operands, tangents[1]

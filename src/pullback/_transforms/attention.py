@@ -5,6 +5,8 @@ Both primitives start with the same inputs, which share their leading axes:
     queries (m, d), keys (n, d), values (n, e), a scale (), and limits (m,)
 
 A query sees the keys below its limit. The last input, if the parameter is true, is a bias (m, n).
+
+A weight of zero times anything is zero, so that a masked key may hold infinities and NaN.
 """
 
 import math
@@ -18,18 +20,25 @@ from pullback._graph.program import Program
 from pullback._graph.reference import through_graph
 from pullback._graph.sizes import Shape
 from pullback._primitives.arithmetic import (
+    abs_,
     add,
+    bitwise_and,
+    bitwise_invert,
     divide,
     equal,
+    isnan,
     less,
+    less_equal,
     maximum,
     multiply,
+    scale,
     stop_gradient,
     subtract,
     where,
 )
-from pullback._primitives.contraction import matmul, swap_last
+from pullback._primitives.contraction import swap_last
 from pullback._primitives.elementary import exp
+from pullback._primitives.fallback import masked_matmul, matmul_no_nan
 from pullback._primitives.matrices import as_column, per_matrix
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.routine import Routine
@@ -47,9 +56,14 @@ def _reciprocal(total: Node) -> Node:
 
 
 def _scores(inputs: Sequence[Node], biased: bool) -> Node:
-    q, k, _, scale, limits = inputs[:5]
-    scores = matmul(multiply(q, per_matrix(scale)), swap_last(k))
-    scores = add(scores, inputs[-1]) if biased else scores
+    q, k, _, factor, limits = inputs[:5]
+    scores = masked_matmul(multiply(q, per_matrix(factor)), swap_last(k))
+    if biased:
+        bias, largest = inputs[-1], float(np.finfo(scores.dtype).max)
+        scores = add(scores, bias)
+        # The lowest number masks as minus infinity does: it swallows any ordinary score too.
+        spoilt = bitwise_and(less_equal(bias, -largest), bitwise_invert(less_equal(scores, bias)))
+        scores = where(spoilt, bias, where(less(largest, scores), largest, scores))
     return where(less(iota(k.shape[-2]), as_column(limits)), scores, -math.inf)
 
 
@@ -107,7 +121,7 @@ class Attend(Tiled):
 
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
         shares, *statistics = weights(inputs, biased)
-        return [matmul(shares, inputs[2]), *statistics]
+        return [matmul_no_nan(shares, inputs[2]), *statistics]
 
     def influence(self, active: Mask, params: Params) -> Mask:
         return any(active), False, any(active)
@@ -118,9 +132,15 @@ class Attend(Tiled):
         def back(cotangents: Tangents) -> Tangents:
             (out, shift, total), (to_out, _, to_total) = outputs, cotangents
             to_out = or_zeros(to_out, out)
-            mean = sum_(multiply(to_out, out), [out.ndim - 1])
-            mean = subtract(mean, multiply(to_total, total)) if to_total else mean
-            more = to_out, shift, _reciprocal(total), mean
+            last = [out.ndim - 1]
+            mean = sum_(multiply(to_out, out), last)
+            # A query in the padding may give NaN. If nothing uses that, it must reach no key.
+            unused = equal(sum_(abs_(to_out), last), 0)
+            if to_total:
+                mean = subtract(mean, scale(to_total, total))
+                unused = bitwise_and(unused, equal(to_total, 0))
+            dead = bitwise_and(unused, isnan(mean))
+            more = to_out, shift, where(dead, 0, _reciprocal(total)), where(dead, 0, mean)
             return chosen(attend_back(*inputs[:5], *more, *inputs[5:], params=params), active[:3])
 
         return None if any(active[3:]) else back
@@ -138,12 +158,13 @@ class AttendBack(Tiled):
         return tuple(x.type for x in inputs[:3]), None
 
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
-        (q, k, v, scale), to_out = inputs[:4], inputs[5]
+        (q, k, v, of_scores), to_out = inputs[:4], inputs[5]
         shift, factor, mean = map(as_column, inputs[6:9])
-        shares = multiply(exp(subtract(_scores(inputs, biased), shift)), factor)
-        to_scores = multiply(shares, subtract(matmul(to_out, swap_last(v)), mean))
-        scaled = multiply(to_scores, per_matrix(scale))
-        return [matmul(scaled, k), matmul(swap_last(scaled), q), matmul(swap_last(shares), to_out)]
+        shares = scale(exp(subtract(_scores(inputs, biased), shift)), factor)
+        to_scores = scale(shares, subtract(masked_matmul(to_out, swap_last(v)), mean))
+        scaled = multiply(to_scores, per_matrix(of_scores))
+        pairs = (scaled, k), (swap_last(scaled), q), (swap_last(shares), to_out)
+        return [matmul_no_nan(*pair) for pair in pairs]
 
 
 attend, attend_back = Attend("attend"), AttendBack("attend_back")

@@ -6,12 +6,12 @@ from typing import Any
 from pullback._graph import dtypes
 from pullback._graph.node import Node
 from pullback._primitives import arithmetic as ops
-from pullback._primitives import elementary
+from pullback._primitives.moments import euclidean_norm, power_norm
 from pullback._primitives.reductions import kept, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
 from pullback._tensor.conversion import node_of
 from pullback._tensor.functions.arguments import axes_of, check_ndim, renamed, working
-from pullback._tensor.functions.reductions import nonempty, squared_magnitude
+from pullback._tensor.functions.reductions import nonempty
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._spectral import svdvals
 
@@ -19,6 +19,7 @@ from pullback.linalg._spectral import svdvals
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
+    It overflows or underflows only if the result does.
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
 
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
@@ -29,7 +30,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     node, dtype = working(node_of(x))
     axes, size = axes_of("vector_norm", axis, node.shape), ops.abs_(node)
     if ord == 2:
-        result = elementary.sqrt(sum_(squared_magnitude(node), axes, keepdims))
+        result = euclidean_norm(node, axes, keepdims)
     elif ord == 1:
         result = sum_(size, axes, keepdims)
     elif ord == 0:
@@ -40,7 +41,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     elif ord == -math.inf:
         result = min_(*nonempty("vector_norm", axis, size), keepdims)
     else:
-        result = elementary.power(sum_(elementary.power(size, ord), axes, keepdims), 1 / ord)
+        result = power_norm.bind((size,), (tuple(sorted(axes)), keepdims, float(ord)))
     return wrap(ops.cast(result, dtypes.real_of(dtype)))
 
 

@@ -19,7 +19,7 @@ def gelu_tanh(x: Tensor) -> Tensor:
 
 
 def quick_gelu(x: Tensor) -> Tensor:
-    return x * nn.sigmoid(1.702 * x)
+    return nn.silu(1.702 * x) * (1 / 1.702)
 
 
 def squared_relu(x: Tensor) -> Tensor:

@@ -1,33 +1,40 @@
-"""Activations, with PyTorch's slopes at their kinks. `inplace` is accepted, and does nothing."""
+"""Activations, with PyTorch's slopes at their kinks, and their limits at the infinities."""
 
 from typing import Any
 
 import pullback as pb
 from pullback._primitives import elementary, gated
+from pullback._primitives import softmax as softmaxes
 from pullback._tensor.functions.arguments import axis_of, check_choice, check_kind, typed
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
 from pullback.nn._module import Module
-from pullback.nn._operands import floats, parameter
+from pullback.nn._operands import deliver, floats, parameter, weighted
 from pullback.nn._wrapper import Wrapper
 
 
 def relu(x: Any, /, inplace: bool = False) -> Tensor:
     """`x` where it is positive or NaN, and otherwise 0. The slope at 0 is 0.
 
+    Here and in all that take it, `inplace` writes the result to `x`, and returns `x`.
+
     >>> nn.relu(pb.asarray([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
-    x = pb.asarray(x)
-    check_kind("relu", typed(x), "iuf")
-    return pb.where(x <= 0, 0, x)
+    y = pb.asarray(x)
+    check_kind("relu", typed(y), "iuf")
+    return deliver("relu", x, pb.where(y <= 0, 0, y), inplace)
+
+
+def _leaky(x: Tensor, slope: Any) -> Tensor:
+    return pb.where(x <= 0, weighted(slope, x), x)
 
 
 def leaky_relu(x: Any, /, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and otherwise `negative_slope * x`."""
-    (x,), dtype = floats("leaky_relu", x)
-    return pb.astype(pb.where(x > 0, x, x * negative_slope), dtype)
+    (y,), dtype = floats("leaky_relu", x)
+    return deliver("leaky_relu", x, pb.astype(_leaky(y, negative_slope), dtype), inplace)
 
 
 def prelu(x: Any, /, weight: Any) -> Tensor:
@@ -39,13 +46,13 @@ def prelu(x: Any, /, weight: Any) -> Tensor:
         slopes = pb.reshape(weight, (-1, *[1] * (x.ndim - 2)))
     else:
         raise ValueError(f"prelu: the slopes {weight.shape} do not fit axis 1 of {x.shape}")
-    return pb.astype(pb.where(x > 0, x, x * slopes), dtype)
+    return pb.astype(_leaky(x, slopes), dtype)
 
 
 def threshold(x: Any, /, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """`value` where `x` is at most `threshold`, and otherwise `x`."""
-    x = pb.asarray(x)
-    return pb.where(x <= threshold, value, x)
+    y = pb.asarray(x)
+    return deliver("threshold", x, pb.where(y <= threshold, value, y), inplace)
 
 
 def hardtanh(
@@ -54,25 +61,28 @@ def hardtanh(
     """`x` clipped to a range. The slope at its ends is 0."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val={min_val} is above max_val={max_val}")
-    x = pb.asarray(x)
-    return pb.where(x <= min_val, min_val, pb.where(x >= max_val, max_val, x))
+    y = pb.asarray(x)
+    y = pb.where(y <= min_val, min_val, pb.where(y >= max_val, max_val, y))
+    return deliver("hardtanh", x, y, inplace)
 
 
 def relu6(x: Any, /, inplace: bool = False) -> Tensor:
     """`x` clipped to the range from 0 to 6."""
-    return hardtanh(x, 0, 6)
+    return deliver("relu6", x, hardtanh(x, 0, 6), inplace)
 
 
 def hardsigmoid(x: Any, /, inplace: bool = False) -> Tensor:
     """`x / 6 + 1 / 2`, clipped to the range from 0 to 1."""
-    (x,), dtype = floats("hardsigmoid", x)
-    return pb.astype((hardtanh(x, -3, 3) + 3) / 6, dtype)
+    (y,), dtype = floats("hardsigmoid", x)
+    y = (hardtanh(y, -3, 3) + 3) / 6
+    return deliver("hardsigmoid", x, pb.astype(y, dtype), inplace)
 
 
 def hardswish(x: Any, /, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    (x,), dtype = floats("hardswish", x)
-    return pb.astype(x * hardsigmoid(x), dtype)
+    (y,), dtype = floats("hardswish", x)
+    y = pb.where(pb.abs(y) >= 3, relu(y), y * ((y + 3) / 6))
+    return deliver("hardswish", x, pb.astype(y, dtype), inplace)
 
 
 def hardshrink(x: Any, /, lambd: float = 0.5) -> Tensor:
@@ -90,22 +100,25 @@ def softshrink(x: Any, /, lambd: float = 0.5) -> Tensor:
 
 def elu(x: Any, /, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and otherwise `alpha * expm1(x)`."""
-    (x,), dtype = floats("elu", x)
-    return pb.astype(pb.where(x > 0, x, pb.expm1(x) * alpha), dtype)
+    (y,), dtype = floats("elu", x)
+    y = pb.where(y > 0, y, pb.expm1(y) * alpha)
+    return deliver("elu", x, pb.astype(y, dtype), inplace)
 
 
 def celu(x: Any, /, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and otherwise `alpha * expm1(x / alpha)`."""
     if alpha == 0:
         raise ValueError("celu: alpha cannot be 0")
-    (x,), dtype = floats("celu", x)
-    return pb.astype(pb.where(x > 0, x, pb.expm1(x / alpha) * alpha), dtype)
+    (y,), dtype = floats("celu", x)
+    y = pb.where(y > 0, y, pb.expm1(y / alpha) * alpha)
+    return deliver("celu", x, pb.astype(y, dtype), inplace)
 
 
 def selu(x: Any, /, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps the mean 0 and the variance 1 of normal inputs."""
-    (x,), dtype = floats("selu", x)
-    return pb.astype(elu(x, 1.6732632423543772) * 1.0507009873554805, dtype)
+    (y,), dtype = floats("selu", x)
+    y = elu(y, 1.6732632423543772) * 1.0507009873554805
+    return deliver("selu", x, pb.astype(y, dtype), inplace)
 
 
 def sigmoid(x: Any, /) -> Tensor:
@@ -121,8 +134,9 @@ def tanh(x: Any, /) -> Tensor:
 
 def silu(x: Any, /, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`, which is also called swish."""
-    (x,), dtype = floats("silu", x)
-    return pb.astype(wrap(gated.silu.of(read(x))), dtype)
+    (y,), dtype = floats("silu", x)
+    y = wrap(gated.silu.of(read(y)))
+    return deliver("silu", x, pb.astype(y, dtype), inplace)
 
 
 def logsigmoid(x: Any, /) -> Tensor:
@@ -139,20 +153,27 @@ def softplus(x: Any, /, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 def mish(x: Any, /, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    (x,), dtype = floats("mish", x)
-    return pb.astype(x * pb.tanh(pb.logaddexp(x, 0)), dtype)
+    (y,), dtype = floats("mish", x)
+    y = pb.where(pb.abs(y) > gated.SATURATED, relu(y), y * pb.tanh(pb.logaddexp(y, 0)))
+    return deliver("mish", x, pb.astype(y, dtype), inplace)
 
 
 def softsign(x: Any, /) -> Tensor:
     """`x / (1 + abs(x))`."""
     (x,), dtype = floats("softsign", x)
-    return pb.astype(x / (1 + pb.abs(x)), dtype)
+    size = pb.abs(x)
+    # In the tails, the slope of the plain quotient would cancel.
+    return pb.astype(pb.where(size > 1, pb.sign(x) * (1 - 1 / (1 + size)), x / (1 + size)), dtype)
 
 
 def tanhshrink(x: Any, /) -> Tensor:
     """`x - tanh(x)`."""
     (x,), dtype = floats("tanhshrink", x)
-    return pb.astype(x - pb.tanh(x), dtype)
+    # Near 0 that cancels. Lambert's continued fraction gives tanh(x) as x / (1 + rest).
+    rest = pb.zeros_like(x)
+    for odd in range(15 if x.dtype == pb.float64 else 9, 1, -2):
+        rest = x * x / (odd + rest)
+    return pb.astype(pb.where(pb.abs(x) < 0.5, x * rest / (1 + rest), x - pb.tanh(x)), dtype)
 
 
 def glu(x: Any, /, axis: int = -1) -> Tensor:
@@ -172,30 +193,23 @@ def gelu(x: Any, /, approximate: str = "none") -> Tensor:
     return pb.astype(wrap(form.of(read(x))), dtype)
 
 
-def below_maximum(operation: str, x: Tensor, axis: int) -> Tensor:
-    """`x` less its maximum along an axis, so that its exponential cannot overflow."""
-    axis = axis_of(operation, axis, x.shape)
-    if x.shape[axis] == 0:
-        return x
-    return x - pb.max(x.detach(), axis=axis, keepdims=True)
-
-
 def softmax(x: Any, /, axis: int = -1) -> Tensor:
     """The exponentials of `x`, scaled to add up to 1 along an axis.
+
+    Logits of infinity share everything equally. A row that is minus infinity throughout gives NaN.
 
     >>> nn.softmax(pb.asarray([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
     (x,), dtype = floats("softmax", x)
-    weights = pb.exp(below_maximum("softmax", x, axis))
-    return pb.astype(weights * (1 / pb.sum(weights, axis=axis, keepdims=True)), dtype)
+    return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
 def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     (x,), dtype = floats("log_softmax", x)
-    x = below_maximum("log_softmax", x, axis)
-    return pb.astype(x - pb.log(pb.sum(pb.exp(x), axis=axis, keepdims=True)), dtype)
+    axis = axis_of("log_softmax", axis, x.shape)
+    return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
 def softmin(x: Any, /, axis: int = -1) -> Tensor:

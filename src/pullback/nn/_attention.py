@@ -8,8 +8,9 @@ from pullback._graph.dtypes import KIND, DType
 from pullback._graph.node import Node, constant
 from pullback._graph.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, where
+from pullback._primitives.fallback import matmul_no_nan
 from pullback._primitives.views import broadcast, iota
-from pullback._tensor.conversion import node_of
+from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms.attention import attend, weights
@@ -34,7 +35,8 @@ def scaled_dot_product_attention(
     `scale` is one over the root of the features by default. A boolean `attn_mask` is true where a
     query may look, and any other is added to the scores. With `is_causal`, query i sees the keys
     up to i. A query that sees no key gives zeros. With `enable_gqa`, each head of `key` and
-    `value` (axis -3) serves a run of the heads of `query`.
+    `value` (axis -3) serves a run of the heads of `query`. A masked key and its value may hold
+    anything, even NaN: they reach neither the result nor a gradient.
 
     Memory grows linearly with the length, in the gradient too. The scores are stored whole only
     for dropout, forward mode, second derivatives, and the gradient of the mask or the scale.
@@ -48,22 +50,36 @@ def scaled_dot_product_attention(
     check_fraction(_NAME, "dropout_p", dropout_p)
     if enable_gqa:
         k, v = (_for_each_head(x, q.shape[-3]) for x in (k, v))
-    nodes = [read(x) for x in (q, k, v)]
-    stack = broadcast_shapes(_NAME, *(x.shape[:-2] for x in nodes))
-    queries, keys = nodes[0].shape[-2], nodes[1].shape[-2]
-    factor = pb.asarray(q.shape[-1], q.dtype) ** -0.5 if scale is None else scale
-    inputs = [
-        *(broadcast(x, (*stack, *x.shape[-2:])) for x in nodes),
-        broadcast(read(pb.asarray(factor, q.dtype)), stack),
-        broadcast(iota(queries, 1) if is_causal else constant(keys, pb.int64), (*stack, queries)),
-    ]
-    if biased := attn_mask is not None:
-        inputs.append(_bias(node_of(attn_mask), (*stack, queries, keys), q.dtype))
+    inputs, biased = _inputs(q, k, v, attn_mask, is_causal, scale), attn_mask is not None
     if not dropout_p:
         return pb.astype(wrap(attend(*inputs, params=(biased,))[0]), dtype)
     shares = wrap(weights(inputs, biased)[0])
     kept = pb.where(pb.random.uniform(shares.shape) >= dropout_p, shares, 0)
-    return pb.astype(kept @ v / (1 - dropout_p or 1), dtype)
+    return pb.astype(mix(kept, wrap(inputs[2])) / (1 - dropout_p or 1), dtype)
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Any) -> Tensor:
+    """Those that `scaled_dot_product_attention` gives the values, in at least float32."""
+    (q, k), _ = floats(_NAME, query, key)
+    return wrap(weights(_inputs(q, k, k, mask, False, None), mask is not None)[0])
+
+
+def mix(shares: Tensor, values: Tensor) -> Tensor:
+    """`shares @ values`, to which a value with no share adds nothing, even if it is NaN."""
+    return wrap(matmul_no_nan(*promoted(shares, values)))
+
+
+def _inputs(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: Any) -> list[Node]:
+    nodes = [read(x) for x in (q, k, v)]
+    stack = broadcast_shapes(_NAME, *(x.shape[:-2] for x in nodes))
+    queries, keys = nodes[0].shape[-2], nodes[1].shape[-2]
+    factor = pb.asarray(q.shape[-1], q.dtype) ** -0.5 if scale is None else scale
+    return [
+        *(broadcast(x, (*stack, *x.shape[-2:])) for x in nodes),
+        broadcast(read(pb.asarray(factor, q.dtype)), stack),
+        broadcast(iota(queries, 1) if causal else constant(keys, pb.int64), (*stack, queries)),
+        *([] if mask is None else [_bias(node_of(mask), (*stack, queries, keys), q.dtype)]),
+    ]
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> None:

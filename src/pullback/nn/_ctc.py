@@ -26,7 +26,8 @@ def ctc_loss(
 
     `log_probs` is `(time, batch, classes)`, or lacks the batch. `targets` is padded to
     `(batch, length)`, or joined end to end. The "mean" first divides each loss by its target's
-    length. A target that cannot be aligned costs infinity, or with `zero_infinity` 0.
+    length. A target that cannot be aligned costs infinity, or with `zero_infinity` 0, and has
+    the gradient 0.
     """
     (x,), dtype = floats(_NAME, log_probs)
     given = (targets, input_lengths, target_lengths)
@@ -54,8 +55,7 @@ def ctc_loss(
         places = (pb.cumsum(lengths) - lengths)[:, None] + pb.arange(pb.max(lengths))
         targets = targets[pb.minimum(places, targets.shape[0] - 1)]
     losses = -_log_likelihood(x, pb.astype(targets, pb.int64), times, lengths, blank)
-    if zero_infinity:
-        losses = pb.where(losses == math.inf, 0, losses)
+    losses = pb.where(losses == math.inf, 0 if zero_infinity else math.inf, losses)
     if reduction == "mean":
         losses = losses / pb.maximum(lengths, 1)
     return reduced(_NAME, pb.reshape(losses, ()) if alone else losses, reduction, dtype)
@@ -78,11 +78,9 @@ def _log_likelihood(
         return tuple(pb.where(goes_on, a, b) for a, b in zip(new, state, strict=True)), None
 
     never = pb.full((batch, longest), -math.inf, dtype=x.dtype)
-    rows = (
-        pb.arange(steps)[:, None, None] < times[:, None],
-        x[:, :, blank, None],
-        x[:, pb.arange(batch)[:, None], labels],
-    )
+    live = pb.arange(steps)[:, None, None] < times[:, None]
+    emissions = x[:, :, blank, None], x[:, pb.arange(batch)[:, None], labels]
+    rows = (live, *(pb.where(live, part, 0) for part in emissions))
     (at_blank, at_label), _ = pb.scan(step, (_shifted(never, 0), never), rows)
     return pb.logaddexp(at_blank, _shifted(at_label, -math.inf))[pb.arange(batch), lengths]
 

@@ -5,23 +5,23 @@ from typing import Any
 
 import pullback as pb
 from pullback._graph.dtypes import DType
+from pullback._graph.node import constant
 from pullback._graph.sizes import broadcast_shapes
-from pullback._graph.source import warn
+from pullback._primitives import moments
 from pullback._tensor.functions.arguments import provided
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid
 from pullback.nn._losses import reduced
 from pullback.nn._normalization import normalize
-from pullback.nn._operands import floats
+from pullback.nn._operands import check_paired, floats, weighted
 from pullback.nn._wrapper import Wrapper
 
 
 def _compared(operation: str, *operands: Any) -> tuple[list[Tensor], DType]:
     """Operands that belong together element by element."""
     tensors, dtype = floats(operation, *operands)
-    shapes = [x.shape for x in tensors]
-    if (shape := broadcast_shapes(operation, *shapes)) != shapes[0]:
-        warn(f"{operation}: the shapes {shapes} differ, and broadcast to {shape}")
+    check_paired(operation, *(x.shape for x in tensors))
     return tensors, dtype
 
 
@@ -30,7 +30,7 @@ def _hinge(x: Tensor) -> Tensor:
 
 
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The squared differences. It warns if the target enlarges the input by broadcasting.
+    """The squared differences. One of the two may broadcast to the shape of the other.
 
     >>> nn.mse_loss(pb.asarray([1.0, 3.0]), pb.zeros(2)).item()
     5.0
@@ -108,7 +108,8 @@ def poisson_nll_loss(
     `full` adds Stirling's approximation of the term `log(target!)`.
     """
     (x, k), dtype = _compared("poisson_nll_loss", input, target)
-    losses = pb.exp(x) - k * x if log_input else x - k * pb.log(x + eps)
+    rate, log_rate = (pb.exp(x), x) if log_input else (x, pb.log(x + eps))
+    losses = rate - pb.where(x == math.inf, 0, weighted(k, log_rate))  # the rate outgrows its log
     if full:
         large = pb.where(k > 1, k, 1)
         stirling = large * pb.log(large) - large + 0.5 * pb.log(2 * math.pi * large)
@@ -142,8 +143,9 @@ def cosine_embedding_loss(
         raise ValueError(
             f"{name}: inputs {a.shape} and {b.shape} do not fit a target {target.shape}"
         )
-    first, second = (pb.sum(x * x, axis=-1) + 1e-12 for x in (a, b))
-    cos = pb.sum(a * b, axis=-1) / pb.sqrt(first * second)
+    one, eps = (constant(value, a.dtype) for value in (1, 1e-12))
+    a, b = (wrap(moments.normalize(read(x), [x.ndim - 1], one, eps)) for x in (a, b))
+    cos = pb.sum(a * b, axis=-1)
     losses = pb.where(target == 1, 1 - cos, pb.where(target == -1, _hinge(cos - margin), 0))
     return reduced(name, losses, reduction, dtype)
 

@@ -1,25 +1,28 @@
-"""Dropout, of elements or of whole channels. `inplace` is accepted, and does nothing."""
+"""Dropout, of elements or of whole channels."""
 
 from typing import Any
 
 import pullback as pb
 from pullback import random
 from pullback._tensor.tensor import Tensor
-from pullback.nn._operands import check_fraction, floats
+from pullback.nn._operands import check_fraction, deliver, floats
 from pullback.nn._wrapper import Wrapper
 
 
-def _dropped(operation: str, x: Any, p: float, training: bool, shared: int) -> Tensor:
+def _dropped(
+    operation: str, x: Any, p: float, training: bool, inplace: bool, shared: int
+) -> Tensor:
     """One draw decides for all the elements along the last `shared` axes."""
     check_fraction(operation, "p", p)
-    x = pb.asarray(x)
+    given, x = x, pb.asarray(x)
     if shared and x.ndim - shared not in (1, 2):
         raise ValueError(f"{operation}: needs {shared + 1} or {shared + 2} axes, not {x.shape}")
     if not training or p == 0:
-        return pb.copy(x)
+        return x if inplace else pb.copy(x)
     (x,), dtype = floats(operation, x)
     kept = random.bernoulli(1 - float(p), x.shape[: x.ndim - shared] + (1,) * shared)
-    return pb.astype(pb.where(kept, x * (1 / (1 - float(p) or 1)), 0), dtype)
+    y = pb.where(kept, x * (1 / (1 - float(p) or 1)), 0)
+    return deliver(operation, given, pb.astype(y, dtype), inplace)
 
 
 def dropout(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -28,12 +31,12 @@ def dropout(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = Fa
     >>> sorted(set(nn.dropout(pb.ones(100), 0.5).tolist()))
     [0.0, 2.0]
     """
-    return _dropped("dropout", x, p, training, 0)
+    return _dropped("dropout", x, p, training, inplace, 0)
 
 
 def dropout1d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `(batch, channels, length)`, or of one example."""
-    return _dropped("dropout1d", x, p, training, 1)
+    return _dropped("dropout1d", x, p, training, inplace, 1)
 
 
 def dropout2d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -41,12 +44,12 @@ def dropout2d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = 
 
     As in PyTorch, an input of three axes is `(batch, channels, length)`.
     """
-    return _dropped("dropout2d", x, p, training, 1 if pb.ndim(x) == 3 else 2)
+    return _dropped("dropout2d", x, p, training, inplace, 1 if pb.ndim(x) == 3 else 2)
 
 
 def dropout3d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `(batch, channels, depth, height, width)`, or one example."""
-    return _dropped("dropout3d", x, p, training, 3)
+    return _dropped("dropout3d", x, p, training, inplace, 3)
 
 
 # fmt: off

@@ -5,10 +5,12 @@ from typing import Any
 import pullback as pb
 from pullback._graph.dtypes import KIND, DType
 from pullback._graph.sizes import broadcast_shapes
+from pullback._primitives import softmax
 from pullback._tensor.functions.arguments import check_choice, provided
-from pullback._tensor.tensor import Tensor
-from pullback.nn._activations import below_maximum, logsigmoid
-from pullback.nn._operands import below, check_fraction, floats
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
+from pullback.nn._activations import log_softmax, logsigmoid
+from pullback.nn._operands import below, check_fraction, check_paired, floats, weighted
 from pullback.nn._wrapper import Wrapper
 
 
@@ -49,20 +51,20 @@ def cross_entropy(
     indexed = KIND[target.dtype] in "iu"
     (x, weight, shares), dtype = floats("cross_entropy", input, weight, None if indexed else target)
     axis, weight = _class_axis("cross_entropy", x, target, weight, indexed)
-    x = below_maximum("cross_entropy", x, axis)
-    log_total = pb.log(pb.sum(pb.exp(x), axis=axis, keepdims=True))
 
     def against(shares: Any) -> Tensor:
-        return pb.sum((log_total - x) * (shares if weight is None else shares * weight), axis=axis)
+        shares = shares if weight is None else shares * weight
+        return pb.sum(weighted(shares, -log_softmax(x, axis)), axis=axis)
 
     if indexed:
-        picked, mass, counts = _picked(x, target, weight, axis, ignore_index)
-        losses = pb.squeeze(log_total, axis) - picked
-        losses = losses if weight is None else losses * mass
+        hit, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+        losses = pb.squeeze(wrap(softmax.cross_entropy(read(x), [axis], read(hit))), axis)
+        losses = losses if weight is None else weighted(mass, losses)
     else:
         losses, mass = against(shares), None
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * against(1) / x.shape[axis]
+        smooth = label_smoothing * against(1) / x.shape[axis]
+        losses = weighted(1 - label_smoothing, losses) + smooth
     if indexed:
         losses = pb.where(counts, losses, 0)
     return reduced("cross_entropy", losses, reduction, dtype, mass)
@@ -80,8 +82,9 @@ def nll_loss(
     (x, weight), dtype = floats("nll_loss", input, weight)
     target = pb.asarray(target)
     axis, weight = _class_axis("nll_loss", x, target, weight, True)
-    picked, mass, counts = _picked(x, target, weight, axis, ignore_index)
-    return reduced("nll_loss", pb.where(counts, -picked * mass, 0), reduction, dtype, mass)
+    hit, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+    losses = pb.where(counts, weighted(mass, -pb.sum(pb.where(hit, x, 0), axis=axis)), 0)
+    return reduced("nll_loss", losses, reduction, dtype, mass)
 
 
 def _class_axis(
@@ -109,19 +112,21 @@ def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     return pb.reshape(vector, vector.shape + (1,) * (x.ndim - axis - 1))
 
 
-def _picked(
+def _labelled(
     x: Tensor, target: Tensor, weight: Any, axis: int, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each label: its element of `x`, its weight, and whether it counts."""
+    """For each label: a mask of its element of `x`, its weight, and whether it counts."""
     labels, classes = pb.astype(target, pb.int64), x.shape[axis]
     counts = labels != ignore_index
     labels = below(classes, pb.where(counts, labels, 0))
     # Picking with a mask fuses with the softmax, and its gradient needs no scatter.
-    hit = _along(pb.arange(classes), x, axis) == pb.expand_dims(labels, axis)
+    index = pb.int32 if type(classes) is int and classes < 2**31 else pb.int64  # fills a vector
+    places = _along(pb.arange(classes, dtype=index), x, axis)
+    hit = places == pb.expand_dims(pb.astype(labels, index), axis)
     mass = pb.astype(counts, x.dtype)
     if weight is not None:
         mass = mass * pb.sum(pb.where(hit, weight, 0), axis=axis)
-    return pb.sum(pb.where(hit, x, 0), axis=axis), mass, counts
+    return hit, mass, counts
 
 
 def _binary(operation: str, *operands: Any) -> tuple[list[Any], DType]:
@@ -147,7 +152,7 @@ def binary_cross_entropy(
     x = provided(inside, x, f"{name}: an input or a target is not from 0 to 1")
     yes, no = pb.maximum(pb.log(x), -100), pb.maximum(pb.log1p(-x), -100)
     losses = (target - 1) * no - target * yes
-    return reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+    return reduced(name, losses if weight is None else weighted(weight, losses), reduction, dtype)
 
 
 def binary_cross_entropy_with_logits(
@@ -160,8 +165,8 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     (x, target, weight, pos_weight), dtype = _binary(name, input, target, weight, pos_weight)
     positive = target if pos_weight is None else target * pos_weight
-    losses = (target - 1) * logsigmoid(-x) - positive * logsigmoid(x)
-    return reduced(name, losses if weight is None else losses * weight, reduction, dtype)
+    losses = weighted(target - 1, logsigmoid(-x)) - weighted(positive, logsigmoid(x))
+    return reduced(name, losses if weight is None else weighted(weight, losses), reduction, dtype)
 
 
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
@@ -172,7 +177,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     """
     check_choice("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
     (x, target), dtype = floats("kl_div", input, target)
-    broadcast_shapes("kl_div", x.shape, target.shape)
+    check_paired("kl_div", x.shape, target.shape)
     shares, logs = (pb.exp(target), target) if log_target else (target, pb.log(target))
     losses = pb.where(shares == 0, 0, shares * (logs - x))
     if reduction == "batchmean":

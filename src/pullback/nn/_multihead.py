@@ -7,8 +7,7 @@ import pullback as pb
 from pullback._graph.dtypes import KIND, widened
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
-from pullback.nn._activations import softmax
-from pullback.nn._attention import scaled_dot_product_attention
+from pullback.nn._attention import attention_weights, mix, scaled_dot_product_attention
 from pullback.nn._dropout import dropout
 from pullback.nn._linear import Linear, linear
 from pullback.nn._module import Module
@@ -16,6 +15,7 @@ from pullback.nn._operands import check_fraction, parameter
 from pullback.nn._reshaping import pad
 
 _NAME = "MultiheadAttention"
+MAX_PADDING = 2.0**32  # products of smaller numbers stay far from overflow
 
 
 class MultiheadAttention(Module):
@@ -83,7 +83,7 @@ class MultiheadAttention(Module):
         `(batch * heads, queries, keys)`. `is_causal` needs no mask. A query that sees no key
         attends to nothing. The weights cost nothing unless they are used, or dropped out.
         """
-        q, k, v = self._projected(query, key, value)
+        q, k, v = self._projected(query, key, value, key_padding_mask)
         masks = self._masks(q, k, key_padding_mask, attn_mask)
         keys = k.shape[-2]
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
@@ -94,9 +94,9 @@ class MultiheadAttention(Module):
             is_causal = False
         p, weights = self.dropout if self.training else 0.0, None
         if need_weights:
-            weights = dropout(_weights(q, k, _joined(masks + [causal] * is_causal)), p)
+            weights = dropout(attention_weights(q, k, _joined(masks + [causal] * is_causal)), p)
         if weights is not None and p:
-            heads = pb.astype(weights @ v, v.dtype)
+            heads = pb.astype(mix(weights, v), v.dtype)
         else:
             heads = scaled_dot_product_attention(q, k, v, _joined(masks), p, is_causal)
         y = pb.moveaxis(heads, -2, self._length_axis(heads.ndim - 1))
@@ -109,7 +109,7 @@ class MultiheadAttention(Module):
     def _length_axis(self, ndim: int) -> int:
         return int(self.batch_first and ndim == 3)
 
-    def _projected(self, query: Any, key: Any, value: Any) -> list[Tensor]:
+    def _projected(self, query: Any, key: Any, value: Any, padding: Any) -> list[Tensor]:
         """The three as `([batch,] heads, length, head_dim)`."""
         q, k, v = inputs = [pb.asarray(x) for x in (query, key, value)]
         sizes, axis = (self.embed_dim, self.kdim, self.vdim), self._length_axis(q.ndim)
@@ -125,8 +125,10 @@ class MultiheadAttention(Module):
                 f"({order}, features), with the features {sizes} and a value for each key"
             )
         packed, bias = self.in_proj_weight, self.in_proj_bias
+        k, v = (clear_padding(self, x, padding) for x in (k, v))
+        inputs = [k if query is key else q, k, v]
         if packed is not None and query is key is value:
-            parts = list(pb.split(linear(q, packed, bias), 3, -1))
+            parts = list(pb.split(linear(k, packed, bias), 3, -1))
         else:
             apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
             weights = apart if packed is None else pb.split(packed, 3)
@@ -158,6 +160,21 @@ class MultiheadAttention(Module):
         return masks
 
 
+def clear_padding(attention: Module, x: Tensor, padding: Any) -> Tensor:
+    """`x` with zeros for the NaNs and huge numbers in its padding.
+
+    A linear layer would multiply them by a zero cotangent, and give its weight the gradient NaN.
+    Ordinary numbers stay, so that the results in the padding are PyTorch's.
+    """
+    if padding is None or KIND[x.dtype] != "f":
+        return x
+    swapped = x.ndim == 3 and not getattr(attention, "batch_first", False)
+    mask = _mask("key_padding_mask", padding, x.shape[1::-1] if swapped else x.shape[:-1])
+    hidden = mask if mask.dtype == pb.bool else mask <= pb.finfo(mask.dtype).min
+    is_ordinary = pb.abs(pb.astype(x, widened(x.dtype))) < MAX_PADDING
+    return pb.where((hidden.T if swapped else hidden)[..., None] & ~is_ordinary, 0, x)
+
+
 def _mask(name: str, given: Any, *shapes: tuple[int, ...]) -> Tensor:
     mask = pb.asarray(given)
     if KIND[mask.dtype] not in "bf":
@@ -178,16 +195,3 @@ def _joined(masks: list[Tensor]) -> Any:
         else:
             seen = pb.where(mask, -math.inf, seen)
     return seen
-
-
-def _weights(q: Tensor, k: Tensor, mask: Any) -> Tensor:
-    dtype = widened(pb.result_type(q, k))
-    scores = pb.astype(q, dtype) @ pb.astype(k, dtype).mT * q.shape[-1] ** -0.5
-    if mask is None:
-        return softmax(scores)
-    if mask.dtype == pb.bool:
-        scores = pb.where(mask, scores, -math.inf)
-    else:
-        scores = scores + pb.astype(mask, dtype)
-    blind = pb.all(scores == -math.inf, axis=-1, keepdims=True)
-    return pb.where(blind, 0, softmax(pb.where(blind, 0, scores)))

@@ -1,13 +1,19 @@
 """Normalisation of each example on its own."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import pullback as pb
 from pullback._graph.dtypes import DType
 from pullback._graph.sizes import Shape
-from pullback._tensor.functions.arguments import shape_of
-from pullback._tensor.tensor import Tensor
+from pullback._primitives import moments
+from pullback._tensor.conversion import node_of
+from pullback._tensor.functions.arguments import axes_of, shape_of
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
 from pullback.nn._module import Module
 from pullback.nn._operands import floats, parameter
@@ -15,10 +21,13 @@ from pullback.nn._operands import floats, parameter
 
 def standardized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over some axes, and the mean and variance that it had."""
-    mean = pb.mean(x, axis=axes, keepdims=True)
-    centred = x - mean
-    variance = pb.mean(centred * centred, axis=axes, keepdims=True)
-    return centred * (1 / pb.sqrt(variance + eps)), mean, variance
+    y = _over_root(moments.standardize, x, axes, eps)
+    return y, pb.mean(x, axis=axes, keepdims=True), pb.var(x, axis=axes, keepdims=True)
+
+
+def _over_root(op: moments.Normalize, x: Tensor, axes: Sequence[int], eps: Any) -> Tensor:
+    node, axes = read(x), [axis % x.ndim for axis in axes]
+    return wrap(op(node, axes, moments.count_of(node, axes), node_of(eps, node.dtype)))
 
 
 def fitted(operation: str, shape: Shape, trailing: int = 0, **named: Any) -> list[Any]:
@@ -57,7 +66,7 @@ def layer_norm(
     (x, weight, bias), dtype = floats("layer_norm", x, weight, bias)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
     weight, bias = fitted("layer_norm", shape, weight=weight, bias=bias)
-    return rescaled(standardized(x, axes, eps)[0], weight, bias, dtype)
+    return rescaled(_over_root(moments.standardize, x, axes, eps), weight, bias, dtype)
 
 
 def rms_norm(
@@ -71,8 +80,7 @@ def rms_norm(
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
     (weight,) = fitted("rms_norm", shape, weight=weight)
     eps = float(pb.finfo(x.dtype).eps) if eps is None else eps
-    scale = 1 / pb.sqrt(pb.mean(x * x, axis=axes, keepdims=True) + eps)
-    return rescaled(x * scale, weight, None, dtype)
+    return rescaled(_over_root(moments.normalize, x, axes, eps), weight, None, dtype)
 
 
 def group_norm(
@@ -88,13 +96,21 @@ def group_norm(
     batch, channels, *rest = x.shape
     weight, bias = fitted("group_norm", (channels,), len(rest), weight=weight, bias=bias)
     groups = pb.reshape(x, (batch, num_groups, channels // num_groups, *rest))
-    y = standardized(groups, tuple(range(2, groups.ndim)), eps)[0]
+    y = _over_root(moments.standardize, groups, range(2, groups.ndim), eps)
     return rescaled(pb.reshape(y, x.shape), weight, bias, dtype)
 
 
 def normalize(x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Tensor:
     """`x` over its `p`-norm along an axis, or over `eps` if that is larger."""
     (x,), dtype = floats("normalize", x)
+    if p == 2:
+        unit = wrap(moments.normalize(read(x), axes_of("normalize", axis, x.shape)))
+        is_short = pb.linalg.vector_norm(x, axis=axis, keepdims=True) < eps
+        return pb.astype(pb.where(is_short, x * (1 / pb.asarray(eps, x.dtype)), unit), dtype)
+    if 0 < p < math.inf:  # the norm of huge elements may overflow, though the result does not
+        huge = 2.0 ** (np.finfo(x.dtype).maxexp // 2)
+        peak = pb.linalg.vector_norm(x.detach(), axis=axis, keepdims=True, ord=math.inf)
+        x = x * pb.where(peak > huge, pb.asarray(1 / huge, x.dtype), 1)
     norm = pb.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
     return pb.astype(x / pb.where(norm < eps, eps, norm), dtype)
 

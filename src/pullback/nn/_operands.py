@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 import pullback as pb
 from pullback._graph.dtypes import INEXACT, KIND, DType, widened
-from pullback._primitives.arithmetic import cast
+from pullback._graph.sizes import Shape, broadcast_shapes
+from pullback._primitives.arithmetic import cast, scale
 from pullback._primitives.indexing import check_index
 from pullback._tensor.conversion import promoted
 from pullback._tensor.functions.arguments import check_kind, shape_of
@@ -18,6 +21,36 @@ def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
     dtype = check_kind(operation, nodes[0], "f").dtype
     wide = (wrap(cast(node, widened(dtype))) for node in nodes)
     return [None if x is None else next(wide) for x in operands], dtype
+
+
+def check_paired(operation: str, *shapes: Shape) -> None:
+    """Operands may broadcast to the shape of one of them, but a column does not meet a row."""
+    if (shape := broadcast_shapes(operation, *shapes)) not in shapes:
+        raise ValueError(
+            f"{operation}: the shapes {' and '.join(map(str, shapes))} would broadcast to {shape}, "
+            "which compares all pairs. Reshape them to match, or use pb.broadcast_arrays if you "
+            "mean that."
+        )
+
+
+def weighted(weight: Any, x: Any) -> Tensor:
+    """`weight * x`, which is 0 where either is, even if the other is infinite or NaN."""
+    return wrap(scale(*promoted(weight, x)))
+
+
+def deliver(operation: str, x: Any, result: Tensor, inplace: bool) -> Tensor:
+    """`result`, or if `inplace` the input `x`, to which it is written."""
+    if not inplace:
+        return result
+    if not isinstance(x, Tensor | np.ndarray):
+        raise TypeError(f"{operation}: inplace=True needs a tensor, not a {type(x).__name__}")
+    if x.dtype != result.dtype:
+        raise TypeError(
+            f"{operation}: inplace=True cannot write {result.dtype} to an input of {x.dtype}; "
+            "convert the input first, or leave inplace out"
+        )
+    x[...] = result
+    return x if isinstance(x, Tensor) else result
 
 
 def parameter(layer: Any, shape: Any, device: Any, dtype: Any, fill: float = 0.0) -> Parameter:

@@ -218,6 +218,7 @@ class _Stack(_Recurrent):
         runs = self.num_layers * (1 + self.bidirectional)
         first = self._first_state(hx, (runs, *x.shape[1:-1]), dtype)
         live, lasts = None if lengths is None else self._live(x, lengths), list[State]()
+        x = x if live is None else pb.where(live, x, 0)  # a NaN would reach the gradients
         for layer in range(self.num_layers):
             x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
             for reverse, suffix in enumerate(self._suffixes(layer)):

@@ -14,7 +14,7 @@ from pullback.nn._containers import Layer, ModuleList
 from pullback.nn._dropout import Dropout
 from pullback.nn._linear import Linear
 from pullback.nn._module import Module
-from pullback.nn._multihead import MultiheadAttention
+from pullback.nn._multihead import MultiheadAttention, clear_padding
 from pullback.nn._normalization import LayerNorm
 
 _ACTIVATIONS: dict[str, Layer] = {"relu": relu, "gelu": gelu}
@@ -55,8 +55,8 @@ class _Layer(Module):
             setattr(self, f"dropout{block}", Dropout(dropout))
         self.activation, self.norm_first = activation, norm_first
 
-    def _blocks(self, x: Any, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
-        y = pb.asarray(x)
+    def _blocks(self, x: Any, padding: Any, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
+        y = clear_padding(self.self_attn, pb.asarray(x), padding)
         for block, f in enumerate([*attentions, self._perceptron], 1):
             norm, drop = getattr(self, f"norm{block}"), getattr(self, f"dropout{block}")
             y = y + drop(f(norm(y))) if self.norm_first else norm(y + drop(f(y)))
@@ -97,7 +97,7 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool | None = False,
     ) -> Tensor:
         own = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-        return self._blocks(src, own)
+        return self._blocks(src, src_key_padding_mask, own)
 
 
 class TransformerDecoderLayer(_Layer):
@@ -119,7 +119,8 @@ class TransformerDecoderLayer(_Layer):
     ) -> Tensor:
         own = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         masks = memory_mask, memory_key_padding_mask, memory_is_causal
-        return self._blocks(tgt, own, _attending(self.multihead_attn, pb.asarray(memory), *masks))
+        other = _attending(self.multihead_attn, pb.asarray(memory), *masks)
+        return self._blocks(tgt, tgt_key_padding_mask, own, other)
 
 
 class _Stack(Module):

@@ -1,8 +1,6 @@
 """Clipping gradients: those in a tree, or the `.grad` of parameters."""
 
-import math
 from collections.abc import Callable
-from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -21,13 +19,10 @@ def get_total_norm(tensors: Any, norm_type: float = 2.0) -> Tensor:
     """
     if not (order := float(norm_type)) > 0:
         raise ValueError(f"get_total_norm: norm_type must be above 0, not {norm_type}")
-    sizes = [pb.abs(wide(pb.asarray(x).payload)) for x in pb.tree.leaves(listed(tensors))]
-    if not (sizes := [x for x in sizes if 0 not in x.shape]):
+    leaves = [wide(pb.asarray(x).payload) for x in pb.tree.leaves(listed(tensors))]
+    if not (norms := [pb.linalg.vector_norm(x, ord=order) for x in leaves]):
         return pb.zeros(())
-    if order == math.inf:
-        return reduce(pb.maximum, map(pb.max, sizes))
-    total = reduce(pb.add, (pb.sum(x * x if order == 2 else x**order) for x in sizes))
-    return pb.sqrt(total) if order == 2 else pb.pow(total, 1 / order)
+    return pb.linalg.vector_norm(pb.stack(norms), ord=order)
 
 
 def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> Any:

@@ -95,7 +95,7 @@ def _orthogonalized(x: Tensor, group: Group) -> Tensor:
     if x.shape[0] > x.shape[1]:  # the Gram matrix of the shorter side is cheaper
         return pb.matrix_transpose(_orthogonalized(pb.matrix_transpose(x), group))
     linear, cubic, quintic = group["ns_coefficients"]
-    x = x / pb.maximum(pb.sqrt(pb.sum(pb.abs(x) ** 2)), group["eps"])
+    x = x / pb.maximum(pb.linalg.vector_norm(x), group["eps"])
     for _ in range(group["ns_steps"]):
         gram = x @ pb.conj(pb.matrix_transpose(x))
         x = linear * x + (cubic * gram + quintic * (gram @ gram)) @ x

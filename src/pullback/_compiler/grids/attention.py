@@ -23,11 +23,12 @@ from pullback._compiler.schedules.attention import (
     K,
     Q,
     V,
+    biased,
 )
 from pullback._compiler.schedules.body import Point
 from pullback._graph.dtypes import DType
 from pullback._graph.sizes import Dim, ceiling
-from pullback._kernel.elementwise import multiply_add
+from pullback._kernel.elementwise import mul_no_nan, multiply_add
 from pullback._kernel.functions.exponential import decay
 from pullback._kernel.language import Operand, Value, Variable, greater, lesser, select
 
@@ -109,8 +110,9 @@ class _Attention(Grid):
             self.barrier()
 
     def score(self, product: Value, pair: Point, seen: Value) -> Value:
-        biased = len(self.inputs) in (LIMIT + 2, MEAN + 2)
-        return select(seen, product + self.read(-1, pair) if biased else product, -math.inf)
+        if len(self.inputs) in (LIMIT + 2, MEAN + 2):
+            product = biased(product, self.read(-1, pair))
+        return select(seen, product, -math.inf)
 
     def sums(self, axis: int) -> list[Variable]:
         return [Variable(self.kernel.constant(0, self.dtype)) for _ in self.features(axis)]
@@ -122,9 +124,10 @@ class _Attention(Grid):
 
     def mix(self, sums: list[Variable], weights: Cells, rows: Cells, axis: int) -> None:
         for number, weight in self.line(weights):
-            for total, feature in zip(sums, self.features(axis), strict=True):
-                theirs = rows[number * (self.widths[axis] + 1) + feature]
-                total.set(multiply_add(weight, theirs, total.get()))
+            with self.kernel.when(weight.ne(0)):  # a masked row may hold NaN
+                for total, feature in zip(sums, self.features(axis), strict=True):
+                    theirs = rows[number * (self.widths[axis] + 1) + feature]
+                    total.set(multiply_add(weight, theirs, total.get()))
 
     def put(self, result: int, point: Point, value: Value) -> None:
         if (at := self.stores.get(result)) is not None:
@@ -159,7 +162,7 @@ class Forward(_Attention):
             weights[self.thread], keep = decay(score - largest), decay(before - largest)
             self.barrier()
             for variable in (total, *sums):
-                variable.set(variable.get() * keep)
+                variable.set(mul_no_nan(variable.get(), keep))
             for _, weight in self.line(weights):
                 total.set(total.get() + weight)
             self.mix(sums, weights, values, self.e)
@@ -186,8 +189,8 @@ class Backward(_Attention):
             self.barrier()
             score = self.score(self.dot(mine[0], theirs[0], self.d), pair, seen)
             shift, factor, mean = (self.read(which, pair) for which in (SHIFT, FACTOR, MEAN))
-            weights[self.thread] = weight = decay(score - shift) * factor
-            to_scores[self.thread] = weight * (self.dot(mine[1], theirs[1], self.e) - mean)
+            weights[self.thread] = weight = mul_no_nan(decay(score - shift), factor)
+            to_scores[self.thread] = mul_no_nan(weight, self.dot(mine[1], theirs[1], self.e) - mean)
             self.barrier()
             self.mix(narrow, to_scores, theirs[0], self.d)
             if self.own == self.n:

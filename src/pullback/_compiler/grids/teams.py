@@ -88,7 +88,7 @@ class Reduction(_Team):
 
     def _points(self, point: Point) -> Iterator[Point]:
         first, last = self.span(point)
-        with self.kernel.when(self.active):
+        with self.kernel.when(self.active), self.guarded([point]):
             for step in self.kernel.loop(first + self.member, last, self.plan.size):
                 yield self.unflattened(step, self.reduced, point)
 

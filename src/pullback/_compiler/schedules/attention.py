@@ -4,10 +4,14 @@ The lanes run along the queries. So the softmax never combines lanes, and the ke
 read where they lie, an element at a time; only a block of queries is ever transposed. The forward
 pass rescales its sums whenever a later block of keys has a higher score, and the backward pass
 computes the weights again.
+
+A masked key may hold NaN, so a tile of weighted sums that finds one is summed again with care.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +20,7 @@ from pullback._compiler.nest import ATTENTION_LOOPS, Nest
 from pullback._compiler.schedules.body import Body, Point
 from pullback._compiler.schedules.outline import SCRATCH, Argument, Arguments, Outline
 from pullback._graph.sizes import Dim, computed, rounded_up, typical
-from pullback._kernel.elementwise import multiply_add
+from pullback._kernel.elementwise import mul_no_nan, multiply_add
 from pullback._kernel.functions.exponential import decay
 from pullback._kernel.language import (
     POINTER,
@@ -24,6 +28,7 @@ from pullback._kernel.language import (
     Operand,
     Value,
     Variable,
+    any_lane,
     greater,
     lesser,
     load,
@@ -76,10 +81,17 @@ def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attentio
         )
     features = computed(rounded_up, computed(max, *widths), vectors * lanes)
     size = (
-        VECTORS * lanes * (5 * features + rows + 2 * KEYS) + 2 * (keys + rows) * features * backward
+        VECTORS * lanes * (5 * features + 3 * rows + 2 * KEYS)
+        + 2 * (keys + rows) * features * backward
     )
     chosen = Attention(lanes, rows, vectors, arguments.fact(features), arguments.place(SCRATCH))
     return chosen, size * itemsize
+
+
+def biased(score: Value, bias: Value) -> Value:
+    """The lowest number masks even a NaN, and infinity counts as the largest number."""
+    largest = float(np.finfo(score.dtype).max)
+    return select(bias <= -largest, bias, lesser(largest, score + bias))
 
 
 class _Matrix(NamedTuple):
@@ -104,6 +116,7 @@ class _Writer(Body):
         self.features = self.integer(self.plan.features)
         self.free = self.integer(self.plan.scratch, POINTER)
         self.rows, self.turned = self.block()
+        self.tile = self.scratch(self.plan.rows, 2 * self.width)
         self.scores = self.scratch(KEYS, self.width)
         self.sums = self.scratch(self.features + self.plan.rows, self.width)
 
@@ -197,7 +210,7 @@ class _Writer(Body):
     def score(self, start: Value, key: Value, vector: int) -> Value:
         score = self.vector(self.scores, key, self.columns[vector])
         if len(self.inputs) in (LIMIT + 2, MEAN + 2):
-            score += self.read(-1, self.queries[vector].at(self.n, start + key))
+            score = biased(score, self.read(-1, self.queries[vector].at(self.n, start + key)))
         return select(key.to(self.dtype) < self.seen[vector], score, -math.inf)
 
     def lying(self, which: int, start: Value, down: int, across: int) -> _Matrix:
@@ -217,7 +230,9 @@ class _Writer(Body):
         """Add keys or values to `sums`, weighted by `scores`. The old sums are scaled by `keep`."""
 
         def added(old: Value, new: Value, vector: int) -> Value:
-            return multiply_add(old, keep[vector], new) if keep else old + new
+            if not keep:
+                return old + new
+            return multiply_add(select(keep[vector].eq(0), 0, old), keep[vector], new)
 
         source = self.lying(which, start, axis, self.n)
         self.multiply(source, self.scores, self.sums, self.extents[axis], count, VECTORS, added)
@@ -232,7 +247,10 @@ class _Writer(Body):
         vectors: int,
         combine: Callable[[Value, Value, int], Value] | None = None,
     ) -> None:
-        """The first `vectors` of `c = a @ b`, in whole tiles: the last row of `a` repeats."""
+        """The first `vectors` of `c = a @ b`, in whole tiles: the last row of `a` repeats.
+
+        With `combine`, which joins them to `c`, they are weighted sums, where zero absorbs NaN.
+        """
         columns, tile = range(0, vectors * self.lanes, self.lanes), range(self.plan.rows)
         for first in self.kernel.loop(0, rows, len(tile)):
             starts = [self.at(a, lesser(first + row, rows - 1)) for row in tile]
@@ -243,6 +261,8 @@ class _Writer(Body):
                     of_a = load(start, step * a.across, self.dtype)
                     for vector, total in zip(of_b, line, strict=True):
                         total.set(multiply_add(of_a, vector, total.get()))
+            if combine:
+                self._absorb_nans(a._replace(start=starts[0]), b, rows - first, depth, totals)
             corner = c._replace(start=self.at(c, first))
             for row, line in enumerate(totals):
                 for number, (column, total) in enumerate(zip(columns, line, strict=True)):
@@ -250,6 +270,27 @@ class _Writer(Body):
                     if combine:
                         new = combine(self.vector(corner, row, column), new, number)
                     store(self.at(corner, row, column), 0, new)
+
+    def _absorb_nans(
+        self, a: _Matrix, b: _Matrix, rows: Value, depth: Value, totals: list[list[Variable]]
+    ) -> None:
+        """If a tile holds a NaN, sum it again. That is rare, so the code is short, not fast."""
+        probe = reduce(operator.add, (reduce(operator.add, (x.get() for x in y)) for y in totals))
+        with self.kernel.when(any_lane(probe.ne(probe))):
+            for row in self.kernel.loop(0, len(totals)):
+                start = self.at(a, lesser(row, rows - 1))
+                sums = [Variable(self.filled(0)) for _ in totals[0]]
+                for step in self.kernel.loop(0, depth):
+                    of_a = load(start, step * a.across, self.dtype)
+                    for number, total in enumerate(sums):
+                        of_b = self.vector(b, step, number * self.lanes)
+                        more = multiply_add(of_a, of_b, total.get())
+                        total.set(select(of_a.eq(0) | of_b.eq(0), total.get(), more))
+                for number, total in enumerate(sums):
+                    store(self.at(self.tile, row, number * self.lanes), 0, total.get())
+            for at, line in enumerate(totals):
+                for number, total in enumerate(line):
+                    total.set(self.vector(self.tile, at, number * self.lanes))
 
 
 class _Forward(_Writer):
@@ -322,8 +363,8 @@ class _Backward(_Writer):
         for key in self.kernel.loop(0, count):
             for vector, (shift, factor, mean) in enumerate(known):
                 column = self.columns[vector]
-                weight = decay(self.score(start, key, vector) - shift) * factor
-                to_score = weight * (self.vector(self.weights, key, column) - mean)
+                weight = mul_no_nan(decay(self.score(start, key, vector) - shift), factor)
+                to_score = mul_no_nan(weight, self.vector(self.weights, key, column) - mean)
                 store(self.at(self.scores, key, column), 0, to_score)
                 store(self.at(self.weights, key, column), 0, weight)
         self.mix(K, self.d, start, count)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +87,19 @@ class Body:
         for op in stores:
             self._store(op, point, *(values[arg] for arg in op.args))
         return values
+
+    def guarded(self, points: Iterable[Point]) -> AbstractContextManager[Any]:
+        """A block for the reduced loops, which is skipped if none of the points needs them."""
+        if not (guard := self.outline.guard):
+            return nullcontext()
+
+        def is_needed(point: Point) -> Value:
+            condition, mask = self.run(guard, point)[guard[-1]], point.lanes.mask()
+            assert isinstance(condition, Value)
+            return any_lane(condition if mask is None else condition & mask)
+
+        block: AbstractContextManager[Any] = self.kernel.when(reduce(or_, map(is_needed, points)))
+        return block
 
     def _constant(self, op: Op, point: Point) -> Number:
         if isinstance(op.detail, bytes):

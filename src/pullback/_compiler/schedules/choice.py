@@ -112,7 +112,7 @@ def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[
         )
         plain = Loops(outer, inner, vector, lanes, 1, unrolled, None, (), False)
         yield plain
-        if vector is None or nest.reduced[vector] or unrolled:
+        if vector is None or nest.reduced[vector] or unrolled or nest.guard():
             continue
         for tile in inner[-1:] or [a for a in outer if a in free]:
             if turned := _turned(nest, vector, tile):
@@ -137,6 +137,8 @@ def _cost(nest: Nest, loops: Loops) -> float:
     middle = (*loops.inner, vector) if across else (vector, *loops.inner)
     order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
     trips = [-(-nest.extents[a] // loops.lanes) if a == vector else nest.extents[a] for a in order]
+    if nest.guard():  # the reduced loops seldom run
+        trips = [1 if nest.reduced[axis] else n for axis, n in zip(order, trips, strict=True)]
     varies = nest.varies_along()
 
     def times(axes: Collection[int]) -> int:
@@ -219,7 +221,7 @@ def _best(nest: Nest, fixed: Collection[int], target: Target, unbounded: bool) -
     if not reductions:
         return loops
     terms = nest.size // nest.parallel_size
-    if loops.tile is None and not loops.unrolled:
+    if loops.tile is None and not loops.unrolled and not nest.guard():
         loops = _with_copies(nest, loops, target)
     if loops.vector is not None and nest.reduced[loops.vector]:
         terms //= loops.lanes * loops.copies

@@ -108,10 +108,11 @@ class _Writer(Body):
         copies = self.loops.copies if self.across else 1
         totals = self._accumulators(len(points) * copies)
         middle = [axis for axis in self.loops.inner if axis != self._innermost()]
-        for starts in self._spanned(points) if self.loops.spans else [points]:
-            for reached in self.nested(middle, Point()):
-                here = [p._replace(counters={**p.counters, **reached.counters}) for p in starts]
-                self._innermost_loop(here, totals)
+        with self.guarded(points):
+            for starts in self._spanned(points) if self.loops.spans else [points]:
+                for reached in self.nested(middle, Point()):
+                    here = [p._replace(counters=p.counters | reached.counters) for p in starts]
+                    self._innermost_loop(here, totals)
         for at, point in enumerate(points):
             given = {
                 op: self._total([t[op] for t in totals[at :: len(points)]]) for op in self.gathering

@@ -46,6 +46,7 @@ class Outline(NamedTuple):
     ops: tuple[Op, ...]
     phases: tuple[tuple[int, ...], tuple[int, ...]]
     schedule: Any
+    guard: tuple[int, ...]  # see `Nest.guard`
 
 
 class Check(NamedTuple):
@@ -115,8 +116,10 @@ class Arguments:
             return op.detail
 
         ops = tuple(op._replace(detail=detail(op)) for op in nest.ops)
-        inner, outer = nest.phases()
-        return Outline(tuple(extents), nest.reduced, ops, (tuple(inner), tuple(outer)), schedule)
+        inner, outer = map(tuple, nest.phases())
+        return Outline(
+            tuple(extents), nest.reduced, ops, (inner, outer), schedule, tuple(nest.guard())
+        )
 
     def _constant(self, op: Op, specialise: bool) -> bytes | Argument:
         content: bytes = op.detail

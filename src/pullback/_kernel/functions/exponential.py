@@ -63,6 +63,12 @@ def exp(x: Value) -> Value:
     return scaled(*_factors(clamped(x)))
 
 
+def exp_nonpositive(x: Value) -> Value:
+    """The same bits as `exp` for x <= 0, without the steps that guard against overflow."""
+    fraction, code = _factors(greater(lowest(x), x))
+    return fraction * two_to(code)
+
+
 def decay(x: Value) -> Value:
     """exp(x) for x <= 0, in fewer steps: it gives 0 in place of most subnormals."""
     r, code = reduced(greater(-FORMATS[x.dtype].bias * math.log(2), x), 0)

@@ -5,11 +5,10 @@ from typing import Any
 
 from pullback._graph import dtypes
 from pullback._graph.dtypes import INEXACT, KIND, canonical
-from pullback._graph.memory import UNCACHED
 from pullback._graph.node import Node, constant
-from pullback._graph.sizes import at_most, ceiling, smaller, typical
+from pullback._graph.sizes import at_most
 from pullback._primitives import arithmetic as ops
-from pullback._primitives import elementary, reductions
+from pullback._primitives import elementary, moments, reductions, softmax
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.reductions import kept, max_, min_, sum_
@@ -20,8 +19,6 @@ from pullback._tensor.functions.mathematics import finite
 from pullback._tensor.measuring import known_size
 from pullback._tensor.structured import Structured, spread, stored
 from pullback._tensor.tensor import Tensor, wrap
-
-SAMPLED = 8  # one row in this many makes the guess at a mean
 
 
 def _terms(x: Any, dtype: Any) -> Node:
@@ -132,60 +129,33 @@ def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
     return wrap(cast(average, result if dtype is None else canonical(dtype)))
 
 
-def _near_mean(x: Node, axes: tuple[int, ...]) -> Node:
-    """The mean of the first rows. It is within a few standard deviations of the whole mean,
-    whatever the data, and is exact for constant data.
-    """
-    first = head = narrow(x, 0, 0, ceiling(x.shape[0], SAMPLED))
-    for axis in axes:
-        first = narrow(first, axis, 0, smaller(first.shape[axis], 1))
-    first = sum_(first, axes, True)
-    rest = divided(sum_(ops.subtract(head, first), axes, True), count_along(head, axes))
-    return ops.add(first, rest)
-
-
-def _squared_deviations(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
-    """Their sum. Where the rows are many, one pass measures from a guess, and corrects for it."""
-    count = count_along(x, axes)
-    if 0 not in axes or typical(x.size) < UNCACHED or typical(x.shape[0]) < SAMPLED:
-        deviation = ops.subtract(x, divided(sum_(x, axes, True), count))
-        return sum_(squared_magnitude(deviation), axes, keepdims)
-    deviation = ops.subtract(x, _near_mean(ops.stop_gradient(x), axes))
-    squares = sum_(squared_magnitude(deviation), axes, keepdims)
-    miss = divided(sum_(deviation, axes, keepdims), count)
-    total = ops.subtract(squares, ops.multiply(squared_magnitude(miss), count))
-    overflowed = ops.bitwise_and(finite(miss), ops.isnan(total))
-    return ops.where(overflowed, squares, total)
-
-
-def _variance(
+def _dispersion(
     operation: str, x: Any, axis: Any, correction: float, ddof: float, keepdims: bool
-) -> tuple[Node, dtypes.DType]:
+) -> Tensor:
     if correction and ddof:
         raise ValueError(f"{operation}: ddof is another name for correction; give only one")
     node, dtype = working(node_of(x))
     axes = axes_of(operation, axis, node.shape)
-    total = _squared_deviations(node, axes, keepdims)
-    freedom = node_of(count_along(node, axes), total.dtype)
+    freedom = moments.count_of(node, axes)
     if lost := correction or ddof:
-        freedom = ops.subtract(freedom, node_of(lost, total.dtype))
+        freedom = ops.subtract(freedom, node_of(lost, freedom.dtype))
         freedom = ops.where(ops.less(0, freedom), freedom, math.nan)
-    return ops.divide(total, freedom), dtypes.real_of(dtype)
+    measure = moments.variance if operation == "var" else moments.standard_deviation
+    return wrap(cast(measure(node, axes, keepdims, freedom), dtypes.real_of(dtype)))
 
 
 def var(
     x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
 ) -> Tensor:
     """The variance along `axis`, with divisor `n - correction`. `ddof` is NumPy's name for that."""
-    return wrap(cast(*_variance("var", x, axis, correction, ddof, keepdims)))
+    return _dispersion("var", x, axis, correction, ddof, keepdims)
 
 
 def std(
     x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
 ) -> Tensor:
-    """The square root of `var`."""
-    variance, dtype = _variance("std", x, axis, correction, ddof, keepdims)
-    return wrap(cast(elementary.sqrt(variance), dtype))
+    """The square root of `var`, even where that overflows. Its gradient at a constant is 0."""
+    return _dispersion("std", x, axis, correction, ddof, keepdims)
 
 
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -196,13 +166,15 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """
     node, dtype = working(node_of(x))
     axes = axes_of("logsumexp", axis, node.shape)
-    if count_along(node, axes) == 0:
-        return wrap(cast(elementary.log(sum_(node, axes, keepdims)), dtype))
-    top = max_(ops.stop_gradient(ops.real(node) if is_complex(node) else node), axes)
-    shift = cast(ops.where(finite(top), top, 0), node.dtype)
-    terms = elementary.exp(ops.subtract(node, reshape(shift, kept(node.shape, axes))))
-    result = cast(ops.add(elementary.log(sum_(terms, axes)), shift), dtype)
-    return wrap(reshape(result, kept(node.shape, axes)) if keepdims else result)
+    if is_complex(node):
+        top = max_(ops.stop_gradient(ops.real(node)), axes, True)
+        top = cast(ops.where(finite(top), top, 0), node.dtype)
+        terms = elementary.exp(ops.subtract(node, top))
+        result = ops.add(elementary.log(sum_(terms, axes, True)), top)
+    else:
+        result = softmax.logsumexp(node, axes)
+    result = cast(result, dtype)
+    return wrap(result if keepdims else reshape(result, without(node.shape, axes)))
 
 
 def _running(

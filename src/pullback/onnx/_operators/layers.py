@@ -7,7 +7,6 @@ import pullback as pb
 from pullback import nn
 from pullback._tensor.functions.arguments import axis_of
 from pullback._tensor.tensor import Tensor
-from pullback.nn._activations import below_maximum
 from pullback.nn._normalization import standardized
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
@@ -24,10 +23,9 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """With `log1p`, since ONNX wants a result near 0 to keep its relative precision."""
-    shifted = below_maximum("LogSoftmax", wide(x), axis)
-    ones = pb.astype(shifted == 0, shifted.dtype)
-    rest, ties = (pb.sum(y, axis, keepdims=True) for y in (pb.exp(shifted) - ones, ones))
-    return pb.astype(shifted - pb.log1p(rest + (ties - 1)), x.dtype)
+    logs = nn.log_softmax(wide(x), axis)
+    rest = pb.sum(pb.where(leads := logs > -0.5, 0, pb.exp(logs)), axis, keepdims=True)
+    return pb.astype(pb.where(leads, pb.log1p(-rest), logs), x.dtype)
 
 
 def _along_axis(f: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:

@@ -34,7 +34,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Min": _extreme(pb.min, 1),
     "Mean": lambda x, **how: pb.mean(_real(x), **how),
     "L1": lambda x, **how: pb.sum(pb.abs(x), **how),
-    "L2": lambda x, **how: pb.sqrt(pb.sum(pb.square(_real(x)), **how)),
+    "L2": lambda x, **how: pb.linalg.vector_norm(_real(x), **how),
     "SumSquare": lambda x, **how: pb.sum(pb.square(wide(x)), **how),
     "LogSum": lambda x, **how: pb.log(pb.sum(_real(x), **how)),
     "LogSumExp": lambda x, **how: pb.logsumexp(_real(x), **how),
