@@ -56,6 +56,7 @@ ROWS = [
     Row("multiply_add", on_nodes(moments.multiply_add), lambda a, b, c: a * b + c, REAL,
         lambda n: [(n,)] * 3),
     Row("exp_nonpositive", on_nodes(softmax.exp_nonpositive), np.exp, REAL, low=-9, high=-0.1),
+    Row("nonpositive", on_nodes(softmax.nonpositive), np.copy, REAL, high=-0.1),
     Row("rarely", on_nodes(lambda x: fallback.rarely(less(0, x), x)), lambda x: x * (x > 0), REAL,
         smooth=False),
     Row("matmul_no_nan", on_nodes(fallback.matmul_no_nan), np.matmul, REAL, factors),

@@ -11,6 +11,7 @@ from pullback._graph.dtypes import KIND, extremes
 from pullback._graph.node import CONSTANT, INPUT
 from pullback._graph.sizes import broadcast_shapes
 from pullback._primitives.arithmetic import Identity
+from pullback._primitives.contraction import Matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.reductions import Cumulative, Reduce
 
@@ -62,6 +63,7 @@ class Elements:
         name = (
             "reduce" if isinstance(op, Reduce) else "running" if isinstance(op, Cumulative) else 0
         )
+        name = "matmul" if isinstance(op, Matmul) else name  # they differ only on NaN
         return getattr(self, f"_{name or op.name}")(node, index, *node.inputs)
 
     @staticmethod

@@ -108,13 +108,14 @@ class Draw:
         count = COUNTS.get(op.name) or getattr(op.function, "nin", 1)
         shapes = [shape, *(self.narrower(shape) for _ in range(count - 1))]
         self.rng.shuffle(shapes)
-        types = [bool_ if op is arithmetic.where else self.dtype, self.dtype, self.dtype]
+        types = [bool_ if op.name in ("where", "rarely") else self.dtype, self.dtype, self.dtype]
         params = {indexing.check_index: (3, -3, indexing.OUT_OF_RANGE), elementary.POLYGAMMA: (1,)}
         if isinstance(op, arithmetic.Retype):
             params[op] = (self.rng.choice([t for t in KIND if _retypes(op, self.dtype, t)]),)
         operands = tuple(map(self.node, inner, shapes, types))
         if (
             count == 2
+            and types[0] is self.dtype
             and inner[1] == "y"
             and operands[0].shape == shape
             and self.rng.random() < 0.2
@@ -197,7 +198,15 @@ class Draw:
 
 
 MOVES = (views.reshape, views.permute, views.slice_, views.concat, windows)
-COUNTS = {"where": 3, "scale": 2, "pow": 2, "complex": 2, "threefry": 2}
+COUNTS = {
+    "where": 3,
+    "multiply_add": 3,
+    "rarely": 2,
+    "scale": 2,
+    "pow": 2,
+    "complex": 2,
+    "threefry": 2,
+}
 ONLY = {
     "check_index": [int64],
     "threefry": [uint64],

@@ -9,7 +9,7 @@ from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, uint32, uint64
 from pullback._kernel.functions import COMPLEX, REAL
 from pullback._kernel.functions.exponential import exp_nonpositive
-from pullback._kernel.language import Value, Variable, any_lane, math_op, select
+from pullback._kernel.language import Value, Variable, any_lane, lesser, math_op, select
 from pullback._kernel.numbers import (
     Complex,
     Number,
@@ -160,6 +160,7 @@ _FLOAT: Table = {
     "scale": mul_no_nan,
     "multiply_add": partial(math_op, "fmuladd"),
     "rarely": lambda condition, x: select(condition, x, 0),
+    "nonpositive": lambda x: lesser(x, 0),
     "exp_nonpositive": exp_nonpositive,
     "divide": operator.truediv,
     "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),

@@ -36,7 +36,7 @@ class MaskedMatmul(Matmul):
         return matmul_no_nan(a, b)
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return _matmul_no_nan if self.absorbs else np.matmul
+        return _matmul_no_nan if self.absorbs else super().numpy(step)
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         a, b = inputs
@@ -54,7 +54,7 @@ def _matmul_no_nan(a: Any, b: Any) -> Any:
     for *stack, row in np.argwhere(np.isnan(result).any(-1)):
         left, right = a[*stack, row][:, None], b[*stack]
         result[*stack, row] = np.where((left == 0) | (right == 0), 0, left * right).sum(0)
-    return result
+    return result.astype(a.dtype, copy=False)
 
 
 matmul_no_nan = MaskedMatmul("matmul_no_nan", absorbs=True)

@@ -45,6 +45,7 @@ from pullback._primitives.reductions import kept, max_, min_, sum_
 from pullback._primitives.views import broadcast, narrow, reshape, without
 
 Axes = Sequence[int]
+NEVER_TINY = 1.0  # as an `eps`, it never scales up: for results that would underflow too
 SAMPLED = 8  # one row in this many makes the guess at the mean of a long column
 
 # `a * b + c`, in one instruction where there is one. The product may or may not be rounded.
@@ -104,7 +105,7 @@ def _spread(x: Node, axes: Axes, centred: bool, eps: Node | float = 0) -> _Sprea
     """Sums the squares plainly, and again at another scale where that overflows or underflows.
 
     Centring is the corrected two-pass algorithm: the pass over the squares also finds the amount
-    by which the guess missed the mean.
+    by which the guess missed the mean. Underflow does not matter beside an ordinary `eps`.
     """
     parts, count = _parts(x), count_of(x, axes)
     up = 2.0 ** (np.finfo(count.dtype).maxexp * 5 // 8)
@@ -217,7 +218,7 @@ class Centre(Composite):
     """`x` less its mean."""
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
-        spread = _spread(inputs[0], params[0], True)
+        spread = _spread(inputs[0], params[0], True, NEVER_TINY)
         return _join([multiply(part, spread.back) for part in spread.parts])
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
@@ -230,7 +231,7 @@ class Variance(Reduction):
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         x, divisor = inputs
-        spread = _spread(x, params[0], True)
+        spread = _spread(x, params[0], True, NEVER_TINY)
         result = multiply(multiply(divide(spread.squares, divisor), spread.back), spread.back)
         return self._shaped(result, inputs, params)
 

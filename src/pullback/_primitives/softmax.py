@@ -16,22 +16,24 @@ from pullback._primitives.arithmetic import (
     divide,
     equal,
     isnan,
-    less,
     maximum,
     multiply,
     negative,
     scale,
     slope,
+    stop_gradient,
     subtract,
     where,
 )
 from pullback._primitives.composite import Composite
 from pullback._primitives.elementary import log, log1p
-from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.elementwise import Elementwise, same
 from pullback._primitives.reductions import kept, max_, sum_
 
 # `exp` in fewer instructions, for arguments that are at most 0.
 exp_nonpositive = Elementwise("exp_nonpositive", np.exp, "f", [slope(lambda y, x: y)])
+# For numbers that are at most 0. In one instruction, it makes 0 of the NaN from inf - inf.
+nonpositive = Elementwise("nonpositive", lambda x: np.fmin(x, 0), "f", [same])
 
 
 class _Exponentials(NamedTuple):
@@ -47,15 +49,10 @@ class _Exponentials(NamedTuple):
 
 
 def _exponentials(x: Node, axes: Sequence[int]) -> _Exponentials:
-    top = max_(x, axes, True)
+    top = max_(stop_gradient(x), axes, True)
     gaps = subtract(x, maximum(top, float(np.finfo(x.dtype).min)))
-    shifted = where(less(gaps, 0), gaps, 0)  # one instruction, which makes 0 of inf - inf
+    shifted = nonpositive(gaps)
     return _Exponentials(top, shifted, exp_nonpositive(shifted), axes)
-
-
-def _less_mean(tangent: Node | None, shares: Node, axes: Sequence[int]) -> Node:
-    # Unlike a subtraction, this transposes to one negation for each row.
-    return add(tangent, negative(sum_(scale(tangent, shares), axes, True)))
 
 
 class OfLogits(Composite):
@@ -81,7 +78,8 @@ class Softmax(OfLogits):
         return multiply(found.terms, divide(1, total))
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        return scale(_less_mean(tangents[0], node, node.params[0]), node)
+        mean = sum_(scale(tangents[0], node), node.params[0], True)
+        return scale(add(tangents[0], negative(mean)), node)  # it transposes to one negation a row
 
 
 class LogSoftmax(OfLogits):
@@ -90,7 +88,10 @@ class LogSoftmax(OfLogits):
         return subtract(found.shifted, log(found.total()))
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        return _less_mean(tangents[0], softmax(node.inputs[0], *node.params), *node.params)
+        # Dividing last keeps the transposed sum in the same kernel as the exponentials.
+        found = _exponentials(node.inputs[0], node.params[0])
+        along = sum_(scale(tangents[0], found.terms), found.axes, True)
+        return add(tangents[0], scale(along, divide(-1, found.total())))
 
 
 class LogSumExp(OfLogits):

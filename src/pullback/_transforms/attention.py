@@ -61,8 +61,8 @@ def _scores(inputs: Sequence[Node], biased: bool) -> Node:
     if biased:
         bias, largest = inputs[-1], float(np.finfo(scores.dtype).max)
         scores = add(scores, bias)
-        # The lowest number masks as minus infinity does: it swallows any ordinary score too.
-        spoilt = bitwise_and(less_equal(bias, -largest), bitwise_invert(less_equal(scores, bias)))
+        # A bias near the lowest number swallows any ordinary score, so it masks a NaN too.
+        spoilt = bitwise_and(less_equal(bias, -largest / 2), bitwise_invert(less_equal(scores, bias)))
         scores = where(spoilt, bias, where(less(largest, scores), largest, scores))
     return where(less(iota(k.shape[-2]), as_column(limits)), scores, -math.inf)
 

@@ -19,8 +19,8 @@ from pullback.linalg._spectral import svdvals
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
-    It overflows or underflows only if the result does.
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
+    It overflows or underflows only if the result does.
 
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
     5.0

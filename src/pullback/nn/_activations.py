@@ -169,11 +169,7 @@ def softsign(x: Any, /) -> Tensor:
 def tanhshrink(x: Any, /) -> Tensor:
     """`x - tanh(x)`."""
     (x,), dtype = floats("tanhshrink", x)
-    # Near 0 that cancels. Lambert's continued fraction gives tanh(x) as x / (1 + rest).
-    rest = pb.zeros_like(x)
-    for odd in range(15 if x.dtype == pb.float64 else 9, 1, -2):
-        rest = x * x / (odd + rest)
-    return pb.astype(pb.where(pb.abs(x) < 0.5, x * rest / (1 + rest), x - pb.tanh(x)), dtype)
+    return pb.astype(x - pb.tanh(x), dtype)
 
 
 def glu(x: Any, /, axis: int = -1) -> Tensor:

@@ -89,9 +89,9 @@ def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attentio
 
 
 def biased(score: Value, bias: Value) -> Value:
-    """The lowest number masks even a NaN, and infinity counts as the largest number."""
+    """A bias near the lowest number masks even a NaN. Infinity counts as the largest number."""
     largest = float(np.finfo(score.dtype).max)
-    return select(bias <= -largest, bias, lesser(largest, score + bias))
+    return select(bias <= -largest / 2, bias, lesser(largest, score + bias))
 
 
 class _Matrix(NamedTuple):
@@ -230,9 +230,8 @@ class _Writer(Body):
         """Add keys or values to `sums`, weighted by `scores`. The old sums are scaled by `keep`."""
 
         def added(old: Value, new: Value, vector: int) -> Value:
-            if not keep:
-                return old + new
-            return multiply_add(select(keep[vector].eq(0), 0, old), keep[vector], new)
+            kept = select(keep[vector].eq(0), 0, old) if keep else old
+            return multiply_add(kept, keep[vector], new) if keep else kept + new
 
         source = self.lying(which, start, axis, self.n)
         self.multiply(source, self.scores, self.sums, self.extents[axis], count, VECTORS, added)

@@ -18,6 +18,7 @@ from pullback._kernel.target import Target
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
 MOST_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
 CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
+RARITY = 16  # guarded loops are costed as if they ran once in so many times
 SHORT_CHAIN = 40  # four of a cheaper one gain more than they lose by that
 LEAD_BYTES = range(4 << 10, 256 << 10)  # how far ahead to fetch: in time, and still in the cache
 
@@ -112,7 +113,7 @@ def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[
         )
         plain = Loops(outer, inner, vector, lanes, 1, unrolled, None, (), False)
         yield plain
-        if vector is None or nest.reduced[vector] or unrolled or nest.guard():
+        if vector is None or nest.reduced[vector] or unrolled:
             continue
         for tile in inner[-1:] or [a for a in outer if a in free]:
             if turned := _turned(nest, vector, tile):
@@ -137,8 +138,9 @@ def _cost(nest: Nest, loops: Loops) -> float:
     middle = (*loops.inner, vector) if across else (vector, *loops.inner)
     order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
     trips = [-(-nest.extents[a] // loops.lanes) if a == vector else nest.extents[a] for a in order]
-    if nest.guard():  # the reduced loops seldom run
-        trips = [1 if nest.reduced[axis] else n for axis, n in zip(order, trips, strict=True)]
+    if nest.guard():
+        pairs = zip(order, trips, strict=True)
+        trips = [-(-n // RARITY) if nest.reduced[axis] else n for axis, n in pairs]
     varies = nest.varies_along()
 
     def times(axes: Collection[int]) -> int:

@@ -111,7 +111,7 @@ class _Writer(Body):
         with self.guarded(points):
             for starts in self._spanned(points) if self.loops.spans else [points]:
                 for reached in self.nested(middle, Point()):
-                    here = [p._replace(counters=p.counters | reached.counters) for p in starts]
+                    here = [p._replace(counters={**p.counters, **reached.counters}) for p in starts]
                     self._innermost_loop(here, totals)
         for at, point in enumerate(points):
             given = {
