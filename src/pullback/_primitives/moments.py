@@ -211,7 +211,7 @@ class Normalize(Composite):
         if tangent and self.root.centred:  # in this order, the backward pass has the least to do
             return scale(add(_less_mean(tangent, axes), scale(pull, node)), factor)
         inward = scale(scale(pull, factor), node)
-        return add(scale(tangent, factor), inward) if tangent else inward
+        return add(inward, scale(tangent, factor)) if tangent else inward
 
 
 class Centre(Composite):

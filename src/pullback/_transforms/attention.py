@@ -62,7 +62,9 @@ def _scores(inputs: Sequence[Node], biased: bool) -> Node:
         bias, largest = inputs[-1], float(np.finfo(scores.dtype).max)
         scores = add(scores, bias)
         # A bias near the lowest number swallows any ordinary score, so it masks a NaN too.
-        spoilt = bitwise_and(less_equal(bias, -largest / 2), bitwise_invert(less_equal(scores, bias)))
+        spoilt = bitwise_and(
+            less_equal(bias, -largest / 2), bitwise_invert(less_equal(scores, bias))
+        )
         scores = where(spoilt, bias, where(less(largest, scores), largest, scores))
     return where(less(iota(k.shape[-2]), as_column(limits)), scores, -math.inf)
 
