@@ -266,3 +266,11 @@ def test_bad_calls():
         f(grid=1, out=pb.Spec("n"))
     with pytest.raises(TypeError, match="only works in a kernel"):
         K.range(3)
+
+
+def test_a_write_to_an_element_of_an_element_lands(tier):
+    @pb.kernel
+    def fill(i, out):
+        out[i][...] = i + 1
+
+    assert fill(grid=3, out=pb.Spec(3, pb.int64)).tolist() == [1, 2, 3]

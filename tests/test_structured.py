@@ -78,9 +78,11 @@ def test_no_tensor_is_a_view_of_another():
     v[0] = 9
     for other in (d.payload, d.copy(), copy.copy(d), copy.deepcopy(d), d[...], d.T, +d):
         other *= 2
-    with pytest.warns(UserWarning, match="temporary"):
-        d.payload[0] = 9
+        assert other.sum().item() == pytest.approx(2 * V.sum())
     check(d, np.diag(V), (0, 0))
+    d.payload[0] = 9
+    d.T[1, 1] = 8
+    check(d, np.diag([9, 8, *V[2:]]), (0, 0))
 
 
 KEEPING = {

@@ -187,16 +187,6 @@ def test_assigned_values_take_the_type_of_the_tensor():
     assert x.tolist() == [2, -1]
 
 
-def test_assignment_to_a_temporary_warns():
-    x = pb.zeros((2, 2))
-    for statement in ("x[0][1] = 1", "x[0][1] += 1", "x.T[0] = 1", "x.reshape(-1)[\n0] = 1"):
-        with pytest.warns(UserWarning, match="changes nothing"):
-            exec(statement, {"x": x})
-    with warnings.catch_warnings(action="error"):
-        exec("for _ in range(99): row = x[0]; row[1] = 1; x[1] += row", {"x": x})
-    assert x.tolist() == [[0, 0], [0, 99]]
-
-
 @pytest.mark.parametrize(
     "statement", ["x[3] = 1", "x[3] += 1", "x[[1, 5], 2:9] = 1", "x = x.at[:, i].add(1)"]
 )

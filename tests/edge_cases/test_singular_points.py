@@ -142,7 +142,7 @@ LENGTHS = {
     "norm": norm,
     "sum": lambda x: pb.sqrt(pb.sum(x * x)),
     "mean": lambda x: pb.sqrt(pb.mean(x**2)),
-    "scaled": lambda x: pb.sqrt(0.5 * pb.sum((x - 0) * (x - 0))),
+    "scaled": lambda x: pb.sqrt(0.5 * pb.sum((x + x) * (x + x))),
     "power": lambda x: (x[0] ** 2 + x[1] ** 2) ** 0.5,
     "dot": lambda x: pb.sqrt(x @ x),
     "einsum": lambda x: pb.sqrt(pb.einsum("i,i->", x, x)),

@@ -165,6 +165,10 @@ def scale(x, y):
     return np.where(np.isnan(x * y) & ((x == 0) | (y == 0)), 0, x * y)
 
 
+def chain(x, y):
+    return np.where(np.isnan(x * y) & (x == 0), 0, x * y)
+
+
 def threefry(key, counter):
     """Threefry-2x32-20 (Salmon et al., 2011), on Python's integers."""
 
@@ -240,6 +244,10 @@ ROWS = [
     binary("subtract", NUMBERS),
     binary("multiply", ANY),
     binary("scale", "f", scale, on_nodes(arithmetic.scale)),
+    binary("chain", "f", chain, on_nodes(arithmetic.chain)),
+    binary("strict", "f", np.multiply, on_nodes(arithmetic.strict)),
+    Row("kink", on_nodes(arithmetic.kink), np.copy, "f"),
+    Row("nonzero_mask", on_nodes(arithmetic.nonzero), lambda x: (x != 0).astype(x.dtype), "f"),
     binary("divide", INEXACT, **POSITIVE),
     binary("floor_divide", REALS, floor_divide, **POSITIVE),
     binary("remainder", REALS, **POSITIVE),
@@ -297,6 +305,7 @@ ROWS = [
     unary("erfinv", "f", lambda x: np.copysign(scipy.special.erfinv(x), x), **UNIT),
     unary("gammaln", "f", scipy.special.gammaln, **POSITIVE),
     unary("digamma", "f", scipy.special.digamma, **POSITIVE),
+    Row("sech_squared", on_nodes(elementary.sech_squared), lambda x: np.cosh(x) ** -2, INEXACT),
     Row("logistic", on_nodes(elementary.logistic), scipy.special.expit, "f", special=True),
     # Views and updates
     shared("reshape", lambda xp, x: xp.reshape(x.T, (2, 3 * x.shape[1])), lambda n: [(6, n)]),

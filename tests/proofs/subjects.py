@@ -103,6 +103,8 @@ class Draw:
         return self.rng.choice(options) if (options := _places(count, size)) else None
 
     def _elementwise(self, op, inner, shape):
+        if op is arithmetic.strict:  # it is expanded before any rule sees it
+            raise UnfitError
         if KIND[self.dtype] not in op.kinds or self.dtype not in ONLY.get(op.name, KIND):
             raise UnfitError
         count = COUNTS.get(op.name) or getattr(op.function, "nin", 1)
@@ -203,6 +205,7 @@ COUNTS = {
     "multiply_add": 3,
     "rarely": 2,
     "scale": 2,
+    "chain": 2,
     "pow": 2,
     "complex": 2,
     "threefry": 2,

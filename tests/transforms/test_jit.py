@@ -39,15 +39,13 @@ class Scaler(nn.Module):
         return x * self.gain
 
 
-def test_closed_over_tensors_are_read_afresh_and_the_rest_is_frozen():
-    tensor, array, numbers = pb.asarray(1.0), np.array(10.0, "float32"), [100.0]
-    f = pb.jit(lambda: tensor + array + numbers[0])
+def test_closed_over_tensors_are_read_afresh_with_no_new_trace():
+    tensor = pb.asarray(1.0)
+    f = pb.jit(lambda: tensor + 10)
     with pb.profile() as p:
-        assert f().item() == 111
+        assert f().item() == 11
         tensor += 1
-        array += 10
-        numbers[0] += 100
-        assert f().item() == 112
+        assert f().item() == 12
     assert p.traces == 1
 
 

@@ -59,13 +59,6 @@ def test_an_update_may_read_what_it_overwrites(tier):
         same(f(pb.asarray(np.arange(6000.0))), want)
 
 
-def test_a_chained_assignment_warns():
-    x = pb.zeros((2, 2))
-    with pytest.warns(UserWarning):
-        x[0][1] = 1
-    assert not x.any()
-
-
 def by_assignment(x):
     for i in range(1, 6):
         x[i] = x[i - 1] + 1

@@ -52,8 +52,8 @@ class Product(Elementwise):
     So a zero that was only computed never hides an infinity. See `_transforms/support.py`.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        super().__init__(name, function, ANY, [same, same], [same, same])
+    def __init__(self, name: str, function: Callable[..., Any], kinds: str = ANY) -> None:
+        super().__init__(name, function, kinds, [same, same], [same, same])
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x, y), (dx, dy) = node.inputs[-2:], tangents[-2:]
@@ -141,8 +141,8 @@ subtract: Elementwise = Elementwise(
 )
 multiply: Elementwise = Product("multiply", np.multiply)
 scale: Elementwise = Product("scale", _scale)
-chain: Elementwise = Product("chain", _chain)
-strict: Elementwise = Strict("strict", _strict)
+chain: Elementwise = Product("chain", _chain, FLOATING)
+strict: Elementwise = Strict("strict", _strict, FLOATING)
 
 
 class Divide(Elementwise):

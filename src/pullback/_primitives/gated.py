@@ -12,6 +12,7 @@ from pullback._graph.node import Node, Tangents
 from pullback._primitives.arithmetic import (
     add,
     barrier,
+    chain,
     less,
     multiply,
     scale,
@@ -40,7 +41,7 @@ class Gated:
     def __call__(self, results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
         (x,), tangent = operands, tangents[1]
         gate = self.gate(x)
-        return [tangent and scale(tangent, barrier(add(gate, self.rise(x, gate))))]
+        return [tangent and chain(tangent, barrier(add(gate, self.rise(x, gate))))]
 
 
 def _odd(x: Node, cubic: float) -> Node:

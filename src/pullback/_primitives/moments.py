@@ -21,6 +21,7 @@ from pullback._primitives.arithmetic import (
     bitwise_and,
     bitwise_or,
     cast,
+    chain,
     complex_,
     divide,
     equal,
@@ -32,6 +33,7 @@ from pullback._primitives.arithmetic import (
     negative,
     real,
     scale,
+    singular,
     slope,
     stop_gradient,
     subtract,
@@ -160,9 +162,9 @@ def _root_tangent(inputs: Sequence[Node], y: Node, root: Node, axes: Axes, seeds
     tangent, of_divisor, of_eps = (*seeds, None, None)[:3]
     if of_divisor:
         raise TypeError("the correction of a variance has no derivative")
-    shares = [scale(of_eps, divide(0.5, root))] if of_eps else []
+    shares = [singular(of_eps, divide(0.5, root))] if of_eps else []
     if tangent:
-        along = sum_(_dot(_parts(tangent), _parts(y), scale), axes, True)
+        along = sum_(_dot(_parts(tangent), _parts(y), chain), axes, True)
         shares.append(scale(along, divide(1, inputs[1])) if inputs[1:] else along)
     return broadcast(reduce(add, shares), root.shape)
 
@@ -173,9 +175,19 @@ class Root(Reduction):
     If it is `centred`, the mean is first taken from `x`. Where it is 0, so is its gradient.
     """
 
+    is_root = True
+
     def __init__(self, name: str, centred: bool) -> None:
         super().__init__(name)
         self.centred = centred
+
+    def square(self, node: Node) -> Node:
+        (x, *rest), axes = node.inputs, node.params[0]
+        parts = _parts(centre.bind((x,), (axes,)) if self.centred else x)
+        total = sum_(_dot(parts, parts), axes, True)
+        for combine, operand in zip((divide, add), rest, strict=False):
+            total = combine(total, operand)
+        return reshape(total, node.shape)
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         spread, root = _scaled_root(inputs, params[0], self.centred)
@@ -208,10 +220,11 @@ class Normalize(Composite):
         root = self.root(x, axes, True, *rest)
         pull = cast(negative(_root_tangent(node.inputs, node, root, axes, tangents)), x.dtype)
         factor = cast(divide(1, root), x.dtype)
+        times = chain if rest[1:] else singular  # an `eps` keeps the factor finite
         if tangent and self.root.centred:  # in this order, the backward pass has the least to do
-            return scale(add(_less_mean(tangent, axes), scale(pull, node)), factor)
-        inward = scale(scale(pull, factor), node)
-        return add(inward, scale(tangent, factor)) if tangent else inward
+            return times(add(_less_mean(tangent, axes), chain(pull, node)), factor)
+        inward = chain(times(pull, factor), node)
+        return add(inward, times(tangent, factor)) if tangent else inward
 
 
 class Centre(Composite):
@@ -253,7 +266,7 @@ class PowerNorm(Reduction):
         axes, keepdims, p = node.params
         ratios, norm, _ = _relative_norm(node.inputs[0], axes, p)
         slopes = where(equal(norm, 0), 0, power(divide(ratios, norm), p - 1))
-        return sum_(scale(tangents[0], slopes), axes, keepdims)
+        return sum_(chain(tangents[0], slopes), axes, keepdims)
 
 
 def _relative_norm(x: Node, axes: Axes, p: float) -> tuple[Node, Node, Node]:

@@ -13,13 +13,13 @@ import numpy as np
 from pullback._graph.node import Node, Params, Tangents, Type
 from pullback._primitives.arithmetic import (
     add,
+    chain,
     divide,
     equal,
     isnan,
     maximum,
     multiply,
     negative,
-    scale,
     slope,
     stop_gradient,
     subtract,
@@ -78,8 +78,8 @@ class Softmax(OfLogits):
         return multiply(found.terms, divide(1, total))
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        mean = sum_(scale(tangents[0], node), node.params[0], True)
-        return scale(add(tangents[0], negative(mean)), node)  # it transposes to one negation a row
+        mean = sum_(chain(tangents[0], node), node.params[0], True)
+        return chain(add(tangents[0], negative(mean)), node)  # it transposes to one negation a row
 
 
 class LogSoftmax(OfLogits):
@@ -90,8 +90,8 @@ class LogSoftmax(OfLogits):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         # Dividing last keeps the transposed sum in the same kernel as the exponentials.
         found = _exponentials(node.inputs[0], node.params[0])
-        along = sum_(scale(tangents[0], found.terms), found.axes, True)
-        return add(tangents[0], scale(along, divide(-1, found.total())))
+        along = sum_(chain(tangents[0], found.terms), found.axes, True)
+        return add(tangents[0], chain(along, divide(-1, found.total())))
 
 
 class LogSumExp(OfLogits):
@@ -101,7 +101,7 @@ class LogSumExp(OfLogits):
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         slopes = safe_softmax(node.inputs[0], *node.params)
-        return sum_(scale(tangents[0], slopes), node.params[0], True)
+        return sum_(chain(tangents[0], slopes), node.params[0], True)
 
 
 def _apart(x: Node, hit: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
@@ -122,7 +122,7 @@ class CrossEntropy(OfLogits):
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         slopes = cross_entropy_slope.bind(node.inputs, node.params)
-        return sum_(scale(tangents[0], slopes), node.params[0], True)
+        return sum_(chain(tangents[0], slopes), node.params[0], True)
 
 
 class CrossEntropySlope(OfLogits):

@@ -98,9 +98,12 @@ class Differentiated:
         """A mask over the results as one over all the outputs of the program."""
         return (*mask, *[False] * (len(self.program.outputs) - len(mask)))
 
-    def call(self, program: Program, inputs: Sequence[Node], seeds: int = 0) -> list[Node]:
-        """The last inputs are a user's `seeds`, whose zeros pick some derivatives out."""
-        program = with_supports(program, (False,) * (len(inputs) - seeds) + (True,) * seeds)
+    def with_supports(self, joint: Program, seeded: bool = True) -> Program:
+        """If the user has `seeded` a derivative, the zeros in its last inputs are discarded."""
+        seeds = len(joint.inputs) - len(self.program.inputs)
+        return with_supports(joint, (False,) * len(self.program.inputs) + (seeded,) * seeds)
+
+    def call(self, program: Program, inputs: Sequence[Node]) -> list[Node]:
         return call_in_order(call_on_tape, program, inputs, has_jitted_call(self.program))
 
     def finish(self, outputs: Sequence[Node]) -> tuple[Any, Any, list[Node]]:
@@ -187,7 +190,7 @@ def _gradient(
             f"{name}: the function must return one real floating-point number, not {given}. "
             "Reduce it to one, return the rest with has_aux=True, or use pb.vjp or pb.jacrev."
         )
-    program = vjp_program(d.program, d.active, d.padded([True]))
+    program = d.with_supports(vjp_program(d.program, d.active, d.padded([True])), seeded=False)
     value, aux, gradients = d.finish(d.call(program, [*d.nodes, full((), 1, d.types[0][1])]))
     trees = d.gradients(list(map(wrap, gradients)))
     return value, aux, trees if isinstance(argnums, Sequence) else trees[0]
@@ -241,8 +244,8 @@ def jvp(
     d = Differentiated("jvp", f, primals, has_aux, tangents)
     seeds = d.tangent_seeds(tangents)
     program = jvp_program(d.program, present(spread(seeds, d.active)), d.padded([True] * d.count))
-    given = list(filter(None, seeds))
-    result, aux, pushed = d.finish(d.call(program, [*d.nodes, *given], len(given)))
+    inputs = [*d.nodes, *filter(None, seeds)]
+    result, aux, pushed = d.finish(d.call(d.with_supports(program), inputs))
     return (result, rebuild(d.structure, map(wrap, pushed)), aux)[: 2 + has_aux]
 
 
@@ -250,7 +253,7 @@ def _staged(
     d: Differentiated, joint: Program
 ) -> tuple[Any, Any, Callable[[Sequence[Node | None]], list[Tensor]]]:
     """Run the primal half of a derivative program now, and keep the linear half for later."""
-    first, second = staged(joint, len(d.nodes), len(d.program.outputs))
+    first, second = staged(d.with_supports(joint), len(d.nodes), len(d.program.outputs))
     result, aux, nodes = d.finish(d.call(first, d.nodes))
     residuals = list(map(wrap, nodes))  # as tensors, so that a later trace captures them
     d.nodes, d.sources, d.modules = [], [], []
@@ -260,7 +263,7 @@ def _staged(
         nodes = [
             node or full(shape, 0, dtype) for node, (shape, dtype) in zip(given, types, strict=True)
         ]
-        return list(map(wrap, d.call(second, [*map(read, residuals), *nodes], len(nodes))))
+        return list(map(wrap, d.call(second, [*map(read, residuals), *nodes])))
 
     return result, aux, linear
 

@@ -146,12 +146,11 @@ class Trace:
                 inputs.append(cell.first)
                 self.captured.append(cell.handle)
         self.closure = list(self.captured)  # the rest of `captured` is data made by the function
+        is_eager = scope.abstract() is None
         for node in order:
             # Programs hold no data. One that is traced at every call leaves out numbers too,
             # so that it stays the same program when they change.
-            if node.op is DATA or (
-                scope.concrete and node.op is CONSTANT and node.value is not None
-            ):
+            if node.op is DATA or (is_eager and node.op is CONSTANT and node.value is not None):
                 inputs.append(node)
                 self.captured.append(_timeless(node))
         self.written = list(writes)

@@ -34,7 +34,7 @@ def _over_basis(
     starts, total = [sum(sizes[:i]) for i in range(len(sizes))], sum(sizes)
     basis = [_basis(type_, start, total) for type_, start in zip(types, starts, strict=True)]
     own = len(d.program.outputs)
-    first, second = split(program, len(d.nodes), own)
+    first, second = split(d.with_supports(program), len(d.nodes), own)
     batched = (False,) * (len(second.inputs) - len(basis)) + (True,) * len(basis)
     _, aux, residuals = d.finish(d.call(first, d.nodes))
     each, _ = batch_program(second, batched, Batch(total, False), (True,) * len(second.outputs))

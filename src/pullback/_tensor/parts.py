@@ -130,15 +130,11 @@ def _strays_of(x: Tensor) -> Strays:
 def _forget_own(part: Tensor) -> None:
     if (strays := part._strays) and (write := strays.own):
         strays.own = None
-        for whole in filter(_is_alive, (reference() for reference in write.wholes)):
-            if whole._strays:
+        for reference in write.wholes:
+            if (whole := reference()) is not None and whole._strays:
                 whole._strays.in_parts.pop(write, None)
                 _drop_if_empty(whole)
         _drop_if_empty(part)
-
-
-def _is_alive(x: Any) -> Any:
-    return x is not None
 
 
 def _drop_if_empty(x: Tensor) -> None:

@@ -108,12 +108,12 @@ class _RuleTracer:
             known = _united(known, _in_rule.closure)
             types = types_of(map(read, known))
             key = self.ruled.key, self.arguments.structure, *self.arguments.types, *types
-            return known, Rule(key, lambda: self._program_later(known, types))
+            return known, Rule(key, lambda: self._program_later(known, types), self.ruled.code)
         trace = self._trace(primals, known)
         while len(more := _united(known, trace.closure)) > len(known):
             trace = self._trace(primals, known := more)
         program = self._program(trace, known, types_of(map(read, known)))
-        return known, Rule(program, lambda: program)
+        return known, Rule(program, lambda: program, self.ruled.code)
 
     def _program_later(self, known: list[Tensor], types: list[Type]) -> Program:
         primals = [placeholder(*type_) for type_ in self.arguments.types]

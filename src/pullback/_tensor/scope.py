@@ -87,6 +87,10 @@ class Scope:
     def __exit__(self, *error: object) -> None:
         self.open, tracing.no_grad, tracing.scope = False, self.outer_no_grad, self.parent
 
+    def abstract(self) -> Scope | None:
+        """The innermost scope, from this one outwards, in which tensors have no values."""
+        return (self.parent and self.parent.abstract()) if self.concrete else self
+
     def forget(self) -> None:
         """Let go of everything, since a tensor that escaped keeps its scope alive."""
         self.cells, self.aliases, self.latest, self.young, self.used = {}, {}, {}, {}, {}

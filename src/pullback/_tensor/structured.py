@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pullback._graph.dtypes import DType, bool_
 from pullback._graph.node import Node
@@ -123,7 +123,8 @@ class Structured(Tensor):
         assign(payload, zeros((0,), bool_))
         self.__class__ = Tensor  # type: ignore[assignment]
         del self._payload, self._classes
-        self._node, self._scope, self._timeless, self.grad = node, scope, False, None
+        dense: Tensor = self
+        dense._node, dense._scope, dense._timeless, dense.grad = node, scope, False, None
 
     def _store(self, key: Any, value: Any) -> None:
         if _is_everything(key) and isinstance(value, Structured) and value.shape == self.shape:
@@ -223,10 +224,10 @@ def around(payload: Tensor, classes: Classes) -> Tensor:
     """A tensor that takes over the handle `payload`. With no axes tied, it is that handle."""
     if len(set(classes)) == len(classes):
         return payload
-    tensor = blank(Tensor)
+    tensor: Any = blank(Tensor)
     tensor._payload, tensor._classes = payload, classes
     tensor._timeless, tensor.__class__ = True, Structured  # traces capture the payload instead
-    return tensor
+    return cast(Tensor, tensor)
 
 
 def stored(x: Any) -> Any:

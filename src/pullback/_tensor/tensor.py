@@ -20,6 +20,18 @@ from pullback._tensor.scope import Scope, current, detached, read, tracing
 from pullback._tensor.unread import note_unread
 
 
+class _Refused:
+    """An attribute of another library's tensors. Using it raises, and says what to write."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, *_: Any) -> NoReturn:
+        raise AttributeError(self._message)
+
+    __set__ = __get__
+
+
 class Tensor(Methods):
     """An array whose value is computed when it is needed. Make one with `pb.asarray`.
 
@@ -137,13 +149,10 @@ class Tensor(Methods):
         twin = wrap(detached(read(self)))
         return link(twin, self, DETACHED) if called_by_user(1) else twin
 
-    def _refuse_data(self, *value: Any) -> NoReturn:
-        raise AttributeError(
-            "a tensor has no `data`. To change its value, write x[...] = value, or x -= step "
-            "inside pb.no_grad(); to read it with no derivative, use x.detach()."
-        )
-
-    data = property(_refuse_data, _refuse_data)
+    data = _Refused(
+        "a tensor has no `data`. To change its value, write x[...] = value, or x -= step inside "
+        "pb.no_grad(); to read it with no derivative, use x.detach()."
+    )
 
     def _holder(self) -> Tensor:
         """The handle that holds its elements."""
@@ -244,7 +253,7 @@ def stored_value(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any
     """
     node = read(x)
     if node.flags & ABSTRACT:
-        scope = _abstract_scope()
+        scope = (tracing.scope and tracing.scope.abstract()) or Scope("a transformation", False)
         raise TypeError(
             f"{purpose} needs the value of a {describe(*node.type)} tensor, which has none while "
             f"{scope.name} traces, at {here().quoted()}\n{scope.remedy}"
@@ -257,10 +266,3 @@ def stored_value(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any
     if node.value is None:
         evaluate([node])
     return node.value
-
-
-def _abstract_scope() -> Scope:
-    scope = tracing.scope
-    while scope and scope.concrete:
-        scope = scope.parent
-    return scope or Scope("a transformation", concrete=False)

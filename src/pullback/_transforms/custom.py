@@ -99,15 +99,16 @@ class Rule:
     and then derivatives. Rules with equal keys are taken to be the same.
     """
 
-    def __init__(self, key: Hashable, trace: Callable[[], Program]) -> None:
+    def __init__(self, key: Hashable, trace: Callable[[], Program], code: Hashable = None) -> None:
         self.key, self.trace = key, trace
+        self.code = code  # of the function, the same for all its calls
 
     @cached_property
     def program(self) -> Program:
         return flat(self.trace())
 
     def with_sizes(self, sizes: Sizes) -> Rule:
-        return Rule((self, *sizes.items()), lambda: self.program.with_sizes(sizes))
+        return Rule((self, *sizes.items()), lambda: self.program.with_sizes(sizes), self.code)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -161,7 +162,7 @@ class Custom(Compound):
             return Program.build(batched_types(rule.program.inputs, marks, batch), body)
 
         program = batch_program(program, batched, batch, outputs)[0]
-        each_rule = Rule((rule, batched, batch), trace)
+        each_rule = Rule((rule, batched, batch), trace, rule.code)
         return emit(self, inputs, program, each_rule, count, name), outputs
 
 
@@ -179,7 +180,7 @@ def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule
 
 
 class _Transposing(threading.local):
-    rules: tuple[Rule, ...] = ()
+    codes: tuple[Hashable, ...] = ()  # of the functions whose rules are being transposed
 
 
 _transposing = _Transposing()
@@ -202,13 +203,13 @@ class CustomJvp(Custom):
         self._refuse_closure(active, params)
 
         def back(cotangents: Tangents) -> Tangents:
-            if rule in _transposing.rules:  # a linear function, which its rule applies to tangents
+            if rule.code and rule.code in _transposing.codes:  # it is linear, and its own rule
                 return pull_through(program, inputs, active, cotangents)
-            _transposing.rules = (*(outer := _transposing.rules), rule)
+            _transposing.codes = (*(outer := _transposing.codes), rule.code)
             try:
                 adjoint = _transposed(rule.program, active, present(cotangents))
             finally:
-                _transposing.rules = outer
+                _transposing.codes = outer
             return adjoint.apply(*inputs, *filter(None, cotangents))
 
         still = rule.program.apply(*inputs, *(zeros(*x.type) for x in inputs[:count]))

@@ -79,7 +79,7 @@ def _asked(step: Step, index: int, needed: Any) -> Mask:
 
 
 def _carried(step: Step) -> int:
-    return step.params[1] if step.op is SCAN else len(step.shape)  # type: ignore[no-any-return]
+    return step.params[1] if step.op is SCAN else len(step.shape)
 
 
 def _passed(step: Step, asked: Mask) -> tuple[Mask, Mask]:
@@ -109,7 +109,10 @@ def _apply(
                 zip(*_through(step, nodes, masks, _asked(step, index, needed)), strict=True)
             )
         if step.op is ops.strict:
-            live = _both(masks[1], masks[2])
+            known = (
+                _nonzero(nodes[0]) if nodes[0].op is CONSTANT else nodes[0]
+            )  # from a lower order
+            live = _both(known, _both(masks[1], masks[2]))
             return replay(step, [_as_node(live), *nodes[1:]]), live
         node = replay(step, nodes)
         if step.dtype is None:

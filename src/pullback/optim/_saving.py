@@ -6,8 +6,9 @@ from typing import Any
 import pullback as pb
 from pullback._graph.dtypes import KIND
 from pullback._graph.node import describe
+from pullback._tensor.parts import link
 from pullback._tensor.scope import read
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import SAME, Tensor, wrap
 from pullback.optim._groups import Group, filled
 from pullback.optim._masters import Master, halves, precise
 
@@ -17,12 +18,16 @@ MASTER_KEY = "master_weight"
 def saved_state(group: Group) -> list[dict[str, Tensor]]:
     names = group._kind._initial_state(group)
     entries = [
-        {"step": group._steps[at]} | {name: pb.copy(group._state[name][at]) for name in names}
+        {"step": group._steps[at]} | {name: _as_part(group._state[name][at]) for name in names}
         for at in range(len(group._params))
     ]
     for at in halves(group):
         entries[at][MASTER_KEY] = wrap(read(precise(group, at).detach()), Master)
     return entries
+
+
+def _as_part(state: Tensor) -> Tensor:
+    return link(pb.copy(state), state, SAME)
 
 
 def loaded_masters(

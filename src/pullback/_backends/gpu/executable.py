@@ -125,7 +125,7 @@ class Executable:
         scratch = [device.allocate(*pair) for pair in self._scratch]
         memories = (x.memory for x in (device.status, *residents, *self._constants))
         blocks = [memory.block for memory in (*memories, *scratch)]
-        results = [residents[index] for index in self._outputs]
+        results: list[Any] = [residents[index] for index in self._outputs]
         with device.lock:
             try:
                 self._run_checked(self._parts, blocks)

@@ -44,7 +44,9 @@ def transpose(self: Tensor, *axes: Any) -> Tensor:
     return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
-_reshape, _transpose, _ravel = map(inspect.unwrap, (shapes.reshape, shapes.transpose, shapes.ravel))
+# A method links its own result, so it skips the functions' decorators.
+_reshape: Callable[..., Tensor] = inspect.unwrap(shapes.reshape)
+_transpose: Callable[..., Tensor] = inspect.unwrap(shapes.transpose)
 
 
 def _part_property(take: Any, doc: str) -> property:
@@ -72,7 +74,7 @@ def bind_methods() -> None:
         "conjugate": mathematics.conj,
         "reshape": reshape,
         "transpose": transpose,
-        "flatten": gives_part(FLATTENED)(_ravel),
+        "flatten": gives_part(FLATTENED)(inspect.unwrap(shapes.ravel)),
         "T": _part_property(shapes.transpose, "The tensor with its axes reversed."),
         "mT": _part_property(shapes.matrix_transpose, "The tensor with its last two axes swapped."),
         "real": _part_property(mathematics.real, "The real part."),

@@ -21,6 +21,7 @@ from pullback._primitives.indexing import check_index
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import shown
 from pullback._tensor.functions.indexing import to_store
+from pullback._tensor.parts import Lens, Write, link
 from pullback._tensor.scope import Scope, assign, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import is_numeric
@@ -150,8 +151,18 @@ def jumps_out(code: CodeType, file: str, line: int) -> bool:
     return any(jumps(node, ast.Return | ast.Break | ast.Continue) for node in own)
 
 
+def _lift_element(index: Any, write: Write, array: Any, detached: bool) -> None:
+    write(element := array[index], detached)
+    array[index] = element
+
+
+_ELEMENT = Lens(_lift_element, is_view=False)
+
+
 class Elements:
     """An input or output, as a kernel sees it."""
+
+    _link = None  # it is a part of nothing
 
     def __init__(self, root: Block, number: int, shape: Shape, dtype: DType, output: bool) -> None:
         self._root, self._number, self._shape, self._output = root, number, shape, output
@@ -163,7 +174,7 @@ class Elements:
 
     def __getitem__(self, index: Any) -> Tensor:
         self._record("load", index, [], result := placeholder((), self.dtype))
-        return wrap(result)
+        return link(wrap(result), self, _ELEMENT, index)  # type: ignore[arg-type]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not self._output:
