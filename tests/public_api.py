@@ -11,6 +11,7 @@ from pathlib import Path
 import pullback as pb
 from pullback import _command
 from pullback._graph import options
+from pullback._tensor.tensor import _Refused
 from pullback.models._loading import MODELS
 from pullback.onnx._backend import _Prepared
 from pullback.onnx._model import Model
@@ -66,7 +67,7 @@ def is_ours(f):
 def attributes(kind):
     """Those that a class declares, or that its methods give to `self`."""
     yield from inspect.get_annotations(kind)
-    yield from vars(kind)
+    yield from (name for name, x in vars(kind).items() if type(x) is not _Refused)
     yield from getattr(vars(kind).get("_signature"), "parameters", ())
     for member in vars(kind).values():
         if is_ours(member):

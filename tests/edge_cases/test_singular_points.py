@@ -161,6 +161,14 @@ def test_a_length_has_a_kink_at_the_origin_however_it_is_written(name, run):
         right_or_not_finite(run(outer(inner(lambda x: pb.cos(f(x)))))(origin), curvature)
 
 
+def test_three_zero_factors_at_one_place_give_no_wrong_third_derivative():
+    def f(t):
+        return pb.ones(1, dtype=t.dtype).at[[0, 0, 0]].multiply(t * np.ones(3))[0]
+
+    assert pb.grad(pb.grad(f))(0.0).item() == 0
+    right_or_not_finite(pb.grad(pb.grad(pb.grad(f)))(0.0), 6)
+
+
 def test_a_difference_of_squares_is_no_length():
     interval = pb.grad(lambda x: pb.sqrt(pb.sum(pb.asarray([1.0, -1.0]) * (x * x))))
     assert not np.isfinite(interval(np.ones(2))).any()

@@ -24,6 +24,7 @@ from pullback._primitives.arithmetic import (
     subtract,
     where,
 )
+from pullback._primitives.elementary import power
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.reductions import attains
 from pullback._primitives.views import (
@@ -265,7 +266,7 @@ def _other_factors(node: Node) -> Node:
     """For each factor of a multiplying scatter, the product of the others at its place.
 
     It keeps zeros apart, so as not to divide by them. Where three or more zeros meet, it is
-    exact up to the second derivative.
+    exact up to the second derivative, and the power of 1.5 makes any higher one infinite.
     """
     (x, new, *indices), (axes, _) = node.inputs, node.params
 
@@ -276,7 +277,8 @@ def _other_factors(node: Node) -> Node:
     zero = equal(new, 0)
     nonzeros, nils, ones = where(zero, 1, new), where(zero, new, 0), cast(zero, dtypes.int64)
     other_zeros = subtract(pooled(ones, add), ones)
-    lone_zero = where(equal(other_zeros, 1), subtract(pooled(nils, add), nils), 0)
+    others = subtract(pooled(nils, add), nils)
+    lone_zero = where(equal(other_zeros, 1), others, power(others, 1.5))
     rest = divide(pooled(nonzeros, multiply), nonzeros)
     return scale(rest, where(equal(other_zeros, 0), 1, lone_zero))
 
