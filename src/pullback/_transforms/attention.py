@@ -55,6 +55,17 @@ def _reciprocal(total: Node) -> Node:
     return divide(1, where(equal(total, 0), math.inf, total))
 
 
+def _weighted(weight: Node, x: Node) -> Node:
+    """Their product. A weight of zero discards `x`, so that no derivative meets a NaN in it."""
+    return where(equal(weight, 0), 0, multiply(weight, x))
+
+
+def _exponentials(scores: Node, shift: Node) -> Node:
+    """A masked score may have an infinite tangent, which is discarded."""
+    terms = exp(subtract(scores, shift))
+    return where(equal(terms, 0), 0, terms)
+
+
 def _scores(inputs: Sequence[Node], biased: bool) -> Node:
     q, k, _, factor, limits = inputs[:5]
     scores = masked_matmul(multiply(q, per_matrix(factor)), swap_last(k))
@@ -74,9 +85,9 @@ def weights(inputs: Sequence[Node], biased: bool) -> list[Node]:
     scores = _scores(inputs, biased)
     lowest = float(np.finfo(scores.dtype).min)
     shift = maximum(max_(stop_gradient(scores), [scores.ndim - 1]), lowest)
-    terms = exp(subtract(scores, as_column(shift)))
+    terms = _exponentials(scores, as_column(shift))
     total = sum_(terms, [scores.ndim - 1])
-    return [multiply(terms, as_column(_reciprocal(total))), shift, total]
+    return [_weighted(terms, as_column(_reciprocal(total))), shift, total]
 
 
 class Tiled(Routine):
@@ -162,8 +173,8 @@ class AttendBack(Tiled):
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
         (q, k, v, of_scores), to_out = inputs[:4], inputs[5]
         shift, factor, mean = map(as_column, inputs[6:9])
-        shares = scale(exp(subtract(_scores(inputs, biased), shift)), factor)
-        to_scores = scale(shares, subtract(masked_matmul(to_out, swap_last(v)), mean))
+        shares = _weighted(factor, _exponentials(_scores(inputs, biased), shift))
+        to_scores = _weighted(shares, subtract(masked_matmul(to_out, swap_last(v)), mean))
         scaled = multiply(to_scores, per_matrix(of_scores))
         pairs = (scaled, k), (swap_last(scaled), q), (swap_last(shares), to_out)
         return [matmul_no_nan(*pair) for pair in pairs]
