@@ -1,7 +1,7 @@
 """LAPACK's singular value and eigenvalue decompositions.
 
 They never raise: their last result is a status for each matrix, which is 0 on success. Their
-derivatives can warn, which takes a branch, so those are in `_transforms.spectral`.
+checked forms, which have derivatives, are in `_transforms.spectral`.
 """
 
 import itertools

@@ -13,6 +13,7 @@ from pullback._tensor.boundary import Trace, sources_of
 from pullback._tensor.conversion import node_like, node_of, primal_of
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.hidden import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
+from pullback._tensor.limits.guard import jvp_program, vjp_program
 from pullback._tensor.payloads import covering, loosen, patterns, payloads
 from pullback._tensor.scope import detached, read
 from pullback._tensor.tape import call_on_tape
@@ -28,7 +29,6 @@ from pullback._tensor.trees import (
 )
 from pullback._transforms.compound import has_jitted_call
 from pullback._transforms.custom import staged
-from pullback._transforms.derivatives import jvp_program, vjp_program
 from pullback._transforms.masks import Mask, chosen, cut, present, spread
 
 Function = Callable[..., Any]

@@ -11,11 +11,12 @@ from pullback._graph.program import Program
 from pullback._primitives.arithmetic import cast, conjugate, equal
 from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
 from pullback._tensor.autodiff import Differentiated, Function, select_arguments
+from pullback._tensor.limits.guard import jvp_program, vjp_program
 from pullback._tensor.payloads import joined, leaf_classes
 from pullback._tensor.trees import Structure, rebuild
 from pullback._transforms.batching import batch_program
 from pullback._transforms.compound import Batch
-from pullback._transforms.derivatives import jvp_program, split, vjp_program
+from pullback._transforms.derivatives import split
 from pullback._transforms.masks import chosen
 
 

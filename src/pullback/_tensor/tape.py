@@ -13,11 +13,11 @@ from pullback._primitives.arithmetic import add
 from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order
+from pullback._tensor.limits.guard import vjp_program
 from pullback._tensor.measuring import resolved
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 from pullback._transforms.compound import call, has_jitted_call, influenced, influential
-from pullback._transforms.derivatives import vjp_program
 from pullback._transforms.masks import chosen
 
 

@@ -1,7 +1,7 @@
 """The singular value and eigenvalue decompositions, with derivatives. See docs/spectra.md.
 
-Each rule is written with the decomposition's own results, so higher orders follow. It leaves out
-the terms that would divide by the gap between repeated values, and warns if they may matter.
+Each rule is written with the decomposition's own results, so higher orders follow. It divides by
+the gaps between values, and marks the tangents with a hazard for where those are too small.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from pullback._primitives.arithmetic import (
     add,
     bitwise_invert,
     cast,
+    is_complex,
     less,
     multiply,
     negative,
     scale,
     stop_gradient,
     subtract,
-    where,
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.factorizations import lu
@@ -45,27 +45,18 @@ from pullback._primitives.routine import Routine
 from pullback._primitives.ruled import ruled
 from pullback._primitives.solving import solve
 from pullback._primitives.spectral import EIG, EIGH, NOT_FINITE, SVD, Spectral
-from pullback._primitives.views import broadcast, concat
-from pullback._transforms.multiplets import (
-    REPEATED,
-    allowance,
-    by_column,
-    check_eig,
-    check_eigh,
-    check_svd,
+from pullback._primitives.views import concat
+from pullback._transforms.degeneracy import (
+    check_basis,
+    check_phases,
     differences,
     dots,
+    limits,
     reciprocal,
-    repeated,
-    skew,
+    relative_gaps,
     times,
-    total,
-    vanishes,
 )
-from pullback._transforms.warnings import warn_if
-from pullback._transforms.watching import audit, watch
-
-_DEFECTIVE = "eig: the derivative may be wrong, because the eigenvectors are all but dependent"
+from pullback._transforms.hazards import Hazard, audit, mark
 
 # From the operation's name, the results, the matrix and its tangent, to the results' tangents.
 _Rule = Callable[[str, list[Node], Node, Node], Tangents]
@@ -121,63 +112,78 @@ def _failure(operation: str, finite: bool) -> Failure:
     return Failure(np.linalg.LinAlgError, f"{operation}: {cause}")
 
 
-def _over(x: Node, gaps: Node, values: Node) -> Node:
-    return times(x, reciprocal(gaps, vanishes(gaps, values)))
+def _over(x: Node, gaps: Node) -> Node:
+    return times(x, reciprocal(gaps))
+
+
+def _with_phases(tangents: list[Node], bases: list[Node]) -> list[Node]:
+    return audit(check_phases, tangents, bases) if is_complex(bases[0]) else tangents
 
 
 def _svd_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
     if len(results) == 1:
         u, s, vh = svd.of(operation, a, "reduced")
         return [cast(dots(u, matmul(da, adjoint(vh))), s.dtype)]
-    return _watched(*_svd_tangents(results, a, da))
+    return _svd_tangents(results, da, [results[1].shape[-1]])
 
 
-def _watched(du: Node, ds: Node, dv: Node, left: Node, right: Node) -> list[Node]:
-    message = REPEATED.format("svd")
-    return [watch(du, left, message), ds, adjoint(watch(dv, right, message))]
-
-
-def _svd_tangents(results: list[Node], a: Node, da: Node) -> list[Node]:
-    """Those of `u`, `s` and `v`, and the excess of each column of `u` and of `v`."""
+def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[Node]:
+    """For each rank, the tangents of so many triplets, with those of any complement."""
     u, s, v = results[0], results[1], adjoint(results[2])
     k, sums = s.shape[-1], add(as_row(s), as_column(s))
     thin_u, thin_v = columns(u, 0, k), columns(v, 0, k)
     left, right = matmul(da, thin_v), matmul(adjoint(da), thin_u)
     p = matmul(adjoint(right), thin_v) if u.shape[-2] == k else matmul(adjoint(thin_u), left)
-    even, odd = hermitian_part(p), multiply(skew(p), 0.5)
-    together, apart = _over(even, differences(s), s), _over(odd, sums, s)
-    lost = add(by_column(where(repeated(s), even, 0)), by_column(where(vanishes(sums, s), odd, 0)))
-    excess = subtract(lost, allowed := allowance(a, da))
+    even = hermitian_part(p)
+    together, apart = (
+        _over(even, differences(s)),
+        _over(multiply(subtract(p, adjoint(p)), 0.5), sums),
+    )
     left, right = subtract(left, matmul(thin_u, p)), subtract(right, matmul(thin_v, adjoint(p)))
-    du, left = _side(u, s, add(together, apart), left, excess, allowed)
-    dv, right = _side(v, s, subtract(together, apart), right, excess, allowed)
-    return [*audit(check_svd, [du, cast(diagonal(p), s.dtype), dv], [a, u, s, v]), left, right]
+    du, *rest_u = _side(u, s, add(together, apart), left)
+    dv, *rest_v = _side(v, s, subtract(together, apart), right)
+    du, dv = _with_phases([du, dv], [thin_u, thin_v])
+    # One zero of a real square matrix only changes sign, so nothing is divided by it.
+    gaps = relative_gaps(s, from_zero=is_complex(u) or not u.shape[-2] == v.shape[-2] == k)
+
+    def leading(dx: Node, rest: list[Node], rank: Dim) -> Node:
+        dx = concat([dx, *rest], dx.ndim - 1) if rest else columns(dx, 0, rank)
+        return mark(dx, columns(gaps, 0, rank), Hazard.GAP)
+
+    ds, tangents = cast(diagonal(p), s.dtype), []
+    for rank in ranks:
+        tangents += (
+            leading(du, rest_u, rank),
+            columns(ds, 0, rank),
+            adjoint(leading(dv, rest_v, rank)),
+        )
+    return tangents
 
 
-def _side(
-    u: Node, s: Node, turn: Node, beyond: Node, excess: Node, allowed: Node
-) -> tuple[Node, Node]:
-    """The tangent of the left or right vectors, and the excess of each.
+def _side(u: Node, s: Node, turn: Node, beyond: Node) -> list[Node]:
+    """The tangent of the left or right vectors, and that of their complement if `u` has one.
 
     On the longer side they also leave their span, as the tangent of the matrix does by `beyond`.
     """
     k = s.shape[-1]
     thin = columns(u, 0, k)
     if u.shape[-2] == k:
-        return matmul(thin, turn), excess
-    leaving, lost = _over(beyond, as_row(s), s), where(vanishes(as_row(s), s), beyond, 0)
-    du, excess = add(matmul(thin, turn), leaving), add(excess, by_column(lost))
+        return [matmul(thin, turn)]
+    leaving = _over(beyond, as_row(s))
+    du = add(matmul(thin, turn), leaving)
     if u.shape[-1] == k:
-        return du, excess
-    rest = negative(matmul(thin, matmul(adjoint(leaving), columns(u, k, u.shape[-1]))))
-    theirs = broadcast(subtract(total(lost), allowed), (*excess.shape[:-1], rest.shape[-1]))
-    return concat([du, rest], u.ndim - 1), concat([excess, theirs], u.ndim - 1)
+        return [du]
+    rest = columns(u, k, u.shape[-1])
+    return [
+        du,
+        *audit(check_basis, [negative(matmul(thin, matmul(adjoint(leaving), rest)))], [rest]),
+    ]
 
 
 def truncated(a: Node, whole: list[Node], rank: Dim) -> list[Node]:
     """The first `rank` triplets of `whole`, a reduced `svd` of `a` with no derivative.
 
-    Unlike plain slices, their tangents do not warn about the vectors that are left out.
+    Unlike those of plain slices, their tangents have no hazard from gaps among the other values.
     """
     u, s, vh = whole
     parts = [columns(u, 0, rank), columns(s, 0, rank), rows(vh, 0, rank)]
@@ -186,8 +192,7 @@ def truncated(a: Node, whole: list[Node], rank: Dim) -> list[Node]:
 
 def _truncated_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     assert tangents[-1] is not None
-    whole = _svd_tangents(results[:3], operands[0], tangents[-1])
-    return _watched(*whole) + _watched(*(columns(x, 0, results[4].shape[-1]) for x in whole))
+    return _svd_tangents(results[:3], tangents[-1], [s.shape[-1] for s in results[1::3]])
 
 
 def _eigh_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
@@ -196,10 +201,8 @@ def _eigh_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangen
         return [cast(dots(v, matmul(da, v)), w.dtype)]
     w, v = results
     p = product(adjoint(v), da, v)
-    dw, dv = cast(diagonal(p), w.dtype), matmul(v, _over(p, differences(w), w))
-    dw, dv = audit(check_eigh, [dw, dv], [a, w, v])
-    excess = subtract(by_column(where(repeated(w), p, 0)), allowance(a, da))
-    return [dw, watch(dv, excess, REPEATED.format("eigh"))]
+    (dv,) = _with_phases([matmul(v, _over(p, differences(w)))], [v])
+    return [cast(diagonal(p), w.dtype), mark(dv, relative_gaps(w), Hazard.GAP)]
 
 
 def _eig_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
@@ -207,13 +210,13 @@ def _eig_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangent
     packed, order, *_ = lu(stop_gradient(v))
     inverse = solve(v, packed, order, identity_like(v))
     # Rounding errors in the rule grow as the square of this inverse.
-    sound = less(abs_(inverse), 0.1 / float(np.finfo(v.dtype).eps) ** 0.5)
-    p = product(warn_if(bitwise_invert(sound), inverse, _DEFECTIVE), cast(da, v.dtype), v)
-    dv = matmul(v, _over(p, differences(w), w))
-    dv = subtract(dv, scale(v, as_row(dots(v, dv))))  # each keeps its length
-    dw, dv = audit(check_eig, [diagonal(p), dv], [a, w, v])
-    excess = subtract(by_column(where(repeated(w), p, 0)), allowance(a, da))
-    return [dw, watch(dv, excess, REPEATED.format("eig"))]
+    dependent = bitwise_invert(less(abs_(inverse), limits(v.dtype).condition))
+    p = mark(product(inverse, cast(da, v.dtype), v), dependent, Hazard.SPECTRUM)
+    dv = matmul(v, _over(p, differences(w)))
+    (dv,) = _with_phases(
+        [subtract(dv, scale(v, as_row(dots(v, dv))))], [v]
+    )  # each keeps its length
+    return [diagonal(p), mark(dv, relative_gaps(w), Hazard.GAP)]
 
 
 svd = Decomposition("svd", SVD, _svd_rule)

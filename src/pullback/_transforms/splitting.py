@@ -24,7 +24,10 @@ from pullback._primitives.arithmetic import (
     bitwise_invert,
     bitwise_or,
     cast,
+    equal,
+    less,
     less_equal,
+    minimum,
     multiply,
     negative,
     stop_gradient,
@@ -33,6 +36,7 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import sqrt
+from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.matrices import (
     adjoint,
     as_column,
@@ -45,14 +49,12 @@ from pullback._primitives.reductions import max_
 from pullback._primitives.routine import Routine
 from pullback._primitives.ruled import ruled
 from pullback._primitives.views import or_zeros
-from pullback._transforms.multiplets import allowance, largest, limits, reciprocal, times, total
-from pullback._transforms.warnings import warn_if
-from pullback._transforms.watching import watch
+from pullback._transforms.degeneracy import check_basis, largest, limits, reciprocal, times, total
+from pullback._transforms.hazards import Hazard, audit, mark
 
-_CUT = "{}: the cut goes through repeated singular values, so there is no derivative"
-_RISING = (
-    "{}: the derivative is wrong, because the perturbation raises the rank of the matrix, and "
-    "there is room to keep the new singular values"
+_CUT = (
+    "{}: there is no derivative, because a repeated singular value lies on the tolerance; "
+    "choose a tolerance between two values"
 )
 
 
@@ -147,33 +149,47 @@ class _SplitRule:
         mine, other = as_row(columns(s, 0, rank)), as_column(s)
         spare = as_row(bitwise_invert(columns(kept, 0, rank)))
         gaps, sums = where(stays, add(mine, other), subtract(mine, other)), add(mine, other)
-        # Small values are told apart as long as rounding allows, since nothing is dropped here.
-        noise = multiply(largest(s), 4 * float(np.finfo(s.dtype).eps))
-        close = less_equal(abs_(gaps), add(multiply(mine, limits(s.dtype).gap), noise))
-        cut = bitwise_and(close, bitwise_invert(bitwise_or(stays, spare)))
+        # The derivative is right however narrow the gap at the cut, unless that is rounding error.
+        noise = multiply(largest(s), 32 * float(np.finfo(s.dtype).eps))
+        across = bitwise_invert(bitwise_or(stays, spare))
+        on_sums = reciprocal(add(gaps, gaps), bitwise_or(spare, equal(gaps, 0)))
+        if self.operation != "low_rank":  # its cut is at a tolerance, where the result jumps
+            apart = less(minimum(noise, multiply(mine, 1e-3)), abs_(gaps))
+            failure = Failure(np.linalg.LinAlgError, _CUT.format(self.operation))
+            on_sums = ensure(bitwise_or(apart, bitwise_invert(across)), on_sums, failure)
         da, db = RESPONSE(
             matmul(dm, b),
             matmul(adjoint(dm), a),
             *(m, a, b, u, v),
-            warn_if(cut, reciprocal(add(gaps, gaps), bitwise_or(spare, cut)), self._said(_CUT)),
+            on_sums,
             reciprocal(add(sums, sums), spare),
             reciprocal(mine, spare),
         )
+        if self.operation == "low_rank":
+            cut = bitwise_and(across, less_equal(abs_(gaps), noise))
+            da, db = (mark(x, cut, Hazard.SPECTRUM) for x in audit(check_basis, [da, db], [a, b]))
         if self.may_rise:
-            excess = _rise(dm, m, s, [a, da, b, db])
-            da, db = (watch(x, excess, self._said(_RISING)) for x in (da, db))
+            level = _rise(dm, m, spare, [a, da, b, db])
+            da, db = (
+                mark(x, level, Hazard.SPECTRUM) for x in audit(_check_room, [da, db], [spare])
+            )
         return [da, db, negative(product(inverse, _overlap(a, da, da, a), inverse))]
 
-    def _said(self, message: str) -> str:
-        return message.format(self.operation)
+
+def _check_room(cotangents: Tangents, operands: Sequence[Node]) -> Tangents:
+    """Reverse mode stands for every perturbation, and so for those that fill a spare column."""
+    return [c and mark(c, operands[0], Hazard.SPECTRUM) for c in cotangents]
 
 
-def _rise(dm: Node, m: Node, s: Node, factors: Sequence[Node]) -> Node:
-    """The excess of what the product misses of `dm`, where a value with a column vanishes.
+def _rise(dm: Node, m: Node, spare: Node, factors: Sequence[Node]) -> Node:
+    """By how much more than rounding the product misses `dm`, where a column is spare.
 
     The product is all of `m` there, so it should follow `m` at every order.
     """
-    (a, da, b, db), least = factors, multiply(largest(s), limits(s.dtype).zero)
-    null = less_equal(columns(as_row(s), 0, a.shape[-1]), least)
+    (a, da, b, db), size = factors, total(m)
     lost = subtract(dm, _sum_of_products(da, adjoint(b), a, adjoint(db)))
-    return where(max_(null, [null.ndim - 1], True), subtract(total(lost), allowance(m, dm)), 0)
+    # This is 1. Its tangent keeps the allowance above rounding error at the next order, even
+    # where the tangent of `dm` vanishes.
+    one = where(equal(size, 0), 1, multiply(size, reciprocal(stop_gradient(size))))
+    allowed = multiply(multiply(total(dm), 30 * limits(m.dtype).negligible), one)
+    return where(max_(spare, [spare.ndim - 1], True), subtract(total(lost), allowed), 0)

@@ -31,7 +31,7 @@ from pullback._primitives.reductions import argsort, sum_
 from pullback._primitives.ruled import ruled
 from pullback._primitives.views import iota
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.warnings import warn_if
+from pullback._transforms.hazards import Hazard, mark
 from pullback.linalg._operands import matrices, require, square_matrices
 from pullback.linalg._shortcuts import computed
 
@@ -78,7 +78,7 @@ def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[
 
 def _lu(a: Node, permute_l: bool, p_indices: bool) -> list[Node]:
     packed, order, *_ = factorizations.lu(a)
-    lower, upper = factorizations.unpacked(*ruled(_lu_warning, [packed]))
+    lower, upper = factorizations.unpacked(*ruled(_lu_hazard, [packed]))
     if permute_l or p_indices:
         p = argsort(order, order.ndim - 1)
         parts = [take_rows(lower, p)] if permute_l else [p, lower]
@@ -92,7 +92,8 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
     """`Q, R` with `x == Q @ R`, where `Q` has orthonormal columns and `R` is upper triangular.
 
     For `m` rows and `n` columns, `Q` has `min(m, n)` columns, or `m` in mode "complete". Mode
-    "r" gives `R` alone. Its derivative warns if the leading columns of `x` are dependent.
+    "r" gives `R` alone. If the leading columns of `x` are dependent, what depends on the arbitrary
+    columns of `Q` has NaN for a derivative.
 
     >>> pb.linalg.qr([[3.0], [4.0]]).R.tolist()
     [[-5.0]]
@@ -104,30 +105,26 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
 
 
 def _qr(a: Node, mode: str) -> list[Node]:
-    return ruled(_qr_warning, factorizations.qr(a, params=(mode,)), [a])
+    return ruled(_qr_hazard, factorizations.qr(a, params=(mode,)), [a])
 
 
-def _warned(operation: str, upper: Node, m: Dim, count: Dim, tangents: Tangents) -> Tangents:
-    """`tangents`, which warn if one of the first `count` pivots is only rounding error."""
+def _mark_pivots(upper: Node, m: Dim, count: Dim, tangents: Tangents) -> Tangents:
+    """`tangents`, with a hazard if one of the first `count` pivots is only rounding error."""
     sizes = abs_(columns(upper, 0, k := min(upper.shape[-2:])))
     noise = multiply(sqrt(constant(m, float64)), 4 * float(np.finfo(sizes.dtype).eps))
     floor = multiply(sum_(sizes, [sizes.ndim - 2]), cast(noise, sizes.dtype))
     lost = bitwise_and(less_equal(diagonal(sizes), floor), less(iota(k), count))
-    message = (
-        f"{operation}: the leading columns of the matrix are linearly dependent, so its factors "
-        "have no derivative and the result is wrong; svd and low_rank allow any rank"
-    )
-    return [t and warn_if(lost, t, message) for t in tangents]
+    return [t and mark(t, lost, Hazard.PIVOT) for t in tangents]
 
 
-def _lu_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+def _lu_hazard(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     m, n = results[0].shape[-2:]
     count = n if m > n else m - 1  # nothing is divided by a pivot in the last row
-    return _warned("lu", factorizations.unpacked(results[0])[1], m, count, tangents)
+    return _mark_pivots(factorizations.unpacked(results[0])[1], m, count, tangents)
 
 
-def _qr_warning(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+def _qr_hazard(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     m, n = operands[0].shape[-2:]
     # The last column of a real square Q follows from the others. A complex one has a free phase.
     count = n if m > n else m if is_complex(operands[0]) else m - 1
-    return _warned("qr", results[-1], m, count, tangents[: len(results)])
+    return _mark_pivots(results[-1], m, count, tangents[: len(results)])

@@ -36,7 +36,7 @@ def svd(
     """`U, S, Vh` with `x == (U * S) @ Vh`, where `S` descends; or `S` alone without `compute_uv`.
 
     With `full_matrices`, `U` and `Vh` are completed to square matrices. `hermitian` reads only the
-    lower triangle. The derivative warns where repeated values may make it wrong: see `low_rank`.
+    lower triangle. Values may repeat, if the loss does not depend on the basis of their vectors.
 
     >>> pb.linalg.svd([[0.0, 2.0], [-3.0, 0.0]]).S.tolist()
     [3.0, 2.0]
@@ -65,7 +65,7 @@ def eigh(x: Any, /, UPLO: str = "L") -> EighResult:  # noqa: N803
     """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
 
     It reads only the lower triangle, or the upper one if `UPLO` is "U", so the gradient lies in
-    that triangle. The derivative warns where repeated values may make it wrong.
+    that triangle. Values may repeat, if the loss does not depend on the basis of their vectors.
 
     >>> pb.linalg.eigh([[2.0, 1.0], [1.0, 2.0]]).eigenvalues.tolist()
     [1.0, 3.0]
@@ -81,7 +81,7 @@ def eigvalsh(x: Any, /, UPLO: str = "L") -> Tensor:  # noqa: N803
 def eig(x: Any, /) -> EigResult:
     """The eigenvalues, in no set order, and the right eigenvectors as columns of length 1.
 
-    Both are always complex. The derivative warns where repeated values may make it wrong.
+    Both are always complex. The loss must not depend on the phase or the basis of the vectors.
 
     >>> pb.linalg.eig([[0.0, -1.0], [1.0, 0.0]]).eigenvalues.tolist()
     [1j, -1j]

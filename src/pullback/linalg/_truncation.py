@@ -30,7 +30,8 @@ from pullback._tensor.measuring import known_size
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms import spectral
-from pullback._transforms.multiplets import largest, limits
+from pullback._transforms.degeneracy import largest, limits
+from pullback._transforms.hazards import Hazard, mark
 from pullback._transforms.splitting import split
 from pullback.linalg._operands import check_matrices, floating, matrices
 from pullback.linalg._spectral import SVDResult, general_or_hermitian
@@ -89,8 +90,8 @@ def truncated_svd(
     """`svd` for at most `max_rank` singular values, each above `rtol` times the largest.
 
     A stack gets the largest of its ranks, and `S` is padded with zeros. With `rtol`, the size
-    of the result depends on data, as that of `nonzero` does. The derivative is that of `svd`;
-    where it warns, use `low_rank`.
+    of the result depends on data, as that of `nonzero` does. Where values repeat, the derivative of
+    `low_rank` is quicker and more accurate.
 
     >>> u, s, vh = pb.linalg.truncated_svd(pb.diag(pb.asarray([4.0, 1.0, 0.001])), rtol=0.01)
     >>> u.shape, s.tolist(), vh.shape
@@ -111,7 +112,7 @@ def low_rank(
 
     Its derivatives are right at every order, however singular values repeat, for any loss that
     does not change when the factors `a, b` become `a @ q, q.conj().mT @ b` for a unitary `q`.
-    They warn if the cut goes through repeated values. Values that are only rounding error count
+    A cut through repeated values has none, and gives NaN. Values that are only rounding error count
     as discarded, and leave zeros in the factors.
 
     >>> a, b = pb.linalg.low_rank(pb.diag(pb.asarray([4.0, 4.0, 1.0])), max_rank=2)
@@ -121,8 +122,9 @@ def low_rank(
     x = matrices("low_rank", m)
     u, s, vh = spectral.svd.of("low_rank", stop_gradient(x), "reduced")
     rank, passing = _rank("low_rank", s, max_rank, rtol)
-    kept = less(multiply(_first(s), limits(s.dtype).zero), s)
-    kept = bitwise_and(kept, less(iota(s.shape[-1]), rank))
+    floor = multiply(_first(s), limits(s.dtype).zero)
+    floor = mark(floor, floor, Hazard.FLOOR) if x.flags else floor
+    kept = bitwise_and(less(floor, s), less(iota(s.shape[-1]), rank))
     kept = bitwise_and(kept, passing) if passing else kept
     a, b, _ = split("low_rank", x, (u, s, vh), kept, rank, may_rise=not rtol)
     return wrap(a), wrap(adjoint(b))

@@ -1,0 +1,215 @@
+"""The limit of a derivative, from trials at nearby points.
+
+A nearby point is reached by splitting the spectra, or failing that by moving the inputs. Each
+distance is tried along two unrelated paths, and extrapolated to zero. Where the paths agree, that
+is the derivative. Where they agree at no distance there is none, and the result is NaN.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback._graph.dtypes import KIND, Array, float64, real_of
+from pullback._graph.node import Node, Params, Step
+from pullback._graph.program import Program
+from pullback._graph.sizes import Name, Sizes
+from pullback._primitives.routine import Routine
+from pullback._tensor.effects import has_effects
+from pullback._tensor.limits import trials
+from pullback._tensor.limits.perturbation import Split
+from pullback._tensor.limits.trials import Trial
+from pullback._transforms.masks import Mask
+
+EPS = float(np.finfo(float64).eps)
+JITTER = 1e5  # roundings: enough to show above the real ones, and little enough to act linearly
+MIN_EXTRAPOLATED = 1e-8  # nearer than this, extrapolating would only add rounding error
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A program that gives only derivatives, from a function's inputs and then seeds."""
+
+    program: Program
+    order: int  # how often its rules divide by a gap
+    active: Mask  # which of the function's inputs vary
+    directional: bool  # whether the seeds are tangents of those, and the order is 1
+
+    def of(self, program: Program) -> "Fallback":
+        return replace(self, program=program)
+
+    @property
+    def free(self) -> frozenset[Name]:
+        return self.program.free
+
+    def with_sizes(self, sizes: Sizes) -> "Fallback":
+        """The program finds for itself the sizes that depend on data."""
+        return self.of(self.program.with_sizes({n: sizes[n] for n in self.free & sizes.keys()}))
+
+
+class Limit(Routine):
+    """Parameters: a `Fallback`, and the types of its results."""
+
+    smooth, on_host = False, True
+    sized = (1,)
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return params[1], None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        def limit(*arrays: Array) -> list[Array]:
+            if has_effects(step.params[0].program):
+                place = trials.hazards(step.params[0].program)[0].source
+                raise np.linalg.LinAlgError(_COLLECTIVE.format(place.quoted()))
+            with np.errstate(all="ignore"):
+                found = _Search(step.params[0], arrays, [shape for shape, _ in step.shape]).run()
+                return [
+                    np.asarray(x, dtype) for x, (_, dtype) in zip(found, step.shape, strict=True)
+                ]
+
+        return limit
+
+
+LIMIT = Limit("limit")
+_COLLECTIVE = (
+    "the derivative of a degenerate decomposition has to be computed several times, which the "
+    "collectives in the same function do not allow; move them out of it, at {}"
+)
+
+
+class Distance(NamedTuple):
+    size: float
+    absolute: bool = False  # see `Split`
+    moves_inputs: bool = False
+
+
+class Estimate(NamedTuple):
+    """Arrays of one shape."""
+
+    value: Array
+    spread: Array  # between the two paths
+    noise: Array  # what rounding alone may cause
+
+    @property
+    def error(self) -> Array:
+        return np.nan_to_num(np.maximum(self.spread, self.noise), nan=np.inf, posinf=np.inf)
+
+    def improved(self, new: "Estimate") -> "Estimate":
+        """A distant trial may miss a fine feature, so it must not contradict a nearer one."""
+        better = (new.error < self.error) & ~(
+            np.abs(new.value - self.value) > 100 * (self.error + new.error)
+        )
+        return Estimate(*(np.where(better, a, b) for a, b in zip(new, self, strict=True)))
+
+
+def _scales(estimates: Sequence[Estimate]) -> list[float]:
+    """What the errors in each result count against: its largest element that has settled."""
+    sizes = [np.abs(x.value) for x in estimates]
+    pairs = zip(sizes, estimates, strict=True)
+    own = [float(np.max(size, where=x.error < 1e-3 * size, initial=0)) for size, x in pairs]
+    return [max(scale, 1e-4 * max(own)) for scale in own]
+
+
+class _Search:
+    def __init__(self, fallback: Fallback, arrays: Sequence[Array], shapes: Sequence[Any]) -> None:
+        self.fallback, self.arrays, self.shapes = fallback, list(arrays), shapes
+        self.notes: dict[Any, Any] = {}
+        # At this distance the error of extrapolating, its square, matches that of rounding.
+        self.ideal = EPS ** (1 / (fallback.order + 2))
+        self.single = any(real_of(s.dtype) != float64 for s in trials.hazards(fallback.program))
+        self.wanted = max(10 * self.ideal**2, 3e-6 if self.single else 1e-9)
+        self.tolerated = max(100 * self.wanted, 1e-3 if self.single else 1e-5)
+
+    def distances(self) -> Iterator[Distance]:
+        """The first is too near to miss a feature of the function, and often does."""
+        yield Distance(1e-9 if self.single else 1e-12)
+        yield Distance(self.ideal)
+        yield Distance(self.ideal, moves_inputs=True)
+        yield Distance(self.ideal / 300)
+        yield Distance(self.ideal, absolute=True)
+        yield Distance(self.ideal * 15)
+        yield Distance(self.ideal / 30, moves_inputs=True)
+        yield Distance(self.ideal * 15, moves_inputs=True)
+
+    def run(self) -> list[Array]:
+        self._try(self.arrays, Trial(self.notes))
+        best: list[Estimate] = []
+        floors = [np.full(shape, np.inf) for shape in self.shapes]
+        for distance in self.distances():
+            found, seen = self._estimate(distance)
+            best = list(map(Estimate.improved, best, found)) if best else found
+            pairs = list(zip(best, _scales(best), strict=True))
+            if all((x.error <= self.wanted * scale).all() for x, scale in pairs):
+                return [x.value for x in best]
+            if distance.size >= self.ideal:
+                floors = list(map(np.fmin, floors, map(np.abs, seen)))
+        return [self._judge(*pair, floor) for pair, floor in zip(pairs, floors, strict=True)]
+
+    def _judge(self, x: Estimate, scale: float, floor: Array) -> Array:
+        """A derivative of 0 has no scale. It is right if it is all rounding error, or if it is far
+        below the `floor` of what it is nearby.
+        """
+        near = x.error <= self.tolerated * np.maximum(scale, np.nan_to_num(floor, posinf=0))
+        return np.where(near | (x.spread <= 100 * x.noise), x.value, np.nan)
+
+    def _estimate(self, distance: Distance) -> tuple[list[Estimate], list[Array]]:
+        """The estimates, and the results of one trial."""
+        first, second = self._at(distance, 0, 1), self._at(distance, 1, 1)
+        shaken = self._at(distance, 0, 1, JITTER * EPS)
+        noises = [np.abs(x - y) / JITTER for x, y in zip(first, shaken, strict=True)]
+        paths = [first, second]
+        if distance.size >= MIN_EXTRAPOLATED:
+            paths = [
+                [2 * x - y for x, y in zip(near, self._at(distance, path, 2), strict=True)]
+                for path, near in enumerate(paths)
+            ]
+        return [
+            Estimate((x + y) / 2, np.abs(x - y), noise)
+            for x, y, noise in zip(*paths, noises, strict=True)
+        ], first
+
+    def _at(self, distance: Distance, path: int, steps: int, jitter: float = 0) -> list[Array]:
+        size = distance.size * steps * (1, 1.4)[path]
+        if distance.moves_inputs:
+            return self._try(self._moved(size, path), Trial(self.notes, Split(path, 0, 0), jitter))
+        split = Split(path, size, 4 * distance.size, distance.absolute)
+        return self._try(self.arrays, Trial(self.notes, split, jitter))
+
+    def _moved(self, size: float, path: int) -> list[Array]:
+        """The paths leave to opposite sides, so that they disagree at a kink."""
+        arrays, active = list(self.arrays), np.flatnonzero(self.fallback.active)
+        points, tangents = [arrays[at] for at in active], arrays[len(self.fallback.active) :]
+        if self.fallback.directional and [x.shape for x in points] == [t.shape for t in tangents]:
+            rates = (
+                np.abs(t).max(initial=0) / _typical(x)
+                for x, t in zip(points, tangents, strict=True)
+            )
+            rate = float(max(rates)) or 1
+            moves = [t / rate for t in tangents]
+        else:
+            shared, own = np.random.default_rng(2), np.random.default_rng(path)
+            moves = [_typical(x) * _signs(shared, x) * own.uniform(0.3, 1, x.shape) for x in points]
+        for at, move in zip(active, moves, strict=True):
+            arrays[at] = arrays[at] + np.float64(-size if path else size) * move
+        return arrays
+
+    def _try(self, arrays: list[Array], trial: Trial) -> list[Array]:
+        """A nearby point may lie outside the function's domain, which only spoils that trial."""
+        try:
+            results = trials.run(self.fallback.program, arrays, trial)
+        except (np.linalg.LinAlgError, FloatingPointError, IndexError):
+            results = []
+        if [x.shape for x in results] == self.shapes:
+            return results
+        return [np.full(shape, np.nan) for shape in self.shapes]
+
+
+def _typical(x: Array) -> float:
+    sizes = np.abs(x[np.isfinite(x) & (x != 0)]).astype(float64)
+    return float(np.median(sizes)) if sizes.size else 1.0
+
+
+def _signs(rng: np.random.Generator, x: Array) -> Array:
+    angles = rng.uniform(0, 2 * np.pi, x.shape)
+    return np.exp(1j * angles) if KIND[x.dtype] == "c" else np.sign(np.cos(angles))
