@@ -24,6 +24,7 @@ from pullback._primitives.arithmetic import (
     scale,
     stop_gradient,
     subtract,
+    where,
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.factorizations import lu
@@ -36,6 +37,7 @@ from pullback._primitives.matrices import (
     diagonal,
     hermitian_part,
     identity_like,
+    on_diagonal,
     per_matrix,
     product,
     rows,
@@ -134,11 +136,10 @@ def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[N
     thin_u, thin_v = columns(u, 0, k), columns(v, 0, k)
     left, right = matmul(da, thin_v), matmul(adjoint(da), thin_u)
     p = matmul(adjoint(right), thin_v) if u.shape[-2] == k else matmul(adjoint(thin_u), left)
-    even = hermitian_part(p)
-    together, apart = (
-        _over(even, differences(s)),
-        _over(multiply(subtract(p, adjoint(p)), 0.5), sums),
-    )
+    if not is_complex(p):  # a real vector has no phase to turn, however small its value
+        sums = where(on_diagonal(k, k), 0, sums)
+    together = _over(hermitian_part(p), differences(s))
+    apart = _over(multiply(subtract(p, adjoint(p)), 0.5), sums)
     left, right = subtract(left, matmul(thin_u, p)), subtract(right, matmul(thin_v, adjoint(p)))
     du, *rest_u = _side(u, s, add(together, apart), left)
     dv, *rest_v = _side(v, s, subtract(together, apart), right)
@@ -213,9 +214,8 @@ def _eig_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangent
     dependent = bitwise_invert(less(abs_(inverse), limits(v.dtype).condition))
     p = mark(product(inverse, cast(da, v.dtype), v), dependent, Hazard.SPECTRUM)
     dv = matmul(v, _over(p, differences(w)))
-    (dv,) = _with_phases(
-        [subtract(dv, scale(v, as_row(dots(v, dv))))], [v]
-    )  # each keeps its length
+    dv = subtract(dv, scale(v, as_row(dots(v, dv))))  # each keeps its length
+    (dv,) = _with_phases([dv], [v])
     return [diagonal(p), mark(dv, relative_gaps(w), Hazard.GAP)]
 
 

@@ -7,12 +7,13 @@ is the derivative. Where they agree at no distance there is none, and the result
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback._graph.dtypes import KIND, Array, float64, real_of
-from pullback._graph.node import Node, Params, Step
+from pullback._graph.node import Node, Params, Step, Type
 from pullback._graph.program import Program
 from pullback._graph.sizes import Name, Sizes
 from pullback._primitives.routine import Routine
@@ -24,7 +25,6 @@ from pullback._transforms.masks import Mask
 
 EPS = float(np.finfo(float64).eps)
 JITTER = 1e5  # roundings: enough to show above the real ones, and little enough to act linearly
-MIN_EXTRAPOLATED = 1e-8  # nearer than this, extrapolating would only add rounding error
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,37 @@ class Fallback:
         return self.of(self.program.with_sizes({n: sizes[n] for n in self.free & sizes.keys()}))
 
 
+class _Closure(NamedTuple):
+    """Hides a `Fallback` from what fills in sizes, since compiled code only fills in tuples."""
+
+    fallback: Fallback
+    names: tuple[Name, ...]
+
+
 class Limit(Routine):
-    """Parameters: a `Fallback`, and the types of its results."""
+    """Parameters: a `_Closure`, the values of its names, and the types of its results."""
 
     smooth, on_host = False, True
-    sized = (1,)
+    sized = (1, 2)
+
+    def of(self, fallback: Fallback, inputs: Sequence[Node], types: tuple[Type, ...]) -> list[Node]:
+        names = tuple(sorted(fallback.free, key=lambda name: name.serial))
+        sizes = tuple(name.size for name in names)
+        return self(*inputs, params=(_Closure(fallback, names), sizes, types))
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
-        return params[1], None
+        return params[2], None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         def limit(*arrays: Array) -> list[Array]:
-            if has_effects(step.params[0].program):
-                place = trials.hazards(step.params[0].program)[0].source
+            (fallback, names), sizes, types = step.params
+            if has_effects(fallback.program):
+                place = trials.hazards(fallback.program)[0].source
                 raise np.linalg.LinAlgError(_COLLECTIVE.format(place.quoted()))
+            fallback = fallback.with_sizes(dict(zip(names, sizes, strict=True)))
             with np.errstate(all="ignore"):
-                found = _Search(step.params[0], arrays, [shape for shape, _ in step.shape]).run()
-                return [
-                    np.asarray(x, dtype) for x, (_, dtype) in zip(found, step.shape, strict=True)
-                ]
+                found = _Search(fallback, arrays, [shape for shape, _ in types]).run()
+                return [np.asarray(x, dtype) for x, (_, dtype) in zip(found, types, strict=True)]
 
         return limit
 
@@ -82,6 +94,7 @@ class Distance(NamedTuple):
     size: float
     absolute: bool = False  # see `Split`
     moves_inputs: bool = False
+    extrapolates: bool = True
 
 
 class Estimate(NamedTuple):
@@ -95,11 +108,10 @@ class Estimate(NamedTuple):
     def error(self) -> Array:
         return np.nan_to_num(np.maximum(self.spread, self.noise), nan=np.inf, posinf=np.inf)
 
-    def improved(self, new: "Estimate") -> "Estimate":
+    def refine(self, new: "Estimate") -> "Estimate":
         """A distant trial may miss a fine feature, so it must not contradict a nearer one."""
-        better = (new.error < self.error) & ~(
-            np.abs(new.value - self.value) > 100 * (self.error + new.error)
-        )
+        contradicts = np.abs(new.value - self.value) > 100 * (self.error + new.error)
+        better = (new.error < self.error) & ~contradicts
         return Estimate(*(np.where(better, a, b) for a, b in zip(new, self, strict=True)))
 
 
@@ -115,65 +127,72 @@ class _Search:
     def __init__(self, fallback: Fallback, arrays: Sequence[Array], shapes: Sequence[Any]) -> None:
         self.fallback, self.arrays, self.shapes = fallback, list(arrays), shapes
         self.notes: dict[Any, Any] = {}
-        # At this distance the error of extrapolating, its square, matches that of rounding.
-        self.ideal = EPS ** (1 / (fallback.order + 2))
+        # Richardson extrapolation, from 1, 2, ... times a distance. At the ideal one its error is
+        # about that of rounding.
+        self.weights = (2, -1) if fallback.order == 1 else (3, -3, 1)
+        self.ideal = EPS ** (1 / (fallback.order + len(self.weights))) / 3
         self.single = any(real_of(s.dtype) != float64 for s in trials.hazards(fallback.program))
-        self.wanted = max(10 * self.ideal**2, 3e-6 if self.single else 1e-9)
-        self.tolerated = max(100 * self.wanted, 1e-3 if self.single else 1e-5)
+        self.wanted = max(30 * EPS / self.ideal**fallback.order, 1e-5 if self.single else 3e-8)
+        self.tolerated = min(1e3 * self.wanted, 1e-3)
 
     def distances(self) -> Iterator[Distance]:
-        """The first is too near to miss a feature of the function, and often does."""
-        yield Distance(1e-9 if self.single else 1e-12)
+        """The first is too near to miss a feature of the function, and is often enough."""
+        yield Distance(1e-9 if self.single else 1e-12, extrapolates=False)
         yield Distance(self.ideal)
-        yield Distance(self.ideal, moves_inputs=True)
-        yield Distance(self.ideal / 300)
+        yield Distance(self.ideal / 30)
         yield Distance(self.ideal, absolute=True)
-        yield Distance(self.ideal * 15)
-        yield Distance(self.ideal / 30, moves_inputs=True)
-        yield Distance(self.ideal * 15, moves_inputs=True)
+        yield Distance(self.ideal, moves_inputs=True)
+        yield from (Distance(self.ideal * factor) for factor in (1e-3, 3e-6, 15))
+        yield Distance(self.ideal / 30, absolute=True)
+        yield from (Distance(self.ideal * factor, moves_inputs=True) for factor in (1 / 30, 15))
 
     def run(self) -> list[Array]:
         self._try(self.arrays, Trial(self.notes))
-        best: list[Estimate] = []
+        found: dict[Distance, list[Estimate]] = {}
         floors = [np.full(shape, np.inf) for shape in self.shapes]
         for distance in self.distances():
-            found, seen = self._estimate(distance)
-            best = list(map(Estimate.improved, best, found)) if best else found
-            pairs = list(zip(best, _scales(best), strict=True))
-            if all((x.error <= self.wanted * scale).all() for x, scale in pairs):
+            found[distance], seen = self._estimate(distance)
+            by_result = list(zip(*(found[d] for d in sorted(found)), strict=True))
+            best = [reduce(Estimate.refine, estimates) for estimates in by_result]
+            scales = _scales(best)
+            if all((x.error <= self.wanted * s).all() for x, s in zip(best, scales, strict=True)):
                 return [x.value for x in best]
             if distance.size >= self.ideal:
                 floors = list(map(np.fmin, floors, map(np.abs, seen)))
-        return [self._judge(*pair, floor) for pair, floor in zip(pairs, floors, strict=True)]
+        return list(map(self._judge, best, scales, floors, by_result))
 
-    def _judge(self, x: Estimate, scale: float, floor: Array) -> Array:
-        """A derivative of 0 has no scale. It is right if it is all rounding error, or if it is far
-        below the `floor` of what it is nearby.
+    def _judge(self, x: Estimate, scale: float, floor: Array, tried: Sequence[Estimate]) -> Array:
+        """A derivative of 0 has no scale. It is right if it is far below the `floor` of what it is
+        nearby, or if its error is only the rounding error of the quietest trial.
         """
-        near = x.error <= self.tolerated * np.maximum(scale, np.nan_to_num(floor, posinf=0))
-        return np.where(near | (x.spread <= 100 * x.noise), x.value, np.nan)
+        allowed = self.tolerated * np.maximum(scale, np.nan_to_num(floor, posinf=0))
+        noise = np.fmin.reduce([other.noise.max(initial=0) for other in tried])
+        return np.where(x.error <= np.fmax(allowed, 100 * noise), x.value, np.nan)
 
     def _estimate(self, distance: Distance) -> tuple[list[Estimate], list[Array]]:
         """The estimates, and the results of one trial."""
-        first, second = self._at(distance, 0, 1), self._at(distance, 1, 1)
+        # A little noise makes the paths differ even where nothing is split.
+        first, second = self._at(distance, 0, 1), self._at(distance, 1, 1, 2 * EPS)
         shaken = self._at(distance, 0, 1, JITTER * EPS)
         noises = [np.abs(x - y) / JITTER for x, y in zip(first, shaken, strict=True)]
         paths = [first, second]
-        if distance.size >= MIN_EXTRAPOLATED:
-            paths = [
-                [2 * x - y for x, y in zip(near, self._at(distance, path, 2), strict=True)]
-                for path, near in enumerate(paths)
-            ]
+        if distance.extrapolates:
+            paths = [self._extrapolate(distance, *pair) for pair in enumerate(paths)]
         return [
             Estimate((x + y) / 2, np.abs(x - y), noise)
             for x, y, noise in zip(*paths, noises, strict=True)
         ], first
 
+    def _extrapolate(self, distance: Distance, path: int, nearest: list[Array]) -> list[Array]:
+        others = (self._at(distance, path, steps + 1) for steps in range(1, len(self.weights)))
+        return [np.tensordot(self.weights, xs, 1) for xs in zip(nearest, *others, strict=True)]
+
     def _at(self, distance: Distance, path: int, steps: int, jitter: float = 0) -> list[Array]:
         size = distance.size * steps * (1, 1.4)[path]
         if distance.moves_inputs:
             return self._try(self._moved(size, path), Trial(self.notes, Split(path, 0, 0), jitter))
-        split = Split(path, size, 4 * distance.size, distance.absolute)
+        reach = 4 * distance.size if distance.extrapolates else 0
+        split = Split(path, size, reach, distance.absolute)
         return self._try(self.arrays, Trial(self.notes, split, jitter))
 
     def _moved(self, size: float, path: int) -> list[Array]:

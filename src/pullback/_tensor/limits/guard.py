@@ -22,6 +22,7 @@ from pullback._primitives.factorizations import Factorization
 from pullback._primitives.random import fork
 from pullback._primitives.reductions import max_
 from pullback._tensor.limits.extrapolation import LIMIT, Fallback
+from pullback._tensor.limits.trials import hazards
 from pullback._transforms import derivatives
 from pullback._transforms.batching import batch_program, forced
 from pullback._transforms.branch import COND, cond
@@ -58,9 +59,7 @@ class Guard(Compound):
     ) -> list[Node]:
         def body(nodes: list[Node]) -> list[Node]:
             plain, (flag,), inputs, _ = cut(nodes, len(types), 1, len(fallback.program.inputs))
-            return cond(
-                flag, lambda: LIMIT(*inputs, params=(fallback, types)), lambda: plain, nodes
-            )
+            return cond(flag, lambda: LIMIT.of(fallback, inputs, types), lambda: plain, nodes)
 
         types, operands = tuple(types_of(plain)), [*plain, flag, *inputs]
         if uses(fallback.program, fork):  # shows `vmap` that random draws are hidden in here
@@ -190,10 +189,12 @@ def _guarded(
     order, count = 1 + max(inner, default=0), len(program.outputs)
     whole = _unguarded(derive(_unguarded(program), active, given))
     alone = Program.build(whole.inputs, lambda inputs: whole.apply(*inputs)[count:])
-    if not any(s.op is mark and s.params[0] is not Hazard.FLOOR for s in alone.all_steps()):
+    if not (kinds := {step.params[0] for step in hazards(alone)}):
         return plain
-    forward = derive is derivatives.jvp_program and order == 1
-    fallback = Fallback(alone, order, active, forward)
+    # Singular vectors and the factors of `qr` may jump, which a limit along one line would miss.
+    continuous = kinds == {Hazard.SPECTRUM}
+    directional = derive is derivatives.jvp_program and order == 1 and continuous
+    fallback = Fallback(alone, order, active, directional)
 
     def body(inputs: list[Node]) -> list[Node]:
         *outputs, flag = _flag(plain, inputs, order)

@@ -13,7 +13,7 @@ from pullback._graph.dtypes import KIND, Array, DType, complex_of, real_of
 from pullback._graph.node import placeholder
 from pullback._primitives.spectral import EIG, EIGH, SVD, Spectral
 
-ROUNDINGS = 16  # values are repeated if so many roundings of the elements could make them equal
+ROUNDINGS = 4  # values are repeated if so many roundings of the elements could make them equal
 
 
 class Split(NamedTuple):
@@ -22,9 +22,7 @@ class Split(NamedTuple):
     seed: int
     size: float
     reach: float
-    absolute: bool = (
-        False  # whether they are relative to the largest value, or to 1 if that is more
-    )
+    absolute: bool = False  # relative instead to the largest value, or to 1 if that is more
 
 
 def decompose(
@@ -152,18 +150,18 @@ def _spread(values: Array, sizes: Array, split: Split, lift: bool) -> Array:
 
 def _rotation(x: Array, numbers: Array, free: Array, seed: Any) -> Array:
     """A unitary matrix that mixes the columns of `x` within each multiplet, and changes no others
-    than those and the `free` ones. It diagonalises a random matrix, so `x` times it is canonical.
+    than those and the `free` ones. `x` times it orthonormalises the projections of random vectors,
+    and so does not depend on the basis that `x` has.
     """
-    same, (m, k) = numbers[..., :, None] == numbers[..., None, :], x.shape[-2:]
-    free, rng = free | (same.sum(-1) > 1), np.random.default_rng(seed)
+    same, rng = numbers[..., :, None] == numbers[..., None, :], np.random.default_rng(seed)
+    free, identity = free | (same.sum(-1) > 1), np.eye(x.shape[-1])
     if not free.any():
-        return np.eye(k)
-    z = rng.standard_normal((m, 2)) + (KIND[x.dtype] == "c" and 1j) * rng.standard_normal((m, 2))
-    seen = _adjoint(x) @ (z / np.linalg.norm(z))
-    probe = _adjoint(x) @ (rng.random((m, 1)) * x) + seen @ _adjoint(seen)  # its norm is under 2
-    blocks = np.where(same, np.nan_to_num(probe), 0) + 4 * np.eye(k) * numbers[..., None, :]
-    q = np.where(same, np.linalg.eigh(blocks).eigenvectors, 0)
-    return np.where(free[..., None, :], q * _turn(q, seen[..., :1]), np.eye(k))
+        return identity
+    probes = rng.uniform(-1, 1, x.shape[-2:])
+    if KIND[x.dtype] == "c":
+        probes = probes + 1j * rng.uniform(-1, 1, probes.shape)
+    q, r = np.linalg.qr(np.where(same & free[..., None, :], _adjoint(x) @ probes, identity))
+    return np.where(same, q * _phase(np.linalg.diagonal(r))[..., None, :], 0)
 
 
 def _split_eigh(a: Array, results: list[Array], eps: float, split: Split | None) -> list[Array]:

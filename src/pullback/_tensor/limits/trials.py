@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,17 @@ from pullback._graph.node import CONSTANT, Node, Params, Step, Type
 from pullback._graph.program import Program, derived, replay
 from pullback._graph.sizes import NO_SIZES, Sizes
 from pullback._graph.source import Source
-from pullback._primitives.arithmetic import bitcast, cast, equal, less, less_equal, nextafter
+from pullback._primitives.arithmetic import (
+    add,
+    bitcast,
+    cast,
+    equal,
+    less,
+    less_equal,
+    nextafter,
+    subtract,
+)
+from pullback._primitives.elementary import cos, cosh, exp, tanh
 from pullback._primitives.opaque import Opaque
 from pullback._primitives.routine import Routine
 from pullback._primitives.views import zeros
@@ -36,8 +47,14 @@ class Trial:
 
     notes: dict[Any, Any]
     split: Split | None = None  # None for the first
-    jitter: float = 0.0  # relative noise to add at each hazard, to see how rounding is amplified
+    jitter: float = 0.0  # relative noise to add, to see how rounding is amplified
+    rng: np.random.Generator = field(default_factory=partial(np.random.default_rng, 0))
     visits: Counter[Any] = field(default_factory=Counter)
+    # Reverse mode repeats those in a loop, a branch or a checkpoint.
+    decompositions: dict[Any, list[Array]] = field(default_factory=dict)
+
+    def shake(self, x: Array) -> Array:
+        return x * (1 + self.jitter * self.rng.standard_normal(x.shape)) if self.jitter else x
 
     def recall(self, place: object, note: Any) -> Any:
         """What the first run noted at this visit to `place`, if it came here so often."""
@@ -46,6 +63,8 @@ class Trial:
         return self.notes.get(key) if self.split else self.notes.setdefault(key, note)
 
 
+# These may round away a small split of the values, as `1 + w` and `exp(w)` do.
+_ABSORBING = add, subtract, exp, cos, cosh, tanh
 _current: ContextVar[Trial] = ContextVar("trial")
 
 
@@ -66,8 +85,11 @@ def _decomposed(step: Step, marked: bool, place: object, trial: Trial, a: Array)
     assert isinstance(step.op, Decomposition)
     routine, option, precision = step.op.routine, step.params[1], step.shape[0][1]
     earlier = trial.recall(place, noted := list[Array]())
-    results = decompose(routine, option, a, precision, marked, trial.split, earlier)
-    noted += results
+    key = routine, option, precision, marked, a.shape, a.dtype, blake2b(a.tobytes()).digest()
+    if key not in trial.decompositions:
+        results = decompose(routine, option, a, precision, marked, trial.split, earlier)
+        trial.decompositions[key] = [trial.shake(x) if x.ndim == a.ndim else x for x in results]
+    noted += (results := list(trial.decompositions[key]))
     return [results[len(results) // 3]] if len(step.shape) == 1 else results
 
 
@@ -87,9 +109,11 @@ def _probed(hazard: Hazard, trial: Trial, x: Array, level: Array) -> list[Array]
     if hazard is Hazard.GAUGE and (level > 0).any():  # so that the trials disagree
         size = np.abs(x).max((-2, -1), keepdims=True, initial=0) * np.maximum(level, 0)
         x = x + size * np.random.default_rng(split.seed).standard_normal(x.shape)
-    if trial.jitter:
-        x = x * (1 + trial.jitter * np.random.default_rng(0).standard_normal(x.shape))
-    return [x]
+    return [trial.shake(x)]
+
+
+def _shake(trial: Trial, x: Array) -> list[Array]:
+    return [trial.shake(x)]
 
 
 def _wide(dtype: DType) -> DType:
@@ -133,6 +157,8 @@ class _Rewriter:
         elif not self.of_values.isdisjoint(operands):
             if step.op in (less, less_equal):
                 (new,) = _hook(partial(_compared, object()), [new.type], new, equal(*operands))
+            elif step.op in _ABSORBING and step.dtype in INEXACT:
+                (new,) = _hook(_shake, [new.type], new)
             self.of_values.update(new if step.dtype is None else [new])
         return new
 
