@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback._graph.dtypes import DType
 from pullback._graph.node import Node, Params, Primitive, Step, Tangents
 from pullback._graph.program import emit
 from pullback._graph.sizes import Shape
 from pullback._primitives.views import all_batched
+
+MAX_LAPACK_COUNT = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
 
 
 class Routine(Primitive):
@@ -42,6 +46,26 @@ class Routine(Primitive):
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(map(math.prod, (*inputs, *(shape for shape, _ in step.shape))))
+
+
+def check_lapack_count(operation: str, count: int) -> int:
+    if count > MAX_LAPACK_COUNT:
+        raise ValueError(
+            f"{operation}: the matrix is too large: it needs an array of {count} elements, "
+            f"and LAPACK counts to {MAX_LAPACK_COUNT}"
+        )
+    return count
+
+
+def choose_workspace(operation: str, answer: Any, minimum: int) -> int:
+    """The size of a workspace, from LAPACK's `answer` to a query and the `minimum` that it needs.
+
+    The answer is a float that may have been rounded down. Its integer may also have overflowed,
+    to any value, so the minimum has to be computed outside LAPACK.
+    """
+    best = int(np.nextafter(answer, np.inf))
+    minimum = max(check_lapack_count(operation, minimum), 1)
+    return best if minimum <= best <= MAX_LAPACK_COUNT else minimum
 
 
 def lapack(name: str, dtype: DType) -> Any:

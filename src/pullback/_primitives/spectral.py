@@ -14,7 +14,7 @@ import numpy as np
 from pullback._graph.dtypes import KIND, Array, DType, complex_of, int32, real_of
 from pullback._graph.node import Node, Params, Step
 from pullback._graph.sizes import smaller
-from pullback._primitives.routine import Routine, lapack
+from pullback._primitives.routine import Routine, check_lapack_count, choose_workspace, lapack
 
 NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could hang on it
 
@@ -52,6 +52,16 @@ class Spectral(Routine):
     def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
         raise NotImplementedError(self.name)
 
+    def min_workspaces(self, m: int, n: int, dtype: DType, option: Any) -> tuple[int, int]:
+        """The least sizes of LAPACK's WORK, and of the RWORK that complex types have."""
+        raise NotImplementedError(self.name)
+
+    def query_workspace(
+        self, name: str, dtype: DType, minimum: int, *sizes: int, **options: bool
+    ) -> int:
+        answer = lapack(f"{name}_lwork", dtype)(*sizes, **options)[0].real
+        return choose_workspace(self.name, real_of(dtype).type(answer), minimum)
+
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return (*self.types(inputs[0], *params), (inputs[0].shape[:-2], int32)), None
 
@@ -60,13 +70,13 @@ class Spectral(Routine):
 
     def compute(self, a: Array, types: tuple[Any, ...], option: Any) -> list[Array]:
         """Results of the given types, and the status."""
+        driver = _driver(self, *a.shape[-2:], a.dtype, option) if a.size else None
         status = np.where(np.isfinite(a).all((-2, -1)), 0, NOT_FINITE).astype(int32)
         results = [*(np.zeros(*type_) for type_ in types), status]
-        if not a.size:  # the full bases of an empty matrix are not empty
+        if driver is None:  # the full bases of an empty matrix are not empty
             for basis in (x for x in results if x.ndim == a.ndim):
                 basis[...] = np.eye(*basis.shape[-2:])
             return results
-        driver = _driver(self, *a.shape[-2:], a.dtype, option)
         for at in itertools.product(*map(range, status.shape)):
             if not status[at]:
                 for result, part in zip(results, driver(a[at]), strict=True):
@@ -76,13 +86,9 @@ class Spectral(Routine):
 
 @lru_cache(maxsize=1024)
 def _driver(routine: Spectral, m: int, n: int, dtype: DType, option: Any) -> Driver:
+    for count in m * n, *routine.min_workspaces(m, n, dtype, option):
+        check_lapack_count(routine.name, count)
     return routine.driver(m, n, dtype, option)
-
-
-def _workspace(name: str, dtype: DType, *sizes: int, **options: bool) -> int:
-    """The best size, which LAPACK gives as a float that may have been rounded down."""
-    size = lapack(f"{name}_lwork", dtype)(*sizes, **options)[0].real
-    return int(np.nextafter(real_of(dtype).type(size), np.inf))
 
 
 class Svd(Spectral):
@@ -96,9 +102,21 @@ class Svd(Spectral):
             return (s,)
         return ((*stack, m, left), dtype), s, ((*stack, right, n), dtype)
 
+    def min_workspaces(self, m: int, n: int, dtype: DType, option: Any) -> tuple[int, int]:
+        k, long, is_complex = min(m, n), max(m, n), KIND[dtype] == "c"
+        # gesdd first takes the QR factorisation of a long matrix, and keeps the triangle.
+        by_qr = long >= (k * 17 // 9 if is_complex else k * 11 // 6)
+        side = long if option == "full" or not by_qr else k
+        if option == "values":
+            return (2 * k + side, 7 * k) if is_complex else (3 * k + max(side, 7 * k), 0)
+        if is_complex:
+            return by_qr * k * k + 2 * k + side, k * max(5 * k + 5, 2 * long + 2 * k + 1)
+        return by_qr * k * k + 3 * k + max(side, 3 * k * k + 4 * k), 0
+
     def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
         options = {"compute_uv": option != "values", "full_matrices": option == "full"}
-        gesdd, size = lapack("gesdd", dtype), _workspace("gesdd", dtype, m, n, **options)
+        gesdd, minimum = lapack("gesdd", dtype), self.min_workspaces(m, n, dtype, option)[0]
+        size = self.query_workspace("gesdd", dtype, minimum, m, n, **options)
 
         def svd(a: Array) -> tuple[Any, ...]:
             u, s, vh, info = gesdd(a, lwork=size, **options)
@@ -122,9 +140,15 @@ class Eigh(Spectral):
         values = a.shape[:-1], real_of(a.dtype)
         return (values, a.type) if option else (values,)
 
+    def min_workspaces(self, m: int, n: int, dtype: DType, option: Any) -> tuple[int, int]:
+        if KIND[dtype] == "c":
+            return (n * n + 2 * n, 2 * n * n + 5 * n + 1) if option else (n + 1, n)
+        return 2 * n * n + 6 * n + 1 if option else 2 * n + 1, 0
+
     def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
         name = "heevd" if KIND[dtype] == "c" else "syevd"
-        evd, size = lapack(name, dtype), _workspace(name, dtype, n, compute_v=option, lower=True)
+        evd, minimum = lapack(name, dtype), self.min_workspaces(m, n, dtype, option)[0]
+        size = self.query_workspace(name, dtype, minimum, n, compute_v=option, lower=True)
 
         def eigh(a: Array) -> tuple[Any, ...]:
             w, v, info = evd(a, compute_v=option, lower=True, lwork=size)
@@ -143,8 +167,12 @@ class Eig(Spectral):
     def types(self, a: Node, option: Any) -> tuple[Any, ...]:
         return (a.shape[:-1], complex_of(a.dtype)), (a.shape, complex_of(a.dtype))
 
+    def min_workspaces(self, m: int, n: int, dtype: DType, option: Any) -> tuple[int, int]:
+        return (2 * n, 2 * n) if KIND[dtype] == "c" else (4 * n, 0)
+
     def driver(self, m: int, n: int, dtype: DType, option: Any) -> Driver:
-        geev, size = lapack("geev", dtype), _workspace("geev", dtype, n, compute_vl=False)
+        geev, minimum = lapack("geev", dtype), self.min_workspaces(m, n, dtype, option)[0]
+        size = self.query_workspace("geev", dtype, minimum, n, compute_vl=False)
 
         def eig(a: Array) -> tuple[Any, ...]:
             *w, _, v, info = geev(a, compute_vl=False, lwork=size)

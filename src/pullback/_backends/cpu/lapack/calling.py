@@ -5,7 +5,7 @@
         m, n = a.shape
         work = job.scratch((m, n))  # by columns, as LAPACK wants it
         job.copy(work, a)
-        job.call("geqrf", m, n, work, m, tau, Workspace(), job.scratch((), int32))
+        job.call("geqrf", m, n, work, m, tau, Workspace(n), job.scratch((), int32))
         job.copy(packed, work)
 
 The steps are data, so the machine code is the same for all sizes. A recipe may set
@@ -27,9 +27,9 @@ from pullback._compiler.nest import Invocation
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, int32, int64, uint8
 from pullback._kernel.language import POINTER, Value, Variable, lesser, load, offset, store
+from pullback._primitives.routine import check_lapack_count, choose_workspace
 
 _PREFIX = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
-_MOST = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
 _ALIGNMENT = 64
 _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
@@ -64,6 +64,7 @@ class Part(NamedTuple):
 class Workspace(NamedTuple):
     """Stands for two arguments, such as WORK and LWORK, whose size LAPACK is asked for."""
 
+    minimum: int
     dtype: DType | None = None  # by default, that of the matrices
 
 
@@ -175,22 +176,14 @@ class Job:
         for x in arguments:
             if isinstance(x, Workspace):
                 answer = answers.pop(0)
-                wanted = answer.real[0]
-                if wanted.dtype == dtypes.float32 and wanted >= 2**24:  # it may be rounded down
-                    wanted = np.nextafter(wanted, np.inf)
-                size = self._counted(int(wanted) if wanted >= 0 else _MOST + 1) or 1
+                size = choose_workspace(self.name, answer.real[0], x.minimum)
                 given += [self.scratch((size,), answer.dtype), size]
             else:
                 given.append(x)
         return given
 
     def _counted(self, count: int) -> int:
-        if count > _MOST:
-            raise ValueError(
-                f"{self.name}: the matrix is too large: it needs an array of {count} elements, "
-                f"and LAPACK counts to {_MOST}"
-            )
-        return count
+        return check_lapack_count(self.name, count)
 
     def native(self) -> Native:
         self.run("restore threads", _restore_threads, *self._threads)

@@ -62,12 +62,12 @@ def qr(job: Job, mode: str) -> None:
     (m, n), k = a.shape, r.shape[0]
     work, tau, info = job.scratch((m, max(n, k))), job.scratch((min(m, n),)), job.scratch((), int32)
     job.copy(work.corner(m, n), a)
-    job.call("geqrf", m, n, work, m, tau, Workspace(), info)
+    job.call("geqrf", m, n, work, m, tau, Workspace(n), info)
     job.copy(r, work.corner(k, n))
     _keep_triangle(job, r, lower=False)
     if mode != "r":
         name = "ungqr" if job.is_complex else "orgqr"
-        job.call(name, m, k, min(m, n), work, m, tau, Workspace(), info)
+        job.call(name, m, k, min(m, n), work, m, tau, Workspace(k), info)
         job.copy(q[0], work.corner(m, k))
 
 

@@ -61,11 +61,11 @@ def _report(status: Value, verdict: Value) -> None:
 def svd(job: Job, mode: str) -> None:
     a, *results, info = job.arrays
     (m, n), k, long = a.shape, min(a.shape), max(a.shape)
+    size, reals = SVD.min_workspaces(m, n, job.dtype, mode)
     if mode == "values":
-        s, u, vh, reals = results[0], job.scratch((1, 1)), job.scratch((1, 1)), 7 * k
+        s, u, vh = results[0], job.scratch((1, 1)), job.scratch((1, 1))
     else:
         s, u, vh = results[1], job.scratch(results[0].shape), job.scratch(results[2].shape)
-        reals = k * max(5 * k + 5, 2 * long + 2 * k + 1)
     letter, least = {"full": "A", "reduced": "S", "values": "N"}[mode], 4 * k + long
     rwork = [job.scratch((reals,), real_of(job.dtype))] if job.is_complex else []
     iwork, plain = job.scratch((8 * k,), int32), job.scratch((), int32)
@@ -80,7 +80,7 @@ def svd(job: Job, mode: str) -> None:
         if mode == "reduced":
             _svd_by_reflections(job, work, largest, plain)
         with job.when(plain):
-            job.call("gesdd", letter, *shared, Workspace(), *rwork, iwork, info)
+            job.call("gesdd", letter, *shared, Workspace(size), *rwork, iwork, info)
             hand_over()
         job.copy(plain, info)
         with job.when(plain):  # gesvd is slower, but converges where gesdd does not
@@ -171,9 +171,11 @@ def _moderate(dtype: DType, yes: Value, no: Value, largest: Value, suits: Value)
 def eigh(job: Job, with_vectors: bool) -> None:
     a, values, *vectors, info = job.arrays
     n, letter = a.shape[0], "V" if with_vectors else "N"
-    name, rwork = ("heevd", [Workspace(values.dtype)]) if job.is_complex else ("syevd", [])
+    size, reals = EIGH.min_workspaces(n, n, job.dtype, with_vectors)
+    name, rwork = ("heevd", [Workspace(reals, values.dtype)]) if job.is_complex else ("syevd", [])
+    iwork = Workspace(3 + 5 * n if with_vectors else 1, int32)
     with _screened(job) as (work, _):
-        job.call(name, letter, "L", n, work, n, values, Workspace(), *rwork, Workspace(int32), info)
+        job.call(name, letter, "L", n, work, n, values, Workspace(size), *rwork, iwork, info)
     if with_vectors:
         job.copy(vectors[0], work)
 
@@ -181,10 +183,11 @@ def eigh(job: Job, with_vectors: bool) -> None:
 def eig(job: Job, _: None) -> None:
     a, values, vectors, info = job.arrays
     n, right = a.shape[0], job.scratch(a.shape)
-    sides = job.scratch((1, 1)), 1, right, n, Workspace()
+    size, reals = EIG.min_workspaces(n, n, job.dtype, None)
+    sides = job.scratch((1, 1)), 1, right, n, Workspace(size)
     with _screened(job) as (work, _largest):
         if job.is_complex:
-            rwork = job.scratch((2 * n,), real_of(job.dtype))
+            rwork = job.scratch((reals,), real_of(job.dtype))
             job.call("geev", "N", "V", n, work, n, values, *sides, rwork, info)
             job.copy(vectors, right)
         else:
