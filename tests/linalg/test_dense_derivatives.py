@@ -119,8 +119,9 @@ def test_det_of_singular_matrices_in_machine_code():
 def test_det_at_third_order():
     for a in np.eye(3, dtype=complex), with_values([2, 1, 0], (3, 3)):
         assert_close(derivatives(linalg.det, a, 3)[2], derivatives(leibniz, a, 3)[2])
-    with pytest.warns(RuntimeWarning, match="may be wrong"):
-        pb.realize(derivatives(linalg.det, np.diag([1.0, 0, 0]), 3))
+    for a in np.diag([1.0, 0, 0]), with_values([1, 1, 0, 0], (4, 4), "complex128"):
+        want = derivatives(leibniz, a, 3)[2]
+        assert_close(derivatives(linalg.det, a, 3)[2], want, atol=1e-6, rtol=1e-6)
 
 
 def test_det_of_a_badly_scaled_matrix():
@@ -135,14 +136,12 @@ def test_det_of_a_nan_has_a_nan_gradient():
 
 
 @pytest.mark.parametrize("name", FACTORS)
-def test_dependent_columns_warn(name):
+def test_dependent_columns_have_no_derivative(name):
     f = FACTORS[name]
     for a in np.ones((3, 2)), np.zeros((3, 3)), np.array([[1.0, 2, 1], [2, 4, 0], [3, 6, 5]]):
         pb.realize(f(a))
-        for derivative in pb.grad(energy(f)), lambda a: pb.jvp(f, (a,), (a + 1,))[1]:
-            with pytest.warns(RuntimeWarning, match="linearly dependent"):
-                found = pb.realize(derivative(a))
-            assert all(np.isfinite(x).all() for x in pb.tree.leaves(found))
+        for derivative in pb.grad(energy(f)), lambda a: pb.jvp(f, (a,), (draw(a.shape),))[1]:
+            assert any(np.isnan(x).any() for x in pb.tree.leaves(derivative(a)))
 
 
 @pytest.mark.parametrize("name", ["qr", "lu"])

@@ -1,4 +1,4 @@
-"""Derivatives of the spectral decompositions. One that warns unasked fails its test."""
+"""Derivatives of the spectral decompositions. See also test_degenerate.py."""
 
 import numpy as np
 import pytest
@@ -195,77 +195,9 @@ def test_a_perturbation_that_keeps_a_degeneracy():
     check_grads(lambda x: truncated(pb.kron(x, np.eye(2))), (x,), order=2, modes=["fwd"])
 
 
-def forward(f, a):
-    return pb.realize(pb.jvp(f, (a,), (draw(a.shape, a.dtype, 1),))[1])
-
-
-def reverse(f, a):
-    return pb.realize(pb.grad(energy(f))(a))
-
-
-@doubles
-@pytest.mark.parametrize("mode", [forward, reverse])
-def test_splitting_a_degeneracy_warns(mode, dtype):
-    for f, a in (
-        (lambda a: truncated(a, 3), np.diag([2, 2, 1, 0.3, 0.3]).astype(dtype)),
-        (lambda a: truncated(a, 3), with_values([2, 1, 0], (4, 3), dtype)),
-        (exp_by_eigh, with_eigenvalues([1, 1, 2], dtype)),
-        (of_eig, with_eigenvalues([1, 1, 2], dtype)),
-    ):
-        with pytest.warns(RuntimeWarning) as caught:
-            assert np.isfinite(np.asarray(mode(f, a))).all()
-        assert any("low_rank" in str(w.message) and w.filename == __file__ for w in caught)
-
-
-def test_a_loss_that_sees_a_multiplet_only_off_the_diagonal_warns():
-    with pytest.warns(RuntimeWarning, match="low_rank"):
-        pb.realize(pb.grad(lambda a: exp_by_eigh(a)[1, 0])(np.eye(2)))
-
-
-@pytest.mark.parametrize("outer", [forward, reverse])
-def test_a_split_that_only_matters_at_second_order_warns(outer):
-    a = with_values([3, 1, 1], (3, 3))
-    with pytest.warns(RuntimeWarning, match="low_rank"):
-        outer(pb.grad(energy(lambda a: truncated(a, 1))), a)
-
-
-def test_a_rank_that_rises_at_second_order_warns():
-    m, t = np.diag([1.0, 0.0]), np.array([[0.0, 1.0], [1.0, 0.0]])
-
-    def tangent(m):
-        return pb.jvp(lambda m: pb.matmul(*linalg.low_rank(m)), (m,), (t,))[1]
-
-    close(tangent(m), t)
-    with pytest.warns(RuntimeWarning, match="raises the rank"):
-        pb.realize(pb.jvp(tangent, (m,), (t,)))
-
-
 def test_low_rank_with_room_to_spare_at_constant_rank():
     x, y = draw((5, 2), "complex128"), draw((2, 4), "complex128", 1)
     check_grads(lambda x: of_low_rank(x @ y, 3), (x,), order=2)
-
-
-def test_compiled_programs_warn_only_where_they_must():
-    gradient = pb.jit(pb.grad(energy(exp_by_eigh)))
-    pb.realize(gradient(draw((4, 4))))
-    with pytest.warns(RuntimeWarning, match="eigh: .*low_rank"):
-        pb.realize(gradient(np.eye(4)))
-
-
-@pytest.mark.parametrize(
-    ("mode", "f", "a", "message"),
-    [
-        (forward, of_low_rank, with_values([2, 1, 1], (4, 3)), "low_rank: the cut goes through"),
-        (reverse, of_low_rank, with_values([2, 1, 1], (4, 3)), "low_rank: the cut goes through"),
-        (forward, of_low_rank, with_values([2, 0, 0], (4, 3)), "raises the rank"),
-        (reverse, linalg.svd, draw((3, 3), "complex128"), "phase of a complex vector"),
-        (reverse, linalg.svd, draw((5, 2)), "basis of a null space"),
-        (reverse, linalg.eigvals, np.array([[1.0, 1.0], [0.0, 1.0]]), "all but dependent"),
-    ],
-)
-def test_other_warnings(mode, f, a, message):
-    with pytest.warns(RuntimeWarning, match=message):
-        mode(f, a)
 
 
 @pytest.mark.parametrize("name", ["svd", "low_rank", "truncated_svd", "pinv"])

@@ -15,7 +15,6 @@ from pullback._graph import dtypes
 from pullback._primitives import arithmetic, elementary, random
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import wrap
-from pullback._transforms.warnings import warn_if
 
 TYPES = {
     "b": ["bool"],
@@ -345,12 +344,6 @@ ROWS = [
     Row("checkpoint", pb.checkpoint(lambda x: x * x), np.square, DOUBLE),
     Row("custom_jvp", square_jvp, np.square, DOUBLE),
     Row("custom_vjp", square_vjp, np.square, DOUBLE),
-    Row(
-        "warn",
-        on_nodes(lambda x: warn_if(arithmetic.isnan(x), x, "never shown")),
-        lambda x: x,
-        DOUBLE,
-    ),
     Row("replay", replayed, lambda x: x, DOUBLE),
     Row("scan", scanned, stepped, ["int32", *DOUBLE], lambda n: [(2,), (n, 2)], -0.3, 0.3),
     Row(

@@ -7,7 +7,8 @@ is the derivative. Where they agree at no distance there is none, and the result
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,6 +124,11 @@ def _scales(estimates: Sequence[Estimate]) -> list[float]:
     return [max(scale, 1e-4 * max(own)) for scale in own]
 
 
+def _prefer_plain(plain: Array, x: Estimate, scale: float) -> Array:
+    """Where the limit only confirms the plain rule, that keeps its last digits."""
+    return np.where(np.abs(plain - x.value) <= 1e-9 * scale, plain, x.value)
+
+
 class _Search:
     def __init__(self, fallback: Fallback, arrays: Sequence[Array], shapes: Sequence[Any]) -> None:
         self.fallback, self.arrays, self.shapes = fallback, list(arrays), shapes
@@ -135,28 +141,43 @@ class _Search:
         self.wanted = max(30 * EPS / self.ideal**fallback.order, 1e-5 if self.single else 3e-8)
         self.tolerated = min(1e3 * self.wanted, 1e-3)
 
-    def distances(self) -> Iterator[Distance]:
-        """The first is too near to miss a feature of the function, and is often enough."""
-        yield Distance(1e-9 if self.single else 1e-12, extrapolates=False)
-        yield Distance(self.ideal)
-        yield Distance(self.ideal / 30)
-        yield Distance(self.ideal, absolute=True)
-        yield Distance(self.ideal, moves_inputs=True)
-        yield from (Distance(self.ideal * factor) for factor in (1e-3, 3e-6, 15))
-        yield Distance(self.ideal / 30, absolute=True)
-        yield from (Distance(self.ideal * factor, moves_inputs=True) for factor in (1 / 30, 15))
+    def distances(self) -> list[Distance]:
+        """In the order to try them. A near trial comes before a far one of its kind, which might
+        miss a fine feature of the function. The first is often enough.
+        """
+        ideal, move = self.ideal, partial(Distance, moves_inputs=True)
+        first = Distance(1e-9 if self.single else 1e-12, extrapolates=False)
+        splits, moves = [Distance(ideal)], [move(ideal / 3e3, extrapolates=False), move(ideal)]
+        # A lone parameter, such as a temperature, often keeps a symmetry that a split would break.
+        lone = sum(x.size for x in compress(self.arrays, self.fallback.active)) == 1
+        found = [
+            first,
+            *(moves + splits if lone else splits + moves),
+            Distance(ideal / 30),
+            Distance(ideal, absolute=True),
+            *(kind(ideal * factor) for factor in (1e-3, 3e-5) for kind in (move, Distance)),
+            Distance(ideal / 30, absolute=True),
+            move(ideal / 30),
+            Distance(ideal * 15),
+            move(ideal * 15),
+        ]
+        # A move within the rounding of the inputs would take that rounding for the spectrum.
+        return [d for d in found if not (self.single and d.moves_inputs and d.size < 1e-6)]
 
     def run(self) -> list[Array]:
-        self._try(self.arrays, Trial(self.notes))
+        plain = self._try(self.arrays, first := Trial(self.notes))
+        if self.single and first.least_gap**self.fallback.order > 100 * EPS / self.wanted:
+            return plain  # double precision tells the values apart
         found: dict[Distance, list[Estimate]] = {}
         floors = [np.full(shape, np.inf) for shape in self.shapes]
         for distance in self.distances():
             found[distance], seen = self._estimate(distance)
-            by_result = list(zip(*(found[d] for d in sorted(found)), strict=True))
+            ranked = sorted(found, key=lambda d: (d.moves_inputs, d.size))
+            by_result = list(zip(*(found[d] for d in ranked), strict=True))
             best = [reduce(Estimate.refine, estimates) for estimates in by_result]
             scales = _scales(best)
             if all((x.error <= self.wanted * s).all() for x, s in zip(best, scales, strict=True)):
-                return [x.value for x in best]
+                return list(map(_prefer_plain, plain, best, scales))
             if distance.size >= self.ideal:
                 floors = list(map(np.fmin, floors, map(np.abs, seen)))
         return list(map(self._judge, best, scales, floors, by_result))
@@ -190,7 +211,7 @@ class _Search:
     def _at(self, distance: Distance, path: int, steps: int, jitter: float = 0) -> list[Array]:
         size = distance.size * steps * (1, 1.4)[path]
         if distance.moves_inputs:
-            return self._try(self._moved(size, path), Trial(self.notes, Split(path, 0, 0), jitter))
+            return self._try(self._moved(size, path), Trial(self.notes, Split(path, 0, 0, noise=jitter), jitter))
         reach = 4 * distance.size if distance.extrapolates else 0
         split = Split(path, size, reach, distance.absolute)
         return self._try(self.arrays, Trial(self.notes, split, jitter))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._graph.dtypes import bool_, float64, uint64
-from pullback._graph.node import Node, Params, Step, Tangents, constant, walk
+from pullback._graph.node import PICK, Node, Params, Step, Tangents, constant, placeholder, walk
 from pullback._graph.program import Program, derived, emit, inner_programs, replay
 from pullback._graph.sizes import Shape
 from pullback._primitives.arithmetic import (
@@ -179,6 +179,24 @@ def _unguarded(program: Program) -> Program:
     return Program.build(program.inputs, lambda inputs: flat(program).interpret(inputs, rule))
 
 
+def _hoist_decompositions(program: Program, active: Mask) -> tuple[Program, Program]:
+    """A program for the decompositions of constants, and the rest, which takes their results first.
+
+    A function may rely on the bases of those, which a trial in double precision would change.
+    """
+    inputs = [placeholder(*type_) for type_ in program.inputs]
+    outputs = program.apply(*inputs)
+    varying, fixed = {*chosen(inputs[: len(active)], active), *inputs[len(active) :]}, []
+    for node in walk(outputs):
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node)
+        elif node.op is PICK and isinstance(node.inputs[0].op, Decomposition):
+            fixed.append(node)
+    if program.bound:  # each half would have to find the sizes that depend on data
+        fixed = []
+    return Program.of(inputs, fixed), Program.of([*fixed, *inputs], outputs)
+
+
 def _guarded(
     derive: Callable[[Program, Mask, Mask], Program], program: Program, active: Mask, given: Mask
 ) -> Program:
@@ -194,11 +212,13 @@ def _guarded(
     # Singular vectors and the factors of `qr` may jump, which a limit along one line would miss.
     continuous = kinds == {Hazard.SPECTRUM}
     directional = derive is derivatives.jvp_program and order == 1 and continuous
-    fallback = Fallback(alone, order, active, directional)
+    constants, rest = _hoist_decompositions(alone, active)
+    fallback = Fallback(rest, order, (False,) * len(constants.outputs) + active, directional)
 
     def body(inputs: list[Node]) -> list[Node]:
         *outputs, flag = _flag(plain, inputs, order)
-        return [*outputs[:count], *GUARD(fallback, outputs[count:], flag, inputs)]
+        operands = [*constants.apply(*inputs), *inputs]
+        return [*outputs[:count], *GUARD(fallback, outputs[count:], flag, operands)]
 
     return Program.build(plain.inputs, body)
 

@@ -23,6 +23,7 @@ class Split(NamedTuple):
     size: float
     reach: float
     absolute: bool = False  # relative instead to the largest value, or to 1 if that is more
+    noise: float = 0.0  # that the matrix may hold beyond rounding, and that tells no values apart
 
 
 def decompose(
@@ -52,7 +53,7 @@ def decompose(
         return results
     # A trial that moves the inputs moves them by less than single precision tells apart.
     eps = float(np.finfo(a.dtype if split and not split.size else narrow).eps)
-    return _SPLITTERS[routine](a, results, eps, split)
+    return _SPLITTERS[routine](a, results, eps + (split.noise if split else 0), split)
 
 
 def _compute(routine: Spectral, a: Array, option: Any) -> list[Array]:

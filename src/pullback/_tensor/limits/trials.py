@@ -4,6 +4,7 @@ The new program computes in double precision. Its decompositions, hazards and th
 which ask the current `Trial` what to give.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,12 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends.stages import is_staged, stages
-from pullback._graph import reference
+from pullback._backends.execute import executable
 from pullback._graph.dtypes import INEXACT, Array, DType, float64, promote
 from pullback._graph.node import CONSTANT, Node, Params, Step, Type
 from pullback._graph.program import Program, derived, replay
-from pullback._graph.sizes import NO_SIZES, Sizes
 from pullback._graph.source import Source
 from pullback._primitives.arithmetic import (
     add,
@@ -48,6 +47,7 @@ class Trial:
     notes: dict[Any, Any]
     split: Split | None = None  # None for the first
     jitter: float = 0.0  # relative noise to add, to see how rounding is amplified
+    least_gap: float = math.inf  # that the first has met, or 0 if it has met another hazard
     rng: np.random.Generator = field(default_factory=partial(np.random.default_rng, 0))
     visits: Counter[Any] = field(default_factory=Counter)
     # Reverse mode repeats those in a loop, a branch or a checkpoint.
@@ -103,6 +103,8 @@ def _compared(place: object, trial: Trial, outcome: Array, tie: Array) -> list[A
 
 def _probed(hazard: Hazard, trial: Trial, x: Array, level: Array) -> list[Array]:
     if not (split := trial.split):
+        gaps = level if hazard is Hazard.GAP else np.where(level <= 0, math.inf, 0)
+        trial.least_gap = float(np.min(gaps, initial=trial.least_gap))
         return [x]
     if hazard is Hazard.PIVOT and split.size and level.any():
         raise np.linalg.LinAlgError("splitting a spectrum does not mend a pivot")
@@ -188,23 +190,14 @@ def hazards(program: Program) -> list[Step]:
 
 @derived
 def _rewritten(program: Program) -> Program:
-    from pullback._compiler.simplify import expanded
-
-    new = _Rewriter(frozenset(step.source for step in hazards(program))).program(program)
-    return expanded(new) if is_staged(new) else new
-
-
-def _on_numpy(piece: Program, sizes: Sizes) -> Callable[[list[Array]], list[Array]]:
-    return partial(reference.run, piece.with_sizes(sizes))
+    return _Rewriter(frozenset(step.source for step in hazards(program))).program(program)
 
 
 def run(program: Program, arrays: list[Array], trial: Trial) -> list[Array]:
     """The results of `program` in one trial, in double precision."""
-    program, arrays = _rewritten(program), [np.asarray(x, _wide(x.dtype)) for x in arrays]
+    program, arrays = _rewritten(program), [np.asarray(x, _wide(x.dtype), 'C') for x in arrays]
     token = _current.set(trial)
     try:
-        if is_staged(program):
-            return stages(program, _on_numpy).run(arrays, NO_SIZES)
-        return reference.run(program, arrays)
+        return executable(program)(arrays)
     finally:
         _current.reset(token)
