@@ -65,10 +65,12 @@ def test_energy_by_the_rule_of_svd_in_reverse_mode():
     close(-pb.grad(f)(number(0.5)), REFERENCE[0.5][0], 0, 2e-12)
 
 
-def test_the_rule_of_svd_warns_that_it_misses_the_magnetisation():
-    with pytest.warns(RuntimeWarning, match="low_rank"):
-        second = ising.slopes(partial(in_field, split=by_svd), number(0))[1].item()
-    close(second / 2**20, -9.26, 0, 0.05)
+def test_the_rule_of_svd_in_a_field_that_splits_its_multiplets():
+    def f(h, split):
+        return ising.log_partition(number(0.5), h, 4, 6, split)
+
+    want = ising.slopes(partial(f, split=pb.linalg.low_rank), number(0))[1].item()
+    close(ising.slopes(partial(f, split=by_svd), number(0))[1], want, 1e-6)
 
 
 def test_exact_agrees_with_onsagers_integral():

@@ -80,6 +80,7 @@ SMOOTH = {
     "vanishing values": (leading(4), singular([2, 2, 0, 0], (4, 5))),
     "one vanishing value": (exp_of_gram, singular([1.5, 0], (2, 2))),
     "polar factor": (leading(3, 0), singular([1, 1, 1], (5, 3))),
+    "opposite values": (lambda xp, a: leading(3, 0)(xp, a + adjoint(a)), diagonal(1, -1, 2)),
     "rising rank": (low_rank(4), singular([2, 1, 0, 0], (5, 4))),
     "rank rising from zero": (low_rank(2), diagonal(0, 0)),
     "eig": (exp_by_eig, eigenvalues(1, 1, 0.2)),
@@ -181,7 +182,9 @@ def test_a_rank_that_depends_on_data():
     close(pb.grad(loss_of(product, pb))(a), want, 0, 1e-7)
 
 
-@pytest.mark.parametrize(("large", "dtype"), [(2e5, "float32"), (1e8, "float32"), (1e17, "float64")])
+@pytest.mark.parametrize(
+    ("large", "dtype"), [(2e5, "float32"), (1e8, "float32"), (1e17, "float64")]
+)
 def test_small_values_beside_a_large_one(large, dtype):
     for f, small, want in (log, 1, np.log(2) / 2), (log, 2, 0.25), (leading(3, 0), 1, 1 / 3):
         a = np.diag([small, 2, large]).astype(dtype)
@@ -198,6 +201,20 @@ def test_a_rank_that_rises_at_second_order():
         return low_rank(2)(pb, np.diag([1.0, 0]) + x * np.array([[0.0, 1], [1, 0]])) ** 2
 
     close(pb.jacfwd(pb.jacfwd(product))(np.float64(0)), np.array([[0.0, 2], [2, 0]]), 0, 1e-6)
+
+
+@pytest.mark.parametrize("weight", [1, 1e-2, 1e-4])
+def test_values_that_only_split_at_second_order(weight):
+    def corner(x):
+        return log(pb, np.eye(2) + weight * x * x * np.ones((2, 2)))[0, 1]
+
+    close(pb.grad(pb.grad(corner))(np.float64(0)), 2 * weight, 1e-6)
+
+
+def test_a_gradient_of_zero():
+    close(pb.grad(lambda a: pb.sum(log(pb, a) ** 2))(np.eye(3)), np.zeros((3, 3)), 0, 1e-9)
+    gradient = pb.grad(lambda a: pb.sum(linalg.eigh(a).eigenvectors ** 2))
+    close(gradient(STACK[0]), np.zeros((3, 3)), 0, 1e-9)
 
 
 ROUGH = {

@@ -35,7 +35,6 @@ from pullback._primitives.matrices import (
     as_row,
     columns,
     diagonal,
-    hermitian_part,
     identity_like,
     on_diagonal,
     per_matrix,
@@ -118,6 +117,15 @@ def _over(x: Node, gaps: Node) -> Node:
     return times(x, reciprocal(gaps))
 
 
+def _turn(p: Node, gaps: Node) -> Node:
+    """The anti-Hermitian part of `p / gaps`.
+
+    In this order, reverse mode drops the other part of a cotangent before a small gap magnifies it.
+    """
+    quotient = _over(p, gaps)
+    return multiply(subtract(quotient, adjoint(quotient)), 0.5)
+
+
 def _with_phases(tangents: list[Node], bases: list[Node]) -> list[Node]:
     return audit(check_phases, tangents, bases) if is_complex(bases[0]) else tangents
 
@@ -138,8 +146,7 @@ def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[N
     p = matmul(adjoint(right), thin_v) if u.shape[-2] == k else matmul(adjoint(thin_u), left)
     if not is_complex(p):  # a real vector has no phase to turn, however small its value
         sums = where(on_diagonal(k, k), 0, sums)
-    together = _over(hermitian_part(p), differences(s))
-    apart = _over(multiply(subtract(p, adjoint(p)), 0.5), sums)
+    together, apart = _turn(p, differences(s)), _turn(p, sums)
     left, right = subtract(left, matmul(thin_u, p)), subtract(right, matmul(thin_v, adjoint(p)))
     du, *rest_u = _side(u, s, add(together, apart), left)
     dv, *rest_v = _side(v, s, subtract(together, apart), right)
@@ -202,7 +209,7 @@ def _eigh_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangen
         return [cast(dots(v, matmul(da, v)), w.dtype)]
     w, v = results
     p = product(adjoint(v), da, v)
-    (dv,) = _with_phases([matmul(v, _over(p, differences(w)))], [v])
+    (dv,) = _with_phases([matmul(v, _turn(p, differences(w)))], [v])
     return [cast(diagonal(p), w.dtype), mark(dv, relative_gaps(w), Hazard.GAP)]
 
 

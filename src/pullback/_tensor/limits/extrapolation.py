@@ -25,7 +25,7 @@ from pullback._tensor.limits.trials import Trial
 from pullback._transforms.masks import Mask
 
 EPS = float(np.finfo(float64).eps)
-JITTER = 1e5  # roundings: enough to show above the real ones, and little enough to act linearly
+JITTER = 1e3  # roundings: enough to show above the real ones, and little enough to act linearly
 
 
 @dataclass(frozen=True)
@@ -102,26 +102,33 @@ class Estimate(NamedTuple):
     """Arrays of one shape."""
 
     value: Array
-    spread: Array  # between the two paths
+    error: Array  # the spread between the two paths, or the `noise` if that is more
     noise: Array  # what rounding alone may cause
+    bound: Array  # the error, or that of other elements if it may be small only by chance
 
-    @property
-    def error(self) -> Array:
-        return np.nan_to_num(np.maximum(self.spread, self.noise), nan=np.inf, posinf=np.inf)
+    @staticmethod
+    def of(first: Array, second: Array, noise: Array) -> "Estimate":
+        error = np.maximum(np.abs(first - second), noise)
+        usual = error[np.isfinite(error) & (error > 0)]
+        error = np.where(np.isnan(error), np.inf, error)
+        bound = np.maximum(error, np.quantile(usual, 0.25) if usual.size else 0)
+        return Estimate((first + second) / 2, error, noise, bound)
 
     def refine(self, new: "Estimate") -> "Estimate":
         """A distant trial may miss a fine feature, so it must not contradict a nearer one."""
-        contradicts = np.abs(new.value - self.value) > 100 * (self.error + new.error)
-        better = (new.error < self.error) & ~contradicts
+        contradicts = np.abs(new.value - self.value) > 100 * (self.bound + new.bound)
+        better = (new.bound < self.bound) & ~contradicts
         return Estimate(*(np.where(better, a, b) for a, b in zip(new, self, strict=True)))
 
 
-def _scales(estimates: Sequence[Estimate]) -> list[float]:
-    """What the errors in each result count against: its largest element that has settled."""
+def _scales(estimates: Sequence[Estimate], share: float) -> list[float]:
+    """What the errors in each result count against: its largest element that has settled, or a
+    `share` of the largest in any result.
+    """
     sizes = [np.abs(x.value) for x in estimates]
     pairs = zip(sizes, estimates, strict=True)
     own = [float(np.max(size, where=x.error < 1e-3 * size, initial=0)) for size, x in pairs]
-    return [max(scale, 1e-4 * max(own)) for scale in own]
+    return [max(scale, share * max(own)) for scale in own]
 
 
 def _prefer_plain(plain: Array, x: Estimate, scale: float) -> Array:
@@ -169,23 +176,31 @@ class _Search:
         if self.single and first.least_gap**self.fallback.order > 100 * EPS / self.wanted:
             return plain  # double precision tells the values apart
         found: dict[Distance, list[Estimate]] = {}
-        floors = [np.full(shape, np.inf) for shape in self.shapes]
+        # The least size of each result at the ideal distance and beyond.
+        floors = [np.full(shape, np.nan) for shape in self.shapes]
         for distance in self.distances():
             found[distance], seen = self._estimate(distance)
+            if distance.size >= self.ideal:
+                floors = list(map(np.fmin, floors, map(np.abs, seen)))
+            # Splits outrank moves: a move may leave values together, and so lose their terms.
             ranked = sorted(found, key=lambda d: (d.moves_inputs, d.size))
             by_result = list(zip(*(found[d] for d in ranked), strict=True))
             best = [reduce(Estimate.refine, estimates) for estimates in by_result]
-            scales = _scales(best)
-            if all((x.error <= self.wanted * s).all() for x, s in zip(best, scales, strict=True)):
+            scales = _scales(best, 1e-4)
+            checks = map(self._is_done, best, found[distance], scales, floors)
+            if (distance.extrapolates or not distance.moves_inputs) and all(checks):
                 return list(map(_prefer_plain, plain, best, scales))
-            if distance.size >= self.ideal:
-                floors = list(map(np.fmin, floors, map(np.abs, seen)))
-        return list(map(self._judge, best, scales, floors, by_result))
+        return list(map(self._judge, best, _scales(best, 1e-9), floors, by_result))
+
+    def _is_done(self, x: Estimate, latest: Estimate, scale: float, floor: Array) -> bool:
+        """A derivative of 0 has no scale, and has to be far below the `floor` instead."""
+        if not scale:
+            return bool((x.error <= self.tolerated * np.nan_to_num(floor, posinf=0)).all())
+        confirmed = np.abs(latest.value - x.value) <= self.tolerated * scale
+        return bool((confirmed & (x.error <= self.wanted * scale)).all())
 
     def _judge(self, x: Estimate, scale: float, floor: Array, tried: Sequence[Estimate]) -> Array:
-        """A derivative of 0 has no scale. It is right if it is far below the `floor` of what it is
-        nearby, or if its error is only the rounding error of the quietest trial.
-        """
+        """NaN where the error is neither tolerable nor only the noise of the quietest trial."""
         allowed = self.tolerated * np.maximum(scale, np.nan_to_num(floor, posinf=0))
         noise = np.fmin.reduce([other.noise.max(initial=0) for other in tried])
         return np.where(x.error <= np.fmax(allowed, 100 * noise), x.value, np.nan)
@@ -199,10 +214,7 @@ class _Search:
         paths = [first, second]
         if distance.extrapolates:
             paths = [self._extrapolate(distance, *pair) for pair in enumerate(paths)]
-        return [
-            Estimate((x + y) / 2, np.abs(x - y), noise)
-            for x, y, noise in zip(*paths, noises, strict=True)
-        ], first
+        return list(map(Estimate.of, *paths, noises)), first
 
     def _extrapolate(self, distance: Distance, path: int, nearest: list[Array]) -> list[Array]:
         others = (self._at(distance, path, steps + 1) for steps in range(1, len(self.weights)))
@@ -211,7 +223,9 @@ class _Search:
     def _at(self, distance: Distance, path: int, steps: int, jitter: float = 0) -> list[Array]:
         size = distance.size * steps * (1, 1.4)[path]
         if distance.moves_inputs:
-            return self._try(self._moved(size, path), Trial(self.notes, Split(path, 0, 0, noise=jitter), jitter))
+            return self._try(
+                self._moved(size, path), Trial(self.notes, Split(path, 0, 0, noise=jitter), jitter)
+            )
         reach = 4 * distance.size if distance.extrapolates else 0
         split = Split(path, size, reach, distance.absolute)
         return self._try(self.arrays, Trial(self.notes, split, jitter))

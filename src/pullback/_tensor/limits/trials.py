@@ -195,7 +195,7 @@ def _rewritten(program: Program) -> Program:
 
 def run(program: Program, arrays: list[Array], trial: Trial) -> list[Array]:
     """The results of `program` in one trial, in double precision."""
-    program, arrays = _rewritten(program), [np.asarray(x, _wide(x.dtype), 'C') for x in arrays]
+    program, arrays = _rewritten(program), [np.asarray(x, _wide(x.dtype), "C") for x in arrays]
     token = _current.set(trial)
     try:
         return executable(program)(arrays)
