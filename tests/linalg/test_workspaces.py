@@ -34,7 +34,7 @@ TOO_LARGE = [
 
 @pytest.mark.parametrize(("f", "shape", "dtype"), TOO_LARGE)
 def test_a_workspace_that_overflows_is_refused(f, shape, dtype):
-    with pytest.raises(ValueError, match="too large.*LAPACK counts to"):
+    with pytest.raises(ValueError, match=r"too large.*LAPACK counts to"):
         prepare(f, shape, dtype)
 
 

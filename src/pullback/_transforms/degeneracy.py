@@ -112,7 +112,7 @@ def check_phases(cotangents: Tangents, bases: Sequence[Node]) -> Tangents:
 def check_basis(cotangents: Tangents, bases: Sequence[Node]) -> Tangents:
     """The columns of the bases can be mixed by any one unitary matrix.
 
-    The slopes of such turns make a matrix. Applying it to one vector costs far less than forming it.
+    The slopes of such turns make a matrix. Its product with one vector costs far less.
     """
     *stack, _, count = bases[0].shape
     probe = sin(cast(iota(count, 1), real_of(bases[0].dtype)))

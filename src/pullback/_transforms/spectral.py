@@ -158,7 +158,7 @@ def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[N
         dx = concat([dx, *rest], dx.ndim - 1) if rest else columns(dx, 0, rank)
         return mark(dx, columns(gaps, 0, rank), Hazard.GAP)
 
-    ds, tangents = cast(diagonal(p), s.dtype), []
+    ds, tangents = cast(diagonal(p), s.dtype), list[Node]()
     for rank in ranks:
         tangents += (
             leading(du, rest_u, rank),

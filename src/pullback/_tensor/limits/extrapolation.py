@@ -5,7 +5,7 @@ distance is tried along two unrelated paths, and extrapolated to zero. Where the
 is the derivative. Where they agree at no distance there is none, and the result is NaN.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import compress
@@ -266,4 +266,4 @@ def _typical(x: Array) -> float:
 
 def _signs(rng: np.random.Generator, x: Array) -> Array:
     angles = rng.uniform(0, 2 * np.pi, x.shape)
-    return np.exp(1j * angles) if KIND[x.dtype] == "c" else np.sign(np.cos(angles))
+    return np.asarray(np.exp(1j * angles) if KIND[x.dtype] == "c" else np.sign(np.cos(angles)))

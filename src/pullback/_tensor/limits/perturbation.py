@@ -75,7 +75,7 @@ def _phase(x: Array) -> Array:
 
 def _turn(x: Array, earlier: Array) -> Array:
     """The phase that brings each column nearest to the earlier one."""
-    return _phase(np.vecdot(x, earlier, axis=-2))[..., None, :]
+    return _phase(np.vecdot(x.mT, earlier.mT))[..., None, :]
 
 
 def _align_svd(results: list[Array], earlier: list[Array]) -> list[Array]:
@@ -107,14 +107,14 @@ def _sizes(a: Array, left: Array, values: Array, right: Array, eps: float) -> tu
     """
     unit = np.abs(a).max((-2, -1), keepdims=True)
     unit = np.where(unit > 0, unit, 1)
-    squares = np.vecdot(np.abs(left) ** 2, np.abs(a / unit) ** 2 @ np.abs(right) ** 2, axis=-2)
+    squares = (np.abs(left) ** 2 * (np.abs(a / unit) ** 2 @ np.abs(right) ** 2)).sum(-2)
     sizes = np.maximum(np.abs(values), np.sqrt(squares) * unit[..., 0])
     return sizes, ROUNDINGS * eps * sizes
 
 
 def _residuals(a: Array, left: Array, values: Array, right: Array) -> Array:
     """A bound on LAPACK's error in each value."""
-    return np.hypot.reduce(np.abs(a @ right - left * values[..., None, :]), axis=-2)
+    return np.asarray(np.hypot.reduce(np.abs(a @ right - left * values[..., None, :]), axis=-2))
 
 
 def _scales(sizes: Array, split: Split) -> Array:
@@ -125,7 +125,7 @@ def _scales(sizes: Array, split: Split) -> Array:
 
 
 def _multiplets(values: Array, noise: Array) -> tuple[Array, Array]:
-    """Ascending values made equal within each multiplet, and the number of the multiplet of each."""
+    """Ascending values made equal within each multiplet, and which multiplet each is in."""
     apart = ~(np.diff(values) <= np.maximum(noise[..., 1:], noise[..., :-1]))
     numbers = np.cumulative_sum(apart, axis=-1, include_initial=True)
     same = numbers[..., :, None] == numbers[..., None, :]
@@ -146,22 +146,23 @@ def _spread(values: Array, sizes: Array, split: Split, lift: bool) -> Array:
     # Summed outwards, so that the step of a large value never moves a small one.
     above = np.cumsum(np.where(values < 0, 0, steps), -1)
     inner = np.where(values < 0, steps, 0)[..., :0:-1]
-    return values + above - np.cumulative_sum(inner, axis=-1, include_initial=True)[..., ::-1]
+    below = np.cumulative_sum(inner, axis=-1, include_initial=True)[..., ::-1]
+    return np.asarray(values + above - below)
 
 
-def _rotation(x: Array, numbers: Array, free: Array, seed: Any) -> Array:
+def _rotation(x: Array, numbers: Array, free: Array | bool, seed: Any) -> Array:
     """A unitary matrix that mixes the columns of `x` within each multiplet, and changes no others
     than those and the `free` ones. `x` times it orthonormalises the projections of random vectors,
     and so does not depend on the basis that `x` has.
     """
     same, rng = numbers[..., :, None] == numbers[..., None, :], np.random.default_rng(seed)
-    free, identity = free | (same.sum(-1) > 1), np.eye(x.shape[-1])
-    if not free.any():
+    turned, identity = (same.sum(-1) > 1) | free, np.eye(x.shape[-1])
+    if not turned.any():
         return identity
     probes = rng.uniform(-1, 1, x.shape[-2:])
     if KIND[x.dtype] == "c":
         probes = probes + 1j * rng.uniform(-1, 1, probes.shape)
-    q, r = np.linalg.qr(np.where(same & free[..., None, :], _adjoint(x) @ probes, identity))
+    q, r = np.linalg.qr(np.where(same & turned[..., None, :], _adjoint(x) @ probes, identity))
     return np.where(same, q * _phase(np.linalg.diagonal(r))[..., None, :], 0)
 
 
@@ -171,7 +172,7 @@ def _split_eigh(a: Array, results: list[Array], eps: float, split: Split | None)
     w, numbers = _multiplets(w, noise + 4 * _residuals(a, v, w, v))
     if not split:
         return [w, v]
-    return [_spread(w, sizes, split, False), v @ _rotation(v, numbers, np.False_, split.seed)]
+    return [_spread(w, sizes, split, False), v @ _rotation(v, numbers, False, split.seed)]
 
 
 def _split_svd(a: Array, results: list[Array], eps: float, split: Split | None) -> list[Array]:
@@ -198,7 +199,7 @@ def _split_eig(a: Array, results: list[Array], eps: float, split: Split | None) 
         left = _adjoint(np.linalg.pinv(v, rcond=1e-18))
         sizes, noise = _sizes(m, left, w, v, eps)
         noise = np.minimum(noise, eps**0.25 * np.abs(m).max()) + 4 * _residuals(m, v, w, v)
-        repeated, done = np.abs(w[:, None] - w) <= np.minimum(noise[:, None], noise), set[int]()
+        repeated, done = np.abs(w[:, None] - w) <= np.minimum(noise[:, None], noise), set[Any]()
         for first in np.flatnonzero(repeated.sum(1) > 1):
             if len(group := [i for i in np.flatnonzero(repeated[first]) if i not in done]) > 1:
                 done.update(group)
@@ -219,7 +220,7 @@ def _eigenspace(
     if _residuals(a, basis, np.full_like(w, value), basis).max() > eps**0.6 * np.abs(a).max():
         return value, np.full_like(v, np.nan)
     together = np.zeros(len(w), int)
-    return value, basis @ _rotation(basis, together, np.True_, split.seed) if split else basis
+    return value, basis @ _rotation(basis, together, True, split.seed) if split else basis
 
 
 _ALIGNERS = {SVD: _align_svd, EIGH: _align_eigh, EIG: _align_eig}

@@ -69,7 +69,7 @@ _current: ContextVar[Trial] = ContextVar("trial")
 
 
 class Hook(Routine):
-    """Parameters: a function of the `Trial` and the inputs' arrays, and the types of its results."""
+    """Parameters: a function of the `Trial` and the inputs, and the types of its results."""
 
     smooth = False
     sized = (1,)
