@@ -73,6 +73,7 @@ SMOOTH = {
     "exp at zero": (exp, diagonal(0, 0, 0)),
     "a gap of 1e-9": (exp, eigenvalues(1, 1 + 1e-9, 2)),
     "a gap of 1e-13": (exp, eigenvalues(1, 1 + 1e-13, 2)),
+    "a tiny matrix": (exp, eigenvalues(-1e-12, 1e-12, 2e-12)),
     "positive part": (of_hermitian(lambda xp, w: xp.maximum(w, 0)), eigenvalues(-1, -1, 2, 2)),
     "a split that rounds away": (of_hermitian(lambda xp, w: xp.log(1 + w)), diagonal(0, 0, 1e-7)),
     "power of a truncation": (leading(3, 1.5), singular([2, 2, 1, 0.3, 0.3], (5, 5))),

@@ -17,6 +17,7 @@ from pullback._primitives.arithmetic import (
     divide,
     equal,
     imag,
+    maximum,
     multiply,
     scale,
     stop_gradient,
@@ -43,11 +44,12 @@ class Limits(NamedTuple):
     condition: float  # so is an element of this size in the inverse of the eigenvectors
     zero: float  # `low_rank` discards values this small, relative to the largest
     negligible: float  # a term this small, relative to the rest, may be rounding error
+    unit: float  # the least scale for gaps, since `exp(w)` and the like round tiny ones away
 
 
 _LIMITS = {
-    float64: Limits(3e-9, 1e-8, 1e5, 1e-12, 1e-9),
-    float32: Limits(5e-4, 1e-5, 2e2, 1e-6, 1e-4),
+    float64: Limits(3e-9, 1e-8, 1e5, 1e-12, 1e-9, 1e-2),
+    float32: Limits(5e-4, 1e-5, 2e2, 1e-6, 1e-4, 0.1),
 }
 
 
@@ -85,7 +87,7 @@ def differences(values: Node) -> Node:
 def relative_gaps(values: Node, from_zero: bool = False) -> Node:
     """The level of `Hazard.GAP`. Its diagonal has the values themselves if `from_zero`."""
     values, n = stop_gradient(values), values.shape[-1]
-    unit = reciprocal(largest(values))
+    unit = divide(1, maximum(largest(values), limits(values.dtype).unit))
     own = multiply(as_row(values), unit) if from_zero else math.inf
     return where(on_diagonal(n, n), own, multiply(abs_(differences(values)), unit))
 
