@@ -81,8 +81,9 @@ def test_no_tensor_is_a_view_of_another():
         assert other.sum().item() == pytest.approx(2 * V.sum())
     check(d, np.diag(V), (0, 0))
     d.payload[0] = 9
-    d.T[1, 1] = 8
-    check(d, np.diag([9, 8, *V[2:]]), (0, 0))
+    check(d, np.diag([9, *V[1:]]), (0, 0))
+    d.T[0, 1] = 8
+    assert (d[1, 0].item(), d[0, 1].item()) == (8, 0)
 
 
 KEEPING = {

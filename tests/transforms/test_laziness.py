@@ -147,10 +147,10 @@ def test_check_nans_names_the_first_operation_and_its_line(tier, run):
 
     def backward(x):
         root = pb.sqrt(x - 1)  # backward
-        return pb.sum(root * root)
+        return pb.sum(pb.cos(root))
 
     x, forward, gradient = pb.ones(2), run(forward), run(pb.grad(backward))
-    assert np.isnan(forward(x).item()) and gradient(x).tolist() == [0, 0]
+    assert np.isnan(forward(x).item()) and np.isnan(gradient(x)).all()
     with pb.config(check_nans=True):
         with pytest.raises(FloatingPointError, match=f"log made a NaN.*{line_of('forward')}"):
             forward(x)
@@ -160,7 +160,7 @@ def test_check_nans_names_the_first_operation_and_its_line(tier, run):
             pb.scan(lambda c, x: (c, forward(x)), None, pb.asarray([3.0, 1.0]))
         assert pb.cond(False, forward, pb.sum, x).item() == 2
         assert np.isnan((pb.asarray(np.nan) + 1).item())  # it was given, not made
-        close(gradient(x + 3), [1.0, 1.0], rtol=1e-6)
+        close(gradient(x + 1), [-np.sin(1) / 2] * 2, rtol=1e-6)
 
 
 def test_check_nans_sees_assignments_and_the_tape():
@@ -170,7 +170,7 @@ def test_check_nans_sees_assignments_and_the_tape():
         with pytest.raises(FloatingPointError, match=line_of("assigned")):
             x -= x  # assigned
         with pytest.raises(FloatingPointError, match=line_of("backward")):
-            (root * root).backward()
+            pb.cos(root).backward()
 
 
 def test_a_loop_that_never_reads_has_a_bounded_backlog():

@@ -182,10 +182,6 @@ class Primitive:
         """`total + node`, if `node` is mostly zeros and that makes the sum cheaper."""
         return None
 
-    def unguarded(self, result: Array, operands: Sequence[Array]) -> Array:
-        """What `check_nans` looks at: the result before the primitive hides any NaN in it."""
-        return result
-
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         """Roughly how many elements it touches."""
         return 0 if self.view else max(map(math.prod, (step.shape, *inputs[:1])))

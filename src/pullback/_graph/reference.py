@@ -65,7 +65,7 @@ def checked(step: Step, function: Callable[..., Any], operands: list[Any]) -> An
     sources = [x for x in operands if not isinstance(x, list) and x.dtype in INEXACT]
     innocent = not sources or any(np.isnan(x).any() for x in sources)
     result = function(*operands)
-    if not innocent and np.isnan(step.op.unguarded(result, operands)).any():
+    if not innocent and np.isnan(result).any():
         raise FloatingPointError(f"{step.op.name} made a NaN, at {step.source.quoted()}")
     return result
 

@@ -9,6 +9,7 @@ from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, uint32, uint64
 from pullback._kernel.functions import COMPLEX, REAL
 from pullback._kernel.functions.exponential import exp_nonpositive
+from pullback._kernel.functions.hyperbolic import sech_squared
 from pullback._kernel.language import Value, Variable, any_lane, lesser, math_op, select
 from pullback._kernel.numbers import (
     Complex,
@@ -164,6 +165,7 @@ _FLOAT: Table = {
     "rarely": lambda condition, x: select(condition, x, 0),
     "nonpositive": lambda x: lesser(x, 0),
     "exp_nonpositive": exp_nonpositive,
+    "sech_squared": sech_squared,
     "divide": operator.truediv,
     "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),
     "minimum": lambda x, y: select(x.ne(x), x, select(x < y, x, y)),

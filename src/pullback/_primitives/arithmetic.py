@@ -81,9 +81,6 @@ class Product(Elementwise):
             part = (self if in_x or self is scale else strict)(cotangent, factor, *node.params)
         return [*[None] * (len(node.inputs) - 2 + in_y), part]
 
-    def unguarded(self, result: Any, operands: Sequence[Any]) -> Any:
-        return np.multiply(*operands[-2:])
-
 
 class Strict(Product):
     """Its first input is a mask, false where a factor is discarded, which a later pass fills in.

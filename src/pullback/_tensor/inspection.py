@@ -10,6 +10,7 @@ from typing import Any
 
 from pullback._graph.source import is_users_code
 from pullback._tensor.extents import Pretence
+from pullback._tensor.reach import is_users_module
 
 
 @contextmanager
@@ -22,11 +23,17 @@ def watch_users_code(pretence: Pretence) -> Iterator[None]:
         return watch
 
     def enter(frame: FrameType, event: str, detail: Any) -> Any:
-        if not is_users_code(frame.f_code):
+        """Another library's code counts if the user called it, and not if pullback did."""
+        if not is_users_code(code := frame.f_code):
             return None
-        ran[frame.f_code], frame.f_trace_lines = frame.f_globals, False
+        if code not in is_own:
+            is_own[code] = is_users_module(frame.f_globals)
+        if not (is_own[code] or (frame.f_back and frame.f_back.f_trace is watch)):
+            return None
+        ran[code], frame.f_trace_lines = frame.f_globals, False
         return watch
 
+    is_own: dict[CodeType, bool] = {}
     ran: dict[CodeType, dict[str, Any]] = {}
     outer, was_pinned = sys.gettrace(), pretence.pinned
     sys.settrace(enter)

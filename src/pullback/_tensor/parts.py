@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pullback._tensor.tensor import Tensor
 
 MAX_DEPTH = 16  # parts of parts; a loop that says `x = x[1:]` must not keep a link for each turn
+_STORES = "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"
 
 # Writes to a tensor. If the flag is set, what it writes passes no derivative on.
 Write: TypeAlias = Callable[["Tensor", bool], None]
@@ -145,15 +146,15 @@ def _drop_if_empty(x: Tensor) -> None:
 def note_read(x: Tensor) -> None:
     """All of `x` is read. That raises, once, if it lacks a write that was made to a part."""
     _forget_own(x)
-    if x._strays:
-        first, x._strays = next(iter(x._strays.in_parts)), None
-        raise first.error()
+    strays, x._strays = x._strays, None
+    if strays and strays.in_parts:
+        raise next(iter(strays.in_parts)).error()
 
 
 def note_partial_read(x: Tensor, window: Window | None) -> None:
     """A `window` of `x` is read; None is one that depends on data."""
     _forget_own(x)
-    if not (strays := x._strays):
+    if not (strays := x._strays) or not strays.in_parts:
         return
     is_near = window is None or strays.hull is None or _overlap(window, strays.hull)
     latest = [next(reversed(strays.in_parts.items()))]
@@ -181,15 +182,21 @@ def _is_inside(inner: Source, outer: Source) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_in_assignment(source: Source) -> bool:
-    """Whether an expression is a part of the target of an assignment to an item."""
+    """Whether an expression is a part of the target of an assignment."""
     start, end = _span(_position(source))
     return any(first <= start and end < last for first, last in _targets(source.code))
 
 
+@lru_cache(maxsize=1024)
+def is_stored_back(source: Source) -> bool:
+    """Whether an expression is the target of an augmented assignment, as in `x[i] += v`."""
+    return _span(_position(source)) in _targets(source.code)
+
+
 @lru_cache(maxsize=64)
-def _targets(code: CodeType) -> list[Span]:
-    stores = (x for x in dis.get_instructions(code) if x.opname in ("STORE_SUBSCR", "STORE_SLICE"))
-    return [_span(x.positions) for x in stores]
+def _targets(code: CodeType) -> frozenset[Span]:
+    stores = (x for x in dis.get_instructions(code) if x.opname in _STORES)
+    return frozenset(_span(x.positions) for x in stores)
 
 
 def _position(source: Source) -> Any:

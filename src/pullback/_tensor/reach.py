@@ -33,7 +33,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("purelib", "p
 _clients: set[str] = set()  # installed packages that are written with pullback
 
 
-def _is_users(namespace: dict[str, Any]) -> bool:
+def is_users_module(namespace: dict[str, Any]) -> bool:
     """Whether a module's code is the user's. Other libraries' settings are not followed."""
     package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
     if package == "pullback":
@@ -55,7 +55,7 @@ def _is_ours(value: Any) -> bool:
 
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(str(kind.__module__))
-    return _is_users(vars(module) if module else {"__name__": kind.__module__})
+    return is_users_module(vars(module) if module else {"__name__": kind.__module__})
 
 
 def _fields(x: Any) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class Search:
         if isinstance(f, functools.partial):
             return self.call(f.func, (*f.args, *args), f.keywords | (kwargs or {}), label)
         given = [*args, *(kwargs or {}).values()]
-        if not (isinstance(f, FunctionType) and _is_users(f.__globals__)):
+        if not (isinstance(f, FunctionType) and is_users_module(f.__globals__)):
             for x in (f, *given):
                 self.use(x, label)
         elif self._once((id(f), *map(id, given), *(kwargs or ())), (f, given)):
@@ -174,7 +174,9 @@ class Search:
         """Its value, found without running any code. MISSING if there is no more to follow."""
         if isinstance(x, ModuleType):
             return (
-                self._guard(guards.ENTRY, vars(x), name, label) if _is_users(vars(x)) else MISSING
+                self._guard(guards.ENTRY, vars(x), name, label)
+                if is_users_module(vars(x))
+                else MISSING
             )
         if type(x) in _CONTAINERS and name in _MUTATORS:
             return MISSING
@@ -227,7 +229,7 @@ class Search:
         if isinstance(x, MethodType | functools.partial):
             return self.call(x, label=label)
         if isinstance(x, FunctionType):
-            if _is_users(x.__globals__):
+            if is_users_module(x.__globals__):
                 return self.call(x)
             cells = (Guard(guards.ATTRIBUTE, c, "cell_contents", "") for c in x.__closure__ or ())
             return self._use_callables([*vars(x).values(), *(c.value for c in cells)], label)
@@ -258,7 +260,7 @@ class Search:
     def _explore_object(self, x: Any, label: str, unknown: bool) -> None:
         kind = x if isinstance(x, type) else type(x)
         if isinstance(x, ModuleType):
-            if _is_users(vars(x)):
+            if is_users_module(vars(x)):
                 self._objects.append((x, label, set(), False))
         elif str(kind.__module__).startswith("pullback."):
             self._use_callables(_fields(x).values(), label)

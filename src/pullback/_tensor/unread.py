@@ -10,23 +10,36 @@ from contextlib import suppress
 from pullback._graph.node import Node, allocated, walk
 from pullback._tensor.evaluation import evaluate, find_held, has_value
 
-# A sweep follows this many lazy results, or this many bytes of new arrays. Ordinary chains are
-# shorter than the first, since `MOST_BACKLOG` ends them.
+# A sweep follows this many lazy results that are still alive, or this many bytes of new arrays.
+# Ordinary chains are shorter than the first, since `MOST_BACKLOG` ends them.
 SWEEP_RESULTS, SWEEP_BYTES = 8192, 32 << 20
+MIN_CAPACITY = 256
 NODE_BYTES = 256
 
-_young: list[weakref.ref[Node]] = []
-_old: list[weakref.ref[Node]] = []
 
+class _Generations:
+    def __init__(self) -> None:
+        self.young: list[weakref.ref[Node]] = []
+        self.old: list[weakref.ref[Node]] = []
+        self.capacity = MIN_CAPACITY  # of `young`, before those that are done are dropped
 
-def note_unread(node: Node) -> None:
-    _young.append(weakref.ref(node))
-    if len(_young) > SWEEP_RESULTS or allocated.bytes > SWEEP_BYTES:
-        survivors, _old[:], _young[:], allocated.bytes = _old[:], _young[:], [], 0
+    def note(self, node: Node) -> None:
+        self.young.append(weakref.ref(node))
+        if len(self.young) > self.capacity or allocated.bytes > SWEEP_BYTES:
+            self.young = [ref for ref in self.young if (x := ref()) and x.value is None]
+            if len(self.young) > SWEEP_RESULTS or allocated.bytes > SWEEP_BYTES:
+                self._sweep()
+            self.capacity = max(MIN_CAPACITY, 2 * len(self.young))
+
+    def _sweep(self) -> None:
+        survivors, self.old, self.young, allocated.bytes = self.old, self.young, [], 0
         # The latest go first, so that what only they use is fused, and never stored.
         for reference in reversed(_find_wasteful(survivors)):
             with suppress(Exception):  # it is raised again if the result is ever read
                 evaluate(filter(None, [reference()]))
+
+
+note_unread = _Generations().note
 
 
 def _find_wasteful(references: list[weakref.ref[Node]]) -> list[weakref.ref[Node]]:

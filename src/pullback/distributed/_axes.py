@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from pullback._graph.node import Step
 from pullback._graph.program import Program
 from pullback._graph.sizes import Dim, Shape
+from pullback._primitives.composite import Composite
 from pullback._primitives.contraction import Matmul
 from pullback._primitives.convolution import Convolution
 from pullback._primitives.elementwise import Elementwise
@@ -64,6 +65,13 @@ def signature(program: Program, step: Step) -> Signature | None:
         case Reduce():  # a maximum needs all its ties, to share out the derivative
             labels = _but(first, *(() if isinstance(op, Sum) else params[0]))
             return Signature([labels], [without(labels, params[0])])
+        case Composite():
+            labels = _but(first, *params[0])
+            pairs = (_broadcast(shape, shapes[0]) for shape in shapes[1:])
+            rest = [[None if at in params[0] else at for at in each] for each in pairs]
+            return Signature(
+                [labels, *rest], [labels if ndim == first else without(labels, params[0])]
+            )
         case Windows():
             labels = _but(first, params[0])
             return Signature([labels], [[*labels[: params[0]], None, *labels[params[0] :]]])

@@ -52,12 +52,12 @@ class Planned:
         }
         arrays = [*inputs, *self._fresh, *self.constants]
         self.layout = Layout(self.plan.steps, self.calls, arrays, machine.threads)
-        self._donated = {inputs[index]: index for index, _ in reuse}
+        self.overwritten = {inputs[index]: index for index, _ in reuse}
 
     def script(self, timed: bool = False) -> Script:
         """This makes the machine code."""
         table, layout, formulas = (
-            Table(self.layout, self._donated, timed),
+            Table(self.layout, self.overwritten, timed),
             self.layout,
             dict[Size, int](),
         )

@@ -30,7 +30,6 @@ REAL: dict[str, Callable[..., Value]] = {
     "sinh": hyperbolic.sinh,
     "cosh": hyperbolic.cosh,
     "tanh": hyperbolic.tanh,
-    "sech_squared": hyperbolic.sech_squared,
     "asinh": hyperbolic.asinh,
     "acosh": hyperbolic.acosh,
     "atanh": hyperbolic.atanh,

@@ -11,7 +11,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.functions import arithmetic, products
 from pullback._tensor.functions.exporting import for_numpy
-from pullback._tensor.parts import note_stray_write
+from pullback._tensor.parts import is_stored_back, note_stray_write
 from pullback._tensor.scope import assign, read
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, wrap
@@ -83,7 +83,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
             self._take(result)
         else:
             assign(self, result._node)
-        if self._link:  # if it has no name, the statement goes on to assign it to its whole
+        if self._link and not is_stored_back(self._link[4]):
             note_stray_write(self, self._link)
         return self
 

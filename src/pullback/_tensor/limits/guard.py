@@ -43,6 +43,7 @@ from pullback._transforms.loop import WHILE
 from pullback._transforms.masks import Mask, chosen, cut
 from pullback._transforms.scan import SCAN
 from pullback._transforms.spectral import Decomposition
+from pullback._transforms.support import with_supports
 
 
 class Guard(Compound):
@@ -206,6 +207,7 @@ def _guarded(
     inner = (step.params[1].order for step in plain.all_steps() if step.op is GUARD)
     order, count = 1 + max(inner, default=0), len(program.outputs)
     whole = _unguarded(derive(_unguarded(program), active, given))
+    whole = with_supports(whole, tuple(at >= len(active) for at in range(len(whole.inputs))))
     alone = Program.build(whole.inputs, lambda inputs: whole.apply(*inputs)[count:])
     if not (kinds := {step.params[0] for step in hazards(alone)}):
         return plain
