@@ -116,6 +116,7 @@ class Primitive:
     view = False  # True if it only rearranges elements, at no cost
     overwrites = False  # True if its result is its first input with a few elements changed
     is_root = False  # True if it has a method `square`, which gives a node's square smoothly
+    may_shrink = True  # False if its result is never smaller than an input
     fallible = False  # True if its data can make it raise
     sized: tuple[int, ...] = ()  # the parameters whose numbers are sizes, and may be symbolic
     takes_over = False  # True if its NumPy function takes one list of arrays, and may empty it

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,17 @@ from pullback._primitives.views import broadcast
 ANY, NUMBERS, REALS, FLOATING = "biufc", "iufc", "iuf", "fc"
 
 
+class Factor(Enum):
+    """What a `strict` product multiplies a tangent by."""
+
+    POLE = auto()  # a slope that may be infinite, or may not exist
+    # The same, but a NaN only comes from a NaN input, so zero times that is zero everywhere. This
+    # covers what the mask cannot see, such as a discarded row behind a matrix product.
+    REAL_POLE = auto()
+    TANGENT = auto()  # a derivative of a lower order
+    FINITE_TANGENT = auto()  # the same, in a program with no pole, where any zero may absorb
+
+
 def slope(derivative: Rule) -> Rule:
     """The tangent rule of a function whose derivative is `derivative(result, *inputs)`."""
     return lambda tangent, *nodes: chain(tangent, derivative(*nodes))
@@ -25,7 +37,7 @@ def singular(tangent: Node, factor: Node, pole: Node | None = None) -> Node:
     """A tangent times a slope that may be infinite, but only where `pole`, if given, is zero."""
     if pole is not None and is_positive(pole):
         return chain(tangent, factor)
-    return strict(tangent, factor, not is_complex(factor))
+    return strict(tangent, factor, Factor.POLE if is_complex(factor) else Factor.REAL_POLE)
 
 
 def is_complex(x: Node) -> bool:
@@ -83,20 +95,16 @@ class Product(Elementwise):
 
 
 class Strict(Product):
-    """Its first input is a mask, false where a factor is discarded, which a later pass fills in.
-
-    If it is *lenient*, zero times NaN is zero everywhere. That covers what the mask cannot see,
-    such as a discarded row behind a matrix product.
-    """
+    """Its first input is a mask, false where a factor is discarded, which a later pass fills in."""
 
     def __call__(self, *operands: Any) -> Node:
-        tangent, factor, *lenient = operands
-        return self.bind((constant(True, dtypes.bool_), tangent, factor), (any(lenient),))
+        tangent, factor, kind, *_ = *operands, Factor.TANGENT
+        return self.bind((constant(True, dtypes.bool_), tangent, factor), (kind,))
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         live, tangent, factor = inputs
-        product = multiply(tangent, factor)
-        if params[0]:
+        product = (scale if params[0] is Factor.FINITE_TANGENT else multiply)(tangent, factor)
+        if params[0] is Factor.REAL_POLE:
             product = where(bitwise_and(equal(tangent, 0), isnan(factor)), 0, product)
         return broadcast(where(live, product, 0), self.infer(tuple(inputs), params)[0])
 
@@ -119,10 +127,12 @@ def _chain(tangent: Any, factor: Any) -> Any:
     )
 
 
-def _strict(lenient: bool, live: Any, tangent: Any, factor: Any) -> Any:
-    if not _has_nan(product := tangent * factor) and live.shape in ((), product.shape):
+def _strict(kind: Factor, live: Any, tangent: Any, factor: Any) -> Any:
+    product = _scale(tangent, factor) if kind is Factor.FINITE_TANGENT else tangent * factor
+    if not _has_nan(product) and live.shape in ((), product.shape):
         return product
-    return np.where(~live | (lenient & (tangent == 0) & np.isnan(factor)), 0, product)
+    absorbs = (kind is Factor.REAL_POLE) & (tangent == 0) & np.isnan(factor)
+    return np.where(~live | absorbs, 0, product)
 
 
 add: Elementwise = Elementwise("add", np.add, ANY, [same, same], [same, same])
@@ -227,7 +237,7 @@ nonzero: Elementwise = _Nonzero(
     "nonzero",
     lambda x: (x != 0).astype(x.dtype),
     "f",
-    [lambda t, y, x: strict(t, where(equal(x, 0), constant(math.nan, x.dtype), 0))],
+    [lambda t, y, x: strict(t, where(equal(x, 0), constant(math.nan, x.dtype), 0), Factor.POLE)],
 )
 
 
@@ -267,7 +277,7 @@ class Sign(Elementwise):
             return None
         # Only the part of the tangent that turns z moves z / |z|.
         radius = abs_(node.inputs[0])
-        turn = strict(imag(chain(tangents[0], conj(node))), divide(1, radius))
+        turn = strict(imag(chain(tangents[0], conj(node))), divide(1, radius), Factor.POLE)
         return chain(complex_(0, turn), node)
 
 

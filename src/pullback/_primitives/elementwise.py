@@ -44,7 +44,7 @@ class Elementwise(Primitive):
         super().__init__(name)
         self.function, self.kinds, self.result = function, kinds, result
         self.shares, self.adjoints = jvp, transpose
-        self.smooth = bool(jvp)
+        self.smooth, self.may_shrink = bool(jvp), result is not None
 
     def __call__(self, *operands: Any) -> Node:
         """Apply it to nodes, and to Python numbers, which take the nodes' type."""

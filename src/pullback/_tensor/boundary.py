@@ -176,17 +176,16 @@ class Trace:
         handles = [*sources, *self.captured]
         if tracing.scope is None:
             raise_errors_of(outputs[self.count :])  # before the first write, so that none is made
-        for index, node in zip(self.written, outputs[self.count :], strict=False):
+        for at, index in enumerate(self.written, self.count):
             if (handle := handles[index]) is not None:
-                assign(handle, node)
-        self.note_stray_writes(handles)
+                assign(handle, outputs[at])
+                self.note_write(handle, at)
         self.set_attributes(outputs[self.count + len(self.written) :], modules)
 
-    def note_stray_writes(self, handles: Sequence[Tensor | None]) -> None:
-        """`handles` are those of all the inputs. One that was written may be a part of another."""
-        for at, index in enumerate(self.written, self.count):
-            if (x := handles[index]) is not None and x._link and not _is_read(self.program, at):
-                note_stray_write(x, x._link)
+    def note_write(self, handle: Tensor, at: int) -> None:
+        """`handle` has been given an output. If it is a part, the write may be stray."""
+        if handle._link and not _is_read(self.program, at):
+            note_stray_write(handle, handle._link)
 
     def set_attributes(self, nodes: Sequence[Node], modules: Sequence[Stateful]) -> None:
         leaves = map(wrap, nodes)

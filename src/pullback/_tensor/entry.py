@@ -25,7 +25,7 @@ from pullback._tensor.owners import set_owners, sole_primal
 from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tensor, peek, wrap
+from pullback._tensor.tensor import Tally, Tensor, peek, wrap
 from pullback._tensor.trees import LEAF, Static, Structure
 from pullback._transforms.compound import call, flat, may_fail
 
@@ -114,18 +114,7 @@ class Entry:
         trace, dtypes = self.trace, self.dtypes
         nodes += map(read, trace.captured)
         if tracing.scope or self.waits or not _ready(nodes):
-            for module in self.modules:
-                note_use(module)
-            symbolic = any(node.flags & ABSTRACT for node in nodes)
-            program = with_new_names(self._program) if symbolic else self._program
-            outputs = call_on_tape(program, nodes, jitted=True)
-            if not tracing.scope and (
-                apart := _safe_writes(program, trace.count, len(trace.written))
-            ):
-                inputs = [nodes[index] for index in apart[1]]
-                outputs[trace.count : trace.count + len(trace.written)] = call(apart[0], inputs)
-            trace.write_back(outputs, sources, modules)
-            return trace.result(outputs, sources)
+            return self._call_lazily(nodes, sources, modules)
         found = {node.device for node in nodes}
         device = (found.pop() if len(found) == 1 else common(found, "jit")) or trace.device
         device = device or options.device
@@ -135,8 +124,7 @@ class Entry:
             run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
             self.plain = run if self._is_plain else None
         if self.reuse:
-            arrays = self._run_in_place(run, nodes, handles := [*sources, *trace.captured], device)
-            trace.note_stray_writes(handles)
+            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
         else:
             arrays = run([node.value for node in nodes])
         if self.gives_tensor:
@@ -150,6 +138,20 @@ class Entry:
             [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)],
             sources,
         )
+
+    def _call_lazily(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
+        trace = self.trace
+        for module in self.modules:
+            note_use(module)
+        symbolic = any(node.flags & ABSTRACT for node in nodes)
+        program = with_new_names(self._program) if symbolic else self._program
+        outputs, handles = call_on_tape(program, nodes, jitted=True), [*sources, *trace.captured]
+        only_counts = all(isinstance(handles[index], Tally) for index in trace.written)
+        start, count = trace.count, len(trace.written)
+        if only_counts and not tracing.scope and (apart := _counting(program, start, count)):
+            outputs[start : start + count] = call(apart[0], [nodes[index] for index in apart[1]])
+        trace.write_back(outputs, sources, modules)
+        return trace.result(outputs, sources)
 
     def _run_in_place(
         self, run: Executable, nodes: list[Node], handles: list[Any], device: str
@@ -172,20 +174,24 @@ class Entry:
                     assign(handles[index], nodes[index])
 
         def commit(results: list[Any]) -> None:
-            for index, at in self.reuse:  # the NumPy tier gives new arrays
-                if results[at] is not nodes[index].value and handles[index] is not None:
+            for index, at in self.reuse:
+                if (handle := handles[index]) is None:
+                    continue
+                if results[at] is not nodes[index].value:  # the NumPy tier gives new arrays
                     there = nodes[index].device if device is CPU else device
-                    assign(handles[index], data(results[at], self.dtypes[at], source, there))
+                    assign(handle, data(results[at], self.dtypes[at], source, there))
+                if handle._link:
+                    self.trace.note_write(handle, at)
 
         return run_in_place(run, Transaction(arrays, self._protection), nodes, commit)
 
 
 @derived
-def _safe_writes(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
+def _counting(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
     """The `count` outputs from `start` by themselves, and the inputs that they take.
 
     A call that may fail has to run before it assigns to state. But if that state is only a
-    counter, such as a generator's, then this program updates it, and the call can stay lazy.
+    generator's count, then this program updates it, and the call can stay lazy.
     """
     if not count or not may_fail(program) or program.bound:
         return None

@@ -85,15 +85,11 @@ _HELPERS = {
 }
 
 
-def _function(parameters: str, body: str, names: dict[str, Any]) -> Any:
-    """Only the templates above go into the text. Users' names and values are looked up."""
-    return eval(f"lambda {parameters}: {body}", _HELPERS | names)
-
-
 def _functions(kind: Kind) -> tuple[Any, Any]:
+    """Only the templates above go into generated code. Users' names and values are looked up."""
     read = kind.read.format(holder="holder", key="key")
     test = kind.test.format(read=read, holder="holder", value="value")
-    return _function("holder, key", read, {}), _function("holder, key, value", test, {})
+    return eval(f"(lambda holder, key: {read}), (lambda holder, key, value: {test})", _HELPERS)  # type: ignore[no-any-return]
 
 
 _FUNCTIONS = {k: _functions(k) for k in (ENTRY, ELEMENT, ATTRIBUTE, LENGTH, CONTENTS, ELEMENTS)}
@@ -121,6 +117,15 @@ class Guard:
             self.kind.write(self.holder, self.key, self.value)
 
 
+_HOLD = """
+def hold():
+    try:
+        return {tests}
+    except (IndexError, ValueError):
+        return not failed()
+"""
+
+
 class Guards:
     """The guards of one trace. Each call tests them all, so that is one generated function."""
 
@@ -132,14 +137,9 @@ class Guards:
             names |= {f"h{n}": guard.holder, f"k{n}": guard.key, f"v{n}": guard.value}
             read = guard.kind.read.format(holder=f"h{n}", key=f"k{n}")
             tests.append(guard.kind.test.format(read=read, holder=f"h{n}", value=f"v{n}"))
-        # It may raise where `Guard.holds` does not.
-        self._quick: Callable[[], bool] = _function("", " and ".join(tests) or "True", names)
-
-    def hold(self) -> bool:
-        try:
-            return self._quick()
-        except (IndexError, ValueError):
-            return not self.failed()
+        names["failed"] = self.failed
+        exec(_HOLD.format(tests=" and ".join(tests) or "True"), namespace := _HELPERS | names)
+        self.hold: Callable[[], bool] = namespace["hold"]  # type: ignore[assignment]
 
     def failed(self) -> list[Guard]:
         return [guard for guard in self.all if not guard.holds()]

@@ -82,10 +82,10 @@ class Jitted:
             arrays.append(node.value)
             types += node.shape, node.dtype, node.device
         else:
-            if len(args) == 2:
+            if (count := len(args)) == 2:
                 types.append(args[0] is args[1])
-            elif len(args) > 2:
-                types.append(len({*args}) < len(args) and find_ties(args))
+            elif count > 2:
+                types.append(len({*args}) < count and find_ties(args))
             expected, entry = self._latest
             if (
                 types == expected

@@ -43,11 +43,11 @@ Link: TypeAlias = "tuple[Lens, Any, weakref.ref[Tensor], Link | None, Source, in
 
 
 def link(part: Tensor, whole: Tensor, lens: Lens, key: Any = None) -> Tensor:
-    outer = whole._link
+    outer, source = whole._link, here(3)
     if outer is None or outer[5] == MAX_DEPTH:
-        part._link = lens, key, weakref.ref(whole), None, here(), 1
+        part._link = lens, key, weakref.ref(whole), None, source, 1
     else:
-        part._link = lens, key, weakref.ref(whole), outer, here(), outer[5] + 1
+        part._link = lens, key, weakref.ref(whole), outer, source, outer[5] + 1
     return part
 
 

@@ -19,6 +19,7 @@ from pullback._graph.node import (
     VARIED,
     Node,
     data,
+    fallible_nodes,
     placeholder,
 )
 from pullback._graph.options import options
@@ -195,7 +196,8 @@ def rebind(handle: Tensor, node: Node) -> None:
     if before.device is not node.device or handle._goes_anywhere:
         node = _kept_in_place(handle, before, node)
     if scope is None:
-        raise_errors_of([node])
+        if fallible_nodes:
+            raise_errors_of([node])
         node = snapshot(node) if node.backlog == LONGEST_BACKLOG and not node.flags else node
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:

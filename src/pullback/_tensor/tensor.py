@@ -210,17 +210,19 @@ def blank(kind: type[Tensor]) -> Tensor:
 
 
 def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
-    tensor = blank(kind)
-    tensor._node = node
-    tensor._scope = scope = tracing.scope
-    if scope is None and node.backlog == LONGEST_BACKLOG and not node.flags:
-        tensor._node = snapshot(node)
-    elif scope is None and node.value is None:
-        if options.check_nans:
+    x = _new(kind)  # as in `blank`: every operation comes here, and a call would cost it 3%
+    x._original = x._taped = x._link = x._strays = x._owner = x._carries = x.grad = None
+    x._timeless = x._frozen = False
+    x._node = node
+    x._scope = scope = tracing.scope
+    if scope is None:
+        if node.backlog == LONGEST_BACKLOG and not node.flags:
+            x._node = snapshot(node)
+        elif options.check_nans:
             evaluate([node])  # at once, while the option is still on
-        elif not node.flags:
+        elif node.op.may_shrink and node.value is None and not node.flags:
             note_unread(node)
-    return tensor
+    return x
 
 
 def share(node: Node) -> Tensor:

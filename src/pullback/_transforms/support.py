@@ -15,6 +15,7 @@ from pullback._graph.dtypes import bool_, int32
 from pullback._graph.node import CONSTANT, PICK, Node, Step, Type, constant
 from pullback._graph.program import Program, derived, emit, replay
 from pullback._primitives import arithmetic as ops
+from pullback._primitives.arithmetic import Factor
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.views import View, broadcast, concat, update
@@ -36,6 +37,10 @@ def with_supports(program: Program, seeds: Mask) -> Program:
     """`program` with its masks filled in. The zeros of the inputs marked `seeds` are discarded."""
     if not uses(program, ops.strict):
         return program
+    kinds = {step.params[0] for step in program.all_steps() if step.op is ops.strict}
+    if kinds.isdisjoint([Factor.POLE, Factor.REAL_POLE]):  # then no mask is needed
+        return _with_factors(program, Factor.TANGENT, Factor.FINITE_TANGENT)
+    program = _with_factors(program, Factor.FINITE_TANGENT, Factor.TANGENT)
     wanted = (False,) * len(program.outputs)
 
     def body(inputs: list[Node]) -> list[Node]:
@@ -45,6 +50,21 @@ def with_supports(program: Program, seeds: Mask) -> Program:
         return _apply(program, inputs, given, wanted)[0]
 
     return Program.build(program.inputs, body)
+
+
+@derived
+def _with_factors(program: Program, old: Factor, new: Factor) -> Program:
+    def change(param: Any) -> Any:
+        if isinstance(param, Program):
+            return _with_factors(param, old, new)
+        return new if param is old else param
+
+    def rule(step: Step, operands: list[Node]) -> Any:
+        return replay(step._replace(params=tuple(map(change, step.params))), operands)
+
+    if not any(step.op is ops.strict and step.params[0] is old for step in program.all_steps()):
+        return program
+    return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
 
 
 def _sources(step: Step) -> Sequence[int]:
@@ -129,13 +149,13 @@ def _as_node(mask: Support, shape: Any = None) -> Node:
 
 
 def _both(a: Support, b: Support) -> Support:
-    if a is True or b is False:
+    if a is True or b is False or a is b:
         return b
     return a if b is True or a is False else ops.bitwise_and(a, b)
 
 
 def _either(a: Support, b: Support) -> Support:
-    if a is False or b is True:
+    if a is False or b is True or a is b:
         return b
     return a if b is False or a is True else ops.bitwise_or(a, b)
 

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -113,7 +114,8 @@ class Executable:
         if type(arrays) is Transaction:
             workspace[driver.FAILED_CHECK] = workspace[driver.STOPPED_AT] = 0
             arrays.progress = _Progress(self, workspace, arrays)
-            arrays.begin(self._script.at_risk, can_resume=True)
+            if self._script.at_risk:
+                arrays.begin(self._script.at_risk, can_resume=True)
             results = arrays.results = self.drive(self._words, workspace, arrays)
             arrays.progress = None
         else:
@@ -179,7 +181,8 @@ class Executable:
         return results
 
 
-class _Progress(NamedTuple):
+@dataclass(slots=True)
+class _Progress:
     """A run that stopped leaves its position and all its intermediates in the workspace."""
 
     executable: Executable

@@ -158,8 +158,12 @@ def to_store(operation: str, value: Any, like: Node, truncates: bool) -> Node:
 def getitem(x: Tensor, key: Any, /) -> Tensor:
     if x._strays:
         note_partial_read(x, _window(key, peek(x).shape))
-    part = wrap(select(read_to_update(x), key))
-    return link_selection(part, x, key) if called_by_user(1) else part
+    part = wrap(node := select(read_to_update(x) if x._strays else read(x), key))
+    if not called_by_user(1):
+        return part
+    if type(key) in _PLAIN and node.shape:  # the usual case, with less to work out
+        return link(part, x, SLICED, key)
+    return link_selection(part, x, key)
 
 
 def link_selection(part: Tensor, x: Tensor, key: Any) -> Tensor:
