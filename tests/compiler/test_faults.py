@@ -292,7 +292,11 @@ def interrupted(f, call):
     calls = itertools.count()
 
     def press(frame, event, argument):
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR and next(calls) >= call:
+        code = frame.f_code  # `cb` is a finaliser in importlib
+        if (
+            not (code.co_flags & inspect.CO_GENERATOR or code.co_name == "cb")
+            and next(calls) >= call
+        ):
             raise KeyboardInterrupt
 
     sys.unraisablehook = lambda _: None  # Python drops what is raised in a finaliser

@@ -74,6 +74,14 @@ def test_a_failed_assignment_changes_nothing(failure, tier):
     assert total.item() == 1
 
 
+def test_a_failed_backward_keeps_the_gradients_so_far():
+    w = pb.ones(2).requires_grad_()
+    w.sum().backward()
+    with pytest.raises(IndexError):
+        w[pb.asarray([2]) * 1].sum().backward()
+    assert w.grad.tolist() == [1, 1]
+
+
 def test_a_lazy_call_that_fails_leaves_the_generator_usable():
     step = pb.jit(lambda x, i: x.at[i].set(pb.random.uniform(())))
     with pytest.raises(IndexError):

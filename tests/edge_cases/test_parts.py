@@ -131,6 +131,12 @@ def test_a_stray_write_inside_jit_cannot_hide_there():
         pb.jit(lambda x: bump(x[0]))(pb.zeros((2, 2)))
 
 
+def test_a_scan_cannot_write_to_its_rows_in_vain():
+    with pytest.raises(TypeError, match="writes to its slice of xs"):
+        pb.scan(lambda c, row: (c, bump(row)), 0, pb.zeros((2, 2)))
+    assert pb.scan(lambda c, row: (c, row.__iadd__(1)), 0, pb.zeros(2))[1].tolist() == [1, 1]
+
+
 def test_a_moving_average_through_a_state_dict_raises_at_the_next_call():
     model, x = nn.Linear(2, 2), pb.ones(2)
     forward = pb.jit(lambda x: model(x))

@@ -121,6 +121,7 @@ SQUARES = {  # each is `sum(x * x)`
     "complex abs": lambda x: abs(x[0] + 1j * x[1]) ** 2,
     "hypot": lambda x: pb.hypot(x[0], x[1]) ** 2,
     "sqrt": lambda x: pb.sqrt(pb.sum(x * x)) ** 2,
+    "power": lambda x: (pb.sum(x * x) ** 0.5) ** 2,
     "std": lambda x: 2 * pb.std(pb.concat([x, -x])) ** 2,
     "indexed": lambda x: pb.sum(abs(x)[::-1, None] ** 2),
 }

@@ -116,7 +116,13 @@ def test_what_it_does_not_read_or_only_counts_changes_nothing():
         nonlocal calls
         calls += 1
         log.append(x.shape)
-        return settings.apply(x) * table["rate"] / len(data) * data.shape[0]
+        return (
+            settings.apply(x)
+            * getattr(settings, "gain", 1)
+            * table["rate"]
+            / len(data)
+            * data.shape[0]
+        )
 
     for step in range(3):
         settings.step = table["step"] = data[0] = step
@@ -189,6 +195,23 @@ def test_writes_to_containers_come_back():
         assert states[1].recent is recent and recent[0] is kept and recent[1] is last
 
 
+@pytest.mark.parametrize("transform", [pb.grad, pb.vmap])
+def test_other_transformations_refuse_an_item_that_would_be_lost(transform):
+    def count(state):
+        state["n"] = state["n"] + 1
+        return state["w"].sum()
+
+    def constrain(state):
+        state["w"] = pb.exp(state["w"])
+        return state["w"].sum()
+
+    state = {"w": pb.zeros(1), "n": pb.zeros(1)}
+    with pytest.raises(TypeError, match="which is a copy"):
+        transform(count)(state)
+    assert pb.tree.leaves(transform(constrain)(state))[-1].tolist() == [1]
+    assert not state["w"].any()
+
+
 def test_a_write_to_a_numpy_argument_comes_back():
     array = np.zeros(2)
     assert pb.jit(lambda x: x.__iadd__(1).sum())(array).item() == 2 and array.tolist() == [1, 1]
@@ -216,6 +239,8 @@ def test_another_librarys_array_is_data(protocol):
         assert [total({"x": foreign(np.full(2, n))}).item() for n in range(3)] == [0, 2, 4]
     assert p.traces == 1
     assert pb.vmap(pb.sum)(foreign(np.ones((2, 3)))).tolist() == [3, 3]
+    assert pb.grad(pb.sum)(foreign(np.ones(2))).tolist() == [1, 1]
+    assert pb.scan(lambda c, x: (c + x, None), 0.0, foreign(np.ones(2)))[0].item() == 2
 
 
 def joins(x):

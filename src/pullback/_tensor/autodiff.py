@@ -15,6 +15,7 @@ from pullback._tensor.conversion import node_like, node_of, primal_of
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.hidden import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
 from pullback._tensor.limits.guard import jvp_program, vjp_program
+from pullback._tensor.mutations import refuse_lost_items
 from pullback._tensor.payloads import covering, loosen, patterns, payloads
 from pullback._tensor.scope import detached, read
 from pullback._tensor.tape import call_on_tape
@@ -72,7 +73,7 @@ class Differentiated:
                 )
 
         def run(*arguments: Any) -> Any:
-            result, aux = self._with_aux(f(*arguments))
+            result, aux = self._with_aux(refuse_lost_items(name, arguments, lambda: f(*arguments)))
             refuse_hidden(name, flat := Flat(result, is_numeric))
             tensors = [x if is_array(x) else wrap(node_of(x)) for x in flat.leaves]
             return rebuild(flat.structure, tensors), aux

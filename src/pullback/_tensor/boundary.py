@@ -16,6 +16,7 @@ from pullback._graph.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._graph.options import options
 from pullback._graph.program import Program, derived
 from pullback._graph.source import here
+from pullback._primitives.elementary import power
 from pullback._tensor.conversion import node_of
 from pullback._tensor.extents import Extent, Real
 from pullback._tensor.failures import raise_errors_of
@@ -25,6 +26,7 @@ from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracin
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebuild
+from pullback._transforms.squares import is_root_or_square
 
 _MISSING = object()
 Slot = tuple[Stateful, str]
@@ -147,10 +149,12 @@ class Trace:
                 self.captured.append(cell.handle)
         self.closure = list(self.captured)  # the rest of `captured` is data made by the function
         is_eager = scope.abstract() is None
+        exponents = {x.inputs[1] for x in order if x.op is power and is_root_or_square(x)}
         for node in order:
             # Programs hold no data. One that is traced at every call leaves out numbers too,
             # so that it stays the same program when they change.
-            if node.op is DATA or (is_eager and node.op is CONSTANT and node.value is not None):
+            is_number = node.op is CONSTANT and node.value is not None and node not in exponents
+            if node.op is DATA or (is_eager and is_number):
                 inputs.append(node)
                 self.captured.append(_timeless(node))
         self.written = list(writes)
@@ -184,7 +188,7 @@ class Trace:
 
     def note_write(self, handle: Tensor, at: int) -> None:
         """`handle` has been given an output. If it is a part, the write may be stray."""
-        if handle._link and not _is_read(self.program, at):
+        if handle._link and not is_read(self.program, at):
             note_stray_write(handle, handle._link)
 
     def set_attributes(self, nodes: Sequence[Node], modules: Sequence[Stateful]) -> None:
@@ -214,7 +218,7 @@ class Trace:
 
 
 @derived
-def _is_read(program: Program, at: int) -> bool:
+def is_read(program: Program, at: int) -> bool:
     """Whether the program makes any other use of one of its outputs."""
     value = program.outputs[at]
     return program.outputs.count(value) > 1 or any(value in x.inputs for x in program.steps)

@@ -5,6 +5,7 @@ early, and so counts as a read of more than was needed, never of less.
 """
 
 import dis
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType
@@ -43,8 +44,18 @@ def summarise(code: CodeType) -> Summary:
         x for c in code.co_consts for x in (c if isinstance(c, tuple | frozenset) else [c])
     ]
     names = {*code.co_names, *(x for x in constants if isinstance(x, str))}
+    calls = [at for at, x in enumerate(instructions) if x.argval == "getattr"]
+    if all(_names_its_attribute(instructions[at + 1 : at + 12]) for at in calls):
+        names.discard("getattr")
     nested = tuple(x for x in constants if isinstance(x, CodeType))
     return Summary(frozenset(reads), frozenset(names), nested)
+
+
+def _names_its_attribute(arguments: Sequence[dis.Instruction]) -> bool:
+    """Whether these are the arguments of `getattr(x.y, "name")`, perhaps with a simple default."""
+    letters = {"LOAD_ATTR": "a", "PRECALL": "c", "CALL": "c", "LOAD_CONST": "k", "PUSH_NULL": ""}
+    shape = "".join(letters.get(x.opname, "l" if "LOAD" in x.opname else "?") for x in arguments)
+    return re.match("la*k[kl]?c", shape) is not None
 
 
 def _loaded(instruction: dis.Instruction) -> list[tuple[str, str] | None]:

@@ -14,6 +14,7 @@ from pullback._tensor.boundary import (
     Trace,
     apart,
     get_slots,
+    is_read,
     set_slots,
     sources_of,
     with_slots,
@@ -76,6 +77,7 @@ class Loop:
             raise TypeError(f"{name}: the structure of the carry does not settle; start it dense")
         self._check_types()
         self._check_attributes()
+        self._check_rows()
 
     def _flatten(self, init: Any) -> None:
         self._flat = Flat((init, get_slots(self._slots)), is_numeric)
@@ -232,6 +234,15 @@ class Loop:
                 raise TypeError(
                     f"{self.name}: the body changes the Python number `{name}` of a "
                     f"{type(module).__name__}, which would happen only once; make it a tensor"
+                )
+
+    def _check_rows(self) -> None:
+        rows, trace = range(len(self.init), len(self.init) + len(self._xs)), self.trace
+        for at, index in enumerate(trace.written, trace.count):
+            if index in rows and not is_read(trace.program, at):
+                raise TypeError(
+                    f"{self.name}: the body writes to its slice of xs and never reads that, which "
+                    "changes nothing; return the new slice, and use the stacked result"
                 )
 
     def typed(self, init: Any) -> Any:

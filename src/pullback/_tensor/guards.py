@@ -76,6 +76,7 @@ LENGTH = Kind("len({holder})")
 CONTENTS = Kind("contents({holder})", _refill, "has_contents({holder}, {value})")
 ELEMENTS = Kind("{holder}.copy('K')", test="has_elements({holder}, {value})")
 _HELPERS = {
+    "__name__": __name__,
     "MISSING": MISSING,
     "get": dict.get,
     "contents": _contents,

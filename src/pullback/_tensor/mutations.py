@@ -7,8 +7,11 @@ then makes the same changes in the caller's own objects.
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from pullback._graph.node import walk
+from pullback._graph.source import here
 from pullback._tensor.boundary import is_output
-from pullback._tensor.conversion import foreign_array
+from pullback._tensor.conversion import foreign_array, node_of
+from pullback._tensor.scope import read, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of
 from pullback._tensor.trees import Flat, Static, Structure, parts_of, rebuild
@@ -49,9 +52,10 @@ def _containers(tree: Any) -> Iterator[Any]:
             yield from _containers(child)
 
 
-def record_mutations(arguments: Any, call: Callable[[], Any]) -> Any:
-    """What `call` gives, or a `Mutated` if it changes a container among the `arguments`."""
-    containers = list(_containers(arguments))
+def _find_changes(arguments: Any, call: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """What `call` gives, and the number and the new items of each container that it changes."""
+    if not (containers := list(_containers(arguments))):
+        return call(), []
     before = list(map(_items, containers))
     result = call()
     kept = {id(x): _Kept(at, key) for at, old in enumerate(before) for key, x in old.items()}
@@ -59,6 +63,27 @@ def record_mutations(arguments: Any, call: Callable[[], Any]) -> Any:
     for at, (old, new) in enumerate(zip(before, map(_items, containers), strict=True)):
         if list(old) != list(new) or any(new[key] is not old[key] for key in old):
             changes.append((at, [(Static(key), kept.get(id(x), x)) for key, x in new.items()]))
+    return result, changes
+
+
+def refuse_lost_items(name: str, arguments: Any, call: Callable[[], Any]) -> Any:
+    """`call()`, for a transformation whose function may change its containers only for itself."""
+    result, changes = _find_changes(arguments, call)
+    if changes and (scope := tracing.scope):
+        outputs = [*map(node_of, Flat(result, is_output).leaves), *scope.latest.values()]
+        used = set(walk(outputs))
+        if any(isinstance(x, Tensor) and read(x) not in used for x in Flat(changes).leaves):
+            raise TypeError(
+                f"{name}: the function puts a new tensor in a container that it was passed, which "
+                f"is a copy, and makes no use of that, at {here().quoted()}\nWrite into the old "
+                "tensor, as in x[...] = new, or return the new one."
+            )
+    return result
+
+
+def record_mutations(arguments: Any, call: Callable[[], Any]) -> Any:
+    """What `call` gives, or a `Mutated` if it changes a container among the `arguments`."""
+    result, changes = _find_changes(arguments, call)
     if not changes:
         return result
     flat = Flat((result, changes), is_output)

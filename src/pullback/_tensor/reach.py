@@ -4,6 +4,7 @@ The search starts from the function's bytecode, and follows its globals, its clo
 constant arguments into containers, objects and the other functions of the user's program.
 """
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -23,7 +24,8 @@ from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
 
 # With one of these, code can read attributes that it does not name.
-_REFLECTION = frozenset(["getattr", "vars", "__dict__", "asdict", "astuple", "replace", "fields"])
+_REFLECTION = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
+_DATACLASS_REFLECTION = _REFLECTION | {"asdict", "astuple", "replace"}
 # Calling one of these on a container is a side effect, and reads nothing.
 _MUTATORS = frozenset(["append", "appendleft", "add", "extend", "insert", "update", "clear"])
 _ARRAY_TYPE = frozenset(["shape", "ndim", "size", "dtype"])
@@ -282,7 +284,9 @@ class Search:
         members = {name for base in bases if _is_users_class(base) for name in vars(base)}
         fields = {*_fields(x), *(n for base in bases for n in getattr(base, "__slots__", ()))}
         special = {name for name in members if _is_special(kind, name, is_class)}
-        is_open = not self._names.isdisjoint(_REFLECTION) and not isinstance(x, ModuleType)
+        reflection = _DATACLASS_REFLECTION if dataclasses.is_dataclass(kind) else _REFLECTION
+        is_record = _is_users_class(kind) or kind.__name__.endswith("Namespace")
+        is_open = is_record and not self._names.isdisjoint(reflection)
         return (members | fields) & self._names | special | (fields if is_open else set())
 
     def _use_callables(self, values: Iterable[Any], label: str) -> None:

@@ -15,6 +15,7 @@ from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.views import full
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order
+from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.limits.guard import vjp_program
 from pullback._tensor.measuring import resolved
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
@@ -146,6 +147,7 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     seeds = (*[False] * len(inputs), gradient is not None)
     adjoint = with_supports(vjp_program(program, active, (True,)), seeds)
     value, *gradients = call_in_order(call, adjoint, operands, has_jitted_call(program))
+    raise_errors_of(gradients)  # or one bad batch would spoil what the others have added up
     for leaf, part in zip(chosen(inputs, active), gradients, strict=True):
         assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:

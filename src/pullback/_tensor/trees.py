@@ -95,6 +95,8 @@ LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
 )
 _LEAF, _NONE = Structure(LEAF), Structure(STATIC, Static(None))
 
+_NUMERIC = Tensor | np.ndarray | np.generic | int | float | complex | Extent | Real
+
 
 def is_array(x: Any) -> bool:
     return isinstance(x, Tensor | np.ndarray)
@@ -109,7 +111,7 @@ def is_array_like(x: Any) -> bool:
 
 
 def is_numeric(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray | np.generic | int | float | complex | Extent | Real)
+    return isinstance(x, _NUMERIC) or is_array_like(x)
 
 
 def held(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:

@@ -18,6 +18,7 @@ from pullback._tensor.boundary import Trace, apart, sources_of
 from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.functions.arguments import check_choice
 from pullback._tensor.hidden import hides_arrays, refuse_hidden
+from pullback._tensor.mutations import refuse_lost_items
 from pullback._tensor.owners import set_owners
 from pullback._tensor.payloads import patterns, take_axes, with_axis, with_patterns
 from pullback._tensor.scope import identity, read
@@ -205,7 +206,7 @@ def vmap(
         size = _batch_size(chosen(nodes, present(axes)), axis_size)
 
         def run(given: Any) -> Any:
-            return f(*given[0], **given[1])
+            return refuse_lost_items("vmap", given, lambda: f(*given[0], **given[1]))
 
         trace = Trace("vmap", run, [flat.structure], elements, stood_for, is_result=is_numeric)
         axes += [None] * len(trace.captured)

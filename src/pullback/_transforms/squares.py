@@ -4,6 +4,7 @@
 a sum of squares is a norm, however it was written, so its gradient at the origin is a norm's.
 """
 
+import math
 from typing import Any
 
 from pullback._graph.node import CONSTANT, Node, Primitive, Step
@@ -61,6 +62,18 @@ def smooth_squares(program: Program, active: Mask) -> Program:
     return Program.build(program.inputs, body)
 
 
+def is_root_or_square(node: Node) -> bool:
+    """Whether this pass needs to know the exponent of a `power`."""
+    return _exponent(node) == 0.5 or _exponent(node) % 2 == 0
+
+
+def _exponent(node: Node) -> float:
+    """That of a `power`, or NaN unless it is one real constant."""
+    x = node.inputs[1]
+    is_number = x.op is CONSTANT and x.value is not None and not x.shape
+    return float(x.value.real) if is_number and not x.value.imag else math.nan
+
+
 def _is_same(a: Node, b: Node, depth: int = MAX_DEPTH // 2) -> bool:
     if a is b or not depth or (not a.inputs and a.op is not CONSTANT):
         return a is b
@@ -72,9 +85,8 @@ def _smooth_form(node: Node) -> Node | None:
     """For an even power of a root, or a product such as `0.5 * r * r`."""
     a, b = node.inputs
     if node.op is power:
-        is_even = b.op is CONSTANT and b.value is not None and not (is_complex(b) or b.shape)
-        square = is_even and b.value % 2 == 0 and _square(a)
-        return power(square, float(b.value) / 2) if square else None
+        square = _exponent(node) % 2 == 0 and _square(a)
+        return power(square, _exponent(node) / 2) if square else None
     if _is_same(a, b):
         return _square(a)
     for product, root in ((a, b), (b, a)):
@@ -87,7 +99,7 @@ def _smooth_form(node: Node) -> Node | None:
 def _square(x: Node, depth: int = MAX_DEPTH) -> Node | None:
     """`x * x` without the root in `x`. None if there is none."""
     op = x.op
-    if op is sqrt:
+    if op is sqrt or (op is power and _exponent(x) == 0.5):
         return x.inputs[0].inputs[0] if x.inputs[0].op is kink else x.inputs[0]
     if op is abs_ or op is hypot:
         parts = [real(*x.inputs), imag(*x.inputs)] if is_complex(x.inputs[0]) else x.inputs

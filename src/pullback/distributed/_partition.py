@@ -8,13 +8,17 @@ choice of what to shard decides the speed, and never the result.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._graph.dtypes import INEXACT, bool_, int64, uint8, widened
 from pullback._graph.node import Node, Step
 from pullback._graph.program import Program, derived, emit, replay
 from pullback._graph.sizes import Dim, Shape, exact_ratio
-from pullback._primitives.arithmetic import cast
+from pullback._primitives.arithmetic import add, cast, conjugate, divide, multiply, subtract
+from pullback._primitives.elementary import sqrt
+from pullback._primitives.moments import count_of, standardize, variance
+from pullback._primitives.reductions import sum_
 from pullback._primitives.ruled import RULED
 from pullback._primitives.views import (
     Broadcast,
@@ -144,6 +148,10 @@ def _interpret(program: Program, inputs: list[Value], share: Share) -> list[Valu
     program = flat(program)
 
     def rule(step: Step, operands: list[Value]) -> Any:
+        split = step.op in (standardize, variance) and operands[0].split
+        if split and split.axis in step.params[0]:
+            types = [program.types[at] for at in step.inputs]
+            return _interpret(Program.build(types, partial(_by_sums, step)), operands, share)[0]
         shapes = [shape for shape, _ in step.shape] if step.dtype is None else [step.shape]
         sharded = any(x.split for x in operands) and _sharded(program, step, operands, share)
         if sharded:
@@ -155,6 +163,17 @@ def _interpret(program: Program, inputs: list[Value], share: Share) -> list[Valu
 
     outputs: list[Value] = program.interpret(inputs, rule)
     return outputs
+
+
+def _by_sums(step: Step, inputs: list[Node]) -> list[Node]:
+    """Batch statistics as plain sums, so that the ranks exchange those and not the samples."""
+    (x, divisor, *eps), axes = inputs, step.params[0]
+    for _ in range(2):  # the second pass takes out the rounding error of the first
+        x = subtract(x, divide(sum_(x, axes, True), cast(count_of(x, axes), x.dtype)))
+    spread = divide(sum_(cast(multiply(x, conjugate(x)), divisor.dtype), axes, True), divisor)
+    if step.op is variance:
+        return [reshape(spread, step.shape)]
+    return [divide(x, cast(sqrt(add(spread, *eps) if eps else spread), x.dtype))]
 
 
 def _whole(operands: list[Value]) -> list[Node]:
@@ -210,8 +229,8 @@ def _along(
         if splits[at]:
             nodes[at] = reshape(iota(nodes[at].size), nodes[at].shape)
     if (split := found[0]) is None:  # half types round once, after the whole sum
-        partial = replay(step, [cast(x, widened(x.dtype)) for x in nodes])
-        return [cast(_all_reduce(partial), step.dtype)], found
+        own = replay(step, [cast(x, widened(x.dtype)) for x in nodes])
+        return [cast(_all_reduce(own), step.dtype)], found
     if isinstance(step.op, Broadcast):
         step = step._replace(params=(share.shape(step.shape, split),))
     elif isinstance(step.op, Slice | Update):
