@@ -53,7 +53,9 @@ def test_it_also_lands_where_numpy_would_write_to_a_copy():
     x[x > 0][0] = 2
     x.flatten()[0] = 3
     x.diagonal()[1] = 4
-    x[pb.asarray(1)][0] = 5
+    x[pb.asarray(1)][0] = 0
+    pb.stop_gradient(x)[1, 0] += 4
+    pb.linalg.diagonal(x[1:])[0] += 1
     assert x.tolist() == [[3, 0], [5, 4], [2, 1]]
     with pytest.raises(TypeError, match=r"x\[index\] = values"):
         nn.init.zeros_(x[[0, 1]])
@@ -137,11 +139,19 @@ def test_a_scan_cannot_write_to_its_rows_in_vain():
     assert pb.scan(lambda c, row: (c, row.__iadd__(1)), 0, pb.zeros(2))[1].tolist() == [1, 1]
 
 
+def test_an_optimizer_of_a_slice_does_not_train_in_vain():
+    x = pb.ones(4)
+    pb.optim.SGD([x[:2]], lr=1.0).step([pb.ones(2)])
+    with pytest.raises(RuntimeError, match="a part of this tensor was written"):
+        x.tolist()
+
+
 def test_a_moving_average_through_a_state_dict_raises_at_the_next_call():
     model, x = nn.Linear(2, 2), pb.ones(2)
     forward = pb.jit(lambda x: model(x))
     before = forward(x).tolist()
-    model.state_dict()["weight"] *= 0.5
+    for value in model.state_dict().values():
+        value *= 0.5
     with pytest.raises(RuntimeError, match="state_dict"):
         forward(x)
     assert forward(x).tolist() == before

@@ -145,6 +145,9 @@ LENGTHS = {
     "mean": lambda x: pb.sqrt(pb.mean(x**2)),
     "scaled": lambda x: pb.sqrt(0.5 * pb.sum((x + x) * (x + x))),
     "power": lambda x: (x[0] ** 2 + x[1] ** 2) ** 0.5,
+    "long": lambda x: pb.sqrt(sum((x**2).sum() for _ in range(30))),
+    "weighted": lambda x: pb.sqrt(pb.stack([x[0] ** 2, 2 * x[1] ** 2 - x[1] ** 2]).sum()),
+    "variance": lambda x: pb.sqrt(pb.concat([x, -x]).var()),
     "dot": lambda x: pb.sqrt(x @ x),
     "einsum": lambda x: pb.sqrt(pb.einsum("i,i->", x, x)),
     "complex": lambda x: pb.sqrt(pb.sum(abs(x * 1j) ** 2)),
@@ -168,6 +171,19 @@ def test_three_zero_factors_at_one_place_give_no_wrong_third_derivative():
 
     assert pb.grad(pb.grad(f))(0.0).item() == 0
     right_or_not_finite(pb.grad(pb.grad(pb.grad(f)))(0.0), 6)
+
+
+@modes
+def test_a_constant_zero_in_a_numerator_is_a_mask(jacobian):
+    t = np.arange(3.0)
+    slope = jacobian(lambda a: pb.sum(pb.exp(-((t / a) ** 0.7))))(1.0)
+    assert slope.item() == pytest.approx(np.sum(0.7 * t**0.7 * np.exp(-(t**0.7))))
+
+
+def test_a_length_is_smooth_where_only_some_squares_vanish():
+    hessian = pb.hessian(lambda x: pb.sqrt(x[0] ** 2 + x[1] ** 2))(np.array([0.0, 2]))
+    np.testing.assert_allclose(hessian, [[0.5, 0], [0, 0]], atol=1e-15)
+    assert pb.grad(lambda x: pb.sqrt(x**2 - 1))(1.0).item() == np.inf
 
 
 def test_a_difference_of_squares_is_no_length():

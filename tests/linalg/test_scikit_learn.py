@@ -26,6 +26,7 @@ def fit_everything():
 
     from sklearn.decomposition import PCA
     from sklearn.linear_model import Ridge
+    from sklearn.mixture import GaussianMixture
 
     rng = np.random.default_rng(0)
     for shape, dtype in ((40, 6), "float64"), ((40, 6), "float32"), ((7, 12), "float64"):
@@ -43,6 +44,9 @@ def fit_everything():
         for targets in y, y[:, 0]:
             make = partial(Ridge, alpha=0.5, solver="svd")
             agree(make, x, targets, "predict", ["coef_", "intercept_"])
+    # It adds `reg_covar` through a reshape of a slice, which it takes for a view.
+    make = partial(GaussianMixture, 2, init_params="random", reg_covar=0.5, random_state=0)
+    agree(make, x[:, :2], y, "score_samples", ["means_", "covariances_"])
 
 
 def test_pca_and_ridge():

@@ -245,7 +245,7 @@ ROWS = [
     binary("scale", "f", scale, on_nodes(arithmetic.scale)),
     binary("chain", "f", chain, on_nodes(arithmetic.chain)),
     binary("strict", "f", np.multiply, on_nodes(arithmetic.strict)),
-    Row("kink", on_nodes(arithmetic.kink), np.copy, "f"),
+    Row("kink", on_nodes(lambda x: arithmetic.kink(x, x)), np.copy, "f"),
     Row("nonzero_mask", on_nodes(arithmetic.nonzero), lambda x: (x != 0).astype(x.dtype), "f"),
     binary("divide", INEXACT, **POSITIVE),
     binary("floor_divide", REALS, floor_divide, **POSITIVE),

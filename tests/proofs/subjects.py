@@ -206,6 +206,7 @@ COUNTS = {
     "rarely": 2,
     "scale": 2,
     "chain": 2,
+    "kink": 2,
     "pow": 2,
     "complex": 2,
     "threefry": 2,

@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import pullback as pb
 from pullback import nn
@@ -73,6 +74,24 @@ CASES = {  # what is read, how, and a change to it
     "getattr": (Settings, lambda s, x: x * getattr(s, "RATE".lower()), set_rate),
     "nested": (Settings, lambda s, x: x * s.inner.rates[0], lambda s: set_first(s.inner.rates)),
     "shadowed": (Settings, lambda s, x: x * s.shared, lambda s: setattr(s, "shared", 3.0)),
+    "set later": (Settings, lambda s, x: x * getattr(s, "k", 1), lambda s: setattr(s, "k", 3)),
+    "rebound": (
+        Settings,
+        lambda s, x: x * (s := s.inner).rates[0],
+        lambda s: set_first(s.inner.rates),
+    ),
+    "of a result": (Settings, lambda s, x: x * (lambda: s)().rate, set_rate),
+    "either": (Settings, lambda s, x: x * (max([s]) if x.ndim == 0 else nn).rate, set_rate),
+    "beside a side effect": (
+        Settings,
+        lambda s, x: x * vars(s).setdefault("k", s.rate),
+        lambda s: setattr(s, "k", 3),
+    ),
+    "sparse": (
+        lambda: sparse.csr_array([[1.0]]),
+        lambda a, x: x * a.toarray()[0, 0],
+        lambda a: a.__imul__(3),
+    ),
     "slot": (Slotted, lambda s, x: x * s.rate, set_rate),
     "list": (lambda: [1.0], lambda xs, x: x * sum(xs), lambda xs: xs.append(2.0)),
     "length": (lambda: [1.0], lambda xs, x: x * len(xs), lambda xs: xs.append(2.0)),
@@ -130,6 +149,37 @@ def test_what_it_does_not_read_or_only_counts_changes_nothing():
         log.clear()
         f(ONE), f(pb.ones(2))
     assert calls == 2
+
+
+def test_a_count_that_it_keeps_can_be_set_from_outside():
+    settings = Settings()
+
+    @pb.jit
+    def f(x):
+        settings.step += 1
+        return x * settings.step
+
+    assert [f(ONE).item(), f(ONE).item()] == [1, 1]
+    settings.step = 10
+    assert f(ONE).item() == 11
+
+
+def test_only_the_item_or_attribute_that_is_read_is_guarded():
+    table, key, settings, weight = {"a": 1.0, "epoch": 0}, "a", Settings(), nn.Parameter(ONE)
+    optimizer = pb.optim.SGD([weight], lr=1.0)
+
+    def loss(w, settings):
+        return w * settings.rate * table[key] * table.get("b", 1) * len(settings.inner.rates)
+
+    f = pb.jit(lambda: optimizer.step([pb.grad(loss)(weight, settings)]))
+    with pb.profile() as p:
+        for table["epoch"] in range(3):
+            settings.step = settings.inner.rates[0] = table["epoch"]
+            f()
+    assert p.traces == 1 and weight.item() == -2
+    table["c"], key = 2.0, "c"
+    f()
+    assert weight.item() == -4
 
 
 def test_a_flag_keeps_a_trace_for_each_value():
@@ -195,8 +245,7 @@ def test_writes_to_containers_come_back():
         assert states[1].recent is recent and recent[0] is kept and recent[1] is last
 
 
-@pytest.mark.parametrize("transform", [pb.grad, pb.vmap])
-def test_other_transformations_refuse_an_item_that_would_be_lost(transform):
+def test_vmap_refuses_an_item_that_would_be_lost():
     def count(state):
         state["n"] = state["n"] + 1
         return state["w"].sum()
@@ -207,8 +256,8 @@ def test_other_transformations_refuse_an_item_that_would_be_lost(transform):
 
     state = {"w": pb.zeros(1), "n": pb.zeros(1)}
     with pytest.raises(TypeError, match="which is a copy"):
-        transform(count)(state)
-    assert pb.tree.leaves(transform(constrain)(state))[-1].tolist() == [1]
+        pb.vmap(count)(state)
+    assert pb.vmap(constrain)(state).tolist() == [1]
     assert not state["w"].any()
 
 
@@ -216,7 +265,16 @@ def test_a_write_to_a_numpy_argument_comes_back():
     array = np.zeros(2)
     assert pb.jit(lambda x: x.__iadd__(1).sum())(array).item() == 2 and array.tolist() == [1, 1]
     with pytest.raises(ValueError, match="read-only"):
-        pb.jit(lambda x: x.__iadd__(1))(np.broadcast_to(0.0, 2))
+        pb.jit(lambda x, y: (x.__iadd__(1), y.__iadd__(1)))(np.broadcast_to(0.0, 2), y := ONE * 1)
+    assert y.item() == 1
+
+
+def test_a_write_to_one_of_two_aliases_raises():
+    array, table = np.zeros(3), {}
+    with pytest.raises(ValueError, match="overlaps another argument"):
+        pb.jit(lambda a, b: a.__iadd__(1) + b)(array[:2], array[1:])
+    with pytest.raises(ValueError, match="passed twice"):
+        pb.jit(lambda a, b: a.update(x=1))(table, table)
 
 
 @pytest.mark.parametrize("count", [2, 3])

@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._graph import dtypes
 from pullback._graph.dtypes import KIND, DType, complex_of, real_of
-from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._graph.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._primitives.elementwise import Elementwise, Rule, same
 from pullback._primitives.signs import is_positive
 from pullback._primitives.views import broadcast
@@ -157,6 +157,8 @@ class Divide(Elementwise):
         (top, bottom), y = tangents, node.inputs[1]
         if bottom is None:
             return broadcast(scale(top, divide(1, y)), node.shape)
+        if top is None and (x := node.inputs[0]).op is not CONSTANT:  # its zeros are a mask's
+            bottom = scale(bottom, cast(not_equal(x, 0), x.dtype))
         pull = chain(bottom, node)
         top = negative(pull) if top is None else subtract(top, pull)
         return broadcast(singular(top, divide(1, y), y), node.shape)
@@ -355,13 +357,14 @@ stop_gradient = Identity("stop_gradient", smooth=False)
 barrier = Identity("barrier")
 
 
-class _Kink(Identity):
+class _Kink(Elementwise):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        return scale(tangents[0], nonzero(node.inputs[0]))
+        return tangents[0] and scale(tangents[0], nonzero(node.inputs[1]))
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         return inputs[0]
 
 
-# For a sum of squares, whose tangent at zero is zero: it marks that zero as discarded.
-kink = _Kink("kink")
+# A sum of squares, unchanged. Where the second input is zero, all the squares are, and so is the
+# tangent: this marks that zero as discarded.
+kink: Elementwise = _Kink("kink", lambda x, size: x, "f", [same, same])

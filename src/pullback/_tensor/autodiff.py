@@ -8,6 +8,7 @@ from weakref import ref
 from pullback._graph.dtypes import INEXACT, KIND
 from pullback._graph.node import Node, describe
 from pullback._graph.program import Program
+from pullback._graph.source import called_by_user
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import full
 from pullback._tensor.boundary import Trace, sources_of
@@ -15,11 +16,11 @@ from pullback._tensor.conversion import node_like, node_of, primal_of
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.hidden import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
 from pullback._tensor.limits.guard import jvp_program, vjp_program
-from pullback._tensor.mutations import refuse_lost_items
+from pullback._tensor.parts import link
 from pullback._tensor.payloads import covering, loosen, patterns, payloads
 from pullback._tensor.scope import detached, read
 from pullback._tensor.tape import call_on_tape
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import DETACHED, Tensor, wrap
 from pullback._tensor.trees import (
     Flat,
     count_leaves,
@@ -73,7 +74,7 @@ class Differentiated:
                 )
 
         def run(*arguments: Any) -> Any:
-            result, aux = self._with_aux(refuse_lost_items(name, arguments, lambda: f(*arguments)))
+            result, aux = self._with_aux(f(*arguments))
             refuse_hidden(name, flat := Flat(result, is_numeric))
             tensors = [x if is_array(x) else wrap(node_of(x)) for x in flat.leaves]
             return rebuild(flat.structure, tensors), aux
@@ -313,5 +314,7 @@ def stop_gradient(x: Any) -> Any:
     >>> pb.grad(lambda x: x * pb.stop_gradient(x))(3.0).item()
     3.0
     """
+    if type(x) is Tensor and called_by_user(1):
+        return link(x.detach(), x, DETACHED)
     refuse_hidden("stop_gradient", flat := Flat(x, is_numeric))
     return rebuild(flat.structure, [wrap(detached(node_of(leaf))) for leaf in flat.leaves])

@@ -12,7 +12,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 GLOBAL, VARIABLE, MODULE = "global", "variable", "module"  # where a path starts
-ATTRIBUTE, ITEM, LENGTH = "attribute", "item", "length"  # its steps
+# Its steps: `.name`, `[constant]`, `[variable]`, `.get(constant)` and `len(...)`.
+ATTRIBUTE, ITEM, ITEM_AT, GET, LENGTH = "attribute", "item", "item at", "get", "length"
+
+_GETTERS, _CONSTANTS = ("LOAD_ATTR", "LOAD_METHOD"), ("LOAD_CONST", "LOAD_SMALL_INT")
 
 Path = tuple[tuple[str, Any], ...]
 
@@ -25,37 +28,51 @@ class Read(NamedTuple):
 
 class Summary(NamedTuple):
     reads: frozenset[Read]
-    names: frozenset[str]  # every name or string that could be an attribute's
+    loose: frozenset[Path]  # paths that start at no variable, as in `f().x`
+    assigned: frozenset[str]  # the variables that it sets
+    names: frozenset[str]  # of its globals and attributes
     nested: tuple[CodeType, ...]  # its lambdas, comprehensions and inner functions
 
 
 @lru_cache(maxsize=4096)
 def summarise(code: CodeType) -> Summary:
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    reads = set[Read]()
+    reads, loose, reached = set[Read](), set[Path](), 0
     for at, instruction in enumerate(instructions):
         *others, last = _loaded(instruction) or [None]
         reads.update(Read(*start, ()) for start in filter(None, others))
-        if last and (path := _path(instructions, at)) is not None:
-            reads.add(Read(*last, path))
+        # Where two branches meet, the attribute may be either one's.
+        is_loose = instruction.opname in _GETTERS and (at >= reached or instruction.is_jump_target)
+        if last or is_loose:
+            path, end = _path(instructions, at + 1 if last else at)
+            reached = max(reached, end)
+            if not last:
+                loose.add(path)
+            elif not _is_target(instructions[end : end + 2]):
+                reads.add(Read(*last, path))
     if code.co_argcount and "super" in code.co_names:  # it reads `self` without naming it
         reads.add(Read(VARIABLE, code.co_varnames[0], ()))
-    constants = [
-        x for c in code.co_consts for x in (c if isinstance(c, tuple | frozenset) else [c])
-    ]
-    names = {*code.co_names, *(x for x in constants if isinstance(x, str))}
-    calls = [at for at, x in enumerate(instructions) if x.argval == "getattr"]
-    if all(_names_its_attribute(instructions[at + 1 : at + 12]) for at in calls):
-        names.discard("getattr")
-    nested = tuple(x for x in constants if isinstance(x, CodeType))
-    return Summary(frozenset(reads), frozenset(names), nested)
+    names = set(code.co_names)
+    if not names.isdisjoint(["getattr", "hasattr"]):
+        loose.update(((ATTRIBUTE, x),) for x in code.co_consts if isinstance(x, str))
+        calls = [at for at, x in enumerate(instructions) if x.argval == "getattr"]
+        if all(_is_call_with("la*k[kl]?", instructions, at + 1) for at in calls):
+            names = names - {"getattr"} | {"hasattr"}
+    names |= {"getattr" for x in instructions if x.opname == "MATCH_CLASS"}
+    stores = (x.argval for x in instructions if re.match("STORE_(FAST|DEREF|GLOBAL)", x.opname))
+    assigned = {name for x in stores for name in (x if isinstance(x, tuple) else [x])}
+    nested = tuple(x for x in code.co_consts if isinstance(x, CodeType))
+    return Summary(
+        frozenset(reads), frozenset(loose), frozenset(assigned), frozenset(names), nested
+    )
 
 
-def _names_its_attribute(arguments: Sequence[dis.Instruction]) -> bool:
-    """Whether these are the arguments of `getattr(x.y, "name")`, perhaps with a simple default."""
+def _is_call_with(pattern: str, instructions: Sequence[dis.Instruction], start: int) -> bool:
+    """Whether a call has such arguments: `k` is a constant, `l` another load, `a` an attribute."""
     letters = {"LOAD_ATTR": "a", "PRECALL": "c", "CALL": "c", "LOAD_CONST": "k", "PUSH_NULL": ""}
-    shape = "".join(letters.get(x.opname, "l" if "LOAD" in x.opname else "?") for x in arguments)
-    return re.match("la*k[kl]?c", shape) is not None
+    names = (x.opname for x in instructions[start : start + 12])
+    shape = "".join(letters.get(name, "l" if "LOAD" in name else "?") for name in names)
+    return re.match(f"{pattern}c", shape) is not None
 
 
 def _loaded(instruction: dis.Instruction) -> list[tuple[str, str] | None]:
@@ -70,25 +87,36 @@ def _loaded(instruction: dis.Instruction) -> list[tuple[str, str] | None]:
     return []
 
 
-def _path(instructions: Sequence[dis.Instruction], start: int) -> Path | None:
-    """The steps that follow a load. None if it only leads to the target of an assignment."""
-    path, at = list[tuple[str, Any]](), start + 1
+def _path(instructions: Sequence[dis.Instruction], at: int) -> tuple[Path, int]:
+    """The steps from `at` on, and where they end."""
+    path, callee = list[tuple[str, Any]](), instructions[at - 2]
     while True:
         this, following = (instructions[min(i, len(instructions) - 1)] for i in (at, at + 1))
-        is_constant = this.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-        if this.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if this.opname in _GETTERS:
+            if this.argval == "get" and _is_call_with("k[kl]?", instructions, at + 1):
+                return (*path, (GET, following.argval)), at + 1
             path.append((ATTRIBUTE, this.argval))
             at += 1
-        elif is_constant and type(this.argval) in (str, int) and _is_subscript(following):
-            path.append((ITEM, this.argval))
+        elif _is_subscript(following) and (step := _key(this)):
+            path.append(step)
             at += 2
-        elif this.opname == "STORE_ATTR" or (is_constant and following.opname == "STORE_SUBSCR"):
-            return None
         else:
             is_length = this.opname in ("PRECALL", "CALL") and this.arg == 1
-            is_length &= instructions[start - 1].opname == "LOAD_GLOBAL"
-            is_length &= instructions[start - 1].argval == "len"
-            return (*path, (LENGTH, None)) if is_length else tuple(path)
+            is_length &= callee.opname == "LOAD_GLOBAL" and callee.argval == "len"
+            return (*path, *[(LENGTH, None)] * is_length), at
+
+
+def _key(instruction: dis.Instruction) -> tuple[str, Any] | None:
+    if instruction.opname in _CONSTANTS:
+        return (ITEM, instruction.argval) if type(instruction.argval) in (str, int) else None
+    loaded = _loaded(instruction)
+    return (ITEM_AT, loaded[0]) if len(loaded) == 1 else None
+
+
+def _is_target(following: Sequence[dis.Instruction]) -> bool:
+    """Whether what was just loaded only has an attribute or a constant item assigned to it."""
+    first, second = (x.opname for x in (following[0], following[-1]))
+    return first == "STORE_ATTR" or (first in _CONSTANTS and second == "STORE_SUBSCR")
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +38,12 @@ def _refill(container: Any, _: None, contents: list[Any]) -> None:
 
 
 def _has_contents(container: Any, before: list[Any]) -> bool:
-    now = container if type(container) is list else _contents(container)
-    return len(now) == len(before) and (
-        all(map(operator.is_, now, before)) or all(map(_equal_constants, now, before))
+    is_dict = isinstance(container, dict)
+    if len(container) * (1 + is_dict) != len(before):
+        return False
+    now = chain(dict.keys(container), dict.values(container)) if is_dict else container
+    return all(map(operator.is_, now, before)) or all(
+        map(_equal_constants, _contents(container), before)
     )
 
 
@@ -101,7 +105,8 @@ class Guard:
 
     def __init__(self, kind: Kind, holder: Any, key: Hashable, label: str) -> None:
         self.kind, self.holder, self.key, self.label = kind, holder, key, label
-        self.value = self.read()
+        self.value, self._test = self.read(), _FUNCTIONS[kind][1]
+        self.moves = False  # whether tracing changes it, so that `value` follows each trace
 
     def read(self) -> Any:
         with suppress(IndexError, ValueError):  # a shorter list, or an empty cell
@@ -109,9 +114,10 @@ class Guard:
         return MISSING
 
     def holds(self) -> bool:
-        with suppress(IndexError, ValueError):
-            return bool(_FUNCTIONS[self.kind][1](self.holder, self.key, self.value))
-        return self.value is MISSING
+        try:
+            return bool(self._test(self.holder, self.key, self.value))
+        except (IndexError, ValueError):
+            return self.value is MISSING
 
     def restore(self) -> None:
         if self.kind.write:
@@ -137,10 +143,12 @@ class Guards:
         for n, guard in enumerate(self.all):
             names |= {f"h{n}": guard.holder, f"k{n}": guard.key, f"v{n}": guard.value}
             read = guard.kind.read.format(holder=f"h{n}", key=f"k{n}")
-            tests.append(guard.kind.test.format(read=read, holder=f"h{n}", value=f"v{n}"))
+            test = guard.kind.test.format(read=read, holder=f"h{n}", value=f"v{n}")
+            names[f"g{n}"] = guard
+            tests.append(f"g{n}.holds()" if guard.moves else test)
         names["failed"] = self.failed
         exec(_HOLD.format(tests=" and ".join(tests) or "True"), namespace := _HELPERS | names)
-        self.hold: Callable[[], bool] = namespace["hold"]  # type: ignore[assignment]
+        self.hold: Callable[[], bool] = namespace["hold"]
 
     def failed(self) -> list[Guard]:
         return [guard for guard in self.all if not guard.holds()]

@@ -10,7 +10,7 @@ from typing import Any
 
 from pullback._graph.source import is_users_code
 from pullback._tensor.extents import Pretence
-from pullback._tensor.reach import is_users_module
+from pullback._tensor.provenance import is_users_module
 
 
 @contextmanager

@@ -29,10 +29,15 @@ from pullback._tensor.entry import Entry
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.general import Family
 from pullback._tensor.guards import is_constant
-from pullback._tensor.mutations import Mutated, apply_mutations, record_mutations, write_to_array
+from pullback._tensor.mutations import (
+    Mutated,
+    apply_mutations,
+    find_written_arrays,
+    record_mutations,
+)
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.staleness import Changes, Reads
-from pullback._tensor.tensor import Tensor, blank, wrap
+from pullback._tensor.tensor import Tensor, blank, value_of, wrap
 from pullback._tensor.trees import Flat, Structure, is_array_like
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -137,13 +142,14 @@ class Jitted:
             variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
         if types is not None and not slots:
             self._latest = types, self._by_types.put(tuple(types), entry)
-        arrays = [i for i in entry.trace.written if i < len(sources) and sources[i] is None]
-        for index in arrays:
-            sources[index] = wrap(nodes[index])
+        passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
+        arrays = find_written_arrays(flat.leaves, passed) if passed else {}
+        handles = {at: wrap(nodes[at]) for at in arrays}
+        for at, handle in handles.items():
+            sources[at] = handle
         result = entry(nodes, sources, flat.modules)
-        for index in arrays:
-            if not ties or ties[index] == index:
-                write_to_array(flat.leaves[index], sources[index])  # type: ignore[arg-type]
+        for at, array in arrays.items():
+            array[...] = value_of(handles[at], "a write to an array that was passed to jit")
         if slots:
             result, values = result
             set_slots(slots, values)

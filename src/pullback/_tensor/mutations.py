@@ -4,16 +4,20 @@ The function gets copies of them. What it changes leaves the trace beside its re
 then makes the same changes in the caller's own objects.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from pullback._graph.dtypes import Array
 from pullback._graph.node import walk
 from pullback._graph.source import here
 from pullback._tensor.boundary import is_output
 from pullback._tensor.conversion import foreign_array, node_of
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Tensor, value_of
+from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Flat, Static, Structure, parts_of, rebuild
 
 
@@ -98,7 +102,12 @@ def apply_mutations(arguments: Any, mutated: Mutated) -> Any:
     leaves, layout = mutated
     result, changes = rebuild(layout.structure, map(leaves.__getitem__, layout.places))
     containers = list(_containers(arguments))
-    before = list(map(_items, containers))
+    before, counts = list(map(_items, containers)), Counter(map(id, containers))
+    if any(counts[id(containers[at])] > 1 for at, _ in changes):
+        raise ValueError(
+            "jit: the function changes a container that it was passed twice, and each of its two "
+            "copies would miss the other's changes. Pass it once."
+        )
     for at, items in changes:
         new = {k.value: before[x.container][x.key] if type(x) is _Kept else x for k, x in items}
         _refill(containers[at], before[at], new)
@@ -119,12 +128,25 @@ def _refill(container: Any, old: dict[Any, Any], new: dict[Any, Any]) -> None:
             object.__setattr__(container, name, value)
 
 
-def write_to_array(array: Any, value: Tensor) -> None:
-    """The function wrote to an argument that is another library's array."""
-    target = foreign_array(array)
-    if not target.flags.writeable:
+def writeable(array: Any) -> Array:
+    """The memory of an argument that the function writes to, which is another library's array."""
+    if not (target := foreign_array(array)).flags.writeable:
         raise ValueError(
             f"jit: the function writes to its argument, a read-only {type(array).__name__}. Pass a "
             "tensor, or compute a new value, as in x = x + 1."
         )
-    target[...] = value_of(value, "a write to an array that was passed to jit")
+    return target
+
+
+def find_written_arrays(leaves: list[Any], written: list[int]) -> dict[int, Array]:
+    """Of the `written` leaves, those that are no tensors, each object once."""
+    first = {id(leaves[at]): at for at in written[::-1] if not isinstance(leaves[at], Tensor)}
+    targets = {at: writeable(leaves[at]) for at in first.values()}
+    for at, target in targets.items():
+        others = (x for x in leaves if isinstance(x, np.ndarray) and x is not leaves[at])
+        if any(np.shares_memory(target, x) for x in others):
+            raise ValueError(
+                "jit: the function writes to a NumPy array that overlaps another argument, which "
+                "would not see the write. Pass the whole array once, and slice it inside."
+            )
+    return targets

@@ -10,11 +10,12 @@ import dis
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import count, islice
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from pullback._graph.source import Source, here
+from pullback._tensor.provenance import is_library_file
 
 if TYPE_CHECKING:
     from pullback._tensor.tensor import Tensor
@@ -52,11 +53,18 @@ def link(part: Tensor, whole: Tensor, lens: Lens, key: Any = None) -> Tensor:
 
 
 def write_through(x: Tensor, write: Write) -> None:
-    """Write to `x`, and to each whole that it is an unnamed part of."""
+    """Write to `x`, and to each whole that the write is to land in."""
     write(x, False)
+    pass_on(x, write)
+
+
+def pass_on(x: Tensor, write: Write) -> None:
+    """`x` is a part, and has been written to."""
     target: Tensor | None = x
-    way = x._link
-    while way and _is_inside(way[4], here()):
+    way, source = x._link, here()
+    while way and (
+        _is_inside(way[4], source) or (way[0].is_view and _expects_view(way[4], source))
+    ):
         lens, key, whole, way, *_ = way
         write, target = partial(lens.lift, key, write), whole()
         if target is not None:
@@ -65,19 +73,33 @@ def write_through(x: Tensor, write: Write) -> None:
         note_stray_write(target, way)
 
 
+def _expects_view(taken: Source, written: Source) -> bool:
+    """A library such as SciPy writes to parts as to NumPy's views, and no user can change that."""
+    return is_library_file(written.code.co_filename) and is_library_file(taken.code.co_filename)
+
+
+_serials = count()
+_reported: dict[Source, int] = {}  # for each line that has raised, a serial from that moment
+
+
 class StrayWrite:
     """A write to a named part that has not been read since."""
 
     def __init__(self, part: Tensor | None) -> None:
         self.part = None if part is None else weakref.ref(part)
-        self.source = here()
+        self.source, self.serial = here(), next(_serials)
         self.wholes: list[weakref.ref[Tensor]] = []
 
     def is_lost(self) -> bool:
         """Whether the part is gone, so that nothing can read it any more."""
         return self.part is None or self.part() is None
 
-    def error(self) -> RuntimeError:
+    def is_news(self) -> bool:
+        """One error stands for all that its line has written so far, as to a model's tensors."""
+        return self.serial > _reported.get(self.source, -1)
+
+    def report(self) -> RuntimeError:
+        _reported[self.source] = next(_serials)
         return RuntimeError(
             f"a part of this tensor was written to at {self.source.quoted()}\nA slice, a row, a "
             "reshape or a value of state_dict() is a tensor of its own, so that write did not "
@@ -147,8 +169,8 @@ def note_read(x: Tensor) -> None:
     """All of `x` is read. That raises, once, if it lacks a write that was made to a part."""
     _forget_own(x)
     strays, x._strays = x._strays, None
-    if strays and strays.in_parts:
-        raise next(iter(strays.in_parts)).error()
+    for write in filter(StrayWrite.is_news, strays.in_parts if strays else ()):
+        raise write.report()
 
 
 def note_partial_read(x: Tensor, window: Window | None) -> None:
@@ -159,9 +181,10 @@ def note_partial_read(x: Tensor, window: Window | None) -> None:
     is_near = window is None or strays.hull is None or _overlap(window, strays.hull)
     latest = [next(reversed(strays.in_parts.items()))]
     for write, place in strays.in_parts.items() if is_near else latest:
-        if write.is_lost() or (place is not None and (window is None or _overlap(window, place))):
+        is_seen = place is not None and (window is None or _overlap(window, place))
+        if (is_seen or write.is_lost()) and write.is_news():
             x._strays = None
-            raise write.error()
+            raise write.report()
 
 
 def _overlap(a: Window, b: Window) -> bool:

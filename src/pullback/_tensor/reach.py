@@ -7,9 +7,7 @@ constant arguments into containers, objects and the other functions of the user'
 import dataclasses
 import functools
 import inspect
-import os
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
@@ -19,7 +17,9 @@ from typing import Any
 import numpy as np
 
 from pullback._tensor import bytecode, guards
+from pullback._tensor.bytecode import Path
 from pullback._tensor.guards import MISSING, Guard, Kind, is_constant
+from pullback._tensor.provenance import is_users_class, is_users_module
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
 
@@ -30,34 +30,6 @@ _DATACLASS_REFLECTION = _REFLECTION | {"asdict", "astuple", "replace"}
 _MUTATORS = frozenset(["append", "appendleft", "add", "extend", "insert", "update", "clear"])
 _ARRAY_TYPE = frozenset(["shape", "ndim", "size", "dtype"])
 _CONTAINERS = (dict, list, set, deque)
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib")})
-_clients: set[str] = set()  # installed packages that are written with pullback
-
-
-def is_users_module(namespace: dict[str, Any]) -> bool:
-    """Whether a module's code is the user's. Other libraries' settings are not followed."""
-    package, file = str(namespace.get("__name__")).partition(".")[0], namespace.get("__file__")
-    if package == "pullback":
-        return False
-    if not isinstance(file, str):  # a notebook, or a module that is built into Python
-        return package not in sys.stdlib_module_names
-    if not file.startswith(_INSTALLED) and "site-packages" not in file:
-        return not file.startswith(_STANDARD_LIBRARY)
-    if package not in _clients and any(map(_is_ours, list(namespace.values()))):
-        _clients.add(package)
-    return package in _clients
-
-
-def _is_ours(value: Any) -> bool:
-    if type(value) is ModuleType:
-        return value.__name__.partition(".")[0] == "pullback"
-    return type(value) in (type, FunctionType) and str(value.__module__).startswith("pullback.")
-
-
-def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(str(kind.__module__))
-    return is_users_module(vars(module) if module else {"__name__": kind.__module__})
 
 
 def _fields(x: Any) -> dict[str, Any]:
@@ -65,6 +37,10 @@ def _fields(x: Any) -> dict[str, Any]:
         if type(found := object.__getattribute__(x, "__dict__")) is dict:
             return found
     return {}
+
+
+def _step(name: str) -> Path:
+    return ((bytecode.ATTRIBUTE, name),)
 
 
 class Search:
@@ -75,21 +51,30 @@ class Search:
         self._skipped = skipped
         self._seen: dict[Hashable, Any] = {}  # the values keep the ids in the keys unique
         self._queue = deque[Callable[[], None]]()
-        # An object that is passed on whole may have any attribute read that some function names.
-        self._names = {"__call__", "forward"}
-        self._objects: list[tuple[Any, str, set[str], bool]] = []  # and whether it is a class
+        # An object that is passed on whole may be the start of any path whose start is unknown.
+        self._paths: dict[str, set[Path]] = {
+            name: {_step(name)} for name in ("__call__", "forward")
+        }
+        self._objects: list[tuple[Any, str, set[Path], bool]] = []  # and whether it is a class
+        self._names = set[str]()
 
     def run(self) -> "Search":
-        named = 0
-        while self._queue or named != (len(self._names) + len(self._objects)):
+        while True:
             while self._queue:
                 self._queue.popleft()()
-            named = len(self._names) + len(self._objects)
+            count = sum(map(len, self._paths.values()))
             for x, label, done, is_class in list(self._objects):
-                for name in self._readable(x, is_class) - done:
-                    done.add(name)
-                    self.follow(x, ((bytecode.ATTRIBUTE, name),), label)
-        return self
+                for path in self._readable(x, label, is_class) - done:
+                    done.add(path)
+                    self.follow(x, path, label)
+            if not self._queue and count == sum(map(len, self._paths.values())):
+                return self
+
+    def _note_loose(self, path: Path) -> None:
+        """Any object may be the one that any part of this path is taken from."""
+        for at, (kind, name) in enumerate(path):
+            if kind is bytecode.ATTRIBUTE:
+                self._paths.setdefault(name, set()).add(path[at:])
 
     def _once(self, key: Hashable, value: Any) -> bool:
         is_new = key not in self._seen
@@ -121,8 +106,9 @@ class Search:
         named = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(named[::-1], (f.__defaults__ or ())[::-1], strict=False))
         given = dict(zip(named, args, strict=False)) | kwargs
-        known = defaults | (f.__kwdefaults__ or {})
-        known |= {name: x for name, x in given.items() if x is not MISSING}
+        known = {name: x for name, x in given.items() if x is not MISSING}
+        for name, x in (defaults | (f.__kwdefaults__ or {})).items():
+            self.use(MISSING if name in known else x, name)
         keywords = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for x in (*args[len(named) :], *(kwargs[name] for name in kwargs if name not in keywords)):
             self.use(x, "an argument")
@@ -131,36 +117,57 @@ class Search:
     def _run_code(self, code: CodeType, f: FunctionType, known: dict[str, Any]) -> None:
         if code in self._skipped:
             return
-        reads, names, nested = bytecode.summarise(code)
+        reads, loose, assigned, names, nested = bytecode.summarise(code)
         self._names |= names
         cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
-        for scope, name, path in reads:
+        is_nested = code is not f.__code__
+        own = assigned | set(code.co_varnames + code.co_cellvars if is_nested else ())
+        for name in own & known.keys():  # from some point on, it is something else
+            self.use(known[name], name)
+        known = {name: x for name, x in known.items() if name not in own}
+
+        def value_of(scope: str, name: str) -> Any:
             if scope is bytecode.MODULE:
-                value = _imported(name, f.__globals__)
-            elif scope is bytecode.GLOBAL:
+                return _imported(name, f.__globals__)
+            if scope is bytecode.GLOBAL:
                 is_own = name in f.__globals__
-                value = self._guard(guards.ENTRY, f.__globals__, name, name) if is_own else MISSING
-            elif name in cells:
-                value = self._guard(guards.ATTRIBUTE, cells[name], "cell_contents", name)
-            else:
-                value = known.get(name, MISSING)
-            self.follow(value, path, name)
+                return self._guard(guards.ENTRY, f.__globals__, name, name) if is_own else MISSING
+            if name in cells and name not in code.co_varnames:
+                return self._guard(guards.ATTRIBUTE, cells[name], "cell_contents", name)
+            return known.get(name, MISSING)
+
+        def resolve(kind: str, key: Any) -> tuple[str, Any]:
+            is_fixed = kind is bytecode.ITEM_AT and key[1] not in own
+            value = value_of(*key) if is_fixed else None
+            return (bytecode.ITEM, value) if type(value) in (str, int) else (kind, key)
+
+        for scope, name, steps in reads:
+            path = tuple(resolve(*step) for step in steps)
+            self.follow(value_of(scope, name), path, name)
+            self._note_loose(path if name in own else ())
+        for steps in loose:
+            self._note_loose(tuple(resolve(*step) for step in steps))
         for inner in nested:
             self._run_code(inner, f, known)
 
-    def follow(self, x: Any, path: bytecode.Path, label: str) -> None:
+    def follow(self, x: Any, path: Path, label: str) -> None:
         """`x` is read as far as `path` goes, and what lies there is used in any way."""
-        for kind, key in path:
-            if x is MISSING or isinstance(x, Tensor) or is_constant(x):
-                return
+        for at, (kind, key) in enumerate(path):
+            if x is MISSING:
+                return self._note_loose(path[at:])
+            if isinstance(x, Tensor) or is_constant(x):
+                return None
             if kind is bytecode.LENGTH and type(x) in (*_CONTAINERS, np.ndarray):
                 self._guard(guards.LENGTH, x, None, f"len({label})")
-                return
+                return None
             if kind is bytecode.ATTRIBUTE:
                 x = self._attribute(x, key, label := f"{label}.{key}")
-            elif kind is bytecode.ITEM:
+            elif kind is bytecode.ITEM or (kind is bytecode.GET and type(x) is dict):
                 x = self._item(x, key, label := f"{label}[{key!r}]")
-        self.use(x, label)
+            elif kind is not bytecode.LENGTH:
+                self.use(x, label)
+                x = self._attribute(x, "get", label) if kind is bytecode.GET else MISSING
+        return self.use(x, label)
 
     def _item(self, x: Any, key: Any, label: str) -> Any:
         if type(x) is dict:
@@ -191,11 +198,11 @@ class Search:
             return fields[name] if is_module else self._guard(guards.ENTRY, fields, name, label)
         if members and type(members[0][1]) is MemberDescriptorType and x is not kind:
             return self._guard(guards.ATTRIBUTE, x, name, label)
-        if not members or not _is_users_class(members[0][0]):
+        if not members or not is_users_class(members[0][0]):
             self.use(x, label.removesuffix(f".{name}"), unknown=not members)
-        if not isinstance(x, Stateful | type) and _is_users_class(kind) and kind.__dictoffset__:
+        if not isinstance(x, Stateful | type) and is_users_class(kind) and kind.__dictoffset__:
             self._guard(guards.ENTRY, fields, name, label)  # it may be set later
-        found = [self._member(x, base, name, label) for base, _ in members if _is_users_class(base)]
+        found = [self._member(x, base, name, label) for base, _ in members if is_users_class(base)]
         return found[0] if found else MISSING
 
     def _member(self, x: Any, base: type, name: str, label: str) -> Any:
@@ -224,7 +231,7 @@ class Search:
 
     def use_instances(self, kind: type) -> None:
         """Some instances of a class are used, whose own attributes are no concern here."""
-        if self._once(("instances", id(kind)), kind) and _is_users_class(kind):
+        if self._once(("instances", id(kind)), kind) and is_users_class(kind):
             self._objects.append((kind, kind.__name__, set(), False))
 
     def _explore(self, x: Any, label: str, unknown: bool) -> None:
@@ -266,28 +273,32 @@ class Search:
                 self._objects.append((x, label, set(), False))
         elif str(kind.__module__).startswith("pullback."):
             self._use_callables(_fields(x).values(), label)
-        elif _is_users_class(kind) or x is not kind:
+        elif is_users_class(kind) or x is not kind:
             self._objects.append((x, label, set(), x is kind))
-            if isinstance(x, Stateful) or not _is_users_class(kind):
+            if isinstance(x, Stateful) or not is_users_class(kind):
                 self._use_callables(_fields(x).values(), label)
             # A library's mapping or configuration keeps its items under names of its own.
-            if not _is_users_class(kind) and (unknown or hasattr(kind, "keys")):
-                for name in _fields(x):
-                    self.follow(x, ((bytecode.ATTRIBUTE, name),), label)
+            is_mapping = unknown or hasattr(kind, "keys")
+            is_matrix = hasattr(kind, "shape") or hasattr(kind, "__matmul__")  # as SciPy's sparse
+            for name, value in () if is_users_class(kind) else list(_fields(x).items()):
+                if is_mapping or (is_matrix and isinstance(value, np.ndarray)):
+                    self.follow(x, _step(name), label)
 
-    def _readable(self, x: Any, is_class: bool) -> set[str]:
-        """The attributes of `x` that some code may read."""
+    def _readable(self, x: Any, label: str, is_class: bool) -> set[Path]:
+        """The paths from `x` that some code may follow."""
         kind = x if isinstance(x, type) else type(x)
-        bases = [
-            base for base in kind.__mro__ if _is_users_class(base) or "__slots__" in vars(base)
-        ]
-        members = {name for base in bases if _is_users_class(base) for name in vars(base)}
+        bases = [b for b in kind.__mro__ if is_users_class(b) or "__slots__" in vars(b)]
+        members = {name for base in bases if is_users_class(base) for name in vars(base)}
         fields = {*_fields(x), *(n for base in bases for n in getattr(base, "__slots__", ()))}
-        special = {name for name in members if _is_special(kind, name, is_class)}
-        reflection = _DATACLASS_REFLECTION if dataclasses.is_dataclass(kind) else _REFLECTION
-        is_record = _is_users_class(kind) or kind.__name__.endswith("Namespace")
-        is_open = is_record and not self._names.isdisjoint(reflection)
-        return (members | fields) & self._names | special | (fields if is_open else set())
+        whole = {name for name in members if _is_special(kind, name, is_class)}
+        if is_users_class(kind) or kind.__name__.endswith("Namespace"):
+            reflection = _DATACLASS_REFLECTION if dataclasses.is_dataclass(kind) else _REFLECTION
+            whole |= set() if self._names.isdisjoint(reflection) else fields
+            asks = not self._names.isdisjoint(reflection | {"hasattr"})  # for what it may yet get
+            if asks and kind.__dictoffset__ and not isinstance(x, type | Stateful):
+                self._guard(guards.LENGTH, _fields(x), None, f"the attributes of {label}")
+        named = (self._paths[name] for name in (members | fields) & self._paths.keys())
+        return set(map(_step, whole)).union(*named)
 
     def _use_callables(self, values: Iterable[Any], label: str) -> None:
         """Library code holds these. Of the user's things, it only runs functions and modules."""

@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from types import CodeType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pullback._graph.program import Program
 from pullback._graph.source import here, warn
 from pullback._primitives.opaque import Opaque
-from pullback._tensor.guards import ELEMENTS, MISSING, Guard, Guards
+from pullback._tensor.guards import CONTENTS, ELEMENTS, MISSING, Guard, Guards
 from pullback._tensor.reach import Search
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import STATIC, Static, Structure, ends, held
 
 CHANGES_BEFORE_WARNING = 8
-SLOW_COMPARISON_BYTES = 16 << 20  # about a millisecond at each call
+SLOW_COMPARISON_BYTES, SLOW_COMPARISON_ITEMS = 16 << 20, 50_000  # about a millisecond at each call
+
+_moving: WeakValueDictionary[Any, Guard] = WeakValueDictionary()  # by place
 
 
 class Reads:
@@ -25,6 +28,8 @@ class Reads:
     def __init__(self, f: Callable[..., Any], arguments: Structure) -> None:
         self._f, self._arguments = f, arguments
         self._before = self._search(())
+        shared = ((place, _moving.get(place)) for place in self._before)
+        self._moving = {place: guard for place, guard in shared if guard and guard.holds()}
 
     def _search(self, skipped: Collection[CodeType]) -> dict[Any, Guard]:
         search, (positional, named, _) = Search(skipped), self._arguments.children
@@ -42,25 +47,35 @@ class Reads:
     def guard(self, program: Program) -> Guards:
         """The guards of the finished trace.
 
-        What tracing itself changed, such as a count of calls, is a side effect and gets none,
-        unless it was only filled in. Nor does what a callback reads, since that runs at each call.
+        What tracing itself changes, such as a count of calls, is a side effect. Its guard is shared
+        by all traces and follows them, so only a change from elsewhere fails it. What a callback
+        reads gets none, since that runs at each call.
         """
         changed = {place: guard for place, guard in self._before.items() if not guard.holds()}
         _refuse_escapes(list(changed.values()))
         callbacks = [x.op.callee(x.params) for x in program.all_steps() if isinstance(x.op, Opaque)]
         skipped = {getattr(f, "__code__", None) for f in callbacks} - {None}
         after = self._search(skipped) if changed or skipped else self._before  # type: ignore[arg-type]
-        volatile = {
-            p for p, old in changed.items() if not (old.value is None or old.value is MISSING)
-        }
-        guards = [guard for place, guard in after.items() if place not in volatile]
-        for guard in guards:
-            if guard.kind is ELEMENTS and guard.value.nbytes > SLOW_COMPARISON_BYTES:
-                warn(
-                    f"jit: each call compares the {guard.value.nbytes >> 20} MiB of "
-                    f"`{guard.label}` with what they were. To save that time, make it a tensor."
-                )
-        return Guards(guards)
+        for place in changed.keys() & after.keys():
+            shared = self._moving.get(place) or after[place]
+            shared.value, shared.moves = after[place].value, True
+            _moving[place] = after[place] = shared
+        for guard in after.values():
+            _warn_if_slow(guard)
+        return Guards(after.values())
+
+
+def _warn_if_slow(guard: Guard) -> None:
+    if guard.kind is ELEMENTS and guard.value.nbytes > SLOW_COMPARISON_BYTES:
+        what, remedy = f"{guard.value.nbytes >> 20} MiB", "make it a tensor"
+    elif guard.kind is CONTENTS and len(guard.value) > SLOW_COMPARISON_ITEMS:
+        what, remedy = f"{len(guard.holder):,} items", "take what is needed from it beforehand"
+    else:
+        return
+    warn(
+        f"jit: each call compares the {what} of `{guard.label}` with what they were. To save that "
+        f"time, {remedy}."
+    )
 
 
 def _search_tree(search: Search, structure: Structure) -> None:

@@ -7,7 +7,8 @@ a sum of squares is a norm, however it was written, so its gradient at the origi
 import math
 from typing import Any
 
-from pullback._graph.node import CONSTANT, Node, Primitive, Step
+from pullback._graph.dtypes import KIND
+from pullback._graph.node import CONSTANT, Node, Primitive, Step, walk
 from pullback._graph.program import Program, derived, replay
 from pullback._primitives.arithmetic import (
     abs_,
@@ -16,25 +17,30 @@ from pullback._primitives.arithmetic import (
     conj,
     convert,
     divide,
+    equal,
     imag,
     is_complex,
     kink,
     multiply,
     negative,
     real,
+    subtract,
+    where,
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import hypot, power, sqrt
 from pullback._primitives.indexing import gather
+from pullback._primitives.moments import variance
 from pullback._primitives.reductions import sum_
-from pullback._primitives.signs import NONNEGATIVE, find_sign
-from pullback._primitives.views import View, reshape
+from pullback._primitives.signs import NONNEGATIVE, find_sign, is_positive
+from pullback._primitives.views import View, broadcast, concat, reshape
 from pullback._transforms.masks import Mask
 
 MAX_DEPTH = 8  # of the products and views that are looked through
 
 # Of a value, and another node that gives its tangent. It lasts until it is pushed.
 RECALLED = Primitive("recalled")
+_LINEAR = add, subtract, negative, multiply, divide, sum_, concat, convert, gather, RECALLED
 
 
 @derived
@@ -46,13 +52,18 @@ def smooth_squares(program: Program, active: Mask) -> Program:
     def body(inputs: list[Node]) -> Any:
         varying = {x for x, varies in zip(inputs, active, strict=True) if varies}
 
+        sizes: dict[Node, Node | None] = {}
+
         def rule(step: Step, operands: list[Node]) -> Any:
             if varying.isdisjoint(operands):
                 return replay(step, operands)
-            if step.op in (sqrt, power) and _is_squared_norm(operands[0], varying):
-                operands = [kink(operands[0]), *operands[1:]]
+            is_root = step.op in (sqrt, power) and not is_positive(x := operands[0])
+            if is_root and x in varying and (size := _size_of_squares(x, varying, sizes)):
+                operands = [kink(x, broadcast(size, x.shape)), *operands[1:]]
             new = replay(step, operands)
             if step.op in (multiply, power) and (smooth := _smooth_form(new)):
+                for node in walk([smooth], varying.__contains__):
+                    varying.update([node] * (not varying.isdisjoint(node.inputs)))
                 new = RECALLED.bind((new, smooth))
             varying.update(new if step.dtype is None else [new])
             return new
@@ -122,34 +133,54 @@ def _square(x: Node, depth: int = MAX_DEPTH) -> Node | None:
     return None
 
 
-def _is_squared_norm(x: Node, varying: set[Node]) -> bool:
-    """Whether it is a sum of squares, perhaps times a constant of any sign."""
-    if x.op is divide or (x.op is multiply and x.inputs[1] not in varying):
-        return _is_squared_norm(x.inputs[0], varying)
-    if x.op is multiply and x.inputs[0] not in varying:
-        return _is_squared_norm(x.inputs[1], varying)
-    if isinstance(x.op, View) or x.op is convert:
-        return _is_squared_norm(x.inputs[0], varying)
-    return _is_sum_of_squares(x, varying, 2 * MAX_DEPTH)
+def _size_of_squares(x: Node, varying: set[Node], sizes: dict[Node, Node | None]) -> Node | None:
+    """If `x` is a weighted sum of squares and constants, the same sum with every sign dropped.
+
+    That is zero only where all the terms are, and not where they cancel. `sizes` remembers it.
+    """
+
+    def is_term(node: Node) -> bool:
+        return node in sizes or node not in varying or _is_square(node) or not _is_linear(node)
+
+    for node in walk([x], is_term):
+        if node not in sizes:
+            sizes[node] = _size(node, varying, sizes)
+    return sizes[x]
 
 
-def _is_sum_of_squares(x: Node, varying: set[Node], depth: int) -> bool:
-    op = x.op
-    if is_complex(x) or depth <= 0:
-        return False
-    if op is RECALLED:
-        return _is_sum_of_squares(x.inputs[1], varying, depth - 1)
-    if isinstance(op, View) or op in (sum_, convert, gather):
-        return _is_sum_of_squares(x.inputs[0], varying, depth - 1)
-    if op is add:
-        return all(_is_sum_of_squares(part, varying, depth - 2) for part in x.inputs)
-    if op is real:
-        return _is_inner_product(x.inputs[0])
-    if op in (multiply, divide):
-        for square, weight in [x.inputs, x.inputs[::-1]][: 1 + (op is multiply)]:
-            if weight not in varying and find_sign(weight) >= NONNEGATIVE:
-                return _is_sum_of_squares(square, varying, depth - 1)
-    return _is_inner_product(x)
+def _is_linear(x: Node) -> bool:
+    return isinstance(x.op, View) or x.op in _LINEAR
+
+
+def _is_square(x: Node) -> bool:
+    if x.op is variance:
+        return True
+    return _is_inner_product(x.inputs[0] if x.op is real else x)
+
+
+def _size(x: Node, varying: set[Node], sizes: dict[Node, Node | None]) -> Node | None:
+    if x.dtype is None or KIND[x.dtype] != "f":
+        return None
+    if x not in varying:
+        return x if find_sign(x) >= NONNEGATIVE else abs_(x)
+    if _is_square(x) or not _is_linear(x):
+        return x if _is_square(x) else None
+    parts = [sizes[part] for part in x.inputs]
+    if x.op in (RECALLED, negative):
+        return parts[-1]
+    if x.op in (multiply, divide):
+        for at in range(1 + (x.op is multiply)):
+            if (size := parts[at]) and x.inputs[at] in varying:
+                if x.op is divide:
+                    return broadcast(size, x.shape)
+                if weight := parts[1 - at]:
+                    return multiply(size, weight)
+                return where(equal(x.inputs[1 - at], 0), 1, size)  # `x * x * x` is no square
+        return None
+    if x.op is gather:
+        return parts[0] and gather.bind((parts[0], *x.inputs[1:]), x.params)
+    known = tuple(filter(None, parts))
+    return (add if x.op is subtract else x.op).bind(known, x.params) if all(parts) else None
 
 
 def _is_inner_product(x: Node) -> bool:

@@ -28,7 +28,7 @@ from pullback._transforms.scan import SCAN
 
 Support: TypeAlias = Node | bool  # a mask that broadcasts to the value's shape, or one for all
 
-_UNARY = (ops.negative, ops.conj, ops.real, ops.imag, ops.convert, ops.barrier, ops.kink)
+_UNARY = (ops.negative, ops.conj, ops.real, ops.imag, ops.convert, ops.barrier)
 _PRODUCTS, _SUMS = (ops.multiply, ops.chain), (ops.add, ops.subtract, ops.complex_)
 
 

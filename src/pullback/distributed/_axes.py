@@ -67,10 +67,12 @@ def signature(program: Program, step: Step) -> Signature | None:
             return Signature([labels], [without(labels, params[0])])
         case Composite():
             labels = _but(first, *params[0])
-            pairs = (_broadcast(shape, shapes[0]) for shape in shapes[1:])
-            rest = [[None if at in params[0] else at for at in each] for each in pairs]
+            others = (_broadcast(shape, shapes[0]) for shape in shapes[1:])
+            sides: list[Sequence[Hashable]] = [
+                [None if at in params[0] else at for at in x] for x in others
+            ]
             return Signature(
-                [labels, *rest], [labels if ndim == first else without(labels, params[0])]
+                [labels, *sides], [labels if ndim == first else without(labels, params[0])]
             )
         case Windows():
             labels = _but(first, params[0])

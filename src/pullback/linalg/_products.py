@@ -5,9 +5,11 @@ from typing import Any
 from pullback._tensor.conversion import promoted
 from pullback._tensor.functions import products
 from pullback._tensor.functions.arguments import check_ndim
+from pullback._tensor.functions.lenses import REARRANGED, gives_part
 from pullback._tensor.tensor import Tensor
 
 
+@gives_part(REARRANGED)
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
     """The elements `x[..., i, i + offset]`."""
     return products.diagonal(x, offset, -2, -1)

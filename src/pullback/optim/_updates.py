@@ -4,6 +4,7 @@ import pullback as pb
 from pullback._graph.dtypes import widened
 from pullback._primitives.arithmetic import complex_
 from pullback._tensor.conversion import node_of
+from pullback._tensor.parts import note_stray_write
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.optim._groups import Group
@@ -17,6 +18,8 @@ def commit(writes: Writes) -> None:
         pb.realize([new for _, new in writes])
     for x, new in writes:
         assign(x, node_of(new))
+        if x._link:
+            note_stray_write(x, x._link)
 
 
 def wide(x: Tensor) -> Tensor:

@@ -198,7 +198,7 @@ class _Shader(Text):
         return self._wrapped(f"bitcast<{self.type(value.dtype)}>({self.name(x)})", value.dtype)
 
     def _thread(self, value: Value) -> str:
-        return "i64(thread)"
+        return "i64(thread) | i64(zero)"  # hides the widening from Mesa 22, as in `_convert`
 
     def _group(self, value: Value) -> str:
         return "group"

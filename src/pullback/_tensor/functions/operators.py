@@ -11,7 +11,8 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.functions import arithmetic, products
 from pullback._tensor.functions.exporting import for_numpy
-from pullback._tensor.parts import is_stored_back, note_stray_write
+from pullback._tensor.functions.indexing import assignment
+from pullback._tensor.parts import is_stored_back, pass_on
 from pullback._tensor.scope import assign, read
 from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, wrap
@@ -84,7 +85,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
         else:
             assign(self, result._node)
         if self._link and not is_stored_back(self._link[4]):
-            note_stray_write(self, self._link)
+            pass_on(self, assignment(..., result))
         return self
 
     return method
