@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._backends.cpu.machine import code_for, host
-from pullback._graph.dtypes import float32, int64
-from pullback._kernel.language import NAME, POINTER, Kernel, Variable, fma, load, store
+from pullback._codegen.language import NAME, POINTER, Kernel, Variable, fma, load, store
+from pullback._runtime.cpu.jit import code_for, host
+from pullback._support.dtypes import float32, int64
 
 CHAINS, TURNS = 12, 60
 LANES, CORES = host().target.vector_bytes // 4, os.cpu_count() or 1

@@ -36,7 +36,7 @@ class Pullback:
         self.conv = partial(pb.nn.conv2d, padding=1)
         self.pool = partial(pb.nn.max_pool2d, kernel_size=2)
         if device != "cpu":
-            from pullback._backends.execute import gpu
+            from pullback._runtime.execute import gpu
 
             self.wait = _then(pb.realize, gpu(device).wait)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pullback as pb
 from pullback import _command
-from pullback._graph import options
+from pullback._support import options
 from pullback._tensor.tensor import _Refused
 from pullback.models._loading import MODELS
 from pullback.onnx._backend import _Prepared

@@ -19,12 +19,12 @@ import pytest
 import scipy.special
 
 import pullback as pb
-from pullback._backends.cpu import emitting, machine
-from pullback._graph.dtypes import complex64, complex128, float32, float64, int64
-from pullback._kernel.functions import COMPLEX, REAL
-from pullback._kernel.language import POINTER, Kernel, load, store
-from pullback._kernel.numbers import joined, parts
-from pullback._tensor.functions import mathematics
+from pullback._array import mathematics
+from pullback._codegen.language import POINTER, Kernel, load, store
+from pullback._codegen.math import COMPLEX, REAL
+from pullback._codegen.numbers import joined, parts
+from pullback._runtime.cpu import emitting, jit
+from pullback._support.dtypes import complex64, complex128, float32, float64, int64
 
 LANES = 8
 BINARY = ("pow", "atan2", "hypot", "divide", "logaddexp")
@@ -68,7 +68,7 @@ def compiled(name, dtype, lanes):
         ]
         for row, part in enumerate(parts(function(*operands)), len(lanes) * width):
             store(rows, size * row + i, part)
-    return machine.Code("f", emitting.object_code(kernel))
+    return jit.Code("f", emitting.object_code(kernel))
 
 
 def run(name, dtype, *operands, lanes=None):
@@ -398,10 +398,10 @@ def test_either_operand_may_be_a_scalar(name, dtype):
 
 
 def test_code_for_avx2_gives_the_same_bits():
-    if not machine.llvm.get_host_cpu_features().get("avx2"):
+    if not jit.llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs AVX2")
     program = "import test_accuracy as t; print(*(t.fingerprint(*case) for case in t.CASES))"
-    environment = {**os.environ, machine.LEVEL_VARIABLE: "x86-64-v3"}
+    environment = {**os.environ, jit.LEVEL_VARIABLE: "x86-64-v3"}
     printed = subprocess.check_output(
         [sys.executable, "-W", "ignore", "-c", program],
         cwd=Path(__file__).parent,

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from numerics import close, normal, numeric_grad
 
-from pullback._backends.execute import executable
-from pullback._graph.dtypes import float64, int64
-from pullback._graph.node import constant, placeholder
-from pullback._graph.program import Program
-from pullback._graph.sizes import Name, broadcast_shapes, substitute
+from pullback._control.scan import scan
+from pullback._ir.node import constant, placeholder
+from pullback._ir.program import Program
+from pullback._ir.sizes import Name, broadcast_shapes, substitute
 from pullback._primitives.arithmetic import add, cast, divide, multiply
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import sin
+from pullback._primitives.higher_order import Batch
 from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.reductions import cumsum, max_, sum_
 from pullback._primitives.views import (
@@ -30,10 +30,10 @@ from pullback._primitives.views import (
     update,
     zeros,
 )
+from pullback._runtime.execute import executable
+from pullback._support.dtypes import float64, int64
+from pullback._transforms.autodiff import jvp_program, vjp_program
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch
-from pullback._transforms.derivatives import jvp_program, vjp_program
-from pullback._transforms.scan import scan
 
 N, M, B = (Name(text).size for text in "nmb")
 GRID = [{N.atom: n, M.atom: m} for n, m in itertools.product((0, 1, 2, 7, 30), repeat=2)]

@@ -17,7 +17,7 @@ OUTPUT = Path(__file__).parents[1] / "src/pullback/_primitives/coefficients.py"
 HEADER = '''\
 """Constants and polynomials (lowest power first), written by tools/fit_polynomials.py."""
 
-from pullback._graph.dtypes import DType, float32, float64
+from pullback._support.dtypes import DType, float32, float64
 '''
 
 

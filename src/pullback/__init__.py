@@ -5,78 +5,78 @@ import typing as _typing
 
 # fmt: off
 # isort: off
-from pullback._backends.profiling import profile
-from pullback._graph.dtypes import (
+from pullback._runtime.profiling import profile
+from pullback._support.dtypes import (
     bfloat16, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8,
     uint16, uint32, uint64, bool_ as bool,
 )
-from pullback._graph.options import config
-from pullback._tensor.autodiff import grad, jvp, linearize, stop_gradient, value_and_grad, vjp
-from pullback._tensor.control import cond, scan, while_loop
-from pullback._tensor.custom import checkpoint, custom_jvp, custom_vjp
-from pullback._tensor.einsum.function import einsum
-from pullback._tensor.functions.aliases import (
+from pullback._support.options import config
+from pullback._tracing.autodiff import grad, jvp, linearize, stop_gradient, value_and_grad, vjp
+from pullback._tracing.control import cond, scan, while_loop
+from pullback._tracing.custom import checkpoint, custom_jvp, custom_vjp
+from pullback._array.einsum.function import einsum
+from pullback._array.aliases import (
     absolute, amax, amin, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, concatenate,
     conjugate, e, inf, invert, left_shift, mod, nan, newaxis, pi, power, right_shift, true_divide,
 )
-from pullback._tensor.functions.arithmetic import (
+from pullback._array.arithmetic import (
     abs, add, bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or, bitwise_right_shift,
     bitwise_xor, clip, divide, divmod, equal, floor_divide, greater, greater_equal, less,
     less_equal, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply,
     negative, not_equal, positive, pow, reciprocal, remainder, square, subtract,
 )
-from pullback._tensor.functions.calculus import diff, interp, trapezoid
-from pullback._tensor.functions.closeness import allclose, array_equal, isclose
-from pullback._tensor.functions.creation import (
+from pullback._array.calculus import diff, interp, trapezoid
+from pullback._array.closeness import allclose, array_equal, isclose
+from pullback._array.creation import (
     arange, empty, empty_like, eye, full, full_like, identity, linspace, logspace, meshgrid, ones,
     ones_like, tril, triu, zeros, zeros_like,
 )
-from pullback._tensor.functions.exchange import array, asarray, astype, copy, from_dlpack
-from pullback._tensor.functions.indexing import take, take_along_axis
-from pullback._tensor.functions.inspection import (
+from pullback._array.exchange import array, asarray, astype, copy, from_dlpack
+from pullback._array.indexing import take, take_along_axis
+from pullback._array.inspection import (
     __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type,
 )
-from pullback._tensor.functions.joining import (
+from pullback._array.joining import (
     append, array_split, column_stack, concat, hstack, split, stack, unstack, vstack,
 )
-from pullback._tensor.functions.mathematics import (
+from pullback._array.mathematics import (
     acos, acosh, angle, asin, asinh, atan, atan2, atanh, ceil, conj, copysign, cos, cosh, deg2rad,
     digamma, erf, erfc, erfinv, exp, exp2, expm1, floor, gammaln, hypot, imag, isfinite,
     isinf, isnan, log, log10, log1p, log2, logaddexp, nan_to_num, nextafter, rad2deg, real, round,
     sign, signbit, sin, sinh, sqrt, tan, tanh, trunc,
 )
-from pullback._tensor.functions.products import (
+from pullback._array.products import (
     cross, diag, diagonal, dot, inner, kron, matmul, outer, tensordot, trace, vdot, vecdot,
 )
-from pullback._tensor.functions.reductions import (
+from pullback._array.reductions import (
     all, any, count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, logsumexp, max, mean,
     min, prod, std, sum, var,
 )
-from pullback._tensor.functions.repeating import pad, repeat, roll, tile
-from pullback._tensor.functions.searching import (
+from pullback._array.repeating import pad, repeat, roll, tile
+from pullback._array.searching import (
     argmax, argmin, argsort, argwhere, flatnonzero, nonzero, searchsorted, sort, topk,
     unravel_index, where,
 )
-from pullback._tensor.functions.sets import (
+from pullback._array.sets import (
     isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
-from pullback._tensor.functions.shapes import (
+from pullback._array.shapes import (
     atleast_1d, atleast_2d, broadcast_arrays, broadcast_shapes, broadcast_to, expand_dims, flip,
     matrix_transpose, moveaxis, ndim, permute_dims, ravel, reshape, shape, size, squeeze, swapaxes,
     transpose,
 )
-from pullback._tensor.functions.statistics import (
+from pullback._array.statistics import (
     average, bincount, median, nanmax, nanmean, nanmin, nansum, percentile,
     ptp, quantile,
 )
-from pullback._tensor.jacobians import hessian, jacfwd, jacrev
-from pullback._tensor.jit import jit, realize
-from pullback._tensor.specs import Spec, compile, eval_shape
-from pullback._tensor.structured import structured
+from pullback._tracing.jacobians import hessian, jacfwd, jacrev
+from pullback._tracing.jit import jit, realize
+from pullback._tracing.specs import Spec, compile, eval_shape
+from pullback._array.structured import structured
 from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.vmap import vmap
-from pullback._tensor.functions.binding import bind_methods as _bind_methods
+from pullback._tracing.vmap import vmap
+from pullback._array.binding import bind_methods as _bind_methods
 # isort: on
 
 __all__ = [  # noqa: RUF022
@@ -138,19 +138,19 @@ if _typing.TYPE_CHECKING:
         tree,
     )
     from pullback._files.trees import load, save
-    from pullback._tensor.callback import callback
-    from pullback._tensor.explain import explain
-    from pullback._tensor.kernels.function import kernel
+    from pullback._inspect.explain import explain
+    from pullback._tracing.callback import callback
+    from pullback._tracing.custom_kernel.function import kernel
 else:
 
     def __getattr__(name):
         """Load the heavier parts on first use."""
         if name == "explain":
-            return _importlib.import_module("pullback._tensor.explain").explain
+            return _importlib.import_module("pullback._inspect.explain").explain
         if name == "kernel":
-            return _importlib.import_module("pullback._tensor.kernels.function").kernel
+            return _importlib.import_module("pullback._tracing.custom_kernel.function").kernel
         if name == "callback":
-            return _importlib.import_module("pullback._tensor.callback").callback
+            return _importlib.import_module("pullback._tracing.callback").callback
         if name in ("load", "save"):
             return getattr(_importlib.import_module("pullback._files.trees"), name)
         if name in __all__:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import pullback as pb
-from pullback._backends.execute import gpu, present
-from pullback._graph.devices import CPU
-from pullback._graph.options import options
+from pullback._runtime.execute import gpu, present
+from pullback._support.devices import CPU
+from pullback._support.options import options
 
 NEW_TOKENS = 512  # by default, if the model has room for them
 EXPECTED = ImportError, IndexError, MemoryError, OSError, RuntimeError, TypeError, ValueError
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    from pullback._backends.cpu.machine import host
+    from pullback._runtime.cpu.jit import host
 
     vectors = f"{8 * host().target.vector_bytes}-bit vectors"
     rows = {
@@ -69,7 +69,7 @@ def _info(arguments: argparse.Namespace) -> None:
 
 
 def _describe_cache() -> str:
-    from pullback._backends.disk import MOST_CACHE_BYTES, files, secure
+    from pullback._support.disk_cache import MOST_CACHE_BYTES, files, secure
 
     with suppress(OSError):  # it may not be there yet
         if not secure(Path(options.cache_dir)):

@@ -10,7 +10,7 @@ import random
 import numpy as np
 
 import pullback as pb
-from pullback._graph.sizes import surely_at_most
+from pullback._ir.sizes import surely_at_most
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, 70, 130, 300)
 DTYPES = ("float32", "float32", "float64", "int32", "int64", "complex64", "complex128")

@@ -8,7 +8,7 @@ import numpy as np
 from programs import DTYPES, EVERYTHING, MOST_ELEMENTS, SIZES, Maker, agree_on_both_tiers
 
 import pullback as pb
-from pullback._graph.sizes import substitute
+from pullback._ir.sizes import substitute
 
 LARGEST = {"n": 70, "m": 19}
 
@@ -59,7 +59,7 @@ def check(seed, device="cpu"):
         return maker.pool[-1], maker.rng.choice(maker.pool)
 
     # The maker sees sizes as the library does, so that it need not prove its comparisons.
-    with mock.patch("pullback._tensor.extents.called_by_user", lambda _: False):
+    with mock.patch("pullback._tensor.symint.called_by_user", lambda _: False):
         compiled = pb.compile(program, *specs)
         for n, m in (LARGEST.values(), (3, 2), (16, 1), (rng.randint(1, 70), 17)):
             numbers = np.random.default_rng(seed)

@@ -31,8 +31,8 @@ from faults import (
 )
 
 import pullback as pb
-from pullback._backends import disk
-from pullback._graph.program import Program
+from pullback._ir.program import Program
+from pullback._support import disk_cache
 
 resource = pytest.importorskip("resource")
 
@@ -143,7 +143,7 @@ def test_code_for_another_processor_or_version_is_not_used(tmp_path):
     assert cold > 0
     assert compilations(PULLBACK_TEST_CPU="generic") > 0
     assert compilations(PYTHONPATH=str(tmp_path)) == 0
-    with open(copy / "_graph" / "memory.py", "a") as source:
+    with open(copy / "_support" / "memory.py", "a") as source:
         source.write("# another version\n")
     assert compilations(PYTHONPATH=str(tmp_path)) == cold
 
@@ -157,8 +157,8 @@ def test_the_cache_is_bounded_and_clears_up_after_killed_writers(tmp_path, monke
     for name, time in (("old", 1000), ("new", 1 << 32)):
         (path := tmp_path / f"{disk.DRAFT}{name}{disk.SUFFIX}").touch()
         os.utime(path, (time, time))
-    monkeypatch.setattr(disk, "MOST_CACHE_BYTES", 250)
-    disk._sweep(tmp_path)
+    monkeypatch.setattr(disk_cache, "MOST_CACHE_BYTES", 250)
+    disk_cache._sweep(tmp_path)
     kept = [path.stem for path in files_in(tmp_path) if path.exists()]
     assert kept == ["0", "1", f"{disk.DRAFT}new", "notes"]
 
@@ -463,12 +463,12 @@ def update_in_place():
 @pytest.mark.parametrize(
     "job, place",
     [
-        ("work", r"_compiler/\w+.py:<module>"),
+        ("work", r"_loops/\w+.py:<module>"),
         ("work", r"cache.py:put .*:__hash__"),
         ("work", r"program.py:free"),
-        ("work", r"_compiler/plan.py:plan"),
+        ("work", r"_loops/plan.py:plan"),
         ("work", r"llvmlite/.*:parse_assembly"),
-        ("update_in_place", r"_compiler/plan.py:plan"),
+        ("update_in_place", r"_loops/plan.py:plan"),
     ],
 )
 @in_a_new_process

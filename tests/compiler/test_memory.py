@@ -3,7 +3,7 @@
 import numpy as np
 
 import pullback as pb
-from pullback._graph import memory
+from pullback._support import memory
 
 
 def test_pooled_memory_is_reused_only_after_its_last_view():

@@ -5,7 +5,7 @@ import os
 import pytest
 from faults import compilations, files_in, in_a_new_process, load_the_compiler
 
-from pullback._backends import disk
+from pullback._support import disk_cache
 
 
 def modes(folder):
@@ -29,8 +29,8 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_could_write(tmp_pat
 @pytest.mark.skipif(os.name != "posix", reason="uses modes and links")
 @pytest.mark.parametrize("fault", ["shared", "sticky", "their folder", "their file", "link"])
 def test_what_others_control_is_not_read(tmp_path, fault):
-    disk.write(path := tmp_path / f"a{disk.SUFFIX}", b"code")
-    assert disk.read(path) == b"code"
+    disk_cache.write(path := tmp_path / f"a{disk.SUFFIX}", b"code")
+    assert disk_cache.read(path) == b"code"
     if fault == "shared":
         (tmp_path / "notes.txt").touch()
         tmp_path.chmod(0o775)
@@ -43,7 +43,7 @@ def test_what_others_control_is_not_read(tmp_path, fault):
     else:
         pytest.skip("only root can give a file away")
     before = modes(tmp_path)
-    assert disk.read(path) is None
-    disk.write(path, b"new")
-    assert disk.read(path) == (b"new" if fault in ("their file", "link") else None)
+    assert disk_cache.read(path) is None
+    disk_cache.write(path, b"new")
+    assert disk_cache.read(path) == (b"new" if fault in ("their file", "link") else None)
     assert modes(tmp_path) == before

@@ -5,8 +5,8 @@ import pytest
 
 import pullback as pb
 from pullback._primitives.arithmetic import cast, less, scale
+from pullback._primitives.extern import Routine
 from pullback._primitives.indexing import Failure, ensure
-from pullback._primitives.routine import Routine
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import wrap
 

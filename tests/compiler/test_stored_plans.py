@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback._backends.cpu import tuning
-from pullback._graph import program
-from pullback._graph.node import Primitive
+from pullback._ir import program
+from pullback._ir.node import Primitive
+from pullback._runtime.cpu import autotune
 
 JOB = """
     import sys
@@ -33,7 +33,7 @@ JOB = """
         step(x, w, rows + 70)
     except IndexError as error:
         assert "for size 70" in str(error) and ":7" in str(error), error
-        print("planned" if "pullback._compiler.plan" in sys.modules else "loaded")
+        print("planned" if "pullback._loops.plan" in sys.modules else "loaded")
     with pb.profile() as p:
         step(x, w, rows)
     assert p.launches
@@ -129,7 +129,7 @@ def test_every_candidate_computes_the_same(tmp_path, monkeypatch):
         tried.append(all(np.allclose(a, b) for a, b in zip(*results, strict=True)))
         return True
 
-    monkeypatch.setattr(tuning, "_beats", beats)
+    monkeypatch.setattr(autotune, "_beats", beats)
     state = pb.zeros(210, dtype=pb.float64)
     with pb.config(autotune=True, cache_dir=tmp_path):
         found = pb.jit(attend_and_update)(state, x, w)
@@ -142,13 +142,13 @@ def test_every_candidate_computes_the_same(tmp_path, monkeypatch):
 def test_the_faster_candidate_wins(monkeypatch):
     """By a clock that only the runs advance."""
     clock = [0.0]
-    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(autotune.time, "perf_counter", lambda: clock[0])
 
     def lasting(seconds):
         return lambda arrays: clock.__setitem__(0, clock[0] + seconds)
 
-    assert tuning._beats(lasting(0.009), lasting(0.01), [])
-    assert not tuning._beats(lasting(0.0099), lasting(0.01), [])
+    assert autotune._beats(lasting(0.009), lasting(0.01), [])
+    assert not autotune._beats(lasting(0.0099), lasting(0.01), [])
 
 
 def test_tuning_repeats_no_effect_and_loses_no_state(tmp_path, monkeypatch):

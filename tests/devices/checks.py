@@ -3,7 +3,7 @@
 import numpy as np
 
 import pullback as pb
-from pullback._graph.devices import Resident
+from pullback._support.devices import Resident
 from pullback.testing import assert_close
 
 

@@ -23,7 +23,7 @@ def _cuda_without_a_gpu(request):
 
 
 def opened(name):
-    from pullback._backends.execute import gpu
+    from pullback._runtime.execute import gpu
 
     try:
         gpu(name)

@@ -16,9 +16,9 @@ from checks import computed, on
 from table import conversion
 
 import pullback as pb
-from pullback._backends.execute import gpu
-from pullback._backends.webgpu import device as backend
-from pullback._backends.webgpu.library import needed
+from pullback._codegen.wgsl.library import needed
+from pullback._runtime.execute import gpu
+from pullback._runtime.webgpu import device as backend
 
 EDGES = [0, 5e-324, 1.5e-323, 2.0**-1022, 2.0**-1023, 2.0**-150, 0.5, 1, 1.5, 2.5, 3, 2**52 - 0.5]
 EDGES += [2**53, 1 - 2.0**-53, 1 + 2.0**-52, 2.0**128, np.finfo(float).max, np.inf, np.nan]

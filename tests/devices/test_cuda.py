@@ -70,7 +70,7 @@ def test_running_out_of_memory_leaves_the_process_usable(cuda):
 
 
 def test_idle_memory_is_freed_for_a_block_of_another_size(shim):
-    from pullback._backends.execute import gpu
+    from pullback._runtime.execute import gpu
 
     for megabytes in (500, 580, 660, 740):  # together they are more than the shim has
         assert gpu("cuda").allocate(megabytes << 20, pb.uint8).block.size >= megabytes << 20
@@ -78,7 +78,7 @@ def test_idle_memory_is_freed_for_a_block_of_another_size(shim):
 
 
 def test_an_array_may_change_as_soon_as_it_is_uploaded(cuda):
-    from pullback._backends.execute import gpu
+    from pullback._runtime.execute import gpu
 
     for size, count in (
         (900_001, 12),
@@ -99,8 +99,8 @@ def test_any_thread_may_compute(cuda):
 
 
 def test_a_kernel_that_is_gone_is_unloaded(shim, monkeypatch):
-    from pullback._backends.cuda import compiling, launching
-    from pullback._backends.execute import gpu
+    from pullback._runtime.cuda import compiling, launching
+    from pullback._runtime.execute import gpu
 
     x, f = pb.asarray([1.0, 2.0], device="cuda"), pb.jit(lambda x: x + 1)
     source = "// " + str(pb.explain(pb.exp, x)).split("\n// ")[1]
@@ -122,8 +122,8 @@ def test_subnormals_survive_a_scatter(cuda):
 
 def test_the_gpu_code_is_ieee(cuda):
     """The shim runs the source, so this looks at what NVRTC makes of it."""
-    from pullback._backends.cuda import compiling
-    from pullback._backends.cuda.driver import nvrtc
+    from pullback._runtime.cuda import compiling
+    from pullback._runtime.cuda.driver import nvrtc
 
     x = pb.ones(999, device=cuda)
     source = str(pb.explain(lambda x, y: pb.sqrt(x * y + x) / y, x, x + 1)).split("\n// ")[1]
@@ -145,7 +145,7 @@ def test_a_missing_extra_or_driver_says_what_to_install(shim):
 def test_the_shim_shows_a_missing_barrier(shim):
     script = """
 import cuda_shim, numpy as np, pullback as pb
-from pullback._backends.cuda import render
+from pullback._runtime.cuda import render
 cuda_shim.install()
 render._Source._barrier = lambda *_: None
 print("agrees:", float(pb.asarray(np.ones(5000), device="cuda").sum()) == 5000)

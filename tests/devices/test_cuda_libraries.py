@@ -29,7 +29,7 @@ def assert_near(got, want, tolerance=1e-5):
 
 @pytest.fixture
 def called(cuda, monkeypatch):
-    from pullback._backends.cuda import libraries
+    from pullback._runtime.cuda import libraries
 
     names, find = [], libraries._function
     monkeypatch.setattr(libraries, "_function", lambda name: names.append(name) or find(name))
@@ -225,7 +225,7 @@ def parameters(headers, name):
 
 
 def test_prototypes_are_those_of_the_headers(headers):
-    from pullback._backends.cuda.libraries import PROTOTYPES
+    from pullback._runtime.cuda.libraries import PROTOTYPES
 
     def kind(type_, _, brackets):
         if "*" in type_ or brackets or type_.endswith(("Handle_t", "Params_t", "Stream_t")):
@@ -240,7 +240,7 @@ def test_prototypes_are_those_of_the_headers(headers):
 
 
 def test_numbers_are_those_of_the_headers(headers):
-    from pullback._backends.cuda.libraries import Code
+    from pullback._runtime.cuda.libraries import Code
 
     for name, value in Code.__members__.items():
         assert int(re.search(rf"\b{name}\s+=?\s*(-?\w+)", headers)[1], 0) == value, name

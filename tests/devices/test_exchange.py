@@ -38,7 +38,7 @@ class Relabelled:
 
 def finish(stream):
     """Run what is queued on one stream, and only what that waits for."""
-    from pullback._backends.execute import gpu
+    from pullback._runtime.execute import gpu
 
     with gpu("cuda").context:
         assert not ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream))

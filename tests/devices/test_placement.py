@@ -16,7 +16,7 @@ from numerics import line_of, same
 
 import pullback as pb
 from pullback import nn
-from pullback._backends.execute import gpu
+from pullback._runtime.execute import gpu
 
 MAKERS = {
     "asarray": lambda **k: pb.asarray([1, 2], **k),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback._graph import memory
+from pullback._support import memory
 
 SIZES = [8, 300_000]  # one is saved by a copy, and the other by its overwritten elements
 

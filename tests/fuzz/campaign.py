@@ -46,12 +46,12 @@ def _outcome(seed):
 
 def serve(outcome=_outcome):
     """A worker: it reads seeds, and writes a line of JSON for each."""
-    from pullback._backends import disk
-    from pullback._backends.cpu import machine
+    from pullback._runtime.cpu import jit
+    from pullback._support import disk_cache
 
     compiled = []  # few kernels come twice, so they are kept in memory and not on disk
-    disk.read, disk.write = lambda path: None, lambda path, code: compiled.append(path)
-    machine._loaded.capacity = 4000
+    disk_cache.read, disk_cache.write = lambda path: None, lambda path, code: compiled.append(path)
+    jit._loaded.capacity = 4000
     faulthandler.enable()
     gc.set_threshold(20_000, 20, 100)
     for line in sys.stdin:

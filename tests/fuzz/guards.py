@@ -13,11 +13,11 @@ from unittest import mock
 
 import numpy as np
 
-from pullback._backends.cpu import driver, executable, planning, shelf, table
-from pullback._compiler.nest import Buffer
-from pullback._compiler.schedules.outline import SCRATCH
-from pullback._graph.formulas import Evaluator
-from pullback._graph.sizes import computed
+from pullback._codegen.spec import SCRATCH
+from pullback._ir.formulas import Evaluator
+from pullback._ir.sizes import computed
+from pullback._loops.ir import Buffer
+from pullback._runtime.cpu import assembler, executable, plan_cache, planning, vm
 
 GUARD = 1 << 20  # bytes, so that a step of a whole row does not clear it
 JUNK = 0x7B  # huge in every type, where a NaN could be lost in a comparison
@@ -56,7 +56,7 @@ def fenced(size, side, copies=1):
     idle.append(memory)
 
 
-class _Apart(table.Layout):
+class _Apart(assembler.Layout):
     """Each intermediate, and each thread's scratch and private buffers, is passed as an array."""
 
     def __init__(self, steps, calls, arrays, threads):
@@ -67,7 +67,7 @@ class _Apart(table.Layout):
             for base in own.keys() - {None}:
                 size = scratch if base is SCRATCH else base.nbytes // launch.rows * launch.step
                 self.pieces[launch, base] = size, self.threads[launch]
-        for number, owner in enumerate(self.pieces, driver.ARRAYS + len(arrays)):
+        for number, owner in enumerate(self.pieces, vm.ARRAYS + len(arrays)):
             self.registers[owner] = number
         self.workspace_bytes = self.frame_bytes + 8 * len(self.pieces)
 
@@ -94,7 +94,7 @@ class _Runtime:
         plan, registers = self._planned.plan, self._planned.layout.registers
         inputs = len(plan.inputs)
         fresh = range(inputs, len(arrays) - len(self._planned.constants))
-        written = {*fresh, *(registers[b] - driver.ARRAYS for b in self._planned.overwritten)}
+        written = {*fresh, *(registers[b] - vm.ARRAYS for b in self._planned.overwritten)}
         with contextlib.ExitStack() as stack:
 
             def taken(size, copies=1):
@@ -106,7 +106,7 @@ class _Runtime:
                 if at not in fresh and x.size:
                     moved[at][:] = x
             status = self._real.run(words, frame, *moved, *(taken(*x) for x in self._pieces))
-            workspace[: driver.REGISTERS] = frame.view(np.int64)[: driver.REGISTERS]
+            workspace[: vm.REGISTERS] = frame.view(np.int64)[: vm.REGISTERS]
             for at, x in enumerate(own):
                 if at in written:
                     x[:] = moved[at][: x.size]
@@ -139,10 +139,12 @@ def guarded(side, apart=True):
     Unless `apart`, intermediates share one guarded arena, which tests their lifetimes instead.
     """
     _state["side"] = side
-    layout = _Apart if apart else table.Layout
+    layout = _Apart if apart else assembler.Layout
     with (
         mock.patch.multiple(planning, Layout=layout, Planned=_Planned),
         mock.patch.object(executable, "Executable", _Executable),
-        mock.patch.object(shelf, "place_of", lambda *_: None),  # these plans are not for keeping
+        mock.patch.object(
+            plan_cache, "place_of", lambda *_: None
+        ),  # these plans are not for keeping
     ):
         yield

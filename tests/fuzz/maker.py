@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pullback as pb
-from pullback._graph.sizes import substitute
+from pullback._ir.sizes import substitute
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [*[pb.float32] * 6, *[pb.float64] * 3, pb.float16, pb.bfloat16]

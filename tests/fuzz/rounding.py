@@ -9,7 +9,7 @@ from steps import inexact
 
 import pullback as pb
 from pullback import nn
-from pullback._graph import dtypes
+from pullback._support import dtypes
 
 WIDE = [pb.float32, pb.float32, pb.float64]
 
@@ -134,5 +134,5 @@ def audit():
             rounded.append(step.op.name)
         return function(*operands)
 
-    with mock.patch("pullback._graph.reference.checked", watched), pb.config(check_nans=True):
+    with mock.patch("pullback._ir.interpreter.checked", watched), pb.config(check_nans=True):
         yield rounded

@@ -9,10 +9,10 @@ import rounding
 import trial
 
 import pullback as pb
-from pullback._backends import disk
-from pullback._backends.cpu import machine
-from pullback._graph.cache import Cache
-from pullback._kernel import elementwise
+from pullback._codegen import elementwise
+from pullback._runtime.cpu import jit
+from pullback._support import disk_cache
+from pullback._support.cache import Cache
 
 
 def test_random_programs_agree_with_the_reference(tmp_path):
@@ -24,10 +24,10 @@ def test_random_programs_agree_with_the_reference(tmp_path):
 def test_a_miscompile_is_a_mismatch(monkeypatch):
     monkeypatch.setitem(elementwise.TABLES["i"], "add", operator.or_)
     monkeypatch.setitem(elementwise.TABLES["f"], "add", operator.sub)
-    monkeypatch.setattr(machine, "_loaded", Cache(100))  # wrong kernels must not be kept
-    monkeypatch.setattr(machine, "_by_file", {})
-    monkeypatch.setattr(disk, "read", lambda path: None)
-    monkeypatch.setattr(disk, "write", lambda path, content: None)
+    monkeypatch.setattr(jit, "_loaded", Cache(100))  # wrong kernels must not be kept
+    monkeypatch.setattr(jit, "_by_file", {})
+    monkeypatch.setattr(disk_cache, "read", lambda path: None)
+    monkeypatch.setattr(disk_cache, "write", lambda path, content: None)
     with pytest.raises(trial.Mismatch, match="differ"):
         for seed in range(10):
             trial.Trial(seed).run()

@@ -11,9 +11,9 @@ from guards import SIDES, guarded
 
 import pullback as pb
 from pullback import nn
-from pullback._backends.cpu import planning
-from pullback._compiler.nest import Buffer
-from pullback._compiler.schedules.outline import SCRATCH
+from pullback._codegen.spec import SCRATCH
+from pullback._loops.ir import Buffer
+from pullback._runtime.cpu import planning
 
 resource = pytest.importorskip("resource", reason="needs mprotect and fork")
 CRASHES = (-signal.SIGSEGV, -signal.SIGBUS)

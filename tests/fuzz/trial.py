@@ -14,7 +14,7 @@ from maker import Input, Inputs, Maker, Unfit, kind
 from nesting import grow, overwrite
 
 import pullback as pb
-from pullback._compiler.schedules import choice
+from pullback._loops.heuristics import loops
 
 # With their weights.
 ROOMS = {200: 22, 2000: 36, 20_000: 22, 150_000: 15, 500_000: 5}
@@ -116,7 +116,7 @@ class Trial:
     @staticmethod
     def _plain_sizes():
         """The steps see sizes as the library does, and need not prove their comparisons."""
-        return mock.patch("pullback._tensor.extents.called_by_user", lambda _: False)
+        return mock.patch("pullback._tensor.symint.called_by_user", lambda _: False)
 
     def _traced(self, first, finish=True):
         m = Maker(self.body, self.inputs, self.room)
@@ -168,7 +168,7 @@ class Trial:
         """For one seed in five, since no program here is large enough to get those schedules."""
         if self.seed // 60 % 5:
             return contextlib.nullcontext()
-        return mock.patch.multiple(choice, UNCACHED=0, CHAIN=range(1000))
+        return mock.patch.multiple(loops, UNCACHED=0, CHAIN=range(1000))
 
     def run(self):
         """It raises if the tiers differ. Otherwise it tells how well they agreed, at worst."""

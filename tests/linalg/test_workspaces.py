@@ -7,8 +7,8 @@ from spectra import draw
 
 import pullback as pb
 from pullback import linalg
-from pullback._primitives.routine import choose_workspace, lapack
-from pullback._primitives.spectral import EIG, EIGH, SVD
+from pullback._primitives.extern import choose_workspace, lapack
+from pullback._primitives.linalg.decompositions import EIG, EIGH, SVD
 
 
 def reduced(a):

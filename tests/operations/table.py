@@ -11,8 +11,8 @@ import numpy as np
 import scipy.special
 
 import pullback as pb
-from pullback._graph import dtypes
 from pullback._primitives import arithmetic, elementary, random
+from pullback._support import dtypes
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import wrap
 

@@ -5,7 +5,7 @@ import scipy.linalg
 from table import Row, on_nodes
 
 import pullback as pb
-from pullback._primitives import solving
+from pullback._primitives.linalg import solving
 from pullback._primitives.ruled import ruled
 
 TYPES = ["float32", "float64", "complex64", "complex128"]

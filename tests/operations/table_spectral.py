@@ -6,8 +6,8 @@ from table import Row, on_nodes
 
 import pullback as pb
 from pullback import linalg
-from pullback._graph.dtypes import complex_of, real_of
-from pullback._primitives.spectral import EIG, EIGH, SVD
+from pullback._primitives.linalg.decompositions import EIG, EIGH, SVD
+from pullback._support.dtypes import complex_of, real_of
 
 STEPS = np.array([0.6, 0.35, 0.1])
 DOUBLE = ["float64", "complex128"]

@@ -5,8 +5,8 @@ import scipy.special
 from table import Row, on_nodes
 
 import pullback as pb
-from pullback._graph.dtypes import int64
 from pullback._primitives.views import zeros
+from pullback._support.dtypes import int64
 from pullback._tensor.effects import AFTER
 
 FLOATS = ["float32", "float64"]

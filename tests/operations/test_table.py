@@ -15,8 +15,8 @@ from numerics import close, slope
 from table import SPECIAL
 
 import pullback as pb
-from pullback._graph.node import Leaf, Primitive
-from pullback._tensor.boundary import trace_closure
+from pullback._ir.node import Leaf, Primitive
+from pullback._tracing.boundary import trace_closure
 
 FILES = sorted(pathlib.Path(__file__).parent.glob("table*.py"))
 ROWS = [row for file in FILES for row in importlib.import_module(file.stem).ROWS]
@@ -262,7 +262,7 @@ def test_vmap(tier, row):
 
 def test_every_primitive_has_a_row():
     names = [module.name for module in pkgutil.walk_packages(pb.__path__, "pullback.")]
-    names = [name for name in names if "._backends.cuda." not in name]  # those need the extra
+    names = [name for name in names if "._runtime.cuda." not in name]  # those need the extra
     values = (x for name in names for x in vars(importlib.import_module(name)).values())
     primitives = {x for x in values if isinstance(x, Primitive) and not isinstance(x, Leaf)}
     exercised = set()

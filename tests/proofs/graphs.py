@@ -7,13 +7,13 @@ import z3
 from integers import applied, literal, width
 from solver import integer, position, within
 
-from pullback._graph.dtypes import KIND, extremes
-from pullback._graph.node import CONSTANT, INPUT
-from pullback._graph.sizes import broadcast_shapes
+from pullback._ir.node import CONSTANT, INPUT
+from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives.arithmetic import Identity
 from pullback._primitives.contraction import Matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.reductions import Cumulative, Reduce
+from pullback._support.dtypes import KIND, extremes
 
 WHOLE = z3.IntSort()
 

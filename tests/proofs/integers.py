@@ -7,7 +7,7 @@ import operator
 
 import z3
 
-from pullback._graph.dtypes import KIND, bool_, extremes
+from pullback._support.dtypes import KIND, bool_, extremes
 
 INTEGERS = [dtype for dtype, kind in KIND.items() if kind in "biu"]
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import z3
 
-from pullback._graph.sizes import Name, Size
+from pullback._ir.sizes import Name, Size
 
 EFFORT = int(os.environ.get("PULLBACK_TEST_EFFORT", "1"))  # how many times more cases to draw
 STEPS = 20_000_000  # Z3's own count of work, which unlike a time-out is the same on any machine

@@ -11,14 +11,14 @@ import numpy as np
 from integers import edges
 from ml_dtypes import finfo
 
-from pullback import _compiler, _primitives
-from pullback._compiler.rewrite import Rewriter
-from pullback._graph.dtypes import INEXACT, KIND, bool_, int64, uint64
-from pullback._graph.node import Primitive, constant, placeholder
-from pullback._graph.sizes import Name
+from pullback import _loops, _primitives
+from pullback._ir.node import Primitive, constant, placeholder
+from pullback._ir.rewrite import Rewriter
+from pullback._ir.sizes import Name
 from pullback._primitives import arithmetic, contraction, elementary, indexing, reductions, views
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.windows import windows
+from pullback._support.dtypes import INEXACT, KIND, bool_, int64, uint64
 
 NAMES = [Name(text).size for text in "nmk"]
 N, M, K = NAMES
@@ -34,7 +34,7 @@ def _defined_in(package, kind):
 
 
 def all_rules():
-    return [rule for rewriter in _defined_in(_compiler, Rewriter) for rule in rewriter.rules]
+    return [rule for rewriter in _defined_in(_loops, Rewriter) for rule in rewriter.rules]
 
 
 @cache

@@ -14,13 +14,13 @@ import pytest
 import z3
 from solver import APPLIED, EFFORT, RefutedError, floor_divided, integer, position, prove, within
 
-from pullback._compiler import indices, regroup
-from pullback._compiler.indices import Form, SplitLoop, flatten, stays_below, unflatten
-from pullback._compiler.lower import windowed
-from pullback._compiler.nest import Access, Buffer, Nest
-from pullback._graph import sizes
-from pullback._graph.dtypes import float32
-from pullback._graph.sizes import Name, none_empty, row_major, surely_at_most
+from pullback._ir import sizes
+from pullback._ir.sizes import Name, none_empty, row_major, surely_at_most
+from pullback._loops import affine, coalesce
+from pullback._loops.affine import Form, SplitLoop, flatten, stays_below, unflatten
+from pullback._loops.ir import Access, Buffer, Nest
+from pullback._loops.lower import windowed
+from pullback._support.dtypes import float32
 
 N, M, K = NAMES = [Name(text).size for text in "nmk"]
 NATURAL = [integer(name) >= 0 for name in NAMES]
@@ -202,13 +202,13 @@ def test_merged_loops_keep_their_addresses():
         merges += new is not old
         axes, cut = rng.choice([axes, rng.sample(axes, len(axes))]), rng.randrange(1, len(axes))
         groups = [axes[:cut], axes[cut:]]
-        prove_same_addresses(old, regroup._tabulated(old, groups), groups)
+        prove_same_addresses(old, coalesce._tabulated(old, groups), groups)
     assert merges > 10
 
 
 def test_wrong_arithmetic_is_refuted(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RefutedError):
-        patch.setattr(indices, "stays_below", lambda *_: True)
+        patch.setattr(affine, "stays_below", lambda *_: True)
         proved_reshapes()
     with pytest.raises(RefutedError):
         proved_orders(lambda a, b: surely_at_most(a, b + 1))

@@ -14,8 +14,12 @@ from solver import EFFORT, RefutedError, UndecidedError, prove
 from subjects import primitives
 
 import pullback as pb
-from pullback._backends.cpu.render import render
-from pullback._graph.dtypes import (
+from pullback._codegen import elementwise
+from pullback._codegen.language import Kernel
+from pullback._codegen.llvm.render import render
+from pullback._codegen.numbers import decode, encode
+from pullback._primitives.elementwise import Elementwise
+from pullback._support.dtypes import (
     KIND,
     bfloat16,
     bool_,
@@ -29,10 +33,6 @@ from pullback._graph.dtypes import (
     uint8,
     uint16,
 )
-from pullback._kernel import elementwise
-from pullback._kernel.language import Kernel
-from pullback._kernel.numbers import decode, encode
-from pullback._primitives.elementwise import Elementwise
 
 SORTS = {float32: FLOATS["float"], float64: FLOATS["double"]}
 HALVES = {float16: z3.Float16(), bfloat16: z3.FPSort(8, 8)}

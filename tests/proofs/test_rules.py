@@ -12,15 +12,15 @@ from integers import INTEGERS, literal
 from solver import EFFORT, RefutedError, integer, prove, within
 from subjects import NAMES, Draw, UnfitError, all_rules, primitives, rewrites, specials
 
-from pullback._compiler import rules
-from pullback._compiler.rewrite import Rule
-from pullback._graph import reference
-from pullback._graph.dtypes import INEXACT, KIND, complex64, float32, int8, int64, real_of, uint64
-from pullback._graph.node import INPUT, Primitive, walk
-from pullback._graph.program import Program
-from pullback._graph.sizes import substitute
+from pullback._ir import interpreter
+from pullback._ir.node import INPUT, Primitive, walk
+from pullback._ir.program import Program
+from pullback._ir.rewrite import Rule
+from pullback._ir.sizes import substitute
+from pullback._loops import rules
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import reductions, views
+from pullback._support.dtypes import INEXACT, KIND, complex64, float32, int8, int64, real_of, uint64
 
 FLOATS = [dtype for dtype in KIND if dtype in INEXACT]
 NATURAL = [integer(name) >= 0 for name in NAMES]
@@ -62,7 +62,7 @@ def outcomes(old, new, rng, values=specials):
     for at in range(2):
         alone = Program.build(both.inputs, lambda xs, at=at: both.apply(*xs)[at : at + 1])
         try:
-            yield reference.run(alone.with_sizes(sizes), [x.copy() for x in inputs])[0]
+            yield interpreter.run(alone.with_sizes(sizes), [x.copy() for x in inputs])[0]
         except IndexError:  # an empty result need not raise
             shape, dtype = substitute(old.type, sizes)
             yield np.empty(shape, dtype) if 0 in shape else np.array("IndexError")
@@ -200,7 +200,7 @@ def test_the_meaning_of_a_graph_is_numpys():
             for i, (shape, t) in enumerate(program.inputs)
         ]
         try:
-            (wanted,) = reference.run(program, [x.copy() for x in arrays])
+            (wanted,) = interpreter.run(program, [x.copy() for x in arrays])
         except IndexError:
             continue
         if not wanted.size or sum(x.size for x in arrays) > 60:

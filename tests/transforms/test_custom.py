@@ -194,8 +194,8 @@ def test_bad_rules():
 
 
 def test_checkpoint_keeps_only_its_inputs():
-    from pullback._tensor.autodiff import Differentiated
-    from pullback._transforms.derivatives import split, vjp_program
+    from pullback._tracing.autodiff import Differentiated
+    from pullback._transforms.autodiff import split, vjp_program
 
     def residuals(f):
         program = Differentiated("vjp", f, [pb.ones(5)]).program

@@ -164,7 +164,7 @@ def test_a_differentiated_python_float_is_float64():
 
 
 def test_constants_of_an_inner_derivative_are_not_inputs_of_the_jitted_program():
-    from pullback._tensor.boundary import trace_closure
+    from pullback._tracing.boundary import trace_closure
 
     trace = trace_closure("jit", lambda: pb.grad(lambda x: 3 * x + 0.5)(pb.ones(())))
     assert trace.program.inputs == ()

@@ -5,8 +5,8 @@ import pytest
 from numerics import close, line_of, same
 
 import pullback as pb
-from pullback._graph import memory
-from pullback._graph.node import MOST_BACKLOG, walk
+from pullback._ir.node import MOST_BACKLOG, walk
+from pullback._support import memory
 
 both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["plain", "jit"])
 

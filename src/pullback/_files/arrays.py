@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from pullback._files.disk import mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
-from pullback._graph.dtypes import Array, DType, bfloat16
+from pullback._support.dtypes import Array, DType, bfloat16
 from pullback._tensor.tensor import Tensor, value_of
 
 MAGIC = npy.MAGIC_PREFIX

@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pullback._graph import memory, platform
-from pullback._graph.dtypes import Array, DType, canonical
-from pullback._graph.node import data
+from pullback._ir.node import data
+from pullback._support import memory, platform
+from pullback._support.dtypes import Array, DType, canonical
 from pullback._tensor.tensor import Tensor, wrap
 
 UNFINISHED = ".partial"

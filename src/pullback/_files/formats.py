@@ -12,10 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pullback._array.structured import Structured
 from pullback._files import archives, arrays, native, pytorch, pytorch_writer
 from pullback._files.disk import replacing
 from pullback._files.limits import MOST_QUOTED, check_size
-from pullback._tensor.structured import Structured
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")

@@ -12,9 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from pullback._array.structured import stored, structured
 from pullback._files.disk import check_holds, mapped, replacing, size_of, tensor_from
-from pullback._graph.dtypes import Array, DType, complex128, float64
-from pullback._tensor.structured import stored, structured
+from pullback._support.dtypes import Array, DType, complex128, float64
 from pullback._tensor.tensor import Tensor, value_of
 
 VERSION = 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback._files.limits import Budget
 from pullback._files.pickles import Global, Instance, Opaque, is_plain
-from pullback._graph.dtypes import DType
+from pullback._support.dtypes import DType
 from pullback._tensor.trees import MOST_DEPTH
 
 ENTRY_BYTES = 32  # about what a dict takes for each

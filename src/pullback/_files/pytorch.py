@@ -12,14 +12,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from pullback._array.arithmetic import negative
+from pullback._array.mathematics import conj
 from pullback._files import objects
 from pullback._files.disk import check_holds, mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
 from pullback._files.pickles import Instance, Opaque, Unpickler
-from pullback._graph.dtypes import KIND, Array, DType, uint8
 from pullback._primitives.views import MOST_AXES
-from pullback._tensor.functions.arithmetic import negative
-from pullback._tensor.functions.mathematics import conj
+from pullback._support.dtypes import KIND, Array, DType, uint8
 from pullback._tensor.tensor import Tensor
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

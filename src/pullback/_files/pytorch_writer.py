@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pullback._files.pytorch import STORAGES
-from pullback._graph.dtypes import Array
-from pullback._graph.sizes import row_major
+from pullback._ir.sizes import row_major
+from pullback._support.dtypes import Array
 from pullback._tensor.tensor import Tensor, value_of
 
 ALIGNMENT = 64  # of the members, for `torch.load(mmap=True)`

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from pullback._array.creation import zeros_like
+from pullback._array.exchange import asarray, copy
+from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
-from pullback._graph.node import describe
-from pullback._tensor.functions.creation import zeros_like
-from pullback._tensor.functions.exchange import asarray, copy
-from pullback._tensor.jit import realize
+from pullback._ir.node import describe
 from pullback._tensor.scope import detached, read
-from pullback._tensor.specs import Spec
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.structured import Structured
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import MOST_DEPTH, Structure, is_array, parts_of
+from pullback._tracing.jit import realize
+from pullback._tracing.specs import Spec
 from pullback.nn._module import Module, saved_state
 from pullback.tree import flatten_with_path, unflatten
 

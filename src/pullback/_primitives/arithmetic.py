@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType, complex_of, real_of
-from pullback._graph.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._ir.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._primitives.elementwise import Elementwise, Rule, same
 from pullback._primitives.signs import is_positive
 from pullback._primitives.views import broadcast
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType, complex_of, real_of
 
 ANY, NUMBERS, REALS, FLOATING = "biufc", "iufc", "iuf", "fc"
 
@@ -61,7 +61,7 @@ class Product(Elementwise):
     | `chain(t, d)`  | by a slope that is finite        | 0 if `t` is 0                      |
     | `strict(t, d)` | by a slope that may be infinite  | 0 if either is *discarded*         |
 
-    So a zero that was only computed never hides an infinity. See `_transforms/support.py`.
+    So a zero that was only computed never hides an infinity. See `_control/structural_zeros.py`.
     """
 
     def __init__(self, name: str, function: Callable[..., Any], kinds: str = ANY) -> None:

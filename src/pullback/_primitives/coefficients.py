@@ -1,6 +1,6 @@
 """Constants and polynomials (lowest power first), written by tools/fit_polynomials.py."""
 
-from pullback._graph.dtypes import DType, float32, float64
+from pullback._support.dtypes import DType, float32, float64
 
 # The first part times an exponent is exact.
 LOG_2: dict[DType, tuple[float, ...]] = {

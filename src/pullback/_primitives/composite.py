@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pullback._graph.dtypes import canonical
-from pullback._graph.node import Node, Params, Primitive, Step, Type
-from pullback._graph.program import Program
+from pullback._ir.node import Node, Params, Primitive, Step, Type
+from pullback._ir.program import Program
 from pullback._primitives.views import raise_rank, shifted, with_batch
+from pullback._support.dtypes import canonical
 
 
 class Composite(Primitive):

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import HALF
-from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type
-from pullback._graph.sizes import Shape
+from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import add, conjugate
 from pullback._primitives.views import all_batched, move_axis, reshape
+from pullback._support.dtypes import HALF
 
 
 def swap_last(x: Node) -> Node:

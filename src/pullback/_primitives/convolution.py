@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type
-from pullback._graph.reference import through_graph
-from pullback._graph.sizes import Dim, Shape, ceiling
+from pullback._ir.interpreter import through_graph
+from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type
+from pullback._ir.sizes import Dim, Shape, ceiling
 from pullback._primitives.arithmetic import add, conjugate
 from pullback._primitives.contraction import matmul
 from pullback._primitives.views import (

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import INEXACT
-from pullback._graph.node import CONSTANT, Node, Params
+from pullback._ir.node import CONSTANT, Node, Params
 from pullback._primitives import special
 from pullback._primitives.arithmetic import (
     add,
@@ -27,6 +26,7 @@ from pullback._primitives.arithmetic import (
     where,
 )
 from pullback._primitives.elementwise import Elementwise, Rule
+from pullback._support.dtypes import INEXACT
 
 
 def _unary(

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._graph import dtypes
-from pullback._graph.dtypes import HALF, KIND, DType
-from pullback._graph.node import (
+from pullback._ir.node import (
     LONGEST_BACKLOG,
     Node,
     Params,
@@ -15,9 +13,11 @@ from pullback._graph.node import (
     Type,
     constant,
 )
-from pullback._graph.sizes import broadcast_shapes
-from pullback._graph.source import here
+from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.source import here
 from pullback._primitives.views import broadcast, raise_rank
+from pullback._support import dtypes
+from pullback._support.dtypes import HALF, KIND, DType
 
 Rule = Callable[..., Node]
 _new = object.__new__

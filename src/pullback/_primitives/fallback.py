@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.node import Node, Params, Step
+from pullback._ir.node import Node, Params, Step
 from pullback._primitives.arithmetic import isnan, scale, where
 from pullback._primitives.contraction import Matmul, matmul
 from pullback._primitives.elementwise import Elementwise

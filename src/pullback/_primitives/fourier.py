@@ -6,12 +6,12 @@ Their parameters are the lengths of those axes, on the real side if there is one
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._graph.dtypes import complex_of, real_of
-from pullback._graph.node import Node, Params, Step, Tangents, constant
-from pullback._graph.sizes import Dim
+from pullback._ir.node import Node, Params, Step, Tangents, constant
+from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import bitwise_or, equal, scale, where
-from pullback._primitives.routine import Routine
+from pullback._primitives.extern import Routine
 from pullback._primitives.views import iota
+from pullback._support.dtypes import complex_of, real_of
 
 # The norm that scales the transform in the other direction by the same factor.
 MIRRORED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}

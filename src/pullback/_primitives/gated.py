@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pullback._graph.node import Node, Tangents
+from pullback._ir.node import Node, Tangents
 from pullback._primitives.arithmetic import (
     add,
     barrier,

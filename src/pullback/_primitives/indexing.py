@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._graph import dtypes
-from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
-from pullback._graph.sizes import Dim, Shape, broadcast_shapes
-from pullback._graph.source import Source
+from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.source import Source
 from pullback._primitives.arithmetic import (
     add,
     bitwise_invert,
@@ -42,6 +41,7 @@ from pullback._primitives.views import (
     without,
     zeros,
 )
+from pullback._support import dtypes
 
 
 class Failure(NamedTuple):

@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._graph.dtypes import real_of
-from pullback._graph.memory import UNCACHED
-from pullback._graph.node import Node, Params, Tangents, Type, constant
-from pullback._graph.sizes import ceiling, smaller, typical
+from pullback._ir.node import Node, Params, Tangents, Type, constant
+from pullback._ir.sizes import ceiling, smaller, typical
 from pullback._primitives.arithmetic import (
     abs_,
     add,
@@ -45,6 +43,8 @@ from pullback._primitives.elementwise import Elementwise, same
 from pullback._primitives.fallback import sum_if
 from pullback._primitives.reductions import kept, max_, min_, sum_
 from pullback._primitives.views import broadcast, narrow, reshape, without
+from pullback._support.dtypes import real_of
+from pullback._support.memory import UNCACHED
 
 Axes = Sequence[int]
 NEVER_TINY = 1.0  # as an `eps`, it never scales up: for results that would underflow too

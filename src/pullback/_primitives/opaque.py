@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pullback._graph.node import Node, Params, Tangents
-from pullback._graph.sizes import Dim, Shape
-from pullback._primitives.routine import Routine
+from pullback._ir.node import Node, Params, Tangents
+from pullback._ir.sizes import Dim, Shape
+from pullback._primitives.extern import Routine
 
 
 class Use(NamedTuple):

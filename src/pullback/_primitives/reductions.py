@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType
-from pullback._graph.node import Node, Params, Primitive, Step, Tangents, Type, constant
-from pullback._graph.sizes import Shape
+from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import (
     add,
     bitwise_or,
@@ -40,6 +38,8 @@ from pullback._primitives.views import (
     shifted,
     without,
 )
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType
 
 
 def identity(combine: Primitive, dtype: DType) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._graph.node import Node, Params, Step, Tangents
-from pullback._primitives.routine import Routine
+from pullback._ir.node import Node, Params, Step, Tangents
+from pullback._primitives.extern import Routine
 
 # From the results, the operands, and the tangents of both, to the tangents of the results.
 Rule = Callable[[list[Node], list[Node], Tangents], Tangents]

@@ -1,7 +1,7 @@
 """What the form of a graph shows about the signs of its values."""
 
-from pullback._graph.dtypes import KIND
-from pullback._graph.node import CONSTANT, Node
+from pullback._ir.node import CONSTANT, Node
+from pullback._support.dtypes import KIND
 
 MAX_DEPTH = 10  # the usual proofs, as for `sqrt(mean(x * x) + eps)`, are shorter
 POSITIVE, NONNEGATIVE, UNKNOWN = 2, 1, 0

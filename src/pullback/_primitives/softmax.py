@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._graph.node import Node, Params, Tangents, Type
+from pullback._ir.node import Node, Params, Tangents, Type
 from pullback._primitives.arithmetic import (
     add,
     chain,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import float64
 from pullback._primitives.coefficients import GAMMALN
+from pullback._support.dtypes import float64
 
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes
-from pullback._graph.dtypes import DType
-from pullback._graph.node import (
-    CONSTANT,
+from pullback._ir.node import (
     Node,
     Params,
     Primitive,
@@ -17,8 +14,11 @@ from pullback._graph.node import (
     Tangents,
     Type,
     constant,
+    uniform_value,
 )
-from pullback._graph.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._support import dtypes
+from pullback._support.dtypes import DType
 
 # For each axis: the first index, the step, and how many elements.
 Window = tuple[tuple[Dim, int, Dim], ...]
@@ -250,13 +250,6 @@ def zeros(shape: Iterable[Dim], dtype: DType) -> Node:
 
 def or_zeros(tangent: Node | None, like: Node) -> Node:
     return zeros(*like.type) if tangent is None else tangent
-
-
-def uniform_value(x: Node) -> Any:
-    """The constant that fills `x`, or None."""
-    while x.op.view and x.inputs:
-        x = x.inputs[0]
-    return x.value[()] if x.op is CONSTANT and x.value is not None and not x.shape else None
 
 
 def is_zero(x: Node) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._graph.node import Node, Params, Step, Tangents, Type
-from pullback._graph.sizes import Dim, larger
+from pullback._ir.node import Node, Params, Step, Tangents, Type
+from pullback._ir.sizes import Dim, larger
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import (
     View,

@@ -1,1 +1,1 @@
-"""The tensor, the functions on it, trees, and the public transformations."""
+"""The tensor handle, lazy evaluation, the tape, and trees."""

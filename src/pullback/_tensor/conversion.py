@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes, memory
-from pullback._graph.dtypes import KIND, RANK, Array, DType
-from pullback._graph.node import Node, constant, data
-from pullback._graph.options import options
-from pullback._graph.sizes import Size
+from pullback._ir.node import Node, constant, data
+from pullback._ir.sizes import Size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import MOST_AXES, concat, reshape
-from pullback._tensor.extents import Extent, Real
+from pullback._support import dtypes, memory
+from pullback._support.dtypes import KIND, RANK, Array, DType
+from pullback._support.options import options
 from pullback._tensor.scope import read
 from pullback._tensor.sharing import borrowed, is_on_cuda
+from pullback._tensor.symint import Extent, Real
 from pullback._tensor.tensor import Tensor
 
 # Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.

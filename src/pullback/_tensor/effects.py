@@ -8,16 +8,16 @@ Derivatives add steps that this chain misses; `call_in_order` threads those in.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._graph.dtypes import int64
-from pullback._graph.node import ABSTRACT, Node, Params, Step, constant, data
-from pullback._graph.program import Program, derived, inner_programs, replay
+from pullback._ir.node import ABSTRACT, Node, Params, Step, constant, data
+from pullback._ir.program import Program, derived, inner_programs, replay
 from pullback._primitives.arithmetic import less_equal, where
-from pullback._primitives.routine import Routine
+from pullback._primitives.extern import Routine
+from pullback._primitives.higher_order import flat
 from pullback._primitives.views import zeros
+from pullback._support.dtypes import int64
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import assign, read, rebind, tracing
 from pullback._tensor.tensor import Tally, wrap
-from pullback._transforms.compound import flat
 
 
 class Effect(Routine):

@@ -10,12 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._backends.execute import LARGE, executable, protection
-from pullback._backends.transaction import Protection, Reuse, Transaction
-from pullback._graph import forking, memory
-from pullback._graph.devices import CPU, Resident
-from pullback._graph.dtypes import Array
-from pullback._graph.node import (
+from pullback._ir.interpreter import settled
+from pullback._ir.node import (
     ABSTRACT,
     DATA,
     LONGEST_BACKLOG,
@@ -27,13 +23,17 @@ from pullback._graph.node import (
     data,
     walk,
 )
-from pullback._graph.options import options
-from pullback._graph.program import Program, derived
-from pullback._graph.reference import settled
-from pullback._graph.sizes import NO_SIZES, typical
+from pullback._ir.program import Program, derived
+from pullback._ir.sizes import NO_SIZES, typical
+from pullback._primitives.higher_order import flat, origins
 from pullback._primitives.views import MOST_AXES
+from pullback._runtime.execute import LARGE, executable, protection
+from pullback._runtime.transaction import Protection, Reuse, Transaction
+from pullback._support import forking, memory
+from pullback._support.devices import CPU, Resident
+from pullback._support.dtypes import Array
+from pullback._support.options import options
 from pullback._tensor.in_place import UNFINISHED, run_in_place
-from pullback._transforms.compound import flat, origins
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
 FEW_NODES = 32

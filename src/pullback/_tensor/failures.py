@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pullback._graph.node import PICK, Node, fallible_nodes, walk
+from pullback._ir.node import PICK, Node, fallible_nodes, walk
 from pullback._tensor.evaluation import evaluate
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pullback._backends.transaction import Transaction
-from pullback._graph.dtypes import Array
-from pullback._graph.node import DATA, Leaf, Node
+from pullback._ir.node import DATA, Leaf, Node
+from pullback._runtime.transaction import Transaction
+from pullback._support.dtypes import Array
 
 # Data whose memory an unfinished call was overwriting. Its parameter is a function that brings the
 # node back to a whole value, or raises.

@@ -12,14 +12,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from pullback._graph.dtypes import KIND, Array
-from pullback._graph.source import called_by_user
-from pullback._tensor import functions
-from pullback._tensor.extents import shown
+from pullback import _array as functions
+from pullback._ir.source import called_by_user
+from pullback._support.dtypes import KIND, Array
+from pullback._tensor.symint import shown
 
 if TYPE_CHECKING:
-    import pullback._tensor.functions.binding  # noqa: F401 (it tells mypy of the submodules)
-    from pullback._tensor.functions.indexing import At
+    import pullback._array.binding  # noqa: F401 (it tells mypy of the submodules)
+    from pullback._array.indexing import At
     from pullback._tensor.tensor import Tensor
 
 Binary: TypeAlias = Callable[[Any, Any], "Tensor"]

@@ -14,7 +14,7 @@ from itertools import count, islice
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from pullback._graph.source import Source, here
+from pullback._ir.source import Source, here
 from pullback._tensor.provenance import is_library_file
 
 if TYPE_CHECKING:

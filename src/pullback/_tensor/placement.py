@@ -1,4 +1,4 @@
-"""Putting nodes and new tensors on devices. `_graph/devices.py` has the rules."""
+"""Putting nodes and new tensors on devices. `_support/devices.py` has the rules."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -6,14 +6,14 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from pullback._backends.execute import gpu
-from pullback._graph import devices
-from pullback._graph.devices import CPU, GPUS
-from pullback._graph.node import ABSTRACT, SMOOTH, Node, data, walk
-from pullback._graph.options import options
-from pullback._graph.program import inner_programs
-from pullback._graph.source import called_by_user
-from pullback._primitives.routine import Routine
+from pullback._ir.node import ABSTRACT, SMOOTH, Node, data, walk
+from pullback._ir.program import inner_programs
+from pullback._ir.source import called_by_user
+from pullback._primitives.extern import Routine
+from pullback._runtime.execute import gpu
+from pullback._support import devices
+from pullback._support.devices import CPU, GPUS
+from pullback._support.options import options
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import pinned, tracing
 

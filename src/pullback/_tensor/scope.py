@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pullback._graph.devices import CPU, GPUS
-from pullback._graph.node import (
+from pullback._ir.node import (
     LONGEST_BACKLOG,
     MOST_BACKLOG,
     PICK,
@@ -22,8 +21,9 @@ from pullback._graph.node import (
     fallible_nodes,
     placeholder,
 )
-from pullback._graph.options import options
 from pullback._primitives.arithmetic import Identity, stop_gradient
+from pullback._support.devices import CPU, GPUS
+from pullback._support.options import options
 from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, snapshot
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED

@@ -3,19 +3,19 @@
 import importlib
 from typing import Any
 
-from pullback._backends.execute import gpu
-from pullback._graph.devices import DLPACK_CODES, Resident
-from pullback._graph.node import Node, data
+from pullback._ir.node import Node, data
 from pullback._primitives.arithmetic import add, multiply
 from pullback._primitives.indexing import gather
 from pullback._primitives.views import broadcast, iota_along
+from pullback._runtime.execute import gpu
+from pullback._support.devices import DLPACK_CODES, Resident
 from pullback._tensor.evaluation import evaluate
 
 CUDA = "cuda"
 
 
 def _protocol() -> Any:
-    return importlib.import_module("pullback._backends.cuda.dlpack")
+    return importlib.import_module("pullback._runtime.cuda.dlpack")
 
 
 def is_on_cuda(x: Any) -> bool:

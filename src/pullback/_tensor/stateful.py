@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pullback._graph.options import options
+from pullback._support.options import options
 from pullback._tensor.scope import tracing
 
 

@@ -7,22 +7,22 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-from pullback._graph.dtypes import HALF, INEXACT, KIND, float32
-from pullback._graph.node import DATA, PICK, SPENT, TAPED, Node, describe, walk
-from pullback._graph.options import options
-from pullback._graph.program import Program
+from pullback._control.structural_zeros import with_supports
+from pullback._ir.node import DATA, PICK, SPENT, TAPED, Node, describe, walk
+from pullback._ir.program import Program
 from pullback._primitives.arithmetic import add, cast
+from pullback._primitives.higher_order import call, has_jitted_call, influenced, influential
+from pullback._primitives.masks import chosen
 from pullback._primitives.views import full
+from pullback._support.dtypes import HALF, INEXACT, KIND, float32
+from pullback._support.options import options
 from pullback._tensor.conversion import node_of
+from pullback._tensor.data_sizes import resolved
+from pullback._tensor.degeneracy.guard import vjp_program
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.failures import raise_errors_of
-from pullback._tensor.limits.guard import vjp_program
-from pullback._tensor.measuring import resolved
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
 from pullback._tensor.tensor import Parameter, Tensor, wrap
-from pullback._transforms.compound import call, has_jitted_call, influenced, influential
-from pullback._transforms.masks import chosen
-from pullback._transforms.support import with_supports
 
 
 class _Latest(threading.local):

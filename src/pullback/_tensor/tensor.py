@@ -6,17 +6,17 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from pullback._graph.dtypes import Array, DType
-from pullback._graph.node import ABSTRACT, LONGEST_BACKLOG, TAPED, VARIED, Node, data, describe
-from pullback._graph.options import options
-from pullback._graph.sizes import Shape
-from pullback._graph.source import called_by_user, here
+from pullback._ir.node import ABSTRACT, LONGEST_BACKLOG, TAPED, VARIED, Node, data, describe
+from pullback._ir.sizes import Shape
+from pullback._ir.source import called_by_user, here
+from pullback._support.dtypes import Array, DType
+from pullback._support.options import options
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
-from pullback._tensor.extents import shown
 from pullback._tensor.methods import Methods
 from pullback._tensor.parts import Lens, Link, Strays, link
 from pullback._tensor.placement import device_named, moved
 from pullback._tensor.scope import Scope, current, detached, read, tracing
+from pullback._tensor.symint import shown
 from pullback._tensor.unread import note_unread
 
 

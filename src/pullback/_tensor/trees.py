@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._tensor.extents import Extent, Real
+from pullback._array.structured import Structured, around
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
-from pullback._tensor.structured import Structured, around
+from pullback._tensor.symint import Extent, Real
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 
 MOST_DEPTH = 200

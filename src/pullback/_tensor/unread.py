@@ -7,7 +7,7 @@ generational collector, a sweep looks only at what has survived since the sweep 
 import weakref
 from contextlib import suppress
 
-from pullback._graph.node import Node, allocated, walk
+from pullback._ir.node import Node, allocated, walk
 from pullback._tensor.evaluation import evaluate, find_held, has_value
 
 # A sweep follows this many lazy results that are still alive, or this many bytes of new arrays.

@@ -1,1 +1,1 @@
-"""Derivatives and batching of programs, and the primitives whose rules need them."""
+"""Transformations of programs: jvp, transpose, batching and activity analysis."""

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._graph import dtypes
-from pullback._graph.node import Node, Step, Type, results
-from pullback._graph.program import Program, derived, inner_programs
+from pullback._ir.node import Node, Step, Type, results
+from pullback._ir.program import Program, derived, inner_programs
 from pullback._primitives.arithmetic import cast
+from pullback._primitives.higher_order import Batch, Compound, flat, uses
+from pullback._primitives.masks import Mask
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import iota_along, with_batch
-from pullback._transforms.compound import Batch, Compound, flat, uses
-from pullback._transforms.masks import Mask
+from pullback._support import dtypes
 
 
 def batch_through(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.devices import GPUS
+from pullback._support.devices import GPUS
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import Array
-from pullback._tensor.functions.arguments import whole_number
+from pullback._array.arguments import whole_number
+from pullback._support.dtypes import Array
 from pullback.data._collate import default_collate, on_gpu
 
 Collate = Callable[[list[Any]], Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._tensor.functions.arguments import whole_number
+from pullback._array.arguments import whole_number
 from pullback._tensor.scope import tracing
 from pullback.data._datasets import Collate, fetch, indexable, permutation
 from pullback.data._prefetch import Prefetcher

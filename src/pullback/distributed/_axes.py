@@ -8,18 +8,19 @@ A primitive without a rule is needed whole along all axes, which is always right
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pullback._graph.node import Step
-from pullback._graph.program import Program
-from pullback._graph.sizes import Dim, Shape
+from pullback._control.attention import Tiled
+from pullback._ir.node import Step
+from pullback._ir.program import Program
+from pullback._ir.sizes import Dim, Shape
 from pullback._primitives.composite import Composite
 from pullback._primitives.contraction import Matmul
 from pullback._primitives.convolution import Convolution
 from pullback._primitives.elementwise import Elementwise
-from pullback._primitives.factorizations import Factorization
 from pullback._primitives.fourier import Fourier
 from pullback._primitives.indexing import Gather, Scatter, check_index
+from pullback._primitives.linalg.factorizations import Factorization
+from pullback._primitives.linalg.solving import Solver
 from pullback._primitives.reductions import AlongAxis, Reduce, Sum
-from pullback._primitives.solving import Solver
 from pullback._primitives.views import (
     Broadcast,
     Concat,
@@ -31,7 +32,6 @@ from pullback._primitives.views import (
     without,
 )
 from pullback._primitives.windows import Windows
-from pullback._transforms.attention import Tiled
 
 Labels: TypeAlias = Sequence[Hashable]
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._graph.dtypes import Array, widened
-from pullback._graph.node import ABSTRACT, Node, Params, Step, Tangents, data, describe
+from pullback._ir.node import ABSTRACT, Node, Params, Step, Tangents, data, describe
 from pullback._primitives.ruled import ruled
+from pullback._support.dtypes import Array, widened
 from pullback._tensor.effects import Effect, token
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.placement import moved

@@ -7,12 +7,12 @@ from numbers import Integral
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import widened
+from pullback._array.arguments import check_choice
+from pullback._support.dtypes import widened
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions.arguments import check_choice
-from pullback._tensor.owners import inherit_owner
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, is_numeric, rebuild
+from pullback._tracing.owners import inherit_owner
 from pullback.distributed._collectives import Exchange, exchanged
 from pullback.distributed._world import world
 

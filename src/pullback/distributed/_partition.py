@@ -11,12 +11,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from pullback._graph.dtypes import INEXACT, bool_, int64, uint8, widened
-from pullback._graph.node import Node, Step
-from pullback._graph.program import Program, derived, emit, replay
-from pullback._graph.sizes import Dim, Shape, exact_ratio
+from pullback._control.custom import CHECKPOINT
+from pullback._control.scan import SCAN
+from pullback._ir.node import Node, Step
+from pullback._ir.program import Program, derived, emit, replay
+from pullback._ir.sizes import Dim, Shape, exact_ratio
 from pullback._primitives.arithmetic import add, cast, conjugate, divide, multiply, subtract
 from pullback._primitives.elementary import sqrt
+from pullback._primitives.higher_order import flat, uses
+from pullback._primitives.masks import Mask, cut
 from pullback._primitives.moments import count_of, standardize, variance
 from pullback._primitives.reductions import sum_
 from pullback._primitives.ruled import RULED
@@ -32,10 +35,7 @@ from pullback._primitives.views import (
     update,
     zeros,
 )
-from pullback._transforms.compound import flat, uses
-from pullback._transforms.custom import CHECKPOINT
-from pullback._transforms.masks import Mask, cut
-from pullback._transforms.scan import SCAN
+from pullback._support.dtypes import INEXACT, bool_, int64, uint8, widened
 from pullback.distributed._axes import Signature, signature, stacked
 from pullback.distributed._collectives import COLLECTIVE, Exchange
 

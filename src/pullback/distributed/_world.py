@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from pullback._graph import platform
-from pullback._graph.dtypes import Array
-from pullback._graph.options import config, options
+from pullback._support import platform
+from pullback._support.dtypes import Array
+from pullback._support.options import config, options
 
 # Where the launchers of MPICH (and Intel's, Microsoft's and Slurm's) and Open MPI put the size.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")

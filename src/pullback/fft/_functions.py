@@ -2,9 +2,18 @@
 
 from typing import Any, Literal, TypeAlias
 
-from pullback._graph import dtypes
-from pullback._graph.node import Node, constant
-from pullback._graph.sizes import Dim
+from pullback._array.arguments import (
+    axes_of,
+    axis_of,
+    check_choice,
+    check_kind,
+    dtype_or,
+    shape_of,
+    size_of,
+)
+from pullback._array.repeating import roll
+from pullback._ir.node import Node, constant
+from pullback._ir.sizes import Dim
 from pullback._primitives import fourier
 from pullback._primitives.arithmetic import cast, conjugate, divide, less, multiply, subtract, where
 from pullback._primitives.views import (
@@ -18,17 +27,8 @@ from pullback._primitives.views import (
     without,
     zeros,
 )
+from pullback._support import dtypes
 from pullback._tensor.conversion import default_dtype, node_of, promoted
-from pullback._tensor.functions.arguments import (
-    axes_of,
-    axis_of,
-    check_choice,
-    check_kind,
-    dtype_or,
-    shape_of,
-    size_of,
-)
-from pullback._tensor.functions.repeating import roll
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
 

@@ -2,8 +2,8 @@
 
 from numpy.linalg import LinAlgError
 
-from pullback._tensor.functions.products import cross, matmul, tensordot, vecdot
-from pullback._tensor.functions.shapes import matrix_transpose
+from pullback._array.products import cross, matmul, tensordot, vecdot
+from pullback._array.shapes import matrix_transpose
 from pullback.linalg._determinants import det, slogdet
 from pullback.linalg._factorizations import cholesky, lu, qr
 from pullback.linalg._norms import matrix_norm, norm, vector_norm

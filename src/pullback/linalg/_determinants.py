@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._graph.dtypes import float64, promote, real_of
-from pullback._graph.node import Node, Tangents, constant
+from pullback._control.branch import cond
+from pullback._ir.node import Node, Tangents, constant
 from pullback._primitives.arithmetic import (
     abs_,
     bitwise_and,
@@ -29,8 +29,8 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import swap_last
 from pullback._primitives.elementary import exp, log
-from pullback._primitives.factorizations import lu, without_zero_pivots
-from pullback._primitives.matrices import (
+from pullback._primitives.linalg.factorizations import lu, without_zero_pivots
+from pullback._primitives.linalg.matrices import (
     adjoint,
     all_finite,
     as_column,
@@ -43,13 +43,13 @@ from pullback._primitives.matrices import (
     per_matrix,
     product,
 )
+from pullback._primitives.linalg.solving import solve
+from pullback._primitives.linalg.spectral import svd
 from pullback._primitives.reductions import cumprod, min_, prod, sum_
 from pullback._primitives.ruled import ruled
-from pullback._primitives.solving import solve
 from pullback._primitives.views import concat, flip, full
+from pullback._support.dtypes import float64, promote, real_of
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.branch import cond
-from pullback._transforms.spectral import svd
 from pullback.linalg._operands import square_matrices
 from pullback.linalg._shortcuts import computed
 

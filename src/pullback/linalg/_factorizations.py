@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._graph.dtypes import float64, real_of
-from pullback._graph.node import Node, Tangents, constant
-from pullback._graph.sizes import Dim
-from pullback._primitives import factorizations
+from pullback._ir.node import Node, Tangents, constant
+from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import (
     abs_,
     bitwise_and,
@@ -19,7 +17,9 @@ from pullback._primitives.arithmetic import (
     multiply,
 )
 from pullback._primitives.elementary import sqrt
-from pullback._primitives.matrices import (
+from pullback._primitives.linalg import factorizations
+from pullback._primitives.linalg.hazards import Hazard, mark
+from pullback._primitives.linalg.matrices import (
     adjoint,
     as_column,
     as_row,
@@ -30,8 +30,8 @@ from pullback._primitives.matrices import (
 from pullback._primitives.reductions import argsort, sum_
 from pullback._primitives.ruled import ruled
 from pullback._primitives.views import iota
+from pullback._support.dtypes import float64, real_of
 from pullback._tensor.tensor import Tensor
-from pullback._transforms.hazards import Hazard, mark
 from pullback.linalg._operands import matrices, require, square_matrices
 from pullback.linalg._shortcuts import computed
 

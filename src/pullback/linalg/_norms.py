@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from pullback._graph import dtypes
-from pullback._graph.node import Node
+from pullback._array.arguments import axes_of, check_ndim, renamed, working
+from pullback._array.reductions import nonempty
+from pullback._ir.node import Node
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.moments import euclidean_norm, power_norm
 from pullback._primitives.reductions import kept, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
+from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions.arguments import axes_of, check_ndim, renamed, working
-from pullback._tensor.functions.reductions import nonempty
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._spectral import svdvals
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.linalg import LinAlgError
 
-from pullback._graph.dtypes import HALF
-from pullback._graph.node import Node
+from pullback._ir.node import Node
 from pullback._primitives.indexing import Failure, ensure
-from pullback._primitives.matrices import per_matrix
+from pullback._primitives.linalg.matrices import per_matrix
+from pullback._support.dtypes import HALF
 from pullback._tensor.conversion import promoted
 
 

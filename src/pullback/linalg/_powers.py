@@ -4,9 +4,10 @@ import math
 from functools import reduce
 from typing import Any
 
-from pullback._graph import dtypes
-from pullback._graph.node import Node
-from pullback._primitives import factorizations, solving
+from pullback._array import products
+from pullback._array.arguments import size_of
+from pullback._control.loop import while_
+from pullback._ir.node import Node
 from pullback._primitives.arithmetic import (
     abs_,
     add,
@@ -23,14 +24,13 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import log2, power
-from pullback._primitives.matrices import all_finite, as_column, identity_like, per_matrix
+from pullback._primitives.linalg import factorizations, solving
+from pullback._primitives.linalg.matrices import all_finite, as_column, identity_like, per_matrix
 from pullback._primitives.reductions import max_, sum_
+from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions import products
-from pullback._tensor.functions.arguments import size_of
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._transforms.loop import while_
 from pullback.linalg._operands import check_square, square_matrices
 from pullback.linalg._shortcuts import computed
 from pullback.linalg._solving import inverted

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from pullback._array import products
+from pullback._array.arguments import check_ndim
+from pullback._array.lenses import REARRANGED, gives_part
 from pullback._tensor.conversion import promoted
-from pullback._tensor.functions import products
-from pullback._tensor.functions.arguments import check_ndim
-from pullback._tensor.functions.lenses import REARRANGED, gives_part
 from pullback._tensor.tensor import Tensor
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import Array
-from pullback._graph.node import Node, Params, Step, Type
-from pullback._graph.program import Program, emit
-from pullback._graph.reference import interpreter
-from pullback._graph.sizes import Shape
-from pullback._graph.source import Source, here
-from pullback._primitives.matrices import stack_work
+from pullback._ir.interpreter import interpreter
+from pullback._ir.node import Node, Params, Step, Type
+from pullback._ir.program import Program, emit
+from pullback._ir.sizes import Shape
+from pullback._ir.source import Source, here
+from pullback._primitives.higher_order import Batch, Compound, call
+from pullback._primitives.linalg.matrices import stack_work
+from pullback._primitives.masks import Mask
+from pullback._support.dtypes import Array
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._transforms.batching import batch_program
-from pullback._transforms.compound import Batch, Compound, call
-from pullback._transforms.masks import Mask
 
 # From the operands and then the options, to one result or several.
 Build = Callable[..., Node | Sequence[Node]]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.node import Node
-from pullback._graph.sizes import broadcast_shapes
-from pullback._primitives import factorizations, solving
+from pullback._ir.node import Node
+from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives.arithmetic import conjugate, equal, not_equal, stop_gradient
-from pullback._primitives.matrices import as_column, diagonal, identity_like
+from pullback._primitives.linalg import factorizations, solving
+from pullback._primitives.linalg.matrices import as_column, diagonal, identity_like
 from pullback._primitives.reductions import min_
 from pullback._primitives.views import broadcast, reshape
 from pullback._tensor.tensor import Tensor

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from pullback._graph.node import Node
-from pullback._primitives.matrices import adjoint, hermitian_from_lower
+from pullback._ir.node import Node
+from pullback._primitives.linalg import spectral
+from pullback._primitives.linalg.matrices import adjoint, hermitian_from_lower
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._transforms import spectral
 from pullback.linalg._operands import check_square, matrices, square_matrices
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import int64, real_of
-from pullback._graph.node import Node, constant
-from pullback._graph.sizes import Dim, Size, as_size, broadcast_shapes, smaller
+from pullback._array.reductions import squared_magnitude
+from pullback._ir.node import Node, constant
+from pullback._ir.sizes import Dim, Size, as_size, broadcast_shapes, smaller
 from pullback._primitives.arithmetic import (
     bitwise_and,
     cast,
@@ -20,19 +20,19 @@ from pullback._primitives.arithmetic import (
     where,
 )
 from pullback._primitives.contraction import matmul
-from pullback._primitives.matrices import adjoint, as_column, columns
+from pullback._primitives.linalg import spectral
+from pullback._primitives.linalg.degeneracy import largest, limits
+from pullback._primitives.linalg.hazards import Hazard, mark
+from pullback._primitives.linalg.matrices import adjoint, as_column, columns
+from pullback._primitives.linalg.splitting import split
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.views import broadcast, iota, reshape, zeros
+from pullback._support.dtypes import int64, real_of
 from pullback._tensor.conversion import node_of
-from pullback._tensor.extents import Extent
-from pullback._tensor.functions.reductions import squared_magnitude
-from pullback._tensor.measuring import known_size
+from pullback._tensor.data_sizes import known_size
 from pullback._tensor.placement import beside
+from pullback._tensor.symint import Extent
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._transforms import spectral
-from pullback._transforms.degeneracy import largest, limits
-from pullback._transforms.hazards import Hazard, mark
-from pullback._transforms.splitting import split
 from pullback.linalg._operands import check_matrices, floating, matrices
 from pullback.linalg._spectral import SVDResult, general_or_hermitian
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 import pullback as pb
+from pullback._array.arguments import axis_of, check_choice, check_kind, typed
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
-from pullback._tensor.functions.arguments import axis_of, check_choice, check_kind, typed
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init

@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, DType
-from pullback._graph.node import Node, constant
-from pullback._graph.sizes import Shape, broadcast_shapes
+from pullback._control.attention import attend, weights
+from pullback._ir.node import Node, constant
+from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.fallback import matmul_no_nan
 from pullback._primitives.views import broadcast, iota
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._transforms.attention import attend, weights
 from pullback.nn._operands import check_fraction, floats
 
 _NAME = "scaled_dot_product_attention"

@@ -4,9 +4,9 @@ import math
 from typing import Any, ClassVar
 
 import pullback as pb
-from pullback._graph.dtypes import HALF, canonical, widened
-from pullback._graph.options import options
-from pullback._graph.sizes import at_most
+from pullback._ir.sizes import at_most
+from pullback._support.dtypes import HALF, canonical, widened
+from pullback._support.options import options
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init

@@ -4,15 +4,15 @@ import math
 from typing import Any, ClassVar
 
 import pullback as pb
-from pullback._graph.dtypes import widened
-from pullback._graph.node import Node
-from pullback._graph.sizes import Dim
+from pullback._array.arguments import check_choice
+from pullback._ir.node import Node
+from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.convolution import convolve, transposed
 from pullback._primitives.views import move_axis, reshape
 from pullback._primitives.windows import Slide
+from pullback._support.dtypes import widened
 from pullback._tensor.conversion import promoted
-from pullback._tensor.functions.arguments import check_choice
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._linear import start_uniform
 from pullback.nn._module import Module

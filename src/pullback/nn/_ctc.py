@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._tensor.functions.arguments import provided
+from pullback._array.arguments import provided
 from pullback._tensor.tensor import Tensor
 from pullback.nn._losses import reduced
 from pullback.nn._operands import below, floats, integers

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import DType
-from pullback._graph.node import constant
-from pullback._graph.sizes import broadcast_shapes
+from pullback._array.arguments import provided
+from pullback._ir.node import constant
+from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import moments
-from pullback._tensor.functions.arguments import provided
+from pullback._support.dtypes import DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid

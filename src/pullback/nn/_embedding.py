@@ -4,7 +4,7 @@ import math
 from typing import Any, Self
 
 import pullback as pb
-from pullback._tensor.functions.arguments import axis_of
+from pullback._array.arguments import axis_of
 from pullback._tensor.tensor import Parameter, Tensor
 from pullback.nn import init
 from pullback.nn._module import Module

@@ -5,8 +5,8 @@ from typing import Any
 
 import pullback as pb
 from pullback import random
-from pullback._graph.dtypes import KIND, real_of, widened
-from pullback._tensor.functions.arguments import check_choice
+from pullback._array.arguments import check_choice
+from pullback._support.dtypes import KIND, real_of, widened
 from pullback._tensor.tensor import Tensor
 
 _Rng = random.Generator | None

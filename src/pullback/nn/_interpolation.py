@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import pullback as pb
-from pullback._graph.dtypes import DType, widened
-from pullback._graph.sizes import Dim, as_size, computed
+from pullback._ir.sizes import Dim, as_size, computed
+from pullback._support.dtypes import DType, widened
 from pullback._tensor.tensor import Tensor
 from pullback.nn._operands import floats
 from pullback.nn._wrapper import Wrapper

@@ -3,7 +3,7 @@
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import HALF
+from pullback._support.dtypes import HALF
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._module import Module

@@ -3,10 +3,10 @@
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, DType
-from pullback._graph.sizes import broadcast_shapes
+from pullback._array.arguments import check_choice, provided
+from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import softmax
-from pullback._tensor.functions.arguments import check_choice, provided
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import log_softmax, logsigmoid

@@ -12,7 +12,7 @@ import numpy as np
 
 import pullback as pb
 from pullback import tree
-from pullback._graph.dtypes import INEXACT, KIND, canonical, widened
+from pullback._support.dtypes import INEXACT, KIND, canonical, widened
 from pullback._tensor.parts import link
 from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, widened
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._attention import attention_weights, mix, scaled_dot_product_attention

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import DType
-from pullback._graph.sizes import Shape
+from pullback._array.arguments import axes_of, shape_of
+from pullback._ir.sizes import Shape
 from pullback._primitives import moments
+from pullback._support.dtypes import DType
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions.arguments import axes_of, shape_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init

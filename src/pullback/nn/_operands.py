@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import INEXACT, KIND, DType, widened
-from pullback._graph.sizes import Shape, broadcast_shapes
+from pullback._array.arguments import check_kind, shape_of
+from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, scale
 from pullback._primitives.indexing import check_index
+from pullback._support.dtypes import INEXACT, KIND, DType, widened
 from pullback._tensor.conversion import promoted
-from pullback._tensor.functions.arguments import check_kind, shape_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 

@@ -5,14 +5,14 @@ from functools import reduce
 from typing import Any
 
 import pullback as pb
-from pullback._graph.node import Node
-from pullback._graph.sizes import Dim, ceiling, computed
+from pullback._array.arguments import check_kind
+from pullback._ir.node import Node
+from pullback._ir.sizes import Dim, ceiling, computed
 from pullback._primitives.arithmetic import equal, maximum, stop_gradient, where
 from pullback._primitives.reductions import first_max, identity, max_, sum_
 from pullback._primitives.views import broadcast, positions
 from pullback._primitives.windows import Slide, slid
 from pullback._tensor.conversion import node_of
-from pullback._tensor.functions.arguments import check_kind
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._interpolation import interpolate
 from pullback.nn._operands import floats

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pullback as pb
-from pullback._graph.dtypes import widened
-from pullback._tensor.functions.arguments import check_choice, provided
+from pullback._array.arguments import check_choice, provided
+from pullback._support.dtypes import widened
 from pullback._tensor.tensor import Tensor
 from pullback.nn._activations import relu, sigmoid
 from pullback.nn._dropout import dropout

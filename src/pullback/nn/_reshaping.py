@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._graph.sizes import at_most, larger
+from pullback._array.arguments import axis_of, check_choice, renamed, shape_of
+from pullback._ir.sizes import at_most, larger
 from pullback._primitives.views import replaced
-from pullback._tensor.functions.arguments import axis_of, check_choice, renamed, shape_of
 from pullback._tensor.tensor import Tensor
 from pullback.nn._module import Module
 from pullback.nn._wrapper import Wrapper

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, RANK
+from pullback._support.dtypes import KIND, RANK
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, detached
 from pullback._tensor.tensor import Tensor

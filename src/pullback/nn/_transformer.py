@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pullback as pb
-from pullback._tensor.functions.arguments import check_choice
+from pullback._array.arguments import check_choice
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._activations import gelu, relu

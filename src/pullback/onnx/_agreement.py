@@ -7,7 +7,7 @@ That they are equal becomes a condition of the trace or, if they depend on data,
 from collections.abc import Sequence
 
 import pullback as pb
-from pullback._graph.sizes import Dim, Shape, Size, at_most, names_in
+from pullback._ir.sizes import Dim, Shape, Size, at_most, names_in
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.views import iota
 from pullback._tensor.scope import read

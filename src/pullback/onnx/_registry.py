@@ -11,8 +11,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pullback._graph.dtypes import DType
-from pullback._graph.sizes import Dim
+from pullback._ir.sizes import Dim
+from pullback._support.dtypes import DType
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._values import element_type, items, numbers, sizes, tensor
 

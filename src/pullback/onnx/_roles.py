@@ -5,7 +5,7 @@ from typing import Any
 
 import pullback as pb
 from pullback import nn
-from pullback._graph.dtypes import INEXACT
+from pullback._support.dtypes import INEXACT
 from pullback.onnx._graph import Graph, Node
 from pullback.onnx._registry import LOWERINGS
 from pullback.onnx._values import SMALL, Narrow, element_type

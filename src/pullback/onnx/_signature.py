@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, RANK, DType
-from pullback._graph.sizes import Dim
-from pullback._tensor.extents import unwrapped
+from pullback._ir.sizes import Dim
+from pullback._support.dtypes import KIND, RANK, DType
+from pullback._tensor.symint import unwrapped
 from pullback.onnx._values import element_type, holder, typed
 
 

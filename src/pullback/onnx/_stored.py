@@ -9,8 +9,8 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from pullback._files.limits import GIB, MIB, MOST_QUOTED, Budget
-from pullback._graph.dtypes import Array
 from pullback._primitives.views import MOST_AXES
+from pullback._support.dtypes import Array
 
 MOST_DENSE_BYTES = 4 * GIB
 WIDEST = 16  # bytes in an element

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph.dtypes import KIND, bool_, float32, float64, int32, int64
-from pullback._graph.sizes import Dim, Size, at_most, larger, smaller, surely_at_most
+from pullback._ir.sizes import Dim, Size, at_most, larger, smaller, surely_at_most
+from pullback._support.dtypes import KIND, bool_, float32, float64, int32, int64
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._registry import LOWERINGS

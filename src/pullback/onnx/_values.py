@@ -15,10 +15,10 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, Array, DType, canonical
-from pullback._graph.node import SMOOTH
-from pullback._graph.sizes import Dim, Shape, Size
-from pullback._tensor.functions.arguments import tensor_size
+from pullback._array.arguments import tensor_size
+from pullback._ir.node import SMOOTH
+from pullback._ir.sizes import Dim, Shape, Size
+from pullback._support.dtypes import KIND, Array, DType, canonical
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, has_value
 

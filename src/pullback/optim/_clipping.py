@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, real_of
+from pullback._support.dtypes import KIND, real_of
 from pullback._tensor.tensor import Tensor
 from pullback.optim._layout import listed, parameters
 from pullback.optim._updates import as_complex, as_real, wide

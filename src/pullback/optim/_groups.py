@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, widened
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use

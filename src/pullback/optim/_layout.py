@@ -3,14 +3,14 @@
 from collections.abc import Iterator, ValuesView
 from typing import Any
 
-from pullback._graph.dtypes import INEXACT
-from pullback._graph.node import describe
-from pullback._tensor.hidden import refuse_hidden
-from pullback._tensor.payloads import patterns, payloads
+from pullback._array.structured import stored
+from pullback._ir.node import describe
+from pullback._support.dtypes import INEXACT
 from pullback._tensor.scope import identity
-from pullback._tensor.structured import stored
 from pullback._tensor.tensor import Parameter, Tensor
 from pullback._tensor.trees import Flat, is_numeric, matching, trainable
+from pullback._tracing.payloads import patterns, payloads
+from pullback._tracing.tree_checks import refuse_hidden
 from pullback.tree import leaves_with_path
 
 

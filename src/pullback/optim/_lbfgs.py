@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, Array, widened
+from pullback._support.dtypes import KIND, Array, widened
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Rate, Settings

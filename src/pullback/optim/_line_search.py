@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._graph.dtypes import Array
+from pullback._support.dtypes import Array
 
 DECREASE, CURVATURE = 1e-4, 0.9
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import pullback as pb
-from pullback._graph.dtypes import float32, widened
 from pullback._primitives.views import zeros
+from pullback._support.dtypes import float32, widened
 from pullback._tensor.tensor import Tensor, peek, wrap
 
 if TYPE_CHECKING:

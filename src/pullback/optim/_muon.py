@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import real_of
+from pullback._support.dtypes import real_of
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Group, Rate, Settings
 from pullback.optim._optimizer import Optimizer, Rule, State

@@ -5,8 +5,8 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, widened
-from pullback._graph.node import describe
+from pullback._ir.node import describe
+from pullback._support.dtypes import KIND, widened
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful, attributes

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._graph.node import describe
+from pullback._ir.node import describe
+from pullback._support.dtypes import KIND
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import SAME, Tensor, wrap

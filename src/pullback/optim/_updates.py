@@ -1,8 +1,8 @@
 """The forms in which updates are computed, and writing their results."""
 
 import pullback as pb
-from pullback._graph.dtypes import widened
 from pullback._primitives.arithmetic import complex_
+from pullback._support.dtypes import widened
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import note_stray_write
 from pullback._tensor.scope import assign, read, tracing

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType
-from pullback._graph.sizes import Shape, broadcast_shapes
+from pullback._array.arguments import check_kind, dtype_or, provided, shape_of, typed
+from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import default_dtype, node_of
-from pullback._tensor.functions.arguments import check_kind, dtype_or, provided, shape_of, typed
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
 ShapeLike = int | Sequence[int]

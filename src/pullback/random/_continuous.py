@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType
 from pullback._primitives.arithmetic import complex_
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.placement import creates
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph import dtypes
-from pullback._graph.dtypes import KIND, DType
-from pullback._graph.sizes import Shape, Size
+from pullback._array.arguments import axis_of, typed
+from pullback._ir.sizes import Shape, Size
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import node_of
-from pullback._tensor.extents import Extent
-from pullback._tensor.functions.arguments import axis_of, typed
 from pullback._tensor.placement import creates
+from pullback._tensor.symint import Extent
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
 from pullback.random._continuous import exponential, gumbel, inside_unit

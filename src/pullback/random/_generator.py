@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from pullback._graph import dtypes, forking
-from pullback._graph.dtypes import KIND
-from pullback._graph.node import Node, describe
-from pullback._graph.sizes import Shape
+from pullback._ir.node import Node, describe
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import positions
+from pullback._support import dtypes, forking
+from pullback._support.dtypes import KIND
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.stateful import Stateful

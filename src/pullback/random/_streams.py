@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._graph import forking
-from pullback._graph.node import Node
+from pullback._ir.node import Node
+from pullback._support import forking
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Shared, Tally
 

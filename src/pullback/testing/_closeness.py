@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pullback import tree
-from pullback._graph import dtypes
-from pullback._graph.dtypes import INEXACT, Array
+from pullback._support import dtypes
+from pullback._support.dtypes import INEXACT, Array
 from pullback._tensor.tensor import Tensor, value_of
 from pullback._tensor.trees import is_array, matching
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pullback import tree
-from pullback._graph import dtypes
-from pullback._graph.dtypes import INEXACT, KIND, Array
-from pullback._tensor.autodiff import jvp, vjp
+from pullback._support import dtypes
+from pullback._support.dtypes import INEXACT, KIND, Array
 from pullback._tensor.conversion import node_of, primal_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import Flat, is_numeric, rebuild, trainable
+from pullback._tracing.autodiff import jvp, vjp
 from pullback.testing._closeness import as_array, widest
 
 # The step of a central difference, and its tolerance.

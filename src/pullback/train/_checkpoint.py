@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback._files.trees import named
-from pullback._graph import platform
+from pullback._support import platform
 from pullback._tensor.tensor import Tensor
 from pullback.nn._state import load
 from pullback.train._progress import Means, Progress, Row

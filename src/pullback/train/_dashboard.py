@@ -5,7 +5,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from pullback._graph.sizes import ceiling
+from pullback._ir.sizes import ceiling
 from pullback.train._progress import Means
 from pullback.train._report import Report, shown
 

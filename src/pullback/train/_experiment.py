@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import HALF, KIND
-from pullback._graph.program import Program
+from pullback._ir.program import Program
+from pullback._support.dtypes import HALF, KIND
 from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
 from pullback.data import DataLoader

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pullback._array.arguments import check_choice, whole_number
 from pullback._files.trees import named
-from pullback._tensor.functions.arguments import check_choice, whole_number
 from pullback._tensor.tensor import Tensor
 from pullback.data import DataLoader
 from pullback.distributed import rank

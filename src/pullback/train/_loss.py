@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._graph.program import Program
-from pullback._graph.sizes import ceiling
-from pullback._tensor.boundary import Trace, sources_of
+from pullback._ir.program import Program
+from pullback._ir.sizes import ceiling
+from pullback._primitives.higher_order import influenced, uses
+from pullback._support.dtypes import KIND
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Flat, is_array
-from pullback._transforms.compound import influenced, uses
+from pullback._tracing.boundary import Trace, sources_of
 from pullback.distributed import rank, size
 from pullback.distributed._collectives import COLLECTIVE
 from pullback.distributed._partition import Share, partition

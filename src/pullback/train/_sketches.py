@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import Array
-from pullback._graph.sizes import ceiling
+from pullback._ir.sizes import ceiling
+from pullback._support.dtypes import Array
 from pullback._tensor.trees import parts_of
 from pullback.data._datasets import Columns, Subset, indexable
 

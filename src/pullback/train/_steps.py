@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import widened
-from pullback._graph.node import Node
+from pullback._ir.node import Node
 from pullback._primitives.arithmetic import cast, where
-from pullback._tensor.boundary import Trace, trace_closure
+from pullback._primitives.masks import chosen
+from pullback._support.dtypes import widened
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import attributes
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import Flat, count_leaves, is_array, is_numeric, matching, trainable
-from pullback._transforms.masks import chosen
+from pullback._tracing.boundary import Trace, trace_closure
 from pullback.data import DataLoader
 from pullback.distributed import all_reduce, broadcast, size
 from pullback.nn import Module

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pullback._tensor.owners import inherit_owner
 from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
@@ -17,6 +16,7 @@ from pullback._tensor.trees import (
     matching,
     rebuild,
 )
+from pullback._tracing.owners import inherit_owner
 
 _IsLeaf = Callable[[Any], bool] | None
 _Path = tuple[Any, ...]

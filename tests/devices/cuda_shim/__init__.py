@@ -33,7 +33,7 @@ def is_possible():
 @cache
 def install():
     """Gives the stand-in for the driver, or None where there is a real GPU, which is then used."""
-    from pullback._backends.cuda import compiling, libraries
+    from pullback._runtime.cuda import compiling, libraries
 
     from . import libraries as stand_ins
 
@@ -68,7 +68,7 @@ def count(what):
 
 
 def _built(source, flags):
-    from pullback._graph.options import options
+    from pullback._support.options import options
 
     folder = Path(options.cache_dir, "shim")
     path = folder / f"{hashlib.sha256(repr((source, flags)).encode()).hexdigest()[:32]}.so"

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 import scipy.linalg
 
-from pullback._backends.cuda.libraries import KINDS, PROTOTYPES, Code
+from pullback._runtime.cuda.libraries import KINDS, PROTOTYPES, Code
 
 TYPES = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16", 14: ml_dtypes.bfloat16}
 LETTERS = {"S": 0, "D": 1, "C": 4, "Z": 5}

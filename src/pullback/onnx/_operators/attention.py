@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import pullback as pb
 from pullback import nn
-from pullback._graph.dtypes import KIND
-from pullback._graph.sizes import at_most
+from pullback._ir.sizes import at_most
+from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import fitted
 from pullback.onnx._operators.elementwise import wide

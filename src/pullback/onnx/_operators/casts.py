@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, DType
 from pullback._primitives.arithmetic import bitcast
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._registry import Flag, Type, Unread, lowers

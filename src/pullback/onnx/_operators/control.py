@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._graph.sizes import Dim
+from pullback._ir.sizes import Dim
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._registry import Flag, Unread, lowers

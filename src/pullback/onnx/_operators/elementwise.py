@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pullback as pb
 from pullback import nn
-from pullback._graph.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, widened
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import agreeing
 from pullback.onnx._registry import Fixed, Flag, lowers

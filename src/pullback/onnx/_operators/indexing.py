@@ -3,10 +3,10 @@
 from typing import Any, Literal
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._graph.sizes import Dim, Size, at_most
+from pullback._array.arguments import axis_of
+from pullback._ir.sizes import Dim, Size, at_most
 from pullback._primitives.views import iota
-from pullback._tensor.functions.arguments import axis_of
+from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._agreement import along
 from pullback.onnx._registry import Count, Fixed, Flag, Items, Numbers, Unread, lowers

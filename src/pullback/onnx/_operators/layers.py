@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pullback as pb
 from pullback import nn
-from pullback._tensor.functions.arguments import axis_of
+from pullback._array.arguments import axis_of
 from pullback._tensor.tensor import Tensor
 from pullback.nn._normalization import standardized
 from pullback.onnx._operators.elementwise import wide

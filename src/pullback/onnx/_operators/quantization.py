@@ -3,8 +3,8 @@
 from typing import Any
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, DType
-from pullback._tensor.functions.arguments import axis_of
+from pullback._array.arguments import axis_of
+from pullback._support.dtypes import KIND, DType
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import along
 from pullback.onnx._operators.casts import cast, integer_range

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import pullback as pb
-from pullback._graph.dtypes import KIND, extremes
-from pullback._graph.sizes import at_most
+from pullback._ir.sizes import at_most
+from pullback._support.dtypes import KIND, extremes
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import along, common_shape, conformed, fitted
 from pullback.onnx._operators.elementwise import wide

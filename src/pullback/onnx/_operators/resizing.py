@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._graph.sizes import Dim, computed
-from pullback._tensor.functions.arguments import axis_of
+from pullback._array.arguments import axis_of
+from pullback._ir.sizes import Dim, computed
+from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._registry import Fixed, Numbers, Sizes, lowers

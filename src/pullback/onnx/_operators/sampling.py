@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 import pullback as pb
-from pullback._graph.sizes import Dim
+from pullback._ir.sizes import Dim
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 import pullback as pb
-from pullback._graph.dtypes import KIND
-from pullback._graph.sizes import Dim, Size, at_most, larger, names_in
+from pullback._array.arguments import axis_of
+from pullback._ir.sizes import Dim, Size, at_most, larger, names_in
 from pullback._primitives.views import update
-from pullback._tensor.functions.arguments import axis_of
+from pullback._support.dtypes import KIND
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.onnx._agreement import along, common_shape, conformed, fitted

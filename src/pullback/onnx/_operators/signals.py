@@ -3,7 +3,7 @@
 from typing import Any
 
 import pullback as pb
-from pullback._tensor.functions.arguments import axis_of
+from pullback._array.arguments import axis_of
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._registry import Count, Fixed, Flag, Number, Type, lowers
 

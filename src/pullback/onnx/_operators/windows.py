@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 import pullback as pb
 from pullback import nn
-from pullback._graph.dtypes import KIND
-from pullback._graph.sizes import Dim, Shape, larger
+from pullback._ir.sizes import Dim, Shape, larger
+from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter

@@ -1,0 +1,1 @@
+"""The array functions, einsum, and structured tensors."""

@@ -1,0 +1,84 @@
+"""Gives `Tensor` the methods that `Methods` only declares: they are functions as they stand."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pullback._array import (
+    arithmetic,
+    exchange,
+    indexing,
+    mathematics,
+    operators,
+    products,
+    reductions,
+    searching,
+    shapes,
+)
+from pullback._array.lenses import FLATTENED, REARRANGED, RESHAPED, gives_part
+from pullback._tensor.methods import Methods
+from pullback._tensor.parts import write_through
+from pullback._tensor.tensor import Tensor
+
+_UNDER_THEIR_OWN_NAMES: list[Callable[..., Any]] = [
+    *(reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std),
+    *(reductions.max, reductions.min, reductions.any, reductions.all),
+    *(reductions.cumsum, reductions.cumprod, arithmetic.clip, mathematics.round, mathematics.conj),
+    *(searching.argmax, searching.argmin, searching.argsort, searching.nonzero),
+    *(searching.searchsorted, products.dot, products.diagonal, products.trace),
+    *(exchange.astype, exchange.copy, indexing.take, shapes.squeeze, shapes.swapaxes),
+    shapes.ravel,
+]
+
+
+@gives_part(RESHAPED)
+def reshape(self: Tensor, *shape: Any) -> Tensor:
+    """`pb.reshape`, with the sizes in a tuple or one by one."""
+    return _reshape(self, shape[0] if len(shape) == 1 else shape)
+
+
+@gives_part(REARRANGED)
+def transpose(self: Tensor, *axes: Any) -> Tensor:
+    """`pb.transpose`, with the axes in a tuple or one by one."""
+    return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+# A method links its own result, so it skips the functions' decorators.
+_reshape: Callable[..., Tensor] = inspect.unwrap(shapes.reshape)
+_transpose: Callable[..., Tensor] = inspect.unwrap(shapes.transpose)
+
+
+def _part_property(take: Any, doc: str) -> property:
+    """`x.T += y` ends by assigning to `x.T`, which writes to `x`."""
+
+    def put(x: Tensor, value: Any) -> None:
+        if isinstance(value, Tensor):
+            value = exchange.copy(value)  # this reads it, before `x` is
+        write_through(x, partial(take.lens.lift, (take, (), {}), indexing.assignment(..., value)))
+
+    return property(take, put, doc=doc)
+
+
+def bind_methods() -> None:
+    methods = {
+        **{function.__name__: function for function in _UNDER_THEIR_OWN_NAMES},
+        **operators.special_methods(),
+        "__neg__": arithmetic.negative,
+        "__pos__": arithmetic.positive,
+        "__abs__": arithmetic.abs,
+        "__invert__": arithmetic.bitwise_invert,
+        "__getitem__": indexing.getitem,
+        "__setitem__": indexing.setitem,
+        "_store": indexing.store,
+        "conjugate": mathematics.conj,
+        "reshape": reshape,
+        "transpose": transpose,
+        "flatten": gives_part(FLATTENED)(inspect.unwrap(shapes.ravel)),
+        "T": _part_property(shapes.transpose, "The tensor with its axes reversed."),
+        "mT": _part_property(shapes.matrix_transpose, "The tensor with its last two axes swapped."),
+        "real": _part_property(mathematics.real, "The real part."),
+        "imag": _part_property(mathematics.imag, "The imaginary part."),
+    }
+    for name, method in methods.items():
+        setattr(Methods, name, method)

@@ -1,0 +1,120 @@
+"""Joining tensors, and splitting them."""
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+from pullback._array.arguments import axis_of, is_sequence, renamed, shape_of, size_of
+from pullback._array.indexing import SLICED
+from pullback._ir.node import Node
+from pullback._ir.source import called_by_user
+from pullback._primitives import views
+from pullback._primitives.views import narrow, reshape
+from pullback._support.dtypes import canonical
+from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.parts import link
+from pullback._tensor.tensor import Tensor, wrap
+
+
+def _parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Node]:
+    if not is_sequence(arrays):
+        raise TypeError(f"{operation}: needs a sequence of tensors, not {arrays!r}")
+    parts = promoted(*arrays) if dtype is None else [node_of(x, canonical(dtype)) for x in arrays]
+    if not parts:
+        raise ValueError(f"{operation}: needs at least one tensor")
+    return parts
+
+
+def _joined(operation: str, parts: list[Node], axis: int) -> Tensor:
+    with renamed("concat", operation):
+        return wrap(views.concat(parts, axis_of(operation, axis, parts[0].shape)))
+
+
+def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+    """The tensors joined along an axis that they have. None flattens them first."""
+    parts = _parts("concat", arrays, dtype)
+    if axis is None:
+        parts, axis = [reshape(x, (x.size,)) for x in parts], 0
+    return _joined("concat", parts, axis)
+
+
+def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    parts = _parts("stack", arrays, dtype)
+    shape = parts[0].shape
+    for x in parts:
+        if x.shape != shape:
+            raise ValueError(f"stack: the shapes {shape} and {x.shape} differ")
+    axis = axis_of("stack", axis, shape, 1)
+    return _joined("stack", [reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
+
+
+def vstack(arrays: Iterable[Any], /) -> Tensor:
+    """The tensors joined along the first axis, with vectors as rows."""
+    rows = [x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _parts("vstack", arrays)]
+    return _joined("vstack", rows, 0)
+
+
+def hstack(arrays: Iterable[Any], /) -> Tensor:
+    """The tensors joined along the second axis, or vectors end to end."""
+    parts = [x if x.ndim else reshape(x, (1,)) for x in _parts("hstack", arrays)]
+    return _joined("hstack", parts, int(parts[0].ndim > 1))
+
+
+def column_stack(arrays: Iterable[Any], /) -> Tensor:
+    """The tensors joined along the second axis, with vectors as columns."""
+    parts = _parts("column_stack", arrays)
+    return _joined("column_stack", [x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in parts], 1)
+
+
+def append(x: Any, values: Any, /, axis: int | None = None) -> Tensor:
+    """`concat([x, values], axis)`, which flattens by default."""
+    with renamed("concat", "append"):
+        return concat([x, values], axis)
+
+
+def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along `axis`, without that axis."""
+    node = node_of(x)
+    axis = axis_of("unstack", axis, node.shape)
+    rest = views.without(node.shape, [axis])
+    parts = [wrap(reshape(narrow(node, axis, i, 1), rest)) for i in range(node.shape[axis])]
+    return tuple(_link_all(parts, x, axis, range(len(parts))) if called_by_user(1) else parts)
+
+
+def _link_all(parts: list[Tensor], x: Any, axis: int, items: Iterable[Any]) -> list[Tensor]:
+    for part, item in zip(parts, items, strict=True) if isinstance(x, Tensor) else ():
+        link(part, x, SLICED, (*[slice(None)] * axis, item))
+    return parts
+
+
+def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list[Tensor]:
+    node = node_of(x)
+    axis = axis_of(operation, axis, node.shape)
+    size = node.shape[axis]
+    if is_sequence(sections):
+        cuts = [0, *shape_of(operation, sections), size]
+    else:
+        count = size_of(operation, sections, "the number of parts")
+        if count <= 0 or (even and size % count != 0):
+            raise ValueError(
+                f"{operation}: cannot cut axis {axis} of {node.shape} into {count} equal parts"
+            )
+        cuts = [0, *accumulate(size // count + (i < size % count) for i in range(count))]
+    whole, spans = wrap(node), [slice(*span) for span in pairwise(cuts)]
+    parts = [whole[(*[slice(None)] * axis, span)] for span in spans]
+    return _link_all(parts, x, axis, spans) if called_by_user(2) else parts
+
+
+def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """`x` cut into a number of equal parts, or before each of the given indices.
+
+    >>> [part.tolist() for part in pb.split(pb.arange(5), [1, 3])]
+    [[0], [1, 2], [3, 4]]
+    """
+    return _split("split", x, indices_or_sections, axis, even=True)
+
+
+def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """`split`, where the first parts may be one element longer than the rest."""
+    return _split("array_split", x, indices_or_sections, axis, even=False)

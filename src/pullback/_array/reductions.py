@@ -1,0 +1,214 @@
+"""Sums, products, extremes and moments along axes."""
+
+import math
+from typing import Any
+
+from pullback._array.arguments import along_or_flat, axes_of, working
+from pullback._array.mathematics import finite
+from pullback._array.structured import Structured, spread, stored
+from pullback._ir.node import Node, constant
+from pullback._ir.sizes import at_most
+from pullback._primitives import arithmetic as ops
+from pullback._primitives import elementary, moments, reductions, softmax
+from pullback._primitives.arithmetic import cast, is_complex
+from pullback._primitives.indexing import Failure, ensure
+from pullback._primitives.reductions import kept, max_, min_, sum_
+from pullback._primitives.views import concat, full, narrow, reshape, without
+from pullback._support import dtypes
+from pullback._support.dtypes import INEXACT, KIND, canonical
+from pullback._tensor.conversion import node_of
+from pullback._tensor.data_sizes import known_size
+from pullback._tensor.tensor import Tensor, wrap
+
+
+def _terms(x: Any, dtype: Any) -> Node:
+    """`x` in the type of its sum or product. Narrow integers widen, as in NumPy."""
+    if dtype is not None:
+        return node_of(x, canonical(dtype))
+    node = node_of(x)
+    if node.dtype in INEXACT:
+        return node
+    return cast(node, dtypes.uint64 if KIND[node.dtype] == "u" else dtypes.int64)
+
+
+def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum along `axis`, which is one axis, several, or None for all.
+
+    >>> pb.sum(pb.asarray([[1, 2], [3, 4]]), axis=0).tolist()
+    [4, 6]
+    """
+    if type(x) is Structured:
+        return _structured_sum(x, axes_of("sum", axis, x.shape), dtype, keepdims)
+    node = _terms(x, dtype)
+    return wrap(sum_(node, axes_of("sum", axis, node.shape), keepdims))
+
+
+def _structured_sum(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool) -> Tensor:
+    """A class is summed over if all its axes are. Otherwise it only loses some of them."""
+    payload, left = _terms(stored(x), dtype), without(x.axis_classes, axes)
+    total = sum_(payload, without(range(payload.ndim), left))
+    labels = [sorted(set(left)).index(label) for label in left]
+    if keepdims:
+        for axis in sorted(axes):
+            labels.insert(axis, total.ndim)
+            total = reshape(total, (*total.shape, 1))
+    return spread(wrap(total), labels)
+
+
+def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product along `axis`."""
+    node = _terms(x, dtype)
+    return wrap(reductions.prod(node, axes_of("prod", axis, node.shape), keepdims))
+
+
+def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element along `axis`. NaN wins, and ties share the gradient."""
+    return wrap(max_(*nonempty("max", axis, node_of(x)), keepdims))
+
+
+def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element along `axis`. NaN wins, and ties share the gradient."""
+    return wrap(min_(*nonempty("min", axis, node_of(x)), keepdims))
+
+
+def nonempty(operation: str, axis: Any, x: Node) -> tuple[Node, tuple[int, ...]]:
+    """`x`, checked to have elements along `axis`, and those axes."""
+    axes = axes_of(operation, axis, x.shape)
+    if some := at_most(1, count := count_along(x, axes), likely=True):
+        return x, axes
+    message = f"{operation}: the shape {x.shape} has no elements along axes {axes}"
+    if some is not None:
+        raise ValueError(message)
+    # A check on the elements would go unseen when there are none, so it is made on a size.
+    size = x.shape[first := next(axis for axis in axes if type(x.shape[axis]) is not int)]
+    count, length = (constant(n, dtypes.int64) for n in (count, size))
+    checked = ensure(ops.less(0, count), length, Failure(ValueError, message))
+    return narrow(x, first, 0, known_size(checked, size)), axes
+
+
+def count_along(x: Node, axes: tuple[int, ...]) -> Any:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether any element along `axis` is nonzero."""
+    node = node_of(x, dtypes.bool_)
+    return wrap(max_(node, axes_of("any", axis, node.shape), keepdims))
+
+
+def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is nonzero."""
+    node = node_of(x, dtypes.bool_)
+    return wrap(min_(node, axes_of("all", axis, node.shape), keepdims))
+
+
+def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements along `axis` are nonzero."""
+    node = cast(node_of(x, dtypes.bool_), dtypes.int64)
+    return wrap(sum_(node, axes_of("count_nonzero", axis, node.shape), keepdims))
+
+
+def divided(x: Node, count: Any) -> Node:
+    """`x` over a real number. Complex division would spread a NaN from one part to the other."""
+    if is_complex(x):
+        return ops.complex_(divided(ops.real(x), count), divided(ops.imag(x), count))
+    return ops.divide(x, count)
+
+
+def squared_magnitude(x: Node) -> Node:
+    if is_complex(x):
+        return ops.add(squared_magnitude(ops.real(x)), squared_magnitude(ops.imag(x)))
+    return ops.multiply(x, x)
+
+
+def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean along `axis`. Integers give the default float."""
+    node, result = working(node_of(x, None if dtype is None else canonical(dtype)))
+    axes = axes_of("mean", axis, node.shape)
+    average = divided(sum_(node, axes, keepdims), count_along(node, axes))
+    return wrap(cast(average, result if dtype is None else canonical(dtype)))
+
+
+def _dispersion(
+    operation: str, x: Any, axis: Any, correction: float, ddof: float, keepdims: bool
+) -> Tensor:
+    if correction and ddof:
+        raise ValueError(f"{operation}: ddof is another name for correction; give only one")
+    node, dtype = working(node_of(x))
+    axes = axes_of(operation, axis, node.shape)
+    freedom = moments.count_of(node, axes)
+    if lost := correction or ddof:
+        freedom = ops.subtract(freedom, node_of(lost, freedom.dtype))
+        freedom = ops.where(ops.less(0, freedom), freedom, math.nan)
+    measure = moments.variance if operation == "var" else moments.standard_deviation
+    return wrap(cast(measure(node, axes, keepdims, freedom), dtypes.real_of(dtype)))
+
+
+def var(
+    x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    """The variance along `axis`, with divisor `n - correction`. `ddof` is NumPy's name for that."""
+    return _dispersion("var", x, axis, correction, ddof, keepdims)
+
+
+def std(
+    x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    """The square root of `var`, even where that overflows. Its gradient at a constant is 0."""
+    return _dispersion("std", x, axis, correction, ddof, keepdims)
+
+
+def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x), axis))`, without overflow.
+
+    >>> pb.logsumexp(pb.asarray([1000.0, -pb.inf])).item()
+    1000.0
+    """
+    node, dtype = working(node_of(x))
+    axes = axes_of("logsumexp", axis, node.shape)
+    if is_complex(node):
+        top = max_(ops.stop_gradient(ops.real(node)), axes, True)
+        top = cast(ops.where(finite(top), top, 0), node.dtype)
+        terms = elementary.exp(ops.subtract(node, top))
+        result = ops.add(elementary.log(sum_(terms, axes, True)), top)
+    else:
+        result = softmax.logsumexp(node, axes)
+    result = cast(result, dtype)
+    return wrap(result if keepdims else reshape(result, without(node.shape, axes)))
+
+
+def _running(
+    operation: str, op: reductions.Cumulative, x: Node, axis: Any, include_initial: bool
+) -> Tensor:
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"{operation}: needs an axis for shape {x.shape}")
+    x, axis = along_or_flat(operation, x, axis)
+    result = op(x, axis)
+    if include_initial:
+        first = full(kept(x.shape, [axis]), reductions.identity(op.combine, x.dtype), x.dtype)
+        result = concat([first, result], axis)
+    return wrap(result)
+
+
+def cumulative_sum(
+    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
+) -> Tensor:
+    """The running sum along `axis`. `include_initial` puts a 0 first."""
+    return _running("cumulative_sum", reductions.cumsum, _terms(x, dtype), axis, include_initial)
+
+
+def cumulative_prod(
+    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
+) -> Tensor:
+    """The running product along `axis`. `include_initial` puts a 1 first."""
+    return _running("cumulative_prod", reductions.cumprod, _terms(x, dtype), axis, include_initial)
+
+
+def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The running sum along `axis`. By default `x` is flattened."""
+    return wrap(reductions.cumsum(*along_or_flat("cumsum", _terms(x, dtype), axis)))
+
+
+def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """The running product along `axis`. By default `x` is flattened."""
+    return wrap(reductions.cumprod(*along_or_flat("cumprod", _terms(x, dtype), axis)))

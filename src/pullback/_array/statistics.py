@@ -1,0 +1,203 @@
+"""Order statistics, counts, averages, and reductions that skip NaN."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pullback._array import reductions
+from pullback._array.arguments import (
+    axes_of,
+    check_kind,
+    check_ndim,
+    size_of,
+    working,
+)
+from pullback._array.calculus import between
+from pullback._array.reductions import count_along, divided, nonempty
+from pullback._array.selection import checked_index
+from pullback._ir.node import Node
+from pullback._ir.sizes import larger
+from pullback._primitives import arithmetic as ops
+from pullback._primitives.arithmetic import cast, where
+from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
+from pullback._primitives.reductions import Reduce, argsort, identity, kept, max_, min_, sum_
+from pullback._primitives.views import (
+    MOST_ELEMENTS,
+    broadcast,
+    inverse,
+    narrow,
+    permute,
+    reshape,
+    without,
+    zeros,
+)
+from pullback._support import dtypes
+from pullback._support.dtypes import INEXACT
+from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.data_sizes import known_size
+from pullback._tensor.tensor import Tensor, has_value, wrap
+
+
+def _sorted_lines(x: Node, axes: tuple[int, ...]) -> Node:
+    """The elements along `axes`, sorted along one last axis. A NaN fills its whole line."""
+    rest = without(range(x.ndim), axes)
+    lines = reshape(permute(x, (*rest, *axes)), (*without(x.shape, axes), count_along(x, axes)))
+    last = len(rest)
+    lines = take_along(lines, argsort(lines, last), last)
+    greatest = narrow(lines, last, lines.shape[-1] - 1, 1)
+    return where(ops.isnan(greatest), greatest, lines)
+
+
+# For each method, the rank to read, which may lie between two elements, from the exact one.
+_RANKS: dict[str, Callable[[Node], Node]] = {
+    "linear": lambda rank: rank,
+    "lower": ops.floor,
+    "higher": ops.ceil,
+    "nearest": ops.rint,
+    "midpoint": lambda rank: ops.multiply(ops.add(ops.floor(rank), ops.ceil(rank)), 0.5),
+}
+
+
+def _interpolated(lines: Node, index: Node, rank: Node) -> Node:
+    """The sorted `lines` at `rank`, whose whole part is `index`."""
+    (lines, dtype), last = working(lines), lines.shape[-1] - 1
+    # The last rank is the far end of the last gap, so that it too has a slope.
+    below = ops.minimum(index, larger(last - 1, 0))
+    above = ops.minimum(ops.add(below, 1), last)
+    low, high = (gather(lines, [i], [lines.ndim - 1]) for i in (below, above))
+    part = ops.subtract(rank, cast(below, rank.dtype))
+    return cast(between(low, high, reshape(part, (*part.shape, *[1] * (lines.ndim - 1)))), dtype)
+
+
+def _quantile(
+    operation: str, x: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool
+) -> Tensor:
+    if method not in _RANKS:
+        raise ValueError(f"{operation}: there is no method {method!r}; there are {list(_RANKS)}")
+    node = check_kind(operation, node_of(x), "biuf")
+    (node, axes), share = nonempty(operation, axis, node), node_of(q, dtypes.float64)
+    valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
+    if has_value(wrap(valid)) and not reductions.all(valid):
+        raise ValueError(f"{operation}: q must be from 0 to {whole}")
+    lines, count = _sorted_lines(node, axes), count_along(node, axes)
+    rank = _RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
+    index = check_index(where(valid, cast(rank, dtypes.int64), -1), count, False)
+    if method in ("linear", "midpoint"):
+        result = _interpolated(lines, index, rank)
+    else:
+        result = gather(lines, [index], [lines.ndim - 1])
+    return wrap(reshape(result, (*share.shape, *kept(node.shape, axes))) if keepdims else result)
+
+
+def quantile(
+    x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Tensor:
+    """The values below which the fractions `q` of `x` lie. The axes of `q` come first.
+
+    Between two elements, `method` is "linear", "lower", "higher", "nearest" or "midpoint".
+
+    >>> pb.quantile(pb.asarray([4.0, 1.0, 2.0]), [0.25, 1]).tolist()
+    [1.5, 4.0]
+    """
+    return _quantile("quantile", x, q, 1, axis, method, keepdims)
+
+
+def percentile(
+    x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Tensor:
+    """`quantile`, with `q` from 0 to 100."""
+    return _quantile("percentile", x, q, 100, axis, method, keepdims)
+
+
+def median(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The middle value along `axis`, or the mean of the two middle ones."""
+    return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
+
+
+def ptp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element along `axis` minus the smallest."""
+    node = check_kind("ptp", node_of(x), "iuf")
+    node, axes = nonempty("ptp", axis, node)
+    return wrap(ops.subtract(max_(node, axes, keepdims), min_(node, axes, keepdims)))
+
+
+def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, with `weights` in the shape of `x` or of those axes."""
+    if weights is None:
+        return reductions.mean(x, axis, keepdims=keepdims)
+    (node, dtype), (mass, _) = map(working, promoted(x, weights))
+    axes = axes_of("average", axis, node.shape)
+    if mass.shape != node.shape:
+        if axis is None or mass.shape != tuple(node.shape[one] for one in axes):
+            raise ValueError(f"average: weights of shape {mass.shape} do not fit {node.shape}")
+        spread = kept(node.shape, without(range(node.ndim), axes))
+        mass = reshape(permute(mass, inverse(axes)), spread)
+    total = sum_(ops.multiply(node, mass), axes, keepdims)
+    return wrap(cast(ops.divide(total, sum_(mass, axes, keepdims)), dtype))
+
+
+def nansum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`sum`, skipping NaN."""
+    node = node_of(x)
+    axes = axes_of("nansum", axis, node.shape)
+    return reductions.sum(where(ops.isnan(node), 0, node), axes, dtype, keepdims=keepdims)
+
+
+def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`mean`, skipping NaN."""
+    node, dtype = working(node_of(x))
+    axes, present = axes_of("nanmean", axis, node.shape), ops.equal(node, node)
+    count = sum_(cast(present, dtypes.int64), axes, keepdims)
+    total = sum_(where(present, node, 0), axes, keepdims)
+    return wrap(cast(divided(total, cast(count, dtypes.real_of(node.dtype))), dtype))
+
+
+def _nan_extreme(operation: str, op: Reduce, x: Any, axis: Any, keepdims: bool) -> Tensor:
+    node = check_kind(operation, node_of(x), "biuf")
+    node, axes = nonempty(operation, axis, node)
+    missing = ops.isnan(node)
+    extreme = op(where(missing, identity(op.combine, node.dtype), node), axes, keepdims)
+    if node.dtype in INEXACT:
+        extreme = where(min_(missing, axes, keepdims), math.nan, extreme)
+    return wrap(extreme)
+
+
+def nanmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`max`, skipping NaN."""
+    return _nan_extreme("nanmax", max_, x, axis, keepdims)
+
+
+def nanmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """`min`, skipping NaN."""
+    return _nan_extreme("nanmin", min_, x, axis, keepdims)
+
+
+def bincount(
+    x: Any, /, weights: Any = None, minlength: int = 0, *, length: int | None = None
+) -> Tensor:
+    """How often each integer from 0 up occurs in the vector `x`, or the sum of its `weights`.
+
+    `length` fixes the size of the result. A value beyond it raises IndexError.
+
+    >>> pb.bincount(pb.asarray([0, 2, 2])).tolist()
+    [1, 0, 2]
+    """
+    index = check_ndim("bincount", node_of(x), 1, 1)
+    index = cast(check_kind("bincount", index, "biu") if index.size else index, dtypes.int64)
+    size = size_of("bincount", minlength if length is None else length)
+    if size < 0:
+        raise ValueError(f"bincount: the length {size} is negative")
+    if length is None and index.size:
+        negative = Failure(ValueError, "bincount: there is a negative value")
+        top = max_(ensure(ops.less_equal(0, index), index, negative), [0])
+        size = known_size(ops.maximum(ops.add(ops.minimum(top, MOST_ELEMENTS), 1), size))
+    amounts = broadcast(node_of(1), index.shape) if weights is None else node_of(weights)
+    if amounts.shape != index.shape:
+        raise ValueError(f"bincount: weights of shape {amounts.shape} do not fit {index.shape}")
+    dtype = amounts.dtype if amounts.dtype in INEXACT else dtypes.int64
+    # One at a time, a float32 sum would stall.
+    wide = dtypes.promote(dtype, dtypes.float64) if dtype in INEXACT else dtype
+    places = checked_index("bincount", index, 0, (size,), wraps=False)
+    return wrap(
+        cast(scatter(zeros((size,), wide), cast(amounts, wide), [places], [0], ops.add), dtype)
+    )

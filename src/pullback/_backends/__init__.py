@@ -1,1 +1,0 @@
-"""The back ends, which run programs, and the choice between them."""

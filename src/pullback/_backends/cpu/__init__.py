@@ -1,1 +1,0 @@
-"""Machine code for the host's processor, through LLVM."""

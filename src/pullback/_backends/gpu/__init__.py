@@ -1,1 +1,0 @@
-"""What the back ends of all GPUs share."""

@@ -1,0 +1,184 @@
+"""The schedules for a few rows times a large matrix.
+
+Such a product waits for memory, so nothing is packed: the matrix is read once, along its runs,
+while the arithmetic goes on. Several runs are read side by side, since memory delivers more to
+several streams than to one.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pullback._codegen.body import Body, Point
+from pullback._codegen.elementwise import multiply_add
+from pullback._codegen.language import (
+    POINTER,
+    Kernel,
+    Value,
+    Variable,
+    lesser,
+    load,
+    offset,
+    prefetch,
+    select,
+    store,
+)
+from pullback._codegen.spec import SCRATCH, Argument, Arguments, Outline
+from pullback._codegen.vectors import Lanes, lane_sums, vector_loop
+from pullback._ir.sizes import typical
+from pullback._loops.heuristics.contraction import DOT_ROWS, FEW_ROWS, Axes, stack_axes
+from pullback._loops.ir import Nest
+from pullback._loops.machine import Target
+
+# Columns whose sums are kept for the epilogue. Where B lies by rows, they make its runs.
+COLUMNS, LONG_ROW = 384, 2352
+AHEAD = 1024  # bytes
+
+
+class Dots(NamedTuple):
+    axes: Axes  # `m` is -1 for a single row
+    lanes: int
+    streams: int
+    together: int  # rows of A; or vectors of a row of B, if that is what is contiguous
+    columns: int
+    scratch: Argument
+
+
+def most_columns(nest: Nest, axes: Axes) -> int:
+    return COLUMNS if nest.ops[axes.b].detail.strides[axes.k] == 1 else LONG_ROW
+
+
+def schedule(nest: Nest, axes: Axes, target: Target, arguments: Arguments) -> tuple[Dots, int]:
+    """With the bytes of scratch that it needs."""
+    lanes, roomy = target.vector_bytes // axes.dtype.itemsize, target.registers > 16
+    streams, together = (8, 3) if roomy else (4, 2)
+    if nest.ops[axes.b].detail.strides[axes.k] == 1:
+        rows = 1 if axes.m < 0 else typical(nest.extents[axes.m])
+        together = rows if rows <= DOT_ROWS else 4
+        streams = 4 if 4 * together + 6 <= target.registers else 2
+    plan = Dots(axes, lanes, streams, together, most_columns(nest, axes), arguments.place(SCRATCH))
+    return plan, FEW_ROWS * plan.columns * axes.dtype.itemsize
+
+
+def share_out(columns: int, most: int, threads: int) -> int:
+    """The columns for one block. Long runs matter more than an even load."""
+    blocks = -(-columns // (threads * most)) * threads
+    return min(-(-columns // (48 * blocks)) * 48, columns)
+
+
+class _Writer(Body):
+    def __init__(self, outline: Outline) -> None:
+        super().__init__(outline)
+        self.plan: Dots = outline.schedule
+        self.m, self.n, self.k, self.a, self.b, self.dtype = self.plan.axes
+        self.rows = self.kernel.index(1) if self.m < 0 else self.extents[self.m]
+        self.zero = self.kernel.constant(0, self.dtype, self.plan.lanes)
+        self.sums, self.width = self.integer(self.plan.scratch, POINTER), self.plan.columns
+
+    def write(self) -> Kernel:
+        along_k = self.ops[self.b].detail.strides[self.k] == 1
+        for point in self.nested(stack_axes(self.extents, self.plan.axes), Point()):
+            for first in self.kernel.loop(0, self.extents[self.n], self.width):
+                count = lesser(self.extents[self.n] - first, self.width)
+                (self._by_columns if along_k else self._by_rows)(point, first, count)
+                self._finish(point, first, count)
+        return self.kernel
+
+    def _row(self, point: Point, row: Value) -> Point:
+        return point.at(self.m, row) if self.m >= 0 else point
+
+    def _by_columns(self, point: Point, first: Value, count: Value) -> None:
+        """Each result is the dot product of two runs. Past the last row or column, that repeats."""
+        streams, together = self.plan.streams, self.plan.together
+        for at in self.kernel.loop(0, share := (count + streams - 1) // streams):
+            columns = [lesser(at + stream * share, count - 1) for stream in range(streams)]
+            starts = [self.locate(self.b, point.at(self.n, first + column)) for column in columns]
+            for top in self.kernel.loop(0, self.rows, together):
+                rows = [lesser(top + row, self.rows - 1) for row in range(together)]
+                for row, sums in zip(rows, self._dots(point, rows, starts), strict=True):
+                    for column, total in zip(columns, sums, strict=True):
+                        store(self.sums, row * self.width + column, total)
+
+    def _dots(self, point: Point, rows: list[Value], starts: list[Value]) -> list[list[Value]]:
+        stored, lines = (
+            self.ops[self.b].dtype,
+            [self.locate(self.a, self._row(point, x)) for x in rows],
+        )
+        totals = [[Variable(self.zero) for _ in starts] for _ in rows]
+        for ((step, used),) in vector_loop(self.kernel, 0, self.extents[self.k], self.plan.lanes):
+            of_b = [self.widened(self.b, start, step, self.dtype, used) for start in starts]
+            for start in starts:
+                prefetch(start, step + AHEAD // stored.itemsize, stored)
+            for line, own in zip(lines, totals, strict=True):
+                of_a = self.widened(self.a, line, step, self.dtype, used)
+                for vector, total in zip(of_b, own, strict=True):
+                    total.set(multiply_add(of_a, vector, total.get()))
+        return [lane_sums([total.get() for total in own]) for own in totals]
+
+    def _by_rows(self, point: Point, first: Value, count: Value) -> None:
+        """A few rows of B at a time are added to all the sums."""
+        depth, streams, corner = self.extents[self.k], self.plan.streams, point.at(self.n, first)
+        for row in self.kernel.loop(0, self.rows):
+            for at in self.kernel.loop(0, count, self.plan.lanes):
+                store(self.sums, row * self.width + at, self.zero)
+        for step in self.kernel.loop(0, whole := depth & -streams, streams):
+            self._add(
+                corner, [step + stream for stream in range(streams)], count, self.plan.together
+            )
+        for step in self.kernel.loop(whole, depth):
+            self._add(corner, [step], count, 1)
+
+    def _vectors(self, count: Value, together: int) -> Iterator[list[tuple[Value, Lanes]]]:
+        width = self.plan.lanes
+        for column in self.kernel.loop(
+            0, whole := count - count % (together * width), together * width
+        ):
+            yield [(column + number * width, Lanes(width)) for number in range(together)]
+        for column in self.kernel.loop(whole, count, width):
+            yield [(column, Lanes(width, count - column))]
+
+    def _add(self, corner: Point, steps: list[Value], count: Value, together: int) -> None:
+        starts = [self.locate(self.b, corner.at(self.k, step)) for step in steps]
+        for vectors in self._vectors(count, together):
+            of_b = [
+                [self.widened(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
+            ]
+            later = self._later(corner, steps, vectors[0][0], count)
+            for stream in self.kernel.loop(self.rows, len(steps)):
+                self._fetch(later, stream, len(vectors))
+            for row in self.kernel.loop(0, self.rows):
+                self._fetch(later, lesser(row, len(steps) - 1), len(vectors))
+                places = [row * self.width + at for at, _ in vectors]
+                totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
+                for step, line in zip(steps, of_b, strict=True):
+                    source = self.locate(self.a, self._row(corner, row).at(self.k, step))
+                    of_a = self.widened(self.a, source, 0, self.dtype, Lanes(1))
+                    totals = [multiply_add(of_a, *pair) for pair in zip(line, totals, strict=True)]
+                for at, total in zip(places, totals, strict=True):
+                    store(self.sums, at, total)
+
+    def _later(self, corner: Point, steps: list[Value], column: Value, count: Value) -> Value:
+        """Where the first stream will be a little later: in this row, or in its next one."""
+        stored = self.ops[self.b].dtype
+        column += select(count * stored.itemsize < 2 * AHEAD, count, AHEAD // stored.itemsize)
+        following = lesser(steps[-1] + 1, self.extents[self.k] - 1)
+        this, other = (self.locate(self.b, corner.at(self.k, x)) for x in (steps[0], following))
+        return offset(select(column < count, this, offset(other, -count, stored)), column, stored)
+
+    def _fetch(self, later: Value, stream: Value, vectors: int) -> None:
+        """One stream for each row of A: a burst of prefetches would hold up the arithmetic."""
+        op = self.ops[self.b]
+        start = offset(later, stream * self.integer(op.detail.strides[self.k]), op.dtype)
+        for number in range(vectors):
+            prefetch(start, number * self.plan.lanes, op.dtype)
+
+    def _finish(self, point: Point, first: Value, count: Value) -> None:
+        dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
+        for row in self.kernel.loop(0, self.rows):
+            for ((column, lanes),) in vector_loop(self.kernel, 0, count, self.plan.lanes):
+                here = self._row(point, row).along(self.n, first + column, lanes)
+                sums = load(self.sums, row * self.width + column, self.dtype, lanes.width)
+                self.run(self.outline.phases[1], here, {dot: sums})
+
+
+def dots_kernel(outline: Outline) -> Kernel:
+    return _Writer(outline).write()

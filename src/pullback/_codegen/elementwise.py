@@ -1,0 +1,213 @@
+"""The meaning of each elementwise primitive, in the kernel language."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pullback._codegen.language import Value, Variable, any_lane, lesser, math_op, select
+from pullback._codegen.math import COMPLEX, REAL
+from pullback._codegen.math.exponential import exp_nonpositive
+from pullback._codegen.math.hyperbolic import sech_squared
+from pullback._codegen.numbers import (
+    Complex,
+    Number,
+    decode,
+    each_part,
+    encode,
+    joined,
+    parts,
+    rounded,
+)
+from pullback._primitives.random import threefry_rounds
+from pullback._support import dtypes
+from pullback._support.dtypes import KIND, DType, uint32, uint64, working_type
+
+Table = dict[str, Callable[..., Number]]
+
+
+def mul_no_nan(x: Value, y: Value) -> Value:
+    return select(x.ne(0) & y.ne(0), x * y, 0)
+
+
+def _scale_complex(x: Complex, y: Complex, either: bool = True) -> Number:
+    product = x * y
+    spoilt = product.re.ne(product.re) | product.im.ne(product.im)
+    zero = x.re.eq(0) & x.im.eq(0)
+    zero = zero | (y.re.eq(0) & y.im.eq(0)) if either else zero
+    return each_part(lambda part: select(spoilt & zero, 0, part), product)
+
+
+def _float_divmod(x: Value, y: Value) -> tuple[Value, Value]:
+    """As Python and NumPy do it, from the exact remainder."""
+    exact = x % y
+    wrong_sign = exact.ne(0) & ((y < 0) ^ (exact < 0))
+    rest = select(exact.eq(0), math_op("copysign", 0, y), select(wrong_sign, exact + y, exact))
+    quotient = (x - exact) / y
+    quotient = select(wrong_sign, quotient - 1, quotient)
+    whole = math_op("floor", quotient)
+    whole = select(quotient - whole > 0.5, whole + 1, whole)
+    whole = select(quotient.eq(0), math_op("copysign", 0, x / y), whole)
+    return select(y.eq(0), x / y, whole), rest
+
+
+def _integer_divmod(x: Value, y: Value) -> tuple[Value, Value]:
+    """Flooring, and never trapping: not on zero, nor on the lowest integer over -1."""
+    signed = KIND[x.dtype] == "i"
+    divisor = select(y.eq(0) | y.eq(-1) if signed else y.eq(0), 1, y)
+    quotient = x // divisor
+    rest = x - quotient * divisor
+    if signed:
+        wrong_sign = rest.ne(0) & ((rest ^ divisor) < 0)
+        quotient = select(y.eq(-1), -x, select(wrong_sign, quotient - 1, quotient))
+        rest = select(wrong_sign, rest + divisor, rest)
+    return select(y.eq(0), 0, quotient), rest
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    lanes, unsigned = max(x.lanes, y.lanes), dtypes.unsigned_of(x.dtype)
+    exponent = select(y < 0, y & 1, y).bits(unsigned)
+    result, base, rest = (Variable(v.widen(lanes)) for v in (x.like(1), x, exponent))
+    with x.kernel.forever():
+        bits, factor = rest.get(), base.get()
+        x.kernel.leave_if(~any_lane(bits.ne(0)))
+        result.set(result.get() * select((bits & 1).ne(0), factor, 1))
+        base.set(factor * factor)
+        rest.set(bits >> 1)
+    return select((y < 0) & abs(x).ne(1), 0, result.get())
+
+
+def _shift(shift: Callable[[Value, Any], Value], x: Value, y: Value) -> Value:
+    """A count that is negative, or the width or more, shifts everything out."""
+    width = 8 * x.dtype.itemsize
+    within = y.bits(dtypes.unsigned_of(y.dtype)) < width
+    return select(within, shift(x, y & (width - 1)), shift(shift(x, width - 1), 1))
+
+
+def _threefry(key: Value, counter: Value) -> Value:
+    low, high = threefry_rounds(
+        *((x >> shift).to(uint32) for x in (key, counter) for shift in (0, 32))
+    )
+    result: Value = high.to(uint64) << 32 | low.to(uint64)
+    return result
+
+
+def _next_after(dtype: DType, x: Value, y: Value) -> Value:
+    unsigned = dtypes.unsigned_of(dtype)
+    bits, toward = (encode(v, dtype).bits(unsigned) for v in (x, y))
+    tiniest = toward & 1 << 8 * dtype.itemsize - 1 | 1
+    moved = select(x.eq(0), tiniest, select((x < y) ^ (x < 0), bits + 1, bits - 1))
+    result = decode(moved, dtype) if dtype in dtypes.HALF else moved.bits(dtype)
+    return select(x.ne(x) | y.ne(y), x + y, select(x.eq(y), y, result))
+
+
+def _saturated(x: Value, dtype: DType) -> Value:
+    low, high = dtypes.extremes(dtype)
+    inside = select(x > low, x.to(dtype), select(x.eq(x), x.kernel.constant(low, dtype), 0))
+    return select(x >= high + 1, high, inside)
+
+
+def _convert(x: Number, source: DType, dtype: DType) -> Number:
+    if KIND[source] == "f" and KIND[dtype] in "iu":
+        return _saturated(x, dtype)
+    converted = [part.to(working_type(dtype)) for part in parts(x)]
+    return joined([*converted, converted[0].like(0)][:2]) if KIND[dtype] == "c" else converted[0]
+
+
+def _bitcast(x: Value, source: DType, dtype: DType) -> Value:
+    bits = encode(x, source).bits(dtypes.unsigned_of(source))
+    return decode(bits, dtype) if dtype in dtypes.HALF else bits.bits(dtype)
+
+
+_SHARED: Table = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "scale": operator.mul,
+    "negative": operator.neg,
+    "abs": abs,
+    "equal": Value.eq,
+    "not_equal": Value.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "where": lambda test, x, y: each_part(partial(select, test), x, y),
+}
+_INTEGER: Table = {
+    **_SHARED,
+    "maximum": lambda x, y: select(x > y, x, y),
+    "minimum": lambda x, y: select(x < y, x, y),
+    "sign": lambda x: select(x > 0, 1, select(x < 0, x.like(0) - 1, 0)),
+    "floor_divide": lambda x, y: _integer_divmod(x, y)[0],
+    "remainder": lambda x, y: _integer_divmod(x, y)[1],
+    "pow": _integer_power,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": operator.invert,
+    "bitwise_left_shift": partial(_shift, operator.lshift),
+    "bitwise_right_shift": partial(_shift, operator.rshift),
+    "threefry": _threefry,
+}
+_BOOL: Table = {
+    **_INTEGER,
+    **dict.fromkeys(("add", "maximum"), operator.or_),
+    **dict.fromkeys(("multiply", "scale", "minimum"), operator.and_),
+}
+_FLOAT: Table = {
+    **_SHARED,
+    **REAL,
+    **{name: partial(math_op, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+    "round": partial(math_op, "rint"),
+    "chain": lambda tangent, slope: select(tangent.ne(0), tangent * slope, 0),
+    "scale": mul_no_nan,
+    "multiply_add": partial(math_op, "fmuladd"),
+    "rarely": lambda condition, x: select(condition, x, 0),
+    "nonpositive": lambda x: lesser(x, 0),
+    "exp_nonpositive": exp_nonpositive,
+    "sech_squared": sech_squared,
+    "divide": operator.truediv,
+    "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),
+    "minimum": lambda x, y: select(x.ne(x), x, select(x < y, x, y)),
+    "sign": lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))),
+    "floor_divide": lambda x, y: _float_divmod(x, y)[0],
+    "remainder": lambda x, y: _float_divmod(x, y)[1],
+    "complex": Complex,
+}
+_COMPLEX: Table = {
+    **_SHARED,
+    **COMPLEX,
+    "scale": _scale_complex,
+    "chain": partial(_scale_complex, either=False),
+    "equal": lambda x, y: x.re.eq(y.re) & x.im.eq(y.im),
+    "not_equal": lambda x, y: x.re.ne(y.re) | x.im.ne(y.im),
+    "conj": lambda z: Complex(z.re, -z.im),
+    "real": lambda z: z.re,
+    "imag": lambda z: z.im,
+}
+TABLES = {"b": _BOOL, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT, "c": _COMPLEX}
+# Their results need no rounding to a half type.
+_EXACT = frozenset(("where", "negative", "abs", "maximum", "minimum", "sign", "copysign"))
+
+
+def apply(
+    name: str, source: DType, dtype: DType, params: Sequence[Any], operands: Sequence[Number]
+) -> Number:
+    """The primitive `name` on operands of type `source`, with a result of type `dtype`."""
+    if name == "bitcast":
+        return _bitcast(operands[0], source, dtype)
+    if name == "nextafter":
+        return _next_after(dtype, *operands)
+    if name == "convert":
+        return rounded(_convert(operands[0], source, dtype), dtype)
+    result = TABLES[KIND[source]][name](*params, *operands)
+    return result if name in _EXACT else rounded(result, dtype)
+
+
+def multiply_add(x: Number, y: Number, total: Number) -> Number:
+    """The step of a contraction, the one place where a product is not rounded."""
+    if isinstance(x, Complex):
+        re = multiply_add(-x.im, y.im, multiply_add(x.re, y.re, total.re))
+        return Complex(re, multiply_add(x.im, y.re, multiply_add(x.re, y.im, total.im)))
+    if KIND[x.dtype] == "f":
+        return math_op("fmuladd", x, y, total)
+    return total | x & y if x.dtype is dtypes.bool_ else total + x * y

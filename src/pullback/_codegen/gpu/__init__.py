@@ -1,0 +1,1 @@
+"""Kernels for GPUs. Each says what one thread of a workgroup does."""

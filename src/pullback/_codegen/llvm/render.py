@@ -1,0 +1,244 @@
+"""The kernel language as LLVM text."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pullback._codegen.language import POINTER, Block, Kernel, Value
+from pullback._codegen.llvm.flow import Flow
+from pullback._support.dtypes import KIND, DType, bool_, float32, float64, uint8
+
+# By the kind of type: signed, unsigned (and bool), floating.
+_BINARY = {
+    "add": ("add", "add", "fadd"),
+    "sub": ("sub", "sub", "fsub"),
+    "mul": ("mul", "mul", "fmul"),
+    "div": ("sdiv", "udiv", "fdiv"),
+    "rem": ("srem", "urem", "frem"),
+    "and": ("and", "and"),
+    "or": ("or", "or"),
+    "xor": ("xor", "xor"),
+    "shl": ("shl", "shl"),
+    "shr": ("ashr", "lshr"),
+    "lt": ("icmp slt", "icmp ult", "fcmp olt"),
+    "le": ("icmp sle", "icmp ule", "fcmp ole"),
+    "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "icmp ne", "fcmp une"),
+}
+_COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
+_NAMED = {POINTER: "ptr", bool_: "i1", float32: "float", float64: "double"}
+
+
+@cache
+def _type(dtype: DType | None, lanes: int = 1) -> str:
+    if dtype is None:
+        return "void"
+    name = _NAMED.get(dtype) or f"i{8 * dtype.itemsize}"
+    return name if lanes == 1 else f"<{lanes} x {name}>"
+
+
+def _suffix(dtype: DType, lanes: int) -> str:
+    """How the name of an intrinsic spells a type."""
+    name = "p0" if dtype is POINTER else f"{'f' if KIND[dtype] == 'f' else 'i'}{8 * dtype.itemsize}"
+    return name if lanes == 1 else f"v{lanes}{name}"
+
+
+def _literal(number: Any, dtype: DType) -> str:
+    if dtype is POINTER:
+        return "null"
+    if KIND[dtype] == "f":  # LLVM spells any float as the bits of a double
+        with np.errstate(over="ignore"):
+            return "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    return str(bool(number)).lower() if dtype is bool_ else str(number)
+
+
+class _Function(Flow):
+    def __init__(self, kernel: Kernel, pause: str | None) -> None:
+        super().__init__()
+        self.kernel, self.pause = kernel, pause
+        self.names = {value: f"%p{value.detail}" for value in kernel.parameters}
+        self.prologue: list[str] = []
+
+    def text(self) -> str:
+        self.block(self.kernel.body)
+        parameters = ", ".join(map(self.typed, self.kernel.parameters))
+        result = self.kernel.result
+        head = f"define {_type(result)} @{self.kernel.name}({parameters}) nounwind {{\nentry:"
+        last = "ret void" if result is None else "unreachable"
+        return "\n".join([*self.globals, head, *self.prologue, *self.lines, last, "}"])
+
+    def block(self, block: Block) -> None:
+        for value in block.instructions:
+            if value.op in _BINARY:
+                a, b = value.args
+                opcode = _BINARY[value.op][_COLUMN[KIND.get(a.dtype, "u")]]
+                self.names[value] = self.emit(f"{opcode} {self.typed(a)}, {self.name(b)}")
+            else:
+                self.names[value] = getattr(self, f"_{value.op}")(value, *value.args)
+
+    def name(self, value: Value) -> str:
+        if value.op != "constant":
+            return self.names[value]
+        scalar = _type(value.dtype)
+        if type(value.detail) is tuple:
+            return f"<{', '.join(f'{scalar} {_literal(x, value.dtype)}' for x in value.detail)}>"
+        literal = _literal(value.detail, value.dtype)
+        return literal if value.lanes == 1 else f"splat ({scalar} {literal})"
+
+    def type_of(self, value: Value) -> str:
+        return _type(value.dtype, value.lanes)
+
+    def intrinsic(self, result: str, name: str, args: Sequence[str]) -> str:
+        types = (arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
+        self.globals[f"declare {result} @llvm.{name}({', '.join(types)})"] = None
+        return self.called(result, f"@llvm.{name}", args)
+
+    def called(self, result: str, function: str, args: Sequence[str]) -> str:
+        call = f"call {result} {function}({', '.join(args)})"
+        if result != "void":
+            return self.emit(call)
+        self.lines.append(call)
+        return ""
+
+    def _neg(self, value: Value, x: Value) -> str:
+        return self.emit(f"fneg {self.typed(x)}")
+
+    def _select(self, value: Value, *args: Value) -> str:
+        return self.emit(f"select {', '.join(map(self.typed, args))}")
+
+    def _math(self, value: Value, *args: Value) -> str:
+        name = "roundeven" if value.detail == "rint" else value.detail
+        suffix, result = _suffix(value.dtype, value.lanes), _type(value.dtype, value.lanes)
+        return self.intrinsic(result, f"{name}.{suffix}", list(map(self.typed, args)))
+
+    def _convert(self, value: Value, x: Value) -> str:
+        source, target = KIND.get(x.dtype), KIND.get(value.dtype)
+        grows = x.dtype is bool_ or value.dtype.itemsize > x.dtype.itemsize
+        if source is None or target is None:
+            opcode = "ptrtoint" if target else "inttoptr"
+        elif source == "f":
+            opcode = (
+                ("fpext" if grows else "fptrunc")
+                if target == "f"
+                else f"fpto{'su'[target == 'u']}i"
+            )
+        elif target == "f":
+            opcode = "sitofp" if source == "i" else "uitofp"
+        elif grows:
+            opcode = "sext" if source == "i" else "zext"
+        else:
+            opcode = "bitcast" if value.dtype.itemsize == x.dtype.itemsize else "trunc"
+        type_ = _type(value.dtype, value.lanes)
+        result = self.emit(f"{opcode} {self.typed(x)} to {type_}")
+        # Out of range, LLVM gives poison, which would spread through later selects.
+        return self.emit(f"freeze {type_} {result}") if opcode.startswith("fpto") else result
+
+    def _bitcast(self, value: Value, x: Value) -> str:
+        return self.emit(f"bitcast {self.typed(x)} to {_type(value.dtype, value.lanes)}")
+
+    def _splat(self, value: Value, x: Value) -> str:
+        vector = _type(value.dtype, value.lanes)
+        first = self.emit(f"insertelement {vector} poison, {self.typed(x)}, i64 0")
+        order = f"<{value.lanes} x i32> zeroinitializer"
+        return self.emit(f"shufflevector {vector} {first}, {vector} poison, {order}")
+
+    def _lane(self, value: Value, x: Value, index: Value) -> str:
+        return self.emit(f"extractelement {self.typed(x)}, {self.typed(index)}")
+
+    def _shuffle(self, value: Value, a: Value, b: Value) -> str:
+        order = ", ".join(f"i32 {lane}" for lane in value.detail)
+        type_ = _type(value.dtype, value.lanes)
+        result = self.emit(
+            f"shufflevector {self.typed(a)}, {self.typed(b)}, <{value.lanes} x i32> <{order}>"
+        )
+        if KIND[value.dtype] != "f" or a is b or not a.op == b.op == "shuffle":
+            return result
+        # LLVM's vain search for fewer shuffles would double the compile time of a transposition.
+        fence = f"arithmetic.fence.{_suffix(value.dtype, value.lanes)}"
+        return self.intrinsic(type_, fence, [f"{type_} {result}"])
+
+    def _any(self, value: Value, mask: Value) -> str:
+        return self.intrinsic("i1", f"vector.reduce.or.v{mask.lanes}i1", [self.typed(mask)])
+
+    def _offset(self, value: Value, pointer: Value, index: Value) -> str:
+        element = f"i{8 * value.detail.itemsize}"
+        return self.emit(f"getelementptr {element}, {self.typed(pointer)}, {self.typed(index)}")
+
+    def _masked(
+        self,
+        verbs: tuple[str, str],
+        dtype: DType,
+        lanes: int,
+        address: Value,
+        mask: Sequence[Value],
+    ) -> tuple[str, list[str]]:
+        """The name of a masked or scattered memory intrinsic, and its usual arguments."""
+        types = f"{_suffix(dtype, lanes)}.{_suffix(POINTER, address.lanes)}"
+        name = f"masked.{verbs[address.lanes > 1]}.{types}"
+        active = self.typed(mask[0]) if mask else f"<{lanes} x i1> splat (i1 true)"
+        return name, [self.typed(address), f"i32 {dtype.itemsize}", active]
+
+    def _load(self, value: Value, address: Value, *mask: Value) -> str:
+        dtype = uint8 if value.dtype is bool_ else value.dtype
+        type_ = _type(dtype, value.lanes)
+        if mask or address.lanes > 1:
+            name, args = self._masked(("load", "gather"), dtype, value.lanes, address, mask)
+            result = self.intrinsic(type_, name, [*args, f"{type_} zeroinitializer"])
+        else:
+            result = self.emit(f"load {type_}, {self.typed(address)}, align {dtype.itemsize}")
+        return (
+            self.emit(f"icmp ne {type_} {result}, zeroinitializer")
+            if value.dtype is bool_
+            else result
+        )
+
+    def _store(self, value: Value, address: Value, x: Value, *mask: Value) -> None:
+        dtype, stored = x.dtype, self.typed(x)
+        if dtype is bool_:
+            dtype, type_ = uint8, _type(uint8, x.lanes)
+            stored = f"{type_} {self.emit(f'zext {stored} to {type_}')}"
+        if mask or address.lanes > 1:
+            name, args = self._masked(("store", "scatter"), dtype, x.lanes, address, mask)
+            self.intrinsic("void", name, [stored, *args])
+        else:
+            self.lines.append(f"store {stored}, {self.typed(address)}, align {dtype.itemsize}")
+
+    def _prefetch(self, value: Value, address: Value) -> None:
+        to_write, level = value.detail
+        how = f"i32 {to_write:d}", f"i32 {4 - level}", "i32 1"
+        self.intrinsic("void", "prefetch.p0", [self.typed(address), *how])
+
+    def _atomic(self, value: Value, address: Value, *operand: Value) -> str:
+        if not operand:
+            return self.emit(f"load atomic i64, {self.typed(address)} seq_cst, align 8")
+        return self.emit(
+            f"atomicrmw {value.detail} {self.typed(address)}, {self.typed(operand[0])} seq_cst"
+        )
+
+    def _pause(self, value: Value) -> None:
+        if self.pause:
+            name, *args = self.pause.split(",")
+            self.intrinsic("void", name, args)
+
+    def _call(self, value: Value, function: Value, *args: Value) -> str:
+        return self.called(_type(value.dtype), self.name(function), list(map(self.typed, args)))
+
+    def _table(self, value: Value) -> str:
+        (content,), name = value.detail, self.fresh(f"@{self.kernel.name}.table")
+        escaped = "".join(f"\\{byte:02x}" for byte in content)
+        self.globals[f'{name} = private constant [{len(content)} x i8] c"{escaped}", align 64'] = (
+            None
+        )
+        return name
+
+    def _local(self, value: Value) -> str:
+        self.prologue.append(f"{(name := self.fresh())} = alloca [{value.detail} x i8], align 64")
+        return name
+
+
+def render(kernel: Kernel, pause: str | None = None) -> str:
+    """`pause` is the intrinsic, with its arguments, that eases a spinning core."""
+    return _Function(kernel, pause).text()

@@ -1,0 +1,40 @@
+"""The error function, its complement and its inverse."""
+
+import math
+
+from pullback._codegen.language import Value, fma, lesser, patched, select
+from pullback._codegen.math.arithmetic import copysign, polynomial, sign_bit, sqrt
+from pullback._codegen.math.exponential import headroom, lowest, small_expm1, steps, two_to
+from pullback._codegen.math.logarithm import log
+from pullback._primitives.coefficients import ERF, ERFC, ERFINV, ERFINV_TAIL, LOG_2
+
+
+def _tail(x: Value) -> tuple[Value, Value]:
+    """Two factors of erfc(|x|). The second is a power of two, or 0."""
+    size = lesser(math.sqrt(-lowest(x)), abs(x))
+    n, code = steps(size * size, -1 / math.log(2), headroom(x))
+    high, low = LOG_2[x.dtype]
+    r = fma(n, -low, fma(-size, size, n * -high))  # from the square before its rounding
+    t = 1 / (size + 2)
+    ratio = t * polynomial(fma(size, t, -0.5), [c / 2 ** headroom(x) for c in ERFC[x.dtype]])
+    return fma(ratio, small_expm1(r), ratio), two_to(code)
+
+
+def erfc(x: Value) -> Value:
+    fraction, power = _tail(x)
+    return fma(fraction, copysign(power, x), select(sign_bit(x), x.like(2), 0))
+
+
+def erf(x: Value) -> Value:
+    fraction, power = _tail(x)
+    central = fma(x, polynomial(x * x, ERF[x.dtype]), x)
+    return select(abs(x) < 1, central, copysign(fma(-fraction, power, 1), x))
+
+
+def erfinv(x: Value) -> Value:
+    w = -log(fma(-x, x, 1))
+
+    def tail() -> Value:
+        return select(w.eq(math.inf), w, polynomial(sqrt(w) - 4, ERFINV_TAIL[x.dtype]))
+
+    return x * patched(w > 5, polynomial(w - 2, ERFINV[x.dtype]), tail)

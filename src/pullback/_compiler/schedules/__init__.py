@@ -1,1 +1,0 @@
-"""Schedules: how a nest becomes a kernel."""

@@ -1,0 +1,266 @@
+"""Primitives that change how a program is differentiated: checkpoints and custom rules."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+
+from pullback._ir.node import Node, Params, Tangents, constant, placeholder
+from pullback._ir.program import Program, derived, emit
+from pullback._ir.sizes import Sizes
+from pullback._primitives.arithmetic import barrier, stop_gradient
+from pullback._primitives.higher_order import Batch, Compound, Pullback, flat, uses
+from pullback._primitives.masks import Mask, chosen, cut, dense, present, spread
+from pullback._primitives.random import fork
+from pullback._primitives.reductions import sum_
+from pullback._primitives.views import or_zeros, zeros
+from pullback._support.cache import cached_property
+from pullback._support.dtypes import INEXACT, uint64
+from pullback._transforms.autodiff import (
+    pull_through,
+    push_through,
+    split,
+    transpose,
+    vjp_program,
+)
+from pullback._transforms.batching import batch_program, batch_through, batched_types, forced
+
+
+class Checkpoint(Compound):
+    """Keeps only its inputs for the backward pass, which computes the program again."""
+
+    inlined = True
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        return push_through(
+            params[0], inputs, tangents, lambda joint, nodes: emit(self, nodes, joint)
+        )
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        def back(cotangents: Tangents) -> Tangents:
+            again = _behind_barrier(vjp_program(params[0], active, present(cotangents)), active)
+            return emit(self, [*inputs, *filter(None, cotangents)], again)[len(cotangents) :]
+
+        return emit(self, inputs, *params), back
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        program, marks = batch_program(params[0], batched, batch)
+        return emit(self, inputs, program), marks
+
+
+class Replay(Checkpoint):
+    """A derivative, applied later, that repeats the random draws of its forward pass.
+
+    Its first input is a draw made with that pass. A `vmap` that does not batch this input began
+    after the draws were made, and so must not change them.
+    """
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        batch = Batch(batch.size, batch.fresh_draws and batched[0])
+        return super().batch_all(inputs, batched, params, batch)
+
+
+@derived
+def staged(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
+    """The two halves from `split`, made safe for batching the second one alone."""
+    first, second = split(program, inputs, outputs)
+    if not uses(second, fork):
+        return first, second
+    types = [((), uint64), *second.inputs]
+    inner = Program.build(types, lambda xs: second.apply(*xs[1:]))
+
+    def with_draw(nodes: list[Node]) -> list[Node]:
+        values, residuals = cut(first.apply(*nodes), outputs)
+        return [*values, fork(constant(0, uint64)), *residuals]
+
+    replayed = Program.build(types, lambda xs: emit(REPLAY, xs, inner))
+    return Program.build(first.inputs, with_draw), replayed
+
+
+@derived
+def _behind_barrier(program: Program, active: Mask) -> Program:
+    def body(inputs: list[Node]) -> list[Node]:
+        hidden = [barrier(x) if x.shape else x for x in inputs[: len(active)]]
+        return program.apply(*hidden, *inputs[len(active) :])
+
+    return Program.build(program.inputs, body)
+
+
+class Rule:
+    """A user's derivative rule, traced when it is first needed, since it may use itself.
+
+    Its program takes the function's inputs and then seeds, and gives the function's outputs
+    and then derivatives. Rules with equal keys are taken to be the same.
+    """
+
+    def __init__(self, key: Hashable, trace: Callable[[], Program], code: Hashable = None) -> None:
+        self.key, self.trace = key, trace
+        self.code = code  # of the function, the same for all its calls
+
+    @cached_property
+    def program(self) -> Program:
+        return flat(self.trace())
+
+    def with_sizes(self, sizes: Sizes) -> Rule:
+        return Rule((self, *sizes.items()), lambda: self.program.with_sizes(sizes), self.code)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self.key == other.key
+
+
+class Custom(Compound):
+    """Parameters: the function, its `Rule`, how many inputs are arguments, and its name."""
+
+    inlined = True
+    seeded_by_outputs: bool
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return tuple(any(active) and dtype in INEXACT for _, dtype in params[0].results)
+
+    def _still_ruled(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
+        """The `outputs` that the rule computed, with the rule as their derivative once more."""
+        _, rule, count, name = params
+        program, wider = _passing_on(rule.program, len(inputs), len(outputs))
+        return emit(self, [*inputs, *map(stop_gradient, outputs)], program, wider, count, name)
+
+    def _refuse_closure(self, active: Mask, params: Params) -> None:
+        if any(active[params[2] :]):
+            raise TypeError(
+                f"{self.name}: {params[3]} closes over a tensor that is being differentiated, "
+                "which its rule does not cover; pass that tensor as an argument"
+            )
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        program, rule, count, name = params
+        outputs, arguments = (True,) * len(program.outputs), batched[:count]
+        marks = (*batched, *(outputs if self.seeded_by_outputs else arguments))
+
+        def body(nodes: list[Node]) -> list[Node]:
+            values, have = batch_through(rule.program, nodes, marks, batch)
+            values, derivatives = cut(
+                forced(values, have, (True,) * len(have), batch), len(outputs)
+            )
+            if self.seeded_by_outputs:  # an argument that the batch shares gets the sum
+                derivatives = [
+                    d if has else sum_(d, [0])
+                    for d, has in zip(derivatives, arguments, strict=True)
+                ]
+            return values + derivatives
+
+        def trace() -> Program:
+            return Program.build(batched_types(rule.program.inputs, marks, batch), body)
+
+        program = batch_program(program, batched, batch, outputs)[0]
+        each_rule = Rule((rule, batched, batch), trace, rule.code)
+        return emit(self, inputs, program, each_rule, count, name), outputs
+
+
+@derived
+def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule]:
+    """A function that is handed its outputs as further inputs, and `rule` made to fit it."""
+    types = [*rule.inputs[:inputs], *rule.results[:outputs]]
+
+    def wider() -> Program:
+        return Program.build(
+            [*types, *rule.inputs[inputs:]], lambda xs: rule.apply(*xs[:inputs], *xs[len(types) :])
+        )
+
+    return Program.build(types, lambda xs: xs[inputs:]), Rule((rule, inputs), wider)
+
+
+class _Transposing(threading.local):
+    codes: tuple[Hashable, ...] = ()  # of the functions whose rules are being transposed
+
+
+_transposing = _Transposing()
+
+
+class CustomJvp(Custom):
+    seeded_by_outputs = False
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        program, rule, count, _ = params
+        self._refuse_closure(present(tangents), params)
+        seeds = map(or_zeros, tangents[:count], inputs)
+        outputs, pushed = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
+        return self._still_ruled(outputs, inputs, params), pushed
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        program, rule, count, _ = params
+        self._refuse_closure(active, params)
+
+        def back(cotangents: Tangents) -> Tangents:
+            if rule.code and rule.code in _transposing.codes:  # it is linear, and its own rule
+                return pull_through(program, inputs, active, cotangents)
+            _transposing.codes = (*(outer := _transposing.codes), rule.code)
+            try:
+                adjoint = _transposed(rule.program, active, present(cotangents))
+            finally:
+                _transposing.codes = outer
+            return adjoint.apply(*inputs, *filter(None, cotangents))
+
+        still = rule.program.apply(*inputs, *(zeros(*x.type) for x in inputs[:count]))
+        return self._still_ruled(still[: len(program.outputs)], inputs, params), back
+
+
+@derived
+def _transposed(rule: Program, active: Mask, given: Mask) -> Program:
+    """(inputs, cotangents of the given outputs) -> cotangents of the active inputs."""
+    types = rule.inputs[: len(active)]
+
+    def body(nodes: list[Node]) -> list[Node]:
+        inputs, cotangents = cut(nodes, len(active))
+        seeds = [placeholder(*type_) for type_ in chosen(types, active)]
+        tangents = map(or_zeros, spread(seeds, active)[: len(rule.inputs) - len(active)], inputs)
+        pushed = rule.apply(*inputs, *tangents)[len(given) :]
+        return dense(transpose(seeds, pushed, spread(cotangents, given)), seeds, present(seeds))
+
+    return Program.build([*types, *chosen(rule.results[: len(given)], given)], body)
+
+
+class CustomVjp(Custom):
+    seeded_by_outputs = True
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        program, rule, count, _ = params
+        self._refuse_closure(active, params)
+        forward, backward = split(rule.program, len(inputs), len(program.outputs))
+        outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
+
+        def back(cotangents: Tangents) -> Tangents:
+            pulled = backward.apply(*residuals, *map(or_zeros, cotangents, outputs))
+            return chosen(pulled, active[:count])
+
+        return self._still_ruled(outputs, inputs, params), back
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        # The rule applies the adjoint, so the adjoint of the rule is the forward derivative.
+        program, rule, count, _ = params
+        self._refuse_closure(present(tangents), params)
+        forward, backward = split(rule.program, len(inputs), len(program.outputs))
+        outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
+        smooth = tuple(y.dtype in INEXACT for y in outputs)
+        origin = [*residuals, *(zeros(*y.type) for y in outputs)]
+        pushed = pull_through(
+            backward, origin, (False,) * len(residuals) + smooth, tangents[:count]
+        )
+        return self._still_ruled(outputs, inputs, params), spread(pushed, smooth)
+
+
+CHECKPOINT, REPLAY = Checkpoint("checkpoint"), Replay("replay")
+CUSTOM_JVP, CUSTOM_VJP = CustomJvp("custom_jvp"), CustomVjp("custom_vjp")

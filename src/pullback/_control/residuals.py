@@ -1,0 +1,83 @@
+"""What a scan keeps of each step, for its backward loop."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from pullback._ir.data_sizes import needed
+from pullback._ir.node import Node, Step, Type, placeholder
+from pullback._ir.program import Program, derived, replay
+from pullback._ir.sizes import typical
+from pullback._primitives.contraction import matmul
+from pullback._primitives.higher_order import flat, influenced
+from pullback._primitives.masks import Mask, chosen, cut
+from pullback._primitives.squares import RECALLED
+from pullback._transforms.autodiff import pull_through
+
+MOST_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
+
+
+@derived
+def keeping_products(
+    body: Program, active: Mask, carried: int, moving: int
+) -> tuple[Program, Program, Mask]:
+    """The body that also gives some of its products, the body that takes those as last inputs,
+    and which of the carries and the products the backward step reads.
+    """
+    multiplies = any(step.op is matmul for step in flat(body).steps)
+    if multiplies and not flat(body).bound:  # a size that is found from data cannot be stacked
+        keeping, recalling = _around_products(flat(body), moving)
+        products = recalling.inputs[len(active) :]
+        read = _read_by_adjoint(recalling, (*active, *[False] * len(products)))
+        wanted = read[len(active) :]
+        if 0 < _bytes(chosen(products, wanted)) <= MOST_CARRIES * _bytes(body.inputs[:carried]):
+            return keeping, recalling, read[:carried] + wanted
+    return body, body, _read_by_adjoint(body, active)[:carried]
+
+
+def _bytes(types: Iterable[Type]) -> int:
+    return sum(typical(math.prod(shape)) * dtype.itemsize for shape, dtype in types)
+
+
+def _around_products(body: Program, moving: int) -> tuple[Program, Program]:
+    """For the products that change from step to step, as the first `moving` inputs do."""
+    changing, steps = set(range(moving)), []
+    for index, step in enumerate(body.steps, len(body.inputs)):
+        if not changing.isdisjoint(step.inputs):
+            changing.add(index)
+            steps += [step] * (step.op is matmul)
+    places = {id(step): at for at, step in enumerate(steps)}
+
+    def keeping(inputs: list[Node]) -> list[Node]:
+        products: list[Node] = []
+
+        def rule(step: Step, operands: list[Node]) -> Any:
+            new = replay(step, operands)
+            products.extend([new] * (id(step) in places))
+            return new
+
+        return [*body.interpret(inputs, rule), *products]
+
+    def recalling(nodes: list[Node]) -> Any:
+        inputs, products = cut(nodes, len(body.inputs))
+
+        def rule(step: Step, operands: list[Node]) -> Any:
+            new, at = replay(step, operands), places.get(id(step))
+            return new if at is None else RECALLED.bind((products[at], new))
+
+        return body.interpret(inputs, rule)
+
+    types = [*body.inputs, *((step.shape, step.dtype) for step in steps)]
+    return Program.build(body.inputs, keeping), Program.build(types, recalling)
+
+
+def _read_by_adjoint(body: Program, active: Mask) -> Mask:
+    """Which inputs the backward step needs the values of."""
+    inputs = [placeholder(*type_) for type_ in body.inputs]
+    wanted = influenced(body, active)
+    seeds = [
+        placeholder(*type_) if has else None
+        for type_, has in zip(body.results, wanted, strict=True)
+    ]
+    read = set(needed(pull_through(body, inputs, active, seeds), {*inputs, *seeds}.__contains__))
+    return tuple(x in read for x in inputs)

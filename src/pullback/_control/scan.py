@@ -1,0 +1,176 @@
+"""The loop over a leading axis."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback._control.residuals import keeping_products
+from pullback._ir.interpreter import interpreter
+from pullback._ir.node import Node, Params, Step, Tangents
+from pullback._ir.program import emit
+from pullback._ir.sizes import Dim, Shape
+from pullback._primitives.higher_order import (
+    Batch,
+    Compound,
+    Origins,
+    Pullback,
+    carried_origins,
+    enclose,
+    influenced,
+    types_of,
+    work,
+)
+from pullback._primitives.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
+from pullback._primitives.views import move_axis, zeros
+from pullback._transforms.autodiff import (
+    accumulate,
+    narrow_totals,
+    pull_through,
+    push,
+    zero_totals,
+)
+from pullback._transforms.batching import batch_program, forced
+
+Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
+STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
+
+
+class Scan(Compound):
+    """Parameters: the body, how many inputs are carried, how many are scanned, the length,
+    and whether it runs backwards. The other inputs are the same at every step. The body gives
+    the next carry, and then values that are stacked.
+    """
+
+    sized = (3,)
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        body, carried, _, length, _ = params
+        stacked = (((length, *shape), dtype) for shape, dtype in body.results[carried:])
+        return (*body.results[:carried], *stacked), None
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        program, carried, scanned, length, reverse = step.params
+        body = interpreter(program)
+
+        def loop(arrays: list[Any]) -> list[Any]:
+            carry, xs, fixed = cut(emptied(arrays), carried, scanned)
+            stacks = [np.empty(*type_) for type_ in step.shape[carried:]]
+            for i in range(length)[:: -1 if reverse else 1]:
+                carry, ys = cut(body(emptied(carry) + [x[i] for x in xs] + fixed), carried)
+                for stack in reversed(stacks):
+                    stack[i] = ys.pop()
+            return carry + stacks
+
+        return loop
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        body, length = step.params[0], int(step.params[3])
+        return length * (work(body) + STEP_OVERHEAD * len(body.steps))
+
+    def origins(self, params: Params) -> Origins:
+        return carried_origins(params[0], params[1])
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        body, carried, *_ = params
+        active = settle(active, carried, lambda mask: influenced(body, mask))
+        return (*active[:carried], *influenced(body, active)[carried:])
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        body, carried, scanned, length, reverse = params
+        wanted = self.influence(present(tangents), params)
+        active = (*wanted[:carried], *present(tangents[carried:]))
+        moving = carried + scanned
+        init, xs, fixed = cut(inputs, carried, scanned)
+        dinit = dense(tangents[:carried], init, active[:carried])
+        dxs = list(filter(None, tangents[carried:moving]))
+
+        def step(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
+            seeds = [*spread([*carry[carried:], *x[scanned:]], active[:moving]), *tangents[moving:]]
+            outputs, pushed = push(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
+            dcarry, dys = cut(dense(pushed, outputs, wanted), len(dinit))
+            return outputs[:carried] + dcarry, outputs[carried:] + dys
+
+        free = [*fixed, *tangents[moving:]]
+        carry, ys = scan(step, init + dinit, xs + dxs, free, length, reverse)
+        count = len(wanted) - carried
+        return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        """Keeps each step's carry and products. The backward loop computes the rest again."""
+        body, carried, scanned, length, reverse = params
+        varied = settle(active, carried, lambda mask: influenced(body, mask))
+        init, xs, fixed = cut(inputs, carried, scanned)
+        keeping, recalling, saved = keeping_products(body, varied, carried, carried + scanned)
+        kept = [*body.inputs[:carried], *keeping.results[len(body.outputs) :]]
+
+        def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
+            outputs, products = cut(keeping.apply(*carry, *x, *fixed), len(body.outputs))
+            return outputs[:carried], outputs[carried:] + chosen(carry + products, saved)
+
+        final, stacked = scan(forward, init, xs, fixed, length, reverse)
+        ys, history = cut(stacked, len(body.outputs) - carried)
+        counts = sum(varied[:carried]), sum(varied[carried : carried + scanned])
+
+        def back(cotangents: Tangents) -> Tangents:
+            given = present(cotangents[carried:])
+
+            def backward(state: list[Node], sliced: list[Node]) -> tuple[list[Node], list[Node]]:
+                dcarry, totals = cut(state, counts[0])
+                past, x, dy = cut(sliced, len(history), scanned)
+                known = [y or zeros(*t) for y, t in zip(spread(past, saved), kept, strict=True)]
+                carry, products = cut(known, carried)
+                seeds = spread(dcarry + dy, (*varied[:carried], *given))
+                mask = (*varied, *[False] * len(products))
+                pulled = pull_through(recalling, carry + x + fixed + products, mask, seeds)
+                dcarry, dx, parts = cut(pulled, *counts)
+                return dcarry + list(map(accumulate, totals, parts)), dx
+
+            start = dense(cotangents[:carried], final, varied[:carried])
+            start += zero_totals(shared := chosen(fixed, varied[carried + scanned :]))
+            sliced = [*history, *xs, *filter(None, cotangents[carried:])]
+            state, dxs = scan(backward, start, sliced, fixed, length, not reverse)
+            totals = narrow_totals(state[counts[0] :], shared)
+            return chosen(spread(state[: counts[0]] + dxs + totals, varied), active)
+
+        return final + ys, back
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        body, carried, scanned, *_ = params
+        marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
+        wanted = (*marks[:carried], *batch_program(body, marks, batch)[1][carried:])
+        inputs = forced(inputs, batched, marks, batch)
+        inputs = _time_and_batch_swapped(inputs, marks, range(carried, carried + scanned))
+        outputs = emit(self, inputs, batch_program(body, marks, batch, wanted)[0], *params[1:])
+        return _time_and_batch_swapped(outputs, wanted, range(carried, len(outputs))), wanted
+
+
+SCAN = Scan("scan")
+
+
+def _time_and_batch_swapped(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
+    return [move_axis(x, 0, 1) if batched[i] and i in stacks else x for i, x in enumerate(nodes)]
+
+
+def scan(
+    body: Body,
+    init: Sequence[Node],
+    xs: Sequence[Node],
+    free: Iterable[Node | None],
+    length: Dim,
+    reverse: bool,
+) -> tuple[list[Node], list[Node]]:
+    """Scan a function that uses no other nodes than its arguments and `free`."""
+
+    def joined(nodes: list[Node]) -> list[Node]:
+        carry, ys = body(*cut(nodes, len(init)))
+        return [*carry, *ys]
+
+    types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
+    (program,), used = enclose(types, free, joined)
+    outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
+    return outputs[: len(init)], outputs[len(init) :]

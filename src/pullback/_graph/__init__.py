@@ -1,1 +1,0 @@
-"""The immutable graph: types, sizes, nodes, primitives and programs."""

@@ -1,0 +1,172 @@
+"""`pb.explain`: what the compiler makes of a function."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pullback._ir.program import Program
+from pullback._loops.ir import Buffer, Control, Nest, flattened
+from pullback._loops.machine import Machine
+from pullback._loops.plan import Plan
+from pullback._runtime.cpu.emitting import source_of
+from pullback._runtime.cpu.jit import host
+from pullback._runtime.cpu.planning import Planned, describe
+from pullback._runtime.execute import gpu
+from pullback._runtime.gpu.device import Errand
+from pullback._runtime.gpu.steps import steps_of
+from pullback._runtime.stages import is_staged
+from pullback._runtime.transaction import Reuse
+from pullback._support.devices import CPU, common
+from pullback._support.options import options
+from pullback._tensor.conversion import node_of
+from pullback._tensor.trees import Flat, is_array_like
+from pullback._tracing.boundary import Trace, sources_of
+from pullback._tracing.entry import state_pairs
+
+
+class _Kernel(NamedTuple):
+    title: str
+    remark: str  # on how it runs
+    nests: list[Nest]
+    code: Callable[[], Iterator[tuple[Nest, str]]]
+
+    def lines(self) -> list[str]:
+        return list(
+            dict.fromkeys(source.quoted() for nest in self.nests for source in nest.sources)
+        )
+
+
+class Report:
+    """The graph of a function and the kernels that it fused into. `str` adds their code.
+
+    `graph` is the simplified graph as text, and `kernels` has one line for each kernel.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        steps: Sequence[Any],
+        kernels: dict[int, _Kernel],
+        workspace: int,
+        comment: str,
+    ) -> None:
+        """`kernels` go by the ids of the steps."""
+        self._plan, self._steps, self._workspace, self._comment = plan, steps, workspace, comment
+        self._numbered = {key: (at, kernel) for at, (key, kernel) in enumerate(kernels.items())}
+        self.graph = str(plan.program)
+        self.kernels = [kernel.title for kernel in kernels.values()]
+
+    def _outline(self, steps: Sequence[Any], indent: str) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Control):
+                titles = ["loop"] if len(step.blocks) == 1 else ["if", "else"]
+                for title, block in zip(titles, step.blocks, strict=True):
+                    yield f"{indent}{title}:"
+                    yield from self._outline(block, indent + "  ")
+                continue
+            number, kernel = self._numbered[id(step)]
+            yield f"{indent}kernel {number}: {kernel.title}{kernel.remark}"
+            yield from (f"{indent}    {line}" for line in kernel.lines())
+
+    def __repr__(self) -> str:
+        workspace = f"workspace: {self._workspace:,} bytes"
+        return "\n".join([self.graph, "", *self._outline(self._steps, ""), workspace])
+
+    def __str__(self) -> str:
+        listings = [repr(self)]
+        for number, kernel in self._numbered.values():
+            for nest, code in kernel.code():
+                listings.append(f"{self._comment} kernel {number}: {nest.describe()}\n{code}")
+        return "\n\n".join(listings)
+
+    def dot(self) -> str:
+        """The kernels and the data that flows between them, in Graphviz's language."""
+        plan, lines = self._plan, ["digraph {", "node [shape=box]"]
+        makers: dict[Buffer, str] = {}
+
+        def add(name: str, label: Sequence[str], reads: Sequence[Buffer]) -> None:
+            lines.append(f"{name} [label={_quoted(label)}]")
+            edges = {makers[buffer]: buffer for buffer in reads if buffer in makers}
+            lines.extend(
+                f'{maker} -> {name} [label="{b.size} {b.dtype}"]' for maker, b in edges.items()
+            )
+
+        for number, buffer in enumerate(plan.inputs):
+            add(makers.setdefault(buffer, f"input{number}"), [f"input {number}"], [])
+        for number, kernel in self._numbered.values():
+            loads, stores = (
+                [a.buffer.home for nest in kernel.nests for a in nest.accesses(kind)]
+                for kind in ("load", "store")
+            )
+            add(f"kernel{number}", [kernel.title, *kernel.lines()], loads)
+            makers.update(dict.fromkeys(stores, f"kernel{number}"))
+        for number, buffer in enumerate(plan.outputs):
+            add(f"output{number}", [f"output {number}"], [buffer])
+        return "\n".join([*lines, "}"])
+
+
+def _on_cpu(program: Program, reuse: Reuse) -> Report:
+    planned = Planned(program, reuse, True, Machine(host().target, options.threads))
+
+    def kernel(launch: Any) -> _Kernel:
+        nests, threads = [part.nest for part in launch.parts], planned.layout.threads[launch]
+        remark = f" in {launch.blocks} blocks on {threads} threads" * (launch.blocks > 1)
+        pairs = list(zip(nests, planned.calls[launch], strict=True))
+        return _Kernel(
+            describe(launch),
+            remark,
+            nests,
+            lambda: ((x, source_of(call.kernel())) for x, call in pairs),
+        )
+
+    plan, kernels = planned.plan, {id(launch): kernel(launch) for launch in planned.calls}
+    return Report(plan, plan.steps, kernels, planned.layout.workspace_bytes, ";")
+
+
+def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
+    steps = steps_of(program, reuse, device := gpu(name))
+
+    def kernel(step: Any) -> _Kernel:
+        nest = step.nest
+        if isinstance(step, Errand):
+            return _Kernel(nest.describe(), " by a library", [nest], lambda: iter(()))
+        remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
+            step.rounds != 1
+        )
+        return _Kernel(nest.describe(), remark, [nest], lambda: iter([(nest, device.source(step))]))
+
+    kernels = {id(step): kernel(step) for step in flattened(steps.steps)}
+    workspace = sum(buffer.size * device.width(buffer.dtype) for buffer in steps.scratch)
+    return Report(steps.plan, steps.steps, kernels, workspace, "//")
+
+
+def _quoted(lines: Sequence[str]) -> str:
+    """Users' source text must stay text, whatever is in it."""
+    escaped = (
+        line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines
+    )
+    return '"' + "".join(f"{line}\\l" for line in escaped) + '"'
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
+
+    Print the report for the graph, the kernels, their source lines and their code. It raises if a
+    size depends on data.
+
+    >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
+    ['exp+multiply+sum[100]']
+    """
+    flat = Flat((args, kwargs), is_array_like)
+    nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
+    trace = Trace(
+        "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources
+    )
+    if is_staged(trace.program):
+        raise ValueError(
+            "explain: a size depends on data, so the function runs in stages that are planned as "
+            "it goes; pb.profile lists the kernels of a call"
+        )
+    device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
+    if device is CPU:
+        return _on_cpu(trace.program, state_pairs(trace))
+    return _on_gpu(trace.program, state_pairs(trace), device)

@@ -1,1 +1,0 @@
-"""The kernel language: loops over explicit vectors, and the functions written in it."""

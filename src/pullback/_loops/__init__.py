@@ -1,0 +1,1 @@
+"""The loop IR: lowering, fusion, schedules, the cost model and memory planning."""

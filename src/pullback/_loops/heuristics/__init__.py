@@ -1,0 +1,1 @@
+"""The default schedule for each kind of nest, and the alternatives that the autotuner tries."""

@@ -1,0 +1,225 @@
+"""Choosing which nodes get memory. All others are computed wherever they are read."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pullback._control.attention import Tiled
+from pullback._control.loop import WHILE
+from pullback._ir.node import CONSTANT, Node
+from pullback._ir.sizes import row_major, typical
+from pullback._loops.ir import cost_of
+from pullback._loops.rules import SHORT
+from pullback._primitives.arithmetic import barrier, conj, convert
+from pullback._primitives.contraction import matmul
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.fallback import rarely
+from pullback._primitives.indexing import check_index, gather
+from pullback._primitives.views import View, iota, permute, reshape
+from pullback._support.dtypes import KIND, float32, float64
+
+MOST_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
+MOST_NODES = 100  # in one expression, which also bounds how deep lowering recurses
+MOST_READERS = 8
+CHEAP = 6  # what a store and a load cost
+LOAD_COST = 4
+
+
+def is_inlinable(node: Node) -> bool:
+    if isinstance(node.op, Elementwise):
+        return node.op is not check_index and node.op is not barrier
+    return (
+        isinstance(node.op, View)
+        or node.op in (iota, gather)
+        or (node.op is CONSTANT and not node.shape)
+    )
+
+
+def unshaped(node: Node) -> Node:
+    """A reshaped buffer is the same buffer."""
+    return node.inputs[0] if node.op is reshape else node
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return tuple(map(typical, node.shape))
+
+
+def _size(node: Node) -> int:
+    return math.prod(map(typical, node.shape))
+
+
+def _own_cost(node: Node) -> int:
+    if isinstance(node.op, Elementwise):
+        return cost_of(node.op.name, node.dtype)
+    return CHEAP * (node.op is gather and any(index.shape for index in node.inputs[1:]))
+
+
+def choose_roots(
+    order: Sequence[Node], outputs: Sequence[Node], most_loads: int | None, conjugates: bool
+) -> set[Node]:
+    readers = Counter(x for node in order for x in set(node.inputs))
+    kept = set(map(unshaped, outputs))
+    roots = {node for node in order if not is_inlinable(node)} | kept
+    for node in order:
+        if node.op is matmul:
+            roots.update(_stored_operand(x, conjugates) for x in node.inputs)
+        elif isinstance(node.op, Tiled):
+            roots.update(map(_viewed, node.inputs))
+        elif node.dtype is None:
+            carried = len(node.shape) if node.op is WHILE else 0
+            roots.update(map(unshaped, node.inputs[carried:]))
+    for node in order:
+        # A product that is only read through a permutation is written in that order.
+        *views, product = views_of_product(node) or [node]
+        alone = views and all(readers[x] == 1 and x not in kept for x in (*views[1:], product))
+        suits = alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product)
+        if suits or (alone and _moves_short_side(node, product)):
+            roots.remove(product)
+            roots.add(node)
+    costs = _recomputation_costs(order, readers, roots)
+    _keep_what_is_read_again(order, costs, roots)
+    if most_loads:
+        _limit_loads(order, roots, most_loads)
+    return roots
+
+
+def _limit_loads(order: Sequence[Node], roots: set[Node], most: int) -> None:
+    loads: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        while True:
+            each = {x: frozenset([x]) if x in roots else loads[x] for x in node.inputs}
+            loads[node] = frozenset().union(*each.values())
+            widest = max(each, key=lambda x: len(each[x]), default=None)
+            if len(loads[node]) <= most or widest is None or len(each[widest]) < 2:
+                break
+            roots.add(widest)
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node.op, View):
+        node = node.inputs[0]
+    return node
+
+
+def _stored_operand(node: Node, conjugates: bool) -> Node:
+    """A product widens narrow numbers as it reads them, so weights can stay small in memory."""
+    node = _viewed(node)
+    if conjugates and node.op is conj:
+        return _viewed(node.inputs[0])
+    if node.op is convert and node.dtype in (float32, float64):
+        (x,) = node.inputs
+        return _viewed(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
+    return node
+
+
+def views_of_product(node: Node) -> list[Node]:
+    """A product, or a permutation of one, as the nodes from here down to it. Otherwise empty."""
+    chain = [node]
+    for op in (permute, reshape):
+        if chain[-1].op is op and node.op is permute:
+            chain.append(chain[-1].inputs[0])
+    return chain if chain[-1].op is matmul else []
+
+
+def _moves_short_side(node: Node, product: Node) -> bool:
+    """Whether a permutation only moves the few columns of a shallow product in among its rows."""
+    (*others, last), shape = sorted(node.params[0]), _shape(node.inputs[0])
+    sides = _shape(product.inputs[0])[-1], _shape(product)[-1]
+    in_order = [axis for axis in node.params[0] if axis != last] == others
+    return in_order and shape[last] == sides[1] and max(sides) <= SHORT
+
+
+def _keeps_rows_whole(node: Node, product: Node) -> bool:
+    """Whether a permutation ends in enough of a product's rows, or columns, to fill vectors."""
+    (*_, m, n), shape = _shape(product), _shape(node.inputs[0])
+    strides = row_major(shape)
+    if not all(edge in (*strides, _size(product)) for edge in (n, m * n)):
+        return False
+    sides = [
+        (strides[axis] >= n) + (strides[axis] >= m * n)
+        for axis in node.params[0]
+        if shape[axis] > 1
+    ]
+    sizes = [size for size in _shape(node) if size > 1]
+    run = math.prod(size for at, size in enumerate(sizes) if len(set(sides[at:])) == 1)
+    return sides[-1] < 2 and run >= min(16, (n, m)[sides[-1]])
+
+
+def _recomputation_costs(
+    order: Sequence[Node], readers: Counter[Node], roots: set[Node]
+) -> dict[Node, int]:
+    """What computing each node once more would cost. Overgrown expressions become roots."""
+    members: dict[Node, frozenset[Node]] = {}
+    private: dict[Node, frozenset[Node]] = {}  # stopping at what will probably be a root
+    costs: dict[Node, int] = {}
+    own: dict[Node, int] = {}
+    size = {node: _size(node) for node in order if node.dtype is not None}
+    for node in order:
+        alone = frozenset([node])
+        if node not in roots:
+            members[node] = alone.union(*(members.get(x, ()) for x in node.inputs))
+            own[node] = _own_cost(node)
+            if (
+                len(members[node]) > MOST_NODES
+                or sum(map(own.__getitem__, members[node])) > MOST_COST
+            ):
+                del members[node]
+                roots.add(node)
+        if node in roots:
+            continue
+        inside = alone.union(
+            *(private.get(x, ()) for x in node.inputs if size[x] * SHORT >= size[node] or x.op.view)
+        )
+        loads = {
+            x
+            for member in inside
+            for x in member.inputs
+            if x not in inside and size[x] >= size[node]
+        }
+        costs[node] = sum(map(own.__getitem__, inside)) + LOAD_COST * max(len(loads) - 1, 0)
+        if readers[node] == 1 or costs[node] <= CHEAP:
+            private[node] = inside
+    return costs
+
+
+def _keep_what_is_read_again(
+    order: Sequence[Node], costs: dict[Node, int], roots: set[Node]
+) -> None:
+    """Make a root of each costly node that would be computed more than once.
+
+    A reading is a root and the views that lead from it, and counts each element so many times.
+    """
+    readings: dict[Node, dict[Any, float]] = {node: {} for node in order}
+    for node in reversed(order):
+        mine = readings.pop(node)
+        if node not in roots and node.inputs and _is_worth_keeping(node, mine, costs[node]):
+            roots.add(node)
+        if node in roots:
+            mine = {node: 1.0}
+        for x in node.inputs:
+            same = isinstance(node.op, Elementwise) and x.shape == node.shape
+            way = (
+                node.shape
+                if isinstance(node.op, Elementwise)
+                else (node.op, node.params, node.inputs[1:])
+            )
+            growth = (
+                1.0
+                if node.dtype is None or x.dtype is None or not is_inlinable(node)
+                else _size(node) / max(_size(x), 1)
+            )
+            growth *= node.op is not rarely  # what it reads is seldom computed
+            for reading, times in mine.items():
+                readings[x][reading if same else (reading, way)] = times * growth
+
+
+def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool:
+    readings = {reading: times for reading, times in readings.items() if times}
+    if node.op.view or cost == 0 or not readings:
+        return False
+    if len(readings) > MOST_READERS:
+        return True
+    if max(readings.values()) > SHORT:  # it is broadcast; a scalar moves out of all loops
+        return node.size != 1 or (len(readings) > 1 and cost > 2)
+    return cost > CHEAP and sum(min(times, 1.0) for times in readings.values()) > 1.001

@@ -1,0 +1,203 @@
+"""Primitives that hold programs, and the tools that their rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pullback._ir.data_sizes import needed, register
+from pullback._ir.interpreter import interpreter
+from pullback._ir.node import (
+    PICK,
+    Node,
+    Params,
+    Primitive,
+    Step,
+    Tangents,
+    Type,
+    placeholder,
+)
+from pullback._ir.program import Program, derived, emit, inner_programs, replay
+from pullback._ir.sizes import Dim, Name, Shape, serial
+from pullback._primitives.masks import Mask
+from pullback._support.dtypes import INEXACT
+
+Origins: TypeAlias = tuple[int | None, ...]
+Pullback: TypeAlias = Callable[[Tangents], Tangents]
+
+
+class Batch(NamedTuple):
+    size: Dim
+    fresh_draws: bool
+
+
+class Compound(Primitive):
+    """A primitive with several results, whose first parameter is a program."""
+
+    inlined = False  # True if, once transformations are done, it only stands for that program
+    takes_over = fallible = True
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
+        return params[0].results, None
+
+    def bind(self, inputs: tuple[Node, ...], params: Params = ()) -> Node:
+        return register(super().bind(inputs, params))
+
+    def binds(self, params: Params) -> frozenset[Name]:
+        return params[0].bound if self.inlined else frozenset()
+
+    def may_fail(self, params: Params) -> bool:
+        return any(map(may_fail, inner_programs(params)))
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return interpreter(step.params[0])
+
+    def origins(self, params: Params) -> Origins:
+        """For each result, the input that it is, but for small updates."""
+        return origins(params[0])
+
+    def influence(self, active: Mask, params: Params) -> Mask:
+        return influenced(params[0], active)
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return max(map(work, inner_programs(step.params)))
+
+    def push(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        """The results and their tangents."""
+        raise NotImplementedError(self.name)
+
+    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+        """The results, and a function from their cotangents to those of the active inputs.
+
+        A loop cannot be split into a primal and a linear half without choosing what to store,
+        so these primitives make that choice themselves.
+        """
+        raise NotImplementedError(self.name)
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        """The results, and which of them have a leading batch axis."""
+        raise NotImplementedError(self.name)
+
+
+class Call(Compound):
+    """A program as one node. Its second parameter says whether it must be compiled."""
+
+    inlined = True
+
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        return UNBOUNDED_WORK if step.params[1] else super().work(step, inputs)
+
+
+CALL = Call("call")
+UNBOUNDED_WORK = 1 << 62
+
+
+def call(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
+    return emit(CALL, inputs, program, jitted)
+
+
+@derived
+def work(program: Program) -> int:
+    """The work of its largest step."""
+    shapes = [shape for shape, _ in program.types]
+    return max((s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps), default=0)
+
+
+@derived
+def may_fail(program: Program) -> bool:
+    return any(step.op.may_fail(step.params) for step in program.steps)
+
+
+@derived
+def has_jitted_call(program: Program) -> bool:
+    return any(step.op is CALL and step.params[1] for step in program.all_steps())
+
+
+@derived
+def uses(program: Program, *ops: Primitive) -> bool:
+    return any(step.op in ops for step in program.all_steps())
+
+
+@derived
+def flat(program: Program) -> Program:
+    """`program` with its calls replaced by their steps, so that calls need no rules."""
+
+    def rule(step: Step, operands: list[Node]) -> Any:
+        return flat(step.params[0]).apply(*operands) if step.op is CALL else replay(step, operands)
+
+    if not any(step.op is CALL for step in program.steps):
+        return program
+    return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
+
+
+@derived
+def influenced(program: Program, active: Mask) -> Mask:
+    """Which outputs may have a tangent when the `active` inputs do."""
+    marks: list[Any] = list(active)
+    for step in program.steps:
+        given = tuple([marks[index] for index in step.inputs])
+        if step.op is PICK:
+            marks.append(step.dtype in INEXACT and given[0][step.params[0]])
+        elif step.dtype is None:
+            reached = step.op.influence(given, step.params) if any(given) else None
+            marks.append(reached or (step.op.smooth and any(given),) * len(step.shape))
+        else:
+            marks.append(step.op.smooth and step.dtype in INEXACT and any(given))
+    return tuple(marks[index] for index in program.outputs)
+
+
+@derived
+def influential(program: Program) -> Mask:
+    """Which inputs may have a cotangent when the outputs do."""
+    program = flat(program)
+    reached = set(program.outputs)
+    for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
+        if index in reached and step.op.smooth:
+            reached.update(step.inputs)
+    return tuple(index in reached for index in range(len(program.inputs)))
+
+
+@derived
+def origins(program: Program) -> Origins:
+    """For each output, the input that it is, but for small updates."""
+    found: list[Any] = list(range(len(program.inputs)))
+    for step in program.steps:
+        given = [found[index] for index in step.inputs]
+        if isinstance(step.op, Compound):
+            found.append([None if at is None else given[at] for at in step.op.origins(step.params)])
+        elif step.op is PICK:
+            found.append(given[0] and given[0][step.params[0]])
+        else:
+            found.append(given[0] if step.op.overwrites else None)
+    return tuple(found[index] for index in program.outputs)
+
+
+def carried_origins(body: Program, carried: int) -> Origins:
+    """The origins of a loop's results."""
+    return tuple(
+        at if at == origin and at < carried else None for at, origin in enumerate(origins(body))
+    )
+
+
+def enclose(
+    types: Sequence[Type],
+    free: Iterable[Node | None],
+    *bodies: Callable[[list[Node]], Sequence[Node]],
+) -> tuple[list[Program], list[Node]]:
+    """Programs for `bodies`, and the `free` nodes that they use, which are their last inputs."""
+    since, inputs = serial(), [placeholder(*type_) for type_ in types]
+    outputs = [body(list(inputs)) for body in bodies]
+    outside = set(filter(None, free))
+    stops = outside.union(inputs).__contains__
+    orders = [needed(nodes, stops, since) for nodes in outputs]
+    used = list(dict.fromkeys(node for order in orders for node in order if node in outside))
+    pairs = zip(outputs, orders, strict=True)
+    return [Program.of([*inputs, *used], nodes, order) for nodes, order in pairs], used
+
+
+def types_of(nodes: Iterable[Node]) -> list[Type]:
+    return [node.type for node in nodes]

@@ -1,0 +1,1 @@
+"""Factorisations and solvers, each with all its rules."""

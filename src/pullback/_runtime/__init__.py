@@ -1,0 +1,1 @@
+"""Running programs: the choice of tier, execution plans, the VM, and devices."""

@@ -1,0 +1,1 @@
+"""The CPU's execution plans, VM, thread pool and extern calls."""

@@ -1,0 +1,109 @@
+"""Loading the driver as a Python builtin, and starting the pool's threads."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from pullback._runtime.cpu import pool, vm
+from pullback._runtime.cpu.jit import LLVM_BYTES, code_for, compiled_meanwhile
+from pullback._support import forking, memory, platform
+from pullback._support.options import MOST_THREADS
+
+METH_FASTCALL = 0x80
+_ADDRESS = ctypes.c_void_p
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", _ADDRESS),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    """A C function of the interpreter, under a prototype that no one else shares."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, _ADDRESS).value or 0
+
+
+class _Ticks(threading.local):
+    """While a profile is on, the driver reports each launch here as it ends."""
+
+    seen: list[tuple[int, int]]
+
+
+ticks = _Ticks()
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self._driver = code_for("driver", vm.driver)
+        self._tick = lambda what: ticks.seen.append((what, time.perf_counter_ns()))
+        words = np.zeros(pool.SLOTS + (MOST_THREADS + 1) * pool.LINE, np.int64)
+        self._state = words[-words.ctypes.data // 8 % pool.LINE :]
+        own = {"yield": platform.yield_function(), "tick": id(self._tick)}
+        for word, name in enumerate(pool.FUNCTIONS):
+            self._state[word] = own.get(name) or _address(_python(name, None))
+        self._definition = _MethodDefinition(b"run_plan", self._driver.address, METH_FASTCALL, None)
+        builtin = _python(
+            "PyCFunction_NewEx", ctypes.py_object, _ADDRESS, ctypes.py_object, _ADDRESS
+        )
+        self.run: Callable[..., int] = builtin(
+            ctypes.addressof(self._definition), self._state, None
+        )
+        self.threads = 1
+        forking.after_fork(self._forget_threads)
+        # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
+        _python("Py_IncRef", None, ctypes.py_object)(self)
+
+    def _forget_threads(self) -> None:
+        self._state[pool.LINE :], self.threads = 0, 1
+
+    def start(self, threads: int) -> None:
+        """Have this many threads. If the system refuses one, the others take its blocks."""
+        with _starting:
+            self._worker = getattr(self, "_worker", None) or code_for("worker", vm.worker)
+            for number in range(self.threads, threads):
+                self.threads = number + 1  # first, so that Ctrl-C cannot give one slot two threads
+                if memory.has_room(2 * LLVM_BYTES):  # stacks must not take the last of it
+                    self._start_worker(number)
+
+    def _start_worker(self, number: int) -> None:
+        slot = self._state[pool.SLOTS + number * pool.LINE :]
+        lock = _python("PyThread_allocate_lock", _ADDRESS)()
+        _python("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 1)
+        slot[[pool.LOCK, pool.STATE, pool.NUMBER]] = lock, self._state.ctypes.data, number
+        _python("PyThread_start_new_thread", ctypes.c_ulong, _ADDRESS, _ADDRESS)(
+            self._worker.address, slot.ctypes.data
+        )
+
+
+_runtime: Runtime | None = None
+_starting = threading.RLock()
+forking.around_fork(_starting)
+
+
+def runtime_compiled_meanwhile(threads: int) -> AbstractContextManager[Any]:
+    """Another core can make the run time's own code while the first program is planned."""
+    if _runtime or threads == 1:
+        return nullcontext()
+    return compiled_meanwhile({"driver": vm.driver, "worker": vm.worker}, helpers=1)
+
+
+def runtime() -> Runtime:
+    """The one of this process, however many threads ask for it at once."""
+    global _runtime
+    if _runtime is None:
+        with _starting:
+            _runtime = _runtime or Runtime()
+    return _runtime

@@ -1,0 +1,106 @@
+"""The native versions of the triangular solve and of the Cholesky, LU and QR factorisations."""
+
+from collections.abc import Callable
+from functools import partial
+
+from pullback._codegen.language import Value, Variable, lesser, load, store
+from pullback._ir.node import Primitive
+from pullback._primitives.linalg import factorizations, solving
+from pullback._runtime.cpu.lapack.calling import Job, Part, Workspace
+from pullback._support.dtypes import DType, int32, int64, real_of
+
+_SMALL = 512  # for n * n * k; up to this, plain loops are done before BLAS has begun
+
+
+def substitution(job: Job, adjoined: bool, lower: bool, unit: bool) -> None:
+    b, a, x = job.arrays
+    n, k = b.shape
+    if n * n * k <= _SMALL and not job.is_complex:
+        options = job.dtype, adjoined, lower, unit
+        job.run(("substitute", *map(str, options)), partial(_substitute, *options), x, a, b, n, k)
+        return
+    job.copy(x, b)
+    # BLAS sees every matrix transposed, so it solves from the right with the other triangle.
+    triangle, operation = "U" if lower else "L", "C" if adjoined else "N"
+    job.call("trsm", "R", triangle, operation, "U" if unit else "N", k, n, 1.0, a, n, x, k)
+
+
+def _substitute(dtype: DType, adjoined: bool, lower: bool, unit: bool, *operands: Value) -> None:
+    x, a, b, n, k = operands
+    kernel, downwards = x.kernel, lower != adjoined
+    for step in kernel.loop(0, n):
+        i = step if downwards else n - 1 - step
+        for column in kernel.loop(0, k):
+            rest = Variable(load(b, i * k + column, dtype))
+            for j in kernel.loop(0, i) if downwards else kernel.loop(i + 1, n):
+                weight = load(a, j * n + i if adjoined else i * n + j, dtype)
+                rest.set(rest.get() - weight * load(x, j * k + column, dtype))
+            store(x, i * k + column, rest.get() if unit else rest.get() / load(a, i * n + i, dtype))
+
+
+def cholesky(job: Job) -> None:
+    a, lower, info = job.arrays
+    n, work = a.shape[0], job.scratch(a.shape)
+    job.copy(work, a)
+    job.call("potrf", "L", n, work, n, info)
+    job.copy(lower, work)
+    _keep_triangle(job, lower, lower=True)
+
+
+def lu(job: Job) -> None:
+    a, packed, order, swaps, info = job.arrays
+    m, n = a.shape
+    work, pivots = job.scratch((m, n)), job.scratch((min(m, n),), int32)
+    job.copy(work, a)
+    job.call("getrf", m, n, work, m, pivots, info)
+    job.copy(packed, work)
+    job.run("order", _follow_pivots, order, swaps, pivots, m, min(m, n))
+
+
+def qr(job: Job, mode: str) -> None:
+    a, *q, r = job.arrays
+    (m, n), k = a.shape, r.shape[0]
+    work, tau, info = job.scratch((m, max(n, k))), job.scratch((min(m, n),)), job.scratch((), int32)
+    job.copy(work.corner(m, n), a)
+    job.call("geqrf", m, n, work, m, tau, Workspace(n), info)
+    job.copy(r, work.corner(k, n))
+    _keep_triangle(job, r, lower=False)
+    if mode != "r":
+        name = "ungqr" if job.is_complex else "orgqr"
+        job.call(name, m, k, min(m, n), work, m, tau, Workspace(k), info)
+        job.copy(q[0], work.corner(m, k))
+
+
+def _keep_triangle(job: Job, x: Part, lower: bool) -> None:
+    job.run(("triangle", x.dtype.name, lower), partial(_clear, x.dtype, lower), x, *x.shape)
+
+
+def _clear(dtype: DType, lower: bool, x: Value, m: Value, n: Value) -> None:
+    kernel, part = x.kernel, real_of(dtype)
+    lanes = dtype.itemsize // part.itemsize
+    for i in kernel.loop(0, m):
+        for j in kernel.loop(i + 1, n) if lower else kernel.loop(0, lesser(i, n)):
+            store(x, (i * n + j) * lanes, kernel.constant(0, part, lanes))
+
+
+def _follow_pivots(order: Value, swaps: Value, pivots: Value, m: Value, count: Value) -> None:
+    """LAPACK lists, from 1, the row that each row was swapped with in its turn."""
+    kernel = order.kernel
+    for i in kernel.loop(0, m):
+        store(order, i, i)
+    total = Variable(kernel.index(0))
+    for i in kernel.loop(0, count):
+        j = load(pivots, i, int32).to(int64) - 1
+        mine, other = load(order, i, int64), load(order, j, int64)
+        store(order, i, other)
+        store(order, j, mine)
+        total.set(total.get() + i.ne(j).to(int64))
+    store(swaps, 0, total.get())
+
+
+RECIPES: dict[Primitive, Callable[..., None]] = {
+    solving.SUBSTITUTION: substitution,
+    factorizations.cholesky: cholesky,
+    factorizations.lu: lu,
+    factorizations.qr: qr,
+}

@@ -1,0 +1,145 @@
+"""The first GPU that NVIDIA's driver shows, with one stream."""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from pullback._codegen.cuda import render
+from pullback._codegen.gpu.dispatch import Dispatch, Limits
+from pullback._ir.node import Node, Step
+from pullback._ir.sizes import rounded_up
+from pullback._loops.ir import Nest
+from pullback._runtime.cuda import compiling, extern, matmul
+from pullback._runtime.cuda.driver import Context, checked, driver, first_gpu
+from pullback._runtime.cuda.launching import Function, Launcher, sweep
+from pullback._runtime.cuda.libraries import Handles
+from pullback._runtime.gpu.device import Batch, Block, Device
+from pullback._support.dtypes import Array, bfloat16, float16, uint64
+from pullback._support.options import options
+
+STAGING_BYTES = 16 << 20
+# No GPU lets a kernel declare more shared memory. NVRTC divides in 32 bits where the numbers fit.
+LIMITS = Limits(counter=uint64, shared_bytes=48 << 10, atomic_bytes=8, most_loads=128)
+
+
+def open_device() -> "CUDA":
+    return CUDA(first_gpu())
+
+
+class CUDA(Device):
+    """A block's handle is its address."""
+
+    name, limits = "cuda", LIMITS
+
+    def __init__(self, gpu: Any) -> None:
+        names = driver.CUdevice_attribute
+        major = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        self.capability = tuple(
+            checked(driver.cuDeviceGetAttribute(x, gpu)) for x in (major, minor)
+        )
+        self.target = compiling.architecture(*self.capability)
+        self.description = checked(driver.cuDeviceGetName(256, gpu)).split(b"\0")[0].decode()
+        self.context, self._compilers = Context(gpu), ThreadPoolExecutor(options.threads)
+        with self.context:
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.stream = checked(driver.cuStreamCreate(flags))
+            self.event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            self._staging, self._staged = checked(driver.cuMemHostAlloc(STAGING_BYTES, 0)), 0
+        self.ended_loans = deque[Callable[[], Any]]()
+        super().__init__()
+        self.handles = Handles(self)
+
+    def wait(self) -> None:
+        with self.lock, self.context:
+            checked(driver.cuStreamSynchronize(self.stream))
+            self._staged = 0
+            self.settle()
+
+    def settle(self) -> None:
+        """Release memory that was shared with other libraries, once no stream is using it."""
+        with self.lock:
+            if count := len(self.ended_loans):
+                with self.context:
+                    checked(driver.cuCtxSynchronize())
+                for release in [self.ended_loans.popleft() for _ in range(count)]:
+                    release()
+
+    def release_idle(self) -> None:
+        self.wait()  # which also releases what was lent
+        super().release_idle()
+
+    def create(self, size: int) -> int:
+        with self.context:
+            try:
+                return int(checked(driver.cuMemAlloc(min(size, 1 << 62))))
+            except MemoryError:
+                _, free, total = driver.cuMemGetInfo()
+                raise MemoryError(
+                    f"cuda: cannot allocate {size:,} bytes for a tensor; {self.description} has "
+                    f"{free:,} free, of {total:,}"
+                ) from None
+
+    def destroy(self, block: Block) -> None:
+        with self.context:
+            checked(driver.cuStreamSynchronize(self.stream))
+            checked(driver.cuMemFree(block.handle))
+
+    def write(self, block: Block, array: Array) -> None:
+        """A small array goes through pinned memory, so that this need not wait for the GPU."""
+        source, size = array.ctypes.data, array.nbytes
+        with self.context:
+            if small := size <= STAGING_BYTES // 4:
+                if self._staged + size > STAGING_BYTES:
+                    self.wait()
+                ctypes.memmove(staged := self._staging + self._staged, source, size)
+                source, self._staged = staged, self._staged + rounded_up(size, 256)
+            checked(driver.cuMemcpyHtoDAsync(block.handle, source, size, self.stream))
+            if not small:
+                self.wait()
+
+    def read(self, block: Block, array: Array) -> None:
+        with self.context:
+            target, size = array.ctypes.data, array.nbytes
+            try:
+                checked(driver.cuMemcpyDtoHAsync(target, block.handle, size, self.stream))
+            finally:  # even after Ctrl-C, the array must outlive the copy
+                self.wait()
+
+    def duplicate(self, target: Block, source: Block, size: int) -> None:
+        with self.context:
+            checked(driver.cuMemcpyDtoDAsync(target.handle, source.handle, size, self.stream))
+
+    def key(self, dispatch: Dispatch) -> Hashable:
+        return dispatch.key, len(dispatch.places), len(dispatch.facts)
+
+    def source(self, dispatch: Dispatch) -> str:
+        return render(dispatch.kernel(), len(dispatch.places), len(dispatch.facts))
+
+    def compile(self, dispatch: Dispatch) -> Function:
+        """While this thread writes the next kernel, others compile those before."""
+        work = self.source(dispatch), self.target
+        if threading.main_thread().is_alive():  # no thread starts during shutdown
+            return Function(self._compilers.submit(compiling.machine_code, *work))
+        (done := Future[bytes]()).set_result(compiling.machine_code(*work))
+        return Function(done)
+
+    def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
+        return extern.replacement(step, operands)
+
+    def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
+        if nest.of_kind("routine"):
+            return extern.steps(nest, self)
+        halves = [float16, bfloat16] if self.capability >= (8, 0) else [float16]
+        return matmul.steps(nest, schedule, self.handles, halves)
+
+    def launch(self, batch: Batch, blocks: list[Block]) -> None:
+        with self.context:
+            sweep(self.stream)
+            self.settle()
+            if not (known := batch.known):
+                known["launcher"] = Launcher(batch.launches, self.stream)
+            known["launcher"](blocks)

@@ -1,0 +1,170 @@
+"""Choosing a tier for a program, by the program alone, so that results repeat."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+
+from pullback._ir import interpreter
+from pullback._ir.program import Program, derived
+from pullback._ir.sizes import NO_SIZES, Sizes
+from pullback._primitives.higher_order import has_jitted_call, origins, work
+from pullback._runtime.stages import is_staged, stages
+from pullback._runtime.transaction import Protection, Reuse
+from pullback._support import memory
+from pullback._support.devices import CPU, GPUS
+from pullback._support.dtypes import Array
+from pullback._support.options import options
+
+if TYPE_CHECKING:
+    from pullback._runtime.gpu.device import Device
+
+# Takes over a list of input arrays, and gives the outputs. Only a `Transaction`'s are overwritten.
+Executable: TypeAlias = Callable[[list[Array]], list[Array]]
+
+LARGE = 1 << 16  # elements; below this, NumPy is done before a kernel could be looked up
+
+
+@cache
+def gpu(name: str) -> "Device":
+    """The back end of a GPU. It raises if the GPU, its driver or its extra is missing."""
+    opened: Device = importlib.import_module(f"pullback._runtime.{name}.device").open_device()
+    return opened
+
+
+def present() -> tuple[str, ...]:
+    """The devices that work on this machine."""
+    found = [CPU]
+    for name in GPUS:
+        with suppress(ImportError, RuntimeError):
+            found += [name] * bool(gpu(name))
+    return tuple(found)
+
+
+def is_compiled(program: Program, jitted: bool = False, device: str = CPU) -> bool:
+    if options.compile == "never" or options.check_nans:
+        return False
+    return jitted or device is not CPU or options.compile == "always" or work(program) >= LARGE
+
+
+def executable(
+    program: Program,
+    reuse: Reuse = (),
+    jitted: bool = False,
+    sizes: Sizes = NO_SIZES,
+    device: str = CPU,
+) -> Executable:
+    """`sizes` are the values of the program's names."""
+    if program.free or is_staged(program):
+        return _with_names(program, reuse, jitted, sizes, device)
+    if is_compiled(program, jitted, device):
+        return _compiled(program, reuse, jitted, device, options.threads, options.autotune)
+    run = partial(_interpret, program)
+    if device is not CPU:
+        return _giving_residents(device, run, np.asarray)
+    updated = {index: at for index, at in reuse if origins(program)[at] == index}
+    return partial(_interpret_in_place, program, updated) if updated else run
+
+
+def protection(
+    program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
+) -> Protection:
+    """What the transactions of `executable`, with these arguments, have in common."""
+    return Protection(
+        program, reuse, partial(executable, jitted=jitted, sizes=sizes, device=device)
+    )
+
+
+def _interpret(program: Program, arrays: list[Array]) -> list[Array]:
+    """The interpreter empties its list, and overwrites what that alone holds."""
+    return interpreter.run(program, arrays if type(arrays) is list else list(arrays))
+
+
+def _interpret_in_place(program: Program, updated: dict[int, int], arrays: Any) -> list[Array]:
+    """Ctrl-C can stop the interpreter at any step, so all that it may overwrite is at risk."""
+    arrays.begin(updated, can_resume=False)
+    results = interpreter.run(
+        program, [memory.lend(x) if index in updated else x for index, x in enumerate(arrays)]
+    )
+    for index, at in updated.items():
+        if memory.is_lent(results[at]):
+            results[at] = arrays[index]
+    return results
+
+
+def _giving_residents(device: str, run: Executable, take: Callable[[Any], Any]) -> Executable:
+    return lambda arrays: [cast(Any, gpu(device).upload(x)) for x in run(list(map(take, arrays)))]
+
+
+def _for_sizes(
+    program: Program, sizes: Sizes, reuse: Reuse, specialise: bool, device: str
+) -> Executable | None:
+    """None if a symbolic size is 0. `specialise` lets kernels fix the sizes of short axes."""
+    # LLVM is slow to import, and so are the compiler's many modules.
+    with memory.collector_paused():
+        if device is CPU:
+            from pullback._runtime.cpu import executable as on_cpu
+
+            request = on_cpu.Request(reuse, specialise, options.threads, options.autotune)
+            return on_cpu.for_sizes(program, sizes, request)
+        from pullback._runtime.gpu import executable as on_gpu
+
+        return on_gpu.for_sizes(program, sizes, reuse, gpu(device))
+
+
+@derived
+def _compiled(
+    program: Program, reuse: Reuse, jitted: bool, device: str, threads: int, autotune: bool
+) -> Executable:
+    from pullback._loops.simplify import expanded
+    from pullback._runtime.templates import generalised
+
+    template = generalised(expanded(program))
+    found = template and _for_sizes(*template, reuse, jitted, device)
+    found = found or _for_sizes(program, {}, reuse, jitted, device)
+    assert found
+    return found
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """How the pieces of a staged program run, with all the options that bear on it."""
+
+    jitted: bool
+    device: str
+    compile: str
+    check_nans: bool
+    threads: int
+    autotune: bool
+
+    def __call__(self, piece: Program, sizes: Sizes, /) -> Executable:
+        return executable(piece, (), self.jitted, sizes, self.device)
+
+
+def _with_names(
+    program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
+) -> Executable:
+    from pullback._loops.simplify import expanded
+
+    if is_staged(program) or not program.free <= sizes.keys():
+        jitted = jitted or has_jitted_call(program)
+        settings = options.compile, options.check_nans, options.threads, options.autotune
+        pieces = _Pieces(jitted, device, *settings)
+        run = partial(stages(expanded(program), pieces).run, sizes=sizes)
+        return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
+    eager = not jitted and options.compile != "always" and device is CPU
+    if not eager and is_compiled(program, jitted, device):
+        if found := _for_sizes(program, sizes, reuse, jitted, device):
+            return found
+        jitted = False  # something is empty, which is seldom worth machine code of its own
+    return executable(program.with_sizes(sizes), reuse, jitted, device=device)
+
+
+def prepare(program: Program, reuse: Reuse, device: str) -> None:
+    """Make the machine code of a jitted program now, as far as that can be done without data."""
+    if is_compiled(program, True) and not is_staged(program):
+        _for_sizes(program, {name: name.typical for name in program.free}, reuse, True, device)

@@ -1,0 +1,1 @@
+"""What the runtimes of all GPUs share."""

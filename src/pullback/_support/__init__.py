@@ -1,0 +1,1 @@
+"""Options, caches, element types, devices, the memory pool, and all platform code."""

@@ -1,0 +1,197 @@
+"""Where arrays come from, and when one may be overwritten."""
+
+import gc
+import math
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from pullback._support import forking, platform
+from pullback._support.devices import Resident
+from pullback._support.dtypes import Array, DType
+
+ALIGNMENT = 64
+SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
+UNCACHED = 1 << 19  # elements; each pass over more of them waits for memory
+HUGE_PAGE = 2 << 20
+MOST_IDLE_BYTES = 1 << 30
+MOST_IDLE_BLOCKS = 256
+
+# Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.
+# Single operations on a deque are atomic, and `__del__` can run anywhere, so there is no lock.
+_idle: deque[tuple[int, "_Block"]] = deque()
+
+
+class _Pages(np.ndarray[Any, Any]):
+    """NumPy looks through a base whose own base is a plain array, and would drop the lease."""
+
+
+class _Block:
+    """Aligned memory. It is not an array, so that blocks compare by identity."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            if size < HUGE_PAGE:
+                raw, alignment = np.empty(size + ALIGNMENT, np.uint8), ALIGNMENT
+            else:
+                raw, alignment = (
+                    np.frombuffer(platform.map_pages(size + HUGE_PAGE), np.uint8),
+                    HUGE_PAGE,
+                )
+        except (OSError, OverflowError, MemoryError):
+            raise MemoryError(f"cannot allocate {size:,} bytes for a tensor") from None
+        self.bytes = raw[-raw.ctypes.data % alignment :][:size].view(_Pages)
+
+
+class _Lease(np.ndarray[Any, Any]):
+    """The base of a pooled array. Its block is idle again when the last view is gone."""
+
+    entry: tuple[int, _Block]
+
+    def __del__(self, idle: deque[tuple[int, _Block]] = _idle) -> None:
+        idle.append(self.entry)
+        if self.entry[0] > MOST_IDLE_BYTES // MOST_IDLE_BLOCKS or len(idle) > MOST_IDLE_BLOCKS:
+            _trim()
+
+
+class _Loan(np.ndarray[Any, Any]):
+    """The base of an array whose owner lets it be overwritten."""
+
+
+def _trim() -> None:
+    waiting = list(_idle)
+    total = sum(size for size, _ in waiting)
+    for count, entry in enumerate(waiting):
+        if total <= MOST_IDLE_BYTES and len(waiting) - count <= MOST_IDLE_BLOCKS:
+            return
+        total -= entry[0] * _claim(entry)
+
+
+def _claim(entry: tuple[int, _Block]) -> bool:
+    try:
+        _idle.remove(entry)
+    except (ValueError, IndexError):  # another thread was quicker
+        return False
+    return True
+
+
+def _new_block(size: int) -> _Block:
+    try:
+        return _Block(size)
+    except MemoryError:
+        _idle.clear()
+    return _Block(size)
+
+
+def has_room(size: int) -> bool:
+    """For native code that would end the process if it found no memory."""
+    try:
+        return bool(_new_block(size))
+    except MemoryError:
+        return False
+
+
+def size_class(needed: int) -> int:
+    """A pool's blocks come in sizes that are an eighth apart."""
+    grain = 1 << (needed.bit_length() - 4)
+    size = -(-needed // grain) * grain
+    return size
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An uninitialised contiguous array."""
+    needed = math.prod(shape) * dtype.itemsize
+    if needed < SMALL:
+        return np.empty(shape, dtype)
+    size = size_class(needed)
+    entry: Any
+    for entry in reversed(list(_idle)):
+        if entry[0] == size and _claim(entry):
+            break
+    else:
+        entry = None  # or it would keep that block from being freed
+        entry = size, _new_block(size)
+    lease = entry[1].bytes.view(_Lease)
+    lease.entry = entry
+    return np.ndarray(shape, dtype, lease)
+
+
+def copy(array: Any, dtype: DType | None = None) -> Any:
+    if type(array) is Resident:
+        return array.home.copy(array)
+    result = allocate(array.shape, array.dtype if dtype is None else dtype)
+    result[...] = array
+    return result
+
+
+def lend(array: Array) -> Array:
+    """The same memory, in an array that `is_exclusive` although the caller keeps `array`."""
+    return np.ndarray(array.shape, array.dtype, array.view(_Pages).view(_Loan))
+
+
+def is_lent(array: Array) -> bool:
+    return type(array.base) is _Loan
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and few cycles: searching for those takes a fifth of it."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _pausing.add(threading.get_ident())
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pausing.discard(threading.get_ident())
+
+
+def _resume_collector() -> None:
+    if _pausing:
+        gc.enable()
+        _pausing.clear()
+
+
+_pausing: set[int] = set()  # threads
+forking.after_fork(_resume_collector)
+
+
+def _references(items: list[Any], index: int) -> int:
+    return sys.getrefcount(items[index])
+
+
+def _base_references(array: Array) -> int:
+    return sys.getrefcount(array.base)
+
+
+_ALONE = _references([object()], 0)
+_BASE_ALONE = _base_references(np.empty(2)[:1])
+
+
+def held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
+    """Whether `items[index]` has references besides that slot and `known` others."""
+    return sys.getrefcount(items[index]) > _ALONE + known
+
+
+def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
+    """Whether no one else could see a write to `arrays[index]`."""
+    if sys.getrefcount(arrays[index]) > _ALONE + known:
+        return False
+    array = arrays[index]
+    if type(array) is Resident:
+        return bool(array.memory.is_own and not held_elsewhere([array.memory], 0, known=1))
+    if type(array) is not np.ndarray or not array.flags.writeable:
+        return False
+    if array.base is None:
+        return True
+    return _base_references(array) == _BASE_ALONE and (
+        type(array.base) in (_Lease, _Loan)
+        or (type(array.base) is np.ndarray and array.base.base is None)
+    )

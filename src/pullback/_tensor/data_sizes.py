@@ -1,0 +1,85 @@
+"""Turning a count that a tensor holds into a size."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback._ir.data_sizes import measure, shown_by
+from pullback._ir.node import ABSTRACT, Node, constant, walk
+from pullback._ir.program import Program, derived
+from pullback._ir.sizes import Dim, Name
+from pullback._primitives.arithmetic import cast, stop_gradient
+from pullback._primitives.higher_order import call, has_jitted_call
+from pullback._primitives.views import reshape
+from pullback._support.dtypes import int64
+from pullback._tensor.evaluation import evaluate
+from pullback._tensor.scope import MARK, Scope, detached, tracing
+
+
+def known_size(count: Node, *most: Dim) -> Dim:
+    """The value of `count`, which is from 0 to `most`, or else a name for it.
+
+    Counts that are computed alike get the same name, so that `x[x > 0] * y[x > 0]` works.
+    """
+    if not count.flags & ABSTRACT:
+        evaluate([count])
+        return int(np.asarray(count.value).item())
+    scopes = [tracing.scope]
+    while (scope := scopes[-1]) and scope.concrete:
+        scopes.append(scope.parent)
+    assert scope and scopes[0]
+    number = _numbered(count, scope)
+    for each in filter(None, scopes):
+        if number in each.sizes:
+            return each.sizes[number]
+    name = Name(f"count{len(scopes[0].sizes) or ''}")
+    name.most = most
+    size = scopes[0].sizes[number] = name.size
+    measure(reshape(cast(count, int64), ()), size)
+    return size
+
+
+def _numbered(root: Node, scope: Scope) -> int:
+    """One number for all nodes that are the same operations on the same inputs."""
+    numbers = scope.numbers
+    for node in walk([root], numbers.__contains__):
+        if node in numbers:
+            continue
+        if node.op in (MARK, stop_gradient):
+            numbers[node] = numbers[node.inputs[0]]
+        else:
+            key = node.op, node.params, *map(numbers.__getitem__, node.inputs)
+            numbers[node] = numbers.setdefault(
+                key if node.inputs or node.params else node, len(numbers)
+            )
+    return numbers[root]
+
+
+def with_new_names(program: Program) -> Program:
+    """For another call of `program`, which finds other values for the sizes that it measures."""
+    return program.with_sizes({name: Name(name.text).size for name in program.bound})
+
+
+def resolved(program: Program, inputs: Sequence[Node]) -> Program:
+    """Where the inputs have values, tensors have ints for sizes. A first run finds those."""
+    if program.free:  # the second half of a derivative gets the sizes that the first half found
+        shown = shown_by(program.inputs).items()
+        sizes = ((name, inputs[at].shape[axis]) for name, (at, axis) in shown)
+        program = program.with_sizes({name: n for name, n in sizes if type(n) is int})
+    if not program.bound or any(node.flags & ABSTRACT for node in inputs):
+        return program
+    names, finder = _finder(program)
+    counts = call(finder, list(map(detached, inputs)), has_jitted_call(program))
+    evaluate(counts)
+    return program.with_sizes({name: int(x.value) for name, x in zip(names, counts, strict=True)})
+
+
+@derived
+def _finder(program: Program) -> tuple[list[Name], Program]:
+    names = list(program.bound)
+
+    def counts(inputs: list[Node]) -> list[Node]:
+        program.apply(*inputs)
+        return [constant(name.size, int64) for name in names]
+
+    return names, Program.build(program.inputs, counts)

@@ -1,1 +1,0 @@
-"""The array functions. Each is composed from primitives, and so needs no rules of its own."""

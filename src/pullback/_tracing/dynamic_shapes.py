@@ -1,0 +1,127 @@
+"""Traces that hold for many sizes of the arguments."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._ir.formulas import Evaluator, solve
+from pullback._ir.node import Node, placeholder
+from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
+from pullback._tensor.symint import Pinned, Pretence
+from pullback._tracing.entry import Entry
+from pullback._tracing.inspection import watch_users_code
+
+MOST_TRACES = 8  # for one kind of arguments
+MOST_FAILURES = 2
+
+Tracer = Callable[[list[Node]], Entry]
+
+
+def dims(shapes: Sequence[Shape]) -> tuple[Dim, ...]:
+    return tuple([size for shape in shapes for size in shape])
+
+
+class General:
+    """A trace with named sizes, and what it `assumed` of them. It takes no size below `least`."""
+
+    def __init__(self, entry: Entry, count: int, assumed: list[Dim], least: int) -> None:
+        self.entry, self._assumed, program = entry, assumed, entry.trace.program
+        self._dims = dims([shape for shape, _ in program.inputs[:count]])
+        given = names_in(self._dims)
+        shapes = (step.shape for step in program.all_steps() if step.dtype is not None)
+        inner = {*self._dims, *dims(list(shapes))}
+        self._limits = [n - least for n in inner if type(n) is Size and n.names <= given]
+        self._checked: tuple[int, Any] = -1, None
+        self.is_doubtful = isinstance(assumed, Pretence) and assumed.is_inspected
+
+    def at(self, nodes: Sequence[Node], sources: list[Any]) -> Entry | None:
+        """Its entry for these arguments, if it holds for them."""
+        actual = dims([node.shape for node in nodes])
+        sizes = solve(zip(self._dims, actual, strict=True))
+        if substitute(self._dims, sizes) != actual or not self._allows(sizes):
+            return None
+        entry = self.entry.at(sizes)
+        return entry if entry.holds(sources) else None
+
+    def reproduces(self, concrete: Entry, sources: list[Any]) -> bool:
+        """Whether it holds for the sizes of a `concrete` trace, and is the same trace there."""
+        types = concrete.trace.program.inputs[: len(sources)]
+        if not (entry := self.at([placeholder(*type_) for type_ in types], sources)):
+            return False
+        return entry.is_same_as(concrete)
+
+    def _allows(self, sizes: Sizes) -> bool:
+        if names_in(tuple(sizes.values())):  # the trace around this one takes on the conditions
+            return all(at_most(0, n, likely=True) for n in substitute(tuple(self._assumed), sizes))
+        if self._checked[0] != len(self._assumed):
+            self._checked = len(self._assumed), Evaluator((*self._assumed, *self._limits))
+        try:
+            return min(self._checked[1](sizes)[0], default=0) >= 0
+        except ZeroDivisionError:
+            return False
+
+
+class Family:
+    """The calls of a jitted function whose arguments differ only in their sizes.
+
+    The sizes that have been seen to change get names, one for all that have always been equal. If
+    the function could have told those from ints, its trace has to reproduce one with ints.
+    """
+
+    def __init__(self) -> None:
+        self._samples: list[tuple[int, ...]] = []
+        self._concrete: deque[Entry] = deque(maxlen=MOST_TRACES)
+        self._generals: list[General] = []
+        self._failures = 0
+
+    def entry(self, nodes: list[Node], sources: list[Any], trace: Tracer) -> Entry:
+        actual = dims([node.shape for node in nodes])
+        if names_in(actual) or 0 in actual:
+            return trace(nodes)
+        for general in self._generals:
+            if entry := general.at(nodes, sources):
+                return entry
+        if self._failures >= MOST_FAILURES or len(self._generals) >= MOST_TRACES:
+            self._concrete.clear()
+            return trace(nodes)
+        self._samples += [actual] * (actual not in self._samples)
+        if len(self._samples) == 1:
+            return self._trace_concrete(nodes, trace)
+        if not (found := self._general(nodes, trace)) or not (entry := found.at(nodes, sources)):
+            self._failures += 1
+            return self._trace_concrete(nodes, trace)
+        earlier = (x for x in self._concrete if x.holds(sources))
+        if found.is_doubtful and not any(found.reproduces(x, sources) for x in earlier):
+            concrete = self._trace_concrete(nodes, trace)
+            if not found.reproduces(concrete, sources):
+                self._failures = MOST_FAILURES
+                return concrete
+        self._generals.append(found)
+        return entry
+
+    def _trace_concrete(self, nodes: list[Node], trace: Tracer) -> Entry:
+        self._concrete.append(entry := trace(nodes))
+        return entry
+
+    def _general(self, nodes: list[Node], trace: Tracer) -> General | None:
+        pretence, named = Pretence(), dict[Any, Dim]()
+        columns = zip(*self._samples, strict=True)
+
+        def symbolic(size: int) -> Dim:
+            if len(set(column := next(columns))) == 1:
+                return size
+            return named.setdefault(column, Name(f"n{len(named) or ''}", pretence, size).size)
+
+        inputs = [
+            placeholder(tuple(map(symbolic, node.shape)), node.dtype, node.device) for node in nodes
+        ]
+        try:
+            with watch_users_code(pretence):
+                entry = trace(inputs)
+        except (Exception, Pinned):  # a trace with ints will work, or raise what it should
+            entry = None
+        finally:
+            pretence.tracing = False
+        if pretence.pinned:
+            self._failures = MOST_FAILURES
+        return General(entry, len(nodes), pretence, 1) if entry and not pretence.pinned else None

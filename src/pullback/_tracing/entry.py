@@ -1,0 +1,222 @@
+"""One trace of a jitted function: when it still holds, and how it runs."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pullback._ir.node import ABSTRACT, DATA, Node, data, placeholder, walk
+from pullback._ir.program import Program, derived, number_outputs
+from pullback._ir.sizes import Sizes
+from pullback._primitives.higher_order import call, flat, may_fail
+from pullback._runtime.execute import Executable, executable, protection
+from pullback._runtime.transaction import Reuse, Transaction
+from pullback._support import memory
+from pullback._support.cache import cached_property
+from pullback._support.devices import CPU, common
+from pullback._support.options import options
+from pullback._tensor.data_sizes import with_new_names
+from pullback._tensor.evaluation import evaluate, updates
+from pullback._tensor.in_place import run_in_place
+from pullback._tensor.scope import assign, identity, read, tracing
+from pullback._tensor.stateful import Stateful, attributes, note_use
+from pullback._tensor.tape import call_on_tape
+from pullback._tensor.tensor import Tally, Tensor, peek, wrap
+from pullback._tensor.trees import LEAF, Static, Structure
+from pullback._tracing.boundary import Slot, Trace
+from pullback._tracing.guards import Guards
+from pullback._tracing.owners import set_owners, sole_primal
+
+
+def state_pairs(trace: Trace) -> Reuse:
+    """Each written input whose new value fits in its place, with that output."""
+    types, results = trace.program.inputs, trace.program.results
+    pairs = ((index, at) for at, index in enumerate(trace.written, trace.count))
+    return tuple((index, at) for index, at in pairs if types[index] == results[at])
+
+
+class Entry:
+    def __init__(self, trace: Trace, sources: list[Any], slots: list[Slot], guards: Guards) -> None:
+        self.trace, self.guards, self.is_current = trace, guards, guards.hold
+        self.sizes: Sizes = {}
+        self.modules = [module for module, _ in trace.used]
+        self._free = {(id(module), name) for module, name in slots}
+        self._captured = {identity(x): ~index for index, x in enumerate(trace.seen)}
+        self.conditions, self.aliases = list(self._conditions()), self._aliases(sources)
+        self.epoch: object = None
+        self.reuse = state_pairs(trace)
+        # An argument that comes back updated is free to overwrite once the caller drops it,
+        # which is after the call. So such a call waits until its result is needed.
+        self.waits = any(at < trace.count for _, at in updates(trace.program))
+        self.waits |= len(self.reuse) < len(trace.written)
+        self.dtypes = [dtype for _, dtype in trace.program.results]
+        self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
+        self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
+        self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
+        self._is_plain &= not trace.routes or self.primal is not None
+        self.run: Executable | None = None
+        self.plain: Executable | None = None  # the same, if a call needs nothing else
+        self.device = CPU  # that it was made for
+
+    def at(self, sizes: Sizes) -> "Entry":
+        """The same trace, with values for its names."""
+        entry = copy.copy(self)
+        entry.sizes = sizes
+        return entry
+
+    @cached_property
+    def _program(self) -> Program:
+        return self.trace.program.with_sizes(self.sizes)
+
+    def is_same_as(self, other: "Entry") -> bool:
+        ours, theirs, numbers = self.trace, other.trace, dict[Any, int]()
+        return (
+            (ours.structure, ours.written, ours.settings)
+            == (theirs.structure, theirs.written, theirs.settings)
+            and list(map(_describe_input, ours.captured))
+            == list(map(_describe_input, theirs.captured))
+            and number_outputs(self._program, numbers) == number_outputs(other._program, numbers)
+        )
+
+    def _conditions(self) -> Iterator[Any]:
+        """Modules come first: a tensor that one no longer holds may not be readable."""
+        for module in self.modules:
+            fields = attributes(module).items()
+            yield [(name, Static(x)) for name, x in fields if (id(module), name) not in self._free]
+        yield options.default_float, [(peek(x).type, x._frozen) for x in self.trace.captured]
+
+    def _aliases(self, sources: list[Any]) -> list[int] | None:
+        """Which tensors are the same one. That only matters if something is written."""
+        if not self.trace.written:
+            return None
+        captured, passed = self._captured, dict[int, int]()
+        for x in sources:  # an optimiser checks whose gradients it is given, but only when traced
+            if x is not None and x._owner:
+                sources = [*sources, *(y._owner() for y in sources if y is not None and y._owner)]
+                break
+        return [
+            i if x is None else captured.get(key := identity(x)) or passed.setdefault(key, i)
+            for i, x in enumerate(sources)
+        ]
+
+    def holds(self, sources: list[Any]) -> bool:
+        if (epoch := options.epoch) is not self.epoch:
+            if any(map(operator.ne, self._conditions(), self.conditions)):
+                return False
+            self.epoch, self.run, self.plain = epoch, None, None
+        return (
+            self.aliases is None or self.aliases == self._aliases(sources)
+        ) and self.is_current()
+
+    def __call__(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
+        trace, dtypes = self.trace, self.dtypes
+        nodes += map(read, trace.captured)
+        if tracing.scope or self.waits or not _ready(nodes):
+            return self._call_lazily(nodes, sources, modules)
+        found = {node.device for node in nodes}
+        device = (found.pop() if len(found) == 1 else common(found, "jit")) or trace.device
+        device = device or options.device
+        if (run := self.run) is None or device is not self.device:
+            self.run, self.plain, self.device = None, None, device
+            self._protection = protection(trace.program, self.reuse, True, self.sizes, device)
+            run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
+            self.plain = run if self._is_plain else None
+        if self.reuse:
+            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
+        else:
+            arrays = run([node.value for node in nodes])
+        if self.gives_tensor:
+            result = wrap(data(arrays[0], dtypes[0], trace.source, device))
+            return set_owners([result], trace.routes, sources)[0] if trace.routes else result
+        settings = range(trace.count + len(trace.written), len(arrays))
+        trace.set_attributes(
+            [data(arrays[at], dtypes[at], trace.source, device) for at in settings], modules
+        )
+        return trace.result(
+            [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)],
+            sources,
+        )
+
+    def _call_lazily(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
+        trace = self.trace
+        for module in self.modules:
+            note_use(module)
+        symbolic = any(node.flags & ABSTRACT for node in nodes)
+        program = with_new_names(self._program) if symbolic else self._program
+        outputs, handles = call_on_tape(program, nodes, jitted=True), [*sources, *trace.captured]
+        only_counts = all(isinstance(handles[index], Tally) for index in trace.written)
+        start, count = trace.count, len(trace.written)
+        if only_counts and not tracing.scope and (apart := _counting(program, start, count)):
+            outputs[start : start + count] = call(apart[0], [nodes[index] for index in apart[1]])
+        trace.write_back(outputs, sources, modules)
+        return trace.result(outputs, sources)
+
+    def _run_in_place(
+        self, run: Executable, nodes: list[Node], handles: list[Any], device: str
+    ) -> list[Any]:
+        """Run with the written tensors updated in their own memory.
+
+        Each that shares its memory first moves to a copy. Then nothing is left to do after the
+        run, so an interrupt cannot leave some of the state old and some new.
+        """
+        arrays, source = [node.value for node in nodes], self.trace.source
+        for index, at in self.reuse:
+            if device is not CPU and not nodes[index].device:
+                continue  # the GPU gets a copy in any case
+            # The handle holds the node, and the node holds the array.
+            shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
+            if shared or not memory.is_exclusive(arrays, index, 1):
+                arrays[index] = memory.copy(arrays[index])
+                nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
+                if handles[index] is not None:
+                    assign(handles[index], nodes[index])
+
+        def commit(results: list[Any]) -> None:
+            for index, at in self.reuse:
+                if (handle := handles[index]) is None:
+                    continue
+                if results[at] is not nodes[index].value:  # the NumPy tier gives new arrays
+                    there = nodes[index].device if device is CPU else device
+                    assign(handle, data(results[at], self.dtypes[at], source, there))
+                if handle._link:
+                    self.trace.note_write(handle, at)
+
+        return run_in_place(run, Transaction(arrays, self._protection), nodes, commit)
+
+
+@derived
+def _counting(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
+    """The `count` outputs from `start` by themselves, and the inputs that they take.
+
+    A call that may fail has to run before it assigns to state. But if that state is only a
+    generator's count, then this program updates it, and the call can stay lazy.
+    """
+    if not count or not may_fail(program) or program.bound:
+        return None
+    inputs = [placeholder(*type_) for type_ in program.inputs]
+    outputs = flat(program).apply(*inputs)[start : start + count]
+    order = walk(outputs)
+    if any(x.dtype is None or x.op.fallible or x.size != 1 for x in order):
+        return None
+    taken = [index for index, node in enumerate(inputs) if node in order]
+    return Program.of([inputs[index] for index in taken], outputs), taken
+
+
+def _describe_input(x: Tensor) -> Any:
+    """Data that the function made itself is new in each trace."""
+    return np.asarray(x._node.value).tobytes() if x._timeless else id(x)
+
+
+def _ready(nodes: list[Node]) -> bool:
+    """Whether `nodes` are off the tape. If so, they have their values afterwards."""
+    pending = False
+    for node in nodes:
+        if node.flags:
+            return False
+        if node.value is None:
+            pending = True
+    if pending:
+        evaluate(nodes)
+    return True

@@ -1,0 +1,59 @@
+"""Watching a trace with symbolic sizes for what would have gone otherwise with ints."""
+
+import dis
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
+
+from pullback._ir.source import is_users_code
+from pullback._tensor.provenance import is_users_module
+from pullback._tensor.symint import Pretence
+
+
+@contextmanager
+def watch_users_code(pretence: Pretence) -> Iterator[None]:
+    """An error that is caught may be one that only some sizes raise, so it ends the pretence."""
+
+    def watch(frame: FrameType, event: str, detail: Any) -> Any:
+        if event == "exception" and not issubclass(detail[0], StopIteration | GeneratorExit):
+            pretence.pinned = True
+        return watch
+
+    def enter(frame: FrameType, event: str, detail: Any) -> Any:
+        """Another library's code counts if the user called it, and not if pullback did."""
+        if not is_users_code(code := frame.f_code):
+            return None
+        if code not in is_own:
+            is_own[code] = is_users_module(frame.f_globals)
+        if not (is_own[code] or (frame.f_back and frame.f_back.f_trace is watch)):
+            return None
+        ran[code], frame.f_trace_lines = frame.f_globals, False
+        return watch
+
+    is_own: dict[CodeType, bool] = {}
+    ran: dict[CodeType, dict[str, Any]] = {}
+    outer, was_pinned = sys.gettrace(), pretence.pinned
+    sys.settrace(enter)
+    try:
+        yield
+    except Exception:
+        pretence.pinned = was_pinned  # it was not caught, and a trace with ints will tell more
+        raise
+    finally:
+        sys.settrace(outer)
+    pretence.is_inspected = any(map(_can_inspect, ran, ran.values()))
+
+
+def _can_inspect(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Only `type`, `id` and `is` tell a symbolic size from an int."""
+    for before, this in pairwise(dis.get_instructions(code)):
+        if this.opname == "LOAD_GLOBAL":
+            value = namespace.get(this.argval, {"type": type, "id": id}.get(this.argval))
+            if value is type or value is id:
+                return True
+        elif this.opname == "IS_OP" and before.argrepr not in ("None", "True", "False"):
+            return True
+    return False

@@ -1,0 +1,227 @@
+"""`jit`: trace once for each kind of arguments, and run the compiled program from then on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, TypeVar, cast
+from weakref import ref
+
+from pullback._ir.node import ABSTRACT, Node, data
+from pullback._runtime import profiling
+from pullback._support.cache import Cache
+from pullback._support.devices import GPUS
+from pullback._support.options import options
+from pullback._tensor.conversion import node_of
+from pullback._tensor.evaluation import evaluate
+from pullback._tensor.scope import read, tracing
+from pullback._tensor.tensor import Tensor, blank, value_of, wrap
+from pullback._tensor.trees import Flat, Structure, is_array_like
+from pullback._tracing.boundary import (
+    Slot,
+    Ties,
+    Trace,
+    find_ties,
+    get_slots,
+    set_slots,
+    sources_of,
+    with_slots,
+)
+from pullback._tracing.dynamic_shapes import Family
+from pullback._tracing.entry import Entry
+from pullback._tracing.guards import is_constant
+from pullback._tracing.mutations import (
+    Mutated,
+    apply_mutations,
+    find_written_arrays,
+    record_mutations,
+)
+from pullback._tracing.staleness import Changes, Reads
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MOST_SIGNATURES = 256  # for each function
+MOST_VARIANTS = 8  # for each signature: states of the modules, options and variables it reads
+MOST_FAMILIES = 64  # for each function
+
+
+class Jitted:
+    _name = "jit"
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        update_wrapper(self, f, updated=())
+        self._f = f
+        self._slots: list[Slot] = []
+        self._changes = Changes(f)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._entries: Cache[list[Entry]] = Cache(MOST_SIGNATURES)
+        self._latest: tuple[list[Any] | None, Any] = None, None
+        self._by_types: Cache[Entry] = Cache(MOST_SIGNATURES)
+        self._families: Cache[Any] = Cache(MOST_FAMILIES)
+
+    def __reduce__(self) -> Any:
+        """A copy starts with no traces. Where the decorator took the function's name, use that."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._f,)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The common call, of computed tensors like those of the last call, skips the trees."""
+        if kwargs or tracing.scope:
+            return self._call(args, kwargs)
+        arrays = []
+        types: list[Any] = []
+        for x in args:
+            if type(x) is not Tensor or x._scope or x._strays:
+                break
+            if (node := x._node).flags or node.value is None:
+                break
+            arrays.append(node.value)
+            types += node.shape, node.dtype, node.device
+        else:
+            if (count := len(args)) == 2:
+                types.append(args[0] is args[1])
+            elif count > 2:
+                types.append(len({*args}) < count and find_ties(args))
+            expected, entry = self._latest
+            if (
+                types == expected
+                and entry.epoch is options.epoch
+                and (run := entry.plain)
+                and entry.is_current()
+            ):
+                result = blank(Tensor)
+                result._node = data(
+                    run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device
+                )
+                if entry.primal is not None:
+                    result._owner = ref(args[entry.primal])
+                return result
+        arrays = node = None  # type: ignore[assignment]  # they would count as readers
+        return self._call_as_before(args)
+
+    def _call_as_before(self, args: tuple[Any, ...]) -> Any:
+        """Plain tensors find an earlier call like theirs by their types alone."""
+        types: list[Any] = []
+        for x in args:
+            if type(x) is not Tensor or x._scope or x._strays or x._node.flags:
+                return self._call(args, {})
+            types += x._node.shape, x._node.dtype, x._node.device
+        if len(args) > 1:
+            types.append(args[0] is args[1] if len(args) == 2 else find_ties(args) or False)
+        if (entry := self._by_types.get(tuple(types))) and entry.holds(sources := list(args)):
+            self._latest = types, entry
+            return entry([x._node for x in args], sources, [])
+        return self._call(args, {}, types)
+
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], types: list[Any] | None = None
+    ) -> Any:
+        slots = self._slots
+        flat = Flat((args, kwargs, get_slots(slots)), is_array_like)
+        nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
+        ties = find_ties(flat.leaves)
+        shapes = [(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
+        key = flat.structure, ties, *shapes
+        variants = self._entries.get(key) or self._entries.put(key, [])
+        entry = next((entry for entry in variants if entry.holds(sources)), None)
+        if entry is None:
+            if variants and self._drop_if_stale(variants[0]):
+                return self._call(args, kwargs, types)
+            entry = self._entry(flat, ties, nodes, sources)
+            if self._learn_slots(entry):
+                return self._call(args, kwargs)
+            variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
+        if types is not None and not slots:
+            self._latest = types, self._by_types.put(tuple(types), entry)
+        passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
+        arrays = find_written_arrays(flat.leaves, passed) if passed else {}
+        handles = {at: wrap(nodes[at]) for at in arrays}
+        for at, handle in handles.items():
+            sources[at] = handle
+        result = entry(nodes, sources, flat.modules)
+        for at, array in arrays.items():
+            array[...] = value_of(handles[at], "a write to an array that was passed to jit")
+        if slots:
+            result, values = result
+            set_slots(slots, values)
+        return apply_mutations((args, kwargs), result) if type(result) is Mutated else result
+
+    def _drop_if_stale(self, entry: Entry) -> bool:
+        """Traces for another value of a flag or number are kept. Those that hold old data go."""
+        self._changes.note_guards(failed := entry.guards.failed())
+        if is_stale := not all(is_constant(guard.value) for guard in failed):
+            self._forget()
+        return is_stale
+
+    def _entry(self, flat: Flat, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
+        key = flat.structure, ties, *[(node.ndim, node.dtype) for node in nodes]
+        family: Family = self._families.get(key) or self._families.put(key, Family())
+        return family.entry(nodes, sources, partial(self._trace, flat.structure, ties, sources))
+
+    def _learn_slots(self, entry: Entry) -> bool:
+        if more := entry.trace.slots():
+            self._slots = self._slots + more
+            self._forget()
+        return bool(more)
+
+    def _trace(
+        self, structure: Structure, ties: Ties, sources: list[Any], nodes: list[Node]
+    ) -> Entry:
+        slots = self._slots
+
+        def run(arguments: Any) -> Any:
+            args, kwargs, values = arguments
+            call = partial(record_mutations, (args, kwargs), lambda: self._f(*args, **kwargs))
+            return with_slots(slots, values, call) if slots else call()
+
+        self._changes.note_arguments(structure)
+        reads = Reads(self._f, structure)
+        trace = Trace(self._name, run, [structure], nodes, sources, ties=ties)
+        profiling.count("traces")
+        return Entry(trace, sources, slots, reads.guard(trace.program))
+
+
+def jit(f: F, /) -> F:
+    """Compile `f`. Python runs only while it is traced, once for each kind of arguments.
+
+    Tensors that `f` closes over are read afresh at each call, and those that it assigns to
+    have their new values afterwards. Arguments that are not arrays are constants. If a variable,
+    container, attribute or NumPy array that `f` read has changed, it is traced again.
+
+    >>> total = pb.zeros(2)
+    >>> @pb.jit
+    ... def add(x):
+    ...     total[...] += x
+    >>> add(pb.ones(2)); add(pb.ones(2))
+    >>> total.tolist()
+    [2.0, 2.0]
+    """
+    if not callable(f):
+        raise TypeError(f"jit: expected a function, not {type(f).__name__}")
+    return cast(F, Jitted(f))
+
+
+def _leaves(tree: Any, levels: int) -> list[Any]:
+    """Training loops realise a tuple of lists at each step, and need no structure from that."""
+    if levels and type(tree) in (tuple, list):
+        return [leaf for item in tree for leaf in _leaves(item, levels - 1)]
+    return [tree] if type(tree) is Tensor else Flat(tree).leaves
+
+
+def realize(tree: Any) -> Any:
+    """Compute the tensors in `tree` now, together, and return the tree."""
+    if type(tree) is Tensor and tree._node.value is not None and tree._scope is None:
+        return tree
+    nodes = [read(leaf) for leaf in _leaves(tree, 2) if isinstance(leaf, Tensor)]
+    if pending := [node for node in nodes if node.value is None and not node.flags & ABSTRACT]:
+        evaluate(pending)
+    return tree
