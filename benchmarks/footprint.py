@@ -22,11 +22,11 @@ from workloads import WORKLOADS
 
 import pullback as pb
 
-MOST_IMPORT_RATIO = 2.0  # against numpy
-MOST_GROWTH = 8.0  # MB, from the first tenth of a run to any later point
-MOST_SHARE_OF_COPY = 0.01  # for the update of one row
-MOST_FOR_STRUCTURED = 500.0  # MB
-MOST_FOR_SHAPES = MOST_FOR_ATTENTION = 400.0  # MB
+MAX_IMPORT_RATIO = 2.0  # against numpy
+MAX_GROWTH = 8.0  # MB, from the first tenth of a run to any later point
+MAX_SHARE_OF_COPY = 0.01  # for the update of one row
+MAX_FOR_STRUCTURED = 500.0  # MB
+MAX_FOR_SHAPES = MAX_FOR_ATTENTION = 400.0  # MB
 POSITIONS = 16_384
 STEPS = 10_000
 SHAPES = 20_000
@@ -51,7 +51,7 @@ def import_time() -> bool:
         pairs = [[seconds_to_import(x, bytecode) for x in ("pullback", "numpy")] for _ in range(16)]
     ours, theirs = map(statistics.median, zip(*pairs[1:], strict=True))
     line = f"import: pullback {ours * 1e3:.0f} ms, numpy {theirs * 1e3:.0f} ms"
-    return report(f"{line}, {ours / theirs:.2f}x", ours <= MOST_IMPORT_RATIO * theirs)
+    return report(f"{line}, {ours / theirs:.2f}x", ours <= MAX_IMPORT_RATIO * theirs)
 
 
 def stays_flat(what: str, step: Callable[[], object]) -> bool:
@@ -62,7 +62,7 @@ def stays_flat(what: str, step: Callable[[], object]) -> bool:
         resident[turn] = process.memory_info().rss / 1e6
     early, peak = resident[: STEPS // 10].max(), resident.max()
     line = f"{what}: at most {early:.1f} MB in {STEPS // 10} steps, {peak:.1f} MB in {STEPS}"
-    return report(line, peak - early <= MOST_GROWTH)
+    return report(line, peak - early <= MAX_GROWTH)
 
 
 def training(what: str, transform: Callable[[Callable], Callable]) -> bool:
@@ -106,7 +106,7 @@ def many_shapes(what: str, transform: Callable[[Callable], Callable], traces: bo
         resident[turn] = process.memory_info().rss / 1e6
     half, peak = resident[: SHAPES // 2].max(), resident.max()
     line = f"{what}: at most {half:.0f} MB in {SHAPES // 2} shapes, {peak:.0f} MB in {SHAPES}"
-    return report(line, peak <= MOST_FOR_SHAPES and peak <= 1.1 * half)
+    return report(line, peak <= MAX_FOR_SHAPES and peak <= 1.1 * half)
 
 
 def row_updates() -> bool:
@@ -158,7 +158,7 @@ def row_updates() -> bool:
     for what, loop in loops.items():
         each = min(timed(loop) for _ in range(2)) / UPDATES  # the first turn compiles
         line = f"  {what:24} {each * 1e6:9.1f} us a row, {each / copy:.3%} of a copy"
-        met.append(report(line, each <= MOST_SHARE_OF_COPY * copy))
+        met.append(report(line, each <= MAX_SHARE_OF_COPY * copy))
     return all(met)
 
 
@@ -174,7 +174,7 @@ def structured_product() -> bool:
         pb.realize(transform(lambda d, x: (d @ x, pb.grad(loss, (0, 1))(d, x)))(d, x))
     peak = peak_megabytes()
     line = f"structured diagonal @ ({DIAGONAL}, 8) float64, with gradients: at most {peak:.0f} MB"
-    return report(line, peak < MOST_FOR_STRUCTURED)
+    return report(line, peak < MAX_FOR_STRUCTURED)
 
 
 def long_attention() -> bool:
@@ -186,7 +186,7 @@ def long_attention() -> bool:
         pb.realize(transform(pb.value_and_grad(loss, (0, 1, 2)))(*heads))
     peak = peak_megabytes()
     line = f"causal attention over {POSITIONS} positions, with gradients: at most {peak:.0f} MB"
-    return report(line, peak < MOST_FOR_ATTENTION)
+    return report(line, peak < MAX_FOR_ATTENTION)
 
 
 def step_peaks(library: str) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from workloads import labels, transformer
 
 import pullback as pb
 
-MOST_RATIO = 1.15
+MAX_RATIO = 1.15
 LENGTHS = (17, 64, 100, 128, 250)
 BATCH, WIDTH, VOCABULARY, TURNS = 8, 128, 256, 60
 
@@ -48,7 +48,7 @@ def main() -> int:
         worst = max(worst, *(each / fixed for each in general))
         ratios = "jit {:.2f}x, compile {:.2f}x".format(*(each / fixed for each in general))
         print(f"length {length:3}: fixed {fixed * 1e3:6.2f} ms, {ratios}", flush=True)
-    return int(worst > MOST_RATIO)
+    return int(worst > MAX_RATIO)
 
 
 if __name__ == "__main__":

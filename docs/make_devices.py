@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pullback as pb
 from pullback._codegen.gpu.legalize import prepared
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._runtime.cuda.device import CUDA
 from pullback._runtime.webgpu.device import WebGPU
 from pullback._tracing.boundary import trace_closure
@@ -43,7 +43,7 @@ def runs(device, program) -> bool:
     lacking = []
 
     def note(step, operands):
-        if isinstance(step.op, Routine) and not step.op.on_host:
+        if isinstance(step.op, ExternCall) and not step.op.on_host:
             lacking.append(device.replacement(step, operands) is None)
 
     prepared(program, None, note)  # it visits each step, in loops and branches too

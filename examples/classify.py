@@ -21,7 +21,7 @@ from pullback import nn, optim
 
 INSTALL = 'needs {0}: run `pip install {0}`, or `pip install ".[examples]"` in the repository'
 STEPS = {"digits": 1500, "files": 4500}  # how long to train, unless --epochs says
-MOST_BYTES = 2 << 30  # in one file, unpacked
+MAX_BYTES = 2 << 30  # in one file, unpacked
 
 Split = tuple[np.ndarray, np.ndarray]  # images with pixels from 0 to 1, and their labels
 
@@ -65,8 +65,8 @@ def idx_array(path: Path, stream: io.BufferedIOBase, axes: int) -> np.ndarray:
     if header[:4] != bytes([0, 0, 8, axes]):
         raise DataError(f"{path} is not an IDX file of bytes with {axes} axes")
     shape = tuple(np.frombuffer(header, ">u4", offset=4).tolist())
-    if (needed := math.prod(shape)) > MOST_BYTES:
-        raise DataError(f"{path} has the shape {shape}, over the limit of {MOST_BYTES:,} bytes")
+    if (needed := math.prod(shape)) > MAX_BYTES:
+        raise DataError(f"{path} has the shape {shape}, over the limit of {MAX_BYTES:,} bytes")
     content = bytearray()
     while len(content) <= needed and (piece := stream.read(1 << 20)):
         content += piece

@@ -17,7 +17,7 @@ from scipy.sparse.linalg import expm_multiply
 
 import pullback as pb
 
-MOST_EXACT = 20  # spins; the exact state doubles with each
+MAX_EXACT = 20  # spins; the exact state doubles with each
 SPIN_Z = np.array([0.5, -0.5])
 
 
@@ -109,7 +109,7 @@ def plot(
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--spins", type=int, default=14, help=f"checked up to {MOST_EXACT}")
+    parser.add_argument("--spins", type=int, default=14, help=f"checked up to {MAX_EXACT}")
     parser.add_argument("--anisotropy", type=float, default=1.0, help="1 is Heisenberg's chain")
     parser.add_argument("--dt", type=float, default=0.05, help="the length of a step")
     parser.add_argument("--steps", type=int, default=80)
@@ -130,7 +130,7 @@ def main(arguments: list[str] | None = None) -> None:
     start = time.perf_counter()
     spins, bonds = evolve(*problem, options.rtol, options.max_bond)
     print(f"bonds grew from 1 to {max(bonds)} in {time.perf_counter() - start:.1f} s")
-    truth = exact(*problem) if options.spins <= MOST_EXACT else None
+    truth = exact(*problem) if options.spins <= MAX_EXACT else None
     if truth is not None:
         print(f"largest error of any spin {abs(spins - truth).max():.1e}")
     plot(options.plot, options.dt, spins, truth, bonds)

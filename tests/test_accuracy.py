@@ -22,7 +22,7 @@ import pullback as pb
 from pullback._array import mathematics
 from pullback._codegen.language import POINTER, Kernel, load, store
 from pullback._codegen.math import COMPLEX, REAL
-from pullback._codegen.numbers import joined, parts
+from pullback._codegen.numbers import from_parts, parts
 from pullback._runtime.cpu import emitting, jit
 from pullback._support.dtypes import complex64, complex128, float32, float64, int64
 
@@ -63,12 +63,12 @@ def compiled(name, dtype, lanes):
     rows, size = kernel.parameters
     for i in kernel.loop(0, size, max(lanes)):
         operands = [
-            joined([load(rows, size * (k * width + p) + i, real, n) for p in range(width)])
+            from_parts([load(rows, size * (k * width + p) + i, real, n) for p in range(width)])
             for k, n in enumerate(lanes)
         ]
         for row, part in enumerate(parts(function(*operands)), len(lanes) * width):
             store(rows, size * row + i, part)
-    return jit.Code("f", emitting.object_code(kernel))
+    return jit.MachineCode("f", emitting.object_code(kernel))
 
 
 def run(name, dtype, *operands, lanes=None):

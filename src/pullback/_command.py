@@ -69,13 +69,13 @@ def _info(arguments: argparse.Namespace) -> None:
 
 
 def _describe_cache() -> str:
-    from pullback._support.disk_cache import MOST_CACHE_BYTES, files, secure
+    from pullback._support.disk_cache import MAX_CACHE_BYTES, files, secure
 
     with suppress(OSError):  # it may not be there yet
         if not secure(Path(options.cache_dir)):
             return "not used, since others can write to it; set PULLBACK_CACHE_DIR to a private one"
     sizes = [status.st_size for _, status in files(options.cache_dir)]
-    return f"{len(sizes):,} files, {sum(sizes) / 2**20:.1f} of {MOST_CACHE_BYTES >> 20} MB"
+    return f"{len(sizes):,} files, {sum(sizes) / 2**20:.1f} of {MAX_CACHE_BYTES >> 20} MB"
 
 
 def _generate(arguments: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from pullback._ir.sizes import surely_at_most
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 64, 70, 130, 300)
 DTYPES = ("float32", "float32", "float64", "int32", "int64", "complex64", "complex128")
-MOST_ELEMENTS = 150_000
+MAX_ELEMENTS = 150_000
 
 
 def tame(x):
@@ -66,7 +66,7 @@ class Maker:
         )
 
     def fits(self, x):
-        return 0 < x.size <= MOST_ELEMENTS
+        return 0 < x.size <= MAX_ELEMENTS
 
     def size(self):
         return self.rng.choice(SIZES)
@@ -178,7 +178,7 @@ def random_program(seed):
     rng, arrays = random.Random(seed), []
     while len(arrays) < 3:
         shape = tuple(rng.choice(SIZES) for _ in range(rng.randint(1, 3)))
-        if math.prod(shape) <= MOST_ELEMENTS:
+        if math.prod(shape) <= MAX_ELEMENTS:
             values = np.random.default_rng(rng.getrandbits(32)).integers(-4, 5, shape)
             arrays.append(values.astype(rng.choice(DTYPES)))
 

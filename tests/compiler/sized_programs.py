@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 import numpy as np
-from programs import DTYPES, EVERYTHING, MOST_ELEMENTS, SIZES, Maker, agree_on_both_tiers
+from programs import DTYPES, EVERYTHING, MAX_ELEMENTS, SIZES, Maker, agree_on_both_tiers
 
 import pullback as pb
 from pullback._ir.sizes import substitute
@@ -16,7 +16,7 @@ LARGEST = {"n": 70, "m": 19}
 class SizedMaker(Maker):
     def fits(self, x):
         names = getattr(x.size, "names", ())
-        return 0 < substitute(x.size, {name: LARGEST[name.text] for name in names}) <= MOST_ELEMENTS
+        return 0 < substitute(x.size, {name: LARGEST[name.text] for name in names}) <= MAX_ELEMENTS
 
     def size(self):
         return self.rng.choice([*self.rng.choice(self.pool).shape, super().size()])

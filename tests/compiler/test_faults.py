@@ -150,17 +150,17 @@ def test_code_for_another_processor_or_version_is_not_used(tmp_path):
 
 def test_the_cache_is_bounded_and_clears_up_after_killed_writers(tmp_path, monkeypatch):
     for age in range(5):
-        (path := tmp_path / f"{age}{disk.SUFFIX}").write_bytes(bytes(100))
+        (path := tmp_path / f"{age}{disk_cache.SUFFIX}").write_bytes(bytes(100))
         os.utime(path, (1000 - age, 1000 - age))
-    (tmp_path / f"gone{disk.SUFFIX}").symlink_to(tmp_path / "nowhere")
+    (tmp_path / f"gone{disk_cache.SUFFIX}").symlink_to(tmp_path / "nowhere")
     (tmp_path / "notes.txt").write_bytes(bytes(1000))
     for name, time in (("old", 1000), ("new", 1 << 32)):
-        (path := tmp_path / f"{disk.DRAFT}{name}{disk.SUFFIX}").touch()
+        (path := tmp_path / f"{disk_cache.DRAFT}{name}{disk_cache.SUFFIX}").touch()
         os.utime(path, (time, time))
-    monkeypatch.setattr(disk_cache, "MOST_CACHE_BYTES", 250)
+    monkeypatch.setattr(disk_cache, "MAX_CACHE_BYTES", 250)
     disk_cache._sweep(tmp_path)
     kept = [path.stem for path in files_in(tmp_path) if path.exists()]
-    assert kept == ["0", "1", f"{disk.DRAFT}new", "notes"]
+    assert kept == ["0", "1", f"{disk_cache.DRAFT}new", "notes"]
 
 
 # Memory

@@ -29,7 +29,7 @@ def test_the_cache_is_private_and_trusts_nothing_that_others_could_write(tmp_pat
 @pytest.mark.skipif(os.name != "posix", reason="uses modes and links")
 @pytest.mark.parametrize("fault", ["shared", "sticky", "their folder", "their file", "link"])
 def test_what_others_control_is_not_read(tmp_path, fault):
-    disk_cache.write(path := tmp_path / f"a{disk.SUFFIX}", b"code")
+    disk_cache.write(path := tmp_path / f"a{disk_cache.SUFFIX}", b"code")
     assert disk_cache.read(path) == b"code"
     if fault == "shared":
         (tmp_path / "notes.txt").touch()

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback._primitives.arithmetic import cast, less, scale
-from pullback._primitives.extern import Routine
+from pullback._primitives.arithmetic import cast, less, mul_no_nan
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.indexing import Failure, ensure
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import wrap
 
 
-class Split(Routine):
+class Split(ExternCall):
     """The square and the sign, or an error for a NaN."""
 
     def infer(self, inputs, params):
@@ -26,7 +26,7 @@ class Split(Routine):
         return split
 
     def jvp_all(self, inputs, outputs, tangents, params):
-        return [scale(tangents[0], scale(inputs[0], 2)), None]
+        return [mul_no_nan(tangents[0], mul_no_nan(inputs[0], 2)), None]
 
 
 def signed_square(x):

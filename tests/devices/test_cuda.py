@@ -104,7 +104,7 @@ def test_a_kernel_that_is_gone_is_unloaded(shim, monkeypatch):
 
     x, f = pb.asarray([1.0, 2.0], device="cuda"), pb.jit(lambda x: x + 1)
     source = "// " + str(pb.explain(pb.exp, x)).split("\n// ")[1]
-    monkeypatch.setattr(launching, "MOST_LITTER", 1)
+    monkeypatch.setattr(launching, "MAX_LITTER", 1)
     gc.collect()
     f(x)
     before = shim.count("modules")

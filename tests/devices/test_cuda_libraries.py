@@ -240,9 +240,9 @@ def test_prototypes_are_those_of_the_headers(headers):
 
 
 def test_numbers_are_those_of_the_headers(headers):
-    from pullback._runtime.cuda.libraries import Code
+    from pullback._runtime.cuda.libraries import LibraryEnum
 
-    for name, value in Code.__members__.items():
+    for name, value in LibraryEnum.__members__.items():
         assert int(re.search(rf"\b{name}\s+=?\s*(-?\w+)", headers)[1], 0) == value, name
 
 

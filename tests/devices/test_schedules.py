@@ -151,7 +151,7 @@ def test_random_programs_with_named_sizes(device, seed):
 
 
 def test_idle_memory_is_bounded(webgpu, monkeypatch):
-    monkeypatch.setattr("pullback._support.memory.MOST_IDLE_BYTES", 0)
+    monkeypatch.setattr("pullback._support.memory.MAX_IDLE_BYTES", 0)
     device = type(gpu(webgpu))(gpu(webgpu).wgpu)
     for count in range(10_000, 100_000, 1000):
         device.allocate(count, pb.float32)

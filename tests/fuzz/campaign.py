@@ -22,7 +22,7 @@ from pathlib import Path
 
 AGREED, FAULTS = ("equal", "close"), ("mismatch", "error", "crash", "hang")
 LEVELS = [""] * 7 + ["x86-64-v3", "x86-64-v3", "x86-64-v2"]
-MOST_SECONDS, MOST_WAITING = 120, 1800  # for one program: of processor time, and by the clock
+MAX_SECONDS, MAX_WAITING = 120, 1800  # for one program: of processor time, and by the clock
 PROGRAMS_PER_WORKER = 2000
 REPORT_EVERY = 1000
 
@@ -56,8 +56,8 @@ def serve(outcome=_outcome):
     gc.set_threshold(20_000, 20, 100)
     for line in sys.stdin:
         if hasattr(signal, "setitimer"):  # both signals end the process
-            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
-            signal.setitimer(signal.ITIMER_REAL, MOST_WAITING)
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+            signal.setitimer(signal.ITIMER_REAL, MAX_WAITING)
         start, compiled[:] = time.process_time(), []
         found = outcome(int(line))
         found |= {"kernels": len(compiled), "seconds": round(time.process_time() - start, 3)}

@@ -15,7 +15,7 @@ import numpy as np
 
 from pullback._codegen.spec import SCRATCH
 from pullback._ir.formulas import Evaluator
-from pullback._ir.sizes import computed
+from pullback._ir.sizes import defer
 from pullback._loops.ir import Buffer
 from pullback._runtime.cpu import assembler, executable, plan_cache, planning, vm
 
@@ -63,7 +63,7 @@ class _Apart(assembler.Layout):
         super().__init__(steps, calls, arrays, threads)
         self.pieces = {b: (b.nbytes, 1) for b in self.arena.offsets if isinstance(b, Buffer)}
         for launch, own in self.own.items():
-            scratch = computed(max, 0, *(call.scratch_bytes for call in calls[launch]))
+            scratch = defer(max, 0, *(call.scratch_bytes for call in calls[launch]))
             for base in own.keys() - {None}:
                 size = scratch if base is SCRATCH else base.nbytes // launch.rows * launch.step
                 self.pieces[launch, base] = size, self.threads[launch]
@@ -76,7 +76,7 @@ class _Apart(assembler.Layout):
         if (owner := (launch, place.base)) not in self.pieces:
             return found
         start = place.offset * (1 if place.base is SCRATCH else place.base.dtype.itemsize)
-        per_thread = 0 if found[3] == 0 else computed(_pitch, self.pieces[owner][0])
+        per_thread = 0 if found[3] == 0 else defer(_pitch, self.pieces[owner][0])
         return self.registers[owner], start, 0, per_thread, 0
 
 
@@ -122,7 +122,7 @@ class _Planned(planning.Planned):
         return script
 
 
-class _Executable(executable.Executable):
+class _Executable(executable.CpuExecutable):
     def __init__(self, script, sizes, compiled=None):
         super().__init__(script, sizes, compiled)
         if planned := getattr(script.words, "planned", None):
@@ -142,7 +142,7 @@ def guarded(side, apart=True):
     layout = _Apart if apart else assembler.Layout
     with (
         mock.patch.multiple(planning, Layout=layout, Planned=_Planned),
-        mock.patch.object(executable, "Executable", _Executable),
+        mock.patch.object(executable, "CpuExecutable", _Executable),
         mock.patch.object(
             plan_cache, "place_of", lambda *_: None
         ),  # these plans are not for keeping

@@ -102,7 +102,7 @@ def _units(x):
 def _largest_partial(step, operands):
     """A bound on every partial result, in units, if a step's order of work is not laid down."""
     name, is_complex = step.op.name, step.dtype.kind == "c"
-    multiplies = name in ("prod", "cumprod", "matmul", "multiply", "scale", "scatter")
+    multiplies = name in ("prod", "cumprod", "matmul", "multiply", "mul_no_nan", "scatter")
     if multiplies and is_complex and not all(np.isfinite(x).all() for x in operands):
         return np.inf  # the formula decides which parts are NaN
     if name in ("sum", "cumsum"):
@@ -111,7 +111,7 @@ def _largest_partial(step, operands):
         return np.maximum(_units(operands[0]), 1).prod(step.params[0])
     if name == "matmul":
         return _units(operands[0]) @ _units(operands[1])
-    if name in ("multiply", "scale") and is_complex:  # NumPy fuses these products and sums
+    if name in ("multiply", "mul_no_nan") and is_complex:  # NumPy fuses these products and sums
         return _units(operands[0]) * _units(operands[1])
     return 0
 
@@ -127,12 +127,15 @@ def audit():
     def watched(step, function, operands):
         names.add(step.op.name)
         divides = step.op.name == "floor_divide" and step.dtype.kind == "f"
-        if divides and "scale" in names and not np.all(operands[1]):
+        if divides and "mul_no_nan" in names and not np.all(operands[1]):
             rounded.append(step.op.name)
-        digits = np.finfo(dtypes.widened(step.dtype)).nmant + 1
+        digits = np.finfo(dtypes.accumulator_type(step.dtype)).nmant + 1
         if np.max(_largest_partial(step, operands), initial=0) > 2.0**digits:
             rounded.append(step.op.name)
         return function(*operands)
 
-    with mock.patch("pullback._ir.interpreter.checked", watched), pb.config(check_nans=True):
+    with (
+        mock.patch("pullback._ir.interpreter.run_checking_nans", watched),
+        pb.config(check_nans=True),
+    ):
         yield rounded

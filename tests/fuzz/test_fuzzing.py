@@ -50,7 +50,7 @@ def test_a_run_outlives_its_workers_and_can_be_resumed(tmp_path, monkeypatch):
             while seed == 2:
                 pass
             return {"verdict": "equal"}
-        campaign.MOST_SECONDS = 0.5
+        campaign.MAX_SECONDS = 0.5
         campaign.serve(outcome)
     """
     monkeypatch.setattr(campaign.Worker, "command", (sys.executable, "-c", script))

@@ -242,7 +242,7 @@ ROWS = [
     binary("add", ANY),
     binary("subtract", NUMBERS),
     binary("multiply", ANY),
-    binary("scale", "f", scale, on_nodes(arithmetic.scale)),
+    binary("mul_no_nan", "f", scale, on_nodes(arithmetic.mul_no_nan)),
     binary("chain", "f", chain, on_nodes(arithmetic.chain)),
     binary("strict", "f", np.multiply, on_nodes(arithmetic.strict)),
     Row("kink", on_nodes(lambda x: arithmetic.kink(x, x)), np.copy, "f"),

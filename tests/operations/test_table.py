@@ -96,7 +96,7 @@ def assert_matches(got, want, exact, label):
     np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=label)
 
 
-EITHER_ZERO = ("maximum", "minimum", "scale", "chain")  # their definitions leave the sign open
+EITHER_ZERO = ("maximum", "minimum", "mul_no_nan", "chain")  # their definitions leave the sign open
 
 
 def assert_values(row, got, want, label):

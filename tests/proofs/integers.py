@@ -59,7 +59,7 @@ def _table(dtype):
         "add": add,
         "subtract": operator.sub,
         "multiply": multiply,
-        "scale": multiply,
+        "mul_no_nan": multiply,
         "negative": operator.neg,
         "abs": lambda x: z3.If(less(x, 0), -x, x),
         "sign": lambda x: z3.If(x == 0, x, z3.If(less(x, 0), literal(-1, dtype), 1)),

@@ -204,7 +204,7 @@ COUNTS = {
     "where": 3,
     "multiply_add": 3,
     "rarely": 2,
-    "scale": 2,
+    "mul_no_nan": 2,
     "chain": 2,
     "kink": 2,
     "pow": 2,

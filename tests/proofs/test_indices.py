@@ -77,7 +77,7 @@ def test_what_is_surely_so_is_so():
 
 def test_ratios_and_divisors_are_exact():
     for a, b in itertools.product([1, 4, 6, N, 2 * N, 4 * N + 2, N * M, 6 * N * (M + 1)], repeat=2):
-        whole, rest = map(integer, sizes.divided(a, b))
+        whole, rest = map(integer, sizes.divide_sizes(a, b))
         prove(integer(a) == whole * integer(b) + rest)
         for size in (a, b):
             divisor = sizes.common_divisor(a, b)

@@ -5,7 +5,7 @@ import pytest
 from numerics import close, line_of, same
 
 import pullback as pb
-from pullback._ir.node import MOST_BACKLOG, walk
+from pullback._ir.node import MAX_PENDING_COST, walk
 from pullback._support import memory
 
 both_ways = pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["plain", "jit"])
@@ -185,7 +185,7 @@ def test_a_loop_that_never_reads_has_a_bounded_backlog():
         x = pb.zeros((), dtype=pb.float64)
         for _ in range(steps):
             x = step(x)
-        assert len(walk([x._node])) <= 2 * MOST_BACKLOG, name
+        assert len(walk([x._node])) <= 2 * MAX_PENDING_COST, name
         assert x.item() == steps
 
 

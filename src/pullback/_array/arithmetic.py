@@ -137,7 +137,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
 def _whole_power(x: Node, n: int) -> Node:
     if n == 0:
         return beside(full(x.shape, 1, x.dtype), x)
-    factor = x if -1 <= n <= 2 else cast(x, dtypes.widened(x.dtype))
+    factor = x if -1 <= n <= 2 else cast(x, dtypes.accumulator_type(x.dtype))
     if n < 0:
         factor, n = ops.divide(1, factor), -n
     result = factor

@@ -84,9 +84,13 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     dtype = promoted(x, xp, fp, inexact=True)[0].dtype
     given = [check_kind("interp", typed(v), "biuf") for v in (x, xp)]
     # Large integers, such as times, need float64 to stay apart.
-    wide = dtypes.widened(dtypes.real_of(dtype))
+    wide = dtypes.accumulator_type(dtypes.real_of(dtype))
     wide = dtypes.float64 if any(working(v)[0].dtype is dtypes.float64 for v in given) else wide
-    at, knots, values = node_of(x, wide), node_of(xp, wide), node_of(fp, dtypes.widened(dtype))
+    at, knots, values = (
+        node_of(x, wide),
+        node_of(xp, wide),
+        node_of(fp, dtypes.accumulator_type(dtype)),
+    )
     if knots.ndim != 1 or knots.shape != values.shape or knots.size == 0:
         raise ValueError(
             f"interp: xp and fp must be vectors of one length, not {knots.shape} and {values.shape}"
@@ -113,5 +117,5 @@ def between(low: Node, high: Node, share: Node) -> Node:
     near = where(
         early, ops.add(low, ops.multiply(gap, share)), ops.subtract(high, ops.multiply(gap, rest))
     )
-    weighted = ops.add(ops.scale(low, rest), ops.scale(high, share))
+    weighted = ops.add(ops.mul_no_nan(low, rest), ops.mul_no_nan(high, share))
     return where(ops.bitwise_and(plain, finite(gap)), near, weighted)

@@ -19,7 +19,7 @@ from pullback._ir.sizes import Dim, Size, at_most, broadcast_shapes, larger
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, views
 from pullback._primitives.arithmetic import cast, where
-from pullback._primitives.views import MOST_ELEMENTS, broadcast, iota, iota_along, reshape
+from pullback._primitives.views import MAX_ELEMENTS, broadcast, iota, iota_along, reshape
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, canonical
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promoted
@@ -128,7 +128,7 @@ def arange(
         some = at_most(0, count, likely=True)
         count = larger(count, 0) if some is None else count * some
     else:
-        if not count <= MOST_ELEMENTS:
+        if not count <= MAX_ELEMENTS:
             raise ValueError(f"arange: cannot count from {start} to {stop} in steps of {step}")
         count = math.ceil(max(count, 0))
     if whole and KIND[dtype] in "iu":
@@ -158,7 +158,7 @@ def _spaced(operation: str, start: Any, stop: Any, num: Any, endpoint: bool) -> 
     shape = (num, *broadcast_shapes(operation, first.shape, last.shape))
     index, gaps = iota_along(shape, 0), larger(num - bool(endpoint), 1)
     step = ops.divide(ops.subtract(last, first), gaps)
-    values = ops.add(ops.scale(cast(index, wide), step), first)
+    values = ops.add(ops.mul_no_nan(cast(index, wide), step), first)
     return where(ops.equal(index, gaps), last, values), dtype
 
 
@@ -204,7 +204,7 @@ def logspace(
 
 def _band(operation: str, op: Any, rows: Dim, columns: Dim, k: Any) -> Node:
     """`op(column, row + k)` at each place in a matrix."""
-    k = max(-MOST_ELEMENTS, min(size_of(operation, k, "k"), MOST_ELEMENTS))
+    k = max(-MAX_ELEMENTS, min(size_of(operation, k, "k"), MAX_ELEMENTS))
     with renamed("broadcast_to", operation):
         views.zeros((rows, columns), dtypes.bool_)
     band: Node = op(iota(columns), reshape(iota(rows, k), (rows, 1)))

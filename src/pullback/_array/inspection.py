@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pullback._primitives.views import MOST_AXES
+from pullback._primitives.views import MAX_AXES
 from pullback._runtime.execute import present
 from pullback._support import dtypes
 from pullback._support.dtypes import HALF, KIND, DType, canonical
@@ -107,7 +107,7 @@ class Info:
         return {
             "boolean indexing": True,
             "data-dependent shapes": True,
-            "max dimensions": MOST_AXES,
+            "max dimensions": MAX_AXES,
         }
 
     def default_device(self) -> str:

@@ -145,7 +145,7 @@ def _vectors(operation: str, x1: Any, x2: Any, axis: int) -> tuple[Node, Node]:
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
     a, b = _vectors("vecdot", x1, x2, axis)
-    wide = dtypes.widened(a.dtype)
+    wide = dtypes.accumulator_type(a.dtype)
     terms = ops.multiply(ops.conjugate(cast(a, wide)), cast(b, wide))
     return wrap(cast(sum_(terms, [terms.ndim - 1]), a.dtype))
 

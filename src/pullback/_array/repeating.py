@@ -21,7 +21,15 @@ from pullback._ir.sizes import Dim
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import Failure, ensure, gather
 from pullback._primitives.reductions import cumsum, sum_
-from pullback._primitives.views import broadcast, concat, iota, move_axis, narrow, replaced, reshape
+from pullback._primitives.views import (
+    broadcast,
+    concat,
+    iota,
+    move_axis,
+    narrow,
+    replace_axes,
+    reshape,
+)
 from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
@@ -40,9 +48,9 @@ def _copied(operation: str, x: Node, axis: int, count: Dim, each: bool) -> Node:
     one, many = ((size, 1), (size, count)) if each else ((1, size), (count, size))
     with renamed("broadcast_to", operation):
         copies = broadcast(
-            reshape(x, replaced(x.shape, axis, *one)), replaced(x.shape, axis, *many)
+            reshape(x, replace_axes(x.shape, axis, *one)), replace_axes(x.shape, axis, *many)
         )
-    return reshape(copies, replaced(x.shape, axis, size * count))
+    return reshape(copies, replace_axes(x.shape, axis, size * count))
 
 
 def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
@@ -157,7 +165,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         if mode == "constant":
             values = (narrow(reshape(fills, (fills.size,)), 0, at, 1) for at in fill_at)
             first, last = (
-                broadcast(value if fills.shape else fills, replaced(node.shape, axis, width))
+                broadcast(value if fills.shape else fills, replace_axes(node.shape, axis, width))
                 for value, width in zip(values, (before, after), strict=True)
             )
             node = concat([*[first] * (before != 0), node, *[last] * (after != 0)], axis)

@@ -27,7 +27,7 @@ from pullback._support import dtypes
 from pullback._tensor.conversion import element_types, node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import read, tracing
-from pullback._tensor.symint import Extent, unwrapped
+from pullback._tensor.symint import SymInt, unwrapped
 from pullback._tensor.tensor import Tensor, has_value
 
 
@@ -128,7 +128,7 @@ def _symbolic_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
 
 
 def _is_symbolic(end: Any) -> bool:
-    return type(end) in (Size, Extent) or (isinstance(end, Tensor) and not has_value(end))
+    return type(end) in (Size, SymInt) or (isinstance(end, Tensor) and not has_value(end))
 
 
 def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:

@@ -22,7 +22,7 @@ from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
 from pullback._primitives.reductions import Reduce, argsort, identity, kept, max_, min_, sum_
 from pullback._primitives.views import (
-    MOST_ELEMENTS,
+    MAX_ELEMENTS,
     broadcast,
     inverse,
     narrow,
@@ -190,7 +190,7 @@ def bincount(
     if length is None and index.size:
         negative = Failure(ValueError, "bincount: there is a negative value")
         top = max_(ensure(ops.less_equal(0, index), index, negative), [0])
-        size = known_size(ops.maximum(ops.add(ops.minimum(top, MOST_ELEMENTS), 1), size))
+        size = known_size(ops.maximum(ops.add(ops.minimum(top, MAX_ELEMENTS), 1), size))
     amounts = broadcast(node_of(1), index.shape) if weights is None else node_of(weights)
     if amounts.shape != index.shape:
         raise ValueError(f"bincount: weights of shape {amounts.shape} do not fit {index.shape}")

@@ -16,7 +16,7 @@ from pullback._array.diagonals import distinct, embed, extract
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
-from pullback._primitives.views import MOST_AXES, permute, zeros
+from pullback._primitives.views import MAX_AXES, permute, zeros
 from pullback._support.dtypes import DType, bool_
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import link
@@ -25,7 +25,7 @@ from pullback._tensor.symint import shown
 from pullback._tensor.tensor import DETACHED, SAME, Tensor, blank, wrap
 
 Classes = tuple[int, ...]
-MOST_PRINTED = 1_000_000  # the elements that `print` will make dense
+MAX_PRINTED = 1_000_000  # the elements that `print` will make dense
 
 
 class Structured(Tensor):
@@ -155,7 +155,7 @@ class Structured(Tensor):
         return f"structured({payload}, {self._classes})"
 
     def __format__(self, spec: str) -> str:
-        small = type(self.size) is int and self.size <= MOST_PRINTED
+        small = type(self.size) is int and self.size <= MAX_PRINTED
         return Tensor.__format__(self, spec) if small else repr(self)
 
     def __copy__(self) -> Tensor:
@@ -190,8 +190,8 @@ def structured(payload: Any, axis_classes: Sequence[int]) -> Tensor:
         raise TypeError(
             f"structured: axis_classes must be a sequence of integers, not {axis_classes!r:.80}"
         ) from None
-    if len(classes) > MOST_AXES:
-        raise ValueError(f"structured: {len(classes)} axes are more than the limit of {MOST_AXES}")
+    if len(classes) > MAX_AXES:
+        raise ValueError(f"structured: {len(classes)} axes are more than the limit of {MAX_AXES}")
     inner = as_tensor(payload)
     if set(classes) != set(range(inner.ndim)):
         raise ValueError(

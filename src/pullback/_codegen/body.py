@@ -23,7 +23,7 @@ from pullback._codegen.language import (
     select,
     store,
 )
-from pullback._codegen.numbers import Number, decode, encode, joined, number, parts
+from pullback._codegen.numbers import Number, decode, encode, from_parts, number, parts
 from pullback._codegen.spec import Argument, Outline, Pattern
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
 from pullback._loops.ir import Op
@@ -181,7 +181,7 @@ class Body:
             load(pointer, part, stored_type(dtype), 1, mask, fixed)
             for part in range(part_count(dtype))
         )
-        return joined([decode(part, dtype) for part in stored])
+        return from_parts([decode(part, dtype) for part in stored])
 
     def _load(self, op: Op, point: Point, *computed: Value) -> Number:
         (pointer, steps), count = self._located(op, point, computed), part_count(op.dtype)
@@ -192,7 +192,7 @@ class Body:
         stored = load_strided(
             pointer, steps * count, count, stored_type(op.dtype), point.lanes, op.detail.fixed
         )
-        return joined([decode(part, op.dtype) for part in stored])
+        return from_parts([decode(part, op.dtype) for part in stored])
 
     def _store(self, op: Op, point: Point, *args: Number) -> None:
         pointer, steps = self._located(op, point, args[:-1])

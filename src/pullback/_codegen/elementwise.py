@@ -15,9 +15,9 @@ from pullback._codegen.numbers import (
     decode,
     each_part,
     encode,
-    joined,
+    from_parts,
     parts,
-    rounded,
+    round_to,
 )
 from pullback._primitives.random import threefry_rounds
 from pullback._support import dtypes
@@ -30,7 +30,7 @@ def mul_no_nan(x: Value, y: Value) -> Value:
     return select(x.ne(0) & y.ne(0), x * y, 0)
 
 
-def _scale_complex(x: Complex, y: Complex, either: bool = True) -> Number:
+def _complex_mul_no_nan(x: Complex, y: Complex, either: bool = True) -> Number:
     product = x * y
     spoilt = product.re.ne(product.re) | product.im.ne(product.im)
     zero = x.re.eq(0) & x.im.eq(0)
@@ -111,7 +111,9 @@ def _convert(x: Number, source: DType, dtype: DType) -> Number:
     if KIND[source] == "f" and KIND[dtype] in "iu":
         return _saturated(x, dtype)
     converted = [part.to(working_type(dtype)) for part in parts(x)]
-    return joined([*converted, converted[0].like(0)][:2]) if KIND[dtype] == "c" else converted[0]
+    return (
+        from_parts([*converted, converted[0].like(0)][:2]) if KIND[dtype] == "c" else converted[0]
+    )
 
 
 def _bitcast(x: Value, source: DType, dtype: DType) -> Value:
@@ -123,7 +125,7 @@ _SHARED: Table = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "scale": operator.mul,
+    "mul_no_nan": operator.mul,
     "negative": operator.neg,
     "abs": abs,
     "equal": Value.eq,
@@ -151,7 +153,7 @@ _INTEGER: Table = {
 _BOOL: Table = {
     **_INTEGER,
     **dict.fromkeys(("add", "maximum"), operator.or_),
-    **dict.fromkeys(("multiply", "scale", "minimum"), operator.and_),
+    **dict.fromkeys(("multiply", "mul_no_nan", "minimum"), operator.and_),
 }
 _FLOAT: Table = {
     **_SHARED,
@@ -159,7 +161,7 @@ _FLOAT: Table = {
     **{name: partial(math_op, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": partial(math_op, "rint"),
     "chain": lambda tangent, slope: select(tangent.ne(0), tangent * slope, 0),
-    "scale": mul_no_nan,
+    "mul_no_nan": mul_no_nan,
     "multiply_add": partial(math_op, "fmuladd"),
     "rarely": lambda condition, x: select(condition, x, 0),
     "nonpositive": lambda x: lesser(x, 0),
@@ -176,8 +178,8 @@ _FLOAT: Table = {
 _COMPLEX: Table = {
     **_SHARED,
     **COMPLEX,
-    "scale": _scale_complex,
-    "chain": partial(_scale_complex, either=False),
+    "mul_no_nan": _complex_mul_no_nan,
+    "chain": partial(_complex_mul_no_nan, either=False),
     "equal": lambda x, y: x.re.eq(y.re) & x.im.eq(y.im),
     "not_equal": lambda x, y: x.re.ne(y.re) | x.im.ne(y.im),
     "conj": lambda z: Complex(z.re, -z.im),
@@ -198,9 +200,9 @@ def apply(
     if name == "nextafter":
         return _next_after(dtype, *operands)
     if name == "convert":
-        return rounded(_convert(operands[0], source, dtype), dtype)
+        return round_to(_convert(operands[0], source, dtype), dtype)
     result = TABLES[KIND[source]][name](*params, *operands)
-    return result if name in _EXACT else rounded(result, dtype)
+    return result if name in _EXACT else round_to(result, dtype)
 
 
 def multiply_add(x: Number, y: Number, total: Number) -> Number:

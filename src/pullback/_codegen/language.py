@@ -359,7 +359,7 @@ def any_lane(mask: Value) -> Value:
     return mask if mask.lanes == 1 else mask.kernel.pure("any", bool_, [mask], lanes=1)
 
 
-def patched(rare: Value, usual: Value, compute: Callable[[], Value]) -> Value:
+def patch_lanes(rare: Value, usual: Value, compute: Callable[[], Value]) -> Value:
     """`usual`, but `compute()` in the `rare` lanes. That only runs if there are any."""
     result = Variable(usual.widen(max(usual.lanes, rare.lanes)))
     with rare.kernel.when(any_lane(rare)):

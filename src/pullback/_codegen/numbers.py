@@ -49,17 +49,17 @@ def parts(x: Number) -> Sequence[Value]:
     return x if isinstance(x, Complex) else (x,)
 
 
-def joined(values: Sequence[Value]) -> Number:
+def from_parts(values: Sequence[Value]) -> Number:
     return Complex(*values) if len(values) == 2 else values[0]
 
 
 def each_part(f: Callable[..., Value], *numbers: Number) -> Number:
-    return joined([f(*group) for group in zip(*map(parts, numbers), strict=True)])
+    return from_parts([f(*group) for group in zip(*map(parts, numbers), strict=True)])
 
 
 def number(kernel: Kernel, value: Any, dtype: DType) -> Number:
     pair = (value.real, value.imag) if KIND[dtype] == "c" else (value,)
-    return joined([kernel.constant(part, working_type(dtype)) for part in pair])
+    return from_parts([kernel.constant(part, working_type(dtype)) for part in pair])
 
 
 def decode(stored: Value, dtype: DType) -> Value:
@@ -90,5 +90,5 @@ def encode(x: Value, dtype: DType) -> Value:
     return (select(size < 143 << 23, finite, beyond) | (bits >> 16 & 0x8000)).to(uint16)
 
 
-def rounded(x: Number, dtype: DType) -> Number:
+def round_to(x: Number, dtype: DType) -> Number:
     return decode(encode(x, dtype), dtype) if dtype in HALF else x

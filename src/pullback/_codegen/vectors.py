@@ -111,7 +111,7 @@ def store_strided(pointer: Value, stride: int, values: Sequence[Value], lanes: L
         store(pointer, begin, first if stride == 1 else shuffle(first, last, order), mask)
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
+def transpose_square(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors, by swapping ever smaller blocks."""
     rows, width = list(rows), len(rows)
     span = width // 2
@@ -128,7 +128,7 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
 
 def load_columns(rows: Sequence[Value], dtype: DType, lanes: Lanes) -> list[Value]:
     """The columns of a square, from pointers to its contiguous rows."""
-    return transposed([load(row, 0, dtype, lanes.width, lanes.mask()) for row in rows])
+    return transpose_square([load(row, 0, dtype, lanes.width, lanes.mask()) for row in rows])
 
 
 def lane_sums(vectors: Sequence[Value]) -> list[Value]:

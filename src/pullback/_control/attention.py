@@ -30,22 +30,22 @@ from pullback._primitives.arithmetic import (
     less,
     less_equal,
     maximum,
+    mul_no_nan,
     multiply,
-    scale,
     stop_gradient,
     subtract,
     where,
 )
 from pullback._primitives.contraction import swap_last
 from pullback._primitives.elementary import exp
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.fallback import masked_matmul, matmul_no_nan
 from pullback._primitives.higher_order import Pullback, types_of
 from pullback._primitives.linalg.matrices import as_column, per_matrix
 from pullback._primitives.masks import Mask, chosen
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.views import iota, or_zeros
-from pullback._transforms.autodiff import push
+from pullback._transforms.autodiff import jvp
 
 FEW_QUERIES = 6  # the kernel runs its lanes along the queries, and so few would leave them idle
 
@@ -90,7 +90,7 @@ def weights(inputs: Sequence[Node], biased: bool) -> list[Node]:
     return [_weighted(terms, as_column(_reciprocal(total))), shift, total]
 
 
-class Tiled(Routine):
+class FlashAttention(ExternCall):
     """Its meaning and its other derivatives come from its definition in plain primitives."""
 
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
@@ -107,7 +107,7 @@ class Tiled(Routine):
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
     ) -> Tangents:
         program = Program.build(types_of(inputs), lambda xs: self.definition(xs, *params))
-        return push(program, inputs, tangents)[1]
+        return jvp(program, inputs, tangents)[1]
 
     def expansion(self, inputs: list[Node], params: Params) -> list[Node] | None:
         queries, empty = inputs[0].shape[-2], any(x.size == 0 for x in inputs)
@@ -122,7 +122,7 @@ class Tiled(Routine):
 _SHARED = ["md", "nd", "ne", "", "m"]
 
 
-class Attend(Tiled):
+class AttentionForward(FlashAttention):
     """Gives the attended values, and the shift and the sum of each query's softmax."""
 
     def axes(self, biased: bool) -> tuple[list[str], list[str]]:
@@ -150,16 +150,18 @@ class Attend(Tiled):
             # A query in the padding may give NaN. If nothing uses that, it must reach no key.
             unused = equal(sum_(abs_(to_out), last), 0)
             if to_total:
-                mean = subtract(mean, scale(to_total, total))
+                mean = subtract(mean, mul_no_nan(to_total, total))
                 unused = bitwise_and(unused, equal(to_total, 0))
             dead = bitwise_and(unused, isnan(mean))
             more = to_out, shift, where(dead, 0, _reciprocal(total)), where(dead, 0, mean)
-            return chosen(attend_back(*inputs[:5], *more, *inputs[5:], params=params), active[:3])
+            return chosen(
+                attention_backward(*inputs[:5], *more, *inputs[5:], params=params), active[:3]
+            )
 
         return None if any(active[3:]) else back
 
 
-class AttendBack(Tiled):
+class AttentionBackward(FlashAttention):
     """The cotangents of the queries, keys and values. Further inputs: that of the result, and for
     each query its shift, one over its sum, and the weighted mean of the cotangents of its weights.
     """
@@ -180,4 +182,4 @@ class AttendBack(Tiled):
         return [matmul_no_nan(*pair) for pair in pairs]
 
 
-attend, attend_back = Attend("attend"), AttendBack("attend_back")
+attention_forward, attention_backward = AttentionForward("attend"), AttentionBackward("attend_back")

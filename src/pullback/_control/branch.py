@@ -8,25 +8,25 @@ from pullback._ir.node import Node, Params, Step, Tangents
 from pullback._ir.program import Program, derived, emit
 from pullback._primitives.arithmetic import bitwise_invert, where
 from pullback._primitives.contraction import matmul
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.higher_order import (
     Batch,
-    Compound,
+    HigherOrder,
     Origins,
     Pullback,
     enclose,
-    influenced,
+    find_active_outputs,
     origins,
 )
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.masks import Mask, cut, either, present, spread
 from pullback._primitives.reductions import first_true, max_
 from pullback._primitives.views import iota, raise_rank, zeros
-from pullback._transforms.autodiff import jvp_program, pull_through
+from pullback._transforms.autodiff import jvp_program, vjp_through
 from pullback._transforms.batching import batch_program
 
 
-class Cond(Compound):
+class Cond(HigherOrder):
     """Runs the first program on the other inputs if the first input is true, else the second."""
 
     def numpy(self, step: Step) -> Callable[..., Any]:
@@ -38,9 +38,9 @@ class Cond(Compound):
         return tuple(a + 1 if a is not None and a == b else None for a, b in pairs)
 
     def influence(self, active: Mask, params: Params) -> Mask:
-        return either(*(influenced(branch, active[1:]) for branch in params))
+        return either(*(find_active_outputs(branch, active[1:]) for branch in params))
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         active = present(tangents[1:])
@@ -50,14 +50,16 @@ class Cond(Compound):
         outputs, pushed = cut(joint, len(wanted))
         return outputs, spread(pushed, wanted)
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         (test, *operands), (yes, no) = inputs, params
 
         def back(cotangents: Tangents) -> Tangents:
             return cond(
                 test,
-                lambda: pull_through(yes, operands, active[1:], cotangents),
-                lambda: pull_through(no, operands, active[1:], cotangents),
+                lambda: vjp_through(yes, operands, active[1:], cotangents),
+                lambda: vjp_through(no, operands, active[1:], cotangents),
                 [*operands, *cotangents],
             )
 
@@ -105,7 +107,7 @@ def cond(
 def is_delicate(program: Program) -> bool:
     """Whether inputs that it was not meant for could make it raise, hang or spoil a gradient."""
     return any(
-        s.op in (check_index, matmul) or isinstance(s.op, Compound | Routine)
+        s.op in (check_index, matmul) or isinstance(s.op, HigherOrder | ExternCall)
         for s in program.all_steps()
     )
 

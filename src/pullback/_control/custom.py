@@ -9,7 +9,7 @@ from pullback._ir.node import Node, Params, Tangents, constant, placeholder
 from pullback._ir.program import Program, derived, emit
 from pullback._ir.sizes import Sizes
 from pullback._primitives.arithmetic import barrier, stop_gradient
-from pullback._primitives.higher_order import Batch, Compound, Pullback, flat, uses
+from pullback._primitives.higher_order import Batch, HigherOrder, Pullback, inline_calls, uses
 from pullback._primitives.masks import Mask, chosen, cut, dense, present, spread
 from pullback._primitives.random import fork
 from pullback._primitives.reductions import sum_
@@ -17,28 +17,30 @@ from pullback._primitives.views import or_zeros, zeros
 from pullback._support.cache import cached_property
 from pullback._support.dtypes import INEXACT, uint64
 from pullback._transforms.autodiff import (
-    pull_through,
-    push_through,
+    jvp_through,
     split,
     transpose,
     vjp_program,
+    vjp_through,
 )
 from pullback._transforms.batching import batch_program, batch_through, batched_types, forced
 
 
-class Checkpoint(Compound):
+class Checkpoint(HigherOrder):
     """Keeps only its inputs for the backward pass, which computes the program again."""
 
     inlined = True
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
-        return push_through(
+        return jvp_through(
             params[0], inputs, tangents, lambda joint, nodes: emit(self, nodes, joint)
         )
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         def back(cotangents: Tangents) -> Tangents:
             again = _behind_barrier(vjp_program(params[0], active, present(cotangents)), active)
             return emit(self, [*inputs, *filter(None, cotangents)], again)[len(cotangents) :]
@@ -92,7 +94,7 @@ def _behind_barrier(program: Program, active: Mask) -> Program:
     return Program.build(program.inputs, body)
 
 
-class Rule:
+class CustomRule:
     """A user's derivative rule, traced when it is first needed, since it may use itself.
 
     Its program takes the function's inputs and then seeds, and gives the function's outputs
@@ -105,20 +107,20 @@ class Rule:
 
     @cached_property
     def program(self) -> Program:
-        return flat(self.trace())
+        return inline_calls(self.trace())
 
-    def with_sizes(self, sizes: Sizes) -> Rule:
-        return Rule((self, *sizes.items()), lambda: self.program.with_sizes(sizes), self.code)
+    def with_sizes(self, sizes: Sizes) -> CustomRule:
+        return CustomRule((self, *sizes.items()), lambda: self.program.with_sizes(sizes), self.code)
 
     def __hash__(self) -> int:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rule) and self.key == other.key
+        return isinstance(other, CustomRule) and self.key == other.key
 
 
-class Custom(Compound):
-    """Parameters: the function, its `Rule`, how many inputs are arguments, and its name."""
+class Custom(HigherOrder):
+    """Parameters: the function, its `CustomRule`, how many inputs are arguments, and its name."""
 
     inlined = True
     seeded_by_outputs: bool
@@ -162,12 +164,12 @@ class Custom(Compound):
             return Program.build(batched_types(rule.program.inputs, marks, batch), body)
 
         program = batch_program(program, batched, batch, outputs)[0]
-        each_rule = Rule((rule, batched, batch), trace, rule.code)
+        each_rule = CustomRule((rule, batched, batch), trace, rule.code)
         return emit(self, inputs, program, each_rule, count, name), outputs
 
 
 @derived
-def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule]:
+def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
     """A function that is handed its outputs as further inputs, and `rule` made to fit it."""
     types = [*rule.inputs[:inputs], *rule.results[:outputs]]
 
@@ -176,7 +178,7 @@ def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, Rule
             [*types, *rule.inputs[inputs:]], lambda xs: rule.apply(*xs[:inputs], *xs[len(types) :])
         )
 
-    return Program.build(types, lambda xs: xs[inputs:]), Rule((rule, inputs), wider)
+    return Program.build(types, lambda xs: xs[inputs:]), CustomRule((rule, inputs), wider)
 
 
 class _Transposing(threading.local):
@@ -189,7 +191,7 @@ _transposing = _Transposing()
 class CustomJvp(Custom):
     seeded_by_outputs = False
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         program, rule, count, _ = params
@@ -198,13 +200,15 @@ class CustomJvp(Custom):
         outputs, pushed = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
         return self._still_ruled(outputs, inputs, params), pushed
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         program, rule, count, _ = params
         self._refuse_closure(active, params)
 
         def back(cotangents: Tangents) -> Tangents:
             if rule.code and rule.code in _transposing.codes:  # it is linear, and its own rule
-                return pull_through(program, inputs, active, cotangents)
+                return vjp_through(program, inputs, active, cotangents)
             _transposing.codes = (*(outer := _transposing.codes), rule.code)
             try:
                 adjoint = _transposed(rule.program, active, present(cotangents))
@@ -234,7 +238,9 @@ def _transposed(rule: Program, active: Mask, given: Mask) -> Program:
 class CustomVjp(Custom):
     seeded_by_outputs = True
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         program, rule, count, _ = params
         self._refuse_closure(active, params)
         forward, backward = split(rule.program, len(inputs), len(program.outputs))
@@ -246,7 +252,7 @@ class CustomVjp(Custom):
 
         return self._still_ruled(outputs, inputs, params), back
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         # The rule applies the adjoint, so the adjoint of the rule is the forward derivative.
@@ -256,9 +262,7 @@ class CustomVjp(Custom):
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
         smooth = tuple(y.dtype in INEXACT for y in outputs)
         origin = [*residuals, *(zeros(*y.type) for y in outputs)]
-        pushed = pull_through(
-            backward, origin, (False,) * len(residuals) + smooth, tangents[:count]
-        )
+        pushed = vjp_through(backward, origin, (False,) * len(residuals) + smooth, tangents[:count])
         return self._still_ruled(outputs, inputs, params), spread(pushed, smooth)
 
 

@@ -14,7 +14,7 @@ from pullback._primitives.higher_order import Batch, Origins, Pullback, enclose,
 from pullback._primitives.masks import Mask, cut, settle
 from pullback._primitives.views import slice_, update, whole, zeros
 from pullback._support.dtypes import int64
-from pullback._transforms.autodiff import pull_through, push
+from pullback._transforms.autodiff import jvp, vjp_through
 from pullback._transforms.batching import batch_program, forced
 
 
@@ -37,12 +37,12 @@ class Grow(While):
     def origins(self, params: Params) -> Origins:
         return (None,) * len(params[0].outputs)
 
-    def push(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
-        return push(_padded(inputs, params), inputs, tangents)
+    def jvp_rule(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
+        return jvp(_padded(inputs, params), inputs, tangents)
 
-    def pull(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
+    def vjp_rule(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
         def back(cotangents: Tangents) -> Tangents:
-            return pull_through(_padded(inputs, params), inputs, active, cotangents)
+            return vjp_through(_padded(inputs, params), inputs, active, cotangents)
 
         return emit(self, inputs, *params), back
 

@@ -12,12 +12,12 @@ from pullback._primitives.arithmetic import add, less, less_equal, right_shift, 
 from pullback._primitives.higher_order import (
     UNBOUNDED_WORK,
     Batch,
-    Compound,
+    HigherOrder,
     Origins,
     Pullback,
     carried_origins,
     enclose,
-    influenced,
+    find_active_outputs,
     types_of,
 )
 from pullback._primitives.indexing import gather, scatter
@@ -27,9 +27,9 @@ from pullback._primitives.views import zeros
 from pullback._support import dtypes
 from pullback._transforms.autodiff import (
     accumulate,
+    jvp,
     narrow_totals,
-    pull_through,
-    push,
+    vjp_through,
     zero_totals,
 )
 from pullback._transforms.batching import batch_program, forced
@@ -37,7 +37,7 @@ from pullback._transforms.batching import batch_program, forced
 Nodes = list[Node]
 
 
-class While(Compound):
+class While(HigherOrder):
     """Parameters: the body and the test. Both take the carry and then the other inputs."""
 
     def numpy(self, step: Step) -> Callable[..., Any]:
@@ -59,25 +59,25 @@ class While(Compound):
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried = params[0], len(params[0].outputs)
-        return settle(active, carried, lambda mask: influenced(body, mask))[:carried]
+        return settle(active, carried, lambda mask: find_active_outputs(body, mask))[:carried]
 
-    def push(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
+    def jvp_rule(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
         (body, test), carried = params, len(params[0].outputs)
         active = self.influence(present(tangents), params)
         init, fixed = cut(inputs, carried)
 
         def step(carry: Nodes) -> Nodes:
             seeds = [*spread(carry[carried:], active), *tangents[carried:]]
-            outputs, pushed = push(body, carry[:carried] + fixed, seeds)
+            outputs, pushed = jvp(body, carry[:carried] + fixed, seeds)
             return outputs + dense(pushed, outputs, active)
 
         start, free = init + dense(tangents[:carried], init, active), [*fixed, *tangents[carried:]]
         final = while_(lambda carry: test.apply(*carry[:carried], *fixed)[0], step, start, free)
         return final[:carried], spread(final[carried:], active)
 
-    def pull(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
+    def vjp_rule(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
         (body, test), carried = params, len(params[0].outputs)
-        varied = settle(active, carried, lambda mask: influenced(body, mask))
+        varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         init, fixed = cut(inputs, carried)
         trips, *final = while_(
             lambda state: test.apply(*state[1:], *fixed)[0],
@@ -88,7 +88,7 @@ class While(Compound):
 
         def undo(carry: Nodes, state: Nodes) -> Nodes:
             dcarry, totals = cut(state, count := sum(varied[:carried]))
-            pulled = pull_through(body, carry + fixed, varied, spread(dcarry, varied[:carried]))
+            pulled = vjp_through(body, carry + fixed, varied, spread(dcarry, varied[:carried]))
             return pulled[:count] + list(map(accumulate, totals, pulled[count:]))
 
         def back(cotangents: Tangents) -> Tangents:
@@ -156,7 +156,7 @@ def with_row(stack: Node, index: Node, value: Node) -> Node:
     return scatter(stack, value, [index], [0])
 
 
-FEWEST_SLOTS, MOST_SLOTS, STACK_BYTES = 40, 1024, 4 << 20
+MIN_SLOTS, MAX_SLOTS, STACK_BYTES = 40, 1024, 4 << 20
 
 
 def _backwards(
@@ -173,9 +173,7 @@ def _backwards(
     loop on from the top one, and push every carry if they fit, or else the one half way.
     """
     size = sum(x.size * x.dtype.itemsize for x in init)
-    slots = max(
-        FEWEST_SLOTS, min(STACK_BYTES // max(size, 1), MOST_SLOTS) if type(size) is int else 0
-    )
+    slots = max(MIN_SLOTS, min(STACK_BYTES // max(size, 1), MAX_SLOTS) if type(size) is int else 0)
     stacks = [with_row(zeros((slots, *x.shape), x.dtype), _zero(), x) for x in (_zero(), *init)]
 
     def advance(state: Nodes, goal: Node) -> Nodes:

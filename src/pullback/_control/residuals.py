@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from pullback._ir.data_sizes import needed
+from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import Node, Step, Type, placeholder
 from pullback._ir.program import Program, derived, replay
-from pullback._ir.sizes import typical
+from pullback._ir.sizes import size_hint
 from pullback._primitives.contraction import matmul
-from pullback._primitives.higher_order import flat, influenced
+from pullback._primitives.higher_order import find_active_outputs, inline_calls
 from pullback._primitives.masks import Mask, chosen, cut
 from pullback._primitives.squares import RECALLED
-from pullback._transforms.autodiff import pull_through
+from pullback._transforms.autodiff import vjp_through
 
-MOST_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
+MAX_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
 
 
 @derived
@@ -24,19 +24,21 @@ def keeping_products(
     """The body that also gives some of its products, the body that takes those as last inputs,
     and which of the carries and the products the backward step reads.
     """
-    multiplies = any(step.op is matmul for step in flat(body).steps)
-    if multiplies and not flat(body).bound:  # a size that is found from data cannot be stacked
-        keeping, recalling = _around_products(flat(body), moving)
+    multiplies = any(step.op is matmul for step in inline_calls(body).steps)
+    if (
+        multiplies and not inline_calls(body).bound
+    ):  # a size that is found from data cannot be stacked
+        keeping, recalling = _around_products(inline_calls(body), moving)
         products = recalling.inputs[len(active) :]
         read = _read_by_adjoint(recalling, (*active, *[False] * len(products)))
         wanted = read[len(active) :]
-        if 0 < _bytes(chosen(products, wanted)) <= MOST_CARRIES * _bytes(body.inputs[:carried]):
+        if 0 < _bytes(chosen(products, wanted)) <= MAX_CARRIES * _bytes(body.inputs[:carried]):
             return keeping, recalling, read[:carried] + wanted
     return body, body, _read_by_adjoint(body, active)[:carried]
 
 
 def _bytes(types: Iterable[Type]) -> int:
-    return sum(typical(math.prod(shape)) * dtype.itemsize for shape, dtype in types)
+    return sum(size_hint(math.prod(shape)) * dtype.itemsize for shape, dtype in types)
 
 
 def _around_products(body: Program, moving: int) -> tuple[Program, Program]:
@@ -74,10 +76,12 @@ def _around_products(body: Program, moving: int) -> tuple[Program, Program]:
 def _read_by_adjoint(body: Program, active: Mask) -> Mask:
     """Which inputs the backward step needs the values of."""
     inputs = [placeholder(*type_) for type_ in body.inputs]
-    wanted = influenced(body, active)
+    wanted = find_active_outputs(body, active)
     seeds = [
         placeholder(*type_) if has else None
         for type_, has in zip(body.results, wanted, strict=True)
     ]
-    read = set(needed(pull_through(body, inputs, active, seeds), {*inputs, *seeds}.__contains__))
+    read = set(
+        find_needed(vjp_through(body, inputs, active, seeds), {*inputs, *seeds}.__contains__)
+    )
     return tuple(x in read for x in inputs)

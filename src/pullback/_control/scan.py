@@ -12,12 +12,12 @@ from pullback._ir.program import emit
 from pullback._ir.sizes import Dim, Shape
 from pullback._primitives.higher_order import (
     Batch,
-    Compound,
+    HigherOrder,
     Origins,
     Pullback,
     carried_origins,
     enclose,
-    influenced,
+    find_active_outputs,
     types_of,
     work,
 )
@@ -25,9 +25,9 @@ from pullback._primitives.masks import Mask, chosen, cut, dense, emptied, presen
 from pullback._primitives.views import move_axis, zeros
 from pullback._transforms.autodiff import (
     accumulate,
+    jvp,
     narrow_totals,
-    pull_through,
-    push,
+    vjp_through,
     zero_totals,
 )
 from pullback._transforms.batching import batch_program, forced
@@ -36,7 +36,7 @@ Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
 
 
-class Scan(Compound):
+class Scan(HigherOrder):
     """Parameters: the body, how many inputs are carried, how many are scanned, the length,
     and whether it runs backwards. The other inputs are the same at every step. The body gives
     the next carry, and then values that are stacked.
@@ -73,10 +73,10 @@ class Scan(Compound):
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried, *_ = params
-        active = settle(active, carried, lambda mask: influenced(body, mask))
-        return (*active[:carried], *influenced(body, active)[carried:])
+        active = settle(active, carried, lambda mask: find_active_outputs(body, mask))
+        return (*active[:carried], *find_active_outputs(body, active)[carried:])
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         body, carried, scanned, length, reverse = params
@@ -89,7 +89,7 @@ class Scan(Compound):
 
         def step(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
             seeds = [*spread([*carry[carried:], *x[scanned:]], active[:moving]), *tangents[moving:]]
-            outputs, pushed = push(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
+            outputs, pushed = jvp(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
             dcarry, dys = cut(dense(pushed, outputs, wanted), len(dinit))
             return outputs[:carried] + dcarry, outputs[carried:] + dys
 
@@ -98,10 +98,12 @@ class Scan(Compound):
         count = len(wanted) - carried
         return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         """Keeps each step's carry and products. The backward loop computes the rest again."""
         body, carried, scanned, length, reverse = params
-        varied = settle(active, carried, lambda mask: influenced(body, mask))
+        varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         init, xs, fixed = cut(inputs, carried, scanned)
         keeping, recalling, saved = keeping_products(body, varied, carried, carried + scanned)
         kept = [*body.inputs[:carried], *keeping.results[len(body.outputs) :]]
@@ -124,7 +126,7 @@ class Scan(Compound):
                 carry, products = cut(known, carried)
                 seeds = spread(dcarry + dy, (*varied[:carried], *given))
                 mask = (*varied, *[False] * len(products))
-                pulled = pull_through(recalling, carry + x + fixed + products, mask, seeds)
+                pulled = vjp_through(recalling, carry + x + fixed + products, mask, seeds)
                 dcarry, dx, parts = cut(pulled, *counts)
                 return dcarry + list(map(accumulate, totals, parts)), dx
 

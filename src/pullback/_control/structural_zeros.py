@@ -19,7 +19,7 @@ from pullback._ir.node import CONSTANT, PICK, Node, Step, Type, constant
 from pullback._ir.program import Program, derived, emit, replay
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import Factor
-from pullback._primitives.higher_order import CALL, Compound, uses
+from pullback._primitives.higher_order import CALL, HigherOrder, uses
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.masks import Mask, chosen, either, settle, spread
 from pullback._primitives.reductions import max_, sum_
@@ -76,7 +76,9 @@ def _sources(step: Step) -> Sequence[int]:
         return inputs
     if op is scatter:
         return inputs[:2] if step.params[1] in (None, ops.add) else ()
-    passes = op in _UNARY or op in (ops.scale, ops.divide, sum_, gather) or isinstance(op, View)
+    passes = (
+        op in _UNARY or op in (ops.mul_no_nan, ops.divide, sum_, gather) or isinstance(op, View)
+    )
     return inputs[: 1 if passes else 0]
 
 
@@ -87,7 +89,7 @@ def _demand(program: Program, wanted: Mask) -> tuple[Mask, frozenset[Any]]:
     for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
         if step.op is PICK:
             needed.update([(step.inputs[0], step.params[0])] * (index in needed))
-        elif isinstance(step.op, Compound):
+        elif isinstance(step.op, HigherOrder):
             needed.update(chosen(step.inputs, _passed(step, _asked(step, index, needed))[0]))
         elif index in needed or step.op is ops.strict:
             needed.update(_sources(step))
@@ -124,7 +126,7 @@ def _apply(
 
     def rule(step: Step, operands: list[tuple[Node, Support]]) -> Any:
         nodes, masks, index = [x for x, _ in operands], [x for _, x in operands], indices[id(step)]
-        if isinstance(step.op, Compound):
+        if isinstance(step.op, HigherOrder):
             return list(
                 zip(*_through(step, nodes, masks, _asked(step, index, needed)), strict=True)
             )
@@ -172,7 +174,7 @@ def _support(step: Step, node: Node, nodes: list[Node], masks: list[Support]) ->
     op = step.op
     if op is CONSTANT:
         return _nonzero(node)
-    if op is ops.scale:
+    if op is ops.mul_no_nan:
         return _both(masks[0], _nonzero(nodes[1]))
     if op is ops.where:
         if masks[1] is masks[2]:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from pullback._array.structured import Structured
 from pullback._files import archives, arrays, native, pytorch, pytorch_writer
 from pullback._files.disk import replacing
-from pullback._files.limits import MOST_QUOTED, check_size
+from pullback._files.limits import MAX_QUOTED, check_size
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
@@ -80,7 +80,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         try:
             yield file
         except ValueError as error:
-            raise ValueError(f"load: cannot read {path}: {str(error)[:MOST_QUOTED]}") from None
+            raise ValueError(f"load: cannot read {path}: {str(error)[:MAX_QUOTED]}") from None
         except _DAMAGE as error:
             cause = f"{type(error).__name__}: {str(error)[:300]}"
             raise ValueError(f"load: cannot read {path}: it is corrupt ({cause})") from None

@@ -8,7 +8,7 @@ import numpy as np
 from pullback._files.limits import Budget
 from pullback._files.pickles import Global, Instance, Opaque, is_plain
 from pullback._support.dtypes import DType
-from pullback._tensor.trees import MOST_DEPTH
+from pullback._tensor.trees import MAX_DEPTH
 
 ENTRY_BYTES = 32  # about what a dict takes for each
 
@@ -85,8 +85,8 @@ class Converter:
             return self._done[id(x)][1]
         if self._open.get(id(x), objects) < objects:
             return None  # an object refers back to what holds it, as a child does to its parent
-        if depth > MOST_DEPTH or id(x) in self._open:
-            raise ValueError(f"it is nested more than {MOST_DEPTH} deep, or contains itself")
+        if depth > MAX_DEPTH or id(x) in self._open:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         self._open[id(x)] = objects
         if type(x) is Instance:
             new = self.convert(self._describe(x), depth + 1, objects + 1)

@@ -14,9 +14,9 @@ import numpy as np
 
 from pullback._files.limits import Budget
 
-MOST_OPERATIONS = 20_000_000  # a tensor takes about 25
-MOST_KEY_PARTS = 64
-MOST_ALIKE = 256  # keys with one hash. Each is compared with all the others
+MAX_OPERATIONS = 20_000_000  # a tensor takes about 25
+MAX_KEY_PARTS = 64
+MAX_ALIKE = 256  # keys with one hash. Each is compared with all the others
 
 _KEY_PARTS = int | float | complex | str | bytes | np.generic | np.dtype | None
 _CONSTANTS: dict[str, Callable[[], Any]] = {
@@ -88,7 +88,7 @@ class Unpickler:
         stack: list[Any] = []
         outer: list[list[Any]] = []
         memo: dict[Any, Any] = {}
-        for op, argument, _ in itertools.islice(pickletools.genops(stream), MOST_OPERATIONS):
+        for op, argument, _ in itertools.islice(pickletools.genops(stream), MAX_OPERATIONS):
             name = op.name
             if name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
                 memo[len(memo) if argument is None else argument] = stack[-1]
@@ -132,7 +132,7 @@ class Unpickler:
                 raise ValueError(
                     f"its pickle has the operation {name}, which plain data does not need"
                 )
-        raise ValueError(f"its pickle has more than {MOST_OPERATIONS:,} operations")
+        raise ValueError(f"its pickle has more than {MAX_OPERATIONS:,} operations")
 
     def _call(self, maker: Any, arguments: tuple[Any, ...]) -> Any:
         if type(arguments) is not tuple or not isinstance(maker, Global | Instance):
@@ -174,10 +174,10 @@ class Unpickler:
                     parts += part
                 elif not isinstance(part, _KEY_PARTS | Instance | Opaque):
                     raise ValueError("it is corrupt: a key in it cannot be hashed")
-                if len(parts) > MOST_KEY_PARTS:
-                    raise ValueError(f"a key in it has more than {MOST_KEY_PARTS} parts")
+                if len(parts) > MAX_KEY_PARTS:
+                    raise ValueError(f"a key in it has more than {MAX_KEY_PARTS} parts")
             if type(item) is not str and item not in (alike := self._alike[hash(item)]):
                 alike.append(item)
-                if len(alike) > MOST_ALIKE:
-                    raise ValueError(f"more than {MOST_ALIKE} keys in it have one hash")
+                if len(alike) > MAX_ALIKE:
+                    raise ValueError(f"more than {MAX_ALIKE} keys in it have one hash")
         return found

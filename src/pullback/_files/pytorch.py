@@ -18,7 +18,7 @@ from pullback._files import objects
 from pullback._files.disk import check_holds, mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
 from pullback._files.pickles import Instance, Opaque, Unpickler
-from pullback._primitives.views import MOST_AXES
+from pullback._primitives.views import MAX_AXES
 from pullback._support.dtypes import KIND, Array, DType, uint8
 from pullback._tensor.tensor import Tensor
 
@@ -45,8 +45,8 @@ class _View(Opaque):
     def __init__(
         self, storage: _Storage, offset: int, shape: Any, strides: Any, dtype: DType, flags: Any
     ) -> None:
-        if max(len(shape), len(strides)) > MOST_AXES:
-            raise ValueError(f"a tensor in it has more than {MOST_AXES} axes")
+        if max(len(shape), len(strides)) > MAX_AXES:
+            raise ValueError(f"a tensor in it has more than {MAX_AXES} axes")
         numbers = offset, storage.nbytes, *shape, *strides
         if any(type(n) is not int or not 0 <= n < 2**63 for n in numbers):
             raise ValueError("a tensor in it has a size or stride that is no whole number")

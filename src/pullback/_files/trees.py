@@ -17,14 +17,14 @@ from pullback._ir.node import describe
 from pullback._tensor.scope import detached, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
-from pullback._tensor.trees import MOST_DEPTH, Structure, is_array, parts_of
+from pullback._tensor.trees import MAX_DEPTH, Structure, is_array, parts_of
 from pullback._tracing.jit import realize
 from pullback._tracing.specs import Spec
 from pullback.nn._module import Module, saved_state
 from pullback.tree import flatten_with_path, unflatten
 
-MOST_LEAVES = 1_000_000
-MOST_LISTED = 8
+MAX_LEAVES = 1_000_000
+MAX_LISTED = 8
 # Each gives the bare value of a subclass, such as a member of an enum.
 _PLAIN: dict[type, Any] = {int: int, float: float, complex: complex, str: str.__str__}
 
@@ -40,9 +40,9 @@ def named(operation: str, tree: Any) -> dict[str, Any]:
     visits = 0
     while stack:
         path, x, inside = stack.pop()
-        if len(path) > MOST_DEPTH or (visits := visits + 1) > MOST_LEAVES:
+        if len(path) > MAX_DEPTH or (visits := visits + 1) > MAX_LEAVES:
             raise ValueError(
-                f"{operation}: a tree may be {MOST_DEPTH} deep, and have {MOST_LEAVES:,} parts"
+                f"{operation}: a tree may be {MAX_DEPTH} deep, and have {MAX_LEAVES:,} parts"
             )
         children: Any
         if isinstance(x, Module):
@@ -139,8 +139,8 @@ def _restored(operation: str, found: Any, like: Any) -> Any:
     extra = [key for key, leaf in given.items() if leaf is not None and wanted.get(key) is None]
     if missing or extra:
         problems = (
-            f"{kind} keys: {', '.join(map(repr, keys[:MOST_LISTED]))}"
-            + f" and {len(keys) - MOST_LISTED} more" * (len(keys) > MOST_LISTED)
+            f"{kind} keys: {', '.join(map(repr, keys[:MAX_LISTED]))}"
+            + f" and {len(keys) - MAX_LISTED} more" * (len(keys) > MAX_LISTED)
             for kind, keys in (("missing", missing), ("unexpected", extra))
             if keys
         )

@@ -11,14 +11,14 @@ from pullback._runtime.cpu.emitting import source_of
 from pullback._runtime.cpu.jit import host
 from pullback._runtime.cpu.planning import Planned, describe
 from pullback._runtime.execute import gpu
-from pullback._runtime.gpu.device import Errand
+from pullback._runtime.gpu.device import LibraryCall
 from pullback._runtime.gpu.steps import steps_of
 from pullback._runtime.stages import is_staged
 from pullback._runtime.transaction import Reuse
 from pullback._support.devices import CPU, common
 from pullback._support.options import options
 from pullback._tensor.conversion import node_of
-from pullback._tensor.trees import Flat, is_array_like
+from pullback._tensor.trees import FlatTree, is_array_like
 from pullback._tracing.boundary import Trace, sources_of
 from pullback._tracing.entry import state_pairs
 
@@ -127,7 +127,7 @@ def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
 
     def kernel(step: Any) -> _Kernel:
         nest = step.nest
-        if isinstance(step, Errand):
+        if isinstance(step, LibraryCall):
             return _Kernel(nest.describe(), " by a library", [nest], lambda: iter(()))
         remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
             step.rounds != 1
@@ -156,7 +156,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
     ['exp+multiply+sum[100]']
     """
-    flat = Flat((args, kwargs), is_array_like)
+    flat = FlatTree((args, kwargs), is_array_like)
     nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
     trace = Trace(
         "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources

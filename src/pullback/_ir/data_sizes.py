@@ -50,7 +50,7 @@ class Measure(Primitive):
 measure = Measure("measure")
 
 
-def mentioned(step: Node | Step) -> frozenset[Name]:
+def find_names(step: Node | Step) -> frozenset[Name]:
     """The names whose values it needs."""
     names = names_in((step.shape, step.params))
     for param in step.params:
@@ -68,7 +68,9 @@ def shown_by(types: Iterable[Type]) -> dict[Any, tuple[int, int]]:
     }
 
 
-def needed(outputs: Sequence[Node], stop: Callable[[Node], object], since: int = -1) -> list[Node]:
+def find_needed(
+    outputs: Sequence[Node], stop: Callable[[Node], object], since: int = -1
+) -> list[Node]:
     """Like `walk`, with the nodes that bind the names which these use.
 
     A name is left free if it was bound outside: by other inputs, or before the serial `since`.
@@ -81,7 +83,7 @@ def needed(outputs: Sequence[Node], stop: Callable[[Node], object], since: int =
         inner = [node for node in new if not stop(node)]
         settled.update(*(node.op.binds(node.params) for node in inner))
         settled.update(shown_by(node.type for node in new if stop(node)))
-        wanted, new = frozenset().union(*map(mentioned, inner)) - settled, []
+        wanted, new = frozenset().union(*map(find_names, inner)) - settled, []
         settled |= wanted
         for name in sorted(wanted, key=lambda name: name.serial):
             found = _behind_binder(name, lambda node: node in seen or stop(node), stop, since)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.sizes import NO_SIZES, Dim, Name, Size, Sizes, divided, names_in, substitute
+from pullback._ir.sizes import NO_SIZES, Dim, Name, Size, Sizes, divide_sizes, names_in, substitute
 from pullback._support.dtypes import Array, int64
 
 
@@ -25,7 +25,7 @@ def solve(pairs: Iterable[tuple[Dim, Dim]], known: Sizes = NO_SIZES) -> dict[Nam
     for size, value in linear:
         if len(unknown := size.names - found.keys()) == 1:
             (name,) = unknown
-            factor, rest = divided(substitute(size, found), name.size)
+            factor, rest = divide_sizes(substitute(size, found), name.size)
             if type(factor) is type(rest) is int and factor:
                 found[name] = (value - rest) // factor
     return found

@@ -58,10 +58,10 @@ def _any_step(step: Step, function: Callable[..., Any], dead: list[int], values:
 
 
 def _checked_call(step: Step, function: Callable[..., Any], *operands: Any) -> Any:
-    return checked(step, function, list(operands))
+    return run_checking_nans(step, function, list(operands))
 
 
-def checked(step: Step, function: Callable[..., Any], operands: list[Any]) -> Any:
+def run_checking_nans(step: Step, function: Callable[..., Any], operands: list[Any]) -> Any:
     sources = [x for x in operands if not isinstance(x, list) and x.dtype in INEXACT]
     innocent = not sources or any(np.isnan(x).any() for x in sources)
     result = function(*operands)
@@ -78,10 +78,10 @@ def interpreter(program: Program) -> Interpreter:
 def run(program: Program, arrays: list[Any]) -> list[Array]:
     """The results as contiguous arrays. It takes over the list, as `Interpreter` does."""
     with np.errstate(all="ignore"):
-        return [settled(value) for value in interpreter(program)(arrays)]
+        return [settle(value) for value in interpreter(program)(arrays)]
 
 
-def settled(value: Any) -> Any:
+def settle(value: Any) -> Any:
     array = np.asarray(value)
     base = array.base
     # A small view would keep a large array alive, and stop it being updated in place.

@@ -21,7 +21,7 @@ VARIED = 4  # smoothly, an input that is being differentiated
 TAPED = 8  # smoothly, a tensor on the tape
 SPENT = 16  # smoothly, a tape that `backward` has freed
 SMOOTH = VARIED | TAPED | SPENT
-LONGEST_BACKLOG = 1 << 29  # it doubles along a chain that uses each value twice
+SATURATED_COST = 1 << 29  # it doubles along a chain that uses each value twice
 
 Params: TypeAlias = tuple[Any, ...]
 Type: TypeAlias = tuple[Shape, DType]
@@ -37,7 +37,6 @@ class Node:
 
     __slots__ = (
         "__weakref__",
-        "backlog",
         "device",
         "dtype",
         "flags",
@@ -45,6 +44,7 @@ class Node:
         "is_safe",
         "op",
         "params",
+        "pending_cost",
         "picks",
         "shape",
         "source",
@@ -66,7 +66,7 @@ class Node:
         flags, backlog, device = 0, 1, None
         for node in inputs:
             flags |= node.flags
-            backlog += node.backlog
+            backlog += node.pending_cost
             if (own := node.device) is not device and own:
                 device = common((device, own), op.name) if device else own
         self.device: str | None = device
@@ -74,7 +74,7 @@ class Node:
             flags &= ~SMOOTH
         self.flags: int = flags
         # An upper bound on the work and memory that wait behind this node.
-        self.backlog: int = backlog if backlog < LONGEST_BACKLOG else LONGEST_BACKLOG
+        self.pending_cost: int = backlog if backlog < SATURATED_COST else SATURATED_COST
 
     @property
     def type(self) -> Type:
@@ -226,7 +226,7 @@ class Pick(Primitive):
 
 DATA, INPUT, CONSTANT, PICK = Leaf("data"), Leaf("input"), Constant("constant"), Pick("pick")
 _new = object.__new__
-MOST_BACKLOG = 4096  # a node with more behind it is computed before it is used again
+MAX_PENDING_COST = 4096  # a node with more behind it is computed before it is used again
 
 
 fallible_nodes: set[weakref.ref[Node]] = set()  # while there are none, assignments look for none
@@ -239,11 +239,11 @@ class _Allocated:
 allocated = _Allocated()
 
 
-def backlog_of(array: Array) -> int:
+def pending_cost_of(array: Array) -> int:
     """A lazy graph may keep about 256 MB of arrays alive, or eight of any size."""
     weight = array.nbytes >> 16
     allocated.bytes += weight << 16
-    return weight if weight < MOST_BACKLOG // 8 else MOST_BACKLOG // 8
+    return weight if weight < MAX_PENDING_COST // 8 else MAX_PENDING_COST // 8
 
 
 def data(
@@ -259,7 +259,7 @@ def data(
     node.value = array
     node.device = device
     node.flags = 0
-    node.backlog = array.nbytes >> 16 and backlog_of(array)
+    node.pending_cost = array.nbytes >> 16 and pending_cost_of(array)
     return node
 
 

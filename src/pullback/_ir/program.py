@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from pullback._ir.data_sizes import mentioned, needed
+from pullback._ir.data_sizes import find_names, find_needed
 from pullback._ir.node import (
     PICK,
     Node,
@@ -52,7 +52,7 @@ class Program:
         number = {node: index for index, node in enumerate(inputs)}
         numbered = number.__getitem__
         steps = []
-        for node in needed(outputs, number.__contains__) if order is None else order:
+        for node in find_needed(outputs, number.__contains__) if order is None else order:
             if node not in number:
                 number[node] = len(number)
                 operands = tuple(map(numbered, node.inputs))
@@ -67,7 +67,7 @@ class Program:
         """The program that `body` computes on inputs of the given types."""
         inputs, start = [placeholder(*type_) for type_ in types], serial()
         outputs = body(list(inputs))
-        return Program.of(inputs, outputs, needed(outputs, set(inputs).__contains__, start))
+        return Program.of(inputs, outputs, find_needed(outputs, set(inputs).__contains__, start))
 
     @cached_property
     def types(self) -> list[Type]:
@@ -86,7 +86,7 @@ class Program:
     @cached_property
     def free(self) -> frozenset[Name]:
         """The names whose values it is given."""
-        return names_in(self.inputs).union(*map(mentioned, self.steps)) - self.bound
+        return names_in(self.inputs).union(*map(find_names, self.steps)) - self.bound
 
     def interpret(self, arguments: Sequence[Any], rule: Callable[[Step, list[Any]], Any]) -> Any:
         """Run `rule` on each step. For a step with several results, it returns a list."""

@@ -26,7 +26,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping["Name", Dim]
 
 NO_SIZES: Sizes = MappingProxyType({})
-TYPICAL = 64  # a name's value is taken to be at least this when choosing how to compute
+MIN_HINT = 64  # a name's value is taken to be at least this when choosing how to compute
 serial = itertools.count().__next__
 _remembered = lru_cache(maxsize=1 << 14, typed=True)
 
@@ -37,7 +37,7 @@ class _Atom:
     names: frozenset[Name]
     natural = True  # whether it is never negative
     most: Shape = ()  # sizes that it never exceeds
-    typical: Any
+    hint: Any
 
     def __init__(self) -> None:
         self.serial = serial()
@@ -61,7 +61,7 @@ class Name(_Atom):
     ) -> None:
         super().__init__()
         self.text, self.assumed, self.example = text, assumed, example
-        self.names, self.typical = frozenset([self]), max(example or 0, TYPICAL)
+        self.names, self.hint = frozenset([self]), max(example or 0, MIN_HINT)
         self.binders: list[Any] = []
 
     def __repr__(self) -> str:
@@ -79,8 +79,8 @@ class Applied(_Atom):
         self.most = args if function is min else ()
 
     @cached_property
-    def typical(self) -> Any:
-        return self.function(*_mapped(self.args, _typical_argument))
+    def hint(self) -> Any:
+        return self.function(*_mapped(self.args, _hint_argument))
 
     def __repr__(self) -> str:
         if self.function is operator.floordiv:
@@ -89,8 +89,8 @@ class Applied(_Atom):
         return f"{self.function.__name__}({', '.join(map(str, self.args))})"
 
 
-def _typical_argument(size: Size) -> Any:
-    return size.typical if size.atom else abs(size.typical) or 1
+def _hint_argument(size: Size) -> Any:
+    return size.hint if size.atom else abs(size.hint) or 1
 
 
 _Monomial: TypeAlias = tuple[_Atom, ...]
@@ -107,8 +107,8 @@ class Size:
         return frozenset().union(*(atom.names for term in self.terms for atom in term))
 
     @cached_property
-    def typical(self) -> Any:
-        return self.evaluated(operator.attrgetter("typical"))
+    def hint(self) -> Any:
+        return self.evaluated(operator.attrgetter("hint"))
 
     @property
     def atom(self) -> _Atom | None:
@@ -211,7 +211,7 @@ def _product(a: Dim, b: Dim) -> Dim:
 
 
 @_remembered
-def divided(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
+def divide_sizes(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     """Long division: `top == whole * bottom + rest`. Only for ints is `rest` sure to be small."""
     leading, scale = next(iter(_terms(bottom).items()))
     for term, factor in _terms(top).items():
@@ -220,25 +220,25 @@ def divided(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
             for atom in leading:
                 left.remove(atom)
             part = _collect([(tuple(left), factor // scale)])
-            whole, rest = divided(top - part * bottom, bottom)
+            whole, rest = divide_sizes(top - part * bottom, bottom)
             return part + whole, rest
     return 0, top
 
 
 def exact_ratio(top: Dim, bottom: Dim) -> Dim | None:
     """`top / bottom`, if that is whole for all sizes."""
-    whole, rest = divided(top, bottom)
+    whole, rest = divide_sizes(top, bottom)
     return None if rest else whole
 
 
 @_remembered
 def _quotient(top: Dim, bottom: Dim) -> Dim:
-    whole, rest = divided(top, bottom)
+    whole, rest = divide_sizes(top, bottom)
     if type(bottom) is Size and rest:
-        return computed(operator.floordiv, top, bottom)
+        return defer(operator.floordiv, top, bottom)
     if rest and bottom < 0:
         return -top // -bottom
-    return whole + (computed(operator.floordiv, rest, bottom) if rest else 0)
+    return whole + (defer(operator.floordiv, rest, bottom) if rest else 0)
 
 
 def ceiling(top: Dim, bottom: Dim) -> Dim:
@@ -246,7 +246,7 @@ def ceiling(top: Dim, bottom: Dim) -> Dim:
     return (top + bottom - 1) // bottom
 
 
-def rounded_up(size: Dim, unit: Dim) -> Dim:
+def round_up(size: Dim, unit: Dim) -> Dim:
     return ceiling(size, unit) * unit
 
 
@@ -256,7 +256,7 @@ def common_divisor(a: Dim, b: Dim) -> Dim:
     return math.gcd(*_terms(a).values(), *_terms(b).values())
 
 
-def computed(function: Callable[..., Any], *args: Any) -> Any:
+def defer(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`: now, or when the sizes among them are known. A number that it gives
     must not be negative.
     """
@@ -277,7 +277,7 @@ def smaller(a: Dim, b: Dim) -> Dim:
 
 
 def _extreme(which: Callable[..., Any], a: Dim, b: Dim) -> Dim:
-    return computed(which, *sorted((a, b), key=str))
+    return defer(which, *sorted((a, b), key=str))
 
 
 class _Known(threading.local):
@@ -337,7 +337,7 @@ def at_most(a: Dim, b: Dim, likely: bool | None = None) -> bool | None:
     if all(name.example is not None for name in room.names):
         answer = example(room) >= 0
     else:
-        answer = room.typical >= 0 if likely is None else likely
+        answer = room.hint >= 0 if likely is None else likely
     if (condition := room if answer else -room - 1) not in assumed:
         assumed.append(condition)
     return bool(answer)
@@ -353,9 +353,9 @@ def example(size: Size) -> int:
     return value
 
 
-def typical(size: Dim) -> int:
+def size_hint(size: Dim) -> int:
     """A value to plan for. That of a `Size` is never small, so no plan relies on it being so."""
-    value: int = max(abs(size.typical), 17) if type(size) is Size else size
+    value: int = max(abs(size.hint), 17) if type(size) is Size else size
     return value
 
 
@@ -393,7 +393,7 @@ def substitute(value: Any, sizes: Sizes) -> Any:
         if type(atom) is Name:
             return sizes[atom] if atom in sizes else atom.size  # noqa: SIM401 (it is costly)
         args, rebuild = substitute(atom.args, sizes), _REBUILT.get(atom.function)
-        return rebuild(*args) if rebuild else computed(atom.function, *args)
+        return rebuild(*args) if rebuild else defer(atom.function, *args)
 
     return _mapped(value, lambda size: size.evaluated(value_of))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_MOST_REMEMBERED = 100_000
+_MAX_REMEMBERED = 100_000
 
 
 class Source:
@@ -58,7 +58,7 @@ def here(depth: int = 2) -> Source:
         frame = outer
     key = id(code), frame.f_lasti
     if (source := _sources.get(key)) is None:
-        if len(_sources) > _MOST_REMEMBERED:
+        if len(_sources) > _MAX_REMEMBERED:
             _sources.clear()
         source = _sources[key] = Source(code, key[1])
     return source

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from pullback._ir.sizes import Dim, Shape, divided, exact_ratio, row_major, surely_at_most
+from pullback._ir.sizes import Dim, Shape, divide_sizes, exact_ratio, row_major, surely_at_most
 
 
 class Form(NamedTuple):
@@ -70,7 +70,7 @@ def unflatten(flat: Form, shape: Shape, extent_of: Callable[[int], Dim]) -> Inde
         terms[axis].append((atom, sign * step))
     index, rest = [Form()] * len(shape), flat.constant
     for axis in axes:
-        digit, rest = divided(rest, strides[axis])
+        digit, rest = divide_sizes(rest, strides[axis])
         index[axis] = Form(digit, tuple(terms[axis]))
         # Digits are unique, so this is the right index as long as none over- or underflows.
         if not stays_below(digit, ((s, extent_of(a)) for a, s in terms[axis]), shape[axis]):

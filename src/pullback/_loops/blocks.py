@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pullback._ir.sizes import Dim, ceiling, common_divisor, computed, row_major, typical
+from pullback._ir.sizes import Dim, ceiling, common_divisor, defer, row_major, size_hint
 from pullback._loops.affine import stays_below
 from pullback._loops.heuristics.contraction import SMALL_OPERAND_BYTES, matmul_axes
 from pullback._loops.ir import Access, Buffer, Nest, Op, Stage, remembered
 
-FEWEST_ROWS = 8
+MIN_ROWS = 8
 BLOCK_WORK = 1 << 16  # the least for one block
 ROWS_PER_PARTIAL = 32  # so that partial results are small beside what they sum
 
@@ -58,7 +58,7 @@ class Launch(Stage):
 
     @property
     def blocks(self) -> Dim:
-        return computed(ceiling, self.rows, self.step)
+        return defer(ceiling, self.rows, self.step)
 
     @property
     def revisits(self) -> bool:
@@ -96,9 +96,9 @@ class Launch(Stage):
         # What follows a sum over the rows runs once all the blocks are done.
         early = _read_before_epilogue(nest) if nest.reduced[axis] else reads
         shared = self.writes & (early | writes) | self.reads & writes
-        if typical(rows) < FEWEST_ROWS or not all(part.stays_in_row(shared) for part in parts):
+        if size_hint(rows) < MIN_ROWS or not all(part.stays_in_row(shared) for part in parts):
             return False
-        if nest.contracts and rows != self.rows and typical(nest.work()) < BLOCK_WORK:
+        if nest.contracts and rows != self.rows and size_hint(nest.work()) < BLOCK_WORK:
             return False  # a few rows of each would leave its kernel nothing to vectorise
         self.parts, self.rows = parts, rows
         self.reads, self.writes = self.reads | reads, self.writes | writes
@@ -122,15 +122,15 @@ def row_axis(nest: Nest) -> int | None:
             b = nest.ops[product.b]
             size = nest.extents[product.n] * nest.extents[product.k] * b.dtype.itemsize
             return axis == 0 and (
-                axis in nest.varies_along()[product.b] or typical(size) <= SMALL_OPERAND_BYTES
+                axis in nest.varies_along()[product.b] or size_hint(size) <= SMALL_OPERAND_BYTES
             )
         if nest.reduced[axis]:
-            long = typical(nest.extents[axis]) >= 2 * ROWS_PER_PARTIAL
+            long = size_hint(nest.extents[axis]) >= 2 * ROWS_PER_PARTIAL
             return long and not nest.of_kind("running", "sort")
         return all(_steps_along(nest, store, axis) for store in nest.of_kind("store"))
 
     axes = filter(can_cut, range(len(nest.extents)))
-    return max(axes, key=lambda axis: min(typical(nest.extents[axis]), FEWEST_ROWS), default=None)
+    return max(axes, key=lambda axis: min(size_hint(nest.extents[axis]), MIN_ROWS), default=None)
 
 
 def _steps_along(nest: Nest, store: Op, axis: int) -> bool:

@@ -8,19 +8,19 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
-from pullback._ir.sizes import typical
+from pullback._ir.sizes import size_hint
 from pullback._loops.heuristics.contraction import NARROW, SMALL_OPERAND_BYTES, SMALLEST, operands
 from pullback._loops.ir import ADDRESSED, Access, Buffer, Nest, Op
 from pullback._support.dtypes import int64
 
-FEW, MANY, MOST_STEPS = 16, 1024, 1 << 16  # steps of a merged loop
-MOST_LOOPS = 4
+FEW, MANY, MAX_STEPS = 16, 1024, 1 << 16  # steps of a merged loop
+MAX_LOOPS = 4
 
 
 def regrouped(nest: Nest) -> Nest:
     if not nest.contracts:
         nest = _in_memory_order(nest)
-    elif typical(nest.size) >= SMALLEST and not _is_thin(nest) and (groups := _for_tiles(nest)):
+    elif size_hint(nest.size) >= SMALLEST and not _is_thin(nest) and (groups := _for_tiles(nest)):
         return _tabulated(nest, groups)
     return _tabulated(nest, _with_outer_loops_merged(nest))
 
@@ -30,13 +30,13 @@ def _is_thin(nest: Nest) -> bool:
 
     Plain loops along the long side suit that, unless a permutation cuts that side into pieces.
     """
-    if len(nest.extents) > MOST_LOOPS or (found := operands(nest)) is None:
+    if len(nest.extents) > MAX_LOOPS or (found := operands(nest)) is None:
         return False
     a, b = (nest.ops[at].detail.strides for at in found[:2])
     sides = [1, 1, 1]
     for axis, extent in enumerate(nest.extents):
         if nest.reduced[axis] or not (a[axis] and b[axis]):
-            sides[2 if nest.reduced[axis] else bool(b[axis])] *= typical(extent)
+            sides[2 if nest.reduced[axis] else bool(b[axis])] *= size_hint(extent)
     return sorted(sides)[1] <= NARROW
 
 
@@ -46,20 +46,20 @@ def _in_memory_order(nest: Nest) -> Nest:
     if any(nest.reduced) or not accesses or any(a.scales for a in nest.accesses("store")):
         return nest
     axes = sorted(
-        range(len(nest.extents)), key=lambda x: -min(abs(typical(a.strides[x])) for a in accesses)
+        range(len(nest.extents)), key=lambda x: -min(abs(size_hint(a.strides[x])) for a in accesses)
     )
     return _tabulated(nest, [[axis] for axis in axes])
 
 
 def _steps(nest: Nest, axes: Sequence[int]) -> int:
-    return math.prod(typical(nest.extents[axis]) for axis in axes)
+    return math.prod(size_hint(nest.extents[axis]) for axis in axes)
 
 
 def _leading(nest: Nest, axes: Sequence[int], enough: int) -> list[int]:
     """The first of `axes`, until they have `enough` steps."""
     taken: list[int] = []
     for axis in axes:
-        if _steps(nest, taken) >= enough or (taken and _steps(nest, [*taken, axis]) > MOST_STEPS):
+        if _steps(nest, taken) >= enough or (taken and _steps(nest, [*taken, axis]) > MAX_STEPS):
             break
         taken.append(axis)
     return taken
@@ -70,7 +70,7 @@ def _with_outer_loops_merged(nest: Nest) -> list[list[int]]:
     axes = range(len(nest.extents))
     stores = nest.accesses("store")
     outer = [
-        a for a in axes[:-MOST_LOOPS] if not nest.reduced[a] and all(s.strides[a] for s in stores)
+        a for a in axes[:-MAX_LOOPS] if not nest.reduced[a] and all(s.strides[a] for s in stores)
     ]
     merged = _leading(nest, outer, MANY)
     if len(merged) < 2 or _steps(nest, merged) <= FEW or any(store.scales for store in stores):
@@ -85,9 +85,11 @@ def _for_tiles(nest: Nest) -> list[list[int]] | None:
     of_a, of_b = (nest.ops[at].detail.strides for at in found[:2])
     depth = [axis for axis, reduced in enumerate(nest.reduced) if reduced]
     parallel = [axis for axis in reversed(range(len(of_a))) if axis not in depth]
-    columns = _leading(nest, list(takewhile(lambda a: not of_a[a], parallel)), MOST_STEPS)
+    columns = _leading(nest, list(takewhile(lambda a: not of_a[a], parallel)), MAX_STEPS)
     # A is read in the order of its memory, whatever the order of the result.
-    others = sorted((a for a in parallel if a not in columns), key=lambda a: abs(typical(of_a[a])))
+    others = sorted(
+        (a for a in parallel if a not in columns), key=lambda a: abs(size_hint(of_a[a]))
+    )
     small = _steps(nest, columns + depth) * found[2].itemsize <= SMALL_OPERAND_BYTES
     if not (rows := _leading(nest, [a for a in others if not of_b[a]], FEW if small else MANY)):
         return None

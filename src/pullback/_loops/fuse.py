@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from pullback._ir.sizes import common_divisor
 from pullback._loops.heuristics.contraction import matmul_axes
 from pullback._loops.ir import Buffer, Nest, Op, Stage
-from pullback._loops.materialize import MOST_COST
+from pullback._loops.materialize import MAX_COST
 from pullback._loops.order import dependencies
 
 LOOK_BACK = 6  # how many of the latest stages are tried, besides the one that a nest must follow
-MOST_STREAMS = 24  # loads and stores in one nest; each takes a register
+MAX_STREAMS = 24  # loads and stores in one nest; each takes a register
 
 # For each new loop: its extent, and in each of two nests, the old loop and the steps taken there.
 _Refinement = list[tuple[int, tuple[int, int], tuple[int, int]]]
@@ -79,7 +79,7 @@ def _merged(first: Stage, second: Stage) -> Nest | None:
     touched = first.reads | first.writes
     if not (first.size == 1 or touched & second.reads) or touched & second.writes:
         return None
-    if not (_can_share(first) and _can_share(second)) or first.cost() + second.cost() > MOST_COST:
+    if not (_can_share(first) and _can_share(second)) or first.cost() + second.cost() > MAX_COST:
         return None
     guarded = first.guard() or second.guard()
     aligned = _aligned(first, second, inside)
@@ -88,7 +88,7 @@ def _merged(first: Stage, second: Stage) -> Nest | None:
     both = both.coarsened()
     if guarded and not both.guard():
         return None
-    if len(both.accesses()) > MOST_STREAMS or (first.contracts and not _suits_matmul(first, both)):
+    if len(both.accesses()) > MAX_STREAMS or (first.contracts and not _suits_matmul(first, both)):
         return None
     return both
 

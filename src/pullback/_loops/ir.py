@@ -8,9 +8,9 @@ from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 from pullback._ir.node import Step, Type
-from pullback._ir.sizes import NO_SIZES, Dim, Shape, Sizes, substitute, typical
+from pullback._ir.sizes import NO_SIZES, Dim, Shape, Sizes, size_hint, substitute
 from pullback._ir.source import Source
-from pullback._primitives.custom_kernel import POINTWISE
+from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._support.dtypes import KIND, Array, DType
 
 R = TypeVar("R")
@@ -18,7 +18,7 @@ R = TypeVar("R")
 # Roughly, vector instructions for one application. Those not listed take one.
 _COSTS = {
     **dict.fromkeys(("real", "imag", "complex", "bitcast"), 0),
-    **dict.fromkeys(("scale", "chain", "maximum", "minimum", "sign"), 2),
+    **dict.fromkeys(("mul_no_nan", "chain", "maximum", "minimum", "sign"), 2),
     **dict.fromkeys(("divide", "sqrt"), 8),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "logistic", "tanh"), 20),
     **dict.fromkeys(("exp_nonpositive", "sech_squared"), 20),
@@ -75,8 +75,8 @@ class Invocation:
         self.step, self.inputs = step, tuple(inputs)
 
     def work(self) -> Dim:
-        if self.step.op is POINTWISE:
-            return POINTWISE.work(self.step, [shape for shape, _ in self.inputs]) + 1
+        if self.step.op is CUSTOM_KERNEL:
+            return CUSTOM_KERNEL.work(self.step, [shape for shape, _ in self.inputs]) + 1
         return 64 * sum(math.prod(shape) for shape, _ in self.inputs) + (1 << 16)
 
 
@@ -242,7 +242,7 @@ class Nest(Stage):
             return self.size + self.parallel_size * 4 * self.cost(outer)
         if self.guard():
             return self.parallel_size * (self.cost(self.guard()) + self.cost(outer))
-        depth = typical(self.size).bit_length() * 64 if self.of_kind("sort") else 0
+        depth = size_hint(self.size).bit_length() * 64 if self.of_kind("sort") else 0
         return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
 
     @remembered
@@ -288,11 +288,13 @@ class Nest(Stage):
         self.copy_into(nest, range(len(self.ops)), change)
         return nest
 
-    def typical(self, extents: Sequence[Dim] | None = None) -> Nest:
+    def size_hint(self, extents: Sequence[Dim] | None = None) -> Nest:
         """With numbers for its sizes, to choose a schedule by. Its ops keep their numbers."""
-        nest = Nest(list(map(typical, self.extents if extents is None else extents)), self.reduced)
+        nest = Nest(
+            list(map(size_hint, self.extents if extents is None else extents)), self.reduced
+        )
         nest.ops = [
-            op._replace(detail=op.detail._replace(strides=tuple(map(typical, op.detail.strides))))
+            op._replace(detail=op.detail._replace(strides=tuple(map(size_hint, op.detail.strides))))
             if op.kind in ADDRESSED
             else op
             for op in self.ops
@@ -356,7 +358,7 @@ class Nest(Stage):
         names, extents = list(dict.fromkeys(filter(None, map(_name, self.ops)))), self.extents
         for op in self.of_kind("routine"):
             names = [op.detail.step.op.name]
-            if op.detail.step.op is not POINTWISE:
+            if op.detail.step.op is not CUSTOM_KERNEL:
                 extents = (*op.detail.inputs, *op.detail.step.shape)[0][0]
         listed = "+".join(names[:6] or ["copy"]) + "+..." * (len(names) > 6)
         return f"{listed}[{'x'.join(map(str, substitute(extents, sizes)))}]"

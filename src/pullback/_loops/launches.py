@@ -9,7 +9,7 @@ from typing import Any
 
 from pullback._codegen.cpu import attention, gemv
 from pullback._codegen.cpu.custom_kernel import points_in_order, use_of
-from pullback._ir.sizes import Dim, computed, typical
+from pullback._ir.sizes import Dim, defer, size_hint
 from pullback._loops.blocks import (
     BLOCK_WORK,
     ROWS_PER_PARTIAL,
@@ -25,7 +25,7 @@ from pullback._loops.ir import Buffer, Nest, Stage
 from pullback._loops.machine import Machine
 
 SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
-MOST_BLOCKS = 64  # for a nest that runs straight through, and so gains nothing from small blocks
+MAX_BLOCKS = 64  # for a nest that runs straight through, and so gains nothing from small blocks
 TILE_ROWS = 64  # the least of a product's rows in one block
 
 
@@ -58,7 +58,7 @@ def _place(nest: Nest, steps: list[Any], machine: Machine) -> None:
         return
     last: Any = steps[-1] if steps and steps[-1] is not latest else None
     is_open = isinstance(last, Launch) and last.open
-    shares = is_open and any(typical(b.nbytes) >= machine.block_bytes for b in last.reads & reads)
+    shares = is_open and any(size_hint(b.nbytes) >= machine.block_bytes for b in last.reads & reads)
     if shares and last.take(nest):
         return
     launch = _alone(nest, machine)
@@ -69,7 +69,7 @@ def _place(nest: Nest, steps: list[Any], machine: Machine) -> None:
 
 def _alone(nest: Nest, machine: Machine) -> Launch:
     if (use := use_of(nest)) and nest.extents:
-        step = computed(_points, nest.size, nest.work(), points_in_order(use))
+        step = defer(_points, nest.size, nest.work(), points_in_order(use))
         return Launch(Part(nest, 0), step)
     if (axes := streamed_axes(nest)) and type(is_streamed(nest, axes)) is int:
         return _streamed(nest, axes, machine)
@@ -91,7 +91,7 @@ def _shared_out(nest: Nest, machine: Machine) -> Launch:
 
 def _streamed(nest: Nest, axes: Axes, machine: Machine) -> Launch:
     most = gemv.most_columns(nest, axes)
-    step = computed(gemv.share_out, nest.extents[axes.n], most, machine.threads)
+    step = defer(gemv.share_out, nest.extents[axes.n], most, machine.threads)
     launch = Launch(Part(nest, axes.n), step)
     launch.streams = True
     return launch
@@ -115,14 +115,14 @@ def _rows_per_block(launch: Launch, room: int) -> Dim:
         tiled = product is not None and product.m == axis
         if least := ROWS_PER_PARTIAL * nest.reduced[axis] or TILE_ROWS * tiled:
             needs.add((least, nest.extents[axis]))
-    return computed(_step, launch.rows, launch.work(), size, room, tuple(needs))
+    return defer(_step, launch.rows, launch.work(), size, room, tuple(needs))
 
 
 def _step(rows: int, work: int, size: int, room: int, needs: Sequence[tuple[int, int]]) -> int:
     """The rows pass through `size` bytes, and a block should through `room`. Each of `needs` is a
     least share of an extent.
     """
-    step = max(rows // MOST_BLOCKS, rows * BLOCK_WORK // work)
+    step = max(rows // MAX_BLOCKS, rows * BLOCK_WORK // work)
     if size:
         step = min(step, rows * room // (size + 1))
     step = max(step, 1, *(-(-least * rows // extent) for least, extent in needs))

@@ -10,7 +10,7 @@ from typing import Any
 
 from pullback._ir.node import Node, Params, Primitive, Step
 from pullback._ir.program import Program, replay
-from pullback._ir.sizes import Shape, typical
+from pullback._ir.sizes import Shape, size_hint
 from pullback._primitives.arithmetic import barrier, cast, multiply
 from pullback._primitives.convolution import as_product, convolve, slides_of, unfolded
 from pullback._primitives.elementwise import Elementwise
@@ -20,19 +20,19 @@ from pullback._primitives.views import (
     concat,
     inverse,
     permute,
-    replaced,
+    replace_axes,
     reshape,
     slice_,
     update,
     without,
 )
 from pullback._primitives.windows import Slide, windows
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 
 Order = Sequence[int]  # the axes of a tensor, from the outermost in memory to the innermost
 
 
-def laid_out(program: Program) -> Program:
+def choose_layouts(program: Program) -> Program:
     """`program` with products for its convolutions."""
     if not any(step.op is convolve for step in program.steps):
         return program
@@ -64,7 +64,7 @@ def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
         runs = [sides[0].pop(0)], [sides[1].pop(0)]
         sizes = [old[runs[0][0]], new[runs[1][0]]]
         while sizes[0] != sizes[1]:
-            if not sides[side := typical(sizes[0]) > typical(sizes[1])]:
+            if not sides[side := size_hint(sizes[0]) > size_hint(sizes[1])]:
                 return None
             runs[side].append(axis := sides[side].pop(0))
             sizes[side] *= (old, new)[side][axis]
@@ -92,7 +92,7 @@ class _Layouts:
 
     def _stored(self, x: Node) -> int:
         """A broadcast lies as well in one order as in another."""
-        return typical(_unbroadcast(_arranged(x, self._orders[x])).size)
+        return size_hint(_unbroadcast(_arranged(x, self._orders[x])).size)
 
     def _in_order(
         self, op: Primitive, operands: list[Node], params: Params, lead: Node
@@ -101,8 +101,8 @@ class _Layouts:
         place = inverse(order)
         if isinstance(op, Elementwise) and all(y.ndim <= x.ndim for y in operands):
             shape = op.bind(tuple(operands), params).shape
-            half = typical(math.prod(shape)) / 2
-            ways = (_contiguous if typical(y.size) < half else _arranged for y in operands)
+            half = size_hint(math.prod(shape)) / 2
+            ways = (_contiguous if size_hint(y.size) < half else _arranged for y in operands)
             inputs = (way(_unbroadcast(y), order) for way, y in zip(ways, operands, strict=True))
             result = op.bind(tuple(inputs), params)
             return self._held(broadcast(result, (shape[axis] for axis in order)), order)
@@ -116,7 +116,7 @@ class _Layouts:
             return self._reshaped(x, order, lead.shape, params[0])
         if op is windows:
             axis, later = params[0], [a + (a > params[0]) for a in order]
-            wider = replaced(tuple(later), place[axis], axis, axis + 1)
+            wider = replace_axes(tuple(later), place[axis], axis, axis + 1)
             return self._held(windows(x, place[axis], *params[1:]), wider)
         if op is concat:
             return self._held(
@@ -151,7 +151,7 @@ class _Layouts:
         view, labels = unfolded(_arranged(x, order), order, kernel.shape[channel + 1 :], slides)
         sizes = {axis if axis <= channel else ~axis: n for axis, n in enumerate(kernel.shape)}
         weights = reshape(_contiguous(kernel, order), (sizes.get(label, 1) for label in labels))
-        terms = multiply(*(cast(y, widened(x.dtype)) for y in (view, weights)))
+        terms = multiply(*(cast(y, accumulator_type(x.dtype)) for y in (view, weights)))
         y = sum_(
             terms, (at for at, label in enumerate(labels) if label < 0 or label == channel), True
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._control.attention import Tiled, attend
+from pullback._control.attention import FlashAttention, attention_forward
 from pullback._ir.node import CONSTANT, Node, Step
 from pullback._ir.sizes import broadcast_shapes, row_major
 from pullback._loops.affine import (
@@ -22,7 +22,7 @@ from pullback._loops.ir import ATTENTION_LOOPS, Access, Buffer, Invocation, Nest
 from pullback._loops.materialize import unshaped, views_of_product
 from pullback._primitives.arithmetic import barrier, where
 from pullback._primitives.contraction import matmul
-from pullback._primitives.custom_kernel import POINTWISE
+from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.opaque import Use
@@ -34,7 +34,7 @@ from pullback._primitives.views import (
     inverse,
     iota,
     permute,
-    replaced,
+    replace_axes,
     reshape,
     slice_,
     update,
@@ -141,7 +141,7 @@ class _Body:
         if node.op is windows:
             axis, _, stride, _, dilation = node.params
             place = combination(zip(index[axis : axis + 2], (stride, dilation), strict=True))
-            return replaced(index, axis, place, count=2)
+            return replace_axes(index, axis, place, count=2)
         if node.op is gather:
             return self.selected(x, node.inputs[1:], node.params[0], index)
         assert node.op is reshape, node.op
@@ -246,7 +246,7 @@ class Lowering:
 
     def routine(self, node: Node, results: Sequence[Buffer]) -> Nest:
         """A user's kernel has a loop over its points, and also reads its results."""
-        own = node.op is POINTWISE
+        own = node.op is CUSTOM_KERNEL
         nest = Nest([math.prod(Use(*node.params).grid)] if own else [], [False] * own)
         nest.sources[node.source] = None
         read = [*(self.buffers[unshaped(x)] for x in node.inputs), *(results if own else ())]
@@ -269,7 +269,7 @@ class Lowering:
             if buffer.size and not (covered and shape == use.grid)
         ]
 
-    def attention(self, node: Node, op: Tiled, results: Sequence[Buffer]) -> Nest:
+    def attention(self, node: Node, op: FlashAttention, results: Sequence[Buffer]) -> Nest:
         """Loops over the stack, then the queries, the keys, and the features of keys and values."""
         (*stack, m, d), (n, e) = node.inputs[0].shape, node.inputs[2].shape[-2:]
         inputs, outputs = op.axes(*node.params)
@@ -292,7 +292,7 @@ class Lowering:
                 result = b.nest.add("attend", buffer.dtype, args, at)
                 b.store(buffer, flatten(index(axes), node.shape[at][0]), result)
 
-        shared = range(len(stack) + (op is attend), len(stack) + ATTENTION_LOOPS)
+        shared = range(len(stack) + (op is attention_forward), len(stack) + ATTENTION_LOOPS)
         return self._build(node, (*stack, m, n, d, e), shared, write, ATTENTION_LOOPS)
 
     def _concat(self, root: Node) -> list[Nest]:
@@ -338,8 +338,8 @@ class Lowering:
         (x,), (axes,) = root.inputs, root.params
 
         def write(b: _Body) -> None:
-            term = b.converted(b.value(x, b.index), dtypes.widened(x.dtype))
-            total = b.nest.add("reduce", dtypes.widened(x.dtype), [term], op.combine.name)
+            term = b.converted(b.value(x, b.index), dtypes.accumulator_type(x.dtype))
+            total = b.nest.add("reduce", dtypes.accumulator_type(x.dtype), [term], op.combine.name)
             b.store(
                 self.buffers[root],
                 flatten(without(b.index, axes), root.shape),

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._control.attention import Tiled
+from pullback._control.attention import FlashAttention
 from pullback._control.loop import WHILE
 from pullback._ir.node import CONSTANT, Node
-from pullback._ir.sizes import row_major, typical
+from pullback._ir.sizes import row_major, size_hint
 from pullback._loops.ir import cost_of
 from pullback._loops.rules import SHORT
 from pullback._primitives.arithmetic import barrier, conj, convert
@@ -19,9 +19,9 @@ from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.views import View, iota, permute, reshape
 from pullback._support.dtypes import KIND, float32, float64
 
-MOST_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
-MOST_NODES = 100  # in one expression, which also bounds how deep lowering recurses
-MOST_READERS = 8
+MAX_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
+MAX_NODES = 100  # in one expression, which also bounds how deep lowering recurses
+MAX_READERS = 8
 CHEAP = 6  # what a store and a load cost
 LOAD_COST = 4
 
@@ -42,11 +42,11 @@ def unshaped(node: Node) -> Node:
 
 
 def _shape(node: Node) -> tuple[int, ...]:
-    return tuple(map(typical, node.shape))
+    return tuple(map(size_hint, node.shape))
 
 
 def _size(node: Node) -> int:
-    return math.prod(map(typical, node.shape))
+    return math.prod(map(size_hint, node.shape))
 
 
 def _own_cost(node: Node) -> int:
@@ -64,7 +64,7 @@ def choose_roots(
     for node in order:
         if node.op is matmul:
             roots.update(_stored_operand(x, conjugates) for x in node.inputs)
-        elif isinstance(node.op, Tiled):
+        elif isinstance(node.op, FlashAttention):
             roots.update(map(_viewed, node.inputs))
         elif node.dtype is None:
             carried = len(node.shape) if node.op is WHILE else 0
@@ -161,8 +161,8 @@ def _recomputation_costs(
             members[node] = alone.union(*(members.get(x, ()) for x in node.inputs))
             own[node] = _own_cost(node)
             if (
-                len(members[node]) > MOST_NODES
-                or sum(map(own.__getitem__, members[node])) > MOST_COST
+                len(members[node]) > MAX_NODES
+                or sum(map(own.__getitem__, members[node])) > MAX_COST
             ):
                 del members[node]
                 roots.add(node)
@@ -218,7 +218,7 @@ def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool
     readings = {reading: times for reading, times in readings.items() if times}
     if node.op.view or cost == 0 or not readings:
         return False
-    if len(readings) > MOST_READERS:
+    if len(readings) > MAX_READERS:
         return True
     if max(readings.values()) > SHORT:  # it is broadcast; a scalar moves out of all loops
         return node.size != 1 or (len(readings) > 1 and cost > 2)

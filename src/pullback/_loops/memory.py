@@ -5,14 +5,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback._ir.sizes import Dim, computed, rounded_up, typical
+from pullback._ir.sizes import Dim, defer, round_up, size_hint
 from pullback._loops.blocks import Launch
 from pullback._loops.ir import Buffer, Control
 from pullback._support.memory import ALIGNMENT
 
 
 def aligned(size: Dim) -> Dim:
-    return rounded_up(size, ALIGNMENT)
+    return round_up(size, ALIGNMENT)
 
 
 class Arena:
@@ -24,9 +24,9 @@ class Arena:
         self._sizes: list[Dim] = []
         self._events: list[int] = []  # each owner's number, when it is born and when it dies
         self._place(steps)
-        placed = computed(_first_fit, tuple(self._events), tuple(self._sizes))
-        self.offsets = {o: computed(operator.getitem, placed, n) for o, n in self._numbers.items()}
-        self.size = computed(operator.getitem, placed, -1)
+        placed = defer(_first_fit, tuple(self._events), tuple(self._sizes))
+        self.offsets = {o: defer(operator.getitem, placed, n) for o, n in self._numbers.items()}
+        self.size = defer(operator.getitem, placed, -1)
 
     def _place(self, steps: Sequence[Any]) -> None:
         touched = [self._shared(step) for step in steps]
@@ -47,7 +47,7 @@ class Arena:
     @staticmethod
     def _shared(step: Any) -> list[Buffer]:
         if isinstance(step, Control):
-            return sorted(step.reads | step.writes, key=lambda buffer: -typical(buffer.nbytes))
+            return sorted(step.reads | step.writes, key=lambda buffer: -size_hint(buffer.nbytes))
         return [buffer for buffer in step.buffers() if buffer not in step.private]
 
     def _take(self, owner: Buffer | Launch, size: Dim) -> None:

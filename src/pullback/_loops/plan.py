@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback._control.attention import Tiled
+from pullback._control.attention import FlashAttention
 from pullback._control.loop import WHILE
 from pullback._ir.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._ir.program import Program
@@ -16,8 +16,8 @@ from pullback._loops.lower import Lowering
 from pullback._loops.materialize import choose_roots, unshaped
 from pullback._loops.order import ordered
 from pullback._loops.simplify import simplify
-from pullback._primitives.custom_kernel import POINTWISE
-from pullback._primitives.extern import Routine
+from pullback._primitives.custom_kernel import CUSTOM_KERNEL
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.opaque import Use
 
 
@@ -63,7 +63,7 @@ def symbolic_sizes(program: Program) -> tuple[Size, ...]:
     """A plan holds for the values of the names at which none of these is 0."""
     program = simplify(program)
     steps = (step.shape for step in program.all_steps() if step.dtype is not None)
-    uses = (Use(*step.params) for step in program.all_steps() if step.op is POINTWISE)
+    uses = (Use(*step.params) for step in program.all_steps() if step.op is CUSTOM_KERNEL)
     own = (shape for use in uses for shape in (use.grid, *use.shapes))
     shapes = (*(shape for shape, _ in program.inputs), *steps, *own)
     return tuple({size: None for shape in shapes for size in shape if type(size) is Size})
@@ -125,11 +125,11 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping
     # Readers go first, since lowering one may show that an earlier node needs memory after all.
     lowering, backwards = Lowering(buffers), list[Stage]()
     for node in reversed(order):
-        if isinstance(node.op, Tiled):
+        if isinstance(node.op, FlashAttention):
             backwards.append(lowering.attention(node, node.op, wholes[node]))
-        elif isinstance(node.op, Routine):
+        elif isinstance(node.op, ExternCall):
             backwards.append(lowering.routine(node, wholes[node]))
-            backwards += lowering.cleared(node, wholes[node]) if node.op is POINTWISE else []
+            backwards += lowering.cleared(node, wholes[node]) if node.op is CUSTOM_KERNEL else []
         elif node in wholes:
             backwards += reversed(_control(node, wholes[node], lowering, grouping))
         elif node in buffers and node not in given and node.size:

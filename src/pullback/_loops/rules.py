@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
-from pullback._ir.sizes import surely_at_most, typical
+from pullback._ir.sizes import size_hint, surely_at_most
 from pullback._primitives.arithmetic import (
     Identity,
     add,
@@ -17,9 +17,9 @@ from pullback._primitives.arithmetic import (
     cast,
     chain,
     divide,
+    mul_no_nan,
     multiply,
     negative,
-    scale,
     subtract,
     where,
 )
@@ -43,7 +43,7 @@ from pullback._primitives.views import (
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 
 SHORT = 4  # an axis this short is unrolled
-MOST_UPDATES = 8
+MAX_UPDATES = 8
 
 
 def _is_filled(x: Node) -> bool:
@@ -114,7 +114,7 @@ def _apart(first: Any, second: Any) -> bool:
 
 def _untouched(n: Node, x: Node) -> Node:
     """`x` before the updates that miss the slice `n`. A long chain is not worth a search."""
-    for _ in range(MOST_UPDATES):
+    for _ in range(MAX_UPDATES):
         if x.op is update and _apart(n.params[0], x.params[0]):
             x = x.inputs[0]
     return x
@@ -226,7 +226,7 @@ ARITHMETIC = [
     Rule("fold constants", (Elementwise,), _folded, _all_scalar_constants),
     *(
         rule
-        for product in (scale, chain)
+        for product in (mul_no_nan, chain)
         for rule in _both_ways(
             "no zero to guard",
             product,
@@ -238,7 +238,7 @@ ARITHMETIC = [
     # The sign of this zero is a derivative's, and means nothing.
     *_both_ways(
         "a zero stays zero",
-        scale,
+        mul_no_nan,
         0,
         lambda n, x: zeros(*n.type),
         lambda n, x: True,
@@ -268,7 +268,7 @@ ARITHMETIC = [
 
 
 def _terms(n: Node, x: Node) -> int:
-    return typical(math.prod(x.shape[axis] for axis in n.params[0]))
+    return size_hint(math.prod(x.shape[axis] for axis in n.params[0]))
 
 
 def _from_zero(total: Node) -> Node:
@@ -296,7 +296,7 @@ REDUCTIONS = [
         _unrolled,
         lambda n, x: (
             _terms(n, x) == 1
-            or (0 < _terms(n, x) <= SHORT < typical(n.size) and n.dtype not in HALF)
+            or (0 < _terms(n, x) <= SHORT < size_hint(n.size) and n.dtype not in HALF)
         ),
         but="rounding",
     ),

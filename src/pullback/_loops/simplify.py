@@ -10,15 +10,15 @@ from pullback._control.branch import COND
 from pullback._control.growing_loop import GROW
 from pullback._control.loop import WHILE, row, with_row
 from pullback._control.scan import SCAN
-from pullback._ir.data_sizes import needed
+from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import PICK, Node, Primitive, Step, constant, placeholder
 from pullback._ir.program import Program, derived, emit, replay
 from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import serial
-from pullback._loops.layouts import laid_out
+from pullback._loops.layouts import choose_layouts
 from pullback._loops.rules import RULES
 from pullback._primitives.arithmetic import add, less, less_equal
-from pullback._primitives.higher_order import Compound
+from pullback._primitives.higher_order import HigherOrder
 from pullback._primitives.masks import Mask, chosen, cut, either, settle, spread
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import bool_, int64
@@ -27,26 +27,26 @@ _by_rules = Rewriter(RULES)
 
 
 def _rewrite(program: Program) -> Program:
-    return _by_rules(laid_out(program))
+    return _by_rules(choose_layouts(program))
 
 
 @derived
 def simplify(program: Program) -> Program:
-    return _rewrite(_pruned(expanded(program)))
+    return _rewrite(_pruned(expand(program)))
 
 
 @derived
-def expanded(program: Program) -> Program:
+def expand(program: Program) -> Program:
     def rule(step: Step, operands: list[Node]) -> Any:
-        if not isinstance(step.op, Compound):
+        if not isinstance(step.op, HigherOrder):
             if (expansion := _expansion(step, operands)) is None:
                 return replay(step, operands)
             nodes = expansion.apply(*operands)
             return nodes if step.dtype is None else nodes[0]
         if step.op.inlined:
-            return expanded(step.params[0]).apply(*operands)
+            return expand(step.params[0]).apply(*operands)
         if step.op in (COND, GROW) or (step.op is WHILE and _tests_first_carry(step.params[1])):
-            return emit(step.op, operands, *map(expanded, step.params[:2]), *step.params[2:])
+            return emit(step.op, operands, *map(expand, step.params[:2]), *step.params[2:])
         return (_scan_as_loop if step.op is SCAN else _test_carried)(step, operands)
 
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
@@ -59,7 +59,9 @@ def _expansion(step: Step, operands: list[Node]) -> Program | None:
     if (nodes := step.op.expansion(list(inputs), step.params)) is None:
         return None
     outputs = nodes if isinstance(nodes, list) else [nodes]
-    return expanded(Program.of(inputs, outputs, needed(outputs, set(inputs).__contains__, start)))
+    return expand(
+        Program.of(inputs, outputs, find_needed(outputs, set(inputs).__contains__, start))
+    )
 
 
 def _tests_first_carry(test: Program) -> bool:
@@ -71,7 +73,7 @@ def _loop(body: Program, operands: list[Node]) -> list[Node]:
 
 
 def _test_carried(step: Step, operands: list[Node]) -> list[Node]:
-    (body, test), carried = map(expanded, step.params), len(step.shape)
+    (body, test), carried = map(expand, step.params), len(step.shape)
 
     def rotated(inputs: list[Node]) -> list[Node]:
         carry = body.apply(*inputs[1:])
@@ -91,7 +93,7 @@ def _scan_as_loop(step: Step, operands: list[Node]) -> list[Node]:
 
     def counted(inputs: list[Node]) -> list[Node]:
         (_, i), carry, filled, xs, fixed = cut(inputs, 2, carried, len(stacks), scanned)
-        carry, ys = cut(expanded(body).apply(*carry, *(row(x, i) for x in xs), *fixed), carried)
+        carry, ys = cut(expand(body).apply(*carry, *(row(x, i) for x in xs), *fixed), carried)
         following = add(i, -1 if reverse else 1)
         more = less_equal(0, following) if reverse else less(following, length)
         return [
@@ -122,7 +124,7 @@ def _needs(program: Program, wanted: Mask) -> tuple[Mask, dict[int, Mask]]:
             continue
         if step.op is PICK:
             picked.add((step.inputs[0], step.params[0]))
-        if isinstance(step.op, Compound):
+        if isinstance(step.op, HigherOrder):
             asked = tuple((index, i) in picked for i in range(len(step.shape)))
             results[index], inputs = _kept_by(step, asked)
             live.update(chosen(step.inputs, inputs))
@@ -150,7 +152,7 @@ def _restricted(program: Program, inputs: Mask, outputs: Mask) -> Program:
 
 def _pruned(program: Program) -> Program:
     """Without the results of loops and branches that nothing reads, and with those simplified."""
-    if not any(isinstance(step.op, Compound) for step in program.steps):
+    if not any(isinstance(step.op, HigherOrder) for step in program.steps):
         return program
     kept = _needs(program, (True,) * len(program.outputs))[1]
     masks = {id(program.steps[index - len(program.inputs)]): mask for index, mask in kept.items()}

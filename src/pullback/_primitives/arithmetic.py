@@ -52,7 +52,7 @@ def isnan(x: Node) -> Node:
     return not_equal(x, x)
 
 
-class Product(Elementwise):
+class Multiply(Elementwise):
     """Linear in either input, but not in both together.
 
     Derivatives use three more kinds, which differ in what they make of zero times infinity or NaN:
@@ -70,12 +70,12 @@ class Product(Elementwise):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x, y), (dx, dy) = node.inputs[-2:], tangents[-2:]
         if self is multiply:
-            times = chain if dx and dy else scale
+            times = chain if dx and dy else mul_no_nan
             parts = [dx and times(dx, y), dy and times(dy, x)]
-        elif self is scale:
+        elif self is mul_no_nan:
             parts = [
-                dx and (strict if dy else scale)(dx, y),
-                dy and (strict if dx else scale)(dy, x),
+                dx and (strict if dy else mul_no_nan)(dx, y),
+                dy and (strict if dx else mul_no_nan)(dy, x),
             ]
         else:
             parts = [dx and self(dx, y, *node.params), dy and strict(dy, x)]
@@ -90,11 +90,11 @@ class Product(Elementwise):
         if self is multiply:  # in a user's rule, so nothing is known of the factor
             part = singular(cotangent, factor)
         else:
-            part = (self if in_x or self is scale else strict)(cotangent, factor, *node.params)
+            part = (self if in_x or self is mul_no_nan else strict)(cotangent, factor, *node.params)
         return [*[None] * (len(node.inputs) - 2 + in_y), part]
 
 
-class Strict(Product):
+class Strict(Multiply):
     """Its first input is a mask, false where a factor is discarded, which a later pass fills in."""
 
     def __call__(self, *operands: Any) -> Node:
@@ -103,7 +103,7 @@ class Strict(Product):
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         live, tangent, factor = inputs
-        product = (scale if params[0] is Factor.FINITE_TANGENT else multiply)(tangent, factor)
+        product = (mul_no_nan if params[0] is Factor.FINITE_TANGENT else multiply)(tangent, factor)
         if params[0] is Factor.REAL_POLE:
             product = where(bitwise_and(equal(tangent, 0), isnan(factor)), 0, product)
         return broadcast(where(live, product, 0), self.infer(tuple(inputs), params)[0])
@@ -114,7 +114,7 @@ def _has_nan(x: Any) -> bool:
     return bool((norm := flat.dot(flat)) != norm)  # the quickest way to see it
 
 
-def _scale(x: Any, y: Any) -> Any:
+def _mul_no_nan(x: Any, y: Any) -> Any:
     if not _has_nan(product := x * y):
         return product
     return np.where(np.isnan(product) & ((x == 0) | (y == 0)), 0, product)
@@ -128,7 +128,7 @@ def _chain(tangent: Any, factor: Any) -> Any:
 
 
 def _strict(kind: Factor, live: Any, tangent: Any, factor: Any) -> Any:
-    product = _scale(tangent, factor) if kind is Factor.FINITE_TANGENT else tangent * factor
+    product = _mul_no_nan(tangent, factor) if kind is Factor.FINITE_TANGENT else tangent * factor
     if not _has_nan(product) and live.shape in ((), product.shape):
         return product
     absorbs = (kind is Factor.REAL_POLE) & (tangent == 0) & np.isnan(factor)
@@ -146,9 +146,9 @@ subtract: Elementwise = Elementwise(
     [same, lambda t, *_: negative(t)],
     [same, lambda c, *_: negative(c)],
 )
-multiply: Elementwise = Product("multiply", np.multiply)
-scale: Elementwise = Product("scale", _scale)
-chain: Elementwise = Product("chain", _chain, FLOATING)
+multiply: Elementwise = Multiply("multiply", np.multiply)
+mul_no_nan: Elementwise = Multiply("mul_no_nan", _mul_no_nan)
+chain: Elementwise = Multiply("chain", _chain, FLOATING)
 strict: Elementwise = Strict("strict", _strict, FLOATING)
 
 
@@ -156,9 +156,9 @@ class Divide(Elementwise):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (top, bottom), y = tangents, node.inputs[1]
         if bottom is None:
-            return broadcast(scale(top, divide(1, y)), node.shape)
+            return broadcast(mul_no_nan(top, divide(1, y)), node.shape)
         if top is None and (x := node.inputs[0]).op is not CONSTANT:  # its zeros are a mask's
-            bottom = scale(bottom, cast(not_equal(x, 0), x.dtype))
+            bottom = mul_no_nan(bottom, cast(not_equal(x, 0), x.dtype))
         pull = chain(bottom, node)
         top = negative(pull) if top is None else subtract(top, pull)
         return broadcast(singular(top, divide(1, y), y), node.shape)
@@ -216,7 +216,7 @@ where: Elementwise = Where(
 def _credit(tangent: Node, result: Node, mine: Node, other: Node) -> Node:
     """The winner takes the tangent, and a tie shares it. A NaN wins."""
     wins = bitwise_or(equal(mine, result), isnan(mine))
-    return where(wins, where(equal(mine, other), scale(tangent, 0.5), tangent), 0)
+    return where(wins, where(equal(mine, other), mul_no_nan(tangent, 0.5), tangent), 0)
 
 
 _CREDITS: list[Rule] = [_credit, lambda t, z, x, y: _credit(t, z, y, x)]
@@ -269,7 +269,7 @@ complex_: Elementwise = Elementwise(
 
 
 def _abs_jvp(tangent: Node, result: Node, x: Node) -> Node:
-    along = scale(tangent, conjugate(sign(x)))
+    along = mul_no_nan(tangent, conjugate(sign(x)))
     return real(along) if is_complex(x) else along
 
 
@@ -359,7 +359,7 @@ barrier = Identity("barrier")
 
 class _Kink(Elementwise):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        return tangents[0] and scale(tangents[0], nonzero(node.inputs[1]))
+        return tangents[0] and mul_no_nan(tangents[0], nonzero(node.inputs[1]))
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         return inputs[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback._ir.node import Node, Params, Primitive, Step, Type
 from pullback._ir.program import Program
-from pullback._primitives.views import raise_rank, shifted, with_batch
+from pullback._primitives.views import raise_rank, shift_axes, with_batch
 from pullback._support.dtypes import canonical
 
 
@@ -32,7 +32,7 @@ class Composite(Primitive):
         x = with_batch(inputs[0], batched[0], inputs[batched.index(True)].shape[0])
         pairs = zip(inputs[1:], batched[1:], strict=True)
         rest = (raise_rank(y, x.ndim) if has else y for y, has in pairs)
-        return self.bind((x, *rest), (shifted(params[0]), *params[1:]))
+        return self.bind((x, *rest), (shift_axes(params[0]), *params[1:]))
 
 
 @lru_cache(256)

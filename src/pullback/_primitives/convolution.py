@@ -16,7 +16,7 @@ from pullback._primitives.views import (
     inverse,
     move_axis,
     permute,
-    replaced,
+    replace_axes,
     reshape,
     slice_,
     update,
@@ -82,9 +82,9 @@ class Convolution(Primitive):
         x = move_axis(inputs[0], 0, axis)
         both = x.shape[axis : axis + 2]
         y = self.bind(
-            (reshape(x, replaced(x.shape, axis, math.prod(both), count=2)), inputs[1]), params
+            (reshape(x, replace_axes(x.shape, axis, math.prod(both), count=2)), inputs[1]), params
         )
-        return move_axis(reshape(y, replaced(y.shape, axis, *both)), axis, 0)
+        return move_axis(reshape(y, replace_axes(y.shape, axis, *both)), axis, 0)
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         terms = math.prod(inputs[1][-len(step.params[0]) - 1 :])
@@ -156,9 +156,9 @@ def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -
         kernel = flip(kernel, axis)
     channels = kernel.shape[first - 1]
     kernel = permute(kernel, (*stack, *phases_at, first - 1, first - 2, *taps_at))
-    merged = replaced(kernel.shape, first - 2, math.prod(used) * channels, count=d + 1)
+    merged = replace_axes(kernel.shape, first - 2, math.prod(used) * channels, count=d + 1)
     x = convolve(y, reshape(kernel, merged), moves)
-    x = reshape(x, replaced(x.shape, first - 1, *used, channels))
+    x = reshape(x, replace_axes(x.shape, first - 1, *used, channels))
     paired = chain(*((first + d + at, first - 1 + at) for at in range(d)))
     x = permute(x, (*stack, first - 2, first - 1 + d, *paired))
     for axis, (_, stride, _) in zip(phases_at, phases, strict=True):
@@ -170,5 +170,5 @@ def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -
 
 def _placed(x: Node, axis: int, length: Dim, step: int) -> Node:
     """Among zeros, `step` apart along an axis of this length."""
-    window = replaced(whole(x.shape), axis, (0, step, x.shape[axis]))
-    return update(zeros(replaced(x.shape, axis, length), x.dtype), x, window)
+    window = replace_axes(whole(x.shape), axis, (0, step, x.shape[axis]))
+    return update(zeros(replace_axes(x.shape, axis, length), x.dtype), x, window)

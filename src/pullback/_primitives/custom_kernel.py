@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._ir.interpreter import checked
+from pullback._ir.interpreter import run_checking_nans
 from pullback._ir.node import Node, Params, Step
 from pullback._ir.sizes import Dim, Shape
 from pullback._primitives.opaque import Opaque, Use
@@ -46,7 +46,7 @@ class Line(NamedTuple):
     detail: Any = None
 
 
-class Code(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     dtypes: tuple[DType, ...]
     lines: tuple[Line, ...]
@@ -55,7 +55,7 @@ class Code(NamedTuple):
     covered: tuple[bool, ...]  # for each output: whether each point just stores its own element
 
 
-class Pointwise(Opaque):
+class CustomKernel(Opaque):
     def expansion(self, inputs: list[Node], params: Params) -> list[Node] | None:
         use = Use(*params)
         return list(map(zeros, use.shapes, use.code.dtypes)) if 0 in use.grid else None
@@ -74,7 +74,7 @@ class Pointwise(Opaque):
         return 64 * steps + 16 * sum(map(math.prod, inputs)) if loops else 4 * steps
 
 
-POINTWISE = Pointwise("kernel")
+CUSTOM_KERNEL = CustomKernel("kernel")
 
 
 def _interpret(use: Use, *inputs: Array) -> list[Array]:
@@ -125,7 +125,7 @@ class _Points:
             detail = detail._replace(params=(self.use.sizes[size], self.use.sizes[lowest], failure))
         if kind in ("apply", "check"):
             function, watched = detail.op.numpy(detail), options.check_nans and dtype in INEXACT
-            return checked(detail, function, operands) if watched else function(*operands)
+            return run_checking_nans(detail, function, operands) if watched else function(*operands)
         if kind == "load":
             return self.arrays[detail][self._element(at, active)]
         if kind == "constant":

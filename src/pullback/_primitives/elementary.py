@@ -16,10 +16,10 @@ from pullback._primitives.arithmetic import (
     equal,
     is_complex,
     less,
+    mul_no_nan,
     multiply,
     negative,
     real,
-    scale,
     singular,
     slope,
     subtract,
@@ -99,7 +99,7 @@ atanh: Elementwise = _singular("atanh", np.arctanh, lambda y, x: divide(1, _one_
 
 
 def _over(x: Node, radius: Node) -> Node:
-    return scale(x, divide(1, radius))
+    return mul_no_nan(x, divide(1, radius))
 
 
 hypot: Elementwise = Elementwise(
@@ -141,7 +141,7 @@ def _log_of_base(x: Node, result: Node) -> Node:
 def _power_jvp(tangent: Node, result: Node, x: Node, y: Node) -> Node:
     if y.op is CONSTANT and y.value is not None and (y.value.real >= 1).all():
         return chain(tangent, multiply(y, power(x, subtract(y, 1))))
-    return singular(tangent, scale(power(x, subtract(y, 1)), y), x)
+    return singular(tangent, mul_no_nan(power(x, subtract(y, 1)), y), x)
 
 
 power: Elementwise = Elementwise(
@@ -150,7 +150,7 @@ power: Elementwise = Elementwise(
     "iufc",
     [
         _power_jvp,
-        slope(lambda z, x, y: scale(z, _log_of_base(x, z))),
+        slope(lambda z, x, y: mul_no_nan(z, _log_of_base(x, z))),
     ],
 )
 

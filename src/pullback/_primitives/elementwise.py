@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._ir.node import (
-    LONGEST_BACKLOG,
+    SATURATED_COST,
     Node,
     Params,
     Primitive,
@@ -62,7 +62,7 @@ class Elementwise(Primitive):
         source, shape, dtype = here(3), a.shape, a.dtype
         if b is None:
             inputs: tuple[Node, ...] = (a,)
-            flags, backlog = a.flags, a.backlog + 1
+            flags, backlog = a.flags, a.pending_cost + 1
         else:
             if type(b) is float or type(b) is int:
                 number, node = source.literal
@@ -72,14 +72,17 @@ class Elementwise(Primitive):
             inputs = (b, a) if swapped else (a, b)
             if (b.shape and b.shape != shape) or (b.device and b.device is not a.device):
                 return self.bind(inputs)
-            flags, backlog = a.flags | b.flags, a.backlog + b.backlog + 1
+            flags, backlog = a.flags | b.flags, a.pending_cost + b.pending_cost + 1
         if self.result or not self.smooth:
             return self.bind(inputs)
         node = _new(Node)
         node.op, node.inputs, node.params = self, inputs, ()
         node.shape, node.dtype, node.device = shape, dtype, a.device
         node.source, node.value = source, None
-        node.flags, node.backlog = flags, backlog if backlog < LONGEST_BACKLOG else LONGEST_BACKLOG
+        node.flags, node.pending_cost = (
+            flags,
+            backlog if backlog < SATURATED_COST else SATURATED_COST,
+        )
         return node
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:

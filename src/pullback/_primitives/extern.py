@@ -15,7 +15,7 @@ from pullback._support.dtypes import DType
 MAX_LAPACK_COUNT = 2**31 - 1  # SciPy's LAPACK counts in 32-bit integers
 
 
-class Routine(Primitive):
+class ExternCall(Primitive):
     """Has several results, or one in a list. Its parameters count axes from the end, and it maps
     over any leading axes, which all its inputs and results share.
 

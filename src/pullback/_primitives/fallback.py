@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import Node, Params, Step
-from pullback._primitives.arithmetic import isnan, scale, where
+from pullback._primitives.arithmetic import isnan, mul_no_nan, where
 from pullback._primitives.contraction import Matmul, matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.reductions import sum_
@@ -44,7 +44,7 @@ class MaskedMatmul(Matmul):
         if not self.absorbs:
             return fast
         *stack, m, n = fast.shape
-        terms = scale(reshape(a, (*a.shape, 1)), reshape(b, (*stack, 1, *b.shape[-2:])))
+        terms = mul_no_nan(reshape(a, (*a.shape, 1)), reshape(b, (*stack, 1, *b.shape[-2:])))
         again = sum_if(reshape(isnan(fast), (*stack, m, 1, n)), terms, [a.ndim - 1])
         return where(isnan(fast), reshape(again, fast.shape), fast)
 

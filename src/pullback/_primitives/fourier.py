@@ -8,8 +8,8 @@ from typing import Any
 
 from pullback._ir.node import Node, Params, Step, Tangents, constant
 from pullback._ir.sizes import Dim
-from pullback._primitives.arithmetic import bitwise_or, equal, scale, where
-from pullback._primitives.extern import Routine
+from pullback._primitives.arithmetic import bitwise_or, equal, mul_no_nan, where
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.views import iota
 from pullback._support.dtypes import complex_of, real_of
 
@@ -17,7 +17,7 @@ from pullback._support.dtypes import complex_of, real_of
 MIRRORED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-class Fourier(Routine):
+class Fourier(ExternCall):
     """From complex to complex. Each is named after the function of SciPy that computes it."""
 
     sized = (0,)
@@ -74,7 +74,7 @@ def unpaired(count: Dim, length: Dim) -> Node:
 
 
 def _paired_times(x: Node, length: Dim, factor: float) -> Node:
-    return where(unpaired(x.shape[-1], length), x, scale(x, factor))
+    return where(unpaired(x.shape[-1], length), x, mul_no_nan(x, factor))
 
 
 fftn, ifftn, rfftn, irfftn = Fourier("fftn"), Fourier("ifftn"), FromReal("rfftn"), ToReal("irfftn")

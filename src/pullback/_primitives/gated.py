@@ -14,8 +14,8 @@ from pullback._primitives.arithmetic import (
     barrier,
     chain,
     less,
+    mul_no_nan,
     multiply,
-    scale,
     stop_gradient,
     subtract,
     where,
@@ -49,7 +49,7 @@ def _odd(x: Node, cubic: float) -> Node:
 
 
 def _logistic_rise(factor: Node, gate: Node) -> Node:
-    return scale(factor, multiply(gate, subtract(1, gate)))
+    return mul_no_nan(factor, multiply(gate, subtract(1, gate)))
 
 
 def _normal_density(x: Node) -> Node:
@@ -60,7 +60,7 @@ def _normal_density(x: Node) -> Node:
 silu = Gated(logistic, _logistic_rise)
 gelu = Gated(
     lambda x: multiply(0.5, erfc(multiply(x, -math.sqrt(0.5)))),
-    lambda x, gate: scale(x, _normal_density(x)),
+    lambda x, gate: mul_no_nan(x, _normal_density(x)),
 )
 tanh_gelu = Gated(
     lambda x: logistic(_odd(x, CUBIC)), lambda x, gate: _logistic_rise(_odd(x, 3 * CUBIC), gate)

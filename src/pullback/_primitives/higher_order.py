@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pullback._ir.data_sizes import needed, register
+from pullback._ir.data_sizes import find_needed, register
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import (
     PICK,
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     fresh_draws: bool
 
 
-class Compound(Primitive):
+class HigherOrder(Primitive):
     """A primitive with several results, whose first parameter is a program."""
 
     inlined = False  # True if, once transformations are done, it only stands for that program
@@ -57,18 +57,20 @@ class Compound(Primitive):
         return origins(params[0])
 
     def influence(self, active: Mask, params: Params) -> Mask:
-        return influenced(params[0], active)
+        return find_active_outputs(params[0], active)
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(map(work, inner_programs(step.params)))
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         """The results and their tangents."""
         raise NotImplementedError(self.name)
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         """The results, and a function from their cotangents to those of the active inputs.
 
         A loop cannot be split into a primal and a linear half without choosing what to store,
@@ -83,7 +85,7 @@ class Compound(Primitive):
         raise NotImplementedError(self.name)
 
 
-class Call(Compound):
+class Call(HigherOrder):
     """A program as one node. Its second parameter says whether it must be compiled."""
 
     inlined = True
@@ -123,11 +125,15 @@ def uses(program: Program, *ops: Primitive) -> bool:
 
 
 @derived
-def flat(program: Program) -> Program:
+def inline_calls(program: Program) -> Program:
     """`program` with its calls replaced by their steps, so that calls need no rules."""
 
     def rule(step: Step, operands: list[Node]) -> Any:
-        return flat(step.params[0]).apply(*operands) if step.op is CALL else replay(step, operands)
+        return (
+            inline_calls(step.params[0]).apply(*operands)
+            if step.op is CALL
+            else replay(step, operands)
+        )
 
     if not any(step.op is CALL for step in program.steps):
         return program
@@ -135,7 +141,7 @@ def flat(program: Program) -> Program:
 
 
 @derived
-def influenced(program: Program, active: Mask) -> Mask:
+def find_active_outputs(program: Program, active: Mask) -> Mask:
     """Which outputs may have a tangent when the `active` inputs do."""
     marks: list[Any] = list(active)
     for step in program.steps:
@@ -151,9 +157,9 @@ def influenced(program: Program, active: Mask) -> Mask:
 
 
 @derived
-def influential(program: Program) -> Mask:
+def find_active_inputs(program: Program) -> Mask:
     """Which inputs may have a cotangent when the outputs do."""
-    program = flat(program)
+    program = inline_calls(program)
     reached = set(program.outputs)
     for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
         if index in reached and step.op.smooth:
@@ -167,7 +173,7 @@ def origins(program: Program) -> Origins:
     found: list[Any] = list(range(len(program.inputs)))
     for step in program.steps:
         given = [found[index] for index in step.inputs]
-        if isinstance(step.op, Compound):
+        if isinstance(step.op, HigherOrder):
             found.append([None if at is None else given[at] for at in step.op.origins(step.params)])
         elif step.op is PICK:
             found.append(given[0] and given[0][step.params[0]])
@@ -193,7 +199,7 @@ def enclose(
     outputs = [body(list(inputs)) for body in bodies]
     outside = set(filter(None, free))
     stops = outside.union(inputs).__contains__
-    orders = [needed(nodes, stops, since) for nodes in outputs]
+    orders = [find_needed(nodes, stops, since) for nodes in outputs]
     used = list(dict.fromkeys(node for order in orders for node in order if node in outside))
     pairs = zip(outputs, orders, strict=True)
     return [Program.of([*inputs, *used], nodes, order) for nodes, order in pairs], used

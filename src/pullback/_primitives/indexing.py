@@ -18,8 +18,8 @@ from pullback._primitives.arithmetic import (
     equal,
     maximum,
     minimum,
+    mul_no_nan,
     multiply,
-    scale,
     subtract,
     where,
 )
@@ -37,7 +37,7 @@ from pullback._primitives.views import (
     positions,
     raise_rank,
     reshape,
-    shifted,
+    shift_axes,
     without,
     zeros,
 )
@@ -133,11 +133,11 @@ class Gather(Primitive):
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         (x, *indices), (axes,) = inputs, params
         if not any(batched[1:]):
-            return move_axis(gather(x, indices, shifted(axes)), max(i.ndim for i in indices), 0)
+            return move_axis(gather(x, indices, shift_axes(axes)), max(i.ndim for i in indices), 0)
         size = inputs[batched.index(True)].shape[0]
         element, indices = _batched_indices(indices, batched[1:], size)
         if batched[0]:
-            return gather(x, [element, *indices], (0, *shifted(axes)))
+            return gather(x, [element, *indices], (0, *shift_axes(axes)))
         return gather(x, indices, axes)
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
@@ -184,16 +184,16 @@ class Scatter(Primitive):
         if combine is None or combine is add:
             return scatter(dx, dnew, indices, axes, combine)
         if combine is multiply:
-            dx = (chain if tangents[1] else scale)(
+            dx = (chain if tangents[1] else mul_no_nan)(
                 dx, scatter(full(x.shape, 1, x.dtype), new, indices, axes, multiply)
             )
-            others = scale(gather(x, indices, axes), _other_factors(node))
+            others = mul_no_nan(gather(x, indices, axes), _other_factors(node))
             return scatter(dx, chain(dnew, others), indices, axes, add)
         assert combine in (maximum, minimum)
         stays, wins = attains(x, node), attains(new, gather(node, indices, axes))
         count = scatter(cast(stays, x.dtype), cast(wins, x.dtype), indices, axes, add)
         total = scatter(where(stays, dx, 0), where(wins, dnew, 0), indices, axes, add)
-        return scale(total, divide(1, count))
+        return mul_no_nan(total, divide(1, count))
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
         (x, _, *indices), (axes, combine) = node.inputs, node.params
@@ -210,9 +210,9 @@ class Scatter(Primitive):
         (x, new, *_), (axes, combine) = all_batched(inputs, batched), params
         if not any(batched[2:]):
             new = move_axis(new, 0, max(index.ndim for index in inputs[2:]))
-            return self.bind((x, new, *inputs[2:]), (shifted(axes), combine))
+            return self.bind((x, new, *inputs[2:]), (shift_axes(axes), combine))
         element, indices = _batched_indices(inputs[2:], batched[2:], x.shape[0])
-        return self.bind((x, new, element, *indices), ((0, *shifted(axes)), combine))
+        return self.bind((x, new, element, *indices), ((0, *shift_axes(axes)), combine))
 
     def added_to(self, node: Node, total: Node) -> Node | None:
         if node.params[1] is add and is_zero(node.inputs[0]):
@@ -280,7 +280,7 @@ def _other_factors(node: Node) -> Node:
     others = subtract(pooled(nils, add), nils)
     lone_zero = where(equal(other_zeros, 1), others, power(others, 1.5))
     rest = divide(pooled(nonzeros, multiply), nonzeros)
-    return scale(rest, where(equal(other_zeros, 0), 1, lone_zero))
+    return mul_no_nan(rest, where(equal(other_zeros, 0), 1, lone_zero))
 
 
 def take_along(x: Node, index: Node, axis: int) -> Node:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._ir.node import Node, Params, Tangents, Type, constant
-from pullback._ir.sizes import ceiling, smaller, typical
+from pullback._ir.sizes import ceiling, size_hint, smaller
 from pullback._primitives.arithmetic import (
     abs_,
     add,
@@ -27,10 +27,10 @@ from pullback._primitives.arithmetic import (
     is_complex,
     less,
     maximum,
+    mul_no_nan,
     multiply,
     negative,
     real,
-    scale,
     singular,
     slope,
     stop_gradient,
@@ -77,7 +77,7 @@ def count_of(x: Node, axes: Axes) -> Node:
 
 
 def _less_mean(x: Node, axes: Axes) -> Node:
-    return add(x, scale(sum_(x, axes, True), cast(divide(-1, count_of(x, axes)), x.dtype)))
+    return add(x, mul_no_nan(sum_(x, axes, True), cast(divide(-1, count_of(x, axes)), x.dtype)))
 
 
 def _guess_mean(x: Node, axes: Axes) -> Node:
@@ -86,7 +86,7 @@ def _guess_mean(x: Node, axes: Axes) -> Node:
     Long columns take it from their first rows, which saves most of a pass over memory. Whatever
     the data, the mean of those is within a few standard deviations of the whole mean.
     """
-    if 0 in axes and typical(x.size) >= UNCACHED and typical(x.shape[0]) >= SAMPLED:
+    if 0 in axes and size_hint(x.size) >= UNCACHED and size_hint(x.shape[0]) >= SAMPLED:
         x = narrow(x, 0, 0, ceiling(x.shape[0], SAMPLED))
     first = x
     for axis in axes:
@@ -145,7 +145,7 @@ def _scaled_root(inputs: Sequence[Node], axes: Axes, centred: bool) -> tuple[_Sp
     return spread, sqrt(square)
 
 
-class Reduction(Composite):
+class Moment(Composite):
     def __call__(self, x: Node, axes: Axes, keepdims: bool, *rest: Node) -> Node:
         return self.bind((x, *rest), (tuple(sorted(axes)), keepdims))
 
@@ -165,11 +165,11 @@ def _root_tangent(inputs: Sequence[Node], y: Node, root: Node, axes: Axes, seeds
     shares = [singular(of_eps, divide(0.5, root))] if of_eps else []
     if tangent:
         along = sum_(_dot(_parts(tangent), _parts(y), chain), axes, True)
-        shares.append(scale(along, divide(1, inputs[1])) if inputs[1:] else along)
+        shares.append(mul_no_nan(along, divide(1, inputs[1])) if inputs[1:] else along)
     return broadcast(reduce(add, shares), root.shape)
 
 
-class Root(Reduction):
+class Root(Moment):
     """`sqrt(sum(abs(x) ** 2) / divisor + eps)`, where the last two inputs are optional.
 
     If it is `centred`, the mean is first taken from `x`. Where it is 0, so is its gradient.
@@ -239,7 +239,7 @@ class Centre(Composite):
         return _less_mean(tangents[0], node.params[0])
 
 
-class Variance(Reduction):
+class Variance(Moment):
     """The square of `standard_deviation(x, axes, keepdims, divisor)`."""
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
@@ -252,10 +252,10 @@ class Variance(Reduction):
         x, axes = node.inputs[0], node.params[0]
         whole = reshape(node, kept(x.shape, axes))
         half = _root_tangent(node.inputs, centre.bind((x,), (axes,)), whole, axes, tangents)
-        return reshape(scale(half, 2), node.shape)
+        return reshape(mul_no_nan(half, 2), node.shape)
 
 
-class PowerNorm(Reduction):
+class PowerNorm(Moment):
     """`sum(x ** p) ** (1 / p)` of magnitudes `x`. The third parameter is `p`."""
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:

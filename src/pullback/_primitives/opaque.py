@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pullback._ir.node import Node, Params, Tangents
 from pullback._ir.sizes import Dim, Shape
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 
 
 class Use(NamedTuple):
@@ -26,7 +26,7 @@ class Use(NamedTuple):
         return [at for at, mask in enumerate(self.stacked) if array >= len(mask) or mask[array]]
 
 
-class Opaque(Routine):
+class Opaque(ExternCall):
     sized, fallible = (1, 2, 3), True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:

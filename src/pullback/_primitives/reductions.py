@@ -18,8 +18,8 @@ from pullback._primitives.arithmetic import (
     isnan,
     maximum,
     minimum,
+    mul_no_nan,
     multiply,
-    scale,
     where,
 )
 from pullback._primitives.elementwise import Elementwise
@@ -33,9 +33,9 @@ from pullback._primitives.views import (
     narrow,
     permute,
     positions,
-    replaced,
+    replace_axes,
     reshape,
-    shifted,
+    shift_axes,
     without,
 )
 from pullback._support import dtypes
@@ -77,7 +77,7 @@ class Reduce(Primitive):
     def numpy(self, step: Step) -> Callable[..., Any]:
         ufunc: Any = self.combine.function
         (axes,), dtype = step.params, step.dtype
-        wide = dtypes.widened(dtype)
+        wide = dtypes.accumulator_type(dtype)
         if self.combine is add and dtype in dtypes.INEXACT:
             wide = dtypes.promote(dtype, dtypes.float64)  # NumPy's float32 sums drift
         if wide is dtype:
@@ -85,7 +85,7 @@ class Reduce(Primitive):
         return lambda x: ufunc.reduce(x, axes, wide).astype(dtype)
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
-        return self(inputs[0], shifted(params[0]))
+        return self(inputs[0], shift_axes(params[0]))
 
 
 class Sum(Reduce, Linear):
@@ -104,7 +104,7 @@ class Prod(Reduce):
         # The product of the others, without dividing, so that zeros are right at every order.
         before = _delayed(cumprod(x, last), last, 1, 1)
         after = flip(_delayed(cumprod(flip(x, last), last), last, 1, 1), last)
-        return sum_(chain(tangent, scale(before, after)), [last])
+        return sum_(chain(tangent, mul_no_nan(before, after)), [last])
 
 
 class Extreme(Reduce):
@@ -124,8 +124,10 @@ class Extreme(Reduce):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x,), (axes,) = node.inputs, node.params
         winners = attains(x, reshape(node, kept(x.shape, axes)))
-        count = sum_(cast(winners, dtypes.widened(x.dtype)), axes)
-        return scale(sum_(where(winners, tangents[0], 0), axes), cast(divide(1, count), x.dtype))
+        count = sum_(cast(winners, dtypes.accumulator_type(x.dtype)), axes)
+        return mul_no_nan(
+            sum_(where(winners, tangents[0], 0), axes), cast(divide(1, count), x.dtype)
+        )
 
 
 class FirstExtreme(Extreme):
@@ -158,7 +160,7 @@ def sum_to(x: Node, shape: Shape) -> Node:
 
 def _delayed(x: Node, axis: int, by: int, fill: int) -> Node:
     """`x` moved `by` places up an axis, with `fill` in the gap."""
-    gap = full(replaced(x.shape, axis, by), fill, x.dtype)
+    gap = full(replace_axes(x.shape, axis, by), fill, x.dtype)
     return narrow(concat([gap, x], axis), axis, 0, x.shape[axis])
 
 
@@ -181,7 +183,7 @@ class Cumulative(AlongAxis):
         """The type of the running value. A long float32 sum would stall."""
         if self.combine is add and dtype in dtypes.INEXACT:
             return dtypes.promote(dtype, dtypes.float64)
-        return dtypes.widened(dtype)
+        return dtypes.accumulator_type(dtype)
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         ufunc: Any = self.combine.function
@@ -203,7 +205,7 @@ class CumProd(Cumulative):
         while span < x.shape[axis]:
             earlier = _delayed(x, axis, span, 1)
             tangent = add(chain(tangent, earlier), chain(_delayed(tangent, axis, span, 0), x))
-            x, span = scale(x, earlier), 2 * span
+            x, span = mul_no_nan(x, earlier), 2 * span
         return tangent
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._ir.node import Node, Params, Step, Tangents
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 
 # From the results, the operands, and the tangents of both, to the tangents of the results.
 Rule = Callable[[list[Node], list[Node], Tangents], Tangents]
 
 
-class Ruled(Routine):
+class Ruled(ExternCall):
     """Its first inputs, unchanged. Parameters: a `Rule`, and how many they are.
 
     The rule only runs when a derivative is taken, and must accept any leading axes.

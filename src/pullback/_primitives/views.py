@@ -22,8 +22,8 @@ from pullback._support.dtypes import DType
 
 # For each axis: the first index, the step, and how many elements.
 Window = tuple[tuple[Dim, int, Dim], ...]
-MOST_AXES = 60  # NumPy holds 64, and transformations add a few
-MOST_ELEMENTS = 1 << 58  # so that any size in bytes fits in an int64
+MAX_AXES = 60  # NumPy holds 64, and transformations add a few
+MAX_ELEMENTS = 1 << 58  # so that any size in bytes fits in an int64
 
 
 class Linear(Primitive):
@@ -38,12 +38,12 @@ class View(Linear):
 
 
 def _checked(operation: str, shape: Shape) -> Shape:
-    if len(shape) > MOST_AXES:
-        raise ValueError(f"{operation}: {len(shape)} axes are more than the limit of {MOST_AXES}")
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"{operation}: {len(shape)} axes are more than the limit of {MAX_AXES}")
     known = [size for size in shape if type(size) is int]
     if min(known, default=0) < 0:
         raise ValueError(f"{operation}: the shape {shape} has a negative size")
-    if math.prod(filter(None, known)) > MOST_ELEMENTS:
+    if math.prod(filter(None, known)) > MAX_ELEMENTS:
         raise ValueError(f"{operation}: the shape {shape} is too big")
     return shape
 
@@ -88,7 +88,7 @@ class Permute(View):
         return [permute(cotangent, inverse(node.params[0]))]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
-        return permute(inputs[0], (0, *shifted(params[0])))
+        return permute(inputs[0], (0, *shift_axes(params[0])))
 
 
 class Broadcast(View):
@@ -204,7 +204,7 @@ class Concat(Linear):
             if x.ndim != len(first) or without(x.shape, [axis]) != without(first, [axis]):
                 raise ValueError(f"concat: cannot join {first} and {x.shape} along axis {axis}")
         total = sum(x.shape[axis] for x in inputs)
-        return _checked("concat", replaced(first, axis, total)), inputs[0].dtype
+        return _checked("concat", replace_axes(first, axis, total)), inputs[0].dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return lambda *parts: np.concatenate(parts, step.params[0])
@@ -289,7 +289,7 @@ def positions(shape: Shape) -> Node:
     return reshape(iota(math.prod(shape)), shape)
 
 
-def replaced(shape: Shape, axis: int, *sizes: Dim, count: int = 1) -> Shape:
+def replace_axes(shape: Shape, axis: int, *sizes: Dim, count: int = 1) -> Shape:
     """`shape`, with `sizes` in place of `count` axes."""
     return (*shape[:axis], *sizes, *shape[axis + count :])
 
@@ -302,7 +302,7 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-def shifted(axes: Iterable[int]) -> tuple[int, ...]:
+def shift_axes(axes: Iterable[int]) -> tuple[int, ...]:
     return tuple(axis + 1 for axis in axes)
 
 

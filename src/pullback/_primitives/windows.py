@@ -14,7 +14,7 @@ from pullback._primitives.views import (
     flip,
     full,
     narrow,
-    replaced,
+    replace_axes,
     reshape,
     update,
     zeros,
@@ -34,7 +34,7 @@ class Windows(View):
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         axis, count, _, size, _ = params
-        return replaced(inputs[0].shape, axis, count, size), inputs[0].dtype
+        return replace_axes(inputs[0].shape, axis, count, size), inputs[0].dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         axis, count, stride, size, dilation = step.params
@@ -44,15 +44,15 @@ class Windows(View):
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
         (axis, count, stride, size, dilation), (shape, dtype) = node.params, node.inputs[0].type
         if stride == size and dilation == 1:  # they tile the axis
-            joined = reshape(cotangent, replaced(shape, axis, count * size))
+            joined = reshape(cotangent, replace_axes(shape, axis, count * size))
             return [update(zeros(shape, dtype), joined, along(shape, axis, 0, count * size))]
         # With the windows spread out to where they start, each element sums a diagonal.
         reach = (size - 1) * dilation
-        wide = replaced(shape, axis, shape[axis] + reach, size)
+        wide = replace_axes(shape, axis, shape[axis] + reach, size)
         spread = update(
             zeros(wide, dtype), flip(cotangent, axis + 1), along(wide, axis, reach, count, stride)
         )
-        flat = reshape(spread, replaced(shape, axis, wide[axis] * size))
+        flat = reshape(spread, replace_axes(shape, axis, wide[axis] * size))
         return [sum_(self(flat, axis, shape[axis], size, size, dilation * size + 1), [axis + 1])]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:

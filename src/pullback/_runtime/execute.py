@@ -120,10 +120,10 @@ def _for_sizes(
 def _compiled(
     program: Program, reuse: Reuse, jitted: bool, device: str, threads: int, autotune: bool
 ) -> Executable:
-    from pullback._loops.simplify import expanded
-    from pullback._runtime.templates import generalised
+    from pullback._loops.simplify import expand
+    from pullback._runtime.templates import generalize
 
-    template = generalised(expanded(program))
+    template = generalize(expand(program))
     found = template and _for_sizes(*template, reuse, jitted, device)
     found = found or _for_sizes(program, {}, reuse, jitted, device)
     assert found
@@ -148,13 +148,13 @@ class _Pieces:
 def _with_names(
     program: Program, reuse: Reuse, jitted: bool, sizes: Sizes, device: str
 ) -> Executable:
-    from pullback._loops.simplify import expanded
+    from pullback._loops.simplify import expand
 
     if is_staged(program) or not program.free <= sizes.keys():
         jitted = jitted or has_jitted_call(program)
         settings = options.compile, options.check_nans, options.threads, options.autotune
         pieces = _Pieces(jitted, device, *settings)
-        run = partial(stages(expanded(program), pieces).run, sizes=sizes)
+        run = partial(stages(expand(program), pieces).run, sizes=sizes)
         return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
     eager = not jitted and options.compile != "always" and device is CPU
     if not eager and is_compiled(program, jitted, device):
@@ -167,4 +167,4 @@ def _with_names(
 def prepare(program: Program, reuse: Reuse, device: str) -> None:
     """Make the machine code of a jitted program now, as far as that can be done without data."""
     if is_compiled(program, True) and not is_staged(program):
-        _for_sizes(program, {name: name.typical for name in program.free}, reuse, True, device)
+        _for_sizes(program, {name: name.hint for name in program.free}, reuse, True, device)

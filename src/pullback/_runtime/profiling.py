@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 active: list[profile] = []
 
-MOST_SHOWN = 60  # kernels, when a profile is printed
+MAX_SHOWN = 60  # kernels, when a profile is printed
 
 
 class KernelTime(NamedTuple):
@@ -56,9 +56,9 @@ class profile:  # noqa: N801 (it reads as a function)
             lines.append(f"{'ms':>10} {'launches':>9}  kernel")
         lines += [
             f"{k.seconds * 1e3:10.3f} {k.launches:9}  {k.kernel}  {k.source}"
-            for k in kernels[:MOST_SHOWN]
+            for k in kernels[:MAX_SHOWN]
         ]
-        if rest := kernels[MOST_SHOWN:]:
+        if rest := kernels[MAX_SHOWN:]:
             seconds, launches = sum(k.seconds for k in rest), sum(k.launches for k in rest)
             lines.append(f"{seconds * 1e3:10.3f} {launches:9}  {len(rest)} more")
         return "\n".join(lines)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from pullback._control.branch import COND
 from pullback._control.growing_loop import GROW
-from pullback._ir.data_sizes import measure, mentioned, shown_by
+from pullback._ir.data_sizes import find_names, measure, shown_by
 from pullback._ir.node import PICK, Node, placeholder, walk
 from pullback._ir.program import Program, derived, inner_programs
 from pullback._ir.sizes import Dim, Name, Sizes
@@ -20,7 +20,7 @@ from pullback._primitives.masks import cut
 from pullback._support.cache import Cache
 from pullback._support.dtypes import Array
 
-MOST_SIZES = 256  # for each piece
+MAX_SIZES = 256  # for each piece
 
 # Gives what runs a piece at some sizes.
 Backend: TypeAlias = Callable[[Program, Sizes], Callable[[list[Array]], list[Array]]]
@@ -69,7 +69,7 @@ class Stages:
         """Add the stages that give `wanted` their values."""
         for node in walk(wanted, self._has_home):
             if not self._has_home(node):
-                for name in mentioned(node) & self._binders.keys():
+                for name in find_names(node) & self._binders.keys():
                     self._run_in_python(self._binders[name])
                 if _in_python(node):
                     self._run_in_python(node)
@@ -85,7 +85,7 @@ class Stages:
 
     def _run_in_python(self, node: Node) -> None:
         if node not in self._homes:
-            for name in mentioned(node) & self._binders.keys():
+            for name in find_names(node) & self._binders.keys():
                 self._run_in_python(self._binders[name])
             self._compute(node.inputs)
             self._homes[node] = None
@@ -101,7 +101,7 @@ class Stages:
         return action, reads, [pick() for pick in what.picks]
 
     def _piece(self, program: Program) -> _Action:
-        names, ready = tuple(program.free), Cache[Any](MOST_SIZES)
+        names, ready = tuple(program.free), Cache[Any](MAX_SIZES)
 
         def run(arrays: list[Array], sizes: dict[Name, Dim]) -> list[Array]:
             values = tuple([sizes[name] for name in names])

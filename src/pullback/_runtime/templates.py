@@ -21,7 +21,7 @@ from pullback._support import dtypes
 from pullback._support.cache import Cache, Hashed
 from pullback._support.dtypes import KIND, DType
 
-MOST_SAMPLES = 8  # a family that is still not understood by then is left alone
+MAX_SAMPLES = 8  # a family that is still not understood by then is left alone
 _Column: TypeAlias = tuple[int, ...]  # one number, in each sample
 
 
@@ -179,12 +179,12 @@ class _Family:
 _families: Cache[_Family] = Cache(capacity=100_000)  # steps
 
 
-def generalised(program: Program) -> tuple[Program, Sizes] | None:
+def generalize(program: Program) -> tuple[Program, Sizes] | None:
     """A program with named sizes, and the values that make it this one, which is expanded."""
     sample = _Numbers(program)
     key, sample.rest = Hashed(sample.rest), None
     family = _families.get(key) or _families.put(key, _Family(), len(program.steps) + 100)
-    if not (found := family.match(sample)) and len(family.samples) < MOST_SAMPLES:
+    if not (found := family.match(sample)) and len(family.samples) < MAX_SAMPLES:
         if all((sample.sizes, sample.bits) != (x.sizes, x.bits) for x in family.samples):
             family.learn(program, sample)
         found = family.match(sample)

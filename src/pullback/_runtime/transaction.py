@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from pullback._control.loop import WHILE
 from pullback._ir.node import Node, placeholder, walk
 from pullback._ir.program import Program, derived
-from pullback._primitives.higher_order import flat, origins, types_of, uses
+from pullback._primitives.higher_order import inline_calls, origins, types_of, uses
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.views import slice_, update
 from pullback._support import memory
@@ -130,7 +130,7 @@ class _Journal:
 def _graph(program: Program) -> tuple[list[Node], list[Node]]:
     """Its inputs and outputs, as nodes."""
     inputs = [placeholder(*type_) for type_ in program.inputs]
-    return inputs, flat(program).apply(*inputs)
+    return inputs, inline_calls(program).apply(*inputs)
 
 
 def _chain(inputs: list[Node], outputs: list[Node], index: int, at: int) -> list[Node]:

@@ -17,7 +17,7 @@ from stat import S_ISREG, S_ISVTX
 from pullback._support import platform
 from pullback._support.options import options
 
-MOST_CACHE_BYTES = 256 << 20
+MAX_CACHE_BYTES = 256 << 20
 WRITES_BETWEEN_SWEEPS = 256
 SUFFIX, DRAFT = ".pbk", "draft"
 DRAFT_SECONDS = 3600  # the writer of an older draft was killed
@@ -89,7 +89,7 @@ def read(path: Path) -> bytes | None:
             return None
         with open(path, "rb", buffering=0, opener=platform.open_private) as file:
             status = os.fstat(file.fileno())
-            is_sound = S_ISREG(status.st_mode) and status.st_size <= MOST_CACHE_BYTES
+            is_sound = S_ISREG(status.st_mode) and status.st_size <= MAX_CACHE_BYTES
             if not is_sound or not platform.is_trusted(status):
                 return None
             stored = file.read()
@@ -137,5 +137,5 @@ def _sweep(folder: Path) -> None:
     total, stale = 0, time.time() - DRAFT_SECONDS
     for entry, status in files(folder):
         total += status.st_size
-        if total > MOST_CACHE_BYTES or (entry.name.startswith(DRAFT) and status.st_mtime < stale):
+        if total > MAX_CACHE_BYTES or (entry.name.startswith(DRAFT) and status.st_mtime < stale):
             _remove(entry.path)

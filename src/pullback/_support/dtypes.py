@@ -55,10 +55,10 @@ def promote(a: DType, b: DType) -> DType:
     low, high = sorted((a, b), key=lambda dtype: RANK[KIND[dtype]])
     if a is b or (high in INEXACT and low not in INEXACT):
         return high
-    return canonical(np.promote_types(widened(a), widened(b)))
+    return canonical(np.promote_types(accumulator_type(a), accumulator_type(b)))
 
 
-def widened(dtype: DType) -> DType:
+def accumulator_type(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is carried out in."""
     return float32 if dtype in HALF else dtype
 
@@ -96,7 +96,7 @@ def part_count(dtype: DType) -> int:
 
 def working_type(dtype: DType) -> DType:
     """The type of each part, in a kernel."""
-    return widened(real_of(dtype))
+    return accumulator_type(real_of(dtype))
 
 
 def stored_type(dtype: DType) -> DType:

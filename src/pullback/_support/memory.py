@@ -19,8 +19,8 @@ ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
 UNCACHED = 1 << 19  # elements; each pass over more of them waits for memory
 HUGE_PAGE = 2 << 20
-MOST_IDLE_BYTES = 1 << 30
-MOST_IDLE_BLOCKS = 256
+MAX_IDLE_BYTES = 1 << 30
+MAX_IDLE_BLOCKS = 256
 
 # Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.
 # Single operations on a deque are atomic, and `__del__` can run anywhere, so there is no lock.
@@ -55,7 +55,7 @@ class _Lease(np.ndarray[Any, Any]):
 
     def __del__(self, idle: deque[tuple[int, _Block]] = _idle) -> None:
         idle.append(self.entry)
-        if self.entry[0] > MOST_IDLE_BYTES // MOST_IDLE_BLOCKS or len(idle) > MOST_IDLE_BLOCKS:
+        if self.entry[0] > MAX_IDLE_BYTES // MAX_IDLE_BLOCKS or len(idle) > MAX_IDLE_BLOCKS:
             _trim()
 
 
@@ -67,7 +67,7 @@ def _trim() -> None:
     waiting = list(_idle)
     total = sum(size for size, _ in waiting)
     for count, entry in enumerate(waiting):
-        if total <= MOST_IDLE_BYTES and len(waiting) - count <= MOST_IDLE_BLOCKS:
+        if total <= MAX_IDLE_BYTES and len(waiting) - count <= MAX_IDLE_BLOCKS:
             return
         total -= entry[0] * _claim(entry)
 

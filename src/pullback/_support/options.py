@@ -7,7 +7,7 @@ from typing import Any
 
 from pullback._support import devices, dtypes, platform
 
-MOST_THREADS = 256
+MAX_THREADS = 256
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:
@@ -21,8 +21,8 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
 
 def _threads(value: Any) -> int:
     count = int(value) if isinstance(value, str) and value.isdigit() else value
-    if not hasattr(count, "__index__") or not 1 <= count <= MOST_THREADS:
-        raise ValueError(f"must be a whole number from 1 to {MOST_THREADS}")
+    if not hasattr(count, "__index__") or not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"must be a whole number from 1 to {MAX_THREADS}")
     return operator.index(count)
 
 
@@ -62,7 +62,7 @@ def _parsed(name: str, value: Any, shown_as: str) -> Any:
 
 class Options:
     def __init__(self) -> None:
-        self.threads = min(platform.usable_cores(), MOST_THREADS)
+        self.threads = min(platform.usable_cores(), MAX_THREADS)
         self.device: str = devices.CPU
         self.default_float = dtypes.float32
         self.compile = "auto"

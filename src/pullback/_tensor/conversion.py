@@ -8,18 +8,18 @@ import numpy as np
 from pullback._ir.node import Node, constant, data
 from pullback._ir.sizes import Size
 from pullback._primitives.arithmetic import cast
-from pullback._primitives.views import MOST_AXES, concat, reshape
+from pullback._primitives.views import MAX_AXES, concat, reshape
 from pullback._support import dtypes, memory
 from pullback._support.dtypes import KIND, RANK, Array, DType
 from pullback._support.options import options
 from pullback._tensor.scope import read
 from pullback._tensor.sharing import borrowed, is_on_cuda
-from pullback._tensor.symint import Extent, Real
+from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor
 
 # Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.
 SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
-SCALAR_KIND |= {Size: "i", Extent: "i", Real: "f"}
+SCALAR_KIND |= {Size: "i", SymInt: "i", Real: "f"}
 
 
 def default_dtype(kind: str) -> DType:
@@ -90,7 +90,7 @@ def _from_array(x: Any) -> Node:
 
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
     types = element_types(items)
-    if any(issubclass(type_, Tensor | Size | Extent | Real) for type_ in types):
+    if any(issubclass(type_, Tensor | Size | SymInt | Real) for type_ in types):
         parts = promoted(*items) if dtype is None else [node_of(item, dtype) for item in items]
         return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
     if not types <= SCALAR_KIND.keys():
@@ -108,7 +108,7 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
 def element_types(items: Sequence[Any]) -> set[type]:
     found: set[type] = set()
     level: Sequence[Any] = items[:1] if isinstance(items, range) else items
-    for _ in range(MOST_AXES):
+    for _ in range(MAX_AXES):
         types = set(map(type, level))
         nested = {type_ for type_ in types if issubclass(type_, list | tuple | range)}
         found |= types - nested
@@ -116,7 +116,7 @@ def element_types(items: Sequence[Any]) -> set[type]:
             return found
         rows = {id(item): item for item in level if type(item) in nested}
         level = [item for row in rows.values() for item in row]
-    raise ValueError(f"a sequence nested more than {MOST_AXES} deep cannot be a tensor")
+    raise ValueError(f"a sequence nested more than {MAX_AXES} deep cannot be a tensor")
 
 
 def promoted(*operands: Any, inexact: bool = False) -> list[Node]:

@@ -11,8 +11,8 @@ from typing import Any
 from pullback._ir.node import ABSTRACT, Node, Params, Step, constant, data
 from pullback._ir.program import Program, derived, inner_programs, replay
 from pullback._primitives.arithmetic import less_equal, where
-from pullback._primitives.extern import Routine
-from pullback._primitives.higher_order import flat
+from pullback._primitives.extern import ExternCall
+from pullback._primitives.higher_order import inline_calls
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import int64
 from pullback._tensor.evaluation import evaluate
@@ -20,13 +20,13 @@ from pullback._tensor.scope import assign, read, rebind, tracing
 from pullback._tensor.tensor import Tally, wrap
 
 
-class Effect(Routine):
+class Effect(ExternCall):
     """Its first input and its first result are tokens: int64, and never negative."""
 
     on_host = True
 
 
-class After(Routine):
+class After(ExternCall):
     """Its first input, once the others have been computed."""
 
     smooth, on_host = False, True
@@ -104,4 +104,4 @@ def _chained(program: Program, inputs: list[Node]) -> list[Node]:
             outputs = replay(step, operands)
         return outputs
 
-    return [*flat(program).interpret(inputs, rule), latest]
+    return [*inline_calls(program).interpret(inputs, rule), latest]

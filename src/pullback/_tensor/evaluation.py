@@ -10,23 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.interpreter import settled
+from pullback._ir.interpreter import settle
 from pullback._ir.node import (
     ABSTRACT,
     DATA,
-    LONGEST_BACKLOG,
     PICK,
+    SATURATED_COST,
     TAPED,
     TRACED,
     Node,
-    backlog_of,
     data,
+    pending_cost_of,
     walk,
 )
 from pullback._ir.program import Program, derived
-from pullback._ir.sizes import NO_SIZES, typical
-from pullback._primitives.higher_order import flat, origins
-from pullback._primitives.views import MOST_AXES
+from pullback._ir.sizes import NO_SIZES, size_hint
+from pullback._primitives.higher_order import inline_calls, origins
+from pullback._primitives.views import MAX_AXES
 from pullback._runtime.execute import LARGE, executable, protection
 from pullback._runtime.transaction import Protection, Reuse, Transaction
 from pullback._support import forking, memory
@@ -54,14 +54,14 @@ def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
         part = view(value)
     except (IndexError, ValueError, TypeError):  # the usual way has a better message
         return None
-    if part.size > SMALL_VIEW or part.ndim > MOST_AXES or options.compile == "always":
+    if part.size > SMALL_VIEW or part.ndim > MAX_AXES or options.compile == "always":
         return None
-    return data(settled(part), x.dtype, None, x.device)
+    return data(settle(part), x.dtype, None, x.device)
 
 
 def is_shared(node: Node) -> bool:
     """Whether it is data in another library's memory. Its backlog marks all that reads it."""
-    return node.backlog == LONGEST_BACKLOG and node.op is DATA
+    return node.pending_cost == SATURATED_COST and node.op is DATA
 
 
 def snapshot(node: Node) -> Node:
@@ -101,7 +101,7 @@ def _computed_in_turn(wanted: list[Node]) -> bool:
     """A few small operations are done on NumPy sooner than their program could be looked up."""
     if options.compile == "always" or options.check_nans:
         return False
-    if sum([node.backlog for node in wanted]) > FEW_NODES:
+    if sum([node.pending_cost for node in wanted]) > FEW_NODES:
         return False
     order = walk(wanted, has_value)
     pending = [node for node in order if node.value is None]
@@ -119,7 +119,7 @@ def _computed_in_turn(wanted: list[Node]) -> bool:
         for node in pending:
             value = node.op.numpy(node)(*map(values.get, node.inputs))  # type: ignore[arg-type]
             if node in wanted or not _is_free(node):
-                _settle(node, value := settled(value))
+                _settle(node, value := settle(value))
             values[node] = value
     return True
 
@@ -149,7 +149,7 @@ def _settle_all(nodes: list[Node], values: list[Array]) -> None:
 
 def _settle(node: Node, value: Array) -> None:
     if node.value is None:
-        node.value, node.backlog = value, backlog_of(value)
+        node.value, node.pending_cost = value, pending_cost_of(value)
         if not node.flags & KEEPS_INPUTS:
             node.op, node.inputs, node.params = DATA, (), ()
 
@@ -225,10 +225,10 @@ def updates(program: Program) -> Reuse:
     """The large inputs that an output is a chain of small updates of, each with that output."""
     if all(origin is None for origin in origins(program)):  # spare the inlining
         return ()
-    program = flat(program)
+    program = inline_calls(program)
     outputs = enumerate(zip(origins(program), program.outputs, strict=True))
     pairs = {
         origin: at for at, (origin, value) in outputs if origin is not None and origin != value
     }
-    sizes = [typical(math.prod(shape)) * dtype.itemsize for shape, dtype in program.inputs]
+    sizes = [size_hint(math.prod(shape)) * dtype.itemsize for shape, dtype in program.inputs]
     return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= WORTH_REUSING)

@@ -9,7 +9,7 @@ import numpy as np
 from pullback._ir.node import ABSTRACT, SMOOTH, Node, data, walk
 from pullback._ir.program import inner_programs
 from pullback._ir.source import called_by_user
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._runtime.execute import gpu
 from pullback._support import devices
 from pullback._support.devices import CPU, GPUS
@@ -64,7 +64,7 @@ def beside(result: Node, *operands: Node) -> Node:
 def _is_plain_recipe(node: Node) -> bool:
     behind = walk([node], lambda x: x.value is not None)
     return node.value is None and not any(
-        isinstance(x.op, Routine) or inner_programs(x.params) for x in behind
+        isinstance(x.op, ExternCall) or inner_programs(x.params) for x in behind
     )
 
 

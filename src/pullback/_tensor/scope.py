@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pullback._ir.node import (
-    LONGEST_BACKLOG,
-    MOST_BACKLOG,
+    MAX_PENDING_COST,
     PICK,
+    SATURATED_COST,
     SMOOTH,
     TAPED,
     TRACED,
@@ -162,7 +162,11 @@ def read(handle: Tensor) -> Node:
         note_read(handle)
     scope = tracing.scope
     node = handle._node if handle._scope is scope else current(handle, scope)
-    if node.backlog > MOST_BACKLOG and node.value is None and not node.flags & KEEPS_INPUTS:
+    if (
+        node.pending_cost > MAX_PENDING_COST
+        and node.value is None
+        and not node.flags & KEEPS_INPUTS
+    ):
         evaluate([node])
     if node.flags and tracing.no_grad and (scope or node.flags & SMOOTH):
         return detached(node)
@@ -198,7 +202,7 @@ def rebind(handle: Tensor, node: Node) -> None:
     if scope is None:
         if fallible_nodes:
             raise_errors_of([node])
-        node = snapshot(node) if node.backlog == LONGEST_BACKLOG and not node.flags else node
+        node = snapshot(node) if node.pending_cost == SATURATED_COST and not node.flags else node
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:
             evaluate([node])
@@ -217,7 +221,7 @@ def pinned(node: Node, device: str | None) -> Node:
         twin = Node(MARK, (node,), (), node.shape, node.dtype)
     else:
         twin = Node(node.op, node.inputs, node.params, node.shape, node.dtype)
-        twin.source, twin.backlog = node.source, node.backlog
+        twin.source, twin.pending_cost = node.source, node.pending_cost
     twin.device, twin.value = device, None if device in GPUS else node.value
     return twin
 

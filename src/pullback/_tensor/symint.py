@@ -1,7 +1,7 @@
 """Symbolic sizes as users see them.
 
 The library's own code is written for every size at once. A user's is written for ints, so it gets
-an `Extent`, which never gives an answer that is wrong for some of its values.
+an `SymInt`, which never gives an answer that is wrong for some of its values.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Pinned(BaseException):
     """A size's value was used, so this trace holds for no other. Users' handlers let it by."""
 
 
-class Pretence(list[Dim]):
+class SizeGuards(list[Dim]):
     """What is assumed of sizes that stand in for the ints of one call of a jitted function."""
 
     tracing = True
@@ -32,13 +32,13 @@ class Pretence(list[Dim]):
     is_inspected = False  # whether code ran that could tell them from ints
 
 
-def _pretence(size: Size) -> Pretence | None:
+def _pretence(size: Size) -> SizeGuards | None:
     found = [name.assumed for name in size.names]
-    return found[0] if all(type(x) is Pretence for x in found) else None  # type: ignore[return-value]
+    return found[0] if all(type(x) is SizeGuards for x in found) else None  # type: ignore[return-value]
 
 
 def _extent(size: Dim) -> Any:
-    return Extent(size) if type(size) is Size else size
+    return SymInt(size) if type(size) is Size else size
 
 
 def shown(sizes: Any) -> Any:
@@ -50,15 +50,15 @@ def shown(sizes: Any) -> Any:
 
 
 def unwrapped(value: Any) -> Any:
-    return value.symbolic if type(value) is Extent else value
+    return value.symbolic if type(value) is SymInt else value
 
 
 def _is_whole(value: Any) -> bool:
-    return type(value) in (Extent, Size, int, bool)
+    return type(value) in (SymInt, Size, int, bool)
 
 
 def _arithmetic(f: Callable[[Any, Any], Any], whole: bool = True) -> tuple[Any, Any]:
-    def apply(self: Extent, other: Any, order: int = 1) -> Any:
+    def apply(self: SymInt, other: Any, order: int = 1) -> Any:
         if hasattr(other, "__array_namespace__") and not isinstance(other, np.ndarray | np.generic):
             return NotImplemented
         if whole and _is_whole(other):
@@ -70,8 +70,8 @@ def _arithmetic(f: Callable[[Any, Any], Any], whole: bool = True) -> tuple[Any, 
     return apply, lambda self, other: apply(self, other, -1)
 
 
-def _comparison(f: Callable[[Any, Any], bool]) -> Callable[[Extent, Any], Any]:
-    def compare(self: Extent, other: Any) -> Any:
+def _comparison(f: Callable[[Any, Any], bool]) -> Callable[[SymInt, Any], Any]:
+    def compare(self: SymInt, other: Any) -> Any:
         if _is_whole(other) or isinstance(other, np.integer):
             gap = self.symbolic - (unwrapped(other) if _is_whole(other) else int(other))
             return _decide(f, gap, f"{self.symbolic} with {unwrapped(other)}")
@@ -111,7 +111,7 @@ def _both_by_value(f: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return _by_value(f), lambda self, other: f(other, int(self))
 
 
-class Extent:
+class SymInt:
     """A symbolic size. Integer arithmetic gives another, and tensors take it as a number.
 
     Under plain `jit` it acts as the int that it stands in for. What a comparison finds becomes a
@@ -134,7 +134,7 @@ class Extent:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return int if self.pretends else Extent
+        return int if self.pretends else SymInt
 
     def as_constant(self, dtype: DType) -> Node:
         return constant(self.symbolic, dtype)
@@ -181,7 +181,7 @@ class Extent:
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
-    def __deepcopy__(self, *memo: Any) -> Extent:
+    def __deepcopy__(self, *memo: Any) -> SymInt:
         return self
 
     __pos__ = __copy__ = __deepcopy__
@@ -207,7 +207,7 @@ class Extent:
 
 def _real(op: Callable[..., Node]) -> tuple[Any, Any]:
     def apply(self: Real, other: Any, order: int = 1) -> Any:
-        if not isinstance(other, int | float | Extent | Real):
+        if not isinstance(other, int | float | SymInt | Real):
             return NotImplemented
         return Real(op(*(self.node, constant(other, float64))[::order]))
 

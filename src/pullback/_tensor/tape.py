@@ -11,7 +11,12 @@ from pullback._control.structural_zeros import with_supports
 from pullback._ir.node import DATA, PICK, SPENT, TAPED, Node, describe, walk
 from pullback._ir.program import Program
 from pullback._primitives.arithmetic import add, cast
-from pullback._primitives.higher_order import call, has_jitted_call, influenced, influential
+from pullback._primitives.higher_order import (
+    call,
+    find_active_inputs,
+    find_active_outputs,
+    has_jitted_call,
+)
 from pullback._primitives.masks import chosen
 from pullback._primitives.views import full
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
@@ -137,11 +142,11 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     inputs = [node for node in order if _ends_tape(node)]
     inner = [node for node in order if not _ends_tape(node)]
     program = Program.of(inputs, [root], order)
-    if influenced(program, tuple(map(_is_spent, inputs)))[0]:
+    if find_active_outputs(program, tuple(map(_is_spent, inputs)))[0]:
         raise RuntimeError(
             "backward: this tape has been freed; pass retain_graph=True to go through it twice"
         )
-    pairs = zip(inputs, influential(program), strict=True)
+    pairs = zip(inputs, find_active_inputs(program), strict=True)
     active = tuple(isinstance(node, TapeLeaf) and reached for node, reached in pairs)
     operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detached(x) for x in (*inputs, seed)]
     seeds = (*[False] * len(inputs), gradient is not None)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
-from pullback._ir.node import ABSTRACT, LONGEST_BACKLOG, TAPED, VARIED, Node, data, describe
+from pullback._ir.node import ABSTRACT, SATURATED_COST, TAPED, VARIED, Node, data, describe
 from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
 from pullback._support.dtypes import Array, DType
@@ -216,7 +216,7 @@ def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     x._node = node
     x._scope = scope = tracing.scope
     if scope is None:
-        if node.backlog == LONGEST_BACKLOG and not node.flags:
+        if node.pending_cost == SATURATED_COST and not node.flags:
             x._node = snapshot(node)
         elif options.check_nans:
             evaluate([node])  # at once, while the option is still on
@@ -228,7 +228,7 @@ def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
 def share(node: Node) -> Tensor:
     """A tensor on memory that its owner may change. Whatever reads it is computed at once."""
     tensor = wrap(data(node.value, node.dtype, node.source, node.device))
-    tensor._node.backlog = LONGEST_BACKLOG
+    tensor._node.pending_cost = SATURATED_COST
     return tensor
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from pullback._array.structured import Structured, around
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
-from pullback._tensor.symint import Extent, Real
+from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Parameter, Tensor, wrap
 
-MOST_DEPTH = 200
+MAX_DEPTH = 200
 LOOK_INSIDE = 4  # levels of an object that is no tree; further down lies the rest of the program
 
 
@@ -37,7 +37,7 @@ class Static:
 
 
 def _bits(value: Any) -> Any:
-    if type(value) is Extent:
+    if type(value) is SymInt:
         return value.symbolic
     if isinstance(value, float | complex | np.generic):
         return np.asarray(value).tobytes()
@@ -95,7 +95,7 @@ LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
 )
 _LEAF, _NONE = Structure(LEAF), Structure(STATIC, Static(None))
 
-_NUMERIC = Tensor | np.ndarray | np.generic | int | float | complex | Extent | Real
+_NUMERIC = Tensor | np.ndarray | np.generic | int | float | complex | SymInt | Real
 
 
 def is_array(x: Any) -> bool:
@@ -107,7 +107,7 @@ def is_array_like(x: Any) -> bool:
     if isinstance(x, Tensor | np.ndarray):
         return True
     has_protocol = hasattr(type(x), "__dlpack__") or hasattr(type(x), "__array__")
-    return has_protocol and not isinstance(x, np.generic) and type(x) is not Extent
+    return has_protocol and not isinstance(x, np.generic) and type(x) is not SymInt
 
 
 def is_numeric(x: Any) -> bool:
@@ -162,7 +162,7 @@ def _sortable(key: Any) -> tuple[str, Any]:
     return type(key).__name__, key if isinstance(key, str | int | float) else repr(key)
 
 
-class Flat:
+class FlatTree:
     """A tree taken apart. What `is_data` refuses stays in the structure, as does None.
 
     The leaf for a structured tensor is its payload, unless tensors are kept `whole`.
@@ -197,8 +197,8 @@ class Flat:
             self.constants.append(tree)
             # An object with no hash, such as a namespace of options, has a value that may change.
             return Structure(STATIC, Static(tree, () if isinstance(tree, Hashable) else held(tree)))
-        if depth > MOST_DEPTH:
-            raise ValueError(f"a tree is nested more than {MOST_DEPTH} deep, or contains itself")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
             if id(tree) in self._seen:
                 return self._seen[id(tree)]
@@ -301,7 +301,7 @@ def matching(structure: Structure, tree: Any, operation: str, path: str = "") ->
 def alike(structure: Structure, tree: Any, operation: str) -> list[Any]:
     """The leaves of `tree`, which are numeric, and all that may differ from `structure`."""
     leaves = matching(structure, tree, operation)
-    theirs = dict(ends(Flat(tree, is_numeric).structure))
+    theirs = dict(ends(FlatTree(tree, is_numeric).structure))
     for path, ours in ends(structure):
         other = theirs.get(path, ours)
         if ours.kind in (LEAF, PARAMETER):

@@ -11,7 +11,7 @@ from pullback._ir.node import Node, allocated, walk
 from pullback._tensor.evaluation import evaluate, find_held, has_value
 
 # A sweep follows this many lazy results that are still alive, or this many bytes of new arrays.
-# Ordinary chains are shorter than the first, since `MOST_BACKLOG` ends them.
+# Ordinary chains are shorter than the first, since `MAX_PENDING_COST` ends them.
 SWEEP_RESULTS, SWEEP_BYTES = 8192, 32 << 20
 MIN_CAPACITY = 256
 NODE_BYTES = 256

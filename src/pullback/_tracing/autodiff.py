@@ -23,7 +23,7 @@ from pullback._tensor.scope import detached, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import DETACHED, Tensor, wrap
 from pullback._tensor.trees import (
-    Flat,
+    FlatTree,
     count_leaves,
     is_array,
     is_numeric,
@@ -54,7 +54,7 @@ class Differentiated:
     ) -> None:
         self.name, self.has_aux = name, has_aux
         # One by one, so that a parameter that is passed twice has two partial derivatives.
-        flats = [Flat(primal, is_numeric) for primal in primals]
+        flats = [FlatTree(primal, is_numeric) for primal in primals]
         for flat in flats:
             refuse_as_primal(name, flat)
         for flat, tree in zip(flats, tangents, strict=False):
@@ -75,7 +75,7 @@ class Differentiated:
 
         def run(*arguments: Any) -> Any:
             result, aux = self._with_aux(f(*arguments))
-            refuse_hidden(name, flat := Flat(result, is_numeric))
+            refuse_hidden(name, flat := FlatTree(result, is_numeric))
             tensors = [x if is_array(x) else wrap(node_of(x)) for x in flat.leaves]
             return rebuild(flat.structure, tensors), aux
 
@@ -316,5 +316,5 @@ def stop_gradient(x: Any) -> Any:
     """
     if type(x) is Tensor and called_by_user(1):
         return link(x.detach(), x, DETACHED)
-    refuse_hidden("stop_gradient", flat := Flat(x, is_numeric))
+    refuse_hidden("stop_gradient", flat := FlatTree(x, is_numeric))
     return rebuild(flat.structure, [wrap(detached(node_of(leaf))) for leaf in flat.leaves])

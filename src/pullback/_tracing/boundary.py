@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._ir.data_sizes import needed
+from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._ir.program import Program, derived
 from pullback._ir.source import here
@@ -23,9 +23,9 @@ from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.parts import note_read, note_stray_write
 from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
-from pullback._tensor.symint import Extent, Real
+from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, Structure, count_leaves, is_array, rebuild
+from pullback._tensor.trees import FlatTree, Structure, count_leaves, is_array, rebuild
 from pullback._tracing.owners import find_routes, lend_owner, set_owners
 
 _MISSING = object()
@@ -77,7 +77,7 @@ class Trace:
                 arguments = _rebuild_each(structures, given, copies)
                 scope.young.clear()
                 filled = _filled(copies)
-                result = Flat(f(*arguments), _or_size(is_result))
+                result = FlatTree(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
                 _refuse_strays(handles)
@@ -106,7 +106,7 @@ class Trace:
                 if not changed and (items := filled.get((id(module), name))) is not None:
                     changed = list(map(id, items)) != list(map(id, _contents(after[name])))
                 if changed:
-                    value = Flat(after[name], is_output) if name in after else None
+                    value = FlatTree(after[name], is_output) if name in after else None
                     structure = value.structure if value else None
                     self.settings.append(Setting(number.get(id(module), module), name, structure))
                     leaves += value.leaves if value else []
@@ -136,7 +136,7 @@ class Trace:
         unpassed = scope.latest.keys() - passed
         rebound = [cell for cell in cells if identity(cell.handle) in unpassed]
         boundary = {*firsts, *(cell.first for cell in cells)}
-        order = needed(
+        order = find_needed(
             [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
             boundary.__contains__,
         )
@@ -242,9 +242,9 @@ def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """A symbolic size leaves a trace as a tensor, unless it has been acting as an int."""
 
     def test(value: Any) -> bool:
-        if type(value) is Extent and value.pretends:
+        if type(value) is SymInt and value.pretends:
             return is_data(int(value))
-        return type(value) in (Extent, Real) or is_data(value)
+        return type(value) in (SymInt, Real) or is_data(value)
 
     return test
 

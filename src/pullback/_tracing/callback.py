@@ -17,9 +17,17 @@ from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.placement import moved
 from pullback._tensor.scope import pinned, tracing
-from pullback._tensor.symint import Extent, Real
+from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import STATIC, Flat, Static, Structure, is_array, is_numeric, rebuild
+from pullback._tensor.trees import (
+    STATIC,
+    FlatTree,
+    Static,
+    Structure,
+    is_array,
+    is_numeric,
+    rebuild,
+)
 from pullback._tracing.specs import Spec
 
 
@@ -28,7 +36,7 @@ def name_of(f: Any) -> str:
 
 
 def results_like(operation: str, out: Any) -> tuple[Structure, list[Type]]:
-    flat = Flat(out, lambda x: type(x) is Spec)
+    flat = FlatTree(out, lambda x: type(x) is Spec)
     if flat.constants or set(map(type, flat.leaves)) != {Spec}:
         raise TypeError(f"{operation}: out must be a pb.Spec, or a tree of them")
     if any(isinstance(size, str) for spec in flat.leaves for size in spec.shape):
@@ -58,7 +66,7 @@ class HostFunction(NamedTuple):
     def run(self, arrays: Sequence[Any], types: Sequence[Type], source: Source) -> list[Array]:
         """The function gets copies, and what it gives is only lent."""
         result = self.f.value(*rebuild(self.arguments, map(np.array, arrays)))
-        flat, title = Flat(result, is_numeric, whole=True), f"callback: {self.name} returned"
+        flat, title = FlatTree(result, is_numeric, whole=True), f"callback: {self.name} returned"
         if _outline(flat.structure) != _outline(self.results):
             raise TypeError(
                 f"{title} {flat.structure}, but out is {self.results}, at {source.quoted()}"
@@ -119,7 +127,7 @@ def callback(f: Callable[..., Any], out: Any, /, *args: Any) -> Any:
     if not callable(f):
         raise TypeError(f"callback: expected a function, not {type(f).__name__}")
     structure, types = results_like("callback", out)
-    given = Flat(args, lambda x: is_array(x) or type(x) in (Extent, Real), whole=True)
+    given = FlatTree(args, lambda x: is_array(x) or type(x) in (SymInt, Real), whole=True)
     inputs, dtypes = list(map(node_of, given.leaves)), tuple(dtype for _, dtype in types)
     code = HostFunction(Static(f), name_of(f), given.structure, structure, dtypes)
     if tracing.scope or any(x.flags for x in inputs):

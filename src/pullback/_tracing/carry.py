@@ -14,7 +14,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_like, node_of, with_sc
 from pullback._tensor.scope import assign, identity
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, Structure, alike, is_numeric, rebuild
 from pullback._tracing.boundary import (
     Slot,
     Trace,
@@ -27,7 +27,7 @@ from pullback._tracing.boundary import (
 )
 from pullback._tracing.payloads import Pattern, covering, loosen, patterns, payloads
 
-MOST_RETRACES = 64  # each one learns something, unless types chase each other round the carry
+MAX_RETRACES = 64  # each one learns something, unless types chase each other round the carry
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -47,7 +47,7 @@ class Loop:
     nothing new is learnt.
     """
 
-    def __init__(self, name: str, step: Body, init: Any, x: Flat, xs: Sequence[Node]) -> None:
+    def __init__(self, name: str, step: Body, init: Any, x: FlatTree, xs: Sequence[Node]) -> None:
         self.name, self._step, self._x, self._xs = name, step, x.structure, xs
         self._slots: list[Slot] = []
         self._types: dict[int, DType] = {}  # of the leaves that start as Python numbers
@@ -61,7 +61,7 @@ class Loop:
             with suppress(Exception):
                 self._trace(numbers)
                 self._learn_types()
-        for _ in range(MOST_RETRACES):
+        for _ in range(MAX_RETRACES):
             self._flatten(init)
             self._trace(self._pinned)
             self._slots += (more := self.trace.slots())
@@ -80,7 +80,7 @@ class Loop:
         self._check_rows()
 
     def _flatten(self, init: Any) -> None:
-        self._flat = Flat((init, get_slots(self._slots)), is_numeric)
+        self._flat = FlatTree((init, get_slots(self._slots)), is_numeric)
         if any(self._classes):
             loosen(self._flat, self._classes + patterns(self._flat.structure)[len(self._classes) :])
         self.init = [
@@ -99,16 +99,16 @@ class Loop:
             before = [dict(attributes(module)) for module in modules]
             (carry, extra), values = with_slots(self._slots, values, lambda: self._step(carry, x))
             leaves = self._next_leaves(carry, values)
-            self._note_handed_on(given, leaves, modules, before, Flat((carry, values)).modules)
+            self._note_handed_on(given, leaves, modules, before, FlatTree((carry, values)).modules)
             for index in self._pinned:
                 leaves[index] = stand_ins[index]
-            others = Flat(extra, is_numeric)
+            others = FlatTree(extra, is_numeric)
             self.extra: Structure = others.structure
             following = map(node_like, leaves, [node.dtype for node in self.init])
             return list(map(wrap, [*following, *map(node_of, others.leaves)]))
 
         sources = [*map(_carrier, sources_of(self._flat.leaves)), *[None] * len(self._xs)]
-        structures = [Flat([0] * len(self.init)).structure, self._x]
+        structures = [FlatTree([0] * len(self.init)).structure, self._x]
         inputs = [*(placeholder(*type_) for type_ in self.types(self.init)), *self._xs]
         try:
             self.trace = Trace(self.name, run, structures, inputs, sources)

@@ -18,7 +18,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
 from pullback._tensor.scope import assign, identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, Structure, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, Structure, alike, is_numeric, rebuild
 from pullback._tracing.boundary import Slot, get_slots, set_slots, trace_closure, with_slots
 from pullback._tracing.carry import Loop
 from pullback._tracing.payloads import (
@@ -81,7 +81,7 @@ def scan(
             raise TypeError("scan: the function must return a pair, (carry, y)")
         return result[0], result[1]
 
-    refuse_hidden("scan", flat := Flat(xs, is_numeric))
+    refuse_hidden("scan", flat := FlatTree(xs, is_numeric))
     take_axes(flat, [0] * len(flat.leaves))
     nodes = list(map(node_of, flat.leaves))
     steps = _length(nodes, length)
@@ -126,7 +126,7 @@ def while_loop(
         return (test(value), value), None
 
     unknown = wrap(node_of(False))
-    body = Loop("while_loop", step, (unknown, init_val), Flat(None), [])
+    body = Loop("while_loop", step, (unknown, init_val), FlatTree(None), [])
     init = body.typed((unknown, init_val))[1]
     start, touched = body.begin((test(init), init_val)), []
     parts = (lambda carry: carry[0]), (lambda carry: body.apply(carry, [])[0])
@@ -152,7 +152,7 @@ class _Branch:
     def __init__(self, f: Callable[[], Any], slots: list[Slot], like: Structure | None) -> None:
         def run() -> list[Tensor]:
             result = with_slots(slots, get_slots(slots), f)
-            self.structure = like or Flat(result, is_numeric).structure
+            self.structure = like or FlatTree(result, is_numeric).structure
             parts = zip(self.structure.children, result, ("result", "attributes"), strict=True)
             leaves = [x for s, tree, what in parts for x in alike(s, tree, f"cond: the {what}")]
             needed = covering(patterns(self.structure), leaves)

@@ -11,7 +11,7 @@ from pullback._ir.node import TAPED
 from pullback._ir.program import emit
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import Flat, Static
+from pullback._tensor.trees import FlatTree, Static
 from pullback._tracing.boundary import trace_closure
 from pullback._tracing.rules import WithRule, call_with_rule
 
@@ -38,7 +38,7 @@ def checkpoint(f: Function, /) -> Function:
 
 
 def _is_taped(tree: Any) -> bool:
-    return any(isinstance(x, Tensor) and read(x).flags & TAPED for x in Flat(tree).leaves)
+    return any(isinstance(x, Tensor) and read(x).flags & TAPED for x in FlatTree(tree).leaves)
 
 
 class _CustomFunction:

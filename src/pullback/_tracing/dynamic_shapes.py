@@ -7,12 +7,12 @@ from typing import Any
 from pullback._ir.formulas import Evaluator, solve
 from pullback._ir.node import Node, placeholder
 from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
-from pullback._tensor.symint import Pinned, Pretence
+from pullback._tensor.symint import Pinned, SizeGuards
 from pullback._tracing.entry import Entry
 from pullback._tracing.inspection import watch_users_code
 
-MOST_TRACES = 8  # for one kind of arguments
-MOST_FAILURES = 2
+MAX_TRACES = 8  # for one kind of arguments
+MAX_FAILURES = 2
 
 Tracer = Callable[[list[Node]], Entry]
 
@@ -32,7 +32,7 @@ class General:
         inner = {*self._dims, *dims(list(shapes))}
         self._limits = [n - least for n in inner if type(n) is Size and n.names <= given]
         self._checked: tuple[int, Any] = -1, None
-        self.is_doubtful = isinstance(assumed, Pretence) and assumed.is_inspected
+        self.is_doubtful = isinstance(assumed, SizeGuards) and assumed.is_inspected
 
     def at(self, nodes: Sequence[Node], sources: list[Any]) -> Entry | None:
         """Its entry for these arguments, if it holds for them."""
@@ -70,7 +70,7 @@ class Family:
 
     def __init__(self) -> None:
         self._samples: list[tuple[int, ...]] = []
-        self._concrete: deque[Entry] = deque(maxlen=MOST_TRACES)
+        self._concrete: deque[Entry] = deque(maxlen=MAX_TRACES)
         self._generals: list[General] = []
         self._failures = 0
 
@@ -81,7 +81,7 @@ class Family:
         for general in self._generals:
             if entry := general.at(nodes, sources):
                 return entry
-        if self._failures >= MOST_FAILURES or len(self._generals) >= MOST_TRACES:
+        if self._failures >= MAX_FAILURES or len(self._generals) >= MAX_TRACES:
             self._concrete.clear()
             return trace(nodes)
         self._samples += [actual] * (actual not in self._samples)
@@ -94,7 +94,7 @@ class Family:
         if found.is_doubtful and not any(found.reproduces(x, sources) for x in earlier):
             concrete = self._trace_concrete(nodes, trace)
             if not found.reproduces(concrete, sources):
-                self._failures = MOST_FAILURES
+                self._failures = MAX_FAILURES
                 return concrete
         self._generals.append(found)
         return entry
@@ -104,7 +104,7 @@ class Family:
         return entry
 
     def _general(self, nodes: list[Node], trace: Tracer) -> General | None:
-        pretence, named = Pretence(), dict[Any, Dim]()
+        pretence, named = SizeGuards(), dict[Any, Dim]()
         columns = zip(*self._samples, strict=True)
 
         def symbolic(size: int) -> Dim:
@@ -123,5 +123,5 @@ class Family:
         finally:
             pretence.tracing = False
         if pretence.pinned:
-            self._failures = MOST_FAILURES
+            self._failures = MAX_FAILURES
         return General(entry, len(nodes), pretence, 1) if entry and not pretence.pinned else None

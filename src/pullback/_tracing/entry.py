@@ -10,7 +10,7 @@ import numpy as np
 from pullback._ir.node import ABSTRACT, DATA, Node, data, placeholder, walk
 from pullback._ir.program import Program, derived, number_outputs
 from pullback._ir.sizes import Sizes
-from pullback._primitives.higher_order import call, flat, may_fail
+from pullback._primitives.higher_order import call, inline_calls, may_fail
 from pullback._runtime.execute import Executable, executable, protection
 from pullback._runtime.transaction import Reuse, Transaction
 from pullback._support import memory
@@ -196,7 +196,7 @@ def _counting(program: Program, start: int, count: int) -> tuple[Program, list[i
     if not count or not may_fail(program) or program.bound:
         return None
     inputs = [placeholder(*type_) for type_ in program.inputs]
-    outputs = flat(program).apply(*inputs)[start : start + count]
+    outputs = inline_calls(program).apply(*inputs)[start : start + count]
     order = walk(outputs)
     if any(x.dtype is None or x.op.fallible or x.size != 1 for x in order):
         return None

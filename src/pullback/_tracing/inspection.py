@@ -10,11 +10,11 @@ from typing import Any
 
 from pullback._ir.source import is_users_code
 from pullback._tensor.provenance import is_users_module
-from pullback._tensor.symint import Pretence
+from pullback._tensor.symint import SizeGuards
 
 
 @contextmanager
-def watch_users_code(pretence: Pretence) -> Iterator[None]:
+def watch_users_code(pretence: SizeGuards) -> Iterator[None]:
     """An error that is caught may be one that only some sizes raise, so it ends the pretence."""
 
     def watch(frame: FrameType, event: str, detail: Any) -> Any:

@@ -18,7 +18,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, blank, value_of, wrap
-from pullback._tensor.trees import Flat, Structure, is_array_like
+from pullback._tensor.trees import FlatTree, Structure, is_array_like
 from pullback._tracing.boundary import (
     Slot,
     Ties,
@@ -42,9 +42,9 @@ from pullback._tracing.staleness import Changes, Reads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MOST_SIGNATURES = 256  # for each function
-MOST_VARIANTS = 8  # for each signature: states of the modules, options and variables it reads
-MOST_FAMILIES = 64  # for each function
+MAX_SIGNATURES = 256  # for each function
+MAX_VARIANTS = 8  # for each signature: states of the modules, options and variables it reads
+MAX_FAMILIES = 64  # for each function
 
 
 class Jitted:
@@ -58,10 +58,10 @@ class Jitted:
         self._forget()
 
     def _forget(self) -> None:
-        self._entries: Cache[list[Entry]] = Cache(MOST_SIGNATURES)
+        self._entries: Cache[list[Entry]] = Cache(MAX_SIGNATURES)
         self._latest: tuple[list[Any] | None, Any] = None, None
-        self._by_types: Cache[Entry] = Cache(MOST_SIGNATURES)
-        self._families: Cache[Any] = Cache(MOST_FAMILIES)
+        self._by_types: Cache[Entry] = Cache(MAX_SIGNATURES)
+        self._families: Cache[Any] = Cache(MAX_FAMILIES)
 
     def __reduce__(self) -> Any:
         """A copy starts with no traces. Where the decorator took the function's name, use that."""
@@ -126,7 +126,7 @@ class Jitted:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], types: list[Any] | None = None
     ) -> Any:
         slots = self._slots
-        flat = Flat((args, kwargs, get_slots(slots)), is_array_like)
+        flat = FlatTree((args, kwargs, get_slots(slots)), is_array_like)
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
         ties = find_ties(flat.leaves)
         shapes = [(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
@@ -139,7 +139,7 @@ class Jitted:
             entry = self._entry(flat, ties, nodes, sources)
             if self._learn_slots(entry):
                 return self._call(args, kwargs)
-            variants[:] = [entry, *variants[: MOST_VARIANTS - 1]]
+            variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
         if types is not None and not slots:
             self._latest = types, self._by_types.put(tuple(types), entry)
         passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
@@ -162,7 +162,7 @@ class Jitted:
             self._forget()
         return is_stale
 
-    def _entry(self, flat: Flat, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
+    def _entry(self, flat: FlatTree, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         key = flat.structure, ties, *[(node.ndim, node.dtype) for node in nodes]
         family: Family = self._families.get(key) or self._families.put(key, Family())
         return family.entry(nodes, sources, partial(self._trace, flat.structure, ties, sources))
@@ -214,7 +214,7 @@ def _leaves(tree: Any, levels: int) -> list[Any]:
     """Training loops realise a tuple of lists at each step, and need no structure from that."""
     if levels and type(tree) in (tuple, list):
         return [leaf for item in tree for leaf in _leaves(item, levels - 1)]
-    return [tree] if type(tree) is Tensor else Flat(tree).leaves
+    return [tree] if type(tree) is Tensor else FlatTree(tree).leaves
 
 
 def realize(tree: Any) -> Any:

@@ -17,7 +17,7 @@ from pullback._tensor.conversion import foreign_array, node_of
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import Flat, Static, Structure, parts_of, rebuild
+from pullback._tensor.trees import FlatTree, Static, Structure, parts_of, rebuild
 from pullback._tracing.boundary import is_output
 
 
@@ -74,9 +74,9 @@ def refuse_lost_items(name: str, arguments: Any, call: Callable[[], Any]) -> Any
     """`call()`, for a transformation whose function may change its containers only for itself."""
     result, changes = _find_changes(arguments, call)
     if changes and (scope := tracing.scope):
-        outputs = [*map(node_of, Flat(result, is_output).leaves), *scope.latest.values()]
+        outputs = [*map(node_of, FlatTree(result, is_output).leaves), *scope.latest.values()]
         used = set(walk(outputs))
-        if any(isinstance(x, Tensor) and read(x) not in used for x in Flat(changes).leaves):
+        if any(isinstance(x, Tensor) and read(x) not in used for x in FlatTree(changes).leaves):
             raise TypeError(
                 f"{name}: the function puts a new tensor in a container that it was passed, which "
                 f"is a copy, and makes no use of that, at {here().quoted()}\nWrite into the old "
@@ -90,7 +90,7 @@ def record_mutations(arguments: Any, call: Callable[[], Any]) -> Any:
     result, changes = _find_changes(arguments, call)
     if not changes:
         return result
-    flat = Flat((result, changes), is_output)
+    flat = FlatTree((result, changes), is_output)
     distinct = {id(leaf): leaf for leaf in flat.leaves}
     numbers = {key: number for number, key in enumerate(distinct)}
     layout = _Layout(flat.structure, [numbers[id(leaf)] for leaf in flat.leaves])

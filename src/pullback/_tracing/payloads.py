@@ -1,6 +1,6 @@
 """Structured tensors in the trees that transformations take and give.
 
-`Flat` takes a payload for the leaf, and keeps its classes in the structure. This is what has to
+`FlatTree` takes a payload for the leaf, and keeps its classes in the structure. This is what has to
 be done where trees meet whose classes differ, and where an axis is added or taken away.
 """
 
@@ -21,7 +21,7 @@ from pullback._ir.source import here
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import LEAF, PARAMETER, Flat, Structure
+from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, Structure
 
 Pattern = Classes | None  # None for a leaf that was never structured
 
@@ -88,7 +88,7 @@ def payloads(what: str, own: Sequence[Pattern], leaves: Sequence[Any], project: 
     return result
 
 
-def loosen(flat: Flat, wanted: Sequence[Pattern]) -> None:
+def loosen(flat: FlatTree, wanted: Sequence[Pattern]) -> None:
     """Give the leaves of `flat` the `wanted` classes, which cover their own."""
     if (own := patterns(flat.structure)) != wanted:
         for at, (old, new) in enumerate(zip(own, wanted, strict=True)):
@@ -98,7 +98,7 @@ def loosen(flat: Flat, wanted: Sequence[Pattern]) -> None:
         flat.structure = with_patterns(flat.structure, iter(wanted))
 
 
-def take_axes(flat: Flat, axes: Sequence[int | None]) -> list[int | None]:
+def take_axes(flat: FlatTree, axes: Sequence[int | None]) -> list[int | None]:
     """Get ready to map over an axis of each leaf, and give the axes of the payloads to map.
 
     Afterwards `flat` has the structure of one element.

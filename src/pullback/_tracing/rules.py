@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._control.custom import Custom, Rule
+from pullback._control.custom import Custom, CustomRule
 from pullback._ir.node import CONSTANT, Node, Type, describe, placeholder
 from pullback._ir.program import Program, emit
 from pullback._primitives.arithmetic import cast
@@ -21,7 +21,7 @@ from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
     STATIC,
-    Flat,
+    FlatTree,
     Static,
     Structure,
     count_leaves,
@@ -62,11 +62,11 @@ class _Side(NamedTuple):
 
 def call_with_rule(ruled: WithRule, arguments: tuple[Any, ...]) -> Any:
     # Python's numbers stay what they are, so that they take the types that they meet.
-    flat = Flat(arguments, lambda x: isinstance(x, np.ndarray | np.generic))
+    flat = FlatTree(arguments, lambda x: isinstance(x, np.ndarray | np.generic))
     nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
 
     def function(given: Any) -> Any:
-        refuse_hidden(ruled.name, Flat(result := ruled.function(given), is_numeric))
+        refuse_hidden(ruled.name, FlatTree(result := ruled.function(given), is_numeric))
         return result
 
     # The function itself is never differentiated, so it may hand its arguments to NumPy.
@@ -98,7 +98,7 @@ class _RuleTracer:
             (self.results, arguments) if reverse else (tangents, self.results)
         )
 
-    def rule(self, known: list[Tensor], primals: list[Node]) -> tuple[list[Tensor], Rule]:
+    def rule(self, known: list[Tensor], primals: list[Node]) -> tuple[list[Tensor], CustomRule]:
         """All the tensors that the function and the rule close over, and the rule.
 
         It is traced at once, while those tensors can still be read. But a call that a rule
@@ -108,12 +108,14 @@ class _RuleTracer:
             known = _united(known, _in_rule.closure)
             types = types_of(map(read, known))
             key = self.ruled.key, self.arguments.structure, *self.arguments.types, *types
-            return known, Rule(key, lambda: self._program_later(known, types), self.ruled.code)
+            return known, CustomRule(
+                key, lambda: self._program_later(known, types), self.ruled.code
+            )
         trace = self._trace(primals, known)
         while len(more := _united(known, trace.closure)) > len(known):
             trace = self._trace(primals, known := more)
         program = self._program(trace, known, types_of(map(read, known)))
-        return known, Rule(program, lambda: program, self.ruled.code)
+        return known, CustomRule(program, lambda: program, self.ruled.code)
 
     def _program_later(self, known: list[Tensor], types: list[Type]) -> Program:
         primals = [placeholder(*type_) for type_ in self.arguments.types]

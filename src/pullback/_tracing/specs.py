@@ -19,14 +19,14 @@ from pullback._tensor.tensor import wrap
 from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
-    Flat,
+    FlatTree,
     Structure,
     ends,
     is_array_like,
     rebuild,
 )
 from pullback._tracing.boundary import Ties, Trace, get_slots, sources_of
-from pullback._tracing.dynamic_shapes import MOST_TRACES, General, dims
+from pullback._tracing.dynamic_shapes import MAX_TRACES, General, dims
 from pullback._tracing.entry import Entry
 from pullback._tracing.jit import Jitted
 from pullback._tracing.staleness import name_argument
@@ -116,11 +116,11 @@ def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any
     >>> pb.eval_shape(lambda x: pb.concat([x, x]).T, pb.Spec(("n", 3)))
     Spec((3, '2*n'), float32)
     """
-    flat = Flat((specs, named_specs), _is_input)
+    flat = FlatTree((specs, named_specs), _is_input)
     nodes, sources = list(map(_Names().node, flat.leaves)), sources_of(flat.leaves)
     trace = Trace("eval_shape", lambda x: f(*x[0], **x[1]), [flat.structure], nodes, sources)
     results = trace.result([placeholder(*type_) for type_ in trace.program.results])
-    whole = Flat(results, is_array_like, whole=True)
+    whole = FlatTree(results, is_array_like, whole=True)
     shapes = ([str(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
     return rebuild(whole.structure, map(Spec, shapes, (x.dtype for x in whole.leaves)))
 
@@ -133,7 +133,7 @@ class Specified(Jitted):
     def __init__(self, f: Callable[..., Any], specs: tuple[Any, ...]) -> None:
         super().__init__(f)
         self._specs, self._names = specs, _Names()
-        self._given = Flat(specs, _is_input)
+        self._given = FlatTree(specs, _is_input)
         self._shapes = [self._names.node(leaf).shape for leaf in self._given.leaves]
         if hidden := set(self._names.values()) - solve((n, 0) for n in dims(self._shapes)).keys():
             raise ValueError(f"compile: no argument's shape gives the size {min(map(str, hidden))}")
@@ -144,14 +144,14 @@ class Specified(Jitted):
     def __reduce__(self) -> Any:
         return Specified, (self._f, self._specs)
 
-    def _flat(self, args: Sequence[Any], is_data: Callable[[Any], bool]) -> Flat:
-        return Flat((args, {}, get_slots(self._slots)), is_data)
+    def _flat(self, args: Sequence[Any], is_data: Callable[[Any], bool]) -> FlatTree:
+        return FlatTree((args, {}, get_slots(self._slots)), is_data)
 
-    def _family(self, flat: Flat) -> list[General]:
+    def _family(self, flat: FlatTree) -> list[General]:
         found: list[General] | None = self._families.get(flat.structure)
         return found or self._families.put(flat.structure, [])
 
-    def _traced(self, flat: Flat, examples: dict[str, int] | None) -> General:
+    def _traced(self, flat: FlatTree, examples: dict[str, int] | None) -> General:
         names, own = _Names(examples), self._given.leaves
         specs = [
             spec if type(spec) is Spec else x for spec, x in zip(own, flat.leaves, strict=False)
@@ -159,7 +159,7 @@ class Specified(Jitted):
         nodes = list(map(names.node, [*specs, *flat.leaves[len(specs) :]]))
         entry = self._trace(flat.structure, (), sources_of(flat.leaves), nodes)
         general, family = General(entry, len(nodes), names.assumed, 0), self._family(flat)
-        family[:] = [*family[: MOST_TRACES - 1], general]
+        family[:] = [*family[: MAX_TRACES - 1], general]
         return general
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], types: Any = None) -> Any:
@@ -171,7 +171,7 @@ class Specified(Jitted):
         )
         return super()._call(tuple(typed), kwargs, types)
 
-    def _entry(self, flat: Flat, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
+    def _entry(self, flat: FlatTree, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         sizes = self._sizes(flat, nodes)
         for general in self._family(flat):
             if entry := general.at(nodes, sources):
@@ -188,7 +188,7 @@ class Specified(Jitted):
             error.args = (f"{error} (where {values})",) if sizes else error.args
             raise
 
-    def _sizes(self, flat: Flat, nodes: list[Node]) -> Sizes:
+    def _sizes(self, flat: FlatTree, nodes: list[Node]) -> Sizes:
         """The values of the names. It raises unless the arguments fit the specs."""
         structure, count = flat.structure.children[0], len(self._shapes)
         paths, ours = (_paths(x) for x in (structure, self._given.structure))

@@ -8,21 +8,21 @@ from typing import Any
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Parameter, Tensor
-from pullback._tensor.trees import STATIC, Flat, Structure, ends, held, is_array
+from pullback._tensor.trees import STATIC, FlatTree, Structure, ends, held, is_array
 
 _TREES = "plain tuples, lists, dicts, dataclasses and modules"
 
 
 def _arrays_in(value: Any) -> list[Any]:
     found = (x for x in held(value) if is_array(x) or isinstance(x, Stateful))
-    return Flat(list(found), is_array).leaves
+    return FlatTree(list(found), is_array).leaves
 
 
 def hides_arrays(value: Any) -> bool:
     return not isinstance(value, int | float | str) and bool(_arrays_in(value))
 
 
-def refuse_hidden(operation: str, flat: Flat, remedy: str = "") -> None:
+def refuse_hidden(operation: str, flat: FlatTree, remedy: str = "") -> None:
     """For an operation that has to reach every array in a tree."""
     for value in filter(hides_arrays, flat.constants):
         raise TypeError(
@@ -31,7 +31,7 @@ def refuse_hidden(operation: str, flat: Flat, remedy: str = "") -> None:
         )
 
 
-def refuse_as_primal(operation: str, flat: Flat) -> None:
+def refuse_as_primal(operation: str, flat: FlatTree) -> None:
     """An object that is no tree would come back unchanged, as if it were its own gradient."""
     for value in flat.constants:
         is_container = isinstance(value, Mapping | list | tuple) or hides_arrays(value)
@@ -67,7 +67,7 @@ def refuse_hidden_parameters(
         if end.kind is not STATIC:
             continue
         name, value = path.lstrip("."), end.keys.value
-        if any_used(Flat(_modules_behind(value)).leaves):
+        if any_used(FlatTree(_modules_behind(value)).leaves):
             raise TypeError(
                 f"{operation}: the function `{name}` hides a module, whose parameters would get no "
                 "gradient. Keep the module itself as the attribute, and wrap it where it is "

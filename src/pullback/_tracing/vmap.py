@@ -22,7 +22,7 @@ from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tally, Tensor, wrap
 from pullback._tensor.trees import (
-    Flat,
+    FlatTree,
     Structure,
     count_leaves,
     is_array_like,
@@ -48,7 +48,7 @@ def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
         args, in_axes if type(in_axes) is tuple else repeat(in_axes), strict=False
     ):
         if type(arg) is list and axis is not None and _is_axis(axis):
-            leaves = Flat(arg).leaves
+            leaves = FlatTree(arg).leaves
             if leaves and all(type(leaf) in SCALAR_KIND for leaf in leaves):
                 raise TypeError(
                     "vmap: cannot map over a list of numbers; convert it with pb.asarray, "
@@ -58,9 +58,9 @@ def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
 
 def _refuse_unreachable(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any) -> None:
     """Likewise the whole of each array in an object that is no tree."""
-    axes = Flat(in_axes, is_leaf=lambda axis: axis is None)
+    axes = FlatTree(in_axes, is_leaf=lambda axis: axis is None)
     parts = zip(axes.leaves, matching(axes.structure, args, "vmap: in_axes"), strict=True)
-    mapped = Flat(([part for axis, part in parts if axis is not None], kwargs), is_array_like)
+    mapped = FlatTree(([part for axis, part in parts if axis is not None], kwargs), is_array_like)
     refuse_hidden("vmap", mapped, ", or pass it by position with None in in_axes")
 
 
@@ -68,14 +68,14 @@ def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
     """One axis for each leaf of `structure`, from a tree of axes that may stop short of them."""
     if _is_axis(prefix):
         return [prefix] * count_leaves(structure)
-    flat = Flat(prefix, is_leaf=lambda axis: axis is None)
+    flat = FlatTree(prefix, is_leaf=lambda axis: axis is None)
     if not all(map(_is_axis, flat.leaves)):
         raise TypeError(f"vmap: {what} must hold integers and None, not {prefix!r}")
     numbered = rebuild(structure, map(_Numbered, range(count_leaves(structure))))
     parts = zip(flat.leaves, matching(flat.structure, numbered, f"vmap: {what}"), strict=True)
     axes: dict[int, int | None] = {}
     for axis, part in parts:
-        for leaf in Flat(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves:
+        for leaf in FlatTree(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves:
             if isinstance(leaf, _Numbered) and axes.setdefault(leaf.number, axis) != axis:
                 raise ValueError(f"vmap: {what} gives one parameter or module two different axes")
     return [axes[number] for number in sorted(axes)]
@@ -140,7 +140,7 @@ def _state(node: Node, batched: bool, axis: int | None, size: Dim, handle: Any) 
     return _placed(node, batched, axis, size)
 
 
-def _written(trace: Trace, flat: Flat, axes: list[int | None]) -> list[tuple[int | None, Any]]:
+def _written(trace: Trace, flat: FlatTree, axes: list[int | None]) -> list[tuple[int | None, Any]]:
     """The axis and the tensor of each write that the trace makes, in the program's order."""
     handles = [*sources_of(flat.leaves), *trace.captured]
     known = [(identity(x), axis) for x, axis in zip(handles, axes, strict=True) if x is not None]
@@ -155,7 +155,7 @@ def _written(trace: Trace, flat: Flat, axes: list[int | None]) -> list[tuple[int
             )
     for module, name, structure in trace.settings:
         owner = flat.modules[module] if isinstance(module, int) else None
-        before = Flat(getattr(owner, name, None))
+        before = FlatTree(getattr(owner, name, None))
         old = [x for x in before.leaves if isinstance(x, Tensor)]
         axis = mapped.get(identity(old[0])) if old else None
         if axis is not None and structure and any(patterns(structure) + patterns(before.structure)):
@@ -191,7 +191,7 @@ def vmap(
     @wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         _refuse_lists(args, prefix)
-        flat = Flat((args, kwargs), is_array_like)
+        flat = FlatTree((args, kwargs), is_array_like)
         if any(map(hides_arrays, flat.constants)):
             _refuse_unreachable(args, kwargs, prefix)
         positional, named = flat.structure.children

@@ -16,13 +16,18 @@ from pullback._ir.node import (
 from pullback._ir.program import Program, derived, emit, replay
 from pullback._ir.source import attributed_to, inherited
 from pullback._primitives.arithmetic import add, cast, convert
-from pullback._primitives.extern import Routine
-from pullback._primitives.higher_order import Compound, Pullback, flat, influenced
+from pullback._primitives.extern import ExternCall
+from pullback._primitives.higher_order import (
+    HigherOrder,
+    Pullback,
+    find_active_outputs,
+    inline_calls,
+)
 from pullback._primitives.masks import Mask, chosen, cut, dense, present, spread
 from pullback._primitives.reductions import sum_to
 from pullback._primitives.squares import RECALLED, smooth_squares
 from pullback._primitives.views import is_zero, zeros
-from pullback._support.dtypes import INEXACT, bool_, widened
+from pullback._support.dtypes import INEXACT, accumulator_type, bool_
 
 
 class _Dual(NamedTuple):
@@ -47,7 +52,7 @@ def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
     return spread(chosen(tangents, reached), reached)
 
 
-def push(
+def jvp(
     program: Program, primals: Sequence[Node], tangents: Tangents, reverse: bool = False
 ) -> tuple[list[Node], list[Node | None]]:
     """The outputs of `program` and their tangents, which are to be transposed if `reverse`."""
@@ -64,8 +69,8 @@ def push(
         if not (step.op.smooth and any(seeds)):
             outputs = replay(step, inputs)
             pushed = [None] * len(outputs)
-        elif not isinstance(step.op, Compound):
-            assert isinstance(step.op, Routine)
+        elif not isinstance(step.op, HigherOrder):
+            assert isinstance(step.op, ExternCall)
             outputs = replay(step, inputs)
             own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
             pushed = (
@@ -74,16 +79,16 @@ def push(
                 else step.op.jvp_all(inputs, outputs, seeds, step.params)
             )
         elif reverse:
-            outputs, back = step.op.pull(inputs, present(seeds), step.params)
+            outputs, back = step.op.vjp_rule(inputs, present(seeds), step.params)
             pushed = _by_adjoint(step, seeds, back)
         else:
-            outputs, pushed = step.op.push(inputs, seeds, step.params)
+            outputs, pushed = step.op.jvp_rule(inputs, seeds, step.params)
         return [
             _Dual(y, t if y.dtype in INEXACT else None)
             for y, t in zip(outputs, pushed, strict=True)
         ]
 
-    smooth = smooth_squares(flat(program), present(tangents))
+    smooth = smooth_squares(inline_calls(program), present(tangents))
     duals = smooth.interpret(list(map(_Dual, primals, tangents)), rule)
     return [x.primal for x in duals], [x.tangent for x in duals]
 
@@ -98,7 +103,7 @@ def accumulate(total: Node | None, part: Node) -> Node:
 
 def widen(x: Node) -> Node:
     """`x` in the type that it is summed in. If it is a few writes to zeros, it stays so."""
-    if (wide := widened(x.dtype)) is x.dtype:
+    if (wide := accumulator_type(x.dtype)) is x.dtype:
         return x
     if x.op is convert and x.inputs[0].dtype is wide:
         return x.inputs[0]
@@ -109,7 +114,7 @@ def widen(x: Node) -> Node:
 
 def zero_totals(primals: Sequence[Node]) -> list[Node]:
     """Where a loop starts to add up the cotangents of inputs that all its steps share."""
-    return [zeros(x.shape, widened(x.dtype)) for x in primals]
+    return [zeros(x.shape, accumulator_type(x.dtype)) for x in primals]
 
 
 def narrow_totals(totals: Sequence[Node], primals: Sequence[Node]) -> list[Node]:
@@ -153,11 +158,11 @@ def _adjoint(node: Node, cotangent: Any, linear: Mask) -> Tangents:
     if node.op is _KNOWN_BY_ADJOINT:
         back: Pullback = node.params[1]
         return back(cotangent)
-    if isinstance(node.op, Compound):  # a linear map has the same adjoint everywhere, so at 0
+    if isinstance(node.op, HigherOrder):  # a linear map has the same adjoint everywhere, so at 0
         origin = [
             zeros(*x.type) if varies else x for x, varies in zip(node.inputs, linear, strict=True)
         ]
-        return spread(node.op.pull(origin, linear, node.params)[1](cotangent), linear)
+        return spread(node.op.vjp_rule(origin, linear, node.params)[1](cotangent), linear)
     return node.op.transpose(node, cotangent, linear)
 
 
@@ -167,7 +172,7 @@ def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
 
     def body(nodes: list[Node]) -> list[Node]:
         primals, tangents = cut(nodes, len(active))
-        outputs, pushed = push(program, primals, spread(tangents, active))
+        outputs, pushed = jvp(program, primals, spread(tangents, active))
         return [*outputs, *dense(pushed, outputs, wanted)]
 
     return Program.build([*program.inputs, *chosen(program.inputs, active)], body)
@@ -180,29 +185,29 @@ def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     def body(nodes: list[Node]) -> list[Node]:
         primals, cotangents = cut(nodes, len(active))
         seeds = [placeholder(*type_) for type_ in chosen(program.inputs, active)]
-        outputs, pushed = push(program, primals, spread(seeds, active), reverse=True)
+        outputs, pushed = jvp(program, primals, spread(seeds, active), reverse=True)
         pulled = transpose(seeds, pushed, spread(cotangents, given))
         return [*outputs, *dense(pulled, seeds, present(seeds))]
 
     return Program.build([*program.inputs, *chosen(program.results, given)], body)
 
 
-def pull_through(
+def vjp_through(
     program: Program, inputs: Sequence[Node], active: Mask, cotangents: Tangents
 ) -> list[Node]:
     """The cotangents of the active inputs, computing `program` again on the way."""
     vjp = vjp_program(program, active, present(cotangents))
-    return flat(vjp).apply(*inputs, *filter(None, cotangents))[len(program.outputs) :]
+    return inline_calls(vjp).apply(*inputs, *filter(None, cotangents))[len(program.outputs) :]
 
 
-def push_through(
+def jvp_through(
     program: Program,
     inputs: Sequence[Node],
     tangents: Tangents,
     wrap: Callable[[Program, list[Node]], list[Node]],
 ) -> tuple[list[Node], Tangents]:
     """The outputs of `program` and their tangents, from one node that `wrap` makes."""
-    wanted = influenced(program, present(tangents))
+    wanted = find_active_outputs(program, present(tangents))
     joint = jvp_program(program, present(tangents), wanted)
     outputs, pushed = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
     return outputs, spread(pushed, wanted)
@@ -216,18 +221,18 @@ def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program
     residuals and then the other inputs.
     """
     nodes = [placeholder(*type_) for type_ in program.inputs]
-    early, late = cut(flat(program).apply(*nodes), outputs)
+    early, late = cut(inline_calls(program).apply(*nodes), outputs)
     order = walk([*early, *late])
     later = set(nodes[inputs:])
     _spread_forward(later, order)
     if not later.isdisjoint(early):  # a loop that carries primals and tangents together
         still = [zeros(*x.type) for x in nodes[inputs:]]
-        early = flat(program).apply(*nodes[:inputs], *still)[:outputs]
+        early = inline_calls(program).apply(*nodes[:inputs], *still)[:outputs]
     # Views and constants cost nothing to make again, and would cost memory to keep.
     later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
     residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]
     # An empty tensor hands on each size that is found from data.
-    found = sorted(flat(program).bound, key=lambda name: name.serial)
+    found = sorted(inline_calls(program).bound, key=lambda name: name.serial)
     residuals += (zeros((name.size, 0), bool_) for name in found)
     first = Program.of(nodes[:inputs], [*early, *residuals])
     second = [*residuals, *nodes[inputs:]]

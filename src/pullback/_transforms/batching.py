@@ -6,7 +6,7 @@ from typing import Any
 from pullback._ir.node import Node, Step, Type, results
 from pullback._ir.program import Program, derived, inner_programs
 from pullback._primitives.arithmetic import cast
-from pullback._primitives.higher_order import Batch, Compound, flat, uses
+from pullback._primitives.higher_order import Batch, HigherOrder, inline_calls, uses
 from pullback._primitives.masks import Mask
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import iota_along, with_batch
@@ -23,7 +23,7 @@ def batch_through(
         if batch.fresh_draws and step.op is fork:
             element = iota_along((batch.size, *step.shape), 0)
             return fork(threefry(nodes[0], cast(element, dtypes.uint64))), True
-        if isinstance(step.op, Compound):
+        if isinstance(step.op, HigherOrder):
             draws = batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
             if draws or any(marks):
                 return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
@@ -36,7 +36,7 @@ def batch_through(
             [(x, any(marks)) for x in results(node)] if node.dtype is None else (node, any(marks))
         )
 
-    outputs = flat(program).interpret(list(zip(inputs, batched, strict=True)), rule)
+    outputs = inline_calls(program).interpret(list(zip(inputs, batched, strict=True)), rule)
     return [node for node, _ in outputs], tuple(has for _, has in outputs)
 
 

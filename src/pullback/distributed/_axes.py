@@ -8,7 +8,7 @@ A primitive without a rule is needed whole along all axes, which is always right
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pullback._control.attention import Tiled
+from pullback._control.attention import FlashAttention
 from pullback._ir.node import Step
 from pullback._ir.program import Program
 from pullback._ir.sizes import Dim, Shape
@@ -90,7 +90,7 @@ def signature(program: Program, step: Step) -> Signature | None:
 
 def _leading(step: Step, shapes: list[Shape]) -> int | None:
     """How many leading axes a function of vectors or matrices maps over."""
-    if isinstance(step.op, Tiled | Factorization | Solver):
+    if isinstance(step.op, FlashAttention | Factorization | Solver):
         return len(shapes[0]) - 2
     return len(shapes[0]) - len(step.params[0]) if isinstance(step.op, Fourier) else None
 

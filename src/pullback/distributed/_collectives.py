@@ -7,7 +7,7 @@ import numpy as np
 
 from pullback._ir.node import ABSTRACT, Node, Params, Step, Tangents, data, describe
 from pullback._primitives.ruled import ruled
-from pullback._support.dtypes import Array, widened
+from pullback._support.dtypes import Array, accumulator_type
 from pullback._tensor.effects import Effect, token
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.placement import moved
@@ -40,7 +40,9 @@ class Exchange(NamedTuple):
         elif self.name == "broadcast":
             y = ranks.broadcast(x, self.root)
         else:
-            y = ranks.sum(x.astype(widened(x.dtype), copy=False)).astype(x.dtype, copy=False)
+            y = ranks.sum(x.astype(accumulator_type(x.dtype), copy=False)).astype(
+                x.dtype, copy=False
+            )
             if self.name == "reduce_scatter":
                 y = np.take(y, ranks.rank, -1 - self.axes)
             elif self.name == "reduce" and ranks.rank != self.root:

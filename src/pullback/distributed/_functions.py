@@ -8,10 +8,10 @@ from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import check_choice
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, is_numeric, rebuild
 from pullback._tracing.owners import inherit_owner
 from pullback.distributed._collectives import Exchange, exchanged
 from pullback.distributed._world import world
@@ -44,7 +44,7 @@ def _reduced(op: str, x: Tensor) -> Tensor:
         return (pb.max if op == "max" else pb.min)(_gathered(x), axis=0)
     if op == "mean":
         mean_type = (x / 1).dtype
-        total = _reduced("sum", pb.astype(x, widened(mean_type)))
+        total = _reduced("sum", pb.astype(x, accumulator_type(mean_type)))
         return pb.astype(total / size(), mean_type)
     return _applied(pb.astype(x, pb.int64) if x.dtype is pb.bool else x, Exchange("all_reduce"))
 
@@ -55,7 +55,7 @@ def all_gather(tree: Any) -> Any:
     >>> pb.distributed.all_gather(pb.ones((2, 3))).shape == (pb.distributed.size(), 2, 3)
     True
     """
-    flat = Flat(tree, is_numeric, whole=True)
+    flat = FlatTree(tree, is_numeric, whole=True)
     return rebuild(flat.structure, _fused("all_gather", list(map(_dense, flat.leaves)), _gathered))
 
 
@@ -84,7 +84,7 @@ def _applied(x: Tensor, exchange: Exchange) -> Tensor:
 
 def _fused(operation: str, tree: Any, f: Callable[[Tensor], Tensor]) -> Any:
     """`f` of all leaves of each type as one vector: a message costs more than copying it."""
-    flat = Flat(tree, is_numeric)
+    flat = FlatTree(tree, is_numeric)
     for value in flat.constants:
         raise TypeError(f"{operation}: expected tensors and numbers, not a {type(value).__name__}")
     leaves = list(map(_dense, flat.leaves))

@@ -18,7 +18,7 @@ from pullback._ir.program import Program, derived, emit, replay
 from pullback._ir.sizes import Dim, Shape, exact_ratio
 from pullback._primitives.arithmetic import add, cast, conjugate, divide, multiply, subtract
 from pullback._primitives.elementary import sqrt
-from pullback._primitives.higher_order import flat, uses
+from pullback._primitives.higher_order import inline_calls, uses
 from pullback._primitives.masks import Mask, cut
 from pullback._primitives.moments import count_of, standardize, variance
 from pullback._primitives.reductions import sum_
@@ -30,12 +30,12 @@ from pullback._primitives.views import (
     along,
     iota,
     narrow,
-    replaced,
+    replace_axes,
     reshape,
     update,
     zeros,
 )
-from pullback._support.dtypes import INEXACT, bool_, int64, uint8, widened
+from pullback._support.dtypes import INEXACT, accumulator_type, bool_, int64, uint8
 from pullback.distributed._axes import Signature, signature, stacked
 from pullback.distributed._collectives import COLLECTIVE, Exchange
 
@@ -63,11 +63,11 @@ class Share(NamedTuple):
     def shape(self, whole: Shape, split: Split | None) -> Shape:
         if split is None:
             return whole
-        return replaced(whole, split.axis, whole[split.axis] // self.samples * self.size)
+        return replace_axes(whole, split.axis, whole[split.axis] // self.samples * self.size)
 
     def _unfolded(self, whole: Shape, split: Split, samples: int) -> Shape:
         inner = exact_ratio(whole[split.axis], split.outer * self.samples)
-        return replaced(whole, split.axis, split.outer, samples, inner)
+        return replace_axes(whole, split.axis, split.outer, samples, inner)
 
     def take(self, x: Node, split: Split) -> Node:
         unfolded = reshape(x, self._unfolded(x.shape, split, self.samples))
@@ -145,7 +145,7 @@ def _laid_out(values: Sequence[Value], splits: Splits) -> list[Node]:
 
 
 def _interpret(program: Program, inputs: list[Value], share: Share) -> list[Value]:
-    program = flat(program)
+    program = inline_calls(program)
 
     def rule(step: Step, operands: list[Value]) -> Any:
         split = step.op in (standardize, variance) and operands[0].split
@@ -229,12 +229,12 @@ def _along(
         if splits[at]:
             nodes[at] = reshape(iota(nodes[at].size), nodes[at].shape)
     if (split := found[0]) is None:  # half types round once, after the whole sum
-        own = replay(step, [cast(x, widened(x.dtype)) for x in nodes])
+        own = replay(step, [cast(x, accumulator_type(x.dtype)) for x in nodes])
         return [cast(_all_reduce(own), step.dtype)], found
     if isinstance(step.op, Broadcast):
         step = step._replace(params=(share.shape(step.shape, split),))
     elif isinstance(step.op, Slice | Update):
-        window = replaced(step.params[0], split.axis, (0, 1, nodes[0].shape[split.axis]))
+        window = replace_axes(step.params[0], split.axis, (0, 1, nodes[0].shape[split.axis]))
         step = step._replace(params=(window,))
     return _replay(step, nodes), found
 

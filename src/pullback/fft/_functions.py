@@ -22,7 +22,7 @@ from pullback._primitives.views import (
     iota,
     narrow,
     permute,
-    replaced,
+    replace_axes,
     update,
     without,
     zeros,
@@ -38,7 +38,7 @@ _Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 def _operand(name: str, op: fourier.Fourier, x: Any) -> Node:
     (node,) = promoted(x, inexact=True)
     if op is fourier.rfftn:
-        return cast(check_kind(name, node, "f"), dtypes.widened(node.dtype))
+        return cast(check_kind(name, node, "f"), dtypes.accumulator_type(node.dtype))
     return cast(node, dtypes.complex_of(node.dtype))
 
 
@@ -51,7 +51,7 @@ def _norm(name: str, norm: _Norm) -> str:
 def _resized(x: Node, axis: int, size: Dim) -> Node:
     if size <= x.shape[axis]:
         return narrow(x, axis, 0, size)
-    blank = zeros(replaced(x.shape, axis, size), x.dtype)
+    blank = zeros(replace_axes(x.shape, axis, size), x.dtype)
     return update(blank, x, along(x.shape, axis, 0, x.shape[axis]))
 
 

@@ -17,11 +17,11 @@ from pullback._primitives.arithmetic import (
     is_complex,
     less,
     less_equal,
+    mul_no_nan,
     multiply,
     negative,
     not_equal,
     real,
-    scale,
     sign,
     stop_gradient,
     subtract,
@@ -96,7 +96,7 @@ def _det(a: Node) -> Node:
     pivots, even, factors = _pivots(a)
     plain, (phase, size) = prod(pivots, [pivots.ndim - 1]), _in_logarithms(pivots, even)
     # The plain product is the more accurate, but it may leave the range of floats on its way.
-    logarithmic = scale(phase, cast(exp(size), phase.dtype))
+    logarithmic = mul_no_nan(phase, cast(exp(size), phase.dtype))
     value = where(_is_normal(plain), where(even, plain, negative(plain)), logarithmic)
     return ruled(_det_rule, [cast(value, a.dtype)], [a, *factors])[0]
 
@@ -117,7 +117,7 @@ def _total(x: Node) -> Node:
 
 
 def _trace_of_product(x: Node, y: Node) -> Node:
-    return _total(scale(swap_last(x), y))
+    return _total(mul_no_nan(swap_last(x), y))
 
 
 def _inverse(a: Node, packed: Node, order: Node) -> Node:
@@ -130,7 +130,7 @@ def _slogdet_rule(results: list[Node], operands: list[Node], tangents: Tangents)
     change = _trace_of_product(_inverse(*operands), da)
     if not is_complex(change):
         return [None, change]
-    return [scale(complex_(0, imag(change)), results[0]), real(change)]
+    return [mul_no_nan(complex_(0, imag(change)), results[0]), real(change)]
 
 
 def _det_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
@@ -155,7 +155,7 @@ def _adjugate_rule(results: list[Node], operands: list[Node], tangents: Tangents
     inverse = _inverse(a, without_zero_pivots(packed), order)
 
     def quick() -> list[Node]:
-        growth = scale(per_matrix(_trace_of_product(adjugate, da)), inverse)
+        growth = mul_no_nan(per_matrix(_trace_of_product(adjugate, da)), inverse)
         return [subtract(growth, product(adjugate, da, inverse))]
 
     # Those two terms cancel, and lose as many digits as the condition number has.
@@ -177,8 +177,8 @@ def _adjugate_by_svd(a: Node, da: Node | None = None) -> Node:
     else:
         same, seen = on_diagonal(n, n), product(right, da, left)
         weights = cast(where(same, 0, _others(where(same, 1, as_row(s)))), a.dtype)
-        along = sum_(scale(weights, as_row(diagonal(seen))), [a.ndim - 1])
-        middle = subtract(diagonal_matrix(along), scale(weights, seen))
+        along = sum_(mul_no_nan(weights, as_row(diagonal(seen))), [a.ndim - 1])
+        middle = subtract(diagonal_matrix(along), mul_no_nan(weights, seen))
     phase = where(finite, per_matrix(_slogdet(product(u, vh))[0]), math.nan)
     return multiply(phase, product(left, middle, right))
 
@@ -190,4 +190,4 @@ def _others(x: Node) -> Node:
     def earlier(y: Node) -> Node:
         return cumprod(columns(concat([one, y], last), 0, x.shape[-1]), last)
 
-    return scale(earlier(x), flip(earlier(flip(x, last)), last))
+    return mul_no_nan(earlier(x), flip(earlier(flip(x, last)), last))

@@ -12,7 +12,7 @@ from pullback._ir.node import Node, Params, Step, Type
 from pullback._ir.program import Program, emit
 from pullback._ir.sizes import Shape
 from pullback._ir.source import Source, here
-from pullback._primitives.higher_order import Batch, Compound, call
+from pullback._primitives.higher_order import Batch, HigherOrder, call
 from pullback._primitives.linalg.matrices import stack_work
 from pullback._primitives.masks import Mask
 from pullback._support.dtypes import Array
@@ -23,7 +23,7 @@ from pullback._transforms.batching import batch_program
 Build = Callable[..., Node | Sequence[Node]]
 
 
-class Shortcut(Compound):
+class Shortcut(HigherOrder):
     """A program on inputs that are not traced, and so have no tangents. Its other parameters are
     a NumPy function that does the same, if there is one, and the options for that.
     """

@@ -31,7 +31,7 @@ from pullback._support.dtypes import int64, real_of
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.placement import beside
-from pullback._tensor.symint import Extent
+from pullback._tensor.symint import SymInt
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._operands import check_matrices, floating, matrices
 from pullback.linalg._spectral import SVDResult, general_or_hermitian
@@ -63,7 +63,7 @@ def _count(kept: Node) -> Node:
 
 
 def _check_limits(operation: str, max_rank: Any, rtol: Any) -> None:
-    if not isinstance(max_rank, int | np.integer | Size | Extent | None):
+    if not isinstance(max_rank, int | np.integer | Size | SymInt | None):
         raise TypeError(f"{operation}: max_rank must be an integer, not {max_rank!r}")
     if isinstance(max_rank, int | np.integer) and max_rank < 0:
         raise ValueError(f"{operation}: max_rank must not be negative, but is {max_rank}")

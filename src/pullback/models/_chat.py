@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pullback._files.limits import MOST_QUOTED
+from pullback._files.limits import MAX_QUOTED
 from pullback.models._folders import extra, read_json, read_text
 
 FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
@@ -63,7 +63,7 @@ class Chat:
                 **self.special_tokens,
             )
         except Exception as error:  # a template can raise anything
-            raise ValueError(f"the chat template failed: {str(error)[:MOST_QUOTED]}") from None
+            raise ValueError(f"the chat template failed: {str(error)[:MAX_QUOTED]}") from None
         return text
 
 

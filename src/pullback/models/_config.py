@@ -5,7 +5,7 @@ from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
-MOST_LAYERS, MOST_SIZE = 10_000, 2**31 - 1
+MAX_LAYERS, MAX_SIZE = 10_000, 2**31 - 1
 LARGEST = 1e15  # its square is finite in float32
 
 
@@ -25,7 +25,7 @@ class Config(dict[str, Any]):
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         kind = "a positive whole number" if least else "a whole number"
         value: int = self._checked(key, default, lambda x: type(x) is int and x >= least, kind)
-        if value > (most := MOST_LAYERS if "layer" in key else MOST_SIZE):
+        if value > (most := MAX_LAYERS if "layer" in key else MAX_SIZE):
             raise ValueError(f"the config's {key}={value!r:.200} is above the limit of {most:,}")
         return value
 

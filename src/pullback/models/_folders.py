@@ -12,7 +12,7 @@ from typing import Any
 
 from pullback._files.disk import expand_path
 from pullback._files.formats import read_index
-from pullback._files.limits import MOST_QUOTED, MOST_TEXT_BYTES, check_size
+from pullback._files.limits import MAX_QUOTED, MAX_TEXT_BYTES, check_size
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -28,7 +28,7 @@ def extra(package: str) -> Any:
         ) from error
 
 
-def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
     check_size(path, most)
     try:
         return path.read_text("utf-8-sig")
@@ -116,11 +116,11 @@ class Source:
         tokenizers, path = extra("tokenizers"), self.fetch("tokenizer.json") / "tokenizer.json"
         if not path.is_file():
             raise FileNotFoundError(f"{self.name} has no tokenizer.json")
-        text = read_text(path, 10 * MOST_TEXT_BYTES)  # a large vocabulary takes tens of megabytes
+        text = read_text(path, 10 * MAX_TEXT_BYTES)  # a large vocabulary takes tens of megabytes
         try:
             tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # it raises nothing more specific
-            raise ValueError(f"cannot read {path}: {str(error)[:MOST_QUOTED]}") from None
+            raise ValueError(f"cannot read {path}: {str(error)[:MAX_QUOTED]}") from None
         tokenizer.no_truncation()  # the file may keep these from training
         tokenizer.no_padding()
         return tokenizer

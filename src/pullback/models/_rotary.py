@@ -11,7 +11,7 @@ from pullback import Tensor
 from pullback.models._attention import Pair
 from pullback.models._config import Config
 
-MOST_HEAD_SIZE = 1 << 16
+MAX_HEAD_SIZE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ def rope_options(config: Config, given: dict[str, Any], theta: float, share: flo
 
 
 def rotary(options: Config, head_size: int) -> Rotary:
-    if head_size > MOST_HEAD_SIZE:
+    if head_size > MAX_HEAD_SIZE:
         raise ValueError(
-            f"the config's head_dim={head_size} is above the limit of {MOST_HEAD_SIZE:,}"
+            f"the config's head_dim={head_size} is above the limit of {MAX_HEAD_SIZE:,}"
         )
     features = int(head_size * options.fraction("partial_rotary_factor"))
     if features % 2 or not 0 < features <= head_size:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._control.attention import attend, weights
+from pullback._control.attention import attention_forward, weights
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, where
@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
         k, v = (_for_each_head(x, q.shape[-3]) for x in (k, v))
     inputs, biased = _inputs(q, k, v, attn_mask, is_causal, scale), attn_mask is not None
     if not dropout_p:
-        return pb.astype(wrap(attend(*inputs, params=(biased,))[0]), dtype)
+        return pb.astype(wrap(attention_forward(*inputs, params=(biased,))[0]), dtype)
     shares = wrap(weights(inputs, biased)[0])
     kept = pb.where(pb.random.uniform(shares.shape) >= dropout_p, shares, 0)
     return pb.astype(mix(kept, wrap(inputs[2])) / (1 - dropout_p or 1), dtype)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pullback as pb
 from pullback._ir.sizes import at_most
-from pullback._support.dtypes import HALF, canonical, widened
+from pullback._support.dtypes import HALF, accumulator_type, canonical
 from pullback._support.options import options
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor
@@ -118,7 +118,7 @@ class _Running(Norm):
         self.running_mean = self.running_var = self.num_batches_tracked = None
         if track_running_stats:
             device = device or options.device
-            dtype = None if dtype is None else widened(canonical(dtype))
+            dtype = None if dtype is None else accumulator_type(canonical(dtype))
             self.running_mean = pb.zeros(num_features, dtype=dtype, device=device)
             self.running_var = pb.ones(num_features, dtype=dtype, device=device)
             self.num_batches_tracked = pb.zeros((), dtype=pb.int64, device=device)

@@ -11,7 +11,7 @@ from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.convolution import convolve, transposed
 from pullback._primitives.views import move_axis, reshape
 from pullback._primitives.windows import Slide
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 from pullback._tensor.conversion import promoted
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._linear import start_uniform
@@ -38,7 +38,9 @@ def _operands(name: str, d: int, groups: int, inputs: int, *given: Any) -> list[
 
 def _by_group(name: str, x: Node, weight: Node, groups: int) -> tuple[Node, Node]:
     """Both with the groups as a first axis, if there are several, and half types widened."""
-    x, weight = (cast(y, widened(y.dtype)) for y in (with_batch(name, x, weight.ndim - 2), weight))
+    x, weight = (
+        cast(y, accumulator_type(y.dtype)) for y in (with_batch(name, x, weight.ndim - 2), weight)
+    )
     if groups == 1:
         return x, weight
     x = move_axis(reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])), 1, 0)

@@ -6,7 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback import random
 from pullback._array.arguments import check_choice
-from pullback._support.dtypes import KIND, real_of, widened
+from pullback._support.dtypes import KIND, accumulator_type, real_of
 from pullback._tensor.tensor import Tensor
 
 _Rng = random.Generator | None
@@ -77,7 +77,7 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: _Rng
     shape = _shape("normal_", tensor)
     if std < 0:
         raise ValueError(f"normal_: std cannot be negative: {std}")
-    draws = random.normal(shape, dtype=widened(tensor.dtype), rng=generator)
+    draws = random.normal(shape, dtype=accumulator_type(tensor.dtype), rng=generator)
     return _fill(tensor, draws * float(std) + float(mean))
 
 
@@ -95,7 +95,7 @@ def trunc_normal_(
         raise ValueError(f"trunc_normal_: std must be positive, not {std}")
     low, high = (a - mean) / std, (b - mean) / std
     draws = random.truncated_normal(
-        shape, low=low, high=high, dtype=widened(tensor.dtype), rng=generator
+        shape, low=low, high=high, dtype=accumulator_type(tensor.dtype), rng=generator
     )
     return _fill(tensor, pb.clip(draws * float(std) + float(mean), float(a), float(b)))
 
@@ -150,7 +150,9 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: _Rng = None) -> Tens
     """Fill with `gain` times a random orthogonal matrix, with all axes but the first as one."""
     rows, *rest = shape = _shape("orthogonal_", tensor, 2)
     short, long = sorted((rows, math.prod(rest)))
-    q, r = pb.linalg.qr(random.normal((long, short), dtype=widened(tensor.dtype), rng=generator))
+    q, r = pb.linalg.qr(
+        random.normal((long, short), dtype=accumulator_type(tensor.dtype), rng=generator)
+    )
     q = q * (pb.sign(pb.diagonal(r)) * float(gain))  # LAPACK's choice of signs is not uniform
     # It is computed here, on the processor, since a GPU may lack QR.
     return _fill(tensor, pb.realize(pb.reshape(q if rows == long else q.T, shape)))

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import pullback as pb
-from pullback._ir.sizes import Dim, as_size, computed
-from pullback._support.dtypes import DType, widened
+from pullback._ir.sizes import Dim, as_size, defer
+from pullback._support.dtypes import DType, accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn._operands import floats
 from pullback.nn._wrapper import Wrapper
@@ -105,7 +105,7 @@ def _axes(x: Tensor, size: Any, scale_factor: Any) -> list[_Axis]:
 def _scaled(n: Dim, factor: Any) -> Dim:
     """Rounded down. Where the product is exact, a symbolic size stays plain arithmetic."""
     top, bottom = factor.as_integer_ratio()
-    return n * top // bottom if bottom <= 1024 else computed(_floor_of_product, n, factor)
+    return n * top // bottom if bottom <= 1024 else defer(_floor_of_product, n, factor)
 
 
 def _floor_of_product(n: int, factor: float) -> int:
@@ -126,7 +126,7 @@ def _nearest(x: Tensor, axis: _Axis, offset: float) -> Tensor:
     if times := next(whole, 0):  # a broadcast, whose gradient is a sum instead of a scatter
         return pb.repeat(x, times, axis=axis.number)
     # PyTorch rounds these positions to float32, which decides the cell at a boundary.
-    dtype = pb.float64 if widened(x.dtype) == pb.float64 else pb.float32
+    dtype = pb.float64 if accumulator_type(x.dtype) == pb.float64 else pb.float32
     return _taken(
         x, pb.astype((axis.places(dtype) + offset) * axis.spacing(dtype), pb.float32), axis
     )
@@ -160,7 +160,7 @@ def _area(x: Tensor, axis: _Axis) -> Tensor:
     """The mean of all the cells that each output touches."""
     places = pb.arange(axis.new)
     start, stop = places * axis.old // axis.new, -(-(places + 1) * axis.old // axis.new)
-    most = computed(_widest_window, axis.old, axis.new, False, 1)
+    most = defer(_widest_window, axis.old, axis.new, False, 1)
     return _windowed(x, axis, start, stop, most, lambda cells: pb.ones_like(cells, dtype=x.dtype))
 
 
@@ -182,7 +182,7 @@ def _filtered(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tenso
         distance = pb.abs(pb.astype(cells, x.dtype) + 0.5 - centres[:, None]) / stretch
         return _cubic(distance, -0.5) if cubic else pb.maximum(1 - distance, 0)
 
-    most = computed(_widest_window, axis.old, axis.new, align_corners, 2 * radius)
+    most = defer(_widest_window, axis.old, axis.new, align_corners, 2 * radius)
     return _windowed(x, axis, start, stop, most, weigh)
 
 

@@ -12,13 +12,13 @@ import numpy as np
 
 import pullback as pb
 from pullback import tree
-from pullback._support.dtypes import INEXACT, KIND, canonical, widened
+from pullback._support.dtypes import INEXACT, KIND, accumulator_type, canonical
 from pullback._tensor.parts import link
 from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tensor import DETACHED, Parameter, Tensor
-from pullback._tensor.trees import Flat
+from pullback._tensor.trees import FlatTree
 from pullback.nn._state import IncompatibleKeys, load
 from pullback.nn._summary import table
 
@@ -74,7 +74,7 @@ class Module(Stateful):
         outer = _switching.modules
         _switching.modules = around = (*outer, id(self))
         try:
-            for member in Flat(list(attributes(self).values()), is_leaf=_is_module).leaves:
+            for member in FlatTree(list(attributes(self).values()), is_leaf=_is_module).leaves:
                 if isinstance(member, Module) and id(member) not in around:
                     member.train(mode)
         finally:
@@ -189,7 +189,7 @@ class Module(Stateful):
         for x in [*self.parameters(), *self.buffers()]:
             # A real type would drop the imaginary parts of a complex tensor.
             is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
-            wanted = (widened(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
+            wanted = (accumulator_type(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
             if wanted is not x.dtype or device not in (None, x._placed_on()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))
                 if x.grad is not None:
@@ -260,7 +260,7 @@ class Parameters(Iterator[Parameter]):
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._rest = (leaf for leaf in Flat(module).leaves if isinstance(leaf, Parameter))
+        self._rest = (leaf for leaf in FlatTree(module).leaves if isinstance(leaf, Parameter))
 
     def __next__(self) -> Parameter:
         return next(self._rest)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._support.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._attention import attention_weights, mix, scaled_dot_product_attention
@@ -171,7 +171,7 @@ def clear_padding(attention: Module, x: Tensor, padding: Any) -> Tensor:
     swapped = x.ndim == 3 and not getattr(attention, "batch_first", False)
     mask = _mask("key_padding_mask", padding, x.shape[1::-1] if swapped else x.shape[:-1])
     hidden = mask if mask.dtype == pb.bool else mask <= pb.finfo(mask.dtype).min
-    is_ordinary = pb.abs(pb.astype(x, widened(x.dtype))) < MAX_PADDING
+    is_ordinary = pb.abs(pb.astype(x, accumulator_type(x.dtype))) < MAX_PADDING
     return pb.where((hidden.T if swapped else hidden)[..., None] & ~is_ordinary, 0, x)
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pullback as pb
 from pullback._array.arguments import check_choice, provided
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn._activations import relu, sigmoid
 from pullback.nn._dropout import dropout
@@ -60,9 +60,9 @@ class _Recurrent(Module):
         sizes = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + self._has_cell]
         shapes = [(*leading, size) for size in sizes]
         if given is None:
-            return tuple(pb.zeros(shape, dtype=widened(dtype)) for shape in shapes)
+            return tuple(pb.zeros(shape, dtype=accumulator_type(dtype)) for shape in shapes)
         parts = given if self._has_cell and isinstance(given, tuple | list) else [given]
-        state = tuple(pb.astype(part, widened(dtype)) for part in parts)
+        state = tuple(pb.astype(part, accumulator_type(dtype)) for part in parts)
         if (found := [part.shape for part in state]) != shapes:
             wanted, have = (" and ".join(map(str, listed)) for listed in (shapes, found))
             raise ValueError(f"{type(self).__name__}: the state must be {wanted}, not {have}")

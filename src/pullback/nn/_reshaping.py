@@ -7,7 +7,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import axis_of, check_choice, renamed, shape_of
 from pullback._ir.sizes import at_most, larger
-from pullback._primitives.views import replaced
+from pullback._primitives.views import replace_axes
 from pullback._tensor.tensor import Tensor
 from pullback.nn._module import Module
 from pullback.nn._wrapper import Wrapper
@@ -61,7 +61,7 @@ def _unflatten(x: Any, axis: int, unflattened_size: Sequence[int]) -> Tensor:
     shape = pb.shape(x)
     axis = axis_of("Unflatten", axis, shape)
     with renamed("reshape", "Unflatten"):
-        return pb.reshape(x, replaced(shape, axis, *unflattened_size))
+        return pb.reshape(x, replace_axes(shape, axis, *unflattened_size))
 
 
 class Flatten(Wrapper, of=_flatten):

@@ -9,7 +9,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, detached
 from pullback._tensor.tensor import Tensor
 
-MOST_LISTED = 8
+MAX_LISTED = 8
 
 
 class IncompatibleKeys(NamedTuple):
@@ -65,5 +65,5 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _few(items: list[str]) -> list[str]:
-    more = len(items) - MOST_LISTED
-    return [*items[:MOST_LISTED], f"and {more} more"] if more > 1 else items
+    more = len(items) - MAX_LISTED
+    return [*items[:MAX_LISTED], f"and {more} more"] if more > 1 else items

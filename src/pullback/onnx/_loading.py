@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pullback.onnx._model import Model
 
-MOST_BYTES = 2**31 - 1  # in a protocol buffer. Larger models have external data
+MAX_BYTES = 2**31 - 1  # in a protocol buffer. Larger models have external data
 
 
 def require_onnx() -> Any:
@@ -38,7 +38,7 @@ def load(path_or_proto: Any) -> Model:
     ([[2.0, 3.0]], {'x': Spec(('n', 2), float32)})
     """
     onnx = require_onnx()
-    from pullback._files.limits import MOST_QUOTED, check_size
+    from pullback._files.limits import MAX_QUOTED, check_size
     from pullback.onnx._model import Model
 
     proto, folder, what = path_or_proto, None, "this"
@@ -46,14 +46,14 @@ def load(path_or_proto: Any) -> Model:
         if isinstance(proto, str | os.PathLike):
             what = os.path.expanduser(proto)
             folder = os.path.dirname(os.path.abspath(what))
-            check_size(Path(what), MOST_BYTES)
+            check_size(Path(what), MAX_BYTES)
             proto = onnx.load_model(what, load_external_data=False)
         elif isinstance(proto, bytes):
             proto = onnx.load_model_from_string(proto)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # each of ONNX's formats has error types of its own
-        cause = str(error)[:MOST_QUOTED]
+        cause = str(error)[:MAX_QUOTED]
         raise ValueError(f"onnx.load: {what} is not an ONNX model ({cause})") from None
     if not isinstance(proto, onnx.ModelProto):
         raise TypeError(f"onnx.load: expected a path or a ModelProto, not {type(proto).__name__}")
@@ -62,5 +62,5 @@ def load(path_or_proto: Any) -> Model:
     try:
         return Model(proto, folder)
     except (AttributeError, LookupError, TypeError) as error:  # such as a name that is not UTF-8
-        cause = f"{type(error).__name__}: {str(error)[:MOST_QUOTED]}"
+        cause = f"{type(error).__name__}: {str(error)[:MAX_QUOTED]}"
         raise ValueError(f"onnx.load: {what} is damaged ({cause})") from error

@@ -17,8 +17,8 @@ from pullback.onnx._stored import Storage
 from pullback.onnx._values import constant, element_type, shape_of
 
 OLDEST, NEWEST = 7, 29  # opsets
-MOST_DEPTH = 50  # of graphs and functions inside each other
-MOST_NODES = 1_000_000  # with those of a function counted at each call
+MAX_DEPTH = 50  # of graphs and functions inside each other
+MAX_NODES = 1_000_000  # with those of a function counted at each call
 
 Bindings = Mapping[str, AttributeProto]
 
@@ -113,19 +113,19 @@ class Reader:
     def _assembled(
         self, inputs: list[str], outputs: list[str], protos: Any, opsets: Any, bound: Bindings
     ) -> Graph:
-        if self._depth >= MOST_DEPTH:
+        if self._depth >= MAX_DEPTH:
             raise ValueError(
-                f"onnx.load: graphs and functions are nested more than {MOST_DEPTH} deep, or a "
+                f"onnx.load: graphs and functions are nested more than {MAX_DEPTH} deep, or a "
                 "function calls itself"
             )
         self._depth += 1
         graph = Graph(inputs, outputs, [self._node(proto, opsets, bound) for proto in protos])
         self._depth -= 1
         self._nodes += len(graph.nodes)
-        if self._nodes > MOST_NODES:
+        if self._nodes > MAX_NODES:
             raise ValueError(
                 f"onnx.load: with its functions written out, the model has more nodes than the "
-                f"limit of {MOST_NODES:,}"
+                f"limit of {MAX_NODES:,}"
             )
         defined = set(inputs)
         for node in graph.nodes:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
-from pullback._files.limits import GIB, MIB, MOST_QUOTED, Budget
-from pullback._primitives.views import MOST_AXES
+from pullback._files.limits import GIB, MAX_QUOTED, MIB, Budget
+from pullback._primitives.views import MAX_AXES
 from pullback._support.dtypes import Array
 
-MOST_DENSE_BYTES = 4 * GIB
+MAX_DENSE_BYTES = 4 * GIB
 WIDEST = 16  # bytes in an element
 
 
@@ -29,12 +29,12 @@ class Storage:
             return self._array(proto)
         except (ValueError, FileNotFoundError) as error:
             kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
-            cause = str(error)[:MOST_QUOTED]
+            cause = str(error)[:MAX_QUOTED]
             raise kind(f"onnx.load: cannot read the tensor {name!r:.200}: {cause}") from None
 
     def _array(self, proto: Any) -> Array:
-        if len(proto.dims) > MOST_AXES:
-            raise ValueError(f"it has more axes than the limit of {MOST_AXES}")
+        if len(proto.dims) > MAX_AXES:
+            raise ValueError(f"it has more axes than the limit of {MAX_AXES}")
         if min(proto.dims, default=0) < 0:  # NumPy would work out a size of -1
             raise ValueError(f"it is damaged: its shape is {tuple(proto.dims)}")
         if isinstance(proto, SparseTensorProto):
@@ -50,9 +50,9 @@ class Storage:
 
     def _dense(self, values: Array, places: Array, shape: tuple[int, ...]) -> Array:
         self._dense_bytes += (size := math.prod(shape)) * values.itemsize
-        if self._dense_bytes > MOST_DENSE_BYTES:
+        if self._dense_bytes > MAX_DENSE_BYTES:
             raise ValueError(
-                f"made dense, sparse tensors pass the limit of {MOST_DENSE_BYTES:,} bytes"
+                f"made dense, sparse tensors pass the limit of {MAX_DENSE_BYTES:,} bytes"
             )
         fits = values.ndim == 1 and places.shape in (values.shape, (values.size, len(shape)))
         ends = shape if places.ndim > 1 else size

@@ -30,7 +30,7 @@ from pullback.onnx._values import (
 _MOVERS = frozenset(
     "Concat Expand Flatten Gather Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()  # noqa: SIM905
 )
-_MOST_TRACED = 8  # elements; a longer tensor is data, and no part of a shape
+_MAX_TRACED = 8  # elements; a longer tensor is data, and no part of a shape
 _FINEST = 1024  # sizes times a multiple of 1 / this are exact as floats
 
 
@@ -194,7 +194,7 @@ def _applies(name: str, inputs: Sequence[Any]) -> bool:
     if not (is_symbolic or name == "Concat") or not all(x is None or is_small(x) for x in inputs):
         return False
     traced = [x for x in inputs if is_traced(x)]
-    if any(x.ndim > 1 or x.size > _MOST_TRACED for x in traced):
+    if any(x.ndim > 1 or x.size > _MAX_TRACED for x in traced):
         return False
     # A shape with a traced size in it keeps the others.
     return is_symbolic or (0 < len(traced) < len(inputs) and traced[0].dtype is int64)

@@ -9,7 +9,7 @@ from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import latest, start_generation
 from pullback._tensor.tensor import Parameter, Tensor
-from pullback._tensor.trees import Flat
+from pullback._tensor.trees import FlatTree
 from pullback._tracing.owners import origin, owner_of
 from pullback.tree import leaves_with_path
 
@@ -39,9 +39,9 @@ def note_homes(params: list[Tensor], tree: Any) -> None:
     """Note the outermost modules in `tree`, all of whose parameters are meant to train."""
     for key in (own := set(map(id, params))):
         _homes.pop(key, None)
-    for module in Flat(tree, is_leaf=lambda x: isinstance(x, Stateful)).leaves:
+    for module in FlatTree(tree, is_leaf=lambda x: isinstance(x, Stateful)).leaves:
         if isinstance(module, Stateful):
-            inside = {id(x) for x in Flat(module).leaves if isinstance(x, Parameter)}
+            inside = {id(x) for x in FlatTree(module).leaves if isinstance(x, Parameter)}
             _homes.update(dict.fromkeys(inside if inside <= own else (), module))
 
 
@@ -64,7 +64,7 @@ def check_homes(name: str, params: list[Tensor]) -> None:
     scope, tracing.scope = tracing.scope, None
     try:
         for home in homes.values():
-            for x in Flat(home).leaves:
+            for x in FlatTree(home).leaves:
                 if isinstance(x, Parameter) and not x._frozen and identity(x) not in _held:
                     path = next(path for path, leaf in leaves_with_path(home) if leaf is x)
                     raise ValueError(

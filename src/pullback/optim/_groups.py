@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pullback as pb
-from pullback._support.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
@@ -129,7 +129,7 @@ def _anywhere(x: Tensor) -> Tensor:
 def filled(x: Tensor, value: float) -> Tensor:
     """State for the parameter `x`, with `value` in every real and imaginary part."""
     fill = complex(value, value) if KIND[x.dtype] == "c" else value
-    return pb.full(x.shape, fill, dtype=widened(x.dtype))
+    return pb.full(x.shape, fill, dtype=accumulator_type(x.dtype))
 
 
 def _plain(value: Any) -> Any:

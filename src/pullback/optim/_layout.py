@@ -8,7 +8,7 @@ from pullback._ir.node import describe
 from pullback._support.dtypes import INEXACT
 from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Parameter, Tensor
-from pullback._tensor.trees import Flat, is_numeric, matching, trainable
+from pullback._tensor.trees import FlatTree, is_numeric, matching, trainable
 from pullback._tracing.payloads import patterns, payloads
 from pullback._tracing.tree_checks import refuse_hidden
 from pullback.tree import leaves_with_path
@@ -21,7 +21,7 @@ def listed(params: Any) -> Any:
 
 def parameters(name: str, params: Any) -> list[Tensor]:
     """Each tensor in a tree that is trained or may be thawed later, once."""
-    refuse_hidden(name, flat := Flat(params, is_numeric))
+    refuse_hidden(name, flat := FlatTree(params, is_numeric))
     found: dict[int, Tensor] = {}
     for leaf, trained in zip(flat.leaves, trainable(flat.structure), strict=True):
         if trained and not (isinstance(leaf, Tensor) and leaf.dtype in INEXACT):
@@ -40,7 +40,7 @@ class Layout:
     """Where the gradient of each of `params` lies in a tree like `tree`."""
 
     def __init__(self, tree: Any, params: list[Tensor]) -> None:
-        flat = Flat(tree, is_numeric)
+        flat = FlatTree(tree, is_numeric)
         self.structure, self.classes = flat.structure, patterns(flat.structure)
         numbers = {identity(x): slot for slot, x in enumerate(params)}
         self.slots = [

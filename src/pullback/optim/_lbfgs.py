@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._support.dtypes import KIND, Array, widened
+from pullback._support.dtypes import KIND, Array, accumulator_type
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Rate, Settings
@@ -68,7 +68,7 @@ class _Objective:
         writes, start = [], 0
         for at, x in self.params.items():
             part = vector[start : (start := start + _length(x))].view(_widest(x))
-            new = pb.asarray(part.reshape(x.shape), dtype=widened(x.dtype))
+            new = pb.asarray(part.reshape(x.shape), dtype=accumulator_type(x.dtype))
             if is_half(x):
                 writes.append((master_of(self.group, at), new))
             writes.append((x, pb.astype(new, x.dtype)))

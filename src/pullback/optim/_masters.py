@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pullback as pb
 from pullback._primitives.views import zeros
-from pullback._support.dtypes import float32, widened
+from pullback._support.dtypes import accumulator_type, float32
 from pullback._tensor.tensor import Tensor, peek, wrap
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Master(Tensor):
 
 
 def is_half(x: Tensor) -> bool:
-    return widened(x.dtype) is not x.dtype
+    return accumulator_type(x.dtype) is not x.dtype
 
 
 def halves(group: Group) -> list[int]:

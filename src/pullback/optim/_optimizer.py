@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import pullback as pb
 from pullback._ir.node import describe
-from pullback._support.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful, attributes
@@ -253,7 +253,7 @@ class Optimizer(Stateful):
                 f"{type(self).__name__}.step: a gradient is {describe(*node.type)}, but its "
                 f"parameter is {describe(x.shape, x.dtype)}"
             )
-        return wrap(node_of(gradient, widened(x.dtype)))
+        return wrap(node_of(gradient, accumulator_type(x.dtype)))
 
 
 def _are_groups(params: Any) -> bool:

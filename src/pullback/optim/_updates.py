@@ -2,7 +2,7 @@
 
 import pullback as pb
 from pullback._primitives.arithmetic import complex_
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import note_stray_write
 from pullback._tensor.scope import assign, read, tracing
@@ -24,7 +24,7 @@ def commit(writes: Writes) -> None:
 
 def wide(x: Tensor) -> Tensor:
     """`x` in the type that it is updated in: float32 for the half types."""
-    return pb.astype(x, widened(x.dtype))
+    return pb.astype(x, accumulator_type(x.dtype))
 
 
 def penalized(g: Tensor, x: Tensor, group: Group) -> Tensor:

@@ -39,7 +39,7 @@ def real_parameter(operation: str, x: Any, dtype: DType | None = None) -> Tensor
     """A parameter as a floating tensor of at least 32 bits, after rounding it to `dtype`."""
     own = check_kind(operation, typed(x), "biuf").dtype
     dtype = dtype or (own if KIND[own] == "f" else default_dtype("f"))
-    return wrap(cast(node_of(x, dtype), dtypes.widened(dtype)))
+    return wrap(cast(node_of(x, dtype), dtypes.accumulator_type(dtype)))
 
 
 def checked(condition: Tensor, x: Tensor, problem: str) -> Tensor:

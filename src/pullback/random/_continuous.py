@@ -63,7 +63,7 @@ def normal(
     dtype, shape = draw_type("normal", dtype, "fc"), draw_shape("normal", shape)
 
     def part() -> Tensor:
-        whole, step = _grid(fresh_bits(shape, rng), dtypes.widened(dtypes.real_of(dtype)))
+        whole, step = _grid(fresh_bits(shape, rng), dtypes.accumulator_type(dtypes.real_of(dtype)))
         return pb.erfinv(whole * (2 * step) + (step - 1))  # exact, symmetric and inside (-1, 1)
 
     if KIND[dtype] == "c":
@@ -103,7 +103,9 @@ def exponential(
 ) -> Tensor:
     """Exponential draws with mean 1."""
     dtype = draw_type("exponential", dtype, "f")
-    unit = inside_unit(fresh_bits(draw_shape("exponential", shape), rng), dtypes.widened(dtype))
+    unit = inside_unit(
+        fresh_bits(draw_shape("exponential", shape), rng), dtypes.accumulator_type(dtype)
+    )
     return pb.astype(-pb.log(unit), dtype)
 
 
@@ -113,5 +115,5 @@ def gumbel(
 ) -> Tensor:
     """Draws from the standard Gumbel distribution, of maxima."""
     dtype = draw_type("gumbel", dtype, "f")
-    unit = inside_unit(fresh_bits(draw_shape("gumbel", shape), rng), dtypes.widened(dtype))
+    unit = inside_unit(fresh_bits(draw_shape("gumbel", shape), rng), dtypes.accumulator_type(dtype))
     return pb.astype(-pb.log(-pb.log1p(-unit)), dtype)

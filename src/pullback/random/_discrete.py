@@ -12,7 +12,7 @@ from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import creates
-from pullback._tensor.symint import Extent
+from pullback._tensor.symint import SymInt
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
 from pullback.random._continuous import exponential, gumbel, inside_unit
@@ -136,7 +136,7 @@ def categorical(
 
 def _population(operation: str, a: Any, axis: int) -> tuple[Tensor | None, Any, int]:
     """The items, or None if they are a range; how many there are; and their axis."""
-    if isinstance(a, int | np.integer | Size | Extent):
+    if isinstance(a, int | np.integer | Size | SymInt):
         return None, draw_shape(operation, a)[0], 0
     if not (items := pb.asarray(a)).ndim:
         raise TypeError(f"{operation}: needs an int, or items along an axis, not {a!r}")

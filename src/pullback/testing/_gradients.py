@@ -11,7 +11,7 @@ from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND, Array
 from pullback._tensor.conversion import node_of, primal_of
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, is_numeric, rebuild, trainable
+from pullback._tensor.trees import FlatTree, is_numeric, rebuild, trainable
 from pullback._tracing.autodiff import jvp, vjp
 from pullback.testing._closeness import as_array, widest
 
@@ -45,7 +45,7 @@ def check_grads(
         raise ValueError(f"check_grads: order must be at least 1, not {order}")
     if not modes or not set(modes) <= {"fwd", "rev"}:
         raise ValueError(f"check_grads: modes must be a tuple of 'fwd' and 'rev', not {modes!r}")
-    flat = Flat(tuple(args), is_numeric)
+    flat = FlatTree(tuple(args), is_numeric)
     names = [f"args{list(path)}" for path, leaf in tree.leaves_with_path(args) if is_numeric(leaf)]
     inputs = {
         at: wrap(node).detach()
@@ -59,7 +59,7 @@ def check_grads(
         given = dict(zip(inputs, xs, strict=True))
         leaves = (given.get(at, leaf) for at, leaf in enumerate(flat.leaves))
         copies = (wrap(node_of(x)) if isinstance(x, Tensor) else x for x in leaves)  # f may assign
-        results = map(node_of, Flat(f(*rebuild(flat.structure, copies)), is_numeric).leaves)
+        results = map(node_of, FlatTree(f(*rebuild(flat.structure, copies)), is_numeric).leaves)
         return [wrap(node) for node in results if node.dtype in INEXACT]
 
     xs = list(inputs.values())

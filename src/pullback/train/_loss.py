@@ -9,14 +9,14 @@ import numpy as np
 import pullback as pb
 from pullback._ir.program import Program
 from pullback._ir.sizes import ceiling
-from pullback._primitives.higher_order import influenced, uses
+from pullback._primitives.higher_order import find_active_outputs, uses
 from pullback._support.dtypes import KIND
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.scope import identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import Flat, is_array
+from pullback._tensor.trees import FlatTree, is_array
 from pullback._tracing.boundary import Trace, sources_of
 from pullback.distributed import rank, size
 from pullback.distributed._collectives import COLLECTIVE
@@ -58,7 +58,7 @@ class Objective:
         self._generators: HostGenerators | None = None
 
     def __call__(self, model: Any, batch: Any) -> tuple[Tensor, Figures]:
-        flats = Flat(model, is_array), Flat(batch, is_array)
+        flats = FlatTree(model, is_array), FlatTree(batch, is_array)
         leaves = [leaf for flat in flats for leaf in flat.leaves]
         nodes, sources = list(map(node_of, leaves)), sources_of(leaves)
         structures = [flat.structure for flat in flats]
@@ -116,7 +116,7 @@ class Objective:
     def _check_trains(self, program: Program, inputs: list[Tensor | None]) -> None:
         trained = set(map(identity, self._trained))
         active = tuple(x is not None and identity(x) in trained for x in inputs)
-        if trained and not influenced(program, active)[0]:
+        if trained and not find_active_outputs(program, active)[0]:
             raise ValueError(
                 f"{self._name}: the loss has no gradient in any tensor that the optimiser trains. "
                 "Compute it from its first argument, the model, and not from a copy of the model "

@@ -10,13 +10,13 @@ import pullback as pb
 from pullback._ir.node import Node
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.masks import chosen
-from pullback._support.dtypes import widened
+from pullback._support.dtypes import accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import attributes
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import Flat, count_leaves, is_array, is_numeric, matching, trainable
+from pullback._tensor.trees import FlatTree, count_leaves, is_array, is_numeric, matching, trainable
 from pullback._tracing.boundary import Trace, trace_closure
 from pullback.data import DataLoader
 from pullback.distributed import all_reduce, broadcast, size
@@ -105,7 +105,7 @@ class Step:
 
 def _trained(model: Any, optimizer: Optimizer) -> list[Tensor]:
     """The optimiser's tensors that are not frozen, which must all get a gradient in `model`."""
-    flat = Flat(model, is_numeric)
+    flat = FlatTree(model, is_numeric)
     leaves = chosen(flat.leaves, trainable(flat.structure))
     own = {identity(x) for x in leaves if isinstance(x, Tensor)}
     if not (trained := [x for x in optimizer.params if not x._frozen]):
@@ -124,11 +124,11 @@ def _trained(model: Any, optimizer: Optimizer) -> list[Tensor]:
 
 def _are_usable(grads: Any, model: Any, optimizer: Optimizer) -> Tensor:
     """Whether the optimiser's gradients have finite squares, which adaptive ones keep."""
-    flat, trained = Flat(model, is_numeric), set(map(identity, optimizer.params))
+    flat, trained = FlatTree(model, is_numeric), set(map(identity, optimizer.params))
     total = pb.zeros(())
     for x, g in zip(flat.leaves, matching(flat.structure, grads, "fit"), strict=True):
         if g is not None and isinstance(x, Tensor) and identity(x) in trained:
-            total = total + pb.sum(pb.abs(pb.astype(g.payload, widened(g.dtype))) ** 2)
+            total = total + pb.sum(pb.abs(pb.astype(g.payload, accumulator_type(g.dtype))) ** 2)
     return pb.isfinite(total)
 
 
@@ -150,7 +150,7 @@ def _attributes_before(trace: Trace) -> Iterator[Node | None]:
     for module, name, structure in trace.settings:
         if structure is not None:
             assert not isinstance(module, int)
-            old = Flat(attributes(module).get(name), is_array)
+            old = FlatTree(attributes(module).get(name), is_array)
             fits = old.structure == structure
             yield from map(node_of, old.leaves) if fits else [None] * count_leaves(structure)
 

@@ -10,7 +10,7 @@ from typing import Any
 from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
-    Flat,
+    FlatTree,
     Structure,
     count_leaves,
     matching,
@@ -62,7 +62,7 @@ def _paths(structure: Structure, path: _Path = ()) -> Iterator[_Path]:
 
 def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeDef]:
     """The leaves of `tree`, and its structure."""
-    flat = Flat(tree, is_leaf=is_leaf, whole=True)
+    flat = FlatTree(tree, is_leaf=is_leaf, whole=True)
     return flat.leaves, TreeDef(flat.structure)
 
 
@@ -88,7 +88,7 @@ def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
     >>> pb.tree.leaves({"b": [1, None], "a": 2})
     [2, 1]
     """
-    return Flat(tree, is_leaf=is_leaf, whole=True).leaves
+    return FlatTree(tree, is_leaf=is_leaf, whole=True).leaves
 
 
 def structure(tree: Any, is_leaf: _IsLeaf = None) -> TreeDef:
@@ -102,7 +102,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -
     >>> pb.tree.map(lambda x, y: x + y, {"a": 1, "b": [2, 3]}, {"a": 10, "b": [20, 30]})
     {'a': 11, 'b': [22, 33]}
     """
-    flat = Flat(tree, is_leaf=is_leaf, whole=True)
+    flat = FlatTree(tree, is_leaf=is_leaf, whole=True)
     others = [matching(flat.structure, other, "tree.map") for other in rest]
     rows = zip(flat.leaves, *others, strict=True)
     return rebuild(flat.structure, [inherit_owner(f(*row), row) for row in rows])
@@ -147,5 +147,5 @@ def leaves_with_path(tree: Any, is_leaf: _IsLeaf = None) -> list[tuple[_Path, An
 
 def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
     """Like `map`, but `f` gets each leaf's path first."""
-    paths = _paths(Flat(tree, is_leaf=is_leaf, whole=True).structure)
+    paths = _paths(FlatTree(tree, is_leaf=is_leaf, whole=True).structure)
     return map(lambda *row: f(next(paths), *row), tree, *rest, is_leaf=is_leaf)

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 import scipy.linalg
 
-from pullback._runtime.cuda.libraries import KINDS, PROTOTYPES, Code
+from pullback._runtime.cuda.libraries import KINDS, PROTOTYPES, LibraryEnum
 
 TYPES = {0: "f4", 1: "f8", 2: "f2", 4: "c8", 5: "c16", 14: ml_dtypes.bfloat16}
 LETTERS = {"S": 0, "D": 1, "C": 4, "Z": 5}
@@ -325,7 +325,7 @@ def cufft_setworkarea(plan, workarea):
 
 def cufft_exec(kind, plan, idata, odata, direction=None):
     own, axes = objects[plan], range(1, len(objects[plan].lengths) + 1)
-    assert own.type == Code[f"CUFFT_{kind}"] and idata != odata
+    assert own.type == LibraryEnum[f"CUFFT_{kind}"] and idata != odata
     space, sides = own.workspace, []
     for address, letter in ((idata, kind[0]), (odata, kind[2])):
         assert address % (16 if "Z" in kind else 8) == 0

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._ir.sizes import Dim, Shape, broadcast_shapes
-from pullback._primitives.views import MOST_AXES
+from pullback._primitives.views import MAX_AXES
 
-MOST_OPERANDS = 10_000
-MOST_CHARACTERS = 1_000_000
+MAX_OPERANDS = 10_000
+MAX_CHARACTERS = 1_000_000
 
 Labels = tuple[int, ...]
 Term = tuple[Hashable, ...]  # the labels of one tensor as the user gave them, `...` among them
@@ -41,8 +41,8 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[str | Equation, Sequence[
         equation = Equation(tuple(map(_listed, arguments[1::2])), output)
     if not operands:
         raise ValueError("einsum: needs an equation and at least one operand")
-    if len(operands) > MOST_OPERANDS:
-        raise ValueError(f"einsum: {len(operands)} operands are over the limit of {MOST_OPERANDS}")
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"einsum: {len(operands)} operands are over the limit of {MAX_OPERANDS}")
     return equation, operands
 
 
@@ -57,17 +57,15 @@ def _listed(labels: Any) -> Term:
 
 
 def _limited(labels: Iterable[Hashable]) -> Term:
-    term = tuple(itertools.islice(labels, 2 * MOST_AXES))
-    if len(term) == 2 * MOST_AXES:  # a shorter one gets an error that says more
-        raise ValueError(f"einsum: a term has more axes than the limit of {MOST_AXES}")
+    term = tuple(itertools.islice(labels, 2 * MAX_AXES))
+    if len(term) == 2 * MAX_AXES:  # a shorter one gets an error that says more
+        raise ValueError(f"einsum: a term has more axes than the limit of {MAX_AXES}")
     return term
 
 
 def parse(text: str) -> Equation:
-    if len(text) > MOST_CHARACTERS:
-        raise ValueError(
-            f"einsum: the equation is over the limit of {MOST_CHARACTERS:,} characters"
-        )
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"einsum: the equation is over the limit of {MAX_CHARACTERS:,} characters")
     left, arrow, right = text.translate(_BLANKS).partition("->")
     if "," in right:
         raise ValueError(f"einsum: there is one output, but {right!r:.80} has a comma")

@@ -14,7 +14,7 @@ from pullback._array.einsum.equation import (
     split_arguments,
 )
 from pullback._array.einsum.network import contract_network
-from pullback._array.einsum.planning import Plan, plan_of, strategy_of
+from pullback._array.einsum.planning import ContractionPath, plan_of, strategy_of
 from pullback._array.einsum.semirings import BOOLEAN, ORDINARY, SEMIRINGS, Semiring, contract_in
 from pullback._array.structured import Structured, around, renumbered, stored
 from pullback._ir.node import Node
@@ -25,7 +25,7 @@ from pullback._support.dtypes import KIND
 from pullback._tensor.conversion import promoted
 from pullback._tensor.tensor import Tensor, wrap
 
-_plans: Cache[tuple[Plan, object]] = Cache(50_000)  # weighed by their operands
+_plans: Cache[tuple[ContractionPath, object]] = Cache(50_000)  # weighed by their operands
 
 
 def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -> Tensor:
@@ -78,7 +78,7 @@ def _network(equation: Equation, shapes: Sequence[Shape], classes: Sequence[Labe
 
 def _plan(
     equation: str | Equation, shapes: Sequence[Shape], classes: Sequence[Labels], strategy: Any
-) -> Plan:
+) -> ContractionPath:
     key = equation, shapes, classes, id(strategy) if callable(strategy) else strategy
     if (entry := _plans.get(key)) is None:
         parsed = parse(equation) if isinstance(equation, str) else equation
@@ -98,7 +98,7 @@ def _prepared(ring: Semiring, x: Node, labels: Labels, wanted: Labels) -> Node:
     return ring.total(x, (at for at, (label, _) in enumerate(axes) if label not in wanted))
 
 
-def _contract(ring: Semiring, nodes: Sequence[Node], plan: Plan) -> Node:
+def _contract(ring: Semiring, nodes: Sequence[Node], plan: ContractionPath) -> Node:
     """The result, with one axis for each distinct label of the output."""
     terms, output, sizes = plan.network
     shape, dtype = [sizes[label] for label in distinct(output)], nodes[0].dtype

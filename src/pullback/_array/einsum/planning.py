@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from pullback._array.einsum.equation import Labels, Network
 from pullback._ir.sizes import Dim
-from pullback._primitives.views import MOST_AXES, MOST_ELEMENTS
+from pullback._primitives.views import MAX_AXES, MAX_ELEMENTS
 
 Path = tuple[tuple[int, int], ...]
 TYPICAL_SIZE = 64  # what the search assumes of a symbolic size
 # The searches whose time grows factorially, and the most operands that each is given.
-MOST_SEARCHED = {"optimal": 10, "branch-all": 12}
+MAX_SEARCHED = {"optimal": 10, "branch-all": 12}
 
 
-class Plan(NamedTuple):
+class ContractionPath(NamedTuple):
     """How to contract a network once each operand is cut down to the labels that matter."""
 
     network: Network
@@ -44,7 +44,7 @@ def strategy_of(optimize: Any) -> Hashable:
         ) from None
 
 
-def plan_of(network: Network, strategy: Any, dense: bool) -> Plan:
+def plan_of(network: Network, strategy: Any, dense: bool) -> ContractionPath:
     """If the result is not `dense`, it only stores its diagonal."""
     sizes = network.sizes
     _check_size("the result", network.output, sizes if dense else [1] * len(sizes))
@@ -63,14 +63,14 @@ def plan_of(network: Network, strategy: Any, dense: bool) -> Plan:
         _check_size(f"step {len(products)} of the path", products[-1], sizes)
         uses.update(products[-1])
         tensors.append(products[-1])
-    return Plan(network, tuple(terms), output, path, tuple(products))
+    return ContractionPath(network, tuple(terms), output, path, tuple(products))
 
 
 def _check_size(what: str, labels: Labels, sizes: Sequence[Dim]) -> None:
-    if len(labels) > MOST_AXES:
-        raise ValueError(f"einsum: {what} has {len(labels)} axes, over the limit of {MOST_AXES}")
+    if len(labels) > MAX_AXES:
+        raise ValueError(f"einsum: {what} has {len(labels)} axes, over the limit of {MAX_AXES}")
     shape = tuple(sizes[label] for label in labels)
-    if math.prod(size for size in shape if type(size) is int) > MOST_ELEMENTS:
+    if math.prod(size for size in shape if type(size) is int) > MAX_ELEMENTS:
         raise ValueError(f"einsum: {what} has the shape {shape}, which is too big")
 
 
@@ -90,9 +90,9 @@ def _steps(terms: Sequence[Labels], output: Labels, sizes: Sequence[Dim], strate
 def _named_search(name: str, count: int) -> Any:
     from opt_einsum.paths import get_path_fn
 
-    if count > MOST_SEARCHED.get(name, count):
+    if count > MAX_SEARCHED.get(name, count):
         raise ValueError(
-            f"einsum: optimize={name!r} takes at most {MOST_SEARCHED[name]} operands, not "
+            f"einsum: optimize={name!r} takes at most {MAX_SEARCHED[name]} operands, not "
             f"{count}; use 'dp', 'auto-hq' or 'greedy'"
         )
     try:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pullback._array.einsum.equation import Labels
-from pullback._array.einsum.planning import Plan
+from pullback._array.einsum.planning import ContractionPath
 from pullback._ir.node import Node
 from pullback._primitives.arithmetic import (
     add,
@@ -72,7 +72,7 @@ def _aligned(x: Node, own: Labels, labels: Labels) -> Node:
     return reshape(ordered, (x.shape[own.index(label)] if label in own else 1 for label in labels))
 
 
-def contract_in(semiring: Semiring, operands: Sequence[Node], plan: Plan) -> Node:
+def contract_in(semiring: Semiring, operands: Sequence[Node], plan: ContractionPath) -> Node:
     """Each step is a reduction of a broadcast product, which compiles to one kernel."""
     tensors = list(zip(operands, plan.terms, strict=True))
     for step, kept in zip(plan.path, plan.products, strict=True):

@@ -35,7 +35,7 @@ from pullback._codegen.language import (
 from pullback._codegen.math.exponential import decay
 from pullback._codegen.spec import SCRATCH, Argument, Arguments, Outline
 from pullback._codegen.vectors import Lanes, load_columns
-from pullback._ir.sizes import Dim, computed, rounded_up, typical
+from pullback._ir.sizes import Dim, defer, round_up, size_hint
 from pullback._loops.ir import ATTENTION_LOOPS, Nest
 from pullback._loops.machine import Target
 
@@ -59,13 +59,13 @@ def _is_backward(reduced: tuple[bool, ...]) -> bool:
 
 def share_out(nest: Nest, threads: int) -> tuple[int | None, Dim]:
     """The loop to cut between threads, and the step. No way of cutting changes the result."""
-    stack, queries = list(map(typical, nest.extents[:-ATTENTION_LOOPS])), -ATTENTION_LOOPS
+    stack, queries = list(map(size_hint, nest.extents[:-ATTENTION_LOOPS])), -ATTENTION_LOOPS
     if max(stack, default=1) < 2 * threads and not _is_backward(nest.reduced):
-        return len(stack), computed(min, nest.extents[queries], SHARED_QUERIES)
+        return len(stack), defer(min, nest.extents[queries], SHARED_QUERIES)
     if not stack:
         return None, 1
     axis = stack.index(max(stack))
-    return axis, computed(max, nest.extents[axis] // 64, 1)
+    return axis, defer(max, nest.extents[axis] // 64, 1)
 
 
 def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attention, Dim]:
@@ -74,12 +74,10 @@ def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attentio
     lanes, rows = target.vector_bytes // itemsize, 8 if target.registers > 16 else 6
     vectors = 1
     if backward := _is_backward(nest.reduced):
-        widest = max(map(typical, widths))
+        widest = max(map(size_hint, widths))
         choices = (2, 3, 1) if target.registers > 16 else (2, 1)
-        vectors = min(
-            choices, key=lambda count: rounded_up(widest, count * lanes) * (1 + 1 / count)
-        )
-    features = computed(rounded_up, computed(max, *widths), vectors * lanes)
+        vectors = min(choices, key=lambda count: round_up(widest, count * lanes) * (1 + 1 / count))
+    features = defer(round_up, defer(max, *widths), vectors * lanes)
     size = (
         VECTORS * lanes * (5 * features + 3 * rows + 2 * KEYS)
         + 2 * (keys + rows) * features * backward

@@ -10,7 +10,7 @@ from pullback._codegen.cpu.gemm import Tiles, tile_kernel
 from pullback._codegen.cpu.loops import loop_kernel
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import SCRATCH, Arguments, Check, Outline, Place
-from pullback._ir.sizes import Dim, typical
+from pullback._ir.sizes import Dim, size_hint
 from pullback._loops.blocks import Launch, Part
 from pullback._loops.heuristics import contraction
 from pullback._loops.heuristics.gemm import choose_blocking, choose_tiling
@@ -21,7 +21,7 @@ from pullback._loops.rules import SHORT
 
 SPECIALISED_EXTENT = 16
 NEAR_BYTES, LONG_RUN = 2048, 256
-MOST_FETCHED = 16  # buffers; a long chain of nests may have hundreds
+MAX_FETCHED = 16  # buffers; a long chain of nests may have hundreds
 
 _WRITERS: dict[type, Callable[[Outline], Kernel]] = {
     Loops: loop_kernel,
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 def _runs_straight(nest: Nest, buffers: list[Buffer]) -> bool:
     steps = {access.strides[-1] for access in nest.accesses() if access.buffer.home in buffers}
-    return steps == {1} and typical(nest.extents[-1]) >= LONG_RUN
+    return steps == {1} and size_hint(nest.extents[-1]) >= LONG_RUN
 
 
 def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, ...]:
@@ -51,7 +51,9 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
     A lone nest that runs straight through memory only needs to be a little ahead of itself.
     """
     nest, axis, _ = part
-    if axis is None or part is not max(launch.parts, key=lambda other: typical(other.nest.work())):
+    if axis is None or part is not max(
+        launch.parts, key=lambda other: size_hint(other.nest.work())
+    ):
         return ()
     block, stride = nest.size // launch.rows * launch.step, nest.size // nest.extents[axis]
     fetched = [b for b in launch.moving() if b.size == nest.size and b not in launch.private]
@@ -65,7 +67,7 @@ def _streams(launch: Launch, part: Part, arguments: Arguments) -> tuple[Stream, 
             near,
             b in launch.writes,
         )
-        for b in fetched[:MOST_FETCHED]
+        for b in fetched[:MAX_FETCHED]
     )
 
 
@@ -118,7 +120,7 @@ def call_of(
     fixed = [
         axis
         for axis, extent in enumerate(nest.extents)
-        if typical(extent) <= longest and axis != cut
+        if size_hint(extent) <= longest and axis != cut
     ]
     arguments = Arguments(checks)
     schedule, scratch = _schedule(launch, part, fixed, target, arguments)

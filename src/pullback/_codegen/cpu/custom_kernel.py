@@ -12,11 +12,11 @@ import numpy as np
 
 from pullback._codegen.body import Body, Point
 from pullback._codegen.language import Kernel, Value, Variable, greater, lesser
-from pullback._codegen.numbers import Number, joined, parts
+from pullback._codegen.numbers import Number, from_parts, parts
 from pullback._codegen.spec import Outline
 from pullback._ir.sizes import Dim, ceiling, row_major
 from pullback._loops.ir import Access, Buffer, Invocation, Nest, Op
-from pullback._primitives.custom_kernel import POINTWISE, Line
+from pullback._primitives.custom_kernel import CUSTOM_KERNEL, Line
 from pullback._primitives.opaque import Use
 from pullback._support.dtypes import int64, uint64
 
@@ -24,7 +24,7 @@ from pullback._support.dtypes import int64, uint64
 def use_of(nest: Nest) -> Use | None:
     """None unless it is a user's kernel."""
     steps = [op.detail.step for op in nest.of_kind("routine")]
-    return Use(*steps[0].params) if steps and steps[0].op is POINTWISE else None
+    return Use(*steps[0].params) if steps and steps[0].op is CUSTOM_KERNEL else None
 
 
 def points_in_order(use: Use) -> Dim:
@@ -133,7 +133,7 @@ class Lines(Body):
         return list(map(Variable, parts(first)))
 
     def _get(self, op: Op, point: Point, variables: list[Variable]) -> Number:
-        return joined([variable.get() for variable in variables])
+        return from_parts([variable.get() for variable in variables])
 
     def _set(self, op: Op, point: Point, variables: list[Variable], value: Number) -> None:
         for variable, part in zip(variables, parts(value), strict=True):

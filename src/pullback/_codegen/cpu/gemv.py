@@ -24,7 +24,7 @@ from pullback._codegen.language import (
 )
 from pullback._codegen.spec import SCRATCH, Argument, Arguments, Outline
 from pullback._codegen.vectors import Lanes, lane_sums, vector_loop
-from pullback._ir.sizes import typical
+from pullback._ir.sizes import size_hint
 from pullback._loops.heuristics.contraction import DOT_ROWS, FEW_ROWS, Axes, stack_axes
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Target
@@ -52,7 +52,7 @@ def schedule(nest: Nest, axes: Axes, target: Target, arguments: Arguments) -> tu
     lanes, roomy = target.vector_bytes // axes.dtype.itemsize, target.registers > 16
     streams, together = (8, 3) if roomy else (4, 2)
     if nest.ops[axes.b].detail.strides[axes.k] == 1:
-        rows = 1 if axes.m < 0 else typical(nest.extents[axes.m])
+        rows = 1 if axes.m < 0 else size_hint(nest.extents[axes.m])
         together = rows if rows <= DOT_ROWS else 4
         streams = 4 if 4 * together + 6 <= target.registers else 2
     plan = Dots(axes, lanes, streams, together, most_columns(nest, axes), arguments.place(SCRATCH))

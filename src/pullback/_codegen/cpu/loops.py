@@ -19,7 +19,7 @@ from pullback._codegen.language import (
     select,
     store,
 )
-from pullback._codegen.numbers import Number, each_part, joined, number, parts
+from pullback._codegen.numbers import Number, each_part, from_parts, number, parts
 from pullback._codegen.spec import Outline
 from pullback._codegen.vectors import CACHE_LINE, Lanes, across_lanes, load_columns, vector_loop
 from pullback._loops.heuristics.loops import Loops
@@ -42,7 +42,7 @@ class Accumulator:
         self.variables = [Variable(part.widen(lanes)) for part in parts(self.start)]
 
     def get(self) -> Number:
-        return joined([variable.get() for variable in self.variables])
+        return from_parts([variable.get() for variable in self.variables])
 
     def set(self, value: Number) -> None:
         for variable, part in zip(self.variables, parts(value), strict=True):
@@ -242,7 +242,9 @@ class _Writer(Body):
         total = reduce(combine, (copy.get() for copy in copies))
         if not self.across:
             return total
-        return joined(across_lanes(lambda a, b: parts(combine(joined(a), joined(b))), parts(total)))
+        return from_parts(
+            across_lanes(lambda a, b: parts(combine(from_parts(a), from_parts(b))), parts(total))
+        )
 
 
 def loop_kernel(outline: Outline) -> Kernel:

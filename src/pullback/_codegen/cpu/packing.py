@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from pullback._codegen.body import Body, Point
 from pullback._codegen.language import Value, lesser, load, offset, prefetch, select, store
-from pullback._codegen.vectors import CACHE_LINE, Lanes, transposed, vector_loop
+from pullback._codegen.vectors import CACHE_LINE, Lanes, transpose_square, vector_loop
 from pullback._loops.heuristics.contraction import Axes
 from pullback._loops.heuristics.gemm import Tiling
 from pullback._support.dtypes import DType, real_of
@@ -127,7 +127,7 @@ class Packer:
                 for used in _counts(depth - step, width, self.body.ops[b].dtype):
                     lanes = Lanes(width, used)
                     square = [self.body.widened(b, x, step, dtype, lanes) for x in sources]
-                    for row, vector in enumerate(transposed(square)):
+                    for row, vector in enumerate(transpose_square(square)):
                         store(line, row * columns, vector)
 
     def _elements(self, corner: Point, target: Value, count: Value, depth: Value) -> None:

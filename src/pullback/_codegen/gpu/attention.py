@@ -33,7 +33,7 @@ from pullback._loops.ir import ATTENTION_LOOPS
 from pullback._support.dtypes import DType
 
 SIDE = 16
-MOST_FEATURES = 256
+MAX_FEATURES = 256
 
 
 class Squares(NamedTuple):
@@ -42,7 +42,7 @@ class Squares(NamedTuple):
 
 
 def fits(d: Dim, e: Dim, dtype: DType, shared_bytes: int) -> bool:
-    known = type(d) is int and type(e) is int and max(d, e) <= MOST_FEATURES
+    known = type(d) is int and type(e) is int and max(d, e) <= MAX_FEATURES
     return known and 2 * SIDE * (d + e + 2 + SIDE) * dtype.itemsize <= shared_bytes
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from pullback._codegen.body import Body, Point
 from pullback._codegen.language import Kernel, Operand, Value, load, store
-from pullback._codegen.numbers import Number, joined, parts
+from pullback._codegen.numbers import Number, from_parts, parts
 from pullback._codegen.spec import Arguments, Check, Outline, Place
 from pullback._codegen.workgroups import barrier, group, shared, thread
-from pullback._ir.sizes import Dim, typical
+from pullback._ir.sizes import Dim, size_hint
 from pullback._loops.ir import Buffer, Nest
 from pullback._support.dtypes import DType, int64, part_count, working_type
 
@@ -48,7 +48,7 @@ def dispatch(
     checks: list[Check],
 ) -> Dispatch:
     arguments = Arguments(checks)
-    fixed = [axis for axis, extent in enumerate(nest.extents) if typical(extent) <= FIXED_EXTENT]
+    fixed = [axis for axis, extent in enumerate(nest.extents) if size_hint(extent) <= FIXED_EXTENT]
     outline = arguments.outline(nest, None, fixed, False, schedule(arguments))
     write = partial(_written, writer, outline, limits.counter)
     key = writer.__name__, outline, limits.counter
@@ -69,7 +69,7 @@ class Cells:
         self.starts = [where(kernel, count, self.real) for _ in range(part_count(dtype))]
 
     def __getitem__(self, at: Operand) -> Number:
-        return joined([load(start, at, self.real) for start in self.starts])
+        return from_parts([load(start, at, self.real) for start in self.starts])
 
     def __setitem__(self, at: Operand, x: Number) -> None:
         for start, part in zip(self.starts, parts(x), strict=True):

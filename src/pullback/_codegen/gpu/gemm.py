@@ -12,7 +12,7 @@ from pullback._codegen.language import Value, lesser, select
 from pullback._codegen.numbers import each_part
 from pullback._codegen.spec import Argument
 from pullback._codegen.workgroups import THREADS, private
-from pullback._ir.sizes import Dim, ceiling, typical
+from pullback._ir.sizes import Dim, ceiling, size_hint
 from pullback._loops.heuristics.contraction import Axes
 from pullback._loops.ir import Nest
 
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 def choose_tiles(nest: Nest, axes: Axes) -> Tiles:
     most = 4 if axes.dtype.itemsize == 4 else 2
-    sides = (typical(nest.extents[axis]) for axis in (axes.m, axes.n))
+    sides = (size_hint(nest.extents[axis]) for axis in (axes.m, axes.n))
     rows, columns = (min(most, 1 << (ceiling(n, SIDE) - 1).bit_length()) for n in sides)
     return Tiles(axes, rows, columns)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from pullback._codegen.gpu.attention import fits
 from pullback._codegen.gpu.dispatch import Limits
-from pullback._control.attention import Tiled
+from pullback._control.attention import FlashAttention
 from pullback._ir.node import Node, Step
 from pullback._ir.program import Program, derived, replay
-from pullback._loops.simplify import expanded
+from pullback._loops.simplify import expand
 from pullback._primitives.indexing import gather, last_turns, may_repeat, scatter
 from pullback._primitives.views import reshape, without
 
@@ -20,7 +20,7 @@ def prepared(program: Program, limits: Limits, replace: Callable[..., Any]) -> P
     def rule(step: Step, operands: list[Node]) -> Any:
         if (replacement := replace(step, operands)) is not None:
             return replacement
-        if isinstance(step.op, Tiled):
+        if isinstance(step.op, FlashAttention):
             queries, _, values = operands[:3]
             if not fits(queries.shape[-1], values.shape[-1], values.dtype, limits.shared_bytes):
                 return step.op.definition(operands, *step.params)
@@ -29,7 +29,7 @@ def prepared(program: Program, limits: Limits, replace: Callable[..., Any]) -> P
         params = (prepared(x, limits, replace) if type(x) is Program else x for x in step.params)
         return replay(step._replace(params=tuple(params)), operands)
 
-    whole = expanded(program)
+    whole = expand(program)
     return Program.build(whole.inputs, lambda inputs: whole.interpret(inputs, rule))
 
 

@@ -14,7 +14,7 @@ from pullback._codegen.language import Value, lesser, select
 from pullback._codegen.numbers import Number, each_part
 from pullback._codegen.spec import Argument
 from pullback._codegen.workgroups import THREADS
-from pullback._ir.sizes import typical
+from pullback._ir.sizes import size_hint
 from pullback._loops.ir import Nest
 
 BUSY = 1 << 15  # threads that keep a large GPU busy
@@ -28,12 +28,12 @@ class Teams(NamedTuple):
 
 
 def choose_teams(nest: Nest) -> Teams:
-    results = typical(nest.parallel_size)
-    terms = typical(nest.size) // results if any(nest.reduced) else 1
+    results = size_hint(nest.parallel_size)
+    terms = size_hint(nest.size) // results if any(nest.reduced) else 1
     if terms < 32:
         return Teams(1, True)
     last = max(axis for axis, reduced in enumerate(nest.reduced) if reduced)
-    strides = [abs(typical(access.strides[last])) for access in nest.accesses("load")]
+    strides = [abs(size_hint(access.strides[last])) for access in nest.accesses("load")]
     if (
         results < 32
         or all(stride <= 1 for stride in strides)

@@ -8,22 +8,22 @@ from pullback._codegen.gpu import attention, gemm, reduction, scatter, sort
 from pullback._codegen.gpu.dispatch import ROUND, Dispatch, Grid, Limits, dispatch
 from pullback._codegen.spec import Arguments, Check
 from pullback._codegen.workgroups import THREADS
-from pullback._ir.sizes import Dim, ceiling, computed, row_major, typical
+from pullback._ir.sizes import Dim, ceiling, defer, row_major, size_hint
 from pullback._loops.blocks import in_two_steps
 from pullback._loops.coalesce import regrouped
 from pullback._loops.heuristics.contraction import Axes, matmul_axes
 from pullback._loops.ir import ADDRESSED, ATTENTION_LOOPS, Access, Buffer, Nest, Op
 from pullback._support.dtypes import int64
 
-MOST_PIECES = 1024
-FEWEST_TERMS, MOST_TERMS = 32, 4096  # for one thread; longer sums drift, and keep the GPU waiting
+MAX_PIECES = 1024
+MIN_TERMS, MAX_TERMS = 32, 4096  # for one thread; longer sums drift, and keep the GPU waiting
 STRETCH = 4096  # steps of one thread, in one launch
 
 
 def _pieces(terms: int, team: int, threads: int) -> int:
     """Into how many to cut a long sum that has only so many threads."""
-    wanted = max(ceiling(reduction.BUSY * 4, threads), ceiling(terms, team * MOST_TERMS))
-    return int(min(wanted, ceiling(terms, team * FEWEST_TERMS), MOST_PIECES))
+    wanted = max(ceiling(reduction.BUSY * 4, threads), ceiling(terms, team * MAX_TERMS))
+    return int(min(wanted, ceiling(terms, team * MIN_TERMS), MAX_PIECES))
 
 
 def _terms(nest: Nest) -> Dim:
@@ -31,8 +31,8 @@ def _terms(nest: Nest) -> Dim:
 
 
 def _has_few_long_lines(nest: Nest) -> bool:
-    long = type(terms := _terms(nest)) is not int or terms >= 2 * THREADS * FEWEST_TERMS
-    return long and typical(nest.parallel_size) < 32
+    long = type(terms := _terms(nest)) is not int or terms >= 2 * THREADS * MIN_TERMS
+    return long and size_hint(nest.parallel_size) < 32
 
 
 def _in_pieces(
@@ -92,7 +92,7 @@ class Scheduler:
         """The total of each piece of a line, the running sum of those, and then the pieces."""
         (op,) = nest.of_kind("running")
         lines, threads = nest.parallel_size, nest.parallel_size * THREADS
-        pieces = computed(_pieces, terms := _terms(nest), THREADS, threads)
+        pieces = defer(_pieces, terms := _terms(nest), THREADS, threads)
         totals, sums = (Buffer(pieces * lines, op.dtype) for _ in range(2))
         sides = [1 if reduced else n for n, reduced in zip(nest.extents, nest.reduced, strict=True)]
         steps = zip(row_major(tuple(sides)), nest.reduced, strict=True)
@@ -109,7 +109,7 @@ class Scheduler:
         earlier = third.add("load", op.dtype, (), Access(sums, -lines, strides))
 
         def schedule(arguments: Arguments) -> reduction.Teams:
-            share = arguments.fact(computed(ceiling, terms, pieces))
+            share = arguments.fact(defer(ceiling, terms, pieces))
             return reduction.Teams(THREADS, True, share, earlier)
 
         return [
@@ -140,14 +140,14 @@ class Scheduler:
         if not nest.of_kind("reduce"):
             return None
         if type(terms) is int:
-            if _pieces(terms, team, typical(threads)) < (4 if terms < team * MOST_TERMS else 2):
+            if _pieces(terms, team, size_hint(threads)) < (4 if terms < team * MAX_TERMS else 2):
                 return None
-        elif typical(threads) >= reduction.BUSY:
+        elif size_hint(threads) >= reduction.BUSY:
             return None
-        pieces = computed(_pieces, terms, team, threads)
+        pieces = defer(_pieces, terms, team, threads)
         (first, _, partials), second = in_two_steps(nest, 0, pieces)
         wider = _in_pieces(first, pieces, range(len(first.ops)), partials)
-        return wider, computed(ceiling, terms, pieces), self._general(second, may_cut=False)
+        return wider, defer(ceiling, terms, pieces), self._general(second, may_cut=False)
 
     def _scatter(self, nest: Nest, atomic: bool) -> Dispatch:
         if atomic:
@@ -162,7 +162,7 @@ class Scheduler:
             )
 
         one = self._one(nest, sort.Sort, schedule, ceiling(nest.size, THREADS))
-        return one._replace(rounds=computed(sort.rounds, nest.extents[nest.reduced.index(True)]))
+        return one._replace(rounds=defer(sort.rounds, nest.extents[nest.reduced.index(True)]))
 
     def _attention(self, nest: Nest) -> list[Dispatch]:
         *stack, m, n, d, e = nest.extents

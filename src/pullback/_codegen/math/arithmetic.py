@@ -6,7 +6,7 @@ from functools import wraps
 from typing import NamedTuple
 
 from pullback._codegen.language import Operand, Value, fma, greater, lesser, math_op, select
-from pullback._codegen.numbers import Number, joined, parts
+from pullback._codegen.numbers import Number, from_parts, parts
 from pullback._support.dtypes import DType, float32, float64, uint32, uint64
 
 
@@ -100,7 +100,7 @@ def in_float64(function: Callable[..., Number]) -> Callable[..., Number]:
 
     @wraps(function)
     def widened(*operands: Number) -> Number:
-        result = function(*(joined([part.to(float64) for part in parts(x)]) for x in operands))
-        return joined([part.to(parts(operands[0])[0].dtype) for part in parts(result)])
+        result = function(*(from_parts([part.to(float64) for part in parts(x)]) for x in operands))
+        return from_parts([part.to(parts(operands[0])[0].dtype) for part in parts(result)])
 
     return widened

@@ -2,7 +2,7 @@
 
 import math
 
-from pullback._codegen.language import Value, fma, lesser, patched, select
+from pullback._codegen.language import Value, fma, lesser, patch_lanes, select
 from pullback._codegen.math.arithmetic import copysign, polynomial, sign_bit, sqrt
 from pullback._codegen.math.exponential import headroom, lowest, small_expm1, steps, two_to
 from pullback._codegen.math.logarithm import log
@@ -37,4 +37,4 @@ def erfinv(x: Value) -> Value:
     def tail() -> Value:
         return select(w.eq(math.inf), w, polynomial(sqrt(w) - 4, ERFINV_TAIL[x.dtype]))
 
-    return x * patched(w > 5, polynomial(w - 2, ERFINV[x.dtype]), tail)
+    return x * patch_lanes(w > 5, polynomial(w - 2, ERFINV[x.dtype]), tail)

@@ -5,7 +5,7 @@ import math
 from fractions import Fraction
 from functools import cache, partial
 
-from pullback._codegen.language import Value, Variable, any_lane, fma, patched, select
+from pullback._codegen.language import Value, Variable, any_lane, fma, patch_lanes, select
 from pullback._codegen.math.arithmetic import (
     exact_product,
     exact_sum,
@@ -55,7 +55,7 @@ def gammaln(x: Value) -> Value:
         sinc = fma(-t, t, 1) * polynomial(t * t, (1, *SINC[float64]))
         return select(t.eq(0), math.inf, -log(abs(x * t * sinc)) - result)
 
-    return select(is_infinite(x), x, patched(reflected, result, reflection))
+    return select(is_infinite(x), x, patch_lanes(reflected, result, reflection))
 
 
 @in_float64
@@ -78,7 +78,7 @@ def _digamma(x: Value) -> Value:
         t = x - rint(x)
         return select(t.eq(0), math.nan, fma(t, polynomial(t * t, COT[float64]), -1 / t) + result)
 
-    return patched(x < 0, result, reflection)
+    return patch_lanes(x < 0, result, reflection)
 
 
 def _factorial_over_power(order: int, x: Value, x_low: Value) -> Value:

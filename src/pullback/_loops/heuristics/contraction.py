@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import NamedTuple
 
-from pullback._ir.sizes import Dim, computed, typical
+from pullback._ir.sizes import Dim, defer, size_hint
 from pullback._loops.ir import Nest, remembered
 from pullback._support.dtypes import KIND, DType, part_count
 
@@ -53,7 +53,11 @@ def operands(nest: Nest) -> tuple[int, int, DType] | None:
 @remembered
 def _axes(nest: Nest) -> Axes | None:
     """With -1 for `m` if A has a single row."""
-    if sum(nest.reduced) != 1 or typical(nest.size) < SMALLEST or (found := operands(nest)) is None:
+    if (
+        sum(nest.reduced) != 1
+        or size_hint(nest.size) < SMALLEST
+        or (found := operands(nest)) is None
+    ):
         return None
     *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
     of_b = nest.varies_along()[found[1]]
@@ -64,7 +68,7 @@ def _axes(nest: Nest) -> Axes | None:
 def _suits_dots(nest: Nest, axes: Axes) -> bool:
     rows, k = 1 if axes.m < 0 else nest.extents[axes.m], nest.extents[axes.k]
     runs = all(nest.ops[at].detail.strides[axes.k] == 1 for at in (axes.a, axes.b))
-    sized = typical(rows) <= DOT_ROWS < typical(nest.extents[axes.n]) and type(k) is int
+    sized = size_hint(rows) <= DOT_ROWS < size_hint(nest.extents[axes.n]) and type(k) is int
     return runs and sized and SHALLOW <= k <= LONGEST_DOT and KIND[axes.dtype] == "f"
 
 
@@ -79,13 +83,13 @@ def streamed_axes(nest: Nest) -> Axes | None:
         return None
     rows, n, k, depths = _streaming(nest, axes)
     # With a B that stays as it is, a varying number of rows is likely to be small at times.
-    few = 1 if type(rows) is not int and type(n * k) is int else typical(rows)
-    return axes if _streams(few, typical(n), typical(k), depths) else None
+    few = 1 if type(rows) is not int and type(n * k) is int else size_hint(rows)
+    return axes if _streams(few, size_hint(n), size_hint(k), depths) else None
 
 
 def is_streamed(nest: Nest, axes: Axes) -> Dim:
     """1 at those sizes, and otherwise 0."""
-    return computed(_streams, *_streaming(nest, axes))
+    return defer(_streams, *_streaming(nest, axes))
 
 
 def _streaming(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
@@ -107,10 +111,12 @@ def matmul_axes(nest: Nest) -> Axes | None:
     """None unless the nest is a product that tiles suit."""
     if (axes := _axes(nest)) is None or axes.m < 0 or _suits_dots(nest, axes):
         return None
-    strides, depth = nest.ops[axes.a].detail.strides, typical(nest.extents[axes.k])
+    strides, depth = nest.ops[axes.a].detail.strides, size_hint(nest.extents[axes.k])
     contiguous = strides[axes.k] == 1 and depth >= SHALLOW
-    few = typical(nest.extents[axes.n]) * part_count(axes.dtype) <= NARROW
+    few = size_hint(nest.extents[axes.n]) * part_count(axes.dtype) <= NARROW
     if few:
-        return None if contiguous or typical(nest.size) < 16 * SMALLEST else axes
-    thin = max(depth, typical(nest.extents[axes.m])) <= NARROW  # a tile would have nothing to reuse
+        return None if contiguous or size_hint(nest.size) < 16 * SMALLEST else axes
+    thin = (
+        max(depth, size_hint(nest.extents[axes.m])) <= NARROW
+    )  # a tile would have nothing to reuse
     return None if thin and nest.ops[axes.b].detail.strides[axes.n] == 1 else axes

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from pullback._ir.sizes import Dim, Shape, ceiling, computed, exact_ratio, rounded_up, typical
+from pullback._ir.sizes import Dim, Shape, ceiling, defer, exact_ratio, round_up, size_hint
 from pullback._loops.heuristics.contraction import (
     SHALLOW,
     SMALL_OPERAND_BYTES,
@@ -26,14 +26,14 @@ from pullback._loops.machine import Target
 from pullback._support.dtypes import KIND, part_count, real_of
 
 DEEP = 4 * SHALLOW
-MOST_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
-FEWEST_COLUMNS = 128  # of a block, since all of A is read once for each
+MAX_DEPTH = 1536  # of a block; deeper products keep partial tiles in scratch
+MIN_COLUMNS = 128  # of a block, since all of A is read once for each
 ROWS_PER_PASS = 2048  # of those partial tiles
 STRIPS = 8  # of a transposed A are copied together, so that its cache lines are read once
 CACHE_WAY = 4096  # bytes; lines a multiple of this apart evict each other from the first cache
 SERIAL_MULTIPLICATIONS = 1 << 19  # in float32
 SHORT_EPILOGUE = 8  # instructions
-MOST_STACKED = 4  # each takes a register
+MAX_STACKED = 4  # each takes a register
 # Rows by vectors, for each number of vector registers.
 TILE_SHAPES = {
     32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (7, 2), (8, 1), (4, 4), (4, 5)],
@@ -87,7 +87,7 @@ def _is_serial(nest: Nest, axes: Axes) -> bool:
 
 def _covered(size: Dim, unit: int) -> Dim:
     """What whole tiles cover. A size that varies favours none."""
-    return rounded_up(size, unit) if type(size) is int else 1
+    return round_up(size, unit) if type(size) is int else 1
 
 
 def _tile_shape(
@@ -149,10 +149,10 @@ def _stacked(nest: Nest, axes: Axes, extents: Shape, target: Target) -> tuple[in
         if op.kind in ("load", "store") and not op.detail.scales:
             size = math.prod(extents[axis] for axis in axes[:3] if op.detail.strides[axis])
             if op.detail.strides[stack[-1]] == size:
-                sizes[at] = typical(size) * op.dtype.itemsize
-    each, count = sum(sizes.values()), typical(math.prod(nest.extents[axis] for axis in stack))
+                sizes[at] = size_hint(size) * op.dtype.itemsize
+    each, count = sum(sizes.values()), size_hint(math.prod(nest.extents[axis] for axis in stack))
     gains = each <= target.cache_bytes // 8 and each * count > target.cache_bytes // 2
-    return tuple(sorted(sizes, key=lambda at: -sizes[at])[:MOST_STACKED]) if gains else ()
+    return tuple(sorted(sizes, key=lambda at: -sizes[at])[:MAX_STACKED]) if gains else ()
 
 
 def choose_tiling(
@@ -161,7 +161,7 @@ def choose_tiling(
     """For a block of the nest that has these extents. The kernel knows those that are `fixed`."""
     a, b = nest.ops[axes.a], nest.ops[axes.b]
     lanes, parts = target.vector_bytes // real_of(axes.dtype).itemsize, part_count(axes.dtype)
-    m, n, k = (typical(extents[axis]) for axis in axes[:3])
+    m, n, k = (size_hint(extents[axis]) for axis in axes[:3])
     if target.vector_bytes == 64 and axes.n in fixed and 2 * n * parts <= lanes:
         lanes //= 2  # or most loads would straddle two cache lines
     turned = a.detail.strides[axes.k] != 1 and a.detail.strides[axes.m] == 1 and k >= DEEP
@@ -205,18 +205,16 @@ def choose_blocking(
     """
     room = target.cache_bytes // 2 // axes.dtype.itemsize
     m, n, k = (extents[axis] for axis in axes[:3])
-    whole = computed(_blocking, m, n, k, nest.extents[axes.n], tiling, room)
-    blocking = Blocking(*(computed(operator.getitem, whole, field) for field in range(5)))
-    if (
-        type(k) is int and _depth(k, FEWEST_COLUMNS, tiling, room) == k
-    ):  # whatever the other sizes are
+    whole = defer(_blocking, m, n, k, nest.extents[axes.n], tiling, room)
+    blocking = Blocking(*(defer(operator.getitem, whole, field) for field in range(5)))
+    if type(k) is int and _depth(k, MIN_COLUMNS, tiling, room) == k:  # whatever the other sizes are
         return blocking._replace(tile_step=0)
     return blocking
 
 
 def _depth(k: int, width: int, tiling: Tiling, room: int) -> int:
     """Fetching a transposed A is slow, so its blocks are shallow, and wide enough to do it once."""
-    deepest = min(room // min(width, FEWEST_COLUMNS), MOST_DEPTH)
+    deepest = min(room // min(width, MIN_COLUMNS), MAX_DEPTH)
     deepest = math.isqrt(room) // 2 if tiling.turned else deepest
     return k if k <= 1.5 * deepest else _evened(k, deepest)
 
@@ -227,10 +225,10 @@ def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> 
     panels = _evened(all_panels, max(widest // tiling.columns, 1))
     columns, tile = panels * tiling.columns, tiling.rows * tiling.parts * tiling.columns
     highest = room // columns // tiling.parts + 1 if tiling.turned else ROWS_PER_PASS
-    rows = m if depth == k else rounded_up(_evened(m, highest), tiling.rows)
+    rows = m if depth == k else round_up(_evened(m, highest), tiling.rows)
     # The block of B, the strip of A, and the tiles, which an epilogue may read a row past.
-    copied = rounded_up(depth, tiling.lanes) * columns * tiling.packs
-    copied += (rounded_up(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
+    copied = round_up(depth, tiling.lanes) * columns * tiling.packs
+    copied += (round_up(depth, tiling.lanes) + tiling.lanes) * tiling.rows * tiling.gathers
     tiles = tile if depth == k else rows * columns * tiling.parts
     past = tiling.columns + tiling.lanes
     return Blocking(rows, columns, depth, tile * (depth != k), copied + tiles + past)
@@ -238,14 +236,14 @@ def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> 
 
 def depth_step(nest: Nest, axes: Axes) -> Dim | None:
     """A small result of long sums is best shared out along those, in fixed blocks."""
-    k, results = typical(nest.extents[axes.k]), typical(nest.parallel_size)
+    k, results = size_hint(nest.extents[axes.k]), size_hint(nest.parallel_size)
     if k < 16 * math.isqrt(results) + 128 or results > 64 * 64 or _is_serial(nest, axes):
         return None
-    return computed(_depth_step, nest.extents[axes.k])
+    return defer(_depth_step, nest.extents[axes.k])
 
 
 def _depth_step(k: int) -> Dim:
-    return rounded_up(max(-(-k // 64), min(-(-k // 4), 256)), 16)
+    return round_up(max(-(-k // 64), min(-(-k // 4), 256)), 16)
 
 
 def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, Dim]:
@@ -256,12 +254,12 @@ def share_out(nest: Nest, target: Target, threads: int) -> tuple[int | None, Dim
     tiling = choose_tiling(nest, axes, nest.extents, target)
     widest = choose_blocking(nest, axes, nest.extents, tiling, target).columns
     others = [axis for axis in range(len(nest.extents)) if axis != axes.k]
-    usual = tuple(map(typical, nest.extents))
-    axis, step = _best_cut(usual, others, axes, tiling, typical(widest), threads)
+    usual = tuple(map(size_hint, nest.extents))
+    axis, step = _best_cut(usual, others, axes, tiling, size_hint(widest), threads)
     if type(nest.extents[axis]) is int:  # then the step stays too, and the tile can fit it
         return axis, step
-    cut = computed(_best_cut, nest.extents, (axis,), axes, tiling, widest, threads)
-    return axis, computed(operator.getitem, cut, 1)
+    cut = defer(_best_cut, nest.extents, (axis,), axes, tiling, widest, threads)
+    return axis, defer(operator.getitem, cut, 1)
 
 
 def _best_cut(
@@ -270,7 +268,7 @@ def _best_cut(
     def time(axis: int, step: int) -> float:
         """Of one block, in multiplications. Packing B and fetching A both cost some."""
         extents = [step if a == axis else extent for a, extent in enumerate(whole)]
-        m, n = rounded_up(extents[axes.m], tiling.rows), rounded_up(extents[axes.n], tiling.columns)
+        m, n = round_up(extents[axes.m], tiling.rows), round_up(extents[axes.n], tiling.columns)
         repeats: int = math.prod(e for a, e in enumerate(extents) if a not in (axes.m, axes.n))
         of_a = (24 if tiling.gathers else 12 if tiling.turned else 4) * m * -(-n // widest)
         return float(repeats * (m * n + 12 * n * tiling.packs + of_a) + 4000)
@@ -287,7 +285,7 @@ def _best_cut(
     cuts = {
         (
             axis,
-            min(rounded_up(-(-whole[axis] // (threads * rounds)), units.get(axis, 1)), whole[axis]),
+            min(round_up(-(-whole[axis] // (threads * rounds)), units.get(axis, 1)), whole[axis]),
         )
         for axis in among
         for rounds in (1, 2, 3, 4, 6, 8, 12, 16)

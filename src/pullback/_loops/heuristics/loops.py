@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from pullback._codegen.spec import SHORT_STRIDE, Argument
-from pullback._ir.sizes import Shape, ceiling, typical
+from pullback._ir.sizes import Shape, ceiling, size_hint
 from pullback._loops.ir import ADDRESSED, Access, Nest, Op
 from pullback._loops.machine import Target
 from pullback._loops.rules import SHORT
@@ -15,7 +15,7 @@ from pullback._support.dtypes import INEXACT, KIND, bool_, part_count, working_t
 from pullback._support.memory import UNCACHED
 
 LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
-MOST_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
+MAX_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
 CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
 RARITY = 16  # guarded loops are costed as if they ran once in so many times
 SHORT_CHAIN = 40  # four of a cheaper one gain more than they lose by that
@@ -174,9 +174,9 @@ def choose_loops(
     """For a block with these extents. The kernel may rely on those of the `fixed` loops."""
     unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
     unbounded |= cut is not None and nest.reduced[cut]  # the same code, once that size varies
-    large = typical(nest.parallel_size) >= UNCACHED
-    long = typical(nest.size) >= UNCACHED
-    nest = nest.typical(extents)
+    large = size_hint(nest.parallel_size) >= UNCACHED
+    long = size_hint(nest.size) >= UNCACHED
+    nest = nest.size_hint(extents)
     ops = tuple([(*op[:3], _essence(op)) for op in nest.ops])
     key = nest.extents, nest.reduced, ops, tuple(fixed), target, unbounded
     loops = _chosen.get(key) or _chosen.put(key, _best(nest, fixed, target, unbounded))
@@ -239,7 +239,7 @@ def _with_copies(nest: Nest, loops: Loops, target: Target) -> Loops:
     cost = inner if across else inner + epilogue // 4
     cheap = cost <= 8 * part_count(nest.of_kind("reduce")[0].dtype)
     needed = ceiling(extent, loops.lanes)
-    if cheap and across and loops.inner and needed <= MOST_SPANNED and target.vector_bytes == 64:
+    if cheap and across and loops.inner and needed <= MAX_SPANNED and target.vector_bytes == 64:
         return loops._replace(copies=needed, spans=True)  # masks cost little at this width
     copies = 4 if cheap else 2 if cost <= 16 else 1
     return loops._replace(copies=copies if extent >= 4 * loops.lanes else 1)

@@ -13,7 +13,7 @@ import numpy as np
 
 from pullback._ir.node import Node, Params, Step
 from pullback._ir.sizes import smaller
-from pullback._primitives.extern import Routine, check_lapack_count, choose_workspace, lapack
+from pullback._primitives.extern import ExternCall, check_lapack_count, choose_workspace, lapack
 from pullback._support.dtypes import KIND, Array, DType, complex_of, int32, real_of
 
 NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could hang on it
@@ -42,7 +42,7 @@ def _settle_signs(u: Array, vh: Array, k: int) -> None:
     u[:, flips], vh[flips] = -u[:, flips], -vh[flips]
 
 
-class Spectral(Routine):
+class Spectral(ExternCall):
     smooth = False
 
     def types(self, a: Node, option: Any) -> tuple[Any, ...]:

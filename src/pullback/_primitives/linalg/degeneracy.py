@@ -17,8 +17,8 @@ from pullback._primitives.arithmetic import (
     equal,
     imag,
     maximum,
+    mul_no_nan,
     multiply,
-    scale,
     stop_gradient,
     subtract,
     where,
@@ -38,7 +38,7 @@ from pullback._primitives.views import broadcast, concat, iota, zeros
 from pullback._support.dtypes import DType, float32, float64, real_of
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     error: float  # the rounding error that dividing by gaps may cost a plain rule
     gap: float  # a relative gap that is too small for a plain rule at any order and size
     condition: float  # so is an element of this size in the inverse of the eigenvectors
@@ -48,18 +48,18 @@ class Limits(NamedTuple):
 
 
 _LIMITS = {
-    float64: Limits(3e-9, 1e-8, 1e5, 1e-12, 1e-9, 1e-2),
-    float32: Limits(5e-4, 1e-5, 2e2, 1e-6, 1e-4, 0.1),
+    float64: Tolerances(3e-9, 1e-8, 1e5, 1e-12, 1e-9, 1e-2),
+    float32: Tolerances(5e-4, 1e-5, 2e2, 1e-6, 1e-4, 0.1),
 }
 
 
-def limits(dtype: DType) -> Limits:
+def limits(dtype: DType) -> Tolerances:
     return _LIMITS[real_of(dtype)]
 
 
 def times(x: Node, factor: Node) -> Node:
     """`x`, which may be complex, times a factor that may be real."""
-    return scale(x, cast(factor, x.dtype))
+    return mul_no_nan(x, cast(factor, x.dtype))
 
 
 def reciprocal(x: Node, dropped: Node | None = None) -> Node:
@@ -94,7 +94,7 @@ def relative_gaps(values: Node, from_zero: bool = False) -> Node:
 
 def dots(x: Node, y: Node) -> Node:
     """The inner product of each pair of columns."""
-    return sum_(scale(y, conjugate(x)), [x.ndim - 2])
+    return sum_(mul_no_nan(y, conjugate(x)), [x.ndim - 2])
 
 
 def _mark_gauge(cotangents: Tangents, slope: Node, sizes: Sequence[Node]) -> Tangents:
@@ -106,7 +106,7 @@ def _mark_gauge(cotangents: Tangents, slope: Node, sizes: Sequence[Node]) -> Tan
 
 def check_phases(cotangents: Tangents, bases: Sequence[Node]) -> Tangents:
     """Each column of the bases has an arbitrary phase, which they share."""
-    terms = [scale(c, conjugate(x)) for x, c in zip(bases, cotangents, strict=True) if c]
+    terms = [mul_no_nan(c, conjugate(x)) for x, c in zip(bases, cotangents, strict=True) if c]
     slope = reduce(add, (sum_(imag(x), [x.ndim - 2], keepdims=True) for x in terms))
     return _mark_gauge(cotangents, slope, terms)
 

@@ -20,7 +20,7 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import log
-from pullback._primitives.extern import Routine, lapack
+from pullback._primitives.extern import ExternCall, lapack
 from pullback._primitives.linalg.matrices import (
     adjoint,
     columns,
@@ -41,7 +41,7 @@ from pullback._primitives.views import concat, update, whole, zeros
 from pullback._support.dtypes import int32, int64
 
 
-class Factorization(Routine):
+class Factorization(ExternCall):
     def factoriser(self, step: Step) -> Callable[[Any], Any]:
         """From one matrix to its results."""
         raise NotImplementedError(self.name)

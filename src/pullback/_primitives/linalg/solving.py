@@ -10,7 +10,7 @@ from pullback._ir.node import Node, Params, Primitive, Step, Tangents
 from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import negative, subtract
 from pullback._primitives.contraction import matmul
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.linalg.matrices import adjoint, stack_work, take_rows, tril, triu
 from pullback._primitives.reductions import argsort
 from pullback._primitives.views import all_batched, inverse, permute, reshape, without
@@ -40,7 +40,7 @@ def _substituted(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any
     return x
 
 
-class Substitution(Routine):
+class Substitution(ExternCall):
     """What compiled code calls for `Triangular`."""
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:

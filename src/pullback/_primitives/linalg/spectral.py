@@ -18,15 +18,15 @@ from pullback._primitives.arithmetic import (
     cast,
     is_complex,
     less,
+    mul_no_nan,
     multiply,
     negative,
-    scale,
     stop_gradient,
     subtract,
     where,
 )
 from pullback._primitives.contraction import matmul
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.linalg.decompositions import EIG, EIGH, NOT_FINITE, SVD, Spectral
 from pullback._primitives.linalg.degeneracy import (
@@ -63,7 +63,7 @@ from pullback._support.dtypes import Array
 _Rule = Callable[[str, list[Node], Node, Node], Tangents]
 
 
-class Decomposition(Routine):
+class Decomposition(ExternCall):
     """One of LAPACK's, which raises if it fails. Parameters: the operation's name, and the
     routine's option.
     """
@@ -221,7 +221,7 @@ def _eig_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangent
     dependent = bitwise_invert(less(abs_(inverse), limits(v.dtype).condition))
     p = mark(product(inverse, cast(da, v.dtype), v), dependent, Hazard.SPECTRUM)
     dv = matmul(v, _over(p, differences(w)))
-    dv = subtract(dv, scale(v, as_row(dots(v, dv))))  # each keeps its length
+    dv = subtract(dv, mul_no_nan(v, as_row(dots(v, dv))))  # each keeps its length
     (dv,) = _with_phases([dv], [v])
     return [diagonal(p), mark(dv, relative_gaps(w), Hazard.GAP)]
 

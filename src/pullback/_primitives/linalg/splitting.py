@@ -36,7 +36,7 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import sqrt
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.linalg.degeneracy import (
     check_basis,
@@ -65,7 +65,7 @@ _CUT = (
 )
 
 
-class Response(Routine):
+class Response(ExternCall):
     """The `x, y` that solve a self-adjoint system, in which `w = aᴴ x + bᴴ y`:
 
         x S + a w - m y = f

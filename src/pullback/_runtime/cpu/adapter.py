@@ -12,7 +12,7 @@ import numpy as np
 from pullback._runtime.cpu import pool, vm
 from pullback._runtime.cpu.jit import LLVM_BYTES, code_for, compiled_meanwhile
 from pullback._support import forking, memory, platform
-from pullback._support.options import MOST_THREADS
+from pullback._support.options import MAX_THREADS
 
 METH_FASTCALL = 0x80
 _ADDRESS = ctypes.c_void_p
@@ -49,7 +49,7 @@ class Runtime:
     def __init__(self) -> None:
         self._driver = code_for("driver", vm.driver)
         self._tick = lambda what: ticks.seen.append((what, time.perf_counter_ns()))
-        words = np.zeros(pool.SLOTS + (MOST_THREADS + 1) * pool.LINE, np.int64)
+        words = np.zeros(pool.SLOTS + (MAX_THREADS + 1) * pool.LINE, np.int64)
         self._state = words[-words.ctypes.data // 8 % pool.LINE :]
         own = {"yield": platform.yield_function(), "tick": id(self._tick)}
         for word, name in enumerate(pool.FUNCTIONS):

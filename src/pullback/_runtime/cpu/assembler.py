@@ -8,7 +8,7 @@ from typing import Any
 from pullback._codegen.cpu.calls import Call
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import EXTENT, SCRATCH, STATUS, Place
-from pullback._ir.sizes import Dim, Size, computed, rounded_up
+from pullback._ir.sizes import Dim, Size, defer, round_up
 from pullback._loops.blocks import Launch, Part
 from pullback._loops.ir import Buffer, Control, flattened
 from pullback._loops.launches import SERIAL_WORK
@@ -39,7 +39,7 @@ class Layout:
         self.steps, self.calls, self.most_threads = steps, calls, threads
         self.registers = {buffer: register for register, buffer in enumerate(arrays, vm.ARRAYS)}
         self.threads = {
-            launch: computed(_threads, threads, launch.blocks, launch.work())
+            launch: defer(_threads, threads, launch.blocks, launch.work())
             if launch.blocks != 1
             else 1
             for launch in calls
@@ -52,16 +52,14 @@ class Layout:
     def _own_memory(self, launch: Launch) -> dict[Any, Dim]:
         """The offsets within one thread's share of a launch. Under None, the size of that."""
         offsets: dict[Any, Dim] = {SCRATCH: 0}
-        size = computed(aligned, computed(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
+        size = defer(aligned, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
         for call in self.calls[launch]:
             for base, _, _ in call.places:
                 if base in launch.private and base not in offsets:
                     offsets[base] = size
-                    size += computed(aligned, base.nbytes // launch.rows * launch.step)
+                    size += defer(aligned, base.nbytes // launch.rows * launch.step)
         # Apart by pages, or one core's prefetcher would take lines that the other is writing.
-        return offsets | {
-            None: size if self.threads[launch] == 1 else computed(rounded_up, size, PAGE)
-        }
+        return offsets | {None: size if self.threads[launch] == 1 else defer(round_up, size, PAGE)}
 
     def address(self, buffer: Buffer) -> tuple[int, Dim]:
         """A register and an offset."""
@@ -106,7 +104,7 @@ class Table:
         self.threads: list[Dim] = []  # of each launch
         self.first_writes: dict[int, int] = {}  # for each donated input, an instruction
         loops = any(isinstance(step, Control) for step in layout.steps)
-        releases = loops or timed or computed(operator.gt, _work(layout.steps), HOLDS_THE_GIL)
+        releases = loops or timed or defer(operator.gt, _work(layout.steps), HOLDS_THE_GIL)
         self.words = [releases, vm.HEADER]
         if timed:
             self._add(vm.TICK, -1)
@@ -132,7 +130,7 @@ class Table:
         skip = self._add(vm.UNLESS, 0, *self.layout.address(control.test.home))
         self._steps(control.blocks[0])
         jump = self._add(
-            vm.JUMP, start, computed(min, _work(control.blocks[0]) + CALL_WORK, vm.FUEL + 1)
+            vm.JUMP, start, defer(min, _work(control.blocks[0]) + CALL_WORK, vm.FUEL + 1)
         )
         self.words[skip] = len(self.words)
         if len(control.blocks) == 2:
@@ -143,8 +141,8 @@ class Table:
         pairs = list(zip(launch.parts, self.layout.calls[launch], strict=True))
         if is_routine(launch.parts[0].nest):
             ((part, call),) = pairs
-            address = computed(Prepared.address, call.key)
-            threads = computed(Prepared.threads, call.key, self.layout.most_threads)
+            address = defer(Prepared.address, call.key)
+            threads = defer(Prepared.threads, call.key, self.layout.most_threads)
             for first, count in phases(part.nest):
                 phase = vm.ZERO, first, 1, 0, 0
                 self._run([self._call(launch, part, call, address, phase)], threads, count)
@@ -166,7 +164,7 @@ class Table:
         self, launch: Launch, part: Part, call: Call, address: Dim, *more: tuple[Dim, ...]
     ) -> list[Dim]:
         places = [*(self.layout.place(launch, part, place) for place in call.places), *more]
-        assert len(places) <= vm.MOST_PLACES
+        assert len(places) <= vm.MAX_PLACES
         words = [*chain(*places), *call.facts]
         return [vm.CALL_HEAD + len(words), address, len(places), *words]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pullback._loops.machine import Machine
-from pullback._runtime.cpu.execution_plan import Script
+from pullback._runtime.cpu.execution_plan import ExecutionPlan
 from pullback._support import memory
 from pullback._support.dtypes import Array
 
 Run = Callable[[list[Array]], Any]
 
 SECONDS = 0.1  # for each comparison
-FEWEST_TURNS = 3
+MIN_TURNS = 3
 LONGEST_RUN = 2.0  # seconds; tuning a slower program would take minutes
 MARGIN = 0.97  # a smaller gain is as likely to be noise
 
@@ -57,17 +57,17 @@ def _seconds(run: Run, arrays: list[Array]) -> float:
 def _beats(new: Run, old: Run, arrays: list[Array]) -> bool:
     """They take turns, so that a busy spell of the machine hits both."""
     ratios, end = list[float](), time.perf_counter() + SECONDS
-    while len(ratios) < FEWEST_TURNS or time.perf_counter() < end:
+    while len(ratios) < MIN_TURNS or time.perf_counter() < end:
         ratios.append(_seconds(new, arrays) / max(_seconds(old, arrays), 1e-9))
     return sorted(ratios)[len(ratios) * 3 // 4] < MARGIN
 
 
 def fastest(
-    best: Script,
-    script_for: Callable[[Machine], Script],
-    runner: Callable[[Script], Run],
+    best: ExecutionPlan,
+    script_for: Callable[[Machine], ExecutionPlan],
+    runner: Callable[[ExecutionPlan], Run],
     arrays: list[Array],
-) -> Script:
+) -> ExecutionPlan:
     """Each choice is made once, with the winners of those before it."""
     if _seconds(runner(best), arrays) > LONGEST_RUN:
         return best

@@ -14,12 +14,12 @@ from pullback._ir.formulas import offsets
 from pullback._ir.program import Program, derived
 from pullback._ir.sizes import Sizes
 from pullback._loops.machine import Machine
-from pullback._loops.simplify import expanded
+from pullback._loops.simplify import expand
 from pullback._runtime import profiling
 from pullback._runtime.cpu import plan_cache, vm
 from pullback._runtime.cpu.adapter import runtime, runtime_compiled_meanwhile, ticks
 from pullback._runtime.cpu.autotune import fastest
-from pullback._runtime.cpu.execution_plan import Script
+from pullback._runtime.cpu.execution_plan import ExecutionPlan
 from pullback._runtime.cpu.jit import host
 from pullback._runtime.transaction import Transaction
 from pullback._support import memory, platform
@@ -28,7 +28,7 @@ from pullback._support.dtypes import Array, int64
 
 # The last call's workspace. A short call that repeats would spend a tenth of its time on a new one.
 _spare: deque[Array] = deque(maxlen=1)
-MOST_SPARE_BYTES = 4 << 20
+MAX_SPARE_BYTES = 4 << 20
 
 
 class Request(NamedTuple):
@@ -51,7 +51,7 @@ class Compiled:
 
     def __init__(self, program: Program, request: Request) -> None:
         self.planned = partial(_planned, program, request)
-        self._place = plan_cache.place_of(expanded(program), tuple(request))
+        self._place = plan_cache.place_of(expand(program), tuple(request))
         script = self._place.read() if self._place else None
         self.awaits_tuning = False
         if script is None:
@@ -60,24 +60,26 @@ class Compiled:
             self.awaits_tuning = request.tuned and not script.routines
             if not self.awaits_tuning:
                 self.keep(script)
-        self.script: Script = script
+        self.script: ExecutionPlan = script
 
-    def keep(self, script: Script) -> None:
+    def keep(self, script: ExecutionPlan) -> None:
         self.script, self.awaits_tuning = script, False
         if self._place and not script.routines:
             self._place.write(script)
 
     @cached_property
-    def timed(self) -> tuple[Script, Callable[[Sizes], list[tuple[str, str]]]]:
+    def timed(self) -> tuple[ExecutionPlan, Callable[[Sizes], list[tuple[str, str]]]]:
         """A script that reports its launches, and their labels."""
         planned = self.planned(self.script.machine)
         return planned.script(timed=True), planned.labels
 
 
-class Executable:
+class CpuExecutable:
     """A script with its sizes filled in. With `compiled`, it can be profiled."""
 
-    def __init__(self, script: Script, sizes: Sizes, compiled: Compiled | None = None) -> None:
+    def __init__(
+        self, script: ExecutionPlan, sizes: Sizes, compiled: Compiled | None = None
+    ) -> None:
         self._script, self._sizes, self._compiled = script, sizes, compiled
         (values, workspace_bytes, threads, fresh, tables), self._alive = script.numbers(sizes)
         self._words, self._threads = script.words.filled(values), max(threads, default=1)
@@ -120,7 +122,7 @@ class Executable:
             arrays.progress = None
         else:
             results = self.drive(self._words, workspace, arrays)
-        if workspace.nbytes <= MOST_SPARE_BYTES:
+        if workspace.nbytes <= MAX_SPARE_BYTES:
             _spare.append(workspace)
         return results
 
@@ -167,7 +169,7 @@ class Executable:
         return failure.error(index, self._script.checked_sizes(self._sizes)[0][status - 1], source)
 
     @cached_property
-    def _timed(self) -> tuple["Executable", list[tuple[str, str]]]:
+    def _timed(self) -> tuple["CpuExecutable", list[tuple[str, str]]]:
         assert self._compiled
         script, labels = self._compiled.timed
         return type(self)(script, self._sizes), labels(self._sizes)
@@ -185,7 +187,7 @@ class Executable:
 class _Progress:
     """A run that stopped leaves its position and all its intermediates in the workspace."""
 
-    executable: Executable
+    executable: CpuExecutable
     workspace: Array
     arrays: list[Any]
 
@@ -207,22 +209,22 @@ class _Untuned:
 
     def __init__(self, compiled: Compiled, sizes: Sizes) -> None:
         self._compiled, self._sizes = compiled, sizes
-        self._tuned: Executable | None = None
+        self._tuned: CpuExecutable | None = None
 
     def run(self, arrays: list[Any]) -> list[Array]:
         if self._tuned is None:
             compiled = self._compiled
             if compiled.awaits_tuning:
                 compiled.keep(fastest(compiled.script, self._script, self._runner, arrays))
-            self._tuned = Executable(compiled.script, self._sizes, compiled)
+            self._tuned = CpuExecutable(compiled.script, self._sizes, compiled)
         return self._tuned.run(arrays)
 
-    def _script(self, machine: Machine) -> Script:
-        script: Script = self._compiled.planned(machine).script()
+    def _script(self, machine: Machine) -> ExecutionPlan:
+        script: ExecutionPlan = self._compiled.planned(machine).script()
         return script
 
-    def _runner(self, script: Script) -> Callable[[list[Array]], list[Array]]:
-        return Executable(script, self._sizes).run
+    def _runner(self, script: ExecutionPlan) -> Callable[[list[Array]], list[Array]]:
+        return CpuExecutable(script, self._sizes).run
 
 
 @derived
@@ -237,4 +239,4 @@ def for_sizes(
         return None
     if found.awaits_tuning:
         return _Untuned(found, sizes).run
-    return Executable(found.script, sizes, found).entry()
+    return CpuExecutable(found.script, sizes, found).entry()

@@ -10,7 +10,7 @@ from pullback._ir.sizes import Dim, Size, Sizes
 from pullback._ir.source import Source
 from pullback._loops.machine import Machine
 from pullback._primitives.indexing import Failure
-from pullback._runtime.cpu.jit import Code
+from pullback._runtime.cpu.jit import MachineCode
 from pullback._support.dtypes import Array
 
 
@@ -25,13 +25,15 @@ class Words:
     """The driver's table, with gaps for what depends on sizes, and for kernels' addresses."""
 
     def __init__(self, words: Sequence[Dim], formulas: dict[Size, int]) -> None:
-        """A word is a size or a `Code`. The symbolic sizes get their numbers in `formulas`."""
-        self._fixed = _as_words([0 if type(word) in (Size, Code) else word for word in words])
+        """A word is a size or a `MachineCode`. The symbolic sizes get their numbers in `formulas`."""
+        self._fixed = _as_words(
+            [0 if type(word) in (Size, MachineCode) else word for word in words]
+        )
         self._varying = np.flatnonzero([type(word) is Size for word in words])
         self._which = _as_words(
             [formulas.setdefault(words[at], len(formulas)) for at in self._varying.tolist()]
         )
-        self._calls = np.flatnonzero([type(word) is Code for word in words])
+        self._calls = np.flatnonzero([type(word) is MachineCode for word in words])
         self._codes = [
             words[at] for at in self._calls.tolist()
         ]  # they stay loaded while this lives
@@ -44,7 +46,7 @@ class Words:
         return words
 
 
-class Script(NamedTuple):
+class ExecutionPlan(NamedTuple):
     machine: Machine  # that it was planned for
     words: Words
     # The words' formulas, the workspace's bytes, the threads of each launch, the types of the

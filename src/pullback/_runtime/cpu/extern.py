@@ -16,9 +16,9 @@ from pullback._codegen.cpu.custom_kernel import use_of
 from pullback._codegen.language import NAME, POINTER, Kernel, Value, load, store
 from pullback._codegen.spec import SCRATCH, STATUS, Place
 from pullback._ir.node import Params, Step, Type
-from pullback._ir.sizes import Shape, computed
+from pullback._ir.sizes import Shape, defer
 from pullback._loops.ir import Invocation, Nest, routine_of
-from pullback._runtime.cpu.jit import Code, code_for
+from pullback._runtime.cpu.jit import MachineCode, code_for
 from pullback._runtime.cpu.vm import PYTHON_RAISED
 from pullback._support.dtypes import Array, int64
 
@@ -64,7 +64,7 @@ class Prepared:
         self.native = None if empty else native_version(invocation)
         self._invocation, self._arrays = invocation, len(inputs) + len(results)
         self.key = self.native.key if self.native else ("python", self._arrays)
-        self._code: Code | None = None
+        self._code: MachineCode | None = None
         if self.native is None:
             _invocations[number := next(_numbers)] = invocation
         self._facts = np.array(
@@ -107,8 +107,8 @@ def is_routine(nest: Nest) -> bool:
 def routine_call(nest: Nest) -> Call:
     step, inputs, buffers = routine_of(nest)
     places = [Place(STATUS), Place(SCRATCH), *map(Place, buffers)]
-    prepared = computed(Prepared, step, step.params, inputs, step.shape)
-    facts, scratch = (computed(f, prepared) for f in (Prepared.facts, Prepared.scratch_bytes))
+    prepared = defer(Prepared, step, step.params, inputs, step.shape)
+    facts, scratch = (defer(f, prepared) for f in (Prepared.facts, Prepared.scratch_bytes))
     return Call(prepared, partial(Prepared.kernel, prepared), places, [facts], scratch)
 
 

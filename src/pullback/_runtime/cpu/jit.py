@@ -19,7 +19,7 @@ from pullback._support import disk_cache, forking, memory, platform
 from pullback._support.cache import Cache
 from pullback._support.options import options
 
-MOST_LOADED = 2048  # kernels kept for reuse; each takes two memory mappings
+MAX_LOADED = 2048  # kernels kept for reuse; each takes two memory mappings
 LLVM_BYTES = 64 << 20  # it aborts the process if memory runs out, so this much must be free
 
 # Tests set this to an LLVM feature level, such as x86-64-v3, to use less than the host has.
@@ -72,7 +72,7 @@ def host() -> _Host:
     return _Host()
 
 
-class Code:
+class MachineCode:
     """A kernel in memory. LLVM frees it when this object goes."""
 
     def __init__(self, name: str, object_code: bytes, file: str = "") -> None:
@@ -83,31 +83,31 @@ class Code:
 
 
 _serial = itertools.count()
-_loaded: Cache[Code] = Cache(MOST_LOADED)
-_by_file: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_loaded: Cache[MachineCode] = Cache(MAX_LOADED)
+_by_file: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictionary()
 _compiling = threading.RLock()
 calling = getattr(ffi.lib._lock, "_lock", threading.RLock())  # llvmlite's, around every call
 forking.around_fork(_compiling)
 forking.around_fork(calling)
 
 
-def code_for(key: Hashable, build: Callable[[], Kernel]) -> Code:
+def code_for(key: Hashable, build: Callable[[], Kernel]) -> MachineCode:
     """The code of the kernel that `build` makes. The repr of `key` identifies it."""
     return _loaded.get(key) or codes_for({key: build})[key]
 
 
-def codes_for(builds: Builds) -> dict[Hashable, Code]:
+def codes_for(builds: Builds) -> dict[Hashable, MachineCode]:
     """Like `code_for`, for several that can be compiled side by side."""
     with compiled_meanwhile(builds, options.threads * (len(builds) > 1)) as found:
         return found
 
 
 @contextlib.contextmanager
-def compiled_meanwhile(builds: Builds, helpers: int) -> Iterator[dict[Hashable, Code]]:
+def compiled_meanwhile(builds: Builds, helpers: int) -> Iterator[dict[Hashable, MachineCode]]:
     """The codes are there once the block ends. With no `helpers`, this thread makes them."""
     if not memory.has_room(LLVM_BYTES):
         raise MemoryError(f"cannot allocate the {LLVM_BYTES:,} bytes that compiling needs")
-    found: dict[Hashable, Code] = {}
+    found: dict[Hashable, MachineCode] = {}
     missing: list[tuple[Hashable, Path]] = []
     with _compiling:
         for key in builds:
@@ -127,7 +127,7 @@ def compiled_meanwhile(builds: Builds, helpers: int) -> Iterator[dict[Hashable, 
                 found[key] = _loaded.put(key, _linked(content, path.name))
 
 
-def stored_code(file: str) -> Code | None:
+def stored_code(file: str) -> MachineCode | None:
     with _compiling:
         if code := _by_file.get(file):
             return code
@@ -135,8 +135,8 @@ def stored_code(file: str) -> Code | None:
         return None if content is None else _linked(content, file)
 
 
-def _linked(content: bytes, file: str) -> Code:
-    _by_file[file] = code = Code(NAME, content, file)
+def _linked(content: bytes, file: str) -> MachineCode:
+    _by_file[file] = code = MachineCode(NAME, content, file)
     return code
 
 

@@ -12,8 +12,8 @@ from pullback._ir.program import Program
 from pullback._ir.sizes import Applied, Name, Size
 from pullback._ir.source import Source
 from pullback._primitives.indexing import CheckIndex
-from pullback._runtime.cpu.execution_plan import Script
-from pullback._runtime.cpu.jit import Code, host, stored_code
+from pullback._runtime.cpu.execution_plan import ExecutionPlan
+from pullback._runtime.cpu.jit import MachineCode, host, stored_code
 from pullback._support import disk_cache
 from pullback._support.dtypes import canonical
 
@@ -31,7 +31,7 @@ def _title(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
 
 
-class Place:
+class CacheEntry:
     """Where a program's script is kept. Names and source lines go by their numbers in it."""
 
     def __init__(self, program: Program, settings: Hashable) -> None:
@@ -92,7 +92,7 @@ class Place:
             return "thing", self._numbers[id(value)]
         if isinstance(value, np.dtype):
             return "dtype", value.type.__name__
-        return ("code", value.file) if type(value) is Code else None
+        return ("code", value.file) if type(value) is MachineCode else None
 
     def _referent(self, reference: tuple[str, Any]) -> Any:
         kind, which = reference
@@ -102,7 +102,7 @@ class Place:
             raise _Unstorable
         return code
 
-    def write(self, script: Script) -> None:
+    def write(self, script: ExecutionPlan) -> None:
         class Writer(pickle.Pickler):
             persistent_id = staticmethod(self._reference)
 
@@ -113,7 +113,7 @@ class Place:
         except _Unstorable:
             pass
 
-    def read(self) -> Script | None:
+    def read(self) -> ExecutionPlan | None:
         """Unpickling can run any code, which is why `disk` reads no file of another user."""
 
         class Reader(pickle.Unpickler):
@@ -122,14 +122,14 @@ class Place:
         if (content := disk_cache.read(self._path)) is None:
             return None
         try:
-            script: Script = Reader(io.BytesIO(content)).load()
+            script: ExecutionPlan = Reader(io.BytesIO(content)).load()
         except _Unstorable:  # a kernel has been swept away
             return None
         return script
 
 
-def place_of(program: Program, settings: Hashable) -> Place | None:
+def place_of(program: Program, settings: Hashable) -> CacheEntry | None:
     try:
-        return Place(program, settings)
+        return CacheEntry(program, settings)
     except _Unstorable:
         return None

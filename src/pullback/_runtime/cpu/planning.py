@@ -7,7 +7,7 @@ from pullback._codegen.cpu.calls import call_of
 from pullback._codegen.spec import Check
 from pullback._ir.formulas import Evaluator
 from pullback._ir.program import Program
-from pullback._ir.sizes import NO_SIZES, Size, Sizes, none_empty, typical
+from pullback._ir.sizes import NO_SIZES, Size, Sizes, none_empty, size_hint
 from pullback._loops.blocks import Launch
 from pullback._loops.ir import Buffer, flattened
 from pullback._loops.launches import launches
@@ -15,7 +15,7 @@ from pullback._loops.machine import Machine
 from pullback._loops.plan import Grouping, plan, symbolic_sizes
 from pullback._runtime.cpu import vm
 from pullback._runtime.cpu.assembler import Layout, Table
-from pullback._runtime.cpu.execution_plan import Script, Words
+from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
 from pullback._runtime.cpu.extern import is_routine, routine_call
 
 
@@ -54,7 +54,7 @@ class Planned:
         self.layout = Layout(self.plan.steps, self.calls, arrays, machine.threads)
         self.overwritten = {inputs[index]: index for index, _ in reuse}
 
-    def script(self, timed: bool = False) -> Script:
+    def script(self, timed: bool = False) -> ExecutionPlan:
         """This makes the machine code."""
         table, layout, formulas = (
             Table(self.layout, self.overwritten, timed),
@@ -65,7 +65,7 @@ class Planned:
         memory = tuple(self._fresh.values()), tuple(b.tabulates for b in self.constants)
         routines = [self.calls[x][0].key for x in self.calls if is_routine(x.parts[0].nest)]
         numbers = tuple(formulas), layout.workspace_bytes, tuple(table.threads), *memory
-        return Script(
+        return ExecutionPlan(
             self._machine,
             words,
             Evaluator(numbers),
@@ -91,5 +91,5 @@ def describe(launch: Launch, sizes: Sizes = NO_SIZES) -> str:
 
 def _main_source(launch: Launch) -> Any:
     """The line of the part that does the most."""
-    nest = max((part.nest for part in launch.parts), key=lambda nest: typical(nest.work()))
+    nest = max((part.nest for part in launch.parts), key=lambda nest: size_hint(nest.work()))
     return next(iter(nest.sources))

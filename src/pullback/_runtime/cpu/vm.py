@@ -38,14 +38,14 @@ FAILED_CHECK, BAD_INDEX, STOPPED_AT, REGISTERS = range(4)  # the frame; the firs
 RELEASES_GIL, START, HEADER = range(3)  # the table's first words, and their number
 PYTHON_RAISED = -1  # the status, in place of the number of a failed check
 ZERO, WORKSPACE, ARRAYS = range(3)  # the registers
-CALL_HEAD, PLACE_WORDS, MOST_PLACES = 3, 5, 512
+CALL_HEAD, PLACE_WORDS, MAX_PLACES = 3, 5, 512
 FUEL = 1 << 27  # the work after which a loop looks for Ctrl-C: some milliseconds
 DATA_POINTER = object.__basicsize__  # where a NumPy array keeps it, by NumPy's C interface
 
 
 def _call(call: Value, frame: Value, *multipliers: Value) -> None:
     kernel = call.kernel
-    count, places = load(call, 2, int64), kernel.local(8 * MOST_PLACES)
+    count, places = load(call, 2, int64), kernel.local(8 * MAX_PLACES)
     for number in kernel.loop(0, count):
         place = offset(call, CALL_HEAD + number * PLACE_WORDS, int64)
         value = load(frame, REGISTERS + load(place, 0, int64), int64) + load(place, 1, int64)

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._ir.sizes import Dim, typical
+from pullback._ir.sizes import Dim, size_hint
 from pullback._runtime.cuda.driver import checked, driver
 from pullback._runtime.cuda.launching import Owned
-from pullback._runtime.cuda.libraries import Code, call, given, letter, scalar, type_code
+from pullback._runtime.cuda.libraries import LibraryEnum, call, given, letter, scalar, type_code
 from pullback._support.dtypes import KIND, DType, float32, int32, int64, real_of, uint8
 
-MOST_PLANS, FFT_ALIGNMENT = 64, 16
+MAX_PLANS, FFT_ALIGNMENT = 64, 16
 LARGEST_BATCHED = 256  # rows; larger matrices are taken to fill the GPU one at a time
-_LOWER = Code.CUBLAS_FILL_MODE_LOWER
+_LOWER = LibraryEnum.CUBLAS_FILL_MODE_LOWER
 
 
 class Stack(NamedTuple):
@@ -46,7 +46,7 @@ class Stack(NamedTuple):
 
 def suits_batching(count: Dim, rows: Dim) -> bool:
     """Whether one call should take a whole stack."""
-    return count != 1 and typical(rows) <= LARGEST_BATCHED
+    return count != 1 and size_hint(rows) <= LARGEST_BATCHED
 
 
 def _each(*stacks: Stack) -> list[list[Stack]]:
@@ -89,10 +89,10 @@ def trsm(gpu: Any, b: Stack, a: Stack, x: Stack, adjoined: bool, lower: bool, un
     (n, k), name = b.shape[-2:], f"cublas{letter(b.dtype)}trsm"
     shared = (
         gpu.handles.blas,
-        Code.CUBLAS_SIDE_RIGHT,
-        Code.CUBLAS_FILL_MODE_UPPER if lower else _LOWER,
-        Code.CUBLAS_OP_C if adjoined else Code.CUBLAS_OP_N,
-        Code.CUBLAS_DIAG_UNIT if unit else Code.CUBLAS_DIAG_NON_UNIT,
+        LibraryEnum.CUBLAS_SIDE_RIGHT,
+        LibraryEnum.CUBLAS_FILL_MODE_UPPER if lower else _LOWER,
+        LibraryEnum.CUBLAS_OP_C if adjoined else LibraryEnum.CUBLAS_OP_N,
+        LibraryEnum.CUBLAS_DIAG_UNIT if unit else LibraryEnum.CUBLAS_DIAG_NON_UNIT,
         *(k, n, scalar(1, b.dtype)),
     )
     if suits_batching(count := b.matrices, n):
@@ -156,7 +156,9 @@ def gesvd(gpu: Any, a: Stack, spoilt: Stack, values: Stack, infos: Stack, *rest:
 def syevd(gpu: Any, a: Stack, vectors: Stack, values: Stack, infos: Stack, wanted: bool) -> None:
     _copy(gpu, vectors, a)
     n = a.shape[-1]
-    mode = Code.CUSOLVER_EIG_MODE_VECTOR if wanted else Code.CUSOLVER_EIG_MODE_NOVECTOR
+    mode = (
+        LibraryEnum.CUSOLVER_EIG_MODE_VECTOR if wanted else LibraryEnum.CUSOLVER_EIG_MODE_NOVECTOR
+    )
     for x, w, info in _each(vectors, values, infos):
         _solve(gpu, "syevd", info, mode, _LOWER, n, *x.typed, n, *w.typed, x.code)
 
@@ -164,7 +166,7 @@ def syevd(gpu: Any, a: Stack, vectors: Stack, values: Stack, infos: Stack, wante
 def geev(gpu: Any, a: Stack, spoilt: Stack, values: Stack, vectors: Stack, infos: Stack) -> None:
     _copy(gpu, spoilt, a)
     n, code = a.shape[-1], a.code
-    modes = Code.CUSOLVER_EIG_MODE_NOVECTOR, Code.CUSOLVER_EIG_MODE_VECTOR
+    modes = LibraryEnum.CUSOLVER_EIG_MODE_NOVECTOR, LibraryEnum.CUSOLVER_EIG_MODE_VECTOR
     for x, w, v, info in _each(spoilt, values, vectors, infos):
         _solve(gpu, "geev", info, *modes, n, *x.typed, n, *w.typed, code, 0, n, *v.typed, n, code)
 
@@ -174,13 +176,13 @@ def _destroy_plan(plan: int) -> tuple[int]:
     return (0,)
 
 
-@lru_cache(MOST_PLANS)
+@lru_cache(MAX_PLANS)
 def _plan(gpu: Any, kind: str, lengths: tuple[int, ...], count: int) -> tuple[Owned, int]:
     """And the bytes that it works in."""
     plan = Owned(given(ctypes.c_int, "cufftCreate"), _destroy_plan)
     call("cufftSetAutoAllocation", plan.handle, 0)
     sizes, dense = np.array(lengths, int64), (None, 1, 0)
-    layout = len(lengths), sizes.ctypes, *dense, *dense, Code[f"CUFFT_{kind}"], count
+    layout = len(lengths), sizes.ctypes, *dense, *dense, LibraryEnum[f"CUFFT_{kind}"], count
     size = given(ctypes.c_size_t, "cufftMakePlanMany64", plan.handle, *layout)
     call("cufftSetStream", plan.handle, int(gpu.stream))
     return plan, size
@@ -198,5 +200,7 @@ def fft(gpu: Any, x: Stack, y: Stack, rank: int, inverse: bool) -> None:
     plan, size = _plan(gpu, kind, shape[-rank:], math.prod(shape[:-rank]))
     work = gpu.allocate(size, uint8)
     call("cufftSetWorkArea", plan.handle, work.block.handle)
-    direction = [Code.CUFFT_INVERSE if inverse else Code.CUFFT_FORWARD] * (x.dtype is y.dtype)
+    direction = [LibraryEnum.CUFFT_INVERSE if inverse else LibraryEnum.CUFFT_FORWARD] * (
+        x.dtype is y.dtype
+    )
     call(f"cufftExec{kind}", plan.handle, x.address, y.address, *direction)

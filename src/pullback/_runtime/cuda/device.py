@@ -10,13 +10,13 @@ from typing import Any
 from pullback._codegen.cuda import render
 from pullback._codegen.gpu.dispatch import Dispatch, Limits
 from pullback._ir.node import Node, Step
-from pullback._ir.sizes import rounded_up
+from pullback._ir.sizes import round_up
 from pullback._loops.ir import Nest
 from pullback._runtime.cuda import compiling, extern, matmul
 from pullback._runtime.cuda.driver import Context, checked, driver, first_gpu
 from pullback._runtime.cuda.launching import Function, Launcher, sweep
 from pullback._runtime.cuda.libraries import Handles
-from pullback._runtime.gpu.device import Batch, Block, Device
+from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer
 from pullback._support.dtypes import Array, bfloat16, float16, uint64
 from pullback._support.options import options
 
@@ -83,12 +83,12 @@ class CUDA(Device):
                     f"{free:,} free, of {total:,}"
                 ) from None
 
-    def destroy(self, block: Block) -> None:
+    def destroy(self, block: DeviceBuffer) -> None:
         with self.context:
             checked(driver.cuStreamSynchronize(self.stream))
             checked(driver.cuMemFree(block.handle))
 
-    def write(self, block: Block, array: Array) -> None:
+    def write(self, block: DeviceBuffer, array: Array) -> None:
         """A small array goes through pinned memory, so that this need not wait for the GPU."""
         source, size = array.ctypes.data, array.nbytes
         with self.context:
@@ -96,12 +96,12 @@ class CUDA(Device):
                 if self._staged + size > STAGING_BYTES:
                     self.wait()
                 ctypes.memmove(staged := self._staging + self._staged, source, size)
-                source, self._staged = staged, self._staged + rounded_up(size, 256)
+                source, self._staged = staged, self._staged + round_up(size, 256)
             checked(driver.cuMemcpyHtoDAsync(block.handle, source, size, self.stream))
             if not small:
                 self.wait()
 
-    def read(self, block: Block, array: Array) -> None:
+    def read(self, block: DeviceBuffer, array: Array) -> None:
         with self.context:
             target, size = array.ctypes.data, array.nbytes
             try:
@@ -109,7 +109,7 @@ class CUDA(Device):
             finally:  # even after Ctrl-C, the array must outlive the copy
                 self.wait()
 
-    def duplicate(self, target: Block, source: Block, size: int) -> None:
+    def duplicate(self, target: DeviceBuffer, source: DeviceBuffer, size: int) -> None:
         with self.context:
             checked(driver.cuMemcpyDtoDAsync(target.handle, source.handle, size, self.stream))
 
@@ -130,13 +130,15 @@ class CUDA(Device):
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         return extern.replacement(step, operands)
 
-    def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
+    def library_calls(
+        self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]
+    ) -> list[Any] | None:
         if nest.of_kind("routine"):
             return extern.steps(nest, self)
         halves = [float16, bfloat16] if self.capability >= (8, 0) else [float16]
         return matmul.steps(nest, schedule, self.handles, halves)
 
-    def launch(self, batch: Batch, blocks: list[Block]) -> None:
+    def launch(self, batch: CommandList, blocks: list[DeviceBuffer]) -> None:
         with self.context:
             sweep(self.stream)
             self.settle()

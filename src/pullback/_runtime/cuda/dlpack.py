@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback._ir.sizes import row_major
 from pullback._runtime.cuda.driver import checked, driver
-from pullback._runtime.gpu.device import Block, Memory
+from pullback._runtime.gpu.device import DeviceBuffer, Memory
 from pullback._support.devices import DLPACK_CODES, Resident
 from pullback._support.dtypes import bfloat16, canonical, uint16
 
@@ -58,7 +58,7 @@ def _opened(capsule: Any) -> tuple[Any, bytes]:
     return layout.from_address(_capsule("GetPointer", c_void_p, capsule, name)), used
 
 
-class _Loan:
+class _Export:
     """When it ends, either library may still have work queued on the memory, so the device waits
     before it calls `release`.
     """
@@ -88,7 +88,7 @@ def exported(x: Resident, stream: int | None, max_version: Any, copy: bool) -> A
         "typestr": (uint16 if x.dtype is bfloat16 else x.dtype).str,
         "data": (x.memory.block.handle, versioned and not copy),
     }
-    owner = SimpleNamespace(__array_interface__=interface, loan=_Loan(gpu, [x.memory].clear))
+    owner = SimpleNamespace(__array_interface__=interface, loan=_Export(gpu, [x.memory].clear))
     managed, _ = _opened(capsule := np.asarray(owner).__dlpack__(max_version=max_version))
     managed.tensor.device_type = DLPACK_CODES[gpu.name]
     if x.dtype is bfloat16:
@@ -129,9 +129,9 @@ def imported(gpu: Any, x: Any) -> tuple[Resident, tuple[int, ...], tuple[int, ..
     if start % dtype.itemsize:
         raise BufferError(f"from_dlpack: the memory is not aligned for {dtype}")
     _capsule("SetName", ctypes.c_int, capsule, used)
-    loan = _Loan(gpu, partial(managed.deleter or id, ctypes.addressof(managed)))
+    loan = _Export(gpu, partial(managed.deleter or id, ctypes.addressof(managed)))
     span = 1 + sum(map(abs, reaches))
-    memory = Memory(Block(gpu.serial(), start, span * dtype.itemsize), None, loan)
+    memory = Memory(DeviceBuffer(gpu.serial(), start, span * dtype.itemsize), None, loan)
     if reaches == [(n - 1) * stride for n, stride in zip(shape, row_major(shape), strict=True)]:
         return Resident(gpu, memory, shape, dtype), shape, None
     return Resident(gpu, memory, (span,), dtype), shape, strides

@@ -32,7 +32,7 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import swap_last
 from pullback._primitives.elementary import sqrt
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.linalg import decompositions, factorizations, solving
 from pullback._primitives.linalg.matrices import (
     all_finite,
@@ -47,13 +47,13 @@ from pullback._primitives.linalg.matrices import (
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import broadcast, inverse, iota, permute, reshape, zeros
 from pullback._runtime.cuda import calls
-from pullback._runtime.gpu.device import Block, Errand
+from pullback._runtime.gpu.device import DeviceBuffer, LibraryCall
 from pullback._support.dtypes import KIND, int32, int64, real_of
 
-MOST_FFT_AXES = 3  # in one plan
+MAX_FFT_AXES = 3  # in one plan
 
 
-class _Call(Routine):
+class _Call(ExternCall):
     """Its parameters are the shapes of its results, their types, a function and its options."""
 
     sized = (0,)
@@ -163,8 +163,8 @@ def _eig(step: Step, a: Node, option: None) -> list[Node]:
 
 def _along(x: Node, axes: range, backward: bool) -> Node:
     """A complex transform of these axes, with no scaling."""
-    for stop in range(axes.stop, axes.start, -MOST_FFT_AXES):
-        own = range(max(stop - MOST_FFT_AXES, axes.start), stop)
+    for stop in range(axes.stop, axes.start, -MAX_FFT_AXES):
+        own = range(max(stop - MAX_FFT_AXES, axes.start), stop)
         moved = permute(x, order := (*(axis for axis in range(x.ndim) if axis not in own), *own))
         (y,) = _called(calls.fft, [moved], [moved.type], len(own), backward)
         x = permute(y, inverse(order))
@@ -175,7 +175,7 @@ def _fourier(step: Step, x: Node) -> list[Node]:
     (lengths, norm), backward = step.params, step.op in (fourier.ifftn, fourier.irfftn)
     axes, reals = range(x.ndim - len(lengths), x.ndim), real_of(x.dtype)
     if step.op is fourier.rfftn:
-        rank = min(len(axes), MOST_FFT_AXES)
+        rank = min(len(axes), MAX_FFT_AXES)
         y = _along(_called(calls.fft, [x], step.shape, rank, False)[0], axes[:-rank], False)
     elif step.op is fourier.irfftn:
         # NumPy ignores the imaginary parts that no real signal has. cuFFT leaves that undefined.
@@ -237,9 +237,9 @@ def steps(nest: Nest, gpu: Any) -> list[Any] | None:
             )
         ]
 
-    def run(blocks: list[Block], sizes: Sequence[Any]) -> None:
+    def run(blocks: list[DeviceBuffer], sizes: Sequence[Any]) -> None:
         addresses = (block.handle for block in blocks)
         with gpu.context:
             function(gpu, *map(calls.Stack, addresses, sizes, dtypes), *options)
 
-    return [Errand(nest, buffers, list(shapes), run, waits=True)]
+    return [LibraryCall(nest, buffers, list(shapes), run, waits=True)]

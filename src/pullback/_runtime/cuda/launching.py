@@ -11,18 +11,18 @@ import numpy as np
 from pullback._codegen.cuda import ENTRY
 from pullback._codegen.workgroups import THREADS
 from pullback._runtime.cuda.driver import checked, driver
-from pullback._runtime.gpu.device import Block, Launch
+from pullback._runtime.gpu.device import DeviceBuffer, QueuedKernel
 from pullback._support.cache import Cache
 from pullback._support.options import options
 
-FEWEST_IN_GRAPH, MOST_IN_GRAPH = 3, 1 << 14  # launches
-MOST_GRAPHS, MOST_SEEN = 8, 64  # sets of addresses, for one batch
+MIN_IN_GRAPH, MAX_IN_GRAPH = 3, 1 << 14  # launches
+MAX_GRAPHS, MAX_SEEN = 8, 64  # sets of addresses, for one batch
 REPLAYS_PER_CAPTURE = 8  # past the first few graphs, each has to be earned
 
 # What is no longer needed, and how to free it. The collector may run on any thread, or in the
 # middle of a capture, so it only leaves a note here.
 _litter: deque[tuple[Callable[[Any], Any], Any]] = deque()
-MOST_LITTER = 64
+MAX_LITTER = 64
 
 
 class Owned:
@@ -35,7 +35,7 @@ class Owned:
 
 def sweep(stream: Any) -> None:
     """Free the modules and graphs that have gone, once there are enough to be worth a wait."""
-    if (count := len(_litter)) >= MOST_LITTER:
+    if (count := len(_litter)) >= MAX_LITTER:
         checked(driver.cuStreamSynchronize(stream))
         for _ in range(count):
             free, handle = _litter.popleft()
@@ -58,7 +58,7 @@ class Function:
 class Launcher:
     """The arguments of all a batch's kernels lie in one array, in which only addresses change."""
 
-    def __init__(self, launches: list[Launch], stream: Any) -> None:
+    def __init__(self, launches: list[QueuedKernel], stream: Any) -> None:
         self._launches, self._stream = launches, stream
         self._slots = sorted({0, *(slot for launch in launches for slot in launch.slots)})
         numbers = {slot: number for number, slot in enumerate(self._slots)}
@@ -75,11 +75,11 @@ class Launcher:
         self._pointers = self._words.ctypes.data + 8 * np.array(starts, np.int64)
         self._first = self._pointers.ctypes.data
         self._handles = [None if x.groups is None else x.code.handle for x in launches]
-        self._graphs, self._seen = Cache[Owned](MOST_GRAPHS), Cache[bool](MOST_SEEN)
-        worthy = FEWEST_IN_GRAPH <= len(launches) <= MOST_IN_GRAPH
-        self._credit = worthy * MOST_GRAPHS * REPLAYS_PER_CAPTURE
+        self._graphs, self._seen = Cache[Owned](MAX_GRAPHS), Cache[bool](MAX_SEEN)
+        worthy = MIN_IN_GRAPH <= len(launches) <= MAX_IN_GRAPH
+        self._credit = worthy * MAX_GRAPHS * REPLAYS_PER_CAPTURE
 
-    def __call__(self, blocks: list[Block]) -> None:
+    def __call__(self, blocks: list[DeviceBuffer]) -> None:
         addresses = tuple([blocks[slot].handle for slot in self._slots])
         if graph := self._graphs.get(key := (addresses, options.tf32)):
             self._credit += 1
@@ -95,7 +95,7 @@ class Launcher:
             self._queue(addresses, blocks)
             self._seen.put(key, True)
 
-    def _queue(self, addresses: tuple[int, ...], blocks: list[Block]) -> None:
+    def _queue(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> None:
         where, numbers, offsets = self._places
         self._words[where] = np.array(addresses, np.int64)[numbers] + offsets
         launch, stream = driver.cuLaunchKernel, self._stream
@@ -106,7 +106,7 @@ class Launcher:
                 function, arguments = self._handles[at], self._first + 8 * at
                 checked(launch(function, groups, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0))
 
-    def _captured(self, addresses: tuple[int, ...], blocks: list[Block]) -> Owned | None:
+    def _captured(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> Owned | None:
         """Nothing runs meanwhile. So if it fails, the batch can still be launched as before."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         try:

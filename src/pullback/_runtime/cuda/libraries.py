@@ -58,7 +58,7 @@ PROTOTYPES = {
 }
 
 
-class Code(IntEnum):
+class LibraryEnum(IntEnum):
     CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_C_32F, CUDA_C_64F, CUDA_R_16BF = 0, 1, 2, 4, 5, 14
     CUBLAS_OP_N, CUBLAS_OP_T, CUBLAS_OP_C = 0, 1, 2
     CUBLAS_FILL_MODE_LOWER, CUBLAS_FILL_MODE_UPPER = 0, 1
@@ -73,17 +73,17 @@ class Code(IntEnum):
 
 
 _NO_MEMORY = {
-    "cublas": Code.CUBLAS_STATUS_ALLOC_FAILED,
-    "cusolver": Code.CUSOLVER_STATUS_ALLOC_FAILED,
-    "cufft": Code.CUFFT_ALLOC_FAILED,
+    "cublas": LibraryEnum.CUBLAS_STATUS_ALLOC_FAILED,
+    "cusolver": LibraryEnum.CUSOLVER_STATUS_ALLOC_FAILED,
+    "cufft": LibraryEnum.CUFFT_ALLOC_FAILED,
 }
 _TYPES = {
-    "float16": Code.CUDA_R_16F,
-    "bfloat16": Code.CUDA_R_16BF,
-    "float32": Code.CUDA_R_32F,
-    "float64": Code.CUDA_R_64F,
-    "complex64": Code.CUDA_C_32F,
-    "complex128": Code.CUDA_C_64F,
+    "float16": LibraryEnum.CUDA_R_16F,
+    "bfloat16": LibraryEnum.CUDA_R_16BF,
+    "float32": LibraryEnum.CUDA_R_32F,
+    "float64": LibraryEnum.CUDA_R_64F,
+    "complex64": LibraryEnum.CUDA_C_32F,
+    "complex128": LibraryEnum.CUDA_C_64F,
 }
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 
@@ -150,7 +150,11 @@ class Handles:
         handle: int = given(ctypes.c_void_p, "cublasCreate_v2")
         call("cublasSetStream_v2", handle, int(self._device.stream))  # it resets the workspace
         call("cublasSetWorkspace_v2", handle, self._workspace.block.handle, WORKSPACE_BYTES)
-        call("cublasSetMathMode", handle, Code.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+        call(
+            "cublasSetMathMode",
+            handle,
+            LibraryEnum.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION,
+        )
         return handle
 
     @cached_property

@@ -6,16 +6,16 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from pullback._ir.sizes import Dim, row_major, surely_at_most, typical
+from pullback._ir.sizes import Dim, row_major, size_hint, surely_at_most
 from pullback._loops.coalesce import regrouped
 from pullback._loops.heuristics.contraction import matmul_axes, operands
 from pullback._loops.ir import Access, Buffer, Nest, Op
-from pullback._runtime.cuda.libraries import Code, Handles, call, scalar, type_code
-from pullback._runtime.gpu.device import Block, Errand
+from pullback._runtime.cuda.libraries import Handles, LibraryEnum, call, scalar, type_code
+from pullback._runtime.gpu.device import DeviceBuffer, LibraryCall
 from pullback._support.dtypes import KIND, DType, float32, real_of
 from pullback._support.options import options
 
-FEWEST_MULTIPLICATIONS = 1 << 20  # below this, one fused kernel is taken to beat two launches
+MIN_MULTIPLICATIONS = 1 << 20  # below this, one fused kernel is taken to beat two launches
 Groups = Sequence[Sequence[int]]  # the loops over a stack, its rows and its columns
 
 
@@ -97,7 +97,7 @@ def steps(
     nest: Nest, schedule: Callable[[Nest], list[Any]], handles: Handles, halves: Sequence[DType]
 ) -> list[Any] | None:
     """`halves` are the types that the GPU's tensor cores take."""
-    if not nest.contracts or typical(nest.size) < FEWEST_MULTIPLICATIONS:
+    if not nest.contracts or size_hint(nest.size) < MIN_MULTIPLICATIONS:
         return None
     (dot, *others), found = nest.of_kind("reduce"), operands(nest)
     if others or not found or KIND[dot.dtype] not in "fc" or not matmul_axes(regrouped(nest)):
@@ -134,7 +134,7 @@ def steps(
     matrices = [x for x in (*sides, result) if x]
     sizes = tuple(math.prod(nest.extents[axis] for axis in group) for group in groups)
     types = stored, matrices[2].buffer.dtype, dot.dtype
-    gemm = Errand(
+    gemm = LibraryCall(
         _summary(nest, *(x.buffer for x in matrices)),
         [x.buffer for x in matrices],
         [sizes, *(tuple(x[1:]) for x in matrices)],
@@ -148,7 +148,12 @@ def steps(
 
 
 def _gemm(
-    handles: Handles, stored: DType, result: DType, wide: DType, blocks: list[Block], facts: Any
+    handles: Handles,
+    stored: DType,
+    result: DType,
+    wide: DType,
+    blocks: list[DeviceBuffer],
+    facts: Any,
 ) -> None:
     """cuBLAS goes by columns. For a result that goes by rows, it finds the transposed product."""
     (count, m, n, k), *layouts = facts
@@ -161,10 +166,14 @@ def _gemm(
     )
     if transposed:
         a, b, m, n, flips = b, a, n, m, flips[::-1]
-    compute = Code.CUBLAS_COMPUTE_32F if real_of(wide) is float32 else Code.CUBLAS_COMPUTE_64F
+    compute = (
+        LibraryEnum.CUBLAS_COMPUTE_32F
+        if real_of(wide) is float32
+        else LibraryEnum.CUBLAS_COMPUTE_64F
+    )
     if options.tf32 and real_of(stored) is float32:
-        compute = Code.CUBLAS_COMPUTE_32F_FAST_TF32
-    operations = (Code.CUBLAS_OP_T if flip else Code.CUBLAS_OP_N for flip in flips)
+        compute = LibraryEnum.CUBLAS_COMPUTE_32F_FAST_TF32
+    operations = (LibraryEnum.CUBLAS_OP_T if flip else LibraryEnum.CUBLAS_OP_N for flip in flips)
     terms = scalar(1, wide), *a, *b, scalar(0, wide), *c
-    how = count, compute, Code.CUBLAS_GEMM_DEFAULT
+    how = count, compute, LibraryEnum.CUBLAS_GEMM_DEFAULT
     call("cublasGemmStridedBatchedEx_64", handles.blas, *operations, m, n, k, *terms, *how)

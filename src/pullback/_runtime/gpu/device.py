@@ -24,10 +24,10 @@ from pullback._support.cache import Cache
 from pullback._support.devices import Resident
 from pullback._support.dtypes import Array, DType, canonical, int64
 
-MOST_KERNELS = 2048  # kept for reuse, besides those that programs hold
+MAX_KERNELS = 2048  # kept for reuse, besides those that programs hold
 
 
-class Block(NamedTuple):
+class DeviceBuffer(NamedTuple):
     serial: int  # it is never used again, as an address may be
     handle: Any  # the back end's own
     size: int
@@ -42,7 +42,9 @@ class Memory:
 
     __slots__ = ("block", "idle", "keeper")
 
-    def __init__(self, block: Block, idle: list[Block] | None, keeper: Any = None) -> None:
+    def __init__(
+        self, block: DeviceBuffer, idle: list[DeviceBuffer] | None, keeper: Any = None
+    ) -> None:
         self.block, self.idle, self.keeper = block, idle, keeper
 
     @property
@@ -54,7 +56,7 @@ class Memory:
             heappush(self.idle, self.block)
 
 
-class Errand(NamedTuple):
+class LibraryCall(NamedTuple):
     """A step that is a library's. `run` gets a block for each buffer, and the facts' values.
 
     If it `waits` for the GPU, it runs between batches; otherwise it only queues work.
@@ -63,14 +65,14 @@ class Errand(NamedTuple):
     nest: Nest
     touched: list[Buffer]
     facts: list[Any]  # sizes, or nested tuples of them
-    run: Callable[[list[Block], Sequence[Any]], None]
+    run: Callable[[list[DeviceBuffer], Sequence[Any]], None]
     waits: bool = False
 
     def buffers(self) -> list[Buffer]:
         return self.touched
 
 
-class Launch(NamedTuple):
+class QueuedKernel(NamedTuple):
     """A dispatch at known sizes, or an errand, whose `code` is its `run` and which has no groups.
 
     Each place is an offset, in bytes of the host's layout, from one of the `slots`, or a number.
@@ -83,10 +85,10 @@ class Launch(NamedTuple):
     facts: Sequence[Any]
 
 
-class Batch:
+class CommandList:
     """Launches that need no answer in between. A back end may remember things in `known`."""
 
-    def __init__(self, launches: list[Launch]) -> None:
+    def __init__(self, launches: list[QueuedKernel]) -> None:
         self.launches, self.known = launches, dict[Any, Any]()
 
 
@@ -117,11 +119,11 @@ class Device:
     def __init__(self) -> None:
         self.lock: Any = threading.RLock()
         forking.after_fork(lambda: setattr(self, "lock", _Forked(self.name)))
-        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        self._idle: defaultdict[int, list[DeviceBuffer]] = defaultdict(list)
         # Or the collector would finalise a handle along with a tensor in a cycle.
-        self._blocks: set[Block] = set()
+        self._blocks: set[DeviceBuffer] = set()
         self._bytes = self._peak = 0  # in all the blocks, and the most that were in use
-        self._kernels: Cache[Any] = Cache(MOST_KERNELS)
+        self._kernels: Cache[Any] = Cache(MAX_KERNELS)
         self.serial = itertools.count().__next__
         self.status = self.upload(np.zeros(STATUS_WORDS, int64))
 
@@ -129,18 +131,18 @@ class Device:
         """The handle of new memory. It raises MemoryError if there is none."""
         raise NotImplementedError
 
-    def destroy(self, block: Block) -> None:
+    def destroy(self, block: DeviceBuffer) -> None:
         raise NotImplementedError
 
-    def write(self, block: Block, array: Array) -> None:
+    def write(self, block: DeviceBuffer, array: Array) -> None:
         """`array` is contiguous and not empty, and may change as soon as this returns."""
         raise NotImplementedError
 
-    def read(self, block: Block, array: Array) -> None:
+    def read(self, block: DeviceBuffer, array: Array) -> None:
         """Wait for the queue, and fill `array`."""
         raise NotImplementedError
 
-    def duplicate(self, target: Block, source: Block, size: int) -> None:
+    def duplicate(self, target: DeviceBuffer, source: DeviceBuffer, size: int) -> None:
         raise NotImplementedError
 
     def source(self, dispatch: Dispatch) -> str:
@@ -149,14 +151,16 @@ class Device:
     def compile(self, dispatch: Dispatch) -> Any:
         raise NotImplementedError
 
-    def launch(self, batch: Batch, blocks: list[Block]) -> None:
+    def launch(self, batch: CommandList, blocks: list[DeviceBuffer]) -> None:
         raise NotImplementedError
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         """A routine's results in terms of what the device's library offers, if it has one."""
         return None
 
-    def errands(self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]) -> list[Any] | None:
+    def library_calls(
+        self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]
+    ) -> list[Any] | None:
         """The steps of a routine or a large product, if the device has a library for it."""
         return None
 
@@ -188,7 +192,7 @@ class Device:
                     gc.collect()  # tensors in cycles may hold much
                     self.release_idle()
                     handle = self.create(size)
-                self._blocks.add(block := Block(self.serial(), handle, size))
+                self._blocks.add(block := DeviceBuffer(self.serial(), handle, size))
                 self._bytes += size
                 return Memory(block, idle)
             return Memory(heappop(idle), idle)  # the oldest, so that each step gets the same
@@ -197,7 +201,7 @@ class Device:
         """Changing shapes leave blocks of many sizes, and shared memory never says it is full."""
         idle = sum(size * len(blocks) for size, blocks in list(self._idle.items()))
         self._peak = max(self._peak, self._bytes - idle)
-        if idle > max(2 * self._peak, memory.MOST_IDLE_BYTES):
+        if idle > max(2 * self._peak, memory.MAX_IDLE_BYTES):
             self.release_idle()
 
     def release_idle(self) -> None:

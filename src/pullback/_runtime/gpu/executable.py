@@ -14,7 +14,13 @@ from pullback._ir.program import Program
 from pullback._ir.sizes import Sizes, substitute
 from pullback._loops.ir import Buffer, Control, Nest
 from pullback._runtime import profiling
-from pullback._runtime.gpu.device import Batch, Block, Device, Errand, Launch
+from pullback._runtime.gpu.device import (
+    CommandList,
+    Device,
+    DeviceBuffer,
+    LibraryCall,
+    QueuedKernel,
+)
 from pullback._runtime.gpu.steps import Steps, steps_of
 from pullback._runtime.transaction import Transaction
 from pullback._support import interrupts
@@ -25,12 +31,12 @@ from pullback._support.dtypes import bool_, int64
 class _Stretch(NamedTuple):
     """Steps that are queued together."""
 
-    batch: Batch
+    batch: CommandList
     nests: list[Nest]  # of each launch
     waits: bool  # whether it is one errand, which waits for the GPU
 
 
-class _Branch(NamedTuple):
+class _ControlFlow(NamedTuple):
     test: int
     blocks: list[list[Any]]  # one for a loop
 
@@ -50,7 +56,7 @@ class _Commit(NamedTuple):
         raise NotImplementedError
 
 
-class Executable:
+class GpuExecutable:
     """Steps with their sizes filled in."""
 
     def __init__(self, steps: Steps, sizes: Sizes) -> None:
@@ -72,22 +78,22 @@ class Executable:
         for step in steps:
             if isinstance(step, Control):
                 test = self._steps.slots[step.test.home]
-                parts.append(_Branch(test, list(map(self._grouped, step.blocks))))
+                parts.append(_ControlFlow(test, list(map(self._grouped, step.blocks))))
                 continue
-            waits = isinstance(step, Errand) and step.waits
+            waits = isinstance(step, LibraryCall) and step.waits
             last = parts[-1] if parts and type(parts[-1]) is _Stretch else None
             if last is None or waits or last.waits:
-                parts.append(last := _Stretch(Batch([]), [], waits))
+                parts.append(last := _Stretch(CommandList([]), [], waits))
             launches = self._launches(step)
             last.batch.launches += launches
             last.nests.extend([step.nest] * len(launches))
         return parts
 
-    def _launches(self, step: Dispatch | Errand) -> list[Launch]:
+    def _launches(self, step: Dispatch | LibraryCall) -> list[QueuedKernel]:
         facts = substitute(tuple(step.facts), self._sizes)
         slots = [self._steps.slots[buffer] for buffer in step.buffers()]
-        if isinstance(step, Errand):
-            return [Launch(step.run, None, slots, [], facts)]
+        if isinstance(step, LibraryCall):
+            return [QueuedKernel(step.run, None, slots, [], facts)]
         nest, code = step.nest, self._device.code(step)
         results, size = substitute((nest.parallel_size, nest.size), self._sizes)
         groups, rounds = substitute((step.groups, step.rounds), self._sizes)
@@ -103,7 +109,7 @@ class Executable:
             return None, turn if base is ROUND else substitute(offset, self._sizes)
 
         return [
-            Launch(code, groups, slots, [place(*p[:2], turn) for p in step.places], facts)
+            QueuedKernel(code, groups, slots, [place(*p[:2], turn) for p in step.places], facts)
             for turn in range(rounds)
         ]
 
@@ -130,14 +136,14 @@ class Executable:
                 raise
         return results
 
-    def _run_checked(self, parts: list[Any], blocks: list[Block]) -> None:
+    def _run_checked(self, parts: list[Any], blocks: list[DeviceBuffer]) -> None:
         if parts:
             self._run(parts, blocks)
             self._check()
 
-    def _run(self, parts: list[Any], blocks: list[Block]) -> None:
+    def _run(self, parts: list[Any], blocks: list[DeviceBuffer]) -> None:
         for part in parts:
-            if type(part) is _Branch:
+            if type(part) is _ControlFlow:
                 if len(part.blocks) == 2:
                     self._run(part.blocks[not self._holds(blocks[part.test])], blocks)
                 while len(part.blocks) == 1 and self._holds(blocks[part.test]):
@@ -151,7 +157,7 @@ class Executable:
             else:
                 self._device.launch(part.batch, blocks)
 
-    def _holds(self, test: Block) -> bool:
+    def _holds(self, test: DeviceBuffer) -> bool:
         self._check()
         self._device.read(test, flag := np.empty(1, bool_))
         return bool(flag[0])
@@ -170,12 +176,12 @@ class Executable:
             failure, size, source = self._steps.checks[failed - 1]
             raise failure.error(int(status[BAD_INDEX]), substitute(size, self._sizes), source)
 
-    def _time(self, part: _Stretch, blocks: list[Block]) -> None:
+    def _time(self, part: _Stretch, blocks: list[DeviceBuffer]) -> None:
         device = self._device
         device.wait()
         for launch, nest in zip(part.batch.launches, part.nests, strict=True):
             start = time.perf_counter_ns()
-            device.launch(Batch([launch]), blocks)
+            device.launch(CommandList([launch]), blocks)
             device.wait()
             source = str(next(iter(nest.sources)))
             profiling.record(nest.describe(self._sizes), source, time.perf_counter_ns() - start)
@@ -185,4 +191,4 @@ def for_sizes(
     program: Program, sizes: Sizes, reuse: tuple[tuple[int, int], ...], device: Device
 ) -> Callable[[list[Any]], list[Any]] | None:
     steps = steps_of(program, reuse, device)
-    return Executable(steps, sizes).run if steps.covers(sizes) else None
+    return GpuExecutable(steps, sizes).run if steps.covers(sizes) else None

@@ -19,7 +19,7 @@ from pullback._ir.sizes import Sizes, none_empty
 from pullback._loops.ir import Buffer, Control, Nest, Stage, flattened, routine_of
 from pullback._loops.plan import Grouping, plan, symbolic_sizes
 from pullback._primitives.masks import cut
-from pullback._runtime.gpu.device import Block, Device, Errand
+from pullback._runtime.gpu.device import Device, DeviceBuffer, LibraryCall
 
 
 class Steps:
@@ -68,13 +68,13 @@ class Steps:
             assert isinstance(stage, Nest)
             if use_of(stage):
                 steps.append(pointwise(stage, self.device.limits, self.checks))
-            elif (found := self.device.errands(stage, schedule)) is not None:
+            elif (found := self.device.library_calls(stage, schedule)) is not None:
                 steps += found
             else:
                 steps += [self._on_host(stage)] if stage.of_kind("routine") else schedule(stage)
         return steps
 
-    def _on_host(self, nest: Nest) -> Errand:
+    def _on_host(self, nest: Nest) -> LibraryCall:
         step, inputs, buffers = routine_of(nest)
         if not step.op.on_host:  # type: ignore[attr-defined]
             name = step.op.name.removeprefix("lapack_")
@@ -83,7 +83,7 @@ class Steps:
                 'tensor with x.to_device("cpu"), and the result back.'
             )
         run = partial(_run_on_host, self.device, step)
-        return Errand(nest, buffers, [inputs, step.shape, step.params], run, waits=True)
+        return LibraryCall(nest, buffers, [inputs, step.shape, step.params], run, waits=True)
 
     def _share_slots(self) -> None:
         """A buffer takes the slot of a dead one of its size. All in a loop live through it."""
@@ -111,7 +111,9 @@ def _touched(step: Any) -> dict[Buffer, None]:
     return dict.fromkeys([step.test.home, *step.reads, *step.writes, *inner])
 
 
-def _run_on_host(device: Device, step: Step, blocks: list[Block], facts: Sequence[Any]) -> None:
+def _run_on_host(
+    device: Device, step: Step, blocks: list[DeviceBuffer], facts: Sequence[Any]
+) -> None:
     inputs, results, params = facts
     arrays = [np.empty(*type_) for type_ in inputs]
     for block, array in zip(blocks, arrays, strict=False):

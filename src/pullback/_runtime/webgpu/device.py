@@ -12,10 +12,10 @@ from pullback._codegen.wgsl.library import NATIVE
 from pullback._codegen.wgsl.render import STATUS, Dialect, render
 from pullback._ir.sizes import ceiling
 from pullback._loops.ir import Buffer
-from pullback._runtime.gpu.device import Batch, Block, Device, Launch
+from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer, QueuedKernel
 from pullback._support.dtypes import KIND, Array, DType, int32, int64, stored_type, uint32
 
-MOST_GROUPS = 65535  # along one side of a grid
+MAX_GROUPS = 65535  # along one side of a grid
 ALIGNMENT = 256  # of a binding within a buffer
 _ATOMIC_64 = "shader-int64-atomic-all-ops"
 # (1 + e) * (1 - e) - 1 is 0 unless the product is left unrounded.
@@ -105,7 +105,7 @@ class WebGPU(Device):
         except self.wgpu.GPUOutOfMemoryError:
             raise MemoryError(f"webgpu: cannot allocate {size:,} bytes for a tensor") from None
 
-    def destroy(self, block: Block) -> None:
+    def destroy(self, block: DeviceBuffer) -> None:
         block.handle.destroy()
 
     def _words(self, dtype: DType) -> DType:
@@ -116,15 +116,15 @@ class WebGPU(Device):
             stored_type(array.dtype) if array.itemsize < 4 else array.dtype
         )
 
-    def write(self, block: Block, array: Array) -> None:
+    def write(self, block: DeviceBuffer, array: Array) -> None:
         words = self._narrow(array).astype(self._words(array.dtype), copy=False)
         self.queue.write_buffer(block.handle, 0, words.view(np.uint8))
 
-    def read(self, block: Block, array: Array) -> None:
+    def read(self, block: DeviceBuffer, array: Array) -> None:
         content = self.queue.read_buffer(block.handle, 0, array.size * self.width(array.dtype))
         self._narrow(array)[...] = np.frombuffer(content, self._words(array.dtype))
 
-    def duplicate(self, target: Block, source: Block, size: int) -> None:
+    def duplicate(self, target: DeviceBuffer, source: DeviceBuffer, size: int) -> None:
         encoder = self.device.create_command_encoder()
         encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, size)
         self.queue.submit([encoder.finish()])
@@ -160,7 +160,7 @@ class WebGPU(Device):
         entries = [{"binding": at, "resource": x} for at, x in enumerate(resources)]
         return self.device.create_bind_group(layout=layout, entries=entries)
 
-    def _arguments(self, launches: list[Launch]) -> list[dict[str, Any]]:
+    def _arguments(self, launches: list[QueuedKernel]) -> list[dict[str, Any]]:
         """They hold no addresses, so they are written once."""
         words, spans = list[int](), []
         for launch in launches:
@@ -170,7 +170,7 @@ class WebGPU(Device):
         buffer = self.device.create_buffer_with_data(data=np.array(words, int64), usage="STORAGE")
         return [{"buffer": buffer, **span} for span in spans]
 
-    def launch(self, batch: Batch, blocks: list[Block]) -> None:
+    def launch(self, batch: CommandList, blocks: list[DeviceBuffer]) -> None:
         if not (known := batch.known):
             known["arguments"] = self._arguments(batch.launches)
         work = []
@@ -189,7 +189,7 @@ class WebGPU(Device):
         for pipeline, group, count in work:
             computing.set_pipeline(pipeline)
             computing.set_bind_group(0, group)
-            rows = ceiling(count, MOST_GROUPS)
+            rows = ceiling(count, MAX_GROUPS)
             computing.dispatch_workgroups(ceiling(count, rows), rows)
         computing.end()
         self.queue.submit([encoder.finish()])

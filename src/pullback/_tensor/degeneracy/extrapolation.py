@@ -16,7 +16,7 @@ import numpy as np
 from pullback._ir.node import Node, Params, Step, Type
 from pullback._ir.program import Program
 from pullback._ir.sizes import Name, Sizes
-from pullback._primitives.extern import Routine
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.masks import Mask
 from pullback._support.dtypes import KIND, Array, float64, real_of
 from pullback._tensor.degeneracy import trials
@@ -56,7 +56,7 @@ class _Closure(NamedTuple):
     names: tuple[Name, ...]
 
 
-class Limit(Routine):
+class Limit(ExternCall):
     """Parameters: a `_Closure`, the values of its names, and the types of its results."""
 
     smooth, on_host = False, True

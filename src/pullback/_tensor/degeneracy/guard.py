@@ -25,10 +25,10 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.higher_order import (
     Batch,
     Call,
-    Compound,
+    HigherOrder,
     Origins,
     Pullback,
-    flat,
+    inline_calls,
     types_of,
     uses,
 )
@@ -46,7 +46,7 @@ from pullback._transforms import autodiff
 from pullback._transforms.batching import batch_program, forced
 
 
-class Guard(Compound):
+class DegeneracyGuard(HigherOrder):
     """Its first inputs, which are derivatives, or their limits if the next input is true.
 
     The inputs of the `Fallback`, which is its second parameter, follow. A derivative passes through
@@ -76,12 +76,14 @@ class Guard(Compound):
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return 0
 
-    def push(
+    def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         return emit(self, inputs, *params), tangents[: len(params[0].outputs)]
 
-    def pull(self, inputs: list[Node], active: Mask, params: Params) -> tuple[list[Node], Pullback]:
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
         others = [None] * (len(inputs) - len(params[0].outputs))
         return emit(self, inputs, *params), lambda given: chosen([*given, *others], active)
 
@@ -98,7 +100,7 @@ class Guard(Compound):
         return self(fallback.of(program), plain, _any(flag), operands), wanted
 
 
-GUARD = Guard("guard")
+GUARD = DegeneracyGuard("guard")
 
 
 def _any(x: Node) -> Node:
@@ -171,13 +173,15 @@ def _unguarded(program: Program) -> Program:
             return replay(step._replace(params=params), operands)
         inner = step.params[1].program
         plain, flag, inputs, _ = cut(operands, len(step.shape), 1, len(inner.inputs))
-        if any(isinstance(x.op, Decomposition | Factorization | Compound) for x in walk(flag)):
+        if any(isinstance(x.op, Decomposition | Factorization | HigherOrder) for x in walk(flag)):
             return plain
         return inner.apply(*inputs)  # `vjp` or `linearize` ran the decompositions beforehand
 
     if not uses(program, GUARD):
         return program
-    return Program.build(program.inputs, lambda inputs: flat(program).interpret(inputs, rule))
+    return Program.build(
+        program.inputs, lambda inputs: inline_calls(program).interpret(inputs, rule)
+    )
 
 
 def _hoist_decompositions(program: Program, active: Mask) -> tuple[Program, Program]:

@@ -29,8 +29,8 @@ from pullback._primitives.arithmetic import (
     subtract,
 )
 from pullback._primitives.elementary import cos, cosh, exp, tanh
-from pullback._primitives.extern import Routine
-from pullback._primitives.higher_order import Compound
+from pullback._primitives.extern import ExternCall
+from pullback._primitives.higher_order import HigherOrder
 from pullback._primitives.linalg.hazards import Hazard, mark
 from pullback._primitives.linalg.spectral import Decomposition
 from pullback._primitives.opaque import Opaque
@@ -68,7 +68,7 @@ _ABSORBING = add, subtract, exp, cos, cosh, tanh
 _current: ContextVar[Trial] = ContextVar("trial")
 
 
-class Hook(Routine):
+class Hook(ExternCall):
     """Parameters: a function of the `Trial` and the inputs, and the types of its results."""
 
     smooth = False
@@ -145,7 +145,7 @@ class _Rewriter:
         return outputs
 
     def _step(self, program: Program, step: Step, operands: list[Node]) -> Any:
-        if isinstance(step.op, Compound) and step.op.inlined:
+        if isinstance(step.op, HigherOrder) and step.op.inlined:
             return self._inline(step.params[0], operands)
         if isinstance(step.op, Decomposition):
             run = partial(_decomposed, step, step.source in self.lines, object())

@@ -12,19 +12,19 @@ from pullback._array.arguments import shape_of
 from pullback._ir.node import constant, placeholder
 from pullback._ir.source import here
 from pullback._primitives.arithmetic import add, cast, maximum, minimum
-from pullback._primitives.custom_kernel import POINTWISE
+from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.opaque import Use
 from pullback._primitives.reductions import identity
-from pullback._support.dtypes import KIND, int64, uint64, widened
+from pullback._support.dtypes import KIND, accumulator_type, int64, uint64
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import Flat, is_array, rebuild
+from pullback._tensor.trees import FlatTree, is_array, rebuild
 from pullback._tracing.callback import name_of, placed, results_like
 from pullback._tracing.custom_kernel.recording import (
-    Block,
     Elements,
+    KernelScope,
     Nested,
     jumps_out,
     running,
@@ -56,10 +56,10 @@ class kernel:  # noqa: N801 (it reads as a function)
 
     def __call__(self, *args: Any, grid: Any, out: Any) -> Any:
         extents, (structure, types) = shape_of("kernel", grid), results_like("kernel", out)
-        given = Flat(args, is_array, whole=True)
+        given = FlatTree(args, is_array, whole=True)
         inputs = list(map(node_of, given.leaves))
         point = [placeholder((), int64) for _ in extents]
-        with (root := Block("a kernel")):
+        with (root := KernelScope("a kernel")):
             arrays = [
                 Elements(root, number, *type_, output=number >= len(inputs))
                 for number, type_ in enumerate([*(x.type for x in inputs), *types])
@@ -79,7 +79,7 @@ class kernel:  # noqa: N801 (it reads as a function)
         (translation := Translation(point, len(inputs))).block(root)
         code = translation.code(name_of(self._f), [dtype for _, dtype in types])
         use = Use(code, extents, tuple(shape for shape, _ in types), tuple(translation.sizes))
-        return rebuild(structure, placed(POINTWISE(*inputs, params=tuple(use)), inputs))
+        return rebuild(structure, placed(CUSTOM_KERNEL(*inputs, params=tuple(use)), inputs))
 
     @staticmethod
     def range(start: Any, stop: Any = None, step: int = 1, /) -> Iterator[Tensor]:
@@ -147,11 +147,13 @@ def _reduced(name: str, combine: Elementwise, terms: Iterable[Any]) -> Tensor:
             own = dtype = node.dtype
             if combine is add and KIND[own] in "biu":
                 dtype = uint64 if KIND[own] == "u" else int64
-            total = wrap(constant(identity(combine, widened(dtype)), widened(dtype)))
+            total = wrap(
+                constant(identity(combine, accumulator_type(dtype)), accumulator_type(dtype))
+            )
             total._scope = block
         elif node.dtype is not own:
             raise TypeError(f"kernel: the terms of a {name} are both {own} and {node.dtype}")
-        assign(total, combine(read(total), cast(node, widened(dtype))))
+        assign(total, combine(read(total), cast(node, accumulator_type(dtype))))
     if total is None:
         raise ValueError(f"kernel: a {name} has no terms, and so no type, at {here().quoted()}")
     return wrap(cast(read(total), dtype))

@@ -43,7 +43,7 @@ class Capture(NamedTuple):
     after: Node | None
 
 
-class Block(Scope):
+class KernelScope(Scope):
     remedy = (
         "In a kernel, branch with pb.where or `with pb.kernel.when(...)`, combine conditions with "
         "& and |, and loop with pb.kernel.range."
@@ -56,15 +56,15 @@ class Block(Scope):
         self.source = here()
 
     def check_is_innermost(self) -> None:
-        if isinstance(inner := tracing.scope, Block) and inner is not self:
+        if isinstance(inner := tracing.scope, KernelScope) and inner is not self:
             raise TypeError(
                 f"kernel: the loop at {inner.source.quoted()}\ndid not run to its end. It cannot "
                 "be left with break or return, or zipped; skip steps with pb.kernel.when."
             )
 
 
-def running(what: str) -> Block:
-    if not isinstance(block := tracing.scope, Block):
+def running(what: str) -> KernelScope:
+    if not isinstance(block := tracing.scope, KernelScope):
         raise TypeError(
             f"{what} only works in a kernel, outside any transformation, at {here().quoted()}"
         )
@@ -93,7 +93,7 @@ def _variables(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-class Nested(Block):
+class Nested(KernelScope):
     """The body of a loop or a branch, which the code in `frame` runs once."""
 
     def __init__(self, kind: str, args: list[Node], result: Node | None, frame: FrameType) -> None:
@@ -164,7 +164,9 @@ class Elements:
 
     _link = None  # it is a part of nothing
 
-    def __init__(self, root: Block, number: int, shape: Shape, dtype: DType, output: bool) -> None:
+    def __init__(
+        self, root: KernelScope, number: int, shape: Shape, dtype: DType, output: bool
+    ) -> None:
         self._root, self._number, self._shape, self._output = root, number, shape, output
         self.dtype, self.ndim = dtype, len(shape)
 

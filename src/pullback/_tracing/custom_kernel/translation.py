@@ -12,11 +12,11 @@ from pullback._ir.sizes import Dim, Size
 from pullback._ir.source import Source
 from pullback._loops.simplify import simplify
 from pullback._primitives.arithmetic import Identity, convert
-from pullback._primitives.custom_kernel import Code, Line
+from pullback._primitives.custom_kernel import KernelSource, Line
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index
 from pullback._support.dtypes import DType, bool_, int64
-from pullback._tracing.custom_kernel.recording import Block, Statement
+from pullback._tracing.custom_kernel.recording import KernelScope, Statement
 
 
 def from_outside(source: Source) -> TypeError:
@@ -88,7 +88,7 @@ class Translation:
         kind = "check" if op is check_index else "apply"
         return self._once((step.op, step.params), kind, dtype, args, step)
 
-    def block(self, block: Block) -> None:
+    def block(self, block: KernelScope) -> None:
         loaded: dict[tuple[int, ...], int] = {}  # the elements that have not changed since
         for statement in block.statements:
             kind, nodes, result, target = statement
@@ -158,7 +158,7 @@ class Translation:
                 paired |= {chain[0], store}
         return paired == set(uses)
 
-    def code(self, name: str, dtypes: Sequence[DType]) -> Code:
+    def code(self, name: str, dtypes: Sequence[DType]) -> KernelSource:
         """Points cannot meet in an output whose indices always hold the whole point, in one way."""
         lines, covered, grid = list(self.lines), [], tuple(range(self.axes))
         in_order = serial = False
@@ -177,4 +177,4 @@ class Translation:
             covered.append(not read and any(uses[at] == grid for at in sure))
             for at in (at - 1 for at in uses if not meet and lines[at - 1].kind == "update"):
                 lines[at] = Line("constant", bool_, (), b"\0")  # the store alone will do
-        return Code(name, tuple(dtypes), tuple(lines), in_order, serial, tuple(covered))
+        return KernelSource(name, tuple(dtypes), tuple(lines), in_order, serial, tuple(covered))

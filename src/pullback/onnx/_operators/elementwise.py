@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pullback as pb
 from pullback import nn
-from pullback._support.dtypes import KIND, widened
+from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._agreement import agreeing
 from pullback.onnx._registry import Fixed, Flag, lowers
@@ -15,7 +15,7 @@ from pullback.onnx._values import frozen
 
 def wide(x: Tensor) -> Tensor:
     """Half types as float32, for a formula of several steps."""
-    return pb.astype(x, widened(x.dtype), copy=False)
+    return pb.astype(x, accumulator_type(x.dtype), copy=False)
 
 
 def _unary(f: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 
 import pullback as pb
 from pullback._array.arguments import axis_of
-from pullback._ir.sizes import Dim, computed
+from pullback._ir.sizes import Dim, defer
 from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
 from pullback.onnx._operators.elementwise import wide
@@ -66,7 +66,7 @@ def _scaled(length: Dim, scale: float) -> Dim:
     top, bottom = scale.as_integer_ratio()
     if scale <= 0:
         raise ValueError(f"the scale {scale} is not positive")
-    return length * top // bottom if bottom <= 1024 else computed(_rounded_down, length, scale)
+    return length * top // bottom if bottom <= 1024 else defer(_rounded_down, length, scale)
 
 
 def _axes(x: Tensor, axes: Any, scales: Any, sizes: Any, policy: str) -> list[_Axis]:

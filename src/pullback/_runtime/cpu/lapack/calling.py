@@ -34,14 +34,14 @@ _ALIGNMENT = 64
 _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
 
-_MOST_OPERANDS, _HEAD = 20, 3
-_NUMBER, _CONSTANTS = -2, -1  # the homes of operands that are no `Part` of the recipe's
+_MAX_OPERANDS, _HEAD = 20, 3
+_NUMBER, _CONSTANTS = -2, -1  # the homes of operands that are no `Matrix` of the recipe's
 
 # For each kind of step, which is a key and which operands are pointers: its number and its code.
 _Writers = dict[tuple[Hashable, tuple[bool, ...]], tuple[int, Callable[..., None]]]
 
 
-class Part(NamedTuple):
+class Matrix(NamedTuple):
     """One matrix, vector or number: of an input or a result, or in scratch memory."""
 
     home: int  # 0 is the scratch memory; the inputs and results follow
@@ -53,10 +53,10 @@ class Part(NamedTuple):
     by_columns: bool
 
     @property
-    def T(self) -> "Part":  # noqa: N802
+    def T(self) -> "Matrix":  # noqa: N802
         return self._replace(shape=self.shape[::-1], by_columns=not self.by_columns)
 
-    def corner(self, *shape: int) -> "Part":
+    def corner(self, *shape: int) -> "Matrix":
         """Its first rows and columns."""
         return self._replace(shape=shape)
 
@@ -74,53 +74,53 @@ class Job:
     def __init__(self, invocation: Invocation) -> None:
         shape, self.dtype = invocation.inputs[0]
         self.name, self.is_complex = invocation.step.op.name, KIND[self.dtype] == "c"
-        self.arrays: list[Part] = []
+        self.arrays: list[Matrix] = []
         for home, (whole, dtype) in enumerate((*invocation.inputs, *invocation.step.shape), 1):
             own = whole[len(shape) - 2 :]
             step = self._counted(math.prod(own)) * dtype.itemsize
-            self.arrays.append(Part(home, 0, step, dtype, own, math.prod(own[-1:]), False))
+            self.arrays.append(Matrix(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
         self.phase, self.is_shared = 0, False
         self._count, self._steps, self._constants = math.prod(shape[:-2]), list[int](), bytearray()
         self._writers: _Writers = {}
-        self._condition: Part | None = None
+        self._condition: Matrix | None = None
         self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
         get, set_ = library.thread_controls() if small else (0, 0)
         self._threads = self.scratch((), int32), set_
         self.run("lower threads", _lower_threads, self._threads[0], get, set_)
 
-    def scratch(self, shape: tuple[int, ...], dtype: DType | None = None) -> Part:
+    def scratch(self, shape: tuple[int, ...], dtype: DType | None = None) -> Matrix:
         """Memory for one matrix at a time, laid out by columns."""
         dtype, start = self.dtype if dtype is None else dtype, self._scratch_bytes
         size = self._counted(math.prod(shape)) * dtype.itemsize
         self._scratch_bytes += (size // _ALIGNMENT + 1) * _ALIGNMENT
-        return Part(0, start, 0, dtype, shape, math.prod(shape[:1]), True)
+        return Matrix(0, start, 0, dtype, shape, math.prod(shape[:1]), True)
 
-    def run(self, key: Hashable, write: Callable[..., None], *operands: Part | int) -> None:
+    def run(self, key: Hashable, write: Callable[..., None], *operands: Matrix | int) -> None:
         """A step in the kernel language. `write` gets a pointer for each part and an int64 for
         each integer, and may depend on nothing else but `key`.
         """
-        assert len(operands) <= _MOST_OPERANDS
-        kinds = tuple(isinstance(x, Part) for x in operands)
+        assert len(operands) <= _MAX_OPERANDS
+        kinds = tuple(isinstance(x, Matrix) for x in operands)
         number, _ = self._writers.setdefault((key, kinds), (len(self._writers), write))
         condition = self._condition.start if self._condition else 0
         self._steps += number, self.phase, condition, len(operands)
         for x in operands:
-            self._steps += x[:3] if isinstance(x, Part) else (_NUMBER, x, 0)
+            self._steps += x[:3] if isinstance(x, Matrix) else (_NUMBER, x, 0)
 
-    def _constant(self, value: float, dtype: DType) -> Part:
+    def _constant(self, value: float, dtype: DType) -> Matrix:
         start = len(self._constants)
         self._constants += np.array(value, dtype).tobytes().ljust(16, b"\0")
-        return Part(_CONSTANTS, start, 0, dtype, (), 1, True)
+        return Matrix(_CONSTANTS, start, 0, dtype, (), 1, True)
 
     @contextmanager
-    def when(self, flag: Part) -> Iterator[None]:
+    def when(self, flag: Matrix) -> Iterator[None]:
         """The steps inside only run if this int32 is not 0."""
         self._condition = flag
         yield
         self._condition = None
 
-    def copy(self, target: Part, source: Part) -> None:
+    def copy(self, target: Matrix, source: Matrix) -> None:
         """Copy between parts of one shape and type, whatever their layouts."""
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
         if len(source.shape) < 2:
@@ -133,7 +133,7 @@ class Job:
         self.run((write.__name__, dtype.name), lambda *xs: write(dtype, *xs), *operands)
 
     def call(
-        self, name: str, *arguments: Part | Workspace | int | float | str, real: bool = False
+        self, name: str, *arguments: Matrix | Workspace | int | float | str, real: bool = False
     ) -> None:
         """Call LAPACK or BLAS. `name` lacks the letter for the type, or with `real` for its parts.
 
@@ -144,7 +144,7 @@ class Job:
         address = library.address(_PREFIX[dtype] + name)
         pointers = [
             x
-            if isinstance(x, Part)
+            if isinstance(x, Matrix)
             else self._constant(ord(x), uint8)
             if isinstance(x, str)
             else self._constant(x, dtype if isinstance(x, float) else int32)
@@ -152,7 +152,7 @@ class Job:
         ]
         # C ignores arguments that a function does not expect, so one piece of code calls them all.
         self.run(
-            "call", _call, address, *pointers, *pointers[:1] * (_MOST_OPERANDS - 1 - len(pointers))
+            "call", _call, address, *pointers, *pointers[:1] * (_MAX_OPERANDS - 1 - len(pointers))
         )
 
     def _with_workspaces(self, address: int, arguments: tuple[Any, ...]) -> list[Any]:
@@ -205,7 +205,7 @@ def _run_steps(
     """
     kernel, (count, shared, end) = facts.kernel, (load(facts, at, int64) for at in range(_HEAD))
     homes = [kernel.constant(0, POINTER), offset(facts, end, int64), scratch, *arrays]
-    bases, values = kernel.local(8 * len(homes)), kernel.local(8 * _MOST_OPERANDS)
+    bases, values = kernel.local(8 * len(homes)), kernel.local(8 * _MAX_OPERANDS)
     for number, home in enumerate(homes):
         store(bases, number, home.to(int64))
     for element in kernel.loop(0, count):

@@ -6,7 +6,7 @@ from functools import partial
 from pullback._codegen.language import Value, Variable, lesser, load, store
 from pullback._ir.node import Primitive
 from pullback._primitives.linalg import factorizations, solving
-from pullback._runtime.cpu.lapack.calling import Job, Part, Workspace
+from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
 from pullback._support.dtypes import DType, int32, int64, real_of
 
 _SMALL = 512  # for n * n * k; up to this, plain loops are done before BLAS has begun
@@ -71,7 +71,7 @@ def qr(job: Job, mode: str) -> None:
         job.copy(q[0], work.corner(m, k))
 
 
-def _keep_triangle(job: Job, x: Part, lower: bool) -> None:
+def _keep_triangle(job: Job, x: Matrix, lower: bool) -> None:
     job.run(("triangle", x.dtype.name, lower), partial(_clear, x.dtype, lower), x, *x.shape)
 
 

@@ -24,7 +24,7 @@ from pullback._codegen.language import (
     select,
     store,
 )
-from pullback._codegen.numbers import Complex, Number, each_part, joined, parts
+from pullback._codegen.numbers import Complex, Number, each_part, from_parts, parts
 from pullback._codegen.vectors import lane_sums
 from pullback._support.dtypes import DType, part_count, real_of
 
@@ -54,7 +54,9 @@ class _Lines(NamedTuple):
 
     def get(self, at: Value, lanes: int = 1) -> Number:
         real, count = real_of(self.dtype), part_count(self.dtype)
-        return joined([load(self.start, p * self.length + at, real, lanes) for p in range(count)])
+        return from_parts(
+            [load(self.start, p * self.length + at, real, lanes) for p in range(count)]
+        )
 
     def put(self, at: Value, x: Number) -> None:
         for number, part in enumerate(parts(x)):
@@ -65,7 +67,7 @@ class _Lines(NamedTuple):
 
     def zero(self, lanes: int = 1) -> Number:
         zero = self.start.kernel.constant(0, real_of(self.dtype), lanes)
-        return joined([zero] * part_count(self.dtype))
+        return from_parts([zero] * part_count(self.dtype))
 
     def clear(self) -> None:
         for at in self.vectors():
@@ -81,7 +83,7 @@ class _Lines(NamedTuple):
         total = _Sum(self.zero(self.lanes))
         for at in self.vectors(first):
             total.add(self.get(at, self.lanes), other.get(at, self.lanes))
-        return joined(lane_sums(parts(total.get())))
+        return from_parts(lane_sums(parts(total.get())))
 
     def gather(self, panel: list[Value], weights: "_Lines", *span: Value) -> list[Number]:
         """The sum of some lines, each times the conjugate of its weight."""
@@ -118,31 +120,31 @@ class _Sum:
 
     def get(self) -> Number:
         sums = [total.get() for total in self.totals]
-        return joined([sums[0] + sums[3], sums[1] - sums[2]] if sums[1:] else sums)
+        return from_parts([sums[0] + sums[3], sums[1] - sums[2]] if sums[1:] else sums)
 
 
 def _reflector(x: _Lines, first: Value, length: Value) -> Number:
     """Turn `x`, which is zero before `first`, into `v`. Stores the length, and gives `tau`."""
     alpha, real = x.get(first), real_of(x.dtype)
     re, *im = parts(alpha)
-    x.put(first, joined([re.like(0), *im]))
+    x.put(first, from_parts([re.like(0), *im]))
     rest = parts(x.dot(x, first))[0]
     norm = math_op("sqrt", rest + re * re)
     idle = rest.eq(0) | (norm < negligible(real))
     beta = select(idle, re, -math_op("copysign", norm, re))
     store(length, 0, beta)
-    gap = joined([re - beta, *im])
+    gap = from_parts([re - beta, *im])
     square = parts(gap * _conjugate(gap))[0]
     factor = each_part(lambda part: select(idle, 0, part / square), _conjugate(gap))
     for at in x.vectors(first):
         x.put(at, x.get(at, x.lanes) * factor)
-    x.put(first, joined([re.like(1), *(part.like(0) for part in im)]))
+    x.put(first, from_parts([re.like(1), *(part.like(0) for part in im)]))
     return each_part(lambda part: select(idle, 0, -part / beta), gap)
 
 
 def _scalar(pointer: Value, at: Value, dtype: DType) -> Number:
     element = offset(pointer, at, dtype)
-    return joined([load(element, part, real_of(dtype)) for part in range(part_count(dtype))])
+    return from_parts([load(element, part, real_of(dtype)) for part in range(part_count(dtype))])
 
 
 def _put_scalar(pointer: Value, at: Value, dtype: DType, x: Number) -> None:

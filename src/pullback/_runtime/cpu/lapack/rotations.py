@@ -16,14 +16,14 @@ from pullback._codegen.language import (
     load,
     math_op,
     offset,
-    patched,
+    patch_lanes,
     select,
     store,
 )
 from pullback._runtime.cpu.lapack.reflections import PANEL
 from pullback._support.dtypes import DType, float64, int32, int64, real_of
 
-MOST_SWEEPS = 5  # for each value. About two are usual
+MAX_SWEEPS = 5  # for each value. About two are usual
 _EXPONENT = 0x7FF << 52
 
 _Rotation = tuple[Value, Value]  # a cosine and a sine
@@ -32,7 +32,7 @@ _Sweep = Iterator[tuple[_Rotation, _Rotation]]  # those of the left and the righ
 
 def _nudged(f: Value, g: Value, least: float) -> Value:
     """`f`, but so that `(f, g)` has a direction. Beside a matrix of size 1, that is no change."""
-    return patched(abs(f) + abs(g) < least, f, lambda: f.like(least))
+    return patch_lanes(abs(f) + abs(g) < least, f, lambda: f.like(least))
 
 
 def _rotation(f: Value, g: Value) -> tuple[_Rotation, Value]:
@@ -107,7 +107,7 @@ def _iterate(
     """Sweep the last block that is not diagonal. Gives the last row of one that is left, or 0."""
     kernel, end, count = d.kernel, Variable(k - 1), Variable(k.like(0))
     with kernel.forever():
-        kernel.leave_if((last := end.get()).eq(0) | count.get().eq(MOST_SWEEPS * k))
+        kernel.leave_if((last := end.get()).eq(0) | count.get().eq(MAX_SWEEPS * k))
         start, least = Variable(last), Variable(abs(_at(d, last)))
         with kernel.forever():
             kernel.leave_if(abs(_at(e, before := start.get() - 1)) <= noise)

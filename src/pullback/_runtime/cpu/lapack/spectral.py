@@ -10,7 +10,7 @@ import numpy as np
 from pullback._codegen.language import Value, Variable, greater, load, offset, select, store
 from pullback._codegen.vectors import across_lanes, lane_sums, vector_loop
 from pullback._ir.node import Primitive
-from pullback._ir.sizes import rounded_up
+from pullback._ir.sizes import round_up
 from pullback._primitives.linalg.decompositions import (
     EIG,
     EIGH,
@@ -20,9 +20,9 @@ from pullback._primitives.linalg.decompositions import (
     is_middling,
 )
 from pullback._runtime.cpu.jit import host
-from pullback._runtime.cpu.lapack.calling import Job, Part, Workspace
+from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
 from pullback._runtime.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
-from pullback._runtime.cpu.lapack.rotations import MOST_SWEEPS, diagonalise, rotate
+from pullback._runtime.cpu.lapack.rotations import MAX_SWEEPS, diagonalise, rotate
 from pullback._support.dtypes import DType, float64, int32, int64, part_count, real_of, signed_of
 
 _WORTH_SHARING = 48  # rows and columns
@@ -30,7 +30,7 @@ _SLOW_REFLECTORS = 100  # more complex ones leave the other thread time for all 
 
 
 @contextmanager
-def _screened(job: Job) -> Iterator[tuple[Part, Part]]:
+def _screened(job: Job) -> Iterator[tuple[Matrix, Matrix]]:
     """A copy of the matrix for LAPACK, with zeros in its place unless it is finite, and the
     largest of its numbers.
     """
@@ -114,7 +114,7 @@ def _settle_signs(dtype: DType, *operands: Value) -> None:
                     store(start, at, -load(start, at, real, parts))
 
 
-def _svd_by_reflections(job: Job, work: Part, largest: Part, plain: Part) -> None:
+def _svd_by_reflections(job: Job, work: Matrix, largest: Matrix, plain: Matrix) -> None:
     """Reflections as in gesdd and then rotations, arranged for two threads. It clears `plain` if
     the matrix is middling, and needs no rescaling.
     """
@@ -123,21 +123,21 @@ def _svd_by_reflections(job: Job, work: Part, largest: Part, plain: Part) -> Non
     suits = is_middling(m, n)
     job.is_shared, (k, long) = suits and k >= _WORTH_SHARING, (k, long) if suits else (0, 0)
     chosen = job.scratch((), int32)
-    e, width, tall = job.scratch((k,), real), rounded_up(k, PANEL * lanes), m >= n
+    e, width, tall = job.scratch((k,), real), round_up(k, PANEL * lanes), m >= n
     outer_u, outer_v = job.scratch((m, k)), job.scratch((n, k))
-    rotations = [job.scratch((2 * k, MOST_SWEEPS * k), real) for _ in range(2)]
-    sweeps, places = job.scratch((2 * MOST_SWEEPS * k + 1,), int64), job.scratch((k,), int64)
+    rotations = [job.scratch((2 * k, MAX_SWEEPS * k), real) for _ in range(2)]
+    sweeps, places = job.scratch((2 * MAX_SWEEPS * k + 1,), int64), job.scratch((k,), int64)
     noted = k, sweeps, job.scratch((2 * k + 1,), float64), places
 
-    def side(rows: int, shift: int) -> tuple[Part | int, ...]:
-        length = rounded_up(rows, PANEL * lanes)
+    def side(rows: int, shift: int) -> tuple[Matrix | int, ...]:
+        length = round_up(rows, PANEL * lanes)
         bank, spare = job.scratch((length + lanes, k)), job.scratch((width + lanes, rows))
         return rows, k, bank, length, job.scratch((k,)), shift, spare
 
-    def run(write: Callable[..., None], *operands: Part | int) -> None:
+    def run(write: Callable[..., None], *operands: Matrix | int) -> None:
         job.run((write.__name__, job.dtype.name), partial(write, job.dtype, lanes), *operands)
 
-    def turn(result: Part, outer: Part, is_short: bool, phase: int) -> None:
+    def turn(result: Matrix, outer: Matrix, is_short: bool, phase: int) -> None:
         """By a real matrix, so a complex one counts as a real one of twice the rows."""
         inner, panel = job.scratch((width, k), real), job.scratch((PANEL * lanes, k), real)
         job.phase = 1 if job.is_complex and k > _SLOW_REFLECTORS else phase
