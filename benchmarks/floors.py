@@ -17,11 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._codegen.language import NAME, POINTER, Kernel, Variable, fma, load, store
-from pullback._runtime.cpu.jit import code_for, host
+from pullback._runtime.cpu.host import host
+from pullback._runtime.cpu.jit import code_for
 from pullback._support.dtypes import float32, int64
 
 CHAINS, TURNS = 12, 60
-LANES, CORES = host().target.vector_bytes // 4, os.cpu_count() or 1
+LANES, CORES = host().machine.vector_bytes // 4, os.cpu_count() or 1
 
 
 class Work(NamedTuple):

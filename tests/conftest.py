@@ -11,6 +11,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="pullback-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["PULLBACK_CACHE_DIR"] = cache.name
+        os.environ["PULLBACK_TEST_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

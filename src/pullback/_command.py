@@ -54,9 +54,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    from pullback._runtime.cpu.jit import host
+    from pullback._runtime.cpu.host import host
 
-    vectors = f"{8 * host().target.vector_bytes}-bit vectors"
+    vectors = f"{8 * host().machine.vector_bytes}-bit vectors"
     rows = {
         "version": f"pullback {pb.__version__}",
         "python": f"{platform.python_version()} on {platform.system()}",

@@ -61,27 +61,25 @@ class _Apart(assembler.Layout):
 
     def __init__(self, steps, calls, arrays, threads):
         super().__init__(steps, calls, arrays, threads)
-        self.pieces = {b: (b.nbytes, 1) for b in self.arena.offsets if isinstance(b, Buffer)}
-        for launch, own in self.own.items():
+        self.pieces = {b: (b.nbytes, 1) for b in self.offsets if isinstance(b, Buffer)}
+        for launch in self.own:
             scratch = defer(max, 0, *(call.scratch_bytes for call in calls[launch]))
-            for base in own.keys() - {None}:
-                size = scratch if base is SCRATCH else base.nbytes // launch.rows * launch.step
+            for base, size in {SCRATCH: scratch, **launch.private}.items():
                 self.pieces[launch, base] = size, self.threads[launch]
         for number, owner in enumerate(self.pieces, vm.ARRAYS + len(arrays)):
             self.registers[owner] = number
         self.workspace_bytes = self.frame_bytes + 8 * len(self.pieces)
 
-    def place(self, launch, part, place):
-        found = super().place(launch, part, place)
-        if (owner := (launch, place.base)) not in self.pieces:
-            return found
-        start = place.offset * (1 if place.base is SCRATCH else place.base.dtype.itemsize)
-        per_thread = 0 if found[3] == 0 else defer(_pitch, self.pieces[owner][0])
-        return self.registers[owner], start, 0, per_thread, 0
+    def encode(self, launch, part, dynamic):
+        words = super().encode(launch, part, dynamic)
+        if (owner := (launch, dynamic.base)) not in self.pieces:
+            return words
+        start = dynamic.offset * (1 if dynamic.base is SCRATCH else dynamic.base.dtype.itemsize)
+        return [self.registers[owner], start, defer(_pitch, self.pieces[owner][0]), *words[3:]]
 
 
 class _Runtime:
-    """Stands between one executable and the driver, and moves its arrays."""
+    """Stands between one executable and the VM, and moves its arrays."""
 
     def __init__(self, real, planned, sizes):
         self._real, self._planned = real, planned
@@ -115,17 +113,17 @@ class _Runtime:
         return status
 
 
-class _Planned(planning.Planned):
-    def script(self, timed=False):
-        script = super().script(timed)
-        script.words.planned = self
-        return script
+class _Planned(planning.CpuPlan):
+    def assemble(self, timed=False):
+        plan = super().assemble(timed)
+        plan.words.planned = self
+        return plan
 
 
 class _Executable(executable.CpuExecutable):
-    def __init__(self, script, sizes, compiled=None):
-        super().__init__(script, sizes, compiled)
-        if planned := getattr(script.words, "planned", None):
+    def __init__(self, plan, sizes, compiled=None):
+        super().__init__(plan, sizes, compiled)
+        if planned := getattr(plan.words, "planned", None):
             self._runtime = _Runtime(self._runtime, planned, sizes)
 
 
@@ -141,10 +139,10 @@ def guarded(side, apart=True):
     _state["side"] = side
     layout = _Apart if apart else assembler.Layout
     with (
-        mock.patch.multiple(planning, Layout=layout, Planned=_Planned),
+        mock.patch.multiple(planning, Layout=layout, CpuPlan=_Planned),
         mock.patch.object(executable, "CpuExecutable", _Executable),
         mock.patch.object(
-            plan_cache, "place_of", lambda *_: None
+            plan_cache, "find_entry", lambda *_: None
         ),  # these plans are not for keeping
     ):
         yield

@@ -14,7 +14,8 @@ from maker import Input, Inputs, Maker, Unfit, kind
 from nesting import grow, overwrite
 
 import pullback as pb
-from pullback._loops.heuristics import loops
+from pullback._loops import tuning, verifier
+from pullback._support import memory
 
 # With their weights.
 ROOMS = {200: 22, 2000: 36, 20_000: 22, 150_000: 15, 500_000: 5}
@@ -29,6 +30,12 @@ ROUTES = {
 }
 MOODS = ("wild", "small", "sparse")  # of the inputs; each rounds less than the one before
 STOCK = 1 << 18
+# With these, small nests are cut along several loops, and scans, sorts and scatters are shared.
+SHRUNK = {
+    "SERIAL_WORK": 16, "BLOCK_WORK": 4, "HEAVY_WORK": 1 << 12, "STRIP_BYTES": 16, "SCAN_CHUNK": 5,
+    "SUM_CHUNK": 4, "SCATTER_CHUNK": 9, "SHARDED_WIDTH": 3, "MAX_STAGES": 2, "MIN_SEGMENT": 2,
+}  # fmt: skip
+verifier.enabled = True
 
 
 class Mismatch(AssertionError):  # noqa: N818 (it reads as a verdict)
@@ -165,10 +172,14 @@ class Trial:
         return guarded(SIDES[(self.seed + call) % 2], apart=self.seed % 3 > 0)
 
     def _as_if_large(self):
-        """For one seed in five, since no program here is large enough to get those schedules."""
-        if self.seed // 60 % 5:
-            return contextlib.nullcontext()
-        return mock.patch.multiple(loops, UNCACHED=0, CHAIN=range(1000))
+        """For two seeds in five, since no program here is large enough to get those schedules."""
+        stack = contextlib.ExitStack()
+        if (turn := self.seed // 60 % 5) == 0:
+            stack.enter_context(mock.patch.object(memory, "UNCACHED", 0))
+            stack.enter_context(mock.patch.object(tuning, "LATENCY_BOUND", range(1, 1000)))
+        elif turn == 1:
+            stack.enter_context(mock.patch.multiple(tuning, **SHRUNK))
+        return stack
 
     def run(self):
         """It raises if the tiers differ. Otherwise it tells how well they agreed, at worst."""

@@ -41,7 +41,7 @@ def proved(rule, dtypes, count=COUNT):
     for old, new in pairs:
         about = report(rule, old, new)
         assert new.type == old.type, about
-        if rule.replace is rules._folded:  # it has no variables, and `pow` has no meaning in Z3
+        if rule.replace is rules._fold:  # it has no variables, and `pow` has no meaning in Z3
             assert_same(*outcomes(old, new, random.Random(0)), about)
             continue
         elements, index = Elements(), [z3.Int(f"i{axis}") for axis in range(old.ndim)]

@@ -1,22 +1,30 @@
 """Joining tensors, and splitting them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from pullback._array.arguments import axis_of, is_sequence, renamed, shape_of, size_of
 from pullback._array.indexing import SLICED
-from pullback._ir.node import Node
+from pullback._ir.interpreter import settle
+from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user
 from pullback._primitives import views
 from pullback._primitives.views import narrow, reshape
-from pullback._support.dtypes import canonical
+from pullback._support.devices import CPU
+from pullback._support.dtypes import KIND, Array, canonical
+from pullback._support.options import options
 from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.parts import link
+from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 
+MANY = 64  # operands
 
-def _parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Node]:
+
+def _list_parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Node]:
     if not is_sequence(arrays):
         raise TypeError(f"{operation}: needs a sequence of tensors, not {arrays!r}")
     parts = promoted(*arrays) if dtype is None else [node_of(x, canonical(dtype)) for x in arrays]
@@ -25,46 +33,73 @@ def _parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Nod
     return parts
 
 
-def _joined(operation: str, parts: list[Node], axis: int) -> Tensor:
+def _join_at_once(join: Callable[..., Array], arrays: Any, axis: Any, dtype: Any) -> Tensor | None:
+    """Many arrays that are computed already go straight to NumPy: a node for each would cost more
+    than copying it. None leaves all else, and every error, to the usual way.
+    """
+    is_wide = type(arrays) in (list, tuple) and len(arrays) > MANY and type(axis) is int
+    is_plain = not tracing.scope and options.device is CPU and options.compile != "always"
+    if not (is_wide and is_plain and dtype is None):
+        return None
+    device = None
+    if (kinds := set(map(type, arrays))) == {Tensor}:
+        nodes = list(map(read, arrays))
+        states = {(node.flags, node.device) for node in nodes}
+        arrays, device = [node.value for node in nodes], CPU if (0, CPU) in states else None
+        kinds = set(map(type, arrays)) if states <= {(0, None), (0, CPU)} else kinds
+    if kinds != {np.ndarray} or arrays[0].dtype not in KIND or arrays[0].ndim >= views.MAX_AXES:
+        return None
+    try:
+        joined = join(arrays, axis, dtype=arrays[0].dtype, casting="no")
+    except (TypeError, ValueError):
+        return None
+    return wrap(data(settle(joined), None, None, device))
+
+
+def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
     with renamed("concat", operation):
         return wrap(views.concat(parts, axis_of(operation, axis, parts[0].shape)))
 
 
 def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """The tensors joined along an axis that they have. None flattens them first."""
-    parts = _parts("concat", arrays, dtype)
+    if (joined := _join_at_once(np.concatenate, arrays, axis, dtype)) is not None:
+        return joined
+    parts = _list_parts("concat", arrays, dtype)
     if axis is None:
         parts, axis = [reshape(x, (x.size,)) for x in parts], 0
-    return _joined("concat", parts, axis)
+    return _join("concat", parts, axis)
 
 
 def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
-    parts = _parts("stack", arrays, dtype)
+    if (joined := _join_at_once(np.stack, arrays, axis, dtype)) is not None:
+        return joined
+    parts = _list_parts("stack", arrays, dtype)
     shape = parts[0].shape
     for x in parts:
         if x.shape != shape:
             raise ValueError(f"stack: the shapes {shape} and {x.shape} differ")
     axis = axis_of("stack", axis, shape, 1)
-    return _joined("stack", [reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
+    return _join("stack", [reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
 
 
 def vstack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the first axis, with vectors as rows."""
-    rows = [x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _parts("vstack", arrays)]
-    return _joined("vstack", rows, 0)
+    rows = [x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _list_parts("vstack", arrays)]
+    return _join("vstack", rows, 0)
 
 
 def hstack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the second axis, or vectors end to end."""
-    parts = [x if x.ndim else reshape(x, (1,)) for x in _parts("hstack", arrays)]
-    return _joined("hstack", parts, int(parts[0].ndim > 1))
+    parts = [x if x.ndim else reshape(x, (1,)) for x in _list_parts("hstack", arrays)]
+    return _join("hstack", parts, int(parts[0].ndim > 1))
 
 
 def column_stack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the second axis, with vectors as columns."""
-    parts = _parts("column_stack", arrays)
-    return _joined("column_stack", [x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in parts], 1)
+    parts = _list_parts("column_stack", arrays)
+    return _join("column_stack", [x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in parts], 1)
 
 
 def append(x: Any, values: Any, /, axis: int | None = None) -> Tensor:

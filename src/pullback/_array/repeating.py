@@ -16,9 +16,10 @@ from pullback._array.arguments import (
     size_of,
 )
 from pullback._array.searching import insertion_points
-from pullback._ir.node import Node
-from pullback._ir.sizes import Dim
+from pullback._ir.node import Node, constant
+from pullback._ir.sizes import Dim, at_most, larger
 from pullback._primitives import arithmetic as ops
+from pullback._primitives import rolling
 from pullback._primitives.indexing import Failure, ensure, gather
 from pullback._primitives.reductions import cumsum, sum_
 from pullback._primitives.views import (
@@ -110,11 +111,10 @@ def _rolled(x: Node, shift: Any, axis: int) -> Node:
         return x
     if isinstance(shift, Tensor):
         by = ops.cast(check_kind("roll", node_of(shift), "iu"), dtypes.int64)
-        return _picked(x, ops.remainder(ops.subtract(iota(size), by), size), axis)
-    cut = -size_of("roll", shift, "a shift") % size
-    return (
-        x if cut == 0 else concat([narrow(x, axis, cut, size - cut), narrow(x, axis, 0, cut)], axis)
-    )
+        return rolling.roll(x, ops.remainder(by, size), axis)
+    if (by := size_of("roll", shift, "a shift") % size) == 0:
+        return x
+    return rolling.roll(x, constant(by, dtypes.int64), axis)
 
 
 def _pairs(x: Node, what: str, given: Any) -> list[Any]:
@@ -139,6 +139,20 @@ _SOURCES: dict[str, Callable[[Node, Dim], Node]] = {
     "reflect": lambda i, n: _mirrored(i, 2 * n - 2, 2 * n - 2),
     "symmetric": lambda i, n: _mirrored(i, 2 * n, 2 * n - 1),
 }
+
+
+def _slice_borders(x: Node, axis: int, before: Dim, after: Dim, mode: str) -> list[Node]:
+    """Borders that are no wider than the axis are slices, and their derivatives need no scatter."""
+    size, skip = x.shape[axis], int(mode == "reflect")
+    if mode == "edge":
+        ends = (narrow(x, axis, 0, 1), before), (narrow(x, axis, size - 1, 1), after)
+        return [broadcast(end, replace_axes(x.shape, axis, width)) for end, width in ends]
+    if mode == "wrap":
+        return [narrow(x, axis, size - before, before), narrow(x, axis, 0, after)]
+    return [
+        narrow(x, axis, before - 1 + skip, before, -1),
+        narrow(x, axis, size - 1 - skip, after, -1),
+    ]
 
 
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
@@ -173,6 +187,9 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
             raise ValueError(
                 f"pad: mode {mode!r} cannot extend the empty axis {axis} of {node.shape}"
             )
+        elif at_most(larger(before, after) + (mode == "reflect"), size, likely=True):
+            first, last = _slice_borders(node, axis, before, after, mode)
+            node = concat([*[first] * (before != 0), node, *[last] * (after != 0)], axis)
         else:
             node = _picked(node, _SOURCES[mode](iota(before + size + after, -before), size), axis)
     return wrap(node)

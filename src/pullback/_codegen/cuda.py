@@ -73,10 +73,10 @@ class _Source(Text):
         self.arguments = {value: (value.detail, 0) for value in kernel.parameters}  # array, byte
         self.contested = {x.args[0] for x in instructions(kernel.body) if x.op == "exchange_if"}
 
-    def text(self, places: int, facts: int) -> str:
+    def text(self, dynamics: int, constants: int) -> str:
         self.block(self.kernel.body)
         body = "\n".join([*self.prologue, *self.lines])
-        fields = f"char* places[{places}];" + f" u64 facts[{facts}];" * (facts > 0)
+        fields = f"char* dynamics[{dynamics}];" + f" u64 constants[{constants}];" * (constants > 0)
         return "\n".join(
             [
                 _TYPES,
@@ -170,7 +170,7 @@ class _Source(Text):
             fresh = "volatile " * (address in self.contested)
             return f"*({fresh}{_stored(value.dtype)}*){self.name(address)}"
         array, byte = self.arguments[address]
-        word = f"a.{('places', 'facts')[array]}[{byte // 8}]"
+        word = f"a.{('dynamics', 'constants')[array]}[{byte // 8}]"
         if value.dtype is not POINTER:
             word = f"({_word(value.dtype)})((u64){word}{f' >> {byte % 8 * 8}' * (byte % 8 > 0)})"
         return _reinterpreted(word, "u64", _stored(value.dtype))
@@ -193,6 +193,6 @@ class _Source(Text):
         self.say(f"{add}(({type_}*){self.name(address)}, ({type_}){self.name(x)});")
 
 
-def render(kernel: Kernel, places: int, facts: int) -> str:
-    """It takes one structure by value: so many places and then facts, of eight bytes each."""
-    return _Source(kernel).text(places, facts)
+def render(kernel: Kernel, dynamics: int, constants: int) -> str:
+    """It takes one structure by value: so many dynamics and then constants, of eight bytes each."""
+    return _Source(kernel).text(dynamics, constants)

@@ -205,11 +205,11 @@ def apply(
     return result if name in _EXACT else round_to(result, dtype)
 
 
-def multiply_add(x: Number, y: Number, total: Number) -> Number:
-    """The step of a contraction, the one place where a product is not rounded."""
+def multiply_add(x: Number, y: Number, total: Number, fused: bool = True) -> Number:
+    """The step of a contraction. A matmul's is the one place where a product is not rounded."""
     if isinstance(x, Complex):
         re = multiply_add(-x.im, y.im, multiply_add(x.re, y.re, total.re))
         return Complex(re, multiply_add(x.im, y.re, multiply_add(x.re, y.im, total.im)))
-    if KIND[x.dtype] == "f":
+    if KIND[x.dtype] == "f" and fused:
         return math_op("fmuladd", x, y, total)
     return total | x & y if x.dtype is dtypes.bool_ else total + x * y

@@ -1,4 +1,4 @@
-"""The loop-level IR and its builder.
+"""The kernel language and its builder: SSA over explicit vectors, in structured control flow.
 
 A `Value` is one instruction and its result: a scalar, or a vector of `lanes` elements. Scalars
 and Python numbers widen to fit the vectors that they meet. The builder moves pure instructions
@@ -16,7 +16,7 @@ import numpy as np
 
 from pullback._support.dtypes import KIND, DType, bool_, int64
 
-NAME = "kernel"  # of the function that the processor's back end calls
+NAME = "kernel"  # of the function that the CPU's VM calls
 POINTER: DType = np.dtype("V8")
 Operand: TypeAlias = "Value | int | float"
 
@@ -129,6 +129,7 @@ class Variable:
 _OPERANDS = Value, int, float
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_TESTS = {"lt": operator.lt, "and": operator.and_, "xor": operator.xor}  # known, once unrolled
 
 
 class Kernel:
@@ -198,13 +199,16 @@ class Kernel:
     def binary(self, op: str, a: Any, b: Any) -> Value:
         if not isinstance(a, _OPERANDS) or not isinstance(b, _OPERANDS):
             return NotImplemented  # type: ignore[no-any-return]
-        x, y = (a, a.like(b)) if isinstance(a, Value) else _typed(a, b)
+        x, y = (a, a.like(b)) if isinstance(a, Value) else _unify(a, b)
         assert x.dtype is y.dtype, (op, x.dtype, y.dtype)
-        if x.dtype is int64 and op in _FOLDS and (short := self._folded(op, x, y)) is not None:
+        if x.dtype is int64 and op in _FOLDS and (short := self._fold(op, x, y)) is not None:
             return short.widen(max(x.lanes, y.lanes))
+        if op in _TESTS and x.dtype in (int64, bool_) and None not in (x.known, y.known):
+            dtype = bool_ if op in _COMPARISONS else x.dtype
+            return self.constant(_TESTS[op](x.known, y.known), dtype, max(x.lanes, y.lanes))
         return self.pure(op, bool_ if op in _COMPARISONS else x.dtype, [x, y])
 
-    def _folded(self, op: str, x: Value, y: Value) -> Value | None:
+    def _fold(self, op: str, x: Value, y: Value) -> Value | None:
         """Index arithmetic is full of zeros and ones, and nothing else would remove them."""
         if x.known is not None and y.known is not None:
             return self.constant((_FOLDS[op](x.known, y.known) + 2**63) % 2**64 - 2**63, int64)
@@ -214,7 +218,7 @@ class Kernel:
         return x if y.known == neutral else y if x.known == neutral and op != "sub" else None
 
     @contextmanager
-    def _nested(self, op: str, args: Sequence[Value], sealed: bool) -> Iterator[Value]:
+    def _open(self, op: str, args: Sequence[Value], sealed: bool) -> Iterator[Value]:
         outer, inner = self.block, Block(self.block, sealed)
         self.block = inner
         yield (counter := Value(self, "counter", int64, 1, (), None, inner))
@@ -230,16 +234,16 @@ class Kernel:
         ):
             yield from [first] * (first.known < last.known)
             return
-        with self._nested("loop", [first, last, stride], False) as counter:
+        with self._open("loop", [first, last, stride], False) as counter:
             yield counter
 
     def when(self, condition: Value) -> Any:
         """`with kernel.when(condition)`, for a scalar condition."""
-        return self._nested("when", [condition], True)
+        return self._open("when", [condition], True)
 
     def forever(self) -> Any:
         """`with kernel.forever()`, which repeats until `leave_if`."""
-        return self._nested("forever", [], False)
+        return self._open("forever", [], False)
 
     def leave_if(self, condition: Value) -> None:
         """Leave the innermost `forever`."""
@@ -313,13 +317,15 @@ def atomic(op: str, pointer: Value, index: Operand, *operand: Operand) -> Value:
     )
 
 
-def _typed(*operands: Operand) -> list[Value]:
+def _unify(*operands: Operand) -> list[Value]:
     model = next(x for x in operands if isinstance(x, Value))
     return [model.like(x) for x in operands]
 
 
 def select(condition: Value, yes: Operand, no: Operand) -> Value:
-    a, b = _typed(yes, no)
+    a, b = _unify(yes, no)
+    if condition.known is not None:
+        return (a if condition.known else b).widen(max(condition.lanes, a.lanes, b.lanes))
     return condition.kernel.pure("select", a.dtype, [condition, a, b])
 
 
@@ -327,7 +333,7 @@ def math_op(name: str, *operands: Operand) -> Value:
     """An exact operation on floats: `sqrt`, `floor`, `ceil`, `trunc`, `rint` (ties to even),
     `fabs`, `copysign` or `fma`; or `fmuladd`, which is `fma` where that is fast.
     """
-    args = _typed(*operands)
+    args = _unify(*operands)
     return args[0].kernel.pure("math", args[0].dtype, args, name)
 
 
@@ -338,7 +344,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 def lesser(a: Operand, b: Operand) -> Value:
     """The smaller one, or `b` if either is NaN. It is one instruction."""
-    x, y = _typed(a, b)
+    x, y = _unify(a, b)
     if x.known is not None and y.known is not None:
         return x if x.known < y.known else y
     return select(x < y, x, y)
@@ -346,7 +352,7 @@ def lesser(a: Operand, b: Operand) -> Value:
 
 def greater(a: Operand, b: Operand) -> Value:
     """The larger one, or `b` if either is NaN."""
-    x, y = _typed(a, b)
+    x, y = _unify(a, b)
     return select(x > y, x, y)
 
 

@@ -1,46 +1,60 @@
-"""A nest without its sizes, addresses and numbers: all that its machine code depends on.
+"""A kernel's spec: its nest and schedule without sizes, addresses and numbers. That is all that its
+machine code depends on.
 
-A kernel takes two arrays of int64. Its places change from call to call or from block to block:
-addresses, and the extent of the loop that is cut. Its facts are the sizes, strides and scalars
-of one plan.
+A kernel takes two arrays of int64. Its dynamic arguments change from call to call or from block to
+block: addresses, and the extents of the loops that are cut. Its constant arguments are the sizes,
+strides and scalars of one plan.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback._ir.sizes import Dim
-from pullback._ir.source import Source
-from pullback._loops.ir import ADDRESSED, Access, Nest, Op
-from pullback._primitives.indexing import Failure
+from pullback._ir.loop_ops import (
+    ADDRESSED,
+    APPLY,
+    CHECK,
+    CONST,
+    INDEX,
+    Access,
+    Bounds,
+    Combiner,
+    Function,
+    Op,
+)
+from pullback._ir.sizes import Dim, Shape
+from pullback._loops import tuning
+from pullback._loops.ir import Buffer, Nest
 from pullback._support.dtypes import KIND
 
-SCRATCH, STATUS, EXTENT = "scratch", "status", "extent"
-SHORT_STRIDE = 4  # up to here, wide loads and shuffles do better than a gather
+# What a dynamic argument may start from, besides a buffer or nothing.
+SCRATCH, STATUS, EXTENT, SHARD = "scratch", "status", "extent", "shard"
 
 
 class Argument(NamedTuple):
-    array: int  # 0 for a place, 1 for a fact
+    array: int  # 0 if it is dynamic, and 1 if it is constant
     number: int
 
 
-class Place(NamedTuple):
-    base: Any  # a Buffer, one of the names above, or None for a plain number
-    offset: Dim = 0
-    stride: Dim = 0  # along the loop that is cut
+class Dynamic(NamedTuple):
+    base: Any
+    offset: Dim = 0  # for an EXTENT, the side of the grid
+    strides: Shape = ()  # along the loop that each side of the grid cuts
 
 
 class Pattern(NamedTuple):
     """An `Access`, in which any int may have become an `Argument`."""
 
-    start: Argument
+    start: Any
     strides: tuple[Any, ...]
     scales: tuple[Any, ...]
+    predicated: bool
+    combiner: Combiner | None
     fixed: bool  # whether the kernel leaves that buffer alone
 
 
-class Outline(NamedTuple):
+class KernelSpec(NamedTuple):
     extents: tuple[Any, ...]
     reduced: tuple[bool, ...]
     ops: tuple[Op, ...]
@@ -49,81 +63,97 @@ class Outline(NamedTuple):
     guard: tuple[int, ...]  # see `Nest.guard`
 
 
-class Check(NamedTuple):
-    failure: Failure
-    size: Dim
-    source: Source
-
-
 class Arguments:
-    """Collects a kernel's arguments. `checks` numbers the index checks of the whole plan."""
+    """Collects a kernel's arguments. `checks` numbers the index checks of the whole plan, and
+    `cuts` has the loop that each side of the grid cuts, if it cuts one.
+    """
 
-    def __init__(self, checks: list[Check]) -> None:
-        self.places: dict[Place, Argument] = {}
-        self.facts: list[int] = []
-        self.checks = checks
+    def __init__(self, checks: list[Bounds], cuts: Sequence[int | None] = ()) -> None:
+        self.dynamics: dict[Dynamic, Argument] = {}
+        self.constants: list[Dim] = []
+        self._checks, self._cuts = checks, cuts
 
-    def place(self, base: Any, offset: int = 0, stride: int = 0) -> Argument:
-        return self.places.setdefault(Place(base, offset, stride), Argument(0, len(self.places)))
+    def dynamic(self, base: Any, offset: Dim = 0, strides: Shape = ()) -> Argument:
+        key = Dynamic(base, offset, strides if any(strides) else ())
+        return self.dynamics.setdefault(key, Argument(0, len(self.dynamics)))
 
-    def fact(self, value: int) -> Argument:
-        self.facts.append(value)
-        return Argument(1, len(self.facts) - 1)
+    def constant(self, value: Dim) -> Argument:
+        self.constants.append(value)
+        return Argument(1, len(self.constants) - 1)
 
-    def outline(
-        self, nest: Nest, cut: int | None, fixed: Collection[int], specialise: bool, schedule: Any
-    ) -> Outline:
-        """The loops in `fixed` keep their extents. If `specialise`, so do integer constants."""
+    def bind(self, kernel: Any) -> Any:
+        """The parameters of a microkernel, with arguments for its sizes and its memory."""
+        memory: Buffer | None = getattr(kernel, "memory", None)
+        own = {"memory": self.dynamic(memory)} if memory else {}
+        scratch = self.dynamic(SCRATCH) if kernel.scratch_bytes else None
+        return kernel._replace(
+            sizes=tuple(map(self.constant, kernel.sizes)), scratch_bytes=scratch, **own
+        )
+
+    def specify(
+        self, nest: Nest, fixed: Collection[int], specialize: bool, schedule: Any
+    ) -> KernelSpec:
+        """The loops in `fixed` keep their extents. If `specialize`, so do integer constants."""
         extents = (
-            self.place(EXTENT) if axis == cut else n if axis in fixed else self.fact(n)
+            self.dynamic(EXTENT, self._cuts.index(axis))
+            if axis in self._cuts
+            else n
+            if axis in fixed
+            else self.constant(n)
             for axis, n in enumerate(nest.extents)
         )
-        tiny = specialise and len(fixed) == len(nest.extents)
+        tiny = specialize and len(fixed) == len(nest.extents)
         # A stride across a small matrix only changes with that matrix's fixed extents.
-        short = max([SHORT_STRIDE, *(nest.extents[axis] for axis in fixed if nest.contracts)])
-        shared: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        short = max([tuning.SHORT, *(nest.extents[axis] for axis in fixed if nest.is_contraction)])
+        shared: dict[Shape, tuple[Any, ...]] = {}
         written = nest.writes
 
-        def general(numbers: tuple[int, ...]) -> tuple[Any, ...]:
+        def generalize(numbers: Shape) -> tuple[Any, ...]:
             if numbers not in shared:
                 shared[numbers] = tuple(
-                    n if type(n) is int and (tiny or abs(n) <= short) else self.fact(n)
+                    n if type(n) is int and (tiny or abs(n) <= short) else self.constant(n)
                     for n in numbers
                 )
             return shared[numbers]
 
-        def pattern(access: Access) -> Pattern:
+        def specify_access(op: Op) -> Pattern:
+            access: Access = op.attr
             home = access.buffer and access.buffer.home
-            start = self.place(home, access.offset, 0 if cut is None else access.strides[cut])
-            return Pattern(
-                start, general(access.strides), general(access.scales), home not in written
+            if op.opcode is INDEX and _folds_when_unrolled(access, fixed):
+                start = access.offset
+            else:
+                strides = tuple(0 if cut is None else access.strides[cut] for cut in self._cuts)
+                start = self.dynamic(home, access.offset, strides)
+            steps = generalize(access.strides), generalize(access.scales)
+            return Pattern(start, *steps, access.predicated, access.combiner, home not in written)
+
+        ops = tuple(
+            op._replace(
+                attr=specify_access(op) if op.opcode in ADDRESSED else self._specify(op, specialize)
             )
-
-        def detail(op: Op) -> Any:
-            if op.kind in ADDRESSED:
-                return pattern(op.detail)
-            if op.kind == "constant":
-                return self._constant(op, specialise)
-            if op.kind == "check":
-                size, lowest, failure, source = op.detail
-                self.checks.append(Check(failure, size, source))
-                return (
-                    self.fact(size),
-                    self.fact(lowest),
-                    self.fact(len(self.checks)),
-                    self.place(STATUS),
-                )
-            return op.detail
-
-        ops = tuple(op._replace(detail=detail(op)) for op in nest.ops)
+            for op in nest.ops
+        )
         inner, outer = map(tuple, nest.phases())
-        return Outline(
+        return KernelSpec(
             tuple(extents), nest.reduced, ops, (inner, outer), schedule, tuple(nest.guard())
         )
 
-    def _constant(self, op: Op, specialise: bool) -> bytes | Argument:
-        content: bytes = op.detail
-        if not any(content) or KIND[op.dtype] == "b" or (specialise and KIND[op.dtype] in "iu"):
-            return content
-        words = (content[at : at + 8] for at in range(0, len(content), 8))
-        return [self.fact(int.from_bytes(word, "little", signed=True)) for word in words][0]  # noqa: RUF015
+    def _specify(self, op: Op, specialize: bool) -> Any:
+        if op.opcode is APPLY:
+            return Function(op.attr.primitive, tuple(p for p in op.attr.params if type(p) is int))
+        if op.opcode is CHECK:
+            self._checks.append(op.attr)
+            numbers = op.attr.size, op.attr.lowest, len(self._checks)
+            return *map(self.constant, numbers), self.dynamic(STATUS)
+        if op.opcode is not CONST or not any(op.attr) or KIND[op.dtype] == "b":
+            return op.attr
+        if specialize and KIND[op.dtype] in "iu":
+            return op.attr
+        words = (op.attr[at : at + 8] for at in range(0, len(op.attr), 8))
+        return [self.constant(int.from_bytes(word, "little", signed=True)) for word in words][0]  # noqa: RUF015
+
+
+def _folds_when_unrolled(index: Access, fixed: Collection[int]) -> bool:
+    moves = [axis for axis, stride in enumerate(index.strides) if stride]
+    small = type(index.offset) is int and abs(index.offset) <= tuning.SHORT
+    return small and bool(moves) and all(axis in fixed for axis in moves)

@@ -7,6 +7,7 @@ from pullback._codegen.language import (
     Kernel,
     Operand,
     Value,
+    any_lane,
     lesser,
     load,
     shuffle,
@@ -18,13 +19,28 @@ CACHE_LINE = 64
 
 
 class Lanes(NamedTuple):
-    """A vector's width. At the end of a loop, only the first `used` lanes count."""
+    """A vector's width. At the end of a loop only the first `used` lanes count, and under a branch
+    only those that are `active`.
+    """
 
     width: int
     used: Value | None = None
+    active: Value | None = None
 
     def mask(self) -> Value | None:
-        return None if self.used is None else first_lanes(self.width, self.used)
+        if self.active is not None or self.used is None:
+            return self.active
+        return first_lanes(self.width, self.used)
+
+    def restrict(self, condition: Value) -> "Lanes":
+        mask = self.mask()
+        return self._replace(
+            active=condition.widen(self.width) if mask is None else mask & condition
+        )
+
+    def any(self) -> Value:
+        assert self.active is not None
+        return any_lane(self.active)
 
 
 def first_lanes(width: int, count: Value) -> Value:
@@ -70,8 +86,8 @@ def _chunks(
     owners = {lane * stride + part: (part, lane) for lane in range(width) for part in range(parts)}
     for begin in range(low, high, width):
         begin = min(begin, high - width)
-        mask = None
-        if lanes.used is not None:
+        mask = lanes.active  # only contiguous elements come with one
+        if lanes.used is not None and mask is None:
             last = (lesser(lanes.used, width) - 1) * stride - begin
             mask = first_lanes(width, last + parts) if stride > 0 else ~first_lanes(width, last)
         yield begin, [owners.pop(begin + place, None) for place in range(width)], mask
@@ -100,15 +116,25 @@ def load_strided(
 def store_strided(pointer: Value, stride: int, values: Sequence[Value], lanes: Lanes) -> None:
     """The reverse of `load_strided`. It leaves the elements in between alone."""
     width = lanes.width
-    first, last = values[0].widen(width), values[-1].widen(width)
+    vectors = [value.widen(width) for value in values]
     for begin, owners, mask in _chunks(lanes, stride, len(values)):
         if None in owners:
             used = pointer.kernel.constant(
                 tuple(int(owner is not None) for owner in owners), int32
             ).ne(0)
             mask = used if mask is None else mask & used
-        order = [owner[0] * width + owner[1] if owner else 0 for owner in owners]
-        store(pointer, begin, first if stride == 1 else shuffle(first, last, order), mask)
+        store(pointer, begin, vectors[0] if stride == 1 else _weave(vectors, owners), mask)
+
+
+def _weave(vectors: Sequence[Value], owners: Sequence[tuple[int, int] | None]) -> Value:
+    """A vector that has, at each place, the lane of the vector that owns it."""
+    width, places = len(owners), [owner or (0, 0) for owner in owners]
+    order = [lane + width * (part == 1) for part, lane in places]
+    woven = shuffle(vectors[0], vectors[len(vectors) > 1], order)
+    for number in range(2, len(vectors)):
+        order = [width + lane if part == number else at for at, (part, lane) in enumerate(places)]
+        woven = shuffle(woven, vectors[number], order)
+    return woven
 
 
 def transpose_square(rows: Sequence[Value]) -> list[Value]:

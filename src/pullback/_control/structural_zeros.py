@@ -23,6 +23,7 @@ from pullback._primitives.higher_order import CALL, HigherOrder, uses
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.masks import Mask, chosen, either, settle, spread
 from pullback._primitives.reductions import max_, sum_
+from pullback._primitives.rolling import roll
 from pullback._primitives.views import View, broadcast, concat, update
 from pullback._support.dtypes import bool_, int32
 
@@ -77,7 +78,9 @@ def _sources(step: Step) -> Sequence[int]:
     if op is scatter:
         return inputs[:2] if step.params[1] in (None, ops.add) else ()
     passes = (
-        op in _UNARY or op in (ops.mul_no_nan, ops.divide, sum_, gather) or isinstance(op, View)
+        op in _UNARY
+        or op in (ops.mul_no_nan, ops.divide, sum_, gather, roll)
+        or isinstance(op, View)
     )
     return inputs[: 1 if passes else 0]
 

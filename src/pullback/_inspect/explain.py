@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pullback._ir.loop_ops import LOAD, STORE
 from pullback._ir.program import Program
-from pullback._loops.ir import Buffer, Control, Nest, flattened
-from pullback._loops.machine import Machine
+from pullback._loops.ir import Buffer, Nest
 from pullback._loops.plan import Plan
+from pullback._loops.printer import Printer, summarize
+from pullback._loops.schedule import Schedule
+from pullback._loops.stages import Control, leaves
 from pullback._runtime.cpu.emitting import source_of
-from pullback._runtime.cpu.jit import host
-from pullback._runtime.cpu.planning import Planned, describe
+from pullback._runtime.cpu.host import host
+from pullback._runtime.cpu.planning import CpuPlan, describe
 from pullback._runtime.execute import gpu
 from pullback._runtime.gpu.device import LibraryCall
 from pullback._runtime.gpu.steps import steps_of
@@ -27,7 +30,13 @@ class _Kernel(NamedTuple):
     title: str
     remark: str  # on how it runs
     nests: list[Nest]
+    schedules: list[Schedule]
     code: Callable[[], Iterator[tuple[Nest, str]]]
+
+    def format_loops(self, printer: Printer) -> Iterator[str]:
+        for nest, schedule in zip(self.nests, self.schedules, strict=True):
+            yield from printer.format_nest(nest)
+            yield f"schedule: {printer.format_schedule(schedule)}"
 
     def lines(self) -> list[str]:
         return list(
@@ -38,7 +47,8 @@ class _Kernel(NamedTuple):
 class Report:
     """The graph of a function and the kernels that it fused into. `str` adds their code.
 
-    `graph` is the simplified graph as text, and `kernels` has one line for each kernel.
+    `graph` is the simplified graph as text, `kernels` has one line for each kernel, and `loops` has
+    each kernel's loop IR and schedule.
     """
 
     def __init__(
@@ -54,6 +64,9 @@ class Report:
         self._numbered = {key: (at, kernel) for at, (key, kernel) in enumerate(kernels.items())}
         self.graph = str(plan.program)
         self.kernels = [kernel.title for kernel in kernels.values()]
+        names = {buffer: f"out{number}" for number, buffer in enumerate(plan.outputs)}
+        printer = Printer(names | {buffer: f"in{at}" for at, buffer in enumerate(plan.inputs)})
+        self.loops = ["\n".join(kernel.format_loops(printer)) for kernel in kernels.values()]
 
     def _outline(self, steps: Sequence[Any], indent: str) -> Iterator[str]:
         for step in steps:
@@ -66,6 +79,7 @@ class Report:
             number, kernel = self._numbered[id(step)]
             yield f"{indent}kernel {number}: {kernel.title}{kernel.remark}"
             yield from (f"{indent}    {line}" for line in kernel.lines())
+            yield from (f"{indent}  {line}" for line in self.loops[number].splitlines())
 
     def __repr__(self) -> str:
         workspace = f"workspace: {self._workspace:,} bytes"
@@ -75,7 +89,7 @@ class Report:
         listings = [repr(self)]
         for number, kernel in self._numbered.values():
             for nest, code in kernel.code():
-                listings.append(f"{self._comment} kernel {number}: {nest.describe()}\n{code}")
+                listings.append(f"{self._comment} kernel {number}: {summarize(nest)}\n{code}")
         return "\n\n".join(listings)
 
     def dot(self) -> str:
@@ -95,7 +109,7 @@ class Report:
         for number, kernel in self._numbered.values():
             loads, stores = (
                 [a.buffer.home for nest in kernel.nests for a in nest.accesses(kind)]
-                for kind in ("load", "store")
+                for kind in (LOAD, STORE)
             )
             add(f"kernel{number}", [kernel.title, *kernel.lines()], loads)
             makers.update(dict.fromkeys(stores, f"kernel{number}"))
@@ -105,7 +119,7 @@ class Report:
 
 
 def _on_cpu(program: Program, reuse: Reuse) -> Report:
-    planned = Planned(program, reuse, True, Machine(host().target, options.threads))
+    planned = CpuPlan(program, reuse, True, host().machine._replace(threads=options.threads))
 
     def kernel(launch: Any) -> _Kernel:
         nests, threads = [part.nest for part in launch.parts], planned.layout.threads[launch]
@@ -115,6 +129,7 @@ def _on_cpu(program: Program, reuse: Reuse) -> Report:
             describe(launch),
             remark,
             nests,
+            [part.schedule for part in launch.parts],
             lambda: ((x, source_of(call.kernel())) for x, call in pairs),
         )
 
@@ -128,13 +143,19 @@ def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
     def kernel(step: Any) -> _Kernel:
         nest = step.nest
         if isinstance(step, LibraryCall):
-            return _Kernel(nest.describe(), " by a library", [nest], lambda: iter(()))
+            return _Kernel(summarize(nest), " by a library", [nest], [()], lambda: iter(()))
         remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
             step.rounds != 1
         )
-        return _Kernel(nest.describe(), remark, [nest], lambda: iter([(nest, device.source(step))]))
+        return _Kernel(
+            summarize(nest),
+            remark,
+            [nest],
+            [step.schedule],
+            lambda: iter([(nest, device.source(step))]),
+        )
 
-    kernels = {id(step): kernel(step) for step in flattened(steps.steps)}
+    kernels = {id(step): kernel(step) for step in leaves(steps.steps)}
     workspace = sum(buffer.size * device.width(buffer.dtype) for buffer in steps.scratch)
     return Report(steps.plan, steps.steps, kernels, workspace, "//")
 
@@ -150,7 +171,7 @@ def _quoted(lines: Sequence[str]) -> str:
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
 
-    Print the report for the graph, the kernels, their source lines and their code. It raises if a
+    Print the report for the graph, the kernels, and their source lines, loops, schedules and code. It raises if a
     size depends on data.
 
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels

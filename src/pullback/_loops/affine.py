@@ -1,8 +1,9 @@
-"""Index expressions. Every index is a linear form, so that a view is only arithmetic."""
+"""Affine indices, which make a view only arithmetic. Any other index is an op, and an atom here."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from pullback._ir.loop_ops import Access
 from pullback._ir.sizes import Dim, Shape, divide_sizes, exact_ratio, row_major, surely_at_most
 
 
@@ -16,7 +17,7 @@ class Form(NamedTuple):
 Index = tuple[Form, ...]
 
 
-def combination(parts: Iterable[tuple[Form, int]], constant: int = 0) -> Form:
+def combine_forms(parts: Iterable[tuple[Form, int]], constant: int = 0) -> Form:
     terms: dict[int, int] = {}
     for form, factor in parts:
         constant += form.constant * factor
@@ -26,7 +27,7 @@ def combination(parts: Iterable[tuple[Form, int]], constant: int = 0) -> Form:
 
 
 def flatten(index: Index, shape: Shape) -> Form:
-    return combination(zip(index, row_major(tuple(shape)), strict=True))
+    return combine_forms(zip(index, row_major(tuple(shape)), strict=True))
 
 
 def broadcast_index(index: Index, shape: Shape) -> Index:
@@ -35,21 +36,53 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(Form() if size == 1 else form for form, size in zip(aligned, shape, strict=True))
 
 
+def index_into_window(index: Index, window: Iterable[tuple[Dim, Dim, Dim]]) -> Index:
+    return tuple(
+        combine_forms([(form, step)], start)
+        for form, (start, step, _) in zip(index, window, strict=True)
+    )
+
+
+def address(
+    at: Form, loops: int, access: Access, more: Iterable[int] = ()
+) -> tuple[list[int], Access]:
+    """The operands and the attribute of an op that makes such an `access` to the element `at`."""
+    strides, computed = [0] * loops, {}
+    for atom, coefficient in at.terms:
+        if atom < 0:
+            computed[~atom] = coefficient
+        else:
+            strides[atom] = coefficient
+    place = access.buffer, at.constant, tuple(strides), tuple(computed.values())
+    return [*computed, *more], Access(*place, *access[4:])
+
+
 class SplitLoop(Exception):  # noqa: N818 (it is a request, not an error)
     """The loop `args[0]` crosses a boundary between axes, every `args[1]` steps."""
 
 
+def find_range(
+    form: Form, ends_of: Callable[[int], tuple[Dim, Dim] | None]
+) -> tuple[Dim, Dim] | None:
+    """The least and the greatest value, from those of the atoms. None if that cannot be told."""
+    low = high = form.constant
+    for atom, factor in form.terms:
+        rises = surely_at_most(0, factor)
+        if (ends := ends_of(atom)) is None or not (rises or surely_at_most(factor, 0)):
+            return None
+        low, high = low + factor * ends[not rises], high + factor * ends[rises]
+    return low, high
+
+
+def is_within(ends: tuple[Dim, Dim] | None, limit: Dim) -> bool:
+    return ends is not None and surely_at_most(0, ends[0]) and surely_at_most(ends[1] + 1, limit)
+
+
 def stays_below(start: Dim, loops: Iterable[tuple[Dim, Dim]], limit: Dim) -> bool:
     """Whether loops, each a stride and an extent, surely keep an index from 0 to below `limit`."""
-    low = high = start
-    for stride, extent in loops:
-        if surely_at_most(0, stride):
-            high += stride * (extent - 1)
-        elif surely_at_most(stride, 0):
-            low += stride * (extent - 1)
-        else:
-            return False
-    return surely_at_most(0, low) and surely_at_most(high + 1, limit)
+    pairs = list(loops)
+    form = Form(start, tuple(enumerate(stride for stride, _ in pairs)))
+    return is_within(find_range(form, lambda loop: (0, pairs[loop][1] - 1)), limit)
 
 
 def unflatten(flat: Form, shape: Shape, extent_of: Callable[[int], Dim]) -> Index | None:

@@ -1,7 +1,8 @@
-"""Letting buffers share memory where that saves a copy."""
+"""Donation: letting a result take over the memory of a dead buffer, where that saves a copy."""
 
 from collections.abc import Sequence
 
+from pullback._ir.loop_ops import ATTEND, EXTERN, SORT
 from pullback._ir.source import Source
 from pullback._loops.ir import Buffer, Nest, Stage, copy
 
@@ -23,19 +24,19 @@ class _Lives:
         self.last[home] = max(self.last[buffer], self.last.get(home, 0))
 
 
-def _copied(stage: Stage) -> tuple[Buffer, Buffer] | None:
+def _find_copy(stage: Stage) -> tuple[Buffer, Buffer] | None:
     return stage.copied_buffers() if isinstance(stage, Nest) else None
 
 
 def _works_in_place(stage: Stage, old: Buffer, new: Buffer) -> bool:
     """Whether each element of `old` is only read in the step that writes that one of `new`."""
-    if not isinstance(stage, Nest) or stage.of_kind("sort", "attend", "routine"):
+    if type(stage) is not Nest or stage.find(SORT, ATTEND, EXTERN):
         return False
-    places = {access[1:] for access in stage.accesses() if access.buffer.home in (old, new)}
-    return len(places) == 1 and not places.pop()[-1]
+    accesses = [access for access in stage.accesses() if access.buffer.home in (old, new)]
+    return len({access[1:4] for access in accesses}) == 1 and not accesses[0].scales
 
 
-def with_results_in_place(
+def donate_buffers(
     stages: Sequence[Stage], results: Sequence[tuple[Buffer, Buffer]], origin: Source
 ) -> list[Stage]:
     """The stages, with each result ending up in its target, and without needless copies.
@@ -47,7 +48,7 @@ def with_results_in_place(
         lives.last[result] = len(stages)
     for at, stage in enumerate(stages):
         if (
-            (pair := _copied(stage))
+            (pair := _find_copy(stage))
             and not pair[0].pinned
             and lives.last[pair[0]] == at == lives.first[pair[1]]
         ):
@@ -60,4 +61,4 @@ def with_results_in_place(
             if free < born or (free == born and _works_in_place(stages[born], target, result)):
                 lives.move(result, target)
         final.append(copy(result, target, origin))
-    return [s for s in (*stages, *final) if not (pair := _copied(s)) or pair[0] is not pair[1]]
+    return [s for s in (*stages, *final) if not (pair := _find_copy(s)) or pair[0] is not pair[1]]

@@ -1,41 +1,41 @@
-"""Loop nests: what lowering makes of a program, and what fusion works on."""
+"""The loop IR: nests of loops around ops, and the buffers that they read and write."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Self, TypeVar
 
-from pullback._ir.node import Step, Type
-from pullback._ir.sizes import NO_SIZES, Dim, Shape, Sizes, size_hint, substitute
+from pullback._ir.loop_ops import (
+    ADDRESSED,
+    ATTEND,
+    CHECK,
+    EXTERN,
+    IF,
+    LOAD,
+    LOOP,
+    REDUCE,
+    SET,
+    STORE,
+    Access,
+    Op,
+    Opcode,
+)
+from pullback._ir.node import Step
+from pullback._ir.sizes import Dim, size_hint
 from pullback._ir.source import Source
-from pullback._primitives.custom_kernel import CUSTOM_KERNEL
-from pullback._support.dtypes import KIND, Array, DType
+from pullback._support.dtypes import Array, DType
 
 R = TypeVar("R")
 
-# Roughly, vector instructions for one application. Those not listed take one.
-_COSTS = {
-    **dict.fromkeys(("real", "imag", "complex", "bitcast"), 0),
-    **dict.fromkeys(("mul_no_nan", "chain", "maximum", "minimum", "sign"), 2),
-    **dict.fromkeys(("divide", "sqrt"), 8),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "logistic", "tanh"), 20),
-    **dict.fromkeys(("exp_nonpositive", "sech_squared"), 20),
-    **dict.fromkeys(("sin", "cos", "tan", "sinh", "cosh", "hypot", "erf", "erfc", "nextafter"), 30),
-    **dict.fromkeys(("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "erfinv"), 40),
-    **dict.fromkeys(("pow", "floor_divide", "remainder", "threefry", "gammaln", "polygamma"), 70),
-}
-
-
-def cost_of(name: str, dtype: DType) -> int:
-    return _COSTS.get(name, 1) * (3 if KIND[dtype] == "c" else 1)
+ATTENTION_LOOPS = 4  # queries, keys and two sets of features. They are never merged or dropped
 
 
 class Buffer:
     """Memory for `size` elements. A pinned one belongs to the caller, or to an outer loop."""
 
-    # For a table of the offsets of merged loops: the stride and the extent of each.
+    # For a table of the offsets of coalesced loops: the stride and the extent of each.
     tabulates: tuple[tuple[Dim, Dim], ...] = ()
 
     def __init__(
@@ -59,61 +59,12 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-class Access(NamedTuple):
-    """An element number: `offset`, plus a stride for each loop, plus scaled computed indices."""
-
-    buffer: Any  # a Buffer, or None where the number itself is the value
-    offset: Dim
-    strides: Shape
-    scales: Shape = ()
-
-
-class Invocation:
-    """A routine as a program applies it."""
-
-    def __init__(self, step: Step, inputs: Sequence[Type]) -> None:
-        self.step, self.inputs = step, tuple(inputs)
-
-    def work(self) -> Dim:
-        if self.step.op is CUSTOM_KERNEL:
-            return CUSTOM_KERNEL.work(self.step, [shape for shape, _ in self.inputs]) + 1
-        return 64 * sum(math.prod(shape) for shape, _ in self.inputs) + (1 << 16)
-
-
-class Op(NamedTuple):
-    """One value in the body of a nest. `args` are earlier ops, by number.
-
-    | kind     | detail                 | args                       |
-    |----------|------------------------|----------------------------|
-    | constant | its bytes              |                            |
-    | index    | an Access              | computed indices           |
-    | load     | an Access              | computed indices           |
-    | store    | an Access              | computed indices, a value  |
-    | apply    | name, parameters       | operands                   |
-    | check    | its parameters, source | an index                   |
-    | reduce   | how values combine     | a value; two for "dot"     |
-    | running  | how values combine     | a value                    |
-    | sort     |                        | a key                      |
-    | attend   | which result           | a load of each input       |
-    | routine  | an Invocation          | a load of each whole input |
-    """
-
-    kind: str
-    dtype: DType
-    args: tuple[int, ...]
-    detail: Any = None
-
-
-ADDRESSED, GATHERING = ("index", "load", "store"), ("reduce", "running", "sort")
-ATTENTION_LOOPS = 4  # the last loops of attention, which are never merged or dropped
-
-
 class Stage:
     """A step of a plan."""
 
     reads: set[Buffer]
     writes: set[Buffer]
-    after: Sequence[Stage] = ()  # stages that had better come first, though they need not
+    after: Sequence[Stage] = ()  # soft dependencies: stages that had better come first
     commits = False  # whether it writes a donated input, and so had better follow all that may fail
 
     @property
@@ -122,8 +73,8 @@ class Stage:
         return False
 
 
-def remembered(f: Callable[[Nest], R]) -> Callable[[Nest], R]:
-    """Work `f` out once, until the nest grows. The result must not be changed."""
+def memoize(f: Callable[[Any], R]) -> Callable[[Any], R]:
+    """Cache an analysis of a nest, until the nest grows. The result must not be changed."""
 
     @wraps(f)
     def cached(nest: Nest) -> R:
@@ -136,9 +87,10 @@ def remembered(f: Callable[[Nest], R]) -> Callable[[Nest], R]:
 
 
 class Nest(Stage):
-    """Loops around a body. Reductions run over the `reduced` loops.
+    """Perfectly nested loops around a dataflow graph, whose stores follow all its loads.
 
-    A store that does not move with those loops happens after them.
+    Reductions and scans run over the `reduced` loops. A store that does not move with those loops
+    happens after them.
     """
 
     def __init__(self, extents: Sequence[Dim], reduced: Sequence[bool]) -> None:
@@ -148,29 +100,38 @@ class Nest(Stage):
         self.known: dict[Any, Any] = {}
         self._numbers: dict[Op, int] = {}
 
-    def add(self, kind: str, dtype: DType, args: Iterable[int], detail: Any = None) -> int:
-        op = Op(kind, dtype, tuple(args), detail)
+    def blank(self, extents: Sequence[Dim], reduced: Sequence[bool]) -> Self:
+        """A nest of the same kind, with no ops."""
+        return type(self)(extents, reduced)
+
+    def add(self, opcode: Opcode, dtype: DType, args: Iterable[int], attr: Any = None) -> int:
+        """The number of this op. Equal ops are one (CSE)."""
+        op = Op(opcode, dtype, tuple(args), attr)
         if (number := self._numbers.get(op)) is None:
             number = self._numbers[op] = len(self.ops)
             self.ops.append(op)
             self.known.clear()
         return number
 
-    def of_kind(self, *kinds: str) -> list[Op]:
-        if (found := self.known.get(kinds)) is None:
-            found = self.known[kinds] = [op for op in self.ops if op.kind in kinds]
+    def find(self, *opcodes: Opcode) -> list[Op]:
+        if (found := self.known.get(opcodes)) is None:
+            found = self.known[opcodes] = [op for op in self.ops if op.opcode in opcodes]
         return found
 
-    def accesses(self, *kinds: str) -> list[Access]:
-        return [op.detail for op in self.of_kind(*kinds or ("load", "store"))]
+    def accesses(self, *opcodes: Opcode) -> list[Access]:
+        return [op.attr for op in self.find(*opcodes or (LOAD, STORE))]
 
     @property
     def reads(self) -> set[Buffer]:  # type: ignore[override]
-        return {access.buffer.home for access in self.accesses("load")}
+        accesses = self.find(LOAD, STORE)
+        return {op.attr.buffer.home for op in accesses if op.opcode is LOAD or op.attr.combiner}
 
     @property
     def writes(self) -> set[Buffer]:  # type: ignore[override]
-        return {access.buffer.home for access in self.accesses("store")}
+        return {access.buffer.home for access in self.accesses(STORE)}
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(access.buffer.home for access in self.accesses()))
 
     @property
     def size(self) -> Dim:
@@ -184,129 +145,126 @@ class Nest(Stage):
 
     @property
     def may_fail(self) -> bool:
-        return bool(self.of_kind("check", "routine"))
+        return bool(self.find(CHECK, EXTERN))
 
     @property
-    def contracts(self) -> bool:
-        return any(op.detail == "dot" for op in self.of_kind("reduce"))
+    def is_contraction(self) -> bool:
+        return any(len(op.args) == 2 for op in self.find(REDUCE))
 
     def is_inner(self, store: Op) -> bool:
         """Whether a store happens inside the reduced loops, if there are any."""
-        strides = zip(store.detail.strides, self.reduced, strict=True)
+        strides = zip(store.attr.strides, self.reduced, strict=True)
         return not any(self.reduced) or any(stride and reduced for stride, reduced in strides)
 
-    def needed(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
+    def closure(self, roots: Iterable[int], through_reductions: bool = False) -> list[int]:
         """The ops that `roots` are computed from, in order."""
         found = set(roots)
         for number in range(max(found, default=-1), -1, -1):
-            if number in found and (through_reductions or self.ops[number].kind != "reduce"):
+            if number in found and (through_reductions or self.ops[number].opcode is not REDUCE):
                 found.update(self.ops[number].args)
         return sorted(found)
 
-    @remembered
+    @memoize
     def phases(self) -> tuple[list[int], list[int]]:
-        """The ops that run inside the reduced loops, and those that run after them."""
-        stores = [i for i, op in enumerate(self.ops) if op.kind == "store"]
+        """The ops that run inside the reduced loops, and the epilogue, which runs after them."""
+        stores = [i for i, op in enumerate(self.ops) if op.opcode is STORE]
         inner = [i for i in stores if self.is_inner(self.ops[i])]
-        terms = [arg for op in self.of_kind("reduce") for arg in op.args]
-        return self.needed(inner + terms), self.needed(set(stores) - set(inner))
+        terms = [arg for op in self.find(REDUCE) for arg in op.args]
+        return self.closure(inner + terms), self.closure(set(stores) - set(inner))
 
-    @remembered
+    @memoize
     def guard(self) -> list[int]:
         """The ops that give a condition without which the reduced loops only add zeros, if any."""
-        terms = [self.ops[op.args[0]] for op in self.of_kind("reduce")]
-        if not all(op.kind == "apply" and op.detail[0] == "rarely" for op in terms):
+        terms = [self.ops[op.args[0]] for op in self.find(REDUCE)]
+        if not all(op.applies("rarely") for op in terms):
             return []
         conditions = {op.args[0] for op in terms}
-        if len(conditions) != 1 or any(map(self.is_inner, self.of_kind("store"))):
+        if len(conditions) != 1 or any(map(self.is_inner, self.find(STORE))):
             return []
         varies = any(self.reduced[axis] for axis in self.varies_along()[min(conditions)])
-        return [] if varies else self.needed(conditions)
+        return [] if varies else self.closure(conditions)
 
-    def cost(self, numbers: Iterable[int] | None = None) -> int:
-        ops = self.ops if numbers is None else [self.ops[number] for number in numbers]
-        return sum(
-            cost_of(op.detail[0], op.dtype) if op.kind == "apply" else op.kind != "constant"
-            for op in ops
-        )
-
-    @remembered
-    def work(self) -> Dim:
-        """Instructions, if each took one element."""
-        for op in self.of_kind("routine"):
-            return op.detail.work()
-        if self.of_kind("attend"):
-            return math.prod(self.extents[:-2]) * (sum(self.extents[-2:]) + 32)
-        inner, outer = self.phases()
-        if self.contracts:
-            return self.size + self.parallel_size * 4 * self.cost(outer)
-        if self.guard():
-            return self.parallel_size * (self.cost(self.guard()) + self.cost(outer))
-        depth = size_hint(self.size).bit_length() * 64 if self.of_kind("sort") else 0
-        return self.size * (self.cost(inner) + 1 + depth) + self.parallel_size * self.cost(outer)
-
-    @remembered
+    @memoize
     def varies_along(self) -> list[frozenset[int]]:
         """For each op, the loops that its value depends on."""
         found: list[frozenset[int]] = []
         for op in self.ops:
             axes = frozenset([axis for arg in op.args for axis in found[arg]])
-            if op.kind in ADDRESSED:
-                axes |= {axis for axis, stride in enumerate(op.detail.strides) if stride}
-            elif op.kind == "reduce":
+            if op.opcode in ADDRESSED:
+                axes |= {axis for axis, stride in enumerate(op.attr.strides) if stride}
+            elif op.opcode is REDUCE:
                 axes = frozenset([axis for axis in axes if not self.reduced[axis]])
             found.append(axes)
         return found
 
+    @memoize
+    def independent_loops(self) -> list[int]:
+        """The loops whose steps surely store to different elements, and so may run in any order."""
+        stores = self.find(STORE)
+
+        def moves(store: Op, axis: int) -> bool:
+            tables = filter(None, map(self.table, store.indices))
+            return any(access.strides[axis] for access in (store.attr, *tables))
+
+        return [
+            axis
+            for axis, reduced in enumerate(self.reduced)
+            if not reduced and all(moves(store, axis) for store in stores)
+        ]
+
+    def table(self, number: int) -> Access | None:
+        """The access of an op that looks up the offset of coalesced loops."""
+        op = self.ops[number]
+        return op.attr if op.opcode is LOAD and op.attr.buffer.tabulates else None
+
     def copy_into(
-        self, nest: Nest, numbers: Iterable[int], change: Callable[[Op], Op | int]
+        self, nest: Nest, numbers: Iterable[int], change: Callable[[Op], Op | int] | None = None
     ) -> dict[int, int]:
         """Add some ops to `nest`, each as `change` has it, or as an op that is already there."""
         new: dict[int, int] = {}
         for number in numbers:
-            kind, dtype, args, detail = self.ops[number]
-            changed = change(Op(kind, dtype, tuple([new.get(arg, -1) for arg in args]), detail))
+            opcode, dtype, args, attr = self.ops[number]
+            op = Op(opcode, dtype, tuple([new.get(arg, -1) for arg in args]), attr)
+            changed = change(op) if change else op
             new[number] = changed if isinstance(changed, int) else nest.add(*changed)
         nest.sources |= self.sources
         return new
 
-    def over(
+    def reindex(
         self,
-        extents: Sequence[int],
+        extents: Sequence[Dim],
         reduced: Sequence[bool],
-        restride: Callable[[tuple[int, ...]], Iterable[int]],
-    ) -> Nest:
+        restride: Callable[[tuple[Dim, ...]], Iterable[Dim]],
+    ) -> Self:
         """The same body in other loops."""
 
         def change(op: Op) -> Op:
-            if op.kind not in ADDRESSED:
+            if op.opcode not in ADDRESSED:
                 return op
-            buffer, start, strides, scales = op.detail
-            return Op(*op[:3], Access(buffer, start, tuple(restride(strides)), scales))
+            buffer, start, strides, *rest = op.attr
+            return Op(*op[:3], Access(buffer, start, tuple(restride(strides)), *rest))
 
-        nest = Nest(extents, reduced)
+        nest = self.blank(extents, reduced)
         self.copy_into(nest, range(len(self.ops)), change)
         return nest
 
-    def size_hint(self, extents: Sequence[Dim] | None = None) -> Nest:
-        """With numbers for its sizes, to choose a schedule by. Its ops keep their numbers."""
-        nest = Nest(
-            list(map(size_hint, self.extents if extents is None else extents)), self.reduced
-        )
+    def with_hints(self, extents: Sequence[Dim]) -> Self:
+        """With size hints for these extents and for its strides. Its ops keep their numbers."""
+        nest = self.blank(list(map(size_hint, extents)), self.reduced)
         nest.ops = [
-            op._replace(detail=op.detail._replace(strides=tuple(map(size_hint, op.detail.strides))))
-            if op.kind in ADDRESSED
+            op._replace(attr=op.attr._replace(strides=tuple(map(size_hint, op.attr.strides))))
+            if op.opcode in ADDRESSED
             else op
             for op in self.ops
         ]
         return nest
 
-    def coarsened(self) -> Nest:
+    def coalesce(self) -> Self:
         """With neighbouring loops made one wherever every access steps evenly across them."""
         patterns = {access.strides for access in self.accesses(*ADDRESSED)}
         axes: list[int] = []
         extents: list[int] = []
-        loose = len(self.extents) - ATTENTION_LOOPS * bool(self.of_kind("attend"))
+        loose = len(self.extents) - ATTENTION_LOOPS * bool(self.find(ATTEND))
         for axis, extent in enumerate(self.extents):
             if extent == 1 and axis < loose:
                 continue
@@ -322,30 +280,24 @@ class Nest(Stage):
                 extents.append(extent)
         if len(axes) == len(self.extents):
             return self
-        return self.over(
+        return self.reindex(
             extents, [self.reduced[a] for a in axes], lambda strides: (strides[a] for a in axes)
         )
 
-    def table(self, number: int) -> Access | None:
-        """The access of an op that looks up the offset of merged loops."""
-        op = self.ops[number]
-        return op.detail if op.kind == "load" and op.detail.buffer.tabulates else None
-
-    def keeping(self, wanted: Callable[[Op], bool]) -> Nest:
+    def prune(self, wanted: Callable[[Op], bool] = bool) -> Self:
         """With only the stores that are `wanted`, and what they need."""
-        stores = [i for i, op in enumerate(self.ops) if op.kind == "store" and wanted(op)]
-        if len(needed := self.needed(stores, through_reductions=True)) == len(self.ops):
+        stores = [i for i, op in enumerate(self.ops) if op.opcode is STORE and wanted(op)]
+        if len(needed := self.closure(stores, through_reductions=True)) == len(self.ops):
             return self
-        nest = Nest(self.extents, self.reduced)
-        self.copy_into(nest, needed, lambda op: op)
+        self.copy_into(nest := self.blank(self.extents, self.reduced), needed)
         return nest
 
     def copied_buffers(self) -> tuple[Buffer, Buffer] | None:
         """Its source and destination, if all that it does is to copy one whole buffer."""
-        if [op.kind for op in self.ops] != ["load", "store"] or len(self.extents) > 1:
+        if [op.opcode for op in self.ops] != [LOAD, STORE] or len(self.extents) > 1:
             return None
         source, target = self.accesses()
-        whole = (0, (1,) * len(self.extents), ())
+        whole = Access(None, 0, (1,) * len(self.extents))[1:]
         if (
             source[1:] == target[1:] == whole
             and source.buffer.size == target.buffer.size == self.size
@@ -353,90 +305,85 @@ class Nest(Stage):
             return source.buffer.home, target.buffer.home
         return None
 
-    def describe(self, sizes: Sizes = NO_SIZES) -> str:
-        """The operations in it, and its loops."""
-        names, extents = list(dict.fromkeys(filter(None, map(_name, self.ops)))), self.extents
-        for op in self.of_kind("routine"):
-            names = [op.detail.step.op.name]
-            if op.detail.step.op is not CUSTOM_KERNEL:
-                extents = (*op.detail.inputs, *op.detail.step.shape)[0][0]
-        listed = "+".join(names[:6] or ["copy"]) + "+..." * (len(names) > 6)
-        return f"{listed}[{'x'.join(map(str, substitute(extents, sizes)))}]"
+
+class OrderedNest(Nest):
+    """A nest whose ops run in their order, and may hold sequential loops, branches and variables.
+
+    Its points may read what others store, unless they differ in one of the first `free` loops.
+    If they only do so in ATOMIC steps, it `is_atomic`, and a GPU may still run them at once.
+    """
+
+    free, is_atomic = 0, False
+
+    def blank(self, extents: Sequence[Dim], reduced: Sequence[bool]) -> Self:
+        nest = super().blank(extents, reduced)
+        nest.free, nest.is_atomic = self.free, self.is_atomic
+        return nest
+
+    def add(self, opcode: Opcode, dtype: DType, args: Iterable[int], attr: Any = None) -> int:
+        self.ops.append(Op(opcode, dtype, tuple(args), attr))
+        self.known.clear()
+        return len(self.ops) - 1
+
+    @property
+    def reads(self) -> set[Buffer]:  # type: ignore[override]
+        """With its outputs, whose elements it may leave as they were."""
+        return set(self.buffers())
+
+    def phases(self) -> tuple[list[int], list[int]]:
+        return list(range(len(self.ops))), []
+
+    def independent_loops(self) -> list[int]:
+        return list(range(min(self.free, len(self.extents))))
+
+    def coalesce(self) -> Self:
+        return super().coalesce() if self.free >= len(self.extents) else self
+
+    def prune(self, wanted: Callable[[Op], bool] = bool) -> Self:
+        return self
+
+    def copied_buffers(self) -> None:
+        return None
+
+    @memoize
+    def regions(self) -> list[tuple[int, ...]]:
+        """For each op, the loops and branches around it, from the outermost."""
+        found: list[tuple[int, ...]] = []
+        around: tuple[int, ...] = ()
+        for at, op in enumerate(self.ops):
+            around = tuple(head for head in around if at < self.ops[head].attr)
+            found.append(around)
+            around += (at,) * (op.opcode in (LOOP, IF))
+        return found
+
+    @memoize
+    def varies_along(self) -> list[frozenset[int]]:
+        """A variable depends on all that is assigned to it, and on what decides that it is."""
+        found, regions = [frozenset[int]()] * len(self.ops), self.regions()
+        every, written, before = frozenset(range(len(self.extents))), self.writes, None
+        while found != before:
+            before = list(found)
+            for at, op in enumerate(self.ops):
+                axes = found[at].union(*(found[arg] for arg in op.args))
+                if op.opcode in ADDRESSED:
+                    axes |= {axis for axis, stride in enumerate(op.attr.strides) if stride}
+                found[at] = every if op.opcode is LOAD and op.attr.buffer.home in written else axes
+                if op.opcode is SET:
+                    inner = regions[at][len(regions[op.args[0]]) :]
+                    found[op.args[0]] = axes.union(*(found[head] for head in inner))
+        return found
 
 
-def _name(op: Op) -> str | None:
-    if op.kind == "apply":
-        return str(op.detail[0])
-    return _NAMES.get((op.kind, op.detail if op.kind in GATHERING else None))
-
-
-_NAMES = {
-    ("reduce", "add"): "sum",
-    ("reduce", "multiply"): "prod",
-    ("reduce", "maximum"): "max",
-    ("reduce", "minimum"): "min",
-    ("reduce", "dot"): "matmul",
-    ("running", "add"): "cumsum",
-    ("running", "multiply"): "cumprod",
-    ("sort", None): "sort",
-    ("attend", None): "attention",
-    ("check", None): "check_index",
-}
-
-
-def routine_of(nest: Nest) -> tuple[Step, tuple[Any, ...], list[Buffer]]:
+def extern_of(nest: Nest) -> tuple[Step, tuple[Any, ...], list[Buffer]]:
     """Its step, the types of its inputs, and the buffers of those and then of its results."""
-    (op,) = nest.of_kind("routine")
-    accesses = [*(nest.ops[arg].detail for arg in op.args), *nest.accesses("store")]
-    return op.detail.step, op.detail.inputs, [access.buffer.home for access in accesses]
+    (op,) = nest.find(EXTERN)
+    accesses = [*(nest.ops[arg].attr for arg in op.args), *nest.accesses(STORE)]
+    return op.attr.step, op.attr.inputs, [access.buffer.home for access in accesses]
 
 
 def copy(source: Buffer, target: Buffer, origin: Source) -> Nest:
     nest = Nest([source.size], [False])
-    value = nest.add("load", source.dtype, (), Access(source, 0, (1,)))
-    nest.add("store", source.dtype, (value,), Access(target, 0, (1,)))
+    value = nest.add(LOAD, source.dtype, (), Access(source, 0, (1,)))
+    nest.add(STORE, source.dtype, (value,), Access(target, 0, (1,)))
     nest.sources[origin] = None
-    return nest.coarsened()
-
-
-class Control(Stage):
-    """A loop that runs its one block while `test` is true, or a branch between its two."""
-
-    def __init__(
-        self,
-        test: Buffer,
-        blocks: Sequence[list[Any]],
-        reads: Iterable[Buffer],
-        writes: Iterable[Buffer],
-    ) -> None:
-        self.test, self.blocks = test, blocks
-        self._reads, self._writes = [test, *reads], list(writes)
-
-    @property
-    def may_fail(self) -> bool:
-        return len(self.blocks) == 1 or any(x.may_fail for block in self.blocks for x in block)
-
-    @property
-    def reads(self) -> set[Buffer]:  # type: ignore[override]
-        return {buffer.home for buffer in self._reads}
-
-    @property
-    def writes(self) -> set[Buffer]:  # type: ignore[override]
-        return {buffer.home for buffer in self._writes}
-
-
-class Fence(Stage):
-    """No later stage that writes these buffers moves ahead of it. It does nothing itself."""
-
-    def __init__(self, buffers: Iterable[Buffer]) -> None:
-        self.reads, self.writes = set(buffers), set()
-
-
-def flattened(steps: Iterable[Any]) -> Iterator[Any]:
-    """The steps, with those of loops and branches in their place."""
-    for step in steps:
-        if isinstance(step, Control):
-            for block in step.blocks:
-                yield from flattened(block)
-        else:
-            yield step
+    return nest.coalesce()

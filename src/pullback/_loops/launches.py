@@ -1,155 +1,278 @@
-"""Grouping nests into launches, and choosing their blocks.
+"""Scheduling for the CPU: from groups of nests to launches, in which each nest has its schedule."""
 
-Blocks that are summed never depend on the number of threads, so results repeat.
-"""
-
+import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from pullback._codegen.cpu import attention, gemv
-from pullback._codegen.cpu.custom_kernel import points_in_order, use_of
-from pullback._ir.sizes import Dim, defer, size_hint
-from pullback._loops.blocks import (
-    BLOCK_WORK,
-    ROWS_PER_PARTIAL,
-    Launch,
-    Part,
-    in_two_steps,
-    row_axis,
-)
-from pullback._loops.coalesce import regrouped
-from pullback._loops.heuristics.contraction import Axes, is_streamed, matmul_axes, streamed_axes
-from pullback._loops.heuristics.gemm import depth_step, share_out
-from pullback._loops.ir import Buffer, Nest, Stage
+from pullback._ir.loop_ops import ATTEND, EXTERN, SCAN, SORT
+from pullback._ir.sizes import Dim, Shape, defer, size_hint
+from pullback._loops import tuning, verifier
+from pullback._loops.cost import work
+from pullback._loops.groups import Group, group_nests
+from pullback._loops.heuristics import attention, gemm, gemm_threads, gemv, scatter, sort, threads
+from pullback._loops.heuristics.contraction import find_gemm, find_gemv
+from pullback._loops.heuristics.loops import LoopScheduler
+from pullback._loops.ir import Buffer, Nest, OrderedNest, Stage
 from pullback._loops.machine import Machine
-
-SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
-MAX_BLOCKS = 64  # for a nest that runs straight through, and so gains nothing from small blocks
-TILE_ROWS = 64  # the least of a product's rows in one block
-
-
-def launches(
-    stages: Sequence[Stage], machine: Machine, read_later: Iterable[Buffer] = ()
-) -> list[Any]:
-    """The launches for `stages`, with loops and branches left as they are."""
-    steps: list[Any] = []
-    for stage in stages:
-        if isinstance(stage, Nest):
-            _place(regrouped(stage), steps, machine)
-        else:
-            steps.append(stage)
-    users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
-    users.update(read_later)
-    finished = (_finished(s, users, machine) if isinstance(s, Launch) else [s] for s in steps)
-    return [step for some in finished for step in some]
+from pullback._loops.privatize import split_reduction, split_scan
+from pullback._loops.schedule import (
+    GRID,
+    Choices,
+    Directive,
+    Opt,
+    Schedule,
+    Streaming,
+    find_microkernel,
+)
+from pullback._support.dtypes import INEXACT
 
 
-def _place(nest: Nest, steps: list[Any], machine: Machine) -> None:
-    """Into the launch that it must follow, or the last one if they read the same, or its own."""
-    reads, writes = nest.reads, nest.writes
-    touched = reads | writes
+class Part(NamedTuple):
+    """A nest as a launch runs it."""
 
-    def conflicts(step: Stage) -> bool:
-        return not (step.writes.isdisjoint(touched) and step.reads.isdisjoint(writes))
+    nest: Nest
+    schedule: Schedule
+    fixed: tuple[int, ...] = ()  # the loops whose extents are compiled in
+    partials: frozenset[Buffer] = frozenset()  # these hold results for each privatised block
 
-    latest = next(filter(conflicts, reversed(steps)), None)
-    if isinstance(latest, Launch) and latest.take(nest):
-        return
-    last: Any = steps[-1] if steps and steps[-1] is not latest else None
-    is_open = isinstance(last, Launch) and last.open
-    shares = is_open and any(size_hint(b.nbytes) >= machine.block_bytes for b in last.reads & reads)
-    if shares and last.take(nest):
-        return
-    launch = _alone(nest, machine)
-    # A small nest steps back, so as not to come between two that could share a launch.
-    yields = is_open and launch.rows == 1 and not any(buffer.pinned for buffer in writes)
-    steps.insert(len(steps) - yields, launch)
+    @property
+    def grid(self) -> Schedule:
+        return tuple(x for x in self.schedule if x.opt in GRID)
+
+    def buffers(self) -> list[Buffer]:
+        memory = getattr(find_microkernel(self.schedule), "memory", None)
+        return [*self.nest.buffers(), *filter(None, [memory])]
 
 
-def _alone(nest: Nest, machine: Machine) -> Launch:
-    if (use := use_of(nest)) and nest.extents:
-        step = defer(_points, nest.size, nest.work(), points_in_order(use))
-        return Launch(Part(nest, 0), step)
-    if (axes := streamed_axes(nest)) and type(is_streamed(nest, axes)) is int:
-        return _streamed(nest, axes, machine)
-    axes, axis = matmul_axes(nest), row_axis(nest)
-    if axes and (step := depth_step(nest, axes)):
-        return Launch(Part(nest, axes.k), step)
-    if type(work := nest.work()) is int and work < BLOCK_WORK:
-        return Launch(Part(nest, None))
-    if nest.of_kind("attend"):
-        axis, step = attention.share_out(nest, machine.threads)
-        return Launch(Part(nest, axis), step)
-    return _shared_out(nest, machine) if axes and axis is None else Launch(Part(nest, axis))
+class Launch(Stage):
+    """Runs its parts on each block of a grid, which has `counts` blocks along each side."""
+
+    def __init__(self, site: int, parts: Sequence[Part], counts: Shape | None = None) -> None:
+        self.site, self.parts, (nest, *_) = site, parts, parts[0]
+        own = (threads.count_along(nest, x) for x in parts[0].grid)
+        self.counts = tuple(own) if counts is None else counts
+        self.reads = set[Buffer]().union(*(part.nest.reads for part in parts))
+        self.writes = set[Buffer]().union(*(part.nest.writes for part in parts))
+        self.private: dict[Buffer, Dim] = {}  # each thread has its own, of these bytes
+        self.wanted: Dim = 1  # 0 at the sizes where another launch does its work
+
+    @property
+    def blocks(self) -> Dim:
+        return math.prod(self.counts)
+
+    @property
+    def is_extern(self) -> bool:
+        return bool(self.parts[0].nest.find(EXTERN))
+
+    @property
+    def may_fail(self) -> bool:
+        return any(part.nest.may_fail for part in self.parts)
+
+    def work(self) -> Dim:
+        return sum(work(part.nest) for part in self.parts)
+
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for part in self.parts for buffer in part.buffers()))
 
 
-def _shared_out(nest: Nest, machine: Machine) -> Launch:
-    axis, step = share_out(nest, machine.target, machine.threads)
-    return Launch(Part(nest, axis), step)
+def block_extents(nest: Nest, grid: Schedule) -> Shape:
+    steps = {x.axis: x.arg for x in grid}
+    return tuple(steps.get(axis, extent) for axis, extent in enumerate(nest.extents))
 
 
-def _streamed(nest: Nest, axes: Axes, machine: Machine) -> Launch:
-    most = gemv.most_columns(nest, axes)
-    step = defer(gemv.share_out, nest.extents[axes.n], most, machine.threads)
-    launch = Launch(Part(nest, axes.n), step)
-    launch.streams = True
-    return launch
+def _is_chunked_scan(nest: Nest) -> bool:
+    """A product of floats is not: one block's could overflow where the running one does not."""
+    scans, length = nest.find(SCAN), nest.size // nest.parallel_size
+    if not scans or sum(nest.reduced) != 1 or (type(length) is int and length <= tuning.SCAN_CHUNK):
+        return False
+    return scans[0].attr.function == "add" or scans[0].dtype not in INEXACT
 
 
-def _either(tiled: Launch, axes: Axes, machine: Machine) -> list[Launch]:
-    """Where sizes vary, they decide which of two launches runs."""
-    nest = tiled.parts[0].nest
-    streamed = _streamed(nest, axes, machine)
-    streamed.wanted = is_streamed(nest, axes)
-    tiled.wanted = 1 - streamed.wanted
-    return [tiled, streamed]
+class Scheduler:
+    """`specialize` lets kernels compile in the extents of more loops."""
 
+    def __init__(self, machine: Machine, specialize: bool, choices: Choices) -> None:
+        self.machine, self.choices = machine, choices
+        self._longest = tuning.FIXED_EXTENT if specialize else tuning.SHORT
+        self._sites, self._site, self._decisions = itertools.count(), 0, itertools.count()
 
-def _rows_per_block(launch: Launch, room: int) -> Dim:
-    size = sum(buffer.nbytes for buffer in launch.moving()) if launch.revisits else 0
-    needs = set()
-    for nest, axis, _ in launch.parts:
-        assert axis is not None
-        product = matmul_axes(nest)
-        tiled = product is not None and product.m == axis
-        if least := ROWS_PER_PARTIAL * nest.reduced[axis] or TILE_ROWS * tiled:
-            needs.add((least, nest.extents[axis]))
-    return defer(_step, launch.rows, launch.work(), size, room, tuple(needs))
+    def __call__(self, stages: Sequence[Stage]) -> list[Any]:
+        """The launches for `stages`, with loops and branches left as they are."""
+        steps, launches = group_nests(stages), list[Any]()
+        users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
+        for step in steps:
+            self._site, self._decisions = next(self._sites), itertools.count()
+            launches += self._schedule_group(step, users) if isinstance(step, Group) else [step]
+        for part in (x for step in launches if type(step) is Launch for x in step.parts):
+            if verifier.enabled:
+                verifier.verify(part.nest, part.schedule)
+        return launches
 
+    def _choose(self, default: Any, others: Any) -> Any:
+        return self.choices.choose((self._site, next(self._decisions)), default, others)
 
-def _step(rows: int, work: int, size: int, room: int, needs: Sequence[tuple[int, int]]) -> int:
-    """The rows pass through `size` bytes, and a block should through `room`. Each of `needs` is a
-    least share of an extent.
-    """
-    step = max(rows // MAX_BLOCKS, rows * BLOCK_WORK // work)
-    if size:
-        step = min(step, rows * room // (size + 1))
-    step = max(step, 1, *(-(-least * rows // extent) for least, extent in needs))
-    # Whole vectors, in case the rows are what a kernel runs its lanes along.
-    grain = 64 if step > 128 else 16 if step > 16 else 1
-    return min(-(-step // grain) * grain, rows)
+    def _schedule_group(self, group: Group, users: Counter[Buffer]) -> list[Launch]:
+        (nest, axis), *others = group.members
+        if not others and (axis is None or find_gemm(nest) or nest.find(SORT, SCAN)):
+            return self._schedule_alone(nest)
+        rows, moving = group.rows, group.find_moving()
+        # A sum over the rows goes over a block once for each strip of its columns.
+        revisits = group.passes > 1 or (nest.reduced[axis or 0] and nest.parallel_size != 1)
+        cached = sum(buffer.nbytes for buffer in moving) if revisits else 0
+        step = threads.choose_step(rows, group.members, cached, squeeze=bool(others))
+        if not others:
+            grid = threads.choose_grid(nest, axis, step)
+            grid = self._choose(grid, lambda: threads.list_rescaled(nest, grid))
+            return self._launch([(nest, grid)], moving if len(grid) == 1 else [])
+        step = self._choose(step, lambda: (defer(threads.rescale, step, x, rows) for x in (1, 16)))
+        private = [b for b in moving if b in group.writes and users[b] == 1 and not b.pinned]
+        nests: list[tuple[Nest, Schedule]] = []
+        for nest, axis in group.members:
+            assert axis is not None
+            own = tuple(buffer for buffer in private if buffer in nest.writes)
+            at = (Directive(Opt.COMPUTE_AT, axis, own),) * bool(own)
+            nests.append((nest, (threads.cut(nest, axis, nest.extents[axis] // rows * step), *at)))
+        launches = self._launch(nests, [b for b in moving if b not in private])
+        launches[0].private = {buffer: buffer.nbytes // rows * step for buffer in private}
+        return launches
 
+    def _schedule_alone(self, nest: Nest) -> list[Launch]:
+        machine = self.machine
+        if nest.find(EXTERN):
+            return [Launch(self._site, [Part(nest, ())])]
+        if nest.find(ATTEND):
+            passes = attention.split_backward(nest, machine)
+            return [x for each in passes for x in self._launch_one(each, attention.choose_grid)]
+        if nest.find(SORT) and (shards := sort.count_shards(nest, machine)) > 1:
+            grid, rounds = Directive(Opt.SHARD, None, shards), sort.list_rounds(nest, shards)
+            schedules = ((grid, Directive(Opt.MICROKERNEL, None, x)) for x in rounds)
+            return [Launch(self._site, [Part(nest, schedule)]) for schedule in schedules]
+        if axes := gemv.find_streamed(nest):
+            kernel = Directive(Opt.MICROKERNEL, None, gemv.choose_kernel(nest, axes, machine))
+            (streamed,) = self._launch([(nest, (*gemv.choose_grid(nest, axes, machine), kernel))])
+            if gemv.always_streams(nest):
+                return [streamed]
+            if find_gemm(nest) and not gemm_threads.cuts_depth(
+                nest
+            ):  # the sizes decide which one runs
+                (tiled,) = self._launch_one(nest, gemm_threads.choose_grid)
+                streamed.wanted = gemv.is_streamed(nest, axes)
+                tiled.wanted = 1 - streamed.wanted
+                return [tiled, streamed]
+        if find_gemm(nest):
+            return self._launch_one(nest, gemm_threads.choose_grid)
+        if threads.scatters(nest) and not isinstance(nest, OrderedNest):
+            return self._launch_one(nest, scatter.choose_grid)
+        if _is_chunked_scan(nest):
+            return self._schedule_scan(nest)
+        return self._launch_one(nest, lambda nest, _: threads.choose_grid(nest, None, None))
 
-def _points(points: int, work: int, together: int) -> int:
-    """For one block of a user's kernel."""
-    return -(-_step(points, work, 0, 0, ()) // together) * together
+    def _launch_one(self, nest: Nest, choose_grid: Any) -> list[Launch]:
+        if threads.is_small(nest):
+            return self._launch([(nest, ())])
+        grid = choose_grid(nest, self.machine)
+        return self._launch([(nest, self._choose(grid, lambda: threads.list_rescaled(nest, grid)))])
 
+    def _schedule_scan(self, nest: Nest) -> list[Launch]:
+        """Its chunks take three launches to share out, and one to run in turn, with the same bits."""
+        grid, axis = threads.choose_grid(nest, None, None), nest.reduced.index(True)
+        is_heavy = size_hint(work(nest)) >= tuning.BLOCKS * tuning.BLOCK_WORK
+        have = size_hint(threads.count_blocks(nest, grid))
+        if not is_heavy or have >= self.machine.threads or self.machine.threads <= 2:
+            return self._launch([(nest, grid)])
+        grid = (
+            *grid[:2],
+            threads.cut(nest, axis, defer(min, nest.extents[axis], tuning.SCAN_CHUNK)),
+        )
+        totals, carries, scans = split_scan(nest, threads.count_along(nest, grid[-1]))
+        in_order = nest.find(SCAN)[0].dtype in INEXACT
+        parts = (
+            self._schedule_part(totals.nest, grid, totals.partials, in_order),
+            self._schedule_part(carries, (), in_order=True),
+            self._schedule_part(scans.nest, grid, scans.partials, in_order=True),
+        )
+        return [Launch(self._site, [part]) for part in parts]
 
-def _finished(launch: Launch, users: Counter[Buffer], machine: Machine) -> list[Any]:
-    """The launch with its blocks chosen, and then those that add up its partial results."""
-    (nest, axis, _), *others = launch.parts
-    if not (others or launch.streams) and (axes := matmul_axes(nest)) and axis != axes.k:
-        tiled = _shared_out(nest, machine) if launch.open else launch
-        return _either(tiled, axes, machine) if streamed_axes(nest) else [tiled]
-    if launch.open:
-        launch.step = _rows_per_block(launch, machine.block_bytes)
-        own = (b for b in launch.moving() if b in launch.writes and users[b] == 1)
-        launch.private.update(buffer for buffer in own if not buffer.pinned)
-    rest = []
-    for at, (nest, axis, _) in enumerate(launch.parts):
-        if axis is not None and nest.reduced[axis] and launch.blocks != 1:
-            launch.parts[at], total = in_two_steps(nest, axis, launch.blocks)
-            launch.writes |= launch.parts[at].partials
-            rest.append(total)
-    return [launch, *launches(rest, machine, launch.writes)]
+    def _launch(
+        self, nests: Sequence[tuple[Nest, Schedule]], streams: Sequence[Buffer] = ()
+    ) -> list[Launch]:
+        """A launch of nests with their grids, and then those that add up its partial results."""
+        counts = tuple(threads.count_along(nests[0][0], x) for x in nests[0][1] if x.opt in GRID)
+        parts, rest = list[Part](), list[Nest]()
+        for nest, schedule in nests:
+            # A side of one block is no cut, and its loop may be compiled in.
+            sides = iter(counts)
+            schedule = tuple(
+                x for x in schedule if x.opt not in GRID or next(sides) != 1 or x.opt is Opt.SHARD
+            )
+            partials = frozenset[Buffer]()
+            for x in (x for x in schedule if x.opt is Opt.PRIVATIZE):
+                (nest, partials), total = split_reduction(nest, threads.count_along(nest, x))
+                rest.append(total)
+            parts.append(self._schedule_part(nest, schedule, partials))
+        launch = Launch(self._site, self._add_prefetches(parts, streams))
+        totals = (self._schedule_group(x, Counter()) for x in group_nests(rest))
+        return [launch, *itertools.chain(*totals)]
+
+    def _add_prefetches(self, parts: list[Part], moving: Sequence[Buffer]) -> list[Part]:
+        """The part with the most arithmetic fetches the next block, in step with its own progress.
+
+        A lone nest that runs straight through memory only needs to be a little ahead of itself.
+        """
+        part = max(parts, key=lambda part: size_hint(work(part.nest)))
+        nest, opts = part.nest, {x.opt for x in part.schedule}
+        buffers = tuple(b for b in moving if b.size == nest.size)[: tuning.MAX_PREFETCHED]
+        if not buffers or not part.grid or opts & {Opt.MICROKERNEL, Opt.PARTITION}:
+            return parts
+        near = sum(not x.nest.guard() for x in parts) == 1 and Opt.PRIVATIZE not in opts
+        steps = {access.strides[-1] for access in nest.accesses() if access.buffer.home in buffers}
+        straight = steps == {1} and size_hint(nest.extents[-1]) >= tuning.LONG_RUN
+        if (near and not straight) or not self._choose(True, lambda: [False]):
+            return parts
+        written = tuple(b for b in buffers if any(b in x.nest.writes for x in parts))
+        fetch = Directive(Opt.PREFETCH, None, Streaming(buffers, near, written))
+        return [x._replace(schedule=(*x.schedule, fetch)) if x is part else x for x in parts]
+
+    def _schedule_part(
+        self,
+        nest: Nest,
+        schedule: Schedule,
+        partials: frozenset[Buffer] = frozenset(),
+        in_order: bool = False,
+    ) -> Part:
+        """With the directives for the loops within a block."""
+        grid = tuple(x for x in schedule if x.opt in GRID)
+        extents, cuts = block_extents(nest, grid), [x.axis for x in grid if x.axis is not None]
+        short = (axis for axis, n in enumerate(nest.extents) if size_hint(n) <= self._longest)
+        fixed = tuple(axis for axis in short if axis not in cuts)
+        if find_microkernel(schedule):
+            return Part(nest, schedule, fixed)
+        if kernels := self._list_microkernels(nest, grid, fixed):
+            chosen = self._choose(next(kernels), lambda: kernels)
+            return Part(
+                nest, (*schedule, Directive(Opt.MICROKERNEL, None, chosen)), fixed, partials
+            )
+        loops = LoopScheduler(nest, extents, fixed, self.machine, cuts, in_order)
+        schedule += self._choose(loops.choose(), loops.list_alternatives)
+        if not in_order and _is_chunked_scan(nest) and nest.find(SCAN)[0].dtype in INEXACT:
+            schedule += (Directive(Opt.SPLIT, nest.reduced.index(True), tuning.SCAN_CHUNK),)
+        return Part(nest, schedule, fixed, partials)
+
+    def _list_microkernels(
+        self, nest: Nest, grid: Schedule, fixed: tuple[int, ...]
+    ) -> Iterator[Any] | None:
+        """The default first. None if the nest runs as plain loops."""
+        machine, extents = self.machine, block_extents(nest, grid)
+        if nest.find(SORT):
+            return iter(sort.list_rounds(nest, 1))
+        if nest.find(ATTEND):
+            return iter([attention.choose_kernel(nest, extents, machine)])
+        if grid and grid[0].opt is Opt.SHARD:
+            return iter([scatter.choose_kernel(nest, grid[0].arg, machine)])
+        if axes := find_gemm(nest):
+            return gemm.list_kernels(nest, axes, extents, machine, fixed)
+        if (axes := find_gemv(nest)) and all(x.axis != axes.m for x in grid):
+            return iter([gemv.choose_kernel(nest, axes, machine)])
+        return None

@@ -1,6 +1,6 @@
 """Choosing how images lie in memory.
 
-A convolution is a product, whose result has its channels last. What is computed from that result
+A convolution is a matmul, whose result has its channels last. What is computed from that result
 stays in the same order for as long as it can, so a network permutes only at its two ends.
 """
 
@@ -33,13 +33,13 @@ Order = Sequence[int]  # the axes of a tensor, from the outermost in memory to t
 
 
 def choose_layouts(program: Program) -> Program:
-    """`program` with products for its convolutions."""
+    """`program` with matmuls for its convolutions."""
     if not any(step.op is convolve for step in program.steps):
         return program
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, _Layouts().step))
 
 
-def _arranged(x: Node, order: Order) -> Node:
+def _arrange(x: Node, order: Order) -> Node:
     """`x` with its axes in `order`, and axes of size 1 in front if it has too few."""
     if not x.ndim:
         return x
@@ -49,9 +49,9 @@ def _arranged(x: Node, order: Order) -> Node:
     return permute(x, order)
 
 
-def _contiguous(x: Node, order: Order) -> Node:
+def _make_contiguous(x: Node, order: Order) -> Node:
     """The same, but copied if that reorders it, for an operand that is read many times."""
-    x = _arranged(x, order)
+    x = _arrange(x, order)
     long = [axis for axis in x.params[0] if x.inputs[0].shape[axis] != 1] if x.op is permute else []
     return x if long == sorted(long) else barrier(x)
 
@@ -76,7 +76,7 @@ class _Layouts:
     def __init__(self) -> None:
         self._orders: dict[Node, Order] = {}  # each is a permutation of what lies in that order
 
-    def _held(self, x: Node, order: Order) -> Node:
+    def _hold(self, x: Node, order: Order) -> Node:
         self._orders[y := permute(x, inverse(order))] = order
         return y
 
@@ -85,49 +85,49 @@ class _Layouts:
             return self._convolution(*operands, slides=slides_of(step.params))
         held = [x for x in operands if x in self._orders and x.size]
         if held and step.dtype is not None:
-            lead = max(held, key=self._stored)
+            lead = max(held, key=self._count_stored)
             if new := self._in_order(step.op, operands, step.params, lead):
                 return new
         return replay(step, operands)
 
-    def _stored(self, x: Node) -> int:
+    def _count_stored(self, x: Node) -> int:
         """A broadcast lies as well in one order as in another."""
-        return size_hint(_unbroadcast(_arranged(x, self._orders[x])).size)
+        return size_hint(_unbroadcast(_arrange(x, self._orders[x])).size)
 
     def _in_order(
         self, op: Primitive, operands: list[Node], params: Params, lead: Node
     ) -> Node | None:
-        order, x = self._orders[lead], _arranged(lead, self._orders[lead])
+        order, x = self._orders[lead], _arrange(lead, self._orders[lead])
         place = inverse(order)
         if isinstance(op, Elementwise) and all(y.ndim <= x.ndim for y in operands):
             shape = op.bind(tuple(operands), params).shape
             half = size_hint(math.prod(shape)) / 2
-            ways = (_contiguous if size_hint(y.size) < half else _arranged for y in operands)
+            ways = (_make_contiguous if size_hint(y.size) < half else _arrange for y in operands)
             inputs = (way(_unbroadcast(y), order) for way, y in zip(ways, operands, strict=True))
             result = op.bind(tuple(inputs), params)
-            return self._held(broadcast(result, (shape[axis] for axis in order)), order)
+            return self._hold(broadcast(result, (shape[axis] for axis in order)), order)
         if isinstance(op, Reduce):
             kept = without(range(x.ndim), params[0])
             left = [kept.index(axis) for axis in order if axis in kept]
-            return self._held(op(x, (place[axis] for axis in params[0])), left)
+            return self._hold(op(x, (place[axis] for axis in params[0])), left)
         if op is permute:
-            return self._held(x, [params[0].index(axis) for axis in order])
+            return self._hold(x, [params[0].index(axis) for axis in order])
         if op is reshape:
-            return self._reshaped(x, order, lead.shape, params[0])
+            return self._reshape(x, order, lead.shape, params[0])
         if op is windows:
             axis, later = params[0], [a + (a > params[0]) for a in order]
             wider = replace_axes(tuple(later), place[axis], axis, axis + 1)
-            return self._held(windows(x, place[axis], *params[1:]), wider)
+            return self._hold(windows(x, place[axis], *params[1:]), wider)
         if op is concat:
-            return self._held(
-                concat([_arranged(y, order) for y in operands], place[params[0]]), order
+            return self._hold(
+                concat([_arrange(y, order) for y in operands], place[params[0]]), order
             )
         if op in (slice_, update, broadcast) and len(params[0]) == x.ndim:
-            inputs = (_arranged(y, order) for y in operands)
-            return self._held(op.bind(tuple(inputs), (tuple(params[0][a] for a in order),)), order)
+            inputs = (_arrange(y, order) for y in operands)
+            return self._hold(op.bind(tuple(inputs), (tuple(params[0][a] for a in order),)), order)
         return None
 
-    def _reshaped(self, x: Node, order: Order, old: Shape, new: Shape) -> Node | None:
+    def _reshape(self, x: Node, order: Order, old: Shape, new: Shape) -> Node | None:
         """None if it joins axes that lie apart."""
         if (groups := _groups(old, new)) is None:
             return None
@@ -138,25 +138,27 @@ class _Layouts:
         axes = [axis for _, run in groups for axis in run]
         for axis in (axis for axis, size in enumerate(new) if size == 1):
             axes.insert(axes.index(axis - 1) + 1 if axis else 0, axis)  # in case it is broadcast
-        return self._held(reshape(x, (new[axis] for axis in axes)), axes)
+        return self._hold(reshape(x, (new[axis] for axis in axes)), axes)
 
     def _convolution(self, x: Node, kernel: Node, *, slides: list[Slide]) -> Node:
         order, channel = self._orders.get(x, range(x.ndim)), x.ndim - len(slides) - 1
         if x.op is permute:
             order = inverse(x.params[0])
         if kernel.shape[channel - 1] != 1 or channel == 1:
-            y, axes = as_product(_arranged(x, order), order, kernel, slides, _contiguous)
-            return self._held(y, inverse(axes))
-        # With one output for each group there is no product to tile, and the groups fill vectors.
-        view, labels = unfolded(_arranged(x, order), order, kernel.shape[channel + 1 :], slides)
+            y, axes = as_product(_arrange(x, order), order, kernel, slides, _make_contiguous)
+            return self._hold(y, inverse(axes))
+        # With one output for each group there is no matmul to tile, and the groups fill vectors.
+        view, labels = unfolded(_arrange(x, order), order, kernel.shape[channel + 1 :], slides)
         sizes = {axis if axis <= channel else ~axis: n for axis, n in enumerate(kernel.shape)}
-        weights = reshape(_contiguous(kernel, order), (sizes.get(label, 1) for label in labels))
+        weights = reshape(
+            _make_contiguous(kernel, order), (sizes.get(label, 1) for label in labels)
+        )
         terms = multiply(*(cast(y, accumulator_type(x.dtype)) for y in (view, weights)))
         y = sum_(
             terms, (at for at, label in enumerate(labels) if label < 0 or label == channel), True
         )
         shape = (n for n, label in zip(y.shape, labels, strict=True) if label >= 0)
-        return self._held(cast(reshape(y, shape), x.dtype), order)
+        return self._hold(cast(reshape(y, shape), x.dtype), order)
 
 
 def _unbroadcast(x: Node) -> Node:

@@ -1,15 +1,20 @@
-"""What schedules need to know about a processor."""
+"""The one description of a machine, for fusion, scheduling and tuning."""
 
 from typing import NamedTuple
 
 
-class Target(NamedTuple):
-    vector_bytes: int
-    registers: int  # vector registers
-    cache_bytes: int  # the second-level cache of one core
-
-
 class Machine(NamedTuple):
-    target: Target
-    threads: int
-    block_bytes: int = 64 << 10  # what a block of several nests should touch
+    # A CPU:
+    threads: int = 1
+    vector_bytes: int = 0  # of a SIMD register
+    registers: int = 0  # SIMD registers
+    cache_bytes: int = 0  # the L2 cache of one core
+    # A GPU:
+    max_buffers: int | None = None  # that one kernel may bind, besides its arguments and status
+    shared_bytes: int = 0  # the memory that a workgroup shares
+    atomic_bytes: int = 0  # the widest element that can be updated atomically
+    index_bits: int = 64  # for the divisions that find a thread's place; 32 are far quicker
+
+    @property
+    def is_gpu(self) -> bool:
+        return not self.vector_bytes

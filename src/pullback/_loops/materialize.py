@@ -1,42 +1,53 @@
-"""Choosing which nodes get memory. All others are computed wherever they are read."""
+"""Materialisation: choosing the roots, which get memory. All others are computed wherever they are read."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pullback._control.attention import FlashAttention
 from pullback._control.loop import WHILE
 from pullback._ir.node import CONSTANT, Node
 from pullback._ir.sizes import row_major, size_hint
-from pullback._loops.ir import cost_of
-from pullback._loops.rules import SHORT
+from pullback._loops import tuning
+from pullback._loops.cost import function_cost
+from pullback._loops.machine import Machine
+from pullback._loops.rules import covers_most
 from pullback._primitives.arithmetic import barrier, conj, convert
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.fallback import rarely
 from pullback._primitives.indexing import check_index, gather
-from pullback._primitives.views import View, iota, permute, reshape
+from pullback._primitives.rolling import roll
+from pullback._primitives.views import View, concat, iota, permute, reshape, update
 from pullback._support.dtypes import KIND, float32, float64
 
-MAX_COST = 200  # in one expression; LLVM's time grows faster than the size of a loop body
-MAX_NODES = 100  # in one expression, which also bounds how deep lowering recurses
-MAX_READERS = 8
-CHEAP = 6  # what a store and a load cost
-LOAD_COST = 4
+
+class Materialization(NamedTuple):
+    nodes: set[Node]
+    by_pieces: set[Node]  # the concatenations and updates among them that no expression may hold
 
 
 def is_inlinable(node: Node) -> bool:
     if isinstance(node.op, Elementwise):
         return node.op is not check_index and node.op is not barrier
+    if node.op is concat:
+        return len(node.inputs) <= tuning.MAX_PIECES
+    if node.op is update:
+        return covers_most(node)
     return (
         isinstance(node.op, View)
-        or node.op in (iota, gather)
+        or node.op in (iota, gather, roll)
         or (node.op is CONSTANT and not node.shape)
     )
 
 
-def unshaped(node: Node) -> Node:
+def is_interleaved(node: Node) -> bool:
+    """Whether a concatenation's pieces take turns within rows, so that each alone has gaps."""
+    return all(size == 1 for size in node.shape[node.params[0] + 1 :])
+
+
+def strip_reshape(node: Node) -> Node:
     """A reshaped buffer is the same buffer."""
     return node.inputs[0] if node.op is reshape else node
 
@@ -51,70 +62,94 @@ def _size(node: Node) -> int:
 
 def _own_cost(node: Node) -> int:
     if isinstance(node.op, Elementwise):
-        return cost_of(node.op.name, node.dtype)
-    return CHEAP * (node.op is gather and any(index.shape for index in node.inputs[1:]))
+        return function_cost(node.op.name, node.dtype)
+    if node.op in (concat, update, roll):
+        return len(node.inputs)
+    return tuning.ROUND_TRIP * (node.op is gather and any(index.shape for index in node.inputs[1:]))
 
 
-def choose_roots(
-    order: Sequence[Node], outputs: Sequence[Node], most_loads: int | None, conjugates: bool
-) -> set[Node]:
+def _wastes_work(node: Node, costs: dict[Node, int]) -> bool:
+    """Whether selecting among a node's operands, which computes each at all its places, costs more
+    than a trip through memory. A few that take turns along rows are unrolled, and cost nothing.
+    """
+    if (
+        node.op is concat
+        and is_interleaved(node)
+        and size_hint(node.shape[node.params[0]]) <= tuning.SHORT
+    ):
+        return False
+    unused = [1 - _size(x) / max(_size(node), 1) for x in node.inputs]
+    unused = [1 - unused[1], unused[1]] if node.op is update else unused
+    wasted = (costs.get(x, 0) * share for x, share in zip(node.inputs, unused, strict=True))
+    return sum(wasted) > tuning.ROUND_TRIP
+
+
+def materialize(
+    order: Sequence[Node], outputs: Sequence[Node], machine: Machine
+) -> Materialization:
     readers = Counter(x for node in order for x in set(node.inputs))
-    kept = set(map(unshaped, outputs))
-    roots = {node for node in order if not is_inlinable(node)} | kept
+    kept = set(map(strip_reshape, outputs))
+    roots = {node for node in order if not is_inlinable(node)}
+    by_pieces = {node for node in roots if node.op is concat or node.op is update}
+    roots |= kept
     for node in order:
         if node.op is matmul:
-            roots.update(_stored_operand(x, conjugates) for x in node.inputs)
+            roots.update(_find_stored_operand(x, not machine.is_gpu) for x in node.inputs)
         elif isinstance(node.op, FlashAttention):
-            roots.update(map(_viewed, node.inputs))
+            roots.update(map(_strip_views, node.inputs))
         elif node.dtype is None:
             carried = len(node.shape) if node.op is WHILE else 0
-            roots.update(map(unshaped, node.inputs[carried:]))
+            roots.update(map(strip_reshape, node.inputs[carried:]))
     for node in order:
-        # A product that is only read through a permutation is written in that order.
-        *views, product = views_of_product(node) or [node]
+        # A matmul that is only read through a permutation is written in that order.
+        *views, product = find_views_of_matmul(node) or [node]
         alone = views and all(readers[x] == 1 and x not in kept for x in (*views[1:], product))
         suits = alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product)
         if suits or (alone and _moves_short_side(node, product)):
             roots.remove(product)
             roots.add(node)
-    costs = _recomputation_costs(order, readers, roots)
-    _keep_what_is_read_again(order, costs, roots)
-    if most_loads:
-        _limit_loads(order, roots, most_loads)
-    return roots
+    costs = _find_recomputation_costs(order, readers, roots, by_pieces)
+    _keep_what_is_read_again(order, costs, roots, by_pieces)
+    if machine.max_buffers:
+        _limit_loads(order, roots, by_pieces, machine.max_buffers - 1)
+    return Materialization(roots, by_pieces)
 
 
-def _limit_loads(order: Sequence[Node], roots: set[Node], most: int) -> None:
+def _limit_loads(order: Sequence[Node], roots: set[Node], by_pieces: set[Node], most: int) -> None:
     loads: dict[Node, frozenset[Node]] = {}
     for node in order:
         while True:
             each = {x: frozenset([x]) if x in roots else loads[x] for x in node.inputs}
             loads[node] = frozenset().union(*each.values())
             widest = max(each, key=lambda x: len(each[x]), default=None)
-            if len(loads[node]) <= most or widest is None or len(each[widest]) < 2:
+            if len(loads[node]) <= most or widest is None or node in by_pieces:
+                break
+            if len(each[widest]) < 2:
+                roots.add(node)
+                by_pieces.update([node] * (node.op is concat))
                 break
             roots.add(widest)
 
 
-def _viewed(node: Node) -> Node:
+def _strip_views(node: Node) -> Node:
     while isinstance(node.op, View):
         node = node.inputs[0]
     return node
 
 
-def _stored_operand(node: Node, conjugates: bool) -> Node:
-    """A product widens narrow numbers as it reads them, so weights can stay small in memory."""
-    node = _viewed(node)
+def _find_stored_operand(node: Node, conjugates: bool) -> Node:
+    """A matmul widens narrow numbers as it reads them, so weights can stay small in memory."""
+    node = _strip_views(node)
     if conjugates and node.op is conj:
-        return _viewed(node.inputs[0])
+        return _strip_views(node.inputs[0])
     if node.op is convert and node.dtype in (float32, float64):
         (x,) = node.inputs
-        return _viewed(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
+        return _strip_views(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
     return node
 
 
-def views_of_product(node: Node) -> list[Node]:
-    """A product, or a permutation of one, as the nodes from here down to it. Otherwise empty."""
+def find_views_of_matmul(node: Node) -> list[Node]:
+    """A matmul, or a permutation of one, as the nodes from here down to it. Otherwise empty."""
     chain = [node]
     for op in (permute, reshape):
         if chain[-1].op is op and node.op is permute:
@@ -123,15 +158,15 @@ def views_of_product(node: Node) -> list[Node]:
 
 
 def _moves_short_side(node: Node, product: Node) -> bool:
-    """Whether a permutation only moves the few columns of a shallow product in among its rows."""
+    """Whether a permutation only moves the few columns of a shallow matmul in among its rows."""
     (*others, last), shape = sorted(node.params[0]), _shape(node.inputs[0])
     sides = _shape(product.inputs[0])[-1], _shape(product)[-1]
     in_order = [axis for axis in node.params[0] if axis != last] == others
-    return in_order and shape[last] == sides[1] and max(sides) <= SHORT
+    return in_order and shape[last] == sides[1] and max(sides) <= tuning.SHORT
 
 
 def _keeps_rows_whole(node: Node, product: Node) -> bool:
-    """Whether a permutation ends in enough of a product's rows, or columns, to fill vectors."""
+    """Whether a permutation ends in enough of a matmul's rows, or columns, to fill vectors."""
     (*_, m, n), shape = _shape(product), _shape(node.inputs[0])
     strides = row_major(shape)
     if not all(edge in (*strides, _size(product)) for edge in (n, m * n)):
@@ -146,8 +181,8 @@ def _keeps_rows_whole(node: Node, product: Node) -> bool:
     return sides[-1] < 2 and run >= min(16, (n, m)[sides[-1]])
 
 
-def _recomputation_costs(
-    order: Sequence[Node], readers: Counter[Node], roots: set[Node]
+def _find_recomputation_costs(
+    order: Sequence[Node], readers: Counter[Node], roots: set[Node], by_pieces: set[Node]
 ) -> dict[Node, int]:
     """What computing each node once more would cost. Overgrown expressions become roots."""
     members: dict[Node, frozenset[Node]] = {}
@@ -157,19 +192,26 @@ def _recomputation_costs(
     size = {node: _size(node) for node in order if node.dtype is not None}
     for node in order:
         alone = frozenset([node])
+        if node.op in (concat, update) and node not in by_pieces and _wastes_work(node, costs):
+            roots.add(node)
+            by_pieces.add(node)
         if node not in roots:
             members[node] = alone.union(*(members.get(x, ()) for x in node.inputs))
             own[node] = _own_cost(node)
             if (
-                len(members[node]) > MAX_NODES
-                or sum(map(own.__getitem__, members[node])) > MAX_COST
+                len(members[node]) > tuning.MAX_NODES
+                or sum(map(own.__getitem__, members[node])) > tuning.MAX_COST
             ):
                 del members[node]
                 roots.add(node)
         if node in roots:
             continue
         inside = alone.union(
-            *(private.get(x, ()) for x in node.inputs if size[x] * SHORT >= size[node] or x.op.view)
+            *(
+                private.get(x, ())
+                for x in node.inputs
+                if size[x] * tuning.SHORT >= size[node] or x.op.view
+            )
         )
         loads = {
             x
@@ -177,14 +219,14 @@ def _recomputation_costs(
             for x in member.inputs
             if x not in inside and size[x] >= size[node]
         }
-        costs[node] = sum(map(own.__getitem__, inside)) + LOAD_COST * max(len(loads) - 1, 0)
-        if readers[node] == 1 or costs[node] <= CHEAP:
+        costs[node] = sum(map(own.__getitem__, inside)) + tuning.EXTRA_LOAD * max(len(loads) - 1, 0)
+        if readers[node] == 1 or costs[node] <= tuning.ROUND_TRIP:
             private[node] = inside
     return costs
 
 
 def _keep_what_is_read_again(
-    order: Sequence[Node], costs: dict[Node, int], roots: set[Node]
+    order: Sequence[Node], costs: dict[Node, int], roots: set[Node], by_pieces: set[Node]
 ) -> None:
     """Make a root of each costly node that would be computed more than once.
 
@@ -197,18 +239,16 @@ def _keep_what_is_read_again(
             roots.add(node)
         if node in roots:
             mine = {node: 1.0}
+        elementwise = isinstance(node.op, Elementwise)
+        inlines = is_inlinable(node) and node not in by_pieces and node.dtype is not None
+        way = (
+            node.shape
+            if elementwise
+            else (node.op, node.params, node.inputs[1:] if inlines else ())
+        )
         for x in node.inputs:
-            same = isinstance(node.op, Elementwise) and x.shape == node.shape
-            way = (
-                node.shape
-                if isinstance(node.op, Elementwise)
-                else (node.op, node.params, node.inputs[1:])
-            )
-            growth = (
-                1.0
-                if node.dtype is None or x.dtype is None or not is_inlinable(node)
-                else _size(node) / max(_size(x), 1)
-            )
+            same = elementwise and x.shape == node.shape
+            growth = _size(node) / max(_size(x), 1) if inlines and x.dtype is not None else 1.0
             growth *= node.op is not rarely  # what it reads is seldom computed
             for reading, times in mine.items():
                 readings[x][reading if same else (reading, way)] = times * growth
@@ -218,8 +258,8 @@ def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool
     readings = {reading: times for reading, times in readings.items() if times}
     if node.op.view or cost == 0 or not readings:
         return False
-    if len(readings) > MAX_READERS:
+    if len(readings) > tuning.MAX_READERS:
         return True
-    if max(readings.values()) > SHORT:  # it is broadcast; a scalar moves out of all loops
+    if max(readings.values()) > tuning.SHORT:  # it is broadcast; a scalar moves out of all loops
         return node.size != 1 or (len(readings) > 1 and cost > 2)
-    return cost > CHEAP and sum(min(times, 1.0) for times in readings.values()) > 1.001
+    return cost > tuning.ROUND_TRIP and sum(min(times, 1.0) for times in readings.values()) > 1.001

@@ -1,58 +1,60 @@
-"""Placing a plan's intermediate buffers in one piece of memory."""
+"""Memory planning: buffers whose lifetimes do not overlap share memory.
+
+A CPU's are offsets in one arena. A GPU binds whole allocations, so there equal sizes share one.
+"""
 
 import bisect
 import operator
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from pullback._ir.sizes import Dim, defer, round_up, size_hint
-from pullback._loops.blocks import Launch
-from pullback._loops.ir import Buffer, Control
+from pullback._loops.ir import Buffer
+from pullback._loops.stages import Control
 from pullback._support.memory import ALIGNMENT
 
+Events = list[Any]  # each owner twice: when it is born, and when it dies
 
-def aligned(size: Dim) -> Dim:
+
+def align(size: Dim) -> Dim:
     return round_up(size, ALIGNMENT)
 
 
-class Arena:
-    """Offsets in bytes for each buffer, and for each launch's scratch, by their lifetimes."""
+def find_lifetimes(steps: Sequence[Any], has_scratch: Callable[[Any], bool]) -> Events:
+    """Of the intermediate buffers, and of the steps that have scratch memory while they run."""
+    return list(_list_events(steps, has_scratch, set()))
 
-    def __init__(self, steps: Sequence[Any], scratch_bytes: Callable[[Launch], Dim]) -> None:
-        self._scratch_bytes = scratch_bytes
-        self._numbers: dict[Buffer | Launch, int] = {}
-        self._sizes: list[Dim] = []
-        self._events: list[int] = []  # each owner's number, when it is born and when it dies
-        self._place(steps)
-        placed = defer(_first_fit, tuple(self._events), tuple(self._sizes))
-        self.offsets = {o: defer(operator.getitem, placed, n) for o, n in self._numbers.items()}
-        self.size = defer(operator.getitem, placed, -1)
 
-    def _place(self, steps: Sequence[Any]) -> None:
-        touched = [self._shared(step) for step in steps]
-        last = {buffer: at for at, buffers in enumerate(touched) for buffer in buffers}
-        mine = {buffer for buffer in last if buffer not in self._numbers and not buffer.pinned}
-        for at, step in enumerate(steps):
-            for buffer in touched[at]:
-                if buffer in mine and buffer not in self._numbers:
-                    self._take(buffer, buffer.nbytes)
-            if isinstance(step, Control):
-                for block in step.blocks:
-                    self._place(block)
-            else:
-                self._take(step, self._scratch_bytes(step))
-                self._events.append(self._numbers[step])
-            self._events += (self._numbers[b] for b in touched[at] if b in mine and last[b] == at)
-
-    @staticmethod
-    def _shared(step: Any) -> list[Buffer]:
+def _list_events(
+    steps: Sequence[Any], has_scratch: Callable[[Any], bool], outer: set[Buffer]
+) -> Iterator[Any]:
+    touched = [[b for b in _list_shared(x) if not b.pinned and b not in outer] for x in steps]
+    last = {buffer: at for at, buffers in enumerate(touched) for buffer in buffers}
+    born = set(outer)
+    for at, step in enumerate(steps):
+        yield from (buffer for buffer in touched[at] if buffer not in born)
+        born.update(touched[at])
         if isinstance(step, Control):
-            return sorted(step.reads | step.writes, key=lambda buffer: -size_hint(buffer.nbytes))
-        return [buffer for buffer in step.buffers() if buffer not in step.private]
+            for block in step.blocks:
+                yield from _list_events(block, has_scratch, born)
+        elif has_scratch(step):
+            yield from (step, step)
+        yield from (buffer for buffer in touched[at] if last[buffer] == at)
 
-    def _take(self, owner: Buffer | Launch, size: Dim) -> None:
-        self._events.append(self._numbers.setdefault(owner, len(self._sizes)))
-        self._sizes.append(size)
+
+def _list_shared(step: Any) -> list[Buffer]:
+    if isinstance(step, Control):
+        return sorted(step.reads | step.writes, key=lambda buffer: -size_hint(buffer.nbytes))
+    return [buffer for buffer in step.buffers() if buffer not in getattr(step, "private", ())]
+
+
+def assign_offsets(events: Events, size_of: Callable[[Any], Dim]) -> tuple[dict[Any, Dim], Dim]:
+    """The offset in bytes of each owner, and the size of the arena."""
+    numbers = {owner: number for number, owner in enumerate(dict.fromkeys(events))}
+    placed = defer(_first_fit, tuple(map(numbers.get, events)), tuple(map(size_of, numbers)))
+    offsets = {owner: defer(operator.getitem, placed, number) for owner, number in numbers.items()}
+    return offsets, defer(operator.getitem, placed, -1)
 
 
 def _first_fit(events: Sequence[int], sizes: Sequence[int]) -> list[int]:
@@ -62,7 +64,7 @@ def _first_fit(events: Sequence[int], sizes: Sequence[int]) -> list[int]:
         if offsets[owner] >= 0:
             del taken[bisect.bisect(taken, (offsets[owner], 0))]
             continue
-        size, start = aligned(sizes[owner] or 1), 0
+        size, start = align(sizes[owner] or 1), 0
         for begin, end in taken:
             if begin - start >= size:
                 break
@@ -70,3 +72,16 @@ def _first_fit(events: Sequence[int], sizes: Sequence[int]) -> list[int]:
         bisect.insort(taken, (start, start + size))
         offsets[owner], total = start, max(total, start + size)
     return [*offsets, total]
+
+
+def assign_allocations(events: Events, size_of: Callable[[Any], Hashable]) -> dict[Buffer, Buffer]:
+    """For each buffer, the first that has its allocation."""
+    firsts: dict[Buffer, Buffer] = {}
+    spare = defaultdict[Hashable, list[Buffer]](list)
+    for buffer in events:
+        same = spare[size_of(buffer)]
+        if buffer in firsts:
+            same.append(firsts[buffer])
+        else:
+            firsts[buffer] = same.pop() if same else buffer
+    return firsts

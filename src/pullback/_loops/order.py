@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pullback._loops.ir import Buffer, Nest, Stage
 
 
-def dependencies(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
+def find_dependencies(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
     """Before buffers share memory, each is written in full before it is read."""
     writer: dict[Buffer, Stage] = {}
     found: dict[Stage, list[Stage]] = {}
@@ -17,7 +17,7 @@ def dependencies(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
     return found
 
 
-def _note_wishes(
+def _add_soft_dependencies(
     stages: Sequence[Stage], targets: Mapping[Buffer, Buffer], donated: Collection[Buffer]
 ) -> None:
     """A stage that could overwrite a buffer, and so save a copy, waits for its other readers.
@@ -33,22 +33,22 @@ def _note_wishes(
         overwritten = [targets[buffer] for buffer in stage.writes if targets.get(buffer) in readers]
         if isinstance(stage, Nest) and (copied := stage.copied_buffers()):
             overwritten.append(copied[0])
-        wishes = [other for buffer in overwritten for other in readers[buffer]]
+        soft = [other for buffer in overwritten for other in readers[buffer]]
         written = [*overwritten, *map(targets.get, stage.writes)]
         stage.commits = any(buffer in donated for buffer in written)
-        waits = (*fallible, *wishes) if stage.commits else wishes
+        waits = (*fallible, *soft) if stage.commits else soft
         stage.after = [other for other in waits if other is not stage]
 
 
-def ordered(
+def sort_stages(
     stages: Sequence[Stage], targets: Mapping[Buffer, Buffer], donated: Collection[Buffer]
 ) -> list[Stage]:
     """Depth first from the results, so that a value is made just before it is used.
 
     `targets` maps a buffer to the one that it is to end up in, which may be a `donated` input.
     """
-    needs = dependencies(stages)
-    _note_wishes(stages, targets, donated)
+    needs = find_dependencies(stages)
+    _add_soft_dependencies(stages, targets, donated)
     bit = {stage: 1 << at for at, stage in enumerate(stages)}
     depth: dict[Stage, int] = {}
     behind: dict[Stage, int] = {}  # the stage and all that it depends on, as bits
@@ -70,7 +70,9 @@ def ordered(
         if ready:
             done[stage] = None
             waiting &= ~bit[stage]
-        elif stage not in done and not behind[stage] & waiting:  # else it is a wish, and cannot be
+        elif (
+            stage not in done and not behind[stage] & waiting
+        ):  # else a soft dependency made a cycle
             waiting |= bit[stage]
             first = sorted(needs[stage], key=depth.__getitem__)
             first += sorted(stage.after, key=depth.__getitem__)

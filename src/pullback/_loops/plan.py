@@ -2,31 +2,34 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pullback._control.attention import FlashAttention
 from pullback._control.loop import WHILE
 from pullback._ir.node import CONSTANT, PICK, Node, Type, placeholder, walk
 from pullback._ir.program import Program
 from pullback._ir.sizes import Size
-from pullback._loops.donation import with_results_in_place
-from pullback._loops.fuse import fused
-from pullback._loops.ir import Buffer, Control, Fence, Stage, copy
+from pullback._loops.donation import donate_buffers
+from pullback._loops.fuse import fuse
+from pullback._loops.ir import Buffer, Stage, copy
 from pullback._loops.lower import Lowering
-from pullback._loops.materialize import choose_roots, unshaped
-from pullback._loops.order import ordered
+from pullback._loops.machine import Machine
+from pullback._loops.materialize import materialize, strip_reshape
+from pullback._loops.order import sort_stages
 from pullback._loops.simplify import simplify
+from pullback._loops.stages import Control, Fence
+from pullback._loops.verifier import verify_stages
 from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.opaque import Use
 
+# What a kind of device makes of the stages of one block.
+Schedules: TypeAlias = Callable[[list[Stage]], list[Any]]
 
-class Grouping(NamedTuple):
-    """What a kind of device has to say in a plan."""
 
-    launches: Callable[[list[Stage]], list[Any]]  # for the stages of one block
-    most_loads: int | None = None  # different buffers, in one expression
-    conjugates: bool = False  # whether a product can conjugate its operands as it reads them
+class _Context(NamedTuple):
+    machine: Machine
+    schedule: Schedules
 
 
 class Plan(NamedTuple):
@@ -37,7 +40,9 @@ class Plan(NamedTuple):
     at_risk: tuple[int, ...]  # the inputs that are overwritten before a step that may fail is over
 
 
-def plan(program: Program, reuse: Sequence[tuple[int, int]], grouping: Grouping) -> Plan:
+def make_plan(
+    program: Program, reuse: Sequence[tuple[int, int]], machine: Machine, schedule: Schedules
+) -> Plan:
     """`reuse` pairs inputs with the outputs that are written over them."""
     program = simplify(program)
     inputs = [_buffer(type_, pinned=True) for type_ in program.inputs]
@@ -49,7 +54,8 @@ def plan(program: Program, reuse: Sequence[tuple[int, int]], grouping: Grouping)
         overwritten.get(at) or made.setdefault(index, _buffer(program.results[at], pinned=True))
         for at, index in enumerate(program.outputs)
     ]
-    steps = _block(program, inputs, outputs, grouping, set(overwritten.values()))
+    context = _Context(machine, schedule)
+    steps = _plan_block(program, inputs, outputs, context, set(overwritten.values()))
     early = {buffer.home for step in steps[: _first_safe(steps)] for buffer in step.writes}
     return Plan(program, inputs, outputs, steps, tuple(i for i, _ in reuse if inputs[i] in early))
 
@@ -59,7 +65,7 @@ def _first_safe(stages: Sequence[Stage]) -> int:
     return max((at + 1 for at, stage in enumerate(stages) if stage.may_fail), default=0)
 
 
-def symbolic_sizes(program: Program) -> tuple[Size, ...]:
+def find_symbolic_sizes(program: Program) -> tuple[Size, ...]:
     """A plan holds for the values of the names at which none of these is 0."""
     program = simplify(program)
     steps = (step.shape for step in program.all_steps() if step.dtype is not None)
@@ -73,11 +79,11 @@ def _buffer(type_: Type, pinned: bool = False) -> Buffer:
     return Buffer(math.prod(type_[0]), type_[1], pinned)
 
 
-def _block(
+def _plan_block(
     program: Program,
     inputs: Sequence[Buffer],
     targets: Sequence[Buffer],
-    grouping: Grouping,
+    context: _Context,
     donated: Collection[Buffer] = (),
 ) -> list[Any]:
     """The steps that leave the outputs of `program` in `targets`, which may be among `inputs`."""
@@ -88,26 +94,28 @@ def _block(
         if node.size
     }
     buffers = dict(zip(arguments, inputs, strict=True))
-    stages = _stages(list(wanted.values()), buffers, grouping)
+    stages = _lower_all(list(wanted.values()), buffers, context)
     results = []
     for target, node in wanted.items():
-        if (result := buffers[unshaped(node)]) is not target:
+        if (result := buffers[strip_reshape(node)]) is not target:
             if result in wanted:  # it is about to be overwritten
                 stages.append(copy(result, result := _buffer(node.type), node.source))
             results.append((result, target))
     if not results:
         return []
-    stages = fused(ordered(stages, dict(results), donated), dict(results))
-    stages = with_results_in_place(stages, results, next(iter(wanted.values())).source)
+    verify_stages(stages)
+    stages = fuse(sort_stages(stages, dict(results), donated), dict(results), context.machine)
+    verify_stages(stages)
+    stages = donate_buffers(stages, results, next(iter(wanted.values())).source)
     if donated and (safe := _first_safe(stages)):
         later = (at for at in range(safe, len(stages)) if stages[at].writes & set(donated))
         stages.insert(next(later, len(stages)), Fence(donated))
-    return [step for step in grouping.launches(stages) if type(step) is not Fence]
+    return [step for step in context.schedule(stages) if type(step) is not Fence]
 
 
-def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping) -> list[Stage]:
+def _lower_all(outputs: list[Node], buffers: dict[Node, Buffer], context: _Context) -> list[Stage]:
     order = walk(outputs)
-    roots = choose_roots(order, outputs, grouping.most_loads, grouping.conjugates)
+    roots, by_pieces = materialize(order, outputs, context.machine)
     wholes = {
         node: [_buffer(type_) for type_ in node.shape] for node in order if node.dtype is None
     }
@@ -123,33 +131,34 @@ def _stages(outputs: list[Node], buffers: dict[Node, Buffer], grouping: Grouping
             continue
         given.add(node)
     # Readers go first, since lowering one may show that an earlier node needs memory after all.
-    lowering, backwards = Lowering(buffers), list[Stage]()
+    lowering, backwards = Lowering(buffers, by_pieces), list[Stage]()
     for node in reversed(order):
         if isinstance(node.op, FlashAttention):
             backwards.append(lowering.attention(node, node.op, wholes[node]))
+        elif node.op is CUSTOM_KERNEL:
+            backwards += reversed(lowering.custom_kernel(node, wholes[node]))
         elif isinstance(node.op, ExternCall):
-            backwards.append(lowering.routine(node, wholes[node]))
-            backwards += lowering.cleared(node, wholes[node]) if node.op is CUSTOM_KERNEL else []
+            backwards.append(lowering.extern(node, wholes[node]))
         elif node in wholes:
-            backwards += reversed(_control(node, wholes[node], lowering, grouping))
+            backwards += reversed(_plan_control(node, wholes[node], lowering, context))
         elif node in buffers and node not in given and node.size:
-            backwards += reversed(lowering.nests(node))
+            backwards += reversed(lowering.lower(node))
     return backwards[::-1]
 
 
-def _control(
-    node: Node, results: list[Buffer], lowering: Lowering, grouping: Grouping
+def _plan_control(
+    node: Node, results: list[Buffer], lowering: Lowering, context: _Context
 ) -> list[Stage]:
     carried = len(results) if node.op is WHILE else 0
     pairs = zip(node.inputs[:carried], results, strict=False)
     fills = [lowering.fill(x, carry, node) for x, carry in pairs if x.size]
-    others = [lowering.buffers[unshaped(x)] for x in node.inputs[carried:]]
-    inner_results, inner_others = _borrowed(results), _borrowed(others)
+    others = [lowering.buffers[strip_reshape(x)] for x in node.inputs[carried:]]
+    inner_results, inner_others = _borrow(results), _borrow(others)
     if node.op is WHILE:
-        blocks = [_block(node.params[0], inner_results + inner_others, inner_results, grouping)]
+        blocks = [_plan_block(node.params[0], inner_results + inner_others, inner_results, context)]
     else:
         blocks = [
-            _block(branch, inner_others[1:], inner_results, grouping) for branch in node.params
+            _plan_block(branch, inner_others[1:], inner_results, context) for branch in node.params
         ]
     for inner, outer in zip(inner_results + inner_others, results + others, strict=True):
         inner.moved_to = outer
@@ -157,6 +166,6 @@ def _control(
     return [*fills, Control(test, blocks, others + results[:carried], results)]
 
 
-def _borrowed(buffers: Sequence[Buffer]) -> list[Buffer]:
+def _borrow(buffers: Sequence[Buffer]) -> list[Buffer]:
     """Stand-ins that an inner block must leave where they are."""
     return [Buffer(buffer.size, buffer.dtype, pinned=True) for buffer in buffers]

@@ -10,6 +10,7 @@ import numpy as np
 from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
 from pullback._ir.sizes import size_hint, surely_at_most
+from pullback._loops import tuning
 from pullback._primitives.arithmetic import (
     Identity,
     add,
@@ -42,9 +43,6 @@ from pullback._primitives.views import (
 )
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 
-SHORT = 4  # an axis this short is unrolled
-MAX_UPDATES = 8
-
 
 def _is_filled(x: Node) -> bool:
     return x.op is broadcast and x.inputs[0].op is CONSTANT
@@ -56,7 +54,7 @@ def _scalar_behind(x: Node) -> Node:
     return x
 
 
-def _only_checked(n: Node, x: Node) -> Node:
+def _only_check(n: Node, x: Node) -> Node:
     """No index can be in range. One that the library made, as in `pad`, has no check yet."""
     index = next(i for i, axis in zip(n.inputs[1:], *n.params, strict=True) if x.shape[axis] == 0)
     return broadcast(cast(check_index(max_(index, range(index.ndim)), 0, False), n.dtype), n.shape)
@@ -79,7 +77,7 @@ EMPTY = [
     Rule(
         "gather from nothing",
         (gather, "x"),
-        _only_checked,
+        _only_check,
         lambda n, x: x.size == 0 and n.size != 0,
     ),
     *(
@@ -112,20 +110,41 @@ def _apart(first: Any, second: Any) -> bool:
     return any(before(a, b) or before(b, a) for a, b in zip(first, second, strict=True))
 
 
-def _untouched(n: Node, x: Node) -> Node:
+def _skip_updates(n: Node, x: Node) -> Node:
     """`x` before the updates that miss the slice `n`. A long chain is not worth a search."""
-    for _ in range(MAX_UPDATES):
+    for _ in range(tuning.MAX_PIECES):
         if x.op is update and _apart(n.params[0], x.params[0]):
             x = x.inputs[0]
     return x
 
 
+def covers_most(n: Node) -> bool:
+    """Whether an update is of a solid window that is at least half of the whole, at any size."""
+    (window,), (x, new) = n.params, n.inputs
+    pairs = zip(window, x.shape, strict=True)
+    solid = all(step == 1 and type(size - count) is int for (_, step, count), size in pairs)
+    return solid and 2 * size_hint(new.size) >= size_hint(x.size)
+
+
+def _add_padded(n: Node, x: Node, old: Node, y: Node) -> Node:
+    nothing = full(x.shape, -0.0 if KIND[n.dtype] == "f" else 0, n.dtype)  # changes no sum
+    return add(x, update(nothing, y, *n.params))
+
+
+def _adds_in_place(n: Node, x: Node, old: Node, y: Node) -> bool:
+    is_window = old.op is slice_ and old.inputs[0] is x and old.params == n.params
+    return is_window and _is_real(n) and covers_most(n)
+
+
 VIEWS = [
+    Rule(  # as in the gradient of a stencil, which then fuses into one pass
+        "add to a large window", (update, "x", (add, "old", "y")), _add_padded, _adds_in_place
+    ),
     Rule(  # as in the gradient of several slices of one tensor
         "slice what no update reached",
         (slice_, "x"),
-        lambda n, x: slice_(_untouched(n, x), *n.params),
-        lambda n, x: x.op is update and _is_filled(_untouched(n, x)),
+        lambda n, x: slice_(_skip_updates(n, x), *n.params),
+        lambda n, x: x.op is update and _is_filled(_skip_updates(n, x)),
     ),
     Rule(
         "transformations are done",
@@ -163,7 +182,7 @@ def _before_broadcasting(n: Node) -> Node:
     return broadcast(n.op.bind(narrow, n.params), n.shape)
 
 
-def _folded(n: Node) -> Node:
+def _fold(n: Node) -> Node:
     with np.errstate(all="ignore"):
         value = np.asarray(n.op.numpy(n)(*(x.value for x in n.inputs)), n.dtype)  # type: ignore[arg-type]
     return CONSTANT.bind((), (value.tobytes(), n.dtype, n.shape))
@@ -175,7 +194,7 @@ def _all_scalar_constants(n: Node) -> bool:
     )
 
 
-def _kept(n: Node, x: Node, *others: Node) -> Node:
+def _keep(n: Node, x: Node, *others: Node) -> Node:
     return broadcast(x, n.shape)
 
 
@@ -223,7 +242,7 @@ ARITHMETIC = [
         lambda n: any(x.op is broadcast for x in n.inputs),
     ),
     # NumPy works these out, so an elementary function may differ in its last bits.
-    Rule("fold constants", (Elementwise,), _folded, _all_scalar_constants),
+    Rule("fold constants", (Elementwise,), _fold, _all_scalar_constants),
     *(
         rule
         for product in (mul_no_nan, chain)
@@ -245,9 +264,9 @@ ARITHMETIC = [
         "signs of zeros",
     ),
     Rule("a zero stays zero", (chain, 0, "x"), lambda n, x: zeros(*n.type), but="signs of zeros"),
-    *_both_ways("times one", multiply, 1, _kept, _is_real),
-    *_both_ways("integer plus zero", add, 0, _kept, _is_exact),
-    Rule("integer minus zero", (subtract, "x", 0), _kept, _is_exact),
+    *_both_ways("times one", multiply, 1, _keep, _is_real),
+    *_both_ways("integer plus zero", add, 0, _keep, _is_exact),
+    Rule("integer minus zero", (subtract, "x", 0), _keep, _is_exact),
     Rule(
         "divide by a power of two",
         (divide, "x", "y"),
@@ -260,10 +279,10 @@ ARITHMETIC = [
         lambda n, x, y: broadcast(multiply(x, x), n.shape),
         lambda n, x, y: y is n.inputs[0] and _is_real(n),
     ),
-    Rule("negate twice", (negative, (negative, "x")), _kept),
+    Rule("negate twice", (negative, (negative, "x")), _keep),
     Rule("add a negation", (add, "x", (negative, "y")), lambda n, x, y: subtract(x, y)),
-    Rule("always true", (where, 1, "x", "y"), _kept),
-    Rule("always false", (where, 0, "x", "y"), lambda n, x, y: _kept(n, y)),
+    Rule("always true", (where, 1, "x", "y"), _keep),
+    Rule("always false", (where, 0, "x", "y"), lambda n, x, y: _keep(n, y)),
 ]
 
 
@@ -275,7 +294,7 @@ def _from_zero(total: Node) -> Node:
     return add(total, 0)  # a sum starts from +0, which shows if every term is -0
 
 
-def _unrolled(n: Node, x: Node) -> Node:
+def _unroll(n: Node, x: Node) -> Node:
     axes, terms = n.params[0], []
     for place in itertools.product(*(range(x.shape[axis]) for axis in axes)):
         window = list(whole(kept(x.shape, axes)))
@@ -293,14 +312,14 @@ REDUCTIONS = [
     Rule(
         "unroll a short reduction",
         (Reduce, "x"),
-        _unrolled,
+        _unroll,
         lambda n, x: (
             _terms(n, x) == 1
-            or (0 < _terms(n, x) <= SHORT < size_hint(n.size) and n.dtype not in HALF)
+            or (0 < _terms(n, x) <= tuning.SHORT < size_hint(n.size) and n.dtype not in HALF)
         ),
         but="rounding",
     ),
-    Rule("accumulate one", (Cumulative, "x"), _kept, lambda n, x: x.shape[n.params[0]] == 1),
+    Rule("accumulate one", (Cumulative, "x"), _keep, lambda n, x: x.shape[n.params[0]] == 1),
     Rule(
         "sort one",
         (argsort, "x"),

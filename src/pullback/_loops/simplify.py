@@ -32,7 +32,7 @@ def _rewrite(program: Program) -> Program:
 
 @derived
 def simplify(program: Program) -> Program:
-    return _rewrite(_pruned(expand(program)))
+    return _rewrite(_prune(expand(program)))
 
 
 @derived
@@ -47,7 +47,7 @@ def expand(program: Program) -> Program:
             return expand(step.params[0]).apply(*operands)
         if step.op in (COND, GROW) or (step.op is WHILE and _tests_first_carry(step.params[1])):
             return emit(step.op, operands, *map(expand, step.params[:2]), *step.params[2:])
-        return (_scan_as_loop if step.op is SCAN else _test_carried)(step, operands)
+        return (_scan_as_loop if step.op is SCAN else _carry_test)(step, operands)
 
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
 
@@ -72,7 +72,7 @@ def _loop(body: Program, operands: list[Node]) -> list[Node]:
     return emit(WHILE, operands, body, Program.build(body.inputs, lambda inputs: inputs[:1]))
 
 
-def _test_carried(step: Step, operands: list[Node]) -> list[Node]:
+def _carry_test(step: Step, operands: list[Node]) -> list[Node]:
     (body, test), carried = map(expand, step.params), len(step.shape)
 
     def rotated(inputs: list[Node]) -> list[Node]:
@@ -142,15 +142,15 @@ def _kept_by(step: Step, asked: Mask) -> tuple[Mask, Mask]:
     return carry, (*carry, *_needs(body, carry)[0][len(carry) :])
 
 
-def _restricted(program: Program, inputs: Mask, outputs: Mask) -> Program:
+def _restrict(program: Program, inputs: Mask, outputs: Mask) -> Program:
     def body(nodes: list[Node]) -> list[Node]:
         given = zip(spread(nodes, inputs), program.inputs, strict=True)
         return chosen(program.apply(*(x or zeros(*type_) for x, type_ in given)), outputs)
 
-    return _rewrite(_pruned(Program.build(chosen(program.inputs, inputs), body)))
+    return _rewrite(_prune(Program.build(chosen(program.inputs, inputs), body)))
 
 
-def _pruned(program: Program) -> Program:
+def _prune(program: Program) -> Program:
     """Without the results of loops and branches that nothing reads, and with those simplified."""
     if not any(isinstance(step.op, HigherOrder) for step in program.steps):
         return program
@@ -162,10 +162,10 @@ def _pruned(program: Program) -> Program:
             return replay(step, operands)
         outputs, inputs = _kept_by(step, masks[id(step)])
         if step.op is COND:
-            branches = (_restricted(branch, inputs[1:], outputs) for branch in step.params)
+            branches = (_restrict(branch, inputs[1:], outputs) for branch in step.params)
             nodes = emit(COND, chosen(operands, inputs), *branches)
         else:
-            nodes = _loop(_restricted(step.params[0], inputs, outputs), chosen(operands, inputs))
+            nodes = _loop(_restrict(step.params[0], inputs, outputs), chosen(operands, inputs))
         return [
             x or zeros(*type_) for x, type_ in zip(spread(nodes, outputs), step.shape, strict=True)
         ]

@@ -1,4 +1,12 @@
-"""A user's kernel: scalar code that runs once for each point of a grid."""
+"""A custom kernel: ops of the loop IR that run once for each point of a grid.
+
+Until it is lowered, its ops know neither sizes nor buffers. A load or a store has the number of an
+array, where the outputs follow the inputs, and one checked index for each axis. An INDEX has a
+`Slot`, and a check has the numbers of its sizes.
+
+ATOMIC stands before a store whose value comes from the element that it replaces, in an output where
+points may meet.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +16,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._ir.interpreter import run_checking_nans
+from pullback._ir.loop_ops import (
+    APPLY,
+    ATOMIC,
+    CHECK,
+    CONST,
+    IF,
+    INDEX,
+    LOAD,
+    LOOP,
+    SET,
+    STORE,
+    Function,
+    Op,
+)
 from pullback._ir.node import Node, Params, Step
 from pullback._ir.sizes import Dim, Shape
+from pullback._primitives.indexing import check_index
 from pullback._primitives.opaque import Opaque, Use
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import INEXACT, Array, DType
@@ -18,40 +41,19 @@ from pullback._support.options import options
 AT_ONCE = 1 << 14  # points, on NumPy
 
 
-class Line(NamedTuple):
-    """One step of a kernel. `args` are earlier lines. The outputs are numbered after the inputs.
+class Slot(NamedTuple):
+    """What an INDEX stands for: an axis of the grid, from its end, or one of the call's sizes."""
 
-    | kind     | detail                                | args                |
-    |----------|---------------------------------------|---------------------|
-    | point    | an axis of the grid, from its end     |                     |
-    | constant | its bytes                             |                     |
-    | size     | which of the sizes                    |                     |
-    | apply    | an elementwise `Step`                 | operands            |
-    | check    | a `Step`, with the numbers of 2 sizes | an index            |
-    | load     | an array                              | checked indices     |
-    | store    | an array                              | those, and a value  |
-    | update   | the lines from a load to the value    |                     |
-    | variable |                                       | its first value     |
-    | get, set |                                       | a variable; a value |
-    | loop     | the line after its body               | start, stop         |
-    | when     | the line after its body               | a condition         |
-
-    An update stands before a store whose value comes from the element that it replaces, in an
-    output where points may meet. The load, those lines and the store then count as one step.
-    """
-
-    kind: str
-    dtype: DType
-    args: tuple[int, ...] = ()
-    detail: Any = None
+    is_size: bool
+    number: int
 
 
 class KernelSource(NamedTuple):
     name: str
     dtypes: tuple[DType, ...]
-    lines: tuple[Line, ...]
+    ops: tuple[Op, ...]
     in_order: bool  # whether points may read what others write
-    serial: bool  # whether they may do so outside an update, so that no two can run at once
+    serial: bool  # whether they may do so outside an ATOMIC, so that no two can run at once
     covered: tuple[bool, ...]  # for each output: whether each point just stores its own element
 
 
@@ -69,8 +71,8 @@ class CustomKernel(Opaque):
         Serial points count as a loop, since NumPy is slow at them.
         """
         use = Use(*step.params)
-        loops = use.code.serial or any(line.kind == "loop" for line in use.code.lines)
-        steps = math.prod(use.grid) * len(use.code.lines)
+        loops = use.code.serial or any(op.opcode is LOOP for op in use.code.ops)
+        steps = math.prod(use.grid) * len(use.code.ops)
         return 64 * steps + 16 * sum(map(math.prod, inputs)) if loops else 4 * steps
 
 
@@ -82,70 +84,71 @@ def _interpret(use: Use, *inputs: Array) -> list[Array]:
     count = 1 if use.code.serial else AT_ONCE
     for start in range(0, total := math.prod(use.grid), count):
         points = np.arange(start, min(start + count, total))
-        _Points(use, [*inputs, *outputs], points).run(0, len(use.code.lines), points - start)
+        _Points(use, [*inputs, *outputs], points).run(0, len(use.code.ops), points - start)
     return outputs
 
 
 class _Points:
-    """Many points in step. Each line has a value for each, and runs on those that are active."""
+    """Many points in step. Each op has a value for each, and runs on those that are active."""
 
     def __init__(self, use: Use, arrays: list[Array], points: Array) -> None:
-        self.use, self.lines, self.arrays = use, use.code.lines, list(map(np.asarray, arrays))
+        self.use, self.ops, self.arrays = use, use.code.ops, list(map(np.asarray, arrays))
         self.point = np.unravel_index(points, use.grid) if use.grid else ()
-        self.values = [np.zeros(len(points), line.dtype) for line in self.lines]
+        self.values = [np.zeros(len(points), op.dtype) for op in self.ops]
 
     def run(self, at: int, stop: int, active: Array) -> None:
         while at < stop and active.size:
-            kind, _, args, detail = self.lines[at]
+            opcode, _, args, attr = self.ops[at]
             operands = [self.values[arg][active] for arg in args]
-            if kind == "when":
-                self.run(at + 1, detail, active[operands[0]])
-            elif kind == "loop":
+            if opcode is IF:
+                self.run(at + 1, attr, active[operands[0]])
+            elif opcode is LOOP:
                 (counter, end), left = operands, active
                 while (more := counter < end).any():
                     left, counter, end = left[more], counter[more], end[more]
                     self.values[at][left] = counter
-                    self.run(at + 1, detail, left)
+                    self.run(at + 1, attr, left)
                     counter += 1
-            elif kind == "update":
+            elif opcode is ATOMIC:
                 self._update(at, active)
-            elif kind == "store":
+            elif opcode is STORE:
                 element = self._element(at, active)
-                self.arrays[detail][element] = operands[-1] if element else operands[-1][-1]
-            elif kind == "set":
+                self.arrays[attr][element] = operands[-1] if element else operands[-1][-1]
+            elif opcode is SET:
                 self.values[args[0]][active] = operands[1]
             else:
                 self.values[at][active] = self._value(at, operands, active)
-            at = detail if kind in ("when", "loop") else at + 1 + (kind == "update")
+            at = attr if opcode in (IF, LOOP) else at + 1 + (opcode is ATOMIC)
 
     def _value(self, at: int, operands: list[Array], active: Array) -> Any:
-        kind, dtype, _, detail = self.lines[at]
-        if kind == "check":
-            size, lowest, failure = detail.params
-            detail = detail._replace(params=(self.use.sizes[size], self.use.sizes[lowest], failure))
-        if kind in ("apply", "check"):
-            function, watched = detail.op.numpy(detail), options.check_nans and dtype in INEXACT
-            return run_checking_nans(detail, function, operands) if watched else function(*operands)
-        if kind == "load":
-            return self.arrays[detail][self._element(at, active)]
-        if kind == "constant":
-            return np.frombuffer(detail, dtype)
-        if kind == "point":
-            return self.point[detail][active]
-        return self.use.sizes[detail] if kind == "size" else operands[0]
+        opcode, dtype, _, attr = self.ops[at]
+        if opcode is CHECK:
+            bounds = self.use.sizes[attr.size], self.use.sizes[attr.lowest], attr.failure
+            attr = Function(check_index, bounds, attr.source)
+        if opcode in (APPLY, CHECK):
+            step = Step(attr.primitive, (), attr.params, (), dtype, attr.source)
+            function, checks = step.op.numpy(step), options.check_nans and dtype in INEXACT
+            return run_checking_nans(step, function, operands) if checks else function(*operands)
+        if opcode is LOAD:
+            return self.arrays[attr][self._element(at, active)]
+        if opcode is CONST:
+            return np.frombuffer(attr, dtype)
+        if opcode is INDEX:
+            return self.use.sizes[attr.number] if attr.is_size else self.point[attr.number][active]
+        return operands[0]
 
     def _element(self, at: int, active: Array) -> Any:
-        kind, _, args, array = self.lines[at]
+        opcode, _, args, array = self.ops[at]
         batch = [self.point[axis][active] for axis in self.use.batch_axes(array)]
-        return (*batch, *(self.values[n][active] for n in args[: -1 if kind == "store" else None]))
+        return (*batch, *(self.values[n][active] for n in args[: -1 if opcode is STORE else None]))
 
     def _update(self, at: int, active: Array) -> None:
         """Points that meet take turns."""
-        shape = self.arrays[self.lines[at + 1].detail].shape
+        shape = self.arrays[self.ops[at + 1].attr].shape
         places = np.ravel_multi_index(self._element(at + 1, active), shape) if shape else 0 * active
         order = np.argsort(places, kind="stable")
         turns = np.arange(len(order)) - np.searchsorted(places[order], places[order])
         queue = active[order[np.argsort(turns, kind="stable")]]
         for some in np.split(queue, np.cumsum(np.bincount(turns))[:-1]):
-            for number in (*self.lines[at].detail, at + 1):
+            for number in (*self.ops[at].attr, at + 1):
                 self.run(number, number + 1, some)

@@ -32,6 +32,7 @@ from pullback._primitives.indexing import gather
 from pullback._primitives.masks import Mask
 from pullback._primitives.moments import variance
 from pullback._primitives.reductions import sum_
+from pullback._primitives.rolling import roll
 from pullback._primitives.signs import NONNEGATIVE, find_sign, is_positive
 from pullback._primitives.views import View, broadcast, concat, reshape
 from pullback._support.dtypes import KIND
@@ -40,7 +41,7 @@ MAX_DEPTH = 8  # of the products and views that are looked through
 
 # Of a value, and another node that gives its tangent. It lasts until it is pushed.
 RECALLED = Primitive("recalled")
-_LINEAR = add, subtract, negative, multiply, divide, sum_, concat, convert, gather, RECALLED
+_LINEAR = add, subtract, negative, multiply, divide, sum_, concat, convert, gather, roll, RECALLED
 
 
 @derived

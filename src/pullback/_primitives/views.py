@@ -219,6 +219,10 @@ class Concat(Linear):
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         return concat(all_batched(inputs, batched), params[0] + 1)
 
+    def work(self, step: Step, inputs: Sequence[Shape]) -> int:
+        """Each of many small parts would take longer to compile than to copy."""
+        return max(map(math.prod, inputs)) if len(inputs) > 64 else super().work(step, inputs)
+
 
 class Iota(Primitive):
     """`count` int64 values from `start`, `step` apart."""

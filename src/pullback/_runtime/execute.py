@@ -62,7 +62,7 @@ def executable(
     if program.free or is_staged(program):
         return _with_names(program, reuse, jitted, sizes, device)
     if is_compiled(program, jitted, device):
-        return _compiled(program, reuse, jitted, device, options.threads, options.autotune)
+        return _compile(program, reuse, jitted, device, options.threads, options.autotune)
     run = partial(_interpret, program)
     if device is not CPU:
         return _giving_residents(device, run, np.asarray)
@@ -101,15 +101,15 @@ def _giving_residents(device: str, run: Executable, take: Callable[[Any], Any]) 
 
 
 def _for_sizes(
-    program: Program, sizes: Sizes, reuse: Reuse, specialise: bool, device: str
+    program: Program, sizes: Sizes, reuse: Reuse, specialize: bool, device: str
 ) -> Executable | None:
-    """None if a symbolic size is 0. `specialise` lets kernels fix the sizes of short axes."""
+    """None if a symbolic size is 0. `specialize` lets kernels fix the sizes of short axes."""
     # LLVM is slow to import, and so are the compiler's many modules.
     with memory.collector_paused():
         if device is CPU:
             from pullback._runtime.cpu import executable as on_cpu
 
-            request = on_cpu.Request(reuse, specialise, options.threads, options.autotune)
+            request = on_cpu.Request(reuse, specialize, options.threads, options.autotune)
             return on_cpu.for_sizes(program, sizes, request)
         from pullback._runtime.gpu import executable as on_gpu
 
@@ -117,7 +117,7 @@ def _for_sizes(
 
 
 @derived
-def _compiled(
+def _compile(
     program: Program, reuse: Reuse, jitted: bool, device: str, threads: int, autotune: bool
 ) -> Executable:
     from pullback._loops.simplify import expand

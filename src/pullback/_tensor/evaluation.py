@@ -60,7 +60,7 @@ def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
 
 
 def is_shared(node: Node) -> bool:
-    """Whether it is data in another library's memory. Its backlog marks all that reads it."""
+    """Whether it is data in another library's memory. Its pending cost marks all that reads it."""
     return node.pending_cost == SATURATED_COST and node.op is DATA
 
 
@@ -88,7 +88,7 @@ def evaluate(nodes: Iterable[Node]) -> None:
 
 def _evaluate_on(device: str, nodes: list[Node]) -> None:
     with _changing:
-        if device is CPU and _computed_in_turn(nodes):
+        if device is CPU and _run_directly(nodes):
             return None
         program, leaves, targets, reuse = _plan([x for x in nodes if x.value is None], device)
         if reuse:  # no other thread may look at an array while it is being overwritten
@@ -97,8 +97,8 @@ def _evaluate_on(device: str, nodes: list[Node]) -> None:
         _compute(program, leaves, targets, reuse, device)
 
 
-def _computed_in_turn(wanted: list[Node]) -> bool:
-    """A few small operations are done on NumPy sooner than their program could be looked up."""
+def _run_directly(wanted: list[Node]) -> bool:
+    """Run a tiny graph directly on NumPy: that is faster than a cache lookup."""
     if options.compile == "always" or options.check_nans:
         return False
     if sum([node.pending_cost for node in wanted]) > FEW_NODES:
@@ -177,7 +177,7 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
     targets = [
         node for node in order if node in kept and node.value is None and node.dtype is not None
     ]
-    if device is not CPU:  # the value of a node with no device stays with the processor
+    if device is not CPU:  # the value of a node with no device stays with the CPU
         targets = [node for node in targets if node.device]
         kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
     program = Program.of(leaves, targets, order)

@@ -63,6 +63,11 @@ class HostFunction(NamedTuple):
     results: Structure
     dtypes: tuple[DType, ...]
 
+    @property
+    def is_opaque(self) -> bool:
+        """To the plan cache, which knows it only by its number."""
+        return True
+
     def run(self, arrays: Sequence[Any], types: Sequence[Type], source: Source) -> list[Array]:
         """The function gets copies, and what it gives is only lent."""
         result = self.f.value(*rebuild(self.arguments, map(np.array, arrays)))

@@ -21,6 +21,7 @@ from pullback._primitives.indexing import Gather, Scatter, check_index
 from pullback._primitives.linalg.factorizations import Factorization
 from pullback._primitives.linalg.solving import Solver
 from pullback._primitives.reductions import AlongAxis, Reduce, Sum
+from pullback._primitives.rolling import Roll
 from pullback._primitives.views import (
     Broadcast,
     Concat,
@@ -62,6 +63,8 @@ def signature(program: Program, step: Step) -> Signature | None:
             return Signature([labels] * len(shapes), [labels])
         case Concat() | AlongAxis():
             return Signature([_but(ndim, params[0])] * len(shapes), [_but(ndim, params[0])])
+        case Roll():
+            return Signature([_but(ndim, params[0]), []], [_but(ndim, params[0])])
         case Reduce():  # a maximum needs all its ties, to share out the derivative
             labels = _but(first, *(() if isinstance(op, Sum) else params[0]))
             return Signature([labels], [without(labels, params[0])])

@@ -1,4 +1,4 @@
-"""The schedule for attention and for its gradient: a block of queries meets a block of keys.
+"""The FlashAttention microkernel, and its gradient's: a block of queries meets a block of keys.
 
 The lanes run along the queries. So the softmax never combines lanes, and the keys and values are
 read where they lie, an element at a time; only a block of queries is ever transposed. The forward
@@ -33,60 +33,26 @@ from pullback._codegen.language import (
     store,
 )
 from pullback._codegen.math.exponential import decay
-from pullback._codegen.spec import SCRATCH, Argument, Arguments, Outline
+from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import Lanes, load_columns
-from pullback._ir.sizes import Dim, defer, round_up, size_hint
-from pullback._loops.ir import ATTENTION_LOOPS, Nest
-from pullback._loops.machine import Target
-
-KEYS = 96  # in a block: a multiple of every tile's rows, whose scores stay in the first cache
-VECTORS = 2  # of queries in a block
-SHARED_QUERIES = 128  # that a thread takes at a time, where the stack is too short to share out
-Q, K, V, SCALE, LIMIT, TO_OUT, SHIFT, FACTOR, MEAN = range(9)  # the inputs
-
-
-class Attention(NamedTuple):
-    lanes: int
-    rows: int  # of a tile
-    vectors: int  # of a tile whose lanes run along the features
-    features: Argument  # the length of a row of them in scratch
-    scratch: Argument
-
-
-def _is_backward(reduced: tuple[bool, ...]) -> bool:
-    return reduced[-ATTENTION_LOOPS]
+from pullback._ir.loop_ops import ATTEND, STORE
+from pullback._loops.heuristics.attention import (
+    FACTOR,
+    LIMIT,
+    MEAN,
+    SCALE,
+    SHIFT,
+    TO_OUT,
+    Attention,
+    K,
+    Q,
+    V,
+    is_backward,
+)
+from pullback._loops.ir import ATTENTION_LOOPS
 
 
-def share_out(nest: Nest, threads: int) -> tuple[int | None, Dim]:
-    """The loop to cut between threads, and the step. No way of cutting changes the result."""
-    stack, queries = list(map(size_hint, nest.extents[:-ATTENTION_LOOPS])), -ATTENTION_LOOPS
-    if max(stack, default=1) < 2 * threads and not _is_backward(nest.reduced):
-        return len(stack), defer(min, nest.extents[queries], SHARED_QUERIES)
-    if not stack:
-        return None, 1
-    axis = stack.index(max(stack))
-    return axis, defer(max, nest.extents[axis] // 64, 1)
-
-
-def schedule(nest: Nest, target: Target, arguments: Arguments) -> tuple[Attention, Dim]:
-    """With the bytes of scratch that it needs."""
-    itemsize, (keys, *widths) = nest.of_kind("attend")[0].dtype.itemsize, nest.extents[-3:]
-    lanes, rows = target.vector_bytes // itemsize, 8 if target.registers > 16 else 6
-    vectors = 1
-    if backward := _is_backward(nest.reduced):
-        widest = max(map(size_hint, widths))
-        choices = (2, 3, 1) if target.registers > 16 else (2, 1)
-        vectors = min(choices, key=lambda count: round_up(widest, count * lanes) * (1 + 1 / count))
-    features = defer(round_up, defer(max, *widths), vectors * lanes)
-    size = (
-        VECTORS * lanes * (5 * features + 3 * rows + 2 * KEYS)
-        + 2 * (keys + rows) * features * backward
-    )
-    chosen = Attention(lanes, rows, vectors, arguments.fact(features), arguments.place(SCRATCH))
-    return chosen, size * itemsize
-
-
-def biased(score: Value, bias: Value) -> Value:
+def add_bias(score: Value, bias: Value) -> Value:
     """A bias near the lowest number masks even a NaN. Infinity counts as the largest number."""
     largest = float(np.finfo(score.dtype).max)
     return select(bias <= -largest / 2, bias, lesser(largest, score + bias))
@@ -98,24 +64,24 @@ class _Matrix(NamedTuple):
     across: Operand = 1
 
 
-class _Writer(Body):
-    """What both passes do. A block is stored by rows, or turned so that its lanes are queries."""
+class _AttentionWriter(Body):
+    """What both passes do. A block is stored by rows, or transposed so that its lanes are queries."""
 
-    def __init__(self, outline: Outline) -> None:
-        super().__init__(outline)
-        self.plan: Attention = outline.schedule
+    def __init__(self, spec: KernelSpec) -> None:
+        super().__init__(spec)
+        self.plan: Attention = spec.schedule
         self.m, self.n, self.d, self.e = range(len(self.extents))[-ATTENTION_LOOPS:]
-        results = {at: op for at, op in enumerate(self.ops) if op.kind == "attend"}
-        stores = (at for at, op in enumerate(self.ops) if op.kind == "store")
-        self.stores = {results[self.ops[at].args[-1]].detail: at for at in stores}
+        results = {at: op for at, op in enumerate(self.ops) if op.opcode is ATTEND}
+        stores = (at for at, op in enumerate(self.ops) if op.opcode is STORE)
+        self.stores = {results[self.ops[at].args[-1]].attr: at for at in stores}
         self.dtype, self.inputs = next((op.dtype, op.args) for op in results.values())
-        self.lanes, self.width = self.plan.lanes, VECTORS * self.plan.lanes
+        self.lanes, self.width = self.plan.lanes, self.plan.queries * self.plan.lanes
         self.columns = range(0, self.width, self.lanes)
-        self.features = self.integer(self.plan.features)
-        self.free = self.integer(self.plan.scratch, POINTER)
-        self.rows, self.turned = self.block()
-        self.tile = self.scratch(self.plan.rows, 2 * self.width)
-        self.scores = self.scratch(KEYS, self.width)
+        self.features = self.integer(self.plan.sizes[0])
+        self.free = self.integer(self.plan.scratch_bytes, POINTER)
+        self.rows, self.transposed = self.block()
+        self.tile = self.scratch(self.plan.rows, 4 * self.lanes)
+        self.scores = self.scratch(self.plan.keys, self.width)
         self.sums = self.scratch(self.features + self.plan.rows, self.width)
 
     def scratch(self, rows: Operand, length: Operand) -> _Matrix:
@@ -131,22 +97,20 @@ class _Writer(Body):
     def vector(self, matrix: _Matrix, row: Operand, column: Operand) -> Value:
         return load(self.at(matrix, row, column), 0, self.dtype, self.lanes)
 
-    def filled(self, value: float) -> Value:
+    def splat(self, value: float) -> Value:
         return self.kernel.constant(value, self.dtype, self.lanes)
 
     def clear(self, matrix: _Matrix, rows: Operand) -> None:
         for place in self.kernel.loop(0, rows * matrix.down, self.lanes):
-            store(matrix.start, place, self.filled(0))
+            store(matrix.start, place, self.splat(0))
 
     def read(self, which: int, point: Point) -> Value:
-        at = self.inputs[which]
-        value = self.run([*self.indices(at), at], point)[at]
-        assert isinstance(value, Value)
+        value: Value = self.value(self.inputs[which], point)
         return value
 
     def put(self, result: int, point: Point, value: Value) -> None:
         if (at := self.stores.get(result)) is not None:
-            self.run([*self.indices(at), at], point, {self.ops[at].args[-1]: value})
+            self.run([*self.ops[at].indices, at], point, {self.ops[at].args[-1]: value})
 
     def spans(self, stop: Value, step: int) -> Iterator[tuple[Value, Value]]:
         for start in self.kernel.loop(0, stop, step):
@@ -160,7 +124,7 @@ class _Writer(Body):
                 head.along(self.m, self.first + column, Lanes(self.lanes, self.count - column))
                 for column in self.columns
             ]
-            self.take(Q, self.d, self.rows, self.turned, self.scale)
+            self.take(Q, self.d, self.rows, self.transposed, self.scale)
             self.clear(self.sums, self.features)
             yield
 
@@ -168,16 +132,18 @@ class _Writer(Body):
         for column in self.kernel.loop(0, self.features, self.lanes):
             yield column, point.along(axis, column, Lanes(self.lanes, self.extents[axis] - column))
 
-    def take(self, which: int, axis: int, rows: _Matrix, turned: _Matrix, factor: Operand) -> None:
-        """Copy the queries' rows of an input, and turn them. Past the last, that one repeats."""
+    def take(
+        self, which: int, axis: int, rows: _Matrix, transposed: _Matrix, factor: Operand
+    ) -> None:
+        """Copy the queries' rows of an input, and transpose them. Past the last, that one repeats."""
         for row in self.kernel.loop(0, self.width):
             query = self.head.at(self.m, self.first + lesser(row, self.count - 1))
             for column, point in self.along_features(query, axis):
                 value = self.read(which, point).widen(self.lanes) * factor
                 store(self.at(rows, row, column), 0, value)
-        self.turn(rows, turned, self.width, self.extents[axis])
+        self.transpose(rows, transposed, self.width, self.extents[axis])
 
-    def turn(self, source: _Matrix, target: _Matrix, rows: Operand, columns: Operand) -> None:
+    def transpose(self, source: _Matrix, target: _Matrix, rows: Operand, columns: Operand) -> None:
         for row in self.kernel.loop(0, rows, self.lanes):
             for column in self.kernel.loop(0, columns, self.lanes):
                 starts = [self.at(source, row + lane, column) for lane in range(self.lanes)]
@@ -200,29 +166,35 @@ class _Writer(Body):
                 greater(self.read(LIMIT, self.head.at(self.m, self.first + row)), reach.get())
             )
         limits = [self.read(LIMIT, point).widen(self.lanes) for point in self.queries]
-        for start, count in self.spans(lesser(reach.get(), self.extents[self.n]), KEYS):
+        for start, count in self.spans(lesser(reach.get(), self.extents[self.n]), self.plan.keys):
             self.seen = [(limit - start).to(self.dtype) for limit in limits]
-            self.compare(K, self.d, start, count, self.turned, self.scores)
+            self.compare(K, self.d, start, count, self.transposed, self.scores)
             yield start, count
 
     def score(self, start: Value, key: Value, vector: int) -> Value:
         score = self.vector(self.scores, key, self.columns[vector])
         if len(self.inputs) in (LIMIT + 2, MEAN + 2):
-            score = biased(score, self.read(-1, self.queries[vector].at(self.n, start + key)))
+            score = add_bias(score, self.read(-1, self.queries[vector].at(self.n, start + key)))
         return select(key.to(self.dtype) < self.seen[vector], score, -math.inf)
 
     def lying(self, which: int, start: Value, down: int, across: int) -> _Matrix:
         """The keys or values from `start` on, where they lie, with these loops as its axes."""
         at = self.inputs[which]
-        strides = (self.integer(self.ops[at].detail.strides[axis]) for axis in (down, across))
+        strides = (self.integer(self.ops[at].attr.strides[axis]) for axis in (down, across))
         return _Matrix(self.locate(at, self.head.at(self.n, start)), *strides)
 
     def compare(
-        self, which: int, axis: int, start: Value, count: Value, turned: _Matrix, target: _Matrix
+        self,
+        which: int,
+        axis: int,
+        start: Value,
+        count: Value,
+        transposed: _Matrix,
+        target: _Matrix,
     ) -> None:
         """The dot product of each key or value with each query's row."""
         source = self.lying(which, start, self.n, axis)
-        self.multiply(source, turned, target, count, self.extents[axis], VECTORS)
+        self.multiply(source, transposed, target, count, self.extents[axis], self.plan.queries)
 
     def mix(self, which: int, axis: int, start: Value, count: Value, *keep: Value) -> None:
         """Add keys or values to `sums`, weighted by `scores`. The old sums are scaled by `keep`."""
@@ -232,7 +204,9 @@ class _Writer(Body):
             return multiply_add(kept, keep[vector], new) if keep else kept + new
 
         source = self.lying(which, start, axis, self.n)
-        self.multiply(source, self.scores, self.sums, self.extents[axis], count, VECTORS, added)
+        self.multiply(
+            source, self.scores, self.sums, self.extents[axis], count, self.plan.queries, added
+        )
 
     def multiply(
         self,
@@ -251,7 +225,7 @@ class _Writer(Body):
         columns, tile = range(0, vectors * self.lanes, self.lanes), range(self.plan.rows)
         for first in self.kernel.loop(0, rows, len(tile)):
             starts = [self.at(a, lesser(first + row, rows - 1)) for row in tile]
-            totals = [[Variable(self.filled(0)) for _ in columns] for _ in tile]
+            totals = [[Variable(self.splat(0)) for _ in columns] for _ in tile]
             for step in self.kernel.loop(0, depth):
                 of_b = [self.vector(b, step, column) for column in columns]
                 for start, line in zip(starts, totals, strict=True):
@@ -276,7 +250,7 @@ class _Writer(Body):
         with self.kernel.when(any_lane(probe.ne(probe))):
             for row in self.kernel.loop(0, len(totals)):
                 start = self.at(a, lesser(row, rows - 1))
-                sums = [Variable(self.filled(0)) for _ in totals[0]]
+                sums = [Variable(self.splat(0)) for _ in totals[0]]
                 for step in self.kernel.loop(0, depth):
                     of_a = load(start, step * a.across, self.dtype)
                     for number, total in enumerate(sums):
@@ -290,13 +264,13 @@ class _Writer(Body):
                     total.set(self.vector(self.tile, at, number * self.lanes))
 
 
-class _Forward(_Writer):
+class _Forward(_AttentionWriter):
     def write(self) -> Kernel:
         for head in self.nested(range(self.m), Point()):
             for _ in self.blocks_of_queries(head):
-                lowest = self.filled(float(np.finfo(self.dtype).min))
+                lowest = self.splat(float(np.finfo(self.dtype).min))
                 shifts = [Variable(lowest) for _ in self.columns]
-                totals = [Variable(self.filled(0)) for _ in self.columns]
+                totals = [Variable(self.splat(0)) for _ in self.columns]
                 for start, count in self.blocks_of_keys():
                     self.mix(V, self.e, start, count, *self._weigh(start, count, shifts, totals))
                 self._finish([x.get() for x in shifts], [x.get() for x in totals])
@@ -311,7 +285,7 @@ class _Forward(_Writer):
             for vector, (column, shift) in enumerate(zip(self.columns, shifts, strict=True)):
                 store(self.at(self.scores, key, column), 0, score := self.score(start, key, vector))
                 shift.set(greater(score, shift.get()))
-        after, added = [x.get() for x in shifts], [Variable(self.filled(0)) for _ in shifts]
+        after, added = [x.get() for x in shifts], [Variable(self.splat(0)) for _ in shifts]
         for key in self.kernel.loop(0, count):
             for column, largest, total in zip(self.columns, after, added, strict=True):
                 weight = decay(self.vector(self.scores, key, column) - largest)
@@ -332,30 +306,35 @@ class _Forward(_Writer):
                 store(
                     self.at(self.sums, row, column), 0, self.vector(self.sums, row, column) * factor
                 )
-        self.turn(self.sums, self.rows, self.extents[self.e], self.width)
+        self.transpose(self.sums, self.rows, self.extents[self.e], self.width)
         self.give(0, (self.m, self.e), self.rows, 1)
 
 
-class _Backward(_Writer):
+class _Backward(_AttentionWriter):
     def write(self) -> Kernel:
-        self.out_rows, self.out_turned = self.block()
-        self.weights, keys = self.scratch(KEYS, self.width), self.extents[self.n] + self.plan.rows
+        self.has_keys = bool(self.stores.keys() - {0})  # whether it gives their cotangents
+        self.out_rows, self.out_transposed = self.block()
+        self.weights, keys = (
+            self.scratch(self.plan.keys, self.width),
+            self.extents[self.n] + self.plan.rows,
+        )
         self.to_keys, self.to_values = (self.scratch(keys, self.features) for _ in range(2))
         for head in self.nested(range(self.m), Point()):
-            self.clear(self.to_keys, 2 * keys)
+            self.clear(self.to_keys, 2 * keys * int(self.has_keys))
             for _ in self.blocks_of_queries(head):
-                self.take(TO_OUT, self.e, self.out_rows, self.out_turned, 1)
+                self.take(TO_OUT, self.e, self.out_rows, self.out_transposed, 1)
                 for start, count in self.blocks_of_keys():
                     self._step(start, count)
-                self.turn(self.sums, self.rows, self.extents[self.d], self.width)
-                self.give(0, (self.m, self.d), self.rows, self.scale)
+                if 0 in self.stores:
+                    self.transpose(self.sums, self.rows, self.extents[self.d], self.width)
+                    self.give(0, (self.m, self.d), self.rows, self.scale)
             self.give(1, (self.n, self.d), self.to_keys, 1)
             self.give(2, (self.n, self.e), self.to_values, 1)
         return self.kernel
 
     def _step(self, start: Value, count: Value) -> None:
         """`scores` becomes their cotangents, and `weights` first holds the weights' cotangents."""
-        self.compare(V, self.e, start, count, self.out_turned, self.weights)
+        self.compare(V, self.e, start, count, self.out_transposed, self.weights)
         known = [[self.read(x, point) for x in (SHIFT, FACTOR, MEAN)] for point in self.queries]
         for key in self.kernel.loop(0, count):
             for vector, (shift, factor, mean) in enumerate(known):
@@ -364,8 +343,9 @@ class _Backward(_Writer):
                 to_score = mul_no_nan(weight, self.vector(self.weights, key, column) - mean)
                 store(self.at(self.scores, key, column), 0, to_score)
                 store(self.at(self.weights, key, column), 0, weight)
-        self.mix(K, self.d, start, count)
-        for which in self.kernel.loop(0, 2):  # as a loop, it is compiled once
+        if 0 in self.stores:
+            self.mix(K, self.d, start, count)
+        for which in self.kernel.loop(0, 2 * self.has_keys):  # as a loop, it is compiled once
             a, b, c = (
                 first._replace(start=select(which.eq(0), first.start, second.start))
                 for first, second in (
@@ -380,7 +360,7 @@ class _Backward(_Writer):
         """Add the queries' `rows` to each key's `sums`."""
         vectors = self.plan.vectors
         # Tiles reach past the block, to keys that later queries may see: those must get zeros.
-        whole = lesser(count + self.plan.rows - 1, KEYS)
+        whole = lesser(count + self.plan.rows - 1, self.plan.keys)
         self.clear(weights._replace(start=self.at(weights, count)), whole - count)
         for column in self.kernel.loop(0, self.features, vectors * self.lanes):
             b, c = (x._replace(start=self.at(x, 0, column)) for x in (rows, sums))
@@ -388,5 +368,6 @@ class _Backward(_Writer):
             self.multiply(weights, b, c, tiles, self.count, vectors, lambda old, new, _: old + new)
 
 
-def attention_kernel(outline: Outline) -> Kernel:
-    return (_Backward if _is_backward(outline.reduced) else _Forward)(outline).write()
+def attention_writer(spec: KernelSpec) -> _Forward | _Backward:
+    attends = (op for op in spec.ops if op.opcode is ATTEND)
+    return (_Backward if is_backward(next(attends)) else _Forward)(spec)

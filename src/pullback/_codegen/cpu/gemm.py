@@ -1,4 +1,4 @@
-"""The kernel of a register-tiled matrix product, with its epilogue. See `tiling` for the plan."""
+"""The GEMM microkernel, with its epilogue. `_loops/heuristics/gemm.py` says how it goes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from pullback._codegen.body import Body, Point
-from pullback._codegen.cpu.packing import ROWS_AHEAD, Packer
+from pullback._codegen.cpu.packing import Packer
 from pullback._codegen.elementwise import multiply_add
 from pullback._codegen.language import (
     POINTER,
@@ -23,21 +23,15 @@ from pullback._codegen.language import (
     store,
 )
 from pullback._codegen.numbers import Complex, Number
-from pullback._codegen.spec import Argument, Outline
+from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import CACHE_LINE, Lanes, first_lanes, load_strided, vector_loop
-from pullback._loops.heuristics.contraction import Axes, stack_axes
+from pullback._ir.loop_ops import LOAD, REDUCE, STORE
+from pullback._loops import tuning
+from pullback._loops.heuristics.contraction import Axes, list_stack_loops
 from pullback._loops.heuristics.gemm import Tiling
 from pullback._support.dtypes import real_of, uint8
 
 _Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
-
-
-class Tiles(NamedTuple):
-    axes: Axes
-    tiling: Tiling
-    blocking: tuple[Argument, ...]
-    scratch: Argument
-    deep: bool  # whether the depth takes several blocks
 
 
 class _Span(NamedTuple):
@@ -63,17 +57,17 @@ class _Ahead(NamedTuple):
     written: bool
 
 
-class _Writer(Body):
-    def __init__(self, outline: Outline) -> None:
-        super().__init__(outline)
+class GemmWriter(Body):
+    def __init__(self, spec: KernelSpec) -> None:
+        super().__init__(spec)
         self.axes: Axes
         self.tiling: Tiling
-        self.axes, self.tiling, blocking, scratch, self.deep = outline.schedule
+        self.axes, self.tiling, self.deep, blocking, scratch = spec.schedule
         self.most_rows, self.most_columns, self.most_depth, self.tile_step = map(
             self.integer, blocking
         )
         self.dtype, self.lanes = self.axes.dtype, self.tiling.lanes
-        self.dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
+        self.dot = next(at for at, op in enumerate(self.ops) if op.opcode is REDUCE)
         self.packer = Packer(self, self.axes, self.tiling)
         self.real = real_of(self.dtype)
         # With narrower vectors, a step is too short to spare the loads for prefetches.
@@ -103,7 +97,7 @@ class _Writer(Body):
         m, n, k, *_ = self.axes
         last_packed = Variable(self.kernel.constant(0, POINTER))
         narrow = (width := self.extents[n].known) is not None and width <= self.tiling.columns
-        for point in self.nested(stack := stack_axes(self.extents, self.axes), Point()):
+        for point in self.nested(stack := list_stack_loops(self.extents, self.axes), Point()):
             self.ahead = [self._next_matrix(at, point, stack[-1]) for at in self.tiling.stacked]
             for rows in self._blocks(m, self.most_rows, self.deep):
                 for columns in self._blocks(n, self.most_columns, not narrow):
@@ -118,9 +112,9 @@ class _Writer(Body):
         m, n, k = (self.extents[axis] for axis in self.axes[:3])
         op, tiling = self.ops[at], self.tiling
         steps = ((m - 1) // tiling.rows + 1) * ((n - 1) // tiling.columns + 1) * k
-        size = self.integer(op.detail.strides[axis]) * op.dtype.itemsize
+        size = self.integer(op.attr.strides[axis]) * op.dtype.itemsize
         start = offset(self.locate(at, point), size, uint8)
-        return _Ahead(Variable(start), size // greater(steps, 1) + 1, not op.detail.fixed)
+        return _Ahead(Variable(start), size // greater(steps, 1) + 1, not op.attr.fixed)
 
     def _pack(self, corner: Point, columns: _Span, depth: _Span, last: Variable) -> None:
         """Unless this very block is still there, as when a stack of products shares one B."""
@@ -157,7 +151,7 @@ class _Writer(Body):
                 room = self.strip, self.strip_size
                 self.packer.strips(corner, *room, count, depth.size)
             return copied
-        if self.ops[a].detail.strides[k] == 1:
+        if self.ops[a].attr.strides[k] == 1:
             lines = [offset(self.strip, row * self.panel_depth, self.dtype) for row in range(rows)]
             for row in self.kernel.loop(0, rows):
                 here = point.at(m, strip.start + lesser(row, strip.size - 1)).at(k, depth.start)
@@ -212,8 +206,8 @@ class _Writer(Body):
                     pointer.set(offset(here, pace, uint8))
                 yield step
             return
-        touched = (at for at in self.outline.phases[1] if self.ops[at].kind in ("load", "store"))
-        streams = {self.ops[at].detail.start: at for at in touched if self.is_direct(at, m, n)}
+        touched = (at for at in self.spec.phases[1] if self.ops[at].opcode in (LOAD, STORE))
+        streams = {self.ops[at].attr.start: at for at in touched if self.is_direct(at, m, n)}
         share = (depth + self.tiling.rows - 1) // self.tiling.rows
         for row in self.kernel.loop(0, self.tiling.rows):
             if self.tiling.overlaps:
@@ -224,18 +218,18 @@ class _Writer(Body):
                     op = self.ops[at]
                     start = self.locate(at, point.at(m, tile.row + row).at(n, tile.column))
                     for column in range(0, self.tiling.columns, CACHE_LINE // op.dtype.itemsize):
-                        prefetch(start, column, op.dtype, not op.detail.fixed)
+                        prefetch(start, column, op.dtype, not op.attr.fixed)
             later = lesser(tile.row + self.tiling.rows + row, self.extents[m] - 1)
             ahead = self.locate(a, point.at(m, later).at(k, span.start))
             for step in self.kernel.loop(row * share, lesser((row + 1) * share, depth)):
-                if self.is_wide and self.ops[a].detail.strides[k] == 1:  # the next strip's row
+                if self.is_wide and self.ops[a].attr.strides[k] == 1:  # the next strip's row
                     prefetch(ahead, (step - row * share) * self.tiling.rows, self.ops[a].dtype)
                 yield step
 
     def is_direct(self, at: int, m: int, n: int) -> bool:
         """Whether an access runs along the rows of a matrix, through no other index than tables."""
-        pattern, indices = self.ops[at].detail, self.indices(at)
-        tables = all(op.kind == "load" and not op.args for op in (self.ops[i] for i in indices))
+        pattern, indices = self.ops[at].attr, self.ops[at].indices
+        tables = all(op.opcode is LOAD and not op.args for op in (self.ops[i] for i in indices))
         return bool(pattern.strides[n] == 1 and (pattern.strides[m] or indices) and tables)
 
     def _row_of_b(
@@ -247,7 +241,9 @@ class _Writer(Body):
             line = offset(panel, step * self.tiling.columns, self.dtype)
             for start in starts if self.is_wide and self.tiling.fetches else ():
                 prefetch(
-                    offset(line, ROWS_AHEAD * self.tiling.columns, self.dtype), start, self.real
+                    offset(line, tuning.ROWS_AHEAD * self.tiling.columns, self.dtype),
+                    start,
+                    self.real,
                 )
             return [load(line, start, self.real, lanes) for start in starts]
         line = self.locate(b, point.at(n, columns.start).at(k, depth.start + step))
@@ -263,7 +259,11 @@ class _Writer(Body):
 
     def _later(self, at: int, step: Value, depth: _Span) -> Value:
         """The step to prefetch. A prefetch may pass the end, but a look into a table may not."""
-        return lesser(step + ROWS_AHEAD, depth.size - 1) if self.indices(at) else step + ROWS_AHEAD
+        return (
+            lesser(step + tuning.ROWS_AHEAD, depth.size - 1)
+            if self.ops[at].indices
+            else step + tuning.ROWS_AHEAD
+        )
 
     def _multiply(
         self, of_a: _Strip, of_b: _Strip, steps: Iterator[Value], depth: _Span
@@ -271,15 +271,16 @@ class _Writer(Body):
         """The tile's accumulators, row by row."""
         tiling, zero = self.tiling, self.kernel.constant(0, self.real, self.lanes)
         totals = [Variable(zero) for _ in range(tiling.rows * tiling.parts * tiling.vectors)]
+        fused = self.ops[self.dot].attr.fused
         for step in steps:
             vectors, accumulators = of_b(step), iter(totals)
-            if tiling.turned and not tiling.gathers:
+            if tiling.transposed and not tiling.gathers:
                 prefetch(of_a(self._later(self.axes.a, step, depth))[-1], 0, self.real)
                 prefetch(of_a(step)[-1], CACHE_LINE, uint8, level=2)  # for a later strip
             for pointer, part in product(of_a(step), range(tiling.parts)):
                 scalar = load(pointer, part, self.real)
                 for vector, total in zip(vectors, accumulators, strict=False):
-                    total.set(multiply_add(scalar, vector, total.get()))
+                    total.set(multiply_add(scalar, vector, total.get(), fused))
         return totals
 
     def _put(self, memory: Value, totals: list[Variable], depth: _Span) -> None:
@@ -301,7 +302,7 @@ class _Writer(Body):
         for column, lanes in self._across(tile.columns):
             here = point.at(m, tile.row + row).along(n, tile.column + column, lanes)
             sums = self._sums(offset(line, column, self.dtype))
-            self.run(self.outline.phases[1], here, {self.dot: sums})
+            self.run(self.spec.phases[1], here, {self.dot: sums})
 
     def _across(self, count: Value) -> Iterator[tuple[Operand, Lanes]]:
         """The vectors of a row of a tile."""
@@ -325,7 +326,3 @@ class _Writer(Body):
         real = of_real[0] - of_imag[1] if a == b else of_real[0] + of_imag[1]
         imag = 0 - of_real[1] if b else of_real[1]
         return Complex(real, imag - of_imag[0] if a else imag + of_imag[0])
-
-
-def tile_kernel(outline: Outline) -> Kernel:
-    return _Writer(outline).write()

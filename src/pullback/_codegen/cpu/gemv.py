@@ -1,12 +1,11 @@
-"""The schedules for a few rows times a large matrix.
+"""The GEMV microkernel, for a few rows times a large matrix.
 
-Such a product waits for memory, so nothing is packed: the matrix is read once, along its runs,
+Such a matmul waits for memory, so nothing is packed: the matrix is read once, along its runs,
 while the arithmetic goes on. Several runs are read side by side, since memory delivers more to
 several streams than to one.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pullback._codegen.body import Body, Point
 from pullback._codegen.elementwise import multiply_add
@@ -22,61 +21,30 @@ from pullback._codegen.language import (
     select,
     store,
 )
-from pullback._codegen.spec import SCRATCH, Argument, Arguments, Outline
+from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import Lanes, lane_sums, vector_loop
-from pullback._ir.sizes import size_hint
-from pullback._loops.heuristics.contraction import DOT_ROWS, FEW_ROWS, Axes, stack_axes
-from pullback._loops.ir import Nest
-from pullback._loops.machine import Target
+from pullback._ir.loop_ops import REDUCE
+from pullback._loops import tuning
+from pullback._loops.heuristics.contraction import list_stack_loops
+from pullback._loops.heuristics.gemv import Gemv
 
-# Columns whose sums are kept for the epilogue. Where B lies by rows, they make its runs.
-COLUMNS, LONG_ROW = 384, 2352
-AHEAD = 1024  # bytes
+AHEAD = tuning.NEAR_BYTES // 2  # for each of several streams
 
 
-class Dots(NamedTuple):
-    axes: Axes  # `m` is -1 for a single row
-    lanes: int
-    streams: int
-    together: int  # rows of A; or vectors of a row of B, if that is what is contiguous
-    columns: int
-    scratch: Argument
-
-
-def most_columns(nest: Nest, axes: Axes) -> int:
-    return COLUMNS if nest.ops[axes.b].detail.strides[axes.k] == 1 else LONG_ROW
-
-
-def schedule(nest: Nest, axes: Axes, target: Target, arguments: Arguments) -> tuple[Dots, int]:
-    """With the bytes of scratch that it needs."""
-    lanes, roomy = target.vector_bytes // axes.dtype.itemsize, target.registers > 16
-    streams, together = (8, 3) if roomy else (4, 2)
-    if nest.ops[axes.b].detail.strides[axes.k] == 1:
-        rows = 1 if axes.m < 0 else size_hint(nest.extents[axes.m])
-        together = rows if rows <= DOT_ROWS else 4
-        streams = 4 if 4 * together + 6 <= target.registers else 2
-    plan = Dots(axes, lanes, streams, together, most_columns(nest, axes), arguments.place(SCRATCH))
-    return plan, FEW_ROWS * plan.columns * axes.dtype.itemsize
-
-
-def share_out(columns: int, most: int, threads: int) -> int:
-    """The columns for one block. Long runs matter more than an even load."""
-    blocks = -(-columns // (threads * most)) * threads
-    return min(-(-columns // (48 * blocks)) * 48, columns)
-
-
-class _Writer(Body):
-    def __init__(self, outline: Outline) -> None:
-        super().__init__(outline)
-        self.plan: Dots = outline.schedule
+class GemvWriter(Body):
+    def __init__(self, spec: KernelSpec) -> None:
+        super().__init__(spec)
+        self.plan: Gemv = spec.schedule
         self.m, self.n, self.k, self.a, self.b, self.dtype = self.plan.axes
         self.rows = self.kernel.index(1) if self.m < 0 else self.extents[self.m]
+        self.dot = next(at for at, op in enumerate(self.ops) if op.opcode is REDUCE)
+        self.fused = self.ops[self.dot].attr.fused
         self.zero = self.kernel.constant(0, self.dtype, self.plan.lanes)
-        self.sums, self.width = self.integer(self.plan.scratch, POINTER), self.plan.columns
+        self.sums, self.width = self.integer(self.plan.scratch_bytes, POINTER), self.plan.columns
 
     def write(self) -> Kernel:
-        along_k = self.ops[self.b].detail.strides[self.k] == 1
-        for point in self.nested(stack_axes(self.extents, self.plan.axes), Point()):
+        along_k = self.ops[self.b].attr.strides[self.k] == 1
+        for point in self.nested(list_stack_loops(self.extents, self.plan.axes), Point()):
             for first in self.kernel.loop(0, self.extents[self.n], self.width):
                 count = lesser(self.extents[self.n] - first, self.width)
                 (self._by_columns if along_k else self._by_rows)(point, first, count)
@@ -105,13 +73,13 @@ class _Writer(Body):
         )
         totals = [[Variable(self.zero) for _ in starts] for _ in rows]
         for ((step, used),) in vector_loop(self.kernel, 0, self.extents[self.k], self.plan.lanes):
-            of_b = [self.widened(self.b, start, step, self.dtype, used) for start in starts]
+            of_b = [self.load_as(self.b, start, step, self.dtype, used) for start in starts]
             for start in starts:
                 prefetch(start, step + AHEAD // stored.itemsize, stored)
             for line, own in zip(lines, totals, strict=True):
-                of_a = self.widened(self.a, line, step, self.dtype, used)
+                of_a = self.load_as(self.a, line, step, self.dtype, used)
                 for vector, total in zip(of_b, own, strict=True):
-                    total.set(multiply_add(of_a, vector, total.get()))
+                    total.set(multiply_add(of_a, vector, total.get(), self.fused))
         return [lane_sums([total.get() for total in own]) for own in totals]
 
     def _by_rows(self, point: Point, first: Value, count: Value) -> None:
@@ -140,7 +108,7 @@ class _Writer(Body):
         starts = [self.locate(self.b, corner.at(self.k, step)) for step in steps]
         for vectors in self._vectors(count, together):
             of_b = [
-                [self.widened(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
+                [self.load_as(self.b, x, at, self.dtype, y) for at, y in vectors] for x in starts
             ]
             later = self._later(corner, steps, vectors[0][0], count)
             for stream in self.kernel.loop(self.rows, len(steps)):
@@ -151,8 +119,11 @@ class _Writer(Body):
                 totals = [load(self.sums, at, self.dtype, self.plan.lanes) for at in places]
                 for step, line in zip(steps, of_b, strict=True):
                     source = self.locate(self.a, self._row(corner, row).at(self.k, step))
-                    of_a = self.widened(self.a, source, 0, self.dtype, Lanes(1))
-                    totals = [multiply_add(of_a, *pair) for pair in zip(line, totals, strict=True)]
+                    of_a = self.load_as(self.a, source, 0, self.dtype, Lanes(1))
+                    totals = [
+                        multiply_add(of_a, x, y, self.fused)
+                        for x, y in zip(line, totals, strict=True)
+                    ]
                 for at, total in zip(places, totals, strict=True):
                     store(self.sums, at, total)
 
@@ -167,18 +138,13 @@ class _Writer(Body):
     def _fetch(self, later: Value, stream: Value, vectors: int) -> None:
         """One stream for each row of A: a burst of prefetches would hold up the arithmetic."""
         op = self.ops[self.b]
-        start = offset(later, stream * self.integer(op.detail.strides[self.k]), op.dtype)
+        start = offset(later, stream * self.integer(op.attr.strides[self.k]), op.dtype)
         for number in range(vectors):
             prefetch(start, number * self.plan.lanes, op.dtype)
 
     def _finish(self, point: Point, first: Value, count: Value) -> None:
-        dot = next(at for at, op in enumerate(self.ops) if op.kind == "reduce")
         for row in self.kernel.loop(0, self.rows):
             for ((column, lanes),) in vector_loop(self.kernel, 0, count, self.plan.lanes):
                 here = self._row(point, row).along(self.n, first + column, lanes)
                 sums = load(self.sums, row * self.width + column, self.dtype, lanes.width)
-                self.run(self.outline.phases[1], here, {dot: sums})
-
-
-def dots_kernel(outline: Outline) -> Kernel:
-    return _Writer(outline).write()
+                self.run(self.spec.phases[1], here, {self.dot: sums})

@@ -1,11 +1,12 @@
-"""The general schedule: plain loops, one of them vectorised, with any reductions."""
+"""Plain loops, one of them on SIMD lanes, with any reductions and scans."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
+from typing import Any, NamedTuple
 
-from pullback._codegen import elementwise
-from pullback._codegen.body import Body, Point
+from pullback._codegen.body import Accumulator, Body, Point, all_lanes
+from pullback._codegen.cpu.segments import partition
 from pullback._codegen.language import (
     POINTER,
     Kernel,
@@ -16,110 +17,125 @@ from pullback._codegen.language import (
     load,
     offset,
     prefetch,
-    select,
     store,
 )
-from pullback._codegen.numbers import Number, each_part, from_parts, number, parts
-from pullback._codegen.spec import Outline
-from pullback._codegen.vectors import CACHE_LINE, Lanes, across_lanes, load_columns, vector_loop
-from pullback._loops.heuristics.loops import Loops
-from pullback._loops.ir import Op
-from pullback._support import dtypes
+from pullback._codegen.numbers import Number, encode, from_parts, parts
+from pullback._codegen.spec import Argument, KernelSpec
+from pullback._codegen.vectors import (
+    CACHE_LINE,
+    Lanes,
+    across_lanes,
+    load_columns,
+    store_strided,
+    vector_loop,
+)
+from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, STORE
+from pullback._loops.schedule import LoopOrder
+from pullback._support.dtypes import uint8
 
-CHUNK = 256  # steps of a long sum that are added up by themselves
-
-
-class Accumulator:
-    def __init__(self, kernel: Kernel, op: Op, lanes: int) -> None:
-        self.name, self.dtype = "add" if op.detail == "dot" else op.detail, op.dtype
-        arithmetic = self.name in ("add", "multiply")
-        identity = (
-            int(self.name == "multiply")
-            if arithmetic
-            else dtypes.extremes(op.dtype)[self.name == "minimum"]
-        )
-        self.start = number(kernel, identity, op.dtype)
-        self.variables = [Variable(part.widen(lanes)) for part in parts(self.start)]
-
-    def get(self) -> Number:
-        return from_parts([variable.get() for variable in self.variables])
-
-    def set(self, value: Number) -> None:
-        for variable, part in zip(self.variables, parts(value), strict=True):
-            variable.set(part)
-
-    def combine(self, a: Number, b: Number) -> Number:
-        return elementwise.apply(self.name, self.dtype, self.dtype, (), (b, a))
-
-    def take(self, terms: Sequence[Number], mask: Value | None = None) -> Number:
-        old = self.get()
-        new = (
-            self.combine(old, terms[0])
-            if len(terms) == 1
-            else elementwise.multiply_add(terms[0], terms[1], old)
-        )
-        self.set(new if mask is None else each_part(partial(select, mask), new, old))
-        return new
+Totals = dict[int, Accumulator]
 
 
-class _Writer(Body):
-    def __init__(self, outline: Outline) -> None:
-        super().__init__(outline)
-        self.loops: Loops = outline.schedule
-        self.across = self.loops.vector is not None and outline.reduced[self.loops.vector]
+class Stream(NamedTuple):
+    """Memory that is prefetched from `start` on, one element for each that the nest visits."""
+
+    start: Argument
+    itemsize: int
+    near: bool  # whether it is soon needed, and so goes to L1
+    written: bool
+
+
+class PlainLoops(NamedTuple):
+    order: LoopOrder
+    streams: tuple[Stream, ...]
+    varying: tuple[int, ...]  # the variables that may differ between lanes
+
+
+class LoopWriter(Body):
+    def __init__(self, spec: KernelSpec) -> None:
+        super().__init__(spec)
+        self.loops: LoopOrder = spec.schedule.order
+        self.lane_steps, self.streams = self.loops.steps, spec.schedule.streams
+        self.across = self.loops.vector is not None and spec.reduced[self.loops.vector]
         self.sweeps_lanes = self.across and not self.loops.spans  # in the innermost loop
-        self.gathering = [at for at, op in enumerate(self.ops) if op.kind in ("reduce", "running")]
-        self.fetched = [Variable(self.integer(s.start, POINTER)) for s in self.loops.streams]
+        self.folds = [at for at, op in enumerate(self.ops) if op.opcode in (REDUCE, SCAN)]
+        self.fetched = [Variable(self.integer(s.start, POINTER)) for s in self.streams]
 
     def _fetch_ahead(self) -> None:
-        for stream, fetched in zip(self.loops.streams, self.fetched, strict=True):
+        for stream, fetched in zip(self.streams, self.fetched, strict=True):
             pointer, size = fetched.get(), self.loops.lanes * stream.itemsize
             for line in range(0, size, CACHE_LINE):
-                to_write = stream.written and stream.near  # that reaches the first cache
-                prefetch(pointer, line, dtypes.uint8, to_write, level=1 if stream.near else 2)
-            fetched.set(offset(pointer, size, dtypes.uint8))
+                to_write = stream.written and stream.near  # that reaches L1
+                prefetch(pointer, line, uint8, to_write, level=1 if stream.near else 2)
+            fetched.set(offset(pointer, size, uint8))
+
+    def _vectors(
+        self, point: Point, start: Operand, stop: Value
+    ) -> Iterator[list[tuple[Value, Lanes]]]:
+        loops = self.loops
+        assert loops.vector is not None
+        for segment in partition(self, loops.breaks, point, loops.vector, start, stop):
+            yield from vector_loop(self.kernel, *segment, loops.lanes, loops.copies)
 
     def write(self) -> Kernel:
-        loops = self.loops
-        for point in self.nested(loops.outer, Point()):
-            if loops.vector is None or self.across:
-                self._complete([point])
+        axis = self.loops.vector
+        for point in self.nested(self.loops.outer, Point()):
+            if axis is None or self.across:
+                self.complete([point])
                 continue
-            for vectors in vector_loop(
-                self.kernel, 0, self.extents[loops.vector], loops.lanes, loops.copies
-            ):
-                self._complete([point.along(loops.vector, *vector) for vector in vectors])
+            for vectors in self._vectors(point, 0, self.extents[axis]):
+                self.complete([point.along(axis, *vector) for vector in vectors])
         return self.kernel
 
-    def _accumulators(self, count: int) -> list[dict[int, Accumulator]]:
+    def _accumulators(self, count: int) -> list[Totals]:
         return [
-            {at: Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.gathering}
+            {at: Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.folds}
             for _ in range(count)
         ]
 
-    def _complete(self, points: list[Point]) -> None:
+    def complete(self, points: list[Point]) -> None:
         """Run the reduced loops for some parallel points, and then what follows them."""
         for axis in self.loops.unrolled:
-            points = [
-                p.at(axis, self.kernel.index(i))
-                for p in points
-                for i in range(self.outline.extents[axis])
-            ]
+            steps = list(map(self.kernel.index, range(self.spec.extents[axis])))
+            points = [point.at(axis, step) for point in points for step in steps]
+        if self._innermost() is None and not self.folds:
+            for _ in points:
+                self._fetch_ahead()
+            return self._run_together(self.spec.phases[0], points, [{}] * len(points))
         copies = self.loops.copies if self.across else 1
         totals = self._accumulators(len(points) * copies)
         middle = [axis for axis in self.loops.inner if axis != self._innermost()]
         with self.guarded(points):
-            for starts in self._spanned(points) if self.loops.spans else [points]:
+            for starts in self._span(points) if self.loops.spans else [points]:
                 for reached in self.nested(middle, Point()):
                     here = [p._replace(counters={**p.counters, **reached.counters}) for p in starts]
                     self._innermost_loop(here, totals)
-        for at, point in enumerate(points):
-            given = {
-                op: self._total([t[op] for t in totals[at :: len(points)]]) for op in self.gathering
-            }
-            self.run(self.outline.phases[1], point, given)
+        given = [
+            {op: self._total([t[op] for t in totals[at :: len(points)]]) for op in self.folds}
+            for at in range(len(points))
+        ]
+        return self._run_together(self.spec.phases[1], points, given)
 
-    def _spanned(self, points: list[Point]) -> Iterator[list[Point]]:
+    def _run_together(
+        self, numbers: Sequence[int], points: list[Point], given: list[dict[int, Number]]
+    ) -> None:
+        """Unrolled steps that fill the gaps between each other's lanes store whole vectors."""
+        woven = [at for at in numbers if self._interleaves(at, len(points))]
+        others = [at for at in numbers if at not in woven]
+        values = [self.run(others, *pair) for pair in zip(points, given, strict=True)]
+        for op in (self.ops[at] for at in woven):
+            results = (all_lanes(own[op.args[-1]], points[0]) for own in values)
+            words = [encode(part, op.dtype) for x in results for part in parts(x)]
+            store_strided(self.address(op, points[0]), len(words), words, points[0].lanes)
+
+    def _interleaves(self, at: int, count: int) -> bool:
+        op, loops = self.ops[at], self.loops
+        if op.opcode is not STORE or len(loops.unrolled) != 1 or self.across or loops.copies > 1:
+            return False
+        strides = op.attr.strides[loops.vector], op.attr.strides[loops.unrolled[0]]
+        return strides == (count, 1) and not op.indices and not op.attr.combiner and loops.lanes > 1
+
+    def _span(self, points: list[Point]) -> Iterator[list[Point]]:
         axis, width, copies = self.loops.vector, self.loops.lanes, self.loops.copies
         assert axis is not None
         for first in self.kernel.loop(0, stop := self.extents[axis], width * copies):
@@ -132,40 +148,36 @@ class _Writer(Body):
             return loops.vector
         return next((axis for axis in (loops.tile, *loops.inner[-1:]) if axis is not None), None)
 
-    def _innermost_loop(self, points: list[Point], totals: list[dict[int, Accumulator]]) -> None:
+    def _innermost_loop(self, points: list[Point], totals: list[Totals]) -> None:
         if (axis := self._innermost()) is None:
-            for point in points:
-                self._step(point, {}, {})
-        elif not self.loops.chunked:
+            for point, own in zip(points, totals, strict=True):
+                self._step(point, own, {})
+            return
+        if not self.loops.chunk:
             self._sweep(axis, 0, self.extents[axis], points, totals)
-        else:
-            length = CHUNK * (self.loops.lanes * self.loops.copies if self.sweeps_lanes else 1)
-            for start in self.kernel.loop(0, self.extents[axis], length):
-                subtotals = self._accumulators(len(totals))
-                self._sweep(
-                    axis, start, lesser(start + length, self.extents[axis]), points, subtotals
-                )
-                for (total, subtotal), op in itertools.product(
-                    zip(totals, subtotals, strict=True), self.gathering
-                ):
-                    total[op].take([subtotal[op].get()])
+            return
+        length = self.loops.chunk * (
+            self.loops.lanes * self.loops.copies if self.sweeps_lanes else 1
+        )
+        for start in self.kernel.loop(0, self.extents[axis], length):
+            subtotals = self._accumulators(len(totals))
+            pairs = [(x[at], y[at], at) for x, y in zip(totals, subtotals, strict=True) for at in x]
+            for total, subtotal, at in pairs:
+                subtotal.carry = total.get() if self.ops[at].opcode is SCAN else None
+            self._sweep(axis, start, lesser(start + length, self.extents[axis]), points, subtotals)
+            for total, subtotal, _ in pairs:
+                total.take([subtotal.get()])
 
     def _sweep(
-        self,
-        axis: int,
-        start: Operand,
-        stop: Value,
-        points: list[Point],
-        totals: list[dict[int, Accumulator]],
+        self, axis: int, start: Operand, stop: Value, points: list[Point], totals: list[Totals]
     ) -> None:
-        loops = self.loops
         if self.sweeps_lanes:
-            for vectors in vector_loop(self.kernel, start, stop, loops.lanes, loops.copies):
+            for vectors in self._vectors(points[0], start, stop):
                 for (vector, point), total in zip(
                     itertools.product(vectors, points), totals, strict=False
                 ):
                     self._step(point.along(axis, *vector), total, {})
-        elif loops.tile is not None:
+        elif self.loops.tile is not None:
             for point, given in self._tiles(axis, start, stop, points[0]):
                 self._step(point, totals[0], given)
         else:
@@ -178,15 +190,14 @@ class _Writer(Body):
     ) -> Iterator[tuple[Point, dict[int, Number]]]:
         """Steps along `axis`, with the loads that run along it transposed a square at a time."""
         width, kernel = self.loops.lanes, self.kernel
-        stores = [at for at, op in enumerate(self.ops) if op.kind == "store"]
+        stores = [at for at, op in enumerate(self.ops) if op.opcode is STORE]
         for corner in kernel.loop(start, stop, width):
-            self._fetch_later(self.loops.turned, point.at(axis, corner), width)
-            squares = {}
-            for at in self.loops.turned:
-                squares[at] = kernel.local(width * width * self.ops[at].dtype.itemsize)
-                columns = self._columns(at, point.at(axis, corner), stop - corner)
-                for row, column in enumerate(columns):
-                    store(squares[at], row * width, column)
+            here = point.at(axis, corner)
+            self._fetch_later(self.loops.transposed, here, width)
+            squares = {
+                at: self.load_square(at, self.locate(at, here), here, stop - corner)
+                for at in self.loops.transposed
+            }
             for step in kernel.loop(0, lesser(stop - corner, width)):
                 given = {
                     at: load(square, step * width, self.ops[at].dtype, width)
@@ -202,40 +213,40 @@ class _Writer(Body):
         step = self.loops.lanes if axis == point.vector else 1
         later = point.at(axis, point.counters[axis] + step)
         for at in accesses:
-            if all(
-                self._is_table_beside(index, (axis, point.vector)) for index in self.indices(at)
-            ):
-                op, first = self.ops[at], self.locate(at, later)
-                stride = self.integer(op.detail.strides[point.vector])
+            op = self.ops[at]
+            if all(self._is_table_beside(index, (axis, point.vector)) for index in op.indices):
+                first, stride = self.locate(at, later), self.integer(op.attr.strides[point.vector])
                 for lane in range(lanes):
-                    prefetch(first, stride * lane, op.dtype, op.kind == "store", level=2)
+                    prefetch(first, stride * lane, op.dtype, op.opcode is STORE, level=2)
 
     def _is_table_beside(self, at: int, axes: Iterable[int | None]) -> bool:
         op = self.ops[at]
-        return op.kind == "load" and not op.args and not any(op.detail.strides[a] for a in axes)
+        return op.opcode is LOAD and not op.args and not any(op.attr.strides[a] for a in axes)
 
-    def _columns(self, at: int, corner: Point, count: Value) -> list[Value]:
-        """Past the last lane in use, that one's row repeats."""
-        op, (width, used) = self.ops[at], corner.lanes
-        first, stride = self.locate(at, corner), self.integer(op.detail.strides[corner.vector])
+    def load_square(self, at: int, first: Value, point: Point, count: Value) -> Value:
+        """Local memory with a vector for each of `count` contiguous elements from `first` on.
+
+        Past the last lane in use, that one's row repeats.
+        """
+        op, (width, used, _) = self.ops[at], point.lanes
+        stride = self.integer(op.attr.strides[point.vector])
         lanes = (lane if used is None else lesser(lane, used - 1) for lane in range(width))
         rows = [offset(first, stride * lane, op.dtype) for lane in lanes]
-        return load_columns(rows, op.dtype, Lanes(width, count))
+        square = self.kernel.local(width * width * op.dtype.itemsize)
+        for row, column in enumerate(load_columns(rows, op.dtype, Lanes(width, count))):
+            store(square, row * width, column)
+        return square
 
-    def _step(self, point: Point, totals: dict[int, Accumulator], given: dict[int, Number]) -> None:
-        inner = self.outline.phases[0]
+    def _step(self, point: Point, totals: Totals, given: dict[int, Any]) -> None:
+        inner = self.spec.phases[0]
         self._fetch_ahead()
-        for at in self.gathering:
-            if self.ops[at].kind == "running":
-                given = self.run([n for n in inner if n < at], point, given)
-                given[at] = totals[at].take([given[self.ops[at].args[0]]])
+        for at in (at for at in self.folds if self.ops[at].opcode is SCAN):
+            given = self.run([n for n in inner if n < at], point, given)
+            given[at] = totals[at].take([all_lanes(given[self.ops[at].args[0]], point)])
         values = self.run(inner, point, given)
-        for at in self.gathering:
-            if self.ops[at].kind == "reduce":
-                totals[at].take(
-                    [values[arg] for arg in self.ops[at].args],
-                    point.lanes.mask() if self.across else None,
-                )
+        for at in (at for at in self.folds if self.ops[at].opcode is REDUCE):
+            terms = [all_lanes(values[arg], point) for arg in self.ops[at].args]
+            totals[at].take(terms, point.lanes.mask() if self.across else None)
 
     def _total(self, copies: list[Accumulator]) -> Number:
         combine = copies[0].combine
@@ -245,7 +256,3 @@ class _Writer(Body):
         return from_parts(
             across_lanes(lambda a, b: parts(combine(from_parts(a), from_parts(b))), parts(total))
         )
-
-
-def loop_kernel(outline: Outline) -> Kernel:
-    return _Writer(outline).write()

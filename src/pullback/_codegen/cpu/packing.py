@@ -1,4 +1,4 @@
-"""Copying the operands of a product, however they lie, into what a tile reads straight through.
+"""Copying the operands of a matmul, however they lie, into what a tile reads straight through.
 
 An operand of a narrower type is widened on the way.
 """
@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from pullback._codegen.body import Body, Point
 from pullback._codegen.language import Value, lesser, load, offset, prefetch, select, store
 from pullback._codegen.vectors import CACHE_LINE, Lanes, transpose_square, vector_loop
+from pullback._loops import tuning
 from pullback._loops.heuristics.contraction import Axes
 from pullback._loops.heuristics.gemm import Tiling
 from pullback._support.dtypes import DType, real_of
 
-ROWS_AHEAD = 8  # the processor does not foresee reads that are a long row apart
 _Panels = Callable[[Value], Value]  # where the panel that starts at a column is packed
 
 
 def _counts(count: Value, whole: int, stored: DType) -> Iterator[Value | None]:
-    """`count`, or None where no mask is needed. Few processors can mask narrow elements."""
+    """`count`, or None where no mask is needed. Few CPUs can mask narrow elements."""
     if stored.itemsize >= 4:
         yield count
         return
@@ -37,7 +37,7 @@ class Packer:
     def block(self, corner: Point, panel: _Panels, count: Value, depth: Value) -> None:
         """Of B. Columns past `count` get zeros or repeats. Their results are never stored."""
         (_, n, k, _, b, _), width = self.axes, self.tiling.columns
-        strides = self.body.ops[b].detail.strides
+        strides = self.body.ops[b].attr.strides
         if self.tiling.runs:
             return self._rows(corner, panel, count, depth)
         pack = self._columns if strides[k] == 1 and self.tiling.parts == 1 else self._elements
@@ -49,7 +49,7 @@ class Packer:
         """Each step along k, where the operand is there, and where it is a few steps on."""
         k = self.axes.k
         for step in self.kernel.loop(0, depth):
-            later = lesser(step + ROWS_AHEAD, depth - 1)
+            later = lesser(step + tuning.ROWS_AHEAD, depth - 1)
             here, ahead = (corner.at(k, corner.counters[k] + x) for x in (step, later))
             yield step, self.body.locate(at, here), self.body.locate(at, ahead)
 
@@ -64,16 +64,16 @@ class Packer:
             for strip in self.kernel.loop(0, strips):
                 lanes = Lanes(width, (count - strip * rows) * parts)
                 first = offset(source, strip * rows, stored)
-                vector = self.body.widened(a, first, 0, self.real, lanes)
+                vector = self.body.load_as(a, first, 0, self.real, lanes)
                 store(offset(target, strip * size + step * rows, self.dtype), 0, vector)
 
     def run(self, source: Value, target: Value, depth: Value) -> None:
         """One row of an A that is contiguous along k."""
         for ((step, lanes),) in vector_loop(self.kernel, 0, depth, self.tiling.lanes):
-            store(target, step, self.body.widened(self.axes.a, source, step, self.real, lanes))
+            store(target, step, self.body.load_as(self.axes.a, source, step, self.real, lanes))
 
     def element(self, at: int, source: Value, target: Value) -> None:
-        store(target, 0, self.body.widened(at, source, 0, self.real, Lanes(self.tiling.parts)))
+        store(target, 0, self.body.load_as(at, source, 0, self.real, Lanes(self.tiling.parts)))
 
     def _rows(self, corner: Point, panel: _Panels, count: Value, depth: Value) -> None:
         """A row goes to all the panels at once, since memory is quickest in long runs."""
@@ -91,12 +91,12 @@ class Packer:
                         )
                         source = offset(row, across, stored)
                         if tiling.runs == 1:
-                            vector = self.body.widened(b, source, 0, self.real, lanes)
+                            vector = self.body.load_as(b, source, 0, self.real, lanes)
                         else:
-                            vector = self._spliced(corner, source, first + start, count)
+                            vector = self._splice(corner, source, first + start, count)
                         store(line, start * tiling.parts, vector)
 
-    def _spliced(self, corner: Point, source: Value, column: Value, count: Value) -> Value:
+    def _splice(self, corner: Point, source: Value, column: Value, count: Value) -> Value:
         """The vector from `source` on, which may end in the next run of columns."""
         (_, n, _, _, b, dtype), width = self.axes, self.tiling.lanes
         lanes, last = Lanes(width, count - column), lesser(column + width, count) - 1
@@ -110,7 +110,7 @@ class Packer:
     def _across(self, corner: Point, column: Value, count: Value) -> Value:
         """How many elements lie between the corner of B and one of its columns."""
         b, n = self.axes.b, self.axes.n
-        if self.body.ops[b].detail.strides[n] == 1:
+        if self.body.ops[b].attr.strides[n] == 1:
             return column
         there, here = (
             Point().at(n, corner.counters[n] + x) for x in (lesser(column, count - 1), 0)
@@ -126,7 +126,7 @@ class Packer:
                 line = offset(target, step * columns + column, dtype)
                 for used in _counts(depth - step, width, self.body.ops[b].dtype):
                     lanes = Lanes(width, used)
-                    square = [self.body.widened(b, x, step, dtype, lanes) for x in sources]
+                    square = [self.body.load_as(b, x, step, dtype, lanes) for x in sources]
                     for row, vector in enumerate(transpose_square(square)):
                         store(line, row * columns, vector)
 

@@ -12,28 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._codegen.body import Point
-from pullback._codegen.cpu.attention import (
-    FACTOR,
-    LIMIT,
-    MEAN,
-    SCALE,
-    SHIFT,
-    TO_OUT,
-    K,
-    Q,
-    V,
-    biased,
-)
+from pullback._codegen.cpu.attention import add_bias
 from pullback._codegen.elementwise import mul_no_nan, multiply_add
 from pullback._codegen.gpu.dispatch import Cells, Grid
 from pullback._codegen.language import Operand, Value, Variable, greater, lesser, select
 from pullback._codegen.math.exponential import decay
+from pullback._ir.loop_ops import ATTEND, STORE
 from pullback._ir.sizes import Dim, ceiling
+from pullback._loops import tuning
+from pullback._loops.heuristics.attention import FACTOR, LIMIT, MEAN, SCALE, SHIFT, TO_OUT, K, Q, V
 from pullback._loops.ir import ATTENTION_LOOPS
 from pullback._support.dtypes import DType
 
-SIDE = 16
-MAX_FEATURES = 256
+SIDE = tuning.GPU_TILE
 
 
 class Squares(NamedTuple):
@@ -42,23 +33,23 @@ class Squares(NamedTuple):
 
 
 def fits(d: Dim, e: Dim, dtype: DType, shared_bytes: int) -> bool:
-    known = type(d) is int and type(e) is int and max(d, e) <= MAX_FEATURES
+    known = type(d) is int and type(e) is int and max(d, e) <= tuning.GPU_FEATURES
     return known and 2 * SIDE * (d + e + 2 + SIDE) * dtype.itemsize <= shared_bytes
 
 
-class _Attention(Grid):
+class _AttentionGrid(Grid):
     def start(self) -> None:
-        plan: Squares = self.outline.schedule
+        plan: Squares = self.spec.schedule
         self.m, self.n, self.d, self.e = range(len(self.extents))[-ATTENTION_LOOPS:]
         self.widths = dict(zip((self.d, self.e), plan.features, strict=True))
-        results = {at: op for at, op in enumerate(self.ops) if op.kind == "attend"}
-        stores = (at for at, op in enumerate(self.ops) if op.kind == "store")
-        self.stores = {results[self.ops[at].args[-1]].detail: at for at in stores}
+        results = {at: op for at, op in enumerate(self.ops) if op.opcode is ATTEND}
+        stores = (at for at, op in enumerate(self.ops) if op.opcode is STORE)
+        self.stores = {results[self.ops[at].args[-1]].attr: at for at in stores}
         self.dtype, self.inputs = next((op.dtype, op.args) for op in results.values())
         self.own, self.other = (self.n, self.m) if plan.owns_keys else (self.m, self.n)
-        head, block = self.divided(self.group, ceiling(self.extents[self.own], SIDE))
-        self.head, self.first = self.unflattened(head, range(self.m)), block * SIDE
-        self.row, self.column = self.divided(self.thread, SIDE)
+        head, block = self.divide(self.group, ceiling(self.extents[self.own], SIDE))
+        self.head, self.first = self.unflatten(head, range(self.m)), block * SIDE
+        self.row, self.column = self.divide(self.thread, SIDE)
         self.scale = self.read(SCALE, self.head)
 
     def read(self, which: int, point: Point) -> Value:
@@ -111,7 +102,7 @@ class _Attention(Grid):
 
     def score(self, product: Value, pair: Point, seen: Value) -> Value:
         if len(self.inputs) in (LIMIT + 2, MEAN + 2):
-            product = biased(product, self.read(-1, pair))
+            product = add_bias(product, self.read(-1, pair))
         return select(seen, product, -math.inf)
 
     def sums(self, axis: int) -> list[Variable]:
@@ -133,14 +124,14 @@ class _Attention(Grid):
         if (at := self.stores.get(result)) is not None:
             with self.kernel.when(self.first + self.row < self.extents[self.own]):
                 here = point.at(self.own, self.first + self.row)
-                self.run([*self.indices(at), at], here, {self.ops[at].args[-1]: value})
+                self.run([*self.ops[at].indices, at], here, {self.ops[at].args[-1]: value})
 
     def give(self, result: int, sums: list[Variable], axis: int, factor: Operand = 1) -> None:
         for total, feature in zip(sums, self.features(axis), strict=True):
             self.put(result, self.head.at(axis, feature), total.get() * factor)
 
 
-class Forward(_Attention):
+class Forward(_AttentionGrid):
     def write(self) -> None:
         self.start()
         queries, keys, values = self.block(self.d), self.block(self.d), self.block(self.e)
@@ -171,7 +162,7 @@ class Forward(_Attention):
         self.put(2, self.head, whole)
 
 
-class Backward(_Attention):
+class Backward(_AttentionGrid):
     def write(self) -> None:
         self.start()
         inputs = {self.m: (Q, TO_OUT), self.n: (K, V)}

@@ -1,59 +1,58 @@
-"""A user's kernel on a GPU: a thread for each point, unless points depend on each other."""
+"""An ordered nest, such as a custom kernel, on a GPU: a thread for each point, unless points depend on each other."""
 
 from collections.abc import Sequence
 
 from pullback._codegen.body import Point
-from pullback._codegen.cpu.custom_kernel import Lines, body_of, use_of
-from pullback._codegen.gpu.dispatch import Dispatch, Grid, Limits, dispatch
+from pullback._codegen.gpu.dispatch import Dispatch, Grid, dispatch
 from pullback._codegen.language import Value, Variable, load
 from pullback._codegen.numbers import Number, decode, encode, parts
-from pullback._codegen.spec import Check
+from pullback._codegen.ordered import OrderedBody
 from pullback._codegen.workgroups import THREADS, add_atomically, exchange_if
+from pullback._ir.loop_ops import ATOMIC, Bounds, Op
 from pullback._ir.sizes import ceiling
-from pullback._loops.ir import Nest, Op
+from pullback._loops.ir import OrderedNest
+from pullback._loops.machine import Machine
 from pullback._support.dtypes import KIND, stored_type
 
 
-def pointwise(nest: Nest, limits: Limits, checks: list[Check]) -> Dispatch:
-    body, use = body_of(nest), use_of(nest)
-    if use and use.code.serial:
-        return dispatch(body, OneThread, lambda _: None, 1, limits, checks)._replace(nest=nest)
-    for at, op in (pair for pair in enumerate(body.ops) if pair[1].kind == "update"):
-        whole = KIND[op.dtype] != "c" or _addend(body.ops, op.detail, at + 1) is not None
-        if not whole or stored_type(op.dtype).itemsize > limits.atomic_bytes:
+def dispatch_ordered(nest: OrderedNest, machine: Machine, checks: list[Bounds]) -> Dispatch:
+    if not nest.is_atomic:
+        return dispatch(nest, OneThread, lambda _: None, 1, machine, checks)
+    for at, op in (pair for pair in enumerate(nest.ops) if pair[1].opcode is ATOMIC):
+        whole = KIND[op.dtype] != "c" or _find_addend(nest.ops, op.attr, at + 1) is not None
+        if not whole or stored_type(op.dtype).itemsize > machine.atomic_bytes:
             raise NotImplementedError(
                 f"kernel: this GPU cannot make such an update of {op.dtype} atomically, at "
                 f'{next(iter(nest.sources)).quoted()}\nMove the tensors with x.to_device("cpu").'
             )
-    one = dispatch(body, Threads, lambda _: None, ceiling(nest.size, THREADS), limits, checks)
-    return one._replace(nest=nest)
+    return dispatch(nest, Threads, lambda _: None, ceiling(nest.size, THREADS), machine, checks)
 
 
-def _addend(ops: Sequence[Op], chain: Sequence[int], store: int) -> int | None:
+def _find_addend(ops: Sequence[Op], chain: Sequence[int], store: int) -> int | None:
     """What an update adds, if that is all that it does, and nothing else asks what it found."""
     if any(arg in chain for op in ops[store + 1 :] for arg in op.args):
         return None
     last = ops[chain[-1]]
     others = [arg for arg in last.args if arg != chain[0]]
-    adds = len(chain) == 2 and last.detail[0] == "add" and len(others) == 1
+    adds = len(chain) == 2 and last.applies("add") and len(others) == 1
     return others[0] if adds else None
 
 
-class OneThread(Grid, Lines):
+class OneThread(Grid, OrderedBody):
     def write(self) -> None:
         with self.kernel.when(self.thread < 1):
             for number in self.kernel.loop(0, self.steps(self.parallel)):
-                self.lines(0, len(self.ops), self.unflattened(number, self.parallel))
+                self.run_in_order(0, len(self.ops), self.unflatten(number, self.parallel))
 
 
-class Threads(Grid, Lines):
+class Threads(Grid, OrderedBody):
     def write(self) -> None:
         number = self.group * THREADS + self.thread
         with self.kernel.when(number < self.steps(self.parallel)):
-            self.lines(0, len(self.ops), self.unflattened(number, self.parallel))
+            self.run_in_order(0, len(self.ops), self.unflatten(number, self.parallel))
 
     def update(self, chain: Sequence[int], store: int, point: Point) -> None:
-        op, addend = self.ops[store], _addend(self.ops, chain, store)
+        op, addend = self.ops[store], _find_addend(self.ops, chain, store)
         pointer = self.address(op, point, [self.values[arg] for arg in op.args[:-1]])
         if addend is not None and op.dtype.itemsize >= 4:
             for at, part in enumerate(parts(self.values[addend])):
@@ -64,10 +63,10 @@ class Threads(Grid, Lines):
             found.set(old := load(pointer, 0, found.dtype))
             new = encode(self._from(old, chain, point), op.dtype)
             self.kernel.leave_if(exchange_if(pointer, old, new))
-        self._from(found.get(), chain, point)  # later lines see what was really replaced
+        self._from(found.get(), chain, point)  # later ops see what was really replaced
 
     def _from(self, old: Value, chain: Sequence[int], point: Point) -> Number:
         self.values[chain[0]] = decode(old, self.ops[chain[0]].dtype)
         for at in chain[1:]:
-            self.lines(at, at + 1, point)
+            self.run_in_order(at, at + 1, point)
         return self.values[chain[-1]]

@@ -5,38 +5,39 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._codegen.body import Body, Point
-from pullback._codegen.language import Kernel, Operand, Value, load, store
-from pullback._codegen.numbers import Number, from_parts, parts
-from pullback._codegen.spec import Arguments, Check, Outline, Place
+from pullback._codegen.language import Kernel, Operand, Value, Variable, load, store
+from pullback._codegen.numbers import Number, from_parts, number, parts
+from pullback._codegen.spec import Arguments, Dynamic, KernelSpec
 from pullback._codegen.workgroups import barrier, group, shared, thread
+from pullback._ir.loop_ops import Bounds, Op
 from pullback._ir.sizes import Dim, size_hint
+from pullback._loops import tuning
 from pullback._loops.ir import Buffer, Nest
-from pullback._support.dtypes import DType, int64, part_count, working_type
+from pullback._loops.machine import Machine
+from pullback._loops.schedule import Directive, Opt, Schedule
+from pullback._support.dtypes import DType, int64, part_count, uint32, uint64, working_type
 
-ROUND = "round"  # the place that says which of a dispatch's rounds this is
-FIXED_EXTENT = 4
-
-
-class Limits(NamedTuple):
-    """What a schedule has to know of a GPU."""
-
-    counter: DType  # of the divisions that find a thread's place; 32 bits are far quicker
-    shared_bytes: int  # for one group
-    atomic_bytes: int  # the widest element that can be updated atomically
-    most_loads: int | None  # different buffers in one expression
+ROUND = "round"  # the argument that says which of a dispatch's rounds this is
 
 
 class Dispatch(NamedTuple):
     nest: Nest
     key: Hashable  # all that the kernel's code depends on
     kernel: Callable[[], Kernel]
-    places: list[Place]
-    facts: list[Dim]
+    dynamics: list[Dynamic]
+    constants: list[Dim]
     groups: Dim
     rounds: Dim = 1  # it is launched so many times, one after another
+    microkernel: tuple[str, Any] = "library", None  # its name and its parameters
+
+    @property
+    def schedule(self) -> Schedule:
+        """On a GPU, every nest is a microkernel's, on a grid of workgroups."""
+        kernel = Directive(Opt.MICROKERNEL, None, self.microkernel)
+        return Directive(Opt.SHARD, None, self.groups), kernel
 
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(p.base for p in self.places if isinstance(p.base, Buffer)))
+        return list(dict.fromkeys(p.base for p in self.dynamics if isinstance(p.base, Buffer)))
 
 
 def dispatch(
@@ -44,19 +45,19 @@ def dispatch(
     writer: type["Grid"],
     schedule: Callable[[Arguments], Any],
     groups: Dim,
-    limits: Limits,
-    checks: list[Check],
+    machine: Machine,
+    checks: list[Bounds],
 ) -> Dispatch:
-    arguments = Arguments(checks)
-    fixed = [axis for axis, extent in enumerate(nest.extents) if size_hint(extent) <= FIXED_EXTENT]
-    outline = arguments.outline(nest, None, fixed, False, schedule(arguments))
-    write = partial(_written, writer, outline, limits.counter)
-    key = writer.__name__, outline, limits.counter
-    return Dispatch(nest, key, write, list(arguments.places), arguments.facts, groups)
+    arguments, counter = Arguments(checks), uint32 if machine.index_bits == 32 else uint64
+    fixed = [axis for axis, extent in enumerate(nest.extents) if size_hint(extent) <= tuning.SHORT]
+    spec = arguments.specify(nest, fixed, False, schedule(arguments))
+    write, key = partial(_write, writer, spec, counter), (writer.__name__, spec, counter)
+    given = list(arguments.dynamics), arguments.constants
+    return Dispatch(nest, key, write, *given, groups, 1, (writer.__name__, spec.schedule))
 
 
-def _written(writer: type["Grid"], outline: Outline, counter: DType) -> Kernel:
-    grid = writer(outline, counter)
+def _write(writer: type["Grid"], spec: KernelSpec, counter: DType) -> Kernel:
+    grid = writer(spec, counter)
     grid.write()
     return grid.kernel
 
@@ -77,11 +78,11 @@ class Cells:
 
 
 class Grid(Body):
-    def __init__(self, outline: Outline, counter: DType) -> None:
-        super().__init__(outline)
+    def __init__(self, spec: KernelSpec, counter: DType) -> None:
+        super().__init__(spec)
         self.counter, self.thread, self.group = counter, thread(self.kernel), group(self.kernel)
-        self.parallel = [axis for axis, reduced in enumerate(outline.reduced) if not reduced]
-        self.reduced = [axis for axis, reduced in enumerate(outline.reduced) if reduced]
+        self.parallel = [axis for axis, reduced in enumerate(spec.reduced) if not reduced]
+        self.reduced = [axis for axis, reduced in enumerate(spec.reduced) if reduced]
 
     def write(self) -> None:
         raise NotImplementedError
@@ -95,7 +96,7 @@ class Grid(Body):
             total *= self.extents[axis]
         return total
 
-    def divided(self, top: Value, bottom: Operand) -> tuple[Value, Value]:
+    def divide(self, top: Value, bottom: Operand) -> tuple[Value, Value]:
         """The quotient and the rest, of numbers that are not negative."""
         bottom = self.kernel.index(bottom)
         if bottom.known and not bottom.known & bottom.known - 1:
@@ -103,16 +104,18 @@ class Grid(Body):
         whole = (top.to(self.counter) // bottom.to(self.counter)).to(int64)
         return whole, top - whole * bottom
 
-    def unflattened(self, number: Value, axes: Sequence[int], point: Point = Point()) -> Point:  # noqa: B008
+    def unflatten(self, number: Value, axes: Sequence[int], point: Point = Point()) -> Point:  # noqa: B008
         """`point`, at a row-major position in more loops."""
         for axis in reversed(axes[1:]):
-            number, rest = self.divided(number, self.extents[axis])
+            number, rest = self.divide(number, self.extents[axis])
             point = point.at(axis, rest)
         return point.at(axes[0], number) if axes else point
 
-    def value(self, at: int, point: Point) -> Number:
-        """One op, with all that it needs."""
-        needed = {at}
-        for number in range(at, -1, -1):
-            needed.update(self.ops[number].args if number in needed else ())
-        return self.run(sorted(needed), point)[at]
+    def _load_if(self, op: Op, point: Point, computed: Sequence[Any], predicate: Value) -> Number:
+        """WGSL cannot select between pointers, so it branches."""
+        found = list(map(Variable, parts(number(self.kernel, 0, op.dtype))))
+        with self.kernel.when(predicate):
+            value = self._read(op, point, self.address(op, point, computed), 0)
+            for variable, part in zip(found, parts(value), strict=True):
+                variable.set(part)
+        return from_parts([variable.get() for variable in found])

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._codegen.gpu.attention import fits
-from pullback._codegen.gpu.dispatch import Limits
 from pullback._control.attention import FlashAttention
 from pullback._ir.node import Node, Step
 from pullback._ir.program import Program, derived, replay
+from pullback._loops.machine import Machine
 from pullback._loops.simplify import expand
 from pullback._primitives.indexing import gather, last_turns, may_repeat, scatter
 from pullback._primitives.views import reshape, without
 
 
 @derived
-def prepared(program: Program, limits: Limits, replace: Callable[..., Any]) -> Program:
+def legalize(program: Program, machine: Machine, replace: Callable[..., Any]) -> Program:
     """`replace` may give other nodes for a step and its operands."""
 
     def rule(step: Step, operands: list[Node]) -> Any:
@@ -22,18 +22,18 @@ def prepared(program: Program, limits: Limits, replace: Callable[..., Any]) -> P
             return replacement
         if isinstance(step.op, FlashAttention):
             queries, _, values = operands[:3]
-            if not fits(queries.shape[-1], values.shape[-1], values.dtype, limits.shared_bytes):
+            if not fits(queries.shape[-1], values.shape[-1], values.dtype, machine.shared_bytes):
                 return step.op.definition(operands, *step.params)
         if step.op is scatter and step.params[1] is None and operands[1].size:
-            operands[1] = _winners(*operands, axes=step.params[0])
-        params = (prepared(x, limits, replace) if type(x) is Program else x for x in step.params)
+            operands[1] = _find_winners(*operands, axes=step.params[0])
+        params = (legalize(x, machine, replace) if type(x) is Program else x for x in step.params)
         return replay(step._replace(params=tuple(params)), operands)
 
     whole = expand(program)
     return Program.build(whole.inputs, lambda inputs: whole.interpret(inputs, rule))
 
 
-def _winners(x: Node, new: Node, *indices: Node, axes: tuple[int, ...]) -> Node:
+def _find_winners(x: Node, new: Node, *indices: Node, axes: tuple[int, ...]) -> Node:
     """Each write takes the value of the last one to its place, so their order does not matter."""
     if not may_repeat(indices):
         return new

@@ -1,4 +1,4 @@
-"""The general schedule: a team of threads serves each result, and shares out its reduced loops.
+"""Workgroup reductions and scans: a team of threads serves each result, and shares its terms.
 
 Neighbouring threads read neighbouring elements: the members of a team where those lie along the
 reduced loops, and otherwise the teams. Without reductions, a team is one thread.
@@ -7,56 +7,54 @@ reduced loops, and otherwise the teams. Without reductions, a team is one thread
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pullback._codegen.body import Point
-from pullback._codegen.cpu.loops import Accumulator
+from pullback._codegen.body import Accumulator, Point
 from pullback._codegen.gpu.dispatch import Cells, Grid
 from pullback._codegen.language import Value, lesser, select
 from pullback._codegen.numbers import Number, each_part
 from pullback._codegen.spec import Argument
 from pullback._codegen.workgroups import THREADS
+from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, Opcode
 from pullback._ir.sizes import size_hint
+from pullback._loops import tuning
 from pullback._loops.ir import Nest
 
-BUSY = 1 << 15  # threads that keep a large GPU busy
 
-
-class Teams(NamedTuple):
+class Cooperation(NamedTuple):
     size: int
     adjacent: bool  # whether its members are neighbours
     share: Argument | None = None  # the reduced steps for each step of the first loop, if it is cut
-    earlier: int | None = None  # for a running sum that is cut, the op that loads the total so far
 
 
-def choose_teams(nest: Nest) -> Teams:
+def choose_cooperation(nest: Nest) -> Cooperation:
     results = size_hint(nest.parallel_size)
     terms = size_hint(nest.size) // results if any(nest.reduced) else 1
     if terms < 32:
-        return Teams(1, True)
+        return Cooperation(1, True)
     last = max(axis for axis, reduced in enumerate(nest.reduced) if reduced)
-    strides = [abs(size_hint(access.strides[last])) for access in nest.accesses("load")]
+    strides = [abs(size_hint(access.strides[last])) for access in nest.accesses(LOAD)]
     if (
         results < 32
         or all(stride <= 1 for stride in strides)
         or (last == len(nest.extents) - 1 and 1 in strides)
     ):
-        return Teams(THREADS if terms >= 1024 else 32, True)
-    return Teams(1 if results >= BUSY and terms <= 1024 else 8, False)
+        return Cooperation(THREADS if terms >= 1024 else 32, True)
+    return Cooperation(1 if results >= tuning.GPU_THREADS and terms <= 1024 else 8, False)
 
 
-class _Team(Grid):
+class _Cooperative(Grid):
     def assemble(self) -> Point:
         """Past the last result, a team repeats that one's place, and is not `active`."""
-        self.plan: Teams = self.outline.schedule
+        self.plan: Cooperation = self.spec.schedule
         size, teams = self.plan.size, THREADS // self.plan.size
         if self.plan.adjacent:
-            team, self.member = self.divided(self.thread, size)
+            team, self.member = self.divide(self.thread, size)
         else:
-            self.member, team = self.divided(self.thread, teams)
+            self.member, team = self.divide(self.thread, teams)
         self.member = self.member if size > 1 else self.kernel.index(0)
         self.apart = 1 if self.plan.adjacent else teams
         number, count = self.group * teams + team, self.steps(self.parallel)
         self.active = number < count
-        return self.unflattened(lesser(number, count - 1), self.parallel)
+        return self.unflatten(lesser(number, count - 1), self.parallel)
 
     def span(self, point: Point) -> tuple[Value, Value]:
         """The reduced steps that this team takes."""
@@ -65,34 +63,32 @@ class _Team(Grid):
         first = point.counters[0] * (share := self.integer(self.plan.share))
         return first, lesser(first + share, self.steps(self.reduced))
 
-    def totals(self, kind: str) -> dict[int, Accumulator]:
+    def totals(self, opcode: Opcode) -> dict[int, Accumulator]:
         ops = enumerate(self.ops)
-        return {at: Accumulator(self.kernel, op, 1) for at, op in ops if op.kind == kind}
+        return {at: Accumulator(self.kernel, op, 1) for at, op in ops if op.opcode is opcode}
 
 
-class Reduction(_Team):
+class WorkgroupReduction(_Cooperative):
     def write(self) -> None:
-        point, totals = self.assemble(), self.totals("reduce")
+        point, totals = self.assemble(), self.totals(REDUCE)
         for here in self._points(point):
-            values = self.run(self.outline.phases[0], here)
+            values = self.run(self.spec.phases[0], here)
             for at, total in totals.items():
                 total.take([values[arg] for arg in self.ops[at].args])
         given = (
-            self._pooled(totals)
-            if self.plan.size > 1
-            else {at: x.get() for at, x in totals.items()}
+            self._pool(totals) if self.plan.size > 1 else {at: x.get() for at, x in totals.items()}
         )
-        if self.outline.phases[1]:
+        if self.spec.phases[1]:
             with self.kernel.when(self.active & self.member.eq(0)):
-                self.run(self.outline.phases[1], point, given)
+                self.run(self.spec.phases[1], point, given)
 
     def _points(self, point: Point) -> Iterator[Point]:
         first, last = self.span(point)
         with self.kernel.when(self.active), self.guarded([point]):
             for step in self.kernel.loop(first + self.member, last, self.plan.size):
-                yield self.unflattened(step, self.reduced, point)
+                yield self.unflatten(step, self.reduced, point)
 
-    def _pooled(self, totals: dict[int, Accumulator]) -> dict[int, Number]:
+    def _pool(self, totals: dict[int, Accumulator]) -> dict[int, Number]:
         """The first member's results are those of the whole team. One array serves each type."""
         arrays = {x.dtype: None for x in totals.values()}
         cells, pooled = {dtype: Cells(self.kernel, THREADS, dtype) for dtype in arrays}, {}
@@ -109,18 +105,15 @@ class Reduction(_Team):
         return pooled
 
 
-class Running(_Team):
+class WorkgroupScan(_Cooperative):
     """A team takes a line in stretches, each in a logarithmic number of steps."""
 
     def write(self) -> None:
-        point, inner = self.assemble(), self.outline.phases[0]
-        ((at, carry),), (first, length) = self.totals("running").items(), self.span(point)
+        point, inner = self.assemble(), self.spec.phases[0]
+        ((at, carry),), (first, length) = self.totals(SCAN).items(), self.span(point)
         cells = Cells(self.kernel, THREADS, carry.dtype) if self.plan.size > 1 else None
-        if self.plan.earlier is not None:
-            with self.kernel.when(first > 0):
-                carry.set(self.value(self.plan.earlier, point))
         for start in self.kernel.loop(first, length, self.plan.size):
-            here = self.unflattened(lesser(start + self.member, length - 1), self.reduced, point)
+            here = self.unflatten(lesser(start + self.member, length - 1), self.reduced, point)
             term = self.value(self.ops[at].args[0], here)
             total = self._across(cells, carry, term) if cells else carry.take([term])
             with self.kernel.when(self.active & (start + self.member < length)):

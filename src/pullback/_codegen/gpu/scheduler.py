@@ -1,168 +1,180 @@
 """From a nest to the dispatches that compute it on a GPU."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from pullback._codegen.gpu import attention, gemm, reduction, scatter, sort
-from pullback._codegen.gpu.dispatch import ROUND, Dispatch, Grid, Limits, dispatch
-from pullback._codegen.spec import Arguments, Check
+from pullback._codegen.gpu.bindings import fit_bindings
+from pullback._codegen.gpu.custom_kernel import dispatch_ordered
+from pullback._codegen.gpu.dispatch import ROUND, Dispatch, Grid, dispatch
+from pullback._codegen.spec import Arguments
 from pullback._codegen.workgroups import THREADS
-from pullback._ir.sizes import Dim, ceiling, defer, row_major, size_hint
-from pullback._loops.blocks import in_two_steps
-from pullback._loops.coalesce import regrouped
-from pullback._loops.heuristics.contraction import Axes, matmul_axes
-from pullback._loops.ir import ADDRESSED, ATTENTION_LOOPS, Access, Buffer, Nest, Op
+from pullback._ir.loop_ops import ADDRESSED, ATTEND, REDUCE, SCAN, SORT, STORE, Bounds, Op
+from pullback._ir.sizes import Dim, ceiling, defer, size_hint
+from pullback._loops import tuning, verifier
+from pullback._loops.coalesce import arrange_loops
+from pullback._loops.heuristics.contraction import Axes, find_gemm
+from pullback._loops.ir import ATTENTION_LOOPS, Buffer, Nest, OrderedNest
+from pullback._loops.machine import Machine
+from pullback._loops.privatize import Privatized, split_reduction, split_scan
 from pullback._support.dtypes import int64
 
-MAX_PIECES = 1024
-MIN_TERMS, MAX_TERMS = 32, 4096  # for one thread; longer sums drift, and keep the GPU waiting
-STRETCH = 4096  # steps of one thread, in one launch
 
-
-def _pieces(terms: int, team: int, threads: int) -> int:
+def _count_pieces(terms: int, team: int, threads: int) -> int:
     """Into how many to cut a long sum that has only so many threads."""
-    wanted = max(ceiling(reduction.BUSY * 4, threads), ceiling(terms, team * MAX_TERMS))
-    return int(min(wanted, ceiling(terms, team * MIN_TERMS), MAX_PIECES))
+    least, most = tuning.GPU_TERMS
+    wanted = max(ceiling(tuning.GPU_THREADS * 4, threads), ceiling(terms, team * most))
+    return int(min(wanted, ceiling(terms, team * least), tuning.GPU_PARTIALS))
 
 
-def _terms(nest: Nest) -> Dim:
+def _count_terms(nest: Nest) -> Dim:
     return math.prod(n for n, reduced in zip(nest.extents, nest.reduced, strict=True) if reduced)
 
 
 def _has_few_long_lines(nest: Nest) -> bool:
-    long = type(terms := _terms(nest)) is not int or terms >= 2 * THREADS * MIN_TERMS
+    long = (
+        type(terms := _count_terms(nest)) is not int or terms >= 2 * THREADS * tuning.GPU_TERMS[0]
+    )
     return long and size_hint(nest.parallel_size) < 32
 
 
-def _in_pieces(
-    nest: Nest, pieces: Dim, ops: Iterable[int], partials: Collection[Buffer] = ()
-) -> Nest:
-    """These ops, in one more loop, along which only the `partials` move."""
+def _add_piece_loop(privatized: Privatized, pieces: Dim) -> Nest:
+    """With one more loop, over the pieces, along which only the partial results move."""
+    nest, partials = privatized
 
     def change(op: Op) -> Op:
-        if op.kind not in ADDRESSED:
+        if op.opcode not in ADDRESSED:
             return op
-        step = nest.parallel_size if op.detail.buffer in partials else 0
-        return op._replace(detail=op.detail._replace(strides=(step, *op.detail.strides)))
+        step = nest.parallel_size if op.attr.buffer in partials else 0
+        return op._replace(attr=op.attr._replace(strides=(step, *op.attr.strides)))
 
-    nest.copy_into(wider := Nest([pieces, *nest.extents], [False, *nest.reduced]), ops, change)
+    wider = Nest([pieces, *nest.extents], [False, *nest.reduced])
+    nest.copy_into(wider, range(len(nest.ops)), change)
     return wider
 
 
-class Scheduler:
+class GpuScheduler:
     """`checks` collects the index checks of the whole plan."""
 
-    def __init__(self, limits: Limits, checks: list[Check]) -> None:
-        self.limits, self.checks = limits, checks
+    def __init__(self, machine: Machine, checks: list[Bounds]) -> None:
+        self.machine, self.checks = machine, checks
 
     def __call__(self, nest: Nest) -> list[Dispatch]:
-        if nest.of_kind("attend"):
+        dispatches, most = self._choose(nest), self.machine.max_buffers
+        verifier.verify_stages(one.nest for one in dispatches)
+        assert most
+        return [x for one in dispatches for x in fit_bindings(one, most, self._general)]
+
+    def _choose(self, nest: Nest) -> list[Dispatch]:
+        if isinstance(nest, OrderedNest):
+            return [dispatch_ordered(nest, self.machine, self.checks)]
+        if nest.find(ATTEND):
             return self._attention(nest)
-        if nest.of_kind("sort"):
+        if nest.find(SORT):
             return [self._sort(nest)]
-        if op := scatter.combiner(nest):
-            return [self._scatter(nest, scatter.is_atomic(op, self.limits.atomic_bytes))]
-        if nest.contracts and (axes := matmul_axes(merged := regrouped(nest))):
-            return self._product(merged, axes)
+        if op := scatter.find_colliding_store(nest):
+            return [self._scatter(nest, scatter.is_atomic(op, self.machine.atomic_bytes))]
+        if nest.is_contraction and (axes := find_gemm(merged := arrange_loops(nest))):
+            return self._matmul(merged, axes)
         return self._general(nest)
 
     def _one(
         self, nest: Nest, writer: type[Grid], schedule: Callable[[Arguments], Any], groups: Dim
     ) -> Dispatch:
-        return dispatch(nest, writer, schedule, groups, self.limits, self.checks)
+        return dispatch(nest, writer, schedule, groups, self.machine, self.checks)
 
     def _general(self, nest: Nest, may_cut: bool = True) -> list[Dispatch]:
-        plan = reduction.choose_teams(nest)
-        if may_cut and nest.of_kind("running") and _has_few_long_lines(nest):
-            return self._running(nest)
+        plan = reduction.choose_cooperation(nest)
+        if may_cut and nest.find(SCAN) and _has_few_long_lines(nest):
+            return self._scan(nest)
 
         def one(nest: Nest, schedule: Callable[[Arguments], Any]) -> Dispatch:
-            writer = reduction.Running if nest.of_kind("running") else reduction.Reduction
+            writer = reduction.WorkgroupScan if nest.find(SCAN) else reduction.WorkgroupReduction
             return self._one(
                 nest, writer, schedule, ceiling(nest.parallel_size * plan.size, THREADS)
             )
 
         if may_cut and (cut := self._cut(nest, plan.size, nest.parallel_size * plan.size)):
             first, share, rest = cut
-            return [one(first, lambda xs: plan._replace(share=xs.fact(share))), *rest]
+            return [one(first, lambda xs: plan._replace(share=xs.constant(share))), *rest]
         return [one(nest, lambda _: plan)]
 
-    def _running(self, nest: Nest) -> list[Dispatch]:
+    def _scan(self, nest: Nest) -> list[Dispatch]:
         """The total of each piece of a line, the running sum of those, and then the pieces."""
-        (op,) = nest.of_kind("running")
-        lines, threads = nest.parallel_size, nest.parallel_size * THREADS
-        pieces = defer(_pieces, terms := _terms(nest), THREADS, threads)
-        totals, sums = (Buffer(pieces * lines, op.dtype) for _ in range(2))
-        sides = [1 if reduced else n for n, reduced in zip(nest.extents, nest.reduced, strict=True)]
-        steps = zip(row_major(tuple(sides)), nest.reduced, strict=True)
-        strides = (lines, *(0 if reduced else step for step, reduced in steps))
-        first = _in_pieces(nest, pieces, nest.needed(op.args))
-        total = first.add("reduce", op.dtype, [len(first.ops) - 1], op.detail)
-        first.add("store", op.dtype, [total], Access(totals, 0, strides))
-        second = Nest([pieces, lines], [True, False])
-        term = second.add("load", op.dtype, (), Access(totals, 0, (lines, 1)))
-        running = second.add("running", op.dtype, [term], op.detail)
-        second.add("store", op.dtype, [running], Access(sums, 0, (lines, 1)))
-        second.sources |= nest.sources
-        third = _in_pieces(nest, pieces, range(len(nest.ops)))
-        earlier = third.add("load", op.dtype, (), Access(sums, -lines, strides))
+        lines = nest.parallel_size
+        pieces = defer(_count_pieces, terms := _count_terms(nest), THREADS, lines * THREADS)
+        totals, carries, scans = split_scan(nest, pieces)
 
-        def schedule(arguments: Arguments) -> reduction.Teams:
-            share = arguments.fact(defer(ceiling, terms, pieces))
-            return reduction.Teams(THREADS, True, share, earlier)
+        def schedule(arguments: Arguments) -> reduction.Cooperation:
+            return reduction.Cooperation(
+                THREADS, True, arguments.constant(defer(ceiling, terms, pieces))
+            )
 
         return [
-            self._one(first, reduction.Reduction, schedule, pieces * lines),
-            *self._general(second, may_cut=False),
-            self._one(third, reduction.Running, schedule, pieces * lines),
+            self._one(
+                _add_piece_loop(totals, pieces),
+                reduction.WorkgroupReduction,
+                schedule,
+                pieces * lines,
+            ),
+            *self._general(carries, may_cut=False),
+            self._one(
+                _add_piece_loop(scans, pieces), reduction.WorkgroupScan, schedule, pieces * lines
+            ),
         ]
 
-    def _product(self, nest: Nest, axes: Axes) -> list[Dispatch]:
+    def _matmul(self, nest: Nest, axes: Axes) -> list[Dispatch]:
         plan = gemm.choose_tiles(nest, axes)
         count = gemm.count_tiles(nest, plan)
         if cut := self._cut(nest, 4, count * THREADS):
             first, share, rest = cut
-            moved = matmul_axes(first)
+            moved = find_gemm(first)
             assert moved
 
-            def schedule(arguments: Arguments) -> gemm.Tiles:
-                return plan._replace(axes=moved, share=arguments.fact(share))
+            def schedule(arguments: Arguments) -> gemm.SharedTiles:
+                return plan._replace(axes=moved, share=arguments.constant(share))
 
-            return [self._one(first, gemm.Product, schedule, count * first.extents[0]), *rest]
-        return [self._one(nest, gemm.Product, lambda _: plan, count)]
+            return [self._one(first, gemm.TiledMatmul, schedule, count * first.extents[0]), *rest]
+        return [self._one(nest, gemm.TiledMatmul, lambda _: plan, count)]
 
     def _cut(self, nest: Nest, team: int, threads: Dim) -> tuple[Nest, Dim, list[Dispatch]] | None:
         """A nest whose first loop runs over pieces of the reduced ones, the length of a piece, and
         what puts the pieces together. None if there are threads enough without that.
         """
-        terms = _terms(nest)
-        if not nest.of_kind("reduce"):
+        terms = _count_terms(nest)
+        if not nest.find(REDUCE):
             return None
         if type(terms) is int:
-            if _pieces(terms, team, size_hint(threads)) < (4 if terms < team * MAX_TERMS else 2):
+            if _count_pieces(terms, team, size_hint(threads)) < (
+                4 if terms < team * tuning.GPU_TERMS[1] else 2
+            ):
                 return None
-        elif size_hint(threads) >= reduction.BUSY:
+        elif size_hint(threads) >= tuning.GPU_THREADS:
             return None
-        pieces = defer(_pieces, terms, team, threads)
-        (first, _, partials), second = in_two_steps(nest, 0, pieces)
-        wider = _in_pieces(first, pieces, range(len(first.ops)), partials)
+        pieces = defer(_count_pieces, terms, team, threads)
+        first, second = split_reduction(nest, pieces)
+        wider = _add_piece_loop(first, pieces)
         return wider, defer(ceiling, terms, pieces), self._general(second, may_cut=False)
 
     def _scatter(self, nest: Nest, atomic: bool) -> Dispatch:
         if atomic:
-            return self._one(nest, scatter.Atomic, lambda _: None, ceiling(nest.size, THREADS))
-        one = self._one(nest, scatter.InTurn, lambda xs: (STRETCH, xs.place(ROUND)), 1)
-        return one._replace(rounds=ceiling(nest.size, STRETCH))
+            return self._one(
+                nest, scatter.AtomicScatter, lambda _: None, ceiling(nest.size, THREADS)
+            )
+        one = self._one(
+            nest, scatter.SerialScatter, lambda xs: (tuning.GPU_TERMS[1], xs.dynamic(ROUND)), 1
+        )
+        return one._replace(rounds=ceiling(nest.size, tuning.GPU_TERMS[1]))
 
     def _sort(self, nest: Nest) -> Dispatch:
         def schedule(arguments: Arguments) -> sort.Merges:
             return sort.Merges(
-                arguments.place(Buffer(4 * nest.size, int64)), arguments.place(ROUND)
+                arguments.dynamic(Buffer(4 * nest.size, int64)), arguments.dynamic(ROUND)
             )
 
-        one = self._one(nest, sort.Sort, schedule, ceiling(nest.size, THREADS))
-        return one._replace(rounds=defer(sort.rounds, nest.extents[nest.reduced.index(True)]))
+        one = self._one(nest, sort.RankSort, schedule, ceiling(nest.size, THREADS))
+        return one._replace(rounds=defer(sort.count_rounds, nest.extents[nest.reduced.index(True)]))
 
     def _attention(self, nest: Nest) -> list[Dispatch]:
         *stack, m, n, d, e = nest.extents
@@ -173,5 +185,5 @@ class Scheduler:
 
         if not nest.reduced[-ATTENTION_LOOPS]:
             return [one(attention.Forward, False)]
-        wanted = {nest.ops[op.args[-1]].detail > 0 for op in nest.of_kind("store")}
+        wanted = {nest.ops[op.args[-1]].attr > 0 for op in nest.find(STORE)}
         return [one(attention.Backward, owns_keys) for owns_keys in sorted(wanted)]

@@ -11,6 +11,7 @@ from pullback._codegen.gpu.dispatch import Grid
 from pullback._codegen.language import POINTER, Value, Variable, lesser, load, offset, select, store
 from pullback._codegen.spec import Argument
 from pullback._codegen.workgroups import THREADS
+from pullback._ir.loop_ops import SORT
 from pullback._support.dtypes import int64
 
 
@@ -19,19 +20,19 @@ class Merges(NamedTuple):
     round: Argument
 
 
-def rounds(length: int) -> int:
+def count_rounds(length: int) -> int:
     return (length - 1).bit_length() + 2
 
 
-class Sort(Grid):
+class RankSort(Grid):
     def write(self) -> None:
-        (axis,), plan, kernel = self.reduced, self.outline.schedule, self.kernel
-        at = next(number for number, op in enumerate(self.ops) if op.kind == "sort")
+        (axis,), plan, kernel = self.reduced, self.spec.schedule, self.kernel
+        at = next(number for number, op in enumerate(self.ops) if op.opcode is SORT)
         length, turn = self.extents[axis], self.integer(plan.round)
         number, count = self.group * THREADS + self.thread, self.steps(self.parallel) * length
         with kernel.when(number < count):
-            line, i = self.divided(number, length)
-            point = self.unflattened(line, self.parallel).at(axis, i)
+            line, i = self.divide(number, length)
+            point = self.unflatten(line, self.parallel).at(axis, i)
             target, source = (
                 offset(self.integer(plan.scratch, POINTER), 2 * (half * count + number - i), int64)
                 for half in (turn & 1, turn + 1 & 1)
@@ -42,13 +43,13 @@ class Sort(Grid):
             with kernel.when(turn > 0):
                 run, index = kernel.index(1) << turn - 1, load(source, 2 * i + 1, int64)
                 with kernel.when(run < length):
-                    place = self._place(source, i, run, length)
+                    place = self._rank(source, i, run, length)
                     store(target, 2 * place, load(source, 2 * i, int64))
                     store(target, 2 * place + 1, index)
                 with kernel.when(run >= length):
                     self.run(range(at, len(self.ops)), point, {at: index})
 
-    def _place(self, source: Value, i: Value, run: Value, length: Value) -> Value:
+    def _rank(self, source: Value, i: Value, run: Value, length: Value) -> Value:
         """Equal keys of the first run go first."""
         key, is_second = load(source, 2 * i, int64), (i & run).ne(0)
         other = lesser(i & -run ^ run, length)

@@ -22,7 +22,8 @@ class _Edge(NamedTuple):
 def _is_tight(block: Block) -> bool:
     """Whether a loop multiplies a tile, where each further instruction takes a product's turn."""
     products = sum(x.op == "math" and x.detail == "fmuladd" for x in block.instructions)
-    return products >= 8 and all(x.op != "loop" for x in block.instructions)
+    totals = sum(x.op == "set" for x in block.instructions)  # if the products are not fused
+    return (products >= 8 or totals >= 12) and all(x.op != "loop" for x in block.instructions)
 
 
 def _assigned(block: Block) -> Iterator[Value]:

@@ -1,24 +1,20 @@
-"""Recognising a matrix product, and which schedule suits it: tiles, dots or plain loops."""
+"""Recognising a contraction, and which code suits it: GEMM, GEMV or plain loops."""
 
+import math
 from collections.abc import Sized
 from typing import NamedTuple
 
-from pullback._ir.sizes import Dim, defer, size_hint
-from pullback._loops.ir import Nest, remembered
+from pullback._ir.loop_ops import LOAD, REDUCE, Combiner, Op
+from pullback._ir.sizes import size_hint
+from pullback._loops import tuning
+from pullback._loops.ir import Nest, memoize
 from pullback._support.dtypes import KIND, DType, part_count
-
-NARROW = 4  # with no more columns than this, dot products along contiguous rows beat tiles
-DOT_ROWS = 6  # and so they do with no more rows than this
-FEW_ROWS = 16  # with no more, a large B is not worth packing
-LARGE_OPERAND = 1 << 17  # elements; it does not stay in the second-level cache
-LONGEST_DOT = 1 << 14  # a longer one needs its sum cut into chunks, so as not to drift
-SMALLEST = 2048  # multiplications; below this, tiles do not repay their set-up
-SHALLOW = 32
-SMALL_OPERAND_BYTES = 28 << 10  # it stays in the first-level cache
 
 
 class Axes(NamedTuple):
-    m: int
+    """Of `C[m, n] = sum(A[m, k] * B[k, n])`."""
+
+    m: int  # -1 if A has a single row
     n: int
     k: int
     a: int  # the ops that load A and B
@@ -26,38 +22,66 @@ class Axes(NamedTuple):
     dtype: DType  # of the arithmetic; an operand may be stored in a narrower one
 
 
-def stack_axes(extents: Sized, axes: Axes) -> list[int]:
-    """The loops over several products."""
+def list_stack_loops(extents: Sized, axes: Axes) -> list[int]:
+    """The loops over several matmuls."""
     return [axis for axis in range(len(extents)) if axis not in axes[:3]]
 
 
-def _stored(nest: Nest, at: int) -> int:
+def _find_load(nest: Nest, at: int) -> int:
     """The operand before it is widened or conjugated."""
-    op = nest.ops[at]
-    return op.args[0] if op.kind == "apply" and op.detail[0] in ("convert", "conj") else at
+    return nest.ops[at].args[0] if nest.ops[at].applies("convert", "conj") else at
 
 
-def operands(nest: Nest) -> tuple[int, int, DType] | None:
-    """The ops that load A and B, and the type, if the nest is a plain product."""
-    dots = [op for op in nest.of_kind("reduce") if op.detail == "dot"]
+def find_operands(nest: Nest) -> tuple[int, int, DType] | None:
+    """The ops that load A and B, and the type, if the nest is a plain contraction."""
+    dots = [op for op in nest.find(REDUCE) if len(op.args) == 2]
     parallel = [axis for axis, reduced in enumerate(nest.reduced) if not reduced]
     if not dots or not parallel or dots[0].dtype.itemsize < 4:
         return None
     varies = nest.varies_along()
-    loads = (_stored(nest, arg) for arg in dots[0].args)
+    loads = (_find_load(nest, arg) for arg in dots[0].args)
     a, b = sorted(loads, key=lambda arg: parallel[-1] in varies[arg])
-    loaded = nest.ops[a].kind == nest.ops[b].kind == "load"
+    loaded = nest.ops[a].opcode is nest.ops[b].opcode is LOAD
     return (a, b, dots[0].dtype) if loaded and parallel[-1] not in varies[a] else None
 
 
-@remembered
-def _axes(nest: Nest) -> Axes | None:
-    """With -1 for `m` if A has a single row."""
-    if (
-        sum(nest.reduced) != 1
-        or size_hint(nest.size) < SMALLEST
-        or (found := operands(nest)) is None
-    ):
+def measure_sides(nest: Nest, a: int, b: int) -> list[int]:
+    """How many rows, columns and terms one matmul has."""
+    of_a, of_b = (nest.ops[at].attr.strides for at in (a, b))
+    sides = [1, 1, 1]
+    for axis, extent in enumerate(nest.extents):
+        if nest.reduced[axis] or not (of_a[axis] and of_b[axis]):
+            sides[2 if nest.reduced[axis] else bool(of_b[axis])] *= size_hint(extent)
+    return sides
+
+
+def as_contraction(nest: Nest) -> Nest:
+    """A sum of products, as a contraction if it is a matmul. Each product is still rounded."""
+    (total,) = nest.find(REDUCE)
+    product = nest.ops[total.args[0]]
+    if total.attr.function != "add" or not product.applies("multiply") or KIND[total.dtype] == "c":
+        return nest
+    if any(nest.ops[_find_load(nest, arg)].args for arg in product.args):
+        return nest
+
+    def change(op: Op) -> Op:
+        return op._replace(args=product.args, attr=Combiner("add")) if op == total else op
+
+    nest.copy_into(new := Nest(nest.extents, nest.reduced), range(len(nest.ops)), change)
+    if (found := find_operands(new := new.prune())) is None:
+        return nest
+    sources = (new.ops[at].dtype for at in found[:2])
+    widens = all(x is total.dtype or (x.itemsize < 4 and KIND[x] != "b") for x in sources)
+    sides = measure_sides(new, *found[:2])
+    is_matmul = min(sides) > tuning.SHORT and math.prod(sides) >= tuning.MIN_GEMM
+    return new if is_matmul and widens else nest
+
+
+@memoize
+def find_axes(nest: Nest) -> Axes | None:
+    if sum(nest.reduced) != 1 or size_hint(nest.size) < tuning.MIN_GEMM:
+        return None
+    if (found := find_operands(nest)) is None:
         return None
     *others, n = (axis for axis, reduced in enumerate(nest.reduced) if not reduced)
     of_b = nest.varies_along()[found[1]]
@@ -65,58 +89,26 @@ def _axes(nest: Nest) -> Axes | None:
     return Axes(rows[-1] if rows else -1, n, nest.reduced.index(True), *found)
 
 
-def _suits_dots(nest: Nest, axes: Axes) -> bool:
+@memoize
+def find_gemv(nest: Nest) -> Axes | None:
+    """None unless it is a few rows times a matrix, all contiguous along the depth."""
+    if (axes := find_axes(nest)) is None:
+        return None
     rows, k = 1 if axes.m < 0 else nest.extents[axes.m], nest.extents[axes.k]
-    runs = all(nest.ops[at].detail.strides[axes.k] == 1 for at in (axes.a, axes.b))
-    sized = size_hint(rows) <= DOT_ROWS < size_hint(nest.extents[axes.n]) and type(k) is int
-    return runs and sized and SHALLOW <= k <= LONGEST_DOT and KIND[axes.dtype] == "f"
+    runs = all(nest.ops[at].attr.strides[axes.k] == 1 for at in (axes.a, axes.b))
+    few = size_hint(rows) <= tuning.GEMV_ROWS[0] < size_hint(nest.extents[axes.n])
+    deep = type(k) is int and tuning.SHALLOW <= k <= tuning.MAX_DOT
+    return axes if runs and few and deep and KIND[axes.dtype] == "f" else None
 
 
-def dots_axes(nest: Nest) -> Axes | None:
-    """None unless the nest is a product that the schedule in `dots` suits."""
-    return axes if (axes := _axes(nest)) and _suits_dots(nest, axes) else None
-
-
-def streamed_axes(nest: Nest) -> Axes | None:
-    """None unless that schedule suits it at some sizes, because B is large and A has few rows."""
-    if (axes := _axes(nest)) is None or _suits_dots(nest, axes) or KIND[axes.dtype] != "f":
+@memoize
+def find_gemm(nest: Nest) -> Axes | None:
+    """None unless it is a contraction that register tiles suit."""
+    if (axes := find_axes(nest)) is None or axes.m < 0 or find_gemv(nest):
         return None
-    rows, n, k, depths = _streaming(nest, axes)
-    # With a B that stays as it is, a varying number of rows is likely to be small at times.
-    few = 1 if type(rows) is not int and type(n * k) is int else size_hint(rows)
-    return axes if _streams(few, size_hint(n), size_hint(k), depths) else None
-
-
-def is_streamed(nest: Nest, axes: Axes) -> Dim:
-    """1 at those sizes, and otherwise 0."""
-    return defer(_streams, *_streaming(nest, axes))
-
-
-def _streaming(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
-    """Its sizes, and the least and the greatest depth that the layout of B allows."""
-    of_a, of_b = (nest.ops[at].detail.strides for at in (axes.a, axes.b))
-    depths = (1, LONGEST_DOT // 4) if of_b[axes.n] == 1 else (1, 0)
-    depths = (SHALLOW, LONGEST_DOT) if of_a[axes.k] == of_b[axes.k] == 1 else depths
-    rows = 1 if axes.m < 0 else nest.extents[axes.m]
-    return rows, nest.extents[axes.n], nest.extents[axes.k], depths
-
-
-def _streams(rows: int, n: int, k: int, depths: tuple[int, int]) -> int:
-    large = n * k >= LARGE_OPERAND and n >= 3 * SHALLOW
-    return int(large and rows <= FEW_ROWS and depths[0] <= k <= depths[1])
-
-
-@remembered
-def matmul_axes(nest: Nest) -> Axes | None:
-    """None unless the nest is a product that tiles suit."""
-    if (axes := _axes(nest)) is None or axes.m < 0 or _suits_dots(nest, axes):
-        return None
-    strides, depth = nest.ops[axes.a].detail.strides, size_hint(nest.extents[axes.k])
-    contiguous = strides[axes.k] == 1 and depth >= SHALLOW
-    few = size_hint(nest.extents[axes.n]) * part_count(axes.dtype) <= NARROW
-    if few:
-        return None if contiguous or size_hint(nest.size) < 16 * SMALLEST else axes
-    thin = (
-        max(depth, size_hint(nest.extents[axes.m])) <= NARROW
-    )  # a tile would have nothing to reuse
-    return None if thin and nest.ops[axes.b].detail.strides[axes.n] == 1 else axes
+    strides, depth = nest.ops[axes.a].attr.strides, size_hint(nest.extents[axes.k])
+    if size_hint(nest.extents[axes.n]) * part_count(axes.dtype) <= tuning.SHORT:
+        contiguous = strides[axes.k] == 1 and depth >= tuning.SHALLOW  # dot products do better
+        return None if contiguous or size_hint(nest.size) < 16 * tuning.MIN_GEMM else axes
+    thin = max(depth, size_hint(nest.extents[axes.m])) <= tuning.SHORT  # nothing to reuse
+    return None if thin and nest.ops[axes.b].attr.strides[axes.n] == 1 else axes

@@ -1,72 +1,36 @@
-"""Choosing how a nest's loops are ordered, unrolled and vectorised, by what each way costs."""
+"""Scheduling plain loops: every legal order, vector loop and unrolling is costed."""
 
 import math
 from collections.abc import Collection, Iterator
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
-from pullback._codegen.spec import SHORT_STRIDE, Argument
+from pullback._ir.loop_ops import ADDRESSED, CHECK, CONST, IF, LOAD, REDUCE, SCAN, STORE, Op
 from pullback._ir.sizes import Shape, ceiling, size_hint
-from pullback._loops.ir import ADDRESSED, Access, Nest, Op
-from pullback._loops.machine import Target
-from pullback._loops.rules import SHORT
+from pullback._loops import piecewise, tuning
+from pullback._loops.cost import body_cost, schedule_cost
+from pullback._loops.ir import Nest, OrderedNest
+from pullback._loops.machine import Machine
+from pullback._loops.schedule import Directive, LoopOrder, Opt, Schedule, apply, find_transposable
+from pullback._support import memory
 from pullback._support.cache import Cache
-from pullback._support.dtypes import INEXACT, KIND, bool_, part_count, working_type
-from pullback._support.memory import UNCACHED
+from pullback._support.dtypes import INEXACT, bool_, part_count, working_type
 
-LONG_SUM = 1024  # terms for one accumulator; more are added up in chunks, so as not to drift
-MAX_SPANNED = 6  # vectors; a loop over so few costs more than its steps do
-CHAIN = range(20, 64)  # the costs of such bodies; two of a dearer one overflow the registers
-RARITY = 16  # guarded loops are costed as if they ran once in so many times
-SHORT_CHAIN = 40  # four of a cheaper one gain more than they lose by that
-LEAD_BYTES = range(4 << 10, 256 << 10)  # how far ahead to fetch: in time, and still in the cache
+_chosen: Cache[Schedule] = Cache(1024)
 
 
-class Stream(NamedTuple):
-    """Memory that is prefetched from `start` on, one element for each that the nest visits."""
-
-    start: Argument
-    itemsize: int
-    near: bool  # whether it is soon needed, and so goes to the first cache
-    written: bool
-
-
-class Loops(NamedTuple):
-    """From the outside in: `outer`, `vector` if it is parallel, `inner`, `vector` if it is
-    reduced, `tile`, and then the body once for each step of the `unrolled` loops.
-    """
-
-    outer: tuple[int, ...]
-    inner: tuple[int, ...]  # the reduced loops
-    vector: int | None
-    lanes: int
-    copies: int  # of the body, along `vector`
-    unrolled: tuple[int, ...]
-    tile: int | None  # the loop along which the `turned` loads are contiguous
-    turned: tuple[int, ...]  # they load squares, and transpose those
-    chunked: bool
-    streams: tuple[Stream, ...] = ()
-    ahead: int | None = None  # the loop whose next step the squares and the stores prefetch
-    spans: bool = False  # whether a reduced `vector` is outside `inner`, with every copy masked
-
-
-_chosen: Cache[Loops] = Cache(1024)
-
-
-def _lanes(nest: Nest, target: Target) -> int:
+def count_lanes(nest: Nest, machine: Machine) -> int:
     widths = [working_type(op.dtype).itemsize for op in nest.ops if op.dtype is not bool_]
-    return target.vector_bytes // max(4, min(widths, default=1))
+    return machine.vector_bytes // max(4, min(widths, default=1))
 
 
-def _vector_axes(nest: Nest) -> list[int]:
-    """The loops whose steps may run side by side."""
-    if nest.of_kind("sort"):
-        return []
-    varies, sequential = nest.varies_along(), nest.of_kind("running")
-    scattered = {
-        axis for op in nest.of_kind("store") for arg in op.args[:-1] for axis in varies[arg]
-    }
-    stores = nest.accesses("store")
+def find_vector_loops(nest: Nest, in_order: bool = False) -> list[int]:
+    """The loops whose steps may run side by side. A sum that is `in_order` rules out its own."""
+    if isinstance(nest, OrderedNest):
+        return nest.independent_loops()
+    varies, sequential = nest.varies_along(), in_order or nest.find(SCAN)
+    scattered = {axis for op in nest.find(STORE) for arg in op.indices for axis in varies[arg]}
+    stores = nest.accesses(STORE)
     return [
         axis
         for axis, reduced in enumerate(nest.reduced)
@@ -78,168 +42,181 @@ def _vector_axes(nest: Nest) -> list[int]:
     ]
 
 
-def _turned(nest: Nest, vector: int, tile: int) -> tuple[int, ...]:
-    def outside(table: Access | None) -> bool:
-        return table is not None and not table.strides[vector] and not table.strides[tile]
-
-    return tuple(
-        at
-        for at, op in enumerate(nest.ops)
-        if op.kind == "load" and KIND[op.dtype] in "iuf" and op.dtype.itemsize >= 4
-        if op.detail.strides[tile] == 1 and abs(op.detail.strides[vector]) > SHORT_STRIDE
-        if all(outside(nest.table(arg)) for arg in op.args)
-    )
+def _choose_unrolled(nest: Nest, among: list[int]) -> list[int]:
+    """The last short loop. A matmul's body is small, and shares its loads along a second one."""
+    if nest.find(SCAN) or isinstance(nest, OrderedNest):
+        return []
+    short = [axis for axis in among if nest.extents[axis] <= tuning.SHORT]
+    both = math.prod(nest.extents[axis] for axis in short[-2:]) <= tuning.SHORT
+    return short[-2:] if nest.is_contraction and both else short[-1:]
 
 
-def _unrolled(nest: Nest, among: list[int]) -> tuple[int, ...]:
-    """The last short loop. A product's body is small, and shares its loads along a second one."""
-    short = [axis for axis in among if nest.extents[axis] <= SHORT and not nest.of_kind("running")]
-    both = nest.contracts and math.prod(nest.extents[axis] for axis in short[-2:]) <= SHORT
-    return tuple(short[-2:] if both else short[-1:])
+def _is_piecewise(nest: Nest) -> bool:
+    return bool(nest.find(IF)) or any(x.scales or x.predicated for x in nest.accesses())
 
 
-def _candidates(nest: Nest, fixed: Collection[int], target: Target) -> Iterator[Loops]:
-    axes, free = range(len(nest.extents)), _vector_axes(nest)
-    for vector in (*reversed(free), None):
-        lanes = 1 if vector is None else _lanes(nest, target)
-        if vector is not None and vector in fixed:
+def _list_orders(
+    nest: Nest, fixed: Collection[int], machine: Machine, in_order: bool
+) -> Iterator[Schedule]:
+    """Each loop as the vector loop, plainly, partitioned and with transposed loads; and none."""
+    axes, free = range(len(nest.extents)), find_vector_loops(nest, in_order)
+    for vector in reversed(free):
+        lanes = count_lanes(nest, machine)
+        if vector in fixed:
             lanes = min(lanes, 1 << (nest.extents[vector] - 1).bit_length())
         short = [a for a in free if a != vector and a in fixed and not nest.reduced[a]]
-        unrolled = _unrolled(nest, short) if vector is not None else ()
+        unrolled = _choose_unrolled(nest, short)
         rest = [a for a in axes if a != vector and a not in unrolled]
-        outer, inner = (
-            tuple(a for a in rest if nest.reduced[a] == reduced) for reduced in (False, True)
+        outer, inner = ([a for a in rest if nest.reduced[a] == kind] for kind in (False, True))
+        middle = [*inner, vector] if nest.reduced[vector] else [vector, *inner]
+        order = (*outer, *middle, *unrolled)
+        rounds = tuple(Directive(Opt.UNROLL, axis, nest.extents[axis]) for axis in unrolled)
+        plain = (
+            Directive(Opt.REORDER, None, order),
+            Directive(Opt.VECTORIZE, vector, lanes),
+            *rounds,
         )
-        plain = Loops(outer, inner, vector, lanes, 1, unrolled, None, (), False)
-        yield plain
-        if vector is None or nest.reduced[vector] or unrolled:
+        variants: list[Schedule] = [plain]
+        within = unrolled if nest.reduced[vector] else inner + unrolled
+        if _is_piecewise(nest) and piecewise.analyze(nest, vector, within)[0]:
+            variants.insert(0, (*plain, Directive(Opt.PARTITION, vector)))
+        yield from variants
+        if nest.reduced[vector] or unrolled or lanes == 1:
+            continue
+        if isinstance(nest, OrderedNest):
+            if find_transposable(nest, vector, None):
+                yield *variants[0], Directive(Opt.TRANSPOSE)
             continue
         for tile in inner[-1:] or [a for a in outer if a in free]:
-            if turned := _turned(nest, vector, tile):
-                yield plain._replace(
-                    outer=tuple(a for a in outer if a != tile),
-                    inner=inner[:-1],
-                    tile=tile,
-                    turned=turned,
-                )
+            if find_transposable(nest, vector, tile):
+                last = Directive(Opt.REORDER, None, (*(a for a in order if a != tile), tile))
+                yield last, *plain[1:], Directive(Opt.TRANSPOSE, tile)
+    yield ()
 
 
-def _memory_cost(op: Op, loops: Loops, gathered: bool) -> float:
-    steps = 0 if loops.vector is None else abs(op.detail.strides[loops.vector])
-    if gathered or steps > SHORT_STRIDE:
-        return loops.lanes * (1.5 if op.kind == "load" else 3) * part_count(op.dtype)
-    return max(1, 2 * steps * part_count(op.dtype) - 1) * (1 if op.kind == "load" else 1.5)
-
-
-def _cost(nest: Nest, loops: Loops) -> float:
-    """Instructions in all, given that what does not change in a loop moves out of it."""
-    vector, across = loops.vector, loops.vector is not None and nest.reduced[loops.vector]
-    middle = (*loops.inner, vector) if across else (vector, *loops.inner)
-    order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
-    trips = [-(-nest.extents[a] // loops.lanes) if a == vector else nest.extents[a] for a in order]
-    if nest.guard():
-        pairs = zip(order, trips, strict=True)
-        trips = [-(-n // RARITY) if nest.reduced[axis] else n for axis, n in pairs]
-    varies = nest.varies_along()
-
-    def times(axes: Collection[int]) -> int:
-        depth = max((at + 1 for at, axis in enumerate(order) if axis in axes), default=0)
-        return math.prod(trips[:depth]) * math.prod(
-            nest.extents[a] for a in loops.unrolled if a in axes
-        )
-
-    total: float = math.prod(trips) + 4 * math.prod(trips[:-1])  # loops cost something too
-    for at, op in enumerate(nest.ops):
-        if at in loops.turned:
-            total += (
-                times(varies[at])
-                * (4 + math.log2(loops.lanes))
-                * max(1, loops.lanes / nest.extents[order[-1]])
-            )
-        elif op.kind in ("load", "store"):
-            gathered = any(vector in varies[arg] for arg in op.args[: len(op.detail.scales)])
-            total += times(varies[at]) * _memory_cost(op, loops, gathered)
-        elif op.kind == "reduce":
-            total += times(range(len(nest.extents))) + times(varies[at]) * across * 3 * math.log2(
-                loops.lanes
-            )
-        else:
-            total += times(varies[at]) * nest.cost([at])
-    return total
-
-
-def choose_loops(
-    nest: Nest, extents: Shape, fixed: Collection[int], target: Target, cut: int | None
-) -> Loops:
-    """For a block with these extents. The kernel may rely on those of the `fixed` loops."""
-    unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
-    unbounded |= cut is not None and nest.reduced[cut]  # the same code, once that size varies
-    large = size_hint(nest.parallel_size) >= UNCACHED
-    long = size_hint(nest.size) >= UNCACHED
-    nest = nest.size_hint(extents)
-    ops = tuple([(*op[:3], _essence(op)) for op in nest.ops])
-    key = nest.extents, nest.reduced, ops, tuple(fixed), target, unbounded
-    loops = _chosen.get(key) or _chosen.put(key, _best(nest, fixed, target, unbounded))
-    if long:
-        loops = loops._replace(lanes=_overlapped(nest, loops, target) * loops.lanes)
-    return loops._replace(ahead=_ahead(nest, loops)) if large else loops
-
-
-def _essence(op: Op) -> Any:
-    """What a choice may depend on, so that the layers of a network share theirs."""
-    if op.kind in ADDRESSED:
-        access = op.detail
-        return access.strides, len(access.scales), bool(access.buffer and access.buffer.tabulates)
-    return None if op.kind in ("constant", "check") else op.detail
-
-
-def _overlapped(nest: Nest, loops: Loops, target: Target) -> int:
-    """How many vectors to work on side by side, where the body is a chain that waits on itself."""
-    plain = loops.tile is None and not loops.unrolled and loops.copies == 1
-    if loops.vector is None or not plain or target.vector_bytes < 32:
-        return 1
-    cost = nest.cost(nest.phases()[0])
-    if nest.extents[loops.vector] < 16 * loops.lanes or cost not in CHAIN:
-        return 1
-    return 4 if target.vector_bytes == 32 and cost < SHORT_CHAIN and not any(nest.reduced) else 2
-
-
-def _ahead(nest: Nest, loops: Loops) -> int | None:
-    """The processor foresees neither side of a transposition, since both jump about."""
-    if loops.tile is None or loops.vector is None or any(nest.reduced):
-        return None
-    size = nest.ops[loops.turned[0]].dtype.itemsize * loops.lanes * nest.extents[loops.tile]
-    for axis in (loops.vector, *reversed(loops.outer)):
-        if size in LEAD_BYTES:
-            return axis
-        size *= -(-nest.extents[axis] // (loops.lanes if axis == loops.vector else 1))
-    return None
-
-
-def _best(nest: Nest, fixed: Collection[int], target: Target, unbounded: bool) -> Loops:
-    loops = min(_candidates(nest, fixed, target), key=lambda candidate: _cost(nest, candidate))
-    reductions = nest.of_kind("reduce")
-    if not reductions:
-        return loops
-    terms = nest.size // nest.parallel_size
-    if loops.tile is None and not loops.unrolled and not nest.guard():
-        loops = _with_copies(nest, loops, target)
-    if loops.vector is not None and nest.reduced[loops.vector]:
-        terms //= loops.lanes * loops.copies
-    sums = any(op.detail in ("add", "dot") and op.dtype in INEXACT for op in reductions)
-    return loops._replace(chunked=sums and (unbounded or terms > LONG_SUM))
-
-
-def _with_copies(nest: Nest, loops: Loops, target: Target) -> Loops:
-    """Several accumulators hide the latency of each, but every copy has to be compiled."""
-    if loops.vector is None:
-        return loops
-    across, extent = nest.reduced[loops.vector], nest.extents[loops.vector]
-    inner, epilogue = map(nest.cost, nest.phases())
+def _add_accumulators(nest: Nest, schedule: Schedule, machine: Machine) -> Schedule:
+    """Several hide the latency of each, but every copy has to be compiled."""
+    loops = apply(nest, schedule)
+    if (vector := loops.vector) is None or loops.tile is not None or loops.unrolled or nest.guard():
+        return schedule
+    across, extent = nest.reduced[vector], nest.extents[vector]
+    inner, epilogue = (body_cost(nest, phase) for phase in nest.phases())
     cost = inner if across else inner + epilogue // 4
-    cheap = cost <= 8 * part_count(nest.of_kind("reduce")[0].dtype)
+    cheap = cost <= 8 * part_count(nest.find(REDUCE)[0].dtype)
     needed = ceiling(extent, loops.lanes)
-    if cheap and across and loops.inner and needed <= MAX_SPANNED and target.vector_bytes == 64:
-        return loops._replace(copies=needed, spans=True)  # masks cost little at this width
+    spans = across and loops.inner and needed <= tuning.MAX_SPANNED and not loops.lane_steps
+    if cheap and spans and machine.vector_bytes == 64:  # masks cost little at this width
+        order = Directive(Opt.REORDER, None, (*loops.outer, vector, *loops.inner))
+        return order, *schedule[1:], Directive(Opt.UNROLL, vector, needed)
     copies = 4 if cheap else 2 if cost <= 16 else 1
-    return loops._replace(copies=copies if extent >= 4 * loops.lanes else 1)
+    wanted = copies > 1 and extent >= 4 * loops.lanes
+    return (*schedule, Directive(Opt.UNROLL, vector, copies)) if wanted else schedule
+
+
+def _split_long_sums(nest: Nest, schedule: Schedule, unbounded: bool) -> Schedule:
+    loops, terms = apply(nest, schedule), nest.size // nest.parallel_size
+    across = loops.vector is not None and nest.reduced[loops.vector]
+    terms //= loops.lanes * loops.copies if across else 1
+    sums = any(op.attr.function == "add" and op.dtype in INEXACT for op in nest.find(REDUCE))
+    if not sums or not (unbounded or terms > 4 * tuning.SUM_CHUNK):
+        return schedule
+    innermost = loops.tile if loops.tile is not None else (*loops.inner, None)[len(loops.inner) - 1]
+    axis = loops.vector if across and not loops.spans else innermost
+    return *schedule, Directive(Opt.SPLIT, axis, tuning.SUM_CHUNK)
+
+
+def _with_lanes(schedule: Schedule, lanes: int) -> Schedule:
+    return tuple(x._replace(arg=lanes) if x.opt is Opt.VECTORIZE else x for x in schedule)
+
+
+def _count_overlapped(nest: Nest, loops: LoopOrder, machine: Machine) -> int:
+    """How many vectors to work on side by side, where the body is a chain that waits on itself."""
+    plain = not (loops.transposed or loops.unrolled or loops.breaks) and loops.copies == 1
+    if loops.vector is None or not plain or machine.vector_bytes < 32:
+        return 1
+    cost, bound = body_cost(nest, nest.phases()[0]), tuning.LATENCY_BOUND
+    if nest.extents[loops.vector] < 16 * loops.lanes or cost not in bound:
+        return 1
+    short = cost < 2 * bound.start
+    return 4 if machine.vector_bytes == 32 and short and not any(nest.reduced) else 2
+
+
+def _prefetch_squares(nest: Nest, loops: LoopOrder) -> Schedule:
+    """The hardware foresees neither side of a transposition, since both jump about."""
+    if loops.tile is None or loops.vector is None or any(nest.reduced):
+        return ()
+    size = nest.ops[loops.transposed[0]].dtype.itemsize * loops.lanes * nest.extents[loops.tile]
+    for axis in (loops.vector, *reversed(loops.outer)):
+        if size in tuning.LEAD_BYTES:
+            return (Directive(Opt.PREFETCH, axis),)
+        size *= ceiling(nest.extents[axis], loops.lanes if axis == loops.vector else 1)
+    return ()
+
+
+def _essence(op: Op, written: Collection[Any]) -> Any:
+    """What a choice may depend on, so that the layers of a network share theirs."""
+    if op.opcode not in ADDRESSED:
+        return None if op.opcode in (CONST, CHECK) else op.attr
+    buffer = op.attr.buffer and op.attr.buffer.home
+    kind = op.opcode is LOAD and (bool(buffer.tabulates), buffer in written)
+    return op.attr.strides, op.attr.scales, op.attr.predicated, kind
+
+
+class LoopScheduler:
+    """For a block with these `extents`. The kernel may rely on those of the `fixed` loops."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        extents: Shape,
+        fixed: Collection[int],
+        machine: Machine,
+        cuts: Collection[int],
+        in_order: bool,
+    ) -> None:
+        self.fixed, self.machine, self.in_order = tuple(fixed), machine, in_order
+        self.unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
+        self.unbounded |= any(nest.reduced[a] for a in cuts)  # the same code, once that size varies
+        self.is_large = size_hint(nest.parallel_size) >= memory.UNCACHED
+        self.is_long = size_hint(nest.size) >= memory.UNCACHED
+        self.nest = nest.with_hints(extents)
+
+    def _rank(self) -> list[Schedule]:
+        orders = _list_orders(self.nest, self.fixed, self.machine, self.in_order)
+        return sorted(orders, key=lambda x: schedule_cost(self.nest, apply(self.nest, x)))
+
+    def _finish(self, schedule: Schedule, accumulators: bool = True) -> Schedule:
+        if not self.nest.find(REDUCE) or self.in_order:
+            return schedule
+        if accumulators:
+            schedule = _add_accumulators(self.nest, schedule, self.machine)
+        return _split_long_sums(self.nest, schedule, self.unbounded)
+
+    def choose(self) -> Schedule:
+        nest, written = self.nest, self.nest.writes
+        if isinstance(nest, OrderedNest):
+            schedule = self._rank()[0]
+        else:
+            ops = tuple([(*op[:3], _essence(op, written)) for op in nest.ops])
+            options = self.fixed, self.machine, self.unbounded, self.in_order, tuning.SUM_CHUNK
+            if (found := _chosen.get(key := (nest.extents, nest.reduced, ops, options))) is None:
+                found = _chosen.put(key, self._finish(self._rank()[0]))
+            schedule = found
+        if not self.is_long:
+            return schedule
+        loops = apply(nest, schedule)
+        schedule = _with_lanes(schedule, loops.lanes * _count_overlapped(nest, loops, self.machine))
+        return schedule + (_prefetch_squares(nest, loops) if self.is_large else ())
+
+    def list_alternatives(self) -> Iterator[Schedule]:
+        """The best few orders, and the best with other widths and other numbers of copies."""
+        best, *others = self._rank()[:3]
+        yield from map(self._finish, (best, *others))
+        loops = apply(self.nest, best)
+        if loops.vector is None or loops.transposed:
+            return
+        for lanes in (loops.lanes // 2, loops.lanes * 2):
+            yield self._finish(_with_lanes(best, max(lanes, 1)))
+        if not loops.unrolled and not self.nest.guard() and not isinstance(self.nest, OrderedNest):
+            for copies in (1, 2, 4):
+                yield self._finish((*best, Directive(Opt.UNROLL, loops.vector, copies)), False)

@@ -1,4 +1,4 @@
-"""Loading the driver as a Python builtin, and starting the pool's threads."""
+"""The Python adapter: it loads the VM, and gives the thread pool CPython's threads and locks."""
 
 import ctypes
 import threading
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback._runtime.cpu import pool, vm
-from pullback._runtime.cpu.jit import LLVM_BYTES, code_for, compiled_meanwhile
+from pullback._runtime.cpu import builtin, pool, vm
+from pullback._runtime.cpu.host import LLVM_BYTES
+from pullback._runtime.cpu.jit import code_for, compile_meanwhile
 from pullback._support import forking, memory, platform
 from pullback._support.options import MAX_THREADS
 
@@ -37,30 +38,31 @@ def _address(function: Any) -> int:
 
 
 class _Ticks(threading.local):
-    """While a profile is on, the driver reports each launch here as it ends."""
+    """While a profile is on, the VM reports each launch here as it ends."""
 
     seen: list[tuple[int, int]]
 
 
 ticks = _Ticks()
+_KERNELS = {"vm": vm.interpreter, "builtin": builtin.builtin}
 
 
 class Runtime:
     def __init__(self) -> None:
-        self._driver = code_for("driver", vm.driver)
+        self._codes = {name: code_for(name, write) for name, write in _KERNELS.items()}
         self._tick = lambda what: ticks.seen.append((what, time.perf_counter_ns()))
         words = np.zeros(pool.SLOTS + (MAX_THREADS + 1) * pool.LINE, np.int64)
         self._state = words[-words.ctypes.data // 8 % pool.LINE :]
-        own = {"yield": platform.yield_function(), "tick": id(self._tick)}
-        for word, name in enumerate(pool.FUNCTIONS):
-            self._state[word] = own.get(name) or _address(_python(name, None))
-        self._definition = _MethodDefinition(b"run_plan", self._driver.address, METH_FASTCALL, None)
-        builtin = _python(
+        locking = (_address(_python(f"PyThread_{name}_lock", None)) for name in pool.FUNCTIONS[:2])
+        self._state[: len(pool.FUNCTIONS)] = *locking, platform.yield_function()
+        own = self._codes["vm"].address, self._state.ctypes.data, id(self._tick)
+        symbols = np.array([*(_address(_python(name, None)) for name in builtin.PYTHON), *own])
+        address = self._codes["builtin"].address
+        self._definition = _MethodDefinition(b"run_plan", address, METH_FASTCALL, None)
+        define = _python(
             "PyCFunction_NewEx", ctypes.py_object, _ADDRESS, ctypes.py_object, _ADDRESS
         )
-        self.run: Callable[..., int] = builtin(
-            ctypes.addressof(self._definition), self._state, None
-        )
+        self.run: Callable[..., int] = define(ctypes.addressof(self._definition), symbols, None)
         self.threads = 1
         forking.after_fork(self._forget_threads)
         # Workers outlive the interpreter's shutdown, so their code and state must never be freed.
@@ -93,11 +95,11 @@ _starting = threading.RLock()
 forking.around_fork(_starting)
 
 
-def runtime_compiled_meanwhile(threads: int) -> AbstractContextManager[Any]:
-    """Another core can make the run time's own code while the first program is planned."""
+def compile_runtime_meanwhile(threads: int) -> AbstractContextManager[Any]:
+    """Another core can make the runtime's own code while the first program is planned."""
     if _runtime or threads == 1:
         return nullcontext()
-    return compiled_meanwhile({"driver": vm.driver, "worker": vm.worker}, helpers=1)
+    return compile_meanwhile(_KERNELS | {"worker": vm.worker}, helpers=1)
 
 
 def runtime() -> Runtime:

@@ -1,63 +1,66 @@
-"""Writing a plan as the table that the driver runs."""
+"""Writing a plan as the table that the VM runs."""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
-from pullback._codegen.cpu.calls import Call
+from pullback._codegen.cpu.calls import KernelCall
 from pullback._codegen.language import Kernel
-from pullback._codegen.spec import EXTENT, SCRATCH, STATUS, Place
+from pullback._codegen.spec import EXTENT, SCRATCH, SHARD, STATUS, Dynamic
 from pullback._ir.sizes import Dim, Size, defer, round_up
-from pullback._loops.blocks import Launch, Part
-from pullback._loops.ir import Buffer, Control, flattened
-from pullback._loops.launches import SERIAL_WORK
-from pullback._loops.memory import Arena, aligned
-from pullback._runtime.cpu import vm
-from pullback._runtime.cpu.extern import Prepared, is_routine, phases
+from pullback._loops import cost, tuning
+from pullback._loops.ir import Buffer
+from pullback._loops.launches import Launch, Part
+from pullback._loops.memory import align, assign_offsets, find_lifetimes
+from pullback._loops.schedule import MAX_GRID_RANK, Opt
+from pullback._loops.stages import Control, leaves
+from pullback._runtime.cpu import builtin, vm
+from pullback._runtime.cpu.extern import BoundCall, find_symbol, list_phases
 from pullback._runtime.cpu.jit import codes_for
 
-CALL_WORK = 256  # what a call costs beside its work
-HOLDS_THE_GIL = 1 << 15  # work; releasing it would cost as much as running
 PAGE = 4096
 
 
-def _threads(most: int, blocks: int, work: int) -> int:
-    return min(most, blocks) if work >= SERIAL_WORK else 1
+def _count_threads(most: int, blocks: int, work: int) -> int:
+    return min(most, blocks) if work >= tuning.SERIAL_WORK else 1
 
 
 class Layout:
-    """Where everything lies. `arrays` are the buffers that Python passes, in order."""
+    """Where everything lies. `arrays` are the buffers that the host passes, in order."""
 
     def __init__(
         self,
         steps: Sequence[Any],
-        calls: dict[Launch, list[Call]],
+        calls: dict[Launch, list[KernelCall]],
         arrays: Sequence[Buffer],
         threads: int,
     ) -> None:
         self.steps, self.calls, self.most_threads = steps, calls, threads
-        self.registers = {buffer: register for register, buffer in enumerate(arrays, vm.ARRAYS)}
+        self.registers: dict[Any, int] = {x: at for at, x in enumerate(arrays, vm.ARRAYS)}
         self.threads = {
-            launch: defer(_threads, threads, launch.blocks, launch.work())
+            launch: defer(_count_threads, threads, launch.blocks, launch.work())
             if launch.blocks != 1
             else 1
             for launch in calls
         }
         self.own = {launch: self._own_memory(launch) for launch in calls}
-        self.arena = Arena(steps, lambda launch: self.own[launch][None] * self.threads[launch])
-        self.frame_bytes = aligned(8 * (vm.REGISTERS + vm.ARRAYS + len(arrays)))
-        self.workspace_bytes = self.frame_bytes + self.arena.size
+        events = find_lifetimes(steps, lambda launch: self.own[launch][None] != 0)
+        self.offsets, size = assign_offsets(events, self._count_bytes)
+        self.frame_bytes = align(8 * (vm.REGISTERS + vm.ARRAYS + len(arrays)))
+        self.workspace_bytes = self.frame_bytes + size
+
+    def _count_bytes(self, owner: Buffer | Launch) -> Dim:
+        is_buffer = isinstance(owner, Buffer)
+        return owner.nbytes if is_buffer else self.own[owner][None] * self.threads[owner]  # type: ignore[union-attr, index]
 
     def _own_memory(self, launch: Launch) -> dict[Any, Dim]:
         """The offsets within one thread's share of a launch. Under None, the size of that."""
         offsets: dict[Any, Dim] = {SCRATCH: 0}
-        size = defer(aligned, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
-        for call in self.calls[launch]:
-            for base, _, _ in call.places:
-                if base in launch.private and base not in offsets:
-                    offsets[base] = size
-                    size += defer(aligned, base.nbytes // launch.rows * launch.step)
+        size = defer(align, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
+        for buffer, nbytes in launch.private.items():
+            offsets[buffer] = size
+            size += defer(align, nbytes)
         # Apart by pages, or one core's prefetcher would take lines that the other is writing.
         return offsets | {None: size if self.threads[launch] == 1 else defer(round_up, size, PAGE)}
 
@@ -65,32 +68,35 @@ class Layout:
         """A register and an offset."""
         if buffer in self.registers:
             return self.registers[buffer], 0
-        return vm.WORKSPACE, self.frame_bytes + self.arena.offsets[buffer]
+        return vm.WORKSPACE, self.frame_bytes + self.offsets[buffer]
 
-    def place(self, launch: Launch, part: Part, place: Place) -> tuple[Dim, ...]:
-        base, offset, stride = place
-        steps = (
-            0 if part.axis is None else part.nest.extents[part.axis] // launch.rows * launch.step
-        )
+    def encode(self, launch: Launch, part: Part, dynamic: Dynamic) -> list[Dim]:
+        """The words of a dynamic argument; see `vm.py`."""
+        (base, offset, strides), grid = dynamic, part.grid
+        moves = [stride * x.arg for stride, x in zip(strides, grid, strict=False)]
+        moves += [0] * (MAX_GRID_RANK - len(moves))
         if base is EXTENT:
-            assert part.axis is not None
-            return vm.ZERO, steps, 0, 0, part.nest.extents[part.axis] - steps * launch.blocks
+            _, axis, step = grid[offset]
+            moves[offset] = -step
+            return [vm.ZERO, part.nest.extents[axis or 0], 0, *moves, step]
         if base is STATUS:
-            return vm.WORKSPACE, 8 * vm.FAILED_CHECK, 0, 0, 0
-        if base is None:
-            return vm.ZERO, offset, stride * steps, 0, 0
+            return [vm.WORKSPACE, 8 * vm.FAILED_CHECK, 0, *moves, vm.NO_LIMIT]
+        if base is SHARD:
+            moves[0] = 1
+        if base is None or base is SHARD:
+            return [vm.ZERO, offset, 0, *moves, vm.NO_LIMIT]
         size, own = 1 if base is SCRATCH else base.dtype.itemsize, self.own[launch]
         if base in own:
-            start = self.frame_bytes + self.arena.offsets[launch] + own[base]
-            per_thread = 0 if launch.blocks == 1 else own[None]  # a routine's phases share theirs
-            return vm.WORKSPACE, start + offset * size, 0, per_thread, 0
+            start = self.frame_bytes + self.offsets[launch] + own[base] + offset * size
+            return [vm.WORKSPACE, start, own[None], *[0] * MAX_GRID_RANK, vm.NO_LIMIT]
+        if base in part.partials:
+            moves[[x.opt for x in grid].index(Opt.PRIVATIZE)] = part.nest.parallel_size
         register, start = self.address(base)
-        per_block = base.nbytes // launch.blocks if base in part.partials else stride * steps * size
-        return register, start + offset * size, per_block, 0, 0
+        return [register, start + offset * size, 0, *(x * size for x in moves), vm.NO_LIMIT]
 
 
 class Table:
-    """A kernel's `Code` stands among the `words` for its address.
+    """Among its `words`, a kernel's code and an extern call's symbols stand for their addresses.
 
     If `timed`, each launch is followed by a tick with its number in `layout.calls`, or -1.
     """
@@ -100,18 +106,19 @@ class Table:
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
         )
-        self.codes = codes_for(_kernels(layout))
+        self.codes = codes_for(_list_kernels(layout))
         self.threads: list[Dim] = []  # of each launch
         self.first_writes: dict[int, int] = {}  # for each donated input, an instruction
         loops = any(isinstance(step, Control) for step in layout.steps)
-        releases = loops or timed or defer(operator.gt, _work(layout.steps), HOLDS_THE_GIL)
-        self.words = [releases, vm.HEADER]
+        # Releasing the GIL would cost a small plan as much as running it.
+        is_long = defer(operator.gt, _sum_work(layout.steps), tuning.BLOCK_WORK // 2)
+        self.words: list[Any] = [loops or timed or is_long, builtin.HEADER]
         if timed:
             self._add(vm.TICK, -1)
         self._steps(layout.steps)
         self._add(vm.STOP)
 
-    def _add(self, code: int, *operands: Dim) -> int:
+    def _add(self, code: int, *operands: Any) -> int:
         """Gives the position of the first operand."""
         self.words += (code, len(operands) + 2, *operands)
         return len(self.words) - len(operands)
@@ -122,61 +129,73 @@ class Table:
                 self.first_writes.setdefault(self._donated[home], len(self.words))
             if isinstance(step, Control):
                 self._control(step)
-            else:
-                self._launch(step)
+                continue
+            (self._extern if step.is_extern else self._launch)(step)
+            if self.numbers:
+                self._add(vm.TICK, (self.numbers[step] + 1) * step.wanted - 1)
 
     def _control(self, control: Control) -> None:
         start = len(self.words)
         skip = self._add(vm.UNLESS, 0, *self.layout.address(control.test.home))
         self._steps(control.blocks[0])
-        jump = self._add(
-            vm.JUMP, start, defer(min, _work(control.blocks[0]) + CALL_WORK, vm.FUEL + 1)
-        )
+        fuel = defer(min, _sum_work(control.blocks[0]) + cost.CALL, vm.FUEL + 1)
+        jump = self._add(vm.JUMP, start, fuel)
         self.words[skip] = len(self.words)
         if len(control.blocks) == 2:
             self._steps(control.blocks[1])
             self.words[jump] = len(self.words)
 
     def _launch(self, launch: Launch) -> None:
-        pairs = list(zip(launch.parts, self.layout.calls[launch], strict=True))
-        if is_routine(launch.parts[0].nest):
-            ((part, call),) = pairs
-            address = defer(Prepared.address, call.key)
-            threads = defer(Prepared.threads, call.key, self.layout.most_threads)
-            for first, count in phases(part.nest):
-                phase = vm.ZERO, first, 1, 0, 0
-                self._run([self._call(launch, part, call, address, phase)], threads, count)
-        else:
-            calls = [self._call(launch, *pair, self.codes[pair[1].key]) for pair in pairs]
-            threads = 1 + (self.layout.threads[launch] - 1) * launch.wanted
-            self._run(calls, threads, launch.blocks * launch.wanted)
-        if self.numbers:
-            self._add(vm.TICK, (self.numbers[launch] + 1) * launch.wanted - 1)
+        calls = [
+            (
+                self.codes[call.key],
+                [self.layout.encode(launch, part, x) for x in call.dynamics],
+                call.constants,
+            )
+            for part, call in zip(launch.parts, self.layout.calls[launch], strict=True)
+        ]
+        threads = 1 + (self.layout.threads[launch] - 1) * launch.wanted
+        self._run(calls, threads, launch.blocks * launch.wanted, launch.counts[1:])
 
-    def _run(self, calls: list[list[Dim]], threads: Dim, blocks: Dim) -> None:
-        if blocks == len(calls) == 1:
-            self._add(vm.CALL, *calls[0])
+    def _extern(self, launch: Launch) -> None:
+        """Its last two arguments are its phase, and its share of a stack of matrices."""
+        (part,), (call,) = launch.parts, self.layout.calls[launch]
+        arguments = [self.layout.encode(launch, part, x) for x in call.dynamics]
+        address, constants = (find_symbol(call.key, name) for name in ("code", "constants"))
+        for phase, count in list_phases(part.nest):
+            if shares_stack := count is None:
+                count, threads = launch.blocks, self.layout.threads[launch]
+            else:
+                threads = count > 1 and defer(
+                    BoundCall.count_threads, call.key, self.layout.most_threads
+                )
+                arguments[1] = [*arguments[1][:2], 0, *arguments[1][3:]]  # one matrix, one scratch
+            steps = (phase, not shares_stack), (0, shares_stack)
+            more = ([vm.ZERO, start, 0, int(step), 0, 0, vm.NO_LIMIT] for start, step in steps)
+            self._run([(address, [*arguments, *more], [constants])], threads or 1, count, ())
+            arguments[1] = self.layout.encode(launch, part, call.dynamics[1])
+
+    def _run(self, calls: list[Any], threads: Dim, blocks: Dim, sides: Sequence[Dim]) -> None:
+        alone, words = blocks == len(calls) == 1, list[Any]()
+        for address, dynamics, constants in calls:
+            assert len(dynamics) <= vm.MAX_DYNAMICS
+            own = [*chain(*(x[:2] if alone else x for x in dynamics)), *constants]
+            words += vm.CALL_HEAD + len(own), address, len(dynamics), *own
+        if alone:
+            self._add(vm.CALL, *words)
         else:
             self.threads.append(threads)
-            self._add(vm.LAUNCH, threads, blocks, *chain(*calls))
-
-    def _call(
-        self, launch: Launch, part: Part, call: Call, address: Dim, *more: tuple[Dim, ...]
-    ) -> list[Dim]:
-        places = [*(self.layout.place(launch, part, place) for place in call.places), *more]
-        assert len(places) <= vm.MAX_PLACES
-        words = [*chain(*places), *call.facts]
-        return [vm.CALL_HEAD + len(words), address, len(places), *words]
+            self._add(vm.LAUNCH, threads, blocks, *(*sides, 1, 1)[:2], *words)
 
 
-def _kernels(layout: Layout) -> dict[Hashable, Callable[[], Kernel]]:
+def _list_kernels(layout: Layout) -> dict[Hashable, Callable[[], Kernel]]:
     """All that can be compiled side by side now, the slowest first."""
     kernels: dict[Hashable, Callable[[], Kernel]] = {}
     for call in sorted(chain(*layout.calls.values()), key=lambda call: not call.scratch_bytes):
-        if type(call.key) is not Size:  # that is a routine, whose code its sizes will decide
-            kernels[call.key.key if isinstance(call.key, Prepared) else call.key] = call.kernel
+        if type(call.key) is not Size:  # that is an extern call, whose code its sizes will decide
+            kernels[call.key.key if isinstance(call.key, BoundCall) else call.key] = call.kernel
     return kernels
 
 
-def _work(steps: Sequence[Any]) -> Dim:
-    return sum(launch.work() + CALL_WORK for launch in flattened(steps))
+def _sum_work(steps: Sequence[Any]) -> Dim:
+    return sum(launch.work() + cost.CALL for launch in leaves(steps))

@@ -1,78 +1,98 @@
-"""Autotuning: planning a program as if for slightly different machines, and timing the plans."""
+"""Autotuning: timing other schedules than the heuristics', and keeping those that are faster.
+
+Launches run one after another, so each round tries a new candidate in every costly launch at once,
+and the VM's ticks tell which of them gained.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
-from pullback._loops.machine import Machine
+from pullback._runtime.cpu.adapter import ticks
 from pullback._runtime.cpu.execution_plan import ExecutionPlan
 from pullback._support import memory
 from pullback._support.dtypes import Array
 
 Run = Callable[[list[Array]], Any]
+Picks = dict[tuple[int, int], int]  # see `Choices`
 
 SECONDS = 0.1  # for each comparison
 MIN_TURNS = 3
 LONGEST_RUN = 2.0  # seconds; tuning a slower program would take minutes
 MARGIN = 0.97  # a smaller gain is as likely to be noise
+MIN_SHARE = 0.01  # of the whole time. A launch that takes less is left as it is
 
 
-def _with_target(machine: Machine, **changes: int) -> Machine:
-    return machine._replace(target=machine.target._replace(**changes))
-
-
-def _blocks(machine: Machine) -> Iterator[Machine]:
-    """Of the nests that run together."""
-    for size in (machine.block_bytes // 4, machine.block_bytes * 4):
-        yield machine._replace(block_bytes=size)
-
-
-def _panels(machine: Machine) -> Iterator[Machine]:
-    """Of products."""
-    for quarters in (1, 2, 6):
-        yield _with_target(machine, cache_bytes=machine.target.cache_bytes * quarters // 4)
-
-
-def _vectors(machine: Machine) -> Iterator[Machine]:
-    """Short rows fill narrow vectors better, and some processors slow down for the widest."""
-    if machine.target.vector_bytes == 64:
-        yield _with_target(machine, vector_bytes=32, registers=16)
-
-
-def _threads(machine: Machine) -> Iterator[Machine]:
-    if machine.threads > 1:
-        yield machine._replace(threads=machine.threads // 2)
-
-
-CHOICES = _blocks, _panels, _vectors, _threads
-
-
-def _seconds(run: Run, arrays: list[Array]) -> float:
+def _time_run(run: Run, arrays: list[Array]) -> float:
     copies = list(map(memory.copy, arrays))  # a plan may write over its inputs
     start = time.perf_counter()
     run(copies)
     return time.perf_counter() - start
 
 
+def _take_turns(measure: Callable[[], Any]) -> list[Any]:
+    """`measure` runs both sides, so that a busy spell of the machine hits both."""
+    found, end = list[Any](), time.perf_counter() + SECONDS
+    while len(found) < MIN_TURNS or time.perf_counter() < end:
+        found.append(measure())
+    return found
+
+
+def _is_gain(pairs: list[tuple[float, float]]) -> bool:
+    return sorted(new / max(old, 1e-9) for new, old in pairs)[len(pairs) * 3 // 4] < MARGIN
+
+
 def _beats(new: Run, old: Run, arrays: list[Array]) -> bool:
-    """They take turns, so that a busy spell of the machine hits both."""
-    ratios, end = list[float](), time.perf_counter() + SECONDS
-    while len(ratios) < MIN_TURNS or time.perf_counter() < end:
-        ratios.append(_seconds(new, arrays) / max(_seconds(old, arrays), 1e-9))
-    return sorted(ratios)[len(ratios) * 3 // 4] < MARGIN
+    return _is_gain(_take_turns(lambda: (_time_run(new, arrays), _time_run(old, arrays))))
 
 
-def fastest(
-    best: ExecutionPlan,
-    script_for: Callable[[Machine], ExecutionPlan],
+class _Trial:
+    """A plan with some picks, which reports the time of each group of launches."""
+
+    def __init__(self, planned: Any, runner: Callable[[ExecutionPlan], Run]) -> None:
+        self.offers: dict[tuple[int, int], list[Any]] = planned.choices.offers
+        self._sites = [launch.site for launch in planned.calls]
+        self._run = runner(planned.assemble(timed=True))
+
+    def time(self, arrays: list[Array]) -> Counter[int]:
+        ticks.seen, times = [], Counter[int]()
+        self._run(list(map(memory.copy, arrays)))
+        for (_, start), (number, end) in pairwise(ticks.seen):
+            times[self._sites[number]] += (end - start) * (number >= 0)
+        return times
+
+
+def _find_gains(new: _Trial, old: _Trial, arrays: list[Array]) -> set[int]:
+    turns = _take_turns(lambda: (new.time(arrays), old.time(arrays)))
+    return {site for site in turns[0][1] if _is_gain([(a[site], b[site]) for a, b in turns])}
+
+
+def search(
+    default: ExecutionPlan,
+    plan_with: Callable[[Picks], Any],
     runner: Callable[[ExecutionPlan], Run],
     arrays: list[Array],
 ) -> ExecutionPlan:
-    """Each choice is made once, with the winners of those before it."""
-    if _seconds(runner(best), arrays) > LONGEST_RUN:
-        return best
-    for choice in CHOICES:
-        for script in map(script_for, choice(best.machine)):
-            if _beats(runner(script), runner(best), arrays):
-                best = script
-    return best
+    """Each candidate is tried once, with the winners of those before it."""
+    if _time_run(runner(default), arrays) > LONGEST_RUN:
+        return default
+    picks, tried = Picks(), set[Any]()
+    times = (best := _Trial(plan_with(picks), runner)).time(arrays)
+    costly = {group for group, spent in times.items() if spent >= MIN_SHARE * times.total()}
+    while True:
+        untried = (
+            (site, number)
+            for site, offers in reversed(best.offers.items())
+            for number in reversed(range(len(offers)))
+            if site[0] in costly and (site, number) not in tried
+        )
+        if not (candidates := dict({pair[0][0]: pair for pair in untried}.values())):
+            break  # that has the first untried candidate of each group
+        tried.update(candidates.items())
+        gains = _find_gains(_Trial(plan_with(picks | candidates), runner), best, arrays)
+        if won := {site: x for site, x in candidates.items() if site[0] in gains}:
+            best = _Trial(plan_with(picks := picks | won), runner)
+    tuned: ExecutionPlan = plan_with(picks).assemble() if picks else default
+    return tuned if picks and _beats(runner(tuned), runner(default), arrays) else default

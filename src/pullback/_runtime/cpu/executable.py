@@ -1,4 +1,4 @@
-"""Running a program on the processor."""
+"""Running a program on the CPU."""
 
 import math
 from collections import deque
@@ -13,14 +13,14 @@ import numpy as np
 from pullback._ir.formulas import offsets
 from pullback._ir.program import Program, derived
 from pullback._ir.sizes import Sizes
-from pullback._loops.machine import Machine
 from pullback._loops.simplify import expand
 from pullback._runtime import profiling
-from pullback._runtime.cpu import plan_cache, vm
-from pullback._runtime.cpu.adapter import runtime, runtime_compiled_meanwhile, ticks
-from pullback._runtime.cpu.autotune import fastest
+from pullback._runtime.cpu import builtin, plan_cache, vm
+from pullback._runtime.cpu.adapter import compile_runtime_meanwhile, runtime, ticks
+from pullback._runtime.cpu.autotune import search
+from pullback._runtime.cpu.callbacks import take_error
 from pullback._runtime.cpu.execution_plan import ExecutionPlan
-from pullback._runtime.cpu.jit import host
+from pullback._runtime.cpu.host import host
 from pullback._runtime.transaction import Transaction
 from pullback._support import memory, platform
 from pullback._support.cache import cached_property
@@ -32,60 +32,59 @@ MAX_SPARE_BYTES = 4 << 20
 
 
 class Request(NamedTuple):
-    """All that a script depends on, besides the program and the host."""
+    """All that a plan depends on, besides the program and the host."""
 
     reuse: tuple[tuple[int, int], ...]
-    specialise: bool
+    specialize: bool
     threads: int
     tuned: bool
 
 
-def _planned(program: Program, request: Request, machine: Machine) -> Any:
-    from pullback._runtime.cpu.planning import Planned  # a stored script needs no compiler
+def plan_for(program: Program, request: Request, picks: Any = None) -> Any:
+    from pullback._runtime.cpu.planning import CpuPlan  # a stored plan needs no compiler
 
-    return Planned(program, request.reuse, request.specialise, machine)
+    machine = host().machine._replace(threads=request.threads)
+    return CpuPlan(program, request.reuse, request.specialize, machine, picks)
 
 
 class Compiled:
-    """A program's script, for all values of its sizes."""
+    """A program's plan, for all values of its sizes."""
 
     def __init__(self, program: Program, request: Request) -> None:
-        self.planned = partial(_planned, program, request)
-        self._place = plan_cache.place_of(expand(program), tuple(request))
-        script = self._place.read() if self._place else None
+        self.make = partial(plan_for, program, request)
+        self._entry = plan_cache.find_entry(expand(program), tuple(request))
+        plan = self._entry.read() if self._entry else None
         self.awaits_tuning = False
-        if script is None:
-            with runtime_compiled_meanwhile(request.threads):
-                script = self.planned(Machine(host().target, request.threads)).script()
-            self.awaits_tuning = request.tuned and not script.routines
+        if plan is None:
+            with compile_runtime_meanwhile(request.threads):
+                plan = self.make().assemble()
+            self.awaits_tuning = request.tuned and not plan.has_effects
             if not self.awaits_tuning:
-                self.keep(script)
-        self.script: ExecutionPlan = script
+                self.keep(plan)
+        self.plan: ExecutionPlan = plan
 
-    def keep(self, script: ExecutionPlan) -> None:
-        self.script, self.awaits_tuning = script, False
-        if self._place and not script.routines:
-            self._place.write(script)
+    def keep(self, plan: ExecutionPlan) -> None:
+        self.plan, self.awaits_tuning = plan, False
+        if self._entry:
+            self._entry.write(plan)
 
     @cached_property
     def timed(self) -> tuple[ExecutionPlan, Callable[[Sizes], list[tuple[str, str]]]]:
-        """A script that reports its launches, and their labels."""
-        planned = self.planned(self.script.machine)
-        return planned.script(timed=True), planned.labels
+        """A plan that reports its launches, and their labels."""
+        planned = self.make(self.plan.picks or None)
+        return planned.assemble(timed=True), planned.list_labels
 
 
 class CpuExecutable:
-    """A script with its sizes filled in. With `compiled`, it can be profiled."""
+    """A plan with its sizes filled in. With `compiled`, it can be profiled."""
 
-    def __init__(
-        self, script: ExecutionPlan, sizes: Sizes, compiled: Compiled | None = None
-    ) -> None:
-        self._script, self._sizes, self._compiled = script, sizes, compiled
-        (values, workspace_bytes, threads, fresh, tables), self._alive = script.numbers(sizes)
-        self._words, self._threads = script.words.filled(values), max(threads, default=1)
+    def __init__(self, plan: ExecutionPlan, sizes: Sizes, compiled: Compiled | None = None) -> None:
+        self._plan, self._sizes, self._compiled = plan, sizes, compiled
+        (values, workspace_bytes, threads, fresh, tables), self._alive = plan.numbers(sizes)
+        self._words, self._threads = plan.words.fill(values), max(threads, default=1)
         self._constants = [
             offsets(loops) if loops else content
-            for content, loops in zip(script.constants, tables, strict=True)
+            for content, loops in zip(plan.constants, tables, strict=True)
         ]
         self._fresh = [
             (
@@ -95,14 +94,14 @@ class CpuExecutable:
             )
             for shape, dtype in fresh
         ]
-        self._outputs, self._workspace = script.outputs, (workspace_bytes // 8,)
+        self._outputs, self._workspace = plan.outputs, (workspace_bytes // 8,)
         self._runtime = runtime()
         if sizes:  # so that no later size needs the workers' machine code
-            self._runtime.start(script.machine.threads)
+            self._runtime.start(plan.machine.threads)
 
     def run(self, arrays: list[Any]) -> list[Array]:
         if profiling.active and self._compiled:
-            return self._profiled(arrays)
+            return self._profile(arrays)
         if self._threads > self._runtime.threads:
             self._runtime.start(self._threads)
         for allocate, shape, dtype in self._fresh:
@@ -114,19 +113,19 @@ class CpuExecutable:
         if workspace is None or workspace.shape != self._workspace:
             workspace = memory.allocate(self._workspace, int64)
         if type(arrays) is Transaction:
-            workspace[vm.FAILED_CHECK] = workspace[vm.STOPPED_AT] = 0
+            workspace[vm.FAILED_CHECK] = workspace[vm.POSITION] = 0
             arrays.progress = _Progress(self, workspace, arrays)
-            if self._script.at_risk:
-                arrays.begin(self._script.at_risk, can_resume=True)
-            results = arrays.results = self.drive(self._words, workspace, arrays)
+            if self._plan.at_risk:
+                arrays.begin(self._plan.at_risk, can_resume=True)
+            results = arrays.results = self.interpret(self._words, workspace, arrays)
             arrays.progress = None
         else:
-            results = self.drive(self._words, workspace, arrays)
+            results = self.interpret(self._words, workspace, arrays)
         if workspace.nbytes <= MAX_SPARE_BYTES:
             _spare.append(workspace)
         return results
 
-    def drive(self, words: Array, workspace: Array, arrays: list[Any]) -> list[Array]:
+    def interpret(self, words: Array, workspace: Array, arrays: list[Any]) -> list[Array]:
         if failed := self._runtime.run(words, workspace, *arrays, *self._constants):
             raise self._error(failed, int(workspace[vm.BAD_INDEX]))
         return [arrays[index] for index in self._outputs]
@@ -136,14 +135,14 @@ class CpuExecutable:
 
         Such a plan keeps the GIL and cannot fail, so all threads can share one workspace.
         """
-        script, fresh, general = self._script, self._fresh, self.run
-        simple = not (script.checks or script.routines or self._constants or self._threads > 1)
+        plan, fresh, general = self._plan, self._fresh, self.run
+        simple = not (plan.checks or plan.has_externs or self._constants or self._threads > 1)
         small = (
             8 * self._workspace[0] <= memory.SMALL
-            and not self._words[vm.RELEASES_GIL]
+            and not self._words[builtin.RELEASES_GIL]
             and platform.has_gil()
         )
-        if not (simple and small and len(fresh) == len(script.outputs) == 1):
+        if not (simple and small and len(fresh) == len(plan.outputs) == 1):
             return general
         (allocate, shape, dtype), active = fresh[0], profiling.active
         native, words, workspace = (
@@ -161,20 +160,18 @@ class CpuExecutable:
         return run
 
     def _error(self, status: int, index: int) -> BaseException:
-        if status == vm.PYTHON_RAISED:
-            from pullback._runtime.cpu.extern import take_error
-
+        if status == vm.HOST_FAILED:
             return take_error()
-        failure, source = self._script.checks[status - 1]
-        return failure.error(index, self._script.checked_sizes(self._sizes)[0][status - 1], source)
+        failure, source = self._plan.checks[status - 1]
+        return failure.error(index, self._plan.checked_sizes(self._sizes)[0][status - 1], source)
 
     @cached_property
     def _timed(self) -> tuple["CpuExecutable", list[tuple[str, str]]]:
         assert self._compiled
-        script, labels = self._compiled.timed
-        return type(self)(script, self._sizes), labels(self._sizes)
+        plan, labels = self._compiled.timed
+        return type(self)(plan, self._sizes), labels(self._sizes)
 
-    def _profiled(self, arrays: list[Any]) -> list[Array]:
+    def _profile(self, arrays: list[Any]) -> list[Array]:
         (timed, labels), ticks.seen = self._timed, []
         results = timed.run(arrays)
         for (_, start), (number, end) in pairwise(ticks.seen):
@@ -192,16 +189,16 @@ class _Progress:
     arrays: list[Any]
 
     def has_written(self, index: int) -> bool:
-        first = self.executable._script.first_writes.get(index, math.inf)
-        return bool(self.workspace[vm.STOPPED_AT] >= first)
+        first = self.executable._plan.first_writes.get(index, math.inf)
+        return bool(self.workspace[vm.POSITION] >= first)
 
     def can_resume(self, error: BaseException) -> bool:
         return not self.workspace[vm.FAILED_CHECK] or not isinstance(error, Exception)
 
     def resume(self) -> list[Array]:
         words = self.executable._words.copy()
-        words[vm.START] = self.workspace[vm.STOPPED_AT]
-        return self.executable.drive(words, self.workspace, self.arrays)
+        words[builtin.START] = self.workspace[vm.POSITION]
+        return self.executable.interpret(words, self.workspace, self.arrays)
 
 
 class _Untuned:
@@ -215,28 +212,24 @@ class _Untuned:
         if self._tuned is None:
             compiled = self._compiled
             if compiled.awaits_tuning:
-                compiled.keep(fastest(compiled.script, self._script, self._runner, arrays))
-            self._tuned = CpuExecutable(compiled.script, self._sizes, compiled)
+                compiled.keep(search(compiled.plan, compiled.make, self._runner, arrays))
+            self._tuned = CpuExecutable(compiled.plan, self._sizes, compiled)
         return self._tuned.run(arrays)
 
-    def _script(self, machine: Machine) -> ExecutionPlan:
-        script: ExecutionPlan = self._compiled.planned(machine).script()
-        return script
-
-    def _runner(self, script: ExecutionPlan) -> Callable[[list[Array]], list[Array]]:
-        return CpuExecutable(script, self._sizes).run
+    def _runner(self, plan: ExecutionPlan) -> Callable[[list[Array]], list[Array]]:
+        return CpuExecutable(plan, self._sizes).run
 
 
 @derived
-def compiled(program: Program, request: Request) -> Compiled:
+def compile_program(program: Program, request: Request) -> Compiled:
     return Compiled(program, request)
 
 
 def for_sizes(
     program: Program, sizes: Sizes, request: Request
 ) -> Callable[[list[Array]], list[Array]] | None:
-    if not (found := compiled(program, request)).script.covers(sizes):
+    if not (found := compile_program(program, request)).plan.covers(sizes):
         return None
     if found.awaits_tuning:
         return _Untuned(found, sizes).run
-    return CpuExecutable(found.script, sizes, found).entry()
+    return CpuExecutable(found.plan, sizes, found).entry()

@@ -1,4 +1,4 @@
-"""Keeping scripts on disk, under all that their programs say, so that no process plans twice."""
+"""The plan cache: plans on disk, under all that their programs say, so that none is made twice."""
 
 import io
 import pickle
@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from pullback._ir.loop_ops import Opcode
 from pullback._ir.node import Primitive
 from pullback._ir.program import Program
 from pullback._ir.sizes import Applied, Name, Size
 from pullback._ir.source import Source
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.indexing import CheckIndex
-from pullback._runtime.cpu.execution_plan import ExecutionPlan
-from pullback._runtime.cpu.jit import MachineCode, host, stored_code
+from pullback._runtime.cpu.execution_plan import ExecutionPlan, StaleError
+from pullback._runtime.cpu.host import host
+from pullback._runtime.cpu.jit import MachineCode, stored_code
 from pullback._support import disk_cache
 from pullback._support.dtypes import canonical
 
 _PLAIN = frozenset([int, bool, float, complex, str, bytes, type(None)])  # their reprs are exact
-_FIXED_MODULES = "pullback", "builtins", "_operator"  # `disk` knows their versions
+_FIXED_MODULES = "pullback", "builtins", "_operator"  # `disk_cache` knows their versions
 
 
 class _Unstorable(Exception):  # noqa: N818 (it is no error)
@@ -32,13 +35,13 @@ def _title(thing: Any) -> str:
 
 
 class CacheEntry:
-    """Where a program's script is kept. Names and source lines go by their numbers in it."""
+    """Where a program's plan is kept. Names and source lines go by their numbers in it."""
 
     def __init__(self, program: Program, settings: Hashable) -> None:
         self._numbers: dict[Any, int] = {}
         self._things: list[Any] = []
         self._spellings: list[Any] = []
-        spelled = self._spelled(program)
+        spelled = self._spell(program)
         self._assumed = self._assumptions()
         identity = settings, spelled, self._assumed, self._spellings
         self._path = disk_cache.path_of(host().identity + repr(identity).encode())
@@ -47,16 +50,16 @@ class CacheEntry:
     def _assumptions(self) -> list[Any]:
         """With the examples, these decide the comparisons that cannot be proved."""
         lists = {id(x.assumed): x.assumed for x in self._things if type(x) is Name and x.assumed}
-        return [self._spelled(tuple(assumed)) for assumed in lists.values()]
+        return [self._spell(tuple(assumed)) for assumed in lists.values()]
 
-    def _spelled(self, value: Any) -> Any:
+    def _spell(self, value: Any) -> Any:
         """In plain values, of which a list refers to one of `_spellings`."""
-        if (kind := type(value)) in _PLAIN:
+        if (kind := type(value)) in _PLAIN or kind is Opcode:
             return value
         if kind is tuple:
-            return tuple([x if type(x) is int else self._spelled(x) for x in value])
-        if isinstance(value, tuple):
-            return _title(kind), [], *map(self._spelled, value)
+            return tuple([x if type(x) is int else self._spell(x) for x in value])
+        if isinstance(value, tuple) and not getattr(value, "is_opaque", False):
+            return _title(kind), [], *map(self._spell, value)
         if isinstance(value, np.dtype):
             return [value.type.__name__]
         if id(value) not in self._numbers:
@@ -72,21 +75,25 @@ class CacheEntry:
         if isinstance(value, type):
             return _title(value)
         if type(value) is Program:
-            # Of the source lines, a script only knows those that its errors name.
-            steps = (step[: None if type(step.op) is CheckIndex else -1] for step in value.steps)
-            return self._spelled((value.inputs, *steps, value.outputs))
+            # Of the source lines, a plan only knows those that its errors may name.
+            steps = (
+                x[: None if isinstance(x.op, CheckIndex | ExternCall) else -1] for x in value.steps
+            )
+            return self._spell((value.inputs, *steps, value.outputs))
         if type(value) is Size:
-            return self._spelled(tuple(value.terms.items()))
+            return self._spell(tuple(value.terms.items()))
         if type(value) is Applied:
-            return _title(value.function), self._spelled(value.args)
+            return _title(value.function), self._spell(value.args)
         if type(value) is Name:
-            return value.example, value.natural, value.assumed is None, self._spelled(value.most)
+            return value.example, value.natural, value.assumed is None, self._spell(value.most)
+        if getattr(value, "is_opaque", False):  # a plan only passes it on
+            return value.dtypes and self._spell(value.dtypes)
         if type(value) is not Source:
             raise _Unstorable
 
     def _reference(self, value: Any) -> tuple[str, Any] | None:
         """For the things of which there must be only one in a process."""
-        if type(value) in (Name, Source):
+        if isinstance(value, Name | Source | Primitive) or getattr(type(value), "is_opaque", False):
             if id(value) not in self._numbers:
                 raise _Unstorable
             return "thing", self._numbers[id(value)]
@@ -102,19 +109,19 @@ class CacheEntry:
             raise _Unstorable
         return code
 
-    def write(self, script: ExecutionPlan) -> None:
+    def write(self, plan: ExecutionPlan) -> None:
         class Writer(pickle.Pickler):
             persistent_id = staticmethod(self._reference)
 
         try:
-            Writer(content := io.BytesIO()).dump(script)
+            Writer(content := io.BytesIO()).dump(plan)
             if self._assumptions() == self._assumed:  # or only planning would note the new ones
                 disk_cache.write(self._path, content.getvalue())
         except _Unstorable:
             pass
 
     def read(self) -> ExecutionPlan | None:
-        """Unpickling can run any code, which is why `disk` reads no file of another user."""
+        """Unpickling can run any code, which is why `disk_cache` reads no file of another user."""
 
         class Reader(pickle.Unpickler):
             persistent_load = staticmethod(self._referent)
@@ -122,13 +129,13 @@ class CacheEntry:
         if (content := disk_cache.read(self._path)) is None:
             return None
         try:
-            script: ExecutionPlan = Reader(io.BytesIO(content)).load()
-        except _Unstorable:  # a kernel has been swept away
+            plan: ExecutionPlan = Reader(io.BytesIO(content)).load()
+        except (_Unstorable, StaleError):  # a kernel has been swept away, or a library changed
             return None
-        return script
+        return plan
 
 
-def place_of(program: Program, settings: Hashable) -> CacheEntry | None:
+def find_entry(program: Program, settings: Hashable) -> CacheEntry | None:
     try:
         return CacheEntry(program, settings)
     except _Unstorable:

@@ -1,50 +1,57 @@
-"""From a program to its script for the processor."""
+"""From a program to its execution plan for the CPU."""
 
 from functools import partial
 from typing import Any
 
-from pullback._codegen.cpu.calls import call_of
-from pullback._codegen.spec import Check
+from pullback._codegen.cpu.calls import KernelCall, make_call
+from pullback._codegen.spec import SCRATCH, STATUS, Dynamic
 from pullback._ir.formulas import Evaluator
+from pullback._ir.loop_ops import Bounds
 from pullback._ir.program import Program
-from pullback._ir.sizes import NO_SIZES, Size, Sizes, none_empty, size_hint
-from pullback._loops.blocks import Launch
-from pullback._loops.ir import Buffer, flattened
-from pullback._loops.launches import launches
+from pullback._ir.sizes import NO_SIZES, Size, Sizes, defer, none_empty, size_hint
+from pullback._loops.cost import work
+from pullback._loops.ir import Buffer, extern_of
+from pullback._loops.launches import Launch, Scheduler
 from pullback._loops.machine import Machine
-from pullback._loops.plan import Grouping, plan, symbolic_sizes
-from pullback._runtime.cpu import vm
+from pullback._loops.plan import find_symbolic_sizes, make_plan
+from pullback._loops.printer import summarize
+from pullback._loops.schedule import Choices, Directive, Opt
+from pullback._loops.stages import leaves
+from pullback._primitives.fourier import Fourier
+from pullback._runtime.cpu import lapack, vm
 from pullback._runtime.cpu.assembler import Layout, Table
 from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
-from pullback._runtime.cpu.extern import is_routine, routine_call
+from pullback._runtime.cpu.extern import BoundCall
 
 
-class Planned:
-    """A program's plan, with the call for each part of a launch and a place for each buffer."""
+class CpuPlan:
+    """A program's launches, with the call for each part and a place for each buffer.
+
+    `picks` are the autotuner's, by the sites of `choices`.
+    """
 
     def __init__(
         self,
         program: Program,
         reuse: tuple[tuple[int, int], ...],
-        specialise: bool,
+        specialize: bool,
         machine: Machine,
+        picks: dict[tuple[int, int], int] | None = None,
     ) -> None:
-        self._machine, self._sizes, self._checks = machine, symbolic_sizes(program), list[Check]()
+        self._machine, self._sizes = machine, find_symbolic_sizes(program)
+        self._checks, self.choices = list[Bounds](), Choices(picks)
         with none_empty(self._sizes):
-            grouping = Grouping(partial(launches, machine=machine), conjugates=True)
-            self.plan = plan(program, reuse, grouping)
+            scheduler = Scheduler(machine, specialize, self.choices)
+            self.plan = make_plan(program, reuse, machine, scheduler)
             self.calls = {
-                launch: [
-                    routine_call(part.nest)
-                    if is_routine(part.nest)
-                    else call_of(launch, part, machine.target, specialise, self._checks)
-                    for part in launch.parts
-                ]
-                for launch in flattened(self.plan.steps)
+                launch: [_bind_extern(launch)]
+                if launch.is_extern
+                else [make_call(part, specialize, self._checks) for part in launch.parts]
+                for launch in leaves(self.plan.steps)
             }
         inputs, outputs = self.plan.inputs, self.plan.outputs
-        places = (place for calls in self.calls.values() for call in calls for place in call.places)
-        buffers = dict.fromkeys(place.base for place in places if isinstance(place.base, Buffer))
+        bases = (x.base for calls in self.calls.values() for call in calls for x in call.dynamics)
+        buffers = dict.fromkeys(base for base in bases if isinstance(base, Buffer))
         self.constants = [b for b in buffers if b.content is not None or b.tabulates]
         given = set(inputs)
         self._fresh = {
@@ -54,17 +61,14 @@ class Planned:
         self.layout = Layout(self.plan.steps, self.calls, arrays, machine.threads)
         self.overwritten = {inputs[index]: index for index, _ in reuse}
 
-    def script(self, timed: bool = False) -> ExecutionPlan:
+    def assemble(self, timed: bool = False) -> ExecutionPlan:
         """This makes the machine code."""
-        table, layout, formulas = (
-            Table(self.layout, self.overwritten, timed),
-            self.layout,
-            dict[Size, int](),
-        )
+        layout, formulas = self.layout, dict[Size, int]()
+        table = Table(layout, self.overwritten, timed)
         words = Words(table.words, formulas)
         memory = tuple(self._fresh.values()), tuple(b.tabulates for b in self.constants)
-        routines = [self.calls[x][0].key for x in self.calls if is_routine(x.parts[0].nest)]
         numbers = tuple(formulas), layout.workspace_bytes, tuple(table.threads), *memory
+        externs = [extern_of(x.parts[0].nest)[0] for x in self.calls if x.is_extern]
         return ExecutionPlan(
             self._machine,
             words,
@@ -77,19 +81,35 @@ class Planned:
             table.first_writes,
             # The profiler calls Python after every launch, and Ctrl-C may strike there.
             tuple(table.first_writes) if timed else self.plan.at_risk,
-            routines,
+            bool(externs),
+            any(
+                step.op not in lapack.RECIPES and not isinstance(step.op, Fourier)
+                for step in externs
+            ),
+            dict(self.choices.picks or {}),
         )
 
-    def labels(self, sizes: Sizes) -> list[tuple[str, str]]:
+    def list_labels(self, sizes: Sizes) -> list[tuple[str, str]]:
         """What each launch does, and its line."""
         return [(describe(launch, sizes), str(_main_source(launch))) for launch in self.calls]
 
 
+def _bind_extern(launch: Launch) -> KernelCall:
+    """Only the library's binding knows whether threads can share the call."""
+    (part,), (step, inputs, buffers) = launch.parts, extern_of(launch.parts[0].nest)
+    call = defer(BoundCall, step, step.params, inputs, step.shape)
+    launch.counts = (blocks := defer(BoundCall.count_blocks, call),)
+    launch.parts = [part._replace(schedule=(Directive(Opt.SHARD, None, blocks),) * (blocks != 1))]
+    dynamics = list(map(Dynamic, (STATUS, SCRATCH, *buffers)))
+    scratch = defer(BoundCall.count_scratch, call)
+    return KernelCall(call, partial(BoundCall.write, call), dynamics, [], scratch)
+
+
 def describe(launch: Launch, sizes: Sizes = NO_SIZES) -> str:
-    return " | ".join(part.nest.describe(sizes) for part in launch.parts)
+    return " | ".join(summarize(part.nest, sizes) for part in launch.parts)
 
 
 def _main_source(launch: Launch) -> Any:
     """The line of the part that does the most."""
-    nest = max((part.nest for part in launch.parts), key=lambda nest: size_hint(nest.work()))
+    nest = max((part.nest for part in launch.parts), key=lambda nest: size_hint(work(nest)))
     return next(iter(nest.sources))

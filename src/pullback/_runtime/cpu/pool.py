@@ -1,7 +1,7 @@
 """The thread pool, written in the kernel language.
 
-Threads and locks come from CPython's own portable C functions, none of which needs the GIL.
-A worker spins for a while after each job, since waking one takes a thousand times longer.
+Its host starts the threads and lends it locks. A worker spins for a while after each job, since
+waking one takes a thousand times longer.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,19 +21,9 @@ from pullback._codegen.language import (
 )
 from pullback._support.dtypes import DType, int32, int64
 
-# The functions whose addresses the shared state starts with: C's, but for the last.
-FUNCTIONS = (
-    "PyEval_SaveThread",
-    "PyEval_RestoreThread",
-    "PyErr_CheckSignals",
-    "PyLong_FromLongLong",
-    "PyObject_CallOneArg",
-    "Py_DecRef",
-    "PyThread_acquire_lock",
-    "PyThread_release_lock",
-    "yield",
-    "tick",
-)
+# The shared state starts with the addresses of these C functions, which the host provides:
+# `acquire(lock, 1)`, which waits, `release(lock)` and `yield()`.
+FUNCTIONS = "acquire", "release", "yield"
 # Then come these words, on cache lines of their own where threads contend for them.
 LINE = 16
 BUSY, ACTIVE = LINE, 2 * LINE
@@ -48,7 +38,7 @@ SPINS_PER_YIELD = 1 << 8  # in case the thread that is waited for needs this cor
 RunBlock = Callable[[Value, Value, Value, Value], None]  # job, frame, block, thread
 
 
-def c_call(state: Value, name: str, result: DType | None, *args: Operand) -> Value:
+def _call_host(state: Value, name: str, result: DType | None, *args: Operand) -> Value:
     return state.kernel.call(load(state, FUNCTIONS.index(name), int64), result, *args)
 
 
@@ -60,7 +50,7 @@ def _spin(state: Value, spins: Variable) -> None:
     spins.set(count := spins.get() + 1)
     state.kernel.effect("pause", None, [])
     with state.kernel.when((count & SPINS_PER_YIELD - 1).eq(0)):
-        c_call(state, "yield", int32)
+        _call_host(state, "yield", int32)
 
 
 def _claimed_blocks(state: Value, thread: Value, threads: Value) -> Iterator[Value]:
@@ -91,7 +81,7 @@ def share(
             kernel.when(atomic("load", slot, ASLEEP).ne(0)),
             kernel.when(atomic("xchg", slot, ASLEEP, 0).ne(0)),
         ):
-            c_call(state, "PyThread_release_lock", None, load(slot, LOCK, POINTER))
+            _call_host(state, "release", None, load(slot, LOCK, POINTER))
     for block in _claimed_blocks(state, kernel.index(0), threads):
         run(job, frame, block, kernel.index(0))
     # A worker that has not joined by now never will, so a sleeping one holds nothing up.
@@ -121,9 +111,9 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
             with kernel.when(~sleeps.get()):
                 sleeps.set(atomic("xchg", slot, ASLEEP, 0).eq(0))
             with kernel.when(sleeps.get()):
-                c_call(
+                _call_host(
                     state,
-                    "PyThread_acquire_lock",
+                    "acquire",
                     int32,
                     load(slot, LOCK, POINTER),
                     kernel.constant(1, int32),

@@ -8,21 +8,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from pullback._codegen.cuda import render
-from pullback._codegen.gpu.dispatch import Dispatch, Limits
+from pullback._codegen.gpu.dispatch import Dispatch
+from pullback._ir.loop_ops import EXTERN
 from pullback._ir.node import Node, Step
 from pullback._ir.sizes import round_up
 from pullback._loops.ir import Nest
+from pullback._loops.machine import Machine
 from pullback._runtime.cuda import compiling, extern, matmul
 from pullback._runtime.cuda.driver import Context, checked, driver, first_gpu
 from pullback._runtime.cuda.launching import Function, Launcher, sweep
 from pullback._runtime.cuda.libraries import Handles
 from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer
-from pullback._support.dtypes import Array, bfloat16, float16, uint64
+from pullback._support.dtypes import Array, bfloat16, float16
 from pullback._support.options import options
 
 STAGING_BYTES = 16 << 20
 # No GPU lets a kernel declare more shared memory. NVRTC divides in 32 bits where the numbers fit.
-LIMITS = Limits(counter=uint64, shared_bytes=48 << 10, atomic_bytes=8, most_loads=128)
+MACHINE = Machine(max_buffers=128, shared_bytes=48 << 10, atomic_bytes=8)
 
 
 def open_device() -> "CUDA":
@@ -32,7 +34,7 @@ def open_device() -> "CUDA":
 class CUDA(Device):
     """A block's handle is its address."""
 
-    name, limits = "cuda", LIMITS
+    name, machine = "cuda", MACHINE
 
     def __init__(self, gpu: Any) -> None:
         names = driver.CUdevice_attribute
@@ -114,10 +116,10 @@ class CUDA(Device):
             checked(driver.cuMemcpyDtoDAsync(target.handle, source.handle, size, self.stream))
 
     def key(self, dispatch: Dispatch) -> Hashable:
-        return dispatch.key, len(dispatch.places), len(dispatch.facts)
+        return dispatch.key, len(dispatch.dynamics), len(dispatch.constants)
 
     def source(self, dispatch: Dispatch) -> str:
-        return render(dispatch.kernel(), len(dispatch.places), len(dispatch.facts))
+        return render(dispatch.kernel(), len(dispatch.dynamics), len(dispatch.constants))
 
     def compile(self, dispatch: Dispatch) -> Function:
         """While this thread writes the next kernel, others compile those before."""
@@ -133,7 +135,7 @@ class CUDA(Device):
     def library_calls(
         self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]
     ) -> list[Any] | None:
-        if nest.of_kind("routine"):
+        if nest.find(EXTERN):
             return extern.steps(nest, self)
         halves = [float16, bfloat16] if self.capability >= (8, 0) else [float16]
         return matmul.steps(nest, schedule, self.handles, halves)

@@ -7,11 +7,11 @@ from typing import Any
 
 from pullback._codegen import language
 from pullback._codegen.gpu.dispatch import Dispatch
-from pullback._codegen.spec import Place
+from pullback._codegen.spec import Dynamic
 from pullback._codegen.workgroups import THREADS, group, thread
 from pullback._ir.node import Node, Params, Primitive, Step, Type, constant
 from pullback._ir.sizes import ceiling, smaller
-from pullback._loops.ir import Nest, routine_of
+from pullback._loops.ir import Nest, extern_of
 from pullback._primitives import fourier
 from pullback._primitives.arithmetic import (
     add,
@@ -219,20 +219,20 @@ def replacement(step: Step, operands: list[Node]) -> list[Node] | None:
 
 
 def steps(nest: Nest, gpu: Any) -> list[Any] | None:
-    step, inputs, buffers = routine_of(nest)
+    step, inputs, buffers = extern_of(nest)
     if type(step.op) is not _Call:
         return None
     shapes, dtypes = zip(*inputs, *step.shape, strict=True)
     function, options = step.params[2:]
     if function is row_order:
-        facts = [total := math.prod(shapes[1]), shapes[1][-1], shapes[0][-1]]
+        constants = [total := math.prod(shapes[1]), shapes[1][-1], shapes[0][-1]]
         return [
             Dispatch(
                 nest,
                 row_order,
                 row_order,
-                list(map(Place, buffers)),
-                facts,
+                list(map(Dynamic, buffers)),
+                constants,
                 ceiling(total, THREADS),
             )
         ]

@@ -62,16 +62,16 @@ class Launcher:
         self._launches, self._stream = launches, stream
         self._slots = sorted({0, *(slot for launch in launches for slot in launch.slots)})
         numbers = {slot: number for number, slot in enumerate(self._slots)}
-        words, starts, places = list[int](), [], list[tuple[int, int, int]]()
+        words, starts, dynamics = list[int](), [], list[tuple[int, int, int]]()
         for launch in launches:
             starts.append(len(words))
             if launch.groups is not None:
-                for slot, offset in launch.places:
-                    places += [] if slot is None else [(len(words), numbers[slot], offset)]
+                for slot, offset in launch.dynamics:
+                    dynamics += [] if slot is None else [(len(words), numbers[slot], offset)]
                     words.append(offset)
-                words += launch.facts
+                words += launch.constants
         self._words = np.array(words, np.int64)
-        self._places = np.array(places, np.int64).reshape(-1, 3).T
+        self._dynamics = np.array(dynamics, np.int64).reshape(-1, 3).T
         self._pointers = self._words.ctypes.data + 8 * np.array(starts, np.int64)
         self._first = self._pointers.ctypes.data
         self._handles = [None if x.groups is None else x.code.handle for x in launches]
@@ -96,12 +96,12 @@ class Launcher:
             self._seen.put(key, True)
 
     def _queue(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> None:
-        where, numbers, offsets = self._places
+        where, numbers, offsets = self._dynamics
         self._words[where] = np.array(addresses, np.int64)[numbers] + offsets
         launch, stream = driver.cuLaunchKernel, self._stream
-        for at, (code, groups, slots, _, facts) in enumerate(self._launches):
+        for at, (code, groups, slots, _, constants) in enumerate(self._launches):
             if groups is None:
-                code([blocks[slot] for slot in slots], facts)
+                code([blocks[slot] for slot in slots], constants)
             else:
                 function, arguments = self._handles[at], self._first + 8 * at
                 checked(launch(function, groups, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0))

@@ -6,16 +6,17 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from pullback._ir.loop_ops import APPLY, DOT, LOAD, REDUCE, STORE, Access, Op
 from pullback._ir.sizes import Dim, row_major, size_hint, surely_at_most
-from pullback._loops.coalesce import regrouped
-from pullback._loops.heuristics.contraction import matmul_axes, operands
-from pullback._loops.ir import Access, Buffer, Nest, Op
+from pullback._loops import tuning
+from pullback._loops.coalesce import arrange_loops
+from pullback._loops.heuristics.contraction import find_gemm, find_operands
+from pullback._loops.ir import Buffer, Nest
 from pullback._runtime.cuda.libraries import Handles, LibraryEnum, call, scalar, type_code
 from pullback._runtime.gpu.device import DeviceBuffer, LibraryCall
 from pullback._support.dtypes import KIND, DType, float32, real_of
 from pullback._support.options import options
 
-MIN_MULTIPLICATIONS = 1 << 20  # below this, one fused kernel is taken to beat two launches
 Groups = Sequence[Sequence[int]]  # the loops over a stack, its rows and its columns
 
 
@@ -56,19 +57,19 @@ def _over(nest: Nest, groups: Groups) -> Nest:
     """A nest that reduces nothing, in just these loops."""
     axes = [axis for group in groups for axis in group]
     extents = [nest.extents[axis] for axis in axes]
-    return nest.over(extents, [False] * len(axes), lambda xs: (xs[a] for a in axes)).coarsened()
+    return nest.reindex(extents, [False] * len(axes), lambda xs: (xs[a] for a in axes)).coalesce()
 
 
 def _packing(nest: Nest, at: int, groups: Groups, target: Access) -> Nest:
     new = Nest(nest.extents, nest.reduced)
-    value = nest.copy_into(new, nest.needed([at]), lambda op: op)[at]
-    new.add("store", nest.ops[at].dtype, [value], target)
+    value = nest.copy_into(new, nest.closure([at]))[at]
+    new.add(STORE, nest.ops[at].dtype, [value], target)
     return _over(new, groups)
 
 
 def _epilogue(nest: Nest, groups: Groups, totals: Access) -> Nest:
     def change(op: Op) -> Op:
-        return Op("load", op.dtype, (), totals) if op.kind == "reduce" else op
+        return Op(LOAD, op.dtype, (), totals) if op.opcode is REDUCE else op
 
     nest.copy_into(new := Nest(nest.extents, nest.reduced), nest.phases()[1], change)
     return _over(new, [sorted(axis for group in groups for axis in group)])
@@ -77,18 +78,18 @@ def _epilogue(nest: Nest, groups: Groups, totals: Access) -> Nest:
 def _direct(nest: Nest, groups: Groups, stored: DType) -> _Matrices | None:
     """Where the product goes, if nothing is done to it but to round it to the operands' type."""
     _, *between, store = (nest.ops[at] for at in nest.phases()[1])
-    rounds = [(op.kind, op.dtype) for op in between] == [("apply", stored)]
-    if between and not (rounds and between[0].detail[0] == "convert"):
+    rounds = [(op.opcode, op.dtype) for op in between] == [(APPLY, stored)]
+    if between and not (rounds and between[0].applies("convert")):
         return None
-    return _matrices(nest, store.detail, groups)
+    return _matrices(nest, store.attr, groups)
 
 
 def _summary(nest: Nest, a: Buffer, b: Buffer, result: Buffer) -> Nest:
     """What cuBLAS reads and writes, for reports. It is never run."""
     new, still = Nest(nest.extents, nest.reduced), (0,) * len(nest.extents)
-    loads = [new.add("load", x.dtype, (), Access(x, 0, still)) for x in (a, b)]
-    total = new.add("reduce", result.dtype, loads, "dot")
-    new.add("store", result.dtype, [total], Access(result, 0, still))
+    loads = [new.add(LOAD, x.dtype, (), Access(x, 0, still)) for x in (a, b)]
+    total = new.add(REDUCE, result.dtype, loads, DOT)
+    new.add(STORE, result.dtype, [total], Access(result, 0, still))
     new.sources |= nest.sources
     return new
 
@@ -97,12 +98,18 @@ def steps(
     nest: Nest, schedule: Callable[[Nest], list[Any]], handles: Handles, halves: Sequence[DType]
 ) -> list[Any] | None:
     """`halves` are the types that the GPU's tensor cores take."""
-    if not nest.contracts or size_hint(nest.size) < MIN_MULTIPLICATIONS:
+    if not nest.is_contraction or size_hint(nest.size) < tuning.MIN_CUBLAS:
         return None
-    (dot, *others), found = nest.of_kind("reduce"), operands(nest)
-    if others or not found or KIND[dot.dtype] not in "fc" or not matmul_axes(regrouped(nest)):
+    (dot, *others), found = nest.find(REDUCE), find_operands(nest)
+    if (
+        others
+        or not found
+        or not dot.attr.fused
+        or KIND[dot.dtype] not in "fc"
+        or not find_gemm(arrange_loops(nest))
+    ):
         return None
-    if any(map(nest.is_inner, nest.of_kind("store"))):
+    if any(map(nest.is_inner, nest.find(STORE))):
         return None
     loads, (of_a, of_b) = found[:2], (nest.varies_along()[at] for at in found[:2])
     stack, m, n, k = groups = [list[int]() for _ in range(4)]
@@ -117,9 +124,9 @@ def steps(
     before, after, sides = list[Nest](), list[Nest](), []
     for at, own_groups in zip(loads, ([stack, m, k], [stack, k, n]), strict=True):
         load = nest.ops[at]
-        if load.dtype is not stored or not (side := _matrices(nest, load.detail, own_groups)):
+        if load.dtype is not stored or not (side := _matrices(nest, load.attr, own_groups)):
             packed = _scratch(nest, own_groups, stored)
-            if not surely_at_most(packed.buffer.size, load.detail.buffer.size):
+            if not surely_at_most(packed.buffer.size, load.attr.buffer.size):
                 return None  # a convolution's windows would take many times their memory
             cast = (arg for arg in dot.args if nest.ops[arg].args == (at,))
             before.append(
@@ -153,10 +160,10 @@ def _gemm(
     result: DType,
     wide: DType,
     blocks: list[DeviceBuffer],
-    facts: Any,
+    constants: Any,
 ) -> None:
     """cuBLAS goes by columns. For a result that goes by rows, it finds the transposed product."""
-    (count, m, n, k), *layouts = facts
+    (count, m, n, k), *layouts = constants
     transposed = layouts[2][1]
     flips = [layout[1] != transposed for layout in layouts[:2]]
     matrices = zip(blocks, (stored, stored, result), layouts, strict=True)

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._codegen.gpu.dispatch import Dispatch, Limits
+from pullback._codegen.gpu.dispatch import Dispatch
 from pullback._codegen.workgroups import STATUS_WORDS
 from pullback._ir.node import Node, Step
 from pullback._ir.sizes import Dim
 from pullback._loops.ir import Buffer, Nest
+from pullback._loops.machine import Machine
 from pullback._runtime import profiling
 from pullback._support import forking, memory
 from pullback._support.cache import Cache
@@ -57,14 +58,14 @@ class Memory:
 
 
 class LibraryCall(NamedTuple):
-    """A step that is a library's. `run` gets a block for each buffer, and the facts' values.
+    """A step that is a library's. `run` gets a block for each buffer, and the constants' values.
 
     If it `waits` for the GPU, it runs between batches; otherwise it only queues work.
     """
 
     nest: Nest
     touched: list[Buffer]
-    facts: list[Any]  # sizes, or nested tuples of them
+    constants: list[Any]  # sizes, or nested tuples of them
     run: Callable[[list[DeviceBuffer], Sequence[Any]], None]
     waits: bool = False
 
@@ -73,16 +74,16 @@ class LibraryCall(NamedTuple):
 
 
 class QueuedKernel(NamedTuple):
-    """A dispatch at known sizes, or an errand, whose `code` is its `run` and which has no groups.
+    """A dispatch at known sizes, or a library call, whose `code` is its `run` and which has no groups.
 
-    Each place is an offset, in bytes of the host's layout, from one of the `slots`, or a number.
+    Each dynamic argument is an offset, in bytes of the host's layout, from one of the `slots`, or a number.
     """
 
     code: Any
     groups: int | None
     slots: list[int]  # which of a run's blocks it uses; the first of a run is the status
-    places: list[tuple[int | None, int]]
-    facts: Sequence[Any]
+    dynamics: list[tuple[int | None, int]]
+    constants: Sequence[Any]
 
 
 class CommandList:
@@ -113,7 +114,7 @@ class Device:
 
     name: str
     description: str
-    limits: Limits
+    machine: Machine
     cuts_loops = False  # whether long loops may stop silently, which kernels then report
 
     def __init__(self) -> None:

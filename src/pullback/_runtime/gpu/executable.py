@@ -10,9 +10,12 @@ from pullback._codegen.gpu.dispatch import ROUND, Dispatch
 from pullback._codegen.spec import STATUS
 from pullback._codegen.workgroups import BAD_INDEX, CUT_SHORT, FAILED_CHECK, STATUS_WORDS
 from pullback._ir.formulas import offsets
+from pullback._ir.loop_ops import ATTEND
 from pullback._ir.program import Program
 from pullback._ir.sizes import Sizes, substitute
-from pullback._loops.ir import Buffer, Control, Nest
+from pullback._loops.ir import Buffer, Nest
+from pullback._loops.printer import summarize
+from pullback._loops.stages import Control
 from pullback._runtime import profiling
 from pullback._runtime.gpu.device import (
     CommandList,
@@ -33,7 +36,7 @@ class _Stretch(NamedTuple):
 
     batch: CommandList
     nests: list[Nest]  # of each launch
-    waits: bool  # whether it is one errand, which waits for the GPU
+    waits: bool  # whether it is a library call, which waits for the GPU
 
 
 class _ControlFlow(NamedTuple):
@@ -70,15 +73,15 @@ class GpuExecutable:
             for b in steps.constants
         ]
         self._outputs = [steps.slots[buffer] - 1 for buffer in steps.plan.outputs]
-        self._parts = self._grouped(steps.steps[: steps.first_commit])
-        self._commit = self._grouped(steps.steps[steps.first_commit :])
+        self._parts = self._group(steps.steps[: steps.first_commit])
+        self._commit = self._group(steps.steps[steps.first_commit :])
 
-    def _grouped(self, steps: Sequence[Any]) -> list[Any]:
+    def _group(self, steps: Sequence[Any]) -> list[Any]:
         parts: list[Any] = []
         for step in steps:
             if isinstance(step, Control):
                 test = self._steps.slots[step.test.home]
-                parts.append(_ControlFlow(test, list(map(self._grouped, step.blocks))))
+                parts.append(_ControlFlow(test, list(map(self._group, step.blocks))))
                 continue
             waits = isinstance(step, LibraryCall) and step.waits
             last = parts[-1] if parts and type(parts[-1]) is _Stretch else None
@@ -90,17 +93,17 @@ class GpuExecutable:
         return parts
 
     def _launches(self, step: Dispatch | LibraryCall) -> list[QueuedKernel]:
-        facts = substitute(tuple(step.facts), self._sizes)
+        constants = substitute(tuple(step.constants), self._sizes)
         slots = [self._steps.slots[buffer] for buffer in step.buffers()]
         if isinstance(step, LibraryCall):
-            return [QueuedKernel(step.run, None, slots, [], facts)]
+            return [QueuedKernel(step.run, None, slots, [], constants)]
         nest, code = step.nest, self._device.code(step)
         results, size = substitute((nest.parallel_size, nest.size), self._sizes)
         groups, rounds = substitute((step.groups, step.rounds), self._sizes)
-        if not nest.of_kind("attend"):
+        if not nest.find(ATTEND):
             self._device.check_size(max(results, size // results))
 
-        def place(base: Any, offset: Any, turn: int) -> tuple[int | None, int]:
+        def locate(base: Any, offset: Any, turn: int) -> tuple[int | None, int]:
             if isinstance(base, Buffer):
                 start = substitute(offset, self._sizes) * base.dtype.itemsize
                 return self._steps.slots[base], start
@@ -109,7 +112,9 @@ class GpuExecutable:
             return None, turn if base is ROUND else substitute(offset, self._sizes)
 
         return [
-            QueuedKernel(code, groups, slots, [place(*p[:2], turn) for p in step.places], facts)
+            QueuedKernel(
+                code, groups, slots, [locate(*p[:2], turn) for p in step.dynamics], constants
+            )
             for turn in range(rounds)
         ]
 
@@ -150,8 +155,8 @@ class GpuExecutable:
                     self._run(part.blocks[0], blocks)
             elif part.waits:
                 self._check()
-                ((run, _, slots, _, facts),) = part.batch.launches
-                run([blocks[slot] for slot in slots], facts)
+                ((run, _, slots, _, constants),) = part.batch.launches
+                run([blocks[slot] for slot in slots], constants)
             elif profiling.active:
                 self._time(part, blocks)
             else:
@@ -173,7 +178,7 @@ class GpuExecutable:
                 'computation needs more. Move its tensors with x.to_device("cpu").'
             )
         if failed := int(status[FAILED_CHECK]):
-            failure, size, source = self._steps.checks[failed - 1]
+            size, _, failure, source = self._steps.checks[failed - 1]
             raise failure.error(int(status[BAD_INDEX]), substitute(size, self._sizes), source)
 
     def _time(self, part: _Stretch, blocks: list[DeviceBuffer]) -> None:
@@ -184,7 +189,7 @@ class GpuExecutable:
             device.launch(CommandList([launch]), blocks)
             device.wait()
             source = str(next(iter(nest.sources)))
-            profiling.record(nest.describe(self._sizes), source, time.perf_counter_ns() - start)
+            profiling.record(summarize(nest, self._sizes), source, time.perf_counter_ns() - start)
 
 
 def for_sizes(

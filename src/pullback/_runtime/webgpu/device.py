@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from pullback._codegen import spec
-from pullback._codegen.gpu.dispatch import Dispatch, Limits
+from pullback._codegen.gpu.dispatch import Dispatch
 from pullback._codegen.wgsl.float64 import SOFTWARE
 from pullback._codegen.wgsl.library import NATIVE
 from pullback._codegen.wgsl.render import STATUS, Dialect, render
 from pullback._ir.sizes import ceiling
 from pullback._loops.ir import Buffer
+from pullback._loops.machine import Machine
+from pullback._loops.printer import summarize
 from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer, QueuedKernel
 from pullback._support.dtypes import KIND, Array, DType, int32, int64, stored_type, uint32
 
@@ -48,7 +50,7 @@ def _adapter(wgpu: Any) -> Any:
 
 def _bindings(dispatch: Dispatch) -> tuple[int | None, ...]:
     numbers = {buffer: number for number, buffer in enumerate(dispatch.buffers())}
-    bases = (place.base for place in dispatch.places)
+    bases = (place.base for place in dispatch.dynamics)
     return tuple(
         numbers[x] if isinstance(x, Buffer) else STATUS if x is spec.STATUS else None for x in bases
     )
@@ -67,10 +69,12 @@ class WebGPU(Device):
         self.description = adapter.info["device"]
         self.cuts_loops = adapter.info["vendor"] == "llvmpipe"
         self.most_bytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
-        self.most_bindings = limits["max-storage-buffers-per-shader-stage"] - 2
+        bindings = limits["max-storage-buffers-per-shader-stage"] - 2  # the arguments, the status
         room = limits["max-compute-workgroup-storage-size"]
         widest = 8 if _ATOMIC_64 in features else 4
-        self.limits = Limits(uint32, room, widest, self.most_bindings // 2 - 1)
+        self.machine = Machine(
+            max_buffers=bindings, shared_bytes=room, atomic_bytes=widest, index_bits=32
+        )
         super().__init__()
         floats = {"f32": np.float32} | ({"f64": np.float64} if "shader-f64" in features else {})
         fuses = frozenset(name for name, type_ in floats.items() if self._fuses(name, type_))
@@ -136,10 +140,10 @@ class WebGPU(Device):
         return render(dispatch.kernel(), _bindings(dispatch), self.dialect)[0]
 
     def compile(self, dispatch: Dispatch) -> Any:
-        if (count := len(dispatch.buffers())) > self.most_bindings:
+        if (count := len(dispatch.buffers())) > (self.machine.max_buffers or 0):
             raise ValueError(
-                f"webgpu: {dispatch.nest.describe()} needs {count} tensors at once, and "
-                f"{self.description} allows {self.most_bindings}"
+                f"webgpu: {summarize(dispatch.nest)} needs tensors of {count} types at once, and "
+                f"{self.description} allows {self.machine.max_buffers}"
             )
         text, written = render(dispatch.kernel(), _bindings(dispatch), self.dialect)
         return self._pipeline(text, [False, True, *(number in written for number in range(count))])
@@ -164,7 +168,12 @@ class WebGPU(Device):
         """They hold no addresses, so they are written once."""
         words, spans = list[int](), []
         for launch in launches:
-            own = [launch.groups or 0, 0, *(offset for _, offset in launch.places), *launch.facts]
+            own = [
+                launch.groups or 0,
+                0,
+                *(offset for _, offset in launch.dynamics),
+                *launch.constants,
+            ]
             spans.append({"offset": 8 * len(words), "size": 8 * len(own)})
             words += own + [0] * (-len(own) % (ALIGNMENT // 8))
         buffer = self.device.create_buffer_with_data(data=np.array(words, int64), usage="STORAGE")

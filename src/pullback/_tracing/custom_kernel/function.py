@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pullback._array.arguments import shape_of
+from pullback._ir.loop_ops import IF, LOOP
 from pullback._ir.node import constant, placeholder
 from pullback._ir.source import here
 from pullback._primitives.arithmetic import add, cast, maximum, minimum
@@ -116,7 +117,7 @@ class kernel:  # noqa: N801 (it reads as a function)
 def _loop(first: Tensor, last: Tensor, step: int) -> Iterator[Tensor]:
     bounds: Any = (first, last) if step == 1 else (0, -((first - last) // step))
     node = placeholder((), int64)
-    body = Nested("loop", list(map(node_of, bounds)), node, sys._getframe(1))
+    body = Nested(LOOP, list(map(node_of, bounds)), node, sys._getframe(1))
     yield (counter := wrap(node) if step == 1 else first + wrap(node) * step)
     body.close(counter)
 
@@ -132,7 +133,7 @@ class _When(AbstractContextManager[None]):
                 f"kernel: return, break and continue cannot leave the block at {here().quoted()}\n"
                 "Put the rest under the opposite condition."
             )
-        self._body = Nested("when", [read(self._condition)], None, frame)
+        self._body = Nested(IF, [read(self._condition)], None, frame)
 
     def __exit__(self, kind: Any, *error: object) -> None:
         if kind is None:

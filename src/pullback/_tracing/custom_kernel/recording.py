@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from pullback._array.indexing import to_store
+from pullback._ir.loop_ops import LOAD, LOOP, STORE, Opcode
 from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.sizes import Shape
 from pullback._ir.source import here
@@ -28,7 +29,7 @@ from pullback._tensor.trees import is_numeric
 
 
 class Statement(NamedTuple):
-    kind: str  # load, store, loop or when
+    kind: Opcode  # LOAD, STORE, LOOP or IF
     args: list[Node]
     result: Node | None  # what was loaded, or the counter
     target: Any  # the number of an array, or a block
@@ -96,9 +97,11 @@ def _variables(frame: FrameType) -> dict[str, Any]:
 class Nested(KernelScope):
     """The body of a loop or a branch, which the code in `frame` runs once."""
 
-    def __init__(self, kind: str, args: list[Node], result: Node | None, frame: FrameType) -> None:
-        self.outer = running(f"pb.kernel.{'range' if kind == 'loop' else kind}")
-        super().__init__(f"a kernel's {'loop' if kind == 'loop' else 'branch'}")
+    def __init__(
+        self, kind: Opcode, args: list[Node], result: Node | None, frame: FrameType
+    ) -> None:
+        self.outer = running(f"pb.kernel.{'range' if kind is LOOP else 'when'}")
+        super().__init__(f"a kernel's {'loop' if kind is LOOP else 'branch'}")
         self.outer.statements.append(Statement(kind, args, result, self))
         self.frame, self.names = frame, _variables(frame)
         self.__enter__()
@@ -175,16 +178,16 @@ class Elements:
         return shown(self._shape)
 
     def __getitem__(self, index: Any) -> Tensor:
-        self._record("load", index, [], result := placeholder((), self.dtype))
+        self._record(LOAD, index, [], result := placeholder((), self.dtype))
         return link(wrap(result), self, _ELEMENT, index)  # type: ignore[arg-type]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not self._output:
             raise TypeError(f"kernel: an input cannot be written, at {here().quoted()}")
         node = to_store("kernel", value, placeholder((), self.dtype), truncates=True)
-        self._record("store", index, [scalar("a stored value", node)], None)
+        self._record(STORE, index, [scalar("a stored value", node)], None)
 
-    def _record(self, kind: str, index: Any, value: list[Node], result: Node | None) -> None:
+    def _record(self, kind: Opcode, index: Any, value: list[Node], result: Node | None) -> None:
         root = block = running("indexing a kernel's array")
         while isinstance(root, Nested):
             root = root.outer

@@ -1,23 +1,22 @@
-"""The routines that compiled code hands to LAPACK and BLAS."""
+"""The extern calls that compiled code hands to LAPACK and BLAS."""
 
 from collections.abc import Callable
 
+from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Primitive, Step
-from pullback._loops.ir import Invocation
 from pullback._primitives.linalg.decompositions import SVD
-from pullback._runtime.cpu.extern import Native
 from pullback._runtime.cpu.lapack import factorizations, spectral
-from pullback._runtime.cpu.lapack.calling import Job
+from pullback._runtime.cpu.lapack.calling import Job, Native
 
-# Each function gets a job and the routine's parameters, and lists the steps for one matrix.
+# Each function gets a job and the call's parameters, and lists the steps for one matrix.
 RECIPES: dict[Primitive, Callable[..., None]] = factorizations.RECIPES | spectral.RECIPES
 
 
-def pairs_of_phases(step: Step) -> int:
+def count_phase_pairs(step: Step) -> int:
     return 2 if step.op is SVD and step.params == ("reduced",) else 0
 
 
-def native(invocation: Invocation) -> Native | None:
+def make_native(invocation: Invocation) -> Native | None:
     if (recipe := RECIPES.get(invocation.step.op)) is None:
         return None
     job = Job(invocation)

@@ -14,17 +14,18 @@ The steps are data, so the machine code is the same for all sizes. A recipe may 
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._codegen.language import POINTER, Value, Variable, lesser, load, offset, store
-from pullback._loops.ir import Invocation
+from pullback._codegen.language import POINTER, Value, Variable, lesser, load, offset, select, store
+from pullback._ir.loop_ops import Invocation
+from pullback._ir.sizes import ceiling
+from pullback._loops import tuning
 from pullback._primitives.extern import check_lapack_count, choose_workspace
-from pullback._runtime.cpu.extern import Native
 from pullback._runtime.cpu.lapack import library
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, int32, int64, uint8
@@ -34,7 +35,10 @@ _ALIGNMENT = 64
 _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
 
-_MAX_OPERANDS, _HEAD = 20, 3
+_LONG_STACK = 16  # matrices; from here on, threads take whole matrices, however large
+FIRST, LAST = -1, -2  # the phases around all others
+
+_MAX_OPERANDS, _HEAD = 20, 4
 _NUMBER, _CONSTANTS = -2, -1  # the homes of operands that are no `Matrix` of the recipe's
 
 # For each kind of step, which is a key and which operands are pointers: its number and its code.
@@ -61,6 +65,26 @@ class Matrix(NamedTuple):
         return self._replace(shape=shape)
 
 
+class Native(NamedTuple):
+    """An extern call in the kernel language.
+
+    `write(arrays, constants, scratch, phase, block)` gets pointers to the contiguous inputs, which
+    it must not change, and then the results. Its code may depend on nothing but `key`, whose repr
+    names it on disk: sizes, and the addresses of C functions, are `constants`.
+
+    It is called with the phase FIRST, then with 0 for each of its `blocks`, and at the end with
+    LAST. If it has pairs of phases, it is called after 0 with 1 and 2, perhaps at once on two
+    `threads`, then with 3 and 4, and so on, and with one more.
+    """
+
+    key: Hashable
+    constants: Sequence[int]
+    scratch_bytes: int
+    write: Callable[[list[Value], Value, Value, Value, Value], None]
+    threads: int
+    blocks: int
+
+
 class Workspace(NamedTuple):
     """Stands for two arguments, such as WORK and LWORK, whose size LAPACK is asked for."""
 
@@ -77,22 +101,27 @@ class Job:
         self.arrays: list[Matrix] = []
         for home, (whole, dtype) in enumerate((*invocation.inputs, *invocation.step.shape), 1):
             own = whole[len(shape) - 2 :]
-            step = self._counted(math.prod(own)) * dtype.itemsize
+            step = self._check_count(math.prod(own)) * dtype.itemsize
             self.arrays.append(Matrix(home, 0, step, dtype, own, math.prod(own[-1:]), False))
         small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
-        self.phase, self.is_shared = 0, False
+        self.phase, self.is_shared = FIRST, False
         self._count, self._steps, self._constants = math.prod(shape[:-2]), list[int](), bytearray()
         self._writers: _Writers = {}
         self._condition: Matrix | None = None
-        self._scratch_bytes = _ALIGNMENT  # every routine gets a pointer to it, so it must exist
-        get, set_ = library.thread_controls() if small else (0, 0)
+        self._scratch_bytes = _ALIGNMENT  # every call gets a pointer to it, so it must exist
+        serial = small or self._count >= _LONG_STACK  # whether the library keeps to one thread
+        work = math.prod(shape[-2:]) * min(shape[-2:]) + tuning.BLOCK_WORK // 16  # of one matrix
+        share = max(self._count // tuning.BLOCKS, ceiling(tuning.SERIAL_WORK, work))
+        self._share = min(share, self._count) if serial else self._count
+        get, set_ = library.thread_controls() if serial else (0, 0)
         self._threads = self.scratch((), int32), set_
         self.run("lower threads", _lower_threads, self._threads[0], get, set_)
+        self.phase = 0
 
     def scratch(self, shape: tuple[int, ...], dtype: DType | None = None) -> Matrix:
         """Memory for one matrix at a time, laid out by columns."""
         dtype, start = self.dtype if dtype is None else dtype, self._scratch_bytes
-        size = self._counted(math.prod(shape)) * dtype.itemsize
+        size = self._check_count(math.prod(shape)) * dtype.itemsize
         self._scratch_bytes += (size // _ALIGNMENT + 1) * _ALIGNMENT
         return Matrix(0, start, 0, dtype, shape, math.prod(shape[:1]), True)
 
@@ -158,14 +187,14 @@ class Job:
     def _with_workspaces(self, address: int, arguments: tuple[Any, ...]) -> list[Any]:
         """The arguments, with memory and its size in place of each `Workspace`."""
         if not any(isinstance(x, Workspace) for x in arguments):
-            return [self._counted(x) if isinstance(x, int) else x for x in arguments]
+            return [self._check_count(x) if isinstance(x, int) else x for x in arguments]
         probes, answers = [], []
         for x in arguments:
             if isinstance(x, Workspace):  # a size of -1 only asks, and the answer comes in WORK(1)
                 answers.append(np.zeros(1, self.dtype if x.dtype is None else x.dtype))
                 probes += [answers[-1], np.array([-1], int32)]
             elif isinstance(x, int):
-                probes.append(np.array([self._counted(x)], int32))
+                probes.append(np.array([self._check_count(x)], int32))
             elif isinstance(x, str):
                 probes.append(np.array([ord(x), 0], uint8))
             else:
@@ -182,41 +211,48 @@ class Job:
                 given.append(x)
         return given
 
-    def _counted(self, count: int) -> int:
+    def _check_count(self, count: int) -> int:
         return check_lapack_count(self.name, count)
 
     def native(self) -> Native:
+        self.phase = LAST
         self.run("restore threads", _restore_threads, *self._threads)
         # The matrices of a stack take turns in the scratch memory, so all their steps are phase 0.
         shared, end = self.is_shared and self._count == 1, _HEAD + len(self._steps)
         constants = np.frombuffer(self._constants, int64).tolist()
-        facts = [self._count, shared, end, *self._steps, *constants]
+        words = [self._count, self._share, shared, end, *self._steps, *constants]
         key = "lapack", len(self.arrays), *self._writers
-        return Native(
-            key, facts, self._scratch_bytes, partial(_run_steps, self._writers), 1 + shared
-        )
+        write, blocks = partial(_run_steps, self._writers), ceiling(self._count, self._share)
+        return Native(key, words, self._scratch_bytes, write, 1 + shared, blocks)
 
 
 def _run_steps(
-    writers: _Writers, arrays: list[Value], facts: Value, scratch: Value, phase: Value
+    writers: _Writers, arrays: list[Value], words: Value, scratch: Value, phase: Value, block: Value
 ) -> None:
-    """A step in `facts` is its writer, phase, condition and count of operands, and then each of
+    """A step in `words` is its writer, phase, condition and count of operands, and then each of
     those as a home, a start and a step. So code is made once for each kind of step.
     """
-    kernel, (count, shared, end) = facts.kernel, (load(facts, at, int64) for at in range(_HEAD))
-    homes = [kernel.constant(0, POINTER), offset(facts, end, int64), scratch, *arrays]
+    kernel, (count, share, shared, end) = (
+        words.kernel,
+        (load(words, at, int64) for at in range(_HEAD)),
+    )
+    homes = [kernel.constant(0, POINTER), offset(words, end, int64), scratch, *arrays]
     bases, values = kernel.local(8 * len(homes)), kernel.local(8 * _MAX_OPERANDS)
     for number, home in enumerate(homes):
         store(bases, number, home.to(int64))
-    for element in kernel.loop(0, count):
+    for element in kernel.loop(
+        block * share, select(phase.eq(0), lesser((block + 1) * share, count), 1)
+    ):
         at = Variable(kernel.index(_HEAD))
         with kernel.forever():
             kernel.leave_if(at.get() >= end)
-            step = offset(facts, at.get(), int64)
+            step = offset(words, at.get(), int64)
             kind, its_phase, condition, length = (load(step, word, int64) for word in range(4))
             at.set(at.get() + 4 + 3 * length)
             wanted = condition.eq(0) | load(offset(scratch, condition, uint8), 0, int32).ne(0)
-            with kernel.when(phase.eq(its_phase * shared) & wanted):
+            with kernel.when(
+                phase.eq(select(its_phase < 0, its_phase, its_phase * shared)) & wanted
+            ):
                 for i in kernel.loop(0, length):
                     which, start, stride = (load(step, 4 + 3 * i + j, int64) for j in range(3))
                     store(values, i, load(bases, which - _NUMBER, int64) + start + element * stride)

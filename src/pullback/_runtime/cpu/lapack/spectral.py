@@ -19,7 +19,7 @@ from pullback._primitives.linalg.decompositions import (
     SVD,
     is_middling,
 )
-from pullback._runtime.cpu.jit import host
+from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
 from pullback._runtime.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
 from pullback._runtime.cpu.lapack.rotations import MAX_SWEEPS, diagonalise, rotate
@@ -56,7 +56,7 @@ def _screen(dtype: DType, verdict: Value, largest: Value, work: Value, count: Va
 
 
 def _lanes(dtype: DType) -> int:
-    return host().target.vector_bytes // real_of(dtype).itemsize
+    return host().machine.vector_bytes // real_of(dtype).itemsize
 
 
 def _report(status: Value, verdict: Value) -> None:

@@ -1,0 +1,64 @@
+"""The stages of a plan that are not single nests."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pullback._loops.ir import Buffer, Nest, Stage
+
+
+class Composed(Stage):
+    """A stage that is made of others, and says for itself what they read and write."""
+
+    def __init__(self, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
+        self._reads, self._writes = list(reads), list(writes)
+
+    @property
+    def reads(self) -> set[Buffer]:  # type: ignore[override]
+        return {buffer.home for buffer in self._reads}
+
+    @property
+    def writes(self) -> set[Buffer]:  # type: ignore[override]
+        return {buffer.home for buffer in self._writes}
+
+
+class Pieces(Composed):
+    """The many nests that fill one buffer, piece by piece. Passes over stages see them as one."""
+
+    def __init__(self, nests: Sequence[Nest]) -> None:
+        super().__init__({buffer for nest in nests for buffer in nest.reads}, nests[0].writes)
+        self.nests = nests
+
+
+class Control(Composed):
+    """A loop that runs its one block while `test` is true, or a branch between its two."""
+
+    def __init__(
+        self,
+        test: Buffer,
+        blocks: Sequence[list[Any]],
+        reads: Iterable[Buffer],
+        writes: Iterable[Buffer],
+    ) -> None:
+        super().__init__([test, *reads], writes)
+        self.test, self.blocks = test, blocks
+
+    @property
+    def may_fail(self) -> bool:
+        return len(self.blocks) == 1 or any(x.may_fail for block in self.blocks for x in block)
+
+
+class Fence(Stage):
+    """No later stage that writes these buffers moves ahead of it. It does nothing itself."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.reads, self.writes = set(buffers), set()
+
+
+def leaves(steps: Iterable[Any]) -> Iterator[Any]:
+    """The steps, with those of loops and branches in their place."""
+    for step in steps:
+        if isinstance(step, Control):
+            for block in step.blocks:
+                yield from leaves(block)
+        else:
+            yield step

@@ -1,0 +1,80 @@
+"""Every tuning constant of the compiler, each with its unit and its reason.
+
+None decides whether a result is right. Those that cut sums into blocks decide its last bits, so
+none of them depends on the number of threads. Work is counted in instructions on one element each,
+of which a core does 30 to 100 million in a millisecond; see `cost.py`.
+
+Read them as `tuning.NAME`: the fuzzer lowers some, so that small programs get large ones' plans.
+"""
+
+# Materialisation and fusion
+MAX_COST = 200  # instructions in one loop body. LLVM's time grows faster than its size
+MAX_NODES = 100  # nodes in one expression, which also bounds how deep lowering recurses
+MAX_READERS = 8  # places where one node is computed again, however cheap it is
+ROUND_TRIP = 6  # instructions that a store and a later load cost. Cheaper values are recomputed
+EXTRA_LOAD = 4  # instructions for each further buffer that a recomputation reads
+MAX_PIECES = 8  # operands of a concatenation that is read through predicates: each costs a load
+MAX_STAGES = 64  # operands of a concatenation whose nests are ordered and fused one by one
+MAX_STREAMS = 24  # loads and stores in one nest. Each takes an integer register
+LOOK_BACK = 6  # of the latest stages that fusion tries, which keeps it linear
+
+# Threads
+SERIAL_WORK = 1 << 18  # below this, waking a thread gains nothing
+BLOCK_WORK = 1 << 16  # the least for one block, beside which its call costs little
+BLOCKS = 64  # that a large nest is cut into, whatever the threads: as many as users have cores
+HEAVY_WORK = 1 << 24  # from here on, having that many blocks matters more than sharing a launch
+BLOCK_BYTES = 64 << 10  # that a block of several nests touches, so that it stays near L1
+MIN_ROWS = 8  # that the nests of one launch have in common, or its blocks would be too few
+STRIP_BYTES = 256  # of each row that a block writes, where rows are cut: four cache lines
+SCAN_CHUNK = 2048  # terms of a scan that start from zero, so that threads can share a line
+ROWS_PER_PARTIAL = 32  # terms for each partial result, so that those are small beside the input
+ROWS_PER_GEMM = 64  # of a matmul in one block, which packs all of B for them
+
+# SIMD loops
+SHORT = 4  # steps. A loop this short is unrolled, and a stride this short is shuffled
+FIXED_EXTENT = 16  # steps. Under `jit`, a loop this short has its length compiled in
+SUM_CHUNK = 256  # terms of a long sum that are added up by themselves, so that it does not drift
+MAX_SPANNED = 6  # vectors. A loop over so few costs more than its steps do
+LATENCY_BOUND = range(20, 64)  # instructions. Two copies hide such a body's latency; more spill
+MIN_SEGMENT = 16  # steps. A loop that would break more often is not partitioned
+RARITY = 16  # guarded loops are costed as if they ran once in so many times
+MAX_LOOPS = 4  # in a kernel. Outer ones are coalesced through tables, to keep its code short
+TABLE_STEPS = 16, 1024, 1 << 16  # of a coalesced loop: worth a table, enough, and too many
+
+# Prefetching
+NEAR_BYTES = 2048  # ahead of a loop that streams: about the latency of memory
+LEAD_BYTES = range(4 << 10, 256 << 10)  # ahead of a transposition: in time, and still in L2
+LONG_RUN = 256  # elements. The hardware's prefetcher has no time to learn a shorter one
+ROWS_AHEAD = 8  # rows, where they are a long stride apart or in no order
+MAX_PREFETCHED = 16  # buffers. Each takes a register, and a launch may touch hundreds
+
+# GEMM, after BLIS, and GEMV
+MIN_GEMM = 2048  # multiplications. Below this, a register tile does not repay its set-up
+SHALLOW = 32  # steps of depth that hide nothing behind them; four times that is deep
+L1_OPERAND_BYTES = 28 << 10  # a B that stays in L1 needs no packing
+MAX_DEPTH = 1536  # of a cache block. Deeper matmuls keep partial tiles in scratch
+MIN_COLUMNS = 128  # of a cache block, since all of A is read once for each
+ROWS_PER_PASS = 2048  # of those partial tiles, which bounds the scratch
+STRIPS = 8  # of a transposed A that are packed together, so that its cache lines are read once
+GEMV_ROWS = 6, 16  # of A, up to which B is not worth packing: any B, and one that outgrows L2
+L2_OPERAND = 1 << 17  # elements. A larger B comes from memory at every call
+MAX_DOT = 1 << 14  # terms. A longer dot product needs its sum cut into chunks
+GEMV_COLUMNS = 384, 2352  # whose sums stay in L1, where B lies by columns, and by rows
+TILE_SHAPES = {  # rows by vectors, for each number of registers: all that fit and hide the loads
+    32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (7, 2), (8, 1), (4, 4), (4, 5)],
+    16: [(6, 2), (4, 3), (8, 1), (4, 2)],
+}
+
+# Other microkernels
+KEYS = 96  # in a block of attention: a multiple of every tile's rows, whose scores stay in L1
+QUERIES = 128  # that a thread takes at a time, where there are too few heads to share out
+SHARDED_WIDTH = 8  # elements of a scatter's row, times threads, that repay filtering the indices
+SCATTER_CHUNK = 512  # indices that are filtered at a time. Their list stays in L1
+
+# GPUs
+GPU_THREADS = 1 << 15  # that keep a large GPU busy
+GPU_TERMS = 32, 4096  # of a sum, for one thread: fewer waste it, and more drift
+GPU_PARTIALS = 1024  # results of a sum that is cut, which one workgroup then adds up
+GPU_TILE = 16  # a workgroup is a square of so many threads, and a tile of a matmul is as deep
+GPU_FEATURES = 256  # of attention. A thread keeps a sixteenth of them in registers
+MIN_CUBLAS = 1 << 20  # multiplications. Below this, one fused kernel is taken to beat two launches
