@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback._tensor.tensor import Parameter
+from pullback._tensor.parameter import Parameter
 
 
 def test_asarray_copies_foreign_memory_unless_told_not_to():

@@ -1,8 +1,9 @@
-"""Gives `Tensor` the methods that `Methods` only declares: they are functions as they stand."""
+"""Gives `Tensor` the methods that it only declares, since `_tensor` cannot import them."""
 
 import inspect
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from pullback._array import (
@@ -17,7 +18,8 @@ from pullback._array import (
     shapes,
 )
 from pullback._array.lenses import FLATTENED, REARRANGED, RESHAPED, gives_part
-from pullback._tensor.methods import Methods
+from pullback._array.methods import Methods
+from pullback._array.structured import around
 from pullback._tensor.parts import write_through
 from pullback._tensor.tensor import Tensor
 
@@ -62,6 +64,7 @@ def _part_property(take: Any, doc: str) -> property:
 
 def bind_methods() -> None:
     methods = {
+        **{name: x for name, x in vars(Methods).items() if isinstance(x, FunctionType | property)},
         **{function.__name__: function for function in _UNDER_THEIR_OWN_NAMES},
         **operators.special_methods(),
         "__neg__": arithmetic.negative,
@@ -71,6 +74,7 @@ def bind_methods() -> None:
         "__getitem__": indexing.getitem,
         "__setitem__": indexing.setitem,
         "_store": indexing.store,
+        "_as_payload": around,
         "conjugate": mathematics.conj,
         "reshape": reshape,
         "transpose": transpose,
@@ -81,4 +85,4 @@ def bind_methods() -> None:
         "imag": _part_property(mathematics.imag, "The imaginary part."),
     }
     for name, method in methods.items():
-        setattr(Methods, name, method)
+        setattr(Tensor, name, method)

@@ -109,9 +109,11 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     return wrap(cast(node, dtype))
 
 
+_STATE = "_frozen", "_taped", "grad"  # the slots that a copy or a pickle keeps
+
+
 def _state(x: Tensor) -> dict[str, Any]:
-    state = {"_frozen": x._frozen, "_taped": x._taped, "grad": x.grad}
-    state = {name: value for name, value in state.items() if value is not None}
+    state = {name: value for name in _STATE if (value := getattr(x, name)) is not None}
     return state | getattr(x, "_tags", {}) | getattr(x, "__dict__", {})  # a subclass may have one
 
 
@@ -123,7 +125,7 @@ def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
 
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
-        if name in Tensor.__slots__ or hasattr(x, "__dict__"):
+        if name in _STATE or hasattr(x, "__dict__"):
             setattr(x, name, value)
         else:
             _restore_tag(x, name, value)

@@ -11,8 +11,8 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
-from pullback import _array as functions
 from pullback._array.diagonals import distinct, embed, extract
+from pullback._array.indexing import link_selection
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
@@ -30,9 +30,7 @@ MAX_PRINTED = 1_000_000  # the elements that `print` will make dense
 
 class Structured(Tensor):
     __slots__ = ()  # it can become a `Tensor`, which therefore has its slots
-    _payload: Tensor  # no user ever holds this handle
-    _classes: Classes
-    _intercepts = True
+    _intercepts = _is_structured = True
 
     @property
     def _node(self) -> Node:  # type: ignore[override]
@@ -140,7 +138,7 @@ class Structured(Tensor):
         else:
             place = self._place(key)
             part = Tensor.__getitem__(self, key) if place is None else self._payload[place]
-        return functions.indexing.link_selection(part, self, key) if called_by_user(1) else part
+        return link_selection(part, self, key) if called_by_user(1) else part
 
     def _place(self, key: Any) -> tuple[int, ...] | None:
         """Where the payload holds the one element that `key` names, if it does."""

@@ -179,7 +179,7 @@ class Primitive:
         """Which of several results may have a tangent when the `active` inputs do; None is all."""
         return None
 
-    def added_to(self, node: Node, total: Node) -> Node | None:
+    def add_into(self, node: Node, total: Node, add: Callable[[Node, Node], Node]) -> Node | None:
         """`total + node`, if `node` is mostly zeros and that makes the sum cheaper."""
         return None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback._ir.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._primitives.elementwise import Elementwise, Rule, same
+from pullback._primitives.elementwise import add as add
 from pullback._primitives.signs import is_positive
 from pullback._primitives.views import broadcast
 from pullback._support import dtypes
@@ -135,7 +136,6 @@ def _strict(kind: Factor, live: Any, tangent: Any, factor: Any) -> Any:
     return np.where(~live | absorbs, 0, product)
 
 
-add: Elementwise = Elementwise("add", np.add, ANY, [same, same], [same, same])
 negative: Elementwise = Elementwise(
     "negative", np.negative, NUMBERS, [lambda t, *_: negative(t)], [lambda c, x: negative(c)]
 )

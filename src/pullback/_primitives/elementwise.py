@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback._ir.node import (
     SATURATED_COST,
     Node,
@@ -102,8 +104,6 @@ class Elementwise(Primitive):
         return (lambda *xs: function(*params, *xs)) if params else function
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        from pullback._primitives.arithmetic import add
-
         total = None
         for share, tangent in zip(self.shares, tangents, strict=True):
             if share and tangent is not None:
@@ -130,3 +130,7 @@ def _widen(x: Any) -> Any:
 def same(tangent: Node, *rest: Node) -> Node:
     """The rule that passes a tangent or cotangent through."""
     return tangent
+
+
+# Defined here because every jvp rule sums its terms with it.
+add: Elementwise = Elementwise("add", np.add, "biufc", [same, same], [same, same])

@@ -214,7 +214,7 @@ class Scatter(Primitive):
         element, indices = _batched_indices(inputs[2:], batched[2:], x.shape[0])
         return self.bind((x, new, element, *indices), ((0, *shift_axes(axes)), combine))
 
-    def added_to(self, node: Node, total: Node) -> Node | None:
+    def add_into(self, node: Node, total: Node, add: Callable[[Node, Node], Node]) -> Node | None:
         if node.params[1] is add and is_zero(node.inputs[0]):
             return self.bind((total, *node.inputs[1:]), node.params)
         return None

@@ -184,9 +184,7 @@ class Update(Linear):
         x, new = all_batched(inputs, batched)
         return update(x, new, (*whole(x.shape[:1]), *params[0]))
 
-    def added_to(self, node: Node, total: Node) -> Node | None:
-        from pullback._primitives.arithmetic import add
-
+    def add_into(self, node: Node, total: Node, add: Callable[[Node, Node], Node]) -> Node | None:
         (base, new), (window,) = node.inputs, node.params
         return update(total, add(slice_(total, window), new), window) if is_zero(base) else None
 

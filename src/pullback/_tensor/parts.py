@@ -12,19 +12,17 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import count, islice
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from pullback._ir.node import Node
 from pullback._ir.source import Source, here
 from pullback._tensor.provenance import is_library_file
-
-if TYPE_CHECKING:
-    from pullback._tensor.tensor import Tensor
 
 MAX_DEPTH = 16  # parts of parts; a loop that says `x = x[1:]` must not keep a link for each turn
 _STORES = "STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR"
 
 # Writes to a tensor. If the flag is set, what it writes passes no derivative on.
-Write: TypeAlias = Callable[["Tensor", bool], None]
+Write: TypeAlias = Callable[[Any, bool], None]
 Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # from a line and column, to another
 Window: TypeAlias = list[range]  # the positions along each axis
 
@@ -32,7 +30,7 @@ Window: TypeAlias = list[range]  # the positions along each axis
 class Lens(NamedTuple):
     """How one kind of part relates to its whole. The functions take the link's `key` first."""
 
-    lift: Callable[[Any, Write, Tensor, bool], None]  # makes a write to the part in the whole
+    lift: Callable[[Any, Write, Any, bool], None]  # makes a write to the part in the whole
     # Where the part lies in a whole of some shape, or None if that depends on data.
     window: Callable[[Any, Any], Window | None] = lambda key, shape: list(map(range, shape))
     is_view: bool = True  # False where NumPy copies, so that no one expects a named write to land
@@ -40,10 +38,26 @@ class Lens(NamedTuple):
 
 # From a part to its whole: the lens, its key, the whole, the whole's own link, the expression that
 # made the part, and the number of links. It is a plain tuple, since every slice makes one.
-Link: TypeAlias = "tuple[Lens, Any, weakref.ref[Tensor], Link | None, Source, int]"
+Link: TypeAlias = "tuple[Lens, Any, weakref.ref[Linkable], Link | None, Source, int]"
 
 
-def link(part: Tensor, whole: Tensor, lens: Lens, key: Any = None) -> Tensor:
+class Linkable:
+    """The base of `Tensor` that tracks which tensor it is a part of, and writes to its parts."""
+
+    __slots__ = ("__weakref__", "_link", "_node", "_strays")
+    _node: Node
+    _link: Link | None  # to the tensor that it is a part of
+    _strays: Strays | None  # the writes to it, or to its parts, that nothing has read
+
+    def _holder(self) -> Linkable:
+        """The handle that holds its elements."""
+        return self
+
+
+Part = TypeVar("Part", bound=Linkable)
+
+
+def link(part: Part, whole: Linkable, lens: Lens, key: Any = None) -> Part:
     outer, source = whole._link, here(3)
     if outer is None or outer[5] == MAX_DEPTH:
         part._link = lens, key, weakref.ref(whole), None, source, 1
@@ -52,15 +66,15 @@ def link(part: Tensor, whole: Tensor, lens: Lens, key: Any = None) -> Tensor:
     return part
 
 
-def write_through(x: Tensor, write: Write) -> None:
+def write_through(x: Linkable, write: Write) -> None:
     """Write to `x`, and to each whole that the write is to land in."""
     write(x, False)
     pass_on(x, write)
 
 
-def pass_on(x: Tensor, write: Write) -> None:
+def pass_on(x: Linkable, write: Write) -> None:
     """`x` is a part, and has been written to."""
-    target: Tensor | None = x
+    target: Linkable | None = x
     way, source = x._link, here()
     while way and (
         _is_inside(way[4], source) or (way[0].is_view and _expects_view(way[4], source))
@@ -85,10 +99,10 @@ _reported: dict[Source, int] = {}  # for each line that has raised, a serial fro
 class StrayWrite:
     """A write to a named part that has not been read since."""
 
-    def __init__(self, part: Tensor | None) -> None:
+    def __init__(self, part: Linkable | None) -> None:
         self.part = None if part is None else weakref.ref(part)
         self.source, self.serial = here(), next(_serials)
-        self.wholes: list[weakref.ref[Tensor]] = []
+        self.wholes: list[weakref.ref[Linkable]] = []
 
     def is_lost(self) -> bool:
         """Whether the part is gone, so that nothing can read it any more."""
@@ -124,7 +138,7 @@ class Strays:
             self.hull = [range(min(a, r.start), max(b, r.stop)) for (a, b), r in pairs]
 
 
-def note_stray_write(part: Tensor | None, way: Link | None) -> None:
+def note_stray_write(part: Linkable | None, way: Link | None) -> None:
     """`way` is the link of `part`, which has just been written to."""
     if part is not None:
         _forget_own(part._holder())
@@ -138,19 +152,19 @@ def note_stray_write(part: Tensor | None, way: Link | None) -> None:
         _strays_of(part._holder()).own = write
 
 
-def _window_in(whole: Tensor, lens: Lens, key: Any) -> Window | None:
+def _window_in(whole: Linkable, lens: Lens, key: Any) -> Window | None:
     shape = whole._holder()._node.shape
     is_plain = whole._holder() is whole and all(type(size) is int for size in shape)
     return lens.window(key, shape) if is_plain else None
 
 
-def _strays_of(x: Tensor) -> Strays:
+def _strays_of(x: Linkable) -> Strays:
     if x._strays is None:
         x._strays = Strays()
     return x._strays
 
 
-def _forget_own(part: Tensor) -> None:
+def _forget_own(part: Linkable) -> None:
     if (strays := part._strays) and (write := strays.own):
         strays.own = None
         for reference in write.wholes:
@@ -160,12 +174,12 @@ def _forget_own(part: Tensor) -> None:
         _drop_if_empty(part)
 
 
-def _drop_if_empty(x: Tensor) -> None:
+def _drop_if_empty(x: Linkable) -> None:
     if x._strays and not (x._strays.own or x._strays.in_parts):
         x._strays = None
 
 
-def note_read(x: Tensor) -> None:
+def note_read(x: Linkable) -> None:
     """All of `x` is read. That raises, once, if it lacks a write that was made to a part."""
     _forget_own(x)
     strays, x._strays = x._strays, None
@@ -173,7 +187,7 @@ def note_read(x: Tensor) -> None:
         raise write.report()
 
 
-def note_partial_read(x: Tensor, window: Window | None) -> None:
+def note_partial_read(x: Linkable, window: Window | None) -> None:
     """A `window` of `x` is read; None is one that depends on data."""
     _forget_own(x)
     if not (strays := x._strays) or not strays.in_parts:

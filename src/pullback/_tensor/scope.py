@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -27,19 +27,32 @@ from pullback._support.options import options
 from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, snapshot
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
-from pullback._tensor.parts import note_read
-
-if TYPE_CHECKING:
-    from pullback._tensor.tensor import Tensor
+from pullback._tensor.parts import Linkable, note_read
 
 MARK = Identity("mark")  # an input of a trace whose value Python may look at
+
+
+class Handle(Linkable):
+    """The base of `Tensor` that tracks which trace it belongs to, and its place on the tape."""
+
+    __slots__ = ("_original", "_scope", "_taped", "_timeless")
+    _scope: Scope | None  # the trace that made it
+    _original: Self | None  # the argument that it stands for inside that trace
+    _timeless: bool  # whether it is data that never changes, which no trace need capture
+    _taped: int | None  # the generation in which it joined the tape, or 0 if it left; see `tape.py`
+
+    _intercepts: ClassVar[bool] = False  # whether assignments to it go to `_intercept`
+    _goes_anywhere: ClassVar[bool] = False  # whether programs on every device share it
+
+    def _intercept(self, node: Node) -> None:
+        raise NotImplementedError
 
 
 class TapeLeaf(Node):
     """Where `backward` stops, with the tensor that collects the gradient."""
 
     __slots__ = ("owner",)
-    owner: weakref.ref[Tensor]
+    owner: weakref.ref[Any]  # a `Tensor`
 
 
 class _Tracing(threading.local):
@@ -55,8 +68,9 @@ class Cell:
 
     __slots__ = ("_node", "first", "handle")
 
-    def __init__(self, handle: Tensor, first: Node, node: Node) -> None:
-        self.handle, self.first, self._node = handle, first, node
+    def __init__(self, handle: Handle, first: Node, node: Node) -> None:
+        self.handle: Any = handle  # a `Tensor`
+        self.first, self._node = first, node
 
 
 class Scope:
@@ -72,7 +86,7 @@ class Scope:
         self.parent, self.open = tracing.scope, True
         self.cells: dict[int, Cell] = {}
         # By `identity`: every way to reach an older tensor, and what was last written to it.
-        self.aliases: dict[int, list[Cell | Tensor]] = {}
+        self.aliases: dict[int, list[Cell | Handle]] = {}
         self.latest: dict[int, Node] = {}
         # Modules by id: those made here, and the older ones that were used, as they were found.
         self.young: dict[int, Any] = {}
@@ -106,29 +120,29 @@ class Scope:
         node.value = outer.value
         return node
 
-    def cell(self, handle: Tensor) -> Cell:
+    def cell(self, handle: Handle) -> Cell:
         if (cell := self.cells.get(id(handle))) is None:
             cell = self.capture(handle, current(handle, self.parent))
         return cell
 
-    def capture(self, handle: Tensor, outer: Node) -> Cell:
+    def capture(self, handle: Handle, outer: Node) -> Cell:
         first, key = self.fresh(outer), identity(handle)
         cell = self.cells[id(handle)] = Cell(handle, first, self.latest.get(key, first))
         self.aliases.setdefault(key, []).append(cell)
         return cell
 
-    def stand_in(self, handle: Tensor, source: Tensor) -> None:
+    def stand_in(self, handle: Handle, source: Handle) -> None:
         """Make the new `handle` another name for the older `source`."""
         handle._original = source if source._original is None else source._original
         self.aliases.setdefault(identity(source), []).append(handle)
 
 
-def identity(handle: Tensor) -> int:
+def identity(handle: Handle) -> int:
     """The same number for a tensor and for its stand-ins, in traces at any depth."""
     return id(handle if handle._original is None else handle._original)
 
 
-def current(handle: Tensor, scope: Scope | None) -> Node:
+def current(handle: Handle, scope: Scope | None) -> Node:
     """The node that `handle` stands for in `scope`."""
     while (owner := handle._scope) is not None and owner.concrete and not owner.open:
         _adopt(handle, owner)
@@ -140,7 +154,7 @@ def current(handle: Tensor, scope: Scope | None) -> Node:
     return scope.cell(handle)._node
 
 
-def _adopt(handle: Tensor, owner: Scope) -> None:
+def _adopt(handle: Handle, owner: Scope) -> None:
     """Hand a tensor that outlived its scope to the scope around that."""
     if owner.parent is None:
         handle._node = MARK(handle._node)
@@ -148,7 +162,7 @@ def _adopt(handle: Tensor, owner: Scope) -> None:
     handle._scope, handle._original = owner.parent, None
 
 
-def _escaped(handle: Tensor, where: str) -> RuntimeError:
+def _escaped(handle: Handle, where: str) -> RuntimeError:
     return RuntimeError(
         f"this tensor escaped from a trace ({where}) and has no value. It was made at "
         f"{handle._node.source.quoted()}\nReturn it, or assign it to a tensor from outside: "
@@ -156,7 +170,7 @@ def _escaped(handle: Tensor, where: str) -> RuntimeError:
     )
 
 
-def read(handle: Tensor) -> Node:
+def read(handle: Handle) -> Node:
     """The node that an operation on `handle` is to use."""
     if handle._strays:
         note_read(handle)
@@ -173,7 +187,7 @@ def read(handle: Tensor) -> Node:
     return node
 
 
-def read_to_update(handle: Tensor) -> Node:
+def read_to_update(handle: Handle) -> Node:
     """`read`, for an operation that does not look at all the elements; see `parts.py`."""
     if (strays := handle._strays) is None:
         return read(handle)
@@ -184,14 +198,14 @@ def read_to_update(handle: Tensor) -> Node:
         handle._strays = strays
 
 
-def assign(handle: Tensor, node: Node) -> None:
+def assign(handle: Handle, node: Node) -> None:
     """Give `handle` a new value."""
     if handle._intercepts:
         return handle._intercept(node)
     return rebind(handle, node)
 
 
-def rebind(handle: Tensor, node: Node) -> None:
+def rebind(handle: Handle, node: Node) -> None:
     """`assign`, past any interception."""
     scope = tracing.scope
     before = current(handle, scope)
@@ -226,7 +240,7 @@ def pinned(node: Node, device: str | None) -> Node:
     return twin
 
 
-def _kept_in_place(handle: Tensor, before: Node, node: Node) -> Node:
+def _kept_in_place(handle: Handle, before: Node, node: Node) -> Node:
     if not handle._goes_anywhere:
         return node if node.device else pinned(node, before.device)
     if not node.device or tracing.scope:
@@ -237,7 +251,7 @@ def _kept_in_place(handle: Tensor, before: Node, node: Node) -> Node:
     return data(np.asarray(node.value), node.dtype)
 
 
-def on_tape(handle: Tensor, node: Node) -> Node:
+def on_tape(handle: Handle, node: Node) -> Node:
     """A new leaf of the tape, with the value of `node` and none of its history."""
     leaf = TapeLeaf(MARK, (detached(node),), (), node.shape, node.dtype)
     leaf.flags, leaf.value, leaf.owner = TAPED, node.value, weakref.ref(handle)

@@ -26,8 +26,9 @@ from pullback._tensor.data_sizes import resolved
 from pullback._tensor.degeneracy.guard import vjp_program
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.failures import raise_errors_of
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
-from pullback._tensor.tensor import Parameter, Tensor, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 
 class _Latest(threading.local):

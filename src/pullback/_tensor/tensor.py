@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, NoReturn, Self
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NoReturn, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -12,12 +14,30 @@ from pullback._ir.source import called_by_user, here
 from pullback._support.dtypes import Array, DType
 from pullback._support.options import options
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
-from pullback._tensor.methods import Methods
-from pullback._tensor.parts import Lens, Link, Strays, link
+from pullback._tensor.parts import Lens, link
 from pullback._tensor.placement import device_named, moved
-from pullback._tensor.scope import Scope, current, detached, read, tracing
+from pullback._tensor.scope import Handle, Scope, current, detached, read, tracing
 from pullback._tensor.symint import shown
 from pullback._tensor.unread import note_unread
+
+Binary: TypeAlias = Callable[[Any, Any], "Tensor"]
+Method: TypeAlias = Callable[..., "Tensor"]
+
+
+class Updates(Protocol):
+    """The type of `x.at[key]`."""
+
+    def set(self, values: Any) -> Tensor: ...
+    def add(self, values: Any) -> Tensor: ...
+    def multiply(self, values: Any) -> Tensor: ...
+    def min(self, values: Any) -> Tensor: ...
+    def max(self, values: Any) -> Tensor: ...
+
+
+class Indexer(Protocol):
+    """The type of `x.at`."""
+
+    def __getitem__(self, key: Any) -> Updates: ...
 
 
 class _Refused:
@@ -32,7 +52,7 @@ class _Refused:
     __set__ = __get__
 
 
-class Tensor(Methods):
+class Tensor(Handle):
     """An array whose value is computed when it is needed. Make one with `pb.asarray`.
 
     >>> x = pb.asarray([1.0, 2.0])
@@ -42,41 +62,133 @@ class Tensor(Methods):
     """
 
     # With slots, assigning an unknown attribute raises. Each subclass needs `__slots__ = ()`.
-    __slots__ = (
-        "__weakref__",
-        "_carries",
-        "_classes",
-        "_frozen",
-        "_link",
-        "_node",
-        "_original",
-        "_owner",
-        "_payload",
-        "_scope",
-        "_strays",
-        "_tags",
-        "_taped",
-        "_timeless",
-        "_total",
-        "grad",
-    )
-    _node: Node
-    _scope: Scope | None  # the trace that made it
-    _original: Tensor | None  # the argument that it stands for inside that trace
-    _timeless: bool  # whether it is data that never changes, which no trace need capture
-    _taped: int | None  # the generation in which it joined the tape, or 0 if it left; see `tape.py`
+    __slots__ = ("_carries", "_classes", "_frozen", "_owner", "_payload", "_tags", "_total", "grad")
     _frozen: bool  # whether it is a parameter that is not to be trained
-    _link: Link | None  # to the tensor that it is a part of; see `parts.py`
-    _strays: Strays | None  # the writes to it, or to its parts, that nothing has read
     _owner: Any  # of a gradient: a weak reference to its primal; see `owners.py`
     _carries: Tensor | None  # the tensor that it starts as, in a loop's carry
     _tags: dict[str, Any]  # the attributes that an old pickle gave it, if any
     _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
+    _payload: Tensor  # of a structured tensor: its stored elements; no user holds this handle
+    _classes: tuple[int, ...]  # of a structured tensor: the class of each axis
     grad: Tensor | None  # what `backward` has added up for it
 
-    _intercepts: ClassVar[bool] = False  # whether assignments to it go to `_intercept`
-    _goes_anywhere: ClassVar[bool] = False  # whether programs on every device share it
+    _is_structured: ClassVar[bool] = False  # whether it has a `_payload` and `_classes`
     _optional: ClassVar[bool] = False  # whether older files lack it, so that it starts at zero
+
+    # These need array functions or the tape, so `_array/binding.py` supplies them.
+    __add__: ClassVar[Binary]
+    __radd__: ClassVar[Binary]
+    __iadd__: ClassVar[Binary]
+    __sub__: ClassVar[Binary]
+    __rsub__: ClassVar[Binary]
+    __isub__: ClassVar[Binary]
+    __mul__: ClassVar[Binary]
+    __rmul__: ClassVar[Binary]
+    __imul__: ClassVar[Binary]
+    __truediv__: ClassVar[Binary]
+    __rtruediv__: ClassVar[Binary]
+    __itruediv__: ClassVar[Binary]
+    __floordiv__: ClassVar[Binary]
+    __rfloordiv__: ClassVar[Binary]
+    __ifloordiv__: ClassVar[Binary]
+    __mod__: ClassVar[Binary]
+    __rmod__: ClassVar[Binary]
+    __imod__: ClassVar[Binary]
+    __pow__: ClassVar[Binary]
+    __rpow__: ClassVar[Binary]
+    __ipow__: ClassVar[Binary]
+    __matmul__: ClassVar[Binary]
+    __rmatmul__: ClassVar[Binary]
+    __imatmul__: ClassVar[Binary]
+    __and__: ClassVar[Binary]
+    __rand__: ClassVar[Binary]
+    __iand__: ClassVar[Binary]
+    __or__: ClassVar[Binary]
+    __ror__: ClassVar[Binary]
+    __ior__: ClassVar[Binary]
+    __xor__: ClassVar[Binary]
+    __rxor__: ClassVar[Binary]
+    __ixor__: ClassVar[Binary]
+    __lshift__: ClassVar[Binary]
+    __rlshift__: ClassVar[Binary]
+    __ilshift__: ClassVar[Binary]
+    __rshift__: ClassVar[Binary]
+    __rrshift__: ClassVar[Binary]
+    __irshift__: ClassVar[Binary]
+    __lt__: ClassVar[Binary]
+    __le__: ClassVar[Binary]
+    __gt__: ClassVar[Binary]
+    __ge__: ClassVar[Binary]
+    __getitem__: ClassVar[Binary]
+    __eq__: ClassVar[Binary]  # type: ignore[assignment]
+    __ne__: ClassVar[Binary]  # type: ignore[assignment]
+    __neg__: ClassVar[Callable[[Any], Tensor]]
+    __pos__: ClassVar[Callable[[Any], Tensor]]
+    __abs__: ClassVar[Callable[[Any], Tensor]]
+    __invert__: ClassVar[Callable[[Any], Tensor]]
+    __divmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
+    __rdivmod__: ClassVar[Callable[[Any, Any], tuple[Tensor, Tensor]]]
+    __setitem__: ClassVar[Callable[[Any, Any, Any], None]]
+    _store: ClassVar[Callable[[Any, Any, Any], None]]
+    nonzero: ClassVar[Callable[[Any], tuple[Tensor, ...]]]
+    all: ClassVar[Method]
+    any: ClassVar[Method]
+    argmax: ClassVar[Method]
+    argmin: ClassVar[Method]
+    argsort: ClassVar[Method]
+    astype: ClassVar[Method]
+    clip: ClassVar[Method]
+    conj: ClassVar[Method]
+    conjugate: ClassVar[Method]
+    copy: ClassVar[Method]
+    cumprod: ClassVar[Method]
+    cumsum: ClassVar[Method]
+    diagonal: ClassVar[Method]
+    dot: ClassVar[Method]
+    flatten: ClassVar[Method]
+    max: ClassVar[Method]
+    mean: ClassVar[Method]
+    min: ClassVar[Method]
+    prod: ClassVar[Method]
+    ravel: ClassVar[Method]
+    reshape: ClassVar[Method]
+    round: ClassVar[Method]
+    searchsorted: ClassVar[Method]
+    squeeze: ClassVar[Method]
+    std: ClassVar[Method]
+    sum: ClassVar[Method]
+    swapaxes: ClassVar[Method]
+    take: ClassVar[Method]
+    trace: ClassVar[Method]
+    transpose: ClassVar[Method]
+    var: ClassVar[Method]
+    T: Tensor
+    mT: Tensor  # noqa: N815
+    real: Tensor
+    imag: Tensor
+
+    at: Indexer
+    repeat: ClassVar[Method]
+    requires_grad_: ClassVar[Method]
+    backward: ClassVar[Callable[..., None]]
+    item: ClassVar[Callable[[Any], Any]]
+    tolist: ClassVar[Callable[[Any], Any]]
+    __bool__: ClassVar[Callable[[Any], bool]]
+    __int__: ClassVar[Callable[[Any], int]]
+    __index__: ClassVar[Callable[[Any], int]]
+    __float__: ClassVar[Callable[[Any], float]]
+    __complex__: ClassVar[Callable[[Any], complex]]
+    __round__: ClassVar[Callable[..., Any]]
+    __len__: ClassVar[Callable[[Any], int]]
+    __iter__: ClassVar[Callable[[Any], Iterator[Tensor]]]
+    __contains__: ClassVar[Callable[[Any, Any], bool]]
+    __copy__: ClassVar[Callable[[Any], Tensor]]
+    __deepcopy__: ClassVar[Binary]
+    __array__: ClassVar[Callable[..., Array]]
+    __array_namespace__: ClassVar[Callable[..., Any]]
+    __dlpack__: ClassVar[Callable[..., Any]]
+    __dlpack_device__: ClassVar[Callable[[Any], tuple[int, int]]]
+    _as_payload: ClassVar[Binary]  # the structured tensor of these axis classes that stores it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return blank(cls)  # type: ignore[return-value]
@@ -96,6 +208,28 @@ class Tensor(Methods):
     def dtype(self) -> DType:
         """The type of the elements."""
         return (self._node if self._scope is tracing.scope else peek(self)).dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        count: int = shown(math.prod(self.shape))
+        return count
+
+    @property
+    def itemsize(self) -> int:
+        """The size of an element in bytes."""
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the elements in bytes."""
+        count: int = shown(self.size * self.itemsize)
+        return count
 
     @property
     def device(self) -> str:
@@ -131,19 +265,6 @@ class Tensor(Methods):
         """Whether `backward` can reach it."""
         return bool(peek(self).flags & TAPED)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        """Put it on the tape, so that `backward` fills in its `grad`, or take it off."""
-        from pullback._tensor.tape import set_requires_grad
-
-        set_requires_grad(self, requires_grad)
-        return self
-
-    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
-        from pullback._tensor.tape import backward
-
-        backward(self, gradient, retain_graph)
-
     def detach(self) -> Tensor:
         """The same value, with no derivative."""
         twin = wrap(detached(read(self)))
@@ -154,35 +275,9 @@ class Tensor(Methods):
         "pb.no_grad(); to read it with no derivative, use x.detach()."
     )
 
-    def _holder(self) -> Tensor:
-        """The handle that holds its elements."""
-        return self
-
-    def _intercept(self, node: Node) -> None:
-        raise NotImplementedError
-
 
 SAME = Lens(lambda _, write, whole, detached: write(whole, detached))
 DETACHED = Lens(lambda _, write, whole, detached: write(whole, True))
-
-
-class Parameter(Tensor):
-    """A tensor that a module trains. One that appears twice in a tree is one leaf."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        from pullback._tensor.conversion import node_of
-
-        node = detached(node_of(data))
-        self._node = moved("Parameter", node, node.device or options.device)
-        self._scope = tracing.scope
-        self._frozen = not requires_grad
-
-    @property
-    def requires_grad(self) -> bool:
-        """Whether it is trained."""
-        return not self._frozen
 
 
 class Shared(Tensor):

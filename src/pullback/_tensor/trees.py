@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._array.structured import Structured, around
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.symint import Real, SymInt
-from pullback._tensor.tensor import Parameter, Tensor, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 MAX_DEPTH = 200
 LOOK_INSIDE = 4  # levels of an object that is no tree; further down lies the rest of the program
@@ -214,7 +214,7 @@ class FlatTree:
             if id(tensor) in self._seen:
                 return self._seen[id(tensor)]
             self._seen[id(tensor)] = Structure(SAME_LEAF, len(self.leaves))
-        if type(tensor) is Structured and not self._whole:
+        if tensor._is_structured and not self._whole:
             self.leaves.append(tensor._payload)
             return Structure(LEAF, tensor._classes)
         self.leaves.append(tensor)
@@ -262,8 +262,8 @@ class _Builder:
         if kind == PARAMETER and type(leaf) is Tensor:
             owner, leaf = leaf._owner, wrap(read(leaf), Parameter)
             leaf._frozen, leaf._owner = keys, owner
-        elif kind == LEAF and keys and isinstance(leaf, Tensor) and type(leaf) is not Structured:
-            leaf = around(leaf, keys)
+        elif kind == LEAF and keys and isinstance(leaf, Tensor) and not leaf._is_structured:
+            leaf = leaf._as_payload(keys)
         self.placed.append(leaf)
         return leaf
 

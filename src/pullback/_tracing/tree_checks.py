@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import STATIC, FlatTree, Structure, ends, held, is_array
 
 _TREES = "plain tuples, lists, dicts, dataclasses and modules"

@@ -98,7 +98,8 @@ def accumulate(total: Node | None, part: Node) -> Node:
     if total is None:
         return part
     total, part = widen(total), widen(part)
-    return part.op.added_to(part, total) or total.op.added_to(total, part) or add(total, part)
+    sparse = part.op.add_into(part, total, add) or total.op.add_into(total, part, add)
+    return sparse or add(total, part)
 
 
 def widen(x: Node) -> Node:

@@ -2,7 +2,7 @@
 
 # fmt: off
 # isort: off
-from pullback._tensor.tensor import Parameter
+from pullback._tensor.parameter import Parameter
 from pullback.nn import init
 from pullback.nn._activations import (
     CELU, ELU, GELU, GLU, Hardshrink, Hardsigmoid, Hardswish, Hardtanh, LeakyReLU, LogSigmoid,

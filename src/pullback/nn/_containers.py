@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.stateful import attributes, note_use
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import Tensor
 from pullback.nn._module import Module
 
 Layer = Callable[..., Any]

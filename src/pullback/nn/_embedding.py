@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import pullback as pb
 from pullback._array.arguments import axis_of
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.parameter import Parameter
+from pullback._tensor.tensor import Tensor
 from pullback.nn import init
 from pullback.nn._module import Module
 from pullback.nn._operands import below, floats, integers, parameter

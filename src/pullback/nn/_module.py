@@ -13,11 +13,12 @@ import numpy as np
 import pullback as pb
 from pullback import tree
 from pullback._support.dtypes import INEXACT, KIND, accumulator_type, canonical
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import link
 from pullback._tensor.placement import device_named
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
-from pullback._tensor.tensor import DETACHED, Parameter, Tensor
+from pullback._tensor.tensor import DETACHED, Tensor
 from pullback._tensor.trees import FlatTree
 from pullback.nn._state import IncompatibleKeys, load
 from pullback.nn._summary import table

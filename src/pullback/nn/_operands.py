@@ -11,8 +11,9 @@ from pullback._primitives.arithmetic import cast, mul_no_nan
 from pullback._primitives.indexing import check_index
 from pullback._support.dtypes import INEXACT, KIND, DType, accumulator_type
 from pullback._tensor.conversion import promoted
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
-from pullback._tensor.tensor import Parameter, Tensor, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 
 def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:

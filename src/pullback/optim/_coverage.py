@@ -5,10 +5,11 @@ from typing import Any
 
 import pullback as pb
 from pullback._ir.node import describe
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import latest, start_generation
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import FlatTree
 from pullback._tracing.owners import origin, owner_of
 from pullback.tree import leaves_with_path

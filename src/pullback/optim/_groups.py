@@ -4,24 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import pullback as pb
-from pullback._support.dtypes import KIND, accumulator_type
+from pullback._primitives.views import zeros
+from pullback._support.dtypes import KIND, accumulator_type, float32
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, peek, wrap
 from pullback._tensor.trees import is_numeric
 from pullback.optim._coverage import hold
-from pullback.optim._masters import allocate_masters
-
-if TYPE_CHECKING:
-    from pullback.optim._optimizer import Optimizer
+from pullback.optim._masters import Master, is_half
 
 Schedule: TypeAlias = Callable[[Tensor], Any]
 Rate: TypeAlias = float | Tensor | Schedule
 Settings: TypeAlias = Mapping[str, Any]
+
+
+class OptimizerKind(Protocol):
+    """What a group needs of its optimiser's class."""
+
+    @classmethod
+    def _check(cls, settings: Settings) -> None: ...
+    @classmethod
+    def _check_not_negative(cls, settings: Settings, *names: str) -> None: ...
+    @classmethod
+    def _initial_state(cls, settings: Settings) -> dict[str, float]: ...
 
 
 class Group(Stateful, Mapping[str, Any]):
@@ -31,7 +40,7 @@ class Group(Stateful, Mapping[str, Any]):
     so a change to one takes effect through a new trace.
     """
 
-    def __init__(self, kind: type[Optimizer], params: list[Tensor], settings: Settings) -> None:
+    def __init__(self, kind: type[OptimizerKind], params: list[Tensor], settings: Settings) -> None:
         self._kind, self._params = kind, params
         self._lr = pb.zeros((), dtype=pb.float64)
         self._schedule: Schedule | None = None
@@ -137,3 +146,31 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     return value.item() if getattr(value, "shape", None) == () else value
+
+
+def halves(group: Group) -> list[int]:
+    """The places of the parameters that need a master weight."""
+    return [at for at, x in enumerate(group._params) if is_half(x)]
+
+
+def allocate_masters(group: Group) -> None:
+    """They take no memory until they are used."""
+    for at in halves(group):
+        master_of(group, at)
+
+
+def master_of(group: Group, at: int) -> Tensor:
+    """That of one parameter, which `module.to` may have cast since the group was made."""
+    if (master := group._masters.get(at)) is None:
+        master = group._masters[at] = wrap(zeros(peek(group._params[at]).shape, float32), Master)
+        master._scope = group._lr._scope  # it is as old as its group, even if made in a trace
+    return master
+
+
+def precise(group: Group, at: int) -> Tensor:
+    """The value of a parameter in the type that it is updated in."""
+    if not is_half(x := group._params[at]):
+        return x
+    # Where the two disagree, something other than the optimiser has written to the parameter.
+    master = master_of(group, at)
+    return pb.where(pb.astype(master, x.dtype) == x, master, pb.astype(x, float32))

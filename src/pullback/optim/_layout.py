@@ -6,8 +6,9 @@ from typing import Any
 from pullback._array.structured import stored
 from pullback._ir.node import describe
 from pullback._support.dtypes import INEXACT
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
-from pullback._tensor.tensor import Parameter, Tensor
+from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import FlatTree, is_numeric, matching, trainable
 from pullback._tracing.payloads import patterns, payloads
 from pullback._tracing.tree_checks import refuse_hidden

@@ -10,9 +10,9 @@ import pullback as pb
 from pullback._support.dtypes import KIND, Array, accumulator_type
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
-from pullback.optim._groups import Rate, Settings
+from pullback.optim._groups import Rate, Settings, master_of, precise
 from pullback.optim._line_search import Point, strong_wolfe
-from pullback.optim._masters import is_half, master_of, precise
+from pullback.optim._masters import is_half
 from pullback.optim._optimizer import Optimizer
 from pullback.optim._saving import fitting
 from pullback.optim._updates import commit

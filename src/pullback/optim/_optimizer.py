@@ -13,9 +13,9 @@ from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._module import Module, Parameters
 from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape, note_homes
-from pullback.optim._groups import Group, Settings
+from pullback.optim._groups import Group, Settings, master_of, precise
 from pullback.optim._layout import Layout, listed, parameters
-from pullback.optim._masters import is_half, master_of, precise
+from pullback.optim._masters import is_half
 from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
 from pullback.optim._updates import Writes, as_complex, as_real, commit
 

@@ -9,8 +9,8 @@ from pullback._support.dtypes import KIND
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import SAME, Tensor, wrap
-from pullback.optim._groups import Group, filled
-from pullback.optim._masters import Master, halves, precise
+from pullback.optim._groups import Group, filled, halves, precise
+from pullback.optim._masters import Master
 
 MASTER_KEY = "master_weight"
 

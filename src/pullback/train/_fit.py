@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from pullback.optim import LBFGS, Optimizer
 from pullback.train._batches import Batches
 from pullback.train._loss import Loss
 from pullback.train._progress import Means, Row, infer_mode
-from pullback.train._report import Report, check_writable, reporter, write_log
+from pullback.train._report import Lines, Report, check_writable, write_log
 from pullback.train._run import Run
 from pullback.train._steps import Step, evaluator, modules
 
@@ -87,7 +89,7 @@ def fit(
             root.train()
     with (
         Run(model, optimizer, state, batches, checkpoint) as run,
-        closing(reporter(progress and not rank(), epochs, len(data))) as report,
+        closing(_make_report(progress and not rank(), epochs, len(data))) as report,
     ):
         if run.start(step, patience, epochs=epochs, validation=validation, clip=clip):
             report.say(f"going on from {checkpoint}, after step {run.progress.step}")
@@ -202,3 +204,11 @@ def _interruptions() -> Iterator[threading.Event]:
         yield event
     finally:
         signal.signal(signal.SIGINT, usual)
+
+
+def _make_report(wanted: bool, epochs: int, batches: int) -> Report:
+    if wanted and sys.stdout.isatty() and find_spec("rich"):
+        from pullback.train._dashboard import Dashboard
+
+        return Dashboard(epochs, batches)
+    return (Lines if wanted else Report)(epochs, batches)

@@ -1,10 +1,8 @@
 """Showing a run as plain lines, and logging it."""
 
 import csv
-import sys
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 from pullback._files.disk import replacing
@@ -46,14 +44,6 @@ class Report:
 class Lines(Report):
     def say(self, line: str) -> None:
         print(line, flush=True)
-
-
-def reporter(wanted: bool, epochs: int, batches: int) -> Report:
-    if wanted and sys.stdout.isatty() and find_spec("rich"):
-        from pullback.train._dashboard import Dashboard
-
-        return Dashboard(epochs, batches)
-    return (Lines if wanted else Report)(epochs, batches)
 
 
 class _TrialError(Exception):

@@ -78,7 +78,7 @@ class Limit(ExternCall):
                 raise np.linalg.LinAlgError(_COLLECTIVE.format(place.quoted()))
             fallback = fallback.with_sizes(dict(zip(names, sizes, strict=True)))
             with np.errstate(all="ignore"):
-                found = _Search(fallback, arrays, [shape for shape, _ in types]).run()
+                found = _Extrapolator(fallback, arrays, [shape for shape, _ in types]).run()
                 return [np.asarray(x, dtype) for x, (_, dtype) in zip(found, types, strict=True)]
 
         return limit
@@ -136,7 +136,7 @@ def _prefer_plain(plain: Array, x: Estimate, scale: float) -> Array:
     return np.where(np.abs(plain - x.value) <= 1e-9 * scale, plain, x.value)
 
 
-class _Search:
+class _Extrapolator:
     def __init__(self, fallback: Fallback, arrays: Sequence[Array], shapes: Sequence[Any]) -> None:
         self.fallback, self.arrays, self.shapes = fallback, list(arrays), shapes
         self.notes: dict[Any, Any] = {}

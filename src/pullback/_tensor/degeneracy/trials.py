@@ -130,7 +130,7 @@ def _hook(function: Callable[..., Any], types: Any, *operands: Node) -> list[Nod
     return Hook("hook")(*operands, params=(function, _wide_types(types)))
 
 
-class _Rewriter:
+class _TrialBuilder:
     """`lines` are those of the decompositions that have hazards. The others are not split."""
 
     def __init__(self, lines: frozenset[Source]) -> None:
@@ -190,7 +190,7 @@ def hazards(program: Program) -> list[Step]:
 
 @derived
 def _rewritten(program: Program) -> Program:
-    return _Rewriter(frozenset(step.source for step in hazards(program))).program(program)
+    return _TrialBuilder(frozenset(step.source for step in hazards(program))).program(program)
 
 
 def run(program: Program, arrays: list[Array], trial: Trial) -> list[Array]:

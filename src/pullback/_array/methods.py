@@ -1,0 +1,131 @@
+"""The methods of a tensor that need array functions or the tape. `binding.py` installs them."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
+from pullback._ir.source import called_by_user
+from pullback._support.dtypes import KIND, Array
+from pullback._tensor import tape
+from pullback._tensor.symint import shown
+from pullback._tensor.tensor import Tensor
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+class Methods:
+    """Only a namespace: in each function, `self` is a `Tensor`."""
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
+        """Put it on the tape, so that `backward` fills in its `grad`, or take it off."""
+        tape.set_requires_grad(self, requires_grad)
+        return self
+
+    def backward(self: Any, gradient: Any = None, retain_graph: bool = False) -> None:
+        """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
+        tape.backward(self, gradient, retain_graph)
+
+    @property
+    def at(self: Any) -> indexing.At:
+        """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
+        return indexing.At(self)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        """`pb.repeat`."""
+        return repeating.repeat(self, repeats, axis)
+
+    def item(self: Any) -> Any:
+        """Its one element, as a Python number."""
+        return exporting.scalar(self, "item()")
+
+    def tolist(self: Any) -> Any:
+        """Its elements as nested lists of Python numbers."""
+        return exporting.to_list(self)
+
+    def __bool__(self: Any) -> bool:
+        return bool(exporting.scalar(self, "bool()"))
+
+    def __int__(self: Any) -> int:
+        return int(exporting.scalar(self, "int()"))
+
+    def __float__(self: Any) -> float:
+        return float(exporting.scalar(self, "float()", drops_derivative=True))
+
+    def __complex__(self: Any) -> complex:
+        return complex(exporting.scalar(self, "complex()", drops_derivative=True))
+
+    def __index__(self: Any) -> int:
+        if self.shape or KIND[self.dtype] not in "iu":
+            raise TypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer")
+        return int(exporting.scalar(self, "use as a Python integer"))
+
+    def __round__(self: Any, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __len__(self: Any) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length, and cannot be iterated over")
+        length: int = shown(self.shape[0])
+        return length
+
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        return indexing.rows(self, range(len(self)), called_by_user(1))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(reductions.any(self == value))
+
+    def __repr__(self: Any) -> str:
+        return exporting.representation(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self: Any, spec: str) -> str:
+        return exporting.formatted(self, spec)
+
+    def __copy__(self: Any) -> Tensor:
+        twin, state = exchange.duplicate(self)
+        exchange.set_state(twin, state)
+        return twin
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        twin, state = exchange.duplicate(self)
+        memo[id(self)] = twin
+        exchange.set_state(twin, copy.deepcopy(state, memo))
+        return twin
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return exchange.pickled(self)
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        exchange.set_state(self, state)
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Array:
+        return exporting.to_numpy(self, dtype, copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return operators.ufunc_on_tensors(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return operators.function_on_tensors(function, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"the Array API version {api_version!r} is not one of {API_VERSIONS}")
+        return sys.modules["pullback"]
+
+    def __dlpack__(
+        self: Any,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return exporting.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self: Any) -> tuple[int, int]:
+        return exporting.dlpack_device(self)
