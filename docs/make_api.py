@@ -95,7 +95,7 @@ def topic(thing: Any) -> str:
         return "Tensors"
     if thing in (pb.config, pb.explain, pb.profile, pb.realize):
         return "Options and inspection"
-    is_array_function = thing.__module__ == "pullback" or ".functions." in thing.__module__
+    is_array_function = "_array" in Path(inspect.getfile(inspect.unwrap(thing))).parts[-3:]
     return "Array functions" if is_array_function else "Transformations"
 
 

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -35,7 +36,18 @@ def run(tests):
 def test_docstrings(path, doctest_namespace):
     name = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
     module = importlib.import_module(name.removesuffix(".__init__"))
-    run(doctest.DocTestFinder().find(module, globs=doctest_namespace))
+    # A public function gives its package as its module, so doctest looks for it only there.
+    exported = [
+        f
+        for f in vars(module).values()
+        if inspect.isfunction(f)
+        and f.__module__ != module.__name__
+        and Path(inspect.getfile(inspect.unwrap(f))) == Path(module.__file__)
+    ]
+    find = doctest.DocTestFinder().find
+    tests = [test for x in (module, *exported) for test in find(x, globs=doctest_namespace)]
+    assert sum(len(test.examples) for test in tests) == path.read_text("utf-8").count(">>> ")
+    run(tests)
 
 
 @pytest.mark.parametrize("path", PAGES, ids=name_of)

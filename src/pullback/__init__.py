@@ -77,6 +77,8 @@ from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
 from pullback._tracing.vmap import vmap
 from pullback._array.binding import bind_methods as _bind_methods
+from pullback._migration import restore_old_paths as _restore_old_paths
+from pullback._support import pickling as _pickling
 # isort: on
 
 __all__ = [  # noqa: RUF022
@@ -120,7 +122,11 @@ __all__ = [  # noqa: RUF022
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 
+_unpickle = _pickling._unpickle  # stored pickles call it by this name
+
 _bind_methods()
+_pickling.register_public_names(globals())
+_restore_old_paths({name: globals()[name] for name in __all__ if name in globals()})
 
 if _typing.TYPE_CHECKING:
     from pullback import (

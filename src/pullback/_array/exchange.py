@@ -10,6 +10,7 @@ from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user, warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._support.dtypes import KIND, Array, canonical
+from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
 from pullback._tensor.placement import creates, device_named, moved
 from pullback._tensor.scope import detached, read
@@ -148,8 +149,10 @@ def _restore_tag(x: Tensor, name: str, value: Any) -> None:
 
 def pickled(x: Tensor) -> tuple[Any, ...]:
     array = value_of(x, "pickling", drops_derivative=True)
-    return unpickle, (type(x), array, x._placed_on()), _state(x)
+    return *reduce_to(rebuild_tensor, encode_class(type(x)), array, x._placed_on()), _state(x)
 
 
-def unpickle(kind: type[Tensor], array: Array, device: str | None = None) -> Tensor:
-    return wrap(moved("unpickling", node_of(array), device_named("unpickling", device)), kind)
+@pickles_as("pullback.rebuild_tensor")
+def rebuild_tensor(kind: type[Tensor] | str, array: Array, device: str | None = None) -> Tensor:
+    node = moved("unpickling", node_of(array), device_named("unpickling", device))
+    return wrap(node, decode_class(kind))

@@ -18,6 +18,7 @@ from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
 from pullback._primitives.views import MAX_AXES, permute, zeros
 from pullback._support.dtypes import DType, bool_
+from pullback._support.pickling import pickles_as, reduce_to
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import link
 from pullback._tensor.scope import assign, read, tracing
@@ -163,7 +164,7 @@ class Structured(Tensor):
         return around(self._payload.__deepcopy__(memo), self._classes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return around, (self._payload, self._classes)
+        return reduce_to(around, self._payload, self._classes)
 
 
 def _is_everything(key: Any) -> bool:
@@ -218,6 +219,7 @@ def covers(outer: Classes, inner: Classes) -> bool:
     return common(outer, inner) == outer
 
 
+@pickles_as("pullback.rebuild_structured")
 def around(payload: Tensor, classes: Classes) -> Tensor:
     """A tensor that takes over the handle `payload`. With no axes tied, it is that handle."""
     if len(set(classes)) == len(classes):

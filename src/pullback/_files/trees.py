@@ -17,7 +17,7 @@ from pullback._ir.node import describe
 from pullback._tensor.scope import detached, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
-from pullback._tensor.trees import MAX_DEPTH, Structure, is_array, parts_of
+from pullback._tensor.trees import MAX_DEPTH, TreeDef, is_array, parts_of
 from pullback._tracing.jit import realize
 from pullback._tracing.specs import Spec
 from pullback.nn._module import Module, saved_state
@@ -48,7 +48,7 @@ def named(operation: str, tree: Any) -> dict[str, Any]:
         if isinstance(x, Module):
             children = saved_state(x).items()
         elif opened := parts_of(x):
-            names = Structure(type(x), opened[0], tuple(opened[1])).names()
+            names = TreeDef(type(x), opened[0], tuple(opened[1])).names()
             children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
         else:
             if is_array(x) or not inside:

@@ -3,12 +3,14 @@
 from typing import Any
 
 from pullback._support.options import options
+from pullback._support.pickling import pickles_as
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import moved
 from pullback._tensor.scope import detached, tracing
 from pullback._tensor.tensor import Tensor
 
 
+@pickles_as("pullback.nn.Parameter")
 class Parameter(Tensor):
     """A tensor that a module trains. One that appears twice in a tree is one leaf."""
 

@@ -29,7 +29,8 @@ def is_users_module(namespace: dict[str, Any]) -> bool:
 def _is_ours(value: Any) -> bool:
     if type(value) is ModuleType:
         return value.__name__.partition(".")[0] == "pullback"
-    return type(value) in (type, FunctionType) and str(value.__module__).startswith("pullback.")
+    is_defined = type(value) in (type, FunctionType)
+    return is_defined and str(value.__module__).partition(".")[0] == "pullback"
 
 
 def is_users_class(kind: type) -> bool:

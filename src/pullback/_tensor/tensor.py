@@ -13,6 +13,7 @@ from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
 from pullback._support.dtypes import Array, DType
 from pullback._support.options import options
+from pullback._support.pickling import pickles_as
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
 from pullback._tensor.parts import Lens, link
 from pullback._tensor.placement import device_named, moved
@@ -280,6 +281,7 @@ SAME = Lens(lambda _, write, whole, detached: write(whole, detached))
 DETACHED = Lens(lambda _, write, whole, detached: write(whole, True))
 
 
+@pickles_as("pullback.Shared")
 class Shared(Tensor):
     """A little state that stays with the processor, and is lent to whichever device needs it."""
 
@@ -287,6 +289,7 @@ class Shared(Tensor):
     _goes_anywhere = True
 
 
+@pickles_as("pullback.Tally")
 class Tally(Shared):
     """A count that only grows. If a batch's elements disagree on it, the largest is kept."""
 

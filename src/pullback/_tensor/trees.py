@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
@@ -35,6 +36,15 @@ class Static:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.key == other.key
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The key is worked out again, since it may hold an `id`, or a class with no name."""
+        return reduce_to(_rebuild_static, self.value, [part.value for part in self.key[2:]])
+
+
+@pickles_as("pullback.rebuild_static")
+def _rebuild_static(value: Any, contents: list[Any]) -> Static:
+    return Static(value, contents)
+
 
 def _bits(value: Any) -> Any:
     if type(value) is SymInt:
@@ -52,12 +62,12 @@ def _bits(value: Any) -> Any:
     return id(value) if by_identity or type(value).__hash__ is None else value
 
 
-class Structure(NamedTuple):
+class TreeDef(NamedTuple):
     """A tree without its leaves. `kind` is a container's type, or one of the names below."""
 
     kind: Any
     keys: Any = None
-    children: tuple[Structure, ...] = ()
+    children: tuple[TreeDef, ...] = ()
 
     def __repr__(self) -> str:
         if self.kind in _ENDS:
@@ -77,7 +87,16 @@ class Structure(NamedTuple):
             return [key.value for key in self.keys.sorted]
         return list(self.keys)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_to(_rebuild_treedef, encode_class(self.kind), self.keys, self.children)
 
+
+@pickles_as("pullback.rebuild_treedef")
+def _rebuild_treedef(kind: Any, keys: Any, children: tuple[TreeDef, ...]) -> TreeDef:
+    return TreeDef(decode_class(kind), keys, children)
+
+
+@pickles_as("pullback.DictKeys")
 class _DictKeys(NamedTuple):
     sorted: tuple[Static, ...]  # leaves come in this order, so that insertion order is no matter
     order: tuple[int, ...]  # but a rebuilt dict has the order that it had
@@ -93,7 +112,7 @@ LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
     "tie",
     "shared",
 )
-_LEAF, _NONE = Structure(LEAF), Structure(STATIC, Static(None))
+_LEAF, _NONE = TreeDef(LEAF), TreeDef(STATIC, Static(None))
 
 _NUMERIC = Tensor | np.ndarray | np.generic | int | float | complex | SymInt | Real
 
@@ -179,10 +198,10 @@ class FlatTree:
         self.leaves: list[Any] = []
         self.modules: list[Stateful] = []
         self.constants: list[Any] = []  # what stays in the structure, outside modules
-        self._is_leaf, self._seen = is_leaf, dict[int, Structure]()
+        self._is_leaf, self._seen = is_leaf, dict[int, TreeDef]()
         self.structure = self._visit(tree, is_data, False, 0)
 
-    def _visit(self, tree: Any, is_data: Any, in_module: bool, depth: int) -> Structure:
+    def _visit(self, tree: Any, is_data: Any, in_module: bool, depth: int) -> TreeDef:
         if isinstance(tree, Tensor):
             return self._tensor(tree, in_module)
         whole = self._is_leaf is not None and self._is_leaf(tree)
@@ -193,36 +212,36 @@ class FlatTree:
             if tree is None:
                 return _NONE
             if in_module:
-                return Structure(STATIC, Static(tree))
+                return TreeDef(STATIC, Static(tree))
             self.constants.append(tree)
             # An object with no hash, such as a namespace of options, has a value that may change.
-            return Structure(STATIC, Static(tree, () if isinstance(tree, Hashable) else held(tree)))
+            return TreeDef(STATIC, Static(tree, () if isinstance(tree, Hashable) else held(tree)))
         if depth > MAX_DEPTH:
             raise ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
             if id(tree) in self._seen:
                 return self._seen[id(tree)]
-            self._seen[id(tree)] = Structure(SAME_MODULE, len(self.modules))
+            self._seen[id(tree)] = TreeDef(SAME_MODULE, len(self.modules))
             self.modules.append(tree)
             is_data, in_module = is_array, True
         children = [self._visit(child, is_data, in_module, depth + 1) for child in opened[1]]
-        return Structure(type(tree), opened[0], tuple(children))
+        return TreeDef(type(tree), opened[0], tuple(children))
 
-    def _tensor(self, tensor: Tensor, in_module: bool) -> Structure:
+    def _tensor(self, tensor: Tensor, in_module: bool) -> TreeDef:
         is_parameter = isinstance(tensor, Parameter)
         if in_module or is_parameter:
             if id(tensor) in self._seen:
                 return self._seen[id(tensor)]
-            self._seen[id(tensor)] = Structure(SAME_LEAF, len(self.leaves))
+            self._seen[id(tensor)] = TreeDef(SAME_LEAF, len(self.leaves))
         if tensor._is_structured and not self._whole:
             self.leaves.append(tensor._payload)
-            return Structure(LEAF, tensor._classes)
+            return TreeDef(LEAF, tensor._classes)
         self.leaves.append(tensor)
-        return Structure(PARAMETER, tensor._frozen) if is_parameter else _LEAF
+        return TreeDef(PARAMETER, tensor._frozen) if is_parameter else _LEAF
 
 
 def rebuild(
-    structure: Structure, leaves: Iterable[Any], modules: list[Stateful] | None = None
+    structure: TreeDef, leaves: Iterable[Any], modules: list[Stateful] | None = None
 ) -> Any:
     """The tree with these leaves. The modules that it makes are appended to `modules`."""
     if structure is _LEAF:
@@ -234,7 +253,7 @@ class _Builder:
     def __init__(self, leaves: Iterator[Any], modules: list[Stateful]) -> None:
         self.leaves, self.modules, self.placed = leaves, modules, list[Any]()
 
-    def build(self, structure: Structure) -> Any:
+    def build(self, structure: TreeDef) -> Any:
         kind, keys, children = structure
         if type(kind) is str:
             return self._end(kind, keys)
@@ -268,7 +287,7 @@ class _Builder:
         return leaf
 
 
-def matching(structure: Structure, tree: Any, operation: str, path: str = "") -> list[Any]:
+def matching(structure: TreeDef, tree: Any, operation: str, path: str = "") -> list[Any]:
     """What `tree` holds at each leaf of `structure`."""
     if structure.kind in _ENDS:
         if structure == _NONE and tree is not None:
@@ -277,7 +296,7 @@ def matching(structure: Structure, tree: Any, operation: str, path: str = "") ->
             )
         return [tree] if structure.kind in (LEAF, PARAMETER) else []
     opened, names = parts_of(tree), structure.names()
-    theirs = opened and Structure(type(tree), opened[0], (_LEAF,) * len(opened[1]))
+    theirs = opened and TreeDef(type(tree), opened[0], (_LEAF,) * len(opened[1]))
     if (
         not opened
         or not theirs
@@ -298,7 +317,7 @@ def matching(structure: Structure, tree: Any, operation: str, path: str = "") ->
     ]
 
 
-def alike(structure: Structure, tree: Any, operation: str) -> list[Any]:
+def alike(structure: TreeDef, tree: Any, operation: str) -> list[Any]:
     """The leaves of `tree`, which are numeric, and all that may differ from `structure`."""
     leaves = matching(structure, tree, operation)
     theirs = dict(ends(FlatTree(tree, is_numeric).structure))
@@ -317,7 +336,7 @@ def alike(structure: Structure, tree: Any, operation: str) -> list[Any]:
     return leaves
 
 
-def _same_names(ours: Structure, theirs: Structure) -> bool:
+def _same_names(ours: TreeDef, theirs: TreeDef) -> bool:
     if not issubclass(ours.kind, Stateful):
         return set(ours.names()) == set(theirs.names())
     needed = (
@@ -326,11 +345,11 @@ def _same_names(ours: Structure, theirs: Structure) -> bool:
     return set(theirs.keys).issuperset(needed)  # plain attributes may come and go
 
 
-def _extended(path: str, parent: Structure, name: Any) -> str:
+def _extended(path: str, parent: TreeDef, name: Any) -> str:
     return f"{path}[{name!r}]" if issubclass(parent.kind, tuple | list | dict) else f"{path}.{name}"
 
 
-def ends(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]]:
+def ends(structure: TreeDef, path: str = "") -> Iterator[tuple[str, TreeDef]]:
     """Each leaf, tie and static value, with its path, such as `['layers'][0].weight`."""
     if structure.kind in _ENDS:
         yield path, structure
@@ -339,11 +358,11 @@ def ends(structure: Structure, path: str = "") -> Iterator[tuple[str, Structure]
             yield from ends(child, _extended(path, structure, name))
 
 
-def count_leaves(structure: Structure) -> int:
+def count_leaves(structure: TreeDef) -> int:
     return (structure.kind in (LEAF, PARAMETER)) + sum(map(count_leaves, structure.children))
 
 
-def trainable(structure: Structure, in_module: bool = False) -> list[bool]:
+def trainable(structure: TreeDef, in_module: bool = False) -> list[bool]:
     """For each leaf, whether it takes a gradient: buffers and frozen parameters do not."""
     if structure.kind in _ENDS:
         return {LEAF: [not in_module], PARAMETER: [not structure.keys]}.get(structure.kind, [])

@@ -25,7 +25,7 @@ from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracin
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, Structure, count_leaves, is_array, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, count_leaves, is_array, rebuild
 from pullback._tracing.owners import find_routes, lend_owner, set_owners
 
 _MISSING = object()
@@ -38,7 +38,7 @@ class Setting(NamedTuple):
 
     module: Stateful | int
     name: str
-    structure: Structure | None  # None if it was deleted
+    structure: TreeDef | None  # None if it was deleted
 
 
 class Trace:
@@ -56,7 +56,7 @@ class Trace:
         self,
         name: str,
         f: Callable[..., Any],
-        structures: Sequence[Structure],
+        structures: Sequence[TreeDef],
         inputs: Sequence[Node],
         sources: Sequence[Tensor | None],
         concrete: bool = False,
@@ -269,7 +269,7 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _rebuild_each(
-    structures: Sequence[Structure], handles: list[Tensor], copies: list[Stateful]
+    structures: Sequence[TreeDef], handles: list[Tensor], copies: list[Stateful]
 ) -> list[Any]:
     leaves, trees = iter(handles), []
     for structure in structures:

@@ -23,7 +23,7 @@ from pullback._tensor.trees import (
     STATIC,
     FlatTree,
     Static,
-    Structure,
+    TreeDef,
     is_array,
     is_numeric,
     rebuild,
@@ -35,7 +35,7 @@ def name_of(f: Any) -> str:
     return str(getattr(f, "__name__", type(f).__name__))
 
 
-def results_like(operation: str, out: Any) -> tuple[Structure, list[Type]]:
+def results_like(operation: str, out: Any) -> tuple[TreeDef, list[Type]]:
     flat = FlatTree(out, lambda x: type(x) is Spec)
     if flat.constants or set(map(type, flat.leaves)) != {Spec}:
         raise TypeError(f"{operation}: out must be a pb.Spec, or a tree of them")
@@ -49,7 +49,7 @@ def placed(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
     return (wrap(x if inputs or tracing.scope else pinned(x, options.device)) for x in results)
 
 
-def _outline(tree: Structure) -> Any:
+def _outline(tree: TreeDef) -> Any:
     """A tree's form, in which all sequences are alike."""
     if not isinstance(tree.kind, type):
         return tree.keys if tree.kind is STATIC else None
@@ -59,8 +59,8 @@ def _outline(tree: Structure) -> Any:
 class HostFunction(NamedTuple):
     f: Static
     name: str
-    arguments: Structure
-    results: Structure
+    arguments: TreeDef
+    results: TreeDef
     dtypes: tuple[DType, ...]
 
     def run(self, arrays: Sequence[Any], types: Sequence[Type], source: Source) -> list[Array]:

@@ -14,7 +14,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_like, node_of, with_sc
 from pullback._tensor.scope import assign, identity
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, Structure, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, alike, is_numeric, rebuild
 from pullback._tracing.boundary import (
     Slot,
     Trace,
@@ -103,7 +103,7 @@ class Loop:
             for index in self._pinned:
                 leaves[index] = stand_ins[index]
             others = FlatTree(extra, is_numeric)
-            self.extra: Structure = others.structure
+            self.extra: TreeDef = others.structure
             following = map(node_like, leaves, [node.dtype for node in self.init])
             return list(map(wrap, [*following, *map(node_of, others.leaves)]))
 

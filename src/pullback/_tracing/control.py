@@ -18,7 +18,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
 from pullback._tensor.scope import assign, identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, Structure, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, alike, is_numeric, rebuild
 from pullback._tracing.boundary import Slot, get_slots, set_slots, trace_closure, with_slots
 from pullback._tracing.carry import Loop
 from pullback._tracing.payloads import (
@@ -149,7 +149,7 @@ def while_loop(
 class _Branch:
     """One side of a `cond`, traced. It gives a tree `like` the other side's."""
 
-    def __init__(self, f: Callable[[], Any], slots: list[Slot], like: Structure | None) -> None:
+    def __init__(self, f: Callable[[], Any], slots: list[Slot], like: TreeDef | None) -> None:
         def run() -> list[Tensor]:
             result = with_slots(slots, get_slots(slots), f)
             self.structure = like or FlatTree(result, is_numeric).structure

@@ -24,7 +24,7 @@ from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tally, Tensor, peek, wrap
-from pullback._tensor.trees import LEAF, Static, Structure
+from pullback._tensor.trees import LEAF, Static, TreeDef
 from pullback._tracing.boundary import Slot, Trace
 from pullback._tracing.guards import Guards
 from pullback._tracing.owners import set_owners, sole_primal
@@ -52,7 +52,7 @@ class Entry:
         self.waits = any(at < trace.count for _, at in updates(trace.program))
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
-        self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
+        self.gives_tensor = trace.structure == TreeDef(LEAF) and not trace.settings
         self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
         self._is_plain &= not trace.routes or self.primal is not None

@@ -13,7 +13,7 @@ from pullback._primitives.masks import chosen
 from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
-from pullback._tensor.trees import Structure, rebuild
+from pullback._tensor.trees import TreeDef, rebuild
 from pullback._tracing.autodiff import Differentiated, Function, select_arguments
 from pullback._tracing.payloads import joined, leaf_classes
 from pullback._transforms.autodiff import split
@@ -90,7 +90,7 @@ def _jacobian(
         inputs = chosen(d.program.inputs, d.active)
         _check_types(d, inputs, holomorphic)
         aux, blocks = (_forward if name == "jacfwd" else _reverse)(d, inputs)
-        primals = leaf_classes(Structure(tuple, None, tuple(d.structures)), d.program.inputs)
+        primals = leaf_classes(TreeDef(tuple, None, tuple(d.structures)), d.program.inputs)
         columns = list(zip(inputs, chosen(primals, d.varied), strict=True))
         rows = [
             d.like_primals(

@@ -18,7 +18,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, blank, value_of, wrap
-from pullback._tensor.trees import FlatTree, Structure, is_array_like
+from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
 from pullback._tracing.boundary import (
     Slot,
     Ties,
@@ -68,7 +68,7 @@ class Jitted:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Jitted, (self._f,)
+        return jit, (self._f,)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -174,7 +174,7 @@ class Jitted:
         return bool(more)
 
     def _trace(
-        self, structure: Structure, ties: Ties, sources: list[Any], nodes: list[Node]
+        self, structure: TreeDef, ties: Ties, sources: list[Any], nodes: list[Node]
     ) -> Entry:
         slots = self._slots
 

@@ -17,7 +17,7 @@ from pullback._tensor.conversion import foreign_array, node_of
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import FlatTree, Static, Structure, parts_of, rebuild
+from pullback._tensor.trees import FlatTree, Static, TreeDef, parts_of, rebuild
 from pullback._tracing.boundary import is_output
 
 
@@ -31,7 +31,7 @@ class _Kept:
 class _Layout:
     """How the distinct `leaves` of a `Mutated` make up the result and the new items."""
 
-    def __init__(self, structure: Structure, places: list[int]) -> None:
+    def __init__(self, structure: TreeDef, places: list[int]) -> None:
         self.structure, self.places = structure, places
 
 

@@ -21,7 +21,7 @@ from pullback._ir.source import here
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, Structure
+from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef
 
 Pattern = Classes | None  # None for a leaf that was never structured
 
@@ -39,19 +39,19 @@ class Loosened(Tensor):
         )
 
 
-def patterns(structure: Structure) -> list[Pattern]:
+def patterns(structure: TreeDef) -> list[Pattern]:
     """The classes of each leaf."""
     if structure.kind in (LEAF, PARAMETER):
         return [structure.keys if structure.kind == LEAF else None]
     return [pattern for child in structure.children for pattern in patterns(child)]
 
 
-def with_patterns(structure: Structure, new: Iterator[Pattern]) -> Structure:
+def with_patterns(structure: TreeDef, new: Iterator[Pattern]) -> TreeDef:
     if structure.kind in (LEAF, PARAMETER):
         classes = next(new)
         if structure.kind == PARAMETER:
             return structure
-        return Structure(LEAF, classes if classes and len(set(classes)) < len(classes) else None)
+        return TreeDef(LEAF, classes if classes and len(set(classes)) < len(classes) else None)
     return structure._replace(children=tuple(with_patterns(c, new) for c in structure.children))
 
 
@@ -122,12 +122,12 @@ def with_axis(classes: Classes, axis: int) -> Classes:
     return renumbered((*classes[:axis], None, *classes[axis:]))
 
 
-def stacked(structure: Structure) -> Structure:
+def stacked(structure: TreeDef) -> TreeDef:
     """The structure of a tree whose leaves have each gained a leading axis."""
     return with_patterns(structure, (own and with_axis(own, 0) for own in patterns(structure)))
 
 
-def leaf_classes(structure: Structure, types: Sequence[Type]) -> list[Classes]:
+def leaf_classes(structure: TreeDef, types: Sequence[Type]) -> list[Classes]:
     """The classes of each leaf, structured or not, given the types of the payloads."""
     pairs = zip(patterns(structure), types, strict=False)
     return [own or tuple(range(len(shape))) for own, (shape, _) in pairs]

@@ -23,7 +23,7 @@ from pullback._tensor.trees import (
     STATIC,
     FlatTree,
     Static,
-    Structure,
+    TreeDef,
     count_leaves,
     is_numeric,
     matching,
@@ -56,7 +56,7 @@ _in_rule = _InRule()
 class _Side(NamedTuple):
     """The arguments or the results of a call."""
 
-    structure: Structure
+    structure: TreeDef
     types: Sequence[Type]
 
 
@@ -192,17 +192,17 @@ def _embedded(node: Node) -> Node:
     return CONSTANT.bind((), (node.value.tobytes(), node.dtype, node.shape))
 
 
-def _without_numbers(structure: Structure) -> Structure:
+def _without_numbers(structure: TreeDef) -> TreeDef:
     """The structure of a tangent: a Python number is a constant, so its tangent is zero."""
     kind, keys, children = structure
     if kind is STATIC and type(keys.value) in (int, float, complex):
-        return Structure(STATIC, Static(type(keys.value)(0)))
+        return TreeDef(STATIC, Static(type(keys.value)(0)))
     if not children or issubclass(kind, Stateful):
         return structure
-    return Structure(kind, keys, tuple(map(_without_numbers, children)))
+    return TreeDef(kind, keys, tuple(map(_without_numbers, children)))
 
 
-def _with_zeros(structure: Structure, tree: Any, name: str) -> list[Any]:
+def _with_zeros(structure: TreeDef, tree: Any, name: str) -> list[Any]:
     """The leaves of a derivative, in which None may stand for a whole argument or result."""
     parts = structure.children
     if tree is None or not count_leaves(structure):

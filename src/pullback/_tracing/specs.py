@@ -20,7 +20,7 @@ from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
     FlatTree,
-    Structure,
+    TreeDef,
     ends,
     is_array_like,
     rebuild,
@@ -220,7 +220,7 @@ def _is_negative(size: Dim) -> bool:
     return type(size) is int and size < 0
 
 
-def _paths(structure: Structure) -> list[str]:
+def _paths(structure: TreeDef) -> list[str]:
     return [path for path, end in ends(structure) if end.kind in (LEAF, PARAMETER)]
 
 

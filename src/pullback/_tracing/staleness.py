@@ -12,7 +12,7 @@ from pullback._ir.program import Program
 from pullback._ir.source import here, warn
 from pullback._primitives.opaque import Opaque
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, Static, Structure, ends, held
+from pullback._tensor.trees import STATIC, Static, TreeDef, ends, held
 from pullback._tracing.guards import CONTENTS, ELEMENTS, MISSING, Guard, Guards
 from pullback._tracing.reach import Search
 
@@ -25,7 +25,7 @@ _moving: WeakValueDictionary[Any, Guard] = WeakValueDictionary()  # by place
 class Reads:
     """All that `f` can read when it gets arguments of some structure, just before it is traced."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Structure) -> None:
+    def __init__(self, f: Callable[..., Any], arguments: TreeDef) -> None:
         self._f, self._arguments = f, arguments
         self._before = self._search(())
         shared = ((place, _moving.get(place)) for place in self._before)
@@ -34,7 +34,7 @@ class Reads:
     def _search(self, skipped: Collection[CodeType]) -> dict[Any, Guard]:
         search, (positional, named, _) = Search(skipped), self._arguments.children
 
-        def known(argument: Structure) -> Any:
+        def known(argument: TreeDef) -> Any:
             if argument.kind is STATIC:
                 return argument.keys.value
             _search_tree(search, argument)
@@ -78,7 +78,7 @@ def _warn_if_slow(guard: Guard) -> None:
     )
 
 
-def _search_tree(search: Search, structure: Structure) -> None:
+def _search_tree(search: Search, structure: TreeDef) -> None:
     if structure.kind is STATIC:
         search.use(structure.keys.value, "an argument")
     elif isinstance(structure.kind, type):
@@ -114,7 +114,7 @@ class Changes:
         self._constants: dict[str, Static] = {}
         self._counts: Counter[str] = Counter()
 
-    def note_arguments(self, structure: Structure) -> None:
+    def note_arguments(self, structure: TreeDef) -> None:
         for path, end in ends(structure):
             if end.kind is STATIC and self._constants.setdefault(path, end.keys) != end.keys:
                 self._constants[path] = end.keys

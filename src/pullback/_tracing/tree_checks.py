@@ -9,7 +9,7 @@ from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, FlatTree, Structure, ends, held, is_array
+from pullback._tensor.trees import STATIC, FlatTree, TreeDef, ends, held, is_array
 
 _TREES = "plain tuples, lists, dicts, dataclasses and modules"
 
@@ -56,7 +56,7 @@ def _modules_behind(value: Any, depth: int = 4) -> list[Stateful]:
 
 
 def refuse_hidden_parameters(
-    operation: str, structures: Sequence[Structure], closure: list[Tensor]
+    operation: str, structures: Sequence[TreeDef], closure: list[Tensor]
 ) -> None:
     """A module's attribute would use the original parameters, and their gradient would be 0."""
     used = {identity(x) for x in closure if isinstance(x, Parameter) and not x._frozen}

@@ -23,7 +23,7 @@ from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tally, Tensor, wrap
 from pullback._tensor.trees import (
     FlatTree,
-    Structure,
+    TreeDef,
     count_leaves,
     is_array_like,
     is_numeric,
@@ -64,7 +64,7 @@ def _refuse_unreachable(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: 
     refuse_hidden("vmap", mapped, ", or pass it by position with None in in_axes")
 
 
-def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
+def _axes(prefix: Any, structure: TreeDef, what: str) -> list[int | None]:
     """One axis for each leaf of `structure`, from a tree of axes that may stop short of them."""
     if _is_axis(prefix):
         return [prefix] * count_leaves(structure)
@@ -81,7 +81,7 @@ def _axes(prefix: Any, structure: Structure, what: str) -> list[int | None]:
     return [axes[number] for number in sorted(axes)]
 
 
-def _output_axes(structure: Structure, out_axes: Any) -> tuple[Structure, list[int | None]]:
+def _output_axes(structure: TreeDef, out_axes: Any) -> tuple[TreeDef, list[int | None]]:
     """The structure of the whole batch's results, and where each payload gets its new axis."""
     axes, own = _axes(out_axes, structure, "out_axes"), patterns(structure)
     for at, (axis, classes) in enumerate(zip(axes, own, strict=True)):

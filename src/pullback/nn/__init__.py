@@ -2,6 +2,7 @@
 
 # fmt: off
 # isort: off
+from pullback._support import pickling as _pickling
 from pullback._tensor.parameter import Parameter
 from pullback.nn import init
 from pullback.nn._activations import (
@@ -92,3 +93,5 @@ __all__ = [  # noqa: RUF022
     "selu", "sigmoid", "silu", "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin",
     "softplus", "softshrink", "softsign", "tanh", "tanhshrink", "threshold", "triplet_margin_loss",
 ]
+
+_pickling.register_public_names(globals())

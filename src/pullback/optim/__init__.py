@@ -1,5 +1,6 @@
 """Optimisers, with PyTorch's names and defaults; schedules, clipping and accumulation."""
 
+from pullback._support import pickling as _pickling
 from pullback.optim._accumulation import Accumulate
 from pullback.optim._adam import Adam, AdamW
 from pullback.optim._adaptive import Adagrad, RMSprop
@@ -45,3 +46,5 @@ __all__ = [
     "step_lr",
     "warmup_lr",
 ]
+
+_pickling.register_public_names(globals())

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import pullback as pb
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import KIND, accumulator_type, float32
+from pullback._support.pickling import decode_class, encode_class, pickles_as
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
@@ -33,6 +34,7 @@ class OptimizerKind(Protocol):
     def _initial_state(cls, settings: Settings) -> dict[str, float]: ...
 
 
+@pickles_as("pullback.optim.Group")
 class Group(Stateful, Mapping[str, Any]):
     """Reads and writes like PyTorch's dict.
 
@@ -51,8 +53,11 @@ class Group(Stateful, Mapping[str, Any]):
         allocate_masters(self)
         hold(params)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes(self) | {"_kind": encode_class(self._kind)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes(self).update(state)
+        attributes(self).update(state, _kind=decode_class(state["_kind"]))
         attributes(self).setdefault("_masters", {})  # older pickles have none
         allocate_masters(self)
         hold(self._params)

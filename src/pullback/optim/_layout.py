@@ -6,6 +6,7 @@ from typing import Any
 from pullback._array.structured import stored
 from pullback._ir.node import describe
 from pullback._support.dtypes import INEXACT
+from pullback._support.pickling import pickles_as
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
@@ -37,6 +38,7 @@ def parameters(name: str, params: Any) -> list[Tensor]:
     return list(found.values())
 
 
+@pickles_as("pullback.optim.Layout")
 class Layout:
     """Where the gradient of each of `params` lies in a tree like `tree`."""
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import pullback as pb
 from pullback._support.dtypes import KIND, Array, accumulator_type
+from pullback._support.pickling import pickles_as
 from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Rate, Settings, master_of, precise
@@ -18,6 +19,7 @@ from pullback.optim._saving import fitting
 from pullback.optim._updates import commit
 
 
+@pickles_as("pullback.optim.History")
 class _History:
     """The latest moves, each with the change of the gradient that it brought."""
 

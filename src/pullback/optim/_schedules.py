@@ -28,6 +28,10 @@ class _Schedule:
     def __call__(self, step: Any) -> Tensor:
         return _wide(self._formula(pb.asarray(step), **self._arguments))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A call of the public function that made it, whose arguments it holds in order."""
+        return globals()[self._name], tuple(self._arguments.values())
+
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(f'{k}={x!r}' for k, x in self._arguments.items())})"
 

@@ -6,6 +6,7 @@ function takes `device=`, and `rng=`, a `Generator`; without that they share one
 resets. That one has a stream for each thread and each forked process.
 """
 
+from pullback._support import pickling as _pickling
 from pullback.random._continuous import exponential, gumbel, normal, truncated_normal, uniform
 from pullback.random._discrete import bernoulli, categorical, choice, integers, permutation
 from pullback.random._generator import Generator, get_state, seed, set_state
@@ -26,3 +27,5 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+_pickling.register_public_names(globals())

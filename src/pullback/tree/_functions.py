@@ -7,11 +7,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from pullback._tensor import trees
 from pullback._tensor.trees import (
     LEAF,
     PARAMETER,
     FlatTree,
-    Structure,
     count_leaves,
     matching,
     rebuild,
@@ -26,7 +26,7 @@ _NOTHING: Any = object()
 class TreeDef:
     """A tree without its leaves, from `structure` or `flatten`. It can be compared and hashed."""
 
-    def __init__(self, structure: Structure, /) -> None:
+    def __init__(self, structure: trees.TreeDef, /) -> None:
         self._structure, self._key = structure, _unordered(structure)
 
     @property
@@ -44,15 +44,15 @@ class TreeDef:
         return f"TreeDef({self._structure})"
 
 
-def _unordered(structure: Structure) -> Structure:
+def _unordered(structure: trees.TreeDef) -> trees.TreeDef:
     """`structure` without the order in which the keys of its dicts were inserted."""
     kind, keys, children = structure
     if isinstance(kind, type) and issubclass(kind, dict):
         keys = keys._replace(order=())
-    return Structure(kind, keys, tuple(builtins.map(_unordered, children)))
+    return trees.TreeDef(kind, keys, tuple(builtins.map(_unordered, children)))
 
 
-def _paths(structure: Structure, path: _Path = ()) -> Iterator[_Path]:
+def _paths(structure: trees.TreeDef, path: _Path = ()) -> Iterator[_Path]:
     if structure.kind in (LEAF, PARAMETER):
         yield path
     elif structure.children:
