@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from pullback._array.exchange import rebuild_tensor
-from pullback._array.structured import around
+from pullback._array.structured import wrap_payload
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.trees import TreeDef
 from pullback._tracing.jit import Jitted
@@ -23,7 +23,7 @@ def restore_old_paths(public: dict[str, Any]) -> None:
     table: dict[str, dict[str, Any]] = {
         "tensor": {"Parameter": Parameter},
         "trees": {"Structure": TreeDef},
-        "structured": {"around": around},
+        "structured": {"around": wrap_payload},
         "jit": {"Jitted": Jitted},
         "autodiff": {"stop_gradient": public["stop_gradient"]},
         "functions": {},

@@ -6,7 +6,7 @@ from table import Row, on_nodes
 
 import pullback as pb
 from pullback._primitives.linalg import solving
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 
 TYPES = ["float32", "float64", "complex64", "complex128"]
 # Added to small random matrices, these keep them well conditioned and fix the order of pivots.
@@ -64,6 +64,6 @@ ROWS = [
         (3, 2),
         smooth=False,
     ),
-    row("ruled", on_nodes(lambda x: ruled(lambda *given: given[2], [x])[0]), lambda x: x, ()),
+    row("ruled", on_nodes(lambda x: attach_jvp(lambda *given: given[2], [x])[0]), lambda x: x, ()),
     alike("shortcut", lambda xp, a: a * xp.linalg.det(xp.eye(2, dtype=a.dtype) + 1), ()),
 ]

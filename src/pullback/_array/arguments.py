@@ -13,7 +13,7 @@ from pullback._support.dtypes import HALF, INEXACT, KIND, DType, canonical, floa
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import read
-from pullback._tensor.symint import unwrapped
+from pullback._tensor.symint import unwrap_size
 from pullback._tensor.tensor import Tensor, peek, wrap
 
 
@@ -23,7 +23,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def size_of(operation: str, value: Any, what: str = "a size") -> Dim:
-    if type(value) is int or type(value := unwrapped(value)) is Size:
+    if type(value) is int or type(value := unwrap_size(value)) is Size:
         return value
     if isinstance(value, Tensor) and what == "a size" and (node := read(value)).flags & ABSTRACT:
         return tensor_size(operation, node)
@@ -79,7 +79,7 @@ def dtype_or(dtype: Any, default: DType) -> DType:
     return default if dtype is None else canonical(dtype)
 
 
-def typed(x: Any) -> Node:
+def peek_type(x: Any) -> Node:
     """A node with the shape and type of `x`, whose value is not used."""
     return peek(x) if isinstance(x, Tensor) else node_of(x)
 
@@ -112,12 +112,12 @@ def whole_number(operation: str, name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
-def provided(holds: Tensor, x: Tensor, problem: str) -> Tensor:
+def require(holds: Tensor, x: Tensor, problem: str) -> Tensor:
     """`x`, which raises `ValueError` when it is computed, unless `holds` everywhere."""
     return wrap(ensure(read(holds), read(x), Failure(ValueError, problem)))
 
 
-def working(x: Node) -> tuple[Node, DType]:
+def widen_for_formula(x: Node) -> tuple[Node, DType]:
     """`x` in a type that is precise enough for a formula of several steps, and the result's."""
     if x.dtype in INEXACT:
         return cast(x, float32) if x.dtype in HALF else x, x.dtype

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._array.arguments import check_kind
-from pullback._array.structured import Structured, around, common, payload_as
+from pullback._array.structured import Structured, common, payload_as, wrap_payload
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import arithmetic as ops
@@ -35,14 +35,14 @@ def _on_payloads(op: Elementwise, f: Binary, x1: Any, x2: Any) -> Tensor | None:
         if op not in (ops.add, ops.subtract, ops.multiply) or x1.shape != x2.shape:
             return None
         classes = common(x1.axis_classes, x2.axis_classes)
-        return around(f(payload_as(x1, classes), payload_as(x2, classes)), classes)
+        return wrap_payload(f(payload_as(x1, classes), payload_as(x2, classes)), classes)
     first = type(x1) is Structured
     x, other = (x1, x2) if first else (x2, x1)
     if op is ops.multiply or (op is ops.divide and first):
         keeps = type(other) in SCALAR_KIND or getattr(other, "shape", None) == ()
     else:
         keeps = op is ops.add and type(other) is int and other == 0  # how Python's `sum` starts
-    return x._mapped(lambda p: f(p, other) if first else f(other, p)) if keeps else None
+    return x._map_payload(lambda p: f(p, other) if first else f(other, p)) if keeps else None
 
 
 def binary(op: Elementwise, doc: str, inexact: bool = False) -> Binary:
@@ -78,14 +78,14 @@ def bitwise_invert(x: Any, /) -> Tensor:
 def negative(x: Any, /) -> Tensor:
     """`-x`."""
     if type(x) is Structured:
-        return x._mapped(negative)
+        return x._map_payload(negative)
     return wrap(ops.negative.bind((node_of(x),)))
 
 
 def positive(x: Any, /) -> Tensor:
     """`+x`."""
     if type(x) is Structured:
-        return x._mapped(positive)
+        return x._map_payload(positive)
     return wrap(check_kind("positive", node_of(x), ops.NUMBERS))
 
 

@@ -19,7 +19,7 @@ from pullback._array import (
 )
 from pullback._array.lenses import FLATTENED, REARRANGED, RESHAPED, gives_part
 from pullback._array.methods import Methods
-from pullback._array.structured import around
+from pullback._array.structured import wrap_payload
 from pullback._tensor.parts import write_through
 from pullback._tensor.tensor import Tensor
 
@@ -74,7 +74,7 @@ def bind_methods() -> None:
         "__getitem__": indexing.getitem,
         "__setitem__": indexing.setitem,
         "_store": indexing.store,
-        "_as_payload": around,
+        "_as_payload": wrap_payload,
         "conjugate": mathematics.conj,
         "reshape": reshape,
         "transpose": transpose,

@@ -6,10 +6,10 @@ from pullback._array.arguments import (
     axis_of,
     check_kind,
     check_ndim,
+    peek_type,
     renamed,
     size_of,
-    typed,
-    working,
+    widen_for_formula,
 )
 from pullback._array.mathematics import finite
 from pullback._array.reductions import nonempty
@@ -60,13 +60,17 @@ def diff(
 
 def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     """The integral along `axis` by the trapezoid rule, for samples at `x` or `dx` apart."""
-    (heights, dtype), (steps, _) = map(working, promoted(y, dx if x is None else x, inexact=True))
+    (heights, dtype), (steps, _) = map(
+        widen_for_formula, promoted(y, dx if x is None else x, inexact=True)
+    )
     axis = axis_of("trapezoid", axis, heights.shape) - heights.ndim
     if x is not None:
         if check_ndim("trapezoid", steps, 1).ndim == 1:
             steps = reshape(steps, (steps.size, *[1] * (-1 - axis)))
         if steps.ndim < -axis or steps.shape[axis] != heights.shape[axis]:
-            raise ValueError(f"trapezoid: x of shape {typed(x).shape} does not fit {heights.shape}")
+            raise ValueError(
+                f"trapezoid: x of shape {peek_type(x).shape} does not fit {heights.shape}"
+            )
         steps = ops.subtract(*_neighbours(steps, steps.ndim + axis))
     sides = ops.add(*_neighbours(heights, heights.ndim + axis))
     last = len(broadcast_shapes("trapezoid", sides.shape, steps.shape)) + axis
@@ -82,10 +86,14 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     [15.0, 20.0]
     """
     dtype = promoted(x, xp, fp, inexact=True)[0].dtype
-    given = [check_kind("interp", typed(v), "biuf") for v in (x, xp)]
+    given = [check_kind("interp", peek_type(v), "biuf") for v in (x, xp)]
     # Large integers, such as times, need float64 to stay apart.
     wide = dtypes.accumulator_type(dtypes.real_of(dtype))
-    wide = dtypes.float64 if any(working(v)[0].dtype is dtypes.float64 for v in given) else wide
+    wide = (
+        dtypes.float64
+        if any(widen_for_formula(v)[0].dtype is dtypes.float64 for v in given)
+        else wide
+    )
     at, knots, values = (
         node_of(x, wide),
         node_of(xp, wide),

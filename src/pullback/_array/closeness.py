@@ -3,7 +3,7 @@
 from typing import Any
 
 from pullback._array import arithmetic, reductions
-from pullback._array.arguments import typed, working
+from pullback._array.arguments import peek_type, widen_for_formula
 from pullback._array.mathematics import finite
 from pullback._ir.node import Node
 from pullback._ir.sizes import broadcast_shapes, smaller
@@ -19,7 +19,7 @@ def isclose(
     a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Where `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    x, y = (working(node)[0] for node in promoted(a, b))
+    x, y = (widen_for_formula(node)[0] for node in promoted(a, b))
     broadcast_shapes("isclose", x.shape, y.shape)
     gap = ops.abs_(ops.subtract(x, where(finite(y), y, 0)))
     size = ops.abs_(where(finite(y), y, 0))
@@ -39,7 +39,7 @@ def allclose(
 
 def array_equal(a: Any, b: Any, /, equal_nan: bool = False) -> Tensor:
     """Whether the shapes and all the elements are equal."""
-    if typed(a).shape != typed(b).shape:
+    if peek_type(a).shape != peek_type(b).shape:
         return _equal_after_all(node_of(a), node_of(b), equal_nan)
     same = arithmetic.equal(a, b)
     if equal_nan:

@@ -8,11 +8,11 @@ from pullback._array.arguments import (
     check_choice,
     check_ndim,
     dtype_or,
+    peek_type,
     renamed,
     shape_of,
     size_of,
     tensor_size,
-    typed,
 )
 from pullback._ir.node import Node
 from pullback._ir.sizes import Dim, Size, at_most, broadcast_shapes, larger
@@ -24,46 +24,46 @@ from pullback._support import dtypes
 from pullback._support.dtypes import KIND, canonical
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promoted
 from pullback._tensor.placement import creates
-from pullback._tensor.symint import unwrapped
+from pullback._tensor.symint import unwrap_size
 from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 
 
-def _filled(operation: str, shape: Any, value: Any, dtype: Any) -> Tensor:
+def _fill(operation: str, shape: Any, value: Any, dtype: Any) -> Tensor:
     fill = node_of(value, None if dtype is None else canonical(dtype))
     with renamed("broadcast_to", operation):
         return wrap(broadcast(fill, shape_of(operation, shape)))
 
 
 def _like(operation: str, x: Any, value: Any, dtype: Any, shape: Any) -> Tensor:
-    model = typed(x)
+    model = peek_type(x)
     shape = model.shape if shape is None else shape
-    filled = _filled(operation, shape, value, dtype_or(dtype, model.dtype))
-    device = x._placed_on() if isinstance(x, Tensor) else None
+    filled = _fill(operation, shape, value, dtype_or(dtype, model.dtype))
+    device = x._get_device() if isinstance(x, Tensor) else None
     return filled._on(operation, device) if device else filled
 
 
 @creates
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of `shape` with `fill_value` everywhere."""
-    return _filled("full", shape, fill_value, dtype)
+    return _fill("full", shape, fill_value, dtype)
 
 
 @creates
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of zeros."""
-    return _filled("zeros", shape, 0, dtype_or(dtype, default_dtype("f")))
+    return _fill("zeros", shape, 0, dtype_or(dtype, default_dtype("f")))
 
 
 @creates
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor of ones."""
-    return _filled("ones", shape, 1, dtype_or(dtype, default_dtype("f")))
+    return _fill("ones", shape, 1, dtype_or(dtype, default_dtype("f")))
 
 
 @creates
 def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Tensor:
     """A tensor to be filled in. It starts as zeros, which cost nothing."""
-    return _filled("empty", shape, 0, dtype_or(dtype, default_dtype("f")))
+    return _fill("empty", shape, 0, dtype_or(dtype, default_dtype("f")))
 
 
 @creates
@@ -97,7 +97,7 @@ def _number(value: Any) -> Any:
         if not has_value(value) and KIND[value.dtype] in "iu":
             return tensor_size("arange", node_of(value))
         value = value_of(value, "arange")
-    value = unwrapped(value)
+    value = unwrap_size(value)
     number = value.item() if hasattr(value, "item") else value
     if SCALAR_KIND.get(type(number), "c") == "c":
         raise TypeError(f"arange: needs real numbers, not {value!r}")
@@ -148,7 +148,9 @@ def _whole_range(count: Dim, start: Dim, step: int, dtype: dtypes.DType) -> Node
     return cast(iota(count, start, step), dtype)
 
 
-def _spaced(operation: str, start: Any, stop: Any, num: Any, endpoint: bool) -> tuple[Node, Any]:
+def _space_evenly(
+    operation: str, start: Any, stop: Any, num: Any, endpoint: bool
+) -> tuple[Node, Any]:
     """Evenly spaced values along a new first axis in double precision, and their usual type."""
     if (num := size_of(operation, num, "num")) < 0:
         raise ValueError(f"{operation}: cannot make {num} values")
@@ -179,7 +181,7 @@ def linspace(
     >>> pb.linspace(0, 1, 5).tolist()
     [0.0, 0.25, 0.5, 0.75, 1.0]
     """
-    values, usual = _spaced("linspace", start, stop, num, endpoint)
+    values, usual = _space_evenly("linspace", start, stop, num, endpoint)
     dtype = dtype_or(dtype, usual)
     values = cast(ops.floor(values) if KIND[dtype] in "iu" else values, dtype)
     return wrap(views.move_axis(values, 0, axis_of("linspace", axis, values.shape)))
@@ -198,7 +200,7 @@ def logspace(
     device: Any = None,
 ) -> Tensor:
     """`base ** linspace(start, stop, num)`."""
-    values, usual = _spaced("logspace", start, stop, num, endpoint)
+    values, usual = _space_evenly("logspace", start, stop, num, endpoint)
     return wrap(cast(elementary.power(node_of(base, values.dtype), values), dtype_or(dtype, usual)))
 
 

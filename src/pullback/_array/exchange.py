@@ -12,9 +12,9 @@ from pullback._primitives.arithmetic import cast, is_complex
 from pullback._support.dtypes import KIND, Array, canonical
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
-from pullback._tensor.placement import creates, device_named, moved
-from pullback._tensor.scope import detached, read
-from pullback._tensor.sharing import borrowed, is_on_cuda
+from pullback._tensor.placement import creates, move_node, parse_device
+from pullback._tensor.scope import detach_node, read
+from pullback._tensor.sharing import borrow_cuda_array, is_on_cuda
 from pullback._tensor.tape import join_tape
 from pullback._tensor.tensor import Tensor, share, value_of, wrap
 
@@ -33,7 +33,7 @@ def asarray(
     (2, 2)
     """
     if type(obj) is Structured:
-        return obj._mapped(lambda payload: asarray(payload, dtype, copy=copy))
+        return obj._map_payload(lambda payload: asarray(payload, dtype, copy=copy))
     dtype = None if dtype is None else canonical(dtype)
     if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):
         return obj
@@ -42,8 +42,8 @@ def asarray(
     if type(obj) in SCALAR_KIND or isinstance(obj, Tensor | list | tuple | range):
         raise ValueError(f"asarray: copy=False, but this {type(obj).__name__} has to be copied")
     if is_on_cuda(obj):
-        return asarray(_keep(borrowed(obj, copy)), dtype, copy=False)
-    return _keep(_shared("asarray", foreign_array(obj), dtype))
+        return asarray(_keep(borrow_cuda_array(obj, copy)), dtype, copy=False)
+    return _keep(_share_array("asarray", foreign_array(obj), dtype))
 
 
 @creates
@@ -57,7 +57,7 @@ def array(
 def copy(x: Any, /) -> Tensor:
     """A new tensor with the value of `x`. No memory is copied until one of them is changed."""
     if type(x) is Structured:
-        return x._mapped(copy)
+        return x._map_payload(copy)
     return wrap(node_of(x))
 
 
@@ -65,7 +65,7 @@ def _can_share(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
-def _shared(operation: str, array: Array, dtype: Any = None) -> Node:
+def _share_array(operation: str, array: Array, dtype: Any = None) -> Node:
     if dtype is not None and dtype is not canonical(array.dtype):
         raise ValueError(f"{operation}: copy=False, but {array.dtype} is to become {dtype}")
     if not _can_share(array):
@@ -90,18 +90,18 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     if isinstance(x, Tensor):
         return wrap(read(x))
     if is_on_cuda(x):
-        return wrap(borrowed(x, copy)) if copy else _keep(borrowed(x, copy))
+        return wrap(borrow_cuda_array(x, copy)) if copy else _keep(borrow_cuda_array(x, copy))
     array = np.from_dlpack(x)
     if copy or (copy is None and not _can_share(array)):
         return wrap(node_of(array))
-    return _keep(_shared("from_dlpack", array))
+    return _keep(_share_array("from_dlpack", array))
 
 
 @creates
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` as another type. Floats become integers by truncating and saturating, and NaN gives 0."""
     if type(x) is Structured:
-        return x._mapped(lambda payload: astype(payload, dtype, copy=copy))
+        return x._map_payload(lambda payload: astype(payload, dtype, copy=copy))
     node, dtype = node_of(x), canonical(dtype)
     if not copy and node.dtype is dtype and isinstance(x, Tensor):
         return x
@@ -121,7 +121,7 @@ def _state(x: Tensor) -> dict[str, Any]:
 def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """A tensor of the same class and value, and the attributes that it is still to get."""
     node = read(x)
-    return wrap(detached(node) if x._taped else node, type(x)), _state(x)
+    return wrap(detach_node(node) if x._taped else node, type(x)), _state(x)
 
 
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
@@ -147,12 +147,12 @@ def _restore_tag(x: Tensor, name: str, value: Any) -> None:
         setattr(Tensor, name, property(get))
 
 
-def pickled(x: Tensor) -> tuple[Any, ...]:
+def reduce_tensor(x: Tensor) -> tuple[Any, ...]:
     array = value_of(x, "pickling", drops_derivative=True)
-    return *reduce_to(rebuild_tensor, encode_class(type(x)), array, x._placed_on()), _state(x)
+    return *reduce_to(rebuild_tensor, encode_class(type(x)), array, x._get_device()), _state(x)
 
 
 @pickles_as("pullback.rebuild_tensor")
 def rebuild_tensor(kind: type[Tensor] | str, array: Array, device: str | None = None) -> Tensor:
-    node = moved("unpickling", node_of(array), device_named("unpickling", device))
+    node = move_node("unpickling", node_of(array), parse_device("unpickling", device))
     return wrap(node, decode_class(kind))

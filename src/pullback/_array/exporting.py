@@ -8,7 +8,7 @@ import numpy as np
 from pullback._ir.node import describe
 from pullback._support.devices import CPU, DLPACK_CODES, GPUS, Resident
 from pullback._support.dtypes import Array
-from pullback._tensor.sharing import lent
+from pullback._tensor.sharing import export_dlpack
 from pullback._tensor.tensor import Tensor, has_value, peek, stored_value, value_of
 
 
@@ -19,7 +19,7 @@ def read_only(array: Array) -> Array:
 
 
 def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
-    if copy is False and x._placed_on() in GPUS:
+    if copy is False and x._get_device() in GPUS:
         raise ValueError(f"conversion to NumPy: copy=False, but the tensor is on {x.device}")
     view = read_only(value_of(x, "conversion to NumPy", drops_derivative=True))
     return np.asarray(view, dtype, copy=copy)
@@ -27,7 +27,7 @@ def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
     """DLPack's code for the kind of device, and which one."""
-    return DLPACK_CODES[x._placed_on() or CPU], 0
+    return DLPACK_CODES[x._get_device() or CPU], 0
 
 
 def to_dlpack(
@@ -39,7 +39,7 @@ def to_dlpack(
     copy = copy is not False if old else copy
     if type(value) is Resident:
         if dl_device != (DLPACK_CODES[CPU], 0):
-            return lent(value, stream, max_version, bool(copy), dl_device)
+            return export_dlpack(value, stream, max_version, bool(copy), dl_device)
         if copy is False:
             raise BufferError(f"DLPack export: copy=False, but the tensor is on {x.device}")
         copy, stream = True, None
@@ -74,7 +74,7 @@ def representation(x: Tensor) -> str:
     return f"{name}({shown}, {f'shape={array.shape}, ' * hidden}dtype={array.dtype}{place})"
 
 
-def formatted(x: Tensor, spec: str) -> str:
+def format_tensor(x: Tensor, spec: str) -> str:
     if not has_value(x):
         return representation(x)
     array = value_of(x, "printing")

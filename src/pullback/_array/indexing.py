@@ -7,8 +7,8 @@ from typing import Any
 from pullback._array.arguments import along_or_flat, check_kind, renamed
 from pullback._array.selection import (
     Selection,
-    checked_index,
     index_array,
+    normalize_index,
     plain_selection,
 )
 from pullback._ir.node import Node, constant
@@ -48,7 +48,7 @@ from pullback._tensor.tensor import Tensor, peek, wrap
 _PLAIN = frozenset((int, slice, type(None)))
 
 
-def _moved(x: Node, start: int, count: int, to: int) -> Node:
+def _move_axes(x: Node, start: int, count: int, to: int) -> Node:
     """`x` with a run of axes moved as a block."""
     block = range(start, start + count)
     rest = without(range(x.ndim), block)
@@ -71,10 +71,10 @@ def select(x: Node, key: Any) -> Node:
         return beside(zeros(selection.shape(picked), x.dtype), x, *indices.values())
     if indices:
         part = gather(part, list(indices.values()), list(indices))
-    return _moved(reshape(part, (*picked, *selection.plain)), 0, len(picked), selection.place)
+    return _move_axes(reshape(part, (*picked, *selection.plain)), 0, len(picked), selection.place)
 
 
-def _fitted(new: Node, axis: int, wanted: Dim) -> Node:
+def _fit_axis(new: Node, axis: int, wanted: Dim) -> Node:
     """If an axis or its place has a size that depends on data, only that can show that they fit."""
     size = new.shape[axis]
     if size in (1, wanted) or all(name.assumed is not None for name in names_in((size, wanted))):
@@ -82,22 +82,22 @@ def _fitted(new: Node, axis: int, wanted: Dim) -> Node:
     length, count = (constant(n, dtypes.int64) for n in (size, wanted))
     misfit = Failure(ValueError, "assignment: the values and their places differ in number")
     places = ensure(ops.equal(length, count), iota(wanted), misfit)
-    return _moved(gather(new, [check_index(places, size, False)], [axis]), 0, 1, axis)
+    return _move_axes(gather(new, [check_index(places, size, False)], [axis]), 0, 1, axis)
 
 
-def _arranged(new: Node, selection: Selection, picked: Shape, counts: Shape) -> Node:
+def _arrange_values(new: Node, selection: Selection, picked: Shape, counts: Shape) -> Node:
     """The values for a selection, broadcast and laid out as `(*picked, *counts)`."""
     shape = selection.shape(picked)
     extra = max(new.ndim - len(shape), 0)
     for back in range(1, min(new.ndim, len(shape)) + 1):
-        new = _fitted(new, new.ndim - back, shape[-back])
+        new = _fit_axis(new, new.ndim - back, shape[-back])
     pairs = zip(new.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
     if any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(f"assignment: cannot broadcast the shape {new.shape} to {shape}")
     if new.size == 1:
         return broadcast(reshape(new, ()), (*picked, *counts))
     new = broadcast(reshape(new, new.shape[extra:]), shape)
-    return reshape(_moved(new, selection.place, len(picked), 0), (*picked, *counts))
+    return reshape(_move_axes(new, selection.place, len(picked), 0), (*picked, *counts))
 
 
 def _lone_mask(selection: Selection, new: Node) -> bool:
@@ -109,24 +109,24 @@ def _lone_mask(selection: Selection, new: Node) -> bool:
     return isinstance(mask, Node) and mask.dtype is dtypes.bool_ and mask.size != 0 and uniform
 
 
-def written(x: Node, key: Any, new: Node, combine: Elementwise | None = None) -> Node:
+def write_selection(x: Node, key: Any, new: Node, combine: Elementwise | None = None) -> Node:
     """`x` with the selection replaced by `new`, or combined with it."""
     selection = Selection(x.shape, key)
     window = selection.window
     counts = tuple(count for _, _, count in window)
     if not selection.arrays:
-        new = _arranged(new, selection, (), counts)
+        new = _arrange_values(new, selection, (), counts)
         return update(x, combine(slice_(x, window), new) if combine else new, window)
     if _lone_mask(selection, new):  # this needs no count, so it works without values
         (axis, mask), old = selection.arrays[0], slice_(x, window)
         after = counts[axis + mask.ndim :]
-        new = _arranged(new, selection, (1,), (*counts[:axis], *after))
+        new = _arrange_values(new, selection, (1,), (*counts[:axis], *after))
         new = reshape(new, (*counts[:axis], *[1] * mask.ndim, *after))
         mask = reshape(mask, (*mask.shape, *[1] * len(after)))
         return update(x, ops.where(mask, combine(old, new) if combine else new, old), window)
     indices, picked = selection.indices()
     others = without(range(x.ndim), list(indices))
-    new = _arranged(new, selection, picked, tuple(counts[axis] for axis in others))
+    new = _arrange_values(new, selection, picked, tuple(counts[axis] for axis in others))
     if new.size == 0:
         return x
     if not indices:  # there was only True
@@ -202,7 +202,7 @@ def store(x: Tensor, key: Any, value: Any) -> None:
     node = read_to_update(x)
     new = to_store("assignment", value, node, truncates=True)
     common((node.device, new.device), "assignment")  # even if nothing of the old value is left
-    assign(x, written(node, key, new))
+    assign(x, write_selection(node, key, new))
 
 
 def _lift_selected(key: Any, write: Write, whole: Tensor, detached: bool) -> None:
@@ -249,12 +249,12 @@ class At:
             raise TypeError("at: index once, as in x.at[i, j]")
         return At(self._x, key)
 
-    def _written(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
+    def _write(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
         node = check_kind(name, read(self._x), combine.kinds if combine else ops.ANY)
         with renamed("assignment", name):
             new = to_store(name, values, node, not combine)
             common((node.device, new.device), name)
-            return wrap(beside(written(node, self._key, new, combine), node))
+            return wrap(beside(write_selection(node, self._key, new, combine), node))
 
     def get(self) -> Tensor:
         """`x[index]`."""
@@ -262,23 +262,23 @@ class At:
 
     def set(self, values: Any) -> Tensor:
         """`x` with the selection replaced by `values`."""
-        return self._written("at.set", values, None)
+        return self._write("at.set", values, None)
 
     def add(self, values: Any) -> Tensor:
         """`x` with `values` added to the selection."""
-        return self._written("at.add", values, ops.add)
+        return self._write("at.add", values, ops.add)
 
     def multiply(self, values: Any) -> Tensor:
         """`x` with the selection multiplied by `values`."""
-        return self._written("at.multiply", values, ops.multiply)
+        return self._write("at.multiply", values, ops.multiply)
 
     def min(self, values: Any) -> Tensor:
         """`x` with the selection lowered to `values` where it is above them."""
-        return self._written("at.min", values, ops.minimum)
+        return self._write("at.min", values, ops.minimum)
 
     def max(self, values: Any) -> Tensor:
         """`x` with the selection raised to `values` where it is below them."""
-        return self._written("at.max", values, ops.maximum)
+        return self._write("at.max", values, ops.maximum)
 
 
 def _integers(operation: str, indices: Any) -> Any:
@@ -291,8 +291,8 @@ def _integers(operation: str, indices: Any) -> Any:
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     """`x` at `indices` along `axis`. By default `x` is flattened."""
     node, axis = along_or_flat("take", node_of(x), axis)
-    index = checked_index("take", _integers("take", indices), axis, node.shape)
-    return wrap(_moved(gather(node, [index], [axis]), 0, index.ndim, axis))
+    index = normalize_index("take", _integers("take", indices), axis, node.shape)
+    return wrap(_move_axes(gather(node, [index], [axis]), 0, index.ndim, axis))
 
 
 def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
@@ -308,4 +308,4 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
         raise ValueError(
             f"{name}: indices of shape {index.shape} do not fit shape {node.shape} at axis {axis}"
         )
-    return wrap(take_along(node, checked_index(name, index, axis, node.shape), axis))
+    return wrap(take_along(node, normalize_index(name, index, axis, node.shape), axis))

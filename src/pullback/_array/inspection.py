@@ -13,7 +13,7 @@ from pullback._support import dtypes
 from pullback._support.dtypes import HALF, KIND, DType, canonical
 from pullback._support.options import options
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, with_scalar
-from pullback._tensor.placement import device_named
+from pullback._tensor.placement import parse_device
 from pullback._tensor.tensor import Tensor
 
 _KINDS = {
@@ -117,12 +117,12 @@ class Info:
         return present()
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
-        device_named("default_dtypes", device)
+        parse_device("default_dtypes", device)
         kinds = {"real floating": "f", "complex floating": "c", "integral": "i", "indexing": "i"}
         return {name: default_dtype(kind) for name, kind in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        device_named("dtypes", device)
+        parse_device("dtypes", device)
         standard = (dtype for dtype in KIND if dtype not in HALF)  # it forbids listing others
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 

@@ -17,27 +17,27 @@ F = TypeVar("F", bound=Callable[..., Any])
 Taken = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]  # a function and arguments
 
 
-def _written_part(key: Taken, write: Write, whole: Tensor, detached: bool) -> Tensor:
+def _write_part(key: Taken, write: Write, whole: Tensor, detached: bool) -> Tensor:
     take, args, kwargs = key
     write(part := take(whole, *args, **kwargs), detached)
     return part
 
 
 def _lift_reshaped(key: Taken, write: Write, whole: Tensor, detached: bool) -> None:
-    part = read(_written_part(key, write, whole, detached))
+    part = read(_write_part(key, write, whole, detached))
     assign(whole, reshape(part, read(whole).shape))
 
 
 def _lift_rearranged(key: Taken, write: Write, whole: Tensor, detached: bool) -> None:
     """The function that took the part says, given positions, where each element came from."""
     (take, args, kwargs), node = key, read(whole)
-    part = read(_written_part(key, write, whole, detached))
+    part = read(_write_part(key, write, whole, detached))
     places = read(take(wrap(positions(node.shape)), *args, **kwargs))
     assign(whole, reshape(scatter(reshape(node, (node.size,)), part, [places], [0]), node.shape))
 
 
 def _lift_component(key: Taken, write: Write, whole: Tensor, detached: bool) -> None:
-    part, node = read(_written_part(key, write, whole, detached)), read(whole)
+    part, node = read(_write_part(key, write, whole, detached)), read(whole)
     if key[0].__name__ == "real":
         assign(whole, ops.complex_(part, ops.imag(node)) if KIND[node.dtype] == "c" else part)
     elif KIND[node.dtype] == "c":
@@ -55,13 +55,13 @@ def gives_part(lens: Lens) -> Callable[[F], F]:
 
     def decorate(take: F) -> F:
         @wraps(take)
-        def linking(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def take_and_link(x: Any, /, *args: Any, **kwargs: Any) -> Any:
             part = take(x, *args, **kwargs)
             if called_by_user(1) and isinstance(x, Tensor):
                 link(part, x, lens, (take, args, kwargs))
             return part
 
-        linking.lens = lens  # type: ignore[attr-defined]
-        return cast(F, linking)
+        take_and_link.lens = lens  # type: ignore[attr-defined]
+        return cast(F, take_and_link)
 
     return decorate

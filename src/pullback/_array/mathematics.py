@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pullback._array.arguments import check_kind, size_of, working
+from pullback._array.arguments import check_kind, size_of, widen_for_formula
 from pullback._array.arithmetic import Unary, binary, publish
 from pullback._array.inspection import finfo
 from pullback._array.lenses import COMPONENT, gives_part
@@ -111,7 +111,7 @@ def logaddexp(x1: Any, x2: Any, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow."""
     first, second = promoted(x1, x2, inexact=True)
     broadcast_shapes("logaddexp", check_kind("logaddexp", first, "f").shape, second.shape)
-    (a, dtype), (b, _) = working(first), working(second)
+    (a, dtype), (b, _) = widen_for_formula(first), widen_for_formula(second)
     # Either order is the same smooth function, so every derivative is right at a tie.
     swap = ops.less(a, b)
     high, low = where(swap, b, a), where(swap, a, b)
@@ -119,7 +119,7 @@ def logaddexp(x1: Any, x2: Any, /) -> Tensor:
     return wrap(cast(ops.add(high, elementary.log1p(elementary.exp(gap))), dtype))
 
 
-def _rounding(op: Elementwise, doc: str) -> Unary:
+def _define_rounding(op: Elementwise, doc: str) -> Unary:
     def function(x: Any, /) -> Tensor:
         node = node_of(x)
         return wrap(op(node) if node.dtype in INEXACT else node)
@@ -128,9 +128,9 @@ def _rounding(op: Elementwise, doc: str) -> Unary:
     return function
 
 
-floor = _rounding(ops.floor, "The nearest whole number that is not above `x`.")
-ceil = _rounding(ops.ceil, "The nearest whole number that is not below `x`.")
-trunc = _rounding(ops.trunc, "The nearest whole number that is no further from 0 than `x`.")
+floor = _define_rounding(ops.floor, "The nearest whole number that is not above `x`.")
+ceil = _define_rounding(ops.ceil, "The nearest whole number that is not below `x`.")
+trunc = _define_rounding(ops.trunc, "The nearest whole number that is no further from 0 than `x`.")
 
 
 def round(x: Any, /, decimals: int = 0) -> Tensor:
@@ -139,12 +139,14 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
     >>> pb.round(pb.asarray([0.5, 1.5, 2.6])).tolist()
     [0.0, 2.0, 3.0]
     """
-    return wrap(_rounded(node_of(x), size_of("round", decimals, "decimals")))
+    return wrap(_round_to_decimals(node_of(x), size_of("round", decimals, "decimals")))
 
 
-def _rounded(x: Node, decimals: int) -> Node:
+def _round_to_decimals(x: Node, decimals: int) -> Node:
     if is_complex(x):
-        return ops.complex_(_rounded(ops.real(x), decimals), _rounded(ops.imag(x), decimals))
+        return ops.complex_(
+            _round_to_decimals(ops.real(x), decimals), _round_to_decimals(ops.imag(x), decimals)
+        )
     if x.dtype not in INEXACT and decimals >= 0:
         return x
     if decimals == 0:
@@ -174,7 +176,7 @@ def signbit(x: Any, /) -> Tensor:
 def real(x: Any, /) -> Tensor:
     """The real part."""
     if type(x) is Structured:
-        return x._mapped(real)
+        return x._map_payload(real)
     node = node_of(x)
     return wrap(ops.real(node) if is_complex(node) else node)
 
@@ -183,7 +185,7 @@ def real(x: Any, /) -> Tensor:
 def imag(x: Any, /) -> Tensor:
     """The imaginary part."""
     if type(x) is Structured:
-        return x._mapped(imag)
+        return x._map_payload(imag)
     node = node_of(x)
     return wrap(ops.imag(node) if is_complex(node) else beside(zeros(*node.type), node))
 
@@ -191,7 +193,7 @@ def imag(x: Any, /) -> Tensor:
 def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
     if type(x) is Structured:
-        return x._mapped(conj)
+        return x._map_payload(conj)
     return wrap(ops.conjugate(node_of(x)))
 
 
@@ -234,7 +236,7 @@ def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
         return wrap(node)
     largest = finfo(node.dtype).max
 
-    def replaced(part: Node) -> Node:
+    def replace(part: Node) -> Node:
         result = where(ops.isnan(part), node_of(nan, part.dtype), part)
         for sign, given in ((1, posinf), (-1, neginf)):
             new = node_of(sign * largest if given is None else given, part.dtype)
@@ -242,5 +244,5 @@ def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
         return result
 
     if is_complex(node):
-        return wrap(ops.complex_(replaced(ops.real(node)), replaced(ops.imag(node))))
-    return wrap(replaced(node))
+        return wrap(ops.complex_(replace(ops.real(node)), replace(ops.imag(node))))
+    return wrap(replace(node))

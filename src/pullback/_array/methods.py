@@ -83,7 +83,7 @@ class Methods:
         return format(self)
 
     def __format__(self: Any, spec: str) -> str:
-        return exporting.formatted(self, spec)
+        return exporting.format_tensor(self, spec)
 
     def __copy__(self: Any) -> Tensor:
         twin, state = exchange.duplicate(self)
@@ -97,7 +97,7 @@ class Methods:
         return twin
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
-        return exchange.pickled(self)
+        return exchange.reduce_tensor(self)
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         exchange.set_state(self, state)

@@ -59,7 +59,7 @@ def _stack(a: Shape, b: Shape) -> Shape:
         raise ValueError(f"matmul: the stacks do not broadcast: {a} @ {b}") from None
 
 
-def _structured_product(a: Tensor, b: Tensor) -> Tensor:
+def _matmul_structured(a: Tensor, b: Tensor) -> Tensor:
     _stack(a.shape, b.shape)
     row, column = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
     return einsum(f"...{row}j,...j{column}->...{row}{column}", a, b)
@@ -68,7 +68,7 @@ def _structured_product(a: Tensor, b: Tensor) -> Tensor:
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`. The axes before the last two broadcast, and a vector is a row or a column."""
     if type(x1) is Structured or type(x2) is Structured:
-        return _structured_product(as_tensor(x1), as_tensor(x2))
+        return _matmul_structured(as_tensor(x1), as_tensor(x2))
     a, b = promoted(x1, x2)
     stack, inner, rows = _stack(a.shape, b.shape), a.shape[-1], a.shape[-2:-1]
     if b.ndim <= 2:  # the stack joins the rows, which makes one larger product

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from pullback._array.arguments import along_or_flat, axes_of, working
+from pullback._array.arguments import along_or_flat, axes_of, widen_for_formula
 from pullback._array.mathematics import finite
-from pullback._array.structured import Structured, spread, stored
+from pullback._array.structured import Structured, get_storage, spread
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import at_most
 from pullback._primitives import arithmetic as ops
@@ -38,14 +38,14 @@ def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
     [4, 6]
     """
     if type(x) is Structured:
-        return _structured_sum(x, axes_of("sum", axis, x.shape), dtype, keepdims)
+        return _sum_structured(x, axes_of("sum", axis, x.shape), dtype, keepdims)
     node = _terms(x, dtype)
     return wrap(sum_(node, axes_of("sum", axis, node.shape), keepdims))
 
 
-def _structured_sum(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool) -> Tensor:
+def _sum_structured(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool) -> Tensor:
     """A class is summed over if all its axes are. Otherwise it only loses some of them."""
-    payload, left = _terms(stored(x), dtype), without(x.axis_classes, axes)
+    payload, left = _terms(get_storage(x), dtype), without(x.axis_classes, axes)
     total = sum_(payload, without(range(payload.ndim), left))
     labels = [sorted(set(left)).index(label) for label in left]
     if keepdims:
@@ -108,24 +108,26 @@ def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Ten
     return wrap(sum_(node, axes_of("count_nonzero", axis, node.shape), keepdims))
 
 
-def divided(x: Node, count: Any) -> Node:
+def divide_by_count(x: Node, count: Any) -> Node:
     """`x` over a real number. Complex division would spread a NaN from one part to the other."""
     if is_complex(x):
-        return ops.complex_(divided(ops.real(x), count), divided(ops.imag(x), count))
+        return ops.complex_(
+            divide_by_count(ops.real(x), count), divide_by_count(ops.imag(x), count)
+        )
     return ops.divide(x, count)
 
 
-def squared_magnitude(x: Node) -> Node:
+def square_magnitude(x: Node) -> Node:
     if is_complex(x):
-        return ops.add(squared_magnitude(ops.real(x)), squared_magnitude(ops.imag(x)))
+        return ops.add(square_magnitude(ops.real(x)), square_magnitude(ops.imag(x)))
     return ops.multiply(x, x)
 
 
 def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The arithmetic mean along `axis`. Integers give the default float."""
-    node, result = working(node_of(x, None if dtype is None else canonical(dtype)))
+    node, result = widen_for_formula(node_of(x, None if dtype is None else canonical(dtype)))
     axes = axes_of("mean", axis, node.shape)
-    average = divided(sum_(node, axes, keepdims), count_along(node, axes))
+    average = divide_by_count(sum_(node, axes, keepdims), count_along(node, axes))
     return wrap(cast(average, result if dtype is None else canonical(dtype)))
 
 
@@ -134,14 +136,14 @@ def _dispersion(
 ) -> Tensor:
     if correction and ddof:
         raise ValueError(f"{operation}: ddof is another name for correction; give only one")
-    node, dtype = working(node_of(x))
+    node, dtype = widen_for_formula(node_of(x))
     axes = axes_of(operation, axis, node.shape)
     freedom = moments.count_of(node, axes)
     if lost := correction or ddof:
         freedom = ops.subtract(freedom, node_of(lost, freedom.dtype))
         freedom = ops.where(ops.less(0, freedom), freedom, math.nan)
-    measure = moments.variance if operation == "var" else moments.standard_deviation
-    return wrap(cast(measure(node, axes, keepdims, freedom), dtypes.real_of(dtype)))
+    moment = moments.variance if operation == "var" else moments.standard_deviation
+    return wrap(cast(moment(node, axes, keepdims, freedom), dtypes.real_of(dtype)))
 
 
 def var(
@@ -164,7 +166,7 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     >>> pb.logsumexp(pb.asarray([1000.0, -pb.inf])).item()
     1000.0
     """
-    node, dtype = working(node_of(x))
+    node, dtype = widen_for_formula(node_of(x))
     axes = axes_of("logsumexp", axis, node.shape)
     if is_complex(node):
         top = max_(ops.stop_gradient(ops.real(node)), axes, True)
@@ -177,7 +179,7 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return wrap(result if keepdims else reshape(result, without(node.shape, axes)))
 
 
-def _running(
+def _accumulate(
     operation: str, op: reductions.Cumulative, x: Node, axis: Any, include_initial: bool
 ) -> Tensor:
     if axis is None and x.ndim > 1:
@@ -194,14 +196,16 @@ def cumulative_sum(
     x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Tensor:
     """The running sum along `axis`. `include_initial` puts a 0 first."""
-    return _running("cumulative_sum", reductions.cumsum, _terms(x, dtype), axis, include_initial)
+    return _accumulate("cumulative_sum", reductions.cumsum, _terms(x, dtype), axis, include_initial)
 
 
 def cumulative_prod(
     x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
 ) -> Tensor:
     """The running product along `axis`. `include_initial` puts a 1 first."""
-    return _running("cumulative_prod", reductions.cumprod, _terms(x, dtype), axis, include_initial)
+    return _accumulate(
+        "cumulative_prod", reductions.cumprod, _terms(x, dtype), axis, include_initial
+    )
 
 
 def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:

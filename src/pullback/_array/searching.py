@@ -9,9 +9,9 @@ from pullback._array.arguments import (
     check_choice,
     check_kind,
     check_ndim,
+    peek_type,
     shape_of,
     size_of,
-    typed,
 )
 from pullback._array.indexing import take
 from pullback._array.reductions import nonempty
@@ -156,7 +156,7 @@ def insertion_points(line: Node, values: Node, right: bool) -> Node:
     # The answer lies from `start` to `start + span`.
     start, span = zeros(values.shape, dtypes.int64), line.size
 
-    def advanced(start: Node, half: Node | int) -> Node:
+    def advance(start: Node, half: Node | int) -> Node:
         last = half - 1 if isinstance(half, int) else ops.subtract(half, 1)
         probe = gather(line, [ops.add(start, last)], [0])
         if right:
@@ -165,14 +165,14 @@ def insertion_points(line: Node, values: Node, right: bool) -> Node:
 
     def step(state: list[Node]) -> list[Node]:
         half = ops.maximum(ops.right_shift(state[1], 1), 1)
-        return [advanced(state[0], half), ops.subtract(state[1], half)]
+        return [advance(state[0], half), ops.subtract(state[1], half)]
 
     if type(span) is Size:  # the number of steps is not known, so they cannot be unrolled
         line, values = ops.stop_gradient(line), ops.stop_gradient(values)
         state = [start, constant(span, dtypes.int64)]
         return while_(lambda state: ops.less(0, state[1]), step, state, [line, values])[0]
     while span:
-        start = advanced(start, half := max(span // 2, 1))
+        start = advance(start, half := max(span // 2, 1))
         span -= half
     return beside(start, line, values)
 
@@ -188,7 +188,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
 
 def comparable(x1: Any, x2: Any) -> list[Node]:
     """`promoted`, except that integers are not rounded to a narrow float, nor numbers refused."""
-    kinds = [SCALAR_KIND.get(type(x)) or KIND[typed(x).dtype] for x in (x1, x2)]
+    kinds = [SCALAR_KIND.get(type(x)) or KIND[peek_type(x).dtype] for x in (x1, x2)]
     if not set(kinds) & set("fc"):
         return promoted(node_of(x1), node_of(x2))
     if set(kinds) & set("iu"):

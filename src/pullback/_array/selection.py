@@ -27,7 +27,7 @@ from pullback._support import dtypes
 from pullback._tensor.conversion import element_types, node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import read, tracing
-from pullback._tensor.symint import SymInt, unwrapped
+from pullback._tensor.symint import SymInt, unwrap_size
 from pullback._tensor.tensor import Tensor, has_value
 
 
@@ -69,7 +69,9 @@ def index_array(operation: str, item: Any) -> Any:
     return array
 
 
-def checked_index(operation: str, index: Any, axis: int, shape: Shape, wraps: bool = True) -> Node:
+def normalize_index(
+    operation: str, index: Any, axis: int, shape: Shape, wraps: bool = True
+) -> Node:
     """An integer `index_array` as valid int64 positions from 0."""
     size = shape[axis]
     if size == 0 and index.size != 0:
@@ -98,7 +100,7 @@ def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim | None
     return index + size if backwards else index
 
 
-def _clipped(end: Any, size: Dim, shift: int) -> Dim:
+def _clip_bound(end: Any, size: Dim, shift: int) -> Dim:
     """A slice's bound as a place from 0 to `size`, after it is moved up by `shift`."""
     if isinstance(end, Tensor) and not has_value(end):
         node = cast(reshape(check_kind("slice", read(end), "iu"), ()), dtypes.int64)
@@ -120,7 +122,9 @@ def _symbolic_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     if step == 0:
         raise ValueError("slice step cannot be zero")
     ends = zip((part.start, part.stop), (0, size) if step > 0 else (size, 0), strict=True)
-    start, stop = (usual if end is None else _clipped(end, size, step < 0) for end, usual in ends)
+    start, stop = (
+        usual if end is None else _clip_bound(end, size, step < 0) for end, usual in ends
+    )
     length = stop - start if step > 0 else start - stop
     some = True if part.start is None or part.stop is None else at_most(0, length, likely=True)
     length = larger(length, 0) if some is None else length * some
@@ -144,7 +148,7 @@ def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
 
 
 def _item(item: Any) -> Any:
-    item = unwrapped(item)
+    item = unwrap_size(item)
     if item is None or item is ... or type(item) in (int, slice, Size):
         return item
     if type(item) is not bool and hasattr(item, "__index__") and not hasattr(item, "shape"):
@@ -250,7 +254,7 @@ class Selection:
             if 0 in picked:  # as in NumPy, indices that select nothing are not checked
                 break
             if given.dtype.kind != "b":
-                found[axis] = checked_index("index", array, axis, self.source)
+                found[axis] = normalize_index("index", array, axis, self.source)
             elif given.ndim:
                 found.update(enumerate(coordinates(array, given.shape), axis))
         return found, picked

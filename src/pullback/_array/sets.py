@@ -3,7 +3,7 @@
 from itertools import compress
 from typing import Any, NamedTuple
 
-from pullback._array.arguments import typed
+from pullback._array.arguments import peek_type
 from pullback._array.arithmetic import equal
 from pullback._array.searching import comparable, insertion_points, order_along
 from pullback._array.selection import true_places
@@ -94,7 +94,7 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     values, members = comparable(x1, x2)
     if members.size == 0:
         return wrap(beside(full(values.shape, bool(invert), dtypes.bool_), values, members))
-    if all(KIND[typed(x).dtype] in "iu" for x in (x1, x2)):  # no type holds int64 and uint64
+    if all(KIND[peek_type(x).dtype] in "iu" for x in (x1, x2)):  # no type holds int64 and uint64
         values, members = node_of(x1), node_of(x2)
     members = reshape(members, (members.size,))
     line = gather(members, [order_along(members, 0)], [0])

@@ -8,9 +8,9 @@ from pullback._array.arguments import (
     axes_of,
     axis_of,
     check_ndim,
+    peek_type,
     renamed,
     shape_of,
-    typed,
 )
 from pullback._array.lenses import REARRANGED, RESHAPED, gives_part
 from pullback._array.structured import Structured, spread
@@ -29,13 +29,13 @@ from pullback._tensor.tensor import Tensor, wrap
 
 def shape(x: Any, /) -> Shape:
     """The size of each axis of anything that could be a tensor."""
-    own: Shape = shown(typed(x).shape)
+    own: Shape = shown(peek_type(x).shape)
     return own
 
 
 def ndim(x: Any, /) -> int:
     """The number of axes of anything that could be a tensor."""
-    return typed(x).ndim
+    return peek_type(x).ndim
 
 
 def size(x: Any, /, axis: Any = None) -> int:
@@ -114,7 +114,7 @@ def _to_permute(x: Any) -> Node | Structured:
     return x if type(x) is Structured else node_of(x)
 
 
-def _permuted(x: Node | Structured, order: Iterable[int]) -> Tensor:
+def _permute(x: Node | Structured, order: Iterable[int]) -> Tensor:
     order = tuple(order)
     if isinstance(x, Structured) and len(order) == x.ndim:
         return spread(x, order)
@@ -125,7 +125,7 @@ def _permuted(x: Node | Structured, order: Iterable[int]) -> Tensor:
 def permute_dims(x: Any, /, axes: Any) -> Tensor:
     """`x` with its axes in the order `axes`."""
     node = _to_permute(x)
-    return _permuted(node, axes_of("permute_dims", axes, node.shape))
+    return _permute(node, axes_of("permute_dims", axes, node.shape))
 
 
 @gives_part(REARRANGED)
@@ -134,7 +134,7 @@ def transpose(x: Any, /, axes: Any = None) -> Tensor:
     node = _to_permute(x)
     order = axes_of("transpose", axes, node.shape)
     with renamed("permute_dims", "transpose"):
-        return _permuted(node, order[::-1] if axes is None else order)
+        return _permute(node, order[::-1] if axes is None else order)
 
 
 @gives_part(REARRANGED)
@@ -151,7 +151,7 @@ def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes swapped."""
     node = _to_permute(x)
     a, b = (axis_of("swapaxes", axis, node.shape) for axis in (axis1, axis2))
-    return _permuted(node, ({a: b, b: a}.get(i, i) for i in range(node.ndim)))
+    return _permute(node, ({a: b, b: a}.get(i, i) for i in range(node.ndim)))
 
 
 @gives_part(REARRANGED)
@@ -164,7 +164,7 @@ def moveaxis(x: Any, /, source: Any, destination: Any) -> Tensor:
     order = list(views.without(range(node.ndim), sources))
     for place, axis in sorted(zip(places, sources, strict=True)):
         order.insert(place, axis)
-    return _permuted(node, order)
+    return _permute(node, order)
 
 
 @gives_part(REARRANGED)

@@ -10,11 +10,11 @@ from pullback._array.arguments import (
     check_kind,
     check_ndim,
     size_of,
-    working,
+    widen_for_formula,
 )
 from pullback._array.calculus import between
-from pullback._array.reductions import count_along, divided, nonempty
-from pullback._array.selection import checked_index
+from pullback._array.reductions import count_along, divide_by_count, nonempty
+from pullback._array.selection import normalize_index
 from pullback._ir.node import Node
 from pullback._ir.sizes import larger
 from pullback._primitives import arithmetic as ops
@@ -38,7 +38,7 @@ from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
 
-def _sorted_lines(x: Node, axes: tuple[int, ...]) -> Node:
+def _sort_lines(x: Node, axes: tuple[int, ...]) -> Node:
     """The elements along `axes`, sorted along one last axis. A NaN fills its whole line."""
     rest = without(range(x.ndim), axes)
     lines = reshape(permute(x, (*rest, *axes)), (*without(x.shape, axes), count_along(x, axes)))
@@ -58,9 +58,9 @@ _RANKS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-def _interpolated(lines: Node, index: Node, rank: Node) -> Node:
+def _interpolate(lines: Node, index: Node, rank: Node) -> Node:
     """The sorted `lines` at `rank`, whose whole part is `index`."""
-    (lines, dtype), last = working(lines), lines.shape[-1] - 1
+    (lines, dtype), last = widen_for_formula(lines), lines.shape[-1] - 1
     # The last rank is the far end of the last gap, so that it too has a slope.
     below = ops.minimum(index, larger(last - 1, 0))
     above = ops.minimum(ops.add(below, 1), last)
@@ -79,11 +79,11 @@ def _quantile(
     valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
     if has_value(wrap(valid)) and not reductions.all(valid):
         raise ValueError(f"{operation}: q must be from 0 to {whole}")
-    lines, count = _sorted_lines(node, axes), count_along(node, axes)
+    lines, count = _sort_lines(node, axes), count_along(node, axes)
     rank = _RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
     index = check_index(where(valid, cast(rank, dtypes.int64), -1), count, False)
     if method in ("linear", "midpoint"):
-        result = _interpolated(lines, index, rank)
+        result = _interpolate(lines, index, rank)
     else:
         result = gather(lines, [index], [lines.ndim - 1])
     return wrap(reshape(result, (*share.shape, *kept(node.shape, axes))) if keepdims else result)
@@ -125,7 +125,7 @@ def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool 
     """The mean along `axis`, with `weights` in the shape of `x` or of those axes."""
     if weights is None:
         return reductions.mean(x, axis, keepdims=keepdims)
-    (node, dtype), (mass, _) = map(working, promoted(x, weights))
+    (node, dtype), (mass, _) = map(widen_for_formula, promoted(x, weights))
     axes = axes_of("average", axis, node.shape)
     if mass.shape != node.shape:
         if axis is None or mass.shape != tuple(node.shape[one] for one in axes):
@@ -145,11 +145,11 @@ def nansum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = F
 
 def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """`mean`, skipping NaN."""
-    node, dtype = working(node_of(x))
+    node, dtype = widen_for_formula(node_of(x))
     axes, present = axes_of("nanmean", axis, node.shape), ops.equal(node, node)
     count = sum_(cast(present, dtypes.int64), axes, keepdims)
     total = sum_(where(present, node, 0), axes, keepdims)
-    return wrap(cast(divided(total, cast(count, dtypes.real_of(node.dtype))), dtype))
+    return wrap(cast(divide_by_count(total, cast(count, dtypes.real_of(node.dtype))), dtype))
 
 
 def _nan_extreme(operation: str, op: Reduce, x: Any, axis: Any, keepdims: bool) -> Tensor:
@@ -197,7 +197,7 @@ def bincount(
     dtype = amounts.dtype if amounts.dtype in INEXACT else dtypes.int64
     # One at a time, a float32 sum would stall.
     wide = dtypes.promote(dtype, dtypes.float64) if dtype in INEXACT else dtype
-    places = checked_index("bincount", index, 0, (size,), wraps=False)
+    places = normalize_index("bincount", index, 0, (size,), wraps=False)
     return wrap(
         cast(scatter(zeros((size,), wide), cast(amounts, wide), [places], [0], ops.add), dtype)
     )

@@ -62,43 +62,43 @@ class Structured(Tensor):
     @property
     def grad(self) -> Tensor | None:
         gradient = self._payload.grad
-        return None if gradient is None else around(gradient, self._classes)
+        return None if gradient is None else wrap_payload(gradient, self._classes)
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        self._payload.grad = self._projected("grad", gradient)
+        self._payload.grad = self._project("grad", gradient)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         self._payload.requires_grad_(requires_grad)
         return self
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        self._payload.backward(self._projected("backward", gradient), retain_graph)
+        self._payload.backward(self._project("backward", gradient), retain_graph)
 
     def detach(self) -> Tensor:
-        twin = self._mapped(Tensor.detach)
+        twin = self._map_payload(Tensor.detach)
         return link(twin, self, DETACHED) if called_by_user(1) else twin
 
     def _holder(self) -> Tensor:
         return self._payload
 
-    def _placed_on(self) -> str | None:
-        return self._payload._placed_on()
+    def _get_device(self) -> str | None:
+        return self._payload._get_device()
 
     def _on(self, operation: str, device: str | None) -> Tensor:
-        return self._mapped(lambda payload: payload._on(operation, device))
+        return self._map_payload(lambda payload: payload._on(operation, device))
 
-    def _projected(self, operation: str, gradient: Any) -> Tensor | None:
+    def _project(self, operation: str, gradient: Any) -> Tensor | None:
         if gradient is None:
             return None
         if (given := as_tensor(gradient)).shape != self.shape:
             raise ValueError(f"{operation}: the gradient has shape {given.shape}, not {self.shape}")
         return wrap(read(payload_as(given, self._classes)))
 
-    def _mapped(self, f: Callable[[Tensor], Tensor]) -> Tensor:
+    def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Tensor:
         """`f(self)`, for an elementwise `f` that leaves zero as it is."""
         payload = f(self._payload)
-        return self if payload is self._payload else around(payload, self._classes)
+        return self if payload is self._payload else wrap_payload(payload, self._classes)
 
     def _take(self, value: Tensor) -> None:
         """Be assigned a tensor of its own shape and type."""
@@ -135,7 +135,7 @@ class Structured(Tensor):
 
     def __getitem__(self, key: Any, /) -> Tensor:
         if _is_everything(key):
-            part = around(self.payload, self._classes)
+            part = wrap_payload(self.payload, self._classes)
         else:
             place = self._place(key)
             part = Tensor.__getitem__(self, key) if place is None else self._payload[place]
@@ -158,13 +158,13 @@ class Structured(Tensor):
         return Tensor.__format__(self, spec) if small else repr(self)
 
     def __copy__(self) -> Tensor:
-        return around(self._payload.__copy__(), self._classes)
+        return wrap_payload(self._payload.__copy__(), self._classes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return around(self._payload.__deepcopy__(memo), self._classes)
+        return wrap_payload(self._payload.__deepcopy__(memo), self._classes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_to(around, self._payload, self._classes)
+        return reduce_to(wrap_payload, self._payload, self._classes)
 
 
 def _is_everything(key: Any) -> bool:
@@ -204,14 +204,14 @@ def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else wrap(node_of(x))
 
 
-def renumbered(labels: Sequence[Hashable]) -> Classes:
+def renumber(labels: Sequence[Hashable]) -> Classes:
     numbers: dict[Hashable, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
 
 
 def common(first: Classes, second: Classes) -> Classes:
     """The structure that two tensors share: it ties the axes that both tie."""
-    return renumbered(list(zip(first, second, strict=True)))
+    return renumber(list(zip(first, second, strict=True)))
 
 
 def covers(outer: Classes, inner: Classes) -> bool:
@@ -220,7 +220,7 @@ def covers(outer: Classes, inner: Classes) -> bool:
 
 
 @pickles_as("pullback.rebuild_structured")
-def around(payload: Tensor, classes: Classes) -> Tensor:
+def wrap_payload(payload: Tensor, classes: Classes) -> Tensor:
     """A tensor that takes over the handle `payload`. With no axes tied, it is that handle."""
     if len(set(classes)) == len(classes):
         return payload
@@ -230,7 +230,7 @@ def around(payload: Tensor, classes: Classes) -> Tensor:
     return cast(Tensor, tensor)
 
 
-def stored(x: Any) -> Any:
+def get_storage(x: Any) -> Any:
     """The handle on the payload of a structured tensor. Anything else stays as it is."""
     return x._payload if type(x) is Structured else x
 
@@ -238,12 +238,12 @@ def stored(x: Any) -> Any:
 def spread(x: Tensor, axes: Sequence[int]) -> Tensor:
     """A new tensor whose axes run along these `axes` of `x`, which name each at least once."""
     labels = list(map(x.axis_classes.__getitem__, axes))
-    return around(wrap(permute(read(stored(x)), distinct(labels))), renumbered(labels))
+    return wrap_payload(wrap(permute(read(get_storage(x)), distinct(labels))), renumber(labels))
 
 
 def payload_as(x: Tensor, classes: Classes) -> Tensor:
     """The elements of `x` that lie on the structure `classes`; its own handle, if that is all."""
-    payload: Tensor = stored(x)
+    payload: Tensor = get_storage(x)
     if (own := x.axis_classes) == classes:
         return payload
     shared = common(own, classes)

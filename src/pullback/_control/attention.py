@@ -55,7 +55,7 @@ def _reciprocal(total: Node) -> Node:
     return divide(1, where(equal(total, 0), math.inf, total))
 
 
-def _weighted(weight: Node, x: Node) -> Node:
+def _apply_weight(weight: Node, x: Node) -> Node:
     """Their product. A weight of zero discards `x`, so that no derivative meets a NaN in it."""
     return where(equal(weight, 0), 0, multiply(weight, x))
 
@@ -87,7 +87,7 @@ def weights(inputs: Sequence[Node], biased: bool) -> list[Node]:
     shift = maximum(max_(stop_gradient(scores), [scores.ndim - 1]), lowest)
     terms = _exponentials(scores, as_column(shift))
     total = sum_(terms, [scores.ndim - 1])
-    return [_weighted(terms, as_column(_reciprocal(total))), shift, total]
+    return [_apply_weight(terms, as_column(_reciprocal(total))), shift, total]
 
 
 class FlashAttention(ExternCall):
@@ -175,8 +175,8 @@ class AttentionBackward(FlashAttention):
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
         (q, k, v, of_scores), to_out = inputs[:4], inputs[5]
         shift, factor, mean = map(as_column, inputs[6:9])
-        shares = _weighted(factor, _exponentials(_scores(inputs, biased), shift))
-        to_scores = _weighted(shares, subtract(masked_matmul(to_out, swap_last(v)), mean))
+        shares = _apply_weight(factor, _exponentials(_scores(inputs, biased), shift))
+        to_scores = _apply_weight(shares, subtract(masked_matmul(to_out, swap_last(v)), mean))
         scaled = multiply(to_scores, per_matrix(of_scores))
         pairs = (scaled, k), (swap_last(scaled), q), (swap_last(shares), to_out)
         return [matmul_no_nan(*pair) for pair in pairs]

@@ -47,8 +47,8 @@ class Cond(HigherOrder):
         wanted = self.influence(present(tangents), params)
         branches = (jvp_program(branch, active, wanted) for branch in params)
         joint = emit(self, [*inputs, *filter(None, tangents)], *branches)
-        outputs, pushed = cut(joint, len(wanted))
-        return outputs, spread(pushed, wanted)
+        outputs, tangents_out = cut(joint, len(wanted))
+        return outputs, spread(tangents_out, wanted)
 
     def vjp_rule(
         self, inputs: list[Node], active: Mask, params: Params
@@ -75,18 +75,18 @@ class Cond(HigherOrder):
             return emit(self, inputs, *branches), wanted
         wanted = (True,) * len(params[0].outputs)
 
-        def taken(branch: Program, takes: Node) -> list[Node]:
+        def take(branch: Program, takes: Node) -> list[Node]:
             program = batch_program(branch, marks, batch, wanted)[0]
             if not is_delicate(branch):
                 return program.apply(*operands)
             return cond(
                 max_(takes, [0]),
-                lambda: program.apply(*standing_in(operands, marks, takes)),
+                lambda: program.apply(*fill_inactive(operands, marks, takes)),
                 lambda: [zeros(*type_) for type_ in program.results],
                 [*operands, takes],
             )
 
-        return select(test, taken(params[0], test), taken(params[1], bitwise_invert(test))), wanted
+        return select(test, take(params[0], test), take(params[1], bitwise_invert(test))), wanted
 
 
 COND = Cond("cond")
@@ -112,7 +112,7 @@ def is_delicate(program: Program) -> bool:
     )
 
 
-def standing_in(inputs: Sequence[Node], batched: Mask, takes: Node) -> list[Node]:
+def fill_inactive(inputs: Sequence[Node], batched: Mask, takes: Node) -> list[Node]:
     """`inputs`, where each element that sits out repeats one that takes part."""
     if takes.shape[0] == 0:
         return list(inputs)

@@ -23,7 +23,12 @@ from pullback._transforms.autodiff import (
     vjp_program,
     vjp_through,
 )
-from pullback._transforms.batching import batch_program, batch_through, batched_types, forced
+from pullback._transforms.batching import (
+    add_batch_to_types,
+    batch_program,
+    batch_through,
+    force_batched,
+)
 
 
 class Checkpoint(HigherOrder):
@@ -64,12 +69,12 @@ class Replay(Checkpoint):
     def batch_all(
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
     ) -> tuple[list[Node], Mask]:
-        batch = Batch(batch.size, batch.fresh_draws and batched[0])
+        batch = Batch(batch.size, batch.fresh_samples and batched[0])
         return super().batch_all(inputs, batched, params, batch)
 
 
 @derived
-def staged(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
+def guard_replay(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
     """The two halves from `split`, made safe for batching the second one alone."""
     first, second = split(program, inputs, outputs)
     if not uses(second, fork):
@@ -77,12 +82,12 @@ def staged(program: Program, inputs: int, outputs: int) -> tuple[Program, Progra
     types = [((), uint64), *second.inputs]
     inner = Program.build(types, lambda xs: second.apply(*xs[1:]))
 
-    def with_draw(nodes: list[Node]) -> list[Node]:
+    def with_sample(nodes: list[Node]) -> list[Node]:
         values, residuals = cut(first.apply(*nodes), outputs)
         return [*values, fork(constant(0, uint64)), *residuals]
 
     replayed = Program.build(types, lambda xs: emit(REPLAY, xs, inner))
-    return Program.build(first.inputs, with_draw), replayed
+    return Program.build(first.inputs, with_sample), replayed
 
 
 @derived
@@ -128,10 +133,10 @@ class Custom(HigherOrder):
     def influence(self, active: Mask, params: Params) -> Mask:
         return tuple(any(active) and dtype in INEXACT for _, dtype in params[0].results)
 
-    def _still_ruled(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
+    def _reattach_rule(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
         """The `outputs` that the rule computed, with the rule as their derivative once more."""
         _, rule, count, name = params
-        program, wider = _passing_on(rule.program, len(inputs), len(outputs))
+        program, wider = _pass_outputs_on(rule.program, len(inputs), len(outputs))
         return emit(self, [*inputs, *map(stop_gradient, outputs)], program, wider, count, name)
 
     def _refuse_closure(self, active: Mask, params: Params) -> None:
@@ -151,7 +156,7 @@ class Custom(HigherOrder):
         def body(nodes: list[Node]) -> list[Node]:
             values, have = batch_through(rule.program, nodes, marks, batch)
             values, derivatives = cut(
-                forced(values, have, (True,) * len(have), batch), len(outputs)
+                force_batched(values, have, (True,) * len(have), batch), len(outputs)
             )
             if self.seeded_by_outputs:  # an argument that the batch shares gets the sum
                 derivatives = [
@@ -161,7 +166,7 @@ class Custom(HigherOrder):
             return values + derivatives
 
         def trace() -> Program:
-            return Program.build(batched_types(rule.program.inputs, marks, batch), body)
+            return Program.build(add_batch_to_types(rule.program.inputs, marks, batch), body)
 
         program = batch_program(program, batched, batch, outputs)[0]
         each_rule = CustomRule((rule, batched, batch), trace, rule.code)
@@ -169,7 +174,7 @@ class Custom(HigherOrder):
 
 
 @derived
-def _passing_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
+def _pass_outputs_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
     """A function that is handed its outputs as further inputs, and `rule` made to fit it."""
     types = [*rule.inputs[:inputs], *rule.results[:outputs]]
 
@@ -197,8 +202,8 @@ class CustomJvp(Custom):
         program, rule, count, _ = params
         self._refuse_closure(present(tangents), params)
         seeds = map(or_zeros, tangents[:count], inputs)
-        outputs, pushed = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
-        return self._still_ruled(outputs, inputs, params), pushed
+        outputs, tangents_out = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
+        return self._reattach_rule(outputs, inputs, params), tangents_out
 
     def vjp_rule(
         self, inputs: list[Node], active: Mask, params: Params
@@ -211,17 +216,17 @@ class CustomJvp(Custom):
                 return vjp_through(program, inputs, active, cotangents)
             _transposing.codes = (*(outer := _transposing.codes), rule.code)
             try:
-                adjoint = _transposed(rule.program, active, present(cotangents))
+                adjoint = _transpose_rule(rule.program, active, present(cotangents))
             finally:
                 _transposing.codes = outer
             return adjoint.apply(*inputs, *filter(None, cotangents))
 
         still = rule.program.apply(*inputs, *(zeros(*x.type) for x in inputs[:count]))
-        return self._still_ruled(still[: len(program.outputs)], inputs, params), back
+        return self._reattach_rule(still[: len(program.outputs)], inputs, params), back
 
 
 @derived
-def _transposed(rule: Program, active: Mask, given: Mask) -> Program:
+def _transpose_rule(rule: Program, active: Mask, given: Mask) -> Program:
     """(inputs, cotangents of the given outputs) -> cotangents of the active inputs."""
     types = rule.inputs[: len(active)]
 
@@ -229,8 +234,10 @@ def _transposed(rule: Program, active: Mask, given: Mask) -> Program:
         inputs, cotangents = cut(nodes, len(active))
         seeds = [placeholder(*type_) for type_ in chosen(types, active)]
         tangents = map(or_zeros, spread(seeds, active)[: len(rule.inputs) - len(active)], inputs)
-        pushed = rule.apply(*inputs, *tangents)[len(given) :]
-        return dense(transpose(seeds, pushed, spread(cotangents, given)), seeds, present(seeds))
+        tangents_out = rule.apply(*inputs, *tangents)[len(given) :]
+        return dense(
+            transpose(seeds, tangents_out, spread(cotangents, given)), seeds, present(seeds)
+        )
 
     return Program.build([*types, *chosen(rule.results[: len(given)], given)], body)
 
@@ -247,10 +254,10 @@ class CustomVjp(Custom):
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
 
         def back(cotangents: Tangents) -> Tangents:
-            pulled = backward.apply(*residuals, *map(or_zeros, cotangents, outputs))
-            return chosen(pulled, active[:count])
+            cotangents_in = backward.apply(*residuals, *map(or_zeros, cotangents, outputs))
+            return chosen(cotangents_in, active[:count])
 
-        return self._still_ruled(outputs, inputs, params), back
+        return self._reattach_rule(outputs, inputs, params), back
 
     def jvp_rule(
         self, inputs: list[Node], tangents: Tangents, params: Params
@@ -262,8 +269,10 @@ class CustomVjp(Custom):
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
         smooth = tuple(y.dtype in INEXACT for y in outputs)
         origin = [*residuals, *(zeros(*y.type) for y in outputs)]
-        pushed = vjp_through(backward, origin, (False,) * len(residuals) + smooth, tangents[:count])
-        return self._still_ruled(outputs, inputs, params), spread(pushed, smooth)
+        tangents_out = vjp_through(
+            backward, origin, (False,) * len(residuals) + smooth, tangents[:count]
+        )
+        return self._reattach_rule(outputs, inputs, params), spread(tangents_out, smooth)
 
 
 CHECKPOINT, REPLAY = Checkpoint("checkpoint"), Replay("replay")

@@ -15,10 +15,10 @@ from pullback._primitives.masks import Mask, cut, settle
 from pullback._primitives.views import slice_, update, whole, zeros
 from pullback._support.dtypes import int64
 from pullback._transforms.autodiff import jvp, vjp_through
-from pullback._transforms.batching import batch_program, forced
+from pullback._transforms.batching import batch_program, force_batched
 
 
-class Grow(While):
+class DynamicWhile(While):
     """Further parameters: the names in the types of the carry, which take new values at every
     step, and the sizes that stand for their last values.
     """
@@ -38,11 +38,11 @@ class Grow(While):
         return (None,) * len(params[0].outputs)
 
     def jvp_rule(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
-        return jvp(_padded(inputs, params), inputs, tangents)
+        return jvp(_pad_carries(inputs, params), inputs, tangents)
 
     def vjp_rule(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
         def back(cotangents: Tangents) -> Tangents:
-            return vjp_through(_padded(inputs, params), inputs, active, cotangents)
+            return vjp_through(_pad_carries(inputs, params), inputs, active, cotangents)
 
         return emit(self, inputs, *params), back
 
@@ -55,15 +55,15 @@ class Grow(While):
         if ragged:
             raise TypeError("vmap: a loop whose carry changes size must stop for all at once")
         body = batch_program(body, marks, batch, marks[:carried])[0]
-        return emit(self, forced(inputs, batched, marks, batch), body, test, *sizes), marks[
+        return emit(self, force_batched(inputs, batched, marks, batch), body, test, *sizes), marks[
             :carried
         ]
 
 
-GROW = Grow("grow")
+GROW = DynamicWhile("grow")
 
 
-def _padded(inputs: Nodes, params: Params) -> Program:
+def _pad_carries(inputs: Nodes, params: Params) -> Program:
     """The same loop on carries of one size, the largest, which a first run finds."""
     (body, test, inner, final), carried = params, len(params[0].outputs)
     types, caps = body.inputs[:carried], [Name("most").size for _ in inner]
@@ -73,11 +73,11 @@ def _padded(inputs: Nodes, params: Params) -> Program:
         places = (shown_by(types)[size.atom] for size in inner)
         return [constant(carry[number].shape[axis], int64) for number, axis in places]
 
-    def packed(carry: Nodes) -> Nodes:
+    def pack(carry: Nodes) -> Nodes:
         pairs = zip(carry, roomy, strict=True)
         return [update(zeros(*type_), x, whole(x.shape)) for x, type_ in pairs] + sizes_of(carry)
 
-    def unpacked(state: Nodes, sizes: Sequence[Dim]) -> Nodes:
+    def unpack(state: Nodes, sizes: Sequence[Dim]) -> Nodes:
         for count, size in zip(state[carried:], sizes, strict=True):
             measure(count, size)
         shapes = substitute(types, {old.atom: new for old, new in zip(inner, sizes, strict=True)})
@@ -89,7 +89,7 @@ def _padded(inputs: Nodes, params: Params) -> Program:
             return [*carry, *map(maximum, state[carried:], sizes_of(carry))]
 
         start = sizes_of(init)
-        ended = grow(
+        ended = while_dynamic(
             lambda state: test.apply(*state[:carried], *fixed)[0],
             step,
             init + start,
@@ -103,17 +103,17 @@ def _padded(inputs: Nodes, params: Params) -> Program:
         init, fixed = cut(nodes, carried)
         find_caps(*cut(list(map(stop_gradient, nodes)), carried))
         ended = while_(
-            lambda state: test.apply(*unpacked(state, inner), *fixed)[0],
-            lambda state: packed(body.apply(*unpacked(state, inner), *fixed)),
-            packed(init),
+            lambda state: test.apply(*unpack(state, inner), *fixed)[0],
+            lambda state: pack(body.apply(*unpack(state, inner), *fixed)),
+            pack(init),
             fixed,
         )
-        return unpacked(ended, final)
+        return unpack(ended, final)
 
     return Program.build(types_of(inputs), run)
 
 
-def grow(
+def while_dynamic(
     test: Callable[[Nodes], Node],
     body: Callable[[Nodes], Nodes],
     init: Sequence[Node],
@@ -128,7 +128,7 @@ def grow(
     return emit(GROW, [*init, *used], *programs, inner, tuple(Name(str(n)).size for n in inner))
 
 
-def growing_scan(
+def scan_dynamic(
     body: Body,
     init: Sequence[Node],
     types: Sequence[Type],
@@ -150,5 +150,7 @@ def growing_scan(
 
     whole_types = [start.type, *types, *types_of(stacks)]
     state = [start, *init, *stacks]
-    ended = grow(lambda state: less(state[0], steps), step, state, whole_types, [*free, *xs])
+    ended = while_dynamic(
+        lambda state: less(state[0], steps), step, state, whole_types, [*free, *xs]
+    )
     return ended[1 : 1 + len(init)], ended[1 + len(init) :]

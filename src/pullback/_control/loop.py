@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pullback._control.branch import is_delicate, select, standing_in
+from pullback._control.branch import fill_inactive, is_delicate, select
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import Node, Params, Step, Tangents, constant
 from pullback._ir.program import Program, emit
@@ -15,13 +15,13 @@ from pullback._primitives.higher_order import (
     HigherOrder,
     Origins,
     Pullback,
-    carried_origins,
     enclose,
     find_active_outputs,
+    find_carry_origins,
     types_of,
 )
 from pullback._primitives.indexing import gather, scatter
-from pullback._primitives.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
+from pullback._primitives.masks import Mask, chosen, cut, dense, drain, present, settle, spread
 from pullback._primitives.reductions import max_
 from pullback._primitives.views import zeros
 from pullback._support import dtypes
@@ -32,7 +32,7 @@ from pullback._transforms.autodiff import (
     vjp_through,
     zero_totals,
 )
-from pullback._transforms.batching import batch_program, forced
+from pullback._transforms.batching import batch_program, force_batched
 
 Nodes = list[Node]
 
@@ -44,9 +44,9 @@ class While(HigherOrder):
         body, test = map(interpreter, step.params)
 
         def loop(arrays: list[Any]) -> list[Any]:
-            carry, fixed = cut(emptied(arrays), len(step.shape))
+            carry, fixed = cut(drain(arrays), len(step.shape))
             while test(carry + fixed)[0]:
-                carry = body(emptied(carry) + fixed)
+                carry = body(drain(carry) + fixed)
             return carry
 
         return loop
@@ -55,7 +55,7 @@ class While(HigherOrder):
         return UNBOUNDED_WORK
 
     def origins(self, params: Params) -> Origins:
-        return carried_origins(params[0], len(params[0].outputs))
+        return find_carry_origins(params[0], len(params[0].outputs))
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried = params[0], len(params[0].outputs)
@@ -68,8 +68,8 @@ class While(HigherOrder):
 
         def step(carry: Nodes) -> Nodes:
             seeds = [*spread(carry[carried:], active), *tangents[carried:]]
-            outputs, pushed = jvp(body, carry[:carried] + fixed, seeds)
-            return outputs + dense(pushed, outputs, active)
+            outputs, tangents_out = jvp(body, carry[:carried] + fixed, seeds)
+            return outputs + dense(tangents_out, outputs, active)
 
         start, free = init + dense(tangents[:carried], init, active), [*fixed, *tangents[carried:]]
         final = while_(lambda carry: test.apply(*carry[:carried], *fixed)[0], step, start, free)
@@ -88,8 +88,10 @@ class While(HigherOrder):
 
         def undo(carry: Nodes, state: Nodes) -> Nodes:
             dcarry, totals = cut(state, count := sum(varied[:carried]))
-            pulled = vjp_through(body, carry + fixed, varied, spread(dcarry, varied[:carried]))
-            return pulled[:count] + list(map(accumulate, totals, pulled[count:]))
+            cotangents_in = vjp_through(
+                body, carry + fixed, varied, spread(dcarry, varied[:carried])
+            )
+            return cotangents_in[:count] + list(map(accumulate, totals, cotangents_in[count:]))
 
         def back(cotangents: Tangents) -> Tangents:
             start = dense(cotangents, final, varied[:carried])
@@ -109,7 +111,7 @@ class While(HigherOrder):
         ragged = batch_program(test, marks, batch)[1][0]
         if ragged:
             marks = (True,) * carried + marks[carried:]
-        inputs = forced(inputs, batched, marks, batch)
+        inputs = force_batched(inputs, batched, marks, batch)
         each_body = batch_program(body, marks, batch, marks[:carried])[0]
         each_test = batch_program(test, marks, batch)[0]
         if not ragged:
@@ -119,7 +121,7 @@ class While(HigherOrder):
         def step(state: Nodes) -> Nodes:
             going, *carry = state
             operands = (
-                standing_in(carry + fixed, marks, going) if is_delicate(body) else carry + fixed
+                fill_inactive(carry + fixed, marks, going) if is_delicate(body) else carry + fixed
             )
             carry = select(going, each_body.apply(*operands), carry)
             return [where(going, each_test.apply(*carry, *fixed)[0], going), *carry]

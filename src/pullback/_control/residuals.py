@@ -18,7 +18,7 @@ MAX_CARRIES = 8  # a step's products are kept if they take no more memory than s
 
 
 @derived
-def keeping_products(
+def choose_residuals(
     body: Program, active: Mask, carried: int, moving: int
 ) -> tuple[Program, Program, Mask]:
     """The body that also gives some of its products, the body that takes those as last inputs,
@@ -28,12 +28,12 @@ def keeping_products(
     if (
         multiplies and not inline_calls(body).bound
     ):  # a size that is found from data cannot be stacked
-        keeping, recalling = _around_products(inline_calls(body), moving)
-        products = recalling.inputs[len(active) :]
-        read = _read_by_adjoint(recalling, (*active, *[False] * len(products)))
+        saving, reusing = _split_at_matmuls(inline_calls(body), moving)
+        residuals = reusing.inputs[len(active) :]
+        read = _read_by_adjoint(reusing, (*active, *[False] * len(residuals)))
         wanted = read[len(active) :]
-        if 0 < _bytes(chosen(products, wanted)) <= MAX_CARRIES * _bytes(body.inputs[:carried]):
-            return keeping, recalling, read[:carried] + wanted
+        if 0 < _bytes(chosen(residuals, wanted)) <= MAX_CARRIES * _bytes(body.inputs[:carried]):
+            return saving, reusing, read[:carried] + wanted
     return body, body, _read_by_adjoint(body, active)[:carried]
 
 
@@ -41,7 +41,7 @@ def _bytes(types: Iterable[Type]) -> int:
     return sum(size_hint(math.prod(shape)) * dtype.itemsize for shape, dtype in types)
 
 
-def _around_products(body: Program, moving: int) -> tuple[Program, Program]:
+def _split_at_matmuls(body: Program, moving: int) -> tuple[Program, Program]:
     """For the products that change from step to step, as the first `moving` inputs do."""
     changing, steps = set(range(moving)), []
     for index, step in enumerate(body.steps, len(body.inputs)):
@@ -50,27 +50,27 @@ def _around_products(body: Program, moving: int) -> tuple[Program, Program]:
             steps += [step] * (step.op is matmul)
     places = {id(step): at for at, step in enumerate(steps)}
 
-    def keeping(inputs: list[Node]) -> list[Node]:
-        products: list[Node] = []
+    def save(inputs: list[Node]) -> list[Node]:
+        residuals: list[Node] = []
 
         def rule(step: Step, operands: list[Node]) -> Any:
             new = replay(step, operands)
-            products.extend([new] * (id(step) in places))
+            residuals.extend([new] * (id(step) in places))
             return new
 
-        return [*body.interpret(inputs, rule), *products]
+        return [*body.interpret(inputs, rule), *residuals]
 
-    def recalling(nodes: list[Node]) -> Any:
-        inputs, products = cut(nodes, len(body.inputs))
+    def reuse(nodes: list[Node]) -> Any:
+        inputs, residuals = cut(nodes, len(body.inputs))
 
         def rule(step: Step, operands: list[Node]) -> Any:
             new, at = replay(step, operands), places.get(id(step))
-            return new if at is None else RECALLED.bind((products[at], new))
+            return new if at is None else RECALLED.bind((residuals[at], new))
 
         return body.interpret(inputs, rule)
 
     types = [*body.inputs, *((step.shape, step.dtype) for step in steps)]
-    return Program.build(body.inputs, keeping), Program.build(types, recalling)
+    return Program.build(body.inputs, save), Program.build(types, reuse)
 
 
 def _read_by_adjoint(body: Program, active: Mask) -> Mask:

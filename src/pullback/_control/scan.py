@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._control.residuals import keeping_products
+from pullback._control.residuals import choose_residuals
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import Node, Params, Step, Tangents
 from pullback._ir.program import emit
@@ -15,13 +15,13 @@ from pullback._primitives.higher_order import (
     HigherOrder,
     Origins,
     Pullback,
-    carried_origins,
     enclose,
     find_active_outputs,
+    find_carry_origins,
     types_of,
     work,
 )
-from pullback._primitives.masks import Mask, chosen, cut, dense, emptied, present, settle, spread
+from pullback._primitives.masks import Mask, chosen, cut, dense, drain, present, settle, spread
 from pullback._primitives.views import move_axis, zeros
 from pullback._transforms.autodiff import (
     accumulate,
@@ -30,7 +30,7 @@ from pullback._transforms.autodiff import (
     vjp_through,
     zero_totals,
 )
-from pullback._transforms.batching import batch_program, forced
+from pullback._transforms.batching import batch_program, force_batched
 
 Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
@@ -54,10 +54,10 @@ class Scan(HigherOrder):
         body = interpreter(program)
 
         def loop(arrays: list[Any]) -> list[Any]:
-            carry, xs, fixed = cut(emptied(arrays), carried, scanned)
+            carry, xs, fixed = cut(drain(arrays), carried, scanned)
             stacks = [np.empty(*type_) for type_ in step.shape[carried:]]
             for i in range(length)[:: -1 if reverse else 1]:
-                carry, ys = cut(body(emptied(carry) + [x[i] for x in xs] + fixed), carried)
+                carry, ys = cut(body(drain(carry) + [x[i] for x in xs] + fixed), carried)
                 for stack in reversed(stacks):
                     stack[i] = ys.pop()
             return carry + stacks
@@ -69,7 +69,7 @@ class Scan(HigherOrder):
         return length * (work(body) + STEP_OVERHEAD * len(body.steps))
 
     def origins(self, params: Params) -> Origins:
-        return carried_origins(params[0], params[1])
+        return find_carry_origins(params[0], params[1])
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried, *_ = params
@@ -89,8 +89,8 @@ class Scan(HigherOrder):
 
         def step(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
             seeds = [*spread([*carry[carried:], *x[scanned:]], active[:moving]), *tangents[moving:]]
-            outputs, pushed = jvp(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
-            dcarry, dys = cut(dense(pushed, outputs, wanted), len(dinit))
+            outputs, tangents_out = jvp(body, [*carry[:carried], *x[:scanned], *fixed], seeds)
+            dcarry, dys = cut(dense(tangents_out, outputs, wanted), len(dinit))
             return outputs[:carried] + dcarry, outputs[carried:] + dys
 
         free = [*fixed, *tangents[moving:]]
@@ -105,12 +105,12 @@ class Scan(HigherOrder):
         body, carried, scanned, length, reverse = params
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         init, xs, fixed = cut(inputs, carried, scanned)
-        keeping, recalling, saved = keeping_products(body, varied, carried, carried + scanned)
-        kept = [*body.inputs[:carried], *keeping.results[len(body.outputs) :]]
+        saving, reusing, saved = choose_residuals(body, varied, carried, carried + scanned)
+        kept = [*body.inputs[:carried], *saving.results[len(body.outputs) :]]
 
         def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
-            outputs, products = cut(keeping.apply(*carry, *x, *fixed), len(body.outputs))
-            return outputs[:carried], outputs[carried:] + chosen(carry + products, saved)
+            outputs, residuals = cut(saving.apply(*carry, *x, *fixed), len(body.outputs))
+            return outputs[:carried], outputs[carried:] + chosen(carry + residuals, saved)
 
         final, stacked = scan(forward, init, xs, fixed, length, reverse)
         ys, history = cut(stacked, len(body.outputs) - carried)
@@ -123,11 +123,11 @@ class Scan(HigherOrder):
                 dcarry, totals = cut(state, counts[0])
                 past, x, dy = cut(sliced, len(history), scanned)
                 known = [y or zeros(*t) for y, t in zip(spread(past, saved), kept, strict=True)]
-                carry, products = cut(known, carried)
+                carry, residuals = cut(known, carried)
                 seeds = spread(dcarry + dy, (*varied[:carried], *given))
-                mask = (*varied, *[False] * len(products))
-                pulled = vjp_through(recalling, carry + x + fixed + products, mask, seeds)
-                dcarry, dx, parts = cut(pulled, *counts)
+                mask = (*varied, *[False] * len(residuals))
+                cotangents_in = vjp_through(reusing, carry + x + fixed + residuals, mask, seeds)
+                dcarry, dx, parts = cut(cotangents_in, *counts)
                 return dcarry + list(map(accumulate, totals, parts)), dx
 
             start = dense(cotangents[:carried], final, varied[:carried])
@@ -145,7 +145,7 @@ class Scan(HigherOrder):
         body, carried, scanned, *_ = params
         marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
         wanted = (*marks[:carried], *batch_program(body, marks, batch)[1][carried:])
-        inputs = forced(inputs, batched, marks, batch)
+        inputs = force_batched(inputs, batched, marks, batch)
         inputs = _time_and_batch_swapped(inputs, marks, range(carried, carried + scanned))
         outputs = emit(self, inputs, batch_program(body, marks, batch, wanted)[0], *params[1:])
         return _time_and_batch_swapped(outputs, wanted, range(carried, len(outputs))), wanted
@@ -168,11 +168,11 @@ def scan(
 ) -> tuple[list[Node], list[Node]]:
     """Scan a function that uses no other nodes than its arguments and `free`."""
 
-    def joined(nodes: list[Node]) -> list[Node]:
+    def run_step(nodes: list[Node]) -> list[Node]:
         carry, ys = body(*cut(nodes, len(init)))
         return [*carry, *ys]
 
     types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
-    (program,), used = enclose(types, free, joined)
+    (program,), used = enclose(types, free, run_step)
     outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
     return outputs[: len(init)], outputs[len(init) :]

@@ -90,26 +90,31 @@ def _demand(program: Program, wanted: Mask) -> tuple[Mask, frozenset[Any]]:
         if step.op is PICK:
             needed.update([(step.inputs[0], step.params[0])] * (index in needed))
         elif isinstance(step.op, HigherOrder):
-            needed.update(chosen(step.inputs, _passed(step, _asked(step, index, needed))[0]))
+            needed.update(
+                chosen(
+                    step.inputs,
+                    _find_inner_demand(step, _find_needed_results(step, index, needed))[0],
+                )
+            )
         elif index in needed or step.op is ops.strict:
             needed.update(_sources(step))
     return tuple(i in needed for i in range(len(program.inputs))), frozenset(needed)
 
 
-def _asked(step: Step, index: int, needed: Any) -> Mask:
+def _find_needed_results(step: Step, index: int, needed: Any) -> Mask:
     return tuple((index, at) in needed for at in range(len(step.shape)))
 
 
-def _carried(step: Step) -> int:
+def _count_carries(step: Step) -> int:
     return step.params[1] if step.op is SCAN else len(step.shape)
 
 
-def _passed(step: Step, asked: Mask) -> tuple[Mask, Mask]:
+def _find_inner_demand(step: Step, asked: Mask) -> tuple[Mask, Mask]:
     """For a step that holds programs: the inputs and the results whose supports are needed."""
     if step.op is COND:
         return (False, *either(*(_demand(branch, asked)[0] for branch in step.params))), asked
     if step.op in (SCAN, WHILE):
-        body, carried = step.params[0], _carried(step)
+        body, carried = step.params[0], _count_carries(step)
         asked = settle(asked, carried, lambda mask: _demand(body, mask)[0])
         return (*asked[:carried], *_demand(body, asked)[0][carried:]), asked
     if step.op is CALL or isinstance(step.op, Checkpoint):
@@ -128,7 +133,10 @@ def _apply(
         nodes, masks, index = [x for x, _ in operands], [x for _, x in operands], indices[id(step)]
         if isinstance(step.op, HigherOrder):
             return list(
-                zip(*_through(step, nodes, masks, _asked(step, index, needed)), strict=True)
+                zip(
+                    *_through(step, nodes, masks, _find_needed_results(step, index, needed)),
+                    strict=True,
+                )
             )
         if step.op is ops.strict:
             known = (
@@ -200,7 +208,7 @@ def _through(
     step: Step, nodes: list[Node], masks: list[Support], asked: Mask
 ) -> tuple[list[Node], list[Support]]:
     """A loop or branch takes and gives a mask beside each value whose support varies."""
-    needs, asked = _passed(step, asked)
+    needs, asked = _find_inner_demand(step, asked)
     if step.op is CALL:
         return _apply(step.params[0], nodes, masks, asked)
     given = tuple(need and mask is not True for need, mask in zip(needs, masks, strict=True))
@@ -211,7 +219,7 @@ def _through(
         made = either(*(_with_masks(branch, given[1:], asked)[1] for branch in step.params))
         params = [_with_masks(branch, given[1:], made, True)[0] for branch in step.params]
     elif step.op in (SCAN, WHILE):
-        body, carried = step.params[0], _carried(step)
+        body, carried = step.params[0], _count_carries(step)
         given = settle(given, carried, lambda mask: _with_masks(body, mask, asked)[1])
         made = (*given[:carried], *_with_masks(body, given, asked)[1][carried:])
         program = _with_masks(body, given, made, True)[0]
@@ -220,7 +228,7 @@ def _through(
             first, second = (end + sum(given[:end]) for end in ends)
             params = program, first, second - first, *step.params[3:]
         else:
-            params = program, _ignoring_masks(step.params[1], given)
+            params = program, _ignore_masks(step.params[1], given)
     else:
         return replay(step, nodes), [True] * len(asked)
     full = [_as_node(m, x.shape) for m, x in chosen(zip(masks, nodes, strict=True), given)]
@@ -239,7 +247,7 @@ def _split(joined: Sequence[Node], marks: Mask) -> tuple[list[Node], list[Node]]
     return chosen(joined, [not flag for flag in is_mask]), chosen(joined, is_mask)
 
 
-def _joined_types(types: Sequence[Type], marks: Mask) -> list[Type]:
+def _join_types(types: Sequence[Type], marks: Mask) -> list[Type]:
     return _join(types, [(shape, bool_) for shape, _ in chosen(types, marks)], marks)
 
 
@@ -259,9 +267,9 @@ def _with_masks(
         full = [_as_node(m, x.shape) for m, x in chosen(zip(found, outputs, strict=True), made)]
         return _join(outputs, full, tuple(made))
 
-    return Program.build(_joined_types(program.inputs, given), body), tuple(made)
+    return Program.build(_join_types(program.inputs, given), body), tuple(made)
 
 
-def _ignoring_masks(test: Program, given: Mask) -> Program:
-    types = _joined_types(test.inputs, given)
+def _ignore_masks(test: Program, given: Mask) -> Program:
+    types = _join_types(test.inputs, given)
     return Program.build(types, lambda joined: test.apply(*_split(joined, given)[0]))

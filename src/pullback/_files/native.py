@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from pullback._array.structured import stored, structured
+from pullback._array.structured import get_storage, structured
 from pullback._files.disk import check_holds, mapped, replacing, size_of, tensor_from
 from pullback._support.dtypes import Array, DType, complex128, float64
 from pullback._tensor.tensor import Tensor, value_of
@@ -60,8 +60,8 @@ def write(path: Path, leaves: dict[str, Any]) -> None:
 
 
 def _stored(x: Tensor) -> tuple[Array, dict[str, Any]]:
-    array = np.asarray(value_of(stored(x), "save"), order="C")
-    note: dict[str, Any] = {} if stored(x) is x else {"axis_classes": x.axis_classes}
+    array = np.asarray(value_of(get_storage(x), "save"), order="C")
+    note: dict[str, Any] = {} if get_storage(x) is x else {"axis_classes": x.axis_classes}
     if x.dtype is complex128:
         return array[..., None].view(float64), note | {"dtype": "complex128"}
     return array, note

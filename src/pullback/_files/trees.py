@@ -14,7 +14,7 @@ from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
 from pullback._ir.node import describe
-from pullback._tensor.scope import detached, read
+from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import MAX_DEPTH, TreeDef, is_array, parts_of
@@ -173,9 +173,9 @@ def _bytes(x: Any) -> bytes:
 
 def _in_kind(x: Tensor, old: Tensor) -> Tensor:
     """A new tensor with the value of `x`, of the class of `old`, and frozen or taped like it."""
-    x = x._on("load", old._placed_on())
+    x = x._on("load", old._get_device())
     if type(x) is Structured and type(old) in (Tensor, Structured):
         return copy(x)
-    new = wrap(detached(read(x)), Tensor if type(old) is Structured else type(old))
+    new = wrap(detach_node(read(x)), Tensor if type(old) is Structured else type(old))
     new._frozen = old._frozen
     return new.requires_grad_() if old._taped else new

@@ -46,7 +46,7 @@ class Evaluator:
 
     def __init__(self, sizes: tuple[Any, ...]) -> None:
         if names_in(sizes):
-            source, objects = _spelled(sizes)
+            source, objects = _generate_source(sizes)
             self.__setstate__((marshal.dumps(compile(source, "<sizes>", "exec")), objects))
         else:
             self.__setstate__((None, sizes))
@@ -65,7 +65,7 @@ class Evaluator:
         return self._evaluate(sizes)
 
 
-def _spelled(sizes: tuple[Any, ...]) -> tuple[str, dict[str, Any]]:
+def _generate_source(sizes: tuple[Any, ...]) -> tuple[str, dict[str, Any]]:
     """The source of a function `evaluate`, and the objects that it mentions."""
     lines: list[str] = []
     objects: dict[str, Any] = {}

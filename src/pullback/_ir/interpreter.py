@@ -28,7 +28,7 @@ class Interpreter:
             function, op = step.op.numpy(step), step.op
             dead = [index for index in step.inputs if last_use.get(index) == at]
             if check_nans and step.dtype in INEXACT and not op.takes_over:
-                function = partial(_checked_call, step, function)
+                function = partial(_add_nan_check, step, function)
             if op.overwrites or op.takes_over or not 0 < len(step.inputs) <= 2:
                 plan.append((partial(_any_step, step, function, dead), None, None, ()))
             else:
@@ -57,7 +57,7 @@ def _any_step(step: Step, function: Callable[..., Any], dead: list[int], values:
     return function(operands) if step.op.takes_over else function(*operands)
 
 
-def _checked_call(step: Step, function: Callable[..., Any], *operands: Any) -> Any:
+def _add_nan_check(step: Step, function: Callable[..., Any], *operands: Any) -> Any:
     return run_checking_nans(step, function, list(operands))
 
 

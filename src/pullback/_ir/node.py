@@ -63,10 +63,10 @@ class Node:
         self.dtype = dtype
         self.source: Source = here()
         self.value: Any = None
-        flags, backlog, device = 0, 1, None
+        flags, cost, device = 0, 1, None
         for node in inputs:
             flags |= node.flags
-            backlog += node.pending_cost
+            cost += node.pending_cost
             if (own := node.device) is not device and own:
                 device = common((device, own), op.name) if device else own
         self.device: str | None = device
@@ -74,7 +74,7 @@ class Node:
             flags &= ~SMOOTH
         self.flags: int = flags
         # An upper bound on the work and memory that wait behind this node.
-        self.pending_cost: int = backlog if backlog < SATURATED_COST else SATURATED_COST
+        self.pending_cost: int = cost if cost < SATURATED_COST else SATURATED_COST
 
     @property
     def type(self) -> Type:

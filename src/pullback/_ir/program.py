@@ -184,7 +184,7 @@ def derived(f: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[Pro
     """Remember what `f` makes of a program, for as long as the program lives."""
 
     @wraps(f)
-    def cached(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def look_up(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> R:
         key = f, args, *kwargs.items()
         try:
             found: R = program.derived[key]
@@ -195,4 +195,4 @@ def derived(f: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[Pro
         program.derived[key] = found = f(program, *args, **kwargs)
         return found
 
-    return cached
+    return look_up

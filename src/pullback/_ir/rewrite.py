@@ -83,10 +83,10 @@ class _Run:
         for rule in self.rewriter.rules_for(node.op):
             if (replacement := rule.applied(node)) is not None:
                 assert replacement.type == node.type, rule.name
-                return self._adopted(replacement)
+                return self._adopt(replacement)
         return node
 
-    def _adopted(self, replacement: Node) -> Node:
+    def _adopt(self, replacement: Node) -> Node:
         """Rewrite the few new nodes that a rule made."""
         new: dict[Node, Node] = {}
         for node in walk([replacement], self.final.__contains__):

@@ -80,7 +80,7 @@ class Applied(_Atom):
 
     @cached_property
     def hint(self) -> Any:
-        return self.function(*_mapped(self.args, _hint_argument))
+        return self.function(*_map_sizes(self.args, _hint_argument))
 
     def __repr__(self) -> str:
         if self.function is operator.floordiv:
@@ -108,7 +108,7 @@ class Size:
 
     @cached_property
     def hint(self) -> Any:
-        return self.evaluated(operator.attrgetter("hint"))
+        return self.evaluate(operator.attrgetter("hint"))
 
     @property
     def atom(self) -> _Atom | None:
@@ -116,7 +116,7 @@ class Size:
         (term, factor), *more = self.terms.items()
         return term[0] if len(term) == factor == 1 and not more else None
 
-    def evaluated(self, value_of: Callable[[Any], Any]) -> Any:
+    def evaluate(self, value_of: Callable[[Any], Any]) -> Any:
         if atom := self.atom:
             return value_of(atom)
         return sum(math.prod(map(value_of, term), start=c) for term, c in self.terms.items())
@@ -310,7 +310,7 @@ def _never_negative(size: Dim, least: Mapping[_Atom, int] = {}) -> bool:
     if not all(atom.natural for term in size.terms for atom in term):
         return False
     if min(size.terms.values()) < 0 and least:
-        size = size.evaluated(lambda atom: atom.size + least.get(atom, 0))
+        size = size.evaluate(lambda atom: atom.size + least.get(atom, 0))
     return min(_terms(size).values()) >= 0
 
 
@@ -373,9 +373,9 @@ def names_in(value: Any) -> frozenset[Name]:
     return found
 
 
-def _mapped(value: Any, change: Callable[[Size], Any]) -> Any:
+def _map_sizes(value: Any, change: Callable[[Size], Any]) -> Any:
     if type(value) is tuple:
-        return tuple([_mapped(item, change) for item in value])
+        return tuple([_map_sizes(item, change) for item in value])
     return change(value) if type(value) is Size else value
 
 
@@ -395,7 +395,7 @@ def substitute(value: Any, sizes: Sizes) -> Any:
         args, rebuild = substitute(atom.args, sizes), _REBUILT.get(atom.function)
         return rebuild(*args) if rebuild else defer(atom.function, *args)
 
-    return _mapped(value, lambda size: size.evaluated(value_of))
+    return _map_sizes(value, lambda size: size.evaluate(value_of))
 
 
 def as_size(what: str, value: Any) -> Dim:

@@ -159,8 +159,8 @@ class Divide(Elementwise):
             return broadcast(mul_no_nan(top, divide(1, y)), node.shape)
         if top is None and (x := node.inputs[0]).op is not CONSTANT:  # its zeros are a mask's
             bottom = mul_no_nan(bottom, cast(not_equal(x, 0), x.dtype))
-        pull = chain(bottom, node)
-        top = negative(pull) if top is None else subtract(top, pull)
+        term = chain(bottom, node)
+        top = negative(term) if top is None else subtract(top, term)
         return broadcast(singular(top, divide(1, y), y), node.shape)
 
 

@@ -23,14 +23,14 @@ from pullback._primitives.views import (
     whole,
     zeros,
 )
-from pullback._primitives.windows import Slide, slid
+from pullback._primitives.windows import Slide, slide_windows
 
 
 def slides_of(params: Params) -> list[Slide]:
     return list(map(Slide, *params))
 
 
-def _swapped(x: Node, dimensions: int) -> Node:
+def _swap_batch_and_channels(x: Node, dimensions: int) -> Node:
     """With the two axes before the spatial ones swapped."""
     return move_axis(x, x.ndim - dimensions - 1, x.ndim - dimensions - 2)
 
@@ -69,11 +69,21 @@ class Convolution(Primitive):
         if all(linear):
             return super().transpose(node, cotangent, linear)
         if linear[0]:
-            return [transposed(cotangent, conjugate(kernel), slides, x.shape[-d:]), None]
+            return [convolve_transpose(cotangent, conjugate(kernel), slides, x.shape[-d:]), None]
         # The cotangent slides over the input, and the batch is summed as channels are.
         pairs = zip(kernel.shape[-d:], slides, strict=True)
         turned = [Slide(size, s.dilation, s.stride, s.before) for size, s in pairs]
-        return [None, _swapped(self(_swapped(conjugate(x), d), _swapped(cotangent, d), turned), d)]
+        return [
+            None,
+            _swap_batch_and_channels(
+                self(
+                    _swap_batch_and_channels(conjugate(x), d),
+                    _swap_batch_and_channels(cotangent, d),
+                    turned,
+                ),
+                d,
+            ),
+        ]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         if batched[1]:
@@ -103,7 +113,7 @@ def unfolded(
     """
     first = x.ndim - len(slides)
     labels = [*chain(*([axis, ~axis] if axis >= first else [axis] for axis in order))]
-    return slid(x, inverse(order)[first:], slides, sizes), labels
+    return slide_windows(x, inverse(order)[first:], slides, sizes), labels
 
 
 def as_product(
@@ -131,7 +141,7 @@ def as_product(
     return reshape(product, (*shared, *kept, out)), inverse((*stack, *rows, channel))
 
 
-def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -> Node:
+def convolve_transpose(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -> Node:
     """The transpose of `convolve` as a map of an input with these `lengths`.
 
     The outputs within one stride use different parts of the kernel, so they become channels.
@@ -140,12 +150,12 @@ def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -
     moves, phases = [], []
     for axis, (slide, length) in enumerate(zip(slides, lengths, strict=True), first):
         if slide.stride > 1 and slide.dilation > 1:  # too rare to save the work on these zeros
-            y = _placed(y, axis, slide.count * slide.stride, slide.stride)
+            y = _place_among_zeros(y, axis, slide.count * slide.stride, slide.stride)
             slide = slide._replace(stride=1)
         size, stride = kernel.shape[axis], slide.stride
         taps, (skipped, offset) = ceiling(size, stride), divmod(slide.before, stride)
         phases.append((min(size, stride) if type(size) is int else stride, stride, offset))
-        kernel = _placed(kernel, axis, taps * phases[-1][0], 1)
+        kernel = _place_among_zeros(kernel, axis, taps * phases[-1][0], 1)
         count = ceiling(offset + length, stride)
         moves.append(Slide(count, 1, slide.dilation, (taps - 1) * slide.dilation - skipped))
     used, stack = [phase[0] for phase in phases], range(first - 2)
@@ -162,13 +172,13 @@ def transposed(y: Node, kernel: Node, slides: Sequence[Slide], lengths: Shape) -
     paired = chain(*((first + d + at, first - 1 + at) for at in range(d)))
     x = permute(x, (*stack, first - 2, first - 1 + d, *paired))
     for axis, (_, stride, _) in zip(phases_at, phases, strict=True):
-        x = _placed(x, axis, stride, 1)
+        x = _place_among_zeros(x, axis, stride, 1)
     x = reshape(x, (*x.shape[:first], *(x.shape[at] * x.shape[at + 1] for at in taps_at)))
     cuts = ((offset, 1, length) for (*_, offset), length in zip(phases, lengths, strict=True))
     return slice_(x, (*whole(x.shape[:first]), *cuts))
 
 
-def _placed(x: Node, axis: int, length: Dim, step: int) -> Node:
+def _place_among_zeros(x: Node, axis: int, length: Dim, step: int) -> Node:
     """Among zeros, `step` apart along an axis of this length."""
     window = replace_axes(whole(x.shape), axis, (0, step, x.shape[axis]))
     return update(zeros(replace_axes(x.shape, axis, length), x.dtype), x, window)

@@ -64,7 +64,7 @@ class Elementwise(Primitive):
         source, shape, dtype = here(3), a.shape, a.dtype
         if b is None:
             inputs: tuple[Node, ...] = (a,)
-            flags, backlog = a.flags, a.pending_cost + 1
+            flags, cost = a.flags, a.pending_cost + 1
         else:
             if type(b) is float or type(b) is int:
                 number, node = source.literal
@@ -74,7 +74,7 @@ class Elementwise(Primitive):
             inputs = (b, a) if swapped else (a, b)
             if (b.shape and b.shape != shape) or (b.device and b.device is not a.device):
                 return self.bind(inputs)
-            flags, backlog = a.flags | b.flags, a.pending_cost + b.pending_cost + 1
+            flags, cost = a.flags | b.flags, a.pending_cost + b.pending_cost + 1
         if self.result or not self.smooth:
             return self.bind(inputs)
         node = _new(Node)
@@ -83,7 +83,7 @@ class Elementwise(Primitive):
         node.source, node.value = source, None
         node.flags, node.pending_cost = (
             flags,
-            backlog if backlog < SATURATED_COST else SATURATED_COST,
+            cost if cost < SATURATED_COST else SATURATED_COST,
         )
         return node
 

@@ -53,7 +53,7 @@ class FromReal(Fourier):
         return (((*shape[:-1], shape[-1] // 2 + 1), complex_of(dtype)),), None
 
     def adjoint(self, x: Node, params: Params) -> Node:
-        return irfftn(_paired_times(x, params[0][-1], 0.5), params=params)[0]
+        return irfftn(_scale_paired(x, params[0][-1], 0.5), params=params)[0]
 
 
 class ToReal(Fourier):
@@ -64,7 +64,7 @@ class ToReal(Fourier):
         return (((*shape[:-1], params[0][-1]), real_of(dtype)),), None
 
     def adjoint(self, x: Node, params: Params) -> Node:
-        return _paired_times(rfftn(x, params=params)[0], params[0][-1], 2)
+        return _scale_paired(rfftn(x, params=params)[0], params[0][-1], 2)
 
 
 def unpaired(count: Dim, length: Dim) -> Node:
@@ -73,7 +73,7 @@ def unpaired(count: Dim, length: Dim) -> Node:
     return bitwise_or(equal(twice, 0), equal(twice, constant(length, twice.dtype)))
 
 
-def _paired_times(x: Node, length: Dim, factor: float) -> Node:
+def _scale_paired(x: Node, length: Dim, factor: float) -> Node:
     return where(unpaired(x.shape[-1], length), x, mul_no_nan(x, factor))
 
 

@@ -21,7 +21,7 @@ from pullback._primitives.arithmetic import (
     where,
 )
 from pullback._primitives.elementary import erfc, exp, logistic
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 
 SATURATED = 1000  # beyond this, a smooth gate is 0 or 1 in every type
 LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -36,7 +36,7 @@ class Gated:
     def of(self, x: Node) -> Node:
         fixed = stop_gradient(x)
         finite = where(less(fixed, -SATURATED), -SATURATED, fixed)  # or it is infinity times 0
-        return ruled(self, [multiply(finite, self.gate(fixed))], [x])[0]
+        return attach_jvp(self, [multiply(finite, self.gate(fixed))], [x])[0]
 
     def __call__(self, results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
         (x,), tangent = operands, tangents[1]

@@ -28,7 +28,7 @@ Pullback: TypeAlias = Callable[[Tangents], Tangents]
 
 class Batch(NamedTuple):
     size: Dim
-    fresh_draws: bool
+    fresh_samples: bool
 
 
 class HigherOrder(Primitive):
@@ -182,7 +182,7 @@ def origins(program: Program) -> Origins:
     return tuple(found[index] for index in program.outputs)
 
 
-def carried_origins(body: Program, carried: int) -> Origins:
+def find_carry_origins(body: Program, carried: int) -> Origins:
     """The origins of a loop's results."""
     return tuple(
         at if at == origin and at < carried else None for at, origin in enumerate(origins(body))

@@ -97,11 +97,11 @@ def selection_shape(shape: Shape, indices: Sequence[Node], axes: Sequence[int]) 
     return (*broadcast_shapes("index", *(i.shape for i in indices)), *without(shape, axes))
 
 
-def _indexed_first(x: Any, axes: Sequence[int]) -> Any:
+def _move_indexed_first(x: Any, axes: Sequence[int]) -> Any:
     return x.transpose(*axes, *without(range(x.ndim), axes))
 
 
-def _batched_indices(
+def _batch_indices(
     indices: Sequence[Node], batched: Sequence[bool], size: Dim
 ) -> tuple[Node, list[Node]]:
     """The index of each batch element, and the indices, all ready to broadcast together."""
@@ -121,7 +121,7 @@ class Gather(Primitive):
         return selection_shape(inputs[0].shape, inputs[1:], params[0]), inputs[0].dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return lambda x, *indices: _indexed_first(x, step.params[0])[indices]
+        return lambda x, *indices: _move_indexed_first(x, step.params[0])[indices]
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         return tangents[0] and gather(tangents[0], node.inputs[1:], node.params[0])
@@ -135,7 +135,7 @@ class Gather(Primitive):
         if not any(batched[1:]):
             return move_axis(gather(x, indices, shift_axes(axes)), max(i.ndim for i in indices), 0)
         size = inputs[batched.index(True)].shape[0]
-        element, indices = _batched_indices(indices, batched[1:], size)
+        element, indices = _batch_indices(indices, batched[1:], size)
         if batched[0]:
             return gather(x, [element, *indices], (0, *shift_axes(axes)))
         return gather(x, indices, axes)
@@ -162,7 +162,7 @@ class Scatter(Primitive):
     ) -> Node:
         new = broadcast(new, selection_shape(x.shape, indices, axes))
         if x.dtype in dtypes.HALF and combine in (add, multiply) and may_repeat(indices):
-            return _accumulated_wide(x, new, indices, axes, combine)
+            return _scatter_in_float32(x, new, indices, axes, combine)
         return self.bind((x, new, *indices), (tuple(axes), combine))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
@@ -170,10 +170,10 @@ class Scatter(Primitive):
 
         def write(x: Any, new: Any, *indices: Any) -> Any:
             if combine:
-                combine.function.at(_indexed_first(x, axes), indices, new)
+                combine.function.at(_move_indexed_first(x, axes), indices, new)
             else:  # NumPy follows the strides, and only this order lets the last one win
                 places = tuple(np.array(i, order="C") for i in np.broadcast_arrays(*indices))
-                _indexed_first(x, axes)[places] = np.asarray(new, order="C")
+                _move_indexed_first(x, axes)[places] = np.asarray(new, order="C")
             return x
 
         return write
@@ -211,7 +211,7 @@ class Scatter(Primitive):
         if not any(batched[2:]):
             new = move_axis(new, 0, max(index.ndim for index in inputs[2:]))
             return self.bind((x, new, *inputs[2:]), (shift_axes(axes), combine))
-        element, indices = _batched_indices(inputs[2:], batched[2:], x.shape[0])
+        element, indices = _batch_indices(inputs[2:], batched[2:], x.shape[0])
         return self.bind((x, new, element, *indices), ((0, *shift_axes(axes)), combine))
 
     def add_into(self, node: Node, total: Node, add: Callable[[Node, Node], Node]) -> Node | None:
@@ -247,7 +247,7 @@ def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
     return reshape(survives, (*last.shape, *[1] * (x.ndim - len(axes))))
 
 
-def _accumulated_wide(
+def _scatter_in_float32(
     x: Node, new: Node, indices: Sequence[Node], axes: Sequence[int], combine: Elementwise
 ) -> Node:
     """A scatter of a half type that rounds once. One at a time, a sum would stall at 256."""
@@ -270,16 +270,16 @@ def _other_factors(node: Node) -> Node:
     """
     (x, new, *indices), (axes, _) = node.inputs, node.params
 
-    def pooled(values: Node, combine: Elementwise) -> Node:
+    def pool(values: Node, combine: Elementwise) -> Node:
         start = full(x.shape, int(combine is multiply), values.dtype)
         return gather(scatter(start, values, indices, axes, combine), indices, axes)
 
     zero = equal(new, 0)
     nonzeros, nils, ones = where(zero, 1, new), where(zero, new, 0), cast(zero, dtypes.int64)
-    other_zeros = subtract(pooled(ones, add), ones)
-    others = subtract(pooled(nils, add), nils)
+    other_zeros = subtract(pool(ones, add), ones)
+    others = subtract(pool(nils, add), nils)
     lone_zero = where(equal(other_zeros, 1), others, power(others, 1.5))
-    rest = divide(pooled(nonzeros, multiply), nonzeros)
+    rest = divide(pool(nonzeros, multiply), nonzeros)
     return mul_no_nan(rest, where(equal(other_zeros, 0), 1, lone_zero))
 
 

@@ -42,7 +42,7 @@ def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
     return [*pieces, list(items[start:])]
 
 
-def emptied(*lists: list[T]) -> list[T]:
+def drain(*lists: list[T]) -> list[T]:
     """The items of `lists` in a new one. They lose them, so that it holds the only reference."""
     items = [item for given in lists for item in given]
     for given in lists:

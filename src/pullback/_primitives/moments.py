@@ -136,7 +136,7 @@ def _spread(x: Node, axes: Axes, centred: bool, eps: Node | float = 0) -> _Sprea
     return _Spread(list(map(subtract, parts, misses)), squares, unit, back)
 
 
-def _scaled_root(inputs: Sequence[Node], axes: Axes, centred: bool) -> tuple[_Spread, Node]:
+def _compute_scaled_root(inputs: Sequence[Node], axes: Axes, centred: bool) -> tuple[_Spread, Node]:
     x, *rest = inputs
     spread = _spread(x, axes, centred, *rest[1:])
     square = divide(spread.squares, rest[0]) if rest else spread.squares
@@ -153,7 +153,7 @@ class Moment(Composite):
         x, (axes, keepdims, *_) = inputs[0], params
         return (kept if keepdims else without)(x.shape, axes), real_of(x.dtype)
 
-    def _shaped(self, result: Node, inputs: Sequence[Node], params: Params) -> Node:
+    def _reshape_result(self, result: Node, inputs: Sequence[Node], params: Params) -> Node:
         return reshape(result, self.infer(tuple(inputs), params)[0])
 
 
@@ -190,8 +190,8 @@ class Root(Moment):
         return reshape(total, node.shape)
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
-        spread, root = _scaled_root(inputs, params[0], self.centred)
-        return self._shaped(multiply(root, spread.back), inputs, params)
+        spread, root = _compute_scaled_root(inputs, params[0], self.centred)
+        return self._reshape_result(multiply(root, spread.back), inputs, params)
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x, *rest), axes = node.inputs, node.params[0]
@@ -211,19 +211,19 @@ class Normalize(Composite):
         return self.bind((x, *rest), (tuple(sorted(axes)),))
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
-        spread, root = _scaled_root(inputs, params[0], self.root.centred)
+        spread, root = _compute_scaled_root(inputs, params[0], self.root.centred)
         factor = where(equal(root, 0), 0, divide(1, root))
         return _join([multiply(part, factor) for part in spread.parts])
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x, *rest), (axes,), tangent = node.inputs, node.params, tangents[0]
         root = self.root(x, axes, True, *rest)
-        pull = cast(negative(_root_tangent(node.inputs, node, root, axes, tangents)), x.dtype)
+        via_root = cast(negative(_root_tangent(node.inputs, node, root, axes, tangents)), x.dtype)
         factor = cast(divide(1, root), x.dtype)
         times = chain if rest[1:] else singular  # an `eps` keeps the factor finite
         if tangent and self.root.centred:  # in this order, the backward pass has the least to do
-            return times(add(_less_mean(tangent, axes), chain(pull, node)), factor)
-        inward = chain(times(pull, factor), node)
+            return times(add(_less_mean(tangent, axes), chain(via_root, node)), factor)
+        inward = chain(times(via_root, factor), node)
         return add(inward, times(tangent, factor)) if tangent else inward
 
 
@@ -246,7 +246,7 @@ class Variance(Moment):
         x, divisor = inputs
         spread = _spread(x, params[0], True, NEVER_TINY)
         result = multiply(multiply(divide(spread.squares, divisor), spread.back), spread.back)
-        return self._shaped(result, inputs, params)
+        return self._reshape_result(result, inputs, params)
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         x, axes = node.inputs[0], node.params[0]
@@ -260,7 +260,7 @@ class PowerNorm(Moment):
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         _, norm, peak = _relative_norm(inputs[0], params[0], params[2])
-        return self._shaped(multiply(norm, peak), inputs, params)
+        return self._reshape_result(multiply(norm, peak), inputs, params)
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         axes, keepdims, p = node.params

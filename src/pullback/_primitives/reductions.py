@@ -102,8 +102,8 @@ class Prod(Reduce):
         rows = (*node.shape, math.prod(x.shape[axis] for axis in axes))
         x, tangent = (reshape(permute(v, order), rows) for v in (x, tangent))
         # The product of the others, without dividing, so that zeros are right at every order.
-        before = _delayed(cumprod(x, last), last, 1, 1)
-        after = flip(_delayed(cumprod(flip(x, last), last), last, 1, 1), last)
+        before = _shift_up(cumprod(x, last), last, 1, 1)
+        after = flip(_shift_up(cumprod(flip(x, last), last), last, 1, 1), last)
         return sum_(chain(tangent, mul_no_nan(before, after)), [last])
 
 
@@ -158,7 +158,7 @@ def sum_to(x: Node, shape: Shape) -> Node:
     return reshape(sum_(x, (i for i, size in enumerate(padded) if size != x.shape[i])), shape)
 
 
-def _delayed(x: Node, axis: int, by: int, fill: int) -> Node:
+def _shift_up(x: Node, axis: int, by: int, fill: int) -> Node:
     """`x` moved `by` places up an axis, with `fill` in the gap."""
     gap = full(replace_axes(x.shape, axis, by), fill, x.dtype)
     return narrow(concat([gap, x], axis), axis, 0, x.shape[axis])
@@ -203,8 +203,8 @@ class CumProd(Cumulative):
         (x,), (axis,), (tangent,), span = node.inputs, node.params, tangents, 1
         assert tangent is not None
         while span < x.shape[axis]:
-            earlier = _delayed(x, axis, span, 1)
-            tangent = add(chain(tangent, earlier), chain(_delayed(tangent, axis, span, 0), x))
+            earlier = _shift_up(x, axis, span, 1)
+            tangent = add(chain(tangent, earlier), chain(_shift_up(tangent, axis, span, 0), x))
             x, span = mul_no_nan(x, earlier), 2 * span
         return tangent
 

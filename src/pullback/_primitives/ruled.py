@@ -35,5 +35,5 @@ class Ruled(ExternCall):
 RULED = Ruled("ruled")
 
 
-def ruled(rule: Rule, results: Sequence[Node], operands: Sequence[Node] = ()) -> list[Node]:
+def attach_jvp(rule: Rule, results: Sequence[Node], operands: Sequence[Node] = ()) -> list[Node]:
     return RULED(*results, *operands, params=(rule, len(results)))

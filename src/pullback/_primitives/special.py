@@ -15,13 +15,13 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` gets `scipy.special`, the parameters and the operand, as float64."""
 
     @wraps(function)
-    def narrowed(*arguments: Any) -> Any:
+    def compute(*arguments: Any) -> Any:
         import scipy.special
 
         *params, x = arguments
         return np.asarray(function(scipy.special, *params, x.astype(float64)), x.dtype)
 
-    return narrowed
+    return compute
 
 
 erf = _in_float64(lambda scipy, x: scipy.erf(x))

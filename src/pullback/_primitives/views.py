@@ -37,7 +37,7 @@ class View(Linear):
     view = True
 
 
-def _checked(operation: str, shape: Shape) -> Shape:
+def _check_shape(operation: str, shape: Shape) -> Shape:
     if len(shape) > MAX_AXES:
         raise ValueError(f"{operation}: {len(shape)} axes are more than the limit of {MAX_AXES}")
     known = [size for size in shape if type(size) is int]
@@ -58,7 +58,7 @@ class Reshape(View):
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         if math.prod(params[0]) != inputs[0].size:
             raise ValueError(f"reshape: cannot turn the shape {inputs[0].shape} into {params[0]}")
-        return _checked("reshape", params[0]), inputs[0].dtype
+        return _check_shape("reshape", params[0]), inputs[0].dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return lambda x: x.reshape(step.shape)
@@ -100,7 +100,7 @@ class Broadcast(View):
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         (x,), (shape,) = inputs, params
-        if broadcast_shapes("broadcast_to", x.shape, _checked("broadcast_to", shape)) != shape:
+        if broadcast_shapes("broadcast_to", x.shape, _check_shape("broadcast_to", shape)) != shape:
             raise ValueError(f"broadcast_to: cannot broadcast the shape {x.shape} to {shape}")
         return shape, x.dtype
 
@@ -202,7 +202,7 @@ class Concat(Linear):
             if x.ndim != len(first) or without(x.shape, [axis]) != without(first, [axis]):
                 raise ValueError(f"concat: cannot join {first} and {x.shape} along axis {axis}")
         total = sum(x.shape[axis] for x in inputs)
-        return _checked("concat", replace_axes(first, axis, total)), inputs[0].dtype
+        return _check_shape("concat", replace_axes(first, axis, total)), inputs[0].dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return lambda *parts: np.concatenate(parts, step.params[0])
@@ -227,7 +227,7 @@ class Iota(Primitive):
         return self.bind((), (count, start, step))
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
-        return _checked("arange", params[:1]), dtypes.int64
+        return _check_shape("arange", params[:1]), dtypes.int64
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         count, start, stride = step.params

@@ -75,7 +75,7 @@ class Slide(NamedTuple):
         return (self.count - 1) * self.stride + (size - 1) * self.dilation + 1
 
 
-def slid(
+def slide_windows(
     x: Node, axes: Iterable[int], slides: Iterable[Slide], sizes: Iterable[Dim], fill: Any = 0
 ) -> Node:
     """`x` with a count and a size in place of each of `axes`. Beyond its ends lies `fill`."""

@@ -175,7 +175,7 @@ _ALONE = _references([object()], 0)
 _BASE_ALONE = _base_references(np.empty(2)[:1])
 
 
-def held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
+def is_held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
     """Whether `items[index]` has references besides that slot and `known` others."""
     return sys.getrefcount(items[index]) > _ALONE + known
 
@@ -186,7 +186,7 @@ def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
         return False
     array = arrays[index]
     if type(array) is Resident:
-        return bool(array.memory.is_own and not held_elsewhere([array.memory], 0, known=1))
+        return bool(array.memory.is_own and not is_held_elsewhere([array.memory], 0, known=1))
     if type(array) is not np.ndarray or not array.flags.writeable:
         return False
     if array.base is None:

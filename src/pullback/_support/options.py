@@ -53,7 +53,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _parsed(name: str, value: Any, shown_as: str) -> Any:
+def _parse(name: str, value: Any, shown_as: str) -> Any:
     try:
         return _PARSERS[name](value)
     except (ValueError, TypeError) as error:
@@ -76,7 +76,7 @@ class Options:
         for name in _PARSERS:
             variable = f"PULLBACK_{name.upper()}"
             if text := os.environ.get(variable):
-                setattr(self, name, _parsed(name, text, variable))
+                setattr(self, name, _parse(name, text, variable))
 
     def touch(self) -> None:
         self.epoch = object()
@@ -100,7 +100,7 @@ class config:  # noqa: N801 (it reads as a function)
         if unknown := sorted(settings.keys() - _PARSERS.keys()):
             known = ", ".join(_PARSERS)
             raise TypeError(f"config: there is no option {unknown[0]!r}; the options are {known}")
-        parsed = {name: _parsed(name, v, f"config: {name}") for name, v in settings.items()}
+        parsed = {name: _parse(name, v, f"config: {name}") for name, v in settings.items()}
         self._before = {name: getattr(options, name) for name in parsed}
         vars(options).update(parsed)
         options.touch()

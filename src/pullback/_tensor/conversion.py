@@ -13,7 +13,7 @@ from pullback._support import dtypes, memory
 from pullback._support.dtypes import KIND, RANK, Array, DType
 from pullback._support.options import options
 from pullback._tensor.scope import read
-from pullback._tensor.sharing import borrowed, is_on_cuda
+from pullback._tensor.sharing import borrow_cuda_array, is_on_cuda
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor
 
@@ -83,7 +83,7 @@ def foreign_array(x: Any) -> Array:
 
 def _from_array(x: Any) -> Node:
     if type(x) is not np.ndarray and is_on_cuda(x):
-        return borrowed(x, copy=True)
+        return borrow_cuda_array(x, copy=True)
     array = foreign_array(x)
     return data(memory.copy(array, dtypes.canonical(array.dtype)))
 

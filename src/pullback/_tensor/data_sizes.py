@@ -13,7 +13,7 @@ from pullback._primitives.higher_order import call, has_jitted_call
 from pullback._primitives.views import reshape
 from pullback._support.dtypes import int64
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.scope import MARK, Scope, detached, tracing
+from pullback._tensor.scope import MARK, Scope, detach_node, tracing
 
 
 def known_size(count: Node, *most: Dim) -> Dim:
@@ -28,7 +28,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     while (scope := scopes[-1]) and scope.concrete:
         scopes.append(scope.parent)
     assert scope and scopes[0]
-    number = _numbered(count, scope)
+    number = _number_node(count, scope)
     for each in filter(None, scopes):
         if number in each.sizes:
             return each.sizes[number]
@@ -39,7 +39,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     return size
 
 
-def _numbered(root: Node, scope: Scope) -> int:
+def _number_node(root: Node, scope: Scope) -> int:
     """One number for all nodes that are the same operations on the same inputs."""
     numbers = scope.numbers
     for node in walk([root], numbers.__contains__):
@@ -60,7 +60,7 @@ def with_new_names(program: Program) -> Program:
     return program.with_sizes({name: Name(name.text).size for name in program.bound})
 
 
-def resolved(program: Program, inputs: Sequence[Node]) -> Program:
+def resolve_sizes(program: Program, inputs: Sequence[Node]) -> Program:
     """Where the inputs have values, tensors have ints for sizes. A first run finds those."""
     if program.free:  # the second half of a derivative gets the sizes that the first half found
         shown = shown_by(program.inputs).items()
@@ -69,7 +69,7 @@ def resolved(program: Program, inputs: Sequence[Node]) -> Program:
     if not program.bound or any(node.flags & ABSTRACT for node in inputs):
         return program
     names, finder = _finder(program)
-    counts = call(finder, list(map(detached, inputs)), has_jitted_call(program))
+    counts = call(finder, list(map(detach_node, inputs)), has_jitted_call(program))
     evaluate(counts)
     return program.with_sizes({name: int(x.value) for name, x in zip(names, counts, strict=True)})
 

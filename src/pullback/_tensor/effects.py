@@ -69,24 +69,26 @@ def call_in_order(
     """Call `program`, with all its effects between those before it and those after."""
     if not has_effects(program):
         return call(program, inputs, jitted)
-    *outputs, last = call(_threaded(program), [*inputs, read(token)], jitted)
+    *outputs, last = call(_thread_token(program), [*inputs, read(token)], jitted)
     assign(token, last)
     return outputs
 
 
 @derived
-def _threaded(program: Program) -> Program:
+def _thread_token(program: Program) -> Program:
     """`program` with a token as its last input and output."""
-    return Program.build([*program.inputs, ((), int64)], lambda xs: _chained(program, xs))
+    return Program.build([*program.inputs, ((), int64)], lambda xs: _chain_effects(program, xs))
 
 
 @derived
-def _ordered(program: Program) -> Program:
+def _order_effects(program: Program) -> Program:
     """The same for the body of a loop or branch, whose inputs and outputs have to stay."""
-    return Program.build(program.inputs, lambda xs: _chained(program, [*xs, zeros((), int64)])[:-1])
+    return Program.build(
+        program.inputs, lambda xs: _chain_effects(program, [*xs, zeros((), int64)])[:-1]
+    )
 
 
-def _chained(program: Program, inputs: list[Node]) -> list[Node]:
+def _chain_effects(program: Program, inputs: list[Node]) -> list[Node]:
     first = latest = inputs.pop()
 
     def rule(step: Step, operands: list[Node]) -> Any:
@@ -96,7 +98,7 @@ def _chained(program: Program, inputs: list[Node]) -> list[Node]:
             (latest,) = AFTER(first, outputs[0])
         elif any(map(has_effects, inner_programs(step.params))):
             ready = less_equal(0, latest)  # always, but the compiler cannot know
-            params = tuple(_ordered(p) if isinstance(p, Program) else p for p in step.params)
+            params = tuple(_order_effects(p) if isinstance(p, Program) else p for p in step.params)
             held = [where(ready, x, zeros(*x.type)) for x in operands]
             outputs = replay(step._replace(params=params), held)
             (latest,) = AFTER(first, latest, *outputs)

@@ -5,8 +5,8 @@ from typing import Any
 from pullback._support.options import options
 from pullback._support.pickling import pickles_as
 from pullback._tensor.conversion import node_of
-from pullback._tensor.placement import moved
-from pullback._tensor.scope import detached, tracing
+from pullback._tensor.placement import move_node
+from pullback._tensor.scope import detach_node, tracing
 from pullback._tensor.tensor import Tensor
 
 
@@ -17,8 +17,8 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        node = detached(node_of(data))
-        self._node = moved("Parameter", node, node.device or options.device)
+        node = detach_node(node_of(data))
+        self._node = move_node("Parameter", node, node.device or options.device)
         self._scope = tracing.scope
         self._frozen = not requires_grad
 

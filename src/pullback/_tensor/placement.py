@@ -15,12 +15,12 @@ from pullback._support import devices
 from pullback._support.devices import CPU, GPUS
 from pullback._support.options import options
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.scope import pinned, tracing
+from pullback._tensor.scope import pin_to_device, tracing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def device_named(operation: str, device: Any) -> str | None:
+def parse_device(operation: str, device: Any) -> str | None:
     """It also opens a GPU, so that a missing one shows at once."""
     if device is None:
         return None
@@ -32,7 +32,7 @@ def device_named(operation: str, device: Any) -> str | None:
     return devices.NAMES[devices.NAMES.index(device)]
 
 
-def moved(operation: str, node: Node, device: str | None) -> Node:
+def move_node(operation: str, node: Node, device: str | None) -> Node:
     """`node` on `device`. What has no device yet is computed there, if that needs no library.
 
     None takes its device away, so that it goes wherever it is used. A traced node keeps its own.
@@ -44,7 +44,7 @@ def moved(operation: str, node: Node, device: str | None) -> Node:
     ):
         return node  # a trace may later run anywhere
     if node.device is None and (device is CPU or node.flags or _is_plain_recipe(node)):
-        return pinned(node, device)
+        return pin_to_device(node, device)
     if node.flags & (ABSTRACT | SMOOTH):
         raise ValueError(
             f"{operation}: a tensor that is being traced or differentiated cannot move from "
@@ -58,7 +58,7 @@ def moved(operation: str, node: Node, device: str | None) -> Node:
 def beside(result: Node, *operands: Node) -> Node:
     """A result that may not depend on its operands, on their device all the same."""
     device = None if result.device else next((x.device for x in operands if x.device), None)
-    return moved(result.op.name, result, device) if device else result
+    return move_node(result.op.name, result, device) if device else result
 
 
 def _is_plain_recipe(node: Node) -> bool:
@@ -75,16 +75,16 @@ def creates(f: F) -> F:
     """
 
     @wraps(f)
-    def placing(*args: Any, **kwargs: Any) -> Any:
-        device, result = device_named(f.__name__, kwargs.get("device")), f(*args, **kwargs)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        device, result = parse_device(f.__name__, kwargs.get("device")), f(*args, **kwargs)
         if args and result is args[0] and (device is None or device == result.device):
             return result
         if kwargs.get("copy") is False:
-            if device and (result._placed_on() or CPU) is not device:
+            if device and (result._get_device() or CPU) is not device:
                 raise ValueError(f"{f.__name__}: copy=False, but it has to be copied to {device}")
-            device = device or (result._placed_on() or CPU if called_by_user(1) else None)
+            device = device or (result._get_device() or CPU if called_by_user(1) else None)
         elif device is None and not tracing.scope and called_by_user(1):
-            device = None if result._placed_on() else options.device
+            device = None if result._get_device() else options.device
         return result if device is None else result._on(f.__name__, device)
 
-    return cast(F, placing)
+    return cast(F, create)

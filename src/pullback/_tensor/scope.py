@@ -150,7 +150,9 @@ def current(handle: Handle, scope: Scope | None) -> Node:
         return handle._node
     if scope is None:
         assert owner
-        raise _escaped(handle, f"{owner.name}, in another thread" if owner.open else owner.name)
+        raise _make_escape_error(
+            handle, f"{owner.name}, in another thread" if owner.open else owner.name
+        )
     return scope.cell(handle)._node
 
 
@@ -162,7 +164,7 @@ def _adopt(handle: Handle, owner: Scope) -> None:
     handle._scope, handle._original = owner.parent, None
 
 
-def _escaped(handle: Handle, where: str) -> RuntimeError:
+def _make_escape_error(handle: Handle, where: str) -> RuntimeError:
     return RuntimeError(
         f"this tensor escaped from a trace ({where}) and has no value. It was made at "
         f"{handle._node.source.quoted()}\nReturn it, or assign it to a tensor from outside: "
@@ -183,7 +185,7 @@ def read(handle: Handle) -> Node:
     ):
         evaluate([node])
     if node.flags and tracing.no_grad and (scope or node.flags & SMOOTH):
-        return detached(node)
+        return detach_node(node)
     return node
 
 
@@ -212,7 +214,7 @@ def rebind(handle: Handle, node: Node) -> None:
     if before.dtype is not node.dtype or before.shape != node.shape:
         options.touch()
     if before.device is not node.device or handle._goes_anywhere:
-        node = _kept_in_place(handle, before, node)
+        node = _keep_device(handle, before, node)
     if scope is None:
         if fallible_nodes:
             raise_errors_of([node])
@@ -228,7 +230,7 @@ def rebind(handle: Handle, node: Node) -> None:
             alias._node = node
 
 
-def pinned(node: Node, device: str | None) -> Node:
+def pin_to_device(node: Node, device: str | None) -> Node:
     """`node`, which is on no GPU, as a node on `device`."""
     is_special = node.op in (PICK, UNFINISHED) or node.op.fallible
     if node.flags or is_special or (device in GPUS and node.value is not None):
@@ -240,25 +242,25 @@ def pinned(node: Node, device: str | None) -> Node:
     return twin
 
 
-def _kept_in_place(handle: Handle, before: Node, node: Node) -> Node:
+def _keep_device(handle: Handle, before: Node, node: Node) -> Node:
     if not handle._goes_anywhere:
-        return node if node.device else pinned(node, before.device)
+        return node if node.device else pin_to_device(node, before.device)
     if not node.device or tracing.scope:
         return node
     if node.device is CPU:
-        return pinned(node, None)
+        return pin_to_device(node, None)
     evaluate([node])
     return data(np.asarray(node.value), node.dtype)
 
 
 def on_tape(handle: Handle, node: Node) -> Node:
     """A new leaf of the tape, with the value of `node` and none of its history."""
-    leaf = TapeLeaf(MARK, (detached(node),), (), node.shape, node.dtype)
+    leaf = TapeLeaf(MARK, (detach_node(node),), (), node.shape, node.dtype)
     leaf.flags, leaf.value, leaf.owner = TAPED, node.value, weakref.ref(handle)
     return leaf
 
 
-def detached(node: Node) -> Node:
+def detach_node(node: Node) -> Node:
     """`node` with no derivative, and with no hold on its history once that is computed."""
     if node.value is None or node.flags & TRACED:
         return stop_gradient(node) if node.flags else node

@@ -22,7 +22,7 @@ def is_on_cuda(x: Any) -> bool:
     return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == DLPACK_CODES[CUDA]
 
 
-def borrowed(x: Any, copy: bool | None) -> Node:
+def borrow_cuda_array(x: Any, copy: bool | None) -> Node:
     """Another library's array on CUDA. It is only copied if `copy`, or if it is not contiguous."""
     resident, shape, strides = _protocol().imported(gpu(CUDA), x)
     if strides is None:
@@ -42,7 +42,9 @@ def borrowed(x: Any, copy: bool | None) -> Node:
     return node
 
 
-def lent(resident: Resident, stream: Any, max_version: Any, copy: bool, dl_device: Any) -> Any:
+def export_dlpack(
+    resident: Resident, stream: Any, max_version: Any, copy: bool, dl_device: Any
+) -> Any:
     name = resident.home.name
     if dl_device not in (None, (DLPACK_CODES[name], 0)):
         raise BufferError(f"DLPack export: a tensor on {name} cannot go to device {dl_device}")

@@ -32,12 +32,12 @@ class SizeGuards(list[Dim]):
     is_inspected = False  # whether code ran that could tell them from ints
 
 
-def _pretence(size: Size) -> SizeGuards | None:
+def _find_guards(size: Size) -> SizeGuards | None:
     found = [name.assumed for name in size.names]
     return found[0] if all(type(x) is SizeGuards for x in found) else None  # type: ignore[return-value]
 
 
-def _extent(size: Dim) -> Any:
+def _wrap_size(size: Dim) -> Any:
     return SymInt(size) if type(size) is Size else size
 
 
@@ -46,10 +46,10 @@ def shown(sizes: Any) -> Any:
     several = type(sizes) is tuple
     if Size not in map(type, sizes if several else [sizes]) or not called_by_user(2):
         return sizes
-    return tuple(map(_extent, sizes)) if several else _extent(sizes)
+    return tuple(map(_wrap_size, sizes)) if several else _wrap_size(sizes)
 
 
-def unwrapped(value: Any) -> Any:
+def unwrap_size(value: Any) -> Any:
     return value.symbolic if type(value) is SymInt else value
 
 
@@ -62,7 +62,7 @@ def _arithmetic(f: Callable[[Any, Any], Any], whole: bool = True) -> tuple[Any, 
         if hasattr(other, "__array_namespace__") and not isinstance(other, np.ndarray | np.generic):
             return NotImplemented
         if whole and _is_whole(other):
-            return _extent(f(*(self.symbolic, unwrapped(other))[::order]))
+            return _wrap_size(f(*(self.symbolic, unwrap_size(other))[::order]))
         if self.pretends:
             return f(*(int(self), other)[::order])
         return f(*(Real(self.as_constant(float64)), other)[::order])
@@ -73,8 +73,8 @@ def _arithmetic(f: Callable[[Any, Any], Any], whole: bool = True) -> tuple[Any, 
 def _comparison(f: Callable[[Any, Any], bool]) -> Callable[[SymInt, Any], Any]:
     def compare(self: SymInt, other: Any) -> Any:
         if _is_whole(other) or isinstance(other, np.integer):
-            gap = self.symbolic - (unwrapped(other) if _is_whole(other) else int(other))
-            return _decide(f, gap, f"{self.symbolic} with {unwrapped(other)}")
+            gap = self.symbolic - (unwrap_size(other) if _is_whole(other) else int(other))
+            return _decide(f, gap, f"{self.symbolic} with {unwrap_size(other)}")
         return f(float(self), other) if isinstance(other, float | np.generic) else NotImplemented
 
     return compare
@@ -85,7 +85,7 @@ def _decide(f: Callable[[Any, Any], bool], gap: Dim, what: str) -> bool:
     signs = [sign for sign in (-1, 0, 1) if _may_have(gap, sign)]
     if len({f(sign, 0) for sign in signs}) == 1:
         return f(signs[0], 0)
-    if _pretence(gap) is None:
+    if _find_guards(gap) is None:
         raise ValueError(
             f"cannot compare the size {what} for all values, at {here().quoted()}\n"
             "Compare them as tensors, with pb.asarray, and branch with pb.where or pb.cond."
@@ -119,18 +119,16 @@ class SymInt:
     """
 
     def __init__(self, size: Size) -> None:
-        self._size, self._pretence = size, _pretence(size)
+        self._size, self._guards = size, _find_guards(size)
 
     @property
     def pretends(self) -> bool:
-        return self._pretence is not None
+        return self._guards is not None
 
     @property
     def symbolic(self) -> Dim:
         """One that outlives its trace is the int that it seemed to be."""
-        return (
-            int(self) if self._pretence is not None and not self._pretence.tracing else self._size
-        )
+        return int(self) if self._guards is not None and not self._guards.tracing else self._size
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -140,10 +138,10 @@ class SymInt:
         return constant(self.symbolic, dtype)
 
     def __index__(self) -> int:
-        if self._pretence is None:
+        if self._guards is None:
             return self._size.__index__()
-        if self._pretence.tracing:
-            self._pretence.pinned = True
+        if self._guards.tracing:
+            self._guards.pinned = True
             raise Pinned
         return example(self._size)
 
@@ -172,7 +170,7 @@ class SymInt:
 
     def __pow__(self, other: Any) -> Any:
         if type(other) is int and 0 <= other <= 8:
-            return _extent(math.prod([self.symbolic] * other))
+            return _wrap_size(math.prod([self.symbolic] * other))
         return self._power(other)
 
     def __divmod__(self, other: Any) -> Any:

@@ -22,12 +22,12 @@ from pullback._primitives.views import full
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 from pullback._support.options import options
 from pullback._tensor.conversion import node_of
-from pullback._tensor.data_sizes import resolved
+from pullback._tensor.data_sizes import resolve_sizes
 from pullback._tensor.degeneracy.guard import vjp_program
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.parameter import Parameter
-from pullback._tensor.scope import TapeLeaf, detached, on_tape, read, tracing
+from pullback._tensor.scope import TapeLeaf, detach_node, on_tape, read, tracing
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -75,7 +75,7 @@ class no_grad:  # noqa: N801 (it reads as a function)
                 return f(*args, **kwargs)
 
         @wraps(f)
-        def stepping(*args: Any, **kwargs: Any) -> Any:
+        def run_generator(*args: Any, **kwargs: Any) -> Any:
             """A generator's body runs when it is resumed, and its caller's code in between."""
             generator, sent = f(*args, **kwargs), None
             resume = generator.send
@@ -90,7 +90,7 @@ class no_grad:  # noqa: N801 (it reads as a function)
                 except BaseException as error:
                     sent, resume = error, generator.throw
 
-        return stepping if inspect.isgeneratorfunction(f) else without_derivatives
+        return run_generator if inspect.isgeneratorfunction(f) else without_derivatives
 
 
 def _refuse_in_trace(operation: str) -> None:
@@ -111,12 +111,12 @@ def set_requires_grad(x: Tensor, wanted: bool) -> None:
     if wanted and not x._node.flags & TAPED:
         join_tape(x)
     elif not wanted and x._scope is None:
-        x._taped, x._node = 0, detached(x._node)
+        x._taped, x._node = 0, detach_node(x._node)
 
 
 def call_on_tape(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list[Node]:
     """Call `program` as one node, which is compiled if anything in it was jitted."""
-    return call(resolved(program, inputs), inputs, jitted or has_jitted_call(program))
+    return call(resolve_sizes(program, inputs), inputs, jitted or has_jitted_call(program))
 
 
 def _seed(root: Node, gradient: Any) -> Node:
@@ -149,7 +149,7 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
         )
     pairs = zip(inputs, find_active_inputs(program), strict=True)
     active = tuple(isinstance(node, TapeLeaf) and reached for node, reached in pairs)
-    operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detached(x) for x in (*inputs, seed)]
+    operands = [x.inputs[0] if isinstance(x, TapeLeaf) else detach_node(x) for x in (*inputs, seed)]
     seeds = (*[False] * len(inputs), gradient is not None)
     adjoint = with_supports(vjp_program(program, active, (True,)), seeds)
     value, *gradients = call_in_order(call, adjoint, operands, has_jitted_call(program))

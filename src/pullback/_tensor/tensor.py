@@ -16,8 +16,8 @@ from pullback._support.options import options
 from pullback._support.pickling import pickles_as
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
 from pullback._tensor.parts import Lens, link
-from pullback._tensor.placement import device_named, moved
-from pullback._tensor.scope import Handle, Scope, current, detached, read, tracing
+from pullback._tensor.placement import move_node, parse_device
+from pullback._tensor.scope import Handle, Scope, current, detach_node, read, tracing
 from pullback._tensor.symint import shown
 from pullback._tensor.unread import note_unread
 
@@ -235,18 +235,18 @@ class Tensor(Handle):
     @property
     def device(self) -> str:
         """Where it is kept and computed: "cpu", "cuda" or "webgpu"."""
-        return self._placed_on() or options.device
+        return self._get_device() or options.device
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
         """The same value on `device`. A tensor that is traced or differentiated cannot move."""
-        return self.copy()._on("to_device", device_named("to_device", device) or options.device)
+        return self.copy()._on("to_device", parse_device("to_device", device) or options.device)
 
-    def _placed_on(self) -> str | None:
+    def _get_device(self) -> str | None:
         return peek(self).device
 
     def _on(self, operation: str, device: str | None) -> Tensor:
         node = read(self)
-        if (there := moved(operation, node, device)) is node:
+        if (there := move_node(operation, node, device)) is node:
             return self
         return share(there) if is_shared(node) and there.value is node.value else wrap(there)
 
@@ -268,7 +268,7 @@ class Tensor(Handle):
 
     def detach(self) -> Tensor:
         """The same value, with no derivative."""
-        twin = wrap(detached(read(self)))
+        twin = wrap(detach_node(read(self)))
         return link(twin, self, DETACHED) if called_by_user(1) else twin
 
     data = _Refused(

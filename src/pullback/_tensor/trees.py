@@ -133,7 +133,7 @@ def is_numeric(x: Any) -> bool:
     return isinstance(x, _NUMERIC) or is_array_like(x)
 
 
-def held(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:
+def find_contents(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:
     """What lies at the ends of the attributes and items of an object that is no tree."""
     parts: list[Any] = []
     if depth and not (
@@ -151,7 +151,7 @@ def held(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:
     if not parts:
         yield value
     for part in parts:
-        yield from held(part, depth - 1)
+        yield from find_contents(part, depth - 1)
 
 
 def parts_of(tree: Any) -> tuple[Any, Sequence[Any]] | None:
@@ -215,7 +215,9 @@ class FlatTree:
                 return TreeDef(STATIC, Static(tree))
             self.constants.append(tree)
             # An object with no hash, such as a namespace of options, has a value that may change.
-            return TreeDef(STATIC, Static(tree, () if isinstance(tree, Hashable) else held(tree)))
+            return TreeDef(
+                STATIC, Static(tree, () if isinstance(tree, Hashable) else find_contents(tree))
+            )
         if depth > MAX_DEPTH:
             raise ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
@@ -287,7 +289,7 @@ class _Builder:
         return leaf
 
 
-def matching(structure: TreeDef, tree: Any, operation: str, path: str = "") -> list[Any]:
+def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") -> list[Any]:
     """What `tree` holds at each leaf of `structure`."""
     if structure.kind in _ENDS:
         if structure == _NONE and tree is not None:
@@ -313,13 +315,15 @@ def matching(structure: TreeDef, tree: Any, operation: str, path: str = "") -> l
         for name, child in zip(names, structure.children, strict=True)
         if name in children
         and not (issubclass(structure.kind, Stateful) and not count_leaves(child))
-        for leaf in matching(child, children[name], operation, _extended(path, structure, name))
+        for leaf in match_leaves(
+            child, children[name], operation, _extend_path(path, structure, name)
+        )
     ]
 
 
-def alike(structure: TreeDef, tree: Any, operation: str) -> list[Any]:
+def match_strictly(structure: TreeDef, tree: Any, operation: str) -> list[Any]:
     """The leaves of `tree`, which are numeric, and all that may differ from `structure`."""
-    leaves = matching(structure, tree, operation)
+    leaves = match_leaves(structure, tree, operation)
     theirs = dict(ends(FlatTree(tree, is_numeric).structure))
     for path, ours in ends(structure):
         other = theirs.get(path, ours)
@@ -345,7 +349,7 @@ def _same_names(ours: TreeDef, theirs: TreeDef) -> bool:
     return set(theirs.keys).issuperset(needed)  # plain attributes may come and go
 
 
-def _extended(path: str, parent: TreeDef, name: Any) -> str:
+def _extend_path(path: str, parent: TreeDef, name: Any) -> str:
     return f"{path}[{name!r}]" if issubclass(parent.kind, tuple | list | dict) else f"{path}.{name}"
 
 
@@ -355,7 +359,7 @@ def ends(structure: TreeDef, path: str = "") -> Iterator[tuple[str, TreeDef]]:
         yield path, structure
     else:
         for name, child in zip(structure.names(), structure.children, strict=True):
-            yield from ends(child, _extended(path, structure, name))
+            yield from ends(child, _extend_path(path, structure, name))
 
 
 def count_leaves(structure: TreeDef) -> int:

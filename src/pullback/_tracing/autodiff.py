@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 from weakref import ref
 
-from pullback._control.custom import staged
+from pullback._control.custom import guard_replay
 from pullback._control.structural_zeros import with_supports
 from pullback._ir.node import Node, describe
 from pullback._ir.program import Program
@@ -19,7 +19,7 @@ from pullback._tensor.conversion import node_like, node_of, primal_of
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
 from pullback._tensor.effects import call_in_order
 from pullback._tensor.parts import link
-from pullback._tensor.scope import detached, read
+from pullback._tensor.scope import detach_node, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import DETACHED, Tensor, wrap
 from pullback._tensor.trees import (
@@ -27,12 +27,12 @@ from pullback._tensor.trees import (
     count_leaves,
     is_array,
     is_numeric,
-    matching,
+    match_leaves,
     rebuild,
     trainable,
 )
 from pullback._tracing.boundary import Trace, sources_of
-from pullback._tracing.payloads import covering, loosen, patterns, payloads
+from pullback._tracing.payloads import find_covering_classes, loosen, patterns, payloads
 from pullback._tracing.tree_checks import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
 
 Function = Callable[..., Any]
@@ -59,7 +59,7 @@ class Differentiated:
             refuse_as_primal(name, flat)
         for flat, tree in zip(flats, tangents, strict=False):
             if any(own := patterns(flat.structure)):
-                loosen(flat, covering(own, matching(flat.structure, tree, name)))
+                loosen(flat, find_covering_classes(own, match_leaves(flat.structure, tree, name)))
         self.structures = [flat.structure for flat in flats]
         self.modules = [module for flat in flats for module in flat.modules]
         leaves = [leaf for flat in flats for leaf in flat.leaves]
@@ -85,7 +85,7 @@ class Differentiated:
         self.program = self.trace.program
         self.structure = self.trace.structure.children[0]
         self.count = count_leaves(self.structure)
-        self.nodes += self.trace.captured_nodes()
+        self.nodes += self.trace.read_captured()
         self.active = (*self.varied, *[False] * len(self.trace.captured))
         self.types = self.program.results[: self.count]
 
@@ -96,7 +96,7 @@ class Differentiated:
             raise TypeError(f"{self.name}: with has_aux, the function must return a pair")
         return result
 
-    def padded(self, mask: Sequence[bool]) -> Mask:
+    def pad_mask(self, mask: Sequence[bool]) -> Mask:
         """A mask over the results as one over all the outputs of the program."""
         return (*mask, *[False] * (len(self.program.outputs) - len(mask)))
 
@@ -149,7 +149,7 @@ class Differentiated:
             )
         pairs = zip(self.structures, tangents, strict=True)
         leaves = [
-            leaf for structure, tree in pairs for leaf in matching(structure, tree, self.name)
+            leaf for structure, tree in pairs for leaf in match_leaves(structure, tree, self.name)
         ]
         types = chosen(self.program.inputs, self.active)
         own = [pattern for structure in self.structures for pattern in patterns(structure)]
@@ -192,7 +192,7 @@ def _gradient(
             f"{name}: the function must return one real floating-point number, not {given}. "
             "Reduce it to one, return the rest with has_aux=True, or use pb.vjp or pb.jacrev."
         )
-    program = d.with_supports(vjp_program(d.program, d.active, d.padded([True])), seeded=False)
+    program = d.with_supports(vjp_program(d.program, d.active, d.pad_mask([True])), seeded=False)
     value, aux, gradients = d.finish(d.call(program, [*d.nodes, full((), 1, d.types[0][1])]))
     trees = d.gradients(list(map(wrap, gradients)))
     return value, aux, trees if isinstance(argnums, Sequence) else trees[0]
@@ -245,17 +245,17 @@ def jvp(
         raise TypeError("jvp: primals and tangents must be tuples, with one item for each argument")
     d = Differentiated("jvp", f, primals, has_aux, tangents)
     seeds = d.tangent_seeds(tangents)
-    program = jvp_program(d.program, present(spread(seeds, d.active)), d.padded([True] * d.count))
+    program = jvp_program(d.program, present(spread(seeds, d.active)), d.pad_mask([True] * d.count))
     inputs = [*d.nodes, *filter(None, seeds)]
-    result, aux, pushed = d.finish(d.call(d.with_supports(program), inputs))
-    return (result, rebuild(d.structure, map(wrap, pushed)), aux)[: 2 + has_aux]
+    result, aux, tangents_out = d.finish(d.call(d.with_supports(program), inputs))
+    return (result, rebuild(d.structure, map(wrap, tangents_out)), aux)[: 2 + has_aux]
 
 
-def _staged(
+def _run_primal_half(
     d: Differentiated, joint: Program
 ) -> tuple[Any, Any, Callable[[Sequence[Node | None]], list[Tensor]]]:
     """Run the primal half of a derivative program now, and keep the linear half for later."""
-    first, second = staged(d.with_supports(joint), len(d.nodes), len(d.program.outputs))
+    first, second = guard_replay(d.with_supports(joint), len(d.nodes), len(d.program.outputs))
     result, aux, nodes = d.finish(d.call(first, d.nodes))
     residuals = list(map(wrap, nodes))  # as tensors, so that a later trace captures them
     d.nodes, d.sources, d.modules = [], [], []
@@ -278,7 +278,9 @@ def linearize(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any
     3.0
     """
     d = Differentiated("linearize", f, primals, has_aux)
-    result, aux, linear = _staged(d, jvp_program(d.program, d.active, d.padded([True] * d.count)))
+    result, aux, linear = _run_primal_half(
+        d, jvp_program(d.program, d.active, d.pad_mask([True] * d.count))
+    )
 
     def pushforward(*tangents: Any) -> Any:
         return rebuild(d.structure, linear(d.tangent_seeds(tangents)))
@@ -297,10 +299,10 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     """
     d = Differentiated("vjp", f, primals, has_aux)
     smooth = [dtype in INEXACT for _, dtype in d.types]
-    result, aux, linear = _staged(d, vjp_program(d.program, d.active, d.padded(smooth)))
+    result, aux, linear = _run_primal_half(d, vjp_program(d.program, d.active, d.pad_mask(smooth)))
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        leaves = matching(d.structure, cotangent, "vjp")
+        leaves = match_leaves(d.structure, cotangent, "vjp")
         leaves = payloads("vjp: a cotangent", patterns(d.structure), leaves, project=True)
         seeds = d.seeds("cotangent", leaves, d.types)
         return d.gradients(linear(chosen(seeds, smooth)))
@@ -317,4 +319,4 @@ def stop_gradient(x: Any) -> Any:
     if type(x) is Tensor and called_by_user(1):
         return link(x.detach(), x, DETACHED)
     refuse_hidden("stop_gradient", flat := FlatTree(x, is_numeric))
-    return rebuild(flat.structure, [wrap(detached(node_of(leaf))) for leaf in flat.leaves])
+    return rebuild(flat.structure, [wrap(detach_node(node_of(leaf))) for leaf in flat.leaves])

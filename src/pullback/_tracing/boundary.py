@@ -21,7 +21,7 @@ from pullback._support.options import options
 from pullback._tensor.conversion import node_of
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.parts import note_read, note_stray_write
-from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
+from pullback._tensor.scope import Scope, assign, identity, pin_to_device, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
@@ -76,7 +76,7 @@ class Trace:
                 given = list(map(handles.__getitem__, ties)) or handles
                 arguments = _rebuild_each(structures, given, copies)
                 scope.young.clear()
-                filled = _filled(copies)
+                filled = _snapshot_containers(copies)
                 result = FlatTree(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
@@ -161,13 +161,13 @@ class Trace:
         self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
         return {node.device for node in order}
 
-    def captured_nodes(self) -> list[Node]:
+    def read_captured(self) -> list[Node]:
         return list(map(read, self.captured))
 
     def result(self, nodes: Sequence[Node], sources: Sequence[Any] = ()) -> Any:
         results = nodes[: self.count]
         if self.device in GPUS:  # perhaps only because the function made a tensor there
-            results = [x if x.device else pinned(x, self.device) for x in results]
+            results = [x if x.device else pin_to_device(x, self.device) for x in results]
         return rebuild(self.structure, set_owners(list(map(wrap, results)), self.routes, sources))
 
     def write_back(
@@ -252,7 +252,7 @@ def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
 is_output = _or_size(is_array)
 
 
-def _filled(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
+def _snapshot_containers(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
     """What the containers of copied modules hold, so that a change to one is not lost."""
     return {
         (id(module), name): _contents(value)

@@ -39,7 +39,7 @@ def summarise(code: CodeType) -> Summary:
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     reads, loose, reached = set[Read](), set[Path](), 0
     for at, instruction in enumerate(instructions):
-        *others, last = _loaded(instruction) or [None]
+        *others, last = _list_loads(instruction) or [None]
         reads.update(Read(*start, ()) for start in filter(None, others))
         # Where two branches meet, the attribute may be either one's.
         is_loose = instruction.opname in _GETTERS and (at >= reached or instruction.is_jump_target)
@@ -75,7 +75,7 @@ def _is_call_with(pattern: str, instructions: Sequence[dis.Instruction], start: 
     return re.match(f"{pattern}c", shape) is not None
 
 
-def _loaded(instruction: dis.Instruction) -> list[tuple[str, str] | None]:
+def _list_loads(instruction: dis.Instruction) -> list[tuple[str, str] | None]:
     """From Python 3.13, one instruction may load two variables."""
     name, argument = instruction.opname, instruction.argval
     if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
@@ -109,7 +109,7 @@ def _path(instructions: Sequence[dis.Instruction], at: int) -> tuple[Path, int]:
 def _key(instruction: dis.Instruction) -> tuple[str, Any] | None:
     if instruction.opname in _CONSTANTS:
         return (ITEM, instruction.argval) if type(instruction.argval) in (str, int) else None
-    loaded = _loaded(instruction)
+    loaded = _list_loads(instruction)
     return (ITEM_AT, loaded[0]) if len(loaded) == 1 else None
 
 

@@ -15,8 +15,8 @@ from pullback._support.dtypes import KIND, RANK, Array, DType
 from pullback._support.options import options
 from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.placement import moved
-from pullback._tensor.scope import pinned, tracing
+from pullback._tensor.placement import move_node
+from pullback._tensor.scope import pin_to_device, tracing
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
@@ -46,7 +46,9 @@ def results_like(operation: str, out: Any) -> tuple[TreeDef, list[Type]]:
 
 def placed(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
     """What is made from nothing goes to the default device."""
-    return (wrap(x if inputs or tracing.scope else pinned(x, options.device)) for x in results)
+    return (
+        wrap(x if inputs or tracing.scope else pin_to_device(x, options.device)) for x in results
+    )
 
 
 def _outline(tree: TreeDef) -> Any:
@@ -140,5 +142,5 @@ def callback(f: Callable[..., Any], out: Any, /, *args: Any) -> Any:
     evaluate(inputs)
     results = [data(memory.copy(x)) for x in code.run([x.value for x in inputs], types, here())]
     return rebuild(
-        structure, (wrap(moved("callback", x, device) if device else x) for x in results)
+        structure, (wrap(move_node("callback", x, device) if device else x) for x in results)
     )

@@ -14,7 +14,7 @@ from pullback._tensor.conversion import SCALAR_KIND, node_like, node_of, with_sc
 from pullback._tensor.scope import assign, identity
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, TreeDef, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, is_numeric, match_strictly, rebuild
 from pullback._tracing.boundary import (
     Slot,
     Trace,
@@ -25,7 +25,7 @@ from pullback._tracing.boundary import (
     sources_of,
     with_slots,
 )
-from pullback._tracing.payloads import Pattern, covering, loosen, patterns, payloads
+from pullback._tracing.payloads import Pattern, find_covering_classes, loosen, patterns, payloads
 
 MAX_RETRACES = 64  # each one learns something, unless types chase each other round the carry
 
@@ -137,18 +137,20 @@ class Loop:
                     else names.setdefault(key, Name(f"carried{len(names) or ''}").size)
                     for key in zip(x.shape, before, after, strict=True)
                 )
-        if learnt := len(names) > len(self._changing()):
+        if learnt := len(names) > len(self._find_changing_sizes()):
             self._shapes = shapes
         return learnt
 
-    def _changing(self) -> set[Dim]:
+    def _find_changing_sizes(self) -> set[Dim]:
         pairs = (zip(shape, self.init[i].shape, strict=True) for i, shape in self._shapes.items())
         return {size for axes in pairs for size, first in axes if size != first}
 
-    def stacked(self) -> Sequence[Type]:
+    def list_stacked_types(self) -> Sequence[Type]:
         """The types of the other results of one step."""
         types = self.trace.program.results[len(self.init) : self.trace.count]
-        if names_in(types) & (self.trace.program.bound | names_in(tuple(self._changing()))):
+        if names_in(types) & (
+            self.trace.program.bound | names_in(tuple(self._find_changing_sizes()))
+        ):
             raise TypeError(
                 f"{self.name}: results whose size changes from step to step cannot be stacked: "
                 f"{', '.join(describe(*type_) for type_ in types)}"
@@ -157,11 +159,13 @@ class Loop:
 
     def _next_leaves(self, carry: Any, values: list[Any]) -> list[Any]:
         user, slots = self._flat.structure.children
-        leaves = alike(user, carry, f"{self.name}: the carry")
+        leaves = match_strictly(user, carry, f"{self.name}: the carry")
         for (_, name), slot, value in zip(self._slots, slots.children, values, strict=True):
-            leaves += alike(slot, value, f"{self.name}: the attribute `{name}`, which is carried")
+            leaves += match_strictly(
+                slot, value, f"{self.name}: the attribute `{name}`, which is carried"
+            )
         own = patterns(self._flat.structure)
-        needed = covering(own, leaves)
+        needed = find_covering_classes(own, leaves)
         self._denser = needed != own  # then this trace, which drops elements, is thrown away
         self._classes = [new or old for new, old in zip_longest(needed, self._classes)]
         return payloads(f"{self.name}: the carry", own, leaves, project=True)
@@ -216,7 +220,7 @@ class Loop:
         program = self.trace.program
         pairs = [(i, i) for i in range(len(self.init))]
         pairs += [(i, at) for at, i in enumerate(self.trace.written, self.trace.count)]
-        changing, becomes = self._changing(), dict[Dim, Dim]()
+        changing, becomes = self._find_changing_sizes(), dict[Dim, Dim]()
         for before, after in ((program.inputs[i], program.results[at]) for i, at in pairs):
             axes = zip(before[0], after[0], strict=False)
             sized = all(
@@ -245,7 +249,7 @@ class Loop:
                     "changes nothing; return the new slice, and use the stacked result"
                 )
 
-    def typed(self, init: Any) -> Any:
+    def cast_init(self, init: Any) -> Any:
         """The initial carry, with its numbers as tensors of the types that they take."""
         self._flatten(init)
         own = {i for i, leaf in enumerate(self._flat.leaves) if isinstance(leaf, Tensor)}
@@ -258,7 +262,7 @@ class Loop:
         self._flatten(init)
         first = len(self.init) + len(self._xs)
         self._state = [index - first for index in self.trace.written if index >= first]
-        self.captured = self.trace.captured_nodes()
+        self.captured = self.trace.read_captured()
         return self.init + [self.captured[index] for index in self._state]
 
     def _run(self, carry: Sequence[Node], x: Sequence[Node]) -> list[list[Node]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._control import branch, loop
-from pullback._control.growing_loop import grow, growing_scan
+from pullback._control.growing_loop import scan_dynamic, while_dynamic
 from pullback._control.scan import scan as scan_nodes
 from pullback._ir.node import Node, Type, describe, placeholder
 from pullback._ir.program import Program
@@ -18,14 +18,14 @@ from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
 from pullback._tensor.scope import assign, identity, read
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, TreeDef, alike, is_numeric, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, is_numeric, match_strictly, rebuild
 from pullback._tracing.boundary import Slot, get_slots, set_slots, trace_closure, with_slots
 from pullback._tracing.carry import Loop
 from pullback._tracing.payloads import (
-    covering,
+    add_leading_axis,
+    find_covering_classes,
     patterns,
     payloads,
-    stacked,
     take_axes,
     with_patterns,
 )
@@ -50,7 +50,9 @@ def _length(xs: Sequence[Node], given: int | None) -> Dim:
     return lengths.pop()
 
 
-def _sized(run: Callable[[list[Node]], list[Node]], given: list[Node], body: Loop) -> list[Node]:
+def _run_dynamic_loop(
+    run: Callable[[list[Node]], list[Node]], given: list[Node], body: Loop
+) -> list[Node]:
     """A loop whose carry changes size, as a call: outside a trace, that finds its last sizes."""
     captured = body.captured
     program = Program.build(types_of([*given, *captured]), run)
@@ -87,23 +89,23 @@ def scan(
     steps = _length(nodes, length)
     body = Loop("scan", step, init, flat, [placeholder(x.shape[1:], x.dtype) for x in nodes])
     start, touched = body.begin(init), []
-    types, rows, reverse = body.types(start), body.stacked(), bool(reverse)
+    types, rows, reverse = body.types(start), body.list_stacked_types(), bool(reverse)
 
     def grown(given: list[Node]) -> list[Node]:
         first, scanned, body.captured = cut(given, len(start), len(nodes))
-        carry, ys = growing_scan(
+        carry, ys = scan_dynamic(
             body.apply, first, types, scanned, rows, body.captured, steps, reverse
         )
         return carry + ys
 
     if body.grows:
-        final, ys = cut(_sized(grown, [*start, *nodes], body), len(start))
+        final, ys = cut(_run_dynamic_loop(grown, [*start, *nodes], body), len(start))
     else:
         final, ys = scan_nodes(body.apply, start, nodes, body.captured, steps, reverse)
     if body.touched and steps != 0:
         first = [reshape(narrow(x, 0, steps - 1 if reverse else 0, 1), x.shape[1:]) for x in nodes]
         touched = body.touch(start, first)
-    return body.finish(final, touched), rebuild(stacked(body.extra), map(wrap, ys))
+    return body.finish(final, touched), rebuild(add_leading_axis(body.extra), map(wrap, ys))
 
 
 def while_loop(
@@ -127,15 +129,19 @@ def while_loop(
 
     unknown = wrap(node_of(False))
     body = Loop("while_loop", step, (unknown, init_val), FlatTree(None), [])
-    init = body.typed((unknown, init_val))[1]
+    init = body.cast_init((unknown, init_val))[1]
     start, touched = body.begin((test(init), init_val)), []
     parts = (lambda carry: carry[0]), (lambda carry: body.apply(carry, [])[0])
 
     def grown(given: list[Node]) -> list[Node]:
         first, body.captured = cut(given, len(start))
-        return grow(*parts, first, body.types(start), body.captured)
+        return while_dynamic(*parts, first, body.types(start), body.captured)
 
-    final = _sized(grown, start, body) if body.grows else loop.while_(*parts, start, body.captured)
+    final = (
+        _run_dynamic_loop(grown, start, body)
+        if body.grows
+        else loop.while_(*parts, start, body.captured)
+    )
     if body.touched:
         touched = branch.cond(
             start[0],
@@ -154,15 +160,17 @@ class _Branch:
             result = with_slots(slots, get_slots(slots), f)
             self.structure = like or FlatTree(result, is_numeric).structure
             parts = zip(self.structure.children, result, ("result", "attributes"), strict=True)
-            leaves = [x for s, tree, what in parts for x in alike(s, tree, f"cond: the {what}")]
-            needed = covering(patterns(self.structure), leaves)
+            leaves = [
+                x for s, tree, what in parts for x in match_strictly(s, tree, f"cond: the {what}")
+            ]
+            needed = find_covering_classes(patterns(self.structure), leaves)
             self.structure = with_patterns(self.structure, iter(needed))
             leaves = payloads("cond", needed, leaves, project=False)
             self.numbers = [x if type(x) in SCALAR_KIND else None for x in leaves]
             return [wrap(node_of(leaf)) for leaf in leaves]
 
         self.trace = trace = trace_closure("cond", run)
-        self.inputs = trace.captured_nodes()
+        self.inputs = trace.read_captured()
         self.written = {identity(trace.captured[i]): trace.captured[i] for i in trace.written}
 
     def results(self) -> list[tuple[str | None, Type]]:

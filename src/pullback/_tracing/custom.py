@@ -28,13 +28,13 @@ def checkpoint(f: Function, /) -> Function:
     """
 
     @wraps(f, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+    def run_checkpoint(*args: Any, **kwargs: Any) -> Any:
         trace = trace_closure("checkpoint", lambda: f(*args, **kwargs), concrete=True)
-        outputs = emit(CHECKPOINT, trace.captured_nodes(), trace.program)
+        outputs = emit(CHECKPOINT, trace.read_captured(), trace.program)
         trace.write_back(outputs, ())
         return trace.result(outputs)
 
-    return checkpointed
+    return run_checkpoint
 
 
 def _is_taped(tree: Any) -> bool:
@@ -65,7 +65,7 @@ class _CustomFunction:
             self._name,
             getattr(self._f, "__code__", self._f),
             (self, Static(fixed)),
-            lambda varied: self._f(*self._joined(fixed, varied)),
+            lambda varied: self._f(*self._merge_arguments(fixed, varied)),
             lambda varied, seeds: self._derivative(fixed, varied, seeds),
         )
         varied = tuple(x for place, x in enumerate(args) if place not in self._nondiff_argnums)
@@ -85,7 +85,7 @@ class _CustomFunction:
             )
         return args
 
-    def _joined(self, fixed: Sequence[Any], varied: Sequence[Any]) -> list[Any]:
+    def _merge_arguments(self, fixed: Sequence[Any], varied: Sequence[Any]) -> list[Any]:
         arguments = list(varied)
         for place, value in zip(self._nondiff_argnums, fixed, strict=True):
             arguments.insert(place, value)
@@ -153,7 +153,7 @@ class custom_vjp(_CustomFunction):  # noqa: N801 (it reads as a function)
     def _derivative(self, fixed: Sequence[Any], primals: Any, seeds: Any) -> Any:
         forward, backward = self._rules
         result, residuals = self._pair(
-            forward(*self._joined(fixed, primals)), "(result, residuals)"
+            forward(*self._merge_arguments(fixed, primals)), "(result, residuals)"
         )
         cotangents = backward(*fixed, residuals, seeds)
         if not isinstance(cotangents, tuple | list) or len(cotangents) != len(primals):

@@ -9,7 +9,7 @@ from pullback._ir.node import Node, placeholder
 from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
 from pullback._tensor.symint import Pinned, SizeGuards
 from pullback._tracing.entry import Entry
-from pullback._tracing.inspection import watch_users_code
+from pullback._tracing.inspection import monitor_users_code
 
 MAX_TRACES = 8  # for one kind of arguments
 MAX_FAILURES = 2
@@ -21,7 +21,7 @@ def dims(shapes: Sequence[Shape]) -> tuple[Dim, ...]:
     return tuple([size for shape in shapes for size in shape])
 
 
-class General:
+class DynamicTrace:
     """A trace with named sizes, and what it `assumed` of them. It takes no size below `least`."""
 
     def __init__(self, entry: Entry, count: int, assumed: list[Dim], least: int) -> None:
@@ -71,23 +71,25 @@ class Family:
     def __init__(self) -> None:
         self._samples: list[tuple[int, ...]] = []
         self._concrete: deque[Entry] = deque(maxlen=MAX_TRACES)
-        self._generals: list[General] = []
+        self._dynamic: list[DynamicTrace] = []
         self._failures = 0
 
     def entry(self, nodes: list[Node], sources: list[Any], trace: Tracer) -> Entry:
         actual = dims([node.shape for node in nodes])
         if names_in(actual) or 0 in actual:
             return trace(nodes)
-        for general in self._generals:
-            if entry := general.at(nodes, sources):
+        for dynamic in self._dynamic:
+            if entry := dynamic.at(nodes, sources):
                 return entry
-        if self._failures >= MAX_FAILURES or len(self._generals) >= MAX_TRACES:
+        if self._failures >= MAX_FAILURES or len(self._dynamic) >= MAX_TRACES:
             self._concrete.clear()
             return trace(nodes)
         self._samples += [actual] * (actual not in self._samples)
         if len(self._samples) == 1:
             return self._trace_concrete(nodes, trace)
-        if not (found := self._general(nodes, trace)) or not (entry := found.at(nodes, sources)):
+        if not (found := self._trace_dynamic(nodes, trace)) or not (
+            entry := found.at(nodes, sources)
+        ):
             self._failures += 1
             return self._trace_concrete(nodes, trace)
         earlier = (x for x in self._concrete if x.holds(sources))
@@ -96,32 +98,32 @@ class Family:
             if not found.reproduces(concrete, sources):
                 self._failures = MAX_FAILURES
                 return concrete
-        self._generals.append(found)
+        self._dynamic.append(found)
         return entry
 
     def _trace_concrete(self, nodes: list[Node], trace: Tracer) -> Entry:
         self._concrete.append(entry := trace(nodes))
         return entry
 
-    def _general(self, nodes: list[Node], trace: Tracer) -> General | None:
-        pretence, named = SizeGuards(), dict[Any, Dim]()
+    def _trace_dynamic(self, nodes: list[Node], trace: Tracer) -> DynamicTrace | None:
+        guards, named = SizeGuards(), dict[Any, Dim]()
         columns = zip(*self._samples, strict=True)
 
         def symbolic(size: int) -> Dim:
             if len(set(column := next(columns))) == 1:
                 return size
-            return named.setdefault(column, Name(f"n{len(named) or ''}", pretence, size).size)
+            return named.setdefault(column, Name(f"n{len(named) or ''}", guards, size).size)
 
         inputs = [
             placeholder(tuple(map(symbolic, node.shape)), node.dtype, node.device) for node in nodes
         ]
         try:
-            with watch_users_code(pretence):
+            with monitor_users_code(guards):
                 entry = trace(inputs)
         except (Exception, Pinned):  # a trace with ints will work, or raise what it should
             entry = None
         finally:
-            pretence.tracing = False
-        if pretence.pinned:
+            guards.tracing = False
+        if guards.pinned:
             self._failures = MAX_FAILURES
-        return General(entry, len(nodes), pretence, 1) if entry and not pretence.pinned else None
+        return DynamicTrace(entry, len(nodes), guards, 1) if entry and not guards.pinned else None

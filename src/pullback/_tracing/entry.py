@@ -148,7 +148,11 @@ class Entry:
         outputs, handles = call_on_tape(program, nodes, jitted=True), [*sources, *trace.captured]
         only_counts = all(isinstance(handles[index], Tally) for index in trace.written)
         start, count = trace.count, len(trace.written)
-        if only_counts and not tracing.scope and (apart := _counting(program, start, count)):
+        if (
+            only_counts
+            and not tracing.scope
+            and (apart := _extract_counter_update(program, start, count))
+        ):
             outputs[start : start + count] = call(apart[0], [nodes[index] for index in apart[1]])
         trace.write_back(outputs, sources, modules)
         return trace.result(outputs, sources)
@@ -166,7 +170,7 @@ class Entry:
             if device is not CPU and not nodes[index].device:
                 continue  # the GPU gets a copy in any case
             # The handle holds the node, and the node holds the array.
-            shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
+            shared = memory.is_held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
             if shared or not memory.is_exclusive(arrays, index, 1):
                 arrays[index] = memory.copy(arrays[index])
                 nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
@@ -187,7 +191,9 @@ class Entry:
 
 
 @derived
-def _counting(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
+def _extract_counter_update(
+    program: Program, start: int, count: int
+) -> tuple[Program, list[int]] | None:
     """The `count` outputs from `start` by themselves, and the inputs that they take.
 
     A call that may fail has to run before it assigns to state. But if that state is only a

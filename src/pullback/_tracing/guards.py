@@ -146,9 +146,9 @@ class Guards:
             test = guard.kind.test.format(read=read, holder=f"h{n}", value=f"v{n}")
             names[f"g{n}"] = guard
             tests.append(f"g{n}.holds()" if guard.moves else test)
-        names["failed"] = self.failed
+        names["failed"] = self.find_failed
         exec(_HOLD.format(tests=" and ".join(tests) or "True"), namespace := _HELPERS | names)
         self.hold: Callable[[], bool] = namespace["hold"]
 
-    def failed(self) -> list[Guard]:
+    def find_failed(self) -> list[Guard]:
         return [guard for guard in self.all if not guard.holds()]

@@ -14,13 +14,13 @@ from pullback._tensor.symint import SizeGuards
 
 
 @contextmanager
-def watch_users_code(pretence: SizeGuards) -> Iterator[None]:
+def monitor_users_code(guards: SizeGuards) -> Iterator[None]:
     """An error that is caught may be one that only some sizes raise, so it ends the pretence."""
 
-    def watch(frame: FrameType, event: str, detail: Any) -> Any:
+    def on_event(frame: FrameType, event: str, detail: Any) -> Any:
         if event == "exception" and not issubclass(detail[0], StopIteration | GeneratorExit):
-            pretence.pinned = True
-        return watch
+            guards.pinned = True
+        return on_event
 
     def enter(frame: FrameType, event: str, detail: Any) -> Any:
         """Another library's code counts if the user called it, and not if pullback did."""
@@ -28,23 +28,23 @@ def watch_users_code(pretence: SizeGuards) -> Iterator[None]:
             return None
         if code not in is_own:
             is_own[code] = is_users_module(frame.f_globals)
-        if not (is_own[code] or (frame.f_back and frame.f_back.f_trace is watch)):
+        if not (is_own[code] or (frame.f_back and frame.f_back.f_trace is on_event)):
             return None
         ran[code], frame.f_trace_lines = frame.f_globals, False
-        return watch
+        return on_event
 
     is_own: dict[CodeType, bool] = {}
     ran: dict[CodeType, dict[str, Any]] = {}
-    outer, was_pinned = sys.gettrace(), pretence.pinned
+    outer, was_pinned = sys.gettrace(), guards.pinned
     sys.settrace(enter)
     try:
         yield
     except Exception:
-        pretence.pinned = was_pinned  # it was not caught, and a trace with ints will tell more
+        guards.pinned = was_pinned  # it was not caught, and a trace with ints will tell more
         raise
     finally:
         sys.settrace(outer)
-    pretence.is_inspected = any(map(_can_inspect, ran, ran.values()))
+    guards.is_inspected = any(map(_can_inspect, ran, ran.values()))
 
 
 def _can_inspect(code: CodeType, namespace: dict[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
 from pullback._tensor.trees import TreeDef, rebuild
 from pullback._tracing.autodiff import Differentiated, Function, select_arguments
-from pullback._tracing.payloads import joined, leaf_classes
+from pullback._tracing.payloads import join_axes, leaf_classes
 from pullback._transforms.autodiff import split
 from pullback._transforms.batching import batch_program
 
@@ -60,7 +60,7 @@ def _check_types(d: Differentiated, inputs: Sequence[Type], holomorphic: bool) -
 
 def _forward(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
     aux, blocks = _over_basis(
-        d, jvp_program(d.program, d.active, d.padded([True] * d.count)), inputs
+        d, jvp_program(d.program, d.active, d.pad_mask([True] * d.count)), inputs
     )
 
     def outputs_first(block: Node, ndim: int) -> Node:
@@ -76,7 +76,7 @@ def _forward(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[
 
 def _reverse(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
     aux, blocks = _over_basis(
-        d, vjp_program(d.program, d.active, d.padded([True] * d.count)), d.types
+        d, vjp_program(d.program, d.active, d.pad_mask([True] * d.count)), d.types
     )
     return aux, [list(map(conjugate, row)) for row in blocks]  # reverse mode gave the adjoint
 
@@ -95,7 +95,7 @@ def _jacobian(
         rows = [
             d.like_primals(
                 [
-                    joined(cast(x, dtype), outer, inner)
+                    join_axes(cast(x, dtype), outer, inner)
                     for x, ((_, dtype), inner) in zip(row, columns, strict=True)
                 ]
             )

@@ -157,7 +157,7 @@ class Jitted:
 
     def _drop_if_stale(self, entry: Entry) -> bool:
         """Traces for another value of a flag or number are kept. Those that hold old data go."""
-        self._changes.note_guards(failed := entry.guards.failed())
+        self._changes.note_guards(failed := entry.guards.find_failed())
         if is_stale := not all(is_constant(guard.value) for guard in failed):
             self._forget()
         return is_stale

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 from weakref import ref
 
-from pullback._array.structured import Structured, around, stored
+from pullback._array.structured import Structured, get_storage, wrap_payload
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -37,8 +37,10 @@ def inherit_owner(result: Any, operands: Sequence[Any]) -> Any:
     weight, and no gradient.
     """
     if Structured in map(type, operands) and isinstance(result, Tensor):
-        payload = inherit_owner(stored(result), list(map(stored, operands)))
-        return result if payload is stored(result) else around(payload, result.axis_classes)
+        payload = inherit_owner(get_storage(result), list(map(get_storage, operands)))
+        return (
+            result if payload is get_storage(result) else wrap_payload(payload, result.axis_classes)
+        )
     if type(result) is not Tensor or result._taped:
         return result
     owners = [x._owner for x in operands if isinstance(x, Tensor) and x._owner]

@@ -9,12 +9,12 @@ from typing import Any
 
 from pullback._array.structured import (
     Classes,
-    around,
     as_tensor,
     common,
     covers,
     payload_as,
-    renumbered,
+    renumber,
+    wrap_payload,
 )
 from pullback._ir.node import Node, Type
 from pullback._ir.source import here
@@ -59,7 +59,7 @@ def _has_axes(leaf: Any) -> bool:
     return leaf is not None and type(leaf) not in SCALAR_KIND
 
 
-def covering(own: Sequence[Pattern], leaves: Sequence[Any]) -> list[Pattern]:
+def find_covering_classes(own: Sequence[Pattern], leaves: Sequence[Any]) -> list[Pattern]:
     """The tightest classes that fit both `own` and `leaves`. Shapes are checked elsewhere."""
     result = list(own)
     for at, (classes, leaf) in enumerate(zip(own, leaves, strict=True)):
@@ -77,7 +77,7 @@ def payloads(what: str, own: Sequence[Pattern], leaves: Sequence[Any], project: 
     for at, (classes, leaf) in enumerate(zip(own, leaves, strict=True)):
         if classes and _has_axes(leaf):
             x = as_tensor(leaf)
-            if x.ndim != len(classes) or not covers(classes, renumbered(x.shape)):
+            if x.ndim != len(classes) or not covers(classes, renumber(x.shape)):
                 raise ValueError(f"{what}: the shape {x.shape} cannot have axis classes {classes}")
             if not (project or covers(classes, x.axis_classes)):
                 raise TypeError(
@@ -93,7 +93,7 @@ def loosen(flat: FlatTree, wanted: Sequence[Pattern]) -> None:
     if (own := patterns(flat.structure)) != wanted:
         for at, (old, new) in enumerate(zip(own, wanted, strict=True)):
             if old and new and old != new:
-                looser = payload_as(around(flat.leaves[at], old), new)
+                looser = payload_as(wrap_payload(flat.leaves[at], old), new)
                 flat.leaves[at] = wrap(read(looser), Loosened)
         flat.structure = with_patterns(flat.structure, iter(wanted))
 
@@ -109,7 +109,7 @@ def take_axes(flat: FlatTree, axes: Sequence[int | None]) -> list[int | None]:
     for at, (classes, axis) in enumerate(zip(own, axes, strict=True)):
         if classes and axis is not None and -len(classes) <= axis < len(classes):
             axis %= len(classes)
-            each[at] = rest = renumbered(classes[:axis] + classes[axis + 1 :])
+            each[at] = rest = renumber(classes[:axis] + classes[axis + 1 :])
             whole[at] = untied = with_axis(rest, axis)
             mapped[at] = untied[axis]
     loosen(flat, whole)
@@ -119,10 +119,10 @@ def take_axes(flat: FlatTree, axes: Sequence[int | None]) -> list[int | None]:
 
 def with_axis(classes: Classes, axis: int) -> Classes:
     """`classes` with a new axis, in a class of its own."""
-    return renumbered((*classes[:axis], None, *classes[axis:]))
+    return renumber((*classes[:axis], None, *classes[axis:]))
 
 
-def stacked(structure: TreeDef) -> TreeDef:
+def add_leading_axis(structure: TreeDef) -> TreeDef:
     """The structure of a tree whose leaves have each gained a leading axis."""
     return with_patterns(structure, (own and with_axis(own, 0) for own in patterns(structure)))
 
@@ -133,6 +133,6 @@ def leaf_classes(structure: TreeDef, types: Sequence[Type]) -> list[Classes]:
     return [own or tuple(range(len(shape))) for own, (shape, _) in pairs]
 
 
-def joined(payload: Node, first: Classes, second: Classes) -> Tensor:
+def join_axes(payload: Node, first: Classes, second: Classes) -> Tensor:
     """The tensor with the axes of `first`, and then those of `second`."""
-    return around(wrap(payload), (*first, *(len(set(first)) + label for label in second)))
+    return wrap_payload(wrap(payload), (*first, *(len(set(first)) + label for label in second)))

@@ -128,7 +128,7 @@ class Search:
 
         def value_of(scope: str, name: str) -> Any:
             if scope is bytecode.MODULE:
-                return _imported(name, f.__globals__)
+                return _find_imported(name, f.__globals__)
             if scope is bytecode.GLOBAL:
                 is_own = name in f.__globals__
                 return self._guard(guards.ENTRY, f.__globals__, name, name) if is_own else MISSING
@@ -325,6 +325,6 @@ def _can_change(array: Any) -> bool:
     return isinstance(array, np.ndarray | bytearray)
 
 
-def _imported(name: str, namespace: dict[str, Any]) -> Any:
+def _find_imported(name: str, namespace: dict[str, Any]) -> Any:
     relative = f"{namespace.get('__package__')}.{name}".rstrip(".")
     return sys.modules.get(name) or sys.modules.get(relative, MISSING)

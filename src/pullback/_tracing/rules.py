@@ -16,7 +16,7 @@ from pullback._primitives.higher_order import call, types_of
 from pullback._primitives.masks import cut
 from pullback._primitives.views import broadcast, zeros
 from pullback._tensor.conversion import SCALAR_KIND, node_of
-from pullback._tensor.scope import detached, identity, read
+from pullback._tensor.scope import detach_node, identity, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
@@ -26,7 +26,7 @@ from pullback._tensor.trees import (
     TreeDef,
     count_leaves,
     is_numeric,
-    matching,
+    match_leaves,
 )
 from pullback._tracing.boundary import Trace, sources_of
 from pullback._tracing.payloads import patterns, payloads
@@ -70,7 +70,7 @@ def call_with_rule(ruled: WithRule, arguments: tuple[Any, ...]) -> Any:
         return result
 
     # The function itself is never differentiated, so it may hand its arguments to NumPy.
-    values = list(map(detached, nodes))
+    values = list(map(detach_node, nodes))
     trace = Trace(ruled.name, function, [flat.structure], values, sources, True, None, is_numeric)
     tracer = _RuleTracer(ruled, _Side(flat.structure, types_of(nodes)), trace)
     captured, rule = tracer.rule(trace.captured, nodes)
@@ -80,7 +80,7 @@ def call_with_rule(ruled: WithRule, arguments: tuple[Any, ...]) -> Any:
     )
     outputs = emit(ruled.primitive, inputs, program, rule, len(nodes), ruled.name)
     if len(trace.program.outputs) > trace.count:  # the rule does not cover written state
-        outputs += map(detached, call(trace.program, inputs[:own])[trace.count :])
+        outputs += map(detach_node, call(trace.program, inputs[:own])[trace.count :])
     trace.write_back(outputs, sources, flat.modules)
     return trace.result(outputs)
 
@@ -91,7 +91,7 @@ class _RuleTracer:
     def __init__(self, ruled: WithRule, arguments: _Side, function: Trace) -> None:
         self.ruled, self.name, self.arguments = ruled, ruled.name, arguments
         self.results = _Side(function.structure, function.program.results[: function.count])
-        self.written = _written_closure(function)
+        self.written = _find_closure_writes(function)
         tangents = _Side(_without_numbers(arguments.structure), arguments.types)
         reverse = ruled.primitive.seeded_by_outputs
         self.seeds, self.derived = (
@@ -105,14 +105,14 @@ class _RuleTracer:
         makes of its own function waits until a higher derivative needs it.
         """
         if self.ruled.code in _in_rule.codes:
-            known = _united(known, _in_rule.closure)
+            known = _unite(known, _in_rule.closure)
             types = types_of(map(read, known))
             key = self.ruled.key, self.arguments.structure, *self.arguments.types, *types
             return known, CustomRule(
                 key, lambda: self._program_later(known, types), self.ruled.code
             )
         trace = self._trace(primals, known)
-        while len(more := _united(known, trace.closure)) > len(known):
+        while len(more := _unite(known, trace.closure)) > len(known):
             trace = self._trace(primals, known := more)
         program = self._program(trace, known, types_of(map(read, known)))
         return known, CustomRule(program, lambda: program, self.ruled.code)
@@ -136,7 +136,7 @@ class _RuleTracer:
 
     def _run(self, primals: Any, seeds: Any) -> list[Tensor]:
         result, derivative = self.ruled.derivative(primals, seeds)
-        leaves = matching(self.results.structure, result, self.name)
+        leaves = match_leaves(self.results.structure, result, self.name)
         leaves = payloads(self.name, patterns(self.results.structure), leaves, project=False)
         leaves += payloads(
             f"{self.name}: the rule's derivative",
@@ -145,9 +145,9 @@ class _RuleTracer:
             project=self.ruled.primitive.seeded_by_outputs,
         )
         types = [*self.results.types, *self.derived.types]
-        return [wrap(self._fitted(*pair)) for pair in zip(leaves, types, strict=True)]
+        return [wrap(self._fit(*pair)) for pair in zip(leaves, types, strict=True)]
 
-    def _fitted(self, leaf: Any, type_: Type) -> Node:
+    def _fit(self, leaf: Any, type_: Type) -> Node:
         shape, dtype = type_
         if leaf is None:
             return zeros(shape, dtype)
@@ -162,9 +162,9 @@ class _RuleTracer:
 
     def _program(self, trace: Trace, known: list[Tensor], types: list[Type]) -> Program:
         """The rule's program, with its inputs in the order: arguments, `known`, seeds."""
-        if not _written_closure(trace) <= self.written:
+        if not _find_closure_writes(trace) <= self.written:
             raise TypeError(f"{self.name}: a rule cannot write state that the function does not")
-        if len(_united(known, trace.closure)) > len(known):
+        if len(_unite(known, trace.closure)) > len(known):
             raise TypeError(
                 f"{self.name}: only its higher derivatives close over some tensor; "
                 "pass that as an argument"
@@ -173,22 +173,22 @@ class _RuleTracer:
         def body(nodes: list[Node]) -> list[Node]:
             primals, closure, seeds = cut(nodes, len(self.arguments.types), len(known))
             found = dict(zip(map(id, known), closure, strict=True))
-            captured = (found.get(id(x)) or _embedded(x._node) for x in trace.captured)
+            captured = (found.get(id(x)) or _embed_constant(x._node) for x in trace.captured)
             return trace.program.apply(*primals, *seeds, *captured)[: trace.count]
 
         return Program.build([*self.arguments.types, *types, *self.seeds.types], body)
 
 
-def _written_closure(trace: Trace) -> set[int]:
+def _find_closure_writes(trace: Trace) -> set[int]:
     first = len(trace.program.inputs) - len(trace.captured)
     return {identity(trace.captured[i - first]) for i in trace.written if i >= first}
 
 
-def _united(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
+def _unite(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
     return list({id(x): x for x in (*first, *second)}.values())
 
 
-def _embedded(node: Node) -> Node:
+def _embed_constant(node: Node) -> Node:
     return CONSTANT.bind((), (node.value.tobytes(), node.dtype, node.shape))
 
 
@@ -209,4 +209,4 @@ def _with_zeros(structure: TreeDef, tree: Any, name: str) -> list[Any]:
         return [None] * count_leaves(structure)
     if structure.kind is tuple and isinstance(tree, tuple | list) and len(tree) == len(parts):
         return [x for pair in zip(parts, tree, strict=True) for x in _with_zeros(*pair, name)]
-    return matching(structure, tree, f"{name}: the rule's derivative")
+    return match_leaves(structure, tree, f"{name}: the rule's derivative")

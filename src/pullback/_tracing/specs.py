@@ -26,7 +26,7 @@ from pullback._tensor.trees import (
     rebuild,
 )
 from pullback._tracing.boundary import Ties, Trace, get_slots, sources_of
-from pullback._tracing.dynamic_shapes import MAX_TRACES, General, dims
+from pullback._tracing.dynamic_shapes import MAX_TRACES, DynamicTrace, dims
 from pullback._tracing.entry import Entry
 from pullback._tracing.jit import Jitted
 from pullback._tracing.staleness import name_argument
@@ -79,12 +79,12 @@ class _Names(dict[str, Name]):
         return self.setdefault(text, Name(text, self.assumed, self._examples.get(text)))
 
     def shape(self, spec: Spec) -> Shape:
-        return tuple(self._parsed(n) if isinstance(n, str) else n for n in spec.shape)
+        return tuple(self._parse(n) if isinstance(n, str) else n for n in spec.shape)
 
     def node(self, leaf: Any) -> Node:
         return placeholder(self.shape(leaf), leaf.dtype) if type(leaf) is Spec else node_of(leaf)
 
-    def _parsed(self, text: str) -> Dim:
+    def _parse(self, text: str) -> Dim:
         if text.isidentifier():
             return self[text].size
         with suppress(SyntaxError, KeyError, ZeroDivisionError):
@@ -137,7 +137,7 @@ class Specified(Jitted):
         self._shapes = [self._names.node(leaf).shape for leaf in self._given.leaves]
         if hidden := set(self._names.values()) - solve((n, 0) for n in dims(self._shapes)).keys():
             raise ValueError(f"compile: no argument's shape gives the size {min(map(str, hidden))}")
-        while self._learn_slots(entry := self._traced(self._flat(specs, _is_input), None).entry):
+        while self._learn_slots(entry := self._trace_dynamic(self._flat(specs, _is_input), None).entry):
             pass
         prepare(entry.trace.program, entry.reuse, entry.trace.device or options.device)
 
@@ -147,20 +147,20 @@ class Specified(Jitted):
     def _flat(self, args: Sequence[Any], is_data: Callable[[Any], bool]) -> FlatTree:
         return FlatTree((args, {}, get_slots(self._slots)), is_data)
 
-    def _family(self, flat: FlatTree) -> list[General]:
-        found: list[General] | None = self._families.get(flat.structure)
+    def _family(self, flat: FlatTree) -> list[DynamicTrace]:
+        found: list[DynamicTrace] | None = self._families.get(flat.structure)
         return found or self._families.put(flat.structure, [])
 
-    def _traced(self, flat: FlatTree, examples: dict[str, int] | None) -> General:
+    def _trace_dynamic(self, flat: FlatTree, examples: dict[str, int] | None) -> DynamicTrace:
         names, own = _Names(examples), self._given.leaves
         specs = [
             spec if type(spec) is Spec else x for spec, x in zip(own, flat.leaves, strict=False)
         ]
         nodes = list(map(names.node, [*specs, *flat.leaves[len(specs) :]]))
         entry = self._trace(flat.structure, (), sources_of(flat.leaves), nodes)
-        general, family = General(entry, len(nodes), names.assumed, 0), self._family(flat)
-        family[:] = [*family[: MAX_TRACES - 1], general]
-        return general
+        dynamic, family = DynamicTrace(entry, len(nodes), names.assumed, 0), self._family(flat)
+        family[:] = [*family[: MAX_TRACES - 1], dynamic]
+        return dynamic
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], types: Any = None) -> Any:
         if kwargs or len(args) != len(self._specs):
@@ -173,13 +173,13 @@ class Specified(Jitted):
 
     def _entry(self, flat: FlatTree, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         sizes = self._sizes(flat, nodes)
-        for general in self._family(flat):
-            if entry := general.at(nodes, sources):
+        for dynamic in self._family(flat):
+            if entry := dynamic.at(nodes, sources):
                 return entry
         if not names_in(tuple(sizes.values())):
             with suppress(Exception):  # a trace at these very sizes works, or says why not
                 examples = {name.text: value for name, value in sizes.items()}
-                if entry := self._traced(flat, examples).at(nodes, sources):
+                if entry := self._trace_dynamic(flat, examples).at(nodes, sources):
                     return entry
         try:
             return self._trace(flat.structure, (), sources, nodes)

@@ -12,7 +12,7 @@ from pullback._ir.program import Program
 from pullback._ir.source import here, warn
 from pullback._primitives.opaque import Opaque
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, Static, TreeDef, ends, held
+from pullback._tensor.trees import STATIC, Static, TreeDef, ends, find_contents
 from pullback._tracing.guards import CONTENTS, ELEMENTS, MISSING, Guard, Guards
 from pullback._tracing.reach import Search
 
@@ -34,14 +34,14 @@ class Reads:
     def _search(self, skipped: Collection[CodeType]) -> dict[Any, Guard]:
         search, (positional, named, _) = Search(skipped), self._arguments.children
 
-        def known(argument: TreeDef) -> Any:
+        def look_up(argument: TreeDef) -> Any:
             if argument.kind is STATIC:
                 return argument.keys.value
             _search_tree(search, argument)
             return MISSING
 
-        keywords = dict(zip(named.names(), map(known, named.children), strict=True))
-        search.call(self._f, tuple(map(known, positional.children)), keywords, "an argument")
+        keywords = dict(zip(named.names(), map(look_up, named.children), strict=True))
+        search.call(self._f, tuple(map(look_up, positional.children)), keywords, "an argument")
         return search.run().guards
 
     def guard(self, program: Program) -> Guards:
@@ -102,7 +102,7 @@ def _refuse_escapes(changed: list[Guard]) -> None:
 
 def _find_traced(value: Any) -> set[bool]:
     """For each tensor in `value`, whether it belongs to a trace that has ended."""
-    scopes = (x._scope for x in held(value) if isinstance(x, Tensor))
+    scopes = (x._scope for x in find_contents(value) if isinstance(x, Tensor))
     return {scope is not None and not (scope.open or scope.concrete) for scope in scopes}
 
 

@@ -9,13 +9,13 @@ from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, FlatTree, TreeDef, ends, held, is_array
+from pullback._tensor.trees import STATIC, FlatTree, TreeDef, ends, find_contents, is_array
 
 _TREES = "plain tuples, lists, dicts, dataclasses and modules"
 
 
 def _arrays_in(value: Any) -> list[Any]:
-    found = (x for x in held(value) if is_array(x) or isinstance(x, Stateful))
+    found = (x for x in find_contents(value) if is_array(x) or isinstance(x, Stateful))
     return FlatTree(list(found), is_array).leaves
 
 

@@ -27,7 +27,7 @@ from pullback._tensor.trees import (
     count_leaves,
     is_array_like,
     is_numeric,
-    matching,
+    match_leaves,
     rebuild,
 )
 from pullback._tracing.boundary import Trace, apart, sources_of
@@ -59,7 +59,7 @@ def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
 def _refuse_unreachable(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any) -> None:
     """Likewise the whole of each array in an object that is no tree."""
     axes = FlatTree(in_axes, is_leaf=lambda axis: axis is None)
-    parts = zip(axes.leaves, matching(axes.structure, args, "vmap: in_axes"), strict=True)
+    parts = zip(axes.leaves, match_leaves(axes.structure, args, "vmap: in_axes"), strict=True)
     mapped = FlatTree(([part for axis, part in parts if axis is not None], kwargs), is_array_like)
     refuse_hidden("vmap", mapped, ", or pass it by position with None in in_axes")
 
@@ -72,7 +72,7 @@ def _axes(prefix: Any, structure: TreeDef, what: str) -> list[int | None]:
     if not all(map(_is_axis, flat.leaves)):
         raise TypeError(f"vmap: {what} must hold integers and None, not {prefix!r}")
     numbered = rebuild(structure, map(_Numbered, range(count_leaves(structure))))
-    parts = zip(flat.leaves, matching(flat.structure, numbered, f"vmap: {what}"), strict=True)
+    parts = zip(flat.leaves, match_leaves(flat.structure, numbered, f"vmap: {what}"), strict=True)
     axes: dict[int, int | None] = {}
     for axis, part in parts:
         for leaf in FlatTree(part, is_leaf=lambda x: isinstance(x, _Numbered)).leaves:
@@ -97,7 +97,7 @@ class _Numbered:
         self.number = number
 
 
-def _leading(node: Node, axis: int) -> Node:
+def _move_to_front(node: Node, axis: int) -> Node:
     return move_axis(node, normalize_axis_index(axis, node.ndim, f"vmap: shape {node.shape}"), 0)
 
 
@@ -115,7 +115,7 @@ def _batch_size(nodes: list[Node], given: int | None) -> Dim:
     return sizes.pop()
 
 
-def _placed(node: Node, batched: bool, axis: int | None, size: Dim) -> Node:
+def _place_batch_axis(node: Node, batched: bool, axis: int | None, size: Dim) -> Node:
     if axis is None:
         if batched:
             raise ValueError(
@@ -137,10 +137,12 @@ def _state(node: Node, batched: bool, axis: int | None, size: Dim, handle: Any) 
             f"{describe(node.shape[1:], node.dtype)}, which is not batched, in the call at "
             f"{here().quoted()}\nReturn the value, or map that tensor."
         )
-    return _placed(node, batched, axis, size)
+    return _place_batch_axis(node, batched, axis, size)
 
 
-def _written(trace: Trace, flat: FlatTree, axes: list[int | None]) -> list[tuple[int | None, Any]]:
+def _list_writes(
+    trace: Trace, flat: FlatTree, axes: list[int | None]
+) -> list[tuple[int | None, Any]]:
     """The axis and the tensor of each write that the trace makes, in the program's order."""
     handles = [*sources_of(flat.leaves), *trace.captured]
     known = [(identity(x), axis) for x, axis in zip(handles, axes, strict=True) if x is not None]
@@ -189,7 +191,7 @@ def vmap(
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     @wraps(f, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
+    def run_batch(*args: Any, **kwargs: Any) -> Any:
         _refuse_lists(args, prefix)
         flat = FlatTree((args, kwargs), is_array_like)
         if any(map(hides_arrays, flat.constants)):
@@ -200,7 +202,7 @@ def vmap(
         elements, stood_for = list(nodes), list(sources)
         for index, axis in enumerate(axes):
             if axis is not None:
-                nodes[index] = node = _leading(nodes[index], axis)
+                nodes[index] = node = _move_to_front(nodes[index], axis)
                 elements[index] = placeholder(node.shape[1:], node.dtype)
                 stood_for[index] = apart(sources[index])
         size = _batch_size(chosen(nodes, present(axes)), axis_size)
@@ -212,13 +214,15 @@ def vmap(
         axes += [None] * len(trace.captured)
         batch = Batch(size, randomness == "different")
         program, marks = batch_program(trace.program, present(axes), batch)
-        inputs = nodes + trace.captured_nodes()
+        inputs = nodes + trace.read_captured()
         outputs = call_on_tape(program, inputs, has_jitted_call(trace.program))
         structure, places = _output_axes(trace.structure, out_axes)
-        placed = [_placed(*triple, size) for triple in zip(outputs, marks, places, strict=False)]
-        for at, (axis, handle) in enumerate(_written(trace, flat, axes), trace.count):
+        placed = [
+            _place_batch_axis(*triple, size) for triple in zip(outputs, marks, places, strict=False)
+        ]
+        for at, (axis, handle) in enumerate(_list_writes(trace, flat, axes), trace.count):
             placed.append(_state(outputs[at], marks[at], axis, size, handle))
         trace.write_back(placed, sources, flat.modules)
         return rebuild(structure, set_owners(list(map(wrap, placed)), trace.routes, sources))
 
-    return mapped
+    return run_batch

@@ -65,27 +65,27 @@ def jvp(
             node = replay(step, inputs)
             smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
             return _Dual(node, step.op.jvp(node, seeds) if smooth else None)
-        pushed: Tangents
+        tangents_out: Tangents
         if not (step.op.smooth and any(seeds)):
             outputs = replay(step, inputs)
-            pushed = [None] * len(outputs)
+            tangents_out = [None] * len(outputs)
         elif not isinstance(step.op, HigherOrder):
             assert isinstance(step.op, ExternCall)
             outputs = replay(step, inputs)
             own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
-            pushed = (
+            tangents_out = (
                 _by_adjoint(step, seeds, own)
                 if own
                 else step.op.jvp_all(inputs, outputs, seeds, step.params)
             )
         elif reverse:
             outputs, back = step.op.vjp_rule(inputs, present(seeds), step.params)
-            pushed = _by_adjoint(step, seeds, back)
+            tangents_out = _by_adjoint(step, seeds, back)
         else:
-            outputs, pushed = step.op.jvp_rule(inputs, seeds, step.params)
+            outputs, tangents_out = step.op.jvp_rule(inputs, seeds, step.params)
         return [
             _Dual(y, t if y.dtype in INEXACT else None)
-            for y, t in zip(outputs, pushed, strict=True)
+            for y, t in zip(outputs, tangents_out, strict=True)
         ]
 
     smooth = smooth_squares(inline_calls(program), present(tangents))
@@ -173,8 +173,8 @@ def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
 
     def body(nodes: list[Node]) -> list[Node]:
         primals, tangents = cut(nodes, len(active))
-        outputs, pushed = jvp(program, primals, spread(tangents, active))
-        return [*outputs, *dense(pushed, outputs, wanted)]
+        outputs, tangents_out = jvp(program, primals, spread(tangents, active))
+        return [*outputs, *dense(tangents_out, outputs, wanted)]
 
     return Program.build([*program.inputs, *chosen(program.inputs, active)], body)
 
@@ -186,9 +186,9 @@ def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     def body(nodes: list[Node]) -> list[Node]:
         primals, cotangents = cut(nodes, len(active))
         seeds = [placeholder(*type_) for type_ in chosen(program.inputs, active)]
-        outputs, pushed = jvp(program, primals, spread(seeds, active), reverse=True)
-        pulled = transpose(seeds, pushed, spread(cotangents, given))
-        return [*outputs, *dense(pulled, seeds, present(seeds))]
+        outputs, tangents_out = jvp(program, primals, spread(seeds, active), reverse=True)
+        cotangents_in = transpose(seeds, tangents_out, spread(cotangents, given))
+        return [*outputs, *dense(cotangents_in, seeds, present(seeds))]
 
     return Program.build([*program.inputs, *chosen(program.results, given)], body)
 
@@ -210,8 +210,8 @@ def jvp_through(
     """The outputs of `program` and their tangents, from one node that `wrap` makes."""
     wanted = find_active_outputs(program, present(tangents))
     joint = jvp_program(program, present(tangents), wanted)
-    outputs, pushed = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
-    return outputs, spread(pushed, wanted)
+    outputs, tangents_out = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
+    return outputs, spread(tangents_out, wanted)
 
 
 @derived

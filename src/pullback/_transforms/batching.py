@@ -20,12 +20,14 @@ def batch_through(
 
     def rule(step: Step, operands: list[tuple[Node, bool]]) -> Any:
         nodes, marks = [x for x, _ in operands], tuple(has for _, has in operands)
-        if batch.fresh_draws and step.op is fork:
+        if batch.fresh_samples and step.op is fork:
             element = iota_along((batch.size, *step.shape), 0)
             return fork(threefry(nodes[0], cast(element, dtypes.uint64))), True
         if isinstance(step.op, HigherOrder):
-            draws = batch.fresh_draws and any(uses(p, fork) for p in inner_programs(step.params))
-            if draws or any(marks):
+            samples = batch.fresh_samples and any(
+                uses(p, fork) for p in inner_programs(step.params)
+            )
+            if samples or any(marks):
                 return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
         node = (
             step.op.batch(nodes, marks, step.params)
@@ -40,12 +42,12 @@ def batch_through(
     return [node for node, _ in outputs], tuple(has for _, has in outputs)
 
 
-def batched_types(types: Sequence[Type], batched: Mask, batch: Batch) -> list[Type]:
+def add_batch_to_types(types: Sequence[Type], batched: Mask, batch: Batch) -> list[Type]:
     pairs = zip(types, batched, strict=True)
     return [((batch.size, *shape) if has else shape, dtype) for (shape, dtype), has in pairs]
 
 
-def forced(nodes: Sequence[Node], batched: Mask, wanted: Mask, batch: Batch) -> list[Node]:
+def force_batched(nodes: Sequence[Node], batched: Mask, wanted: Mask, batch: Batch) -> list[Node]:
     """`nodes`, of which all the `wanted` ones now have the batch axis."""
     triples = zip(nodes, batched, wanted, strict=True)
     return [with_batch(node, has or not want, batch.size) for node, has, want in triples]
@@ -61,6 +63,6 @@ def batch_program(
     def body(inputs: list[Node]) -> list[Node]:
         nonlocal marks
         outputs, marks = batch_through(program, inputs, batched, batch)
-        return forced(outputs, marks, wanted or marks, batch)
+        return force_batched(outputs, marks, wanted or marks, batch)
 
-    return Program.build(batched_types(program.inputs, batched, batch), body), wanted or marks
+    return Program.build(add_batch_to_types(program.inputs, batched, batch), body), wanted or marks

@@ -48,7 +48,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 def on_gpu(x: Any) -> bool:
-    return isinstance(x, pb.Tensor) and x._placed_on() in GPUS
+    return isinstance(x, pb.Tensor) and x._get_device() in GPUS
 
 
 def _outline(sample: Any) -> str:

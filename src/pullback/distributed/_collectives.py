@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._ir.node import ABSTRACT, Node, Params, Step, Tangents, data, describe
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 from pullback._support.dtypes import Array, accumulator_type
 from pullback._tensor.effects import Effect, token
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.placement import moved
+from pullback._tensor.placement import move_node
 from pullback._tensor.scope import assign, read
 from pullback.distributed._world import world
 
@@ -95,5 +95,5 @@ def exchanged(x: Node, exchange: Exchange) -> Node:
     # It runs now. A derivative gets the result as data, and so does not run it again.
     evaluate([x])
     after, y = map(data, exchange.run(np.zeros((), before.dtype), x.value))
-    results = [after, moved(exchange.name, y, x.device)]
-    return (ruled(exchange.tangents, results, [x]) if x.flags else results)[1]
+    results = [after, move_node(exchange.name, y, x.device)]
+    return (attach_jvp(exchange.tangents, results, [x]) if x.flags else results)[1]

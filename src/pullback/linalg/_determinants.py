@@ -46,7 +46,7 @@ from pullback._primitives.linalg.matrices import (
 from pullback._primitives.linalg.solving import solve
 from pullback._primitives.linalg.spectral import svd
 from pullback._primitives.reductions import cumprod, min_, prod, sum_
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 from pullback._primitives.views import concat, flip, full
 from pullback._support.dtypes import float64, promote, real_of
 from pullback._tensor.tensor import Tensor
@@ -98,13 +98,15 @@ def _det(a: Node) -> Node:
     # The plain product is the more accurate, but it may leave the range of floats on its way.
     logarithmic = mul_no_nan(phase, cast(exp(size), phase.dtype))
     value = where(_is_normal(plain), where(even, plain, negative(plain)), logarithmic)
-    return ruled(_det_rule, [cast(value, a.dtype)], [a, *factors])[0]
+    return attach_jvp(_det_rule, [cast(value, a.dtype)], [a, *factors])[0]
 
 
 def _slogdet(a: Node) -> list[Node]:
     pivots, even, factors = _pivots(a)
     phase, size = _in_logarithms(pivots, even)
-    return ruled(_slogdet_rule, [cast(phase, a.dtype), cast(size, real_of(a.dtype))], [a, *factors])
+    return attach_jvp(
+        _slogdet_rule, [cast(phase, a.dtype), cast(size, real_of(a.dtype))], [a, *factors]
+    )
 
 
 def _is_normal(x: Node) -> Node:
@@ -145,7 +147,7 @@ def _det_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> 
         lambda: [where(per_matrix(sound), quick, _adjugate_by_svd(a))],
         [a, quick, sound],
     )
-    return [_trace_of_product(ruled(_adjugate_rule, [adjugate], operands)[0], da)]
+    return [_trace_of_product(attach_jvp(_adjugate_rule, [adjugate], operands)[0], da)]
 
 
 def _adjugate_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:

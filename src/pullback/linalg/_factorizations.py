@@ -28,7 +28,7 @@ from pullback._primitives.linalg.matrices import (
     take_rows,
 )
 from pullback._primitives.reductions import argsort, sum_
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 from pullback._primitives.views import iota
 from pullback._support.dtypes import float64, real_of
 from pullback._tensor.tensor import Tensor
@@ -78,7 +78,7 @@ def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[
 
 def _lu(a: Node, permute_l: bool, p_indices: bool) -> list[Node]:
     packed, order, *_ = factorizations.lu(a)
-    lower, upper = factorizations.unpacked(*ruled(_lu_hazard, [packed]))
+    lower, upper = factorizations.unpack_lu(*attach_jvp(_lu_hazard, [packed]))
     if permute_l or p_indices:
         p = argsort(order, order.ndim - 1)
         parts = [take_rows(lower, p)] if permute_l else [p, lower]
@@ -105,7 +105,7 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
 
 
 def _qr(a: Node, mode: str) -> list[Node]:
-    return ruled(_qr_hazard, factorizations.qr(a, params=(mode,)), [a])
+    return attach_jvp(_qr_hazard, factorizations.qr(a, params=(mode,)), [a])
 
 
 def _mark_pivots(upper: Node, m: Dim, count: Dim, tangents: Tangents) -> Tangents:
@@ -120,7 +120,7 @@ def _mark_pivots(upper: Node, m: Dim, count: Dim, tangents: Tangents) -> Tangent
 def _lu_hazard(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     m, n = results[0].shape[-2:]
     count = n if m > n else m - 1  # nothing is divided by a pivot in the last row
-    return _mark_pivots(factorizations.unpacked(results[0])[1], m, count, tangents)
+    return _mark_pivots(factorizations.unpack_lu(results[0])[1], m, count, tangents)
 
 
 def _qr_hazard(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:

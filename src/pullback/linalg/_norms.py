@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pullback._array.arguments import axes_of, check_ndim, renamed, working
+from pullback._array.arguments import axes_of, check_ndim, renamed, widen_for_formula
 from pullback._array.reductions import nonempty
 from pullback._ir.node import Node
 from pullback._primitives import arithmetic as ops
@@ -27,7 +27,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     """
     if ord is None or isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number for vectors, not {ord!r}")
-    node, dtype = working(node_of(x))
+    node, dtype = widen_for_formula(node_of(x))
     axes, size = axes_of("vector_norm", axis, node.shape), ops.abs_(node)
     if ord == 2:
         result = euclidean_norm(node, axes, keepdims)
@@ -64,7 +64,7 @@ def _matrix_norm(
 ) -> Tensor:
     if order in ("fro", "f", None):
         return vector_norm(x, axis=axes, keepdims=keepdims)
-    a, dtype = working(permute(x, (*without(range(x.ndim), axes), *axes)))
+    a, dtype = widen_for_formula(permute(x, (*without(range(x.ndim), axes), *axes)))
     if order in ("nuc", 2, -2):
         with renamed("svdvals", operation):
             sizes = svdvals(a)

@@ -36,7 +36,7 @@ def _system(operation: str, a: Node, given: Node, solver: Callable[[Node, Node],
             f"{operation}: the stacks do not broadcast: {a.shape} and {b.shape}"
         ) from None
     b = broadcast(b, (*stack, *b.shape[-2:]))
-    x = solving.shared_solve(lambda columns: solver(a, columns), a.shape[:-2], b)
+    x = solving.broadcast_solve(lambda columns: solver(a, columns), a.shape[:-2], b)
     return reshape(x, x.shape[:-1]) if given.ndim == 1 else x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._array.reductions import squared_magnitude
+from pullback._array.reductions import square_magnitude
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Dim, Size, as_size, broadcast_shapes, smaller
 from pullback._primitives.arithmetic import (
@@ -100,7 +100,7 @@ def truncated_svd(
     x = matrices("truncated_svd", m)
     whole = spectral.svd.of("truncated_svd", stop_gradient(x) if x.flags else x, "reduced")
     rank, passing = _rank("truncated_svd", whole[1], max_rank, rtol)
-    u, s, vh = spectral.truncated(x, whole, rank)
+    u, s, vh = spectral.truncate_svd(x, whole, rank)
     s = where(columns(passing, 0, rank), s, 0) if passing and x.ndim > 2 else s
     return SVDResult(wrap(u), wrap(s), wrap(vh))
 
@@ -190,7 +190,7 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor,
     left, right, a, b = (broadcast(x, (*stack, *x.shape[-2:])) for x in (left, right, a, b))
     x = matmul(left, matmul(right, b))
     if a.shape[-2] > a.shape[-1]:
-        residuals = sum_(squared_magnitude(subtract(matmul(a, x), b)), [b.ndim - 2])
+        residuals = sum_(square_magnitude(subtract(matmul(a, x), b)), [b.ndim - 2])
     else:
         residuals = beside(zeros((*stack, 0), s.dtype), x)
     x = reshape(x, x.shape[:-1]) if given.ndim == 1 else x

@@ -3,7 +3,7 @@
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axis_of, check_choice, check_kind, typed
+from pullback._array.arguments import axis_of, check_choice, check_kind, peek_type
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
 from pullback._tensor.scope import read
@@ -23,7 +23,7 @@ def relu(x: Any, /, inplace: bool = False) -> Tensor:
     [0.0, 2.0]
     """
     y = pb.asarray(x)
-    check_kind("relu", typed(y), "iuf")
+    check_kind("relu", peek_type(y), "iuf")
     return deliver("relu", x, pb.where(y <= 0, 0, y), inplace)
 
 

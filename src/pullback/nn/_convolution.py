@@ -8,7 +8,7 @@ from pullback._array.arguments import check_choice
 from pullback._ir.node import Node
 from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import add, cast
-from pullback._primitives.convolution import convolve, transposed
+from pullback._primitives.convolution import convolve, convolve_transpose
 from pullback._primitives.views import move_axis, reshape
 from pullback._primitives.windows import Slide
 from pullback._support.dtypes import accumulator_type
@@ -128,7 +128,7 @@ def _transposed(d: int) -> Any:
             for slide, size, extra in zip(slides, weight.shape[2:], extras, strict=True)
         )
         check_counts(name, x, weight.shape[2:], [*lengths, *x.shape[-d:]])
-        y = transposed(*_by_group(name, x, weight, groups), slides, lengths)
+        y = convolve_transpose(*_by_group(name, x, weight, groups), slides, lengths)
         return _finished(y, d, x, biases)
 
     conv.__name__ = conv.__qualname__ = name = f"conv_transpose{d}d"

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import provided
+from pullback._array.arguments import require
 from pullback._tensor.tensor import Tensor
 from pullback.nn._losses import reduced
 from pullback.nn._operands import below, floats, integers
@@ -50,7 +50,7 @@ def ctc_loss(
     times, lengths = pb.astype(times, pb.int64), pb.astype(lengths, pb.int64)
     needed = pb.sum(lengths) if targets.ndim == 1 else lengths
     fits = (times >= 0) & (times <= x.shape[0]) & (lengths >= 0) & (needed <= targets.shape[-1])
-    lengths = provided(fits, lengths, f"{_NAME}: a length is negative or too long")
+    lengths = require(fits, lengths, f"{_NAME}: a length is negative or too long")
     if targets.ndim == 1:
         places = (pb.cumsum(lengths) - lengths)[:, None] + pb.arange(pb.max(lengths))
         targets = targets[pb.minimum(places, targets.shape[0] - 1)]

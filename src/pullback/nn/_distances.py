@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import provided
+from pullback._array.arguments import require
 from pullback._ir.node import constant
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import moments
@@ -88,7 +88,7 @@ def gaussian_nll_loss(
     if var.ndim not in (0, x.ndim) or broadcast_shapes(name, x.shape, var.shape) != x.shape:
         raise ValueError(f"{name}: the variance {var.shape} does not fit the input {x.shape}")
     (x, target), _ = _compared(name, x, target)
-    var = provided(~(var < 0), var, f"{name}: a variance is negative")
+    var = require(~(var < 0), var, f"{name}: a variance is negative")
     var = pb.where(var < eps, var - var.detach() + eps, var)  # the derivative passes the limit
     losses = 0.5 * (pb.log(var) + pb.square(x - target) / var + full * math.log(2 * math.pi))
     return reduced(name, losses, reduction, dtype)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import check_choice, provided
+from pullback._array.arguments import check_choice, require
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import softmax
 from pullback._support.dtypes import KIND, DType
@@ -149,7 +149,7 @@ def binary_cross_entropy(
     name = "binary_cross_entropy"
     (x, target, weight), dtype = _binary(name, input, target, weight)
     inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
-    x = provided(inside, x, f"{name}: an input or a target is not from 0 to 1")
+    x = require(inside, x, f"{name}: an input or a target is not from 0 to 1")
     yes, no = pb.maximum(pb.log(x), -100), pb.maximum(pb.log1p(-x), -100)
     losses = (target - 1) * no - target * yes
     return reduced(name, losses if weight is None else weighted(weight, losses), reduction, dtype)

@@ -15,7 +15,7 @@ from pullback import tree
 from pullback._support.dtypes import INEXACT, KIND, accumulator_type, canonical
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import link
-from pullback._tensor.placement import device_named
+from pullback._tensor.placement import parse_device
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tensor import DETACHED, Tensor
@@ -183,7 +183,7 @@ class Module(Stateful):
         """
         if dtype is None and isinstance(device, type | np.dtype):
             device, dtype = None, device
-        device_named("to", device)
+        parse_device("to", device)
         if dtype is not None and (dtype := canonical(dtype)) not in INEXACT:
             raise TypeError(f"to: a module can only be cast to a floating type, not {dtype}")
         wide = {id(x) for m in self.modules() if m._has_wide_buffers for x in m.buffers(False)}
@@ -191,7 +191,7 @@ class Module(Stateful):
             # A real type would drop the imaginary parts of a complex tensor.
             is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
             wanted = (accumulator_type(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
-            if wanted is not x.dtype or device not in (None, x._placed_on()):
+            if wanted is not x.dtype or device not in (None, x._get_device()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))
                 if x.grad is not None:
                     x.grad = pb.astype(x.grad, wanted, device=device)

@@ -83,7 +83,7 @@ class MultiheadAttention(Module):
         `(batch * heads, queries, keys)`. `is_causal` needs no mask. A query that sees no key
         attends to nothing. The weights cost nothing unless they are used, or dropped out.
         """
-        q, k, v = self._projected(query, key, value, key_padding_mask)
+        q, k, v = self._project(query, key, value, key_padding_mask)
         masks = self._masks(q, k, key_padding_mask, attn_mask)
         keys = k.shape[-2]
         k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
@@ -109,7 +109,7 @@ class MultiheadAttention(Module):
     def _length_axis(self, ndim: int) -> int:
         return int(self.batch_first and ndim == 3)
 
-    def _projected(self, query: Any, key: Any, value: Any, padding: Any) -> list[Tensor]:
+    def _project(self, query: Any, key: Any, value: Any, padding: Any) -> list[Tensor]:
         """The three as `([batch,] heads, length, head_dim)`."""
         q, k, v = inputs = [pb.asarray(x) for x in (query, key, value)]
         sizes, axis = (self.embed_dim, self.kdim, self.vdim), self._length_axis(q.ndim)

@@ -11,7 +11,7 @@ from pullback._ir.sizes import Dim, ceiling, defer
 from pullback._primitives.arithmetic import equal, maximum, stop_gradient, where
 from pullback._primitives.reductions import first_max, identity, max_, sum_
 from pullback._primitives.views import broadcast, positions
-from pullback._primitives.windows import Slide, slid
+from pullback._primitives.windows import Slide, slide_windows
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._interpolation import interpolate
@@ -70,8 +70,10 @@ def _max_pool(d: int) -> Any:
     ) -> Any:
         x = check_kind(name, node_of(x), "iuf")
         moves = _slides(name, x, d, kernel_size, stride, padding, dilation, ceil_mode)
-        view = slid(x, _spatial(x, d), *moves, identity(maximum, x.dtype))
-        places = slid(positions(x.shape[-d:]), range(d), *moves) if return_indices else None
+        view = slide_windows(x, _spatial(x, d), *moves, identity(maximum, x.dtype))
+        places = (
+            slide_windows(positions(x.shape[-d:]), range(d), *moves) if return_indices else None
+        )
         return _largest(view, d, places)
 
     pool.__name__ = pool.__qualname__ = name = f"max_pool{d}d"
@@ -97,7 +99,7 @@ def _avg_pool(d: int) -> Any:
         (wide,), dtype = floats(name, x)
         x = node_of(wide)
         slides, sizes = _slides(name, x, d, kernel_size, stride, padding, 1, ceil_mode)
-        view = slid(x, _spatial(x, d), slides, sizes)
+        view = slide_windows(x, _spatial(x, d), slides, sizes)
 
         def covered(at: int) -> Tensor:
             (count, step, _, width), length = slides[at], x.shape[at - d]
@@ -132,7 +134,7 @@ def _even_windows(x: Node, sizes: Sequence[Dim]) -> Node | None:
     if any(old // new * new != old for old, new in pairs):
         return None
     slides = [Slide(new, old // new, 1, 0) for old, new in pairs]
-    return slid(x, _spatial(x, len(sizes)), slides, [slide.stride for slide in slides])
+    return slide_windows(x, _spatial(x, len(sizes)), slides, [slide.stride for slide in slides])
 
 
 def _widest(old: int, new: int) -> Dim:

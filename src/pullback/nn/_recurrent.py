@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import pullback as pb
-from pullback._array.arguments import check_choice, provided
+from pullback._array.arguments import check_choice, require
 from pullback._support.dtypes import accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn._activations import relu, sigmoid
@@ -237,7 +237,7 @@ class _Stack(_Recurrent):
         if lengths.shape != x.shape[1:-1]:
             raise ValueError(f"{name}: lengths has shape {lengths.shape}, not {x.shape[1:-1]}")
         fits = (lengths >= 0) & (lengths <= steps)
-        lengths = provided(fits, lengths, f"{name}: a length is negative or longer than the input")
+        lengths = require(fits, lengths, f"{name}: a length is negative or longer than the input")
         return pb.less(
             pb.reshape(pb.arange(steps), (steps, *[1] * (x.ndim - 1))), lengths[..., None]
         )

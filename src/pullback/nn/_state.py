@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback._support.dtypes import KIND, RANK
 from pullback._tensor.conversion import node_of
-from pullback._tensor.scope import assign, detached
+from pullback._tensor.scope import assign, detach_node
 from pullback._tensor.tensor import Tensor
 
 MAX_LISTED = 8
@@ -45,7 +45,7 @@ def load(owner: str, state: dict[str, Tensor], given: Any, strict: bool) -> Inco
     if problems:
         raise ValueError("\n  ".join([f"load_state_dict: this does not fit {owner}:", *problems]))
     for name in sources.values():
-        assign(state[name], detached(node_of(values[name], state[name].dtype)))
+        assign(state[name], detach_node(node_of(values[name], state[name].dtype)))
     return keys
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pullback as pb
 from pullback._ir.sizes import Dim
 from pullback._support.dtypes import KIND, RANK, DType
-from pullback._tensor.symint import unwrapped
+from pullback._tensor.symint import unwrap_size
 from pullback.onnx._values import element_type, holder, typed
 
 
@@ -59,7 +59,7 @@ class Declared:
         x = pb.asarray(value)
         is_untyped = not hasattr(value, "dtype")  # Python's numbers have only a kind
         if is_untyped and (x.size == 0 or RANK[KIND[x.dtype]] <= RANK[KIND[holder(dtype)]]):
-            return pb.asarray(unwrapped(value), holder(dtype))
+            return pb.asarray(unwrap_size(value), holder(dtype))
         if x.dtype is not holder(dtype):
             raise TypeError(f"onnx: the input {name!r} must be {dtype}, not {x.dtype}")
         return x

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, ValuesView
 from typing import Any
 
-from pullback._array.structured import stored
+from pullback._array.structured import get_storage
 from pullback._ir.node import describe
 from pullback._support.dtypes import INEXACT
 from pullback._support.pickling import pickles_as
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import FlatTree, is_numeric, matching, trainable
+from pullback._tensor.trees import FlatTree, is_numeric, match_leaves, trainable
 from pullback._tracing.payloads import patterns, payloads
 from pullback._tracing.tree_checks import refuse_hidden
 from pullback.tree import leaves_with_path
@@ -27,7 +27,7 @@ def parameters(name: str, params: Any) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for leaf, trained in zip(flat.leaves, trainable(flat.structure), strict=True):
         if trained and not (isinstance(leaf, Tensor) and leaf.dtype in INEXACT):
-            path = next(path for path, x in leaves_with_path(params) if stored(x) is leaf)
+            path = next(path for path, x in leaves_with_path(params) if get_storage(x) is leaf)
             shown = describe(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else None
             raise TypeError(
                 f"{name}: can only update floating tensors, but the parameter at "
@@ -53,7 +53,7 @@ class Layout:
 
     def gradients(self, name: str, grads: Any) -> Iterator[tuple[int, Any]]:
         """Each gradient in `grads`, after the number of its parameter."""
-        leaves = payloads(name, self.classes, matching(self.structure, grads, name), True)
+        leaves = payloads(name, self.classes, match_leaves(self.structure, grads, name), True)
         for slot, leaf in zip(self.slots, leaves, strict=True):
             if slot is not None and leaf is not None:
                 yield slot, leaf

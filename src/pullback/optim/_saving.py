@@ -38,7 +38,7 @@ def loaded_masters(
     for at in halves(group):
         fresh, value = filled(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
         found[at] = fitting(
-            name, MASTER_KEY, fresh if value is None else value, fresh, x._placed_on()
+            name, MASTER_KEY, fresh if value is None else value, fresh, x._get_device()
         )
     return found
 
@@ -56,7 +56,7 @@ def loaded_state(
         steps = entry.get("step", int(bool(entry)))  # PyTorch's SGD does not count
         found["step"].append(fitting(name, "step", steps, pb.zeros((), dtype=pb.float64)))
         for key, fill in initial.items():
-            fresh, device = filled(x, fill), x._placed_on()
+            fresh, device = filled(x, fill), x._get_device()
             found[key].append(fitting(name, key, entry[key], fresh, device) if entry else fresh)
     return found
 

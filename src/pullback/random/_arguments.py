@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import check_kind, dtype_or, provided, shape_of, typed
+from pullback._array.arguments import check_kind, dtype_or, peek_type, require, shape_of
 from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast
 from pullback._support import dtypes
@@ -37,15 +37,15 @@ def draw_type(operation: str, dtype: Any, kinds: str) -> DType:
 
 def real_parameter(operation: str, x: Any, dtype: DType | None = None) -> Tensor:
     """A parameter as a floating tensor of at least 32 bits, after rounding it to `dtype`."""
-    own = check_kind(operation, typed(x), "biuf").dtype
+    own = check_kind(operation, peek_type(x), "biuf").dtype
     dtype = dtype or (own if KIND[own] == "f" else default_dtype("f"))
     return wrap(cast(node_of(x, dtype), dtypes.accumulator_type(dtype)))
 
 
 def checked(condition: Tensor, x: Tensor, problem: str) -> Tensor:
-    """Like `provided`, but it raises at once if it can, before anything is drawn."""
+    """Like `require`, but it raises at once if it can, before anything is drawn."""
     if not has_value(holds := pb.all(condition)):
-        return provided(holds, x, problem)
+        return require(holds, x, problem)
     if not holds.item():
         raise ValueError(problem)
     return x

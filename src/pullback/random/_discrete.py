@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._array.arguments import axis_of, typed
+from pullback._array.arguments import axis_of, peek_type
 from pullback._ir.sizes import Shape, Size
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
@@ -89,7 +89,7 @@ def integers(
             raise ValueError(f"{problem}, not {low} and {high}")
         shape, count, start = draw_shape("integers", shape), high - low, low % (1 << 64)
     else:
-        if any(KIND[typed(x).dtype] not in "iu" for x in (low, high)):
+        if any(KIND[peek_type(x).dtype] not in "iu" for x in (low, high)):
             raise TypeError("integers: low and high must be integers")
         low, high = (wrap(node_of(x, pb.int64)) for x in (low, high))
         shape = draw_shape("integers", shape, low.shape, high.shape)

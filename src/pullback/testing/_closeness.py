@@ -8,7 +8,7 @@ from pullback import tree
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, Array
 from pullback._tensor.tensor import Tensor, value_of
-from pullback._tensor.trees import is_array, matching
+from pullback._tensor.trees import is_array, match_leaves
 
 # By the type of the real part: the relative and absolute tolerance, which are PyTorch's.
 _CLOSE = {
@@ -50,7 +50,7 @@ def assert_close(
     """
     pairs, treedef = tree.flatten_with_path(actual)
     try:
-        wanted = matching(treedef._structure, expected, "assert_close")
+        wanted = match_leaves(treedef._structure, expected, "assert_close")
     except ValueError as error:
         raise AssertionError(str(error)) from None
     paths = {path for path, _ in pairs}

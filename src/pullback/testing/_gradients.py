@@ -137,7 +137,7 @@ def _numbers(x: Tensor) -> Array:
 
 
 def _tensor(values: Any, like: Tensor) -> Tensor:
-    return wrap(node_of(np.asarray(values, like.dtype)))._on("check_grads", like._placed_on())
+    return wrap(node_of(np.asarray(values, like.dtype)))._on("check_grads", like._get_device())
 
 
 def _products(a: Array, b: Array) -> Array:

@@ -16,7 +16,14 @@ from pullback._tensor.scope import identity
 from pullback._tensor.stateful import attributes
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import FlatTree, count_leaves, is_array, is_numeric, matching, trainable
+from pullback._tensor.trees import (
+    FlatTree,
+    count_leaves,
+    is_array,
+    is_numeric,
+    match_leaves,
+    trainable,
+)
 from pullback._tracing.boundary import Trace, trace_closure
 from pullback.data import DataLoader
 from pullback.distributed import all_reduce, broadcast, size
@@ -126,7 +133,7 @@ def _are_usable(grads: Any, model: Any, optimizer: Optimizer) -> Tensor:
     """Whether the optimiser's gradients have finite squares, which adaptive ones keep."""
     flat, trained = FlatTree(model, is_numeric), set(map(identity, optimizer.params))
     total = pb.zeros(())
-    for x, g in zip(flat.leaves, matching(flat.structure, grads, "fit"), strict=True):
+    for x, g in zip(flat.leaves, match_leaves(flat.structure, grads, "fit"), strict=True):
         if g is not None and isinstance(x, Tensor) and identity(x) in trained:
             total = total + pb.sum(pb.abs(pb.astype(g.payload, accumulator_type(g.dtype))) ** 2)
     return pb.isfinite(total)
@@ -135,7 +142,7 @@ def _are_usable(grads: Any, model: Any, optimizer: Optimizer) -> Tensor:
 def _transaction(f: Callable[[], tuple[Tensor, Any]]) -> Any:
     """The results of `f`. Its writes are kept only if the first of those is true."""
     trace = trace_closure("fit", f)
-    inputs = trace.captured_nodes()
+    inputs = trace.read_captured()
     outputs = call_on_tape(trace.program, inputs)
     before = [*(inputs[at] for at in trace.written), *_attributes_before(trace)]
     for at, old in enumerate(before, trace.count):

@@ -13,7 +13,7 @@ from pullback._tensor.trees import (
     PARAMETER,
     FlatTree,
     count_leaves,
-    matching,
+    match_leaves,
     rebuild,
 )
 from pullback._tracing.owners import inherit_owner
@@ -103,7 +103,7 @@ def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -
     {'a': 11, 'b': [22, 33]}
     """
     flat = FlatTree(tree, is_leaf=is_leaf, whole=True)
-    others = [matching(flat.structure, other, "tree.map") for other in rest]
+    others = [match_leaves(flat.structure, other, "tree.map") for other in rest]
     rows = zip(flat.leaves, *others, strict=True)
     return rebuild(flat.structure, [inherit_owner(f(*row), row) for row in rows])
 

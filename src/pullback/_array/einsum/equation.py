@@ -37,8 +37,8 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[str | Equation, Sequence[
         operands = arguments[1:]
     else:
         operands = arguments[:-1:2]
-        output = _listed(arguments[-1]) if operands and len(arguments) % 2 else None
-        equation = Equation(tuple(map(_listed, arguments[1::2])), output)
+        output = _parse_sublist(arguments[-1]) if operands and len(arguments) % 2 else None
+        equation = Equation(tuple(map(_parse_sublist, arguments[1::2])), output)
     if not operands:
         raise ValueError("einsum: needs an equation and at least one operand")
     if len(operands) > MAX_OPERANDS:
@@ -46,9 +46,11 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[str | Equation, Sequence[
     return equation, operands
 
 
-def _listed(labels: Any) -> Term:
+def _parse_sublist(labels: Any) -> Term:
     try:
-        return _limited(x if x is ... or isinstance(x, str) else operator.index(x) for x in labels)
+        return _check_label_count(
+            x if x is ... or isinstance(x, str) else operator.index(x) for x in labels
+        )
     except TypeError:
         raise TypeError(
             "einsum: give an equation first, or follow each operand with a list of its labels, "
@@ -56,7 +58,7 @@ def _listed(labels: Any) -> Term:
         ) from None
 
 
-def _limited(labels: Iterable[Hashable]) -> Term:
+def _check_label_count(labels: Iterable[Hashable]) -> Term:
     term = tuple(itertools.islice(labels, 2 * MAX_AXES))
     if len(term) == 2 * MAX_AXES:  # a shorter one gets an error that says more
         raise ValueError(f"einsum: a term has more axes than the limit of {MAX_AXES}")
@@ -79,32 +81,33 @@ def _term(text: str) -> Term:
             f"einsum: {min(stray)!r} is not a label, in {text!r:.80}; "
             "an equation has at most one '->', and a term at most one '...'"
         )
-    return _limited((*before, ..., *after) if dots else text)
+    return _check_label_count((*before, ..., *after) if dots else text)
 
 
-def _shown(term: Term) -> str:
+def _format_term(term: Term) -> str:
     if all(x is ... or (isinstance(x, str) and len(x) == 1) for x in term):
         return repr("".join("..." if x is ... else str(x) for x in term))
     return str(list(term))
 
 
-def _dotted(term: Term, shape: Shape, position: int) -> Shape:
+def _find_ellipsis_sizes(term: Term, shape: Shape, position: int) -> Shape:
     """The sizes that the ellipsis of `term` stands for."""
     named = len(term) - term.count(...)
     if named > len(shape) or (named < len(shape) and ... not in term):
         raise ValueError(
-            f"einsum: {_shown(term)} names {named} axes, but operand {position} has shape {shape}"
+            f"einsum: {_format_term(term)} names {named} axes, but operand {position} has "
+            f"shape {shape}"
         )
     start = term.index(...) if ... in term else 0
     return shape[start : start + len(shape) - named]
 
 
-def _expanded(term: Term, count: int) -> Term:
+def _expand_ellipsis(term: Term, count: int) -> Term:
     """`term` with `count` labels for its ellipsis, numbered from the right as they broadcast."""
     if ... not in term:
         return term
     if term.count(...) > 1:
-        raise ValueError(f"einsum: {_shown(term)} has more than one ellipsis")
+        raise ValueError(f"einsum: {_format_term(term)} has more than one ellipsis")
     at = term.index(...)
     return (*term[:at], *((..., n) for n in range(-count, 0)), *term[at + 1 :])
 
@@ -143,13 +146,15 @@ def network_of(equation: Equation, shapes: Sequence[Shape]) -> Network:
         raise ValueError(
             f"einsum: the equation is for {len(terms)} operands, but the call has {len(shapes)}"
         )
-    dotted = list(map(_dotted, terms, shapes, range(len(terms))))
+    dotted = list(map(_find_ellipsis_sizes, terms, shapes, range(len(terms))))
     stack = broadcast_shapes("einsum", *dict.fromkeys(filter(None, dotted)))
     output = _implicit(terms) if output is None else output
     if stack and ... not in output:
-        raise ValueError(f"einsum: the output {_shown(output)} needs '...' for the axes {stack}")
-    terms = tuple(_expanded(term, len(own)) for term, own in zip(terms, dotted, strict=True))
-    output, sizes = _expanded(output, len(stack)), _sizes(terms, shapes)
+        raise ValueError(
+            f"einsum: the output {_format_term(output)} needs '...' for the axes {stack}"
+        )
+    terms = tuple(_expand_ellipsis(term, len(own)) for term, own in zip(terms, dotted, strict=True))
+    output, sizes = _expand_ellipsis(output, len(stack)), _sizes(terms, shapes)
     for label in output:
         if label not in sizes:
             raise ValueError(f"einsum: the label {label!r} is in the output but on no operand")

@@ -16,7 +16,7 @@ from pullback._array.einsum.equation import (
 from pullback._array.einsum.network import contract_network
 from pullback._array.einsum.planning import ContractionPath, plan_of, strategy_of
 from pullback._array.einsum.semirings import BOOLEAN, ORDINARY, SEMIRINGS, Semiring, contract_in
-from pullback._array.structured import Structured, around, renumbered, stored
+from pullback._array.structured import Structured, get_storage, renumber, wrap_payload
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._primitives.views import full, reshape
@@ -49,12 +49,12 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     # The zeros off a structure are ordinary numbers to the other semirings.
     keeps = semiring is None and Structured in map(type, operands)
     classes = tuple(x.axis_classes if type(x) is Structured else () for x in operands if keeps)
-    nodes = promoted(*map(stored, operands) if keeps else operands)
+    nodes = promoted(*map(get_storage, operands) if keeps else operands)
     ring = _semiring(semiring, nodes[0])
     plan = _plan(equation, tuple([x.shape for x in nodes]), classes, strategy_of(optimize))
     result = _contract(ring, list(map(ring.check, nodes)), plan)
     if keeps:
-        return around(wrap(result), renumbered(plan.network.output))
+        return wrap_payload(wrap(result), renumber(plan.network.output))
     return wrap(embed(result, plan.network.output, ring.zero(result.dtype)))
 
 
@@ -88,7 +88,7 @@ def _plan(
     return entry[0]
 
 
-def _prepared(ring: Semiring, x: Node, labels: Labels, wanted: Labels) -> Node:
+def _prepare_operand(ring: Semiring, x: Node, labels: Labels, wanted: Labels) -> Node:
     """`x` with only the `wanted` labels, each of them once."""
     if labels == wanted:
         return x
@@ -104,7 +104,9 @@ def _contract(ring: Semiring, nodes: Sequence[Node], plan: ContractionPath) -> N
     shape, dtype = [sizes[label] for label in distinct(output)], nodes[0].dtype
     if ring is not ORDINARY and 0 in sizes:
         return full(shape, ring.zero(dtype), dtype)
-    nodes = [_prepared(ring, *operand) for operand in zip(nodes, terms, plan.terms, strict=True)]
+    nodes = [
+        _prepare_operand(ring, *operand) for operand in zip(nodes, terms, plan.terms, strict=True)
+    ]
     if ring is ORDINARY:
         return reshape(contract_network(nodes, plan.terms, plan.output, plan.path), shape)
     return reshape(contract_in(ring, nodes, plan), shape)

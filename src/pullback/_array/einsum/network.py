@@ -25,7 +25,7 @@ class _Labelled(NamedTuple):
     def sizes(self, labels: Sequence[int]) -> Shape:
         return tuple(self.node.shape[self.labels.index(label)] for label in labels)
 
-    def grouped(self, *groups: Sequence[int]) -> Node:
+    def group(self, *groups: Sequence[int]) -> Node:
         """With one axis for each group of labels."""
         order = (self.labels.index(label) for group in groups for label in group)
         return reshape(permute(self.node, order), (math.prod(self.sizes(g)) for g in groups))
@@ -38,7 +38,7 @@ def _pair(a: _Labelled, b: _Labelled, kept: Container[int]) -> _Labelled:
     summed = [label for label in a.labels if label in b.labels and label not in kept]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    product = matmul(a.grouped(stack, rows, summed), b.grouped(stack, summed, columns))
+    product = matmul(a.group(stack, rows, summed), b.group(stack, summed, columns))
     shape = (*a.sizes(stack + rows), *b.sizes(columns))
     return _Labelled(reshape(product, shape), (*stack, *rows, *columns))
 

@@ -11,7 +11,7 @@ from pullback._ir.sizes import Dim
 from pullback._primitives.views import MAX_AXES, MAX_ELEMENTS
 
 Path = tuple[tuple[int, int], ...]
-TYPICAL_SIZE = 64  # what the search assumes of a symbolic size
+SIZE_HINT = 64  # what the search assumes of a symbolic size
 # The searches whose time grows factorially, and the most operands that each is given.
 MAX_SEARCHED = {"optimal": 10, "branch-all": 12}
 
@@ -79,15 +79,15 @@ def _steps(terms: Sequence[Labels], output: Labels, sizes: Sequence[Dim], strate
         return strategy
     if strategy is False or (len(terms) <= 2 and (callable(strategy) or strategy == "auto")):
         return [range(len(terms))]
-    search = _named_search(strategy, len(terms)) if isinstance(strategy, str) else strategy
+    search = _find_search(strategy, len(terms)) if isinstance(strategy, str) else strategy
     if len(terms) <= 2:
         return [range(len(terms))]
     # The labels stay integers: sets of strings would give another path in each process.
-    known = {k: sizes[k] if type(sizes[k]) is int else TYPICAL_SIZE for t in terms for k in t}
+    known = {k: sizes[k] if type(sizes[k]) is int else SIZE_HINT for t in terms for k in t}
     return search([frozenset(term) for term in terms], frozenset(output), known)
 
 
-def _named_search(name: str, count: int) -> Any:
+def _find_search(name: str, count: int) -> Any:
     from opt_einsum.paths import get_path_fn
 
     if count > MAX_SEARCHED.get(name, count):

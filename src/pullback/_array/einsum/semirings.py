@@ -66,7 +66,7 @@ SEMIRINGS = {
 }
 
 
-def _aligned(x: Node, own: Labels, labels: Labels) -> Node:
+def _align(x: Node, own: Labels, labels: Labels) -> Node:
     """`x` with an axis for each of `labels`, of size 1 where it has none."""
     ordered = permute(x, (own.index(label) for label in labels if label in own))
     return reshape(ordered, (x.shape[own.index(label)] if label in own else 1 for label in labels))
@@ -78,6 +78,6 @@ def contract_in(semiring: Semiring, operands: Sequence[Node], plan: ContractionP
     for step, kept in zip(plan.path, plan.products, strict=True):
         b, a = (tensors.pop(at) for at in sorted(step, reverse=True))
         labels = (*kept, *(label for label in a[1] if label not in kept))
-        terms = semiring.multiply(_aligned(*a, labels), _aligned(*b, labels))
+        terms = semiring.multiply(_align(*a, labels), _align(*b, labels))
         tensors.append((semiring.total(terms, range(len(kept), len(labels))), kept))
-    return _aligned(*tensors[0], plan.output)
+    return _align(*tensors[0], plan.output)

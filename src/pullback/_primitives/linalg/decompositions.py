@@ -85,10 +85,10 @@ class Spectral(ExternCall):
 
 
 @lru_cache(maxsize=1024)
-def _driver(routine: Spectral, m: int, n: int, dtype: DType, option: Any) -> Driver:
-    for count in m * n, *routine.min_workspaces(m, n, dtype, option):
-        check_lapack_count(routine.name, count)
-    return routine.driver(m, n, dtype, option)
+def _driver(extern: Spectral, m: int, n: int, dtype: DType, option: Any) -> Driver:
+    for count in m * n, *extern.min_workspaces(m, n, dtype, option):
+        check_lapack_count(extern.name, count)
+    return extern.driver(m, n, dtype, option)
 
 
 class Svd(Spectral):

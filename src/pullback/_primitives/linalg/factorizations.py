@@ -118,7 +118,7 @@ class LU(Factorization):
         m, n = packed.shape[-2:]
         k, da = min(m, n), take_rows(da, order)
         square = rows(columns(packed, 0, k), 0, k)
-        lower, upper = unpacked(packed)
+        lower, upper = unpack_lu(packed)
         pivoted = without_zero_pivots(square)
         y = substitute(square, rows(da, 0, k), lower=True, unit=True)
         x = tril(over_upper(columns(y, 0, k), pivoted), -1)
@@ -130,7 +130,7 @@ class LU(Factorization):
         return [concat([top, bottom], top.ndim - 2), None, None, None]
 
 
-def unpacked(packed: Node) -> tuple[Node, Node]:
+def unpack_lu(packed: Node) -> tuple[Node, Node]:
     """The two factors in a result of `lu`."""
     k = min(packed.shape[-2:])
     lower = columns(packed, 0, k)
@@ -165,15 +165,15 @@ class QR(Factorization):
         assert da is not None
         if params[0] == "r":
             q, r = self(*inputs, params=("reduced",))
-            return _reduced_tangents(q, r, da)[1:]
+            return _jvp_reduced_qr(q, r, da)[1:]
         q, r = outputs
         if params[0] == "reduced" or m <= n:
-            return _reduced_tangents(q, r, da)
-        dq, dr = _reduced_tangents(columns(q, 0, n), rows(r, 0, n), da)
+            return _jvp_reduced_qr(q, r, da)
+        dq, dr = _jvp_reduced_qr(columns(q, 0, n), rows(r, 0, n), da)
         return [concat([dq, _complement_tangent(q, dq)], q.ndim - 1), _among_zeros(dr, r)]
 
 
-def _reduced_tangents(q: Node, r: Node, da: Node) -> list[Node]:
+def _jvp_reduced_qr(q: Node, r: Node, da: Node) -> list[Node]:
     m, k = q.shape[-2:]
     pivoted, seen = without_zero_pivots(columns(r, 0, k)), matmul(adjoint(q), da)
     c = over_upper(columns(seen, 0, k), pivoted)
@@ -202,8 +202,8 @@ def _complement_tangent(q: Node, dq1: Node) -> Node:
     corner = where(per_matrix(less(-1, sum_(log(pivots), [pivots.ndim - 1]))), corner, one)
     packed, order, *_ = lu(stop_gradient(corner))
     z = solve(corner, packed, order, adjoint(rows(q1, n, m)), adjoined=True)
-    pushed = subtract(adjoint(rows(dq1, n, m)), matmul(adjoint(rows(dq1, 0, n)), z))
-    dz = solve(corner, packed, order, pushed, adjoined=True)
+    right_side = subtract(adjoint(rows(dq1, n, m)), matmul(adjoint(rows(dq1, 0, n)), z))
+    dz = solve(corner, packed, order, right_side, adjoined=True)
     across = matmul(adjoint(q2), dq1)
     turn = subtract(matmul(across, z), matmul(adjoint(rows(q2, 0, n)), dz))
     turn = multiply(subtract(turn, adjoint(turn)), 0.5)

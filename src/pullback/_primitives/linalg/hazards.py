@@ -11,7 +11,7 @@ from typing import Any
 
 from pullback._ir.node import Node, Params, Primitive, Step, Tangents
 from pullback._primitives.arithmetic import abs_, stop_gradient
-from pullback._primitives.ruled import Ruled, ruled
+from pullback._primitives.ruled import Ruled, attach_jvp
 from pullback._primitives.views import all_batched
 
 # From the cotangents and the operands, to cotangents that are marked.
@@ -59,7 +59,7 @@ def magnitude(x: Node) -> Node:
     So the tangent of a level that is made from sums and products of these is the level of the
     next derivative, and one mark serves every order.
     """
-    return ruled(_magnitude_of_tangent, [abs_(stop_gradient(x))], [x])[0]
+    return attach_jvp(_magnitude_of_tangent, [abs_(stop_gradient(x))], [x])[0]
 
 
 def _magnitude_of_tangent(results: list[Node], operands: list[Node], seeds: Tangents) -> Tangents:

@@ -16,7 +16,7 @@ from pullback._primitives.reductions import argsort
 from pullback._primitives.views import all_batched, inverse, permute, reshape, without
 
 
-def shared_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> Node:
+def broadcast_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> Node:
     """Broadcast `solver`, which takes a right-hand side for each matrix of `stack`, against `b`.
 
     Right-hand sides that share a matrix become further columns, so it is never copied.
@@ -30,7 +30,7 @@ def shared_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> Node:
     return permute(reshape(x, moved.shape), inverse(axes))
 
 
-def _substituted(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any:
+def _substitute(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any:
     from scipy.linalg import get_blas_funcs
 
     trsm, x = get_blas_funcs("trsm", dtype=b.dtype), np.empty(b.shape, b.dtype)
@@ -47,7 +47,7 @@ class Substitution(ExternCall):
         return (inputs[0].type,), None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return lambda b, a: [_substituted(a, b, *step.params)]
+        return lambda b, a: [_substitute(a, b, *step.params)]
 
 
 class Solver(Primitive):
@@ -56,16 +56,16 @@ class Solver(Primitive):
     The inputs are `b`, `a` and perhaps its factors, all with the same stack.
     """
 
-    def used(self, a: Node, params: Params) -> Node:
+    def mask_unread(self, a: Node, params: Params) -> Node:
         """`a` with zeros for the elements that are not read."""
         return a
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         db, da, *_ = tangents
         if da is not None:
-            da = self.used(da, node.params)
-            pull = matmul(adjoint(da) if node.params[0] else da, node)
-            db = negative(pull) if db is None else subtract(db, pull)
+            da = self.mask_unread(da, node.params)
+            term = matmul(adjoint(da) if node.params[0] else da, node)
+            db = negative(term) if db is None else subtract(db, term)
         return db and self.bind((db, *node.inputs[1:]), node.params)
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
@@ -77,7 +77,7 @@ class Solver(Primitive):
         if any(batched[1:]):
             return self.bind(tuple(all_batched(inputs, batched)), params)
         b, *system = inputs
-        return shared_solve(lambda x: self.bind((x, *system), params), system[0].shape[:-2], b)
+        return broadcast_solve(lambda x: self.bind((x, *system), params), system[0].shape[:-2], b)
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(map(stack_work, inputs[:2]))
@@ -91,12 +91,12 @@ class Triangular(Solver):
     ) -> Node:
         return self.bind((b, a), (adjoined, lower, unit))
 
-    def used(self, a: Node, params: Params) -> Node:
+    def mask_unread(self, a: Node, params: Params) -> Node:
         _, lower, unit = params
         return tril(a, -int(unit)) if lower else triu(a, int(unit))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return lambda b, a: _substituted(a, b, *step.params)
+        return lambda b, a: _substitute(a, b, *step.params)
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         return SUBSTITUTION(*inputs, params=params)[0]
@@ -112,14 +112,14 @@ class Factorised(Solver):
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         def plain(b: Any, a: Any, packed: Any, order: Any) -> Any:
-            y = _substituted(packed, np.take_along_axis(b, order[..., None], -2), False, True, True)
-            return _substituted(packed, y, False, False, False)
+            y = _substitute(packed, np.take_along_axis(b, order[..., None], -2), False, True, True)
+            return _substitute(packed, y, False, False, False)
 
-        def adjoined(b: Any, a: Any, packed: Any, order: Any) -> Any:
-            y = _substituted(packed, _substituted(packed, b, True, False, False), True, True, True)
+        def solve_adjoint(b: Any, a: Any, packed: Any, order: Any) -> Any:
+            y = _substitute(packed, _substitute(packed, b, True, False, False), True, True, True)
             return np.take_along_axis(y, np.argsort(order)[..., None], -2)
 
-        return adjoined if step.params[0] else plain
+        return solve_adjoint if step.params[0] else plain
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         b, _, packed, order = inputs

@@ -55,7 +55,7 @@ from pullback._primitives.linalg.matrices import (
     stack_work,
 )
 from pullback._primitives.linalg.solving import solve
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 from pullback._primitives.views import concat
 from pullback._support.dtypes import Array
 
@@ -68,38 +68,38 @@ class Decomposition(ExternCall):
     routine's option.
     """
 
-    def __init__(self, name: str, routine: Spectral, rule: _Rule) -> None:
+    def __init__(self, name: str, extern: Spectral, rule: _Rule) -> None:
         super().__init__(name)
-        self.routine, self.rule = routine, rule
+        self.extern, self.rule = extern, rule
 
     def of(self, operation: str, a: Node, option: Any = None) -> list[Node]:
         return self(a, params=(operation, option))
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
-        return self.routine.types(inputs[0], params[1]), None
+        return self.extern.types(inputs[0], params[1]), None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        def checked(a: Array) -> list[Array]:
-            *results, status = self.routine.compute(a, step.shape, step.params[1])
+        def check(a: Array) -> list[Array]:
+            *results, status = self.extern.compute(a, step.shape, step.params[1])
             if status.any():
                 failure = _failure(step.params[0], finite=NOT_FINITE not in status)
                 raise failure.error(0, 0, step.source)
             return results
 
-        return checked
+        return check
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(super().work(step, inputs), stack_work(inputs[0]))
 
     def expansion(self, inputs: list[Node], params: Params) -> list[Node]:
-        *results, status = self.routine(*inputs, params=params[1:])
+        *results, status = self.extern(*inputs, params=params[1:])
 
-        def checked(x: Node) -> Node:
+        def check(x: Node) -> Node:
             own = per_matrix(status, x.ndim - status.ndim)
             x = ensure(less(NOT_FINITE, own), x, _failure(params[0], finite=False), True)
             return ensure(less(own, 1), x, _failure(params[0], finite=True), True)
 
-        return list(map(checked, results))
+        return list(map(check, results))
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
@@ -154,16 +154,16 @@ def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[N
     # One zero of a real square matrix only changes sign, so nothing is divided by it.
     gaps = relative_gaps(s, from_zero=is_complex(u) or not u.shape[-2] == v.shape[-2] == k)
 
-    def leading(dx: Node, rest: list[Node], rank: Dim) -> Node:
+    def mark_leading(dx: Node, rest: list[Node], rank: Dim) -> Node:
         dx = concat([dx, *rest], dx.ndim - 1) if rest else columns(dx, 0, rank)
         return mark(dx, columns(gaps, 0, rank), Hazard.GAP)
 
     ds, tangents = cast(diagonal(p), s.dtype), list[Node]()
     for rank in ranks:
         tangents += (
-            leading(du, rest_u, rank),
+            mark_leading(du, rest_u, rank),
             columns(ds, 0, rank),
-            adjoint(leading(dv, rest_v, rank)),
+            adjoint(mark_leading(dv, rest_v, rank)),
         )
     return tangents
 
@@ -188,17 +188,17 @@ def _side(u: Node, s: Node, turn: Node, beyond: Node) -> list[Node]:
     ]
 
 
-def truncated(a: Node, whole: list[Node], rank: Dim) -> list[Node]:
+def truncate_svd(a: Node, whole: list[Node], rank: Dim) -> list[Node]:
     """The first `rank` triplets of `whole`, a reduced `svd` of `a` with no derivative.
 
     Unlike those of plain slices, their tangents have no hazard from gaps among the other values.
     """
     u, s, vh = whole
     parts = [columns(u, 0, rank), columns(s, 0, rank), rows(vh, 0, rank)]
-    return ruled(_truncated_rule, [*whole, *parts], [a])[3:] if a.flags else parts
+    return attach_jvp(_jvp_truncated_svd, [*whole, *parts], [a])[3:] if a.flags else parts
 
 
-def _truncated_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+def _jvp_truncated_svd(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
     assert tangents[-1] is not None
     return _svd_tangents(results[:3], tangents[-1], [s.shape[-1] for s in results[1::3]])
 

@@ -56,7 +56,7 @@ from pullback._primitives.linalg.matrices import (
     product,
 )
 from pullback._primitives.reductions import max_
-from pullback._primitives.ruled import ruled
+from pullback._primitives.ruled import attach_jvp
 from pullback._primitives.views import or_zeros
 
 _CUT = (
@@ -79,7 +79,9 @@ class Response(ExternCall):
         return (inputs[0].type, inputs[1].type), None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return lambda *xs: interpreter(_spelled_out(*((x.shape, x.dtype) for x in xs)))(list(xs))
+        return lambda *xs: interpreter(_build_response_program(*((x.shape, x.dtype) for x in xs)))(
+            list(xs)
+        )
 
     def expansion(self, inputs: list[Node], params: Params) -> list[Node]:
         f, g, _, _, _, u, v, on_sums, on_differences, on_rest = inputs
@@ -114,7 +116,7 @@ RESPONSE = Response("response")
 
 
 @lru_cache(maxsize=64)
-def _spelled_out(*types: Type) -> Program:
+def _build_response_program(*types: Type) -> Program:
     return Program.build(types, lambda inputs: RESPONSE.expansion(inputs, ()))
 
 
@@ -141,7 +143,7 @@ def split(
     results = [times(columns(basis, 0, rank), roots) for basis in (u, v)]
     results.append(diagonal_matrix(cast(reciprocal(leading, spare), m.dtype)))
     rule = _SplitRule(operation, may_rise)
-    return ruled(rule, results, [m, u, s, v, kept]) if m.flags else results
+    return attach_jvp(rule, results, [m, u, s, v, kept]) if m.flags else results
 
 
 @dataclass(frozen=True)

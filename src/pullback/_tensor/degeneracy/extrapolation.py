@@ -224,26 +224,30 @@ class _Extrapolator:
         size = distance.size * steps * (1, 1.4)[path]
         if distance.moves_inputs:
             return self._try(
-                self._moved(size, path), Trial(self.notes, Split(path, 0, 0, noise=jitter), jitter)
+                self._move_inputs(size, path),
+                Trial(self.notes, Split(path, 0, 0, noise=jitter), jitter),
             )
         reach = 4 * distance.size if distance.extrapolates else 0
         split = Split(path, size, reach, distance.absolute)
         return self._try(self.arrays, Trial(self.notes, split, jitter))
 
-    def _moved(self, size: float, path: int) -> list[Array]:
+    def _move_inputs(self, size: float, path: int) -> list[Array]:
         """The paths leave to opposite sides, so that they disagree at a kink."""
         arrays, active = list(self.arrays), np.flatnonzero(self.fallback.active)
         points, tangents = [arrays[at] for at in active], arrays[len(self.fallback.active) :]
         if self.fallback.directional and [x.shape for x in points] == [t.shape for t in tangents]:
             rates = (
-                np.abs(t).max(initial=0) / _typical(x)
+                np.abs(t).max(initial=0) / _estimate_magnitude(x)
                 for x, t in zip(points, tangents, strict=True)
             )
             rate = float(max(rates)) or 1
             moves = [t / rate for t in tangents]
         else:
             shared, own = np.random.default_rng(2), np.random.default_rng(path)
-            moves = [_typical(x) * _signs(shared, x) * own.uniform(0.3, 1, x.shape) for x in points]
+            moves = [
+                _estimate_magnitude(x) * _signs(shared, x) * own.uniform(0.3, 1, x.shape)
+                for x in points
+            ]
         for at, move in zip(active, moves, strict=True):
             arrays[at] = arrays[at] + np.float64(-size if path else size) * move
         return arrays
@@ -259,7 +263,7 @@ class _Extrapolator:
         return [np.full(shape, np.nan) for shape in self.shapes]
 
 
-def _typical(x: Array) -> float:
+def _estimate_magnitude(x: Array) -> float:
     sizes = np.abs(x[np.isfinite(x) & (x != 0)]).astype(float64)
     return float(np.median(sizes)) if sizes.size else 1.0
 

@@ -43,7 +43,7 @@ from pullback._support.dtypes import bool_, float64, uint64
 from pullback._tensor.degeneracy.extrapolation import LIMIT, Fallback
 from pullback._tensor.degeneracy.trials import hazards
 from pullback._transforms import autodiff
-from pullback._transforms.batching import batch_program, forced
+from pullback._transforms.batching import batch_program, force_batched
 
 
 class DegeneracyGuard(HigherOrder):
@@ -96,7 +96,7 @@ class DegeneracyGuard(HigherOrder):
         program, marks = batch_program(fallback.program, tuple(masks[2]), batch)
         if marks != (wanted := tuple(map(max, marks, masks[0]))):
             program, _ = batch_program(fallback.program, tuple(masks[2]), batch, wanted)
-        plain = forced(plain, tuple(masks[0]), wanted, batch)
+        plain = force_batched(plain, tuple(masks[0]), wanted, batch)
         return self(fallback.of(program), plain, _any(flag), operands), wanted
 
 
@@ -137,7 +137,7 @@ def _flag(program: Program, inputs: Sequence[Node], order: int) -> list[Node]:
 
 
 @derived
-def _flagged(program: Program, order: int) -> Program:
+def _add_hazard_flag(program: Program, order: int) -> Program:
     return Program.build(program.inputs, lambda inputs: _flag(program, inputs, order))
 
 
@@ -146,13 +146,13 @@ def _flag_inside(step: Step, operands: list[Node], order: int) -> list[Node]:
     op, params, no = step.op, step.params, constant(False, bool_)
     if op in (COND, SCAN) or isinstance(op, Call | Checkpoint):
         return emit(
-            op, operands, *(_flagged(p, order) if type(p) is Program else p for p in params)
+            op, operands, *(_add_hazard_flag(p, order) if type(p) is Program else p for p in params)
         )
     if op is not WHILE:  # a derivative has no other kind of step round a rule of its own
         return [*replay(step, operands), no]
     (body, test), carried = params, len(step.shape)
 
-    def flagged_body(nodes: list[Node]) -> list[Node]:
+    def run_body(nodes: list[Node]) -> list[Node]:
         before = nodes.pop(carried)
         *carry, flag = _flag(body, nodes, order)
         return [*carry, bitwise_or(before, flag)]
@@ -160,16 +160,16 @@ def _flag_inside(step: Step, operands: list[Node], order: int) -> list[Node]:
     types = [*body.inputs[:carried], no.type, *body.inputs[carried:]]
     test = Program.build(types, lambda xs: params[1].apply(*xs[:carried], *xs[carried + 1 :]))
     operands = [*operands[:carried], no, *operands[carried:]]
-    return emit(op, operands, Program.build(types, flagged_body), test)
+    return emit(op, operands, Program.build(types, run_body), test)
 
 
 @derived
-def _unguarded(program: Program) -> Program:
+def _strip_guards(program: Program) -> Program:
     """`program` without guards, so that its derivative can be taken at nearby points."""
 
     def rule(step: Step, operands: list[Node]) -> Any:
         if step.op is not GUARD:
-            params = tuple(_unguarded(p) if type(p) is Program else p for p in step.params)
+            params = tuple(_strip_guards(p) if type(p) is Program else p for p in step.params)
             return replay(step._replace(params=params), operands)
         inner = step.params[1].program
         plain, flag, inputs, _ = cut(operands, len(step.shape), 1, len(inner.inputs))
@@ -202,7 +202,7 @@ def _hoist_decompositions(program: Program, active: Mask) -> tuple[Program, Prog
     return Program.of(inputs, fixed), Program.of([*fixed, *inputs], outputs)
 
 
-def _guarded(
+def _derive_with_guard(
     derive: Callable[[Program, Mask, Mask], Program], program: Program, active: Mask, given: Mask
 ) -> Program:
     plain = derive(program, active, given)
@@ -210,7 +210,7 @@ def _guarded(
         return plain
     inner = (step.params[1].order for step in plain.all_steps() if step.op is GUARD)
     order, count = 1 + max(inner, default=0), len(program.outputs)
-    whole = _unguarded(derive(_unguarded(program), active, given))
+    whole = _strip_guards(derive(_strip_guards(program), active, given))
     whole = with_supports(whole, tuple(at >= len(active) for at in range(len(whole.inputs))))
     alone = Program.build(whole.inputs, lambda inputs: whole.apply(*inputs)[count:])
     if not (kinds := {step.params[0] for step in hazards(alone)}):
@@ -232,10 +232,10 @@ def _guarded(
 @derived
 def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
     """`derivatives.jvp_program`, for a whole function of the user's."""
-    return _guarded(autodiff.jvp_program, program, active, wanted)
+    return _derive_with_guard(autodiff.jvp_program, program, active, wanted)
 
 
 @derived
 def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     """`derivatives.vjp_program`, for a whole function of the user's."""
-    return _guarded(autodiff.vjp_program, program, active, given)
+    return _derive_with_guard(autodiff.vjp_program, program, active, given)

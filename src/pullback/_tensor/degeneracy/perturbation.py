@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 
 def decompose(
-    routine: Spectral,
+    extern: Spectral,
     option: Any,
     a: Array,
     precision: DType,
@@ -41,24 +41,24 @@ def decompose(
     `marked` decomposition is changed further.
     """
     option = {"values": "reduced", False: True}.get(option, option)
-    results = _compute(routine, a, option)
+    results = _compute(extern, a, option)
     if not a.size:
         return results
     narrow = complex_of(precision) if KIND[a.dtype] == "c" else real_of(precision)
     if not split:
-        earlier = _compute(routine, a.astype(narrow), option) if narrow != a.dtype else None
+        earlier = _compute(extern, a.astype(narrow), option) if narrow != a.dtype else None
     if earlier and earlier[0].shape == results[0].shape:
-        results = _ALIGNERS[routine](results, earlier)
+        results = _ALIGNERS[extern](results, earlier)
     if not marked:
         return results
     # A trial that moves the inputs moves them by less than single precision tells apart.
     eps = float(np.finfo(a.dtype if split and not split.size else narrow).eps)
-    return _SPLITTERS[routine](a, results, eps + (split.noise if split else 0), split)
+    return _SPLITTERS[extern](a, results, eps + (split.noise if split else 0), split)
 
 
-def _compute(routine: Spectral, a: Array, option: Any) -> list[Array]:
-    types = routine.types(placeholder(a.shape, a.dtype), option)
-    *results, status = routine.compute(a, types, option)
+def _compute(extern: Spectral, a: Array, option: Any) -> list[Array]:
+    types = extern.types(placeholder(a.shape, a.dtype), option)
+    *results, status = extern.compute(a, types, option)
     for x in results:
         x[status != 0] = np.nan
     return results
@@ -124,7 +124,7 @@ def _scales(sizes: Array, split: Split) -> Array:
     return np.maximum(sizes, np.where(np.isfinite(least), least, 1))
 
 
-def _multiplets(values: Array, noise: Array) -> tuple[Array, Array]:
+def _group_degenerate(values: Array, noise: Array) -> tuple[Array, Array]:
     """Ascending values made equal within each multiplet, and which multiplet each is in."""
     apart = ~(np.diff(values) <= np.maximum(noise[..., 1:], noise[..., :-1]))
     numbers = np.cumulative_sum(apart, axis=-1, include_initial=True)
@@ -169,7 +169,7 @@ def _rotation(x: Array, numbers: Array, free: Array | bool, seed: Any) -> Array:
 def _split_eigh(a: Array, results: list[Array], eps: float, split: Split | None) -> list[Array]:
     w, v = results
     sizes, noise = _sizes(a, v, w, v, eps)
-    w, numbers = _multiplets(w, noise + 4 * _residuals(a, v, w, v))
+    w, numbers = _group_degenerate(w, noise + 4 * _residuals(a, v, w, v))
     if not split:
         return [w, v]
     return [_spread(w, sizes, split, False), v @ _rotation(v, numbers, False, split.seed)]
@@ -180,7 +180,7 @@ def _split_svd(a: Array, results: list[Array], eps: float, split: Split | None) 
     k, whole_v = s.shape[-1], _adjoint(vh)
     u, s, v = whole_u[..., k - 1 :: -1], s[..., ::-1], whole_v[..., k - 1 :: -1]  # ascending
     sizes, noise = _sizes(a, u, s, v, eps)
-    s, numbers = _multiplets(s, noise + 4 * _residuals(a, u, s, v))
+    s, numbers = _group_degenerate(s, noise + 4 * _residuals(a, u, s, v))
     if split:  # the two sides turn together, but not in a null space
         null = s == 0
         free = null & (KIND[a.dtype] == "c")

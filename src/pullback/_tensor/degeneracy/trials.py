@@ -81,19 +81,21 @@ class Hook(ExternCall):
         return lambda *arrays: step.params[0](_current.get(), *arrays)
 
 
-def _decomposed(step: Step, marked: bool, place: object, trial: Trial, a: Array) -> list[Array]:
+def _decompose_in_trial(
+    step: Step, marked: bool, place: object, trial: Trial, a: Array
+) -> list[Array]:
     assert isinstance(step.op, Decomposition)
-    routine, option, precision = step.op.routine, step.params[1], step.shape[0][1]
+    extern, option, precision = step.op.extern, step.params[1], step.shape[0][1]
     earlier = trial.recall(place, noted := list[Array]())
-    key = routine, option, precision, marked, a.shape, a.dtype, blake2b(a.tobytes()).digest()
+    key = extern, option, precision, marked, a.shape, a.dtype, blake2b(a.tobytes()).digest()
     if key not in trial.decompositions:
-        results = decompose(routine, option, a, precision, marked, trial.split, earlier)
+        results = decompose(extern, option, a, precision, marked, trial.split, earlier)
         trial.decompositions[key] = [trial.shake(x) if x.ndim == a.ndim else x for x in results]
     noted += (results := list(trial.decompositions[key]))
     return [results[len(results) // 3]] if len(step.shape) == 1 else results
 
 
-def _compared(place: object, trial: Trial, outcome: Array, tie: Array) -> list[Array]:
+def _replay_comparison(place: object, trial: Trial, outcome: Array, tie: Array) -> list[Array]:
     """A threshold on values falls as it does at the point itself, or the function would change."""
     earlier = trial.recall(place, (outcome, tie))
     if earlier is None or np.shape(earlier[0]) != np.shape(outcome):
@@ -101,7 +103,7 @@ def _compared(place: object, trial: Trial, outcome: Array, tie: Array) -> list[A
     return [np.where(earlier[1], outcome, earlier[0])]
 
 
-def _probed(hazard: Hazard, trial: Trial, x: Array, level: Array) -> list[Array]:
+def _probe_hazard(hazard: Hazard, trial: Trial, x: Array, level: Array) -> list[Array]:
     if not (split := trial.split):
         gaps = level if hazard is Hazard.GAP else np.where(level <= 0, math.inf, 0)
         trial.least_gap = float(np.min(gaps, initial=trial.least_gap))
@@ -148,27 +150,29 @@ class _TrialBuilder:
         if isinstance(step.op, HigherOrder) and step.op.inlined:
             return self._inline(step.params[0], operands)
         if isinstance(step.op, Decomposition):
-            run = partial(_decomposed, step, step.source in self.lines, object())
+            run = partial(_decompose_in_trial, step, step.source in self.lines, object())
             results = _hook(run, step.shape, *operands)
             self.of_values.add(values := results[len(results) // 3])
             self.of_vectors.update(x for x in results if x is not values)
             return results
-        new = self._widened(program, step, operands)
+        new = self._widen(program, step, operands)
         if not self.of_vectors.isdisjoint(operands):
             self.of_vectors.update(new if step.dtype is None else [new])
         elif not self.of_values.isdisjoint(operands):
             if step.op in (less, less_equal):
-                (new,) = _hook(partial(_compared, object()), [new.type], new, equal(*operands))
+                (new,) = _hook(
+                    partial(_replay_comparison, object()), [new.type], new, equal(*operands)
+                )
             elif step.op in _ABSORBING and step.dtype in INEXACT:
                 (new,) = _hook(_shake, [new.type], new)
             self.of_values.update(new if step.dtype is None else [new])
         return new
 
-    def _widened(self, program: Program, step: Step, operands: list[Node]) -> Any:
+    def _widen(self, program: Program, step: Step, operands: list[Node]) -> Any:
         if step.op is mark and step.params[0] is Hazard.FLOOR:
             return zeros(*operands[0].type) if step.source in self.lines else operands[0]
         if step.op is mark:
-            return _hook(partial(_probed, *step.params), [operands[0].type], *operands)[0]
+            return _hook(partial(_probe_hazard, *step.params), [operands[0].type], *operands)[0]
         if step.op in (CONSTANT, bitcast, nextafter) or isinstance(step.op, Opaque):
             types = (program.types[index][1] for index in step.inputs)
             new = replay(step, list(map(cast, operands, types)))
