@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = exact(prog="pullback", description=pb.__doc__)
     parser.add_argument("--version", action="version", version=f"pullback {pb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=exact)  # type: ignore[call-overload]
-    info = commands.add_parser("info", help="show the version, processor, devices and cache")
+    info = commands.add_parser("info", help="show the version, CPU, devices and cache")
     info.set_defaults(run=_info)
     generate = commands.add_parser(
         "generate",

@@ -1,4 +1,4 @@
-"""How a write to each kind of part is made in its whole. See `parts.py`."""
+"""How a write to each kind of part is made in its whole. See `_tensor/parts.py`."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -47,7 +47,7 @@ from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.views import iota, or_zeros
 from pullback._transforms.autodiff import jvp
 
-FEW_QUERIES = 6  # the kernel runs its lanes along the queries, and so few would leave them idle
+FEW_QUERIES = 6  # the kernel's SIMD lanes run along the queries; this few leave most idle
 
 
 def _reciprocal(total: Node) -> Node:
@@ -56,7 +56,7 @@ def _reciprocal(total: Node) -> Node:
 
 
 def _apply_weight(weight: Node, x: Node) -> Node:
-    """Their product. A weight of zero discards `x`, so that no derivative meets a NaN in it."""
+    """`weight * x`, where a zero weight discards `x`, so that no derivative meets a NaN in it."""
     return where(equal(weight, 0), 0, multiply(weight, x))
 
 
@@ -91,7 +91,7 @@ def weights(inputs: Sequence[Node], biased: bool) -> list[Node]:
 
 
 class FlashAttention(ExternCall):
-    """Its meaning and its other derivatives come from its definition in plain primitives."""
+    """A fused attention step. Its other rules come from its definition in plain primitives."""
 
     def definition(self, inputs: list[Node], biased: bool) -> list[Node]:
         raise NotImplementedError(self.name)

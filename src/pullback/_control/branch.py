@@ -105,7 +105,7 @@ def cond(
 
 @derived
 def is_delicate(program: Program) -> bool:
-    """Whether inputs that it was not meant for could make it raise, hang or spoil a gradient."""
+    """Whether running it on an inactive element could raise, hang or spoil a gradient."""
     return any(
         s.op in (check_index, matmul) or isinstance(s.op, HigherOrder | ExternCall)
         for s in program.all_steps()
@@ -113,7 +113,7 @@ def is_delicate(program: Program) -> bool:
 
 
 def fill_inactive(inputs: Sequence[Node], batched: Mask, takes: Node) -> list[Node]:
-    """`inputs`, where each element that sits out repeats one that takes part."""
+    """`inputs`, with each inactive element of the batch replaced by an active one."""
     if takes.shape[0] == 0:
         return list(inputs)
     element = where(takes, iota(takes.shape[0]), first_true(takes, 0))

@@ -60,10 +60,10 @@ class Checkpoint(HigherOrder):
 
 
 class Replay(Checkpoint):
-    """A derivative, applied later, that repeats the random draws of its forward pass.
+    """A derivative, applied later, that repeats the random samples of its forward pass.
 
-    Its first input is a draw made with that pass. A `vmap` that does not batch this input began
-    after the draws were made, and so must not change them.
+    Its first input is a sample from that pass. A `vmap` that does not batch this input began after
+    the samples were drawn, and so must not change them.
     """
 
     def batch_all(
@@ -134,7 +134,7 @@ class Custom(HigherOrder):
         return tuple(any(active) and dtype in INEXACT for _, dtype in params[0].results)
 
     def _reattach_rule(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
-        """The `outputs` that the rule computed, with the rule as their derivative once more."""
+        """Make the rule the derivative of the `outputs` that it computed, for higher orders."""
         _, rule, count, name = params
         program, wider = _pass_outputs_on(rule.program, len(inputs), len(outputs))
         return emit(self, [*inputs, *map(stop_gradient, outputs)], program, wider, count, name)
@@ -175,7 +175,7 @@ class Custom(HigherOrder):
 
 @derived
 def _pass_outputs_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
-    """A function that is handed its outputs as further inputs, and `rule` made to fit it."""
+    """A function that takes its outputs as extra inputs, and `rule` adapted to that."""
     types = [*rule.inputs[:inputs], *rule.results[:outputs]]
 
     def wider() -> Program:

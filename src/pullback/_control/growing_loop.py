@@ -1,4 +1,4 @@
-"""The loop whose carry changes size."""
+"""Loops whose carry has data-dependent sizes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -64,7 +64,7 @@ GROW = DynamicWhile("grow")
 
 
 def _pad_carries(inputs: Nodes, params: Params) -> Program:
-    """The same loop on carries of one size, the largest, which a first run finds."""
+    """The same loop with its carries padded to their largest sizes, which a first run finds."""
     (body, test, inner, final), carried = params, len(params[0].outputs)
     types, caps = body.inputs[:carried], [Name("most").size for _ in inner]
     roomy = substitute(types, {size.atom: cap for size, cap in zip(inner, caps, strict=True)})

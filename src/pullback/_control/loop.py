@@ -169,10 +169,10 @@ def _backwards(
     undo: Callable[[Nodes, Nodes], Nodes],
     start: Nodes,
 ) -> Nodes:
-    """Fold `undo` over the loop's carries, last first, in memory that is fixed beforehand.
+    """Fold `undo` over the loop's carries, last first, by checkpointing in bounded memory.
 
-    A stack holds earlier carries, each with its step number. To reach a later carry, run the
-    loop on from the top one, and push every carry if they fit, or else the one half way.
+    A stack holds earlier carries, each with its step number. To reach a later carry, run the loop
+    on from the top one, and push every carry if they fit, or else the one half way.
     """
     size = sum(x.size * x.dtype.itemsize for x in init)
     slots = max(MIN_SLOTS, min(STACK_BYTES // max(size, 1), MAX_SLOTS) if type(size) is int else 0)

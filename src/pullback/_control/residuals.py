@@ -1,4 +1,4 @@
-"""What a scan keeps of each step, for its backward loop."""
+"""Scan residuals: what each step saves for the backward loop."""
 
 import math
 from collections.abc import Iterable
@@ -14,20 +14,20 @@ from pullback._primitives.masks import Mask, chosen, cut
 from pullback._primitives.squares import RECALLED
 from pullback._transforms.autodiff import vjp_through
 
-MAX_CARRIES = 8  # a step's products are kept if they take no more memory than so many carries
+MAX_CARRIES = 8  # a step saves its matmuls if they are at most this many times its carry
 
 
 @derived
 def choose_residuals(
     body: Program, active: Mask, carried: int, moving: int
 ) -> tuple[Program, Program, Mask]:
-    """The body that also gives some of its products, the body that takes those as last inputs,
-    and which of the carries and the products the backward step reads.
+    """Decide which matmul results a scan saves, instead of computing them again.
+
+    Returns the body that also outputs them, the body that takes them as its last inputs, and a mask
+    of the carries and residuals that the backward step reads.
     """
-    multiplies = any(step.op is matmul for step in inline_calls(body).steps)
-    if (
-        multiplies and not inline_calls(body).bound
-    ):  # a size that is found from data cannot be stacked
+    has_matmul = any(step.op is matmul for step in inline_calls(body).steps)
+    if has_matmul and not inline_calls(body).bound:  # data-dependent sizes cannot be stacked
         saving, reusing = _split_at_matmuls(inline_calls(body), moving)
         residuals = reusing.inputs[len(active) :]
         read = _read_by_adjoint(reusing, (*active, *[False] * len(residuals)))
@@ -42,7 +42,7 @@ def _bytes(types: Iterable[Type]) -> int:
 
 
 def _split_at_matmuls(body: Program, moving: int) -> tuple[Program, Program]:
-    """For the products that change from step to step, as the first `moving` inputs do."""
+    """Those two bodies, for the matmuls that depend on the first `moving` inputs."""
     changing, steps = set(range(moving)), []
     for index, step in enumerate(body.steps, len(body.inputs)):
         if not changing.isdisjoint(step.inputs):

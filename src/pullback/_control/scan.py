@@ -101,7 +101,7 @@ class Scan(HigherOrder):
     def vjp_rule(
         self, inputs: list[Node], active: Mask, params: Params
     ) -> tuple[list[Node], Pullback]:
-        """Keeps each step's carry and products. The backward loop computes the rest again."""
+        """Saves each step's carry and residuals. The backward loop recomputes the rest."""
         body, carried, scanned, length, reverse = params
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         init, xs, fixed = cut(inputs, carried, scanned)

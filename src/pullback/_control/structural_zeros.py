@@ -110,7 +110,7 @@ def _count_carries(step: Step) -> int:
 
 
 def _find_inner_demand(step: Step, asked: Mask) -> tuple[Mask, Mask]:
-    """For a step that holds programs: the inputs and the results whose supports are needed."""
+    """For a higher-order step: the inputs and the results whose supports are needed."""
     if step.op is COND:
         return (False, *either(*(_demand(branch, asked)[0] for branch in step.params))), asked
     if step.op in (SCAN, WHILE):
@@ -237,7 +237,7 @@ def _through(
 
 
 def _join(values: Sequence[Any], masks: Sequence[Any], marks: Mask) -> list[Any]:
-    """Each mask goes straight after its value."""
+    """Interleave values and masks, each mask straight after its value."""
     pairs = zip(values, spread(masks, marks), strict=True)
     return [x for pair in pairs for x in pair if x is not None]
 

@@ -1,7 +1,8 @@
-"""Sizes that depend on data.
+"""Data-dependent sizes.
 
-A node that binds a name finds its value. The nodes that use the name need not have that one among
-their inputs, as `zeros((count,))` shows, so whatever closes a graph has to look for it.
+A `Measure` node binds a size's name to a value. The nodes that use the name need not have it among
+their inputs, as `zeros((count,))` shows, so whatever turns a graph into a program has to look for
+it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from pullback._support.dtypes import bool_
 
 
 class _Registry:
-    in_use = False  # until it is, nothing needs looking for
+    in_use = False  # programs skip the search for binders until a first one exists
 
 
 def register(node: Node) -> Node:
@@ -24,7 +25,7 @@ def register(node: Node) -> Node:
 
 
 class Measure(Primitive):
-    """Gives its parameter, a name, the value of an int64 scalar. The result is empty."""
+    """Binds its parameter, a data-dependent size, to an int64 scalar. The result is empty."""
 
     smooth = False
 
@@ -51,7 +52,7 @@ measure = Measure("measure")
 
 
 def find_names(step: Node | Step) -> frozenset[Name]:
-    """The names whose values it needs."""
+    """The symbolic sizes whose values it needs."""
     names = names_in((step.shape, step.params))
     for param in step.params:
         names |= getattr(param, "free", frozenset())
@@ -59,7 +60,7 @@ def find_names(step: Node | Step) -> frozenset[Name]:
 
 
 def shown_by(types: Iterable[Type]) -> dict[Any, tuple[int, int]]:
-    """The names that are a size of one of these types, each with which type and axis."""
+    """The names that can be read off these types' shapes, each with its type and axis."""
     return {
         size.atom: (number, axis)
         for number, (shape, _) in enumerate(types)

@@ -32,16 +32,16 @@ def solve(pairs: Iterable[tuple[Dim, Dim]], known: Sizes = NO_SIZES) -> dict[Nam
 
 
 def offsets(loops: Sequence[tuple[int, int]]) -> Array:
-    """Where nested loops step to, from the stride and the extent of each."""
+    """The offset of each iteration of nested loops, given each loop's stride and extent."""
     steps = (np.arange(extent, dtype=int64) * stride for stride, extent in loops)
     return np.ravel(reduce(np.add.outer, steps))
 
 
 class Evaluator:
-    """A quick `substitute`, for nested tuples of sizes that are evaluated again and again.
+    """`substitute` compiled to Python, for tuples of sizes that are evaluated repeatedly.
 
-    Beside the result it gives all that was computed on the way, which addresses may point into.
-    It pickles as its code and the objects that this uses.
+    Beside the result it returns all intermediate values, which addresses in the result may point
+    into. It pickles as its code and the objects that the code uses.
     """
 
     def __init__(self, sizes: tuple[Any, ...]) -> None:

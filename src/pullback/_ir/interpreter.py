@@ -19,7 +19,7 @@ class Interpreter:
         self._plans: dict[bool, list[tuple[Any, ...]]] = {}  # by whether they look for NaNs
 
     def _plan(self, check_nans: bool) -> list[tuple[Any, ...]]:
-        """For each step: a function, its one or two operands, and the values that then die."""
+        """For each step: a function, its one or two operands, and the values last used there."""
         program, plan = self.program, list[tuple[Any, ...]]()
         last_use = {index: at for at, step in enumerate(program.steps) for index in step.inputs}
         for index in program.outputs:
@@ -93,6 +93,6 @@ def settle(value: Any) -> Any:
 
 
 def through_graph(body: Callable[[list[Node]], Sequence[Node]], arrays: Sequence[Any]) -> list[Any]:
-    """The NumPy meaning of a primitive that `body` spells out in others."""
+    """The NumPy implementation of a primitive that `body` defines by other primitives."""
     types = [(x.shape, canonical(x.dtype)) for x in arrays]
     return interpreter(Program.build(types, body))(list(arrays))

@@ -17,11 +17,11 @@ from pullback._support.dtypes import INEXACT, KIND, Array, DType, canonical
 # What a node depends on. It inherits these flags from its inputs.
 ABSTRACT = 1  # an input that has no value, as inside `jit`
 TRACED = 2  # an input of a transformation that is being traced
-VARIED = 4  # smoothly, an input that is being differentiated
-TAPED = 8  # smoothly, a tensor on the tape
-SPENT = 16  # smoothly, a tape that `backward` has freed
+VARIED = 4  # differentiably, an input that is being differentiated
+TAPED = 8  # differentiably, a tensor on the tape
+SPENT = 16  # differentiably, a tape that `backward` has freed
 SMOOTH = VARIED | TAPED | SPENT
-SATURATED_COST = 1 << 29  # it doubles along a chain that uses each value twice
+SATURATED_COST = 1 << 29  # caps `pending_cost`, which can double at each step of a chain
 
 Params: TypeAlias = tuple[Any, ...]
 Type: TypeAlias = tuple[Shape, DType]
@@ -73,7 +73,7 @@ class Node:
         if flags & SMOOTH and not (op.smooth and (dtype is None or dtype in INEXACT)):
             flags &= ~SMOOTH
         self.flags: int = flags
-        # An upper bound on the work and memory that wait behind this node.
+        # An upper bound on the unevaluated work, and the memory, that this node depends on.
         self.pending_cost: int = cost if cost < SATURATED_COST else SATURATED_COST
 
     @property
@@ -160,7 +160,7 @@ class Primitive:
         raise TypeError(f"vmap cannot batch {self.name}")
 
     def expansion(self, inputs: list[Node], params: Params) -> Node | list[Node] | None:
-        """The same thing in other primitives, if the compiler is to use those."""
+        """Its decomposition into other primitives, if the compiler is to use that."""
         return None
 
     def may_fail(self, params: Params) -> bool:
@@ -168,11 +168,11 @@ class Primitive:
         return self.fallible
 
     def binds(self, params: Params) -> frozenset[Name]:
-        """The names whose values it finds from data."""
+        """The data-dependent sizes whose values it computes."""
         return frozenset()
 
     def hides(self, params: Params) -> frozenset[Name]:
-        """The names that mean something only inside it."""
+        """The symbolic sizes that are local to it."""
         return frozenset()
 
     def influence(self, active: tuple[bool, ...], params: Params) -> tuple[bool, ...] | None:
@@ -229,7 +229,7 @@ _new = object.__new__
 MAX_PENDING_COST = 4096  # a node with more behind it is computed before it is used again
 
 
-fallible_nodes: set[weakref.ref[Node]] = set()  # while there are none, assignments look for none
+fallible_nodes: set[weakref.ref[Node]] = set()  # if empty, assignments skip their check
 
 
 class _Allocated:
@@ -240,7 +240,7 @@ allocated = _Allocated()
 
 
 def pending_cost_of(array: Array) -> int:
-    """A lazy graph may keep about 256 MB of arrays alive, or eight of any size."""
+    """An array's share of `MAX_PENDING_COST`: a lazy graph may hold 256 MB, or eight arrays."""
     weight = array.nbytes >> 16
     allocated.bytes += weight << 16
     return weight if weight < MAX_PENDING_COST // 8 else MAX_PENDING_COST // 8

@@ -26,7 +26,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _programs: Cache[Program] = Cache(capacity=200_000)  # steps
-_OVERHEAD = 100  # what a program weighs in that cache beyond its steps
+_OVERHEAD = 100  # a program's fixed weight in that cache, in steps
 
 
 class Program:
@@ -80,12 +80,12 @@ class Program:
 
     @cached_property
     def bound(self) -> frozenset[Name]:
-        """The names whose values it finds from data."""
+        """The data-dependent sizes that it computes itself."""
         return frozenset().union(*(step.op.binds(step.params) for step in self.steps))
 
     @cached_property
     def free(self) -> frozenset[Name]:
-        """The names whose values it is given."""
+        """The symbolic sizes whose values its caller supplies."""
         return names_in(self.inputs).union(*map(find_names, self.steps)) - self.bound
 
     def interpret(self, arguments: Sequence[Any], rule: Callable[[Step, list[Any]], Any]) -> Any:
@@ -181,7 +181,7 @@ def replay(step: Step, operands: Sequence[Node]) -> Any:
 
 
 def derived(f: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[Program, P], R]:
-    """Remember what `f` makes of a program, for as long as the program lives."""
+    """Memoise `f` on its program argument, for as long as the program lives."""
 
     @wraps(f)
     def look_up(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> R:

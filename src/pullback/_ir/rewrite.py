@@ -1,4 +1,4 @@
-"""The rewrite engine: it merges equal nodes, and applies tables of rules until none fits."""
+"""The rewrite engine: CSE, and tables of rules applied until none matches."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

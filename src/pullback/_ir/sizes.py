@@ -26,7 +26,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping["Name", Dim]
 
 NO_SIZES: Sizes = MappingProxyType({})
-MIN_HINT = 64  # a name's value is taken to be at least this when choosing how to compute
+MIN_HINT = 64  # heuristics assume that a symbolic size is at least this
 serial = itertools.count().__next__
 _remembered = lru_cache(maxsize=1 << 14, typed=True)
 
@@ -41,7 +41,8 @@ class _Atom:
 
     def __init__(self) -> None:
         self.serial = serial()
-        self.made: dict[Any, Any] = {}  # what starts with it, so that equal things are one object
+        # Interns the sizes built on it, so that equal ones are identical.
+        self.made: dict[Any, Any] = {}
 
     @property
     def size(self) -> Dim:
@@ -69,7 +70,7 @@ class Name(_Atom):
 
 
 class Applied(_Atom):
-    """A function of sizes, to be called when they are known."""
+    """An opaque function of sizes, called once they are known."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -354,7 +355,7 @@ def example(size: Size) -> int:
 
 
 def size_hint(size: Dim) -> int:
-    """A value to plan for. That of a `Size` is never small, so no plan relies on it being so."""
+    """A value for heuristics. That of a `Size` is never small, so no plan relies on it being so."""
     value: int = max(abs(size.hint), 17) if type(size) is Size else size
     return value
 

@@ -23,7 +23,7 @@ class Factor(Enum):
 
     POLE = auto()  # a slope that may be infinite, or may not exist
     # The same, but a NaN only comes from a NaN input, so zero times that is zero everywhere. This
-    # covers what the mask cannot see, such as a discarded row behind a matrix product.
+    # covers what the mask cannot see, such as a discarded row behind a matmul.
     REAL_POLE = auto()
     TANGENT = auto()  # a derivative of a lower order
     FINITE_TANGENT = auto()  # the same, in a program with no pole, where any zero may absorb
@@ -58,9 +58,9 @@ class Multiply(Elementwise):
 
     Derivatives use three more kinds, which differ in what they make of zero times infinity or NaN:
 
-    | `scale(t, m)`  | by a constant or a mask          | 0 if either is 0                   |
-    | `chain(t, d)`  | by a slope that is finite        | 0 if `t` is 0                      |
-    | `strict(t, d)` | by a slope that may be infinite  | 0 if either is *discarded*         |
+    | `mul_no_nan(t, m)` | by a constant or a mask          | 0 if either is 0                   |
+    | `chain(t, d)`      | by a slope that is finite        | 0 if `t` is 0                      |
+    | `strict(t, d)`     | by a slope that may be infinite  | 0 if either is *discarded*         |
 
     So a zero that was only computed never hides an infinity. See `_control/structural_zeros.py`.
     """
@@ -112,7 +112,7 @@ class Strict(Multiply):
 
 def _has_nan(x: Any) -> bool:
     flat = x if x.ndim == 1 else x.ravel()
-    return bool((norm := flat.dot(flat)) != norm)  # the quickest way to see it
+    return bool((norm := flat.dot(flat)) != norm)  # a dot product is the fastest test for NaN
 
 
 def _mul_no_nan(x: Any, y: Any) -> Any:
@@ -157,7 +157,7 @@ class Divide(Elementwise):
         (top, bottom), y = tangents, node.inputs[1]
         if bottom is None:
             return broadcast(mul_no_nan(top, divide(1, y)), node.shape)
-        if top is None and (x := node.inputs[0]).op is not CONSTANT:  # its zeros are a mask's
+        if top is None and (x := node.inputs[0]).op is not CONSTANT:  # zeros in `x` act as a mask
             bottom = mul_no_nan(bottom, cast(not_equal(x, 0), x.dtype))
         term = chain(bottom, node)
         top = negative(term) if top is None else subtract(top, term)
@@ -214,7 +214,7 @@ where: Elementwise = Where(
 
 
 def _credit(tangent: Node, result: Node, mine: Node, other: Node) -> Node:
-    """The winner takes the tangent, and a tie shares it. A NaN wins."""
+    """The jvp of a maximum or minimum: the winner's tangent, shared in a tie. A NaN wins."""
     wins = bitwise_or(equal(mine, result), isnan(mine))
     return where(wins, where(equal(mine, other), mul_no_nan(tangent, 0.5), tangent), 0)
 
@@ -300,7 +300,7 @@ nextafter = NextAfter("nextafter", np.nextafter, "f", [same, None])
 
 def _convert(dtype: DType, x: Any) -> Any:
     if KIND[dtype] in "iu" and x.dtype in dtypes.INEXACT:
-        # NumPy leaves this to the processor. Here it saturates, and NaN gives 0.
+        # NumPy leaves this to the CPU. Here it saturates, and NaN gives 0.
         low, high = dtypes.extremes(dtype)
         x = x.astype(np.float64)
         inside = np.where((x > low) & (x < high), x, 0).astype(dtype)
@@ -353,7 +353,7 @@ class Identity(Elementwise):
 
 
 stop_gradient = Identity("stop_gradient", smooth=False)
-# Hides its input from the simplifier, so that work which `checkpoint` repeats stays repeated.
+# An optimisation barrier, so that CSE does not merge the work that `checkpoint` repeats.
 barrier = Identity("barrier")
 
 

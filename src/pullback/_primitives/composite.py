@@ -37,6 +37,6 @@ class Composite(Primitive):
 
 @lru_cache(256)
 def _plan(op: Any, params: Params, types: tuple[Type, ...]) -> tuple[list[Any], int]:
-    """Not an `Interpreter`, as `check_nans` must not see the NaNs that the formula discards."""
+    """The steps of the formula. An `Interpreter` would let `check_nans` see discarded NaNs."""
     program = Program.build(types, lambda inputs: [op.expansion(inputs, params)])
     return [(step.op.numpy(step), step.inputs) for step in program.steps], program.outputs[0]

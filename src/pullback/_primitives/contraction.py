@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The matmul primitive."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ class Matmul(Primitive):
         return np.matmul
 
     def of_tangents(self, a: Node, b: Node) -> Node:
-        """The product that its derivatives use."""
+        """The matmul that its derivatives use."""
         return self(a, b)
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
@@ -53,7 +53,7 @@ class Matmul(Primitive):
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         a, b = inputs
-        if not batched[1]:  # the batch joins the rows, which makes one larger product
+        if not batched[1]:  # fold the batch into the rows, for one larger matmul
             size, *stack, m, k = a.shape
             rows = reshape(move_axis(a, 0, len(stack)), (*stack, size * m, k))
             product = reshape(self(rows, b), (*stack, size, m, b.shape[-1]))

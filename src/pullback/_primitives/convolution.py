@@ -123,10 +123,10 @@ def as_product(
     slides: Sequence[Slide],
     arrange: Callable[[Node, Sequence[int]], Node],
 ) -> tuple[Node, Sequence[int]]:
-    """A convolution as one product over a view of `x`, whose axes lie in `order`.
+    """A convolution as one matmul (im2col) over a view of `x`, whose axes lie in `order`.
 
-    Rows and depth both follow that order. It gives the result with the axes that put it back in
-    the usual one. `arrange` permutes the kernel.
+    The rows and the contracted axis both follow that order. Returns the result, and the permutation
+    back to the usual order. `arrange` permutes the kernel.
     """
     channel = x.ndim - len(slides) - 1
     view, labels = unfolded(x, order, kernel.shape[channel + 1 :], slides)
@@ -179,6 +179,6 @@ def convolve_transpose(y: Node, kernel: Node, slides: Sequence[Slide], lengths: 
 
 
 def _place_among_zeros(x: Node, axis: int, length: Dim, step: int) -> Node:
-    """Among zeros, `step` apart along an axis of this length."""
+    """Dilate `x`: place its elements `step` apart among zeros, on an axis of this length."""
     window = replace_axes(whole(x.shape), axis, (0, step, x.shape[axis]))
     return update(zeros(replace_axes(x.shape, axis, length), x.dtype), x, window)

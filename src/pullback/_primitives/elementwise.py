@@ -56,10 +56,10 @@ class Elementwise(Primitive):
         )
 
     def on_floats(self, a: Node, b: Any = None, swapped: bool = False) -> Node:
-        """`bind` for one or two operands of a type that it takes. `b` may be a Python number.
+        """A fast `bind` for one or two operands of a type that it takes. `b` may be a number.
 
-        This is most of what eager code does, so it makes the common node by itself. Only the
-        function that the user called may call it.
+        Most eager operations come here, so it builds the node inline. It reads the user's line at a
+        fixed stack depth, so only the function that the user called may call it.
         """
         source, shape, dtype = here(3), a.shape, a.dtype
         if b is None:

@@ -1,4 +1,4 @@
-"""Primitives that a library computes, on whole arrays."""
+"""Extern calls: primitives that a library computes, on whole arrays."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class ExternCall(Primitive):
     of cotangents.
     """
 
-    on_host = False  # True if a GPU may hand it to the processor, as it is meant to run there
+    on_host = False  # True if it is meant for the CPU, so that a GPU program may run it there
 
     def __call__(self, *inputs: Node, params: Params = ()) -> list[Node]:
         return emit(self, inputs, *params)

@@ -1,4 +1,4 @@
-"""Computing something again, with more care, only where the fast way has failed."""
+"""Slow, careful paths that run only where the fast one has failed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

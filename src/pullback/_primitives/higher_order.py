@@ -1,4 +1,4 @@
-"""Primitives that hold programs, and the tools that their rules share."""
+"""Higher-order primitives, which hold programs, and the tools that their rules share."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 class HigherOrder(Primitive):
     """A primitive with several results, whose first parameter is a program."""
 
-    inlined = False  # True if, once transformations are done, it only stands for that program
+    inlined = False  # True if it is replaced by that program once transformations are done
     takes_over = fallible = True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
@@ -53,7 +53,7 @@ class HigherOrder(Primitive):
         return interpreter(step.params[0])
 
     def origins(self, params: Params) -> Origins:
-        """For each result, the input that it is, but for small updates."""
+        """For each result, the input that it aliases, apart from small in-place updates."""
         return origins(params[0])
 
     def influence(self, active: Mask, params: Params) -> Mask:
@@ -169,7 +169,7 @@ def find_active_inputs(program: Program) -> Mask:
 
 @derived
 def origins(program: Program) -> Origins:
-    """For each output, the input that it is, but for small updates."""
+    """For each output, the input that it aliases, apart from small in-place updates."""
     found: list[Any] = list(range(len(program.inputs)))
     for step in program.steps:
         given = [found[index] for index in step.inputs]
@@ -183,7 +183,7 @@ def origins(program: Program) -> Origins:
 
 
 def find_carry_origins(body: Program, carried: int) -> Origins:
-    """The origins of a loop's results."""
+    """`origins` for a loop: a result aliases an input only if it is that same carry."""
     return tuple(
         at if at == origin and at < carried else None for at, origin in enumerate(origins(body))
     )
@@ -194,7 +194,10 @@ def enclose(
     free: Iterable[Node | None],
     *bodies: Callable[[list[Node]], Sequence[Node]],
 ) -> tuple[list[Program], list[Node]]:
-    """Programs for `bodies`, and the `free` nodes that they use, which are their last inputs."""
+    """Closure conversion: programs for `bodies`, and the `free` nodes that they capture.
+
+    The captured nodes are each program's last inputs.
+    """
     since, inputs = serial(), [placeholder(*type_) for type_ in types]
     outputs = [body(list(inputs)) for body in bodies]
     outside = set(filter(None, free))

@@ -250,7 +250,7 @@ def _last_writes(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:
 def _scatter_in_float32(
     x: Node, new: Node, indices: Sequence[Node], axes: Sequence[int], combine: Elementwise
 ) -> Node:
-    """A scatter of a half type that rounds once. One at a time, a sum would stall at 256."""
+    """A scatter of a half type that rounds once. In bfloat16, adding ones would stop at 256."""
     new = cast(new, dtypes.float32)
     if is_zero(x):
         return cast(scatter(zeros(x.shape, new.dtype), new, indices, axes, combine), x.dtype)

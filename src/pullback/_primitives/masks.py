@@ -1,4 +1,4 @@
-"""Marking some of a program's inputs or outputs, and taking lists of them apart."""
+"""Boolean masks over a program's inputs or outputs, and splitting lists by them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
@@ -43,7 +43,7 @@ def cut(items: Sequence[T], *counts: int) -> list[list[T]]:
 
 
 def drain(*lists: list[T]) -> list[T]:
-    """The items of `lists` in a new one. They lose them, so that it holds the only reference."""
+    """Move the items of `lists` to a new list, which then holds the only references."""
     items = [item for given in lists for item in given]
     for given in lists:
         given.clear()
@@ -51,7 +51,7 @@ def drain(*lists: list[T]) -> list[T]:
 
 
 def settle(mask: Mask, carried: int, step: Callable[[Mask], Mask]) -> Mask:
-    """Spread marks round a loop, whose first `carried` outputs feed its first inputs."""
+    """The fixed point of a mask in a loop whose first `carried` outputs feed its first inputs."""
     while True:
         grown = (*either(mask[:carried], step(mask)[:carried]), *mask[carried:])
         if grown == mask:

@@ -1,4 +1,4 @@
-"""The two primitives behind random draws."""
+"""The two primitives behind random samples."""
 
 from typing import Any
 
@@ -33,5 +33,5 @@ def _threefry(key: Any, counter: Any) -> Any:
 
 # 64 random bits from a uint64 key and a uint64 counter.
 threefry = Elementwise("threefry", _threefry, "u")
-# Marks the key of one draw. `vmap` gives each element of its batch another key here.
+# Marks the key of one sample. `vmap` gives each element of its batch another key here.
 fork = Identity("fork", smooth=False)

@@ -180,7 +180,7 @@ class Cumulative(AlongAxis):
         self.combine = combine
 
     def carried(self, dtype: DType) -> DType:
-        """The type of the running value. A long float32 sum would stall."""
+        """The type of the running value. A long float32 sum would stop growing."""
         if self.combine is add and dtype in dtypes.INEXACT:
             return dtypes.promote(dtype, dtypes.float64)
         return dtypes.accumulator_type(dtype)

@@ -11,7 +11,7 @@ Rule = Callable[[list[Node], list[Node], Tangents], Tangents]
 
 
 class Ruled(ExternCall):
-    """Its first inputs, unchanged. Parameters: a `Rule`, and how many they are.
+    """The identity on its first inputs. Parameters: a jvp `Rule`, and the number of those inputs.
 
     The rule only runs when a derivative is taken, and must accept any leading axes.
     """

@@ -54,7 +54,7 @@ def polygamma(scipy: Any, order: int, x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    """Of a complex number, NumPy's adds the 1 first."""
+    """`log(1 + x)`, accurate for small complex `x`, where NumPy's adds the 1 first."""
     if x.dtype.kind != "c":
         return np.log1p(x)
     result, a, b = np.array(np.log1p(x)), x.real, x.imag

@@ -38,7 +38,7 @@ from pullback._support.dtypes import KIND
 
 MAX_DEPTH = 8  # of the products and views that are looked through
 
-# Of a value, and another node that gives its tangent. It lasts until it is pushed.
+# Its inputs are a value, and another node whose tangent it takes. The jvp removes it.
 RECALLED = Primitive("recalled")
 _LINEAR = add, subtract, negative, multiply, divide, sum_, concat, convert, gather, RECALLED
 

@@ -1,7 +1,7 @@
 """Where tensors are kept.
 
 A node's device is that of its inputs. Numbers, NumPy's arrays and what the library makes for itself
-have none: they go wherever they are used, and are otherwise computed on the processor. The value
+have none: they go wherever they are used, and are otherwise computed on the CPU. The value
 of a node on a GPU is a `Resident`, and that of any other node is a NumPy array.
 """
 

@@ -20,7 +20,7 @@ from pullback._support.options import options
 MAX_CACHE_BYTES = 256 << 20
 WRITES_BETWEEN_SWEEPS = 256
 SUFFIX, DRAFT = ".pbk", "draft"
-DRAFT_SECONDS = 3600  # the writer of an older draft was killed
+DRAFT_SECONDS = 3600  # a temporary file older than this was left by a killed process
 DIGEST_BYTES = 32
 PRIVATE = 0o700
 COMPILER_LAYERS = (
@@ -39,7 +39,7 @@ _writes = itertools.count()
 
 @cache
 def _version() -> bytes:
-    """Of the compiler, by its very text, and of the interpreter, whose objects the driver reads."""
+    """A hash of the compiler's source and of the Python version, whose objects the VM reads."""
     found = hashlib.sha256(repr((sys.implementation.cache_tag, object.__basicsize__)).encode())
     sources = sorted(
         os.path.join(folder, name)
@@ -51,7 +51,8 @@ def _version() -> bytes:
     for source in sources:
         with open(source, "rb", buffering=0) as file:
             found.update(file.read())
-    return found.digest() if sources else os.urandom(DIGEST_BYTES)  # then it cannot be told
+    # With no sources to hash, match no earlier process.
+    return found.digest() if sources else os.urandom(DIGEST_BYTES)
 
 
 def path_of(identity: bytes) -> Path:

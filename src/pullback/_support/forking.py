@@ -1,4 +1,4 @@
-"""Keeping a forked child from inheriting work that another thread has half done.
+"""Fork safety: a child must not inherit work that another thread has half done.
 
 That thread does not exist in the child, so a lock that it held would never be released there.
 """
@@ -35,13 +35,14 @@ def after_fork(action: Callable[[], None]) -> None:
 def around_fork(lock: Any) -> None:
     """Hold a reentrant `lock` across each fork."""
     _locks.append(lock)
-    # The latest hook runs first, and so before any that locks what this lock's holder needs.
+    # Hooks run in reverse order of registration, so this lock is taken before any that its holder
+    # may still need.
     if sys.platform != "win32":
         os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
 
 
 def _hold() -> None:
-    """Threads take the locks in any order, so this never waits while it holds one."""
+    """Acquire every lock. Threads take them in any order, so never block while holding one."""
     while len(_held.locks) < len(_locks):
         _release()
         _finish_imports()
@@ -60,7 +61,7 @@ def _release() -> None:
 
 
 def _finish_imports() -> None:
-    """Python locks a module while it is imported, and importing it too waits for that."""
+    """Wait for other threads' imports, whose module locks the child would inherit."""
     importing, done = getattr(sys.modules["_frozen_importlib"], "_module_locks", {}), set[str]()
     while names := {name for name in list(importing) if name.startswith(_LOADED_LATE)} - done:
         done |= names

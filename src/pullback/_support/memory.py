@@ -1,4 +1,4 @@
-"""Where arrays come from, and when one may be overwritten."""
+"""The memory pool for arrays, and the test of whether an array may be overwritten."""
 
 import gc
 import math
@@ -17,7 +17,7 @@ from pullback._support.dtypes import Array, DType
 
 ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
-UNCACHED = 1 << 19  # elements; each pass over more of them waits for memory
+UNCACHED = 1 << 19  # elements; a larger array does not stay in the CPU's caches
 HUGE_PAGE = 2 << 20
 MAX_IDLE_BYTES = 1 << 30
 MAX_IDLE_BLOCKS = 256
@@ -28,7 +28,7 @@ _idle: deque[tuple[int, "_Block"]] = deque()
 
 
 class _Pages(np.ndarray[Any, Any]):
-    """NumPy looks through a base whose own base is a plain array, and would drop the lease."""
+    """The array type of a block. NumPy collapses a chain of plain bases, dropping the lease."""
 
 
 class _Block:
@@ -140,7 +140,7 @@ def is_lent(array: Array) -> bool:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and few cycles: searching for those takes a fifth of it."""
+    """Pause the garbage collector, which takes a fifth of the time of building large graphs."""
     if not gc.isenabled():
         yield
         return

@@ -70,8 +70,8 @@ class Options:
         self.check_nans = False
         self.tf32 = False
         self.autotune = False
-        # Replaced whenever something that a traced function may depend on changes: an option,
-        # a module's attribute, a tensor's type. While it stays, `jit` need not look at them.
+        # Replaced whenever something that a traced function may depend on changes: an option, a
+        # module's attribute, a tensor's type. While it is unchanged, `jit` skips those checks.
         self.epoch = object()
         for name in _PARSERS:
             variable = f"PULLBACK_{name.upper()}"

@@ -33,7 +33,7 @@ def default_cache_dir() -> str:
 
 
 def level_two_cache_bytes() -> int:
-    """One core's second-level cache, or a modest guess where the system does not say."""
+    """The size of one core's L2 cache, or a modest guess where the system does not say."""
     path = "/sys/devices/system/cpu/cpu0/cache/index2/size"
     with contextlib.suppress(OSError, ValueError), open(path) as file:
         return int(file.read().strip().removesuffix("K")) * 1024
@@ -52,7 +52,7 @@ def map_pages(size: int) -> mmap.mmap:
 
 
 def yield_function() -> int:
-    """The address of the C function that gives the processor to another thread."""
+    """The address of the C function that yields the CPU to another thread."""
     import ctypes
 
     if sys.platform == "win32":

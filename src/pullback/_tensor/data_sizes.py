@@ -1,4 +1,4 @@
-"""Turning a count that a tensor holds into a size."""
+"""Data-dependent sizes for tensors: turning a count that a tensor holds into a size."""
 
 from collections.abc import Sequence
 
@@ -40,7 +40,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
 
 
 def _number_node(root: Node, scope: Scope) -> int:
-    """One number for all nodes that are the same operations on the same inputs."""
+    """Value numbering: nodes that do the same operations on the same inputs get one number."""
     numbers = scope.numbers
     for node in walk([root], numbers.__contains__):
         if node in numbers:
@@ -56,12 +56,12 @@ def _number_node(root: Node, scope: Scope) -> int:
 
 
 def with_new_names(program: Program) -> Program:
-    """For another call of `program`, which finds other values for the sizes that it measures."""
+    """Rename the data-dependent sizes of `program`, since each call finds its own values."""
     return program.with_sizes({name: Name(name.text).size for name in program.bound})
 
 
 def resolve_sizes(program: Program, inputs: Sequence[Node]) -> Program:
-    """Where the inputs have values, tensors have ints for sizes. A first run finds those."""
+    """If the inputs have values, run `program` once to replace its data-dependent sizes by ints."""
     if program.free:  # the second half of a derivative gets the sizes that the first half found
         shown = shown_by(program.inputs).items()
         sizes = ((name, inputs[at].shape[axis]) for name, (at, axis) in shown)

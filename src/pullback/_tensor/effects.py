@@ -1,4 +1,4 @@
-"""Primitives that talk to the world outside, and so must all run, and in order.
+"""Primitives with side effects, which must all run, and in order.
 
 Each takes a token and gives one. The latest token is a tensor that they assign to, so every
 transformation carries it as state, and a program that writes it cannot drop or swap them.
@@ -27,7 +27,7 @@ class Effect(ExternCall):
 
 
 class After(ExternCall):
-    """Its first input, once the others have been computed."""
+    """The identity on its first input, scheduled after its other inputs."""
 
     smooth, on_host = False, True
 
@@ -82,7 +82,7 @@ def _thread_token(program: Program) -> Program:
 
 @derived
 def _order_effects(program: Program) -> Program:
-    """The same for the body of a loop or branch, whose inputs and outputs have to stay."""
+    """Order the effects in the body of a loop or branch, without changing its signature."""
     return Program.build(
         program.inputs, lambda xs: _chain_effects(program, [*xs, zeros((), int64)])[:-1]
     )
@@ -97,7 +97,7 @@ def _chain_effects(program: Program, inputs: list[Node]) -> list[Node]:
             outputs = replay(step, [*AFTER(operands[0], latest), *operands[1:]])
             (latest,) = AFTER(first, outputs[0])
         elif any(map(has_effects, inner_programs(step.params))):
-            ready = less_equal(0, latest)  # always, but the compiler cannot know
+            ready = less_equal(0, latest)  # always true, but it makes a dependency that stays
             params = tuple(_order_effects(p) if isinstance(p, Program) else p for p in step.params)
             held = [where(ready, x, zeros(*x.type)) for x in operands]
             outputs = replay(step._replace(params=params), held)

@@ -16,7 +16,7 @@ def raise_errors_of(nodes: Sequence[Node]) -> None:
         evaluate(risky)
         order = walk(nodes, _is_safe)
     for node in order:
-        node.is_safe = True  # or each of a chain of assignments would look at all before it
+        node.is_safe = True  # so that a chain of assignments is not searched in quadratic time
 
 
 def _is_safe(node: Node) -> bool:

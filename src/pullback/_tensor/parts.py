@@ -73,7 +73,7 @@ def write_through(x: Linkable, write: Write) -> None:
 
 
 def pass_on(x: Linkable, write: Write) -> None:
-    """`x` is a part, and has been written to."""
+    """Repeat a write to the part `x` in each whole that it lands in, or note it as stray."""
     target: Linkable | None = x
     way, source = x._link, here()
     while way and (
@@ -109,7 +109,7 @@ class StrayWrite:
         return self.part is None or self.part() is None
 
     def is_news(self) -> bool:
-        """One error stands for all that its line has written so far, as to a model's tensors."""
+        """Whether to report it. One error covers all that its line has written so far."""
         return self.serial > _reported.get(self.source, -1)
 
     def report(self) -> RuntimeError:
@@ -128,7 +128,7 @@ class Strays:
     def __init__(self) -> None:
         self.own: StrayWrite | None = None
         self.in_parts: dict[StrayWrite, Window | None] = {}
-        self.hull: Window | None = None  # around all the windows, so that most tests are quick
+        self.hull: Window | None = None  # the bounding box of the windows, for quick rejection
 
     def add(self, write: StrayWrite, window: Window | None) -> None:
         self.in_parts[write] = window

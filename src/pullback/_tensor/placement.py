@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def parse_device(operation: str, device: Any) -> str | None:
-    """It also opens a GPU, so that a missing one shows at once."""
+    """Check a user's `device`. A GPU is opened, so that a missing one raises at once."""
     if device is None:
         return None
     if not isinstance(device, str) or device not in devices.NAMES:
@@ -56,7 +56,7 @@ def move_node(operation: str, node: Node, device: str | None) -> Node:
 
 
 def beside(result: Node, *operands: Node) -> Node:
-    """A result that may not depend on its operands, on their device all the same."""
+    """Put a result on its operands' device, even if it does not depend on them."""
     device = None if result.device else next((x.device for x in operands if x.device), None)
     return move_node(result.op.name, result, device) if device else result
 

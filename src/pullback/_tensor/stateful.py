@@ -32,7 +32,7 @@ class Stateful:
 
 
 def attributes(module: Stateful) -> dict[str, Any]:
-    """Its own dictionary. Reading or writing that goes unnoticed."""
+    """Its `__dict__`. A trace does not notice reads and writes that go through this."""
     found: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return found
 

@@ -1,7 +1,7 @@
 """Symbolic sizes as users see them.
 
 The library's own code is written for every size at once. A user's is written for ints, so it gets
-an `SymInt`, which never gives an answer that is wrong for some of its values.
+a `SymInt`, which never gives an answer that is wrong for some of its values.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from pullback._support.dtypes import DType, float64
 
 
 class Pinned(BaseException):
-    """A size's value was used, so this trace holds for no other. Users' handlers let it by."""
+    """A size's value was used, so the trace holds for no other. `except Exception` misses it."""
 
 
 class SizeGuards(list[Dim]):
-    """What is assumed of sizes that stand in for the ints of one call of a jitted function."""
+    """The guards on dynamic shapes in one trace of `jit`: sizes that must not be negative."""
 
     tracing = True
     pinned = False  # in case the exception is swallowed
@@ -42,7 +42,7 @@ def _wrap_size(size: Dim) -> Any:
 
 
 def shown(sizes: Any) -> Any:
-    """A size or shape, for whoever called the function that calls this."""
+    """A size or shape for the caller's caller. User code gets each symbolic size as a `SymInt`."""
     several = type(sizes) is tuple
     if Size not in map(type, sizes if several else [sizes]) or not called_by_user(2):
         return sizes

@@ -65,7 +65,7 @@ class Tensor(Handle):
     # With slots, assigning an unknown attribute raises. Each subclass needs `__slots__ = ()`.
     __slots__ = ("_carries", "_classes", "_frozen", "_owner", "_payload", "_tags", "_total", "grad")
     _frozen: bool  # whether it is a parameter that is not to be trained
-    _owner: Any  # of a gradient: a weak reference to its primal; see `owners.py`
+    _owner: Any  # of a gradient: a weak reference to its primal; see `_tracing/owners.py`
     _carries: Tensor | None  # the tensor that it starts as, in a loop's carry
     _tags: dict[str, Any]  # the attributes that an old pickle gave it, if any
     _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
@@ -283,7 +283,7 @@ DETACHED = Lens(lambda _, write, whole, detached: write(whole, True))
 
 @pickles_as("pullback.Shared")
 class Shared(Tensor):
-    """A little state that stays with the processor, and is lent to whichever device needs it."""
+    """Small state that stays on the CPU, and is lent to whichever device needs it."""
 
     __slots__ = ()
     _goes_anywhere = True

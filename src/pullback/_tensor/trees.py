@@ -19,7 +19,7 @@ from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
 
 MAX_DEPTH = 200
-LOOK_INSIDE = 4  # levels of an object that is no tree; further down lies the rest of the program
+LOOK_INSIDE = 4  # levels searched in an opaque object; deeper, it may reach the whole program
 
 
 class Static:
@@ -134,7 +134,7 @@ def is_numeric(x: Any) -> bool:
 
 
 def find_contents(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:
-    """What lies at the ends of the attributes and items of an object that is no tree."""
+    """The values reachable through the attributes and items of an object that is no tree."""
     parts: list[Any] = []
     if depth and not (
         is_numeric(value)
@@ -322,7 +322,7 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
 
 
 def match_strictly(structure: TreeDef, tree: Any, operation: str) -> list[Any]:
-    """The leaves of `tree`, which are numeric, and all that may differ from `structure`."""
+    """The numeric leaves of `tree`. It raises if anything else differs from `structure`."""
     leaves = match_leaves(structure, tree, operation)
     theirs = dict(ends(FlatTree(tree, is_numeric).structure))
     for path, ours in ends(structure):

@@ -1,4 +1,4 @@
-"""Computing the lazy results that nobody reads, where they keep far more alive than they take.
+"""Evaluating unread lazy results whose graphs hold far more memory than their values would.
 
 A loop that appends `argmax(model(batch))` to a list would otherwise hold every batch. As in a
 generational collector, a sweep looks only at what has survived since the sweep before it.

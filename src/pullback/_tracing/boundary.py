@@ -82,7 +82,8 @@ class Trace:
                 settings = self._note_settings(scope, copies, filled)
                 _refuse_strays(handles)
             finally:
-                # At once: Ctrl-C can strike at any call, that of `__exit__` too.
+                # Leave the scope here, with no call: Ctrl-C can strike at any call, even
+                # `__exit__`.
                 tracing.scope, tracing.no_grad = scope.parent, scope.outer_no_grad
                 used = list(scope.used.values())
                 _restore(used)
@@ -225,7 +226,7 @@ def is_read(program: Program, at: int) -> bool:
 
 
 def _refuse_strays(arguments: list[Tensor]) -> None:
-    """The caller will read the whole, and would then know nothing of a write to a part in here."""
+    """Raise for a stray write to a part, which the caller would miss on reading the whole."""
     for x in arguments:
         if x._strays and x._strays.in_parts:
             note_read(x)
@@ -253,7 +254,7 @@ is_output = _or_size(is_array)
 
 
 def _snapshot_containers(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
-    """What the containers of copied modules hold, so that a change to one is not lost."""
+    """The contents of the containers in copied modules, to detect a change to one."""
     return {
         (id(module), name): _contents(value)
         for module in copies
@@ -294,7 +295,7 @@ def _like(model: Tensor, node: Node) -> Tensor:
 
 
 def apart(source: Tensor | None) -> Tensor | None:
-    """A source for an input that is of the same kind as `source`, but no other name for it."""
+    """A source for an input of the same kind as `source` that does not alias it."""
     return None if source is None else _like(source, read(source))
 
 

@@ -45,7 +45,7 @@ def results_like(operation: str, out: Any) -> tuple[TreeDef, list[Type]]:
 
 
 def placed(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
-    """What is made from nothing goes to the default device."""
+    """Put results that have no inputs to take a device from on the default device."""
     return (
         wrap(x if inputs or tracing.scope else pin_to_device(x, options.device)) for x in results
     )
@@ -66,7 +66,7 @@ class HostFunction(NamedTuple):
     dtypes: tuple[DType, ...]
 
     def run(self, arrays: Sequence[Any], types: Sequence[Type], source: Source) -> list[Array]:
-        """The function gets copies, and what it gives is only lent."""
+        """The function gets copies of the inputs, and may keep the arrays that it returns."""
         result = self.f.value(*rebuild(self.arguments, map(np.array, arrays)))
         flat, title = FlatTree(result, is_numeric, whole=True), f"callback: {self.name} returned"
         if _outline(flat.structure) != _outline(self.results):

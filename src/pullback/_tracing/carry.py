@@ -27,7 +27,7 @@ from pullback._tracing.boundary import (
 )
 from pullback._tracing.payloads import Pattern, find_covering_classes, loosen, patterns, payloads
 
-MAX_RETRACES = 64  # each one learns something, unless types chase each other round the carry
+MAX_RETRACES = 64  # each retrace refines a type, so only types that never settle reach this
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -178,7 +178,7 @@ class Loop:
         before: list[dict[str, Any]],
         returned: list[Stateful],
     ) -> None:
-        """Note the objects that the body returns as it got them, and how it changed modules."""
+        """Note the objects that the body returns unchanged, and how it changed modules."""
         self._places = [[at for at, x in enumerate(leaves) if x is leaf] for leaf in given]
         self._replaced = [
             (index, name)
@@ -197,7 +197,7 @@ class Loop:
         return learnt
 
     def _learn_pins(self) -> bool:
-        """A tensor that is written and handed on is state, like one that is closed over."""
+        """A tensor that the body writes and also returns is state, like one that it closes over."""
         leaves, pinned = sources_of(self._flat.leaves), set(self._pinned)
         carried = [None if index in pinned else x for index, x in enumerate(leaves)]
         handles = [*carried, *[None] * len(self._xs), *self.trace.captured]

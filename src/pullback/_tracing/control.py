@@ -53,7 +53,7 @@ def _length(xs: Sequence[Node], given: int | None) -> Dim:
 def _run_dynamic_loop(
     run: Callable[[list[Node]], list[Node]], given: list[Node], body: Loop
 ) -> list[Node]:
-    """A loop whose carry changes size, as a call: outside a trace, that finds its last sizes."""
+    """Wrap a loop with data-dependent sizes in a call, which resolves them outside a trace."""
     captured = body.captured
     program = Program.build(types_of([*given, *captured]), run)
     body.captured = captured

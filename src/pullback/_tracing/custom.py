@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 def checkpoint(f: Function, /) -> Function:
     """`f`, but reverse mode computes it again instead of keeping its intermediate values.
 
-    Its writes to state happen once, and its random draws are replayed.
+    Its writes to state happen once, and its random samples are replayed.
 
     >>> pb.grad(pb.checkpoint(lambda x: x * x * x))(2.0).item()
     12.0

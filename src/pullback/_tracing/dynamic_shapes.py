@@ -1,4 +1,4 @@
-"""Traces that hold for many sizes of the arguments."""
+"""Dynamic shapes: traces that hold for many sizes of the arguments."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ def dims(shapes: Sequence[Shape]) -> tuple[Dim, ...]:
 
 
 class DynamicTrace:
-    """A trace with named sizes, and what it `assumed` of them. It takes no size below `least`."""
+    """A trace with symbolic sizes, and its guards (`assumed`). It takes no size below `least`."""
 
     def __init__(self, entry: Entry, count: int, assumed: list[Dim], least: int) -> None:
         self.entry, self._assumed, program = entry, assumed, entry.trace.program

@@ -216,7 +216,7 @@ def _describe_input(x: Tensor) -> Any:
 
 
 def _ready(nodes: list[Node]) -> bool:
-    """Whether `nodes` are off the tape. If so, they have their values afterwards."""
+    """Evaluate `nodes` and return True, unless one of them is on the tape."""
     pending = False
     for node in nodes:
         if node.flags:

@@ -1,4 +1,4 @@
-"""Watching a trace with symbolic sizes for what would have gone otherwise with ints."""
+"""Detecting user code that could behave differently with symbolic sizes than with ints."""
 
 import dis
 import sys
@@ -15,7 +15,7 @@ from pullback._tensor.symint import SizeGuards
 
 @contextmanager
 def monitor_users_code(guards: SizeGuards) -> Iterator[None]:
-    """An error that is caught may be one that only some sizes raise, so it ends the pretence."""
+    """Pin the sizes if user code catches an error, since only some sizes may raise it."""
 
     def on_event(frame: FrameType, event: str, detail: Any) -> Any:
         if event == "exception" and not issubclass(detail[0], StopIteration | GeneratorExit):

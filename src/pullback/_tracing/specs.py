@@ -137,7 +137,9 @@ class Specified(Jitted):
         self._shapes = [self._names.node(leaf).shape for leaf in self._given.leaves]
         if hidden := set(self._names.values()) - solve((n, 0) for n in dims(self._shapes)).keys():
             raise ValueError(f"compile: no argument's shape gives the size {min(map(str, hidden))}")
-        while self._learn_slots(entry := self._trace_dynamic(self._flat(specs, _is_input), None).entry):
+        while self._learn_slots(
+            entry := self._trace_dynamic(self._flat(specs, _is_input), None).entry
+        ):
             pass
         prepare(entry.trace.program, entry.reuse, entry.trace.device or options.device)
 

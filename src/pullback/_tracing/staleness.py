@@ -107,7 +107,7 @@ def _find_traced(value: Any) -> set[bool]:
 
 
 class Changes:
-    """Counts how often each thing has made a function be traced again, to warn of the slow ones."""
+    """Counts the retraces that each guard has caused, to warn about frequent ones."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f = f

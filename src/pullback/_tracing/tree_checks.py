@@ -1,4 +1,4 @@
-"""Refusing tensors that lie where no tree reaches, since they would be passed over in silence."""
+"""Tree checks: refusing tensors inside opaque objects, which transformations would skip."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ def hides_arrays(value: Any) -> bool:
 
 
 def refuse_hidden(operation: str, flat: FlatTree, remedy: str = "") -> None:
-    """For an operation that has to reach every array in a tree."""
+    """Raise if an opaque object hides an array from an operation that has to reach them all."""
     for value in filter(hides_arrays, flat.constants):
         raise TypeError(
             f"{operation}: cannot reach the arrays in a {type(value).__name__}; keep them in "
@@ -33,7 +33,7 @@ def refuse_hidden(operation: str, flat: FlatTree, remedy: str = "") -> None:
 
 
 def refuse_as_primal(operation: str, flat: FlatTree) -> None:
-    """An object that is no tree would come back unchanged, as if it were its own gradient."""
+    """Refuse an opaque object, which would come back unchanged as its own gradient."""
     for value in flat.constants:
         is_container = isinstance(value, Mapping | list | tuple) or hides_arrays(value)
         if is_container or flat.structure.kind is STATIC:

@@ -43,7 +43,7 @@ def _is_axis(axis: Any) -> bool:
 
 
 def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
-    """Numbers are constants, so every element of the batch would silently get the whole list."""
+    """Refuse a list of numbers: as a constant, it would go whole to each element of the batch."""
     for arg, axis in zip(
         args, in_axes if type(in_axes) is tuple else repeat(in_axes), strict=False
     ):
@@ -57,7 +57,7 @@ def _refuse_lists(args: tuple[Any, ...], in_axes: Any) -> None:
 
 
 def _refuse_unreachable(args: tuple[Any, ...], kwargs: dict[str, Any], in_axes: Any) -> None:
-    """Likewise the whole of each array in an object that is no tree."""
+    """Refuse arrays in an opaque object, which each element of the batch would get whole."""
     axes = FlatTree(in_axes, is_leaf=lambda axis: axis is None)
     parts = zip(axes.leaves, match_leaves(axes.structure, args, "vmap: in_axes"), strict=True)
     mapped = FlatTree(([part for axis, part in parts if axis is not None], kwargs), is_array_like)
@@ -181,7 +181,7 @@ def vmap(
     """Map `f` over an axis of its arguments, as one program.
 
     `in_axes` and `out_axes` give the axis, or None, for each argument and result, or for all
-    at once. Keyword arguments are mapped over axis 0. Each element makes its own random draws
+    at once. Keyword arguments are mapped over axis 0. Each element draws its own samples
     unless `randomness="same"`.
 
     >>> pb.vmap(lambda row, y: pb.sum(row) * y, in_axes=(0, None))(pb.ones((2, 3)), 2).tolist()

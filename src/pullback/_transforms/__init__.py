@@ -1,1 +1,1 @@
-"""Transformations of programs: jvp, transpose, batching and activity analysis."""
+"""Transformations of programs: jvp, transpose and batching."""

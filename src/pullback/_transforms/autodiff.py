@@ -36,7 +36,7 @@ class _Dual(NamedTuple):
 
 
 class _KnownByAdjoint(Primitive):
-    """A linear map of which only the adjoint is known. It lasts until it is transposed."""
+    """A linear map of which only the adjoint is known. Transposing it removes it."""
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0], None
@@ -94,7 +94,7 @@ def jvp(
 
 
 def accumulate(total: Node | None, part: Node) -> Node:
-    """A sum in a half type would stall, so it is kept in float32 until the caller casts it."""
+    """Add a cotangent. Half types lose small terms, so their sum stays in float32 until cast."""
     if total is None:
         return part
     total, part = widen(total), widen(part)
@@ -103,7 +103,7 @@ def accumulate(total: Node | None, part: Node) -> Node:
 
 
 def widen(x: Node) -> Node:
-    """`x` in the type that it is summed in. If it is a few writes to zeros, it stays so."""
+    """`x` in its accumulator type. A few writes to zeros stay in that sparse form."""
     if (wide := accumulator_type(x.dtype)) is x.dtype:
         return x
     if x.op is convert and x.inputs[0].dtype is wide:
@@ -114,7 +114,7 @@ def widen(x: Node) -> Node:
 
 
 def zero_totals(primals: Sequence[Node]) -> list[Node]:
-    """Where a loop starts to add up the cotangents of inputs that all its steps share."""
+    """The initial accumulators for the cotangents of a loop's invariant inputs."""
     return [zeros(x.shape, accumulator_type(x.dtype)) for x in primals]
 
 
@@ -216,7 +216,7 @@ def jvp_through(
 
 @derived
 def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
-    """Cut `program` into what its first inputs determine, and the rest.
+    """Partial evaluation: cut `program` into what its first inputs determine, and the rest.
 
     The first half gives the first outputs and then the residuals. The second half takes the
     residuals and then the other inputs.
@@ -232,7 +232,7 @@ def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program
     # Views and constants cost nothing to make again, and would cost memory to keep.
     later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
     residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]
-    # An empty tensor hands on each size that is found from data.
+    # Each data-dependent size passes to the second half in the shape of an empty tensor.
     found = sorted(inline_calls(program).bound, key=lambda name: name.serial)
     residuals += (zeros((name.size, 0), bool_) for name in found)
     first = Program.of(nodes[:inputs], [*early, *residuals])

@@ -48,7 +48,7 @@ def add_batch_to_types(types: Sequence[Type], batched: Mask, batch: Batch) -> li
 
 
 def force_batched(nodes: Sequence[Node], batched: Mask, wanted: Mask, batch: Batch) -> list[Node]:
-    """`nodes`, of which all the `wanted` ones now have the batch axis."""
+    """`nodes`, with a batch axis given to each `wanted` one that lacks it."""
     triples = zip(nodes, batched, wanted, strict=True)
     return [with_batch(node, has or not want, batch.size) for node, has, want in triples]
 

@@ -59,7 +59,7 @@ def eye_(tensor: Tensor) -> Tensor:
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: _Rng = None) -> Tensor:
-    """Fill with uniform draws from `a` to `b`; each part of a complex number is one."""
+    """Fill with uniform samples from `a` to `b`; each part of a complex number is one."""
     shape, dtype = _shape("uniform_", tensor), real_of(tensor.dtype)
     values = random.uniform(shape, low=a, high=b, dtype=dtype, rng=generator)
     if KIND[tensor.dtype] == "c":
@@ -68,7 +68,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: _Rng = N
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: _Rng = None) -> Tensor:
-    """Fill with normal draws.
+    """Fill with normal samples.
 
     >>> layer = nn.Linear(300, 200)
     >>> round(pb.std(nn.init.normal_(layer.weight, std=0.02)).item(), 3)
@@ -89,7 +89,7 @@ def trunc_normal_(
     b: float = 2.0,
     generator: _Rng = None,
 ) -> Tensor:
-    """Fill with normal draws that lie from `a` to `b`, which are values and not deviations."""
+    """Fill with normal samples that lie from `a` to `b`, which are values and not deviations."""
     shape = _shape("trunc_normal_", tensor)
     if std <= 0:
         raise ValueError(f"trunc_normal_: std must be positive, not {std}")
@@ -111,13 +111,13 @@ def _deviation(operation: str, tensor: Tensor, gain: float, mode: str | None = N
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: _Rng = None) -> Tensor:
-    """Fill with uniform draws of variance `2 gain² / (fan_in + fan_out)`."""
+    """Fill with uniform samples of variance `2 gain² / (fan_in + fan_out)`."""
     bound = math.sqrt(3) * _deviation("xavier_uniform_", tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: _Rng = None) -> Tensor:
-    """Fill with normal draws of variance `2 gain² / (fan_in + fan_out)`."""
+    """Fill with normal samples of variance `2 gain² / (fan_in + fan_out)`."""
     return normal_(tensor, 0.0, _deviation("xavier_normal_", tensor, gain), generator)
 
 
@@ -128,7 +128,7 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: _Rng = None,
 ) -> Tensor:
-    """Fill with uniform draws of variance `calculate_gain(nonlinearity, a)² / fan`."""
+    """Fill with uniform samples of variance `calculate_gain(nonlinearity, a)² / fan`."""
     gain = calculate_gain(nonlinearity, a)
     bound = math.sqrt(3) * _deviation("kaiming_uniform_", tensor, gain, mode)
     return uniform_(tensor, -bound, bound, generator)
@@ -141,7 +141,7 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: _Rng = None,
 ) -> Tensor:
-    """Fill with normal draws of variance `calculate_gain(nonlinearity, a)² / fan`."""
+    """Fill with normal samples of variance `calculate_gain(nonlinearity, a)² / fan`."""
     gain = calculate_gain(nonlinearity, a)
     return normal_(tensor, 0.0, _deviation("kaiming_normal_", tensor, gain, mode), generator)
 
@@ -154,5 +154,5 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: _Rng = None) -> Tens
         random.normal((long, short), dtype=accumulator_type(tensor.dtype), rng=generator)
     )
     q = q * (pb.sign(pb.diagonal(r)) * float(gain))  # LAPACK's choice of signs is not uniform
-    # It is computed here, on the processor, since a GPU may lack QR.
+    # It is computed here, on the CPU, since a GPU may lack QR.
     return _fill(tensor, pb.realize(pb.reshape(q if rows == long else q.T, shape)))

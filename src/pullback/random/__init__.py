@@ -1,7 +1,7 @@
-"""Random draws, from counter-based generators whose state is tensors.
+"""Random samples, from counter-based generators whose state is tensors.
 
-A seed gives the same draws with and without `jit`. Each call of a jitted function, each step of
-a `scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its draws. Every
+A seed gives the same samples with and without `jit`. Each call of a jitted function, each step of
+a `scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its samples. Every
 function takes `device=`, and `rng=`, a `Generator`; without that they share one, which `seed`
 resets. That one has a stream for each thread and each forked process.
 """

@@ -40,7 +40,7 @@ def uniform(
     rng: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """Uniform draws from `low` up to, but never equal to, `high`. The bounds may be tensors."""
+    """Uniform samples from `low` up to, but never equal to, `high`. The bounds may be tensors."""
     dtype = draw_type("uniform", dtype, "f")
     low, high = real_parameter("uniform", low, dtype), real_parameter("uniform", high, dtype)
     shape, width = draw_shape("uniform", shape, low.shape, high.shape), high - low
@@ -55,7 +55,7 @@ def uniform(
 def normal(
     shape: ShapeLike = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
 ) -> Tensor:
-    """Normal draws with mean 0 and variance 1. Each part of a complex one has variance 1/2.
+    """Normal samples with mean 0 and variance 1. Each part of a complex one has variance 1/2.
 
     >>> pb.random.normal((2, 3)).shape
     (2, 3)
@@ -81,7 +81,7 @@ def truncated_normal(
     rng: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """Standard normal draws that lie from `low` to `high`, a range that must reach within ±6."""
+    """Standard normal samples that lie from `low` to `high`, a range that must reach within ±6."""
     name = "truncated_normal"
     dtype, low, high = (
         draw_type(name, dtype, "f"),
@@ -101,7 +101,7 @@ def truncated_normal(
 def exponential(
     shape: ShapeLike = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
 ) -> Tensor:
-    """Exponential draws with mean 1."""
+    """Exponential samples with mean 1."""
     dtype = draw_type("exponential", dtype, "f")
     unit = inside_unit(
         fresh_bits(draw_shape("exponential", shape), rng), dtypes.accumulator_type(dtype)

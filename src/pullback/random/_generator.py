@@ -1,4 +1,4 @@
-"""Generators, and the bits that all draws are made from."""
+"""Generators, and the bits that all samples are made from."""
 
 import os
 import threading
@@ -22,9 +22,9 @@ from pullback.random._streams import Seed, ThreadCount, ThreadKey, current, loca
 
 
 class Generator(Stateful):
-    """A stream of draws, fixed by a seed from 0 to 2**64 - 1. None takes one from the system.
+    """A stream of samples, fixed by a seed from 0 to 2**64 - 1. None takes one from the system.
 
-    Its state is two tensors: the `key`, and the `count` of draws so far.
+    Its state is two tensors: the `key`, and the `count` of samples so far.
 
     >>> a, b = pb.random.Generator(7), pb.random.Generator(7)
     >>> pb.random.normal(3, rng=a).tolist() == pb.random.normal(3, rng=b).tolist()

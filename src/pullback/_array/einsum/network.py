@@ -1,8 +1,8 @@
-"""Contracting a network of tensors pair by pair, as matrix products of views.
+"""Contracting a network of tensors pair by pair, as matmuls of views.
 
-The compiler reads the left operand of a product through any permutation, and copies the right
+The compiler reads the left operand of a matmul through any permutation, and copies the right
 one if it must. So the larger tensor goes on the left, its labels keep their order in memory,
-and each result stays in the order that its product gives.
+and each result stays in the order that its matmul gives.
 """
 
 import math

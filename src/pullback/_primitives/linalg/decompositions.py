@@ -1,7 +1,7 @@
 """LAPACK's singular value and eigenvalue decompositions.
 
 They never raise: their last result is a status for each matrix, which is 0 on success. Their
-checked forms, which have derivatives, are in `_transforms.spectral`.
+checked forms, which have derivatives, are in `spectral.py`.
 """
 
 import itertools
@@ -27,11 +27,11 @@ SIGN_WEIGHTS = 2 + np.sin(np.arange(1, 577) ** 2)
 
 
 def is_middling(m: int, n: int) -> bool:
-    """Whether compiled code has its own steps for the SVD of such a matrix.
+    """Whether compiled code uses its own SVD, and not LAPACK's, for a matrix of this size.
 
-    They give other signs than LAPACK's. So both tiers then make each row of `vh`, with real and
-    imaginary parts in turn, lean towards `SIGN_WEIGHTS`. Up to 25, LAPACK's steps are better: they
-    keep the digits of tiny values.
+    Its signs differ from LAPACK's. So both tiers then choose the sign of each row of `vh`, with
+    real and imaginary parts interleaved, by its dot product with `SIGN_WEIGHTS`. Up to size 25,
+    LAPACK is better: it keeps the digits of tiny values.
     """
     return min(m, n) > 25 and m * n <= 200 * 200 and max(m, n) < 1.8 * min(m, n) - 1
 

@@ -112,9 +112,10 @@ def check_phases(cotangents: Tangents, bases: Sequence[Node]) -> Tangents:
 
 
 def check_basis(cotangents: Tangents, bases: Sequence[Node]) -> Tangents:
-    """The columns of the bases can be mixed by any one unitary matrix.
+    """Mark the gauge of bases whose columns may be mixed by any one unitary matrix.
 
-    The slopes of such turns make a matrix. Its product with one vector costs far less.
+    The loss's slopes along such rotations form a matrix. Only its product with one vector is
+    computed, which costs far less.
     """
     *stack, _, count = bases[0].shape
     probe = sin(cast(iota(count, 1), real_of(bases[0].dtype)))

@@ -177,7 +177,7 @@ def _jvp_reduced_qr(q: Node, r: Node, da: Node) -> list[Node]:
     m, k = q.shape[-2:]
     pivoted, seen = without_zero_pivots(columns(r, 0, k)), matmul(adjoint(q), da)
     c = over_upper(columns(seen, 0, k), pivoted)
-    # How q turns within its own span. Its diagonal keeps that of r real.
+    # The rotation of q within its own span. Its diagonal keeps the diagonal of r real.
     below = where(on_diagonal(k, k), multiply(c, 0.5), tril(c))
     turn = subtract(below, adjoint(below))
     dr = triu(subtract(seen, matmul(turn, r)))

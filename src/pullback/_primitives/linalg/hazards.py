@@ -1,8 +1,8 @@
-"""Marks on the places where the derivative rule of a decomposition may fail.
+"""Gradient checks: marks on the places where the derivative rule of a decomposition may fail.
 
-A mark changes no value. `_tensor.degeneracy` turns the marks of a whole derivative into one flag, and
-where that is set, takes the derivative as a limit from nearby points. Reverse mode never computes
-tangents, so a rule that needs to see its cotangents uses `audit`.
+A mark changes no value. `_tensor/degeneracy` turns the marks of a whole derivative into one flag,
+and where that is set, takes the derivative as a limit from nearby points. Reverse mode never
+computes tangents, so a rule that needs to see its cotangents uses `audit`.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Hazard(Enum):
 
 
 class Mark(Primitive):
-    """Its first input. The second is the level of the `Hazard` that is its parameter."""
+    """The identity on its first input. The second is the level of the `Hazard` in its parameter."""
 
     def __call__(self, x: Node, level: Node, hazard: Hazard) -> Node:
         return self.bind((x, level), (hazard,))
@@ -67,7 +67,7 @@ def _magnitude_of_tangent(results: list[Node], operands: list[Node], seeds: Tang
 
 
 class Audit(Ruled):
-    """Its first inputs, which are tangents. Transposing it runs a `Check` on their cotangents."""
+    """The identity on its first inputs, which are tangents. Its transpose runs a `Check`."""
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params

@@ -65,7 +65,7 @@ _Rule = Callable[[str, list[Node], Node, Node], Tangents]
 
 class Decomposition(ExternCall):
     """One of LAPACK's, which raises if it fails. Parameters: the operation's name, and the
-    routine's option.
+    extern call's option.
     """
 
     def __init__(self, name: str, extern: Spectral, rule: _Rule) -> None:

@@ -47,7 +47,7 @@ from pullback._transforms.batching import batch_program, force_batched
 
 
 class DegeneracyGuard(HigherOrder):
-    """Its first inputs, which are derivatives, or their limits if the next input is true.
+    """Passes on its first inputs, the derivatives, or their limits if the next input is true.
 
     The inputs of the `Fallback`, which is its second parameter, follow. A derivative passes through
     it, since that derivative gets a guard of its own.
@@ -63,7 +63,7 @@ class DegeneracyGuard(HigherOrder):
             return cond(flag, lambda: LIMIT.of(fallback, inputs, types), lambda: plain, nodes)
 
         types, operands = tuple(types_of(plain)), [*plain, flag, *inputs]
-        if uses(fallback.program, fork):  # shows `vmap` that random draws are hidden in here
+        if uses(fallback.program, fork):  # shows `vmap` that the fallback draws random samples
             operands.append(fork(constant(0, uint64)))
         return emit(self, operands, Program.build(types_of(operands), body), fallback)
 
@@ -231,11 +231,11 @@ def _derive_with_guard(
 
 @derived
 def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
-    """`derivatives.jvp_program`, for a whole function of the user's."""
+    """The jvp of a whole function of the user's, guarded against degeneracy."""
     return _derive_with_guard(autodiff.jvp_program, program, active, wanted)
 
 
 @derived
 def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
-    """`derivatives.vjp_program`, for a whole function of the user's."""
+    """The vjp of a whole function of the user's, guarded against degeneracy."""
     return _derive_with_guard(autodiff.vjp_program, program, active, given)

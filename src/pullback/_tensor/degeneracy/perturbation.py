@@ -1,8 +1,8 @@
 """Decompositions on NumPy whose close values are moved apart.
 
-Values that only differ by rounding make a multiplet. They are made equal, and their vectors get a
-basis that depends only on their span and on a seed. Every other vector keeps the sign or phase that
-it has at the point itself, since a loss may depend on that.
+Values that only differ by rounding form a degenerate group. They are made equal, and their vectors
+get a basis that depends only on their span and on a seed. Every other vector keeps the sign or
+phase that it has at the point itself, since a loss may depend on that.
 """
 
 from typing import Any, NamedTuple
@@ -125,7 +125,7 @@ def _scales(sizes: Array, split: Split) -> Array:
 
 
 def _group_degenerate(values: Array, noise: Array) -> tuple[Array, Array]:
-    """Ascending values made equal within each multiplet, and which multiplet each is in."""
+    """Ascending values made equal within each degenerate group, and the group of each."""
     apart = ~(np.diff(values) <= np.maximum(noise[..., 1:], noise[..., :-1]))
     numbers = np.cumulative_sum(apart, axis=-1, include_initial=True)
     same = numbers[..., :, None] == numbers[..., None, :]
@@ -151,9 +151,10 @@ def _spread(values: Array, sizes: Array, split: Split, lift: bool) -> Array:
 
 
 def _rotation(x: Array, numbers: Array, free: Array | bool, seed: Any) -> Array:
-    """A unitary matrix that mixes the columns of `x` within each multiplet, and changes no others
-    than those and the `free` ones. `x` times it orthonormalises the projections of random vectors,
-    and so does not depend on the basis that `x` has.
+    """A unitary matrix that mixes the columns of `x` within each degenerate group.
+
+    It changes no other columns, except the `free` ones. `x` times it orthonormalises the
+    projections of random vectors, and so does not depend on the basis that `x` has.
     """
     same, rng = numbers[..., :, None] == numbers[..., None, :], np.random.default_rng(seed)
     turned, identity = (same.sum(-1) > 1) | free, np.eye(x.shape[-1])
@@ -215,7 +216,7 @@ def _split_eig(a: Array, results: list[Array], eps: float, split: Split | None) 
 def _eigenspace(
     a: Array, w: Array, v: Array, eps: float, split: Split | None
 ) -> tuple[Array, Array]:
-    """The one value of a multiplet of `eig`, and an orthonormal basis for it."""
+    """The one value of a degenerate group of `eig`, and an orthonormal basis for it."""
     value, basis = w.mean(), np.linalg.qr(v).Q
     if _residuals(a, basis, np.full_like(w, value), basis).max() > eps**0.6 * np.abs(a).max():
         return value, np.full_like(v, np.nan)

@@ -96,7 +96,7 @@ def _decompose_in_trial(
 
 
 def _replay_comparison(place: object, trial: Trial, outcome: Array, tie: Array) -> list[Array]:
-    """A threshold on values falls as it does at the point itself, or the function would change."""
+    """Repeat the first trial's outcome of a comparison, so that all trials take one branch."""
     earlier = trial.recall(place, (outcome, tie))
     if earlier is None or np.shape(earlier[0]) != np.shape(outcome):
         return [outcome]
