@@ -197,7 +197,8 @@ def test_an_unknown_attribute_cannot_be_assigned(x):
             twin.gradient = x
 
 
-def test_an_old_pickle_keeps_the_attributes_that_it_was_given():
+def test_an_old_pickle_keeps_the_attributes_that_it_was_given(request):
+    request.addfinalizer(lambda: delattr(pb.Tensor, "no_decay"))  # other tests list its members
     build, arguments, state = nn.Parameter(pb.ones(2)).__reduce__()
     (old := build(*arguments)).__setstate__(state | {"no_decay": True})
     assert pickle.loads(pickle.dumps(old)).no_decay and not hasattr(pb.ones(2), "no_decay")

@@ -1,5 +1,6 @@
 """Tensors from other objects and types, and their copies and pickles."""
 
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -110,11 +111,9 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     return wrap(cast(node, dtype))
 
 
-_STATE = "_frozen", "_taped", "grad"  # the slots that a copy or a pickle keeps
-
-
 def _state(x: Tensor) -> dict[str, Any]:
-    state = {name: value for name in _STATE if (value := getattr(x, name)) is not None}
+    state = {"_frozen": x._frozen, "_taped": x._taped, "grad": x.grad}
+    state = {name: value for name, value in state.items() if value is not None}
     return state | getattr(x, "_tags", {}) | getattr(x, "__dict__", {})  # a subclass may have one
 
 
@@ -126,7 +125,8 @@ def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
 
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
-        if name in _STATE or hasattr(x, "__dict__"):
+        is_slot = isinstance(getattr(Tensor, name, None), MemberDescriptorType)
+        if is_slot or hasattr(x, "__dict__"):
             setattr(x, name, value)
         else:
             _restore_tag(x, name, value)
