@@ -14,10 +14,10 @@ from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
 from pullback._ir.node import describe
-from pullback._tensor.scope import detached, read
+from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
-from pullback._tensor.trees import MAX_DEPTH, Structure, is_array, parts_of
+from pullback._tensor.trees import MAX_DEPTH, TreeDef, is_array, parts_of
 from pullback._tracing.jit import realize
 from pullback._tracing.specs import Spec
 from pullback.nn._module import Module, saved_state
@@ -48,7 +48,7 @@ def named(operation: str, tree: Any) -> dict[str, Any]:
         if isinstance(x, Module):
             children = saved_state(x).items()
         elif opened := parts_of(x):
-            names = Structure(type(x), opened[0], tuple(opened[1])).names()
+            names = TreeDef(type(x), opened[0], tuple(opened[1])).names()
             children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
         else:
             if is_array(x) or not inside:
@@ -173,9 +173,9 @@ def _bytes(x: Any) -> bytes:
 
 def _in_kind(x: Tensor, old: Tensor) -> Tensor:
     """A new tensor with the value of `x`, of the class of `old`, and frozen or taped like it."""
-    x = x._on("load", old._placed_on())
+    x = x._on("load", old._get_device())
     if type(x) is Structured and type(old) in (Tensor, Structured):
         return copy(x)
-    new = wrap(detached(read(x)), Tensor if type(old) is Structured else type(old))
+    new = wrap(detach_node(read(x)), Tensor if type(old) is Structured else type(old))
     new._frozen = old._frozen
     return new.requires_grad_() if old._taped else new

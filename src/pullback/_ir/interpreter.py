@@ -19,7 +19,7 @@ class Interpreter:
         self._plans: dict[bool, list[tuple[Any, ...]]] = {}  # by whether they look for NaNs
 
     def _plan(self, check_nans: bool) -> list[tuple[Any, ...]]:
-        """For each step: a function, its one or two operands, and the values that then die."""
+        """For each step: a function, its one or two operands, and the values last used there."""
         program, plan = self.program, list[tuple[Any, ...]]()
         last_use = {index: at for at, step in enumerate(program.steps) for index in step.inputs}
         for index in program.outputs:
@@ -28,7 +28,7 @@ class Interpreter:
             function, op = step.op.numpy(step), step.op
             dead = [index for index in step.inputs if last_use.get(index) == at]
             if check_nans and step.dtype in INEXACT and not op.takes_over:
-                function = partial(_checked_call, step, function)
+                function = partial(_add_nan_check, step, function)
             if op.overwrites or op.takes_over or not 0 < len(step.inputs) <= 2:
                 plan.append((partial(_any_step, step, function, dead), None, None, ()))
             else:
@@ -57,7 +57,7 @@ def _any_step(step: Step, function: Callable[..., Any], dead: list[int], values:
     return function(operands) if step.op.takes_over else function(*operands)
 
 
-def _checked_call(step: Step, function: Callable[..., Any], *operands: Any) -> Any:
+def _add_nan_check(step: Step, function: Callable[..., Any], *operands: Any) -> Any:
     return run_checking_nans(step, function, list(operands))
 
 
@@ -93,6 +93,6 @@ def settle(value: Any) -> Any:
 
 
 def through_graph(body: Callable[[list[Node]], Sequence[Node]], arrays: Sequence[Any]) -> list[Any]:
-    """The NumPy meaning of a primitive that `body` spells out in others."""
+    """The NumPy implementation of a primitive that `body` defines by other primitives."""
     types = [(x.shape, canonical(x.dtype)) for x in arrays]
     return interpreter(Program.build(types, body))(list(arrays))

@@ -26,7 +26,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 Sizes: TypeAlias = Mapping["Name", Dim]
 
 NO_SIZES: Sizes = MappingProxyType({})
-MIN_HINT = 64  # a name's value is taken to be at least this when choosing how to compute
+MIN_HINT = 64  # heuristics assume that a symbolic size is at least this
 serial = itertools.count().__next__
 _remembered = lru_cache(maxsize=1 << 14, typed=True)
 
@@ -41,7 +41,8 @@ class _Atom:
 
     def __init__(self) -> None:
         self.serial = serial()
-        self.made: dict[Any, Any] = {}  # what starts with it, so that equal things are one object
+        # Interns the sizes built on it, so that equal ones are identical.
+        self.made: dict[Any, Any] = {}
 
     @property
     def size(self) -> Dim:
@@ -69,7 +70,7 @@ class Name(_Atom):
 
 
 class Applied(_Atom):
-    """A function of sizes, to be called when they are known."""
+    """An opaque function of sizes, called once they are known."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -80,7 +81,7 @@ class Applied(_Atom):
 
     @cached_property
     def hint(self) -> Any:
-        return self.function(*_mapped(self.args, _hint_argument))
+        return self.function(*_map_sizes(self.args, _hint_argument))
 
     def __repr__(self) -> str:
         if self.function is operator.floordiv:
@@ -108,7 +109,7 @@ class Size:
 
     @cached_property
     def hint(self) -> Any:
-        return self.evaluated(operator.attrgetter("hint"))
+        return self.evaluate(operator.attrgetter("hint"))
 
     @property
     def atom(self) -> _Atom | None:
@@ -116,7 +117,7 @@ class Size:
         (term, factor), *more = self.terms.items()
         return term[0] if len(term) == factor == 1 and not more else None
 
-    def evaluated(self, value_of: Callable[[Any], Any]) -> Any:
+    def evaluate(self, value_of: Callable[[Any], Any]) -> Any:
         if atom := self.atom:
             return value_of(atom)
         return sum(math.prod(map(value_of, term), start=c) for term, c in self.terms.items())
@@ -310,7 +311,7 @@ def _never_negative(size: Dim, least: Mapping[_Atom, int] = {}) -> bool:
     if not all(atom.natural for term in size.terms for atom in term):
         return False
     if min(size.terms.values()) < 0 and least:
-        size = size.evaluated(lambda atom: atom.size + least.get(atom, 0))
+        size = size.evaluate(lambda atom: atom.size + least.get(atom, 0))
     return min(_terms(size).values()) >= 0
 
 
@@ -354,7 +355,7 @@ def example(size: Size) -> int:
 
 
 def size_hint(size: Dim) -> int:
-    """A value to plan for. That of a `Size` is never small, so no plan relies on it being so."""
+    """A value for heuristics. That of a `Size` is never small, so no plan relies on it being so."""
     value: int = max(abs(size.hint), 17) if type(size) is Size else size
     return value
 
@@ -373,9 +374,9 @@ def names_in(value: Any) -> frozenset[Name]:
     return found
 
 
-def _mapped(value: Any, change: Callable[[Size], Any]) -> Any:
+def _map_sizes(value: Any, change: Callable[[Size], Any]) -> Any:
     if type(value) is tuple:
-        return tuple([_mapped(item, change) for item in value])
+        return tuple([_map_sizes(item, change) for item in value])
     return change(value) if type(value) is Size else value
 
 
@@ -395,7 +396,7 @@ def substitute(value: Any, sizes: Sizes) -> Any:
         args, rebuild = substitute(atom.args, sizes), _REBUILT.get(atom.function)
         return rebuild(*args) if rebuild else defer(atom.function, *args)
 
-    return _mapped(value, lambda size: size.evaluated(value_of))
+    return _map_sizes(value, lambda size: size.evaluate(value_of))
 
 
 def as_size(what: str, value: Any) -> Dim:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback._ir.node import (
     SATURATED_COST,
     Node,
@@ -54,15 +56,15 @@ class Elementwise(Primitive):
         )
 
     def on_floats(self, a: Node, b: Any = None, swapped: bool = False) -> Node:
-        """`bind` for one or two operands of a type that it takes. `b` may be a Python number.
+        """A fast `bind` for one or two operands of a type that it takes. `b` may be a number.
 
-        This is most of what eager code does, so it makes the common node by itself. Only the
-        function that the user called may call it.
+        Most eager operations come here, so it builds the node inline. It reads the user's line at a
+        fixed stack depth, so only the function that the user called may call it.
         """
         source, shape, dtype = here(3), a.shape, a.dtype
         if b is None:
             inputs: tuple[Node, ...] = (a,)
-            flags, backlog = a.flags, a.pending_cost + 1
+            flags, cost = a.flags, a.pending_cost + 1
         else:
             if type(b) is float or type(b) is int:
                 number, node = source.literal
@@ -72,7 +74,7 @@ class Elementwise(Primitive):
             inputs = (b, a) if swapped else (a, b)
             if (b.shape and b.shape != shape) or (b.device and b.device is not a.device):
                 return self.bind(inputs)
-            flags, backlog = a.flags | b.flags, a.pending_cost + b.pending_cost + 1
+            flags, cost = a.flags | b.flags, a.pending_cost + b.pending_cost + 1
         if self.result or not self.smooth:
             return self.bind(inputs)
         node = _new(Node)
@@ -81,7 +83,7 @@ class Elementwise(Primitive):
         node.source, node.value = source, None
         node.flags, node.pending_cost = (
             flags,
-            backlog if backlog < SATURATED_COST else SATURATED_COST,
+            cost if cost < SATURATED_COST else SATURATED_COST,
         )
         return node
 
@@ -102,8 +104,6 @@ class Elementwise(Primitive):
         return (lambda *xs: function(*params, *xs)) if params else function
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
-        from pullback._primitives.arithmetic import add
-
         total = None
         for share, tangent in zip(self.shares, tangents, strict=True):
             if share and tangent is not None:
@@ -130,3 +130,7 @@ def _widen(x: Any) -> Any:
 def same(tangent: Node, *rest: Node) -> Node:
     """The rule that passes a tangent or cotangent through."""
     return tangent
+
+
+# Defined here because every jvp rule sums its terms with it.
+add: Elementwise = Elementwise("add", np.add, "biufc", [same, same], [same, same])

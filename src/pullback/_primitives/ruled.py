@@ -11,7 +11,7 @@ Rule = Callable[[list[Node], list[Node], Tangents], Tangents]
 
 
 class Ruled(ExternCall):
-    """Its first inputs, unchanged. Parameters: a `Rule`, and how many they are.
+    """The identity on its first inputs. Parameters: a jvp `Rule`, and the number of those inputs.
 
     The rule only runs when a derivative is taken, and must accept any leading axes.
     """
@@ -35,5 +35,5 @@ class Ruled(ExternCall):
 RULED = Ruled("ruled")
 
 
-def ruled(rule: Rule, results: Sequence[Node], operands: Sequence[Node] = ()) -> list[Node]:
+def attach_jvp(rule: Rule, results: Sequence[Node], operands: Sequence[Node] = ()) -> list[Node]:
     return RULED(*results, *operands, params=(rule, len(results)))

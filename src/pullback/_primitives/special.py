@@ -15,13 +15,13 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` gets `scipy.special`, the parameters and the operand, as float64."""
 
     @wraps(function)
-    def narrowed(*arguments: Any) -> Any:
+    def compute(*arguments: Any) -> Any:
         import scipy.special
 
         *params, x = arguments
         return np.asarray(function(scipy.special, *params, x.astype(float64)), x.dtype)
 
-    return narrowed
+    return compute
 
 
 erf = _in_float64(lambda scipy, x: scipy.erf(x))
@@ -54,7 +54,7 @@ def polygamma(scipy: Any, order: int, x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    """Of a complex number, NumPy's adds the 1 first."""
+    """`log(1 + x)`, accurate for small complex `x`, where NumPy's adds the 1 first."""
     if x.dtype.kind != "c":
         return np.log1p(x)
     result, a, b = np.array(np.log1p(x)), x.real, x.imag

@@ -1,4 +1,4 @@
-"""Where arrays come from, and when one may be overwritten."""
+"""The memory pool for arrays, and the test of whether an array may be overwritten."""
 
 import gc
 import math
@@ -17,7 +17,7 @@ from pullback._support.dtypes import Array, DType
 
 ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
-UNCACHED = 1 << 19  # elements; each pass over more of them waits for memory
+UNCACHED = 1 << 19  # elements; a larger array does not stay in the CPU's caches
 HUGE_PAGE = 2 << 20
 MAX_IDLE_BYTES = 1 << 30
 MAX_IDLE_BLOCKS = 256
@@ -28,7 +28,7 @@ _idle: deque[tuple[int, "_Block"]] = deque()
 
 
 class _Pages(np.ndarray[Any, Any]):
-    """NumPy looks through a base whose own base is a plain array, and would drop the lease."""
+    """The array type of a block. NumPy collapses a chain of plain bases, dropping the lease."""
 
 
 class _Block:
@@ -140,7 +140,7 @@ def is_lent(array: Array) -> bool:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and few cycles: searching for those takes a fifth of it."""
+    """Pause the garbage collector, which takes a fifth of the time of building large graphs."""
     if not gc.isenabled():
         yield
         return
@@ -175,7 +175,7 @@ _ALONE = _references([object()], 0)
 _BASE_ALONE = _base_references(np.empty(2)[:1])
 
 
-def held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
+def is_held_elsewhere(items: list[Any], index: int, known: int = 0) -> bool:
     """Whether `items[index]` has references besides that slot and `known` others."""
     return sys.getrefcount(items[index]) > _ALONE + known
 
@@ -186,7 +186,7 @@ def is_exclusive(arrays: list[Any], index: int, known: int = 0) -> bool:
         return False
     array = arrays[index]
     if type(array) is Resident:
-        return bool(array.memory.is_own and not held_elsewhere([array.memory], 0, known=1))
+        return bool(array.memory.is_own and not is_held_elsewhere([array.memory], 0, known=1))
     if type(array) is not np.ndarray or not array.flags.writeable:
         return False
     if array.base is None:

@@ -1,4 +1,4 @@
-"""Turning a count that a tensor holds into a size."""
+"""Data-dependent sizes for tensors: turning a count that a tensor holds into a size."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from pullback._primitives.higher_order import call, has_jitted_call
 from pullback._primitives.views import reshape
 from pullback._support.dtypes import int64
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.scope import MARK, Scope, detached, tracing
+from pullback._tensor.scope import MARK, Scope, detach_node, tracing
 
 
 def known_size(count: Node, *most: Dim) -> Dim:
@@ -28,7 +28,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     while (scope := scopes[-1]) and scope.concrete:
         scopes.append(scope.parent)
     assert scope and scopes[0]
-    number = _numbered(count, scope)
+    number = _number_node(count, scope)
     for each in filter(None, scopes):
         if number in each.sizes:
             return each.sizes[number]
@@ -39,8 +39,8 @@ def known_size(count: Node, *most: Dim) -> Dim:
     return size
 
 
-def _numbered(root: Node, scope: Scope) -> int:
-    """One number for all nodes that are the same operations on the same inputs."""
+def _number_node(root: Node, scope: Scope) -> int:
+    """Value numbering: nodes that do the same operations on the same inputs get one number."""
     numbers = scope.numbers
     for node in walk([root], numbers.__contains__):
         if node in numbers:
@@ -56,12 +56,12 @@ def _numbered(root: Node, scope: Scope) -> int:
 
 
 def with_new_names(program: Program) -> Program:
-    """For another call of `program`, which finds other values for the sizes that it measures."""
+    """Rename the data-dependent sizes of `program`, since each call finds its own values."""
     return program.with_sizes({name: Name(name.text).size for name in program.bound})
 
 
-def resolved(program: Program, inputs: Sequence[Node]) -> Program:
-    """Where the inputs have values, tensors have ints for sizes. A first run finds those."""
+def resolve_sizes(program: Program, inputs: Sequence[Node]) -> Program:
+    """If the inputs have values, run `program` once to replace its data-dependent sizes by ints."""
     if program.free:  # the second half of a derivative gets the sizes that the first half found
         shown = shown_by(program.inputs).items()
         sizes = ((name, inputs[at].shape[axis]) for name, (at, axis) in shown)
@@ -69,7 +69,7 @@ def resolved(program: Program, inputs: Sequence[Node]) -> Program:
     if not program.bound or any(node.flags & ABSTRACT for node in inputs):
         return program
     names, finder = _finder(program)
-    counts = call(finder, list(map(detached, inputs)), has_jitted_call(program))
+    counts = call(finder, list(map(detach_node, inputs)), has_jitted_call(program))
     evaluate(counts)
     return program.with_sizes({name: int(x.value) for name, x in zip(names, counts, strict=True)})
 

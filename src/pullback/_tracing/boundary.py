@@ -21,11 +21,11 @@ from pullback._support.options import options
 from pullback._tensor.conversion import node_of
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.parts import note_read, note_stray_write
-from pullback._tensor.scope import Scope, assign, identity, pinned, read, tracing
+from pullback._tensor.scope import Scope, assign, identity, pin_to_device, read, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import FlatTree, Structure, count_leaves, is_array, rebuild
+from pullback._tensor.trees import FlatTree, TreeDef, count_leaves, is_array, rebuild
 from pullback._tracing.owners import find_routes, lend_owner, set_owners
 
 _MISSING = object()
@@ -38,7 +38,7 @@ class Setting(NamedTuple):
 
     module: Stateful | int
     name: str
-    structure: Structure | None  # None if it was deleted
+    structure: TreeDef | None  # None if it was deleted
 
 
 class Trace:
@@ -56,7 +56,7 @@ class Trace:
         self,
         name: str,
         f: Callable[..., Any],
-        structures: Sequence[Structure],
+        structures: Sequence[TreeDef],
         inputs: Sequence[Node],
         sources: Sequence[Tensor | None],
         concrete: bool = False,
@@ -76,13 +76,14 @@ class Trace:
                 given = list(map(handles.__getitem__, ties)) or handles
                 arguments = _rebuild_each(structures, given, copies)
                 scope.young.clear()
-                filled = _filled(copies)
+                filled = _snapshot_containers(copies)
                 result = FlatTree(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
                 _refuse_strays(handles)
             finally:
-                # At once: Ctrl-C can strike at any call, that of `__exit__` too.
+                # Leave the scope here, with no call: Ctrl-C can strike at any call, even
+                # `__exit__`.
                 tracing.scope, tracing.no_grad = scope.parent, scope.outer_no_grad
                 used = list(scope.used.values())
                 _restore(used)
@@ -161,13 +162,13 @@ class Trace:
         self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
         return {node.device for node in order}
 
-    def captured_nodes(self) -> list[Node]:
+    def read_captured(self) -> list[Node]:
         return list(map(read, self.captured))
 
     def result(self, nodes: Sequence[Node], sources: Sequence[Any] = ()) -> Any:
         results = nodes[: self.count]
         if self.device in GPUS:  # perhaps only because the function made a tensor there
-            results = [x if x.device else pinned(x, self.device) for x in results]
+            results = [x if x.device else pin_to_device(x, self.device) for x in results]
         return rebuild(self.structure, set_owners(list(map(wrap, results)), self.routes, sources))
 
     def write_back(
@@ -225,7 +226,7 @@ def is_read(program: Program, at: int) -> bool:
 
 
 def _refuse_strays(arguments: list[Tensor]) -> None:
-    """The caller will read the whole, and would then know nothing of a write to a part in here."""
+    """Raise for a stray write to a part, which the caller would miss on reading the whole."""
     for x in arguments:
         if x._strays and x._strays.in_parts:
             note_read(x)
@@ -252,8 +253,8 @@ def _or_size(is_data: Callable[[Any], bool]) -> Callable[[Any], bool]:
 is_output = _or_size(is_array)
 
 
-def _filled(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
-    """What the containers of copied modules hold, so that a change to one is not lost."""
+def _snapshot_containers(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
+    """The contents of the containers in copied modules, to detect a change to one."""
     return {
         (id(module), name): _contents(value)
         for module in copies
@@ -269,7 +270,7 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _rebuild_each(
-    structures: Sequence[Structure], handles: list[Tensor], copies: list[Stateful]
+    structures: Sequence[TreeDef], handles: list[Tensor], copies: list[Stateful]
 ) -> list[Any]:
     leaves, trees = iter(handles), []
     for structure in structures:
@@ -294,7 +295,7 @@ def _like(model: Tensor, node: Node) -> Tensor:
 
 
 def apart(source: Tensor | None) -> Tensor | None:
-    """A source for an input that is of the same kind as `source`, but no other name for it."""
+    """A source for an input of the same kind as `source` that does not alias it."""
     return None if source is None else _like(source, read(source))
 
 

@@ -15,15 +15,15 @@ from pullback._support.dtypes import KIND, RANK, Array, DType
 from pullback._support.options import options
 from pullback._tensor.conversion import SCALAR_KIND, node_of
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.placement import moved
-from pullback._tensor.scope import pinned, tracing
+from pullback._tensor.placement import move_node
+from pullback._tensor.scope import pin_to_device, tracing
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import (
     STATIC,
     FlatTree,
     Static,
-    Structure,
+    TreeDef,
     is_array,
     is_numeric,
     rebuild,
@@ -35,7 +35,7 @@ def name_of(f: Any) -> str:
     return str(getattr(f, "__name__", type(f).__name__))
 
 
-def results_like(operation: str, out: Any) -> tuple[Structure, list[Type]]:
+def results_like(operation: str, out: Any) -> tuple[TreeDef, list[Type]]:
     flat = FlatTree(out, lambda x: type(x) is Spec)
     if flat.constants or set(map(type, flat.leaves)) != {Spec}:
         raise TypeError(f"{operation}: out must be a pb.Spec, or a tree of them")
@@ -45,11 +45,13 @@ def results_like(operation: str, out: Any) -> tuple[Structure, list[Type]]:
 
 
 def placed(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
-    """What is made from nothing goes to the default device."""
-    return (wrap(x if inputs or tracing.scope else pinned(x, options.device)) for x in results)
+    """Put results that have no inputs to take a device from on the default device."""
+    return (
+        wrap(x if inputs or tracing.scope else pin_to_device(x, options.device)) for x in results
+    )
 
 
-def _outline(tree: Structure) -> Any:
+def _outline(tree: TreeDef) -> Any:
     """A tree's form, in which all sequences are alike."""
     if not isinstance(tree.kind, type):
         return tree.keys if tree.kind is STATIC else None
@@ -59,8 +61,8 @@ def _outline(tree: Structure) -> Any:
 class HostFunction(NamedTuple):
     f: Static
     name: str
-    arguments: Structure
-    results: Structure
+    arguments: TreeDef
+    results: TreeDef
     dtypes: tuple[DType, ...]
 
     @property
@@ -69,7 +71,7 @@ class HostFunction(NamedTuple):
         return True
 
     def run(self, arrays: Sequence[Any], types: Sequence[Type], source: Source) -> list[Array]:
-        """The function gets copies, and what it gives is only lent."""
+        """The function gets copies of the inputs, and may keep the arrays that it returns."""
         result = self.f.value(*rebuild(self.arguments, map(np.array, arrays)))
         flat, title = FlatTree(result, is_numeric, whole=True), f"callback: {self.name} returned"
         if _outline(flat.structure) != _outline(self.results):
@@ -145,5 +147,5 @@ def callback(f: Callable[..., Any], out: Any, /, *args: Any) -> Any:
     evaluate(inputs)
     results = [data(memory.copy(x)) for x in code.run([x.value for x in inputs], types, here())]
     return rebuild(
-        structure, (wrap(moved("callback", x, device) if device else x) for x in results)
+        structure, (wrap(move_node("callback", x, device) if device else x) for x in results)
     )

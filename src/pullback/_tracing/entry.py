@@ -24,7 +24,7 @@ from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tally, Tensor, peek, wrap
-from pullback._tensor.trees import LEAF, Static, Structure
+from pullback._tensor.trees import LEAF, Static, TreeDef
 from pullback._tracing.boundary import Slot, Trace
 from pullback._tracing.guards import Guards
 from pullback._tracing.owners import set_owners, sole_primal
@@ -52,7 +52,7 @@ class Entry:
         self.waits = any(at < trace.count for _, at in updates(trace.program))
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
-        self.gives_tensor = trace.structure == Structure(LEAF) and not trace.settings
+        self.gives_tensor = trace.structure == TreeDef(LEAF) and not trace.settings
         self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
         self._is_plain &= not trace.routes or self.primal is not None
@@ -148,7 +148,11 @@ class Entry:
         outputs, handles = call_on_tape(program, nodes, jitted=True), [*sources, *trace.captured]
         only_counts = all(isinstance(handles[index], Tally) for index in trace.written)
         start, count = trace.count, len(trace.written)
-        if only_counts and not tracing.scope and (apart := _counting(program, start, count)):
+        if (
+            only_counts
+            and not tracing.scope
+            and (apart := _extract_counter_update(program, start, count))
+        ):
             outputs[start : start + count] = call(apart[0], [nodes[index] for index in apart[1]])
         trace.write_back(outputs, sources, modules)
         return trace.result(outputs, sources)
@@ -166,7 +170,7 @@ class Entry:
             if device is not CPU and not nodes[index].device:
                 continue  # the GPU gets a copy in any case
             # The handle holds the node, and the node holds the array.
-            shared = memory.held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
+            shared = memory.is_held_elsewhere(nodes, index, 1) or nodes[index].op is not DATA
             if shared or not memory.is_exclusive(arrays, index, 1):
                 arrays[index] = memory.copy(arrays[index])
                 nodes[index] = data(arrays[index], self.dtypes[at], source, nodes[index].device)
@@ -187,7 +191,9 @@ class Entry:
 
 
 @derived
-def _counting(program: Program, start: int, count: int) -> tuple[Program, list[int]] | None:
+def _extract_counter_update(
+    program: Program, start: int, count: int
+) -> tuple[Program, list[int]] | None:
     """The `count` outputs from `start` by themselves, and the inputs that they take.
 
     A call that may fail has to run before it assigns to state. But if that state is only a
@@ -210,7 +216,7 @@ def _describe_input(x: Tensor) -> Any:
 
 
 def _ready(nodes: list[Node]) -> bool:
-    """Whether `nodes` are off the tape. If so, they have their values afterwards."""
+    """Evaluate `nodes` and return True, unless one of them is on the tape."""
     pending = False
     for node in nodes:
         if node.flags:

@@ -13,9 +13,9 @@ from pullback._primitives.masks import chosen
 from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
-from pullback._tensor.trees import Structure, rebuild
+from pullback._tensor.trees import TreeDef, rebuild
 from pullback._tracing.autodiff import Differentiated, Function, select_arguments
-from pullback._tracing.payloads import joined, leaf_classes
+from pullback._tracing.payloads import join_axes, leaf_classes
 from pullback._transforms.autodiff import split
 from pullback._transforms.batching import batch_program
 
@@ -60,7 +60,7 @@ def _check_types(d: Differentiated, inputs: Sequence[Type], holomorphic: bool) -
 
 def _forward(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
     aux, blocks = _over_basis(
-        d, jvp_program(d.program, d.active, d.padded([True] * d.count)), inputs
+        d, jvp_program(d.program, d.active, d.pad_mask([True] * d.count)), inputs
     )
 
     def outputs_first(block: Node, ndim: int) -> Node:
@@ -76,7 +76,7 @@ def _forward(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[
 
 def _reverse(d: Differentiated, inputs: Sequence[Type]) -> tuple[Any, list[list[Node]]]:
     aux, blocks = _over_basis(
-        d, vjp_program(d.program, d.active, d.padded([True] * d.count)), d.types
+        d, vjp_program(d.program, d.active, d.pad_mask([True] * d.count)), d.types
     )
     return aux, [list(map(conjugate, row)) for row in blocks]  # reverse mode gave the adjoint
 
@@ -90,12 +90,12 @@ def _jacobian(
         inputs = chosen(d.program.inputs, d.active)
         _check_types(d, inputs, holomorphic)
         aux, blocks = (_forward if name == "jacfwd" else _reverse)(d, inputs)
-        primals = leaf_classes(Structure(tuple, None, tuple(d.structures)), d.program.inputs)
+        primals = leaf_classes(TreeDef(tuple, None, tuple(d.structures)), d.program.inputs)
         columns = list(zip(inputs, chosen(primals, d.varied), strict=True))
         rows = [
             d.like_primals(
                 [
-                    joined(cast(x, dtype), outer, inner)
+                    join_axes(cast(x, dtype), outer, inner)
                     for x, ((_, dtype), inner) in zip(row, columns, strict=True)
                 ]
             )

@@ -12,7 +12,7 @@ from pullback._ir.program import Program
 from pullback._ir.source import here, warn
 from pullback._primitives.opaque import Opaque
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import STATIC, Static, Structure, ends, held
+from pullback._tensor.trees import STATIC, Static, TreeDef, ends, find_contents
 from pullback._tracing.guards import CONTENTS, ELEMENTS, MISSING, Guard, Guards
 from pullback._tracing.reach import Search
 
@@ -25,7 +25,7 @@ _moving: WeakValueDictionary[Any, Guard] = WeakValueDictionary()  # by place
 class Reads:
     """All that `f` can read when it gets arguments of some structure, just before it is traced."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Structure) -> None:
+    def __init__(self, f: Callable[..., Any], arguments: TreeDef) -> None:
         self._f, self._arguments = f, arguments
         self._before = self._search(())
         shared = ((place, _moving.get(place)) for place in self._before)
@@ -34,14 +34,14 @@ class Reads:
     def _search(self, skipped: Collection[CodeType]) -> dict[Any, Guard]:
         search, (positional, named, _) = Search(skipped), self._arguments.children
 
-        def known(argument: Structure) -> Any:
+        def look_up(argument: TreeDef) -> Any:
             if argument.kind is STATIC:
                 return argument.keys.value
             _search_tree(search, argument)
             return MISSING
 
-        keywords = dict(zip(named.names(), map(known, named.children), strict=True))
-        search.call(self._f, tuple(map(known, positional.children)), keywords, "an argument")
+        keywords = dict(zip(named.names(), map(look_up, named.children), strict=True))
+        search.call(self._f, tuple(map(look_up, positional.children)), keywords, "an argument")
         return search.run().guards
 
     def guard(self, program: Program) -> Guards:
@@ -78,7 +78,7 @@ def _warn_if_slow(guard: Guard) -> None:
     )
 
 
-def _search_tree(search: Search, structure: Structure) -> None:
+def _search_tree(search: Search, structure: TreeDef) -> None:
     if structure.kind is STATIC:
         search.use(structure.keys.value, "an argument")
     elif isinstance(structure.kind, type):
@@ -102,19 +102,19 @@ def _refuse_escapes(changed: list[Guard]) -> None:
 
 def _find_traced(value: Any) -> set[bool]:
     """For each tensor in `value`, whether it belongs to a trace that has ended."""
-    scopes = (x._scope for x in held(value) if isinstance(x, Tensor))
+    scopes = (x._scope for x in find_contents(value) if isinstance(x, Tensor))
     return {scope is not None and not (scope.open or scope.concrete) for scope in scopes}
 
 
 class Changes:
-    """Counts how often each thing has made a function be traced again, to warn of the slow ones."""
+    """Counts the retraces that each guard has caused, to warn about frequent ones."""
 
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f = f
         self._constants: dict[str, Static] = {}
         self._counts: Counter[str] = Counter()
 
-    def note_arguments(self, structure: Structure) -> None:
+    def note_arguments(self, structure: TreeDef) -> None:
         for path, end in ends(structure):
             if end.kind is STATIC and self._constants.setdefault(path, end.keys) != end.keys:
                 self._constants[path] = end.keys

@@ -1,20 +1,21 @@
-"""Refusing tensors that lie where no tree reaches, since they would be passed over in silence."""
+"""Tree checks: refusing tensors inside opaque objects, which transformations would skip."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity
 from pullback._tensor.stateful import Stateful
-from pullback._tensor.tensor import Parameter, Tensor
-from pullback._tensor.trees import STATIC, FlatTree, Structure, ends, held, is_array
+from pullback._tensor.tensor import Tensor
+from pullback._tensor.trees import STATIC, FlatTree, TreeDef, ends, find_contents, is_array
 
 _TREES = "plain tuples, lists, dicts, dataclasses and modules"
 
 
 def _arrays_in(value: Any) -> list[Any]:
-    found = (x for x in held(value) if is_array(x) or isinstance(x, Stateful))
+    found = (x for x in find_contents(value) if is_array(x) or isinstance(x, Stateful))
     return FlatTree(list(found), is_array).leaves
 
 
@@ -23,7 +24,7 @@ def hides_arrays(value: Any) -> bool:
 
 
 def refuse_hidden(operation: str, flat: FlatTree, remedy: str = "") -> None:
-    """For an operation that has to reach every array in a tree."""
+    """Raise if an opaque object hides an array from an operation that has to reach them all."""
     for value in filter(hides_arrays, flat.constants):
         raise TypeError(
             f"{operation}: cannot reach the arrays in a {type(value).__name__}; keep them in "
@@ -32,7 +33,7 @@ def refuse_hidden(operation: str, flat: FlatTree, remedy: str = "") -> None:
 
 
 def refuse_as_primal(operation: str, flat: FlatTree) -> None:
-    """An object that is no tree would come back unchanged, as if it were its own gradient."""
+    """Refuse an opaque object, which would come back unchanged as its own gradient."""
     for value in flat.constants:
         is_container = isinstance(value, Mapping | list | tuple) or hides_arrays(value)
         if is_container or flat.structure.kind is STATIC:
@@ -55,7 +56,7 @@ def _modules_behind(value: Any, depth: int = 4) -> list[Stateful]:
 
 
 def refuse_hidden_parameters(
-    operation: str, structures: Sequence[Structure], closure: list[Tensor]
+    operation: str, structures: Sequence[TreeDef], closure: list[Tensor]
 ) -> None:
     """A module's attribute would use the original parameters, and their gradient would be 0."""
     used = {identity(x) for x in closure if isinstance(x, Parameter) and not x._frozen}

@@ -36,7 +36,7 @@ class _Dual(NamedTuple):
 
 
 class _KnownByAdjoint(Primitive):
-    """A linear map of which only the adjoint is known. It lasts until it is transposed."""
+    """A linear map of which only the adjoint is known. Transposing it removes it."""
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0], None
@@ -65,27 +65,27 @@ def jvp(
             node = replay(step, inputs)
             smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
             return _Dual(node, step.op.jvp(node, seeds) if smooth else None)
-        pushed: Tangents
+        tangents_out: Tangents
         if not (step.op.smooth and any(seeds)):
             outputs = replay(step, inputs)
-            pushed = [None] * len(outputs)
+            tangents_out = [None] * len(outputs)
         elif not isinstance(step.op, HigherOrder):
             assert isinstance(step.op, ExternCall)
             outputs = replay(step, inputs)
             own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
-            pushed = (
+            tangents_out = (
                 _by_adjoint(step, seeds, own)
                 if own
                 else step.op.jvp_all(inputs, outputs, seeds, step.params)
             )
         elif reverse:
             outputs, back = step.op.vjp_rule(inputs, present(seeds), step.params)
-            pushed = _by_adjoint(step, seeds, back)
+            tangents_out = _by_adjoint(step, seeds, back)
         else:
-            outputs, pushed = step.op.jvp_rule(inputs, seeds, step.params)
+            outputs, tangents_out = step.op.jvp_rule(inputs, seeds, step.params)
         return [
             _Dual(y, t if y.dtype in INEXACT else None)
-            for y, t in zip(outputs, pushed, strict=True)
+            for y, t in zip(outputs, tangents_out, strict=True)
         ]
 
     smooth = smooth_squares(inline_calls(program), present(tangents))
@@ -94,15 +94,16 @@ def jvp(
 
 
 def accumulate(total: Node | None, part: Node) -> Node:
-    """A sum in a half type would stall, so it is kept in float32 until the caller casts it."""
+    """Add a cotangent. Half types lose small terms, so their sum stays in float32 until cast."""
     if total is None:
         return part
     total, part = widen(total), widen(part)
-    return part.op.added_to(part, total) or total.op.added_to(total, part) or add(total, part)
+    sparse = part.op.add_into(part, total, add) or total.op.add_into(total, part, add)
+    return sparse or add(total, part)
 
 
 def widen(x: Node) -> Node:
-    """`x` in the type that it is summed in. If it is a few writes to zeros, it stays so."""
+    """`x` in its accumulator type. A few writes to zeros stay in that sparse form."""
     if (wide := accumulator_type(x.dtype)) is x.dtype:
         return x
     if x.op is convert and x.inputs[0].dtype is wide:
@@ -113,7 +114,7 @@ def widen(x: Node) -> Node:
 
 
 def zero_totals(primals: Sequence[Node]) -> list[Node]:
-    """Where a loop starts to add up the cotangents of inputs that all its steps share."""
+    """The initial accumulators for the cotangents of a loop's invariant inputs."""
     return [zeros(x.shape, accumulator_type(x.dtype)) for x in primals]
 
 
@@ -172,8 +173,8 @@ def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
 
     def body(nodes: list[Node]) -> list[Node]:
         primals, tangents = cut(nodes, len(active))
-        outputs, pushed = jvp(program, primals, spread(tangents, active))
-        return [*outputs, *dense(pushed, outputs, wanted)]
+        outputs, tangents_out = jvp(program, primals, spread(tangents, active))
+        return [*outputs, *dense(tangents_out, outputs, wanted)]
 
     return Program.build([*program.inputs, *chosen(program.inputs, active)], body)
 
@@ -185,9 +186,9 @@ def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     def body(nodes: list[Node]) -> list[Node]:
         primals, cotangents = cut(nodes, len(active))
         seeds = [placeholder(*type_) for type_ in chosen(program.inputs, active)]
-        outputs, pushed = jvp(program, primals, spread(seeds, active), reverse=True)
-        pulled = transpose(seeds, pushed, spread(cotangents, given))
-        return [*outputs, *dense(pulled, seeds, present(seeds))]
+        outputs, tangents_out = jvp(program, primals, spread(seeds, active), reverse=True)
+        cotangents_in = transpose(seeds, tangents_out, spread(cotangents, given))
+        return [*outputs, *dense(cotangents_in, seeds, present(seeds))]
 
     return Program.build([*program.inputs, *chosen(program.results, given)], body)
 
@@ -209,13 +210,13 @@ def jvp_through(
     """The outputs of `program` and their tangents, from one node that `wrap` makes."""
     wanted = find_active_outputs(program, present(tangents))
     joint = jvp_program(program, present(tangents), wanted)
-    outputs, pushed = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
-    return outputs, spread(pushed, wanted)
+    outputs, tangents_out = cut(wrap(joint, [*inputs, *filter(None, tangents)]), len(wanted))
+    return outputs, spread(tangents_out, wanted)
 
 
 @derived
 def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
-    """Cut `program` into what its first inputs determine, and the rest.
+    """Partial evaluation: cut `program` into what its first inputs determine, and the rest.
 
     The first half gives the first outputs and then the residuals. The second half takes the
     residuals and then the other inputs.
@@ -231,7 +232,7 @@ def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program
     # Views and constants cost nothing to make again, and would cost memory to keep.
     later.update(n for n in order if not n.flags or (n.op.view and n.op is not PICK))
     residuals = [n for n in walk(late, lambda n: n not in later) if n not in later]
-    # An empty tensor hands on each size that is found from data.
+    # Each data-dependent size passes to the second half in the shape of an empty tensor.
     found = sorted(inline_calls(program).bound, key=lambda name: name.serial)
     residuals += (zeros((name.size, 0), bool_) for name in found)
     first = Program.of(nodes[:inputs], [*early, *residuals])

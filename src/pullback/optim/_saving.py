@@ -9,8 +9,8 @@ from pullback._support.dtypes import KIND
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import SAME, Tensor, wrap
-from pullback.optim._groups import Group, filled
-from pullback.optim._masters import Master, halves, precise
+from pullback.optim._groups import Group, filled, halves, precise
+from pullback.optim._masters import Master
 
 MASTER_KEY = "master_weight"
 
@@ -38,7 +38,7 @@ def loaded_masters(
     for at in halves(group):
         fresh, value = filled(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
         found[at] = fitting(
-            name, MASTER_KEY, fresh if value is None else value, fresh, x._placed_on()
+            name, MASTER_KEY, fresh if value is None else value, fresh, x._get_device()
         )
     return found
 
@@ -56,7 +56,7 @@ def loaded_state(
         steps = entry.get("step", int(bool(entry)))  # PyTorch's SGD does not count
         found["step"].append(fitting(name, "step", steps, pb.zeros((), dtype=pb.float64)))
         for key, fill in initial.items():
-            fresh, device = filled(x, fill), x._placed_on()
+            fresh, device = filled(x, fill), x._get_device()
             found[key].append(fitting(name, key, entry[key], fresh, device) if entry else fresh)
     return found
 

@@ -1,0 +1,28 @@
+"""The tensors that modules train."""
+
+from typing import Any
+
+from pullback._support.options import options
+from pullback._support.pickling import pickles_as
+from pullback._tensor.conversion import node_of
+from pullback._tensor.placement import move_node
+from pullback._tensor.scope import detach_node, tracing
+from pullback._tensor.tensor import Tensor
+
+
+@pickles_as("pullback.nn.Parameter")
+class Parameter(Tensor):
+    """A tensor that a module trains. One that appears twice in a tree is one leaf."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        node = detach_node(node_of(data))
+        self._node = move_node("Parameter", node, node.device or options.device)
+        self._scope = tracing.scope
+        self._frozen = not requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is trained."""
+        return not self._frozen
