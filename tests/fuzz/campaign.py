@@ -49,9 +49,12 @@ def serve(outcome=_outcome):
     from pullback._runtime.cpu import jit
     from pullback._support import disk_cache
 
+    from pullback._tracing import staleness
+
     compiled = []  # few kernels come twice, so they are kept in memory and not on disk
     disk_cache.read, disk_cache.write = lambda path: None, lambda path, code: compiled.append(path)
     jit._loaded.capacity = 4000
+    staleness.Reads._search = lambda *_: {}  # guards of this generator would double the time
     faulthandler.enable()
     gc.set_threshold(20_000, 20, 100)
     for line in sys.stdin:

@@ -68,7 +68,7 @@ class Maker:
     def __init__(self, seed, inputs, room, pool=(), depth=0, smooth=False):
         self.rng, self.inputs, self.room = random.Random(seed), inputs, max(room, 8)
         self.pool, self.depth, self.smooth = list(pool), depth, smooth
-        self.log = []
+        self.log, self.judging = [], False  # whether a last step gives its operands instead
 
     def chance(self, probability):
         return self.rng.random() < probability

@@ -66,7 +66,42 @@ def attention(m, x):
     def attend(q, k, v):
         return nn.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
-    return _perhaps_pulled_back(m, attend, q, k, v)
+    if m.chance(0.6):
+        return [attend(q, k, v)]
+    y, pull = pb.vjp(attend, q, k, v)
+    cotangent = m.fresh(y.shape, y.dtype)
+    if m.judging:
+        allowed = pb.tril(pb.ones((rows, keys), pb.bool), k=0 if causal else keys)
+        return [q, k, v, cotangent, allowed if mask is None else mask]
+    return list(pull(cotangent))
+
+
+def judge_attention(q, k, v, cotangent, mask):
+    """Each cotangent in the widest arithmetic there is, with the size of the terms that it sums.
+
+    They cancel where one key has nearly all the weight, so the result says little of its error.
+    """
+    q, k, v, cotangent = (x.astype(np.longdouble) for x in (q, k, v, cotangent))
+    scale, bias = q.shape[-1] ** -0.5, np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+    scores = q @ k.mT * scale + bias
+    weights = np.exp(scores - np.nan_to_num(scores.max(-1, keepdims=True), neginf=0))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+
+    def pull(q, k, v, cotangent, sign):
+        to_weights = cotangent @ v.mT
+        mean = (weights * to_weights).sum(-1, keepdims=True)
+        to_scores = weights * (to_weights + sign * mean) * scale
+        pulled = to_scores @ k, to_scores.mT @ q, weights.mT @ cotangent
+        pairs = zip(pulled, (q, k, v), strict=True)
+        return [y.sum(tuple(range(y.ndim - x.ndim))) for y, x in pairs]
+
+    return zip(pull(q, k, v, cotangent, -1), pull(*map(abs, (q, k, v, cotangent)), 1), strict=True)
+
+
+def is_within_terms(got, exact, terms):
+    """Whether it is off by no more than rounding the terms could explain, or than `tolerance`."""
+    allowed = np.maximum(4 * np.finfo(got.dtype).eps * terms, tolerance(exact.astype(got.dtype)))
+    return bool((abs(got - exact) <= allowed).all())
 
 
 def routine(m, x):

@@ -6,6 +6,7 @@ All of them are exact on small whole numbers, in any order of summation.
 import math
 from string import ascii_lowercase
 
+from kernels import kernel
 from maker import EDGES, FLOATS, INEXACT, cast, kind, need
 
 import pullback as pb
@@ -111,20 +112,38 @@ def stretch(m, x):
 
 def join(m, x):
     if m.chance(0.3):
-        others = [m.operand(x.shape, x.dtype) for _ in range(m.one_of(1, 2))]
-        return pb.stack(m.shuffled([x, *others]), axis=m.rng.randint(0, x.ndim))
+        others = [m.operand(x.shape, x.dtype) for _ in range(m.one_of(1, 2, 3, 9))]
+        need(m.count(x.size, len(others)) <= 4 * m.room)
+        return pb.stack(m.shuffled([x, *others]), axis=m.one_of(-1, m.rng.randint(0, x.ndim)))
     axis = m.axis(x)
+    if m.chance(0.25):  # pieces of itself
+        pieces = [x[_at(axis, m.window(x.shape[axis]))] for _ in range(m.one_of(2, 3))]
+        return pb.concat(pieces, axis=axis)
     shape = _replaced(x.shape, axis, m.size(*_replaced(x.shape, axis)))
     return pb.concat(m.shuffled([x, m.operand(shape, x.dtype)]), axis=axis)
 
 
 def pad(m, x):
-    axis, mode = m.axis(x), m.one_of("constant", "constant", "edge", "reflect", "wrap", "roll")
+    axes = m.axes(x)[:2]
+    mode = m.one_of("constant", "constant", "edge", "reflect", "symmetric", "wrap", "roll", "roll")
     if mode == "roll":
-        return pb.roll(x, m.one_of(1, -1, 5, m.fresh((), pb.int32)), axis)
-    need(mode == "constant" or x.shape[axis] != 0)
-    widths = _replaced([(0, 0)] * x.ndim, axis, (m.rng.randint(0, 3), m.rng.randint(0, 3)))
-    return pb.pad(x, widths, mode)
+        return pb.roll(x, [m.one_of(1, -1, 5, 37, m.fresh((), pb.int32)) for _ in axes], axes)
+    need(mode == "constant" or x.size != 0)
+    widths = [(m.one_of(0, 1, 2, 3, 20), m.rng.randint(0, 3)) for _ in x.shape]
+    return pb.pad(x, [pair if at in axes else (0, 0) for at, pair in enumerate(widths)], mode)
+
+
+def stencil(m, x):
+    """Neighbours by rolling or by slicing, as in a simulation."""
+    need(kind(x) != "b" and x.size != 0)
+    axes = m.axes(x)[:2]
+    if m.chance(0.5):
+        return sum((pb.roll(x, by, axis) for axis in axes for by in (1, -1)), -x)
+    inner, later = (
+        tuple(part if axis in axes else slice(None) for axis in range(x.ndim))
+        for part in (slice(1, -1), slice(2, None))
+    )
+    return getattr(x.at[inner], m.one_of("set", "add"))(x[later] - x[inner])
 
 
 def _factors(x):
@@ -272,6 +291,17 @@ def einsum(m, x):
     return pb.einsum(f"{','.join(terms)}->{''.join(m.shuffled(kept))}", x, *operands)
 
 
+def outer_sum(m, x):
+    """A matmul that is written as a product and a sum."""
+    need(x.ndim > 1 and kind(x) != "b")
+    x = _factor(m, x)
+    n = m.size(x.size // 16, most=100)
+    need(m.count(x.size, n) <= 2 * 10**6)
+    if m.chance(0.5):
+        return pb.sum(x[..., None] * m.operand((x.shape[-1], n), x.dtype), axis=-2, dtype=x.dtype)
+    return pb.sum(m.operand((n, x.shape[-1]), x.dtype) * x[..., None, :], axis=-1, dtype=x.dtype)
+
+
 def _images(m, x):
     """With a batch, channels and some lengths."""
     need(x.ndim and x.size != 0)
@@ -317,7 +347,9 @@ def pool(m, x):
 # With their weights. These have derivatives that are not always zero.
 SMOOTH = {
     unary: 4, binary: 10, convert: 4, select: 2, permute: 6, reshape: 5, cut: 6, diagonal: 1,
-    stretch: 3, join: 3, pad: 2, reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4,
-    matmul: 10, project: 3, einsum: 4, gate: 2, convolve: 3, pool: 1,
+    stretch: 3, join: 4, pad: 4, stencil: 2,
+    reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4,
+    matmul: 10, project: 3, 
+    einsum: 4, outer_sum: 2, gate: 2, convolve: 3, pool: 1,
 }  # fmt: skip
-PLAIN = SMOOTH | {locate: 2, sort: 1.5}
+PLAIN = SMOOTH | {locate: 2, sort: 1.5, kernel: 4}

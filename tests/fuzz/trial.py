@@ -125,8 +125,9 @@ class Trial:
         """The steps see sizes as the library does, and need not prove their comparisons."""
         return mock.patch("pullback._tensor.symint.called_by_user", lambda _: False)
 
-    def _traced(self, first, finish=True):
+    def _traced(self, first, finish=True, judging=False):
         m = Maker(self.body, self.inputs, self.room)
+        m.judging = judging
         x = grow(m, first[...], max(self.length - (self.last is not None), 1))
         exact, rounded = [m.rng.choice(m.pool)] * m.chance(0.15), []
         if m.chance(0.08):  # a second chain, from any of the first's values
@@ -144,9 +145,9 @@ class Trial:
             self.log, self.largest = m.log, max(m.count(y.size) for y in m.pool)
         return (exact if rounded else [x, *exact]), rounded
 
-    def program(self, *args, finish=True):
+    def program(self, *args, **options):
         self.inputs.given = dict(zip(self.inputs.wanted, args, strict=True))
-        return self._traced(args[0], finish)
+        return self._traced(args[0], **options)
 
     def function(self, **options):
         """The program, to be called by this trial's route."""
@@ -200,11 +201,24 @@ class Trial:
                 got = _results(f, arrays, "always")
             if not (found := _differences(got, want)):
                 return "close" if want[1] else "equal"
+            if self._cancels(got, want, arrays):
+                return "close"
             with rounding.audit() as rounded:
                 _results(self.function(finish=False), arrays, "never")
             if not rounded:
                 raise Mismatch(f"in call {call}, with {mood} inputs: {found}")
         return "undecided"
+
+    def _cancels(self, got, want, arrays):
+        """Whether only attention's gradient differs, and by no more than its terms explain."""
+        if self.last is not rounding.attention or len(want[1]) != 3:
+            return False
+        if _differences([got[0], []], [want[0], []]):
+            return False
+        judged = rounding.judge_attention(
+            *_results(self.function(judging=True), arrays, "never")[1]
+        )
+        return all(rounding.is_within_terms(x, *y) for x, y in zip(got[1], judged, strict=True))
 
     def __str__(self):
         head = f"seed {self.seed}: {self.route}, {self.threads} threads, sizes {self.calls}"

@@ -10,6 +10,7 @@ from typing import Any
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib")})
 _clients: set[str] = set()  # installed packages that are written with pullback
+_searched: dict[str, int] = {}  # how many names each module had when it was last looked through
 
 
 def is_users_module(namespace: dict[str, Any]) -> bool:
@@ -21,8 +22,9 @@ def is_users_module(namespace: dict[str, Any]) -> bool:
         return package not in sys.stdlib_module_names
     if not _is_installed(file):
         return not file.startswith(_STANDARD_LIBRARY)
-    if package not in _clients and any(map(_is_ours, list(namespace.values()))):
-        _clients.add(package)
+    if package not in _clients and _searched.get(file) != len(namespace):
+        _searched[file] = len(namespace)
+        _clients.update([package] * any(map(_is_ours, list(namespace.values()))))
     return package in _clients
 
 
