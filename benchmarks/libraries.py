@@ -13,6 +13,10 @@ Fn = Callable[..., Any]
 LEARNING_RATE = 1e-3
 
 
+def _reflect(xp: Any, images: Any, width: int) -> Any:
+    return xp.pad(images, [(0, 0), (0, 0), (width, width), (width, width)], mode="reflect")
+
+
 def _then(start: Fn, finish: Fn) -> Fn:
     """A GPU's work is only queued when the call that asks for it returns."""
     return lambda x: (start(x), finish())[0]
@@ -35,6 +39,9 @@ class Pullback:
         self.attention = partial(pb.nn.scaled_dot_product_attention, is_causal=True)
         self.conv = partial(pb.nn.conv2d, padding=1)
         self.pool = partial(pb.nn.max_pool2d, kernel_size=2)
+        self.index_add = lambda x, rows, new: x.at[rows].add(new)
+        self.embed = lambda table, rows: pb.nn.embedding(rows, table)
+        self.reflect, self.diff = partial(_reflect, pb), lambda x, axis: pb.diff(x, axis=axis)
         if device != "cpu":
             from pullback._runtime.execute import gpu
 
@@ -70,6 +77,9 @@ class Jax:
         self.relu, self.softmax, self.gelu = jax.nn.relu, jax.nn.softmax, jax.nn.gelu
         self.layer_norm = lambda x, w, b: jax.nn.standardize(x, epsilon=1e-5) * w + b
         self.conv = lambda x, w: lax.conv(x, w, (1, 1), "SAME")
+        self.index_add = lambda x, rows, new: x.at[rows].add(new)
+        self.embed = lambda table, rows: table[rows]
+        self.reflect, self.diff = partial(_reflect, jnp), lambda x, axis: jnp.diff(x, axis=axis)
 
     def attention(self, q: Any, k: Any, v: Any) -> Any:
         scores = q @ k.mT * q.shape[-1] ** -0.5
@@ -129,6 +139,10 @@ class Torch:
         self.conv = partial(f.conv2d, padding=1)
         self.pool = partial(f.max_pool2d, kernel_size=2)
         self.cross_entropy = f.cross_entropy
+        self.index_add = lambda x, rows, new: x.index_add(0, rows, new)
+        self.embed = lambda table, rows: f.embedding(rows, table)
+        self.reflect = lambda x, width: f.pad(x, [width] * 4, mode="reflect")
+        self.diff = lambda x, axis: torch.diff(x, dim=axis)
 
     def jit(self, f: Fn) -> Fn:
         return f
@@ -187,6 +201,11 @@ class Numpy:
         self.xp, self.array = np, np.asarray
         self.einsum = np.einsum
         self.wait = self.jit = lambda x: x
+        self.reflect = partial(_reflect, np)
+
+    def index_add(self, x: Any, rows: Any, new: Any) -> Any:
+        np.add.at(x := x.copy(), rows, new)
+        return x
 
 
 LIBRARIES: dict[str, Callable[..., Any]] = {

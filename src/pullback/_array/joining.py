@@ -1,5 +1,6 @@
 """Joining tensors, and splitting them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user
 from pullback._primitives import views
 from pullback._primitives.views import narrow, reshape
+from pullback._support import memory
 from pullback._support.devices import CPU
 from pullback._support.dtypes import KIND, Array, canonical
 from pullback._support.options import options
@@ -20,6 +22,8 @@ from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
+from collections.abc import Sequence
+from pullback._primitives.views import replace_axes
 
 MANY = 64  # operands
 
@@ -33,27 +37,45 @@ def _list_parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> lis
     return parts
 
 
-def _join_at_once(join: Callable[..., Array], arrays: Any, axis: Any, dtype: Any) -> Tensor | None:
-    """Many arrays that are computed already go straight to NumPy: a node for each would cost more
-    than copying it. None leaves all else, and every error, to the usual way.
+def _find_arrays(operands: Sequence[Any]) -> tuple[Sequence[Array], str | None] | None:
+    """Their values and their device, if all are computed, on the CPU, and have no derivative."""
+    if (kinds := set(map(type, operands))) != {Tensor}:
+        return (operands, None) if kinds == {np.ndarray} else None
+    nodes = list(map(read, operands))
+    arrays, devices = [node.value for node in nodes if not node.flags], {x.device for x in nodes}
+    if len(arrays) < len(nodes) or set(map(type, arrays)) != {np.ndarray}:
+        return None
+    return (arrays, CPU if CPU in devices else None) if devices <= {None, CPU} else None
+
+
+def _join_at_once(operands: Any, axis: Any, dtype: Any, stacks: bool) -> Tensor | None:
+    """Many arrays go straight to NumPy, since a node for each would cost more than copying it.
+
+    None leaves all else, and every error, to the usual way.
     """
-    is_wide = type(arrays) in (list, tuple) and len(arrays) > MANY and type(axis) is int
+    is_wide = type(operands) in (list, tuple) and len(operands) > MANY and type(axis) is int
     is_plain = not tracing.scope and options.device is CPU and options.compile != "always"
-    if not (is_wide and is_plain and dtype is None):
+    if not (is_wide and is_plain and dtype is None and (found := _find_arrays(operands))):
         return None
-    device = None
-    if (kinds := set(map(type, arrays))) == {Tensor}:
-        nodes = list(map(read, arrays))
-        states = {(node.flags, node.device) for node in nodes}
-        arrays, device = [node.value for node in nodes], CPU if (0, CPU) in states else None
-        kinds = set(map(type, arrays)) if states <= {(0, None), (0, CPU)} else kinds
-    if kinds != {np.ndarray} or arrays[0].dtype not in KIND or arrays[0].ndim >= views.MAX_AXES:
+    (arrays, device), first = found, found[0][0]
+    rank = first.ndim + stacks
+    if first.dtype not in KIND or not -rank <= axis < rank <= views.MAX_AXES:
         return None
+    shapes, axis = Counter([x.shape for x in arrays]), axis % rank
+    if len({views.without(shape, [axis] * (not stacks)) for shape in shapes}) > 1:
+        return None
+    if stacks and axis == first.ndim:
+        arrays, shapes = [x[..., None] for x in arrays], Counter({(*first.shape, 1): len(arrays)})
+    if any(len(shape) != arrays[0].ndim for shape in shapes):
+        return None
+    length = sum(shape[axis] * count for shape, count in shapes.items())
+    joined = memory.allocate(replace_axes(arrays[0].shape, axis, length), canonical(first.dtype))
     try:
-        joined = join(arrays, axis, dtype=arrays[0].dtype, casting="no")
-    except (TypeError, ValueError):
+        np.concatenate(arrays, axis, out=joined, casting="no")
+    except TypeError:  # their types differ
         return None
-    return wrap(data(settle(joined), None, None, device))
+    shape = replace_axes(first.shape, axis, len(arrays), count=0) if stacks else joined.shape
+    return wrap(data(joined.reshape(shape), None, None, device))
 
 
 def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
@@ -63,7 +85,7 @@ def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
 
 def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """The tensors joined along an axis that they have. None flattens them first."""
-    if (joined := _join_at_once(np.concatenate, arrays, axis, dtype)) is not None:
+    if (joined := _join_at_once(arrays, axis, dtype, stacks=False)) is not None:
         return joined
     parts = _list_parts("concat", arrays, dtype)
     if axis is None:
@@ -73,7 +95,7 @@ def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None)
 
 def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
-    if (joined := _join_at_once(np.stack, arrays, axis, dtype)) is not None:
+    if (joined := _join_at_once(arrays, axis, dtype, stacks=True)) is not None:
         return joined
     parts = _list_parts("stack", arrays, dtype)
     shape = parts[0].shape

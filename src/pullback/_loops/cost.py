@@ -125,7 +125,9 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
     if nest.guard():
         pairs = zip(order, trips, strict=True)
         trips = [-(-n // tuning.RARITY) if nest.reduced[axis] else n for axis, n in pairs]
-    varies = nest.varies_along()
+    varies, steps = nest.varies_along(), loops.steps
+    # Scalar code is a real rival here, and does a few instructions in the time of a gather's lane.
+    penalty = 4 if isinstance(nest, OrderedNest) and vector is not None else 1
 
     def count(axes: Iterable[int]) -> int:
         depth = max((at + 1 for at, axis in enumerate(order) if axis in axes), default=0)
@@ -139,7 +141,7 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
             waste = 1 if loops.tile is None else loops.lanes / nest.extents[loops.tile]
             total += times * (4 + math.log2(loops.lanes)) * max(1, waste)
         elif op.opcode in (LOAD, STORE):
-            total += times * _memory_cost(op, loops.lanes, _lane_step(nest, op, loops))
+            total += times * _memory_cost(op, loops.lanes * penalty, _lane_step(nest, op, loops))
         elif op.opcode is REDUCE:
             total += count(range(len(nest.extents))) + times * across * 3 * math.log2(loops.lanes)
         elif at in loops.breaks:  # once for each segment
@@ -148,8 +150,8 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
                 * (1 + segments)
                 * (20 if op.applies(*DIVISIONS) else 4)
             )
-        elif loops.steps.get(at) != 0:
-            total += times * (
-                function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
-            )
+        elif at not in steps:  # else it is a scalar, for the first lane
+            each = function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
+            is_index = op.opcode is INDEX or (op.args and nest.ops[op.args[-1]].opcode is INDEX)
+            total += times * each * (3 if is_index and vector in varies[at] else 1)  # wide, or a mask
     return total

@@ -167,7 +167,7 @@ class Scheduler:
             return self._launch_one(nest, scatter.choose_grid)
         if _is_chunked_scan(nest):
             return self._schedule_scan(nest)
-        return self._launch_one(nest, lambda nest, _: threads.choose_grid(nest, None, None))
+        return self._launch_one(nest, threads.choose_plain_grid)
 
     def _launch_one(self, nest: Nest, choose_grid: Any) -> list[Launch]:
         if threads.is_small(nest):
@@ -177,7 +177,7 @@ class Scheduler:
 
     def _schedule_scan(self, nest: Nest) -> list[Launch]:
         """Its chunks take three launches to share out, and one to run in turn, with the same bits."""
-        grid, axis = threads.choose_grid(nest, None, None), nest.reduced.index(True)
+        grid, axis = threads.choose_plain_grid(nest, self.machine), nest.reduced.index(True)
         is_heavy = size_hint(work(nest)) >= tuning.BLOCKS * tuning.BLOCK_WORK
         have = size_hint(threads.count_blocks(nest, grid))
         if not is_heavy or have >= self.machine.threads or self.machine.threads <= 2:

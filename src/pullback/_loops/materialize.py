@@ -78,9 +78,8 @@ def _wastes_work(node: Node, costs: dict[Node, int]) -> bool:
         and size_hint(node.shape[node.params[0]]) <= tuning.SHORT
     ):
         return False
-    unused = [1 - _size(x) / max(_size(node), 1) for x in node.inputs]
-    unused = [1 - unused[1], unused[1]] if node.op is update else unused
-    wasted = (costs.get(x, 0) * share for x, share in zip(node.inputs, unused, strict=True))
+    parts = node.inputs[node.op is update :]  # what is updated is computed everywhere in any case
+    wasted = (costs.get(x, 0) * (1 - _size(x) / max(_size(node), 1)) for x in parts)
     return sum(wasted) > tuning.ROUND_TRIP
 
 

@@ -11,19 +11,7 @@ from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
 from pullback._ir.sizes import size_hint, surely_at_most
 from pullback._loops import tuning
-from pullback._primitives.arithmetic import (
-    Identity,
-    add,
-    barrier,
-    cast,
-    chain,
-    divide,
-    mul_no_nan,
-    multiply,
-    negative,
-    subtract,
-    where,
-)
+from pullback._primitives.arithmetic import Identity, barrier, cast, chain, divide, mul_no_nan, multiply, negative, subtract, where
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather, scatter
@@ -42,6 +30,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
+from pullback._primitives.elementwise import add
 
 
 def _is_filled(x: Node) -> bool:
@@ -127,8 +116,9 @@ def covers_most(n: Node) -> bool:
 
 
 def _add_padded(n: Node, x: Node, old: Node, y: Node) -> Node:
-    nothing = full(x.shape, -0.0 if KIND[n.dtype] == "f" else 0, n.dtype)  # changes no sum
-    return add(x, update(nothing, y, *n.params))
+    op = n.inputs[1].op
+    nothing = -0.0 if op is add and KIND[n.dtype] == "f" else 0  # it keeps the sign of a zero
+    return op.bind((x, update(full(x.shape, nothing, n.dtype), y, *n.params)))
 
 
 def _adds_in_place(n: Node, x: Node, old: Node, y: Node) -> bool:
@@ -137,8 +127,9 @@ def _adds_in_place(n: Node, x: Node, old: Node, y: Node) -> bool:
 
 
 VIEWS = [
-    Rule(  # as in the gradient of a stencil, which then fuses into one pass
-        "add to a large window", (update, "x", (add, "old", "y")), _add_padded, _adds_in_place
+    *(  # as in the gradient of a stencil, which then fuses into one pass
+        Rule("add to a large window", (update, "x", (op, "old", "y")), _add_padded, _adds_in_place)
+        for op in (add, subtract)
     ),
     Rule(  # as in the gradient of several slices of one tensor
         "slice what no update reached",

@@ -131,8 +131,9 @@ class _Template:
         known: dict[_Column, Dim] = {}
         self._places: dict[Name, int] = {}
         varying = (column for column in set(columns) if len(set(column)) > 1)
+        # The inputs' sizes go first, so that a slice's `n - 1` is seen to follow `n`.
         for column in sorted(
-            varying, key=lambda column: (sum(map(abs, column)), -min(column), column)
+            varying, key=lambda x: (x not in independent, sum(map(abs, x)), -min(x), x)
         ):
             if column in independent or (size := _related(column, known)) is None:
                 self._places[name := Name("size", example=column[-1])] = columns.index(column)

@@ -30,8 +30,10 @@ from pullback._codegen.vectors import (
     vector_loop,
 )
 from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, STORE
+from pullback._loops import tuning
 from pullback._loops.schedule import LoopOrder
 from pullback._support.dtypes import uint8
+from pullback._ir.loop_ops import Op
 
 Totals = dict[int, Accumulator]
 
@@ -68,6 +70,13 @@ class LoopWriter(Body):
                 to_write = stream.written and stream.near  # that reaches L1
                 prefetch(pointer, line, uint8, to_write, level=1 if stream.near else 2)
             fetched.set(offset(pointer, size, uint8))
+
+    def _place(self, op: Op, point: Point, computed: Sequence[Any]) -> tuple[Value, int | None]:
+        """The steps of a partitioned loop are uneven, so it prefetches from where it is."""
+        pointer, step = super()._place(op, point, computed)
+        if self.loops.breaks and self.loops.ahead is not None and step == 1:
+            prefetch(pointer, tuning.NEAR_BYTES, uint8, op.opcode is STORE)
+        return pointer, step
 
     def _vectors(
         self, point: Point, start: Operand, stop: Value

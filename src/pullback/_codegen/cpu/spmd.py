@@ -10,6 +10,7 @@ from pullback._codegen.ordered import OrderedBody
 from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import Lanes, first_lanes, load_columns
 from pullback._ir.loop_ops import LOAD, STORE
+from pullback._codegen.language import prefetch
 
 
 class SpmdWriter(LoopWriter, OrderedBody):
@@ -39,6 +40,10 @@ class SpmdWriter(LoopWriter, OrderedBody):
                 for x in own
             }
             for step in self.kernel.loop(0, lesser(count, width)):
+                for x in own if self.loops.ahead is not None else ():  # a row of the next lanes
+                    op, row = self.ops[x], step + width
+                    later = row * self.integer(op.attr.strides[point.vector])
+                    prefetch(firsts[x], later, op.dtype, op.opcode is STORE, level=2)
                 self.values[at] = corner + step
                 self._rows |= {x: offset(squares[x], step * width, self.ops[x].dtype) for x in own}
                 yield point

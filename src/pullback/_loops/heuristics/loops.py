@@ -178,7 +178,8 @@ class LoopScheduler:
         self.unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
         self.unbounded |= any(nest.reduced[a] for a in cuts)  # the same code, once that size varies
         self.is_large = size_hint(nest.parallel_size) >= memory.UNCACHED
-        self.is_long = size_hint(nest.size) >= memory.UNCACHED
+        sizes = (x.size for x in nest.buffers()) if isinstance(nest, OrderedNest) else [nest.size]
+        self.is_long = max(map(size_hint, sizes), default=0) >= memory.UNCACHED
         self.nest = nest.with_hints(extents)
 
     def _rank(self) -> list[Schedule]:
@@ -206,6 +207,8 @@ class LoopScheduler:
             return schedule
         loops = apply(nest, schedule)
         schedule = _with_lanes(schedule, loops.lanes * _count_overlapped(nest, loops, self.machine))
+        if loops.breaks or (loops.transposed and isinstance(nest, OrderedNest)):
+            return *schedule, Directive(Opt.PREFETCH, loops.vector)
         return schedule + (_prefetch_squares(nest, loops) if self.is_large else ())
 
     def list_alternatives(self) -> Iterator[Schedule]:

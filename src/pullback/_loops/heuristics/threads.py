@@ -15,6 +15,7 @@ from pullback._loops.cost import work
 from pullback._loops.heuristics.contraction import find_gemm
 from pullback._loops.ir import Nest, OrderedNest, memoize
 from pullback._loops.schedule import MAX_GRID_RANK, Directive, Opt, Schedule
+from pullback._loops.machine import Machine
 
 
 def is_small(nest: Nest) -> bool:
@@ -151,6 +152,24 @@ def choose_grid(nest: Nest, first: int | None, step: Dim | None) -> Schedule:
             grain = tuning.SUM_CHUNK if nest.reduced[axis] else _count_grain(nest, axis)
             schedule = cut_further(nest, schedule, axis, tuning.BLOCKS, grain)
     return schedule
+
+
+def choose_plain_grid(nest: Nest, machine: Machine) -> Schedule:
+    """Where each point is sequential, lanes can only run along the loop that is cut. Blocks then
+    get whole vectors if that leaves every thread some, which changes no bit.
+    """
+    schedule = choose_grid(nest, None, None)
+    if not (isinstance(nest, OrderedNest) or nest.find(SCAN)) or not schedule:
+        return schedule
+    *others, (opt, axis, step) = schedule
+    if axis != nest.independent_loops()[-1]:
+        return schedule
+    lanes, pieces = machine.vector_bytes // 4, defer(ceiling, machine.threads, count_blocks(nest, others))
+    return *others, Directive(opt, axis, defer(_fill_lanes, step, nest.extents[axis], lanes, pieces))
+
+
+def _fill_lanes(step: int, extent: int, lanes: int, pieces: int) -> int:
+    return max(step, lanes) if extent >= lanes * pieces else step
 
 
 def _list_further_loops(nest: Nest) -> Iterator[int]:
