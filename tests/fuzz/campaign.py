@@ -48,7 +48,6 @@ def serve(outcome=_outcome):
     """A worker: it reads seeds, and writes a line of JSON for each."""
     from pullback._runtime.cpu import jit
     from pullback._support import disk_cache
-
     from pullback._tracing import staleness
 
     compiled = []  # few kernels come twice, so they are kept in memory and not on disk

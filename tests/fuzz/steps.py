@@ -349,7 +349,7 @@ SMOOTH = {
     unary: 4, binary: 10, convert: 4, select: 2, permute: 6, reshape: 5, cut: 6, diagonal: 1,
     stretch: 3, join: 4, pad: 4, stencil: 2,
     reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4,
-    matmul: 10, project: 3, 
+    matmul: 10, project: 3,
     einsum: 4, outer_sum: 2, gate: 2, convolve: 3, pool: 1,
 }  # fmt: skip
 PLAIN = SMOOTH | {locate: 2, sort: 1.5, kernel: 4}

@@ -14,8 +14,8 @@ from maker import Input, Inputs, Maker, Unfit, kind
 from nesting import grow, overwrite
 
 import pullback as pb
-from pullback._loops import tuning, verifier
-from pullback._support import memory
+from pullback._loops import tuning
+from pullback._support import debug, memory
 
 # With their weights.
 ROOMS = {200: 22, 2000: 36, 20_000: 22, 150_000: 15, 500_000: 5}
@@ -35,7 +35,7 @@ SHRUNK = {
     "SERIAL_WORK": 16, "BLOCK_WORK": 4, "HEAVY_WORK": 1 << 12, "STRIP_BYTES": 16, "SCAN_CHUNK": 5,
     "SUM_CHUNK": 4, "SCATTER_CHUNK": 9, "SHARDED_WIDTH": 3, "MAX_STAGES": 2, "MIN_SEGMENT": 2,
 }  # fmt: skip
-verifier.enabled = True
+debug.VERIFY = True
 
 
 class Mismatch(AssertionError):  # noqa: N818 (it reads as a verdict)

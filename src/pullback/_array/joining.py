@@ -1,7 +1,7 @@
 """Joining tensors, and splitting them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,11 +9,10 @@ import numpy as np
 
 from pullback._array.arguments import axis_of, is_sequence, renamed, shape_of, size_of
 from pullback._array.indexing import SLICED
-from pullback._ir.interpreter import settle
 from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user
 from pullback._primitives import views
-from pullback._primitives.views import narrow, reshape
+from pullback._primitives.views import narrow, replace_axes, reshape
 from pullback._support import memory
 from pullback._support.devices import CPU
 from pullback._support.dtypes import KIND, Array, canonical
@@ -22,8 +21,6 @@ from pullback._tensor.conversion import node_of, promoted
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
-from collections.abc import Sequence
-from pullback._primitives.views import replace_axes
 
 MANY = 64  # operands
 

@@ -55,9 +55,14 @@ def op_cost(nest: Nest, op: Op) -> int:
     return function_cost(op.attr.name, op.dtype)
 
 
+@memoize
+def _list_costs(nest: Nest) -> list[int]:
+    return [op_cost(nest, op) for op in nest.ops]
+
+
 def body_cost(nest: Nest, numbers: Iterable[int] | None = None) -> int:
-    ops = nest.ops if numbers is None else (nest.ops[at] for at in numbers)
-    return sum(op_cost(nest, op) for op in ops)
+    costs = _list_costs(nest)
+    return sum(costs if numbers is None else map(costs.__getitem__, numbers))
 
 
 def _repeats(nest: Nest) -> list[int]:
@@ -151,7 +156,11 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
                 * (20 if op.applies(*DIVISIONS) else 4)
             )
         elif at not in steps:  # else it is a scalar, for the first lane
-            each = function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
+            each = (
+                function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
+            )
             is_index = op.opcode is INDEX or (op.args and nest.ops[op.args[-1]].opcode is INDEX)
-            total += times * each * (3 if is_index and vector in varies[at] else 1)  # wide, or a mask
+            total += (
+                times * each * (3 if is_index and vector in varies[at] else 1)
+            )  # wide, or a mask
     return total

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback._ir.loop_ops import ATTEND, EXTERN, SCAN, SORT
 from pullback._ir.sizes import Dim, Shape, defer, size_hint
-from pullback._loops import tuning, verifier
+from pullback._loops import tuning
 from pullback._loops.cost import work
 from pullback._loops.groups import Group, group_nests
 from pullback._loops.heuristics import attention, gemm, gemm_threads, gemv, scatter, sort, threads
@@ -26,6 +26,7 @@ from pullback._loops.schedule import (
     Streaming,
     find_microkernel,
 )
+from pullback._loops.stages import check_stages
 from pullback._support.dtypes import INEXACT
 
 
@@ -105,9 +106,7 @@ class Scheduler:
         for step in steps:
             self._site, self._decisions = next(self._sites), itertools.count()
             launches += self._schedule_group(step, users) if isinstance(step, Group) else [step]
-        for part in (x for step in launches if type(step) is Launch for x in step.parts):
-            if verifier.enabled:
-                verifier.verify(part.nest, part.schedule)
+        check_stages(launches)
         return launches
 
     def _choose(self, default: Any, others: Any) -> Any:

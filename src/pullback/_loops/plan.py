@@ -17,8 +17,7 @@ from pullback._loops.machine import Machine
 from pullback._loops.materialize import materialize, strip_reshape
 from pullback._loops.order import sort_stages
 from pullback._loops.simplify import simplify
-from pullback._loops.stages import Control, Fence
-from pullback._loops.verifier import verify_stages
+from pullback._loops.stages import Control, Fence, check_stages
 from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.opaque import Use
@@ -103,9 +102,9 @@ def _plan_block(
             results.append((result, target))
     if not results:
         return []
-    verify_stages(stages)
+    check_stages(stages)
     stages = fuse(sort_stages(stages, dict(results), donated), dict(results), context.machine)
-    verify_stages(stages)
+    check_stages(stages)
     stages = donate_buffers(stages, results, next(iter(wanted.values())).source)
     if donated and (safe := _first_safe(stages)):
         later = (at for at in range(safe, len(stages)) if stages[at].writes & set(donated))

@@ -11,9 +11,20 @@ from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
 from pullback._ir.sizes import size_hint, surely_at_most
 from pullback._loops import tuning
-from pullback._primitives.arithmetic import Identity, barrier, cast, chain, divide, mul_no_nan, multiply, negative, subtract, where
+from pullback._primitives.arithmetic import (
+    Identity,
+    barrier,
+    cast,
+    chain,
+    divide,
+    mul_no_nan,
+    multiply,
+    negative,
+    subtract,
+    where,
+)
 from pullback._primitives.contraction import matmul
-from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.elementwise import Elementwise, add
 from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, kept, max_
 from pullback._primitives.views import (
@@ -30,7 +41,6 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
-from pullback._primitives.elementwise import add
 
 
 def _is_filled(x: Node) -> bool:

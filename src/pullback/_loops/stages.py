@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pullback._loops.ir import Buffer, Nest, Stage
+from pullback._support import debug
 
 
 class Composed(Stage):
@@ -62,3 +63,10 @@ def leaves(steps: Iterable[Any]) -> Iterator[Any]:
                 yield from leaves(block)
         else:
             yield step
+
+
+def check_stages(stages: Iterable[Any]) -> None:
+    if debug.VERIFY:
+        from pullback._loops.verifier import verify_stages  # only the tests load it
+
+        verify_stages(stages)

@@ -1,6 +1,5 @@
-"""Checking the loop IR and its schedules. It is `enabled` in the tests, after every pass."""
+"""Checking the loop IR and its schedules. The tests do so after every pass."""
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,10 +32,7 @@ from pullback._loops.heuristics.loops import find_vector_loops
 from pullback._loops.ir import Nest, OrderedNest
 from pullback._loops.printer import Printer
 from pullback._loops.schedule import GRID, MAX_GRID_RANK, Opt, Schedule
-from pullback._loops.stages import Pieces
 from pullback._support.dtypes import bool_, int64
-
-enabled = bool(os.environ.get("PULLBACK_TEST_VERIFY"))
 
 # The type of each opcode's attribute, and the numbers of operands that it may have.
 _SIGNATURES: dict[Any, tuple[type, Any]] = {
@@ -64,8 +60,10 @@ class InvalidIRError(Exception):
 
 
 def verify_stages(stages: Iterable[Any]) -> None:
-    for stage in stages if enabled else ():
-        for nest in stage.nests if isinstance(stage, Pieces) else [stage] * isinstance(stage, Nest):
+    for stage in stages:
+        for part in getattr(stage, "parts", ()):
+            verify(part.nest, part.schedule)
+        for nest in [stage] if isinstance(stage, Nest) else getattr(stage, "nests", ()):
             verify(nest)
 
 

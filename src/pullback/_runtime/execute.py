@@ -123,9 +123,10 @@ def _compile(
     from pullback._loops.simplify import expand
     from pullback._runtime.templates import generalize
 
-    template = generalize(expand(program))
-    found = template and _for_sizes(*template, reuse, jitted, device)
-    found = found or _for_sizes(program, {}, reuse, jitted, device)
+    with memory.collector_paused():
+        template = generalize(expand(program))
+        found = template and _for_sizes(*template, reuse, jitted, device)
+        found = found or _for_sizes(program, {}, reuse, jitted, device)
     assert found
     return found
 

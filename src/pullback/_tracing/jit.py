@@ -7,17 +7,16 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
-from weakref import ref
 
-from pullback._ir.node import ABSTRACT, Node, data
+from pullback._ir.node import ABSTRACT, Node
 from pullback._runtime import profiling
+from pullback._support import memory
 from pullback._support.cache import Cache
 from pullback._support.devices import GPUS
-from pullback._support.options import options
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import read, tracing
-from pullback._tensor.tensor import Tensor, blank, value_of, wrap
+from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
 from pullback._tracing.boundary import (
     Slot,
@@ -38,6 +37,7 @@ from pullback._tracing.mutations import (
     find_written_arrays,
     record_mutations,
 )
+from pullback._tracing.shortcut import Shortcut, make_shortcut, no_shortcut
 from pullback._tracing.staleness import Changes, Reads
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +59,7 @@ class Jitted:
 
     def _forget(self) -> None:
         self._entries: Cache[list[Entry]] = Cache(MAX_SIGNATURES)
-        self._latest: tuple[list[Any] | None, Any] = None, None
+        self._latest: Shortcut = no_shortcut
         self._by_types: Cache[Entry] = Cache(MAX_SIGNATURES)
         self._families: Cache[Any] = Cache(MAX_FAMILIES)
 
@@ -77,36 +77,8 @@ class Jitted:
         """The common call, of computed tensors like those of the last call, skips the trees."""
         if kwargs or tracing.scope:
             return self._call(args, kwargs)
-        arrays = []
-        types: list[Any] = []
-        for x in args:
-            if type(x) is not Tensor or x._scope or x._strays:
-                break
-            if (node := x._node).flags or node.value is None:
-                break
-            arrays.append(node.value)
-            types += node.shape, node.dtype, node.device
-        else:
-            if (count := len(args)) == 2:
-                types.append(args[0] is args[1])
-            elif count > 2:
-                types.append(len({*args}) < count and find_ties(args))
-            expected, entry = self._latest
-            if (
-                types == expected
-                and entry.epoch is options.epoch
-                and (run := entry.plain)
-                and entry.is_current()
-            ):
-                result = blank(Tensor)
-                result._node = data(
-                    run(arrays)[0], entry.dtypes[0], entry.trace.source, entry.device
-                )
-                if entry.primal is not None:
-                    result._owner = ref(args[entry.primal])
-                return result
-        arrays = node = None  # type: ignore[assignment]  # they would count as readers
-        return self._call_as_before(args)
+        result = self._latest(args)
+        return self._call_as_before(args) if result is None else result
 
     def _call_as_before(self, args: tuple[Any, ...]) -> Any:
         """Plain tensors find an earlier call like theirs by their types alone."""
@@ -118,7 +90,7 @@ class Jitted:
         if len(args) > 1:
             types.append(args[0] is args[1] if len(args) == 2 else find_ties(args) or False)
         if (entry := self._by_types.get(tuple(types))) and entry.holds(sources := list(args)):
-            self._latest = types, entry
+            self._latest = make_shortcut(entry, types)
             return entry([x._node for x in args], sources, [])
         return self._call(args, {}, types)
 
@@ -136,12 +108,13 @@ class Jitted:
         if entry is None:
             if variants and self._drop_if_stale(variants[0]):
                 return self._call(args, kwargs, types)
-            entry = self._entry(flat, ties, nodes, sources)
+            with memory.collector_paused():
+                entry = self._entry(flat, ties, nodes, sources)
             if self._learn_slots(entry):
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
         if types is not None and not slots:
-            self._latest = types, self._by_types.put(tuple(types), entry)
+            self._latest = make_shortcut(self._by_types.put(tuple(types), entry), types)
         passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
         arrays = find_written_arrays(flat.leaves, passed) if passed else {}
         handles = {at: wrap(nodes[at]) for at in arrays}

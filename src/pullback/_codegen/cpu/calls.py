@@ -2,15 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from importlib import import_module
+from typing import NamedTuple
 
-from pullback._codegen.cpu.attention import attention_writer
-from pullback._codegen.cpu.gemm import GemmWriter
-from pullback._codegen.cpu.gemv import GemvWriter
-from pullback._codegen.cpu.loops import LoopWriter, PlainLoops, Stream
-from pullback._codegen.cpu.scatter import ScatterWriter
-from pullback._codegen.cpu.sort import SortWriter
-from pullback._codegen.cpu.spmd import SpmdWriter
+from pullback._codegen.cpu.loops import PlainLoops, Stream
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import SHARD, Arguments, Dynamic, KernelSpec
 from pullback._ir.loop_ops import VARIABLE, Bounds
@@ -21,18 +16,21 @@ from pullback._loops.heuristics.gemm import Gemm
 from pullback._loops.heuristics.gemv import Gemv
 from pullback._loops.heuristics.scatter import Scatter
 from pullback._loops.heuristics.sort import MergeSort
-from pullback._loops.ir import OrderedNest
+from pullback._loops.ir import Nest, OrderedNest
 from pullback._loops.launches import Part
 from pullback._loops.schedule import Opt, apply, find_microkernel
 
 # A microkernel is a named tuple of parameters, with `sizes` that become arguments and the
-# `scratch_bytes` that each thread needs, and a writer that is made from its spec.
-MICROKERNELS: dict[type, Callable[[KernelSpec], Any]] = {
-    Gemm: GemmWriter,
-    Gemv: GemvWriter,
-    Attention: attention_writer,
-    MergeSort: SortWriter,
-    Scatter: ScatterWriter,
+# `scratch_bytes` that each thread needs, and a writer that is made from its spec. A writer's module
+# is only loaded when a kernel of its kind is compiled.
+WRITERS: dict[type, str] = {
+    Nest: "loops.LoopWriter",
+    OrderedNest: "spmd.SpmdWriter",
+    Gemm: "gemm.GemmWriter",
+    Gemv: "gemv.GemvWriter",
+    Attention: "attention.attention_writer",
+    MergeSort: "sort.SortWriter",
+    Scatter: "scatter.ScatterWriter",
 }
 
 
@@ -44,8 +42,9 @@ class KernelCall(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
-def _write(writer: Callable[[KernelSpec], Any], spec: KernelSpec) -> Kernel:
-    kernel: Kernel = writer(spec).write()
+def _write(writer: str, spec: KernelSpec) -> Kernel:
+    module, name = writer.split(".")
+    kernel: Kernel = getattr(import_module(f"{__package__}.{module}"), name)(spec).write()
     return kernel
 
 
@@ -65,7 +64,7 @@ def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
 def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:
     nest, arguments = part.nest, Arguments(checks, [x.axis for x in part.grid])
     if microkernel := find_microkernel(part.schedule):
-        writer, scratch = MICROKERNELS[type(microkernel)], microkernel.scratch_bytes
+        writer, scratch = WRITERS[type(microkernel)], microkernel.scratch_bytes
         schedule = arguments.bind(microkernel)
         if any(x.opt is Opt.SHARD for x in part.grid):
             schedule = schedule._replace(shard=arguments.dynamic(SHARD))
@@ -74,8 +73,8 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:
         variables = (at for at, op in enumerate(nest.ops) if op.opcode is VARIABLE)
         varying = tuple(at for at in variables if order.vector in varies[at])
         schedule = PlainLoops(order, _bind_streams(part, arguments), varying)
-        writer, scratch = SpmdWriter if isinstance(nest, OrderedNest) else LoopWriter, 0
+        writer, scratch = WRITERS[type(nest)], 0
     spec = arguments.specify(nest, part.fixed, specialize, schedule)
     write = partial(_write, writer, spec)
-    key = spec, isinstance(nest, OrderedNest)
+    key = writer, spec
     return KernelCall(key, write, list(arguments.dynamics), arguments.constants, scratch)

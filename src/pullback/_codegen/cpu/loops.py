@@ -29,11 +29,10 @@ from pullback._codegen.vectors import (
     store_strided,
     vector_loop,
 )
-from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, STORE
+from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, STORE, Op
 from pullback._loops import tuning
 from pullback._loops.schedule import LoopOrder
 from pullback._support.dtypes import uint8
-from pullback._ir.loop_ops import Op
 
 Totals = dict[int, Accumulator]
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from pullback._codegen.body import Point, all_lanes
 from pullback._codegen.cpu.loops import LoopWriter
-from pullback._codegen.language import Value, lesser, load, offset, store
+from pullback._codegen.language import Value, lesser, load, offset, prefetch, store
 from pullback._codegen.ordered import OrderedBody
 from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import Lanes, first_lanes, load_columns
 from pullback._ir.loop_ops import LOAD, STORE
-from pullback._codegen.language import prefetch
 
 
 class SpmdWriter(LoopWriter, OrderedBody):

@@ -12,12 +12,13 @@ from pullback._codegen.spec import Arguments
 from pullback._codegen.workgroups import THREADS
 from pullback._ir.loop_ops import ADDRESSED, ATTEND, REDUCE, SCAN, SORT, STORE, Bounds, Op
 from pullback._ir.sizes import Dim, ceiling, defer, size_hint
-from pullback._loops import tuning, verifier
+from pullback._loops import tuning
 from pullback._loops.coalesce import arrange_loops
 from pullback._loops.heuristics.contraction import Axes, find_gemm
 from pullback._loops.ir import ATTENTION_LOOPS, Buffer, Nest, OrderedNest
 from pullback._loops.machine import Machine
 from pullback._loops.privatize import Privatized, split_reduction, split_scan
+from pullback._loops.stages import check_stages
 from pullback._support.dtypes import int64
 
 
@@ -62,7 +63,7 @@ class GpuScheduler:
 
     def __call__(self, nest: Nest) -> list[Dispatch]:
         dispatches, most = self._choose(nest), self.machine.max_buffers
-        verifier.verify_stages(one.nest for one in dispatches)
+        check_stages(one.nest for one in dispatches)
         assert most
         return [x for one in dispatches for x in fit_bindings(one, most, self._general)]
 

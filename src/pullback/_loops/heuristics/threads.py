@@ -14,8 +14,8 @@ from pullback._loops import tuning
 from pullback._loops.cost import work
 from pullback._loops.heuristics.contraction import find_gemm
 from pullback._loops.ir import Nest, OrderedNest, memoize
-from pullback._loops.schedule import MAX_GRID_RANK, Directive, Opt, Schedule
 from pullback._loops.machine import Machine
+from pullback._loops.schedule import MAX_GRID_RANK, Directive, Opt, Schedule
 
 
 def is_small(nest: Nest) -> bool:
@@ -164,8 +164,13 @@ def choose_plain_grid(nest: Nest, machine: Machine) -> Schedule:
     *others, (opt, axis, step) = schedule
     if axis != nest.independent_loops()[-1]:
         return schedule
-    lanes, pieces = machine.vector_bytes // 4, defer(ceiling, machine.threads, count_blocks(nest, others))
-    return *others, Directive(opt, axis, defer(_fill_lanes, step, nest.extents[axis], lanes, pieces))
+    lanes, pieces = (
+        machine.vector_bytes // 4,
+        defer(ceiling, machine.threads, count_blocks(nest, others)),
+    )
+    return *others, Directive(
+        opt, axis, defer(_fill_lanes, step, nest.extents[axis], lanes, pieces)
+    )
 
 
 def _fill_lanes(step: int, extent: int, lanes: int, pieces: int) -> int:

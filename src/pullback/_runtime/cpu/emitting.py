@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -13,8 +15,9 @@ from pullback._codegen.language import Kernel
 from pullback._codegen.llvm.render import render
 from pullback._runtime import profiling
 from pullback._runtime.cpu.host import LLVM_BYTES, host, llvm_lock
-from pullback._support import memory
+from pullback._support import debug, memory
 
+SWITCH_SECONDS = 2e-4
 _PRIVATE = [
     f"LLVMPY_{name}"
     for name in (
@@ -30,11 +33,12 @@ def source_of(kernel: Kernel) -> str:
     return f'target triple = "{host().triple}"\n{render(kernel, host().pause)}'
 
 
-def _parse(kernel: Kernel) -> llvm.ModuleRef:
+def _parse(source: str) -> llvm.ModuleRef:
     """Kernels are already vectorised, so LLVM runs no passes, and only picks instructions."""
-    module = llvm.parse_assembly(source_of(kernel), context := llvm.create_context())
+    module = llvm.parse_assembly(source, context := llvm.create_context())
     weakref.finalize(module, id, context)  # or the cycle collector could free the context first
-    module.verify()
+    if debug.VERIFY:
+        module.verify()
     return module
 
 
@@ -59,28 +63,71 @@ def _emit(module: llvm.ModuleRef) -> bytes:
 
 
 def object_code(kernel: Kernel) -> bytes:
-    return _emit(_parse(kernel))
+    return _emit(_parse(source_of(kernel)))
+
+
+class _Job:
+    def __init__(self, source: str) -> None:
+        self._source, self._done = source, threading.Event()
+        self._outcome: bytes | BaseException = RuntimeError("the compilation was given up")
+
+    def run(self) -> None:
+        try:
+            self._outcome = _emit(_parse(self._source))
+        except Exception as error:
+            self._outcome = error
+        finally:
+            self._done.set()
+
+    def result(self) -> bytes:
+        self._done.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+
+def _start_helpers(count: int, queue: "SimpleQueue[_Job | None]") -> list[threading.Thread]:
+    def work() -> None:
+        while job := queue.get():
+            job.run()
+
+    threads = []
+    # A thread has a stack and a heap, and none starts during shutdown, or past a limit.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(count * memory.has_room(4 * LLVM_BYTES)):
+            (thread := threading.Thread(target=work)).start()
+            threads.append(thread)
+    return threads
 
 
 @contextlib.contextmanager
 def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterator[Iterator[bytes]]:
     """While this thread writes the next kernel, or runs the block, others compile those before."""
-    shares = helpers > 0 and memory.has_room(4 * LLVM_BYTES)  # a thread has a stack and a heap
-    workers = ThreadPoolExecutor(max(helpers, 1))
+    queue, jobs, threads = SimpleQueue[_Job | None](), list[_Job](), list[threading.Thread]()
+    interval = sys.getswitchinterval()
     try:
-        jobs = [_start(workers if shares else None, build()) for build in builds]
-        yield (job.result() for job in jobs)
+        # A helper needs the GIL between LLVM's steps, and would wait milliseconds for it each time.
+        sys.setswitchinterval(min(interval, SWITCH_SECONDS))
+        threads += _start_helpers(min(helpers, len(builds)), queue)
+        for build in builds:
+            profiling.count("compilations")
+            jobs.append(_Job(source_of(build())))
+            queue.put(jobs[-1])
+        yield (_finish(job, helped=bool(threads)) for job in jobs)
     finally:
         with contextlib.suppress(RuntimeError):  # Ctrl-C can leave llvmlite holding its lock
             llvm_lock.release()
-        workers.shutdown(cancel_futures=True)
+        with contextlib.suppress(Empty):
+            while queue.get_nowait():
+                pass
+        for _ in range(helpers):
+            queue.put(None)
+        sys.setswitchinterval(interval)
+        for thread in threads:
+            thread.join()
 
 
-def _start(workers: ThreadPoolExecutor | None, kernel: Kernel) -> Future[bytes]:
-    profiling.count("compilations")
-    if workers:
-        with contextlib.suppress(RuntimeError):  # none starts during shutdown, or past a limit
-            return workers.submit(_emit, _parse(kernel))
-    job = Future[bytes]()
-    job.set_result(object_code(kernel))
-    return job
+def _finish(job: _Job, helped: bool) -> bytes:
+    if not helped:
+        job.run()
+    return job.result()

@@ -14,7 +14,6 @@ from pullback._loops.ir import Buffer, extern_of
 from pullback._loops.launches import Launch, Scheduler
 from pullback._loops.machine import Machine
 from pullback._loops.plan import find_symbolic_sizes, make_plan
-from pullback._loops.printer import summarize
 from pullback._loops.schedule import Choices, Directive, Opt
 from pullback._loops.stages import leaves
 from pullback._primitives.fourier import Fourier
@@ -106,6 +105,8 @@ def _bind_extern(launch: Launch) -> KernelCall:
 
 
 def describe(launch: Launch, sizes: Sizes = NO_SIZES) -> str:
+    from pullback._loops.printer import summarize  # only reports load it
+
     return " | ".join(summarize(part.nest, sizes) for part in launch.parts)
 
 
