@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import pullback as pb
-from pullback._codegen.gpu.legalize import prepared
 from pullback._primitives.extern import ExternCall
 from pullback._runtime.cuda.device import CUDA
 from pullback._runtime.webgpu.device import WebGPU
@@ -46,7 +45,7 @@ def runs(device, program) -> bool:
         if isinstance(step.op, ExternCall) and not step.op.on_host:
             lacking.append(device.replacement(step, operands) is None)
 
-    prepared(program, None, note)  # it visits each step, in loops and branches too
+    legalize(program, None, note)  # it visits each step, in loops and branches too
     return not any(lacking)
 
 

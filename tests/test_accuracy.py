@@ -23,7 +23,7 @@ from pullback._array import mathematics
 from pullback._codegen.language import POINTER, Kernel, load, store
 from pullback._codegen.math import COMPLEX, REAL
 from pullback._codegen.numbers import from_parts, parts
-from pullback._runtime.cpu import emitting, jit
+from pullback._runtime.cpu import emitting, host, jit
 from pullback._support.dtypes import complex64, complex128, float32, float64, int64
 
 LANES = 8
@@ -398,10 +398,10 @@ def test_either_operand_may_be_a_scalar(name, dtype):
 
 
 def test_code_for_avx2_gives_the_same_bits():
-    if not jit.llvm.get_host_cpu_features().get("avx2"):
+    if not host.llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs AVX2")
     program = "import test_accuracy as t; print(*(t.fingerprint(*case) for case in t.CASES))"
-    environment = {**os.environ, jit.LEVEL_VARIABLE: "x86-64-v3"}
+    environment = {**os.environ, host.LEVEL_VARIABLE: "x86-64-v3"}
     printed = subprocess.check_output(
         [sys.executable, "-W", "ignore", "-c", program],
         cwd=Path(__file__).parent,

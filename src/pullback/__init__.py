@@ -39,12 +39,8 @@ from pullback._array.inspection import (
 from pullback._array.joining import (
     append, array_split, column_stack, concat, hstack, split, stack, unstack, vstack,
 )
-from pullback._array.mathematics import (
-    acos, acosh, angle, asin, asinh, atan, atan2, atanh, ceil, conj, copysign, cos, cosh, deg2rad,
-    digamma, erf, erfc, erfinv, exp, exp2, expm1, floor, gammaln, hypot, imag, isfinite,
-    isinf, isnan, log, log10, log1p, log2, logaddexp, nan_to_num, nextafter, rad2deg, real, round,
-    sign, signbit, sin, sinh, sqrt, tan, tanh, trunc,
-)
+from pullback._array import mathematics as _mathematics
+from pullback._array.mathematics import *  # noqa: F403
 from pullback._array.products import (
     cross, diag, diagonal, dot, inner, kron, matmul, outer, tensordot, trace, vdot, vecdot,
 )
@@ -82,41 +78,37 @@ from pullback._support import pickling as _pickling
 # isort: on
 
 __all__ = [  # noqa: RUF022
-    "Spec", "Tensor", "__array_namespace_info__", "abs", "absolute", "acos", "acosh", "add", "all",
-    "allclose", "amax", "amin", "angle", "any", "append", "arange", "arccos", "arccosh", "arcsin",
-    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array",
-    "array_equal", "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
-    "atleast_1d", "atleast_2d", "average", "bfloat16", "bincount", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "callback", "can_cast", "ceil",
-    "checkpoint", "clip", "column_stack", "compile", "complex128", "complex64", "concat",
-    "concatenate", "cond", "config", "conj", "conjugate", "copy", "copysign", "cos", "cosh",
+    "Spec", "Tensor", "__array_namespace_info__", "abs", "absolute", "add", "all", "allclose",
+    "amax", "amin", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array", "array_equal",
+    "array_split", "asarray", "astype", "atleast_1d", "atleast_2d", "average", "bfloat16",
+    "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "callback", "can_cast", "checkpoint", "clip", "column_stack", "compile",
+    "complex128", "complex64", "concat", "concatenate", "cond", "config", "conjugate", "copy",
     "count_nonzero", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
-    "custom_jvp", "custom_vjp", "data", "deg2rad", "diag", "diagonal", "diff", "digamma",
-    "distributed", "divide", "divmod", "dot", "e", "einsum", "empty", "empty_like", "equal", "erf",
-    "erfc", "erfinv", "eval_shape", "exp", "exp2", "expand_dims", "explain", "expm1", "eye", "fft",
-    "finfo", "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "full", "full_like", "gammaln", "grad", "greater", "greater_equal", "hessian",
-    "hstack", "hypot", "identity", "iinfo", "imag", "inf", "inner", "int16", "int32", "int64",
-    "int8", "interp", "invert", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan",
-    "jacfwd", "jacrev", "jit", "jvp", "kernel", "kron", "left_shift", "less", "less_equal",
-    "linalg", "linearize", "linspace", "load", "log", "log10", "log1p", "log2", "logaddexp",
+    "custom_jvp", "custom_vjp", "data", "diag", "diagonal", "diff", "distributed", "divide",
+    "divmod", "dot", "e", "einsum", "empty", "empty_like", "equal", "eval_shape", "expand_dims",
+    "explain", "eye", "fft", "finfo", "flatnonzero", "flip", "float16", "float32", "float64",
+    "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal",
+    "hessian", "hstack", "identity", "iinfo", "inf", "inner", "int16", "int32", "int64", "int8",
+    "interp", "invert", "isclose", "isdtype", "isin", "jacfwd", "jacrev", "jit", "jvp", "kernel",
+    "kron", "left_shift", "less", "less_equal", "linalg", "linearize", "linspace", "load",
     "logical_and", "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp", "matmul",
     "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod",
-    "models", "moveaxis", "multiply", "nan", "nan_to_num", "nanmax", "nanmean", "nanmin", "nansum",
-    "ndim", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "not_equal", "ones",
-    "ones_like", "onnx", "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive",
-    "pow", "power", "prod", "profile", "ptp", "quantile", "rad2deg", "random", "ravel", "real",
-    "realize", "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift", "roll",
-    "round", "save", "scan", "searchsorted", "shape", "sign", "signbit", "sin", "sinh", "size",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "structured",
-    "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing",
-    "tile", "topk", "trace", "train", "transpose", "trapezoid", "tree", "tril", "triu",
-    "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8", "unique", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unravel_index", "unstack",
-    "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop",
-    "zeros", "zeros_like",
+    "models", "moveaxis", "multiply", "nan", "nanmax", "nanmean", "nanmin", "nansum", "ndim",
+    "negative", "newaxis", "nn", "no_grad", "nonzero", "not_equal", "ones", "ones_like", "onnx",
+    "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive", "pow", "power", "prod",
+    "profile", "ptp", "quantile", "random", "ravel", "realize", "reciprocal", "remainder", "repeat",
+    "reshape", "result_type", "right_shift", "roll", "save", "scan", "searchsorted", "shape",
+    "size", "sort", "split", "square", "squeeze", "stack", "std", "stop_gradient", "structured",
+    "subtract", "sum", "swapaxes", "take", "take_along_axis", "tensordot", "testing", "tile",
+    "topk", "trace", "train", "transpose", "trapezoid", "tree", "tril", "triu", "true_divide",
+    "uint16", "uint32", "uint64", "uint8", "unique", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unravel_index", "unstack", "value_and_grad", "var", "vdot",
+    "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]
+__all__ += _mathematics.__all__
 # fmt: on
 
 __version__ = "0.1.0"

@@ -466,9 +466,9 @@ def update_in_place():
         ("work", r"_loops/\w+.py:<module>"),
         ("work", r"cache.py:put .*:__hash__"),
         ("work", r"program.py:free"),
-        ("work", r"_loops/plan.py:plan"),
+        ("work", r"_loops/plan.py:make_plan"),
         ("work", r"llvmlite/.*:parse_assembly"),
-        ("update_in_place", r"_loops/plan.py:plan"),
+        ("update_in_place", r"_loops/plan.py:make_plan"),
     ],
 )
 @in_a_new_process

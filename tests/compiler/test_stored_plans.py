@@ -50,7 +50,7 @@ def outcome(folder, **settings):
 
 def test_a_second_process_needs_no_compiler(tmp_path):
     assert [outcome(tmp_path), outcome(tmp_path)] == ["planned", "loaded"]
-    for kernel in [x for x in tmp_path.iterdir() if b"Script" not in x.read_bytes()][::2]:
+    for kernel in [x for x in tmp_path.iterdir() if b"ExecutionPlan" not in x.read_bytes()][::2]:
         kernel.unlink()
     outcome(tmp_path)
     assert outcome(tmp_path) == "loaded"

@@ -16,7 +16,7 @@ from checks import computed, on
 from table import conversion
 
 import pullback as pb
-from pullback._codegen.wgsl.library import needed
+from pullback._codegen.wgsl.library import find_needed
 from pullback._runtime.execute import gpu
 from pullback._runtime.webgpu import device as backend
 
@@ -37,7 +37,7 @@ def _lesser():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backend, "_adapter", lesser)
-        assert (gpu("webgpu").dialect.float64, gpu("webgpu").limits.atomic_bytes) == ("u64", 4)
+        assert (gpu("webgpu").dialect.float64, gpu("webgpu").machine.atomic_bytes) == ("u64", 4)
 
 
 def operands(count, n=20_000):
@@ -112,7 +112,7 @@ def test_fused_multiply_add():
     @compute @workgroup_size(1) fn main(@builtin(workgroup_id) at: vec3<u32>) {
       x[3u * at.x] = fused_f64(x[3u * at.x], x[3u * at.x + 1u], x[3u * at.x + 2u]);
     }"""
-    text = "\n".join([*needed(device.dialect.library, main), main])
+    text = "\n".join([*find_needed(device.dialect.library, main), main])
     pipeline, layout = device._pipeline(text, [True])
     for part in np.array_split(np.stack([x, y, z], 1), 3):
         there = device.upload(part)

@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import sys
 
+import guards
 import numpy as np
 import pytest
 from guards import SIDES, guarded
@@ -41,21 +42,18 @@ KINDS = {
 def run_shifted(kind, side, shift):
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    (program, is_missed), call_of = KINDS[kind], planning.call_of
+    (program, is_missed), layout = KINDS[kind], guards._Apart.encode
 
-    def elements(launch, base):
+    def count_elements(launch, base):
         if is_missed is None:
             return 16 * (base is SCRATCH)  # in bytes: a key with its index
         return isinstance(base, Buffer) and is_missed(launch, base)
 
-    def shifted(launch, *more):
-        call = call_of(launch, *more)
-        moved = (
-            x._replace(offset=x.offset + shift * elements(launch, x.base)) for x in call.places
-        )
-        return call._replace(places=list(moved))
+    def encode(self, launch, part, x):
+        moved = x._replace(offset=x.offset + shift * count_elements(launch, x.base))
+        return layout(self, launch, part, moved)
 
-    planning.call_of = shifted
+    guards._Apart.encode = encode
     x = np.random.default_rng(0).random((512, 333), np.float32)
     with guarded(side), pb.config(threads=3):
         got = np.asarray(pb.jit(program)(x))
@@ -83,13 +81,13 @@ def test_one_element_out_of_bounds_crashes(kind, side):
 
 
 def test_a_write_to_an_input_raises(monkeypatch):
-    call_of = planning.call_of
+    make_call = planning.make_call
 
     def swapped(*args):
-        call = call_of(*args)
-        return call._replace(places=call.places[::-1])
+        call = make_call(*args)
+        return call._replace(dynamics=call.dynamics[::-1])
 
-    monkeypatch.setattr(planning, "call_of", swapped)
+    monkeypatch.setattr(planning, "make_call", swapped)
     with guarded("after"), pytest.raises(AssertionError, match="may only read"):
         pb.jit(pb.floor)(np.ones(37))
 

@@ -12,7 +12,7 @@ from spectra import TYPES, adjoint, draw
 
 import pullback as pb
 from pullback import linalg
-from pullback._runtime.cpu import extern
+from pullback._runtime.cpu import callbacks
 
 SQUARE = [(2, 5, 5), (5, 5), (1, 1), (0, 0), (2, 0, 0), (0, 3, 3), (2, 1, 19, 19)]
 OBLONG = [(2, 6, 3), (2, 3, 6), (1, 4), (4, 1), (0, 3), (3, 0), (0, 4, 2), (37, 18)]
@@ -258,7 +258,7 @@ def test_a_nan_spreads_only_through_its_own_matrix(run, name):
 
 
 def test_compiled_programs_stay_out_of_python(monkeypatch):
-    monkeypatch.setattr(extern, "_array_at", None)  # the way back into Python
+    monkeypatch.setattr(callbacks, "_array_at", None)  # the way back into Python
     a = positive((2, 5, 5), "float64")
     pb.testing.assert_close(
         pb.jit(lambda a: [f(a) for f in FUNCTIONS.values()])(a), [f(a) for f in FUNCTIONS.values()]

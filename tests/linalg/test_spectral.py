@@ -9,7 +9,7 @@ from spectra import TYPES, adjoint, draw, with_values
 
 import pullback as pb
 from pullback import linalg
-from pullback._runtime.cpu import extern
+from pullback._runtime.cpu import callbacks
 from pullback._runtime.cpu.lapack.calling import Job
 
 SHAPES = [(4, 4), (2, 5, 3), (2, 1, 3, 6), (1, 1), (70, 40)]
@@ -196,7 +196,7 @@ def test_compiled_programs_stay_out_of_python(monkeypatch):
     a = draw((2, 3, 3))
     with pb.config(compile="never"):
         want = pb.realize(everything(a))
-    monkeypatch.setattr(extern, "_array_at", None)  # the way back into Python
+    monkeypatch.setattr(callbacks, "_array_at", None)  # the way back into Python
     pb.testing.assert_close(pb.jit(pb.vmap(everything))(a), want)
 
 

@@ -315,6 +315,7 @@ ROWS = [
     shared("broadcast_to", lambda xp, x: xp.broadcast_to(x, (2, len(x), 3)), lambda n: [(n, 1)]),
     shared("slice", lambda xp, x: x[1, 1::3, ::-2], cube, exact=True),
     shared("update", assigned, lambda n: [(2, n, 3), ((n + 1) // 2, 1)], exact=True),
+    shared("roll", lambda xp, a: xp.roll(a, (1, -7), (0, 1)), lambda n: [(3, n)]),
     shared("concat", lambda xp, a, b: xp.concat([a, b, a], axis=1), lambda n: [(2, n), (2, 3)]),
     shared("range", lambda xp, x: x * xp.arange(7, 7 - 2 * len(x), -2), lambda n: [(n,)], DOUBLE),
     # Indexing

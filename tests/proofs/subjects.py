@@ -274,7 +274,7 @@ def _rewrite(rule, head, dtype, seed, lucky):
         node = draw.node((head, *rule.pattern[1:]), draw.shape())
     except UnfitError:
         return None
-    if (node.size == 0 and seed % 2) or (replacement := rule.applied(node)) is None:
+    if (node.size == 0 and seed % 2) or (replacement := rule.apply(node)) is None:
         return None
     lucky.append(seed)
     return node, replacement

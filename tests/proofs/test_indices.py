@@ -15,11 +15,18 @@ import z3
 from solver import APPLIED, EFFORT, RefutedError, floor_divided, integer, position, prove, within
 
 from pullback._ir import sizes
+from pullback._ir.loop_ops import LOAD, STORE, Access
 from pullback._ir.sizes import Name, none_empty, row_major, surely_at_most
 from pullback._loops import affine, coalesce
-from pullback._loops.affine import Form, SplitLoop, flatten, stays_below, unflatten
-from pullback._loops.ir import Access, Buffer, Nest
-from pullback._loops.lower import windowed
+from pullback._loops.affine import (
+    Form,
+    SplitLoop,
+    flatten,
+    index_into_window,
+    stays_below,
+    unflatten,
+)
+from pullback._loops.ir import Buffer, Nest
 from pullback._support.dtypes import float32
 
 N, M, K = NAMES = [Name(text).size for text in "nmk"]
@@ -132,7 +139,9 @@ def proved_reshapes():
         loops = [Form(0, ((loop, 1),) * (n != 1)) for loop, n in enumerate(extents)]
         try:
             with none_empty(NAMES):
-                found = unflatten(flatten(windowed(loops, window), new), old, extents.__getitem__)
+                found = unflatten(
+                    flatten(index_into_window(loops, window), new), old, extents.__getitem__
+                )
         except SplitLoop as split:
             loop, period = split.args
             prove(integer(extents[loop] // period) * integer(period) == integer(extents[loop]))
@@ -160,8 +169,8 @@ def strided_copy(rng):
     dense = dict(zip(order, row_major([extents[axis] for axis in order]), strict=True))
     strides = tuple(dense[a] * rng.choice([1, 1, 1, 1, -1, 2, 0]) for a in range(len(extents)))
     nest, size = Nest(extents, [False] * len(extents)), math.prod(extents)
-    loaded = nest.add("load", float32, (), Access(Buffer(size, float32), M, strides))
-    nest.add("store", float32, [loaded], Access(Buffer(size, float32), 0, row_major(extents)))
+    loaded = nest.add(LOAD, float32, (), Access(Buffer(size, float32), M, strides))
+    nest.add(STORE, float32, [loaded], Access(Buffer(size, float32), 0, row_major(extents)))
     return nest
 
 
@@ -179,8 +188,8 @@ def prove_same_addresses(old, new, groups):
 
     def addresses(nest, loops):
         for op in nest.ops:
-            if not op.detail.buffer.tabulates:
-                _, offset, strides, scales = op.detail
+            if not op.attr.buffer.tabulates:
+                _, offset, strides, scales = op.attr
                 tables = [looked_up(nest.table(arg)) for arg in op.args[: len(scales)]]
                 yield value(Form(offset, tuple(enumerate(strides + scales))), loops + tables)
 
@@ -193,7 +202,7 @@ def test_merged_loops_keep_their_addresses():
     for rng in draws(60):
         old = strided_copy(rng)
         axes = list(range(len(old.extents)))
-        new, runs = old.coarsened(), [[]]
+        new, runs = old.coalesce(), [[]]
         for axis in axes:
             runs[-1].append(axis)
             if math.prod(old.extents[a] for a in runs[-1]) == new.extents[len(runs) - 1]:
@@ -202,7 +211,7 @@ def test_merged_loops_keep_their_addresses():
         merges += new is not old
         axes, cut = rng.choice([axes, rng.sample(axes, len(axes))]), rng.randrange(1, len(axes))
         groups = [axes[:cut], axes[cut:]]
-        prove_same_addresses(old, coalesce._tabulated(old, groups), groups)
+        prove_same_addresses(old, coalesce.tabulate(old, groups), groups)
     assert merges > 10
 
 

@@ -125,7 +125,7 @@ def widen_for_formula(x: Node) -> tuple[Node, DType]:
     return cast(x, float64 if x.dtype.itemsize > 2 else dtype), dtype
 
 
-class renamed:  # noqa: N801 (it reads as a function)
+class rename_errors:  # noqa: N801 (it reads as a function)
     """Errors of the operation `inner` in this block name `outer`, which the user called."""
 
     def __init__(self, inner: str, outer: str) -> None:

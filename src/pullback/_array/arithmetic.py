@@ -15,7 +15,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import full
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
-from pullback._tensor.conversion import SCALAR_KIND, node_of, promoted
+from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -50,7 +50,7 @@ def binary(op: Elementwise, doc: str, inexact: bool = False) -> Binary:
         mixed = type(x1) is Structured or type(x2) is Structured
         if mixed and (result := _on_payloads(op, function, x1, x2)) is not None:
             return result
-        return wrap(op.bind(tuple(promoted(x1, x2, inexact=inexact))))
+        return wrap(op.bind(tuple(promote_operands(x1, x2, inexact=inexact))))
 
     publish(function, op.name, doc)
     return function
@@ -108,7 +108,7 @@ def reciprocal(x: Any, /) -> Tensor:
 
 def floor_divide(x1: Any, x2: Any, /) -> Tensor:
     """`x1 // x2`. An integer divided by zero gives 0. An infinite operand gives `x1 / x2`."""
-    x, y = promoted(x1, x2)
+    x, y = promote_operands(x1, x2)
     quotient = ops.floor_divide.bind((x, y))
     if x.dtype not in INEXACT:
         return wrap(quotient)
@@ -124,7 +124,7 @@ def divmod(x1: Any, x2: Any, /) -> tuple[Tensor, Tensor]:
 
 def pow(x1: Any, x2: Any, /) -> Tensor:
     """`x1 ** x2`."""
-    base, exponent = promoted(x1, x2)
+    base, exponent = promote_operands(x1, x2)
     if type(x2) in (int, float):
         if base.dtype not in INEXACT and x2 < 0:
             raise ValueError(f"pow: an integer tensor cannot be raised to the power {x2}")
@@ -167,7 +167,7 @@ def _compare(name: str, op: Elementwise, x1: Any, x2: Any, swap: bool = False) -
             below = constant(bool(op.function(side, 1 - side)), dtypes.bool_)
             pair[side] = cast(x, dtypes.uint64)
             return wrap(ops.where(ops.less(x, 0), below, op(*pair)))
-    a, b = promoted(*pair)
+    a, b = promote_operands(*pair)
     return wrap(op.bind((check_kind(name, a, op.kinds), b)))
 
 
@@ -240,7 +240,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
         max = None if type(max) is int and max >= high else max
     for op, bound in ((ops.maximum, min), (ops.minimum, max)):
         if bound is not None:
-            node, limit = promoted(node, bound)
+            node, limit = promote_operands(node, bound)
             broadcast_shapes("clip", node.shape, limit.shape)
             node = op.bind((check_kind("clip", node, "biuf"), limit))
     return wrap(node)

@@ -7,7 +7,7 @@ from pullback._array.arguments import (
     check_kind,
     check_ndim,
     peek_type,
-    renamed,
+    rename_errors,
     size_of,
     widen_for_formula,
 )
@@ -19,10 +19,10 @@ from pullback._ir.sizes import at_most, broadcast_shapes, larger, smaller
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.indexing import gather
-from pullback._primitives.reductions import kept, sum_
+from pullback._primitives.reductions import keep_dims, sum_
 from pullback._primitives.views import broadcast, concat, narrow, reshape
 from pullback._support import dtypes
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -48,9 +48,9 @@ def diff(
     if n:
         given = [part for part in (prepend, node, append) if part is not None]
         # As in NumPy, a Python int counts as int64, so unsigned differences can be negative.
-        parts = promoted(*(node_of(part) if type(part) is int else part for part in given))
-        edge = kept(node.shape, [axis])
-        with renamed("concat", "diff"):
+        parts = promote_operands(*(node_of(part) if type(part) is int else part for part in given))
+        edge = keep_dims(node.shape, [axis])
+        with rename_errors("concat", "diff"):
             node = concat([part if part.shape else broadcast(part, edge) for part in parts], axis)
     for _ in range(min(n, size) if type(size := node.shape[axis]) is int else n):
         op = ops.not_equal if node.dtype is dtypes.bool_ else ops.subtract
@@ -61,7 +61,7 @@ def diff(
 def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     """The integral along `axis` by the trapezoid rule, for samples at `x` or `dx` apart."""
     (heights, dtype), (steps, _) = map(
-        widen_for_formula, promoted(y, dx if x is None else x, inexact=True)
+        widen_for_formula, promote_operands(y, dx if x is None else x, inexact=True)
     )
     axis = axis_of("trapezoid", axis, heights.shape) - heights.ndim
     if x is not None:
@@ -85,7 +85,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     >>> pb.interp(pb.asarray([0.5, 3.0]), [0, 1], [10, 20]).tolist()
     [15.0, 20.0]
     """
-    dtype = promoted(x, xp, fp, inexact=True)[0].dtype
+    dtype = promote_operands(x, xp, fp, inexact=True)[0].dtype
     given = [check_kind("interp", peek_type(v), "biuf") for v in (x, xp)]
     # Large integers, such as times, need float64 to stay apart.
     wide = dtypes.accumulator_type(dtypes.real_of(dtype))

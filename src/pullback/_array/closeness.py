@@ -10,7 +10,7 @@ from pullback._ir.sizes import broadcast_shapes, smaller
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import where
 from pullback._primitives.views import slice_, whole
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -19,7 +19,7 @@ def isclose(
     a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Where `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
-    x, y = (widen_for_formula(node)[0] for node in promoted(a, b))
+    x, y = (widen_for_formula(node)[0] for node in promote_operands(a, b))
     broadcast_shapes("isclose", x.shape, y.shape)
     gap = ops.abs_(ops.subtract(x, where(finite(y), y, 0)))
     size = ops.abs_(where(finite(y), y, 0))

@@ -9,7 +9,7 @@ from pullback._array.arguments import (
     check_ndim,
     dtype_or,
     peek_type,
-    renamed,
+    rename_errors,
     shape_of,
     size_of,
     tensor_size,
@@ -22,7 +22,7 @@ from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.views import MAX_ELEMENTS, broadcast, iota, iota_along, reshape
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, canonical
-from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promoted
+from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.symint import unwrap_size
 from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
@@ -30,7 +30,7 @@ from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 
 def _fill(operation: str, shape: Any, value: Any, dtype: Any) -> Tensor:
     fill = node_of(value, None if dtype is None else canonical(dtype))
-    with renamed("broadcast_to", operation):
+    with rename_errors("broadcast_to", operation):
         return wrap(broadcast(fill, shape_of(operation, shape)))
 
 
@@ -119,7 +119,7 @@ def arange(
         raise ZeroDivisionError("arange: the step is zero")
     whole = float not in map(type, numbers)
     if dtype is None:  # NumPy's and our own floats are typed, and keep their precision
-        dtype = dtypes.int64 if whole else promoted(*given)[0].dtype
+        dtype = dtypes.int64 if whole else promote_operands(*given)[0].dtype
     dtype = canonical(dtype)
     count = (
         (stop - start + step - (1 if step > 0 else -1)) // step if whole else (stop - start) / step
@@ -154,7 +154,7 @@ def _space_evenly(
     """Evenly spaced values along a new first axis in double precision, and their usual type."""
     if (num := size_of(operation, num, "num")) < 0:
         raise ValueError(f"{operation}: cannot make {num} values")
-    dtype = promoted(start, stop, inexact=True)[0].dtype
+    dtype = promote_operands(start, stop, inexact=True)[0].dtype
     wide = dtypes.promote(dtype, dtypes.float64)
     first, last = node_of(start, wide), node_of(stop, wide)
     shape = (num, *broadcast_shapes(operation, first.shape, last.shape))
@@ -207,7 +207,7 @@ def logspace(
 def _band(operation: str, op: Any, rows: Dim, columns: Dim, k: Any) -> Node:
     """`op(column, row + k)` at each place in a matrix."""
     k = max(-MAX_ELEMENTS, min(size_of(operation, k, "k"), MAX_ELEMENTS))
-    with renamed("broadcast_to", operation):
+    with rename_errors("broadcast_to", operation):
         views.zeros((rows, columns), dtypes.bool_)
     band: Node = op(iota(columns), reshape(iota(rows, k), (rows, 1)))
     return band

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from pullback._array.arguments import along_or_flat, check_kind, renamed
+from pullback._array.arguments import along_or_flat, check_kind, rename_errors
 from pullback._array.selection import (
     Selection,
     index_array,
@@ -212,7 +212,7 @@ def _lift_selected(key: Any, write: Write, whole: Tensor, detached: bool) -> Non
 
 def _refuse_gathered(*_: Any) -> None:
     raise TypeError(
-        f"this writes to a copy that an index array made, at {here().quoted()}\nCompute the new "
+        f"this writes to a copy that an index array made, at {here().quote()}\nCompute the new "
         "values first, and assign them with x[index] = values."
     )
 
@@ -251,7 +251,7 @@ class At:
 
     def _write(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
         node = check_kind(name, read(self._x), combine.kinds if combine else ops.ANY)
-        with renamed("assignment", name):
+        with rename_errors("assignment", name):
             new = to_store(name, values, node, not combine)
             common((node.device, new.device), name)
             return wrap(beside(write_selection(node, self._key, new, combine), node))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._array.arguments import axis_of, is_sequence, renamed, shape_of, size_of
+from pullback._array.arguments import axis_of, is_sequence, rename_errors, shape_of, size_of
 from pullback._array.indexing import SLICED
 from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user
@@ -17,7 +17,7 @@ from pullback._support import memory
 from pullback._support.devices import CPU
 from pullback._support.dtypes import KIND, Array, canonical
 from pullback._support.options import options
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
@@ -28,7 +28,11 @@ MANY = 64  # operands
 def _list_parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Node]:
     if not is_sequence(arrays):
         raise TypeError(f"{operation}: needs a sequence of tensors, not {arrays!r}")
-    parts = promoted(*arrays) if dtype is None else [node_of(x, canonical(dtype)) for x in arrays]
+    parts = (
+        promote_operands(*arrays)
+        if dtype is None
+        else [node_of(x, canonical(dtype)) for x in arrays]
+    )
     if not parts:
         raise ValueError(f"{operation}: needs at least one tensor")
     return parts
@@ -76,7 +80,7 @@ def _join_at_once(operands: Any, axis: Any, dtype: Any, stacks: bool) -> Tensor 
 
 
 def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
-    with renamed("concat", operation):
+    with rename_errors("concat", operation):
         return wrap(views.concat(parts, axis_of(operation, axis, parts[0].shape)))
 
 
@@ -123,7 +127,7 @@ def column_stack(arrays: Iterable[Any], /) -> Tensor:
 
 def append(x: Any, values: Any, /, axis: int | None = None) -> Tensor:
     """`concat([x, values], axis)`, which flattens by default."""
-    with renamed("concat", "append"):
+    with rename_errors("concat", "append"):
         return concat([x, values], axis)
 
 

@@ -17,10 +17,59 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import full, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
+
+__all__ = [
+    "acos",
+    "acosh",
+    "angle",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "ceil",
+    "conj",
+    "copysign",
+    "cos",
+    "cosh",
+    "deg2rad",
+    "digamma",
+    "erf",
+    "erfc",
+    "erfinv",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "gammaln",
+    "hypot",
+    "imag",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "nan_to_num",
+    "nextafter",
+    "rad2deg",
+    "real",
+    "round",
+    "sign",
+    "signbit",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+]  # fmt: skip
 
 
 def _unary(op: Elementwise, doc: str) -> Unary:
@@ -29,7 +78,7 @@ def _unary(op: Elementwise, doc: str) -> Unary:
     def function(x: Any, /) -> Tensor:
         if isinstance(x, Tensor) and (node := read(x)).dtype in floats:
             return wrap(op.on_floats(node))
-        return wrap(op.bind(tuple(promoted(x, inexact=True))))
+        return wrap(op.bind(tuple(promote_operands(x, inexact=True))))
 
     publish(function, op.name, doc)
     return function
@@ -64,7 +113,7 @@ nextafter = binary(ops.nextafter, "The next float after `x1` towards `x2`.", ine
 
 def expm1(x: Any, /) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
-    (node,) = promoted(x, inexact=True)
+    (node,) = promote_operands(x, inexact=True)
     if not is_complex(node):
         return wrap(elementary.expm1(node))
     # Only `exp` has the special cases of complex zeros and infinities that the standard lists.
@@ -77,7 +126,7 @@ def expm1(x: Any, /) -> Tensor:
 def tanh(x: Any, /) -> Tensor:
     """The hyperbolic tangent."""
     if (node := node_of(x)).dtype not in INEXACT:
-        (node,) = promoted(node, inexact=True)
+        (node,) = promote_operands(node, inexact=True)
     result = elementary.tanh.bind((node,))
     if not is_complex(node):
         return wrap(result)
@@ -88,28 +137,28 @@ def tanh(x: Any, /) -> Tensor:
 
 def digamma(x: Any, /) -> Tensor:
     """The derivative of `gammaln`."""
-    (node,) = promoted(x, inexact=True)
+    (node,) = promote_operands(x, inexact=True)
     return wrap(elementary.polygamma(0, check_kind("digamma", node, "f")))
 
 
 def exp2(x: Any, /) -> Tensor:
     """2 to the power of `x`."""
-    return wrap(elementary.power(2, *promoted(x, inexact=True)))
+    return wrap(elementary.power(2, *promote_operands(x, inexact=True)))
 
 
 def deg2rad(x: Any, /) -> Tensor:
     """Degrees as radians."""
-    return wrap(ops.multiply(*promoted(x, math.pi / 180)))
+    return wrap(ops.multiply(*promote_operands(x, math.pi / 180)))
 
 
 def rad2deg(x: Any, /) -> Tensor:
     """Radians as degrees."""
-    return wrap(ops.multiply(*promoted(x, 180 / math.pi)))
+    return wrap(ops.multiply(*promote_operands(x, 180 / math.pi)))
 
 
 def logaddexp(x1: Any, x2: Any, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow."""
-    first, second = promoted(x1, x2, inexact=True)
+    first, second = promote_operands(x1, x2, inexact=True)
     broadcast_shapes("logaddexp", check_kind("logaddexp", first, "f").shape, second.shape)
     (a, dtype), (b, _) = widen_for_formula(first), widen_for_formula(second)
     # Either order is the same smooth function, so every derivative is right at a tie.

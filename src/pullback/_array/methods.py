@@ -9,7 +9,7 @@ from pullback._array import exchange, exporting, indexing, operators, reductions
 from pullback._ir.source import called_by_user
 from pullback._support.dtypes import KIND, Array
 from pullback._tensor import tape
-from pullback._tensor.symint import shown
+from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -67,7 +67,7 @@ class Methods:
     def __len__(self: Any) -> int:
         if not self.shape:
             raise TypeError("a tensor with no axes has no length, and cannot be iterated over")
-        length: int = shown(self.shape[0])
+        length: int = expose_sizes(self.shape[0])
         return length
 
     def __iter__(self: Any) -> Iterator[Tensor]:

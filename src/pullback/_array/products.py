@@ -9,7 +9,7 @@ from pullback._array.arguments import (
     axis_of,
     check_ndim,
     is_sequence,
-    renamed,
+    rename_errors,
     size_of,
 )
 from pullback._array.arithmetic import multiply
@@ -36,7 +36,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
-from pullback._tensor.conversion import SCALAR_KIND, node_of, promoted
+from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -69,7 +69,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`. The axes before the last two broadcast, and a vector is a row or a column."""
     if type(x1) is Structured or type(x2) is Structured:
         return _matmul_structured(as_tensor(x1), as_tensor(x2))
-    a, b = promoted(x1, x2)
+    a, b = promote_operands(x1, x2)
     stack, inner, rows = _stack(a.shape, b.shape), a.shape[-1], a.shape[-2:-1]
     if b.ndim <= 2:  # the stack joins the rows, which makes one larger product
         left = reshape(a, (math.prod(a.shape[:-1]), inner))
@@ -81,7 +81,7 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
 
 
 def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor:
-    a, b = promoted(x1, x2)
+    a, b = promote_operands(x1, x2)
     left, right = axes_of(operation, left, a.shape), axes_of(operation, right, b.shape)
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         raise ValueError(
@@ -134,7 +134,7 @@ def inner(a: Any, b: Any, /) -> Tensor:
 
 def _vectors(operation: str, x1: Any, x2: Any, axis: int) -> tuple[Node, Node]:
     """Both operands with `axis` last."""
-    a, b = promoted(x1, x2)
+    a, b = promote_operands(x1, x2)
     x, y = (move_axis(v, axis_of(operation, axis, v.shape), v.ndim - 1) for v in (a, b))
     if x.shape[-1] != y.shape[-1]:
         raise ValueError(f"{operation}: the sizes at axis {axis} differ: {a.shape} and {b.shape}")
@@ -152,8 +152,8 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 def vdot(a: Any, b: Any, /) -> Tensor:
     """The sum of `conj(a) * b`, with both flattened."""
-    with renamed("vecdot", "vdot"):
-        return vecdot(*(reshape(x, (x.size,)) for x in promoted(a, b)))
+    with rename_errors("vecdot", "vdot"):
+        return vecdot(*(reshape(x, (x.size,)) for x in promote_operands(a, b)))
 
 
 def cross(a: Any, b: Any, /, *, axis: int = -1) -> Tensor:
@@ -172,13 +172,13 @@ def cross(a: Any, b: Any, /, *, axis: int = -1) -> Tensor:
 
 def outer(a: Any, b: Any, /) -> Tensor:
     """The matrix of products `a[i] * b[j]`, with both flattened."""
-    x, y = promoted(a, b)
+    x, y = promote_operands(a, b)
     return wrap(ops.multiply(reshape(x, (x.size, 1)), reshape(y, (y.size,))))
 
 
 def kron(a: Any, b: Any, /) -> Tensor:
     """The Kronecker product: blocks of `b`, each scaled by an element of `a`."""
-    x, y = promoted(a, b)
+    x, y = promote_operands(a, b)
     outer, inner = ((*[1] * (max(x.ndim, y.ndim) - v.ndim), *v.shape) for v in (x, y))
     x = reshape(x, (n for size in outer for n in (size, 1)))
     y = reshape(y, (n for size in inner for n in (1, size)))

@@ -12,7 +12,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, moments, reductions, softmax
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._primitives.indexing import Failure, ensure
-from pullback._primitives.reductions import kept, max_, min_, sum_
+from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import concat, full, narrow, reshape, without
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND, canonical
@@ -187,7 +187,7 @@ def _accumulate(
     x, axis = along_or_flat(operation, x, axis)
     result = op(x, axis)
     if include_initial:
-        first = full(kept(x.shape, [axis]), reductions.identity(op.combine, x.dtype), x.dtype)
+        first = full(keep_dims(x.shape, [axis]), reductions.identity(op.combine, x.dtype), x.dtype)
         result = concat([first, result], axis)
     return wrap(result)
 

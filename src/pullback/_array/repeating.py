@@ -11,7 +11,7 @@ from pullback._array.arguments import (
     axis_of,
     check_kind,
     is_sequence,
-    renamed,
+    rename_errors,
     shape_of,
     size_of,
 )
@@ -47,7 +47,7 @@ def _copied(operation: str, x: Node, axis: int, count: Dim, each: bool) -> Node:
         raise ValueError(f"{operation}: cannot make {count} copies")
     size = x.shape[axis]
     one, many = ((size, 1), (size, count)) if each else ((1, size), (count, size))
-    with renamed("broadcast_to", operation):
+    with rename_errors("broadcast_to", operation):
         copies = broadcast(
             reshape(x, replace_axes(x.shape, axis, *one)), replace_axes(x.shape, axis, *many)
         )
@@ -73,7 +73,7 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
         raise ValueError(f"repeat: {counts.shape} counts do not fit axis {axis} of {node.shape}")
     # As floats, counts that are absurdly large cannot wrap round to a small total.
     total = known_size(sum_(ops.cast(counts, dtypes.float64), [0]))
-    with renamed("arange", "repeat"):
+    with rename_errors("arange", "repeat"):
         return wrap(_picked(node, insertion_points(cumsum(counts, 0), iota(total), True), axis))
 
 

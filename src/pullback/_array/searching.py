@@ -22,11 +22,11 @@ from pullback._ir.sizes import Size
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import reductions
 from pullback._primitives.indexing import check_index, gather, take_along
-from pullback._primitives.reductions import attains, first_true, kept, max_, min_
+from pullback._primitives.reductions import attains, first_true, keep_dims, max_, min_
 from pullback._primitives.views import concat, flip, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
-from pullback._tensor.conversion import SCALAR_KIND, node_of, promoted
+from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -44,7 +44,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Tensor | tuple[T
         return nonzero(condition)
     if x1 is None or x2 is None:
         raise ValueError("where: needs both branches, or neither")
-    return wrap(ops.where.bind((node_of(condition, dtypes.bool_), *promoted(x1, x2))))
+    return wrap(ops.where.bind((node_of(condition, dtypes.bool_), *promote_operands(x1, x2))))
 
 
 def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep: bool) -> Tensor:
@@ -52,7 +52,7 @@ def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep:
     node, axes = nonempty(operation, axis, node)
     line, axis = along_or_flat(operation, node, axis)
     index = first_true(attains(line, op(line, [axis], True)), axis)
-    return wrap(reshape(index, kept(node.shape, axes)) if keep else index)
+    return wrap(reshape(index, keep_dims(node.shape, axes)) if keep else index)
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
@@ -187,11 +187,11 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
 
 
 def comparable(x1: Any, x2: Any) -> list[Node]:
-    """`promoted`, except that integers are not rounded to a narrow float, nor numbers refused."""
+    """`promote_operands`, except that integers are not rounded to a narrow float, nor numbers refused."""
     kinds = [SCALAR_KIND.get(type(x)) or KIND[peek_type(x).dtype] for x in (x1, x2)]
     if not set(kinds) & set("fc"):
-        return promoted(node_of(x1), node_of(x2))
+        return promote_operands(node_of(x1), node_of(x2))
     if set(kinds) & set("iu"):
         wide = dtypes.complex128 if "c" in kinds else dtypes.float64
         return [node_of(x1, wide), node_of(x2, wide)]
-    return promoted(x1, x2)
+    return promote_operands(x1, x2)

@@ -9,7 +9,7 @@ from pullback._array.arguments import (
     axis_of,
     check_ndim,
     peek_type,
-    renamed,
+    rename_errors,
     shape_of,
 )
 from pullback._array.lenses import REARRANGED, RESHAPED, gives_part
@@ -23,13 +23,13 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import viewed_at_once
 from pullback._tensor.parts import link
 from pullback._tensor.scope import tracing
-from pullback._tensor.symint import shown
+from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor, wrap
 
 
 def shape(x: Any, /) -> Shape:
     """The size of each axis of anything that could be a tensor."""
-    own: Shape = shown(peek_type(x).shape)
+    own: Shape = expose_sizes(peek_type(x).shape)
     return own
 
 
@@ -41,7 +41,7 @@ def ndim(x: Any, /) -> int:
 def size(x: Any, /, axis: Any = None) -> int:
     """The number of elements, in all or along `axis`."""
     whole = shape(x)
-    count: int = shown(math.prod(whole[one] for one in axes_of("size", axis, whole)))
+    count: int = expose_sizes(math.prod(whole[one] for one in axes_of("size", axis, whole)))
     return count
 
 
@@ -133,7 +133,7 @@ def transpose(x: Any, /, axes: Any = None) -> Tensor:
     """`x` with its axes in the order `axes`; by default, reversed."""
     node = _to_permute(x)
     order = axes_of("transpose", axes, node.shape)
-    with renamed("permute_dims", "transpose"):
+    with rename_errors("permute_dims", "transpose"):
         return _permute(node, order[::-1] if axes is None else order)
 
 
@@ -186,7 +186,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     given = [shape_of("broadcast_shapes", one) for one in shapes]
     if any(size < 0 for one in given for size in one):
         raise ValueError(f"broadcast_shapes: there is a negative size in {shapes}")
-    common: Shape = shown(sizes.broadcast_shapes("broadcast_shapes", *given))
+    common: Shape = expose_sizes(sizes.broadcast_shapes("broadcast_shapes", *given))
     return common
 
 

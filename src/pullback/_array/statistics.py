@@ -20,7 +20,7 @@ from pullback._ir.sizes import larger
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
-from pullback._primitives.reductions import Reduce, argsort, identity, kept, max_, min_, sum_
+from pullback._primitives.reductions import Reduce, argsort, identity, keep_dims, max_, min_, sum_
 from pullback._primitives.views import (
     MAX_ELEMENTS,
     broadcast,
@@ -33,7 +33,7 @@ from pullback._primitives.views import (
 )
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
@@ -86,7 +86,9 @@ def _quantile(
         result = _interpolate(lines, index, rank)
     else:
         result = gather(lines, [index], [lines.ndim - 1])
-    return wrap(reshape(result, (*share.shape, *kept(node.shape, axes))) if keepdims else result)
+    return wrap(
+        reshape(result, (*share.shape, *keep_dims(node.shape, axes))) if keepdims else result
+    )
 
 
 def quantile(
@@ -125,12 +127,12 @@ def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool 
     """The mean along `axis`, with `weights` in the shape of `x` or of those axes."""
     if weights is None:
         return reductions.mean(x, axis, keepdims=keepdims)
-    (node, dtype), (mass, _) = map(widen_for_formula, promoted(x, weights))
+    (node, dtype), (mass, _) = map(widen_for_formula, promote_operands(x, weights))
     axes = axes_of("average", axis, node.shape)
     if mass.shape != node.shape:
         if axis is None or mass.shape != tuple(node.shape[one] for one in axes):
             raise ValueError(f"average: weights of shape {mass.shape} do not fit {node.shape}")
-        spread = kept(node.shape, without(range(node.ndim), axes))
+        spread = keep_dims(node.shape, without(range(node.ndim), axes))
         mass = reshape(permute(mass, inverse(axes)), spread)
     total = sum_(ops.multiply(node, mass), axes, keepdims)
     return wrap(cast(ops.divide(total, sum_(mass, axes, keepdims)), dtype))

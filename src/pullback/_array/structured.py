@@ -22,7 +22,7 @@ from pullback._support.pickling import pickles_as, reduce_to
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import link
 from pullback._tensor.scope import assign, read, tracing
-from pullback._tensor.symint import shown
+from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import DETACHED, SAME, Tensor, blank, wrap
 
 Classes = tuple[int, ...]
@@ -39,7 +39,7 @@ class Structured(Tensor):
 
     @property
     def shape(self) -> Shape:
-        shape: Shape = shown(tuple(map(self._payload.shape.__getitem__, self._classes)))
+        shape: Shape = expose_sizes(tuple(map(self._payload.shape.__getitem__, self._classes)))
         return shape
 
     @property
@@ -115,7 +115,7 @@ class Structured(Tensor):
             place = f"inside {scope.name}" if scope else "while it collects a gradient"
             raise TypeError(
                 f"this assignment would make a tensor with axis classes {self._classes} dense, "
-                f"which cannot happen {place}, at {here().quoted()}\nCompute a new tensor "
+                f"which cannot happen {place}, at {here().quote()}\nCompute a new tensor "
                 "instead, as in x = x + y or x = x.at[i].set(y)."
             )
         # A change of type makes the jitted functions that captured the payload trace again.

@@ -25,7 +25,7 @@ from pullback._ir.loop_ops import (
 )
 from pullback._ir.sizes import Dim, Shape
 from pullback._loops import tuning
-from pullback._loops.ir import Buffer, Nest
+from pullback._loops.ir import Buffer, Nest, OrderedNest
 from pullback._support.dtypes import KIND
 
 # What a dynamic argument may start from, besides a buffer or nothing.
@@ -69,13 +69,17 @@ class Arguments:
     """
 
     def __init__(self, checks: list[Bounds], cuts: Sequence[int | None] = ()) -> None:
-        self.dynamics: dict[Dynamic, Argument] = {}
+        self.dynamics: list[Dynamic] = []
         self.constants: list[Dim] = []
-        self._checks, self._cuts = checks, cuts
+        self._checks, self._cuts, self._known = checks, cuts, dict[Dynamic, Argument]()
 
     def dynamic(self, base: Any, offset: Dim = 0, strides: Shape = ()) -> Argument:
+        """Equal addresses are one argument. Numbers may be equal by chance, at one size."""
         key = Dynamic(base, offset, strides if any(strides) else ())
-        return self.dynamics.setdefault(key, Argument(0, len(self.dynamics)))
+        if base is None or key not in self._known:
+            self._known[key] = Argument(0, len(self.dynamics))
+            self.dynamics.append(key)
+        return self._known[key]
 
     def constant(self, value: Dim) -> Argument:
         self.constants.append(value)
@@ -99,6 +103,8 @@ class Arguments:
             if axis in self._cuts
             else n
             if axis in fixed
+            else self.dynamic(None, n)
+            if isinstance(nest, OrderedNest)  # its code is the same, whether or not it is cut
             else self.constant(n)
             for axis, n in enumerate(nest.extents)
         )

@@ -42,7 +42,7 @@ from pullback._primitives.extern import ExternCall
 from pullback._primitives.fallback import masked_matmul, matmul_no_nan
 from pullback._primitives.higher_order import Pullback, types_of
 from pullback._primitives.linalg.matrices import as_column, per_matrix
-from pullback._primitives.masks import Mask, chosen
+from pullback._primitives.masks import Mask, select_masked
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.views import iota, or_zeros
 from pullback._transforms.autodiff import jvp
@@ -154,7 +154,7 @@ class AttentionForward(FlashAttention):
                 unused = bitwise_and(unused, equal(to_total, 0))
             dead = bitwise_and(unused, isnan(mean))
             more = to_out, shift, where(dead, 0, _reciprocal(total)), where(dead, 0, mean)
-            return chosen(
+            return select_masked(
                 attention_backward(*inputs[:5], *more, *inputs[5:], params=params), active[:3]
             )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import Node, Params, Step, Tangents
-from pullback._ir.program import Program, derived, emit
+from pullback._ir.program import Program, emit, memoize_on_program
 from pullback._primitives.arithmetic import bitwise_invert, where
 from pullback._primitives.contraction import matmul
 from pullback._primitives.extern import ExternCall
@@ -103,7 +103,7 @@ def cond(
     return emit(COND, [test, *used], *branches)
 
 
-@derived
+@memoize_on_program
 def is_delicate(program: Program) -> bool:
     """Whether running it on an inactive element could raise, hang or spoil a gradient."""
     return any(

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Hashable
 
 from pullback._ir.node import Node, Params, Tangents, constant, placeholder
-from pullback._ir.program import Program, derived, emit
+from pullback._ir.program import Program, emit, memoize_on_program
 from pullback._ir.sizes import Sizes
 from pullback._primitives.arithmetic import barrier, stop_gradient
 from pullback._primitives.higher_order import Batch, HigherOrder, Pullback, inline_calls, uses
-from pullback._primitives.masks import Mask, chosen, cut, dense, present, spread
+from pullback._primitives.masks import Mask, cut, dense, present, select_masked, spread
 from pullback._primitives.random import fork
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import or_zeros, zeros
@@ -73,7 +73,7 @@ class Replay(Checkpoint):
         return super().batch_all(inputs, batched, params, batch)
 
 
-@derived
+@memoize_on_program
 def guard_replay(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
     """The two halves from `split`, made safe for batching the second one alone."""
     first, second = split(program, inputs, outputs)
@@ -90,7 +90,7 @@ def guard_replay(program: Program, inputs: int, outputs: int) -> tuple[Program, 
     return Program.build(first.inputs, with_sample), replayed
 
 
-@derived
+@memoize_on_program
 def _behind_barrier(program: Program, active: Mask) -> Program:
     def body(inputs: list[Node]) -> list[Node]:
         hidden = [barrier(x) if x.shape else x for x in inputs[: len(active)]]
@@ -173,7 +173,7 @@ class Custom(HigherOrder):
         return emit(self, inputs, program, each_rule, count, name), outputs
 
 
-@derived
+@memoize_on_program
 def _pass_outputs_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
     """A function that takes its outputs as extra inputs, and `rule` adapted to that."""
     types = [*rule.inputs[:inputs], *rule.results[:outputs]]
@@ -225,21 +225,21 @@ class CustomJvp(Custom):
         return self._reattach_rule(still[: len(program.outputs)], inputs, params), back
 
 
-@derived
+@memoize_on_program
 def _transpose_rule(rule: Program, active: Mask, given: Mask) -> Program:
     """(inputs, cotangents of the given outputs) -> cotangents of the active inputs."""
     types = rule.inputs[: len(active)]
 
     def body(nodes: list[Node]) -> list[Node]:
         inputs, cotangents = cut(nodes, len(active))
-        seeds = [placeholder(*type_) for type_ in chosen(types, active)]
+        seeds = [placeholder(*type_) for type_ in select_masked(types, active)]
         tangents = map(or_zeros, spread(seeds, active)[: len(rule.inputs) - len(active)], inputs)
         tangents_out = rule.apply(*inputs, *tangents)[len(given) :]
         return dense(
             transpose(seeds, tangents_out, spread(cotangents, given)), seeds, present(seeds)
         )
 
-    return Program.build([*types, *chosen(rule.results[: len(given)], given)], body)
+    return Program.build([*types, *select_masked(rule.results[: len(given)], given)], body)
 
 
 class CustomVjp(Custom):
@@ -255,7 +255,7 @@ class CustomVjp(Custom):
 
         def back(cotangents: Tangents) -> Tangents:
             cotangents_in = backward.apply(*residuals, *map(or_zeros, cotangents, outputs))
-            return chosen(cotangents_in, active[:count])
+            return select_masked(cotangents_in, active[:count])
 
         return self._reattach_rule(outputs, inputs, params), back
 

@@ -21,7 +21,16 @@ from pullback._primitives.higher_order import (
     types_of,
 )
 from pullback._primitives.indexing import gather, scatter
-from pullback._primitives.masks import Mask, chosen, cut, dense, drain, present, settle, spread
+from pullback._primitives.masks import (
+    Mask,
+    cut,
+    dense,
+    drain,
+    present,
+    select_masked,
+    settle,
+    spread,
+)
 from pullback._primitives.reductions import max_
 from pullback._primitives.views import zeros
 from pullback._support import dtypes
@@ -95,9 +104,9 @@ class While(HigherOrder):
 
         def back(cotangents: Tangents) -> Tangents:
             start = dense(cotangents, final, varied[:carried])
-            count, shared = len(start), chosen(fixed, varied[carried:])
+            count, shared = len(start), select_masked(fixed, varied[carried:])
             state = _backwards(body, init, fixed, trips, undo, start + zero_totals(shared))
-            return chosen(
+            return select_masked(
                 spread(state[:count] + narrow_totals(state[count:], shared), varied), active
             )
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import Node, Step, Type, placeholder
-from pullback._ir.program import Program, derived, replay
+from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._ir.sizes import size_hint
 from pullback._primitives.contraction import matmul
 from pullback._primitives.higher_order import find_active_outputs, inline_calls
-from pullback._primitives.masks import Mask, chosen, cut
+from pullback._primitives.masks import Mask, cut, select_masked
 from pullback._primitives.squares import RECALLED
 from pullback._transforms.autodiff import vjp_through
 
 MAX_CARRIES = 8  # a step saves its matmuls if they are at most this many times its carry
 
 
-@derived
+@memoize_on_program
 def choose_residuals(
     body: Program, active: Mask, carried: int, moving: int
 ) -> tuple[Program, Program, Mask]:
@@ -32,7 +32,11 @@ def choose_residuals(
         residuals = reusing.inputs[len(active) :]
         read = _read_by_adjoint(reusing, (*active, *[False] * len(residuals)))
         wanted = read[len(active) :]
-        if 0 < _bytes(chosen(residuals, wanted)) <= MAX_CARRIES * _bytes(body.inputs[:carried]):
+        if (
+            0
+            < _bytes(select_masked(residuals, wanted))
+            <= MAX_CARRIES * _bytes(body.inputs[:carried])
+        ):
             return saving, reusing, read[:carried] + wanted
     return body, body, _read_by_adjoint(body, active)[:carried]
 

@@ -21,7 +21,16 @@ from pullback._primitives.higher_order import (
     types_of,
     work,
 )
-from pullback._primitives.masks import Mask, chosen, cut, dense, drain, present, settle, spread
+from pullback._primitives.masks import (
+    Mask,
+    cut,
+    dense,
+    drain,
+    present,
+    select_masked,
+    settle,
+    spread,
+)
 from pullback._primitives.views import move_axis, zeros
 from pullback._transforms.autodiff import (
     accumulate,
@@ -110,7 +119,7 @@ class Scan(HigherOrder):
 
         def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
             outputs, residuals = cut(saving.apply(*carry, *x, *fixed), len(body.outputs))
-            return outputs[:carried], outputs[carried:] + chosen(carry + residuals, saved)
+            return outputs[:carried], outputs[carried:] + select_masked(carry + residuals, saved)
 
         final, stacked = scan(forward, init, xs, fixed, length, reverse)
         ys, history = cut(stacked, len(body.outputs) - carried)
@@ -131,11 +140,11 @@ class Scan(HigherOrder):
                 return dcarry + list(map(accumulate, totals, parts)), dx
 
             start = dense(cotangents[:carried], final, varied[:carried])
-            start += zero_totals(shared := chosen(fixed, varied[carried + scanned :]))
+            start += zero_totals(shared := select_masked(fixed, varied[carried + scanned :]))
             sliced = [*history, *xs, *filter(None, cotangents[carried:])]
             state, dxs = scan(backward, start, sliced, fixed, length, not reverse)
             totals = narrow_totals(state[counts[0] :], shared)
-            return chosen(spread(state[: counts[0]] + dxs + totals, varied), active)
+            return select_masked(spread(state[: counts[0]] + dxs + totals, varied), active)
 
         return final + ys, back
 

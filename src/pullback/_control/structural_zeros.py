@@ -16,12 +16,12 @@ from pullback._control.custom import Checkpoint
 from pullback._control.loop import WHILE
 from pullback._control.scan import SCAN
 from pullback._ir.node import CONSTANT, PICK, Node, Step, Type, constant
-from pullback._ir.program import Program, derived, emit, replay
+from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import Factor
 from pullback._primitives.higher_order import CALL, HigherOrder, uses
 from pullback._primitives.indexing import gather, scatter
-from pullback._primitives.masks import Mask, chosen, either, settle, spread
+from pullback._primitives.masks import Mask, either, select_masked, settle, spread
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.rolling import roll
 from pullback._primitives.views import View, broadcast, concat, update
@@ -33,7 +33,7 @@ _UNARY = (ops.negative, ops.conj, ops.real, ops.imag, ops.convert, ops.barrier)
 _PRODUCTS, _SUMS = (ops.multiply, ops.chain), (ops.add, ops.subtract, ops.complex_)
 
 
-@derived
+@memoize_on_program
 def with_supports(program: Program, seeds: Mask) -> Program:
     """`program` with its masks filled in. The zeros of the inputs marked `seeds` are discarded."""
     if not uses(program, ops.strict):
@@ -53,7 +53,7 @@ def with_supports(program: Program, seeds: Mask) -> Program:
     return Program.build(program.inputs, body)
 
 
-@derived
+@memoize_on_program
 def _with_factors(program: Program, old: Factor, new: Factor) -> Program:
     def change(param: Any) -> Any:
         if isinstance(param, Program):
@@ -85,16 +85,16 @@ def _sources(step: Step) -> Sequence[int]:
     return inputs[: 1 if passes else 0]
 
 
-@derived
+@memoize_on_program
 def _demand(program: Program, wanted: Mask) -> tuple[Mask, frozenset[Any]]:
     """The inputs, and all the values, whose supports the products and the `wanted` outputs need."""
-    needed: set[Any] = set(chosen(program.outputs, wanted))
+    needed: set[Any] = set(select_masked(program.outputs, wanted))
     for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
         if step.op is PICK:
             needed.update([(step.inputs[0], step.params[0])] * (index in needed))
         elif isinstance(step.op, HigherOrder):
             needed.update(
-                chosen(
+                select_masked(
                     step.inputs,
                     _find_inner_demand(step, _find_needed_results(step, index, needed))[0],
                 )
@@ -234,7 +234,7 @@ def _through(
             params = program, _ignore_masks(step.params[1], given)
     else:
         return replay(step, nodes), [True] * len(asked)
-    full = [_as_node(m, x.shape) for m, x in chosen(zip(masks, nodes, strict=True), given)]
+    full = [_as_node(m, x.shape) for m, x in select_masked(zip(masks, nodes, strict=True), given)]
     outputs, found = _split(emit(step.op, _join(nodes, full, given), *params), made)
     return outputs, [mask or True for mask in spread(found, made)]
 
@@ -247,14 +247,14 @@ def _join(values: Sequence[Any], masks: Sequence[Any], marks: Mask) -> list[Any]
 
 def _split(joined: Sequence[Node], marks: Mask) -> tuple[list[Node], list[Node]]:
     is_mask = _join([False] * len(marks), [True] * sum(marks), marks)
-    return chosen(joined, [not flag for flag in is_mask]), chosen(joined, is_mask)
+    return select_masked(joined, [not flag for flag in is_mask]), select_masked(joined, is_mask)
 
 
 def _join_types(types: Sequence[Type], marks: Mask) -> list[Type]:
-    return _join(types, [(shape, bool_) for shape, _ in chosen(types, marks)], marks)
+    return _join(types, [(shape, bool_) for shape, _ in select_masked(types, marks)], marks)
 
 
-@derived
+@memoize_on_program
 def _with_masks(
     program: Program, given: Mask, wanted: Mask, always: bool = False
 ) -> tuple[Program, Mask]:
@@ -267,7 +267,9 @@ def _with_masks(
         made.extend(
             want and (always or x is not True) for want, x in zip(wanted, found, strict=True)
         )
-        full = [_as_node(m, x.shape) for m, x in chosen(zip(found, outputs, strict=True), made)]
+        full = [
+            _as_node(m, x.shape) for m, x in select_masked(zip(found, outputs, strict=True), made)
+        ]
         return _join(outputs, full, tuple(made))
 
     return Program.build(_join_types(program.inputs, given), body), tuple(made)

@@ -39,9 +39,7 @@ class _Kernel(NamedTuple):
             yield f"schedule: {printer.format_schedule(schedule)}"
 
     def lines(self) -> list[str]:
-        return list(
-            dict.fromkeys(source.quoted() for nest in self.nests for source in nest.sources)
-        )
+        return list(dict.fromkeys(source.quote() for nest in self.nests for source in nest.sources))
 
 
 class Report:

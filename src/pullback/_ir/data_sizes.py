@@ -44,7 +44,7 @@ class Measure(Primitive):
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         raise TypeError(
             "vmap: a size depends on data that varies over the batch, at "
-            f"{inputs[0].source.quoted()}\nKeep the size fixed, for example with pb.where."
+            f"{inputs[0].source.quote()}\nKeep the size fixed, for example with pb.where."
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import Node, Step
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._support import memory
 from pullback._support.dtypes import INEXACT, Array, canonical
 from pullback._support.options import options
@@ -66,11 +66,11 @@ def run_checking_nans(step: Step, function: Callable[..., Any], operands: list[A
     innocent = not sources or any(np.isnan(x).any() for x in sources)
     result = function(*operands)
     if not innocent and np.isnan(result).any():
-        raise FloatingPointError(f"{step.op.name} made a NaN, at {step.source.quoted()}")
+        raise FloatingPointError(f"{step.op.name} made a NaN, at {step.source.quote()}")
     return result
 
 
-@derived
+@memoize_on_program
 def interpreter(program: Program) -> Interpreter:
     return Interpreter(program)
 

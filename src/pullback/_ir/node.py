@@ -152,7 +152,7 @@ class Primitive:
         """Apply the adjoint of `node`, seen as a linear map of the inputs marked `linear`."""
         raise TypeError(
             f"reverse mode needs tangents to be used linearly, but {self.name} is applied to "
-            f"one at {node.source.quoted()}"
+            f"one at {node.source.quote()}"
         )
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:

@@ -180,7 +180,9 @@ def replay(step: Step, operands: Sequence[Node]) -> Any:
     return results(node) if node.dtype is None else node
 
 
-def derived(f: Callable[Concatenate[Program, P], R]) -> Callable[Concatenate[Program, P], R]:
+def memoize_on_program(
+    f: Callable[Concatenate[Program, P], R],
+) -> Callable[Concatenate[Program, P], R]:
     """Memoise `f` on its program argument, for as long as the program lives."""
 
     @wraps(f)

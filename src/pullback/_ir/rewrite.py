@@ -24,7 +24,7 @@ class Rule(NamedTuple):
     when: Callable[..., object] | None = None
     but: Literal["rounding", "signs of zeros"] | None = None
 
-    def applied(self, node: Node) -> Node | None:
+    def apply(self, node: Node) -> Node | None:
         """The replacement of `node`, if the rule fits it."""
         named: list[Node] = []
         if _match(self.pattern, node, named) and (not self.when or self.when(node, *named)):
@@ -81,7 +81,7 @@ class _Run:
 
     def _rewritten(self, node: Node) -> Node:
         for rule in self.rewriter.rules_for(node.op):
-            if (replacement := rule.applied(node)) is not None:
+            if (replacement := rule.apply(node)) is not None:
                 assert replacement.type == node.type, rule.name
                 return self._adopt(replacement)
         return node

@@ -153,7 +153,7 @@ class Size:
 
     def __index__(self) -> int:
         raise TypeError(
-            f"the size {self} is symbolic, and has no value yet, at {here().quoted()}\nUse it in "
+            f"the size {self} is symbolic, and has no value yet, at {here().quote()}\nUse it in "
             "shapes, slices and arithmetic; `x.shape[0]` in place of `len(x)`, `n ** 0.5` in "
             "place of `math.sqrt(n)`, and pb.scan in place of `range(n)`."
         )

@@ -36,7 +36,7 @@ class Source:
     def __str__(self) -> str:
         return f"{self.code.co_filename}:{self.line}"
 
-    def quoted(self) -> str:
+    def quote(self) -> str:
         return f"{self}: {self.text}" if self.text else str(self)
 
 

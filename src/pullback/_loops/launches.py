@@ -244,7 +244,11 @@ class Scheduler:
         """With the directives for the loops within a block."""
         grid = tuple(x for x in schedule if x.opt in GRID)
         extents, cuts = block_extents(nest, grid), [x.axis for x in grid if x.axis is not None]
-        short = (axis for axis, n in enumerate(nest.extents) if size_hint(n) <= self._longest)
+        longest = self._longest
+        if isinstance(nest, OrderedNest):  # a custom kernel promises one code for all sizes
+            longest = 0
+            extents = tuple(n if size_hint(n) <= tuning.SHORT else 1 << 10 for n in nest.extents)
+        short = (axis for axis, n in enumerate(nest.extents) if size_hint(n) <= longest)
         fixed = tuple(axis for axis in short if axis not in cuts)
         if find_microkernel(schedule):
             return Part(nest, schedule, fixed)

@@ -12,7 +12,7 @@ from pullback._ir.node import Node, Params, Primitive, Step
 from pullback._ir.program import Program, replay
 from pullback._ir.sizes import Shape, size_hint
 from pullback._primitives.arithmetic import barrier, cast, multiply
-from pullback._primitives.convolution import as_product, convolve, slides_of, unfolded
+from pullback._primitives.convolution import as_matmul, convolve, slides_of, unfold
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.reductions import Reduce, sum_
 from pullback._primitives.views import (
@@ -145,10 +145,10 @@ class _Layouts:
         if x.op is permute:
             order = inverse(x.params[0])
         if kernel.shape[channel - 1] != 1 or channel == 1:
-            y, axes = as_product(_arrange(x, order), order, kernel, slides, _make_contiguous)
+            y, axes = as_matmul(_arrange(x, order), order, kernel, slides, _make_contiguous)
             return self._hold(y, inverse(axes))
         # With one output for each group there is no matmul to tile, and the groups fill vectors.
-        view, labels = unfolded(_arrange(x, order), order, kernel.shape[channel + 1 :], slides)
+        view, labels = unfold(_arrange(x, order), order, kernel.shape[channel + 1 :], slides)
         sizes = {axis if axis <= channel else ~axis: n for axis, n in enumerate(kernel.shape)}
         weights = reshape(
             _make_contiguous(kernel, order), (sizes.get(label, 1) for label in labels)

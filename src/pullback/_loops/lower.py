@@ -230,7 +230,7 @@ class Lowering:
         def write(b: NestBuilder) -> None:
             value = b.value(x, b.index)
             if isinstance(op, Cumulative):
-                carried = op.carried(x.dtype)
+                carried = op.choose_accumulator(x.dtype)
                 value = b.nest.add(
                     SCAN, carried, [b.convert(value, carried)], Combiner(op.combine.name)
                 )

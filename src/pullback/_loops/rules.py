@@ -26,7 +26,7 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise, add
 from pullback._primitives.indexing import check_index, gather, scatter
-from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, kept, max_
+from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, keep_dims, max_
 from pullback._primitives.views import (
     View,
     broadcast,
@@ -298,7 +298,7 @@ def _from_zero(total: Node) -> Node:
 def _unroll(n: Node, x: Node) -> Node:
     axes, terms = n.params[0], []
     for place in itertools.product(*(range(x.shape[axis]) for axis in axes)):
-        window = list(whole(kept(x.shape, axes)))
+        window = list(whole(keep_dims(x.shape, axes)))
         for axis, index in zip(axes, place, strict=True):
             window[axis] = (index, 1, 1)
         terms.append(reshape(slice_(x, window), without(x.shape, axes)))

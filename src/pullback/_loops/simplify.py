@@ -7,19 +7,19 @@ Afterwards the only primitives that hold programs are `cond` and `while`, and th
 from typing import Any
 
 from pullback._control.branch import COND
-from pullback._control.growing_loop import GROW
+from pullback._control.dynamic_loop import DYNAMIC_WHILE
 from pullback._control.loop import WHILE, row, with_row
 from pullback._control.scan import SCAN
 from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import PICK, Node, Primitive, Step, constant, placeholder
-from pullback._ir.program import Program, derived, emit, replay
+from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import serial
 from pullback._loops.layouts import choose_layouts
 from pullback._loops.rules import RULES
 from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.higher_order import HigherOrder
-from pullback._primitives.masks import Mask, chosen, cut, either, settle, spread
+from pullback._primitives.masks import Mask, cut, either, select_masked, settle, spread
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import bool_, int64
 
@@ -30,12 +30,12 @@ def _rewrite(program: Program) -> Program:
     return _by_rules(choose_layouts(program))
 
 
-@derived
+@memoize_on_program
 def simplify(program: Program) -> Program:
     return _rewrite(_prune(expand(program)))
 
 
-@derived
+@memoize_on_program
 def expand(program: Program) -> Program:
     def rule(step: Step, operands: list[Node]) -> Any:
         if not isinstance(step.op, HigherOrder):
@@ -45,7 +45,9 @@ def expand(program: Program) -> Program:
             return nodes if step.dtype is None else nodes[0]
         if step.op.inlined:
             return expand(step.params[0]).apply(*operands)
-        if step.op in (COND, GROW) or (step.op is WHILE and _tests_first_carry(step.params[1])):
+        if step.op in (COND, DYNAMIC_WHILE) or (
+            step.op is WHILE and _tests_first_carry(step.params[1])
+        ):
             return emit(step.op, operands, *map(expand, step.params[:2]), *step.params[2:])
         return (_scan_as_loop if step.op is SCAN else _carry_test)(step, operands)
 
@@ -113,11 +115,11 @@ def _scan_as_loop(step: Step, operands: list[Node]) -> list[Node]:
     return _loop(Program.build([x.type for x in start], counted), start)[2:]
 
 
-@derived
+@memoize_on_program
 def _needs(program: Program, wanted: Mask) -> tuple[Mask, dict[int, Mask]]:
     """Which inputs the wanted outputs need, and which results of each loop and branch."""
     count = len(program.inputs)
-    live, results = set(chosen(program.outputs, wanted)), dict[int, Mask]()
+    live, results = set(select_masked(program.outputs, wanted)), dict[int, Mask]()
     picked: set[tuple[int, int]] = set()
     for index, step in reversed(list(enumerate(program.steps, count))):
         if index not in live:
@@ -127,7 +129,7 @@ def _needs(program: Program, wanted: Mask) -> tuple[Mask, dict[int, Mask]]:
         if isinstance(step.op, HigherOrder):
             asked = tuple((index, i) in picked for i in range(len(step.shape)))
             results[index], inputs = _kept_by(step, asked)
-            live.update(chosen(step.inputs, inputs))
+            live.update(select_masked(step.inputs, inputs))
         else:
             live.update(step.inputs)
     return tuple(index in live for index in range(count)), results
@@ -145,9 +147,9 @@ def _kept_by(step: Step, asked: Mask) -> tuple[Mask, Mask]:
 def _restrict(program: Program, inputs: Mask, outputs: Mask) -> Program:
     def body(nodes: list[Node]) -> list[Node]:
         given = zip(spread(nodes, inputs), program.inputs, strict=True)
-        return chosen(program.apply(*(x or zeros(*type_) for x, type_ in given)), outputs)
+        return select_masked(program.apply(*(x or zeros(*type_) for x, type_ in given)), outputs)
 
-    return _rewrite(_prune(Program.build(chosen(program.inputs, inputs), body)))
+    return _rewrite(_prune(Program.build(select_masked(program.inputs, inputs), body)))
 
 
 def _prune(program: Program) -> Program:
@@ -163,9 +165,11 @@ def _prune(program: Program) -> Program:
         outputs, inputs = _kept_by(step, masks[id(step)])
         if step.op is COND:
             branches = (_restrict(branch, inputs[1:], outputs) for branch in step.params)
-            nodes = emit(COND, chosen(operands, inputs), *branches)
+            nodes = emit(COND, select_masked(operands, inputs), *branches)
         else:
-            nodes = _loop(_restrict(step.params[0], inputs, outputs), chosen(operands, inputs))
+            nodes = _loop(
+                _restrict(step.params[0], inputs, outputs), select_masked(operands, inputs)
+            )
         return [
             x or zeros(*type_) for x, type_ in zip(spread(nodes, outputs), step.shape, strict=True)
         ]

@@ -26,7 +26,7 @@ HEAVY_WORK = 1 << 25  # from here on, having that many blocks matters more than 
 BLOCK_BYTES = 64 << 10  # that a block of several nests touches, so that it stays near L1
 MIN_ROWS = 8  # that the nests of one launch have in common, or its blocks would be too few
 STRIP_BYTES = 256  # of each row that a block writes, where rows are cut: four cache lines
-SCAN_CHUNK = 2048  # terms of a scan that start from zero, so that threads can share a line
+SCAN_CHUNK = 1024  # terms of a scan that start from zero, so that threads can share a line
 ROWS_PER_PARTIAL = 32  # terms for each partial result, so that those are small beside the input
 ROWS_PER_GEMM = 64  # of a matmul in one block, which packs all of B for them
 

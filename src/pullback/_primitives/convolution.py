@@ -54,7 +54,7 @@ class Convolution(Primitive):
     def numpy(self, step: Step) -> Callable[..., Any]:
         def definition(inputs: list[Node]) -> list[Node]:
             x, kernel = inputs
-            return [permute(*as_product(x, range(x.ndim), kernel, slides_of(step.params), permute))]
+            return [permute(*as_matmul(x, range(x.ndim), kernel, slides_of(step.params), permute))]
 
         return lambda *arrays: through_graph(definition, arrays)[0]
 
@@ -104,7 +104,7 @@ class Convolution(Primitive):
 convolve = Convolution("convolve")
 
 
-def unfolded(
+def unfold(
     x: Node, order: Sequence[int], sizes: Shape, slides: Sequence[Slide]
 ) -> tuple[Node, list[int]]:
     """The windows over an input whose axes lie in `order`, and what each of their axes is.
@@ -116,7 +116,7 @@ def unfolded(
     return slide_windows(x, inverse(order)[first:], slides, sizes), labels
 
 
-def as_product(
+def as_matmul(
     x: Node,
     order: Sequence[int],
     kernel: Node,
@@ -129,7 +129,7 @@ def as_product(
     back to the usual order. `arrange` permutes the kernel.
     """
     channel = x.ndim - len(slides) - 1
-    view, labels = unfolded(x, order, kernel.shape[channel + 1 :], slides)
+    view, labels = unfold(x, order, kernel.shape[channel + 1 :], slides)
     stack = list(range(channel - 1))
     depth = [label for label in labels if label < 0 or label == channel]
     rows = [label for label in labels if label not in (*stack, *depth)]

@@ -17,7 +17,7 @@ from pullback._ir.node import (
     Type,
     placeholder,
 )
-from pullback._ir.program import Program, derived, emit, inner_programs, replay
+from pullback._ir.program import Program, emit, inner_programs, memoize_on_program, replay
 from pullback._ir.sizes import Dim, Name, Shape, serial
 from pullback._primitives.masks import Mask
 from pullback._support.dtypes import INEXACT
@@ -102,29 +102,29 @@ def call(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list
     return emit(CALL, inputs, program, jitted)
 
 
-@derived
+@memoize_on_program
 def work(program: Program) -> int:
     """The work of its largest step."""
     shapes = [shape for shape, _ in program.types]
     return max((s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps), default=0)
 
 
-@derived
+@memoize_on_program
 def may_fail(program: Program) -> bool:
     return any(step.op.may_fail(step.params) for step in program.steps)
 
 
-@derived
+@memoize_on_program
 def has_jitted_call(program: Program) -> bool:
     return any(step.op is CALL and step.params[1] for step in program.all_steps())
 
 
-@derived
+@memoize_on_program
 def uses(program: Program, *ops: Primitive) -> bool:
     return any(step.op in ops for step in program.all_steps())
 
 
-@derived
+@memoize_on_program
 def inline_calls(program: Program) -> Program:
     """`program` with its calls replaced by their steps, so that calls need no rules."""
 
@@ -140,7 +140,7 @@ def inline_calls(program: Program) -> Program:
     return Program.build(program.inputs, lambda inputs: program.interpret(inputs, rule))
 
 
-@derived
+@memoize_on_program
 def find_active_outputs(program: Program, active: Mask) -> Mask:
     """Which outputs may have a tangent when the `active` inputs do."""
     marks: list[Any] = list(active)
@@ -156,7 +156,7 @@ def find_active_outputs(program: Program, active: Mask) -> Mask:
     return tuple(marks[index] for index in program.outputs)
 
 
-@derived
+@memoize_on_program
 def find_active_inputs(program: Program) -> Mask:
     """Which inputs may have a cotangent when the outputs do."""
     program = inline_calls(program)
@@ -167,7 +167,7 @@ def find_active_inputs(program: Program) -> Mask:
     return tuple(index in reached for index in range(len(program.inputs)))
 
 
-@derived
+@memoize_on_program
 def origins(program: Program) -> Origins:
     """For each output, the input that it aliases, apart from small in-place updates."""
     found: list[Any] = list(range(len(program.inputs)))

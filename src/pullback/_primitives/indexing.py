@@ -51,7 +51,7 @@ class Failure(NamedTuple):
     message: str
 
     def error(self, index: int, size: int, source: Source) -> Exception:
-        return self.kind(f"{self.message.format(index=index, size=size)}, at {source.quoted()}")
+        return self.kind(f"{self.message.format(index=index, size=size)}, at {source.quote()}")
 
 
 OUT_OF_RANGE = Failure(IndexError, "index {index} is out of bounds for size {size}")

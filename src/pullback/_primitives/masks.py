@@ -18,19 +18,19 @@ def either(first: Iterable[bool], second: Iterable[bool]) -> Mask:
     return tuple(a or b for a, b in zip(first, second, strict=True))
 
 
-def chosen(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
+def select_masked(items: Iterable[T], mask: Iterable[bool]) -> list[T]:
     return [item for item, keep in zip(items, mask, strict=True) if keep]
 
 
 def spread(items: Iterable[T], mask: Iterable[bool]) -> list[T | None]:
-    """The reverse of `chosen`, with None in the gaps."""
+    """The reverse of `select_masked`, with None in the gaps."""
     rest = iter(items)
     return [next(rest) if keep else None for keep in mask]
 
 
 def dense(tangents: Tangents, primals: Sequence[Node], mask: Iterable[bool]) -> list[Node]:
     """The tangents that `mask` chooses, with real zeros for those that are missing."""
-    return [or_zeros(*pair) for pair in chosen(zip(tangents, primals, strict=True), mask)]
+    return [or_zeros(*pair) for pair in select_masked(zip(tangents, primals, strict=True), mask)]
 
 
 def cut(items: Sequence[T], *counts: int) -> list[list[T]]:

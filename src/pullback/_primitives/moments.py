@@ -41,7 +41,7 @@ from pullback._primitives.composite import Composite
 from pullback._primitives.elementary import power, sqrt
 from pullback._primitives.elementwise import Elementwise, same
 from pullback._primitives.fallback import sum_if
-from pullback._primitives.reductions import kept, max_, min_, sum_
+from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import broadcast, narrow, reshape, without
 from pullback._support.dtypes import real_of
 from pullback._support.memory import UNCACHED
@@ -151,7 +151,7 @@ class Moment(Composite):
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         x, (axes, keepdims, *_) = inputs[0], params
-        return (kept if keepdims else without)(x.shape, axes), real_of(x.dtype)
+        return (keep_dims if keepdims else without)(x.shape, axes), real_of(x.dtype)
 
     def _reshape_result(self, result: Node, inputs: Sequence[Node], params: Params) -> Node:
         return reshape(result, self.infer(tuple(inputs), params)[0])
@@ -196,7 +196,7 @@ class Root(Moment):
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x, *rest), axes = node.inputs, node.params[0]
         y = (standardize if self.centred else normalize)(x, axes, *rest)
-        root = reshape(node, kept(x.shape, axes))
+        root = reshape(node, keep_dims(x.shape, axes))
         return reshape(_root_tangent(node.inputs, y, root, axes, tangents), node.shape)
 
 
@@ -250,7 +250,7 @@ class Variance(Moment):
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         x, axes = node.inputs[0], node.params[0]
-        whole = reshape(node, kept(x.shape, axes))
+        whole = reshape(node, keep_dims(x.shape, axes))
         half = _root_tangent(node.inputs, centre.bind((x,), (axes,)), whole, axes, tangents)
         return reshape(mul_no_nan(half, 2), node.shape)
 

@@ -51,7 +51,7 @@ class Opaque(ExternCall):
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
     ) -> Tangents:
         raise TypeError(
-            f"the {self.name} {params[0].name} has no derivative, at {outputs[0].source.quoted()}\n"
+            f"the {self.name} {params[0].name} has no derivative, at {outputs[0].source.quote()}\n"
             "Give it one with pb.custom_jvp or pb.custom_vjp, or pass its inputs through "
             "pb.stop_gradient."
         )
@@ -59,6 +59,6 @@ class Opaque(ExternCall):
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
         raise TypeError(
             f"reverse mode cannot transpose the {self.name} {node.params[0].name}, which is "
-            f"applied to a tangent at {node.source.quoted()}\nMultiply the tangent outside it, or "
+            f"applied to a tangent at {node.source.quote()}\nMultiply the tangent outside it, or "
             "use pb.custom_vjp."
         )

@@ -49,7 +49,7 @@ def identity(combine: Primitive, dtype: DType) -> Any:
     return dtypes.extremes(dtype)[combine is minimum]
 
 
-def kept(shape: Shape, axes: Sequence[int]) -> Shape:
+def keep_dims(shape: Shape, axes: Sequence[int]) -> Shape:
     """The shape of a reduction that keeps its axes, with size 1."""
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
@@ -69,7 +69,7 @@ class Reduce(Primitive):
     def __call__(self, x: Node, axes: Iterable[int], keepdims: bool = False) -> Node:
         axes = tuple(sorted(axes))
         result = self.bind((x,), (axes,)) if axes else x
-        return reshape(result, kept(x.shape, axes)) if keepdims else result
+        return reshape(result, keep_dims(x.shape, axes)) if keepdims else result
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         return without(inputs[0].shape, params[0]), inputs[0].dtype
@@ -91,7 +91,7 @@ class Reduce(Primitive):
 class Sum(Reduce, Linear):
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:
         shape = node.inputs[0].shape
-        return [broadcast(reshape(cotangent, kept(shape, node.params[0])), shape)]
+        return [broadcast(reshape(cotangent, keep_dims(shape, node.params[0])), shape)]
 
 
 class Prod(Reduce):
@@ -123,7 +123,7 @@ class Extreme(Reduce):
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
         (x,), (axes,) = node.inputs, node.params
-        winners = attains(x, reshape(node, kept(x.shape, axes)))
+        winners = attains(x, reshape(node, keep_dims(x.shape, axes)))
         count = sum_(cast(winners, dtypes.accumulator_type(x.dtype)), axes)
         return mul_no_nan(
             sum_(where(winners, tangents[0], 0), axes), cast(divide(1, count), x.dtype)
@@ -137,7 +137,7 @@ class FirstExtreme(Extreme):
         """Each element's place among those that it is compared with, and that of the winner."""
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
         places = cast(positions(shape), dtypes.int32)
-        winners = attains(x, reshape(extreme, kept(x.shape, axes)))
+        winners = attains(x, reshape(extreme, keep_dims(x.shape, axes)))
         return places, min_(where(winners, places, np.iinfo(np.int32).max), axes, keepdims=True)
 
     def jvp(self, node: Node, tangents: Tangents) -> Node | None:
@@ -179,7 +179,7 @@ class Cumulative(AlongAxis):
         super().__init__(name)
         self.combine = combine
 
-    def carried(self, dtype: DType) -> DType:
+    def choose_accumulator(self, dtype: DType) -> DType:
         """The type of the running value. A long float32 sum would stop growing."""
         if self.combine is add and dtype in dtypes.INEXACT:
             return dtypes.promote(dtype, dtypes.float64)
@@ -187,7 +187,7 @@ class Cumulative(AlongAxis):
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         ufunc: Any = self.combine.function
-        wide = self.carried(step.dtype)
+        wide = self.choose_accumulator(step.dtype)
         return lambda x: ufunc.accumulate(x, step.params[0], wide).astype(step.dtype, copy=False)
 
 

@@ -28,7 +28,7 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.composite import Composite
 from pullback._primitives.elementary import log, log1p
 from pullback._primitives.elementwise import Elementwise, same
-from pullback._primitives.reductions import kept, max_, sum_
+from pullback._primitives.reductions import keep_dims, max_, sum_
 
 # `exp` in fewer instructions, for arguments that are at most 0.
 exp_nonpositive = Elementwise("exp_nonpositive", np.exp, "f", [slope(lambda y, x: y)])
@@ -65,7 +65,7 @@ class OfLogits(Composite):
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         x = inputs[0]
-        return kept(x.shape, params[0]) if self.reduces else x.shape, x.dtype
+        return keep_dims(x.shape, params[0]) if self.reduces else x.shape, x.dtype
 
 
 class Softmax(OfLogits):

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from pullback._ir.node import CONSTANT, Node, Primitive, Step, walk
-from pullback._ir.program import Program, derived, replay
+from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._primitives.arithmetic import (
     abs_,
     add,
@@ -44,7 +44,7 @@ RECALLED = Primitive("recalled")
 _LINEAR = add, subtract, negative, multiply, divide, sum_, concat, convert, gather, roll, RECALLED
 
 
-@derived
+@memoize_on_program
 def smooth_squares(program: Program, active: Mask) -> Program:
     """`program`, which is flat, with the same values and those better derivatives."""
     if not any(step.op in (sqrt, abs_, hypot, power) or step.op.is_root for step in program.steps):

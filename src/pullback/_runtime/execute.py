@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from pullback._ir import interpreter
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, Sizes
 from pullback._primitives.higher_order import has_jitted_call, origins, work
 from pullback._runtime.stages import is_staged, stages
@@ -116,7 +116,7 @@ def _for_sizes(
         return on_gpu.for_sizes(program, sizes, reuse, gpu(device))
 
 
-@derived
+@memoize_on_program
 def _compile(
     program: Program, reuse: Reuse, jitted: bool, device: str, threads: int, autotune: bool
 ) -> Executable:

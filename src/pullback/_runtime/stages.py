@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from pullback._control.branch import COND
-from pullback._control.growing_loop import GROW
+from pullback._control.dynamic_loop import DYNAMIC_WHILE
 from pullback._ir.data_sizes import find_names, measure, shown_by
 from pullback._ir.node import PICK, Node, placeholder, walk
-from pullback._ir.program import Program, derived, inner_programs
+from pullback._ir.program import Program, inner_programs, memoize_on_program
 from pullback._ir.sizes import Dim, Name, Sizes
 from pullback._primitives.higher_order import uses
 from pullback._primitives.masks import cut
@@ -28,11 +28,11 @@ _Action: TypeAlias = Callable[[list[Array], dict[Name, Dim]], list[Array]]
 
 
 def is_staged(program: Program) -> bool:
-    return uses(program, measure, GROW)
+    return uses(program, measure, DYNAMIC_WHILE)
 
 
 def _in_python(node: Node) -> bool:
-    return node.op in (measure, GROW) or any(map(is_staged, inner_programs(node.params)))
+    return node.op in (measure, DYNAMIC_WHILE) or any(map(is_staged, inner_programs(node.params)))
 
 
 def _is_free(node: Node) -> bool:
@@ -150,6 +150,6 @@ def _loop(node: Node, body: Stages, test: Stages) -> _Action:
     return run
 
 
-@derived
+@memoize_on_program
 def stages(program: Program, backend: Backend) -> Stages:
     return Stages(program, backend)

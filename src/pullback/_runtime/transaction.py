@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pullback._control.loop import WHILE
 from pullback._ir.node import Node, placeholder, walk
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._primitives.higher_order import inline_calls, origins, types_of, uses
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.views import slice_, update
@@ -126,7 +126,7 @@ class _Journal:
         return dict(zip(self.inputs, old, strict=True))
 
 
-@derived
+@memoize_on_program
 def _graph(program: Program) -> tuple[list[Node], list[Node]]:
     """Its inputs and outputs, as nodes."""
     inputs = [placeholder(*type_) for type_ in program.inputs]
@@ -155,7 +155,7 @@ def _count_writes(program: Program, index: int, at: int) -> int:
     return len(chain) if plain else 0
 
 
-@derived
+@memoize_on_program
 def _journal_programs(program: Program, reuse: Reuse) -> _JournalPrograms:
     """Entries hold elements of the original input, so undoing a write that never ran is safe."""
     inputs, outputs = _graph(program)

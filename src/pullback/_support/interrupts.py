@@ -10,7 +10,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(s
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def defer_signals() -> Iterator[None]:
     """Python's handlers for those signals run when the block ends."""
     in_main = threading.current_thread() is threading.main_thread()  # no other runs handlers
     handlers = {number: signal.getsignal(number) for number in _SIGNALS if in_main}

@@ -91,7 +91,9 @@ def _from_array(x: Any) -> Node:
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
     types = element_types(items)
     if any(issubclass(type_, Tensor | Size | SymInt | Real) for type_ in types):
-        parts = promoted(*items) if dtype is None else [node_of(item, dtype) for item in items]
+        parts = (
+            promote_operands(*items) if dtype is None else [node_of(item, dtype) for item in items]
+        )
         return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
     if not types <= SCALAR_KIND.keys():
         return _from_array(items)
@@ -119,7 +121,7 @@ def element_types(items: Sequence[Any]) -> set[type]:
     raise ValueError(f"a sequence nested more than {MAX_AXES} deep cannot be a tensor")
 
 
-def promoted(*operands: Any, inexact: bool = False) -> list[Node]:
+def promote_operands(*operands: Any, inexact: bool = False) -> list[Node]:
     """The operands as nodes of their common type; at least a floating one if `inexact`."""
     dtype: DType | None = None
     nodes, kinds = [], ""

@@ -6,7 +6,7 @@ import numpy as np
 
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import ABSTRACT, Node, constant, walk
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import Dim, Name
 from pullback._primitives.arithmetic import cast, stop_gradient
 from pullback._primitives.higher_order import call, has_jitted_call
@@ -74,7 +74,7 @@ def resolve_sizes(program: Program, inputs: Sequence[Node]) -> Program:
     return program.with_sizes({name: int(x.value) for name, x in zip(names, counts, strict=True)})
 
 
-@derived
+@memoize_on_program
 def _finder(program: Program) -> tuple[list[Name], Program]:
     names = list(program.bound)
 

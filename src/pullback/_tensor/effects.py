@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._ir.node import ABSTRACT, Node, Params, Step, constant, data
-from pullback._ir.program import Program, derived, inner_programs, replay
+from pullback._ir.program import Program, inner_programs, memoize_on_program, replay
 from pullback._primitives.arithmetic import less_equal, where
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.higher_order import inline_calls
@@ -58,7 +58,7 @@ token = wrap(data(constant(0, int64).value), Token)  # read-only, so no failed c
 token._scope = None
 
 
-@derived
+@memoize_on_program
 def has_effects(program: Program) -> bool:
     return any(isinstance(step.op, Effect) for step in program.all_steps())
 
@@ -74,13 +74,13 @@ def call_in_order(
     return outputs
 
 
-@derived
+@memoize_on_program
 def _thread_token(program: Program) -> Program:
     """`program` with a token as its last input and output."""
     return Program.build([*program.inputs, ((), int64)], lambda xs: _chain_effects(program, xs))
 
 
-@derived
+@memoize_on_program
 def _order_effects(program: Program) -> Program:
     """Order the effects in the body of a loop or branch, without changing its signature."""
     return Program.build(

@@ -23,7 +23,7 @@ from pullback._ir.node import (
     pending_cost_of,
     walk,
 )
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, size_hint
 from pullback._primitives.higher_order import inline_calls, origins
 from pullback._primitives.views import MAX_AXES
@@ -136,7 +136,7 @@ def _compute(
     return None
 
 
-@derived
+@memoize_on_program
 def _protection(program: Program, reuse: Reuse, device: str) -> Protection:
     return protection(program, reuse, False, NO_SIZES, device)
 
@@ -220,7 +220,7 @@ def _is_spare(leaf: Node, kept: set[Node]) -> bool:
     return leaf not in kept and not leaf.flags and memory.is_exclusive([leaf.value], 0, known=1)
 
 
-@derived
+@memoize_on_program
 def updates(program: Program) -> Reuse:
     """The large inputs that an output is a chain of small updates of, each with that output."""
     if all(origin is None for origin in origins(program)):  # spare the inlining

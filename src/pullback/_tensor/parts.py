@@ -115,7 +115,7 @@ class StrayWrite:
     def report(self) -> RuntimeError:
         _reported[self.source] = next(_serials)
         return RuntimeError(
-            f"a part of this tensor was written to at {self.source.quoted()}\nA slice, a row, a "
+            f"a part of this tensor was written to at {self.source.quote()}\nA slice, a row, a "
             "reshape or a value of state_dict() is a tensor of its own, so that write did not "
             "change this one. To change it, index it in the assignment, as in x[i] += v, or write "
             "to the module's own tensors. To change only the part, make it with .copy()."

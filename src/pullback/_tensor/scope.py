@@ -167,7 +167,7 @@ def _adopt(handle: Handle, owner: Scope) -> None:
 def _make_escape_error(handle: Handle, where: str) -> RuntimeError:
     return RuntimeError(
         f"this tensor escaped from a trace ({where}) and has no value. It was made at "
-        f"{handle._node.source.quoted()}\nReturn it, or assign it to a tensor from outside: "
+        f"{handle._node.source.quote()}\nReturn it, or assign it to a tensor from outside: "
         "`outer[...] = value`."
     )
 

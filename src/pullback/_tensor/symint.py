@@ -41,7 +41,7 @@ def _wrap_size(size: Dim) -> Any:
     return SymInt(size) if type(size) is Size else size
 
 
-def shown(sizes: Any) -> Any:
+def expose_sizes(sizes: Any) -> Any:
     """A size or shape for the caller's caller. User code gets each symbolic size as a `SymInt`."""
     several = type(sizes) is tuple
     if Size not in map(type, sizes if several else [sizes]) or not called_by_user(2):
@@ -87,7 +87,7 @@ def _decide(f: Callable[[Any, Any], bool], gap: Dim, what: str) -> bool:
         return f(signs[0], 0)
     if _find_guards(gap) is None:
         raise ValueError(
-            f"cannot compare the size {what} for all values, at {here().quoted()}\n"
+            f"cannot compare the size {what} for all values, at {here().quote()}\n"
             "Compare them as tensors, with pb.asarray, and branch with pb.where or pb.cond."
         )
     if f(-1, 0) == f(1, 0):
@@ -226,7 +226,7 @@ class Real:
 
     def __bool__(self, *other: Any) -> bool:
         raise ValueError(
-            f"this number comes from a symbolic size, and has no value yet, at {here().quoted()}"
+            f"this number comes from a symbolic size, and has no value yet, at {here().quote()}"
         )
 
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __float__ = __bool__

@@ -17,7 +17,7 @@ from pullback._primitives.higher_order import (
     find_active_outputs,
     has_jitted_call,
 )
-from pullback._primitives.masks import chosen
+from pullback._primitives.masks import select_masked
 from pullback._primitives.views import full
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 from pullback._support.options import options
@@ -154,7 +154,7 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
     adjoint = with_supports(vjp_program(program, active, (True,)), seeds)
     value, *gradients = call_in_order(call, adjoint, operands, has_jitted_call(program))
     raise_errors_of(gradients)  # or one bad batch would spoil what the others have added up
-    for leaf, part in zip(chosen(inputs, active), gradients, strict=True):
+    for leaf, part in zip(select_masked(inputs, active), gradients, strict=True):
         assert isinstance(leaf, TapeLeaf)
         if (owner := leaf.owner()) is not None:
             owner.grad = wrap(part) if owner.grad is None else _add_to_grad(owner.grad, part)

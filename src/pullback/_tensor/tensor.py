@@ -18,7 +18,7 @@ from pullback._tensor.evaluation import evaluate, is_shared, snapshot
 from pullback._tensor.parts import Lens, link
 from pullback._tensor.placement import move_node, parse_device
 from pullback._tensor.scope import Handle, Scope, current, detach_node, read, tracing
-from pullback._tensor.symint import shown
+from pullback._tensor.symint import expose_sizes
 from pullback._tensor.unread import note_unread
 
 Binary: TypeAlias = Callable[[Any, Any], "Tensor"]
@@ -202,7 +202,7 @@ class Tensor(Handle):
         """The size of each axis."""
         if (scope := tracing.scope) is None:
             return self._node.shape
-        shape: Shape = shown((self._node if self._scope is scope else peek(self)).shape)
+        shape: Shape = expose_sizes((self._node if self._scope is scope else peek(self)).shape)
         return shape
 
     @property
@@ -218,7 +218,7 @@ class Tensor(Handle):
     @property
     def size(self) -> int:
         """The number of elements."""
-        count: int = shown(math.prod(self.shape))
+        count: int = expose_sizes(math.prod(self.shape))
         return count
 
     @property
@@ -229,7 +229,7 @@ class Tensor(Handle):
     @property
     def nbytes(self) -> int:
         """The size of all the elements in bytes."""
-        count: int = shown(self.size * self.itemsize)
+        count: int = expose_sizes(self.size * self.itemsize)
         return count
 
     @property
@@ -356,12 +356,12 @@ def stored_value(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any
         scope = (tracing.scope and tracing.scope.abstract()) or Scope("a transformation", False)
         raise TypeError(
             f"{purpose} needs the value of a {describe(*node.type)} tensor, which has none while "
-            f"{scope.name} traces, at {here().quoted()}\n{scope.remedy}"
+            f"{scope.name} traces, at {here().quote()}\n{scope.remedy}"
         )
     if drops_derivative and node.flags & VARIED and tracing.scope:
         raise TypeError(
             f"{purpose} would drop the derivative of a tensor that is being differentiated, at "
-            f"{here().quoted()}\nCall .detach() first if that is what you mean."
+            f"{here().quote()}\nCall .detach() first if that is what you mean."
         )
     if node.value is None:
         evaluate([node])

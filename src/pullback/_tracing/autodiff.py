@@ -12,7 +12,7 @@ from pullback._ir.program import Program
 from pullback._ir.source import called_by_user
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import has_jitted_call
-from pullback._primitives.masks import Mask, chosen, cut, present, spread
+from pullback._primitives.masks import Mask, cut, present, select_masked, spread
 from pullback._primitives.views import full
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import node_like, node_of, primal_of
@@ -65,8 +65,10 @@ class Differentiated:
         leaves = [leaf for flat in flats for leaf in flat.leaves]
         self.nodes, self.sources = list(map(primal_of, leaves)), sources_of(leaves)
         self.varied = tuple(flag for structure in self.structures for flag in trainable(structure))
-        self.owners = [None if x is None else ref(x) for x in chosen(self.sources, self.varied)]
-        for node in chosen(self.nodes, self.varied):
+        self.owners = [
+            None if x is None else ref(x) for x in select_masked(self.sources, self.varied)
+        ]
+        for node in select_masked(self.nodes, self.varied):
             if node.dtype not in INEXACT:
                 raise TypeError(
                     f"{name}: cannot differentiate with respect to {describe(*node.type)}; "
@@ -151,10 +153,10 @@ class Differentiated:
         leaves = [
             leaf for structure, tree in pairs for leaf in match_leaves(structure, tree, self.name)
         ]
-        types = chosen(self.program.inputs, self.active)
+        types = select_masked(self.program.inputs, self.active)
         own = [pattern for structure in self.structures for pattern in patterns(structure)]
         leaves = payloads(f"{self.name}: a tangent", own, leaves, project=False)
-        return self.seeds("tangent", chosen(leaves, self.varied), types)
+        return self.seeds("tangent", select_masked(leaves, self.varied), types)
 
 
 def select_arguments(
@@ -305,7 +307,7 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         leaves = match_leaves(d.structure, cotangent, "vjp")
         leaves = payloads("vjp: a cotangent", patterns(d.structure), leaves, project=True)
         seeds = d.seeds("cotangent", leaves, d.types)
-        return d.gradients(linear(chosen(seeds, smooth)))
+        return d.gradients(linear(select_masked(seeds, smooth)))
 
     return (result, pullback, aux)[: 2 + has_aux]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import CONSTANT, DATA, Node, Type, placeholder
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.source import here
 from pullback._primitives.elementary import power
 from pullback._primitives.squares import is_root_or_square
@@ -218,7 +218,7 @@ class Trace:
         ]
 
 
-@derived
+@memoize_on_program
 def is_read(program: Program, at: int) -> bool:
     """Whether the program makes any other use of one of its outputs."""
     value = program.outputs[at]

@@ -44,7 +44,7 @@ def results_like(operation: str, out: Any) -> tuple[TreeDef, list[Type]]:
     return flat.structure, [(spec.shape, spec.dtype) for spec in flat.leaves]
 
 
-def placed(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
+def place_results(results: Sequence[Node], inputs: Sequence[Node]) -> Iterator[Tensor]:
     """Put results that have no inputs to take a device from on the default device."""
     return (
         wrap(x if inputs or tracing.scope else pin_to_device(x, options.device)) for x in results
@@ -76,7 +76,7 @@ class HostFunction(NamedTuple):
         flat, title = FlatTree(result, is_numeric, whole=True), f"callback: {self.name} returned"
         if _outline(flat.structure) != _outline(self.results):
             raise TypeError(
-                f"{title} {flat.structure}, but out is {self.results}, at {source.quoted()}"
+                f"{title} {flat.structure}, but out is {self.results}, at {source.quote()}"
             )
         values = []
         for leaf, (shape, dtype) in zip(flat.leaves, types, strict=True):
@@ -85,7 +85,7 @@ class HostFunction(NamedTuple):
             if (x.shape, x.dtype) != (shape, dtype):
                 raise (ValueError if x.dtype == dtype else TypeError)(
                     f"{title} {describe(x.shape, x.dtype)}, but out says {describe(shape, dtype)}, "
-                    f"at {source.quoted()}"
+                    f"at {source.quote()}"
                 )
         return values
 
@@ -108,7 +108,7 @@ class Callback(Opaque):
                     values = use.code.run(own, types, step.source)
                 except Exception as error:  # compiled code drops the traceback
                     frames = traceback.format_tb(error.__traceback__)[2:]
-                    error.add_note(f"In the callback at {step.source.quoted()}\n{''.join(frames)}")
+                    error.add_note(f"In the callback at {step.source.quote()}\n{''.join(frames)}")
                     raise
                 for output, value in zip(outputs, values, strict=True):
                     output[point] = value
@@ -142,7 +142,7 @@ def callback(f: Callable[..., Any], out: Any, /, *args: Any) -> Any:
         results = CALLBACK(*inputs, params=tuple(use))
         if not tracing.scope:  # now, while all that `f` closes over is as the caller left it
             evaluate(results)
-        return rebuild(structure, placed(results, inputs))
+        return rebuild(structure, place_results(results, inputs))
     device = common([x.device for x in inputs], "callback") if inputs else options.device
     evaluate(inputs)
     results = [data(memory.copy(x)) for x in code.run([x.value for x in inputs], types, here())]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._control import branch, loop
-from pullback._control.growing_loop import scan_dynamic, while_dynamic
+from pullback._control.dynamic_loop import scan_dynamic, while_dynamic
 from pullback._control.scan import scan as scan_nodes
 from pullback._ir.node import Node, Type, describe, placeholder
 from pullback._ir.program import Program

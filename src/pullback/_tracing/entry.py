@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import ABSTRACT, DATA, Node, data, placeholder, walk
-from pullback._ir.program import Program, derived, number_outputs
+from pullback._ir.program import Program, memoize_on_program, number_outputs
 from pullback._ir.sizes import Sizes
 from pullback._primitives.higher_order import call, inline_calls, may_fail
 from pullback._runtime.execute import Executable, executable, protection
@@ -190,7 +190,7 @@ class Entry:
         return run_in_place(run, Transaction(arrays, self._protection), nodes, commit)
 
 
-@derived
+@memoize_on_program
 def _extract_counter_update(
     program: Program, start: int, count: int
 ) -> tuple[Program, list[int]] | None:

@@ -9,7 +9,7 @@ from pullback._ir.node import Node, Type, describe
 from pullback._ir.program import Program
 from pullback._primitives.arithmetic import cast, conjugate, equal
 from pullback._primitives.higher_order import Batch
-from pullback._primitives.masks import chosen
+from pullback._primitives.masks import select_masked
 from pullback._primitives.views import iota, move_axis, narrow, positions, reshape
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
@@ -87,11 +87,11 @@ def _jacobian(
     @wraps(f, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         d = Differentiated(name, *select_arguments(name, f, argnums, args, kwargs), has_aux)
-        inputs = chosen(d.program.inputs, d.active)
+        inputs = select_masked(d.program.inputs, d.active)
         _check_types(d, inputs, holomorphic)
         aux, blocks = (_forward if name == "jacfwd" else _reverse)(d, inputs)
         primals = leaf_classes(TreeDef(tuple, None, tuple(d.structures)), d.program.inputs)
-        columns = list(zip(inputs, chosen(primals, d.varied), strict=True))
+        columns = list(zip(inputs, select_masked(primals, d.varied), strict=True))
         rows = [
             d.like_primals(
                 [

@@ -79,7 +79,7 @@ def refuse_lost_items(name: str, arguments: Any, call: Callable[[], Any]) -> Any
         if any(isinstance(x, Tensor) and read(x) not in used for x in FlatTree(changes).leaves):
             raise TypeError(
                 f"{name}: the function puts a new tensor in a container that it was passed, which "
-                f"is a copy, and makes no use of that, at {here().quoted()}\nWrite into the old "
+                f"is a copy, and makes no use of that, at {here().quote()}\nWrite into the old "
                 "tensor, as in x[...] = new, or return the new one."
             )
     return result

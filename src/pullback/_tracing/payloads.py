@@ -35,7 +35,7 @@ class Loosened(Tensor):
     def _intercept(self, node: Node) -> None:
         raise TypeError(
             "this assigns to a structured argument that the transformation had to make denser, "
-            f"at {here().quoted()}\nCompute a new tensor instead, as in x = x + y."
+            f"at {here().quote()}\nCompute a new tensor instead, as in x = x + y."
         )
 
 

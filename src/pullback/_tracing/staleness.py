@@ -95,7 +95,7 @@ def _refuse_escapes(changed: list[Guard]) -> None:
     if lost:
         raise TypeError(
             f"jit: the function replaces the tensor in `{lost[0].label}`, which it cannot do at "
-            f"each call, at {here().quoted()}\nWrite into the tensor, as in x[...] = new, "
+            f"each call, at {here().quote()}\nWrite into the tensor, as in x[...] = new, "
             "or keep it in a dict, dataclass or module that you pass as an argument."
         )
 

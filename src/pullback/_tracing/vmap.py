@@ -14,7 +14,7 @@ from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.sizes import Dim, as_size
 from pullback._ir.source import here
 from pullback._primitives.higher_order import Batch, has_jitted_call
-from pullback._primitives.masks import chosen, present
+from pullback._primitives.masks import present, select_masked
 from pullback._primitives.reductions import max_
 from pullback._primitives.views import move_axis, with_batch
 from pullback._tensor.conversion import SCALAR_KIND, node_of
@@ -135,7 +135,7 @@ def _state(node: Node, batched: bool, axis: int | None, size: Dim, handle: Any) 
         raise ValueError(
             "vmap: a value that varies over the batch is written to "
             f"{describe(node.shape[1:], node.dtype)}, which is not batched, in the call at "
-            f"{here().quoted()}\nReturn the value, or map that tensor."
+            f"{here().quote()}\nReturn the value, or map that tensor."
         )
     return _place_batch_axis(node, batched, axis, size)
 
@@ -205,7 +205,7 @@ def vmap(
                 nodes[index] = node = _move_to_front(nodes[index], axis)
                 elements[index] = placeholder(node.shape[1:], node.dtype)
                 stood_for[index] = apart(sources[index])
-        size = _batch_size(chosen(nodes, present(axes)), axis_size)
+        size = _batch_size(select_masked(nodes, present(axes)), axis_size)
 
         def run(given: Any) -> Any:
             return refuse_lost_items("vmap", given, lambda: f(*given[0], **given[1]))

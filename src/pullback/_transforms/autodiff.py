@@ -13,7 +13,7 @@ from pullback._ir.node import (
     placeholder,
     walk,
 )
-from pullback._ir.program import Program, derived, emit, replay
+from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.source import attributed_to, inherited
 from pullback._primitives.arithmetic import add, cast, convert
 from pullback._primitives.extern import ExternCall
@@ -23,7 +23,7 @@ from pullback._primitives.higher_order import (
     find_active_outputs,
     inline_calls,
 )
-from pullback._primitives.masks import Mask, chosen, cut, dense, present, spread
+from pullback._primitives.masks import Mask, cut, dense, present, select_masked, spread
 from pullback._primitives.reductions import sum_to
 from pullback._primitives.squares import RECALLED, smooth_squares
 from pullback._primitives.views import is_zero, zeros
@@ -49,7 +49,7 @@ def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
     reached = step.op.influence(present(seeds), step.params)
     assert reached is not None
     tangents = emit(_KNOWN_BY_ADJOINT, [t for t in seeds if t], step.shape, back)
-    return spread(chosen(tangents, reached), reached)
+    return spread(select_masked(tangents, reached), reached)
 
 
 def jvp(
@@ -167,7 +167,7 @@ def _adjoint(node: Node, cotangent: Any, linear: Mask) -> Tangents:
     return node.op.transpose(node, cotangent, linear)
 
 
-@derived
+@memoize_on_program
 def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
     """(inputs, tangents of the active ones) -> (outputs, tangents of the wanted ones)."""
 
@@ -176,21 +176,21 @@ def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
         outputs, tangents_out = jvp(program, primals, spread(tangents, active))
         return [*outputs, *dense(tangents_out, outputs, wanted)]
 
-    return Program.build([*program.inputs, *chosen(program.inputs, active)], body)
+    return Program.build([*program.inputs, *select_masked(program.inputs, active)], body)
 
 
-@derived
+@memoize_on_program
 def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     """(inputs, cotangents of the given outputs) -> (outputs, cotangents of the active inputs)."""
 
     def body(nodes: list[Node]) -> list[Node]:
         primals, cotangents = cut(nodes, len(active))
-        seeds = [placeholder(*type_) for type_ in chosen(program.inputs, active)]
+        seeds = [placeholder(*type_) for type_ in select_masked(program.inputs, active)]
         outputs, tangents_out = jvp(program, primals, spread(seeds, active), reverse=True)
         cotangents_in = transpose(seeds, tangents_out, spread(cotangents, given))
         return [*outputs, *dense(cotangents_in, seeds, present(seeds))]
 
-    return Program.build([*program.inputs, *chosen(program.results, given)], body)
+    return Program.build([*program.inputs, *select_masked(program.results, given)], body)
 
 
 def vjp_through(
@@ -214,7 +214,7 @@ def jvp_through(
     return outputs, spread(tangents_out, wanted)
 
 
-@derived
+@memoize_on_program
 def split(program: Program, inputs: int, outputs: int) -> tuple[Program, Program]:
     """Partial evaluation: cut `program` into what its first inputs determine, and the rest.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback._ir.node import Node, Step, Type, results
-from pullback._ir.program import Program, derived, inner_programs
+from pullback._ir.program import Program, inner_programs, memoize_on_program
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import Batch, HigherOrder, inline_calls, uses
 from pullback._primitives.masks import Mask
@@ -53,7 +53,7 @@ def force_batched(nodes: Sequence[Node], batched: Mask, wanted: Mask, batch: Bat
     return [with_batch(node, has or not want, batch.size) for node, has, want in triples]
 
 
-@derived
+@memoize_on_program
 def batch_program(
     program: Program, batched: Mask, batch: Batch, wanted: Mask | None = None
 ) -> tuple[Program, Mask]:

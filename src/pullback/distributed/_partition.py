@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pullback._control.custom import CHECKPOINT
 from pullback._control.scan import SCAN
 from pullback._ir.node import Node, Step
-from pullback._ir.program import Program, derived, emit, replay
+from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.sizes import Dim, Shape, exact_ratio
 from pullback._primitives.arithmetic import add, cast, conjugate, divide, multiply, subtract
 from pullback._primitives.elementary import sqrt
@@ -106,7 +106,7 @@ class Value:
         return self._layouts[split]
 
 
-@derived
+@memoize_on_program
 def partition(program: Program, batch: Mask, share: Share) -> Program:
     """`program` for one rank. The inputs marked `batch` are sharded, if an axis has its length."""
 
@@ -120,7 +120,7 @@ def partition(program: Program, batch: Mask, share: Share) -> Program:
     return Program.build(program.inputs, body)
 
 
-@derived
+@memoize_on_program
 def _partition_body(
     program: Program, splits: Splits, share: Share, wanted: Splits = ()
 ) -> tuple[Program, Splits]:

@@ -28,7 +28,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
-from pullback._tensor.conversion import default_dtype, node_of, promoted
+from pullback._tensor.conversion import default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -36,7 +36,7 @@ _Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 
 
 def _operand(name: str, op: fourier.Fourier, x: Any) -> Node:
-    (node,) = promoted(x, inexact=True)
+    (node,) = promote_operands(x, inexact=True)
     if op is fourier.rfftn:
         return cast(check_kind(name, node, "f"), dtypes.accumulator_type(node.dtype))
     return cast(node, dtypes.complex_of(node.dtype))

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from pullback._array.arguments import axes_of, check_ndim, renamed, widen_for_formula
+from pullback._array.arguments import axes_of, check_ndim, rename_errors, widen_for_formula
 from pullback._array.reductions import nonempty
 from pullback._ir.node import Node
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.moments import euclidean_norm, power_norm
-from pullback._primitives.reductions import kept, max_, min_, sum_
+from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
 from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
@@ -66,7 +66,7 @@ def _matrix_norm(
         return vector_norm(x, axis=axes, keepdims=keepdims)
     a, dtype = widen_for_formula(permute(x, (*without(range(x.ndim), axes), *axes)))
     if order in ("nuc", 2, -2):
-        with renamed("svdvals", operation):
+        with rename_errors("svdvals", operation):
             sizes = svdvals(a)
     elif order in (1, -1, math.inf, -math.inf):
         sizes = vector_norm(a, axis=-1 if math.isinf(order) else -2, ord=1)
@@ -75,10 +75,10 @@ def _matrix_norm(
             f"{operation}: ord must be 'fro', 'nuc', or plus or minus 1, 2 or inf for matrices, "
             f"not {order!r}"
         )
-    with renamed("vector_norm", operation):
+    with rename_errors("vector_norm", operation):
         size = vector_norm(sizes, axis=-1, ord=1 if order == "nuc" else order * math.inf)
     result = ops.cast(node_of(size), dtypes.real_of(dtype))
-    return wrap(reshape(result, kept(x.shape, axes)) if keepdims else result)
+    return wrap(reshape(result, keep_dims(x.shape, axes)) if keepdims else result)
 
 
 def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
@@ -92,7 +92,7 @@ def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     node = node_of(x)
     axes = axes_of("norm", axis, node.shape)
     if len(axes) == 1 or (ord is None and axis is None):
-        with renamed("vector_norm", "norm"):
+        with rename_errors("vector_norm", "norm"):
             return vector_norm(node, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ValueError(f"norm: needs 1 or 2 axes, not {len(axes)} of the shape {node.shape}")

@@ -8,12 +8,12 @@ from pullback._ir.node import Node
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.linalg.matrices import per_matrix
 from pullback._support.dtypes import HALF
-from pullback._tensor.conversion import promoted
+from pullback._tensor.conversion import promote_operands
 
 
 def floating(operation: str, *operands: Any) -> list[Node]:
     """The operands in their common type, which is one of LAPACK's four."""
-    nodes = promoted(*operands, inexact=True)
+    nodes = promote_operands(*operands, inexact=True)
     if nodes[0].dtype in HALF:
         raise TypeError(f"{operation}: not defined for {nodes[0].dtype}; convert it to float32")
     return nodes

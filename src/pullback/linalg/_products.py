@@ -5,7 +5,7 @@ from typing import Any
 from pullback._array import products
 from pullback._array.arguments import check_ndim
 from pullback._array.lenses import REARRANGED, gives_part
-from pullback._tensor.conversion import promoted
+from pullback._tensor.conversion import promote_operands
 from pullback._tensor.tensor import Tensor
 
 
@@ -22,4 +22,4 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
 
 def outer(x1: Any, x2: Any, /) -> Tensor:
     """The matrix of products `x1[i] * x2[j]` of two vectors."""
-    return products.outer(*(check_ndim("outer", x, 1, 1) for x in promoted(x1, x2)))
+    return products.outer(*(check_ndim("outer", x, 1, 1) for x in promote_operands(x1, x2)))

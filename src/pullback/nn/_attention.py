@@ -11,7 +11,7 @@ from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.fallback import matmul_no_nan
 from pullback._primitives.views import broadcast, iota
 from pullback._support.dtypes import KIND, DType
-from pullback._tensor.conversion import node_of, promoted
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._operands import check_fraction, floats
@@ -66,7 +66,7 @@ def attention_weights(query: Tensor, key: Tensor, mask: Any) -> Tensor:
 
 def mix(shares: Tensor, values: Tensor) -> Tensor:
     """`shares @ values`, to which a value with no share adds nothing, even if it is NaN."""
-    return wrap(matmul_no_nan(*promoted(shares, values)))
+    return wrap(matmul_no_nan(*promote_operands(shares, values)))
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: Any) -> list[Node]:

@@ -12,7 +12,7 @@ from pullback._primitives.convolution import convolve, convolve_transpose
 from pullback._primitives.views import move_axis, reshape
 from pullback._primitives.windows import Slide
 from pullback._support.dtypes import accumulator_type
-from pullback._tensor.conversion import promoted
+from pullback._tensor.conversion import promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._linear import start_uniform
 from pullback.nn._module import Module
@@ -23,7 +23,7 @@ from pullback.nn._sliding import check_counts, per_axis, with_batch
 
 def _operands(name: str, d: int, groups: int, inputs: int, *given: Any) -> list[Any]:
     """The input, weight and bias as nodes. The weight's axis `inputs` meets the channels."""
-    x, weight, *bias = promoted(*(x for x in given if x is not None), inexact=True)
+    x, weight, *bias = promote_operands(*(x for x in given if x is not None), inexact=True)
     per_axis(name, "groups", groups, 1)
     shapes = f"the input {x.shape} does not fit the weight {weight.shape}"
     if weight.ndim != d + 2 or 0 in weight.shape[2:] or weight.shape[0] % groups != 0:

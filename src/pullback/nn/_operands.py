@@ -10,7 +10,7 @@ from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, mul_no_nan
 from pullback._primitives.indexing import check_index
 from pullback._support.dtypes import INEXACT, KIND, DType, accumulator_type
-from pullback._tensor.conversion import promoted
+from pullback._tensor.conversion import promote_operands
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -18,7 +18,7 @@ from pullback._tensor.tensor import Tensor, wrap
 
 def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
     """The operands as real tensors of at least float32, and the result's type. None stays."""
-    nodes = promoted(*(x for x in operands if x is not None), inexact=True)
+    nodes = promote_operands(*(x for x in operands if x is not None), inexact=True)
     dtype = check_kind(operation, nodes[0], "f").dtype
     wide = (wrap(cast(node, accumulator_type(dtype))) for node in nodes)
     return [None if x is None else next(wide) for x in operands], dtype
@@ -36,7 +36,7 @@ def check_paired(operation: str, *shapes: Shape) -> None:
 
 def weighted(weight: Any, x: Any) -> Tensor:
     """`weight * x`, which is 0 where either is, even if the other is infinite or NaN."""
-    return wrap(mul_no_nan(*promoted(weight, x)))
+    return wrap(mul_no_nan(*promote_operands(weight, x)))
 
 
 def deliver(operation: str, x: Any, result: Tensor, inplace: bool) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axis_of, check_choice, renamed, shape_of
+from pullback._array.arguments import axis_of, check_choice, rename_errors, shape_of
 from pullback._ir.sizes import at_most, larger
 from pullback._primitives.views import replace_axes
 from pullback._tensor.tensor import Tensor
@@ -60,7 +60,7 @@ def _flatten(x: Any, start_axis: int = 1, end_axis: int = -1) -> Tensor:
 def _unflatten(x: Any, axis: int, unflattened_size: Sequence[int]) -> Tensor:
     shape = pb.shape(x)
     axis = axis_of("Unflatten", axis, shape)
-    with renamed("reshape", "Unflatten"):
+    with rename_errors("reshape", "Unflatten"):
         return pb.reshape(x, replace_axes(shape, axis, *unflattened_size))
 
 

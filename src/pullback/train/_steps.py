@@ -9,7 +9,7 @@ from typing import Any
 import pullback as pb
 from pullback._ir.node import Node
 from pullback._primitives.arithmetic import cast, where
-from pullback._primitives.masks import chosen
+from pullback._primitives.masks import select_masked
 from pullback._support.dtypes import accumulator_type
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import identity
@@ -113,7 +113,7 @@ class Step:
 def _trained(model: Any, optimizer: Optimizer) -> list[Tensor]:
     """The optimiser's tensors that are not frozen, which must all get a gradient in `model`."""
     flat = FlatTree(model, is_numeric)
-    leaves = chosen(flat.leaves, trainable(flat.structure))
+    leaves = select_masked(flat.leaves, trainable(flat.structure))
     own = {identity(x) for x in leaves if isinstance(x, Tensor)}
     if not (trained := [x for x in optimizer.params if not x._frozen]):
         raise ValueError(

@@ -22,7 +22,7 @@ from pullback._ir.sizes import Shape
 from pullback._primitives.views import full, reshape
 from pullback._support.cache import Cache
 from pullback._support.dtypes import KIND
-from pullback._tensor.conversion import promoted
+from pullback._tensor.conversion import promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 
 _plans: Cache[tuple[ContractionPath, object]] = Cache(50_000)  # weighed by their operands
@@ -49,7 +49,7 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     # The zeros off a structure are ordinary numbers to the other semirings.
     keeps = semiring is None and Structured in map(type, operands)
     classes = tuple(x.axis_classes if type(x) is Structured else () for x in operands if keeps)
-    nodes = promoted(*map(get_storage, operands) if keeps else operands)
+    nodes = promote_operands(*map(get_storage, operands) if keeps else operands)
     ring = _semiring(semiring, nodes[0])
     plan = _plan(equation, tuple([x.shape for x in nodes]), classes, strategy_of(optimize))
     result = _contract(ring, list(map(ring.check, nodes)), plan)

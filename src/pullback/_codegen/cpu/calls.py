@@ -74,7 +74,8 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:
         varying = tuple(at for at in variables if order.vector in varies[at])
         schedule = PlainLoops(order, _bind_streams(part, arguments), varying)
         writer, scratch = WRITERS[type(nest)], 0
+    specialize &= not isinstance(nest, OrderedNest)
     spec = arguments.specify(nest, part.fixed, specialize, schedule)
     write = partial(_write, writer, spec)
     key = writer, spec
-    return KernelCall(key, write, list(arguments.dynamics), arguments.constants, scratch)
+    return KernelCall(key, write, arguments.dynamics, arguments.constants, scratch)

@@ -23,7 +23,7 @@ def dispatch_ordered(nest: OrderedNest, machine: Machine, checks: list[Bounds]) 
         if not whole or stored_type(op.dtype).itemsize > machine.atomic_bytes:
             raise NotImplementedError(
                 f"kernel: this GPU cannot make such an update of {op.dtype} atomically, at "
-                f'{next(iter(nest.sources)).quoted()}\nMove the tensors with x.to_device("cpu").'
+                f'{next(iter(nest.sources)).quote()}\nMove the tensors with x.to_device("cpu").'
             )
     return dispatch(nest, Threads, lambda _: None, ceiling(nest.size, THREADS), machine, checks)
 

@@ -52,7 +52,7 @@ def dispatch(
     fixed = [axis for axis, extent in enumerate(nest.extents) if size_hint(extent) <= tuning.SHORT]
     spec = arguments.specify(nest, fixed, False, schedule(arguments))
     write, key = partial(_write, writer, spec, counter), (writer.__name__, spec, counter)
-    given = list(arguments.dynamics), arguments.constants
+    given = arguments.dynamics, arguments.constants
     return Dispatch(nest, key, write, *given, groups, 1, (writer.__name__, spec.schedule))
 
 

@@ -6,14 +6,14 @@ from typing import Any
 from pullback._codegen.gpu.attention import fits
 from pullback._control.attention import FlashAttention
 from pullback._ir.node import Node, Step
-from pullback._ir.program import Program, derived, replay
+from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._loops.machine import Machine
 from pullback._loops.simplify import expand
 from pullback._primitives.indexing import gather, last_turns, may_repeat, scatter
 from pullback._primitives.views import reshape, without
 
 
-@derived
+@memoize_on_program
 def legalize(program: Program, machine: Machine, replace: Callable[..., Any]) -> Program:
     """`replace` may give other nodes for a step and its operands."""
 

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import NamedTuple
 
 from pullback._codegen.language import Operand, Value, fma, greater, lesser, math_op, select
+from pullback._codegen.math.registry import implements
 from pullback._codegen.numbers import Number, from_parts, parts
 from pullback._support.dtypes import DType, float32, float64, uint32, uint64
 
@@ -83,6 +84,7 @@ def exact_product(a: Value, b: Operand) -> tuple[Value, Value]:
     return product, fma(a, b, -product)
 
 
+@implements("hypot")
 def hypot(x: Value, y: Value) -> Value:
     form = FORMATS[x.dtype]
     size = lesser(greater(greater(abs(x), abs(y)), form.tiny), 1 / form.tiny)

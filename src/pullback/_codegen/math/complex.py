@@ -14,6 +14,7 @@ from pullback._codegen.math.arithmetic import (
     is_infinite,
     rint,
 )
+from pullback._codegen.math.registry import COMPLEX, implements
 from pullback._codegen.math.trigonometric import atan2, sin_cos
 from pullback._codegen.numbers import Complex
 from pullback._support.dtypes import int64
@@ -57,10 +58,12 @@ def _rescaled(z: Complex) -> tuple[Complex, Value]:
     return _times(z, scale), scale
 
 
+@implements("abs", COMPLEX)
 def magnitude(z: Complex) -> Value:
     return hypot(*z)
 
 
+@implements("divide", COMPLEX)
 def divide(z: Complex, w: Complex) -> Complex:
     """Most divisors are a real norm, which only needs its reciprocal, and that just once."""
     inverse = 1 / w.re
@@ -85,6 +88,7 @@ def _smith(z: Complex, w: Complex) -> Complex:
     return Complex(above.re / below, above.im / below)
 
 
+@implements("sign", COMPLEX)
 def sign(z: Complex) -> Complex:
     z = _rescaled(z)[0]
     size = hypot(*z)
@@ -98,6 +102,7 @@ def sign(z: Complex) -> Complex:
     )
 
 
+@implements("sqrt", COMPLEX)
 def sqrt(z: Complex) -> Complex:
     w, scale = _rescaled(z)
     large = arithmetic.sqrt((abs(w.re) + hypot(*w)) * 0.5) / arithmetic.sqrt(scale)
@@ -129,11 +134,13 @@ def _exp(z: Complex, waves: tuple[Value, Value]) -> Complex:
     return _polar(z, (growth, growth), select(z.re > STEEP, growth, 1), waves)
 
 
+@implements("exp", COMPLEX)
 @in_float64
 def exp(z: Complex) -> Complex:
     return _exp(z, sin_cos(z.im))
 
 
+@implements("expm1", COMPLEX)
 @in_float64
 def expm1(z: Complex) -> Complex:
     sine, cosine = waves = sin_cos(z.im)
@@ -150,18 +157,21 @@ def _sinh_cosh(x: Value) -> tuple[Value, Value, Value]:
     return hyperbolic.sinh(x), even, select(steep, even + even, 1)
 
 
+@implements("sinh", COMPLEX)
 @in_float64
 def sinh(z: Complex) -> Complex:
     odd, even, more = _sinh_cosh(z.re)
     return _polar(z, (odd, even), more, sin_cos(z.im))
 
 
+@implements("cosh", COMPLEX)
 @in_float64
 def cosh(z: Complex) -> Complex:
     odd, even, more = _sinh_cosh(z.re)
     return _polar(z, (even, odd), more, sin_cos(z.im))
 
 
+@implements("tanh", COMPLEX)
 @in_float64
 def tanh(z: Complex) -> Complex:
     odd, (sine, cosine) = hyperbolic.sinh(z.re), sin_cos(z.im)
@@ -173,15 +183,18 @@ def tanh(z: Complex) -> Complex:
     return Complex(re, im)
 
 
+@implements("sin", COMPLEX)
 def sin(z: Complex) -> Complex:
     return _over_i(sinh(_times_i(z)))
 
 
+@implements("cos", COMPLEX)
 def cos(z: Complex) -> Complex:
     result: Complex = cosh(_times_i(z))
     return result
 
 
+@implements("tan", COMPLEX)
 def tan(z: Complex) -> Complex:
     return _over_i(tanh(_times_i(z)))
 
@@ -203,21 +216,25 @@ def _log(w: Complex, z: Complex, excess: Value) -> Complex:
     return Complex(select(near, logarithm.log1p(excess + rest) * 0.5, far), atan2(w.im, w.re))
 
 
+@implements("log", COMPLEX)
 @in_float64
 def log(z: Complex) -> Complex:
     return _log(z, z, z.re.like(-1))
 
 
+@implements("log1p", COMPLEX)
 @in_float64
 def log1p(z: Complex) -> Complex:
     return _log(Complex(z.re + 1, z.im), z, z.re + z.re)
 
 
+@implements("log2", COMPLEX)
 @in_float64
 def log2(z: Complex) -> Complex:
     return _times(log(z), math.log2(math.e))
 
 
+@implements("log10", COMPLEX)
 @in_float64
 def log10(z: Complex) -> Complex:
     return _times(log(z), math.log10(math.e))
@@ -234,27 +251,32 @@ def _arc(z: Complex) -> tuple[Value, Value]:
     return select(z.re.eq(0), 1, run), copysign(height, z.im)
 
 
+@implements("asin", COMPLEX)
 @in_float64
 def asin(z: Complex) -> Complex:
     run, height = _arc(z)
     return Complex(atan2(z.re, run), height)
 
 
+@implements("acos", COMPLEX)
 @in_float64
 def acos(z: Complex) -> Complex:
     run, height = _arc(z)
     return Complex(atan2(run, z.re), -height)
 
 
+@implements("asinh", COMPLEX)
 def asinh(z: Complex) -> Complex:
     return _over_i(asin(_times_i(z)))
 
 
+@implements("acosh", COMPLEX)
 def acosh(z: Complex) -> Complex:
     angle, height = acos(z)
     return Complex(abs(height), copysign(angle, z.im))
 
 
+@implements("atanh", COMPLEX)
 @in_float64
 def atanh(z: Complex) -> Complex:
     x, y = abs(z.re), z.im
@@ -268,6 +290,7 @@ def atanh(z: Complex) -> Complex:
     )
 
 
+@implements("atan", COMPLEX)
 def atan(z: Complex) -> Complex:
     return _over_i(atanh(_times_i(z)))
 
@@ -298,6 +321,7 @@ def _whole_power(z: Complex, n: Value, lanes: int) -> Complex:
     return _choose(n < 0, divide(_real(z, 1), result.get()), result.get())
 
 
+@implements("pow", COMPLEX)
 @in_float64
 def power(z: Complex, w: Complex) -> Complex:
     """As in NumPy, small whole powers are products, so that `1j ** 2` is exactly -1."""

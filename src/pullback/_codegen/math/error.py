@@ -6,6 +6,7 @@ from pullback._codegen.language import Value, fma, lesser, patch_lanes, select
 from pullback._codegen.math.arithmetic import copysign, polynomial, sign_bit, sqrt
 from pullback._codegen.math.exponential import headroom, lowest, small_expm1, steps, two_to
 from pullback._codegen.math.logarithm import log
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import ERF, ERFC, ERFINV, ERFINV_TAIL, LOG_2
 
 
@@ -20,17 +21,20 @@ def _tail(x: Value) -> tuple[Value, Value]:
     return fma(ratio, small_expm1(r), ratio), two_to(code)
 
 
+@implements("erfc")
 def erfc(x: Value) -> Value:
     fraction, power = _tail(x)
     return fma(fraction, copysign(power, x), select(sign_bit(x), x.like(2), 0))
 
 
+@implements("erf")
 def erf(x: Value) -> Value:
     fraction, power = _tail(x)
     central = fma(x, polynomial(x * x, ERF[x.dtype]), x)
     return select(abs(x) < 1, central, copysign(fma(-fraction, power, 1), x))
 
 
+@implements("erfinv")
 def erfinv(x: Value) -> Value:
     w = -log(fma(-x, x, 1))
 

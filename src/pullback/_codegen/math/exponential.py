@@ -4,6 +4,7 @@ import math
 
 from pullback._codegen.language import Value, fma, greater, lesser, select
 from pullback._codegen.math.arithmetic import FORMATS, bits_of, by_type, polynomial
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import EXP, EXPM1, LOG_2
 
 
@@ -33,19 +34,19 @@ def lowest(x: Value) -> float:
     return -(FORMATS[x.dtype].bias + headroom(x)) * math.log(2)
 
 
-def clamped(x: Value, highest: float | None = None) -> Value:
+def clamp(x: Value, highest: float | None = None) -> Value:
     """Within the range where the exponential changes. NaN stays."""
     return lesser(highest or by_type(x, 90, 711), greater(lowest(x), x))
 
 
-def reduced(x: Value, shift: int) -> tuple[Value, Value]:
+def reduce_argument(x: Value, shift: int) -> tuple[Value, Value]:
     """r, and the code of 2^(n + shift)."""
     n, code = steps(x, 1 / math.log(2), shift)
     high, low = LOG_2[x.dtype]
     return fma(n, -low, fma(n, -high, x)), code
 
 
-def scaled(x: Value, code: Value) -> Value:
+def scale_by_power(x: Value, code: Value) -> Value:
     """`x * two_to(code)` for a small normal x, even if that power of two is too large to hold."""
     form = FORMATS[x.dtype]
     held = lesser(form.magic + 2 * form.bias, code)
@@ -54,13 +55,14 @@ def scaled(x: Value, code: Value) -> Value:
 
 
 def _factors(x: Value, factor: float = 1) -> tuple[Value, Value]:
-    """`factor * exp(x)`, as the operands of `scaled`."""
-    r, code = reduced(x, headroom(x))
+    """`factor * exp(x)`, as the operands of `scale_by_power`."""
+    r, code = reduce_argument(x, headroom(x))
     return polynomial(r, [c * factor / 2 ** headroom(x) for c in (1, *EXP[x.dtype])]), code
 
 
+@implements("exp")
 def exp(x: Value) -> Value:
-    return scaled(*_factors(clamped(x)))
+    return scale_by_power(*_factors(clamp(x)))
 
 
 def exp_nonpositive(x: Value) -> Value:
@@ -71,13 +73,13 @@ def exp_nonpositive(x: Value) -> Value:
 
 def decay(x: Value) -> Value:
     """exp(x) for x <= 0, in fewer steps: it gives 0 in place of most subnormals."""
-    r, code = reduced(greater(-FORMATS[x.dtype].bias * math.log(2), x), 0)
+    r, code = reduce_argument(greater(-FORMATS[x.dtype].bias * math.log(2), x), 0)
     return polynomial(r, (1, *EXP[x.dtype])) * two_to(code)
 
 
 def half_exp(x: Value) -> Value:
     """exp(x) / 2, which overflows later than exp(x)."""
-    return scaled(*_factors(clamped(x), 0.5))
+    return scale_by_power(*_factors(clamp(x), 0.5))
 
 
 def small_expm1(r: Value) -> Value:
@@ -85,14 +87,16 @@ def small_expm1(r: Value) -> Value:
     return fma(r * polynomial(r, EXPM1[r.dtype]), r, r)
 
 
+@implements("expm1")
 def expm1(x: Value) -> Value:
-    r, code = reduced(lesser(by_type(x, 89, 710), greater(-40, x)), -1)
+    r, code = reduce_argument(lesser(by_type(x, 89, 710), greater(-40, x)), -1)
     half = two_to(code)  # 2^n itself can overflow where the result does not
     result = fma(half, small_expm1(r), half - 0.5) * 2
     return select(abs(x) < FORMATS[x.dtype].epsilon / 4, x, result)
 
 
+@implements("logistic")
 def logistic(x: Value) -> Value:
-    fraction, code = _factors(clamped(x, 40))
+    fraction, code = _factors(clamp(x, 40))
     growth = fraction * two_to(code)
     return growth / (growth + 1)

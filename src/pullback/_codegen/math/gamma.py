@@ -15,6 +15,7 @@ from pullback._codegen.math.arithmetic import (
     rint,
 )
 from pullback._codegen.math.logarithm import log, long_exp, long_log
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import COT, DIGAMMA, DIGAMMA_ROOT, GAMMALN, SINC
 from pullback._support.dtypes import float64
 
@@ -33,6 +34,7 @@ def _stirling(x: Value, log_x: Value) -> Value:
     return fma(x - 0.5, log_x - 1, series / x + (math.log(2 * math.pi) - 1) / 2)
 
 
+@implements("gammaln")
 @in_float64
 def gammaln(x: Value) -> Value:
     """Near the origin, gamma(x + 1) = x gamma(x) leads to the interval from 1/2 to 5/2."""
@@ -124,6 +126,7 @@ def _polygamma(order: int, x: Value) -> Value:
     return select(negative & pole, select(t < 0, x.like(math.inf), sign * math.inf), result)
 
 
+@implements("polygamma")
 def polygamma(order: int, x: Value) -> Value:
     result: Value = in_float64(partial(_polygamma, order))(x) if order else _digamma(x)
     return result

@@ -6,11 +6,13 @@ from pullback._codegen.language import Value, fma, lesser, select
 from pullback._codegen.math.arithmetic import copysign, polynomial, sqrt
 from pullback._codegen.math.exponential import decay, expm1, half_exp, steps, two_to
 from pullback._codegen.math.logarithm import log1p
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import COTH
 
 LARGE = 2.0**53  # past this, adding 1 changes nothing
 
 
+@implements("tanh")
 def tanh(x: Value) -> Value:
     """With exp(2 x) = 2^n (c + r) / (c - r), where c = r coth(r), one division does it all."""
     size = lesser(20, abs(x))
@@ -26,12 +28,14 @@ def sech_squared(x: Value) -> Value:
     return small * 4 / ((small + 1) * (small + 1))
 
 
+@implements("sinh")
 def sinh(x: Value) -> Value:
     size = abs(x)
     growth = expm1(size)
     return copysign(select(size < 20, (growth + growth / (growth + 1)) * 0.5, half_exp(size)), x)
 
 
+@implements("cosh")
 def cosh(x: Value) -> Value:
     half = half_exp(abs(x))
     return half + 0.25 / half
@@ -43,15 +47,18 @@ def _log_of_sum(x: Value, excess: Value) -> Value:
     return log1p(select(large, x, excess)) + select(large, x.like(math.log(2)), 0)
 
 
+@implements("asinh")
 def asinh(x: Value) -> Value:
     size = abs(x)
     return copysign(_log_of_sum(size, fma(size, size / (sqrt(fma(x, x, 1)) + 1), size)), x)
 
 
+@implements("acosh")
 def acosh(x: Value) -> Value:
     return select(x < 1, math.nan, _log_of_sum(x, (x - 1) + sqrt(fma(x, x, -1))))
 
 
+@implements("atanh")
 def atanh(x: Value) -> Value:
     size = abs(x)
     return copysign(log1p((size + size) / (1 - size)) * 0.5, x)

@@ -14,6 +14,7 @@ from pullback._codegen.math.arithmetic import (
     polynomial,
     rint,
 )
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import (
     EXPM1,
     LOG,
@@ -50,21 +51,25 @@ def _with_limits(x: Value, result: Value) -> Value:
     return select(x > 0, select(x < math.inf, result, x), limit)
 
 
+@implements("log")
 def log(x: Value) -> Value:
     n, rest = _parts(x)
     return _with_limits(x, fma(n, math.log(2), rest))
 
 
+@implements("log2")
 def log2(x: Value) -> Value:
     n, rest = _parts(x)
     return _with_limits(x, fma(rest, 1 / math.log(2), n))
 
 
+@implements("log10")
 def log10(x: Value) -> Value:
     (n, rest), (high, low) = _parts(x), LOG10_2[x.dtype]
     return _with_limits(x, fma(n, high, fma(rest, math.log10(math.e), n * low)))
 
 
+@implements("log1p")
 def log1p(x: Value) -> Value:
     total = x + 1
     n, rest = _parts(total)
@@ -96,13 +101,13 @@ def long_log(x: Value) -> tuple[Value, Value]:
 
 def long_exp(x: Value, low: Value) -> Value:
     """exp(x + low) in float64, so nearly rounded right that a representable result is exact."""
-    inside, room = exponential.clamped(x), exponential.headroom(x)
+    inside, room = exponential.clamp(x), exponential.headroom(x)
     n, code = exponential.steps(inside, 1 / math.log(2), room)
     log_high, log_low = LOG_2[float64]
     r, r_low = exact_sum(fma(n, -log_high, inside), fma(n, -log_low, select(inside.eq(x), low, 0)))
     head = r + 1
     tail = fma(r * r, polynomial(r, EXPM1[float64]), fma(r_low, head, (1 - head) + r))
-    return exponential.scaled((head + tail) * 2.0**-room, code)
+    return exponential.scale_by_power((head + tail) * 2.0**-room, code)
 
 
 def _single_power(x: Value, y: Value) -> Value:
@@ -123,6 +128,7 @@ def _double_power(x: Value, y: Value) -> Value:
     return long_exp(product, fma(y, low, lost))
 
 
+@implements("pow")
 def power(x: Value, y: Value) -> Value:
     positive = _single_power if x.dtype is float32 else _double_power
     size = select(abs(x).eq(1), 1, positive(abs(x), y))

@@ -15,6 +15,7 @@ from pullback._codegen.math.arithmetic import (
     sign_bit,
     sqrt,
 )
+from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import ATAN, COS, HALF_PI, SIN, TWO_OVER_PI
 from pullback._support.dtypes import float64, int64
 
@@ -69,10 +70,12 @@ def _turned_sin(r: Value, n: Value) -> Value:
     return (bits_of(value) ^ (n << width - 2 & 1 << width - 1)).bits(r.dtype)
 
 
+@implements("sin")
 def sin(x: Value) -> Value:
     return _turned_sin(*_reduced(x))
 
 
+@implements("cos")
 def cos(x: Value) -> Value:
     r, n = _reduced(x)
     return _turned_sin(r, n + 1)
@@ -83,6 +86,7 @@ def sin_cos(x: Value) -> tuple[Value, Value]:
     return _turned_sin(r, n), _turned_sin(r, n + 1)
 
 
+@implements("tan")
 def tan(x: Value) -> Value:
     r, n = _reduced(x)
     even, square = (n & 1).eq(0), r * r
@@ -92,6 +96,7 @@ def tan(x: Value) -> Value:
     return select(even, sine, -cosine) / select(even, cosine, sine)
 
 
+@implements("atan2")
 def atan2(y: Value, x: Value) -> Value:
     rise, run = abs(y), abs(x)
     steep = rise > run
@@ -102,13 +107,16 @@ def atan2(y: Value, x: Value) -> Value:
     return copysign(base + select(steep ^ sign_bit(x), -angle, angle), y)
 
 
+@implements("atan")
 def atan(x: Value) -> Value:
     return atan2(x, x.like(1))
 
 
+@implements("asin")
 def asin(x: Value) -> Value:
     return atan2(x, sqrt(fma(-x, x, 1)))
 
 
+@implements("acos")
 def acos(x: Value) -> Value:
     return atan2(sqrt(fma(-x, x, 1)), x)

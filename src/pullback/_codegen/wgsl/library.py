@@ -84,7 +84,7 @@ def functions(*sources: str) -> dict[str, str]:
 NATIVE = functions(*map(_filled, _FORMATS))
 
 
-def needed(library: dict[str, str], text: str) -> Iterable[str]:
+def find_needed(library: dict[str, str], text: str) -> Iterable[str]:
     """The functions that `text` calls, and those that they call."""
     found: dict[str, str] = {}
     pending = [text]

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback._codegen.c_like import SIGNS, Text, instructions
 from pullback._codegen.language import POINTER, Kernel, Value
-from pullback._codegen.wgsl.library import needed
+from pullback._codegen.wgsl.library import find_needed
 from pullback._codegen.workgroups import CUT_SHORT, THREADS
 from pullback._support.dtypes import KIND, DType, bool_, int64, unsigned_of
 
@@ -110,7 +110,7 @@ class _Shader(Text):
             "var<private> zero: u32;",
         ]
         return "\n".join(
-            [*head, *declared, *self.globals, *needed(self.dialect.library, main), main]
+            [*head, *declared, *self.globals, *find_needed(self.dialect.library, main), main]
         )
 
     def declaration(self, name: str, value: Value, changes: bool) -> str:

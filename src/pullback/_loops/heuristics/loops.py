@@ -178,8 +178,7 @@ class LoopScheduler:
         self.unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
         self.unbounded |= any(nest.reduced[a] for a in cuts)  # the same code, once that size varies
         self.is_large = size_hint(nest.parallel_size) >= memory.UNCACHED
-        sizes = (x.size for x in nest.buffers()) if isinstance(nest, OrderedNest) else [nest.size]
-        self.is_long = max(map(size_hint, sizes), default=0) >= memory.UNCACHED
+        self.is_long = isinstance(nest, OrderedNest) or size_hint(nest.size) >= memory.UNCACHED
         self.nest = nest.with_hints(extents)
 
     def _rank(self) -> list[Schedule]:

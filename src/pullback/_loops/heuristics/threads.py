@@ -98,7 +98,8 @@ def _step(
     rows: int, total: int, size: int, needs: Sequence[tuple[int, int, int]], squeeze: bool
 ) -> int:
     share = rows // tuning.BLOCKS
-    step = max(share, rows * tuning.BLOCK_WORK // total)
+    is_large = 2 * total >= tuning.BLOCKS * tuning.BLOCK_WORK
+    step = share if is_large else rows * tuning.BLOCK_WORK // total
     if size:
         step = min(step, rows * tuning.BLOCK_BYTES // (size + 1))
     step = max(step, 1, *(ceiling(wanted * rows, extent) for wanted, _, extent in needs))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._ir.formulas import offsets
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import Sizes
 from pullback._loops.simplify import expand
 from pullback._runtime import profiling
@@ -47,7 +47,7 @@ def plan_for(program: Program, request: Request, picks: Any = None) -> Any:
     return CpuPlan(program, request.reuse, request.specialize, machine, picks)
 
 
-class Compiled:
+class CompiledProgram:
     """A program's plan, for all values of its sizes."""
 
     def __init__(self, program: Program, request: Request) -> None:
@@ -78,7 +78,9 @@ class Compiled:
 class CpuExecutable:
     """A plan with its sizes filled in. With `compiled`, it can be profiled."""
 
-    def __init__(self, plan: ExecutionPlan, sizes: Sizes, compiled: Compiled | None = None) -> None:
+    def __init__(
+        self, plan: ExecutionPlan, sizes: Sizes, compiled: CompiledProgram | None = None
+    ) -> None:
         self._plan, self._sizes, self._compiled = plan, sizes, compiled
         (values, workspace_bytes, threads, fresh, tables), self._alive = plan.numbers(sizes)
         self._words, self._threads = plan.words.fill(values), max(threads, default=1)
@@ -204,7 +206,7 @@ class _Progress:
 class _Untuned:
     """Candidates are timed on the arrays of the first call, since indices and loops need data."""
 
-    def __init__(self, compiled: Compiled, sizes: Sizes) -> None:
+    def __init__(self, compiled: CompiledProgram, sizes: Sizes) -> None:
         self._compiled, self._sizes = compiled, sizes
         self._tuned: CpuExecutable | None = None
 
@@ -220,9 +222,9 @@ class _Untuned:
         return CpuExecutable(plan, self._sizes).run
 
 
-@derived
-def compile_program(program: Program, request: Request) -> Compiled:
-    return Compiled(program, request)
+@memoize_on_program
+def compile_program(program: Program, request: Request) -> CompiledProgram:
+    return CompiledProgram(program, request)
 
 
 def for_sizes(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._ir.sizes import Dim, size_hint
-from pullback._runtime.cuda.driver import checked, driver
+from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.cuda.launching import Owned
 from pullback._runtime.cuda.libraries import LibraryEnum, call, given, letter, scalar, type_code
 from pullback._support.dtypes import KIND, DType, float32, int32, int64, real_of, uint8
@@ -60,7 +60,7 @@ def _each(*stacks: Stack) -> list[list[Stack]]:
 
 def _copy(gpu: Any, target: Stack, source: Stack) -> None:
     size = min(target.nbytes, source.nbytes)
-    checked(driver.cuMemcpyDtoDAsync(target.address, source.address, size, gpu.stream))
+    check_status(driver.cuMemcpyDtoDAsync(target.address, source.address, size, gpu.stream))
 
 
 def _pointers(gpu: Any, x: Stack) -> Any:

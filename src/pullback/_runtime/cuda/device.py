@@ -15,7 +15,7 @@ from pullback._ir.sizes import round_up
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
 from pullback._runtime.cuda import compiling, extern, matmul
-from pullback._runtime.cuda.driver import Context, checked, driver, first_gpu
+from pullback._runtime.cuda.driver import Context, check_status, driver, first_gpu
 from pullback._runtime.cuda.launching import Function, Launcher, sweep
 from pullback._runtime.cuda.libraries import Handles
 from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer
@@ -41,23 +41,25 @@ class CUDA(Device):
         major = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         minor = names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
         self.capability = tuple(
-            checked(driver.cuDeviceGetAttribute(x, gpu)) for x in (major, minor)
+            check_status(driver.cuDeviceGetAttribute(x, gpu)) for x in (major, minor)
         )
         self.target = compiling.architecture(*self.capability)
-        self.description = checked(driver.cuDeviceGetName(256, gpu)).split(b"\0")[0].decode()
+        self.description = check_status(driver.cuDeviceGetName(256, gpu)).split(b"\0")[0].decode()
         self.context, self._compilers = Context(gpu), ThreadPoolExecutor(options.threads)
         with self.context:
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-            self.stream = checked(driver.cuStreamCreate(flags))
-            self.event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            self._staging, self._staged = checked(driver.cuMemHostAlloc(STAGING_BYTES, 0)), 0
+            self.stream = check_status(driver.cuStreamCreate(flags))
+            self.event = check_status(
+                driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            )
+            self._staging, self._staged = check_status(driver.cuMemHostAlloc(STAGING_BYTES, 0)), 0
         self.ended_loans = deque[Callable[[], Any]]()
         super().__init__()
         self.handles = Handles(self)
 
     def wait(self) -> None:
         with self.lock, self.context:
-            checked(driver.cuStreamSynchronize(self.stream))
+            check_status(driver.cuStreamSynchronize(self.stream))
             self._staged = 0
             self.settle()
 
@@ -66,7 +68,7 @@ class CUDA(Device):
         with self.lock:
             if count := len(self.ended_loans):
                 with self.context:
-                    checked(driver.cuCtxSynchronize())
+                    check_status(driver.cuCtxSynchronize())
                 for release in [self.ended_loans.popleft() for _ in range(count)]:
                     release()
 
@@ -77,7 +79,7 @@ class CUDA(Device):
     def create(self, size: int) -> int:
         with self.context:
             try:
-                return int(checked(driver.cuMemAlloc(min(size, 1 << 62))))
+                return int(check_status(driver.cuMemAlloc(min(size, 1 << 62))))
             except MemoryError:
                 _, free, total = driver.cuMemGetInfo()
                 raise MemoryError(
@@ -87,8 +89,8 @@ class CUDA(Device):
 
     def destroy(self, block: DeviceBuffer) -> None:
         with self.context:
-            checked(driver.cuStreamSynchronize(self.stream))
-            checked(driver.cuMemFree(block.handle))
+            check_status(driver.cuStreamSynchronize(self.stream))
+            check_status(driver.cuMemFree(block.handle))
 
     def write(self, block: DeviceBuffer, array: Array) -> None:
         """A small array goes through pinned memory, so that this need not wait for the GPU."""
@@ -99,7 +101,7 @@ class CUDA(Device):
                     self.wait()
                 ctypes.memmove(staged := self._staging + self._staged, source, size)
                 source, self._staged = staged, self._staged + round_up(size, 256)
-            checked(driver.cuMemcpyHtoDAsync(block.handle, source, size, self.stream))
+            check_status(driver.cuMemcpyHtoDAsync(block.handle, source, size, self.stream))
             if not small:
                 self.wait()
 
@@ -107,13 +109,13 @@ class CUDA(Device):
         with self.context:
             target, size = array.ctypes.data, array.nbytes
             try:
-                checked(driver.cuMemcpyDtoHAsync(target, block.handle, size, self.stream))
+                check_status(driver.cuMemcpyDtoHAsync(target, block.handle, size, self.stream))
             finally:  # even after Ctrl-C, the array must outlive the copy
                 self.wait()
 
     def duplicate(self, target: DeviceBuffer, source: DeviceBuffer, size: int) -> None:
         with self.context:
-            checked(driver.cuMemcpyDtoDAsync(target.handle, source.handle, size, self.stream))
+            check_status(driver.cuMemcpyDtoDAsync(target.handle, source.handle, size, self.stream))
 
     def key(self, dispatch: Dispatch) -> Hashable:
         return dispatch.key, len(dispatch.dynamics), len(dispatch.constants)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.sizes import row_major
-from pullback._runtime.cuda.driver import checked, driver
+from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.gpu.device import DeviceBuffer, Memory
 from pullback._support.devices import DLPACK_CODES, Resident
 from pullback._support.dtypes import bfloat16, canonical, uint16
@@ -79,8 +79,8 @@ def exported(x: Resident, stream: int | None, max_version: Any, copy: bool) -> A
     x = gpu.copy(x) if copy else x
     if stream != NO_STREAM:
         with gpu.lock, gpu.context:
-            checked(driver.cuEventRecord(gpu.event, gpu.stream))
-            checked(driver.cuStreamWaitEvent(stream or LEGACY_STREAM, gpu.event, 0))
+            check_status(driver.cuEventRecord(gpu.event, gpu.stream))
+            check_status(driver.cuStreamWaitEvent(stream or LEGACY_STREAM, gpu.event, 0))
     # NumPy makes the capsule and its deleter, for an array that nothing else sees or reads.
     interface = {
         "version": 3,

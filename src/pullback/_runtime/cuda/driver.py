@@ -21,7 +21,7 @@ except ImportError as error:
 __all__ = ["driver", "nvrtc"]
 
 
-def checked(results: tuple[Any, ...]) -> Any:
+def check_status(results: tuple[Any, ...]) -> Any:
     """What a call of the driver gave, if anything, besides its status."""
     if not (status := results[0]):
         return results[-1]
@@ -40,9 +40,9 @@ def first_gpu() -> Any:
         raise RuntimeError(FORKED)
     if status:
         raise RuntimeError(f"cuda: the driver reports {status.name}. {NO_DRIVER}")
-    if (version := checked(driver.cuDriverGetVersion()) // 1000) < 13:
+    if (version := check_status(driver.cuDriverGetVersion()) // 1000) < 13:
         raise RuntimeError(f"cuda: the driver is for CUDA {version}, not 13. {NO_DRIVER}")
-    return checked(driver.cuDeviceGet(0))
+    return check_status(driver.cuDeviceGet(0))
 
 
 class Context:
@@ -52,10 +52,10 @@ class Context:
     """
 
     def __init__(self, gpu: Any) -> None:
-        self.handle = checked(driver.cuDevicePrimaryCtxRetain(gpu))
+        self.handle = check_status(driver.cuDevicePrimaryCtxRetain(gpu))
 
     def __enter__(self) -> None:
-        checked(driver.cuCtxPushCurrent(self.handle))
+        check_status(driver.cuCtxPushCurrent(self.handle))
 
     def __exit__(self, *error: object) -> None:
         driver.cuCtxPopCurrent()

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback._codegen.cuda import ENTRY
 from pullback._codegen.workgroups import THREADS
-from pullback._runtime.cuda.driver import checked, driver
+from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.gpu.device import DeviceBuffer, QueuedKernel
 from pullback._support.cache import Cache
 from pullback._support.options import options
@@ -36,10 +36,10 @@ class Owned:
 def sweep(stream: Any) -> None:
     """Free the modules and graphs that have gone, once there are enough to be worth a wait."""
     if (count := len(_litter)) >= MAX_LITTER:
-        checked(driver.cuStreamSynchronize(stream))
+        check_status(driver.cuStreamSynchronize(stream))
         for _ in range(count):
             free, handle = _litter.popleft()
-            checked(free(handle))
+            check_status(free(handle))
 
 
 class Function:
@@ -50,9 +50,9 @@ class Function:
 
     @cached_property
     def handle(self) -> Any:
-        module = checked(driver.cuModuleLoadData(self._code.result()))
+        module = check_status(driver.cuModuleLoadData(self._code.result()))
         self._module = Owned(module, driver.cuModuleUnload)
-        return checked(driver.cuModuleGetFunction(module, ENTRY.encode()))
+        return check_status(driver.cuModuleGetFunction(module, ENTRY.encode()))
 
 
 class Launcher:
@@ -90,7 +90,7 @@ class Launcher:
             else:
                 self._credit = 0
         if graph:
-            checked(driver.cuGraphLaunch(graph.handle, self._stream))
+            check_status(driver.cuGraphLaunch(graph.handle, self._stream))
         else:
             self._queue(addresses, blocks)
             self._seen.put(key, True)
@@ -104,13 +104,13 @@ class Launcher:
                 code([blocks[slot] for slot in slots], constants)
             else:
                 function, arguments = self._handles[at], self._first + 8 * at
-                checked(launch(function, groups, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0))
+                check_status(launch(function, groups, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0))
 
     def _captured(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> Owned | None:
         """Nothing runs meanwhile. So if it fails, the batch can still be launched as before."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         try:
-            checked(driver.cuStreamBeginCapture(self._stream, mode))
+            check_status(driver.cuStreamBeginCapture(self._stream, mode))
             self._queue(addresses, blocks)
         except (RuntimeError, MemoryError):
             return None

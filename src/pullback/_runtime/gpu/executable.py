@@ -132,7 +132,7 @@ class GpuExecutable:
             try:
                 self._run_checked(self._parts, blocks)
                 if self._commit and type(arrays) is Transaction:
-                    with interrupts.deferred():
+                    with interrupts.defer_signals():
                         arrays.progress = _Commit(arrays)
                         self._run_checked(self._commit, blocks)
                         arrays.results, arrays.progress = results, None

@@ -12,7 +12,7 @@ from pullback._codegen.gpu.scheduler import GpuScheduler
 from pullback._ir.formulas import Evaluator
 from pullback._ir.loop_ops import EXTERN, Bounds
 from pullback._ir.node import Step
-from pullback._ir.program import Program, derived
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import Sizes, none_empty
 from pullback._loops.ir import Nest, Stage, extern_of
 from pullback._loops.memory import assign_allocations, find_lifetimes
@@ -80,7 +80,7 @@ class Steps:
         if not step.op.on_host:  # type: ignore[attr-defined]
             name = step.op.name.removeprefix("lapack_")
             raise NotImplementedError(
-                f"{name} does not run on {self.device.name}, at {step.source.quoted()}\nMove the "
+                f"{name} does not run on {self.device.name}, at {step.source.quote()}\nMove the "
                 'tensor with x.to_device("cpu"), and the result back.'
             )
         run = partial(_run_on_host, self.device, step)
@@ -103,6 +103,6 @@ def _run_on_host(
             device.write(block, np.ascontiguousarray(value, dtype))
 
 
-@derived
+@memoize_on_program
 def steps_of(program: Program, reuse: tuple[tuple[int, int], ...], device: Device) -> Steps:
     return Steps(program, reuse, device)

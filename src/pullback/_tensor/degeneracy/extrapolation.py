@@ -75,7 +75,7 @@ class Limit(ExternCall):
             (fallback, names), sizes, types = step.params
             if has_effects(fallback.program):
                 place = trials.hazards(fallback.program)[0].source
-                raise np.linalg.LinAlgError(_COLLECTIVE.format(place.quoted()))
+                raise np.linalg.LinAlgError(_COLLECTIVE.format(place.quote()))
             fallback = fallback.with_sizes(dict(zip(names, sizes, strict=True)))
             with np.errstate(all="ignore"):
                 found = _Extrapolator(fallback, arrays, [shape for shape, _ in types]).run()

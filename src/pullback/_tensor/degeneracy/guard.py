@@ -12,7 +12,7 @@ from pullback._control.loop import WHILE
 from pullback._control.scan import SCAN
 from pullback._control.structural_zeros import with_supports
 from pullback._ir.node import PICK, Node, Params, Step, Tangents, constant, placeholder, walk
-from pullback._ir.program import Program, derived, emit, inner_programs, replay
+from pullback._ir.program import Program, emit, inner_programs, memoize_on_program, replay
 from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import (
     bitwise_or,
@@ -36,7 +36,7 @@ from pullback._primitives.linalg.degeneracy import limits
 from pullback._primitives.linalg.factorizations import Factorization
 from pullback._primitives.linalg.hazards import Hazard, mark
 from pullback._primitives.linalg.spectral import Decomposition
-from pullback._primitives.masks import Mask, chosen, cut
+from pullback._primitives.masks import Mask, cut, select_masked
 from pullback._primitives.random import fork
 from pullback._primitives.reductions import max_
 from pullback._support.dtypes import bool_, float64, uint64
@@ -85,7 +85,7 @@ class DegeneracyGuard(HigherOrder):
         self, inputs: list[Node], active: Mask, params: Params
     ) -> tuple[list[Node], Pullback]:
         others = [None] * (len(inputs) - len(params[0].outputs))
-        return emit(self, inputs, *params), lambda given: chosen([*given, *others], active)
+        return emit(self, inputs, *params), lambda given: select_masked([*given, *others], active)
 
     def batch_all(
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
@@ -136,7 +136,7 @@ def _flag(program: Program, inputs: Sequence[Node], order: int) -> list[Node]:
     return [*outputs, reduce(bitwise_or, flags.values(), constant(False, bool_))]
 
 
-@derived
+@memoize_on_program
 def _add_hazard_flag(program: Program, order: int) -> Program:
     return Program.build(program.inputs, lambda inputs: _flag(program, inputs, order))
 
@@ -163,7 +163,7 @@ def _flag_inside(step: Step, operands: list[Node], order: int) -> list[Node]:
     return emit(op, operands, Program.build(types, run_body), test)
 
 
-@derived
+@memoize_on_program
 def _strip_guards(program: Program) -> Program:
     """`program` without guards, so that its derivative can be taken at nearby points."""
 
@@ -191,7 +191,7 @@ def _hoist_decompositions(program: Program, active: Mask) -> tuple[Program, Prog
     """
     inputs = [placeholder(*type_) for type_ in program.inputs]
     outputs = program.apply(*inputs)
-    varying, fixed = {*chosen(inputs[: len(active)], active), *inputs[len(active) :]}, []
+    varying, fixed = {*select_masked(inputs[: len(active)], active), *inputs[len(active) :]}, []
     for node in walk(outputs):
         if not varying.isdisjoint(node.inputs):
             varying.add(node)
@@ -229,13 +229,13 @@ def _derive_with_guard(
     return Program.build(plain.inputs, body)
 
 
-@derived
+@memoize_on_program
 def jvp_program(program: Program, active: Mask, wanted: Mask) -> Program:
     """The jvp of a whole function of the user's, guarded against degeneracy."""
     return _derive_with_guard(autodiff.jvp_program, program, active, wanted)
 
 
-@derived
+@memoize_on_program
 def vjp_program(program: Program, active: Mask, given: Mask) -> Program:
     """The vjp of a whole function of the user's, guarded against degeneracy."""
     return _derive_with_guard(autodiff.vjp_program, program, active, given)

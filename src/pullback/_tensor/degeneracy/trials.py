@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import CONSTANT, Node, Params, Step, Type
-from pullback._ir.program import Program, derived, replay
+from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._ir.source import Source
 from pullback._primitives.arithmetic import (
     add,
@@ -192,7 +192,7 @@ def hazards(program: Program) -> list[Step]:
     return [s for s in program.all_steps() if s.op is mark and s.params[0] is not Hazard.FLOOR]
 
 
-@derived
+@memoize_on_program
 def _rewritten(program: Program) -> Program:
     return _TrialBuilder(frozenset(step.source for step in hazards(program))).program(program)
 

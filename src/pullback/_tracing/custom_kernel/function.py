@@ -22,7 +22,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import FlatTree, is_array, rebuild
-from pullback._tracing.callback import name_of, placed, results_like
+from pullback._tracing.callback import name_of, place_results, results_like
 from pullback._tracing.custom_kernel.recording import (
     Elements,
     KernelScope,
@@ -80,7 +80,7 @@ class kernel:  # noqa: N801 (it reads as a function)
         (translation := Translation(point, len(inputs))).block(root)
         code = translation.code(name_of(self._f), [dtype for _, dtype in types])
         use = Use(code, extents, tuple(shape for shape, _ in types), tuple(translation.sizes))
-        return rebuild(structure, placed(CUSTOM_KERNEL(*inputs, params=tuple(use)), inputs))
+        return rebuild(structure, place_results(CUSTOM_KERNEL(*inputs, params=tuple(use)), inputs))
 
     @staticmethod
     def range(start: Any, stop: Any = None, step: int = 1, /) -> Iterator[Tensor]:
@@ -130,7 +130,7 @@ class _When(AbstractContextManager[None]):
         frame: FrameType = sys._getframe(1)
         if jumps_out(frame.f_code, frame.f_code.co_filename, frame.f_lineno):
             raise TypeError(
-                f"kernel: return, break and continue cannot leave the block at {here().quoted()}\n"
+                f"kernel: return, break and continue cannot leave the block at {here().quote()}\n"
                 "Put the rest under the opposite condition."
             )
         self._body = Nested(IF, [read(self._condition)], None, frame)
@@ -156,5 +156,5 @@ def _reduced(name: str, combine: Elementwise, terms: Iterable[Any]) -> Tensor:
             raise TypeError(f"kernel: the terms of a {name} are both {own} and {node.dtype}")
         assign(total, combine(read(total), cast(node, accumulator_type(dtype))))
     if total is None:
-        raise ValueError(f"kernel: a {name} has no terms, and so no type, at {here().quoted()}")
+        raise ValueError(f"kernel: a {name} has no terms, and so no type, at {here().quote()}")
     return wrap(cast(read(total), dtype))

@@ -23,7 +23,7 @@ from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import node_of
 from pullback._tensor.parts import Lens, Write, link
 from pullback._tensor.scope import Scope, assign, read, tracing
-from pullback._tensor.symint import shown
+from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import is_numeric
 
@@ -59,7 +59,7 @@ class KernelScope(Scope):
     def check_is_innermost(self) -> None:
         if isinstance(inner := tracing.scope, KernelScope) and inner is not self:
             raise TypeError(
-                f"kernel: the loop at {inner.source.quoted()}\ndid not run to its end. It cannot "
+                f"kernel: the loop at {inner.source.quote()}\ndid not run to its end. It cannot "
                 "be left with break or return, or zipped; skip steps with pb.kernel.when."
             )
 
@@ -67,7 +67,7 @@ class KernelScope(Scope):
 def running(what: str) -> KernelScope:
     if not isinstance(block := tracing.scope, KernelScope):
         raise TypeError(
-            f"{what} only works in a kernel, outside any transformation, at {here().quoted()}"
+            f"{what} only works in a kernel, outside any transformation, at {here().quote()}"
         )
     return block
 
@@ -77,7 +77,7 @@ def scalar(what: str, value: Any, kinds: str = "biufc") -> Node:
     if node.shape or KIND[node.dtype] not in kinds:
         wanted = {"b": "a bool", "iu": "an integer"}.get(kinds, "a scalar")
         raise TypeError(
-            f"kernel: {what} must be {wanted}, not {describe(*node.type)}, at {here().quoted()}"
+            f"kernel: {what} must be {wanted}, not {describe(*node.type)}, at {here().quote()}"
         )
     return node
 
@@ -112,7 +112,7 @@ class Nested(KernelScope):
         for name, new in _variables(self.frame).items():
             if new is not counter and self._would_be_lost(self.names.get(name), new):
                 raise TypeError(
-                    f"kernel: {name} is given a new value in the block at {self.source.quoted()}\n"
+                    f"kernel: {name} is given a new value in the block at {self.source.quote()}\n"
                     f"Python runs that only once. Start with a tensor, such as `{name} = "
                     f"pb.zeros((), dtype)`, and change it with `{name} += value` or "
                     f"`{name}[...] = value`; or else use another name in the block."
@@ -175,7 +175,7 @@ class Elements:
 
     @property
     def shape(self) -> Any:
-        return shown(self._shape)
+        return expose_sizes(self._shape)
 
     def __getitem__(self, index: Any) -> Tensor:
         self._record(LOAD, index, [], result := placeholder((), self.dtype))
@@ -183,7 +183,7 @@ class Elements:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not self._output:
-            raise TypeError(f"kernel: an input cannot be written, at {here().quoted()}")
+            raise TypeError(f"kernel: an input cannot be written, at {here().quote()}")
         node = to_store("kernel", value, placeholder((), self.dtype), truncates=True)
         self._record(STORE, index, [scalar("a stored value", node)], None)
 
@@ -192,12 +192,12 @@ class Elements:
         while isinstance(root, Nested):
             root = root.outer
         if root is not self._root:
-            raise TypeError(f"kernel: this array belongs to another call, at {here().quoted()}")
+            raise TypeError(f"kernel: this array belongs to another call, at {here().quote()}")
         items = index if isinstance(index, tuple) else () if index is ... else (index,)
         if len(items) != self.ndim or any(x is ... or x is None or type(x) is slice for x in items):
             raise IndexError(
                 f"kernel: an array of shape {self._shape} takes one integer for each axis, at "
-                f"{here().quoted()}"
+                f"{here().quote()}"
             )
         pairs = zip(items, self._shape, strict=True)
         indices = [check_index(scalar("an index", x, "iu"), size, True) for x, size in pairs]
@@ -205,7 +205,7 @@ class Elements:
 
     def __iter__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(
-            f"kernel: an array can only be used one element at a time, at {here().quoted()}"
+            f"kernel: an array can only be used one element at a time, at {here().quote()}"
         )
 
     __array__ = __bool__ = __iter__

@@ -39,7 +39,7 @@ from pullback._tracing.custom_kernel.recording import KernelScope, Statement
 
 def from_outside(source: Source) -> TypeError:
     return TypeError(
-        f"kernel: a tensor from outside is used at {source.quoted()}\nPass it as an argument. A "
+        f"kernel: a tensor from outside is used at {source.quote()}\nPass it as an argument. A "
         "kernel cannot draw random numbers, and writes only to its outputs."
     )
 
@@ -89,7 +89,7 @@ class Translation:
         if step.shape or not (op is CONSTANT or isinstance(op, Elementwise)):
             raise TypeError(
                 f"kernel: only elementwise functions of scalars work in a kernel, at "
-                f"{step.source.quoted()}\nPass arrays as arguments. Loop with pb.kernel.range, and "
+                f"{step.source.quote()}\nPass arrays as arguments. Loop with pb.kernel.range, and "
                 "branch with pb.kernel.when."
             )
         if op is CONSTANT and type(size := step.params[0]) is Size:

@@ -60,7 +60,7 @@ class DynamicWhile(While):
         ]
 
 
-GROW = DynamicWhile("grow")
+DYNAMIC_WHILE = DynamicWhile("grow")
 
 
 def _pad_carries(inputs: Nodes, params: Params) -> Program:
@@ -125,7 +125,9 @@ def while_dynamic(
     pairs = zip(types, init, strict=True)
     changing = (n for (shape, _), x in pairs for n, m in zip(shape, x.shape, strict=True) if n != m)
     inner = tuple(dict.fromkeys(changing))
-    return emit(GROW, [*init, *used], *programs, inner, tuple(Name(str(n)).size for n in inner))
+    return emit(
+        DYNAMIC_WHILE, [*init, *used], *programs, inner, tuple(Name(str(n)).size for n in inner)
+    )
 
 
 def scan_dynamic(
