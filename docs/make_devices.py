@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pullback as pb
+from pullback._codegen.gpu.legalize import legalize
 from pullback._primitives.extern import ExternCall
 from pullback._runtime.cuda.device import CUDA
 from pullback._runtime.webgpu.device import WebGPU
@@ -38,7 +39,7 @@ def traced(f):
 
 
 def runs(device, program) -> bool:
-    """Whether the device has a library for each routine in `program`."""
+    """Whether the device has a library for each extern call in `program`."""
     lacking = []
 
     def note(step, operands):

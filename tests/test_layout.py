@@ -10,8 +10,6 @@ import pytest
 import pullback as pb
 
 ROOT = Path(pb.__file__).parent
-MAY_HAVE_CYCLES = ("pullback._runtime",)
-MAY_REPEAT_NAMES = ("pullback._files", "pullback._loops", "pullback._codegen", "pullback._runtime")
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +37,6 @@ def find_imports(name, modules):
 
 def find_cycle(modules):
     graph = {name: set(find_imports(name, modules)) for name in modules}
-    for name in graph:
-        if name.startswith(MAY_HAVE_CYCLES):
-            graph[name] = {x for x in graph[name] if not x.startswith(MAY_HAVE_CYCLES)}
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
@@ -64,7 +59,7 @@ def test_every_kind_of_import_counts(back):
 def test_no_two_classes_of_the_core_share_a_name(modules):
     homes = defaultdict(list)
     for name, tree in modules.items():
-        if name.startswith("pullback._") and not name.startswith(MAY_REPEAT_NAMES):
+        if name.startswith("pullback._") and not name.startswith("pullback._files"):
             for node in ast.walk(tree):
                 if isinstance(node, ast.ClassDef):
                     homes[node.name.lstrip("_")].append(name)

@@ -124,12 +124,14 @@ def test_every_candidate_computes_the_same(tmp_path, monkeypatch):
     y /= y.sum(1, keepdims=True)
     tried = []
 
-    def beats(new, old, arrays):
-        results = [run([array.copy() for array in arrays]) for run in (new, old)]
+    def find_gains(new, old, arrays):
+        results = [trial.run([array.copy() for array in arrays]) for trial in (new, old)]
         tried.append(all(np.allclose(a, b) for a, b in zip(*results, strict=True)))
-        return True
+        return {group for group, _ in new.offers}
 
-    monkeypatch.setattr(autotune, "_beats", beats)
+    monkeypatch.setattr(autotune, "MIN_SHARE", 0)
+    monkeypatch.setattr(autotune, "_find_gains", find_gains)
+    monkeypatch.setattr(autotune, "_beats", lambda *_: True)
     state = pb.zeros(210, dtype=pb.float64)
     with pb.config(autotune=True, cache_dir=tmp_path):
         found = pb.jit(attend_and_update)(state, x, w)

@@ -109,7 +109,7 @@ def test_a_kernel_that_is_gone_is_unloaded(shim, monkeypatch):
     f(x)
     before = shim.count("modules")
     with gpu("cuda").context, ThreadPoolExecutor(1) as pool:
-        assert launching.Function(pool.submit(compiling.machine_code, source, "sm_90")).handle
+        assert launching.CUDAFunction(pool.submit(compiling.machine_code, source, "sm_90")).handle
     assert shim.count("modules") == before + 1
     assert f(x).tolist() == [2, 3] and shim.count("modules") == before
 
@@ -145,9 +145,9 @@ def test_a_missing_extra_or_driver_says_what_to_install(shim):
 def test_the_shim_shows_a_missing_barrier(shim):
     script = """
 import cuda_shim, numpy as np, pullback as pb
-from pullback._runtime.cuda import render
+from pullback._codegen import cuda
 cuda_shim.install()
-render._Source._barrier = lambda *_: None
+cuda._CUDASource._barrier = lambda *_: None
 print("agrees:", float(pb.asarray(np.ones(5000), device="cuda").sum()) == 5000)
 """
     assert "agrees: False" in python(script)

@@ -56,7 +56,7 @@ def fenced(size, side, copies=1):
     idle.append(memory)
 
 
-class _Apart(assembler.Layout):
+class _Apart(assembler.MemoryLayout):
     """Each intermediate, and each thread's scratch and private buffers, is passed as an array."""
 
     def __init__(self, steps, calls, arrays, threads):
@@ -137,9 +137,9 @@ def guarded(side, apart=True):
     Unless `apart`, intermediates share one guarded arena, which tests their lifetimes instead.
     """
     _state["side"] = side
-    layout = _Apart if apart else assembler.Layout
+    layout = _Apart if apart else assembler.MemoryLayout
     with (
-        mock.patch.multiple(planning, Layout=layout, CpuPlan=_Planned),
+        mock.patch.multiple(planning, MemoryLayout=layout, CpuPlan=_Planned),
         mock.patch.object(executable, "CpuExecutable", _Executable),
         mock.patch.object(
             plan_cache, "find_entry", lambda *_: None

@@ -150,7 +150,10 @@ class Draw:
             place = self.window(count, size) if _natural(count) else None
             window.append((*place, count) if place else (0, 1, size))
         new = self.node(inner[1], tuple(count for _, _, count in window))
-        return (self.node(inner[0], shape), new), (tuple(window),)
+        old = self.node(inner[0], shape)
+        if inner[1][1:2] == ("old",):  # the pattern reads the window that it then writes
+            new = new.op.bind((views.slice_(old, tuple(window)), new.inputs[1]))
+        return (old, new), (tuple(window),)
 
     def _windows(self, op, inner, shape):
         axis, stride, gap = self.axis(shape[:-1]), self.rng.randint(1, 2), self.rng.randint(1, 2)

@@ -189,7 +189,7 @@ def prove_same_addresses(old, new, groups):
     def addresses(nest, loops):
         for op in nest.ops:
             if not op.attr.buffer.tabulates:
-                _, offset, strides, scales = op.attr
+                _, offset, strides, scales = op.attr[:4]
                 tables = [looked_up(nest.table(arg)) for arg in op.args[: len(scales)]]
                 yield value(Form(offset, tuple(enumerate(strides + scales))), loops + tables)
 

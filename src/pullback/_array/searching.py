@@ -187,7 +187,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
 
 
 def comparable(x1: Any, x2: Any) -> list[Node]:
-    """`promote_operands`, except that integers are not rounded to a narrow float, nor numbers refused."""
+    """`promote_operands`, but it neither rounds integers to a narrow float nor refuses numbers."""
     kinds = [SCALAR_KIND.get(type(x)) or KIND[peek_type(x).dtype] for x in (x1, x2)]
     if not set(kinds) & set("fc"):
         return promote_operands(node_of(x1), node_of(x2))

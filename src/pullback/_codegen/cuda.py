@@ -64,7 +64,7 @@ def _function(name: str, dtype: DType) -> str:
     return name + "f" * (dtype is float32)
 
 
-class _Source(Text):
+class _CUDASource(Text):
     endless = "for (;;)"
 
     def __init__(self, kernel: Kernel) -> None:
@@ -195,4 +195,4 @@ class _Source(Text):
 
 def render(kernel: Kernel, dynamics: int, constants: int) -> str:
     """It takes one structure by value: so many dynamics and then constants, of eight bytes each."""
-    return _Source(kernel).text(dynamics, constants)
+    return _CUDASource(kernel).text(dynamics, constants)

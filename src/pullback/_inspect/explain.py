@@ -26,7 +26,7 @@ from pullback._tracing.boundary import Trace, sources_of
 from pullback._tracing.entry import state_pairs
 
 
-class _Kernel(NamedTuple):
+class _KernelReport(NamedTuple):
     title: str
     remark: str  # on how it runs
     nests: list[Nest]
@@ -53,7 +53,7 @@ class Report:
         self,
         plan: Plan,
         steps: Sequence[Any],
-        kernels: dict[int, _Kernel],
+        kernels: dict[int, _KernelReport],
         workspace: int,
         comment: str,
     ) -> None:
@@ -119,11 +119,11 @@ class Report:
 def _on_cpu(program: Program, reuse: Reuse) -> Report:
     planned = CpuPlan(program, reuse, True, host().machine._replace(threads=options.threads))
 
-    def kernel(launch: Any) -> _Kernel:
+    def kernel(launch: Any) -> _KernelReport:
         nests, threads = [part.nest for part in launch.parts], planned.layout.threads[launch]
         remark = f" in {launch.blocks} blocks on {threads} threads" * (launch.blocks > 1)
         pairs = list(zip(nests, planned.calls[launch], strict=True))
-        return _Kernel(
+        return _KernelReport(
             describe(launch),
             remark,
             nests,
@@ -138,14 +138,14 @@ def _on_cpu(program: Program, reuse: Reuse) -> Report:
 def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
     steps = steps_of(program, reuse, device := gpu(name))
 
-    def kernel(step: Any) -> _Kernel:
+    def kernel(step: Any) -> _KernelReport:
         nest = step.nest
         if isinstance(step, LibraryCall):
-            return _Kernel(summarize(nest), " by a library", [nest], [()], lambda: iter(()))
+            return _KernelReport(summarize(nest), " by a library", [nest], [()], lambda: iter(()))
         remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
             step.rounds != 1
         )
-        return _Kernel(
+        return _KernelReport(
             summarize(nest),
             remark,
             [nest],
@@ -169,8 +169,8 @@ def _quoted(lines: Sequence[str]) -> str:
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
 
-    Print the report for the graph, the kernels, and their source lines, loops, schedules and code. It raises if a
-    size depends on data.
+    Print the report for the graph, the kernels, and their source lines, loops, schedules and code.
+    It raises if a size depends on data.
 
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
     ['exp+multiply+sum[100]']

@@ -120,7 +120,7 @@ def _lane_step(nest: Nest, op: Op, loops: LoopOrder) -> int | None:
 def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
     """Instructions in all, given that what does not change in a loop moves out of it."""
     vector, across = loops.vector, loops.vector is not None and nest.reduced[loops.vector]
-    middle = (*loops.inner, vector) if across else (vector, *loops.inner)
+    middle = (*loops.inner, vector) if across else (vector, *loops.rows, *loops.inner)
     order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
     segments = 2 * bool(loops.breaks)
     trips = [

@@ -175,7 +175,7 @@ class Scheduler:
         return self._launch([(nest, self._choose(grid, lambda: threads.list_rescaled(nest, grid)))])
 
     def _schedule_scan(self, nest: Nest) -> list[Launch]:
-        """Its chunks take three launches to share out, and one to run in turn, with the same bits."""
+        """Three launches share out its chunks, or one runs them in turn, with the same bits."""
         grid, axis = threads.choose_plain_grid(nest, self.machine), nest.reduced.index(True)
         is_heavy = size_hint(work(nest)) >= tuning.BLOCKS * tuning.BLOCK_WORK
         have = size_hint(threads.count_blocks(nest, grid))

@@ -1,4 +1,4 @@
-"""Materialisation: choosing the roots, which get memory. All others are computed wherever they are read."""
+"""Materialisation: choosing the nodes that get memory. The rest are computed where read."""
 
 import math
 from collections import Counter

@@ -26,7 +26,7 @@ from pullback._primitives.opaque import Use
 Schedules: TypeAlias = Callable[[list[Stage]], list[Any]]
 
 
-class _Context(NamedTuple):
+class _PlanContext(NamedTuple):
     machine: Machine
     schedule: Schedules
 
@@ -53,7 +53,7 @@ def make_plan(
         overwritten.get(at) or made.setdefault(index, _buffer(program.results[at], pinned=True))
         for at, index in enumerate(program.outputs)
     ]
-    context = _Context(machine, schedule)
+    context = _PlanContext(machine, schedule)
     steps = _plan_block(program, inputs, outputs, context, set(overwritten.values()))
     early = {buffer.home for step in steps[: _first_safe(steps)] for buffer in step.writes}
     return Plan(program, inputs, outputs, steps, tuple(i for i, _ in reuse if inputs[i] in early))
@@ -82,7 +82,7 @@ def _plan_block(
     program: Program,
     inputs: Sequence[Buffer],
     targets: Sequence[Buffer],
-    context: _Context,
+    context: _PlanContext,
     donated: Collection[Buffer] = (),
 ) -> list[Any]:
     """The steps that leave the outputs of `program` in `targets`, which may be among `inputs`."""
@@ -112,7 +112,9 @@ def _plan_block(
     return [step for step in context.schedule(stages) if type(step) is not Fence]
 
 
-def _lower_all(outputs: list[Node], buffers: dict[Node, Buffer], context: _Context) -> list[Stage]:
+def _lower_all(
+    outputs: list[Node], buffers: dict[Node, Buffer], context: _PlanContext
+) -> list[Stage]:
     order = walk(outputs)
     roots, by_pieces = materialize(order, outputs, context.machine)
     wholes = {
@@ -146,7 +148,7 @@ def _lower_all(outputs: list[Node], buffers: dict[Node, Buffer], context: _Conte
 
 
 def _plan_control(
-    node: Node, results: list[Buffer], lowering: Lowering, context: _Context
+    node: Node, results: list[Buffer], lowering: Lowering, context: _PlanContext
 ) -> list[Stage]:
     carried = len(results) if node.op is WHILE else 0
     pairs = zip(node.inputs[:carried], results, strict=False)

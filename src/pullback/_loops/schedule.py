@@ -81,11 +81,12 @@ class Choices:
 class LoopOrder(NamedTuple):
     """A schedule of plain loops, as their code needs it.
 
-    From the outside in: `outer`, `vector` if it is parallel, `inner`, `vector` if it is reduced,
-    `tile`, and then the body once for each step of the `unrolled` loops.
+    From the outside in: `outer`, `vector` if it is parallel, `rows`, `inner`, `vector` if it is
+    reduced, `tile`, and then the body once for each step of the `unrolled` loops.
     """
 
     outer: tuple[int, ...]
+    rows: tuple[int, ...]  # the parallel loops inside `vector`
     inner: tuple[int, ...]  # the reduced loops
     vector: int | None
     lanes: int
@@ -154,13 +155,16 @@ def apply(nest: Nest, schedule: Schedule) -> LoopOrder:
     plain = [axis for axis in order if axis not in (vector, tile, *unrolled)]
     outer, inner = (tuple(a for a in plain if nest.reduced[a] == kind) for kind in (False, True))
     across = vector is not None and nest.reduced[vector]
+    inside = () if across or vector is None else order[order.index(vector) :]
+    outer, rows = (tuple(a for a in outer if (a in inside) == kind) for kind in (False, True))
     steps: dict[int, int] = {}
     breaks: list[int] = []
     if Opt.PARTITION in last and vector is not None:
-        steps, breaks = piecewise.analyze(nest, vector, (*inner * (not across), *unrolled))
+        steps, breaks = piecewise.analyze(nest, vector, (*rows, *inner * (not across), *unrolled))
     transposes = Opt.TRANSPOSE in last and vector is not None
     return LoopOrder(
         outer,
+        rows,
         inner,
         vector,
         lanes,

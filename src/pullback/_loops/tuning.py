@@ -37,6 +37,7 @@ SUM_CHUNK = 256  # terms of a long sum that are added up by themselves, so that 
 MAX_SPANNED = 6  # vectors. A loop over so few costs more than its steps do
 LATENCY_BOUND = range(20, 64)  # instructions. Two copies hide such a body's latency; more spill
 MIN_SEGMENT = 16  # steps. A loop that would break more often is not partitioned
+STRIP_TILE = 1 << 12  # elements that may be swept in vertical strips, and still stay in L1
 RARITY = 16  # guarded loops are costed as if they ran once in so many times
 MAX_LOOPS = 4  # in a kernel. Outer ones are coalesced through tables, to keep its code short
 TABLE_STEPS = 16, 1024, 1 << 16  # of a coalesced loop: worth a table, enough, and too many

@@ -367,4 +367,4 @@ class _Kink(Elementwise):
 
 # A sum of squares, unchanged. Where the second input is zero, all the squares are, and so is the
 # tangent: this marks that zero as discarded.
-kink: Elementwise = _Kink("kink", lambda x, size: x, "f", [same, same])
+kink: Elementwise = _Kink("kink", lambda *xs: np.broadcast_arrays(*xs)[0], "f", [same, same])

@@ -132,7 +132,7 @@ def _compile(
 
 
 @dataclass(frozen=True)
-class _Pieces:
+class _StageRunner:
     """How the pieces of a staged program run, with all the options that bear on it."""
 
     jitted: bool
@@ -154,7 +154,7 @@ def _with_names(
     if is_staged(program) or not program.free <= sizes.keys():
         jitted = jitted or has_jitted_call(program)
         settings = options.compile, options.check_nans, options.threads, options.autotune
-        pieces = _Pieces(jitted, device, *settings)
+        pieces = _StageRunner(jitted, device, *settings)
         run = partial(stages(expand(program), pieces).run, sizes=sizes)
         return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
     eager = not jitted and options.compile != "always" and device is CPU

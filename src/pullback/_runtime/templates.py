@@ -156,7 +156,7 @@ class _Template:
         return sizes if natural and self._numbers(sizes)[0] == numbers else None
 
 
-class _Family:
+class _PlanFamily:
     def __init__(self) -> None:
         self.samples: list[_Numbers] = []
         self.templates: list[_Template] = []
@@ -177,14 +177,14 @@ class _Family:
         return next(((program, sizes) for program, sizes in found if sizes), None)
 
 
-_families: Cache[_Family] = Cache(capacity=100_000)  # steps
+_families: Cache[_PlanFamily] = Cache(capacity=100_000)  # steps
 
 
 def generalize(program: Program) -> tuple[Program, Sizes] | None:
     """A program with named sizes, and the values that make it this one, which is expanded."""
     sample = _Numbers(program)
     key, sample.rest = Hashed(sample.rest), None
-    family = _families.get(key) or _families.put(key, _Family(), len(program.steps) + 100)
+    family = _families.get(key) or _families.put(key, _PlanFamily(), len(program.steps) + 100)
     if not (found := family.match(sample)) and len(family.samples) < MAX_SAMPLES:
         if all((sample.sizes, sample.bits) != (x.sizes, x.bits) for x in family.samples):
             family.learn(program, sample)

@@ -24,14 +24,14 @@ MAX_IDLE_BLOCKS = 256
 
 # Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.
 # Single operations on a deque are atomic, and `__del__` can run anywhere, so there is no lock.
-_idle: deque[tuple[int, "_Block"]] = deque()
+_idle: deque[tuple[int, "_Allocation"]] = deque()
 
 
 class _Pages(np.ndarray[Any, Any]):
     """The array type of a block. NumPy collapses a chain of plain bases, dropping the lease."""
 
 
-class _Block:
+class _Allocation:
     """Aligned memory. It is not an array, so that blocks compare by identity."""
 
     def __init__(self, size: int) -> None:
@@ -51,9 +51,9 @@ class _Block:
 class _Lease(np.ndarray[Any, Any]):
     """The base of a pooled array. Its block is idle again when the last view is gone."""
 
-    entry: tuple[int, _Block]
+    entry: tuple[int, _Allocation]
 
-    def __del__(self, idle: deque[tuple[int, _Block]] = _idle) -> None:
+    def __del__(self, idle: deque[tuple[int, _Allocation]] = _idle) -> None:
         idle.append(self.entry)
         if self.entry[0] > MAX_IDLE_BYTES // MAX_IDLE_BLOCKS or len(idle) > MAX_IDLE_BLOCKS:
             _trim()
@@ -72,7 +72,7 @@ def _trim() -> None:
         total -= entry[0] * _claim(entry)
 
 
-def _claim(entry: tuple[int, _Block]) -> bool:
+def _claim(entry: tuple[int, _Allocation]) -> bool:
     try:
         _idle.remove(entry)
     except (ValueError, IndexError):  # another thread was quicker
@@ -80,12 +80,12 @@ def _claim(entry: tuple[int, _Block]) -> bool:
     return True
 
 
-def _new_block(size: int) -> _Block:
+def _new_block(size: int) -> _Allocation:
     try:
-        return _Block(size)
+        return _Allocation(size)
     except MemoryError:
         _idle.clear()
-    return _Block(size)
+    return _Allocation(size)
 
 
 def has_room(size: int) -> bool:

@@ -58,14 +58,14 @@ def add_bias(score: Value, bias: Value) -> Value:
     return select(bias <= -largest / 2, bias, lesser(largest, score + bias))
 
 
-class _Matrix(NamedTuple):
+class _StridedMatrix(NamedTuple):
     start: Value
     down: Operand  # elements from one row to the next
     across: Operand = 1
 
 
 class _AttentionWriter(Body):
-    """What both passes do. A block is stored by rows, or transposed so that its lanes are queries."""
+    """What both passes do. A block is stored by rows, or transposed with a query in each lane."""
 
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__(spec)
@@ -84,23 +84,23 @@ class _AttentionWriter(Body):
         self.scores = self.scratch(self.plan.keys, self.width)
         self.sums = self.scratch(self.features + self.plan.rows, self.width)
 
-    def scratch(self, rows: Operand, length: Operand) -> _Matrix:
+    def scratch(self, rows: Operand, length: Operand) -> _StridedMatrix:
         start, self.free = self.free, offset(self.free, rows * length, self.dtype)
-        return _Matrix(start, length)
+        return _StridedMatrix(start, length)
 
-    def block(self) -> tuple[_Matrix, _Matrix]:
+    def block(self) -> tuple[_StridedMatrix, _StridedMatrix]:
         return self.scratch(self.width, self.features), self.scratch(self.features, self.width)
 
-    def at(self, matrix: _Matrix, row: Operand, column: Operand = 0) -> Value:
+    def at(self, matrix: _StridedMatrix, row: Operand, column: Operand = 0) -> Value:
         return offset(offset(matrix.start, row * matrix.down, self.dtype), column, self.dtype)
 
-    def vector(self, matrix: _Matrix, row: Operand, column: Operand) -> Value:
+    def vector(self, matrix: _StridedMatrix, row: Operand, column: Operand) -> Value:
         return load(self.at(matrix, row, column), 0, self.dtype, self.lanes)
 
     def splat(self, value: float) -> Value:
         return self.kernel.constant(value, self.dtype, self.lanes)
 
-    def clear(self, matrix: _Matrix, rows: Operand) -> None:
+    def clear(self, matrix: _StridedMatrix, rows: Operand) -> None:
         for place in self.kernel.loop(0, rows * matrix.down, self.lanes):
             store(matrix.start, place, self.splat(0))
 
@@ -133,9 +133,14 @@ class _AttentionWriter(Body):
             yield column, point.along(axis, column, Lanes(self.lanes, self.extents[axis] - column))
 
     def take(
-        self, which: int, axis: int, rows: _Matrix, transposed: _Matrix, factor: Operand
+        self,
+        which: int,
+        axis: int,
+        rows: _StridedMatrix,
+        transposed: _StridedMatrix,
+        factor: Operand,
     ) -> None:
-        """Copy the queries' rows of an input, and transpose them. Past the last, that one repeats."""
+        """Copy and transpose the queries' rows of an input. The last row fills the rest."""
         for row in self.kernel.loop(0, self.width):
             query = self.head.at(self.m, self.first + lesser(row, self.count - 1))
             for column, point in self.along_features(query, axis):
@@ -143,14 +148,18 @@ class _AttentionWriter(Body):
                 store(self.at(rows, row, column), 0, value)
         self.transpose(rows, transposed, self.width, self.extents[axis])
 
-    def transpose(self, source: _Matrix, target: _Matrix, rows: Operand, columns: Operand) -> None:
+    def transpose(
+        self, source: _StridedMatrix, target: _StridedMatrix, rows: Operand, columns: Operand
+    ) -> None:
         for row in self.kernel.loop(0, rows, self.lanes):
             for column in self.kernel.loop(0, columns, self.lanes):
                 starts = [self.at(source, row + lane, column) for lane in range(self.lanes)]
                 for lane, line in enumerate(load_columns(starts, self.dtype, Lanes(self.lanes))):
                     store(self.at(target, column + lane, row), 0, line)
 
-    def give(self, result: int, along: tuple[int, int], source: _Matrix, factor: Operand) -> None:
+    def give(
+        self, result: int, along: tuple[int, int], source: _StridedMatrix, factor: Operand
+    ) -> None:
         """Store rows of features, one for each query of the block or for each key."""
         whose, axis = along
         first, count = (self.first, self.count) if whose == self.m else (0, self.extents[whose])
@@ -177,11 +186,11 @@ class _AttentionWriter(Body):
             score = add_bias(score, self.read(-1, self.queries[vector].at(self.n, start + key)))
         return select(key.to(self.dtype) < self.seen[vector], score, -math.inf)
 
-    def lying(self, which: int, start: Value, down: int, across: int) -> _Matrix:
+    def lying(self, which: int, start: Value, down: int, across: int) -> _StridedMatrix:
         """The keys or values from `start` on, where they lie, with these loops as its axes."""
         at = self.inputs[which]
         strides = (self.integer(self.ops[at].attr.strides[axis]) for axis in (down, across))
-        return _Matrix(self.locate(at, self.head.at(self.n, start)), *strides)
+        return _StridedMatrix(self.locate(at, self.head.at(self.n, start)), *strides)
 
     def compare(
         self,
@@ -189,8 +198,8 @@ class _AttentionWriter(Body):
         axis: int,
         start: Value,
         count: Value,
-        transposed: _Matrix,
-        target: _Matrix,
+        transposed: _StridedMatrix,
+        target: _StridedMatrix,
     ) -> None:
         """The dot product of each key or value with each query's row."""
         source = self.lying(which, start, self.n, axis)
@@ -210,9 +219,9 @@ class _AttentionWriter(Body):
 
     def multiply(
         self,
-        a: _Matrix,
-        b: _Matrix,
-        c: _Matrix,
+        a: _StridedMatrix,
+        b: _StridedMatrix,
+        c: _StridedMatrix,
         rows: Value,
         depth: Value,
         vectors: int,
@@ -243,7 +252,12 @@ class _AttentionWriter(Body):
                     store(self.at(corner, row, column), 0, new)
 
     def _absorb_nans(
-        self, a: _Matrix, b: _Matrix, rows: Value, depth: Value, totals: list[list[Variable]]
+        self,
+        a: _StridedMatrix,
+        b: _StridedMatrix,
+        rows: Value,
+        depth: Value,
+        totals: list[list[Variable]],
     ) -> None:
         """If a tile holds a NaN, sum it again. That is rare, so the code is short, not fast."""
         probe = reduce(operator.add, (reduce(operator.add, (x.get() for x in y)) for y in totals))
@@ -264,7 +278,7 @@ class _AttentionWriter(Body):
                     total.set(self.vector(self.tile, at, number * self.lanes))
 
 
-class _Forward(_AttentionWriter):
+class _ForwardPass(_AttentionWriter):
     def write(self) -> Kernel:
         for head in self.nested(range(self.m), Point()):
             for _ in self.blocks_of_queries(head):
@@ -310,7 +324,7 @@ class _Forward(_AttentionWriter):
         self.give(0, (self.m, self.e), self.rows, 1)
 
 
-class _Backward(_AttentionWriter):
+class _BackwardPass(_AttentionWriter):
     def write(self) -> Kernel:
         self.has_keys = bool(self.stores.keys() - {0})  # whether it gives their cotangents
         self.out_rows, self.out_transposed = self.block()
@@ -356,7 +370,9 @@ class _Backward(_AttentionWriter):
             )
             self._spread(a, b, c._replace(start=self.at(c, start)), count)
 
-    def _spread(self, weights: _Matrix, rows: _Matrix, sums: _Matrix, count: Value) -> None:
+    def _spread(
+        self, weights: _StridedMatrix, rows: _StridedMatrix, sums: _StridedMatrix, count: Value
+    ) -> None:
         """Add the queries' `rows` to each key's `sums`."""
         vectors = self.plan.vectors
         # Tiles reach past the block, to keys that later queries may see: those must get zeros.
@@ -368,6 +384,6 @@ class _Backward(_AttentionWriter):
             self.multiply(weights, b, c, tiles, self.count, vectors, lambda old, new, _: old + new)
 
 
-def attention_writer(spec: KernelSpec) -> _Forward | _Backward:
+def attention_writer(spec: KernelSpec) -> _ForwardPass | _BackwardPass:
     attends = (op for op in spec.ops if op.opcode is ATTEND)
-    return (_Backward if is_backward(next(attends)) else _Forward)(spec)
+    return (_BackwardPass if is_backward(next(attends)) else _ForwardPass)(spec)

@@ -14,7 +14,7 @@ from pullback._loops import tuning
 from pullback._loops.heuristics.attention import Attention
 from pullback._loops.heuristics.gemm import Gemm
 from pullback._loops.heuristics.gemv import Gemv
-from pullback._loops.heuristics.scatter import Scatter
+from pullback._loops.heuristics.scatter import ShardedScatter
 from pullback._loops.heuristics.sort import MergeSort
 from pullback._loops.ir import Nest, OrderedNest
 from pullback._loops.launches import Part
@@ -30,7 +30,7 @@ WRITERS: dict[type, str] = {
     Gemv: "gemv.GemvWriter",
     Attention: "attention.attention_writer",
     MergeSort: "sort.SortWriter",
-    Scatter: "scatter.ScatterWriter",
+    ShardedScatter: "scatter.ScatterWriter",
 }
 
 

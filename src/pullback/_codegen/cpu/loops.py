@@ -92,7 +92,8 @@ class LoopWriter(Body):
                 self.complete([point])
                 continue
             for vectors in self._vectors(point, 0, self.extents[axis]):
-                self.complete([point.along(axis, *vector) for vector in vectors])
+                for row in self.nested(self.loops.rows, point):
+                    self.complete([row.along(axis, *vector) for vector in vectors])
         return self.kernel
 
     def _accumulators(self, count: int) -> list[Totals]:

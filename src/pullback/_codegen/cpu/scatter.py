@@ -19,14 +19,14 @@ from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import CACHE_LINE, vector_loop
 from pullback._ir.loop_ops import LOAD, STORE
 from pullback._loops import tuning
-from pullback._loops.heuristics.scatter import Scatter
+from pullback._loops.heuristics.scatter import ShardedScatter
 from pullback._support.dtypes import int64, uint8, uint64
 
 
 class ScatterWriter(Body):
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__(spec)
-        self.plan: Scatter = spec.schedule
+        self.plan: ShardedScatter = spec.schedule
         self.owned, self.shard = map(self.integer, (*self.plan.sizes, self.plan.shard))
         self.later = range(self.plan.axis + 1, len(self.extents))
         self.store = next(op for op in self.ops if op.opcode is STORE)

@@ -1,4 +1,4 @@
-"""An ordered nest, such as a custom kernel, on a GPU: a thread for each point, unless points depend on each other."""
+"""A custom kernel on a GPU: a thread for each point, unless points depend on each other."""
 
 from collections.abc import Sequence
 

@@ -55,7 +55,7 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(bool(number)).lower() if dtype is bool_ else str(number)
 
 
-class _Function(Flow):
+class _LLVMFunction(Flow):
     def __init__(self, kernel: Kernel, pause: str | None) -> None:
         super().__init__()
         self.kernel, self.pause = kernel, pause
@@ -241,4 +241,4 @@ class _Function(Flow):
 
 def render(kernel: Kernel, pause: str | None = None) -> str:
     """`pause` is the intrinsic, with its arguments, that eases a spinning core."""
-    return _Function(kernel, pause).text()
+    return _LLVMFunction(kernel, pause).text()

@@ -306,8 +306,9 @@ class _Shader(Text):
 def render(
     kernel: Kernel, bindings: tuple[int | None, ...], dialect: Dialect
 ) -> tuple[str, set[int]]:
-    """`bindings` has, for each dynamic argument, the number of its buffer, `STATUS` or None. Also gives the
-    numbers of the buffers that the shader writes.
+    """`bindings` has, for each dynamic argument, the number of its buffer, `STATUS` or None.
+
+    Also gives the numbers of the buffers that the shader writes.
     """
     shader = _Shader(kernel, bindings, dialect)
     return shader.text(), {int(array[6:]) for array in shader.written if array.startswith("buffer")}

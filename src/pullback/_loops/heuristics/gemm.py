@@ -87,7 +87,7 @@ def _cover(size: Dim, unit: int) -> Dim:
 def _rank_tiles(
     rows: Dim, columns: Dim, lanes: int, parts: int, transposed: bool, far: bool, machine: Machine
 ) -> list[tuple[int, int]]:
-    """First those that waste least, on their edges and on loads that their arithmetic does not hide."""
+    """First those that waste least on edges, and on loads that their arithmetic does not hide."""
 
     def cost(shape: tuple[int, int]) -> float:
         loads = 0.7 / shape[0] + 0.4 / shape[1]  # B comes from further away than A

@@ -141,6 +141,18 @@ def _count_overlapped(nest: Nest, loops: LoopOrder, machine: Machine) -> int:
     return 4 if machine.vector_bytes == 32 and short and not any(nest.reduced) else 2
 
 
+def _share_segments(nest: Nest, schedule: Schedule) -> Schedule:
+    """Finding the breaks of a short row costs more than the row, so a tile of rows shares them."""
+    loops = apply(nest, schedule)
+    if not loops.breaks or not loops.outer or any(nest.reduced) or isinstance(nest, OrderedNest):
+        return schedule
+    *outer, rows = loops.outer
+    order = Directive(Opt.REORDER, None, (*outer, loops.vector, rows, *loops.unrolled))
+    swapped = (order, *schedule[1:])
+    fits = nest.extents[rows] * nest.extents[loops.vector or 0] <= tuning.STRIP_TILE
+    return swapped if fits and apply(nest, swapped).breaks == loops.breaks else schedule
+
+
 def _prefetch_squares(nest: Nest, loops: LoopOrder) -> Schedule:
     """The hardware foresees neither side of a transposition, since both jump about."""
     if loops.tile is None or loops.vector is None or any(nest.reduced):
@@ -202,6 +214,7 @@ class LoopScheduler:
             if (found := _chosen.get(key := (nest.extents, nest.reduced, ops, options))) is None:
                 found = _chosen.put(key, self._finish(self._rank()[0]))
             schedule = found
+        schedule = _share_segments(nest, schedule)
         if not self.is_long:
             return schedule
         loops = apply(nest, schedule)

@@ -18,7 +18,7 @@ from pullback._loops.machine import Machine
 from pullback._loops.schedule import Directive, Opt, Schedule
 
 
-class Scatter(NamedTuple):
+class ShardedScatter(NamedTuple):
     axis: int  # the innermost loop along which the indices change
     lanes: int  # along the last loop, if that is a later one
     index_lanes: int
@@ -52,11 +52,11 @@ def choose_grid(nest: Nest, machine: Machine) -> Schedule:
     return (Directive(Opt.SHARD, None, machine.threads),)
 
 
-def choose_kernel(nest: Nest, shards: int, machine: Machine) -> Scatter:
+def choose_kernel(nest: Nest, shards: int, machine: Machine) -> ShardedScatter:
     axis, (store,), lanes = _find_index_loop(nest), nest.accesses(STORE), count_lanes(nest, machine)
     assert axis is not None
     lanes = min(lanes, 1 << (size_hint(nest.extents[-1]) - 1).bit_length())
     # With few blocks, nearly every vector of indices has some of a block's own.
     index_lanes = machine.vector_bytes // 8 if shards >= tuning.SHARDED_WIDTH else 1
     owned = defer(ceiling, store.span, shards)
-    return Scatter(axis, lanes, index_lanes, tuning.SCATTER_CHUNK, (owned,))
+    return ShardedScatter(axis, lanes, index_lanes, tuning.SCATTER_CHUNK, (owned,))

@@ -26,7 +26,7 @@ def _count_threads(most: int, blocks: int, work: int) -> int:
     return min(most, blocks) if work >= tuning.SERIAL_WORK else 1
 
 
-class Layout:
+class MemoryLayout:
     """Where everything lies. `arrays` are the buffers that the host passes, in order."""
 
     def __init__(
@@ -101,7 +101,9 @@ class Table:
     If `timed`, each launch is followed by a tick with its number in `layout.calls`, or -1.
     """
 
-    def __init__(self, layout: Layout, donated: dict[Buffer, int], timed: bool = False) -> None:
+    def __init__(
+        self, layout: MemoryLayout, donated: dict[Buffer, int], timed: bool = False
+    ) -> None:
         self.layout, self._donated = layout, donated
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
@@ -188,7 +190,7 @@ class Table:
             self._add(vm.LAUNCH, threads, blocks, *(*sides, 1, 1)[:2], *words)
 
 
-def _list_kernels(layout: Layout) -> dict[Hashable, Callable[[], Kernel]]:
+def _list_kernels(layout: MemoryLayout) -> dict[Hashable, Callable[[], Kernel]]:
     """All that can be compiled side by side now, the slowest first."""
     kernels: dict[Hashable, Callable[[], Kernel]] = {}
     for call in sorted(chain(*layout.calls.values()), key=lambda call: not call.scratch_bytes):

@@ -48,23 +48,23 @@ def _beats(new: Run, old: Run, arrays: list[Array]) -> bool:
     return _is_gain(_take_turns(lambda: (_time_run(new, arrays), _time_run(old, arrays))))
 
 
-class _Trial:
+class _TimedPlan:
     """A plan with some picks, which reports the time of each group of launches."""
 
     def __init__(self, planned: Any, runner: Callable[[ExecutionPlan], Run]) -> None:
         self.offers: dict[tuple[int, int], list[Any]] = planned.choices.offers
         self._sites = [launch.site for launch in planned.calls]
-        self._run = runner(planned.assemble(timed=True))
+        self.run = runner(planned.assemble(timed=True))
 
     def time(self, arrays: list[Array]) -> Counter[int]:
         ticks.seen, times = [], Counter[int]()
-        self._run(list(map(memory.copy, arrays)))
+        self.run(list(map(memory.copy, arrays)))
         for (_, start), (number, end) in pairwise(ticks.seen):
             times[self._sites[number]] += (end - start) * (number >= 0)
         return times
 
 
-def _find_gains(new: _Trial, old: _Trial, arrays: list[Array]) -> set[int]:
+def _find_gains(new: _TimedPlan, old: _TimedPlan, arrays: list[Array]) -> set[int]:
     turns = _take_turns(lambda: (new.time(arrays), old.time(arrays)))
     return {site for site in turns[0][1] if _is_gain([(a[site], b[site]) for a, b in turns])}
 
@@ -79,7 +79,7 @@ def search(
     if _time_run(runner(default), arrays) > LONGEST_RUN:
         return default
     picks, tried = Picks(), set[Any]()
-    times = (best := _Trial(plan_with(picks), runner)).time(arrays)
+    times = (best := _TimedPlan(plan_with(picks), runner)).time(arrays)
     costly = {group for group, spent in times.items() if spent >= MIN_SHARE * times.total()}
     while True:
         untried = (
@@ -91,8 +91,8 @@ def search(
         if not (candidates := dict({pair[0][0]: pair for pair in untried}.values())):
             break  # that has the first untried candidate of each group
         tried.update(candidates.items())
-        gains = _find_gains(_Trial(plan_with(picks | candidates), runner), best, arrays)
+        gains = _find_gains(_TimedPlan(plan_with(picks | candidates), runner), best, arrays)
         if won := {site: x for site, x in candidates.items() if site[0] in gains}:
-            best = _Trial(plan_with(picks := picks | won), runner)
+            best = _TimedPlan(plan_with(picks := picks | won), runner)
     tuned: ExecutionPlan = plan_with(picks).assemble() if picks else default
     return tuned if picks and _beats(runner(tuned), runner(default), arrays) else default

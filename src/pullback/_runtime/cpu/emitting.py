@@ -66,7 +66,7 @@ def object_code(kernel: Kernel) -> bytes:
     return _emit(_parse(source_of(kernel)))
 
 
-class _Job:
+class _Compilation:
     def __init__(self, source: str) -> None:
         self._source, self._done = source, threading.Event()
         self._outcome: bytes | BaseException = RuntimeError("the compilation was given up")
@@ -86,7 +86,7 @@ class _Job:
         return self._outcome
 
 
-def _start_helpers(count: int, queue: "SimpleQueue[_Job | None]") -> list[threading.Thread]:
+def _start_helpers(count: int, queue: "SimpleQueue[_Compilation | None]") -> list[threading.Thread]:
     def work() -> None:
         while job := queue.get():
             job.run()
@@ -103,7 +103,11 @@ def _start_helpers(count: int, queue: "SimpleQueue[_Job | None]") -> list[thread
 @contextlib.contextmanager
 def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterator[Iterator[bytes]]:
     """While this thread writes the next kernel, or runs the block, others compile those before."""
-    queue, jobs, threads = SimpleQueue[_Job | None](), list[_Job](), list[threading.Thread]()
+    queue, jobs, threads = (
+        SimpleQueue[_Compilation | None](),
+        list[_Compilation](),
+        list[threading.Thread](),
+    )
     interval = sys.getswitchinterval()
     try:
         # A helper needs the GIL between LLVM's steps, and would wait milliseconds for it each time.
@@ -111,7 +115,7 @@ def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterat
         threads += _start_helpers(min(helpers, len(builds)), queue)
         for build in builds:
             profiling.count("compilations")
-            jobs.append(_Job(source_of(build())))
+            jobs.append(_Compilation(source_of(build())))
             queue.put(jobs[-1])
         yield (_finish(job, helped=bool(threads)) for job in jobs)
     finally:
@@ -127,7 +131,7 @@ def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterat
             thread.join()
 
 
-def _finish(job: _Job, helped: bool) -> bytes:
+def _finish(job: _Compilation, helped: bool) -> bytes:
     if not helped:
         job.run()
     return job.result()

@@ -116,7 +116,7 @@ class CpuExecutable:
             workspace = memory.allocate(self._workspace, int64)
         if type(arrays) is Transaction:
             workspace[vm.FAILED_CHECK] = workspace[vm.POSITION] = 0
-            arrays.progress = _Progress(self, workspace, arrays)
+            arrays.progress = _VMProgress(self, workspace, arrays)
             if self._plan.at_risk:
                 arrays.begin(self._plan.at_risk, can_resume=True)
             results = arrays.results = self.interpret(self._words, workspace, arrays)
@@ -183,7 +183,7 @@ class CpuExecutable:
 
 
 @dataclass(slots=True)
-class _Progress:
+class _VMProgress:
     """A run that stopped leaves its position and all its intermediates in the workspace."""
 
     executable: CpuExecutable

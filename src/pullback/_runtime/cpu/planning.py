@@ -18,7 +18,7 @@ from pullback._loops.schedule import Choices, Directive, Opt
 from pullback._loops.stages import leaves
 from pullback._primitives.fourier import Fourier
 from pullback._runtime.cpu import lapack, vm
-from pullback._runtime.cpu.assembler import Layout, Table
+from pullback._runtime.cpu.assembler import MemoryLayout, Table
 from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
 from pullback._runtime.cpu.extern import BoundCall
 
@@ -57,7 +57,7 @@ class CpuPlan:
             b: t for b, t in zip(outputs, program.results, strict=True) if b not in given
         }
         arrays = [*inputs, *self._fresh, *self.constants]
-        self.layout = Layout(self.plan.steps, self.calls, arrays, machine.threads)
+        self.layout = MemoryLayout(self.plan.steps, self.calls, arrays, machine.threads)
         self.overwritten = {inputs[index]: index for index, _ in reuse}
 
     def assemble(self, timed: bool = False) -> ExecutionPlan:

@@ -16,7 +16,7 @@ from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
 from pullback._runtime.cuda import compiling, extern, matmul
 from pullback._runtime.cuda.driver import Context, check_status, driver, first_gpu
-from pullback._runtime.cuda.launching import Function, Launcher, sweep
+from pullback._runtime.cuda.launching import CUDAFunction, Launcher, sweep
 from pullback._runtime.cuda.libraries import Handles
 from pullback._runtime.gpu.device import CommandList, Device, DeviceBuffer
 from pullback._support.dtypes import Array, bfloat16, float16
@@ -123,13 +123,13 @@ class CUDA(Device):
     def source(self, dispatch: Dispatch) -> str:
         return render(dispatch.kernel(), len(dispatch.dynamics), len(dispatch.constants))
 
-    def compile(self, dispatch: Dispatch) -> Function:
+    def compile(self, dispatch: Dispatch) -> CUDAFunction:
         """While this thread writes the next kernel, others compile those before."""
         work = self.source(dispatch), self.target
         if threading.main_thread().is_alive():  # no thread starts during shutdown
-            return Function(self._compilers.submit(compiling.machine_code, *work))
+            return CUDAFunction(self._compilers.submit(compiling.machine_code, *work))
         (done := Future[bytes]()).set_result(compiling.machine_code(*work))
-        return Function(done)
+        return CUDAFunction(done)
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         return extern.replacement(step, operands)

@@ -21,7 +21,7 @@ BFLOAT, IS_COPIED = 4, 2
 LEGACY_STREAM, NO_STREAM = 1, -1
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         *(("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32)),
         *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
@@ -33,11 +33,11 @@ _OWNER = ("manager", c_void_p), ("deleter", ctypes.PYFUNCTYPE(None, c_void_p))
 
 
 class _Managed(ctypes.Structure):
-    _fields_ = ("tensor", _Tensor), *_OWNER
+    _fields_ = ("tensor", _DLTensor), *_OWNER
 
 
 class _Versioned(ctypes.Structure):
-    _fields_ = ("version", c_int32 * 2), *_OWNER, ("flags", c_uint64), ("tensor", _Tensor)
+    _fields_ = ("version", c_int32 * 2), *_OWNER, ("flags", c_uint64), ("tensor", _DLTensor)
 
 
 # A capsule keeps a pointer to its name, so the names live here.

@@ -1,4 +1,4 @@
-"""The routines of linalg and fft, restated as the calls in `calls.py` and ordinary nodes."""
+"""The extern calls of linalg and fft, restated as the calls in `calls.py` and ordinary nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ from pullback._support.dtypes import KIND, int32, int64, real_of
 MAX_FFT_AXES = 3  # in one plan
 
 
-class _Call(ExternCall):
+class _VendorCall(ExternCall):
     """Its parameters are the shapes of its results, their types, a function and its options."""
 
     sized = (0,)
@@ -65,7 +65,9 @@ class _Call(ExternCall):
 def _called(
     function: Any, inputs: Sequence[Node], types: Sequence[Type], *options: Any
 ) -> list[Node]:
-    return _Call(function.__name__)(*inputs, params=(*zip(*types, strict=True), function, options))
+    return _VendorCall(function.__name__)(
+        *inputs, params=(*zip(*types, strict=True), function, options)
+    )
 
 
 def _status(a: Node) -> Type:
@@ -220,7 +222,7 @@ def replacement(step: Step, operands: list[Node]) -> list[Node] | None:
 
 def steps(nest: Nest, gpu: Any) -> list[Any] | None:
     step, inputs, buffers = extern_of(nest)
-    if type(step.op) is not _Call:
+    if type(step.op) is not _VendorCall:
         return None
     shapes, dtypes = zip(*inputs, *step.shape, strict=True)
     function, options = step.params[2:]

@@ -42,7 +42,7 @@ def sweep(stream: Any) -> None:
             check_status(free(handle))
 
 
-class Function:
+class CUDAFunction:
     """A kernel that may still be compiling."""
 
     def __init__(self, code: Future[bytes]) -> None:

@@ -74,9 +74,9 @@ class LibraryCall(NamedTuple):
 
 
 class QueuedKernel(NamedTuple):
-    """A dispatch at known sizes, or a library call, whose `code` is its `run` and which has no groups.
+    """A dispatch at known sizes, or a library call, with its `run` for `code` and no groups.
 
-    Each dynamic argument is an offset, in bytes of the host's layout, from one of the `slots`, or a number.
+    Each dynamic argument is a number, or an offset from one of the `slots` in the host's bytes.
     """
 
     code: Any
@@ -156,13 +156,13 @@ class Device:
         raise NotImplementedError
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
-        """A routine's results in terms of what the device's library offers, if it has one."""
+        """An extern call's results in terms of what the device's library offers, if it has one."""
         return None
 
     def library_calls(
         self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]
     ) -> list[Any] | None:
-        """The steps of a routine or a large product, if the device has a library for it."""
+        """The steps of an extern call or a large matmul, if the device has a library for it."""
         return None
 
     def width(self, dtype: DType) -> int:

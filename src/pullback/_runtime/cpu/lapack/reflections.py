@@ -80,14 +80,14 @@ class _Lines(NamedTuple):
 
     def dot(self, other: "_Lines", first: Value) -> Number:
         """Of this one's conjugate with the other."""
-        total = _Sum(self.zero(self.lanes))
+        total = _InnerProduct(self.zero(self.lanes))
         for at in self.vectors(first):
             total.add(self.get(at, self.lanes), other.get(at, self.lanes))
         return from_parts(lane_sums(parts(total.get())))
 
     def gather(self, panel: list[Value], weights: "_Lines", *span: Value) -> list[Number]:
         """The sum of some lines, each times the conjugate of its weight."""
-        totals = [_Sum(self.zero(self.lanes)) for _ in panel]
+        totals = [_InnerProduct(self.zero(self.lanes)) for _ in panel]
         for number in self.start.kernel.loop(*span):
             weight = weights.get(number)
             for at, total in zip(panel, totals, strict=True):
@@ -108,7 +108,7 @@ class _Lines(NamedTuple):
         self.spread(panel, [-tau * x for x in self.gather(panel, v, *span)], v, *span)
 
 
-class _Sum:
+class _InnerProduct:
     """Of `conj(x) * y`. Each product of parts has its own sum, so that none waits for another."""
 
     def __init__(self, zero: Number) -> None:
