@@ -1,28 +1,20 @@
 """Joining tensors, and splitting them."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from pullback._array.arguments import axis_of, is_sequence, rename_errors, shape_of, size_of
 from pullback._array.indexing import SLICED
-from pullback._ir.node import Node, data
+from pullback._ir.node import Node
 from pullback._ir.source import called_by_user
 from pullback._primitives import views
-from pullback._primitives.views import narrow, replace_axes, reshape
-from pullback._support import memory
-from pullback._support.devices import CPU
-from pullback._support.dtypes import KIND, Array, canonical
-from pullback._support.options import options
+from pullback._primitives.views import narrow, reshape
+from pullback._support.dtypes import canonical
 from pullback._tensor.conversion import node_of, promote_operands
+from pullback._tensor.eager_join import is_wide, join_eagerly
 from pullback._tensor.parts import link
-from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor, wrap
-
-MANY = 64  # operands
 
 
 def _list_parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> list[Node]:
@@ -38,47 +30,6 @@ def _list_parts(operation: str, arrays: Iterable[Any], dtype: Any = None) -> lis
     return parts
 
 
-def _find_arrays(operands: Sequence[Any]) -> tuple[Sequence[Array], str | None] | None:
-    """Their values and their device, if all are computed, on the CPU, and have no derivative."""
-    if (kinds := set(map(type, operands))) != {Tensor}:
-        return (operands, None) if kinds == {np.ndarray} else None
-    nodes = list(map(read, operands))
-    arrays, devices = [node.value for node in nodes if not node.flags], {x.device for x in nodes}
-    if len(arrays) < len(nodes) or set(map(type, arrays)) != {np.ndarray}:
-        return None
-    return (arrays, CPU if CPU in devices else None) if devices <= {None, CPU} else None
-
-
-def _join_at_once(operands: Any, axis: Any, dtype: Any, stacks: bool) -> Tensor | None:
-    """Many arrays go straight to NumPy, since a node for each would cost more than copying it.
-
-    None leaves all else, and every error, to the usual way.
-    """
-    is_wide = type(operands) in (list, tuple) and len(operands) > MANY and type(axis) is int
-    is_plain = not tracing.scope and options.device is CPU and options.compile != "always"
-    if not (is_wide and is_plain and dtype is None and (found := _find_arrays(operands))):
-        return None
-    (arrays, device), first = found, found[0][0]
-    rank = first.ndim + stacks
-    if first.dtype not in KIND or not -rank <= axis < rank <= views.MAX_AXES:
-        return None
-    shapes, axis = Counter([x.shape for x in arrays]), axis % rank
-    if len({views.without(shape, [axis] * (not stacks)) for shape in shapes}) > 1:
-        return None
-    if stacks and axis == first.ndim:
-        arrays, shapes = [x[..., None] for x in arrays], Counter({(*first.shape, 1): len(arrays)})
-    if any(len(shape) != arrays[0].ndim for shape in shapes):
-        return None
-    length = sum(shape[axis] * count for shape, count in shapes.items())
-    joined = memory.allocate(replace_axes(arrays[0].shape, axis, length), canonical(first.dtype))
-    try:
-        np.concatenate(arrays, axis, out=joined, casting="no")
-    except TypeError:  # their types differ
-        return None
-    shape = replace_axes(first.shape, axis, len(arrays), count=0) if stacks else joined.shape
-    return wrap(data(joined.reshape(shape), None, None, device))
-
-
 def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
     with rename_errors("concat", operation):
         return wrap(views.concat(parts, axis_of(operation, axis, parts[0].shape)))
@@ -86,8 +37,8 @@ def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
 
 def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     """The tensors joined along an axis that they have. None flattens them first."""
-    if (joined := _join_at_once(arrays, axis, dtype, stacks=False)) is not None:
-        return joined
+    if (joined := join_eagerly(arrays, axis, dtype, stacks=False)) is not None:
+        return wrap(joined)
     parts = _list_parts("concat", arrays, dtype)
     if axis is None:
         parts, axis = [reshape(x, (x.size,)) for x in parts], 0
@@ -96,8 +47,8 @@ def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None)
 
 def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
-    if (joined := _join_at_once(arrays, axis, dtype, stacks=True)) is not None:
-        return joined
+    if (joined := join_eagerly(arrays, axis, dtype, stacks=True)) is not None:
+        return wrap(joined)
     parts = _list_parts("stack", arrays, dtype)
     shape = parts[0].shape
     for x in parts:
@@ -107,20 +58,35 @@ def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tens
     return _join("stack", [reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in parts], axis)
 
 
+def _join_by_rank(arrays: Any, vectors: tuple[int, bool], axis: int) -> Tensor | None:
+    """`join_eagerly` along `axis`. For `vectors`, give the axis and whether they are stacked."""
+    if not is_wide(arrays) or not (rank := getattr(arrays[0], "ndim", 0)):
+        return None
+    axis, stacks = vectors if rank == 1 else (axis, False)
+    joined = join_eagerly(arrays, axis, None, stacks)
+    return None if joined is None else wrap(joined)
+
+
 def vstack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the first axis, with vectors as rows."""
+    if (joined := _join_by_rank(arrays, (0, True), 0)) is not None:
+        return joined
     rows = [x if x.ndim > 1 else reshape(x, (1, x.size)) for x in _list_parts("vstack", arrays)]
     return _join("vstack", rows, 0)
 
 
 def hstack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the second axis, or vectors end to end."""
+    if (joined := _join_by_rank(arrays, (0, False), 1)) is not None:
+        return joined
     parts = [x if x.ndim else reshape(x, (1,)) for x in _list_parts("hstack", arrays)]
     return _join("hstack", parts, int(parts[0].ndim > 1))
 
 
 def column_stack(arrays: Iterable[Any], /) -> Tensor:
     """The tensors joined along the second axis, with vectors as columns."""
+    if (joined := _join_by_rank(arrays, (1, True), 1)) is not None:
+        return joined
     parts = _list_parts("column_stack", arrays)
     return _join("column_stack", [x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in parts], 1)
 

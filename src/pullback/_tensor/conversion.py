@@ -12,6 +12,7 @@ from pullback._primitives.views import MAX_AXES, concat, reshape
 from pullback._support import dtypes, memory
 from pullback._support.dtypes import KIND, RANK, Array, DType
 from pullback._support.options import options
+from pullback._tensor.eager_join import join_eagerly
 from pullback._tensor.scope import read
 from pullback._tensor.sharing import borrow_cuda_array, is_on_cuda
 from pullback._tensor.symint import Real, SymInt
@@ -91,6 +92,8 @@ def _from_array(x: Any) -> Node:
 def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
     types = element_types(items)
     if any(issubclass(type_, Tensor | Size | SymInt | Real) for type_ in types):
+        if (stacked := join_eagerly(items, 0, dtype, stacks=True)) is not None:
+            return stacked
         parts = (
             promote_operands(*items) if dtype is None else [node_of(item, dtype) for item in items]
         )
