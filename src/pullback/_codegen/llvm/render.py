@@ -200,11 +200,32 @@ class _LLVMFunction(Flow):
         if dtype is bool_:
             dtype, type_ = uint8, _type(uint8, x.lanes)
             stored = f"{type_} {self.emit(f'zext {stored} to {type_}')}"
+        if mask and address.lanes == 1 < x.lanes and KIND[dtype] in "iu" and dtype.itemsize < 8:
+            stored = self._hide_origin(stored, dtype, x.lanes)
         if mask or address.lanes > 1:
             name, args = self._masked(("store", "scatter"), dtype, x.lanes, address, mask)
             self.intrinsic("void", name, [stored, *args])
         else:
             self.lines.append(f"store {stored}, {self.typed(address)}, align {dtype.itemsize}")
+
+    def _hide_origin(self, typed: str, dtype: DType, lanes: int) -> str:
+        """The same bits, behind a fence, which only floats can pass.
+
+        On AVX-512, LLVM 22 joins a truncation to a masked store. If the mask turns out to have one
+        lane, it then stores that at its old width, over the elements that follow.
+        """
+        own, words = _type(dtype, lanes), max(lanes * dtype.itemsize // 4, 1)
+        floats, is_short = _type(float32, words), lanes * dtype.itemsize < 4
+
+        def cast(typed: str, *steps: tuple[str, str]) -> str:
+            for verb, type_ in steps:
+                typed = f"{type_} {self.emit(f'{verb} {typed} to {type_}')}"
+            return typed
+
+        typed = cast(typed, *[("bitcast", "i16"), ("zext", "i32")] * is_short, ("bitcast", floats))
+        fenced = self.intrinsic(floats, f"arithmetic.fence.{_suffix(float32, words)}", [typed])
+        back = [("bitcast", "i32"), ("trunc", "i16")] * is_short
+        return cast(f"{floats} {fenced}", *back, ("bitcast", own))
 
     def _prefetch(self, value: Value, address: Value) -> None:
         to_write, level = value.detail
