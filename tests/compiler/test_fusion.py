@@ -172,3 +172,26 @@ def test_small_graphs_outside_jit_never_compile():
         assert p.launches == 0
         assert pb.sum(pb.ones(1_000_000) * 3).item() == 3e6
         assert p.launches > 0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, x: sum(xp.roll(x, by, axis) for by in (1, -1) for axis in (0, 1)) - 4 * x,
+        lambda xp, x: xp.pad(x, 2, mode="reflect") * 2,
+        lambda xp, x: xp.pad(x, 1)[2:] + xp.pad(x, 1, mode="edge")[:-2],
+        lambda xp, x: xp.sum(xp.concat([x, x * x], axis=1), axis=1),
+        lambda xp, x: xp.stack([x, -x, x + 1], axis=-1) * 2,
+    ],
+)
+def test_rolls_pads_and_joins_fuse_as_views_do(f):
+    x = tensor(300, 200)
+    assert len(pb.explain(lambda x: f(pb, x), x).kernels) == 1
+    np.testing.assert_allclose(pb.jit(lambda x: f(pb, x))(x), f(np, np.asarray(x)), 1e-5, 1e-5)
+
+
+def test_a_sum_of_products_is_a_contraction():
+    a, b = tensor(100, 90), tensor(90, 80)
+    report = pb.explain(lambda a, b: pb.sum(a[:, :, None] * b, axis=1), a, b)
+    assert len(report.kernels) == 1
+    assert "Gemm" in str(report)

@@ -40,9 +40,9 @@ JOB = """
 """
 
 
-def outcome(folder, **settings):
+def outcome(folder, job=JOB, **settings):
     environment = {**os.environ, "PULLBACK_CACHE_DIR": str(folder), **settings}
-    command = [sys.executable, "-c", textwrap.dedent(JOB)]
+    command = [sys.executable, "-c", textwrap.dedent(job)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
@@ -169,3 +169,28 @@ def test_tuning_repeats_no_effect_and_loses_no_state(tmp_path, monkeypatch):
             pb.realize(pb.jit(bump)(pb.asarray(7)))
     assert len(seen) == 1
     assert state.tolist() == [0, 0, 0]
+
+
+EXTERN_JOB = """
+    import sys
+    import numpy as np
+    import pullback as pb
+
+    @pb.kernel
+    def doubled(i, x, out):
+        out[i] = 2 * x[i]
+
+    def f(xp, a):
+        values = xp.linalg.eigvalsh(a) + xp.linalg.solve(a, xp.linalg.cholesky(a))[0]
+        return xp.fft.rfft(values + xp.linalg.svdvals(a) + xp.linalg.inv(a)[1]).real
+
+    a = np.random.default_rng(0).normal(size=(12, 12))
+    a = a @ a.T + np.eye(12)
+    found = pb.jit(lambda a: doubled(f(pb, a), grid=7, out=pb.Spec(7, a.dtype)))(a)
+    assert np.allclose(found, 2 * f(np, a))
+    print("planned" if "pullback._loops.plan" in sys.modules else "loaded")
+"""
+
+
+def test_plans_with_library_calls_and_custom_kernels_are_kept(tmp_path):
+    assert [outcome(tmp_path, EXTERN_JOB) for _ in range(2)] == ["planned", "loaded"]

@@ -1,6 +1,6 @@
 """WebGPU on an adapter with neither float64 nor 64-bit atomics, as Apple's are.
 
-A process has one adapter, so test_lesser_adapter.py runs these in another. The device is opened
+A process has one adapter, so test_other_adapters.py runs these in another. The device is opened
 without those features, and refuses any shader that uses them.
 """
 

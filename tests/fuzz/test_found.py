@@ -79,3 +79,9 @@ def test_a_guess_that_only_the_layouts_refute_is_dropped():
 @pytest.mark.parametrize("columns", [49, 65, 97])
 def test_a_last_tile_that_steps_back_is_read_within_its_scratch(columns, dtype):
     check(pb.matmul, whole(12, 24, dtype=dtype), whole(24, columns, dtype=dtype))
+
+
+def test_an_axis_of_a_named_size_is_rolled_when_it_is_empty():
+    f = pb.compile(lambda x: pb.roll(x, 5, 0), pb.Spec(("n",)))
+    assert f(pb.zeros(0)).shape == (0,)
+    assert f(pb.arange(3.0)).tolist() == [1, 2, 0]

@@ -1,18 +1,29 @@
 """A short run of random programs, and proof that such a run would notice a fault."""
 
+import contextlib
 import operator
 import sys
 
 import campaign
+import numpy as np
 import pytest
 import rounding
 import trial
 
 import pullback as pb
 from pullback._codegen import elementwise
-from pullback._runtime.cpu import jit
+from pullback._codegen.cpu import calls
+from pullback._ir.loop_ops import Opcode
+from pullback._loops import verifier
+from pullback._loops.ir import Nest, OrderedNest
+from pullback._loops.schedule import Opt, find_microkernel
+from pullback._runtime.cpu import executable, jit
 from pullback._support import disk_cache
 from pullback._support.cache import Cache
+
+
+class Planned(BaseException):
+    pass
 
 
 def test_random_programs_agree_with_the_reference(tmp_path):
@@ -31,6 +42,47 @@ def test_a_miscompile_is_a_mismatch(monkeypatch):
     with pytest.raises(trial.Mismatch, match="differ"):
         for seed in range(10):
             trial.Trial(seed).run()
+
+
+def test_the_generator_reaches_every_construct(monkeypatch):
+    """The programs are only planned here, which is quick."""
+    seen, verify = set(), verifier.verify
+
+    def note(nest, schedule=()):
+        seen.update(op.opcode for op in nest.ops)
+        seen.update(x.opt for x in schedule)
+        seen.add(type(find_microkernel(schedule)))
+        seen.update("predicate" for x in nest.accesses() if x.predicated)
+        verify(nest, schedule)
+
+    def plan(program, sizes, request):
+        executable.plan_for(program, request)
+        raise Planned
+
+    monkeypatch.setattr(verifier, "verify", note)
+    monkeypatch.setattr(executable, "for_sizes", plan)
+    wanted = {*Opcode, *Opt, *calls.WRITERS, "predicate"} - {Nest, OrderedNest}
+    for seed in range(1000):
+        with contextlib.suppress(Planned):
+            trial.Trial(seed).run()
+        if wanted <= seen:
+            break
+    assert wanted - seen == set()
+
+
+@pytest.mark.parametrize("planted", [0, 1, 2])
+def test_judging_by_the_terms_allows_rounding_and_no_more(planted):
+    """One key has nearly all the weight, so the sums cancel."""
+    rng = np.random.default_rng(0)
+    q, k, v, cotangent = rng.uniform(-2, 2, (4, 40, 16)).astype(np.float32)
+    bias = np.float32(8) * (np.arange(40) == 3)
+    _, pull = pb.vjp(lambda *xs: pb.nn.scaled_dot_product_attention(*xs, bias), q, k, v)
+    got = np.array(pb.jit(pull)(cotangent)[planted])
+    judged = list(rounding.judge_attention(q, k, v, cotangent, bias))[planted]
+    assert rounding.is_within_terms(got, *judged)
+    assert not rounding.is_within_terms(got * np.float32(1.001), *judged)
+    cotangent[-1] = 0  # as if a loop had missed its last step
+    assert not rounding.is_within_terms(np.array(pb.jit(pull)(cotangent)[planted]), *judged)
 
 
 @pytest.mark.parametrize(("large", "rounds"), [(2.0**22, False), (2.0**24, True), (0.1, True)])

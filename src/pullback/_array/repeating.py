@@ -112,7 +112,7 @@ def _rolled(x: Node, shift: Any, axis: int) -> Node:
     if isinstance(shift, Tensor):
         by = ops.cast(check_kind("roll", node_of(shift), "iu"), dtypes.int64)
         return rolling.roll(x, ops.remainder(by, size), axis)
-    if (by := size_of("roll", shift, "a shift") % size) == 0:
+    if (by := size_of("roll", shift, "a shift") % larger(size, 1)) == 0:
         return x
     return rolling.roll(x, constant(by, dtypes.int64), axis)
 

@@ -29,6 +29,8 @@ class _Unstorable(Exception):  # noqa: N818 (it is no error)
 
 
 def _title(thing: Any) -> str:
+    if thing is np.linalg.LinAlgError:  # what a factorisation's check raises
+        return "LinAlgError"
     if thing.__module__.partition(".")[0] not in _FIXED_MODULES or "<" in thing.__qualname__:
         raise _Unstorable
     return f"{thing.__module__}.{thing.__qualname__}"
