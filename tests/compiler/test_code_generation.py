@@ -15,7 +15,8 @@ from pullback._primitives.arithmetic import Identity
 from pullback._primitives.elementwise import Elementwise
 from pullback._runtime.cpu import emitting, jit, vm
 
-ELSEWHERE = {"bitcast", "convert", "nextafter"}  # in `elementwise.apply`, as they need the types
+# These need the types, and so stand in `elementwise.apply`. A check is an opcode.
+ELSEWHERE = {"bitcast", "convert", "nextafter", "check_index"}
 
 
 def is_rewritten(op):
