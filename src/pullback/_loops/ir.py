@@ -237,14 +237,19 @@ class Nest(Stage):
         restride: Callable[[tuple[Dim, ...]], Iterable[Dim]],
     ) -> Self:
         """The same body in other loops."""
+        patterns = {access.strides for access in self.accesses(*ADDRESSED)}
+        new, nest = {x: tuple(restride(x)) for x in patterns}, self.blank(extents, reduced)
+        if list(new) == list(new.values()):
+            nest.ops, nest._numbers = self.ops.copy(), self._numbers.copy()
+            nest.sources |= self.sources
+            return nest
 
         def change(op: Op) -> Op:
             if op.opcode not in ADDRESSED:
                 return op
             buffer, start, strides, *rest = op.attr
-            return Op(*op[:3], Access(buffer, start, tuple(restride(strides)), *rest))
+            return Op(*op[:3], Access(buffer, start, new[strides], *rest))
 
-        nest = self.blank(extents, reduced)
         self.copy_into(nest, range(len(self.ops)), change)
         return nest
 
