@@ -85,3 +85,12 @@ def test_an_axis_of_a_named_size_is_rolled_when_it_is_empty():
     f = pb.compile(lambda x: pb.roll(x, 5, 0), pb.Spec(("n",)))
     assert f(pb.zeros(0)).shape == (0,)
     assert f(pb.arange(3.0)).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("step", [1, -1, 2])
+@pytest.mark.parametrize(("filters", "width"), [(1, 5), (1, 40), (3, 40)])
+def test_overlapping_windows_meet_a_filter_that_is_not_contiguous(filters, width, step):
+    def f(x, w):
+        return nn.conv1d(x, w[:, :, ::step])
+
+    check(f, whole(1, 1, 200_000 // width), whole(filters, 1, width * abs(step)))

@@ -43,11 +43,10 @@ class GemvWriter(Body):
         self.sums, self.width = self.integer(self.plan.scratch_bytes, POINTER), self.plan.columns
 
     def write(self) -> Kernel:
-        along_k = self.ops[self.b].attr.strides[self.k] == 1
         for point in self.nested(list_stack_loops(self.extents, self.plan.axes), Point()):
             for first in self.kernel.loop(0, self.extents[self.n], self.width):
                 count = lesser(self.extents[self.n] - first, self.width)
-                (self._by_columns if along_k else self._by_rows)(point, first, count)
+                (self._by_columns if self.plan.dots else self._by_rows)(point, first, count)
                 self._finish(point, first, count)
         return self.kernel
 

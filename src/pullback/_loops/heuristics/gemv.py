@@ -13,6 +13,7 @@ from pullback._support.dtypes import KIND
 
 class Gemv(NamedTuple):
     axes: Axes
+    dots: bool  # whether each result is the dot product of two runs; else rows of B are added up
     lanes: int
     streams: int  # runs of B that are read side by side
     together: int  # rows of A; or vectors of a row of B, if that is what is contiguous
@@ -41,11 +42,15 @@ def always_streams(nest: Nest) -> bool:
     return bool(axes := find_streamed(nest)) and type(is_streamed(nest, axes)) is int  # type: ignore[arg-type]
 
 
+def _has_runs(nest: Nest, axes: Axes) -> bool:
+    """Whether both operands are contiguous along k. Overlapping windows are so along n too."""
+    return all(nest.ops[at].attr.strides[axes.k] == 1 for at in (axes.a, axes.b))
+
+
 def _measure(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
     """Its sizes, and the least and the greatest depth that the layout of B allows."""
-    of_a, of_b = (nest.ops[at].attr.strides for at in (axes.a, axes.b))
-    depths = (1, tuning.MAX_DOT // 4) if of_b[axes.n] == 1 else (1, 0)
-    depths = (tuning.SHALLOW, tuning.MAX_DOT) if of_a[axes.k] == of_b[axes.k] == 1 else depths
+    depths = (1, tuning.MAX_DOT // 4) if nest.ops[axes.b].attr.strides[axes.n] == 1 else (1, 0)
+    depths = (tuning.SHALLOW, tuning.MAX_DOT) if _has_runs(nest, axes) else depths
     rows = 1 if axes.m < 0 else nest.extents[axes.m]
     return rows, nest.extents[axes.n], nest.extents[axes.k], depths
 
@@ -56,19 +61,19 @@ def _streams(rows: int, n: int, k: int, depths: tuple[int, int]) -> int:
 
 
 def _count_columns(nest: Nest, axes: Axes) -> int:
-    return tuning.GEMV_COLUMNS[nest.ops[axes.b].attr.strides[axes.k] != 1]
+    return tuning.GEMV_COLUMNS[not _has_runs(nest, axes)]
 
 
 def choose_kernel(nest: Nest, axes: Axes, machine: Machine) -> Gemv:
     lanes, roomy = machine.vector_bytes // axes.dtype.itemsize, machine.registers > 16
     streams, together = (8, 3) if roomy else (4, 2)
-    if nest.ops[axes.b].attr.strides[axes.k] == 1:
+    if dots := _has_runs(nest, axes):
         rows = 1 if axes.m < 0 else size_hint(nest.extents[axes.m])
         together = rows if rows <= tuning.GEMV_ROWS[0] else 4
         streams = 4 if 4 * together + 6 <= machine.registers else 2
     columns = _count_columns(nest, axes)
     scratch = tuning.GEMV_ROWS[1] * columns * axes.dtype.itemsize
-    return Gemv(axes, lanes, streams, together, columns, (), scratch)
+    return Gemv(axes, dots, lanes, streams, together, columns, (), scratch)
 
 
 def choose_grid(nest: Nest, axes: Axes, machine: Machine) -> Schedule:
