@@ -94,3 +94,13 @@ def test_overlapping_windows_meet_a_filter_that_is_not_contiguous(filters, width
         return nn.conv1d(x, w[:, :, ::step])
 
     check(f, whole(1, 1, 200_000 // width), whole(filters, 1, width * abs(step)))
+
+
+def test_a_matmul_is_stored_where_its_views_are_not_surely_affine():
+    def f(x, w):
+        rows = x.shape[0]
+        return nn.conv1d(pb.concat([x, x])[rows : 9 - rows, None], w[:, None, : 4 - rows])
+
+    x, w = whole(1, 50), whole(20, 3)
+    compiled = pb.compile(f, pb.Spec(("n", "m")), pb.Spec((20, 3)))
+    np.testing.assert_array_equal(compiled(x, w), f(pb.asarray(x), pb.asarray(w)))

@@ -1,6 +1,7 @@
 """Lowering: each materialised node, with all that is inlined into it, becomes loop nests."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pullback._control.attention import FlashAttention, attention_forward
@@ -68,7 +69,8 @@ class Lowering:
         if (chain := find_views_of_matmul(root)) and (
             root.op is matmul or chain[-1] not in self.buffers
         ):
-            return [self._contract(root)]
+            with suppress(NeedsMemory):  # if the views are not affine, they read a stored matmul
+                return [self._contract(root)]
         return [self.fill(root, self.buffers[root], root)]
 
     def _build(
@@ -95,6 +97,8 @@ class Lowering:
                 at = loop - sum(map(len, factors[:axis]))
                 factors[axis][at : at + 1] = extent // period, period
             except NeedsMemory as needs:
+                if all(x in self.buffers for x in needs.args):
+                    raise
                 self.buffers.update((x, Buffer(x.size, x.dtype)) for x in needs.args)
                 factors = unsplit()
             else:
