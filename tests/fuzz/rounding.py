@@ -12,6 +12,7 @@ from pullback import nn
 from pullback._support import dtypes
 
 WIDE = [pb.float32, pb.float32, pb.float64]
+PRODUCTS = "multiply", "mul_no_nan", "chain", "strict"  # of their last two operands
 
 
 def _moderate(m, x, among=WIDE):
@@ -137,7 +138,7 @@ def _units(x):
 def _largest_partial(step, operands):
     """A bound on every partial result, in units, if a step's order of work is not laid down."""
     name, is_complex = step.op.name, step.dtype.kind == "c"
-    multiplies = name in ("prod", "cumprod", "matmul", "multiply", "mul_no_nan", "scatter")
+    multiplies = name in ("prod", "cumprod", "matmul", "scatter", *PRODUCTS)
     if multiplies and is_complex and not all(np.isfinite(x).all() for x in operands):
         return np.inf  # the formula decides which parts are NaN
     if name in ("sum", "cumsum"):
@@ -146,8 +147,8 @@ def _largest_partial(step, operands):
         return np.maximum(_units(operands[0]), 1).prod(step.params[0])
     if name == "matmul":
         return _units(operands[0]) @ _units(operands[1])
-    if name in ("multiply", "mul_no_nan") and is_complex:  # NumPy fuses these products and sums
-        return _units(operands[0]) * _units(operands[1])
+    if name in PRODUCTS and is_complex:  # NumPy fuses these products and sums
+        return _units(operands[-2]) * _units(operands[-1])
     return 0
 
 
@@ -171,6 +172,7 @@ def audit():
 
     with (
         mock.patch("pullback._ir.interpreter.run_checking_nans", watched),
+        mock.patch("pullback._primitives.custom_kernel.run_checking_nans", watched),
         pb.config(check_nans=True),
     ):
         yield rounded
