@@ -195,3 +195,12 @@ def test_a_sum_of_products_is_a_contraction():
     report = pb.explain(lambda a, b: pb.sum(a[:, :, None] * b, axis=1), a, b)
     assert len(report.kernels) == 1
     assert "Gemm" in str(report)
+
+
+def test_a_scatter_along_a_later_axis_stays_within_one_row_at_a_time():
+    x, new, places = tensor(64, 3000), tensor(64, 2000), np.arange(2000) ** 2 % 3000
+    f = pb.jit(lambda x, places, new: x.at[:, places].add(new))
+    assert pb.explain(f, x, places, new).kernels[-1] == "scatter_add[64x2000]"
+    want = np.array(x)
+    np.add.at(want, (slice(None), places), np.asarray(new))
+    np.testing.assert_array_equal(f(x, places, new), want)

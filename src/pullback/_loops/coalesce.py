@@ -19,7 +19,9 @@ from pullback._support.dtypes import int64
 def arrange_loops(nest: Nest) -> Nest:
     if isinstance(nest, OrderedNest):
         return nest
-    if not nest.is_contraction:
+    if any(store.scales for store in nest.accesses(STORE)):
+        nest = _follow_scatter(nest)
+    elif not nest.is_contraction:
         nest = _sort_by_stride(nest)
     elif (
         size_hint(nest.size) >= tuning.MIN_GEMM
@@ -43,12 +45,20 @@ def _is_thin(nest: Nest) -> bool:
 def _sort_by_stride(nest: Nest) -> Nest:
     """With the loops that take small steps in any buffer innermost, which helps a transpose."""
     accesses = [access for access in nest.accesses() if all(access.strides)]
-    if any(nest.reduced) or not accesses or any(a.scales for a in nest.accesses(STORE)):
+    if any(nest.reduced) or not accesses:
         return nest
     axes = sorted(
         range(len(nest.extents)), key=lambda x: -min(abs(size_hint(a.strides[x])) for a in accesses)
     )
     return tabulate(nest, [[axis] for axis in axes])
+
+
+def _follow_scatter(nest: Nest) -> Nest:
+    """With the axes before the indexed ones outermost, so that writes stay within one slice."""
+    (store,), axes = nest.accesses(STORE), range(len(nest.extents))
+    widest = max(map(size_hint, store.scales))
+    order = sorted(axes, key=lambda axis: size_hint(store.strides[axis]) <= widest)
+    return tabulate(nest, [[axis] for axis in order])
 
 
 def _count_steps(nest: Nest, axes: Sequence[int]) -> int:

@@ -117,6 +117,12 @@ def _lane_step(nest: Nest, op: Op, loops: LoopOrder) -> int | None:
     return None if masked and step not in (0, 1) else int(step)
 
 
+def _suits_scalars(nest: Nest, vector: int) -> bool:
+    """An ordered nest does, and so does one whose lanes would be stored far apart."""
+    strides = (abs(size_hint(store.strides[vector])) for store in nest.accesses(STORE))
+    return isinstance(nest, OrderedNest) or max(strides, default=0) > tuning.SHORT
+
+
 def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
     """Instructions in all, given that what does not change in a loop moves out of it."""
     vector, across = loops.vector, loops.vector is not None and nest.reduced[loops.vector]
@@ -131,8 +137,8 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
         pairs = zip(order, trips, strict=True)
         trips = [-(-n // tuning.RARITY) if nest.reduced[axis] else n for axis, n in pairs]
     varies, steps = nest.varies_along(), loops.steps
-    # Scalar code is a real rival here, and does a few instructions in the time of a gather's lane.
-    penalty = 4 if isinstance(nest, OrderedNest) and vector is not None else 1
+    # Where scalar code is a real rival, it does a few instructions in the time of a gather's lane.
+    penalty = 4 if vector is not None and _suits_scalars(nest, vector) else 1
 
     def count(axes: Iterable[int]) -> int:
         depth = max((at + 1 for at, axis in enumerate(order) if axis in axes), default=0)

@@ -31,7 +31,12 @@ from pullback._loops.custom_kernel import lower_custom_kernel
 from pullback._loops.expressions import NeedsMemory, NestBuilder
 from pullback._loops.heuristics.contraction import as_contraction
 from pullback._loops.ir import ATTENTION_LOOPS, Buffer, Nest, Stage
-from pullback._loops.materialize import find_views_of_matmul, is_interleaved, strip_reshape
+from pullback._loops.materialize import (
+    find_views_of_matmul,
+    has_long_piece,
+    is_interleaved,
+    strip_reshape,
+)
 from pullback._loops.stages import Pieces
 from pullback._primitives.contraction import matmul
 from pullback._primitives.indexing import scatter
@@ -59,7 +64,7 @@ class Lowering:
     def lower(self, root: Node) -> Sequence[Stage]:
         if root.op is scatter or (root.op is update and root in self._by_pieces):
             return [self.fill(root.inputs[0], self.buffers[root], root), self._overwrite(root)]
-        if root.op is concat and (root in self._by_pieces or not is_interleaved(root)):
+        if root.op is concat and (root in self._by_pieces or has_long_piece(root)):
             nests = self._concat(root)
             return [Pieces(nests)] if len(nests) > tuning.MAX_STAGES else nests
         if isinstance(root.op, Reduce):
@@ -177,7 +182,8 @@ class Lowering:
                 )
 
             nests.append(self._build(root, x.shape, (), write))
-        return nests
+        # The longest goes first: it streams the rows into the cache for the borders.
+        return sorted(nests, key=lambda nest: -size_hint(nest.size) * is_interleaved(root))
 
     def _overwrite(self, root: Node) -> Nest:
         (x, new, *indices), target = root.inputs, self.buffers[root]

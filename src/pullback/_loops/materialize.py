@@ -47,6 +47,12 @@ def is_interleaved(node: Node) -> bool:
     return all(size == 1 for size in node.shape[node.params[0] + 1 :])
 
 
+def has_long_piece(node: Node) -> bool:
+    """Whether a piece of a concatenation fills whole vectors, and so is best copied by itself."""
+    lengths = (size_hint(x.shape[node.params[0]]) for x in node.inputs)
+    return not is_interleaved(node) or max(lengths) >= tuning.MIN_SEGMENT
+
+
 def strip_reshape(node: Node) -> Node:
     """A reshaped buffer is the same buffer."""
     return node.inputs[0] if node.op is reshape else node

@@ -214,9 +214,8 @@ class LoopScheduler:
             if (found := _chosen.get(key := (nest.extents, nest.reduced, ops, options))) is None:
                 found = _chosen.put(key, self._finish(self._rank()[0]))
             schedule = found
-        schedule = _share_segments(nest, schedule)
-        if not self.is_long:
-            return schedule
+        if not self.is_long:  # strips would keep a long nest from streaming
+            return _share_segments(nest, schedule)
         loops = apply(nest, schedule)
         schedule = _with_lanes(schedule, loops.lanes * _count_overlapped(nest, loops, self.machine))
         if loops.breaks or (loops.transposed and isinstance(nest, OrderedNest)):
