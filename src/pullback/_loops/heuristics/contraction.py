@@ -89,16 +89,24 @@ def find_axes(nest: Nest) -> Axes | None:
     return Axes(rows[-1] if rows else -1, n, nest.reduced.index(True), *found)
 
 
+def is_contiguous_in_k(nest: Nest, axes: Axes) -> bool:
+    """Whether both operands are contiguous along k. Overlapping windows are so along n too."""
+    return all(nest.ops[at].attr.strides[axes.k] == 1 for at in (axes.a, axes.b))
+
+
 @memoize
 def find_gemv(nest: Nest) -> Axes | None:
     """None unless it is a few rows times a matrix, all contiguous along the depth."""
     if (axes := find_axes(nest)) is None:
         return None
     rows, k = 1 if axes.m < 0 else nest.extents[axes.m], nest.extents[axes.k]
-    runs = all(nest.ops[at].attr.strides[axes.k] == 1 for at in (axes.a, axes.b))
     few = size_hint(rows) <= tuning.GEMV_ROWS[0] < size_hint(nest.extents[axes.n])
     deep = type(k) is int and tuning.SHALLOW <= k <= tuning.MAX_DOT
-    return axes if runs and few and deep and KIND[axes.dtype] == "f" else None
+    return (
+        axes
+        if is_contiguous_in_k(nest, axes) and few and deep and KIND[axes.dtype] == "f"
+        else None
+    )
 
 
 @memoize

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pullback._ir.sizes import Dim, ceiling, defer, round_up, size_hint
 from pullback._loops import tuning
-from pullback._loops.heuristics.contraction import Axes, find_axes, find_gemv
+from pullback._loops.heuristics.contraction import Axes, find_axes, find_gemv, is_contiguous_in_k
 from pullback._loops.ir import Nest, memoize
 from pullback._loops.machine import Machine
 from pullback._loops.schedule import Directive, Opt, Schedule
@@ -42,15 +42,10 @@ def always_streams(nest: Nest) -> bool:
     return bool(axes := find_streamed(nest)) and type(is_streamed(nest, axes)) is int  # type: ignore[arg-type]
 
 
-def _has_runs(nest: Nest, axes: Axes) -> bool:
-    """Whether both operands are contiguous along k. Overlapping windows are so along n too."""
-    return all(nest.ops[at].attr.strides[axes.k] == 1 for at in (axes.a, axes.b))
-
-
 def _measure(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
     """Its sizes, and the least and the greatest depth that the layout of B allows."""
     depths = (1, tuning.MAX_DOT // 4) if nest.ops[axes.b].attr.strides[axes.n] == 1 else (1, 0)
-    depths = (tuning.SHALLOW, tuning.MAX_DOT) if _has_runs(nest, axes) else depths
+    depths = (tuning.SHALLOW, tuning.MAX_DOT) if is_contiguous_in_k(nest, axes) else depths
     rows = 1 if axes.m < 0 else nest.extents[axes.m]
     return rows, nest.extents[axes.n], nest.extents[axes.k], depths
 
@@ -61,13 +56,13 @@ def _streams(rows: int, n: int, k: int, depths: tuple[int, int]) -> int:
 
 
 def _count_columns(nest: Nest, axes: Axes) -> int:
-    return tuning.GEMV_COLUMNS[not _has_runs(nest, axes)]
+    return tuning.GEMV_COLUMNS[not is_contiguous_in_k(nest, axes)]
 
 
 def choose_kernel(nest: Nest, axes: Axes, machine: Machine) -> Gemv:
     lanes, roomy = machine.vector_bytes // axes.dtype.itemsize, machine.registers > 16
     streams, together = (8, 3) if roomy else (4, 2)
-    if dots := _has_runs(nest, axes):
+    if dots := is_contiguous_in_k(nest, axes):
         rows = 1 if axes.m < 0 else size_hint(nest.extents[axes.m])
         together = rows if rows <= tuning.GEMV_ROWS[0] else 4
         streams = 4 if 4 * together + 6 <= machine.registers else 2
