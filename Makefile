@@ -2,6 +2,8 @@
 # ARGS goes to the command that it runs: make demo ARGS="--data DIR"
 PYTHON ?= python3
 ARGS ?=
+# A test that hangs ends its worker, and fails with the stack of each thread.
+PYTEST = -m pytest -n 2 -o faulthandler_timeout=400 -o faulthandler_exit_on_timeout=true
 
 .PHONY: demo test fuzz test-devices test-cuda test-peers test-models lint format bench report footprint docs api wheel clean
 
@@ -9,22 +11,22 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest -n 2 $(ARGS)
+	.venv-test/bin/python $(PYTEST) $(ARGS)
 
 fuzz: .venv-test/ready
 	.venv-test/bin/python tests/fuzz/campaign.py $(ARGS)
 
 test-devices: .venv-test/ready
-	.venv-test/bin/python -m pytest -n 2 tests/devices $(ARGS)
+	.venv-test/bin/python $(PYTEST) tests/devices $(ARGS)
 
 # The first line fails where there is no GPU, for which the tests would have a stand-in.
 test-cuda: .venv-cuda/ready
 	.venv-cuda/bin/python -c "import pullback as pb; pb.ones(1, device='cuda')"
-	PULLBACK_TEST_DEVICES=cuda .venv-cuda/bin/python -m pytest -n 2 tests/devices -k "not webgpu"
+	PULLBACK_TEST_DEVICES=cuda .venv-cuda/bin/python $(PYTEST) tests/devices -k "not webgpu"
 	.venv-cuda/bin/python benchmarks/run.py --device cuda $(ARGS)
 
 test-peers: .venv-peers/ready
-	.venv-peers/bin/python -m pytest -n 2 tests/peers $(ARGS)
+	.venv-peers/bin/python $(PYTEST) tests/peers $(ARGS)
 
 test-models: .venv-peers/ready
 	PULLBACK_TEST_MODELS=1 .venv-peers/bin/python -m pytest tests/peers/test_models_real.py $(ARGS)

@@ -1,12 +1,18 @@
-"""Holding Ctrl-C back while Python does something that must not be left half done."""
+"""Keeping Ctrl-C from striking where it would leave something half done, or be lost."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
 
 # An alarm is how programs interrupt themselves after a time. Windows has none.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)]
+
+# A `__del__` that calls the object's `on_delete`, which must be a builtin or a partial of one.
+# Python drops an exception that is raised in a finaliser, so Python code there could lose a Ctrl-C.
+FINALIZER: Any = property(attrgetter("on_delete"))
 
 
 @contextmanager

@@ -5,8 +5,9 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from pullback._support import forking, platform
 from pullback._support.devices import Resident
 from pullback._support.dtypes import Array, DType
+from pullback._support.interrupts import FINALIZER
 
 ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
@@ -23,8 +25,9 @@ MAX_IDLE_BYTES = 1 << 30
 MAX_IDLE_BLOCKS = 256
 
 # Fresh pages cost several times what filling them does, so freed blocks wait here, newest last.
-# Single operations on a deque are atomic, and `__del__` can run anywhere, so there is no lock.
-_idle: deque[tuple[int, "_Allocation"]] = deque()
+# A large one is followed by a None for each further slot that it fills, so the deque's own limit
+# bounds the bytes too. Single operations on it are atomic, so there is no lock.
+_idle: "deque[_Allocation | None]" = deque(maxlen=MAX_IDLE_BLOCKS)
 
 
 class _Pages(np.ndarray[Any, Any]):
@@ -46,37 +49,29 @@ class _Allocation:
         except (OSError, OverflowError, MemoryError):
             raise MemoryError(f"cannot allocate {size:,} bytes for a tensor") from None
         self.bytes = raw[-raw.ctypes.data % alignment :][:size].view(_Pages)
+        self.size, self.padding = size, (None,) * ((size - 1) * MAX_IDLE_BLOCKS // MAX_IDLE_BYTES)
 
 
 class _Lease(np.ndarray[Any, Any]):
     """The base of a pooled array. Its block is idle again when the last view is gone."""
 
-    entry: tuple[int, _Allocation]
-
-    def __del__(self, idle: deque[tuple[int, _Allocation]] = _idle) -> None:
-        idle.append(self.entry)
-        if self.entry[0] > MAX_IDLE_BYTES // MAX_IDLE_BLOCKS or len(idle) > MAX_IDLE_BLOCKS:
-            _trim()
+    on_delete: Callable[[], None]
+    __del__ = FINALIZER
 
 
 class _Loan(np.ndarray[Any, Any]):
     """The base of an array whose owner lets it be overwritten."""
 
 
-def _trim() -> None:
-    waiting = list(_idle)
-    total = sum(size for size, _ in waiting)
-    for count, entry in enumerate(waiting):
-        if total <= MAX_IDLE_BYTES and len(waiting) - count <= MAX_IDLE_BLOCKS:
-            return
-        total -= entry[0] * _claim(entry)
-
-
-def _claim(entry: tuple[int, _Allocation]) -> bool:
+def _claim(block: _Allocation) -> bool:
     try:
-        _idle.remove(entry)
+        _idle.remove(block)
     except (ValueError, IndexError):  # another thread was quicker
         return False
+    if block.padding:
+        with suppress(ValueError, IndexError):
+            for _ in block.padding:
+                _idle.remove(None)
     return True
 
 
@@ -109,15 +104,14 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     if needed < SMALL:
         return np.empty(shape, dtype)
     size = size_class(needed)
-    entry: Any
-    for entry in reversed(list(_idle)):
-        if entry[0] == size and _claim(entry):
+    for block in reversed(list(_idle)):
+        if block and block.size == size and _claim(block):
             break
     else:
-        entry = None  # or it would keep that block from being freed
-        entry = size, _new_block(size)
-    lease = entry[1].bytes.view(_Lease)
-    lease.entry = entry
+        block = None  # or it would keep that block from being freed
+        block = _new_block(size)
+    lease = block.bytes.view(_Lease)
+    lease.on_delete = partial(_idle.extend, (block, *block.padding) * (size <= MAX_IDLE_BYTES))
     return np.ndarray(shape, dtype, lease)
 
 

@@ -15,6 +15,7 @@ from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.gpu.device import DeviceBuffer, Memory
 from pullback._support.devices import DLPACK_CODES, Resident
 from pullback._support.dtypes import bfloat16, canonical, uint16
+from pullback._support.interrupts import FINALIZER
 
 KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 BFLOAT, IS_COPIED = 4, 2
@@ -63,11 +64,10 @@ class _Export:
     before it calls `release`.
     """
 
-    def __init__(self, gpu: Any, release: Callable[[], Any]) -> None:
-        self._ended, self._release = gpu.ended_loans, release
+    __del__ = FINALIZER
 
-    def __del__(self) -> None:
-        self._ended.append(self._release)
+    def __init__(self, gpu: Any, release: Callable[[], Any]) -> None:
+        self.on_delete = partial(gpu.ended_loans.append, release)
 
 
 def exported(x: Resident, stream: int | None, max_version: Any, copy: bool) -> Any:

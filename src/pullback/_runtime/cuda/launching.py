@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from pullback._codegen.workgroups import THREADS
 from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.gpu.device import DeviceBuffer, QueuedKernel
 from pullback._support.cache import Cache
+from pullback._support.interrupts import FINALIZER
 from pullback._support.options import options
 
 MIN_IN_GRAPH, MAX_IN_GRAPH = 3, 1 << 14  # launches
@@ -26,11 +27,10 @@ MAX_LITTER = 64
 
 
 class Owned:
-    def __init__(self, handle: Any, free: Callable[[Any], Any]) -> None:
-        self.handle, self._free, self._litter = handle, free, _litter
+    __del__ = FINALIZER
 
-    def __del__(self) -> None:
-        self._litter.append((self._free, self.handle))
+    def __init__(self, handle: Any, free: Callable[[Any], Any]) -> None:
+        self.handle, self.on_delete = handle, partial(_litter.append, (free, handle))
 
 
 def sweep(stream: Any) -> None:

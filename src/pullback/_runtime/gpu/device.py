@@ -8,6 +8,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from pullback._support import forking, memory
 from pullback._support.cache import Cache
 from pullback._support.devices import Resident
 from pullback._support.dtypes import Array, DType, canonical, int64
+from pullback._support.interrupts import FINALIZER
 
 MAX_KERNELS = 2048  # kept for reuse, besides those that programs hold
 
@@ -41,20 +43,14 @@ class Memory:
     Another library's memory has no pool, and is never written to.
     """
 
-    __slots__ = ("block", "idle", "keeper")
+    __slots__ = ("block", "is_own", "keeper", "on_delete")
+    __del__ = FINALIZER
 
     def __init__(
         self, block: DeviceBuffer, idle: list[DeviceBuffer] | None, keeper: Any = None
     ) -> None:
-        self.block, self.idle, self.keeper = block, idle, keeper
-
-    @property
-    def is_own(self) -> bool:
-        return self.idle is not None
-
-    def __del__(self) -> None:
-        if self.idle is not None:
-            heappush(self.idle, self.block)
+        self.block, self.is_own, self.keeper = block, idle is not None, keeper
+        self.on_delete = partial(heappush, [] if idle is None else idle, block)
 
 
 class LibraryCall(NamedTuple):
