@@ -26,8 +26,9 @@ from pullback._codegen.language import (
 )
 from pullback._codegen.numbers import Number, decode, each_part, encode, from_parts, number, parts
 from pullback._codegen.spec import Argument, KernelSpec, Pattern
+from pullback._codegen.status import BAD_INDEX, BAD_SIZE, FAILED_CHECK
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
-from pullback._ir.loop_ops import ADDRESSED, STORE, Op
+from pullback._ir.loop_ops import ADDRESSED, STORE, Combiner, Op
 from pullback._support.dtypes import DType, extremes, int64, part_count, stored_type, uint8
 
 MAX_STRIDE = 8  # in words of a vector's type. Up to here, wide accesses and shuffles beat a gather
@@ -65,12 +66,15 @@ def all_lanes(x: Any, point: Point) -> Any:
 class Body:
     def __init__(self, spec: KernelSpec) -> None:
         self.spec, self.ops = spec, spec.ops
-        self.kernel = Kernel(NAME, [POINTER, POINTER])
+        self.kernel = self.make_kernel()
         self.extents = [self.integer(extent) for extent in spec.extents]
         # Where the vector loop is partitioned: the step of each op that is affine in a segment,
         # and for those with breaks, the value that the present segment extrapolates to lane 0.
         self.lane_steps: dict[int, int] = {}
         self.segment: dict[int, Value] = {}
+
+    def make_kernel(self) -> Kernel:
+        return Kernel(NAME, [POINTER, POINTER])
 
     def integer(self, source: int | Argument, dtype: DType = int64) -> Value:
         if isinstance(source, Argument):
@@ -138,7 +142,7 @@ class Body:
         if isinstance(op.attr, bytes):
             return number(self.kernel, np.frombuffer(op.attr, op.dtype)[0].item(), op.dtype)
         word = offset(self.kernel.parameters[op.attr.array], op.attr.number, int64)
-        return self._scalar(word, op.dtype, fixed=True)
+        return self.read_scalar(word, op.dtype, fixed=True)
 
     def _apply(self, op: Op, point: Point, *operands: Number) -> Number:
         source = self.ops[op.args[-1]].dtype
@@ -217,7 +221,7 @@ class Body:
         return offset(pointer, self.kernel.ramp(width) * step, op.dtype), None
 
     @staticmethod
-    def _scalar(pointer: Value, dtype: DType, fixed: bool, mask: Value | None = None) -> Number:
+    def read_scalar(pointer: Value, dtype: DType, fixed: bool, mask: Value | None = None) -> Number:
         stored = (
             load(pointer, part, stored_type(dtype), 1, mask, fixed)
             for part in range(part_count(dtype))
@@ -232,7 +236,7 @@ class Body:
     def _read(self, op: Op, point: Point, pointer: Value, step: int | None) -> Number:
         if not step:
             mask = point.lanes.mask() if step is None else None
-            return self._scalar(pointer, op.dtype, op.attr.fixed, mask)
+            return self.read_scalar(pointer, op.dtype, op.attr.fixed, mask)
         count, dtype = part_count(op.dtype), stored_type(op.dtype)
         stored = load_strided(pointer, step * count, count, dtype, point.lanes, op.attr.fixed)
         return from_parts([decode(part, op.dtype) for part in stored])
@@ -254,14 +258,20 @@ class Body:
     def _store(self, op: Op, point: Point, *args: Any) -> None:
         (pointer, step), value = self._place(op, point, args[:-1]), all_lanes(args[-1], point)
         if combiner := op.attr.combiner:
-            both = self._read(op, point, pointer, step), value
-            value = elementwise.apply(combiner.function, op.dtype, op.dtype, (), both)
+            value = self.combine(combiner, op.dtype, self._read(op, point, pointer, step), value)
         stored = [encode(part, op.dtype) for part in parts(value)]
         if step:
             store_strided(pointer, step * len(stored), stored, point.lanes)
         else:
             for at, part in enumerate(stored):
                 store(pointer, at, part, point.lanes.mask() if step is None else None)
+
+    @staticmethod
+    def combine(combiner: Combiner, dtype: DType, old: Number, new: Number) -> Number:
+        return elementwise.apply(combiner.function, dtype, dtype, (), (old, new))
+
+    def fail(self) -> None:
+        """What a kernel does once it has noted a bad index. Most go on."""
 
     def _check(self, op: Op, point: Point, index: Value) -> Value:
         """A bad index is noted for the caller to raise, and is 0 from here on."""
@@ -272,8 +282,11 @@ class Body:
         with self.kernel.when(any_lane(seen)):
             for lane in self.kernel.loop(0, index.lanes):
                 with self.kernel.when(seen.lane(lane)):
-                    store(status, 0, identity)
-                    store(status, 1, index.lane(lane))
+                    store(status, FAILED_CHECK, identity)
+                    store(status, BAD_INDEX, index.lane(lane))
+                    if op.attr[4]:  # the host does not know a local size
+                        store(status, BAD_SIZE, size)
+            self.fail()
         return select(bad, 0, select(index < 0, index + size, index))
 
 

@@ -237,9 +237,18 @@ class Kernel:
         with self._open("loop", [first, last, stride], False) as counter:
             yield counter
 
-    def when(self, condition: Value) -> Any:
-        """`with kernel.when(condition)`, for a scalar condition."""
-        return self._open("when", [condition], True)
+    def when(self, condition: Value, rarely: bool = False) -> Any:
+        """`with kernel.when(condition)`, for a scalar condition. Only a CPU knows `rarely`."""
+        return self._open("seldom" if rarely else "when", [condition], True)
+
+    def either(self, condition: Value) -> Iterator[None]:
+        """It yields twice: where the condition holds, and where it does not. Only for a CPU."""
+        outer, arms = self.block, (Block(self.block, True), Block(self.block, True))
+        for self.block in arms:
+            yield
+            self.block.open = False
+        self.block = outer
+        self.effect("either", None, [condition], arms)
 
     def forever(self) -> Any:
         """`with kernel.forever()`, which repeats until `leave_if`."""

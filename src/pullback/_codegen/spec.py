@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from pullback._ir.local_sizes import find_local
 from pullback._ir.loop_ops import (
     ADDRESSED,
     APPLY,
@@ -85,6 +86,10 @@ class Arguments:
         self.constants.append(value)
         return Argument(1, len(self.constants) - 1)
 
+    def size(self, value: Dim) -> Any:
+        """A constant argument that is an extent, a stride or a bound."""
+        return self.constant(value)
+
     def bind(self, kernel: Any) -> Any:
         """The parameters of a microkernel, with arguments for its sizes and its memory."""
         memory: Buffer | None = getattr(kernel, "memory", None)
@@ -93,6 +98,10 @@ class Arguments:
         return kernel._replace(
             sizes=tuple(map(self.constant, kernel.sizes)), scratch_bytes=scratch, **own
         )
+
+    def find_written(self, nest: Nest) -> Collection[Buffer]:
+        """The buffers that change while the kernel runs."""
+        return nest.writes
 
     def specify(
         self, nest: Nest, fixed: Collection[int], specialize: bool, schedule: Any
@@ -105,19 +114,19 @@ class Arguments:
             if axis in fixed
             else self.dynamic(None, n)
             if isinstance(nest, OrderedNest)  # its code is the same, whether or not it is cut
-            else self.constant(n)
+            else self.size(n)
             for axis, n in enumerate(nest.extents)
         )
         tiny = specialize and len(fixed) == len(nest.extents)
         # A stride across a small matrix only changes with that matrix's fixed extents.
         short = max([tuning.SHORT, *(nest.extents[axis] for axis in fixed if nest.is_contraction)])
         shared: dict[Shape, tuple[Any, ...]] = {}
-        written = nest.writes
+        written = self.find_written(nest)
 
         def generalize(numbers: Shape) -> tuple[Any, ...]:
             if numbers not in shared:
                 shared[numbers] = tuple(
-                    n if type(n) is int and (tiny or abs(n) <= short) else self.constant(n)
+                    n if type(n) is int and (tiny or abs(n) <= short) else self.size(n)
                     for n in numbers
                 )
             return shared[numbers]
@@ -150,7 +159,7 @@ class Arguments:
         if op.opcode is CHECK:
             self._checks.append(op.attr)
             numbers = op.attr.size, op.attr.lowest, len(self._checks)
-            return *map(self.constant, numbers), self.dynamic(STATUS)
+            return *map(self.size, numbers), self.dynamic(STATUS), bool(find_local(op.attr.size))
         if op.opcode is not CONST or not any(op.attr) or KIND[op.dtype] == "b":
             return op.attr
         if specialize and KIND[op.dtype] in "iu":

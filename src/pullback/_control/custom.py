@@ -69,7 +69,7 @@ class Replay(Checkpoint):
     def batch_all(
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
     ) -> tuple[list[Node], Mask]:
-        batch = Batch(batch.size, batch.fresh_samples and batched[0])
+        batch = batch._replace(fresh_samples=batch.fresh_samples and batched[0])
         return super().batch_all(inputs, batched, params, batch)
 
 

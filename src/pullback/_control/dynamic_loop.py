@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pullback._control.loop import Nodes, While, row, while_, with_row
+from pullback._control.loop import Nodes, While, while_
 from pullback._control.scan import Body
+from pullback._control.tape import row, with_row
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import Node, Params, Tangents, Type, constant
 from pullback._ir.program import Program, emit

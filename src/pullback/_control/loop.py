@@ -3,24 +3,31 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pullback._control.branch import fill_inactive, is_delicate, select
+from pullback._control.branch import select
+from pullback._control.flow import ControlFlow, Unsavable
+from pullback._control.predication import choose_masked, predicate
+from pullback._control.reversal import reverse_step
+from pullback._control.tape import Tape, fits_budget
+from pullback._control.updates import select_in_place
+from pullback._ir.data_sizes import measure
 from pullback._ir.interpreter import interpreter
-from pullback._ir.node import Node, Params, Step, Tangents, constant
+from pullback._ir.node import CONSTANT, Node, Params, Step, Tangents, constant
 from pullback._ir.program import Program, emit
-from pullback._ir.sizes import Shape
-from pullback._primitives.arithmetic import add, less, less_equal, right_shift, subtract, where
+from pullback._ir.sizes import Dim, Shape, greatest
+from pullback._primitives.arithmetic import (
+    add,
+    bitwise_and,
+    bitwise_invert,
+)
 from pullback._primitives.higher_order import (
     UNBOUNDED_WORK,
     Batch,
-    HigherOrder,
     Origins,
-    Pullback,
     enclose,
     find_active_outputs,
     find_carry_origins,
     types_of,
 )
-from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.masks import (
     Mask,
     cut,
@@ -32,21 +39,14 @@ from pullback._primitives.masks import (
     spread,
 )
 from pullback._primitives.reductions import max_
-from pullback._primitives.views import zeros
-from pullback._support import dtypes
-from pullback._transforms.autodiff import (
-    accumulate,
-    jvp,
-    narrow_totals,
-    vjp_through,
-    zero_totals,
-)
+from pullback._support.dtypes import int64
+from pullback._transforms.autodiff import Adjoint, jvp, start_totals
 from pullback._transforms.batching import batch_program, force_batched
 
 Nodes = list[Node]
 
 
-class While(HigherOrder):
+class While(ControlFlow):
     """Parameters: the body and the test. Both take the carry and then the other inputs."""
 
     def numpy(self, step: Step) -> Callable[..., Any]:
@@ -84,33 +84,78 @@ class While(HigherOrder):
         final = while_(lambda carry: test.apply(*carry[:carried], *fixed)[0], step, start, free)
         return final[:carried], spread(final[carried:], active)
 
-    def vjp_rule(self, inputs: Nodes, active: Mask, params: Params) -> tuple[Nodes, Pullback]:
+    def count_steps(self, params: Params) -> Dim | None:
+        """It has a bound if it counts its steps, and makes a size with a bound of that count."""
+        body, first = params[0], len(params[0].inputs)
+        for at, (most,) in (
+            (x.inputs[0], x.params[0].atom.most)
+            for x in body.steps
+            if x.op is measure and x.params[0].atom.most
+        ):
+            step = (
+                body.steps[body.outputs[at] - first]
+                if at < len(body.outputs) and body.outputs[at] >= first
+                else None
+            )
+            if step and step.op is add and step.inputs[0] == at and step.inputs[1] >= first:
+                other = body.steps[step.inputs[1] - first]
+                if other.op is CONSTANT and other.params[0] == _ONE:
+                    return greatest(most + 1, 0)
+        return None
+
+    def reverse(
+        self, inputs: Nodes, active: Mask, restored: Mask, params: Params
+    ) -> tuple[Nodes, Adjoint]:
+        """It saves every step's values if they surely fit, and otherwise runs again in chunks."""
         (body, test), carried = params, len(params[0].outputs)
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
-        init, fixed = cut(inputs, carried)
-        trips, *final = while_(
-            lambda state: test.apply(*state[1:], *fixed)[0],
-            lambda state: [add(state[0], 1), *body.apply(*state[1:], *fixed)],
-            [_zero(), *init],
-            fixed,
+        (init, fixed), most = cut(inputs, carried), self.count_steps(params)
+        tape = Tape(reverse_step(body, varied, restored, carried, carried), fixed, while_)
+        is_whole = not tape.step.saved or (
+            most is not None and (any(restored) or fits_budget(most * tape.bytes))
         )
+        if any(restored) and not is_whole:
+            raise Unsavable
 
-        def undo(carry: Nodes, state: Nodes) -> Nodes:
-            dcarry, totals = cut(state, count := sum(varied[:carried]))
-            cotangents_in = vjp_through(
-                body, carry + fixed, varied, spread(dcarry, varied[:carried])
+        def goes_on(_: Node, carry: Nodes) -> Node:
+            more: Node = test.apply(*carry, *fixed)[0]
+            return more
+
+        if is_whole:
+            trips, final, stacks = tape.record(init, most, goes_on)
+        else:
+            trips, *final = while_(
+                lambda state: goes_on(state[0], state[1:]),
+                lambda state: [add(state[0], 1), *body.apply(*state[1:], *fixed)],
+                [constant(0, int64), *init],
+                fixed,
             )
-            return cotangents_in[:count] + list(map(accumulate, totals, cotangents_in[count:]))
 
-        def back(cotangents: Tangents) -> Tangents:
-            start = dense(cotangents, final, varied[:carried])
-            count, shared = len(start), select_masked(fixed, varied[carried:])
-            state = _backwards(body, init, fixed, trips, undo, start + zero_totals(shared))
-            return select_masked(
-                spread(state[:count] + narrow_totals(state[count:], shared), varied), active
-            )
+        def pull(cotangents: Tangents, totals: Tangents) -> tuple[Tangents, dict[int, Node]]:
+            state = dense(cotangents, final, varied[:carried])
+            state += start_totals(totals, select_masked(fixed, varied[carried:]))
+            if is_whole:
+                earlier, state = tape.unwind(trips, final, stacks, state, varied[:carried])
+            else:
+                earlier, state = (
+                    {},
+                    tape.unwind_in_chunks(body, init, trips, state, varied[:carried]),
+                )
+            return select_masked(spread(state, varied), active), earlier
 
-        return final, back
+        return final, make_adjoint(pull, self.origins(params), active, carried)
+
+    def predicate(
+        self, live: Node, inputs: Nodes, masked: Mask, params: Params, in_batch: bool
+    ) -> Nodes:
+        (body, test), (init, fixed) = params, cut(inputs, len(masked))
+        test = predicate(test, (False,), in_batch)
+        return while_(
+            lambda carry: bitwise_and(live, test.apply(*carry, *fixed, live)[0]),
+            lambda carry: body.apply(*carry, *fixed),
+            init,
+            [*fixed, live],
+        )
 
     def batch_all(
         self, inputs: Nodes, batched: Mask, params: Params, batch: Batch
@@ -121,19 +166,20 @@ class While(HigherOrder):
         if ragged:
             marks = (True,) * carried + marks[carried:]
         inputs = force_batched(inputs, batched, marks, batch)
-        each_body = batch_program(body, marks, batch, marks[:carried])[0]
         each_test = batch_program(test, marks, batch)[0]
         if not ragged:
+            each_body = batch_program(body, marks, batch, marks[:carried])[0]
             return emit(self, inputs, each_body, each_test), marks[:carried]
-        init, fixed = cut(inputs, carried)
+        (init, fixed), masked = cut(inputs, carried), choose_masked(body, self.origins(params))
+        each_body = batch_program(
+            predicate(body, masked, True), (*marks, True), batch, marks[:carried]
+        )[0]
 
         def step(state: Nodes) -> Nodes:
             going, *carry = state
-            operands = (
-                fill_inactive(carry + fixed, marks, going) if is_delicate(body) else carry + fixed
-            )
-            carry = select(going, each_body.apply(*operands), carry)
-            return [where(going, each_test.apply(*carry, *fixed)[0], going), *carry]
+            after = each_body.apply(*carry, *fixed, going)
+            carry = select(bitwise_invert(going), carry, after, masked)
+            return [bitwise_and(going, each_test.apply(*carry, *fixed)[0]), *carry]
 
         final = while_(
             lambda state: max_(state[0], [0]), step, each_test.apply(*inputs) + init, fixed
@@ -144,8 +190,19 @@ class While(HigherOrder):
 WHILE = While("while")
 
 
-def _zero() -> Node:
-    return constant(0, dtypes.int64)
+_ONE = constant(1, int64).params[0]
+
+
+def make_adjoint(pull: Any, found: Origins, active: Mask, moving: int) -> Adjoint:
+    """For a loop whose inputs from `moving` on are the same at every step."""
+    places = select_masked(range(len(active)), active)
+    return Adjoint(
+        pull, len(found), tuple(at >= moving for at in places), tuple(at in found for at in places)
+    )
+
+
+def loop_on_first_carry(body: Program, operands: list[Node]) -> list[Node]:
+    return emit(WHILE, operands, body, Program.build(body.inputs, lambda inputs: inputs[:1]))
 
 
 def while_(
@@ -156,62 +213,4 @@ def while_(
 ) -> Nodes:
     """Loop over functions that use no other nodes than the carry and `free`."""
     programs, used = enclose(types_of(init), free, body, lambda carry: [test(carry)])
-    return emit(WHILE, [*init, *used], *programs)
-
-
-def row(stack: Node, index: Node) -> Node:
-    return gather(stack, [index], [0])
-
-
-def with_row(stack: Node, index: Node, value: Node) -> Node:
-    return scatter(stack, value, [index], [0])
-
-
-MIN_SLOTS, MAX_SLOTS, STACK_BYTES = 40, 1024, 4 << 20
-
-
-def _backwards(
-    body: Program,
-    init: Nodes,
-    fixed: Nodes,
-    trips: Node,
-    undo: Callable[[Nodes, Nodes], Nodes],
-    start: Nodes,
-) -> Nodes:
-    """Fold `undo` over the loop's carries, last first, by checkpointing in bounded memory.
-
-    A stack holds earlier carries, each with its step number. To reach a later carry, run the loop
-    on from the top one, and push every carry if they fit, or else the one half way.
-    """
-    size = sum(x.size * x.dtype.itemsize for x in init)
-    slots = max(MIN_SLOTS, min(STACK_BYTES // max(size, 1), MAX_SLOTS) if type(size) is int else 0)
-    stacks = [with_row(zeros((slots, *x.shape), x.dtype), _zero(), x) for x in (_zero(), *init)]
-
-    def advance(state: Nodes, goal: Node) -> Nodes:
-        top, *stacks = state
-        saved = [row(stack, top) for stack in stacks]
-        gap = subtract(goal, saved[0])
-        fits = less(add(top, gap), slots)
-        stop = add(saved[0], where(fits, 1, right_shift(add(gap, 1), 1)))
-        saved = while_(
-            lambda at: less(at[0], stop),
-            lambda at: [add(at[0], 1), *body.apply(*at[1:], *fixed)],
-            saved,
-            [stop, *fixed],
-        )
-        top = add(top, 1)
-        return [top, *(with_row(stack, top, x) for stack, x in zip(stacks, saved, strict=True))]
-
-    def retreat(state: Nodes) -> Nodes:
-        (goal,), memory, folded = cut(state, 1, 1 + len(stacks))
-        top, *filled = while_(
-            lambda s: less(row(s[1], s[0]), goal),
-            lambda s: advance(s, goal),
-            memory,
-            [goal, *fixed],
-        )
-        folded = undo([row(stack, top) for stack in filled[1:]], folded)
-        return [subtract(goal, 1), subtract(top, 1), *filled, *folded]
-
-    state = [subtract(trips, 1), _zero(), *stacks, *start]
-    return while_(lambda s: less_equal(0, s[0]), retreat, state, fixed)[2 + len(stacks) :]
+    return emit(WHILE, [*init, *used], *map(select_in_place, programs))

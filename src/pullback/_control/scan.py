@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from pullback._control.residuals import choose_residuals
+from pullback._control.flow import ControlFlow
+from pullback._control.loop import loop_on_first_carry, make_adjoint
+from pullback._control.predication import predicate
+from pullback._control.reversal import count_bytes, reverse_step
+from pullback._control.tape import fits_budget, row, with_row
+from pullback._control.updates import select_in_place
 from pullback._ir.interpreter import interpreter
-from pullback._ir.node import Node, Params, Step, Tangents
-from pullback._ir.program import emit
+from pullback._ir.node import Node, Params, Step, Tangents, constant
+from pullback._ir.program import Program, emit, replay
 from pullback._ir.sizes import Dim, Shape
+from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.higher_order import (
     Batch,
-    HigherOrder,
     Origins,
-    Pullback,
     enclose,
     find_active_outputs,
     find_carry_origins,
@@ -31,21 +35,16 @@ from pullback._primitives.masks import (
     settle,
     spread,
 )
-from pullback._primitives.views import move_axis, zeros
-from pullback._transforms.autodiff import (
-    accumulate,
-    jvp,
-    narrow_totals,
-    vjp_through,
-    zero_totals,
-)
+from pullback._primitives.views import blank, move_axis
+from pullback._support.dtypes import bool_, int64
+from pullback._transforms.autodiff import Adjoint, jvp, start_totals, vjp_through
 from pullback._transforms.batching import batch_program, force_batched
 
 Body = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 STEP_OVERHEAD = 64  # an interpreted step takes about as long as this many elements of work
 
 
-class Scan(HigherOrder):
+class Scan(ControlFlow):
     """Parameters: the body, how many inputs are carried, how many are scanned, the length,
     and whether it runs backwards. The other inputs are the same at every step. The body gives
     the next carry, and then values that are stacked.
@@ -107,46 +106,50 @@ class Scan(HigherOrder):
         count = len(wanted) - carried
         return carry[:carried] + ys[:count], spread(carry[carried:] + ys[count:], wanted)
 
-    def vjp_rule(
-        self, inputs: list[Node], active: Mask, params: Params
-    ) -> tuple[list[Node], Pullback]:
-        """Saves each step's carry and residuals. The backward loop recomputes the rest."""
+    def count_steps(self, params: Params) -> Dim:
+        return params[3]
+
+    def reverse(
+        self, inputs: list[Node], active: Mask, restored: Mask, params: Params
+    ) -> tuple[list[Node], Adjoint]:
+        """What each step saves is stacked. Past the budget, it checkpoints as `while` does."""
         body, carried, scanned, length, reverse = params
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
-        init, xs, fixed = cut(inputs, carried, scanned)
-        saving, reusing, saved = choose_residuals(body, varied, carried, carried + scanned)
-        kept = [*body.inputs[:carried], *saving.results[len(body.outputs) :]]
+        (_, xs, fixed), moving = cut(inputs, carried, scanned), carried + scanned
+        step = reverse_step(body, varied, restored, carried, moving)
+        if not any(restored) and not fits_budget(length * count_bytes(step.saved)):
+            return emit(self, inputs, *params), _reverse_in_chunks(inputs, active, params)
+        forward = emit(self, inputs, step.forward, *params[1:])
+        outputs, history = cut(forward, len(body.outputs))
+        counts = sum(step.restored), sum(varied[:carried]), sum(varied[carried:moving])
 
-        def forward(carry: list[Node], x: list[Node]) -> tuple[list[Node], list[Node]]:
-            outputs, residuals = cut(saving.apply(*carry, *x, *fixed), len(body.outputs))
-            return outputs[:carried], outputs[carried:] + select_masked(carry + residuals, saved)
+        def pull(cotangents: Tangents, totals: Tangents) -> tuple[Tangents, dict[int, Node]]:
+            program, given = step.backward((*varied[:carried], *present(cotangents[carried:])))
 
-        final, stacked = scan(forward, init, xs, fixed, length, reverse)
-        ys, history = cut(stacked, len(body.outputs) - carried)
-        counts = sum(varied[:carried]), sum(varied[carried : carried + scanned])
+            def run_step(state: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
+                finals, dcarry, sums = cut(state, *counts[:2])
+                x, saved, dy = cut(rows, scanned, len(history))
+                seeds = select_masked(dcarry, select_masked(given[:carried], varied[:carried]))
+                results = program.apply(*x, *fixed, *finals, *saved, *seeds, *dy, *sums)
+                earlier, dcarry, dx, sums = cut(results, *counts)
+                return earlier + dcarry + sums, dx
 
-        def back(cotangents: Tangents) -> Tangents:
-            given = present(cotangents[carried:])
+            start = select_masked(outputs, step.restored)
+            start += dense(cotangents[:carried], outputs[:carried], varied[:carried])
+            start += start_totals(totals, select_masked(fixed, varied[moving:]))
+            rows = [*xs, *history, *dense(cotangents[carried:], outputs[carried:], given[carried:])]
+            state, dxs = scan(run_step, start, rows, fixed, length, not reverse)
+            earlier, dinit, sums = cut(state, *counts[:2])
+            results = select_masked(range(len(outputs)), step.restored)
+            parts = select_masked(spread(dinit + dxs + sums, varied), active)
+            return parts, dict(zip(results, earlier, strict=True))
 
-            def backward(state: list[Node], sliced: list[Node]) -> tuple[list[Node], list[Node]]:
-                dcarry, totals = cut(state, counts[0])
-                past, x, dy = cut(sliced, len(history), scanned)
-                known = [y or zeros(*t) for y, t in zip(spread(past, saved), kept, strict=True)]
-                carry, residuals = cut(known, carried)
-                seeds = spread(dcarry + dy, (*varied[:carried], *given))
-                mask = (*varied, *[False] * len(residuals))
-                cotangents_in = vjp_through(reusing, carry + x + fixed + residuals, mask, seeds)
-                dcarry, dx, parts = cut(cotangents_in, *counts)
-                return dcarry + list(map(accumulate, totals, parts)), dx
+        return outputs, make_adjoint(pull, self.origins(params), active, moving)
 
-            start = dense(cotangents[:carried], final, varied[:carried])
-            start += zero_totals(shared := select_masked(fixed, varied[carried + scanned :]))
-            sliced = [*history, *xs, *filter(None, cotangents[carried:])]
-            state, dxs = scan(backward, start, sliced, fixed, length, not reverse)
-            totals = narrow_totals(state[counts[0] :], shared)
-            return select_masked(spread(state[: counts[0]] + dxs + totals, varied), active)
-
-        return final + ys, back
+    def predicate(
+        self, live: Node, inputs: list[Node], masked: Mask, params: Params, in_batch: bool
+    ) -> list[Node]:
+        return emit(self, [*inputs, live], predicate(params[0], masked, in_batch), *params[1:])
 
     def batch_all(
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
@@ -161,6 +164,48 @@ class Scan(HigherOrder):
 
 
 SCAN = Scan("scan")
+
+
+def as_while_loop(inputs: list[Node], params: Params) -> list[Node]:
+    """The results of a scan, from a loop whose test is its first carry."""
+    body, carried, scanned, length, reverse = params
+    init, others = cut(inputs, carried)
+    stacks = [blank((length, *shape), dtype) for shape, dtype in body.results[carried:]]
+    if length == 0:
+        return init + stacks
+
+    def run_step(nodes: list[Node]) -> list[Node]:
+        (_, i), carry, filled, xs, fixed = cut(nodes, 2, carried, len(stacks), scanned)
+        carry, ys = cut(body.apply(*carry, *(row(x, i) for x in xs), *fixed), carried)
+        following = add(i, -1 if reverse else 1)
+        more = less_equal(0, following) if reverse else less(following, length)
+        return [more, following, *carry, *map(with_row, filled, [i] * len(ys), ys)]
+
+    more = constant(True, bool_) if type(length) is int else less(0, constant(length, int64))
+    start = [more, constant(length - 1 if reverse else 0, int64), *init, *stacks, *others]
+    return loop_on_first_carry(Program.build(types_of(start), run_step), start)[2:]
+
+
+def _reverse_in_chunks(inputs: list[Node], active: Mask, params: Params) -> Adjoint:
+    loop = Program.build(types_of(inputs), lambda nodes: as_while_loop(nodes, params))
+    nothing = (False,) * sum(active)
+    return Adjoint(
+        lambda given, _: (vjp_through(loop, inputs, active, given), {}),
+        len(loop.outputs),
+        nothing,
+        nothing,
+    )
+
+
+def map_in_turn(step: Step, inputs: list[Node], batched: Mask, size: Dim) -> list[Node]:
+    """The results of `step` for each element of a batch, one after another."""
+
+    def run(_: list[Node], rows: list[Node]) -> tuple[list[Node], list[Node]]:
+        return [], replay(
+            step, [x or whole for x, whole in zip(spread(rows, batched), inputs, strict=True)]
+        )
+
+    return scan(run, [], select_masked(inputs, batched), inputs, size, False)[1]
 
 
 def _time_and_batch_swapped(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
@@ -183,5 +228,7 @@ def scan(
 
     types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
     (program,), used = enclose(types, free, run_step)
-    outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
+    outputs = emit(
+        SCAN, [*init, *xs, *used], select_in_place(program), len(init), len(xs), length, reverse
+    )
     return outputs[: len(init)], outputs[len(init) :]

@@ -20,7 +20,7 @@ from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import Factor
 from pullback._primitives.higher_order import CALL, HigherOrder, uses
-from pullback._primitives.indexing import gather, scatter
+from pullback._primitives.indexing import gather, may_repeat, scatter
 from pullback._primitives.masks import Mask, either, select_masked, settle, spread
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.rolling import roll
@@ -201,6 +201,9 @@ def _support(step: Step, node: Node, nodes: list[Node], masks: list[Support]) ->
     full = [_as_node(mask, x.shape) for mask, x in zip(masks[:count], nodes, strict=False)]
     if op is sum_:
         return max_(full[0], step.params[0])
+    if op is scatter and step.params[1] is ops.add and not may_repeat(nodes[2:]):
+        both = ops.bitwise_or(gather(full[0], nodes[2:], step.params[0]), full[1])
+        return scatter(full[0], both, nodes[2:], step.params[0])
     if op is scatter and step.params[1] is ops.add:  # not every GPU can combine single bytes
         x, new = (ops.cast(mask, int32) for mask in full)
         return ops.cast(scatter(x, new, nodes[2:], step.params[0], ops.maximum), bool_)

@@ -1,6 +1,7 @@
 """`pb.explain`: what the compiler makes of a function."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pullback._ir.loop_ops import LOAD, STORE
@@ -8,6 +9,7 @@ from pullback._ir.program import Program
 from pullback._loops.ir import Buffer, Nest
 from pullback._loops.plan import Plan
 from pullback._loops.printer import Printer, summarize
+from pullback._loops.routines import Routine
 from pullback._loops.schedule import Schedule
 from pullback._loops.stages import Control, leaves
 from pullback._runtime.cpu.emitting import source_of
@@ -26,17 +28,36 @@ from pullback._tracing.boundary import Trace, sources_of
 from pullback._tracing.entry import state_pairs
 
 
+def _outline(steps: Sequence[Any], format_step: Callable[[Any], Iterator[str]]) -> Iterator[str]:
+    for step in steps:
+        if not isinstance(step, Control):
+            yield from format_step(step)
+            continue
+        loop = "loop" if step.count is None else f"loop of {step.count} steps"
+        for title, block in zip(
+            [loop] if step.is_loop else ["if", "else"], step.blocks, strict=True
+        ):
+            yield f"{title}:"
+            yield from (f"  {line}" for line in _outline(block, format_step))
+
+
 class _KernelReport(NamedTuple):
     title: str
     remark: str  # on how it runs
     nests: list[Nest]
     schedules: list[Schedule]
     code: Callable[[], Iterator[tuple[Nest, str]]]
+    routine: Routine | None = None
 
     def format_loops(self, printer: Printer) -> Iterator[str]:
-        for nest, schedule in zip(self.nests, self.schedules, strict=True):
+        def format_part(nest: Nest, schedule: Schedule) -> Iterator[str]:
             yield from printer.format_nest(nest)
             yield f"schedule: {printer.format_schedule(schedule)}"
+
+        if routine := self.routine:
+            yield from _outline(routine.stages, lambda x: format_part(*routine.part_of[x][:2]))
+        else:
+            yield from chain(*map(format_part, self.nests, self.schedules))
 
     def lines(self) -> list[str]:
         return list(dict.fromkeys(source.quote() for nest in self.nests for source in nest.sources))
@@ -66,22 +87,15 @@ class Report:
         printer = Printer(names | {buffer: f"in{at}" for at, buffer in enumerate(plan.inputs)})
         self.loops = ["\n".join(kernel.format_loops(printer)) for kernel in kernels.values()]
 
-    def _outline(self, steps: Sequence[Any], indent: str) -> Iterator[str]:
-        for step in steps:
-            if isinstance(step, Control):
-                titles = ["loop"] if len(step.blocks) == 1 else ["if", "else"]
-                for title, block in zip(titles, step.blocks, strict=True):
-                    yield f"{indent}{title}:"
-                    yield from self._outline(block, indent + "  ")
-                continue
-            number, kernel = self._numbered[id(step)]
-            yield f"{indent}kernel {number}: {kernel.title}{kernel.remark}"
-            yield from (f"{indent}    {line}" for line in kernel.lines())
-            yield from (f"{indent}  {line}" for line in self.loops[number].splitlines())
+    def _format_kernel(self, step: Any) -> Iterator[str]:
+        number, kernel = self._numbered[id(step)]
+        yield f"kernel {number}: {kernel.title}{kernel.remark}"
+        yield from (f"    {line}" for line in kernel.lines())
+        yield from (f"  {line}" for line in self.loops[number].splitlines())
 
     def __repr__(self) -> str:
         workspace = f"workspace: {self._workspace:,} bytes"
-        return "\n".join([self.graph, "", *self._outline(self._steps, ""), workspace])
+        return "\n".join([self.graph, "", *_outline(self._steps, self._format_kernel), workspace])
 
     def __str__(self) -> str:
         listings = [repr(self)]
@@ -122,13 +136,14 @@ def _on_cpu(program: Program, reuse: Reuse) -> Report:
     def kernel(launch: Any) -> _KernelReport:
         nests, threads = [part.nest for part in launch.parts], planned.layout.threads[launch]
         remark = f" in {launch.blocks} blocks on {threads} threads" * (launch.blocks > 1)
-        pairs = list(zip(nests, planned.calls[launch], strict=True))
+        pairs = list(zip(nests, planned.calls[launch], strict=False))  # a routine has one call
         return _KernelReport(
             describe(launch),
             remark,
             nests,
             [part.schedule for part in launch.parts],
             lambda: ((x, source_of(call.kernel())) for x, call in pairs),
+            launch if isinstance(launch, Routine) else None,
         )
 
     plan, kernels = planned.plan, {id(launch): kernel(launch) for launch in planned.calls}
@@ -180,12 +195,12 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     trace = Trace(
         "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources
     )
-    if is_staged(trace.program):
+    device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
+    if is_staged(trace.program, device is CPU):
         raise ValueError(
             "explain: a size depends on data, so the function runs in stages that are planned as "
             "it goes; pb.profile lists the kernels of a call"
         )
-    device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
     if device is CPU:
         return _on_cpu(trace.program, state_pairs(trace))
     return _on_gpu(trace.program, state_pairs(trace), device)

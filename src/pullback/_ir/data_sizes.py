@@ -13,6 +13,10 @@ from pullback._ir.sizes import Dim, Name, Size, names_in, serial
 from pullback._support.dtypes import bool_
 
 
+class RaggedError(TypeError):
+    """A size differs between the elements of a batch."""
+
+
 class _Registry:
     in_use = False  # programs skip the search for binders until a first one exists
 
@@ -42,7 +46,7 @@ class Measure(Primitive):
         return names_in(params)
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
-        raise TypeError(
+        raise RaggedError(
             "vmap: a size depends on data that varies over the batch, at "
             f"{inputs[0].source.quote()}\nKeep the size fixed, for example with pb.where."
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -86,10 +86,19 @@ class Program:
     @cached_property
     def free(self) -> frozenset[Name]:
         """The symbolic sizes whose values its caller supplies."""
-        return names_in(self.inputs).union(*map(find_names, self.steps)) - self.bound
+        bounds = (names_in(name.most) for name in self.bound)
+        return names_in(self.inputs).union(*map(find_names, self.steps), *bounds) - self.bound
 
-    def interpret(self, arguments: Sequence[Any], rule: Callable[[Step, list[Any]], Any]) -> Any:
-        """Run `rule` on each step. For a step with several results, it returns a list."""
+    def interpret(
+        self,
+        arguments: Sequence[Any],
+        rule: Callable[[Step, list[Any]], Any],
+        wanted: Iterable[int] | None = None,
+    ) -> Any:
+        """Run `rule` on each step. For a step with several results, it returns a list.
+
+        This gives the outputs, or the `wanted` values.
+        """
         values = list(arguments)
         with attributed_to(None):
             for step in self.steps:
@@ -97,7 +106,7 @@ class Program:
                 operands = [values[index] for index in step.inputs]
                 picked = step.op is PICK
                 values.append(operands[0][step.params[0]] if picked else rule(step, operands))
-        return [values[index] for index in self.outputs]
+        return [values[index] for index in (self.outputs if wanted is None else wanted)]
 
     def apply(self, *arguments: Node) -> list[Node]:
         """Copy the steps onto `arguments`."""
@@ -119,16 +128,10 @@ class Program:
         """This program with its named sizes filled in."""
         if self.free.isdisjoint(sizes) and self.bound.isdisjoint(sizes):
             return self
-
-        def fill(param: Any) -> Any:
-            return (
-                param.with_sizes(sizes)
-                if hasattr(param, "with_sizes")
-                else substitute(param, sizes)
-            )
+        sizes = rename_bounded(self.bound, sizes)
 
         def rule(step: Step, operands: list[Node]) -> Any:
-            return replay(step._replace(params=tuple(map(fill, step.params))), operands)
+            return replay(fill_sizes(step, sizes), operands)
 
         return Program.build(substitute(self.inputs, sizes), lambda xs: self.interpret(xs, rule))
 
@@ -147,6 +150,26 @@ class Program:
             for inner in inner_programs(step.params):
                 lines += [f"    {line}" for line in str(inner).splitlines()]
         return "\n".join([*lines, f"  return {', '.join(f'v{i}' for i in self.outputs)}"])
+
+
+def rename_bounded(names: Iterable[Name], sizes: Sizes) -> Sizes:
+    """`sizes`, and a new name for each of `names` whose bound they change."""
+    found = dict(sizes)
+    for name in sorted(names, key=lambda name: name.serial):
+        if name not in found and not names_in(name.most).isdisjoint(found):
+            found[name] = name.renamed(found).size
+    return found
+
+
+def fill_sizes(step: Step, sizes: Sizes) -> Step:
+    """`step` with other sizes in its parameters, and in the programs among them."""
+
+    def fill(param: Any) -> Any:
+        if isinstance(param, Program) and not step.op.binds(step.params):  # its own names hide ours
+            return param.with_sizes({n: sizes[n] for n in param.free if n in sizes})
+        return param.with_sizes(sizes) if hasattr(param, "with_sizes") else substitute(param, sizes)
+
+    return step._replace(params=tuple(map(fill, step.params)))
 
 
 def show(step: Step) -> str:

@@ -13,7 +13,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -57,6 +57,8 @@ class Name(_Atom):
     depends on data, and `binders` are the nodes that find its value.
     """
 
+    is_local = False  # whether it changes while compiled code runs; see `local_sizes.py`
+
     def __init__(
         self, text: str, assumed: list[Dim] | None = None, example: int | None = None
     ) -> None:
@@ -64,6 +66,13 @@ class Name(_Atom):
         self.text, self.assumed, self.example = text, assumed, example
         self.names, self.hint = frozenset([self]), max(example or 0, MIN_HINT)
         self.binders: list[Any] = []
+
+    def renamed(self, sizes: Sizes) -> Name:
+        """A new name for the same kind of value, in a program with these `sizes` filled in."""
+        name = Name(self.text)
+        name.most, name.is_local = substitute(self.most, sizes), self.is_local
+        name.hint = min(self.hint, *map(size_hint, name.most)) if name.most else self.hint
+        return name
 
     def __repr__(self) -> str:
         return self.text
@@ -75,13 +84,15 @@ class Applied(_Atom):
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__()
         self.function, self.args, self.names = function, args, names_in(args)
-        if function is operator.floordiv:
-            self.natural = all(map(_never_negative, args))
+        if function in (operator.floordiv, greatest, least):
+            with none_empty(()):
+                signs = [surely_at_most(0, x) for x in args]
+            self.natural = any(signs) if function is greatest else all(signs)
         self.most = args if function is min else ()
 
     @cached_property
     def hint(self) -> Any:
-        return self.function(*_map_sizes(self.args, _hint_argument))
+        return self.function(*map_sizes(self.args, _hint_argument))
 
     def __repr__(self) -> str:
         if self.function is operator.floordiv:
@@ -277,6 +288,20 @@ def smaller(a: Dim, b: Dim) -> Dim:
     return a if surely_at_most(a, b) else b if surely_at_most(b, a) else _extreme(min, a, b)
 
 
+def greatest(a: Dim, b: Dim) -> Dim:
+    """`larger`, for integers of any sign."""
+    if surely_at_most(a, b) or surely_at_most(b, a):
+        return b if surely_at_most(a, b) else a
+    return _extreme(greatest, a, b)
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    """`smaller`, for integers of any sign."""
+    if surely_at_most(a, b) or surely_at_most(b, a):
+        return a if surely_at_most(a, b) else b
+    return _extreme(least, a, b)
+
+
 def _extreme(which: Callable[..., Any], a: Dim, b: Dim) -> Dim:
     return defer(which, *sorted((a, b), key=str))
 
@@ -291,35 +316,108 @@ _known = _Known()
 @contextmanager
 def none_empty(sizes: Iterable[Size]) -> Iterator[None]:
     """Within this block, proofs may use that these sizes are at least 1."""
-    before, least = _known.least, dict[_Atom, int]()
+    before, floors = _known.least, dict[_Atom, int]()
     for size in sizes:
         (term, factor), *more = size.terms.items()
         if factor > 0 and not any(other for other, _ in more):
             lowest = -((size.terms.get((), 0) - 1) // factor)  # of the term's product
             for atom in term:
-                least[atom] = max(least.get(atom, 0), lowest if len(term) == 1 else lowest > 0)
-    _known.least = least
+                floors[atom] = max(floors.get(atom, 0), lowest if len(term) == 1 else lowest > 0)
+    _known.least = floors
     try:
         yield
     finally:
         _known.least = before
 
 
-def _never_negative(size: Dim, least: Mapping[_Atom, int] = {}) -> bool:
+def _never_negative(size: Dim, floors: Mapping[_Atom, int] = {}) -> bool:
     if type(size) is not Size:
         return bool(size >= 0)
     if not all(atom.natural for term in size.terms for atom in term):
         return False
-    if min(size.terms.values()) < 0 and least:
-        size = size.evaluate(lambda atom: atom.size + least.get(atom, 0))
+    if min(size.terms.values()) < 0 and floors:
+        size = size.evaluate(lambda atom: atom.size + floors.get(atom, 0))
     return min(_terms(size).values()) >= 0
 
 
 def surely_at_most(a: Dim, b: Dim) -> bool:
-    if _never_negative(b - a, _known.least):
+    if _never_negative(room := b - a, _known.least):
         return True
+    if type(room) is not Size:
+        return False
+    if bounded := find_bounded(room):
+        excess = upper_bound(-room, bounded)
+        if excess is not None and surely_at_most(excess, 0):
+            return True
     atom = a.atom if type(a) is Size else None
     return atom is not None and any(surely_at_most(most, b) for most in atom.most)
+
+
+def find_bounded(size: Dim) -> frozenset[Name]:
+    """Its names that have a bound, as a loop's counter does, and those in these bounds."""
+    found = frozenset([name for name in names_in(size) if name.most])
+    return found.union(*(find_bounded(name.most) for name in found))
+
+
+@_remembered
+def upper_bound(size: Dim, names: frozenset[Name]) -> Dim | None:
+    """A size without these `names` that is never less, if there is one."""
+    with none_empty(()):  # the answer is kept, and so may assume nothing
+        return _eliminate(size, names)
+
+
+def _eliminate(size: Dim, names: frozenset[Name]) -> Dim | None:
+    """The newest name goes first, as in Fourier-Motzkin, since its bound only has older ones."""
+    atoms = {atom for term in _terms(size) for atom in term if not names.isdisjoint(atom.names)}
+    if not atoms:
+        return size
+    atom: Any = max(atoms, key=lambda x: (max(name.serial for name in x.names), x.serial))
+    slope, rest = _factor_out(size, atom)
+    rises, falls = _never_negative(slope), _never_negative(-slope)
+    if not (rises or falls) or (names_in(slope) & atom.names and not atom.natural):
+        return _bound_by_terms(size, names)
+    if type(atom) is Name:
+        end = (*atom.most, None)[0] if rises else 0
+        return None if end is None else upper_bound(rest + slope * end, names)
+    if atom.function in (operator.floordiv, ceiling):
+        return _bound_quotient(atom, slope, rest, names)
+    if atom.function not in (min, max, least, greatest):
+        return upper_bound(rest, names) if falls and atom.natural else None
+    bounds = [upper_bound(rest + slope * x, names) for x in atom.args]
+    if rises == (atom.function in (max, greatest)):
+        return None if None in bounds else reduce(greatest, bounds)
+    known = [x for x in bounds if x is not None]
+    return reduce(least, known) if known else None
+
+
+def _factor_out(size: Size, atom: _Atom) -> tuple[Dim, Dim]:
+    """`size == slope * atom + rest`, where `rest` lacks the atom."""
+    terms = ((term, term.index(atom), c) for term, c in size.terms.items() if atom in term)
+    slope = _collect((term[:at] + term[at + 1 :], c) for term, at, c in terms)
+    return slope, size - slope * atom.size
+
+
+def _bound_by_terms(size: Size, names: frozenset[Name]) -> Dim | None:
+    if len(size.terms) == 1:
+        return None
+    bounds = [upper_bound(_collect([term]), names) for term in size.terms.items()]
+    return None if None in bounds else reduce(operator.add, bounds)
+
+
+def _bound_quotient(atom: Applied, slope: Dim, rest: Dim, names: frozenset[Name]) -> Dim | None:
+    top, bottom = atom.args
+    if atom.function is ceiling:
+        top += bottom - 1
+    rises = _never_negative(slope)
+    if type(bottom) is type(slope) is int and bottom > 0:  # this keeps `i - i // 4 * 4` below 4
+        scaled = upper_bound(bottom * rest + slope * (top if rises else top - bottom + 1), names)
+        return None if scaled is None else scaled // bottom
+    if not atom.natural:
+        return None
+    if rises and names.isdisjoint(names_in(bottom)):
+        most = upper_bound(top, names)
+        return None if most is None else upper_bound(rest + slope * (most // bottom), names)
+    return upper_bound(rest + slope * atom.args[0] * rises, names)
 
 
 def at_most(a: Dim, b: Dim, likely: bool | None = None) -> bool | None:
@@ -332,6 +430,10 @@ def at_most(a: Dim, b: Dim, likely: bool | None = None) -> bool | None:
     if surely_at_most(a, b) or surely_at_most(b + 1, a):
         return surely_at_most(a, b)
     room = b - a
+    if bounded := find_bounded(room):  # a guard on the other sizes may still settle it
+        excess = upper_bound(-room, bounded)
+        guarded = excess is not None and all(x.example is not None for x in names_in(excess))
+        return (guarded and at_most(excess, 0)) or None
     assumed, *others = {id(name.assumed): name.assumed for name in room.names}.values()
     if assumed is None or others:
         return None
@@ -374,9 +476,9 @@ def names_in(value: Any) -> frozenset[Name]:
     return found
 
 
-def _map_sizes(value: Any, change: Callable[[Size], Any]) -> Any:
+def map_sizes(value: Any, change: Callable[[Size], Any]) -> Any:
     if type(value) is tuple:
-        return tuple([_map_sizes(item, change) for item in value])
+        return tuple([map_sizes(item, change) for item in value])
     return change(value) if type(value) is Size else value
 
 
@@ -384,6 +486,8 @@ _REBUILT: dict[Any, Callable[..., Any]] = {
     operator.floordiv: operator.floordiv,
     max: larger,
     min: smaller,
+    greatest: greatest,
+    least: least,
 }
 
 
@@ -396,7 +500,7 @@ def substitute(value: Any, sizes: Sizes) -> Any:
         args, rebuild = substitute(atom.args, sizes), _REBUILT.get(atom.function)
         return rebuild(*args) if rebuild else defer(atom.function, *args)
 
-    return _map_sizes(value, lambda size: size.evaluate(value_of))
+    return map_sizes(value, lambda size: size.evaluate(value_of))
 
 
 def as_size(what: str, value: Any) -> Dim:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from itertools import takewhile
 
+from pullback._ir.local_sizes import find_local
 from pullback._ir.loop_ops import ADDRESSED, LOAD, STORE, Access, Op
 from pullback._ir.sizes import size_hint
 from pullback._loops import tuning
@@ -16,7 +17,7 @@ from pullback._loops.ir import Buffer, Nest, OrderedNest
 from pullback._support.dtypes import int64
 
 
-def arrange_loops(nest: Nest) -> Nest:
+def arrange_loops(nest: Nest, as_gemm: bool = True) -> Nest:
     if isinstance(nest, OrderedNest):
         return nest
     if any(store.scales for store in nest.accesses(STORE)):
@@ -24,7 +25,8 @@ def arrange_loops(nest: Nest) -> Nest:
     elif not nest.is_contraction:
         nest = _sort_by_stride(nest)
     elif (
-        size_hint(nest.size) >= tuning.MIN_GEMM
+        as_gemm
+        and size_hint(nest.size) >= tuning.MIN_GEMM
         and not _is_thin(nest)
         and (groups := _group_for_gemm(nest))
     ):
@@ -155,4 +157,5 @@ def tabulate(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
         return op._replace(args=(*looked_up, *op.args), attr=access)
 
     nest.copy_into(new, range(len(nest.ops)), change)
-    return new
+    # A table is made before the program runs.
+    return nest if nest.needs and any(find_local(b.tabulates) for b in new.buffers()) else new

@@ -4,7 +4,7 @@ A view is index arithmetic. A concatenation or an update selects among its opera
 are predicated where they might leave their buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -20,6 +20,7 @@ from pullback._ir.loop_ops import (
     Access,
     Bounds,
     Function,
+    Op,
     Opcode,
 )
 from pullback._ir.node import CONSTANT, Node, Params, Primitive
@@ -36,13 +37,14 @@ from pullback._loops.affine import (
     is_within,
     unflatten,
 )
+from pullback._loops.in_place import strip_reshape
 from pullback._loops.ir import Buffer, Nest
-from pullback._loops.materialize import strip_reshape
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.rolling import roll
 from pullback._primitives.views import (
+    blank,
     broadcast,
     concat,
     inverse,
@@ -80,6 +82,7 @@ class NestBuilder:
         self.nest = Nest([n for _, n in self.loops], [axis in reduced for axis, _ in self.loops])
         self.nest.sources[root.source] = None
         self.ranges: dict[int, Dim] = {}  # of the computed indices
+        self.find_alias: Callable[[Node], Buffer | None] = lambda _: None  # to read a slice from
         self._made: dict[tuple[Node, Index, tuple[int, ...]], int] = {}
         self._predicates: tuple[int, ...] = ()  # under which the value at hand is used
         counters = iter(range(len(self.loops)))
@@ -129,8 +132,12 @@ class NestBuilder:
         op = node.op
         if op is CONSTANT and node.value is None:  # a symbolic size
             return self.convert(self._number(Form(node.params[0])), node.dtype)
-        if op is CONSTANT:
-            return self.nest.add(CONST, node.dtype, (), node.params[0])
+        if op is CONSTANT or op is blank:
+            content = bytes(node.dtype.itemsize) if op is blank else node.params[0]
+            return self.nest.add(CONST, node.dtype, (), content)
+        if op is slice_ and (buffer := self.find_alias(node)):
+            place = flatten(self.source_index(node, index), node.inputs[0].shape)
+            return self._load(buffer, node.dtype, place)
         if op is iota:
             return self._number(combine_forms([(index[0], node.params[2])], node.params[1]))
         if op is concat or op is update:
@@ -282,6 +289,26 @@ class NestBuilder:
         if op.opcode is INDEX and not op.args:  # a range, which is as good as a slice
             strides = enumerate(op.attr.strides)
             return Form(op.attr.offset, tuple(term for term in strides if term[1]))
+        if op.applies("add") and any(self.nest.ops[x].opcode is INDEX for x in op.args):
+            # A range that starts anywhere. Its start is in range, as the first index is.
+            return (
+                combine_forms((self._as_form(x, size), 1) for x in op.args)
+                if self._starts_at_zero(op)
+                else self._as_atom(number, size)
+            )
+        return self._as_atom(number, size)
+
+    def _starts_at_zero(self, op: Op) -> bool:
+        """Whether a sum is of ranges, or of one from 0 and a scalar."""
+        parts = [self.nest.ops[x] for x in op.args]
+        ranges = [x for x in parts if x.opcode is INDEX and not x.args]
+        varies = self.nest.varies_along()
+        others = [x for x in op.args if self.nest.ops[x] not in ranges]
+        return not others or (
+            ranges[0].attr.offset == 0 and not varies[others[0]] if ranges else False
+        )
+
+    def _as_atom(self, number: int, size: Dim) -> Form:
         known = self.ranges.setdefault(~number, size)
         self.ranges[~number] = known if surely_at_most(size, known) else size
         return Form(0, ((~number, 1),))

@@ -75,6 +75,8 @@ def _merge(first: Stage, second: Stage) -> Nest | None:
     touched = first.reads | first.writes
     if not (first.size == 1 or touched & second.reads) or touched & second.writes:
         return None
+    if not first.writes.isdisjoint(second.needs.values()):
+        return None
     if (
         not (_can_share(first) and _can_share(second))
         or body_cost(first) + body_cost(second) > tuning.MAX_COST

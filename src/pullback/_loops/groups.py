@@ -47,7 +47,13 @@ class Group(Stage):
     """Nests over the same `rows`. A row may be several steps of a loop."""
 
     def __init__(self, nest: Nest, alone: bool = False) -> None:
-        own = alone or is_small(nest) or gemv.always_streams(nest) or gemm_threads.cuts_depth(nest)
+        own = (
+            alone
+            or nest.is_ragged
+            or is_small(nest)
+            or gemv.always_streams(nest)
+            or gemm_threads.cuts_depth(nest)
+        )
         axis = None if own else find_row_loop(nest)
         self.members, self.is_open = [Member(nest, axis)], axis is not None
         self.rows: Dim = 1 if axis is None else nest.extents[axis]
@@ -65,7 +71,7 @@ class Group(Stage):
 
     def take(self, nest: Nest) -> bool:
         """Add `nest` if it can run block by block with the others."""
-        if not self.is_open or (axis := find_row_loop(nest)) is None:
+        if not self.is_open or nest.is_ragged or (axis := find_row_loop(nest)) is None:
             return False
         members = [*self.members, Member(nest, axis)]
         rows, reads, writes = common_divisor(self.rows, nest.extents[axis]), nest.reads, nest.writes

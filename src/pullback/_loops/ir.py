@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Self, TypeVar
 
+from pullback._ir.local_sizes import find_local, find_worst
 from pullback._ir.loop_ops import (
     ADDRESSED,
     ATTEND,
@@ -23,7 +24,7 @@ from pullback._ir.loop_ops import (
     Opcode,
 )
 from pullback._ir.node import Step
-from pullback._ir.sizes import Dim, size_hint
+from pullback._ir.sizes import Dim, Name, size_hint
 from pullback._ir.source import Source
 from pullback._support.dtypes import Array, DType
 
@@ -56,12 +57,14 @@ class Buffer:
 
     @property
     def nbytes(self) -> Dim:
-        return self.size * self.dtype.itemsize
+        """The most that it needs."""
+        return find_worst(self.size) * self.dtype.itemsize
 
 
 class Stage:
     """A step of a plan."""
 
+    needs: Mapping[Name, Buffer] = {}  # the local names in its sizes, and where their values are
     reads: set[Buffer]
     writes: set[Buffer]
     after: Sequence[Stage] = ()  # soft dependencies: stages that had better come first
@@ -124,14 +127,33 @@ class Nest(Stage):
     @property
     def reads(self) -> set[Buffer]:  # type: ignore[override]
         accesses = self.find(LOAD, STORE)
-        return {op.attr.buffer.home for op in accesses if op.opcode is LOAD or op.attr.combiner}
+        loaded = {op.attr.buffer.home for op in accesses if op.opcode is LOAD or op.attr.combiner}
+        return loaded | {buffer.home for buffer in self.needs.values()} if self.needs else loaded
 
     @property
     def writes(self) -> set[Buffer]:  # type: ignore[override]
         return {access.buffer.home for access in self.accesses(STORE)}
 
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(access.buffer.home for access in self.accesses()))
+        used = *(access.buffer for access in self.accesses()), *self.needs.values()
+        return list(dict.fromkeys(buffer.home for buffer in used))
+
+    def bind_names(self, homes: Mapping[Name, Buffer]) -> Self:
+        """Note where the values of its local names are."""
+        if homes:
+            sizes = (
+                op.attr[1:4] if op.opcode in ADDRESSED else op.attr[:2]
+                for op in self.find(*ADDRESSED, CHECK)
+            )
+            names = find_local((self.extents, *sizes))
+            self.needs = {name: homes[name] for name in sorted(names, key=lambda name: name.serial)}
+        return self
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its loops change while it runs, and not only where they start."""
+        strides = (access.strides for access in self.accesses(*ADDRESSED))
+        return bool(self.needs and find_local((self.extents, *strides)))
 
     @property
     def size(self) -> Dim:
@@ -227,8 +249,12 @@ class Nest(Stage):
             op = Op(opcode, dtype, tuple([new.get(arg, -1) for arg in args]), attr)
             changed = change(op) if change else op
             new[number] = changed if isinstance(changed, int) else nest.add(*changed)
-        nest.sources |= self.sources
+        nest.inherit(self)
         return new
+
+    def inherit(self, other: Nest) -> None:
+        self.sources |= other.sources
+        self.needs = {**self.needs, **other.needs}
 
     def reindex(
         self,
@@ -241,7 +267,7 @@ class Nest(Stage):
         new, nest = {x: tuple(restride(x)) for x in patterns}, self.blank(extents, reduced)
         if list(new) == list(new.values()):
             nest.ops, nest._numbers = self.ops.copy(), self._numbers.copy()
-            nest.sources |= self.sources
+            nest.inherit(self)
             return nest
 
         def change(op: Op) -> Op:

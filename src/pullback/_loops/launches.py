@@ -1,14 +1,14 @@
 """Scheduling for the CPU: from groups of nests to launches, in which each nest has its schedule."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pullback._ir.loop_ops import ATTEND, EXTERN, SCAN, SORT
-from pullback._ir.sizes import Dim, Shape, defer, size_hint
+from pullback._ir.sizes import Shape, defer, size_hint
 from pullback._loops import tuning
+from pullback._loops.coalesce import arrange_loops
 from pullback._loops.cost import work
 from pullback._loops.groups import Group, group_nests
 from pullback._loops.heuristics import attention, gemm, gemm_threads, gemv, scatter, sort, threads
@@ -16,7 +16,9 @@ from pullback._loops.heuristics.contraction import find_gemm, find_gemv
 from pullback._loops.heuristics.loops import LoopScheduler
 from pullback._loops.ir import Buffer, Nest, OrderedNest, Stage
 from pullback._loops.machine import Machine
+from pullback._loops.parts import Launch, Part
 from pullback._loops.privatize import split_reduction, split_scan
+from pullback._loops.routines import Routine, find_runs, is_unrolled
 from pullback._loops.schedule import (
     GRID,
     Choices,
@@ -26,56 +28,8 @@ from pullback._loops.schedule import (
     Streaming,
     find_microkernel,
 )
-from pullback._loops.stages import check_stages
+from pullback._loops.stages import Composed, Control, check_stages
 from pullback._support.dtypes import INEXACT
-
-
-class Part(NamedTuple):
-    """A nest as a launch runs it."""
-
-    nest: Nest
-    schedule: Schedule
-    fixed: tuple[int, ...] = ()  # the loops whose extents are compiled in
-    partials: frozenset[Buffer] = frozenset()  # these hold results for each privatised block
-
-    @property
-    def grid(self) -> Schedule:
-        return tuple(x for x in self.schedule if x.opt in GRID)
-
-    def buffers(self) -> list[Buffer]:
-        memory = getattr(find_microkernel(self.schedule), "memory", None)
-        return [*self.nest.buffers(), *filter(None, [memory])]
-
-
-class Launch(Stage):
-    """Runs its parts on each block of a grid, which has `counts` blocks along each side."""
-
-    def __init__(self, site: int, parts: Sequence[Part], counts: Shape | None = None) -> None:
-        self.site, self.parts, (nest, *_) = site, parts, parts[0]
-        own = (threads.count_along(nest, x) for x in parts[0].grid)
-        self.counts = tuple(own) if counts is None else counts
-        self.reads = set[Buffer]().union(*(part.nest.reads for part in parts))
-        self.writes = set[Buffer]().union(*(part.nest.writes for part in parts))
-        self.private: dict[Buffer, Dim] = {}  # each thread has its own, of these bytes
-        self.wanted: Dim = 1  # 0 at the sizes where another launch does its work
-
-    @property
-    def blocks(self) -> Dim:
-        return math.prod(self.counts)
-
-    @property
-    def is_extern(self) -> bool:
-        return bool(self.parts[0].nest.find(EXTERN))
-
-    @property
-    def may_fail(self) -> bool:
-        return any(part.nest.may_fail for part in self.parts)
-
-    def work(self) -> Dim:
-        return sum(work(part.nest) for part in self.parts)
-
-    def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer for part in self.parts for buffer in part.buffers()))
 
 
 def block_extents(nest: Nest, grid: Schedule) -> Shape:
@@ -91,6 +45,15 @@ def _is_chunked_scan(nest: Nest) -> bool:
     return scans[0].attr.function == "add" or scans[0].dtype not in INEXACT
 
 
+class _Run(Composed):
+    """The stages of a routine, which grouping passes over."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        reads, writes = zip(*((stage.reads, stage.writes) for stage in stages), strict=True)
+        super().__init__(itertools.chain(*reads), itertools.chain(*writes))
+        self.stages = stages
+
+
 class Scheduler:
     """`specialize` lets kernels compile in the extents of more loops."""
 
@@ -99,15 +62,31 @@ class Scheduler:
         self._longest = tuning.FIXED_EXTENT if specialize else tuning.SHORT
         self._sites, self._site, self._decisions = itertools.count(), 0, itertools.count()
 
-    def __call__(self, stages: Sequence[Stage]) -> list[Any]:
-        """The launches for `stages`, with loops and branches left as they are."""
-        steps, launches = group_nests(stages), list[Any]()
+    def __call__(
+        self, stages: Sequence[Stage], outer: Control | None = None, depth: int = 0
+    ) -> list[Any]:
+        """The launches for `stages`, which may be a block of `outer`, inside `depth` loops."""
+        runs = [_Run(x) if isinstance(x, list) else x for x in find_runs(stages, depth)]
+        steps, launches = group_nests(runs), list[Any]()
         users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
+        users.update(outer.reads | outer.writes | {outer.test.home} if outer else ())
         for step in steps:
             self._site, self._decisions = next(self._sites), itertools.count()
+            if isinstance(step, _Run):
+                launches.append(
+                    Routine(self._site, step.stages, self._inline, lambda b: users[b] > 1)
+                )
+                continue
+            if isinstance(step, Control):
+                step.blocks = [self(block, step, depth + step.is_loop) for block in step.blocks]
             launches += self._schedule_group(step, users) if isinstance(step, Group) else [step]
         check_stages(launches)
         return launches
+
+    def _inline(self, nest: Nest) -> Part:
+        if is_unrolled(nest):
+            return Part(nest, ())
+        return self._schedule_part(arrange_loops(nest, as_gemm=False), (), plainly=True)
 
     def _choose(self, default: Any, others: Any) -> Any:
         return self.choices.choose((self._site, next(self._decisions)), default, others)
@@ -115,7 +94,8 @@ class Scheduler:
     def _schedule_group(self, group: Group, users: Counter[Buffer]) -> list[Launch]:
         (nest, axis), *others = group.members
         if not others and (axis is None or find_gemm(nest) or nest.find(SORT, SCAN)):
-            return self._schedule_alone(nest)
+            launches = self._schedule_alone(nest)
+            return self._allow_empty(nest, launches) if nest.is_ragged else launches
         rows, moving = group.rows, group.find_moving()
         # A sum over the rows goes over a block once for each strip of its columns.
         revisits = group.passes > 1 or (nest.reduced[axis or 0] and nest.parallel_size != 1)
@@ -136,6 +116,17 @@ class Scheduler:
         launches = self._launch(nests, [b for b in moving if b not in private])
         launches[0].private = {buffer: buffer.nbytes // rows * step for buffer in private}
         return launches
+
+    def _allow_empty(self, nest: Nest, launches: list[Launch]) -> list[Launch]:
+        """A microkernel never has to think of empty loops: plain ones then run in its place."""
+        if not any(find_microkernel(part.schedule) for x in launches for part in x.parts):
+            return launches
+        some = defer(min, nest.size, 1)
+        for launch in launches:
+            launch.wanted *= some
+        plain = Launch(self._site, [self._schedule_part(nest, (), plainly=True)])
+        plain.wanted = 1 - some
+        return [*launches, plain]
 
     def _schedule_alone(self, nest: Nest) -> list[Launch]:
         machine = self.machine
@@ -164,7 +155,7 @@ class Scheduler:
             return self._launch_one(nest, gemm_threads.choose_grid)
         if threads.scatters(nest) and not isinstance(nest, OrderedNest):
             return self._launch_one(nest, scatter.choose_grid)
-        if _is_chunked_scan(nest):
+        if _is_chunked_scan(nest) and not nest.is_ragged:
             return self._schedule_scan(nest)
         return self._launch_one(nest, threads.choose_plain_grid)
 
@@ -240,6 +231,7 @@ class Scheduler:
         schedule: Schedule,
         partials: frozenset[Buffer] = frozenset(),
         in_order: bool = False,
+        plainly: bool = False,
     ) -> Part:
         """With the directives for the loops within a block."""
         grid = tuple(x for x in schedule if x.opt in GRID)
@@ -252,7 +244,7 @@ class Scheduler:
         fixed = tuple(axis for axis in short if axis not in cuts)
         if find_microkernel(schedule):
             return Part(nest, schedule, fixed)
-        if kernels := self._list_microkernels(nest, grid, fixed):
+        if not plainly and (kernels := self._list_microkernels(nest, grid, fixed)):
             chosen = self._choose(next(kernels), lambda: kernels)
             return Part(
                 nest, (*schedule, Directive(Opt.MICROKERNEL, None, chosen)), fixed, partials

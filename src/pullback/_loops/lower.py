@@ -1,6 +1,6 @@
 """Lowering: each materialised node, with all that is inlined into it, becomes loop nests."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,9 +17,10 @@ from pullback._ir.loop_ops import (
     Access,
     Combiner,
     Invocation,
+    Op,
 )
-from pullback._ir.node import Node, Step
-from pullback._ir.sizes import size_hint
+from pullback._ir.node import Node, Step, walk
+from pullback._ir.sizes import Name, size_hint
 from pullback._loops import tuning
 from pullback._loops.affine import (
     Index,
@@ -30,21 +31,24 @@ from pullback._loops.affine import (
 from pullback._loops.custom_kernel import lower_custom_kernel
 from pullback._loops.expressions import NeedsMemory, NestBuilder
 from pullback._loops.heuristics.contraction import as_contraction
+from pullback._loops.in_place import strip_reshape
 from pullback._loops.ir import ATTENTION_LOOPS, Buffer, Nest, Stage
 from pullback._loops.materialize import (
     find_views_of_matmul,
     has_long_piece,
     is_interleaved,
-    strip_reshape,
 )
 from pullback._loops.stages import Pieces
 from pullback._primitives.contraction import matmul
-from pullback._primitives.indexing import scatter
+from pullback._primitives.indexing import may_repeat, scatter
 from pullback._primitives.opaque import Use
 from pullback._primitives.reductions import Cumulative, Reduce, argsort
 from pullback._primitives.views import (
     along,
+    are_apart,
     concat,
+    is_blank,
+    slice_,
     update,
     without,
     zeros,
@@ -55,15 +59,18 @@ from pullback._support import dtypes
 class Lowering:
     """`buffers` has one for each materialised node, and gets those that turn out to be needed.
 
-    The concatenations and updates that are `by_pieces` get a nest for each operand.
+    The concatenations and updates that are `by_pieces` get a nest for each operand. `names` has
+    the value of each local name.
     """
 
-    def __init__(self, buffers: dict[Node, Buffer], by_pieces: Collection[Node]) -> None:
-        self.buffers, self._by_pieces = buffers, by_pieces
+    def __init__(
+        self, buffers: dict[Node, Buffer], by_pieces: Collection[Node], names: Mapping[Name, Buffer]
+    ) -> None:
+        self.buffers, self._by_pieces, self.names = buffers, by_pieces, names
 
     def lower(self, root: Node) -> Sequence[Stage]:
         if root.op is scatter or (root.op is update and root in self._by_pieces):
-            return [self.fill(root.inputs[0], self.buffers[root], root), self._overwrite(root)]
+            return [*self.start(root.inputs[0], self.buffers[root], root), self._overwrite(root)]
         if root.op is concat and (root in self._by_pieces or has_long_piece(root)):
             nests = self._concat(root)
             return [Pieces(nests)] if len(nests) > tuning.MAX_STAGES else nests
@@ -107,7 +114,7 @@ class Lowering:
                 self.buffers.update((x, Buffer(x.size, x.dtype)) for x in needs.args)
                 factors = unsplit()
             else:
-                return body.nest.prune().coalesce()
+                return body.nest.prune().coalesce().bind_names(self.names)
 
     def fill(self, node: Node, target: Buffer, root: Node) -> Nest:
         """Write all of `node` to `target`."""
@@ -117,6 +124,10 @@ class Lowering:
             (),
             lambda b: b.store(target, flatten(b.index, node.shape), b.value(node, b.index)),
         )
+
+    def start(self, node: Node, target: Buffer, root: Node) -> list[Nest]:
+        """`fill`, if there is anything to write."""
+        return [] if is_blank(node) or not node.size else [self.fill(node, target, root)]
 
     def extern(self, node: Node, results: Sequence[Buffer]) -> Nest:
         nest = Nest([], [])
@@ -188,19 +199,23 @@ class Lowering:
     def _overwrite(self, root: Node) -> Nest:
         (x, new, *indices), target = root.inputs, self.buffers[root]
 
+        old = self.buffers.get(strip_reshape(x))
+
+        def find_alias(part: Node) -> Buffer | None:
+            """What the update leaves alone is read from the result, so that `x` may be dead."""
+            is_apart = (
+                root.op is update and part.inputs[0] is x and are_apart(*part.params, *root.params)
+            )
+            return target if old and is_apart else None
+
         def write(b: NestBuilder) -> None:
+            b.find_alias = find_alias
             value = b.value(new, b.index)
             place = (
                 index_into_window(b.index, root.params[0])
                 if root.op is update
                 else b.select_element(x, indices, root.params[0], b.index)
             )
-            # If the old tensor is read first, into memory, it can then be updated in place.
-            late = [
-                y for y in map(strip_reshape, (new, *indices)) if y not in self.buffers and y.inputs
-            ]
-            if late and self.buffers.get(strip_reshape(x)) in b.nest.reads:
-                raise NeedsMemory(*late)
             at = flatten(place, root.shape)
             combine = root.params[1] if root.op is scatter else None
             reaches = [scale * (b.ranges[atom] - 1) for atom, scale in at.terms if atom < 0]
@@ -214,8 +229,39 @@ class Lowering:
                 sum(reaches, bool(reaches)),
             )
             b.store(target, at, value, how)
+            if old in b.nest.reads:
+                b.nest = self._read_in_place(b.nest, root)
 
         return self._build(root, new.shape, (), write)
+
+    def _read_in_place(self, nest: Nest, root: Node) -> Nest:
+        """If each step of an update only reads the element that it writes, that can be the new one.
+
+        Otherwise the old tensor has to be read first, into memory.
+        """
+        (x, *operands), target = root.inputs, self.buffers[root]
+        old, (store,) = self.buffers[strip_reshape(x)], nest.find(STORE)
+        loads = [op for op in nest.find(LOAD) if op.attr.buffer is old]
+        alike = all(op.attr[1:4] == store.attr[1:4] and op.indices == store.indices for op in loads)
+        if nest.size == 1 or (alike and not (root.op is scatter and may_repeat(operands[1:]))):
+
+            def change(op: Op) -> Op:
+                is_old = op.opcode is LOAD and op.attr.buffer is old
+                return op._replace(attr=op.attr._replace(buffer=target)) if is_old else op
+
+            nest.copy_into(
+                new := nest.blank(nest.extents, nest.reduced), range(len(nest.ops)), change
+            )
+            return new
+        inlined = [y for y in walk(operands, self.buffers.__contains__) if y not in self.buffers]
+        parts = [
+            y for y in inlined if y.op is slice_ and y.inputs[0] is x and y.params != root.params
+        ]
+        if parts and 2 * sum(size_hint(y.size) for y in parts) <= size_hint(nest.size):
+            raise NeedsMemory(*parts)
+        if late := [y for y in map(strip_reshape, operands) if y in inlined and y.inputs]:
+            raise NeedsMemory(*late)
+        return nest
 
     def _reduce(self, root: Node, op: Reduce) -> Nest:
         (x,), (axes,) = root.inputs, root.params

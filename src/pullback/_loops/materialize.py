@@ -2,15 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from pullback._control.attention import FlashAttention
-from pullback._control.loop import WHILE
+from pullback._ir.data_sizes import measure
 from pullback._ir.node import CONSTANT, Node
 from pullback._ir.sizes import row_major, size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import function_cost
+from pullback._loops.counted import find_carried
+from pullback._loops.in_place import (
+    hoist_late_reads,
+    hoist_small_reads,
+    list_updates,
+    strip_reshape,
+)
 from pullback._loops.machine import Machine
 from pullback._loops.rules import covers_most
 from pullback._primitives.arithmetic import barrier, conj, convert
@@ -19,7 +26,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.fallback import rarely
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.rolling import roll
-from pullback._primitives.views import View, concat, iota, permute, reshape, update
+from pullback._primitives.views import View, blank, concat, iota, permute, reshape, update
 from pullback._support.dtypes import KIND, float32, float64
 
 
@@ -37,7 +44,7 @@ def is_inlinable(node: Node) -> bool:
         return covers_most(node)
     return (
         isinstance(node.op, View)
-        or node.op in (iota, gather, roll)
+        or node.op in (iota, gather, roll, blank)
         or (node.op is CONSTANT and not node.shape)
     )
 
@@ -51,11 +58,6 @@ def has_long_piece(node: Node) -> bool:
     """Whether a piece of a concatenation fills whole vectors, and so is best copied by itself."""
     lengths = (size_hint(x.shape[node.params[0]]) for x in node.inputs)
     return not is_interleaved(node) or max(lengths) >= tuning.MIN_SEGMENT
-
-
-def strip_reshape(node: Node) -> Node:
-    """A reshaped buffer is the same buffer."""
-    return node.inputs[0] if node.op is reshape else node
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -90,11 +92,16 @@ def _wastes_work(node: Node, costs: dict[Node, int]) -> bool:
 
 
 def materialize(
-    order: Sequence[Node], outputs: Sequence[Node], machine: Machine
+    order: Sequence[Node],
+    outputs: Sequence[Node],
+    machine: Machine,
+    replaced: Collection[Node] | None = None,
 ) -> Materialization:
+    """In a loop or branch, `replaced` are the carries that get wholly new values."""
     readers = Counter(x for node in order for x in set(node.inputs))
     kept = set(map(strip_reshape, outputs))
     roots = {node for node in order if not is_inlinable(node)}
+    roots |= set() if replaced is None else list_updates(order)
     by_pieces = {node for node in roots if node.op is concat or node.op is update}
     roots |= kept
     for node in order:
@@ -103,8 +110,10 @@ def materialize(
         elif isinstance(node.op, FlashAttention):
             roots.update(map(_strip_views, node.inputs))
         elif node.dtype is None:
-            carried = len(node.shape) if node.op is WHILE else 0
-            roots.update(map(strip_reshape, node.inputs[carried:]))
+            carried = find_carried(node)
+            roots.update(strip_reshape(x) for at, x in enumerate(node.inputs) if at not in carried)
+        elif node.op is measure:
+            roots.add(node.inputs[0])
     for node in order:
         # A matmul that is only read through a permutation is written in that order.
         *views, product = find_views_of_matmul(node) or [node]
@@ -113,8 +122,12 @@ def materialize(
         if suits or (alone and _moves_short_side(node, product)):
             roots.remove(product)
             roots.add(node)
+    if replaced is not None and not machine.is_gpu:
+        hoist_small_reads(order, roots, replaced)
     costs = _find_recomputation_costs(order, readers, roots, by_pieces)
     _keep_what_is_read_again(order, costs, roots, by_pieces)
+    if replaced is not None:
+        hoist_late_reads(order, roots, by_pieces)
     if machine.max_buffers:
         _limit_loads(order, roots, by_pieces, machine.max_buffers - 1)
     return Materialization(roots, by_pieces)

@@ -6,7 +6,7 @@ A CPU's are offsets in one arena. A GPU binds whole allocations, so there equal 
 import bisect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pullback._ir.sizes import Dim, defer, round_up, size_hint
@@ -21,9 +21,11 @@ def align(size: Dim) -> Dim:
     return round_up(size, ALIGNMENT)
 
 
-def find_lifetimes(steps: Sequence[Any], has_scratch: Callable[[Any], bool]) -> Events:
+def find_lifetimes(
+    steps: Sequence[Any], has_scratch: Callable[[Any], bool], ignored: Iterable[Buffer] = ()
+) -> Events:
     """Of the intermediate buffers, and of the steps that have scratch memory while they run."""
-    return list(_list_events(steps, has_scratch, set()))
+    return list(_list_events(steps, has_scratch, set(ignored)))
 
 
 def _list_events(
@@ -45,7 +47,10 @@ def _list_events(
 
 def _list_shared(step: Any) -> list[Buffer]:
     if isinstance(step, Control):
-        return sorted(step.reads | step.writes, key=lambda buffer: -size_hint(buffer.nbytes))
+        return sorted(
+            step.reads | step.writes | {step.test.home},
+            key=lambda buffer: -size_hint(buffer.nbytes),
+        )
     return [buffer for buffer in step.buffers() if buffer not in getattr(step, "private", ())]
 
 

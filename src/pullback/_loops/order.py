@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from pullback._ir.sizes import size_hint
+from pullback._loops import tuning
 from pullback._loops.ir import Buffer, Nest, Stage
+from pullback._support.ordering import sort_depth_first
 
 
 def find_dependencies(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
@@ -33,7 +36,9 @@ def _add_soft_dependencies(
         overwritten = [targets[buffer] for buffer in stage.writes if targets.get(buffer) in readers]
         if isinstance(stage, Nest) and (copied := stage.copied_buffers()):
             overwritten.append(copied[0])
-        soft = [other for buffer in overwritten for other in readers[buffer]]
+        # Waiting could make a cycle, and cost a large copy to save a small one.
+        large = (b for b in overwritten if b in donated or size_hint(b.size) > tuning.MAX_REGISTERS)
+        soft = [other for buffer in large for other in readers[buffer]]
         written = [*overwritten, *map(targets.get, stage.writes)]
         stage.commits = any(buffer in donated for buffer in written)
         waits = (*fallible, *soft) if stage.commits else soft
@@ -49,32 +54,4 @@ def sort_stages(
     """
     needs = find_dependencies(stages)
     _add_soft_dependencies(stages, targets, donated)
-    bit = {stage: 1 << at for at, stage in enumerate(stages)}
-    depth: dict[Stage, int] = {}
-    behind: dict[Stage, int] = {}  # the stage and all that it depends on, as bits
-    for stage in stages:
-        depth[stage] = 1 + max((depth[need] for need in needs[stage]), default=0)
-        behind[stage] = bit[stage]
-        for need in needs[stage]:
-            behind[stage] |= behind[need]
-    used = {need for stage in stages for need in needs[stage]}
-    stack = [
-        (stage, False)
-        for stage in sorted(stages, key=lambda s: (-depth[s], -bit[s]))
-        if stage not in used
-    ]
-    done: dict[Stage, None] = {}
-    waiting = 0
-    while stack:
-        stage, ready = stack.pop()
-        if ready:
-            done[stage] = None
-            waiting &= ~bit[stage]
-        elif (
-            stage not in done and not behind[stage] & waiting
-        ):  # else a soft dependency made a cycle
-            waiting |= bit[stage]
-            first = sorted(needs[stage], key=depth.__getitem__)
-            first += sorted(stage.after, key=depth.__getitem__)
-            stack += [(stage, True), *((other, False) for other in first)]
-    return list(done)
+    return sort_depth_first(stages, needs, lambda stage: stage.after)

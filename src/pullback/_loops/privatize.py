@@ -81,7 +81,7 @@ def split_scan(nest: Nest, blocks: Dim) -> tuple[Privatized, Nest, Privatized]:
 
     nest.copy_into(third, range(len(nest.ops)), change)
     second = _scan_exclusively(totals, carries, scan, (blocks, lines))
-    second.sources |= nest.sources
+    second.inherit(nest)
     return Privatized(first, frozenset([totals])), second, Privatized(third, frozenset([carries]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
-from pullback._ir.sizes import size_hint, surely_at_most
+from pullback._ir.sizes import size_hint
 from pullback._loops import tuning
 from pullback._primitives.arithmetic import (
     Identity,
@@ -29,6 +29,7 @@ from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, keep_dims, max_
 from pullback._primitives.views import (
     View,
+    are_apart,
     broadcast,
     concat,
     full,
@@ -99,20 +100,10 @@ def _only_moves_unit_axes(n: Node, x: Node) -> bool:
     return order == sorted(order)
 
 
-def _apart(first: Any, second: Any) -> bool:
-    """Whether two windows surely share no element."""
-
-    def before(a: Any, b: Any) -> bool:
-        rising = surely_at_most(1, a[1]) and surely_at_most(1, b[1])  # a template's steps vary
-        return rising and surely_at_most(a[0] + a[1] * (a[2] - 1) + 1, b[0])
-
-    return any(before(a, b) or before(b, a) for a, b in zip(first, second, strict=True))
-
-
 def _skip_updates(n: Node, x: Node) -> Node:
     """`x` before the updates that miss the slice `n`. A long chain is not worth a search."""
     for _ in range(tuning.MAX_PIECES):
-        if x.op is update and _apart(n.params[0], x.params[0]):
+        if x.op is update and are_apart(n.params[0], x.params[0]):
             x = x.inputs[0]
     return x
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from pullback._ir.sizes import Dim
 from pullback._loops.ir import Buffer, Nest, Stage
 from pullback._support import debug
 
@@ -31,7 +32,13 @@ class Pieces(Composed):
 
 
 class Control(Composed):
-    """A loop that runs its one block while `test` is true, or a branch between its two."""
+    """A branch between two blocks, or a loop that runs its one block while `test` is true.
+
+    A loop with a `count` runs so many times, and `test` is its counter.
+    """
+
+    count: Dim = None
+    is_parallel = False  # whether its steps may run at once
 
     def __init__(
         self,
@@ -40,12 +47,16 @@ class Control(Composed):
         reads: Iterable[Buffer],
         writes: Iterable[Buffer],
     ) -> None:
-        super().__init__([test, *reads], writes)
+        super().__init__(reads, writes)
         self.test, self.blocks = test, blocks
 
     @property
+    def is_loop(self) -> bool:
+        return len(self.blocks) == 1
+
+    @property
     def may_fail(self) -> bool:
-        return len(self.blocks) == 1 or any(x.may_fail for block in self.blocks for x in block)
+        return self.is_loop or any(x.may_fail for block in self.blocks for x in block)
 
 
 class Fence(Stage):

@@ -42,6 +42,14 @@ RARITY = 16  # guarded loops are costed as if they ran once in so many times
 MAX_LOOPS = 4  # in a kernel. Outer ones are coalesced through tables, to keep its code short
 TABLE_STEPS = 16, 1024, 1 << 16  # of a coalesced loop: worth a table, enough, and too many
 
+# Loops and branches
+FUEL = 1 << 27  # the work after which a loop returns to its host for Ctrl-C: some milliseconds
+MAX_REGISTERS = 16  # elements of a tensor that a routine keeps in scalar registers
+MAX_UNROLLED = 256  # instructions of a nest that is written out, as a 4 x 4 matmul is
+MAX_INLINED_GEMM = 8192  # multiplications. From here on, a microkernel repays its launch
+MAX_ROUTINE = 3000  # instructions in one routine, since threads cannot share its compilation
+MISPREDICTION = 8  # instructions. A branch with no more than these runs both ways, and selects
+
 # Prefetching
 NEAR_BYTES = 2048  # ahead of a loop that streams: about the latency of memory
 LEAD_BYTES = range(4 << 10, 256 << 10)  # ahead of a transposition: in time, and still in L2

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pullback._ir.data_sizes import find_needed, register
+from pullback._ir.data_sizes import find_names, find_needed, register
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import (
+    ABSTRACT,
     PICK,
     Node,
     Params,
@@ -29,19 +30,25 @@ Pullback: TypeAlias = Callable[[Tangents], Tangents]
 class Batch(NamedTuple):
     size: Dim
     fresh_samples: bool
+    # What runs a loop or branch for one element after another, where their sizes differ.
+    in_turn: Callable[[Step, list[Node], Mask, Dim], list[Node]] | None = None
 
 
 class HigherOrder(Primitive):
     """A primitive with several results, whose first parameter is a program."""
 
     inlined = False  # True if it is replaced by that program once transformations are done
+    is_branch = False  # True if it runs one of its programs, on all but its first input
     takes_over = fallible = True
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return params[0].results, None
 
     def bind(self, inputs: tuple[Node, ...], params: Params = ()) -> Node:
-        return register(super().bind(inputs, params))
+        node = super().bind(inputs, params)
+        if not node.flags & ABSTRACT and any(x.free for x in inner_programs(params)):
+            node.flags |= ABSTRACT * bool(find_names(node))
+        return register(node)
 
     def binds(self, params: Params) -> frozenset[Name]:
         return params[0].bound if self.inlined else frozenset()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type, constant
+from pullback._ir.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._ir.sizes import Dim, Shape, broadcast_shapes
 from pullback._ir.source import Source
 from pullback._primitives.arithmetic import (
@@ -25,11 +25,12 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.elementary import power
 from pullback._primitives.elementwise import Elementwise
-from pullback._primitives.reductions import attains
+from pullback._primitives.reductions import attains, first_true
 from pullback._primitives.views import (
     all_batched,
     broadcast,
     full,
+    iota,
     iota_along,
     is_zero,
     move_axis,
@@ -90,6 +91,13 @@ def ensure(holds: Node, x: Node, failure: Failure, harmless: bool = False) -> No
     """
     checked = check_index.bind((cast(bitwise_invert(holds), dtypes.int64),), (1, 0, failure))
     return where(equal(checked, 0), x, x if harmless else 0)
+
+
+def size_in(index: Node) -> Dim | None:
+    """The value of an int64 scalar that is a constant or a size."""
+    if index.op is not CONSTANT or index.shape or index.dtype is not dtypes.int64:
+        return None
+    return index.params[0] if index.value is None else int(index.value)
 
 
 def selection_shape(shape: Shape, indices: Sequence[Node], axes: Sequence[int]) -> Shape:
@@ -223,11 +231,38 @@ class Scatter(Primitive):
         return math.prod(inputs[1])
 
 
-gather, scatter = Gather("gather"), Scatter("scatter")
+class StandIn(Primitive):
+    """Its second input. Once batched, an element for which the first is false takes another's."""
+
+    def __call__(self, live: Node, x: Node) -> Node:
+        return x if x.op is CONSTANT else self.bind((live, x))
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        return inputs[1].type
+
+    def lend(self, live: Node, x: Node) -> Node:
+        """For a batch of both."""
+        if live.shape[0] == 0:
+            return x
+        return gather(x, [where(live, iota(live.shape[0]), first_true(live, 0))], [0])
+
+
+gather, scatter, stand_in = Gather("gather"), Scatter("scatter"), StandIn("stand_in")
 
 
 def may_repeat(indices: Sequence[Node]) -> bool:
-    return any(index.size != 1 for index in indices)
+    """Whether two writes may meet. They cannot if each axis of the selection has its own range."""
+    shape = broadcast_shapes("index", *(index.shape for index in indices))
+    covered = {_find_range_axis(index) for index in indices}
+    return any(size != 1 and axis not in covered for axis, size in enumerate(shape, -len(shape)))
+
+
+def _find_range_axis(index: Node) -> int | None:
+    """The axis, from the end, along which it is a range plus a scalar, if it is that."""
+    long = [axis for axis, size in enumerate(index.shape, -index.ndim) if size != 1]
+    while index.op is reshape or (index.op is add and 1 in (x.size for x in index.inputs)):
+        index = next((x for x in index.inputs if x.size != 1), index.inputs[0])
+    return long[0] if index.op is iota and index.params[2] != 0 and len(long) == 1 else None
 
 
 def last_turns(x: Node, indices: Sequence[Node], axes: Sequence[int]) -> Node:

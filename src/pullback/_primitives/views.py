@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pullback._ir.node import (
     constant,
     uniform_value,
 )
-from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.sizes import Dim, Shape, broadcast_shapes, surely_at_most
 from pullback._support import dtypes
 from pullback._support.dtypes import DType
 
@@ -238,6 +239,22 @@ class Iota(Primitive):
         return lambda: np.arange(count, dtype=np.int64) * stride + start
 
 
+class Blank(Primitive):
+    """Memory that is written before it is read, and so is never filled."""
+
+    sized = (0,)
+
+    def __call__(self, shape: Iterable[Dim], dtype: DType) -> Node:
+        return self.bind((), (tuple(shape), dtype))
+
+    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
+        return _check_shape("loop", params[0]), params[1]
+
+    def numpy(self, step: Step) -> Callable[..., Any]:
+        return lambda: np.zeros(step.shape, step.dtype)
+
+
+blank = Blank("blank")
 reshape, permute, broadcast = Reshape("reshape"), Permute("permute"), Broadcast("broadcast")
 slice_, update, concat, iota = Slice("slice"), Update("update"), Concat("concat"), Iota("iota")
 
@@ -256,6 +273,27 @@ def or_zeros(tangent: Node | None, like: Node) -> Node:
 
 def is_zero(x: Node) -> bool:
     return bool(uniform_value(x) == 0)
+
+
+def is_blank(x: Node) -> bool:
+    while x.op.view and x.inputs:
+        x = x.inputs[0]
+    return x.op is blank
+
+
+def are_apart(first: Window, second: Window) -> bool:
+    """Whether two windows surely share no element."""
+
+    def find_ends(start: Dim, step: Dim, count: Dim) -> tuple[Dim, Dim] | None:
+        last = start + step * (count - 1)
+        if surely_at_most(1, step):  # a template's steps vary
+            return start, last
+        return (last, start) if surely_at_most(step, -1) else None
+
+    for a, b in zip(starmap(find_ends, first), starmap(find_ends, second), strict=True):
+        if a and b and (surely_at_most(a[1] + 1, b[0]) or surely_at_most(b[1] + 1, a[0])):
+            return True
+    return False
 
 
 def whole(shape: Shape) -> Window:

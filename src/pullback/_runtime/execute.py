@@ -51,6 +51,11 @@ def is_compiled(program: Program, jitted: bool = False, device: str = CPU) -> bo
     return jitted or device is not CPU or options.compile == "always" or work(program) >= LARGE
 
 
+def is_native(device: str) -> bool:
+    """Whether loops may follow changing sizes in compiled code."""
+    return device is CPU and options.compile != "never" and not options.check_nans
+
+
 def executable(
     program: Program,
     reuse: Reuse = (),
@@ -59,9 +64,9 @@ def executable(
     device: str = CPU,
 ) -> Executable:
     """`sizes` are the values of the program's names."""
-    if program.free or is_staged(program):
+    if program.free or is_staged(program, is_native(device)):
         return _with_names(program, reuse, jitted, sizes, device)
-    if is_compiled(program, jitted, device):
+    if is_compiled(program, jitted or is_staged(program, False), device):
         return _compile(program, reuse, jitted, device, options.threads, options.autotune)
     run = partial(_interpret, program)
     if device is not CPU:
@@ -124,7 +129,7 @@ def _compile(
     from pullback._runtime.templates import generalize
 
     with memory.collector_paused():
-        template = generalize(expand(program))
+        template = None if is_staged(program, False) else generalize(expand(program))
         found = template and _for_sizes(*template, reuse, jitted, device)
         found = found or _for_sizes(program, {}, reuse, jitted, device)
     assert found
@@ -142,6 +147,10 @@ class _StageRunner:
     threads: int
     autotune: bool
 
+    @property
+    def is_native(self) -> bool:
+        return is_native(self.device)
+
     def __call__(self, piece: Program, sizes: Sizes, /) -> Executable:
         return executable(piece, (), self.jitted, sizes, self.device)
 
@@ -151,12 +160,13 @@ def _with_names(
 ) -> Executable:
     from pullback._loops.simplify import expand
 
-    if is_staged(program) or not program.free <= sizes.keys():
+    if is_staged(program, is_native(device)) or not program.free <= sizes.keys():
         jitted = jitted or has_jitted_call(program)
         settings = options.compile, options.check_nans, options.threads, options.autotune
         pieces = _StageRunner(jitted, device, *settings)
         run = partial(stages(expand(program), pieces).run, sizes=sizes)
         return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
+    jitted = jitted or is_staged(program, False)
     eager = not jitted and options.compile != "always" and device is CPU
     if not eager and is_compiled(program, jitted, device):
         if found := _for_sizes(program, sizes, reuse, jitted, device):
@@ -167,5 +177,5 @@ def _with_names(
 
 def prepare(program: Program, reuse: Reuse, device: str) -> None:
     """Make the machine code of a jitted program now, as far as that can be done without data."""
-    if is_compiled(program, True) and not is_staged(program):
+    if is_compiled(program, True) and not is_staged(program, is_native(device)):
         _for_sizes(program, {name: name.hint for name in program.free}, reuse, True, device)

@@ -1,38 +1,77 @@
 """Running a program whose sizes depend on data: in pieces, reading each size as it is found.
 
-Each piece is an ordinary program with named sizes. Only loops and branches that find sizes inside
-them run in Python.
+Each piece is an ordinary program with named sizes. Python also steps the loops and branches that
+find sizes which compiled code cannot follow.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from pullback._control.attention import FlashAttention
 from pullback._control.branch import COND
 from pullback._control.dynamic_loop import DYNAMIC_WHILE
 from pullback._ir.data_sizes import find_names, measure, shown_by
-from pullback._ir.node import PICK, Node, placeholder, walk
+from pullback._ir.node import PICK, Node, Step, placeholder, walk
 from pullback._ir.program import Program, inner_programs, memoize_on_program
-from pullback._ir.sizes import Dim, Name, Sizes
+from pullback._ir.sizes import Dim, Name, Sizes, names_in, upper_bound
+from pullback._primitives.extern import ExternCall
 from pullback._primitives.higher_order import uses
 from pullback._primitives.masks import cut
+from pullback._primitives.reductions import argsort
 from pullback._support.cache import Cache
 from pullback._support.dtypes import Array
 
 MAX_SIZES = 256  # for each piece
 
-# Gives what runs a piece at some sizes.
-Backend: TypeAlias = Callable[[Program, Sizes], Callable[[list[Array]], list[Array]]]
 _Action: TypeAlias = Callable[[list[Array], dict[Name, Dim]], list[Array]]
 
 
-def is_staged(program: Program) -> bool:
-    return uses(program, measure, DYNAMIC_WHILE)
+class Backend(Protocol):
+    @property
+    def is_native(self) -> bool: ...
+
+    def __call__(self, piece: Program, sizes: Sizes, /) -> Callable[[list[Array]], list[Array]]:
+        """What runs a piece at some sizes."""
 
 
-def _in_python(node: Node) -> bool:
-    return node.op in (measure, DYNAMIC_WHILE) or any(map(is_staged, inner_programs(node.params)))
+@memoize_on_program
+def is_staged(program: Program, natively: bool) -> bool:
+    """`natively`, a loop or branch finds its sizes in compiled code, if they have bounds."""
+    if not uses(program, measure, DYNAMIC_WHILE):
+        return False
+    from pullback._loops.simplify import expand  # the compiler is slow to import
+
+    return not natively or any(_needs_python(step) for step in expand(program).steps)
+
+
+def _needs_python(step: Step | Node) -> bool:
+    if step.op in (measure, DYNAMIC_WHILE):
+        return True
+    steps = [x for inner in inner_programs(step.params) for x in inner.all_steps()]
+    names = frozenset().union(*(x.op.binds(x.params) for x in steps))
+    if not all(name.most for name in names) or any(x.op is DYNAMIC_WHILE for x in steps):
+        return True
+    return bool(names) and not all(_suits_native(x, names) for x in inner_programs(step.params))
+
+
+def _suits_native(program: Program, names: frozenset[Name]) -> bool:
+    """Memory is planned for the greatest sizes, and libraries and sorts only for fixed ones."""
+    for step in program.steps:
+        shapes = [program.types[x][0] for x in step.inputs if program.types[x][1] is not None]
+        shapes += [step.shape] if step.dtype is not None else [shape for shape, _ in step.shape]
+        is_rigid = isinstance(step.op, ExternCall | FlashAttention) or step.op is argsort
+        if is_rigid and names & (names_in(tuple(shapes)) | find_names(step)):
+            return False
+        if any(upper_bound(size, names) is None for shape in shapes for size in shape):
+            return False
+    return all(_suits_native(x, names) for s in program.steps for x in inner_programs(s.params))
+
+
+def _has_stages(step: Step | Node) -> bool:
+    inner = inner_programs(step.params)
+    return step.op in (measure, DYNAMIC_WHILE) or any(is_staged(x, False) for x in inner)
 
 
 def _is_free(node: Node) -> bool:
@@ -44,7 +83,11 @@ class Stages:
     """`program` has been expanded, so that its only compounds are loops and branches."""
 
     def __init__(self, program: Program, backend: Backend) -> None:
+        from pullback._loops.simplify import scans_as_while_loops
+
         self._backend, self._shown = backend, shown_by(program.inputs)
+        self._in_python = _needs_python if backend.is_native else _has_stages
+        program = scans_as_while_loops(program, self._in_python)
         self._inputs = [placeholder(*type_) for type_ in program.inputs]
         self._outputs, nodes = program.apply_all(self._inputs)
         self._binders = {name: node for node in nodes for name in node.op.binds(node.params)}
@@ -71,7 +114,7 @@ class Stages:
             if not self._has_home(node):
                 for name in find_names(node) & self._binders.keys():
                     self._run_in_python(self._binders[name])
-                if _in_python(node):
+                if self._in_python(node):
                     self._run_in_python(node)
         order = walk(wanted, self._has_home)
         reads = [node for node in order if self._has_home(node)]

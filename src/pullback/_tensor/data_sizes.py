@@ -57,7 +57,10 @@ def _number_node(root: Node, scope: Scope) -> int:
 
 def with_new_names(program: Program) -> Program:
     """Rename the data-dependent sizes of `program`, since each call finds its own values."""
-    return program.with_sizes({name: Name(name.text).size for name in program.bound})
+    sizes: dict[Name, Dim] = {}
+    for name in sorted(program.bound, key=lambda name: name.serial):
+        sizes[name] = name.renamed(sizes).size
+    return program.with_sizes(sizes)
 
 
 def resolve_sizes(program: Program, inputs: Sequence[Node]) -> Program:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import CONSTANT, DATA, Node, Type, placeholder
 from pullback._ir.program import Program, memoize_on_program
+from pullback._ir.sizes import serial
 from pullback._ir.source import here
 from pullback._primitives.elementary import power
 from pullback._primitives.squares import is_root_or_square
@@ -65,7 +66,7 @@ class Trace:
         assumed: Sequence[tuple[Tensor, Type]] = (),
         ties: Ties = (),
     ) -> None:
-        self.source = here()
+        self.source, self._since = here(), serial()
         with Scope(name, concrete) as scope:
             try:
                 for handle, type_ in assumed:
@@ -140,6 +141,7 @@ class Trace:
         order = find_needed(
             [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
             boundary.__contains__,
+            self._since,
         )
         reached = {*order, *(cell.first for cell in rebound)}
         for cell in cells:

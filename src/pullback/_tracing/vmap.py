@@ -10,6 +10,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from pullback._array.arguments import check_choice
+from pullback._control.scan import map_in_turn
 from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.sizes import Dim, as_size
 from pullback._ir.source import here
@@ -212,7 +213,7 @@ def vmap(
 
         trace = Trace("vmap", run, [flat.structure], elements, stood_for, is_result=is_numeric)
         axes += [None] * len(trace.captured)
-        batch = Batch(size, randomness == "different")
+        batch = Batch(size, randomness == "different", map_in_turn)
         program, marks = batch_program(trace.program, present(axes), batch)
         inputs = nodes + trace.read_captured()
         outputs = call_on_tape(program, inputs, has_jitted_call(trace.program))

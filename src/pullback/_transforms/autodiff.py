@@ -1,6 +1,7 @@
 """Forward mode applies each primitive's rule. Reverse mode transposes what that gives."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from pullback._ir.node import (
@@ -28,11 +29,41 @@ from pullback._primitives.reductions import sum_to
 from pullback._primitives.squares import RECALLED, smooth_squares
 from pullback._primitives.views import is_zero, zeros
 from pullback._support.dtypes import INEXACT, accumulator_type, bool_
+from pullback._support.ordering import sort_depth_first
 
 
-class _Dual(NamedTuple):
+class Dual(NamedTuple):
     primal: Node
     tangent: Node | None
+
+
+class Adjoint:
+    """The pullback of a loop or branch. It adds to the totals of the inputs that it `holds`, and so
+    costs no more than the elements that it touches.
+
+    `pull` takes the cotangents and those totals, and also gives the inputs that it restored, by
+    result. The masks are over the active inputs.
+    """
+
+    def __init__(
+        self,
+        pull: Callable[[Tangents, Tangents], tuple[Tangents, dict[int, Node]]],
+        results: int,
+        holds: Mask,
+        overwrites: Mask,
+    ) -> None:
+        self._pull, self._results, self.holds, self.overwrites = pull, results, holds, overwrites
+        self._restored: dict[int, Node] | None = None
+
+    def __call__(self, cotangents: Tangents, totals: Tangents = ()) -> Tangents:
+        parts, self._restored = self._pull(cotangents, totals or [None] * sum(self.holds))
+        return parts
+
+    def find_restored(self, result: int) -> Node:
+        """From the latest call, or else from one with no cotangents."""
+        if self._restored is None:
+            self([None] * self._results)
+        return (self._restored or {})[result]
 
 
 class _KnownByAdjoint(Primitive):
@@ -45,11 +76,45 @@ class _KnownByAdjoint(Primitive):
 _KNOWN_BY_ADJOINT = _KnownByAdjoint("linear")
 
 
-def _by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
+def by_adjoint(step: Step, seeds: Tangents, back: Pullback) -> Tangents:
     reached = step.op.influence(present(seeds), step.params)
-    assert reached is not None
+    if reached is None or not any(reached):
+        return [None] * len(step.shape)
     tangents = emit(_KNOWN_BY_ADJOINT, [t for t in seeds if t], step.shape, back)
     return spread(select_masked(tangents, reached), reached)
+
+
+def differentiate(step: Step, operands: list[Dual], reverse: bool) -> Any:
+    """One step's results with their tangents."""
+    inputs, seeds = [x.primal for x in operands], [x.tangent for x in operands]
+    if step.op is RECALLED:
+        return Dual(inputs[0], seeds[1])
+    if step.dtype is not None:
+        node = replay(step, inputs)
+        smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
+        return Dual(node, step.op.jvp(node, seeds) if smooth else None)
+    tangents_out: Tangents
+    if not (step.op.smooth and any(seeds)):
+        outputs = replay(step, inputs)
+        tangents_out = [None] * len(outputs)
+    elif not isinstance(step.op, HigherOrder):
+        assert isinstance(step.op, ExternCall)
+        outputs = replay(step, inputs)
+        own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
+        tangents_out = (
+            by_adjoint(step, seeds, own)
+            if own
+            else step.op.jvp_all(inputs, outputs, seeds, step.params)
+        )
+    elif reverse:
+        outputs, back = step.op.vjp_rule(inputs, present(seeds), step.params)
+        tangents_out = by_adjoint(step, seeds, back)
+    else:
+        outputs, tangents_out = step.op.jvp_rule(inputs, seeds, step.params)
+    return [
+        Dual(y, t if y.dtype in INEXACT else None)
+        for y, t in zip(outputs, tangents_out, strict=True)
+    ]
 
 
 def jvp(
@@ -57,39 +122,10 @@ def jvp(
 ) -> tuple[list[Node], list[Node | None]]:
     """The outputs of `program` and their tangents, which are to be transposed if `reverse`."""
 
-    def rule(step: Step, operands: list[_Dual]) -> Any:
-        inputs, seeds = [x.primal for x in operands], [x.tangent for x in operands]
-        if step.op is RECALLED:
-            return _Dual(inputs[0], seeds[1])
-        if step.dtype is not None:
-            node = replay(step, inputs)
-            smooth = step.op.smooth and step.dtype in INEXACT and any(seeds)
-            return _Dual(node, step.op.jvp(node, seeds) if smooth else None)
-        tangents_out: Tangents
-        if not (step.op.smooth and any(seeds)):
-            outputs = replay(step, inputs)
-            tangents_out = [None] * len(outputs)
-        elif not isinstance(step.op, HigherOrder):
-            assert isinstance(step.op, ExternCall)
-            outputs = replay(step, inputs)
-            own = reverse and step.op.pullback(inputs, outputs, present(seeds), step.params)
-            tangents_out = (
-                _by_adjoint(step, seeds, own)
-                if own
-                else step.op.jvp_all(inputs, outputs, seeds, step.params)
-            )
-        elif reverse:
-            outputs, back = step.op.vjp_rule(inputs, present(seeds), step.params)
-            tangents_out = _by_adjoint(step, seeds, back)
-        else:
-            outputs, tangents_out = step.op.jvp_rule(inputs, seeds, step.params)
-        return [
-            _Dual(y, t if y.dtype in INEXACT else None)
-            for y, t in zip(outputs, tangents_out, strict=True)
-        ]
-
     smooth = smooth_squares(inline_calls(program), present(tangents))
-    duals = smooth.interpret(list(map(_Dual, primals, tangents)), rule)
+    duals = smooth.interpret(
+        list(map(Dual, primals, tangents)), partial(differentiate, reverse=reverse)
+    )
     return [x.primal for x in duals], [x.tangent for x in duals]
 
 
@@ -113,13 +149,12 @@ def widen(x: Node) -> Node:
     return cast(x, wide)
 
 
-def zero_totals(primals: Sequence[Node]) -> list[Node]:
+def start_totals(totals: Tangents, primals: Sequence[Node]) -> list[Node]:
     """The initial accumulators for the cotangents of a loop's invariant inputs."""
-    return [zeros(x.shape, accumulator_type(x.dtype)) for x in primals]
-
-
-def narrow_totals(totals: Sequence[Node], primals: Sequence[Node]) -> list[Node]:
-    return [cast(total, x.dtype) for total, x in zip(totals, primals, strict=True)]
+    pairs = zip(totals, primals, strict=True)
+    return [
+        widen(total) if total else zeros(x.shape, accumulator_type(x.dtype)) for total, x in pairs
+    ]
 
 
 def _spread_forward(marked: set[Node], order: Sequence[Node]) -> None:
@@ -128,31 +163,74 @@ def _spread_forward(marked: set[Node], order: Sequence[Node]) -> None:
             marked.add(node)
 
 
-def transpose(inputs: Sequence[Node], outputs: Tangents, cotangents: Tangents) -> list[Node | None]:
-    """Apply the adjoint of the linear graph from `inputs` to `outputs`."""
-    linear = set(inputs)
+class _Totals:
+    """The cotangents so far. A few elements wait for a dense part, to be added to it in place."""
+
+    def __init__(self) -> None:
+        self.dense: dict[Node, Any] = {}
+        self._sparse: dict[Node, list[Node]] = {}
+
+    def add(self, node: Node, part: Node) -> None:
+        if part.op.overwrites and is_zero(part.inputs[0]):
+            self._sparse.setdefault(node, []).append(part)
+        else:
+            self.dense[node] = accumulate(self.dense.get(node), part)
+
+    def pop(self, node: Node) -> Any:
+        total = reduce(accumulate, self._sparse.pop(node, ()), self.dense.pop(node, None))
+        return total if total is None or node.dtype is None else cast(total, node.dtype)
+
+
+def _put_reads_first(order: list[Node], linear: set[Node]) -> list[Node]:
+    """An update's adjoint then gives a tensor its dense cotangent before any loop adds to that."""
+    order = [node for node in order if node in linear]
+    loops: dict[Node, list[Node]] = {}
+    for node in (node for node in order if node.op is _KNOWN_BY_ADJOINT):
+        for x in node.inputs:
+            loops.setdefault(x, []).append(node)
+
+    def list_readers(node: Node) -> list[Node]:
+        is_loop = node.op is _KNOWN_BY_ADJOINT and isinstance(node.params[1], Adjoint)
+        bases = (
+            select_masked(node.inputs, node.params[1].overwrites)
+            if is_loop
+            else node.inputs[: node.op.overwrites]
+        )
+        return [reader for x in bases for reader in loops.get(x, ())]
+
+    needs = {node: [x for x in node.inputs if x in linear] for node in order}
+    return sort_depth_first(order, needs, list_readers) if loops else order
+
+
+def transpose(
+    inputs: Sequence[Node], outputs: Tangents, cotangents: Tangents, start: Tangents | None = None
+) -> list[Node | None]:
+    """Apply the adjoint of the linear graph from `inputs` to `outputs`, and add that to `start`."""
+    linear, totals = set(inputs), _Totals()
     order = walk(filter(None, outputs))
     _spread_forward(linear, order)
-    totals: dict[Node, Any] = {}
 
     def credit(nodes: Tangents, parts: Tangents) -> None:
         for node, part in zip(nodes, parts, strict=False):
             if part is not None and node in linear:
-                totals[node] = accumulate(totals.get(node), sum_to(part, node.shape))
+                totals.add(node, sum_to(part, node.shape))
 
+    credit(inputs, start or ())
     credit(outputs, cotangents)
     with attributed_to(None):
-        for node in reversed(order):
-            if node.inputs and (total := totals.pop(node, None)) is not None:
-                inherited.source = node.source
-                total = total if node.dtype is None else cast(total, node.dtype)
-                if node.op is PICK:
-                    (whole,) = node.inputs
-                    totals.setdefault(whole, [None] * len(whole.shape))[node.params[0]] = total
-                else:
-                    varies = tuple(x in linear for x in node.inputs)
-                    credit(node.inputs, _adjoint(node, total, varies))
-    return [cast(totals[node], node.dtype) if node in totals else None for node in inputs]
+        for node in reversed(order if start is None else _put_reads_first(order, linear)):
+            inherited.source = node.source
+            if not node.inputs or (total := totals.pop(node)) is None:
+                continue
+            if node.op is PICK:
+                (whole,) = node.inputs
+                totals.dense.setdefault(whole, [None] * len(whole.shape))[node.params[0]] = total
+            elif node.op is _KNOWN_BY_ADJOINT and isinstance(back := node.params[1], Adjoint):
+                held = [totals.dense.pop(x, None) for x in select_masked(node.inputs, back.holds)]
+                credit(node.inputs, back(total, held))
+            else:
+                credit(node.inputs, _adjoint(node, total, tuple(x in linear for x in node.inputs)))
+    return list(map(totals.pop, inputs))
 
 
 def _adjoint(node: Node, cotangent: Any, linear: Mask) -> Tangents:

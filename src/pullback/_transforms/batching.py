@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pullback._ir.data_sizes import RaggedError
 from pullback._ir.node import Node, Step, Type, results
 from pullback._ir.program import Program, inner_programs, memoize_on_program
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import Batch, HigherOrder, inline_calls, uses
+from pullback._primitives.indexing import stand_in
 from pullback._primitives.masks import Mask
 from pullback._primitives.random import fork, threefry
 from pullback._primitives.views import iota_along, with_batch
@@ -28,7 +30,11 @@ def batch_through(
                 uses(p, fork) for p in inner_programs(step.params)
             )
             if samples or any(marks):
-                return list(zip(*step.op.batch_all(nodes, marks, step.params, batch), strict=True))
+                return _batch_call(
+                    step, nodes, marks, batch._replace(in_turn=None) if samples else batch
+                )
+        if step.op is stand_in:
+            return stand_in.lend(*nodes) if all(marks) else nodes[1], marks[1]
         node = (
             step.op.batch(nodes, marks, step.params)
             if any(marks)
@@ -40,6 +46,17 @@ def batch_through(
 
     outputs = inline_calls(program).interpret(list(zip(inputs, batched, strict=True)), rule)
     return [node for node, _ in outputs], tuple(has for _, has in outputs)
+
+
+def _batch_call(step: Step, nodes: list[Node], marks: Mask, batch: Batch) -> Any:
+    op: Any = step.op
+    try:
+        inner = batch if op.inlined else batch._replace(in_turn=None)  # only the outermost loop
+        return list(zip(*op.batch_all(nodes, marks, step.params, inner), strict=True))
+    except RaggedError:
+        if batch.in_turn is None or op.binds(step.params):
+            raise
+    return [(x, True) for x in batch.in_turn(step, nodes, marks, batch.size)]
 
 
 def add_batch_to_types(types: Sequence[Type], batched: Mask, batch: Batch) -> list[Type]:

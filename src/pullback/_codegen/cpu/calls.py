@@ -3,11 +3,12 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pullback._codegen.cpu.loops import PlainLoops, Stream
+from pullback._codegen.cpu.routine_spec import RoutineArguments
 from pullback._codegen.language import Kernel
-from pullback._codegen.spec import SHARD, Arguments, Dynamic, KernelSpec
+from pullback._codegen.spec import SHARD, Arguments, Dynamic
 from pullback._ir.loop_ops import VARIABLE, Bounds
 from pullback._ir.sizes import Dim
 from pullback._loops import tuning
@@ -17,7 +18,8 @@ from pullback._loops.heuristics.gemv import Gemv
 from pullback._loops.heuristics.scatter import ShardedScatter
 from pullback._loops.heuristics.sort import MergeSort
 from pullback._loops.ir import Nest, OrderedNest
-from pullback._loops.launches import Part
+from pullback._loops.parts import Part
+from pullback._loops.routines import Routine
 from pullback._loops.schedule import Opt, apply, find_microkernel
 
 # A microkernel is a named tuple of parameters, with `sizes` that become arguments and the
@@ -26,6 +28,7 @@ from pullback._loops.schedule import Opt, apply, find_microkernel
 WRITERS: dict[type, str] = {
     Nest: "loops.LoopWriter",
     OrderedNest: "spmd.SpmdWriter",
+    Routine: "routine.RoutineWriter",
     Gemm: "gemm.GemmWriter",
     Gemv: "gemv.GemvWriter",
     Attention: "attention.attention_writer",
@@ -42,7 +45,7 @@ class KernelCall(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
-def _write(writer: str, spec: KernelSpec) -> Kernel:
+def _write(writer: str, spec: Any) -> Kernel:
     module, name = writer.split(".")
     kernel: Kernel = getattr(import_module(f"{__package__}.{module}"), name)(spec).write()
     return kernel
@@ -59,6 +62,12 @@ def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
             start = arguments.dynamic(buffer.home, ahead, (stride,))
             streams.append(Stream(start, buffer.dtype.itemsize, near, buffer in written))
     return tuple(streams)
+
+
+def make_routine_call(routine: Routine, specialize: bool, checks: list[Bounds]) -> KernelCall:
+    arguments = RoutineArguments(checks, routine, specialize)
+    key = WRITERS[Routine], arguments.specify_routine()
+    return KernelCall(key, partial(_write, *key), arguments.dynamics, arguments.constants, 0)
 
 
 def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:

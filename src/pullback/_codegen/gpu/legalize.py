@@ -8,7 +8,7 @@ from pullback._control.attention import FlashAttention
 from pullback._ir.node import Node, Step
 from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._loops.machine import Machine
-from pullback._loops.simplify import expand
+from pullback._loops.simplify import expand, scans_as_while_loops
 from pullback._primitives.indexing import gather, last_turns, may_repeat, scatter
 from pullback._primitives.views import reshape, without
 
@@ -29,7 +29,7 @@ def legalize(program: Program, machine: Machine, replace: Callable[..., Any]) ->
         params = (legalize(x, machine, replace) if type(x) is Program else x for x in step.params)
         return replay(step._replace(params=tuple(params)), operands)
 
-    whole = expand(program)
+    whole = scans_as_while_loops(expand(program))
     return Program.build(whole.inputs, lambda inputs: whole.interpret(inputs, rule))
 
 

@@ -10,6 +10,7 @@ from pullback._codegen.language import Block, Value
 
 # LLVM takes the deepest loop for the hottest, and would give an epilogue a tile's registers.
 _HOT = ', !prof !{!"branch_weights", i32 100000, i32 1}'
+_COLD = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
 class _Edge(NamedTuple):
@@ -30,8 +31,9 @@ def _assigned(block: Block) -> Iterator[Value]:
     for value in block.instructions:
         if value.op == "set":
             yield value.args[0]
-        elif value.op in ("loop", "when", "forever"):
-            yield from _assigned(value.detail[0])
+        elif value.op in ("loop", "when", "seldom", "forever", "either"):
+            for inner in value.detail[: 1 + (value.op == "either")]:
+                yield from _assigned(inner)
 
 
 class Flow:
@@ -122,10 +124,22 @@ class Flow:
             edges.append(last := self._jump(f"br i1 {more}, {targets}", f"{label}.end"))
         self._join(before, [before, last])
 
-    def _when(self, value: Value, condition: Value) -> None:
+    def _either(self, value: Value, condition: Value) -> None:
+        label, (yes, no) = self.fresh("either"), value.detail
+        before = self._jump(f"br {self.typed(condition)}, label %{label}, label %{label}.no", label)
+        self.block(yes)
+        first = self._jump(f"br label %{label}.end", f"{label}.no")
+        self.held = dict(before.held)
+        self.block(no)
+        self._join(before, [first, self._jump(f"br label %{label}.end", f"{label}.end")])
+
+    def _seldom(self, value: Value, condition: Value) -> None:
+        self._when(value, condition, _COLD)
+
+    def _when(self, value: Value, condition: Value, weights: str = "") -> None:
         label = self.fresh("when")
         before = self._jump(
-            f"br {self.typed(condition)}, label %{label}, label %{label}.end", label
+            f"br {self.typed(condition)}, label %{label}, label %{label}.end{weights}", label
         )
         self.block(value.detail[0])
         self._join(before, [before, self._jump(f"br label %{label}.end", f"{label}.end")])

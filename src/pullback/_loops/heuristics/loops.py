@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import compress
 from typing import Any
 
+from pullback._ir.local_sizes import find_worst
 from pullback._ir.loop_ops import ADDRESSED, CHECK, CONST, IF, LOAD, REDUCE, SCAN, STORE, Op
 from pullback._ir.sizes import Shape, ceiling, size_hint
 from pullback._loops import piecewise, tuning
@@ -187,7 +188,9 @@ class LoopScheduler:
         in_order: bool,
     ) -> None:
         self.fixed, self.machine, self.in_order = tuple(fixed), machine, in_order
-        self.unbounded = any(type(n) is not int for n in compress(extents, nest.reduced))
+        self.unbounded = any(
+            type(find_worst(n)) is not int for n in compress(extents, nest.reduced)
+        )
         self.unbounded |= any(nest.reduced[a] for a in cuts)  # the same code, once that size varies
         self.is_large = size_hint(nest.parallel_size) >= memory.UNCACHED
         self.is_long = isinstance(nest, OrderedNest) or size_hint(nest.size) >= memory.UNCACHED

@@ -1,18 +1,21 @@
 """Writing a plan as the table that the VM runs."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from pullback._codegen.cpu.calls import KernelCall
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import EXTENT, SCRATCH, SHARD, STATUS, Dynamic
-from pullback._ir.sizes import Dim, Size, defer, round_up
+from pullback._codegen.status import FAILED_CHECK
+from pullback._ir.local_sizes import ADD, MULTIPLY, find_local, find_worst, fold_formula, settle
+from pullback._ir.sizes import Dim, Name, Size, defer, round_up
 from pullback._loops import cost, tuning
 from pullback._loops.ir import Buffer
-from pullback._loops.launches import Launch, Part
 from pullback._loops.memory import align, assign_offsets, find_lifetimes
+from pullback._loops.parts import Launch, Part
+from pullback._loops.routines import Routine
 from pullback._loops.schedule import MAX_GRID_RANK, Opt
 from pullback._loops.stages import Control, leaves
 from pullback._runtime.cpu import builtin, vm
@@ -39,7 +42,7 @@ class MemoryLayout:
         self.steps, self.calls, self.most_threads = steps, calls, threads
         self.registers: dict[Any, int] = {x: at for at, x in enumerate(arrays, vm.ARRAYS)}
         self.threads = {
-            launch: defer(_count_threads, threads, launch.blocks, launch.work())
+            launch: settle(defer(_count_threads, threads, launch.blocks, launch.work()))
             if launch.blocks != 1
             else 1
             for launch in calls
@@ -57,7 +60,7 @@ class MemoryLayout:
     def _own_memory(self, launch: Launch) -> dict[Any, Dim]:
         """The offsets within one thread's share of a launch. Under None, the size of that."""
         offsets: dict[Any, Dim] = {SCRATCH: 0}
-        size = defer(align, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
+        size = settle(defer(align, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch]))))
         for buffer, nbytes in launch.private.items():
             offsets[buffer] = size
             size += defer(align, nbytes)
@@ -70,17 +73,17 @@ class MemoryLayout:
             return self.registers[buffer], 0
         return vm.WORKSPACE, self.frame_bytes + self.offsets[buffer]
 
-    def encode(self, launch: Launch, part: Part, dynamic: Dynamic) -> list[Dim]:
+    def encode(self, launch: Launch, part: Part | None, dynamic: Dynamic) -> list[Dim]:
         """The words of a dynamic argument; see `vm.py`."""
-        (base, offset, strides), grid = dynamic, part.grid
+        (base, offset, strides), grid = dynamic, part.grid if part else ()
         moves = [stride * x.arg for stride, x in zip(strides, grid, strict=False)]
         moves += [0] * (MAX_GRID_RANK - len(moves))
-        if base is EXTENT:
+        if part and base is EXTENT:
             _, axis, step = grid[offset]
             moves[offset] = -step
             return [vm.ZERO, part.nest.extents[axis or 0], 0, *moves, step]
         if base is STATUS:
-            return [vm.WORKSPACE, 8 * vm.FAILED_CHECK, 0, *moves, vm.NO_LIMIT]
+            return [vm.WORKSPACE, 8 * FAILED_CHECK, 0, *moves, vm.NO_LIMIT]
         if base is SHARD:
             moves[0] = 1
         if base is None or base is SHARD:
@@ -89,7 +92,7 @@ class MemoryLayout:
         if base in own:
             start = self.frame_bytes + self.offsets[launch] + own[base] + offset * size
             return [vm.WORKSPACE, start, own[None], *[0] * MAX_GRID_RANK, vm.NO_LIMIT]
-        if base in part.partials:
+        if part and base in part.partials:
             moves[[x.opt for x in grid].index(Opt.PRIVATIZE)] = part.nest.parallel_size
         register, start = self.address(base)
         return [register, start + offset * size, 0, *(x * size for x in moves), vm.NO_LIMIT]
@@ -111,19 +114,47 @@ class Table:
         self.codes = codes_for(_list_kernels(layout))
         self.threads: list[Dim] = []  # of each launch
         self.first_writes: dict[int, int] = {}  # for each donated input, an instruction
-        loops = any(isinstance(step, Control) for step in layout.steps)
+        self.is_patched = False
+        loops = any(isinstance(x, Control) or getattr(x, "suspends", False) for x in layout.steps)
         # Releasing the GIL would cost a small plan as much as running it.
-        is_long = defer(operator.gt, _sum_work(layout.steps), tuning.BLOCK_WORK // 2)
-        self.words: list[Any] = [loops or timed or is_long, builtin.HEADER]
+        is_long = loops or defer(operator.gt, _sum_work(layout.steps), tuning.BLOCK_WORK // 2)
+        self.words: list[Any] = [timed or is_long, builtin.HEADER, 0]
         if timed:
             self._add(vm.TICK, -1)
         self._steps(layout.steps)
         self._add(vm.STOP)
 
-    def _add(self, code: int, *operands: Any) -> int:
-        """Gives the position of the first operand."""
-        self.words += (code, len(operands) + 2, *operands)
-        return len(self.words) - len(operands)
+    def _add(self, code: int, *operands: Any, needs: Mapping[Name, Buffer] = {}) -> int:
+        """Gives the position of the first operand. Local names among those are in `needs`."""
+        words, patches = list(operands), {}
+        for at, word in enumerate(operands if needs else ()):
+            words[at] = settle(word)
+            if find_local(words[at]):
+                formula = fold_formula(word, lambda leaf: leaf, lambda *parts: parts)
+                words[at], patches[at] = 0, self._compute(formula, needs)
+        return self._append(code, words, patches)
+
+    def _append(self, code: int, words: Sequence[Any], patches: Mapping[int, int]) -> int:
+        """`patches` has, for some words, the instruction that fills each in."""
+        first = len(self.words) + 2
+        self.words += (code, len(words) + 2, *words)
+        for at, patch in patches.items():
+            self.words[patch], self.is_patched = first + at, True
+        return first
+
+    def _compute(self, formula: Any, needs: Mapping[Name, Buffer]) -> int:
+        """Add the instructions for a formula. Gives the word that says where its value goes."""
+        factor, addend, name = 1, 0, formula
+        if type(name) is tuple and name[0] == ADD and type(name[1]) not in (tuple, Name):
+            _, addend, name = name
+        if type(name) is tuple and name[0] == MULTIPLY and type(name[1]) not in (tuple, Name):
+            _, factor, name = name
+        if type(name) is Name:
+            return self._add(vm.FETCH, 0, *self.layout.address(needs[name].home), factor, addend)
+        inner = {at: x for at, x in enumerate(formula, 1) if type(x) in (tuple, Name)}
+        patches = {at: self._compute(x, needs) for at, x in inner.items()}
+        words = [0 if at in inner else x for at, x in enumerate((0, *formula))]
+        return self._append(vm.COMPUTE, words, patches)
 
     def _steps(self, steps: Sequence[Any]) -> None:
         for step in steps:
@@ -134,30 +165,38 @@ class Table:
                 continue
             (self._extern if step.is_extern else self._launch)(step)
             if self.numbers:
-                self._add(vm.TICK, (self.numbers[step] + 1) * step.wanted - 1)
+                self._add(vm.TICK, (self.numbers[step] + 1) * step.wanted - 1, needs=step.needs)
 
     def _control(self, control: Control) -> None:
-        start = len(self.words)
-        skip = self._add(vm.UNLESS, 0, *self.layout.address(control.test.home))
+        test = self.layout.address(control.test.home)
+        if control.count is None:
+            start, exits = len(self.words), [self._add(vm.UNLESS, 0, *test)]
+        else:
+            exits = [self._add(vm.NEXT, 0, *test, control.count, 0, needs=control.needs)]
+            start = len(self.words)
         self._steps(control.blocks[0])
-        fuel = defer(min, _sum_work(control.blocks[0]) + cost.CALL, vm.FUEL + 1)
+        if control.count is not None:
+            exits.append(self._add(vm.NEXT, 0, *test, control.count, 1, needs=control.needs))
+        fuel = defer(min, find_worst(_sum_work(control.blocks[0])) + cost.CALL, tuning.FUEL + 1)
         jump = self._add(vm.JUMP, start, fuel)
-        self.words[skip] = len(self.words)
-        if len(control.blocks) == 2:
+        for at in exits:
+            self.words[at] = len(self.words)
+        if not control.is_loop:
             self._steps(control.blocks[1])
             self.words[jump] = len(self.words)
 
     def _launch(self, launch: Launch) -> None:
+        parts = [None] if isinstance(launch, Routine) else launch.parts
         calls = [
             (
                 self.codes[call.key],
                 [self.layout.encode(launch, part, x) for x in call.dynamics],
                 call.constants,
             )
-            for part, call in zip(launch.parts, self.layout.calls[launch], strict=True)
+            for part, call in zip(parts, self.layout.calls[launch], strict=True)
         ]
         threads = 1 + (self.layout.threads[launch] - 1) * launch.wanted
-        self._run(calls, threads, launch.blocks * launch.wanted, launch.counts[1:])
+        self._run(calls, threads, launch.blocks * launch.wanted, launch.counts[1:], launch.needs)
 
     def _extern(self, launch: Launch) -> None:
         """Its last two arguments are its phase, and its share of a stack of matrices."""
@@ -177,17 +216,24 @@ class Table:
             self._run([(address, [*arguments, *more], [constants])], threads or 1, count, ())
             arguments[1] = self.layout.encode(launch, part, call.dynamics[1])
 
-    def _run(self, calls: list[Any], threads: Dim, blocks: Dim, sides: Sequence[Dim]) -> None:
+    def _run(
+        self,
+        calls: list[Any],
+        threads: Dim,
+        blocks: Dim,
+        sides: Sequence[Dim],
+        needs: Mapping[Name, Buffer] = {},
+    ) -> None:
         alone, words = blocks == len(calls) == 1, list[Any]()
         for address, dynamics, constants in calls:
             assert len(dynamics) <= vm.MAX_DYNAMICS
             own = [*chain(*(x[:2] if alone else x for x in dynamics)), *constants]
             words += vm.CALL_HEAD + len(own), address, len(dynamics), *own
         if alone:
-            self._add(vm.CALL, *words)
+            self._add(vm.CALL, *words, needs=needs)
         else:
-            self.threads.append(threads)
-            self._add(vm.LAUNCH, threads, blocks, *(*sides, 1, 1)[:2], *words)
+            self.threads.append(find_worst(threads))
+            self._add(vm.LAUNCH, threads, blocks, *(*sides, 1, 1)[:2], *words, needs=needs)
 
 
 def _list_kernels(layout: MemoryLayout) -> dict[Hashable, Callable[[], Kernel]]:

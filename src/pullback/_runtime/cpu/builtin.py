@@ -11,6 +11,7 @@ from pullback._codegen.language import (
     offset,
     store,
 )
+from pullback._codegen.status import FAILED_CHECK, SUSPENDED
 from pullback._runtime.cpu import vm
 from pullback._support.dtypes import DType, int32, int64, uint8
 
@@ -24,7 +25,8 @@ PYTHON = (
     "Py_DecRef",
 )
 SYMBOLS = *PYTHON, "vm", "pool", "tick"
-RELEASES_GIL, START, HEADER = range(3)  # the words before a table's instructions, and their number
+# The words before a table's instructions, and their number.
+RELEASES_GIL, START, RESUMES, HEADER = range(4)
 DATA_POINTER = object.__basicsize__  # where a NumPy array keeps it, by NumPy's C interface
 
 
@@ -44,8 +46,9 @@ def builtin() -> Kernel:
     def call(name: str, result: DType | None, *operands: Operand) -> Value:
         return kernel.call(find(name), result, *operands)
 
-    store(frame, vm.FAILED_CHECK, kernel.index(0))
+    store(frame, FAILED_CHECK, kernel.index(0))
     store(frame, vm.POSITION, load(table, START, int64))
+    store(frame, SUSPENDED, load(table, RESUMES, int64))
     store(frame, vm.REGISTERS + vm.ZERO, kernel.index(0))
     for number in kernel.loop(vm.WORKSPACE, count):
         store(frame, vm.REGISTERS + number, _data(load(args, number, POINTER)))
@@ -68,5 +71,5 @@ def builtin() -> Kernel:
             raised.set(result.eq(0))
         with kernel.when(raised.get()):
             kernel.give(kernel.constant(0, POINTER))
-    kernel.give(call("PyLong_FromLongLong", POINTER, load(frame, vm.FAILED_CHECK, int64)))
+    kernel.give(call("PyLong_FromLongLong", POINTER, load(frame, FAILED_CHECK, int64)))
     return kernel

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback._codegen.status import BAD_INDEX, BAD_SIZE, FAILED_CHECK, SUSPENDED
 from pullback._ir.formulas import offsets
 from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import Sizes
@@ -115,7 +116,7 @@ class CpuExecutable:
         if workspace is None or workspace.shape != self._workspace:
             workspace = memory.allocate(self._workspace, int64)
         if type(arrays) is Transaction:
-            workspace[vm.FAILED_CHECK] = workspace[vm.POSITION] = 0
+            workspace[FAILED_CHECK] = workspace[SUSPENDED] = workspace[vm.POSITION] = 0
             arrays.progress = _VMProgress(self, workspace, arrays)
             if self._plan.at_risk:
                 arrays.begin(self._plan.at_risk, can_resume=True)
@@ -128,8 +129,9 @@ class CpuExecutable:
         return results
 
     def interpret(self, words: Array, workspace: Array, arrays: list[Any]) -> list[Array]:
+        words = words.copy() if self._plan.is_patched else words
         if failed := self._runtime.run(words, workspace, *arrays, *self._constants):
-            raise self._error(failed, int(workspace[vm.BAD_INDEX]))
+            raise self._error(failed, int(workspace[BAD_INDEX]), int(workspace[BAD_SIZE]))
         return [arrays[index] for index in self._outputs]
 
     def entry(self) -> Callable[[list[Array]], list[Array]]:
@@ -161,11 +163,12 @@ class CpuExecutable:
 
         return run
 
-    def _error(self, status: int, index: int) -> BaseException:
+    def _error(self, status: int, index: int, local_size: int) -> BaseException:
         if status == vm.HOST_FAILED:
             return take_error()
         failure, source = self._plan.checks[status - 1]
-        return failure.error(index, self._plan.checked_sizes(self._sizes)[0][status - 1], source)
+        size = self._plan.checked_sizes(self._sizes)[0][status - 1]
+        return failure.error(index, local_size if size is None else size, source)
 
     @cached_property
     def _timed(self) -> tuple["CpuExecutable", list[tuple[str, str]]]:
@@ -195,11 +198,12 @@ class _VMProgress:
         return bool(self.workspace[vm.POSITION] >= first)
 
     def can_resume(self, error: BaseException) -> bool:
-        return not self.workspace[vm.FAILED_CHECK] or not isinstance(error, Exception)
+        return not self.workspace[FAILED_CHECK] or not isinstance(error, Exception)
 
     def resume(self) -> list[Array]:
         words = self.executable._words.copy()
         words[builtin.START] = self.workspace[vm.POSITION]
+        words[builtin.RESUMES] = self.workspace[SUSPENDED]
         return self.executable.interpret(words, self.workspace, self.arrays)
 
 

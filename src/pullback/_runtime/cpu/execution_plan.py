@@ -54,6 +54,7 @@ class ExecutionPlan(NamedTuple):
     checked_sizes: Evaluator
     first_writes: dict[int, int]  # for each donated input, the instruction that starts to write it
     at_risk: tuple[int, ...]  # those that are written before a step that may fail
+    is_patched: bool  # whether the VM writes to its table
     has_externs: bool
     has_effects: bool  # whether it calls a user's function or another process
     picks: dict[tuple[int, int], int]  # the autotuner's

@@ -3,17 +3,20 @@
 from functools import partial
 from typing import Any
 
-from pullback._codegen.cpu.calls import KernelCall, make_call
+from pullback._codegen.cpu.calls import KernelCall, make_call, make_routine_call
 from pullback._codegen.spec import SCRATCH, STATUS, Dynamic
 from pullback._ir.formulas import Evaluator
+from pullback._ir.local_sizes import find_local
 from pullback._ir.loop_ops import Bounds
 from pullback._ir.program import Program
 from pullback._ir.sizes import NO_SIZES, Size, Sizes, defer, none_empty, size_hint
 from pullback._loops.cost import work
 from pullback._loops.ir import Buffer, extern_of
-from pullback._loops.launches import Launch, Scheduler
+from pullback._loops.launches import Scheduler
 from pullback._loops.machine import Machine
+from pullback._loops.parts import Launch
 from pullback._loops.plan import find_symbolic_sizes, make_plan
+from pullback._loops.routines import Routine
 from pullback._loops.schedule import Choices, Directive, Opt
 from pullback._loops.stages import leaves
 from pullback._primitives.fourier import Fourier
@@ -42,12 +45,7 @@ class CpuPlan:
         with none_empty(self._sizes):
             scheduler = Scheduler(machine, specialize, self.choices)
             self.plan = make_plan(program, reuse, machine, scheduler)
-            self.calls = {
-                launch: [_bind_extern(launch)]
-                if launch.is_extern
-                else [make_call(part, specialize, self._checks) for part in launch.parts]
-                for launch in leaves(self.plan.steps)
-            }
+            self.calls = {x: self._list_calls(x, specialize) for x in leaves(self.plan.steps)}
         inputs, outputs = self.plan.inputs, self.plan.outputs
         bases = (x.base for calls in self.calls.values() for call in calls for x in call.dynamics)
         buffers = dict.fromkeys(base for base in bases if isinstance(base, Buffer))
@@ -59,6 +57,13 @@ class CpuPlan:
         arrays = [*inputs, *self._fresh, *self.constants]
         self.layout = MemoryLayout(self.plan.steps, self.calls, arrays, machine.threads)
         self.overwritten = {inputs[index]: index for index, _ in reuse}
+
+    def _list_calls(self, launch: Launch, specialize: bool) -> list[KernelCall]:
+        if isinstance(launch, Routine):
+            return [make_routine_call(launch, specialize, self._checks)]
+        if launch.is_extern:
+            return [_bind_extern(launch)]
+        return [make_call(part, specialize, self._checks) for part in launch.parts]
 
     def assemble(self, timed: bool = False) -> ExecutionPlan:
         """This makes the machine code."""
@@ -76,10 +81,11 @@ class CpuPlan:
             [buffer.content for buffer in self.constants],
             [layout.registers[buffer] - vm.ARRAYS for buffer in self.plan.outputs],
             [(check.failure, check.source) for check in self._checks],
-            Evaluator(tuple(check.size for check in self._checks)),
+            Evaluator(tuple(None if find_local(x.size) else x.size for x in self._checks)),
             table.first_writes,
             # The profiler calls Python after every launch, and Ctrl-C may strike there.
             tuple(table.first_writes) if timed else self.plan.at_risk,
+            table.is_patched,
             bool(externs),
             any(
                 step.op not in lapack.RECIPES and not isinstance(step.op, Fourier)
@@ -107,10 +113,14 @@ def _bind_extern(launch: Launch) -> KernelCall:
 def describe(launch: Launch, sizes: Sizes = NO_SIZES) -> str:
     from pullback._loops.printer import summarize  # only reports load it
 
-    return " | ".join(summarize(part.nest, sizes) for part in launch.parts)
+    titles = [summarize(part.nest, sizes) for part in launch.parts]
+    if not isinstance(launch, Routine):
+        return " | ".join(titles)
+    titles = list(dict.fromkeys(titles))
+    return f"routine({' | '.join(titles[:4])}{' | ...' * (len(titles) > 4)})"
 
 
 def _main_source(launch: Launch) -> Any:
     """The line of the part that does the most."""
-    nest = max((part.nest for part in launch.parts), key=lambda nest: size_hint(work(nest)))
-    return next(iter(nest.sources))
+    nests = sorted((part.nest for part in launch.parts), key=lambda nest: -size_hint(work(nest)))
+    return next((source for nest in nests for source in nest.sources), "")

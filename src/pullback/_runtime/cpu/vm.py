@@ -7,6 +7,9 @@ instruction starts with its code and its length:
     LAUNCH  threads, blocks, the blocks along the grid's second and third sides, calls...
     JUMP    where to, fuel
     UNLESS  where to, register, offset (of a bool)
+    NEXT    where to at the end, register, offset (of a counter), count, 0 to start or 1 to go on
+    FETCH   where in the table, register, offset (of an integer), a factor, an addend
+    COMPUTE where in the table, an operation on sizes, its two operands
     TICK    what the profiler is told
     STOP
 
@@ -14,10 +17,14 @@ A call is its length, the kernel's address, a count of dynamic arguments, those,
 arguments. A dynamic argument is a register and an offset. In a launch it also has what is added for
 each thread and for each block along the three sides, and its greatest value.
 
+FETCH and COMPUTE fill in the words that follow a loop's counter or its data, so a table that has
+them is copied for each run.
+
 The frame is the start of the workspace: the words below, and then the registers. Those hold 0,
 the workspace's address, and the address of each array that the host passed.
 """
 
+from pullback._codegen.formulas import OPERATIONS, apply_operation
 from pullback._codegen.language import (
     NAME,
     POINTER,
@@ -30,16 +37,17 @@ from pullback._codegen.language import (
     offset,
     store,
 )
+from pullback._codegen.status import FAILED_CHECK, FUEL_LEFT, RESUMING, STATUS_SIZE, SUSPENDED
+from pullback._loops import tuning
 from pullback._runtime.cpu import pool
-from pullback._support.dtypes import bool_, int64
+from pullback._support.dtypes import bool_, int64, uint8
 
-STOP, CALL, LAUNCH, JUMP, UNLESS, TICK = range(6)
-FAILED_CHECK, BAD_INDEX, POSITION, REGISTERS = range(4)  # the frame; the first two are STATUS
+STOP, CALL, LAUNCH, JUMP, UNLESS, TICK, NEXT, FETCH, COMPUTE = range(9)
+POSITION, REGISTERS = STATUS_SIZE, STATUS_SIZE + 1  # the frame starts with the status
 HOST_FAILED = -1  # the status, in place of the number of a failed check
 ZERO, WORKSPACE, ARRAYS = range(3)  # the registers
 CALL_HEAD, LAUNCH_HEAD, MAX_DYNAMICS = 3, 6, 1024
 NO_LIMIT = (1 << 63) - 1
-FUEL = 1 << 27  # the work after which a loop returns to its host: some milliseconds
 
 
 def _call(call: Value, frame: Value, *multipliers: Value) -> None:
@@ -85,6 +93,34 @@ def _launch(state: Value, launch: Value, frame: Value) -> None:
             run_block(launch, frame, block, kernel.index(0))
 
 
+def _control(
+    code: Value, instruction: Value, table: Value, frame: Value, counter: Variable
+) -> None:
+    kernel = code.kernel
+
+    def word(at: int) -> Value:
+        return load(instruction, at, int64)
+
+    def locate() -> Value:
+        return offset(load(frame, REGISTERS + word(3), POINTER), word(4), uint8)
+
+    with kernel.when(code.eq(JUMP)):
+        counter.set(word(2))
+        store(frame, FUEL_LEFT, load(frame, FUEL_LEFT, int64) - word(3))
+    with kernel.when(code.eq(UNLESS)), kernel.when(~load(locate(), 0, bool_)):
+        counter.set(word(2))
+    with kernel.when(code.eq(NEXT)):
+        store(place := locate(), 0, step := (load(place, 0, int64) + 1) * word(6))
+        with kernel.when(step >= word(5)):
+            counter.set(word(2))
+    with kernel.when(code.eq(FETCH)):
+        store(table, word(2), load(locate(), 0, int64) * word(5) + word(6))
+    with kernel.when(code.eq(COMPUTE)):
+        for operation in OPERATIONS:
+            with kernel.when(word(3).eq(operation)):
+                store(table, word(2), apply_operation(operation, word(4), word(5)))
+
+
 def interpreter() -> Kernel:
     """`int64 run(table, frame, pool)` goes on from the frame's POSITION, and keeps that up to date.
 
@@ -93,7 +129,10 @@ def interpreter() -> Kernel:
     """
     kernel = Kernel(NAME, [POINTER, POINTER, POINTER], int64)
     table, frame, state = kernel.parameters
-    counter, fuel = Variable(load(frame, POSITION, int64)), Variable(kernel.index(FUEL))
+    counter, zero = Variable(load(frame, POSITION, int64)), kernel.index(0)
+    store(frame, FUEL_LEFT, kernel.index(tuning.FUEL))
+    store(frame, RESUMING, load(frame, SUSPENDED, int64))
+    store(frame, SUSPENDED, zero)
     with kernel.forever():
         instruction = offset(table, at := counter.get(), int64)
         code = load(instruction, 0, int64)
@@ -105,14 +144,12 @@ def interpreter() -> Kernel:
             _call(offset(instruction, 2, int64), frame)
         with kernel.when(code.eq(LAUNCH)):
             _launch(state, instruction, frame)
-        with kernel.when(code.eq(UNLESS)):
-            base = load(frame, REGISTERS + load(instruction, 3, int64), POINTER)
-            with kernel.when(~load(base, load(instruction, 4, int64), bool_)):
-                counter.set(load(instruction, 2, int64))
-        with kernel.when(code.eq(JUMP)):
-            counter.set(load(instruction, 2, int64))
-            fuel.set(fuel.get() - load(instruction, 3, int64))
-        with kernel.when(code.eq(TICK) | (fuel.get() < 0)):
+        store(frame, RESUMING, zero)
+        with kernel.when(load(frame, SUSPENDED, int64).ne(0)):
+            kernel.give(kernel.index(JUMP))
+        with kernel.when(code >= JUMP):
+            _control(code, instruction, table, frame, counter)
+        with kernel.when(code.eq(TICK) | (code.eq(JUMP) & (load(frame, FUEL_LEFT, int64) < 0))):
             store(frame, POSITION, counter.get())
             kernel.give(code)
     kernel.give(kernel.index(STOP))

@@ -1,0 +1,150 @@
+"""The stacks on which a `while` loop saves its steps, and checkpointing where they do not fit."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from pullback._control.reversal import Reversal, count_bytes
+from pullback._ir.local_sizes import find_worst
+from pullback._ir.node import Node, constant
+from pullback._ir.program import Program
+from pullback._ir.sizes import Dim, at_most, find_bounded, larger, names_in, size_hint
+from pullback._primitives.arithmetic import (
+    add,
+    floor_divide,
+    less,
+    less_equal,
+    minimum,
+    multiply,
+    right_shift,
+    subtract,
+    where,
+)
+from pullback._primitives.higher_order import types_of
+from pullback._primitives.indexing import gather, scatter
+from pullback._primitives.masks import Mask, cut, select_masked
+from pullback._primitives.views import blank
+from pullback._support.dtypes import int64
+
+Nodes = list[Node]
+Test = Callable[[Node, Nodes], Node]  # of the number of steps so far, and the carry
+MakeLoop = Callable[
+    [Callable[[Nodes], Node], Callable[[Nodes], Nodes], Sequence[Node], Iterable[Node]], Nodes
+]
+BUDGET_BYTES = 512 << 20  # that one loop saves at most, before it checkpoints
+STACK_BYTES = 32 << 20  # for a chunk's steps, and for the checkpoints, unless the carry is large
+MIN_SLOTS, MAX_SLOTS = 40, 1024
+
+
+def fits_budget(size: Dim) -> bool:
+    """A trace of `jit` with symbolic sizes only holds for those that give the same answer."""
+    size = find_worst(size, 0, find_bounded(size))
+    if (
+        all(name.example is not None for name in names_in(size))
+        and (answer := at_most(size, BUDGET_BYTES)) is not None
+    ):
+        return answer
+    return size_hint(size) <= BUDGET_BYTES
+
+
+def row(stack: Node, index: Node) -> Node:
+    return gather(stack, [index], [0])
+
+
+def with_row(stack: Node, index: Node, value: Node) -> Node:
+    return scatter(stack, value, [index], [0])
+
+
+def _count_slots(size: Dim) -> int:
+    return min(STACK_BYTES // max(size_hint(size), 1), MAX_SLOTS)
+
+
+class Tape:
+    """For a loop with this `step` and these `fixed` inputs. `loop` makes a `while` loop."""
+
+    def __init__(self, step: Reversal, fixed: Nodes, loop: MakeLoop) -> None:
+        self.step, self._fixed, self._loop = step, fixed, loop
+        self.bytes = count_bytes(step.saved)
+
+    def record(
+        self, init: Nodes, room: Dim, test: Test, free: Iterable[Node] = ()
+    ) -> tuple[Node, Nodes, Nodes]:
+        """Run the loop. Gives its number of steps, the last carry and the stacks."""
+        carried = len(init)
+
+        def run_step(state: Nodes) -> Nodes:
+            (count,), carry, stacks = cut(state, 1, carried)
+            carry, saved = cut(self.step.forward.apply(*carry, *self._fixed), carried)
+            return [add(count, 1), *carry, *map(with_row, stacks, [count] * len(saved), saved)]
+
+        stacks = [blank((room, *shape), dtype) for shape, dtype in self.step.saved]
+        start, free = [constant(0, int64), *init, *stacks], [*self._fixed, *free]
+        ended = self._loop(lambda x: test(x[0], x[1 : 1 + carried]), run_step, start, free)
+        (count,), final, stacks = cut(ended, 1, carried)
+        return count, final, stacks
+
+    def unwind(
+        self, count: Node, final: Nodes, stacks: Nodes, state: Nodes, varied: Mask
+    ) -> tuple[dict[int, Node], Nodes]:
+        """The backward pass over what was recorded. `state` is the cotangents, and the totals."""
+        (program, given), restored = self.step.backward(varied), self.step.restored
+
+        def run_step(nodes: Nodes) -> Nodes:
+            (left,), finals, cotangents, totals = cut(nodes, 1, sum(restored), sum(varied))
+            left, seeds = subtract(left, 1), select_masked(cotangents, select_masked(given, varied))
+            saved = (row(stack, left) for stack in stacks)
+            return [left, *program.apply(*self._fixed, *finals, *saved, *seeds, *totals)]
+
+        start = [count, *select_masked(final, restored), *state]
+        ended = self._loop(lambda x: less(0, x[0]), run_step, start, [*self._fixed, *stacks])
+        _, earlier, state = cut(ended, 1, sum(restored))
+        return dict(zip(select_masked(range(len(final)), restored), earlier, strict=True)), state
+
+    def unwind_in_chunks(
+        self, body: Program, init: Nodes, trips: Node, state: Nodes, varied: Mask
+    ) -> Nodes:
+        """The backward pass in bounded memory: each chunk is recorded and unwound, last first.
+
+        A stack holds checkpoints, each with its chunk's number. To reach a later chunk, run the
+        loop on from the top one, and push each chunk's carry if all fit, or else the middle one.
+        """
+        size, fixed, loop = count_bytes(types_of(init)), self._fixed, self._loop
+        # A chunk saves several carries' worth, so that checkpoints cost little beside it.
+        length = larger(max(_count_slots(self.bytes), 1), 4 * size // larger(self.bytes, 1))
+        slots, zero = max(MIN_SLOTS, _count_slots(size)), constant(0, int64)
+        stacks = [with_row(blank((slots, *x.shape), x.dtype), zero, x) for x in (zero, *init)]
+
+        def advance(memory: Nodes, goal: Node) -> Nodes:
+            top, *stacks = memory
+            chunk, *carry = [row(stack, top) for stack in stacks]
+            gap = subtract(goal, chunk)
+            gap = where(less(add(top, gap), slots), 1, right_shift(add(gap, 1), 1))
+            _, *carry = loop(
+                lambda at: less(0, at[0]),
+                lambda at: [subtract(at[0], 1), *body.apply(*at[1:], *fixed)],
+                [multiply(gap, length), *carry],
+                fixed,
+            )
+            top = add(top, 1)
+            return [top, *map(with_row, stacks, [top] * len(stacks), [add(chunk, gap), *carry])]
+
+        def retreat(nodes: Nodes) -> Nodes:
+            (goal,), memory, state = cut(nodes, 1, 1 + len(stacks))
+            top, *filled = loop(
+                lambda x: less(row(x[1], x[0]), goal),
+                lambda x: advance(x, goal),
+                memory,
+                [goal, *fixed],
+            )
+            steps = minimum(subtract(trips, multiply(goal, length)), length)
+            carry = [row(stack, top) for stack in filled[1:]]
+            recorded = self.record(carry, length, lambda count, _: less(count, steps), [steps])
+            return [
+                subtract(goal, 1),
+                subtract(top, 1),
+                *filled,
+                *self.unwind(*recorded, state, varied)[1],
+            ]
+
+        start = [floor_divide(subtract(trips, 1), length), zero, *stacks, *state]
+        return loop(lambda x: less_equal(0, x[0]), retreat, start, [trips, *fixed])[
+            2 + len(stacks) :
+        ]
