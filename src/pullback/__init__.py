@@ -11,8 +11,11 @@ from pullback._support.dtypes import (
     uint16, uint32, uint64, bool_ as bool,
 )
 from pullback._support.options import config
-from pullback._tracing.autodiff import grad, jvp, linearize, stop_gradient, value_and_grad, vjp
+from pullback._tracing.autodiff import (
+    grad, jvp, linear_transpose, linearize, stop_gradient, value_and_grad, vjp,
+)
 from pullback._tracing.control import cond, scan, while_loop
+from pullback._tracing.loop_functions import associative_scan, fori_loop, switch
 from pullback._tracing.custom import checkpoint, custom_jvp, custom_vjp
 from pullback._array.einsum.function import einsum
 from pullback._array.aliases import (
@@ -28,9 +31,11 @@ from pullback._array.arithmetic import (
 from pullback._array.calculus import diff, interp, trapezoid
 from pullback._array.closeness import allclose, array_equal, isclose
 from pullback._array.creation import (
-    arange, empty, empty_like, eye, full, full_like, identity, linspace, logspace, meshgrid, ones,
-    ones_like, tril, triu, zeros, zeros_like,
+    arange, empty, empty_like, eye, full, full_like, identity, linspace, logspace, meshgrid, mgrid,
+    ones, ones_like, tril, triu, zeros, zeros_like,
 )
+from pullback._array.dynamic_slices import dynamic_slice, dynamic_update_slice
+from pullback._array.histograms import cov, histogram
 from pullback._array.exchange import array, asarray, astype, copy, from_dlpack
 from pullback._array.indexing import take, take_along_axis
 from pullback._array.inspection import (
@@ -81,32 +86,34 @@ __all__ = [  # noqa: RUF022
     "Spec", "Tensor", "__array_namespace_info__", "abs", "absolute", "add", "all", "allclose",
     "amax", "amin", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
     "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array", "array_equal",
-    "array_split", "asarray", "astype", "atleast_1d", "atleast_2d", "average", "bfloat16",
-    "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "array_split", "asarray", "associative_scan", "astype", "atleast_1d", "atleast_2d", "average",
+    "bfloat16", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes",
     "broadcast_to", "callback", "can_cast", "checkpoint", "clip", "column_stack", "compile",
     "complex128", "complex64", "concat", "concatenate", "cond", "config", "conjugate", "copy",
-    "count_nonzero", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
-    "custom_jvp", "custom_vjp", "data", "diag", "diagonal", "diff", "distributed", "divide",
-    "divmod", "dot", "e", "einsum", "empty", "empty_like", "equal", "eval_shape", "expand_dims",
-    "explain", "eye", "fft", "finfo", "flatnonzero", "flip", "float16", "float32", "float64",
-    "floor_divide", "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal",
-    "hessian", "hstack", "identity", "iinfo", "inf", "inner", "int16", "int32", "int64", "int8",
-    "interp", "invert", "isclose", "isdtype", "isin", "jacfwd", "jacrev", "jit", "jvp", "kernel",
-    "kron", "left_shift", "less", "less_equal", "linalg", "linearize", "linspace", "load",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mod",
-    "models", "moveaxis", "multiply", "nan", "nanmax", "nanmean", "nanmin", "nansum", "ndim",
-    "negative", "newaxis", "nn", "no_grad", "nonzero", "not_equal", "ones", "ones_like", "onnx",
-    "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive", "pow", "power", "prod",
-    "profile", "ptp", "quantile", "random", "ravel", "realize", "reciprocal", "remainder", "repeat",
-    "reshape", "result_type", "right_shift", "roll", "save", "scan", "searchsorted", "shape",
-    "size", "sort", "split", "square", "squeeze", "stack", "std", "stop_gradient", "structured",
-    "subtract", "sum", "swapaxes", "take", "take_along_axis", "tensordot", "testing", "tile",
-    "topk", "trace", "train", "transpose", "trapezoid", "tree", "tril", "triu", "true_divide",
-    "uint16", "uint32", "uint64", "uint8", "unique", "unique_all", "unique_counts",
-    "unique_inverse", "unique_values", "unravel_index", "unstack", "value_and_grad", "var", "vdot",
-    "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "count_nonzero", "cov", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "custom_jvp", "custom_vjp", "data", "debug_print", "diag", "diagonal", "diff", "distributed",
+    "divide", "divmod", "dot", "dynamic_slice", "dynamic_update_slice", "e", "einsum", "empty",
+    "empty_like", "equal", "eval_shape", "expand_dims", "explain", "eye", "fft", "finfo",
+    "flatnonzero", "flip", "float16", "float32", "float64", "floor_divide", "fori_loop",
+    "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal", "hessian", "histogram",
+    "hstack", "identity", "iinfo", "inf", "inner", "int16", "int32", "int64", "int8", "interp",
+    "invert", "isclose", "isdtype", "isin", "jacfwd", "jacrev", "jit", "jvp", "kernel", "kron",
+    "left_shift", "less", "less_equal", "linalg", "linear_transpose", "linearize", "linspace",
+    "load", "logical_and", "logical_not", "logical_or", "logical_xor", "logspace", "logsumexp",
+    "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "mgrid", "min",
+    "minimum", "mod", "models", "moveaxis", "multiply", "nan", "nanmax", "nanmean", "nanmin",
+    "nansum", "ndim", "negative", "newaxis", "nn", "no_grad", "nonzero", "not_equal", "ones",
+    "ones_like", "onnx", "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive",
+    "pow", "power", "prod", "profile", "ptp", "quantile", "random", "ravel", "realize",
+    "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift", "roll", "save",
+    "scan", "script", "searchsorted", "shape", "size", "sort", "split", "square", "squeeze",
+    "stack", "std", "stop_gradient", "structured", "subtract", "sum", "swapaxes", "switch", "take",
+    "take_along_axis", "tensordot", "testing", "tile", "topk", "trace", "train", "transpose",
+    "trapezoid", "tree", "tril", "triu", "true_divide", "uint16", "uint32", "uint64", "uint8",
+    "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unravel_index",
+    "unstack", "value_and_grad", "var", "vdot", "vecdot", "vjp", "vmap", "vstack", "where",
+    "while_loop", "zeros", "zeros_like",
 ]
 __all__ += _mathematics.__all__
 # fmt: on
@@ -119,6 +126,16 @@ _unpickle = _pickling._unpickle  # stored pickles call it by this name
 _bind_methods()
 _pickling.register_public_names(globals())
 _restore_old_paths({name: globals()[name] for name in __all__ if name in globals()})
+
+_LOADED_LATER = {
+    "callback": "_tracing.callback",
+    "debug_print": "_tracing.debugging",
+    "explain": "_inspect.explain",
+    "kernel": "_tracing.custom_kernel.function",
+    "load": "_files.trees",
+    "save": "_files.trees",
+    "script": "_tracing.script.function",
+}
 
 if _typing.TYPE_CHECKING:
     from pullback import (
@@ -139,18 +156,14 @@ if _typing.TYPE_CHECKING:
     from pullback._inspect.explain import explain
     from pullback._tracing.callback import callback
     from pullback._tracing.custom_kernel.function import kernel
+    from pullback._tracing.debugging import debug_print
+    from pullback._tracing.script.function import script
 else:
 
     def __getattr__(name):
         """Load the heavier parts on first use."""
-        if name == "explain":
-            return _importlib.import_module("pullback._inspect.explain").explain
-        if name == "kernel":
-            return _importlib.import_module("pullback._tracing.custom_kernel.function").kernel
-        if name == "callback":
-            return _importlib.import_module("pullback._tracing.callback").callback
-        if name in ("load", "save"):
-            return getattr(_importlib.import_module("pullback._files.trees"), name)
+        if name in _LOADED_LATER:
+            return getattr(_importlib.import_module(f"pullback.{_LOADED_LATER[name]}"), name)
         if name in __all__:
             return _importlib.import_module(f"pullback.{name}")
         raise AttributeError(f"module 'pullback' has no attribute {name!r}")

@@ -242,6 +242,28 @@ def triu(x: Any, /, k: int = 0) -> Tensor:
     return wrap(where(_band("triu", ops.less, node.shape[-2], node.shape[-1], k), 0, node))
 
 
+class _Grid:
+    """`mgrid[0:2, 0:3]` stacks the dense grids of those ranges. A step of `5j` means 5 points."""
+
+    def __getitem__(self, key: Any) -> Tensor:
+        def make_line(part: slice) -> Tensor:
+            start, step = (
+                0 if part.start is None else part.start,
+                1 if part.step is None else part.step,
+            )
+            if isinstance(step, complex):
+                return linspace(start, part.stop, int(abs(step)))
+            return arange(start, part.stop, step)
+
+        if type(key) is slice:
+            return make_line(key)
+        grids = promote_operands(*meshgrid(*map(make_line, key), indexing="ij"))
+        return wrap(views.concat([reshape(x, (1, *x.shape)) for x in grids], 0))
+
+
+mgrid = _Grid()
+
+
 def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Tensor, ...]:
     """Coordinate grids from coordinate vectors. "xy" swaps the first two axes; "ij" does not."""
     check_choice("meshgrid", "indexing", indexing, "xy", "ij")

@@ -11,6 +11,7 @@ from pullback._array.selection import (
     normalize_index,
     plain_selection,
 )
+from pullback._array.view_map import ViewMap, expand_key, find_fixed
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Dim, Shape, names_in
 from pullback._ir.source import called_by_user, here
@@ -43,7 +44,7 @@ from pullback._tensor.parts import (
 )
 from pullback._tensor.placement import beside
 from pullback._tensor.scope import assign, read, read_to_update, tracing
-from pullback._tensor.tensor import Tensor, peek, wrap
+from pullback._tensor.tensor import Tensor, has_value, peek, wrap
 
 _PLAIN = frozenset((int, slice, type(None)))
 
@@ -55,8 +56,23 @@ def _move_axes(x: Node, start: int, count: int, to: int) -> Node:
     return permute(x, (*rest[:to], *block, *rest[to:]))
 
 
+def _find_fixed_view(shape: Shape, key: Any) -> ViewMap | None:
+    """For a basic index with a slice from a traced start, where that is to have a fixed length."""
+    items = key if type(key) is tuple else (key,)
+    moving = [
+        x
+        for x in items
+        if type(x) is slice and isinstance(x.start, Tensor) and not has_value(x.start)
+    ]
+    if not moving or (full := expand_key(items, len(shape))) is None:
+        return None
+    return ViewMap.of(shape).subscript(full) if any(find_fixed(x, 1) for x in moving) else None
+
+
 def select(x: Node, key: Any) -> Node:
     items = key if type(key) is tuple else (key,)
+    if tracing.scope and (view := _find_fixed_view(x.shape, key)):
+        return view.select(x)
     if not tracing.scope and _PLAIN.issuperset(map(type, items)):
         if found := viewed_at_once(x, operator.itemgetter(items)):
             return found
@@ -111,6 +127,8 @@ def _lone_mask(selection: Selection, new: Node) -> bool:
 
 def write_selection(x: Node, key: Any, new: Node, combine: Elementwise | None = None) -> Node:
     """`x` with the selection replaced by `new`, or combined with it."""
+    if tracing.scope and (view := _find_fixed_view(x.shape, key)):
+        return view.replace(x, combine(view.select(x), new) if combine else new)
     selection = Selection(x.shape, key)
     window = selection.window
     counts = tuple(count for _, _, count in window)

@@ -8,14 +8,16 @@ import numpy as np
 from pullback._array import arithmetic, products
 from pullback._array.exporting import for_numpy
 from pullback._array.indexing import assignment
+from pullback._array.numpy_functions import find_function, find_method
 from pullback._array.structured import Structured
+from pullback._ir.node import ABSTRACT, TAPED, VARIED
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._support.dtypes import INEXACT, KIND, RANK
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.parts import is_stored_back, pass_on
 from pullback._tensor.scope import assign, read
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Tensor, peek, wrap
 
 Operator = Callable[[Any, Any], Any]
 
@@ -103,10 +105,23 @@ def special_methods() -> dict[str, Any]:
     return methods
 
 
+def _is_traced(value: Any) -> bool:
+    """Whether it holds a tensor that has no value yet, or whose derivative NumPy would drop."""
+    if isinstance(value, list | tuple | dict):
+        return any(map(_is_traced, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) and bool(peek(value).flags & (ABSTRACT | VARIED | TAPED))
+
+
 def ufunc_on_tensors(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
-    """`ndarray * tensor` gives a tensor. Anything else is NumPy's work, on NumPy's arrays."""
+    """`ndarray * tensor` gives a tensor. So does a traced tensor. The rest is NumPy's work."""
     if method == "__call__" and not options and ufunc in _UFUNCS:
         return _UFUNCS[ufunc](*inputs)
+    if (
+        _is_traced((inputs, options))
+        and "out" not in options
+        and (ours := find_method(ufunc, method))
+    ):
+        return ours(*inputs, **options)
     # NumPy's `at` writes even to an array that is read-only.
     if any(
         isinstance(x, Tensor) for x in (inputs[:1] if method == "at" else options.get("out", ()))
@@ -121,6 +136,8 @@ def function_on_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any
         args = [
             np.broadcast_to(x.dtype.type(0), x.shape) if isinstance(x, Tensor) else x for x in args
         ]
+    elif _is_traced((args, kwargs)) and (ours := find_function(function)):
+        return ours(*args, **kwargs)
     args, kwargs = for_numpy(tuple(args)), for_numpy(kwargs)
     # NumPy's own implementation, which does not ask a tensor in some other container again.
     return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)

@@ -135,7 +135,7 @@ def _is_symbolic(end: Any) -> bool:
     return type(end) in (Size, SymInt) or (isinstance(end, Tensor) and not has_value(end))
 
 
-def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
+def find_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     """The first index, step and count of a slice."""
     if tracing.scope and any(map(_is_symbolic, (size, part.start, part.stop))):
         start, step, count = _symbolic_span(part, size)
@@ -180,7 +180,7 @@ def plain_selection(shape: Shape, key: Any) -> tuple[list[tuple[int, int, int]],
         elif type(size := next(sizes, None)) is not int:
             return None
         elif type(item) is slice:
-            window.append(span := _span(item, size))
+            window.append(span := find_span(item, size))
             plain.append(span[2])
         elif type(item) is int and -size <= item < size:
             window.append((item % size, 1, 1))
@@ -220,7 +220,7 @@ class Selection:
                 self.window += [(0, 1, size) for size in source[axis : axis + spare]]
                 self.plain += source[axis : axis + spare]
             elif type(item) is slice:
-                self.window.append(_span(item, source[axis]))
+                self.window.append(find_span(item, source[axis]))
                 self.plain.append(self.window[-1][2])
             else:
                 picks.append((turn, len(self.plain)))

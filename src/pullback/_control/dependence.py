@@ -68,11 +68,15 @@ def _find_window(program: Program, step: Step, everything: Window) -> Window:
     return tuple(window)
 
 
-def never_meet(a: Window, b: Window, counter: Name, outer: frozenset[Name]) -> bool:
-    """Whether one window at any step is apart from the other at any other step.
+def never_meet(
+    a: Window, b: Window, counter: Name, outer: frozenset[Name], at_once: bool = False
+) -> bool:
+    """Whether one window at any step is apart from the other at any other step, and `at_once`.
 
     The `outer` names have one value throughout the loop.
     """
+    if at_once and not are_apart(a, b):
+        return False
     gap = Name("gap")
     gap.most = (counter.most[0] - 1 - counter.size,)
 

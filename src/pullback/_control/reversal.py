@@ -12,7 +12,7 @@ from typing import Any
 from pullback._control.flow import ControlFlow, Unsavable
 from pullback._control.updates import read_place, walk_chain
 from pullback._ir.data_sizes import find_names, find_needed
-from pullback._ir.local_sizes import find_worst
+from pullback._ir.local_sizes import bound_hint, find_worst
 from pullback._ir.node import INPUT, PICK, Node, Step, Type, placeholder, walk
 from pullback._ir.program import Program, inner_programs, memoize_on_program, replay
 from pullback._ir.sizes import Dim, find_bounded, names_in, serial, size_hint
@@ -256,20 +256,16 @@ def _sort_acyclic(outputs: Sequence[Node], list_needs: Any) -> list[Node]:
 reverse_program = memoize_on_program(Reversal)
 
 
-def _bound_hint(size: Dim | None) -> float:
-    return math.inf if size is None else size_hint(find_worst(size, 0, find_bounded(size)))
-
-
 def _count_written(program: Program, at: int) -> float:
     """Roughly the most elements that the updates behind an output overwrite."""
     program, total = inline_calls(program), 0.0
     for _, step, result, _ in walk_chain(program, at):
         if result is None:
-            total += _bound_hint(math.prod(program.types[step.inputs[1]][0]))
+            total += bound_hint(math.prod(program.types[step.inputs[1]][0]))
         elif isinstance(step.op, ControlFlow):
             bodies = inner_programs(step.params)[: 1 + step.op.is_branch]
             each = max(_count_written(body, result) for body in bodies)
-            total += each and each * _bound_hint(step.op.count_steps(step.params))
+            total += each and each * bound_hint(step.op.count_steps(step.params))
         else:
             return math.inf
     return total

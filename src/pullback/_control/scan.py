@@ -11,10 +11,11 @@ from pullback._control.predication import predicate
 from pullback._control.reversal import count_bytes, reverse_step
 from pullback._control.tape import fits_budget, row, with_row
 from pullback._control.updates import select_in_place
+from pullback._control.vectorize import vectorize
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import Node, Params, Step, Tangents, constant
 from pullback._ir.program import Program, emit, replay
-from pullback._ir.sizes import Dim, Shape
+from pullback._ir.sizes import Dim, Name, Shape
 from pullback._primitives.arithmetic import add, less, less_equal
 from pullback._primitives.higher_order import (
     Batch,
@@ -219,8 +220,12 @@ def scan(
     free: Iterable[Node | None],
     length: Dim,
     reverse: bool,
+    counter: Name | None = None,
 ) -> tuple[list[Node], list[Node]]:
-    """Scan a function that uses no other nodes than its arguments and `free`."""
+    """Scan a function that uses no other nodes than its arguments and `free`.
+
+    If it only counts its steps, as the `counter`, they may be vectorised.
+    """
 
     def run_step(nodes: list[Node]) -> list[Node]:
         carry, ys = body(*cut(nodes, len(init)))
@@ -228,7 +233,8 @@ def scan(
 
     types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
     (program,), used = enclose(types, free, run_step)
-    outputs = emit(
-        SCAN, [*init, *xs, *used], select_in_place(program), len(init), len(xs), length, reverse
-    )
+    program = select_in_place(program)
+    if counter and (final := vectorize(program, init, used, counter, length)) is not None:
+        return final, []
+    outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
     return outputs[: len(init)], outputs[len(init) :]

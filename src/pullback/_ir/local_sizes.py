@@ -109,3 +109,8 @@ def split_terms(size: Size) -> tuple[dict[tuple[Any, ...], Dim], Dim]:
         factors[local] = factors.get(local, 0) + others
     rest = factors.pop((), 0)
     return dict(sorted(factors.items(), key=lambda item: item[0][-1].serial)), rest
+
+
+def bound_hint(size: Dim | None) -> float:
+    """Roughly the most that a size may be at any step of its loops. None has no bound."""
+    return math.inf if size is None else size_hint(find_worst(size, 0, find_bounded(size)))

@@ -1,6 +1,8 @@
 """From what users pass to nodes, and the promotion of their types."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,9 +25,27 @@ SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
 SCALAR_KIND |= {Size: "i", SymInt: "i", Real: "f"}
 
 
+class _AsNumpy(threading.local):
+    depth = 0
+
+
+_as_numpy = _AsNumpy()
+
+
+@contextmanager
+def numpy_types() -> Iterator[None]:
+    """In this block and this thread, the default float is NumPy's."""
+    _as_numpy.depth += 1
+    try:
+        yield
+    finally:
+        _as_numpy.depth -= 1
+
+
 def default_dtype(kind: str) -> DType:
     if kind in "fc":
-        return options.default_float if kind == "f" else dtypes.complex_of(options.default_float)
+        real = dtypes.float64 if _as_numpy.depth else options.default_float
+        return real if kind == "f" else dtypes.complex_of(real)
     return dtypes.bool_ if kind == "b" else dtypes.int64
 
 

@@ -28,7 +28,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     while (scope := scopes[-1]) and scope.concrete:
         scopes.append(scope.parent)
     assert scope and scopes[0]
-    number = _number_node(count, scope)
+    number = number_node(count, scope)
     for each in filter(None, scopes):
         if number in each.sizes:
             return each.sizes[number]
@@ -39,7 +39,7 @@ def known_size(count: Node, *most: Dim) -> Dim:
     return size
 
 
-def _number_node(root: Node, scope: Scope) -> int:
+def number_node(root: Node, scope: Scope) -> int:
     """Value numbering: nodes that do the same operations on the same inputs get one number."""
     numbers = scope.numbers
     for node in walk([root], numbers.__contains__):

@@ -7,13 +7,13 @@ from weakref import ref
 
 from pullback._control.custom import guard_replay
 from pullback._control.structural_zeros import with_supports
-from pullback._ir.node import Node, describe
+from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.program import Program
 from pullback._ir.source import called_by_user
-from pullback._primitives.arithmetic import cast
-from pullback._primitives.higher_order import has_jitted_call
+from pullback._primitives.arithmetic import cast, conjugate
+from pullback._primitives.higher_order import has_jitted_call, inline_calls, types_of
 from pullback._primitives.masks import Mask, cut, present, select_masked, spread
-from pullback._primitives.views import full
+from pullback._primitives.views import full, or_zeros
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import node_like, node_of, primal_of
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
@@ -34,6 +34,8 @@ from pullback._tensor.trees import (
 from pullback._tracing.boundary import Trace, sources_of
 from pullback._tracing.payloads import find_covering_classes, loosen, patterns, payloads
 from pullback._tracing.tree_checks import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
+from pullback._transforms.autodiff import transpose
+from pullback._transforms.linearity import check_linear
 
 Function = Callable[..., Any]
 
@@ -310,6 +312,51 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         return d.gradients(linear(select_masked(seeds, smooth)))
 
     return (result, pullback, aux)[: 2 + has_aux]
+
+
+def linear_transpose(f: Function, /, *primals: Any) -> Function:
+    """The transpose of the linear function `f`, for arguments of the types of `primals`.
+
+    Like the function from `vjp`, it gives a tuple. Unlike that, it does not conjugate.
+
+    >>> pb.linear_transpose(lambda x: 2 * pb.sum(x), pb.zeros(2))(1.0)[0].tolist()
+    [2.0, 2.0]
+    """
+    name, flat = "linear_transpose", FlatTree(primals, is_numeric)
+    inputs = [placeholder(*primal_of(x).type) for x in flat.leaves]
+    trace = Trace(
+        name,
+        lambda given: f(*given),
+        [flat.structure],
+        inputs,
+        [None] * len(inputs),
+        is_result=is_numeric,
+    )
+    if trace.written or any(x.dtype not in INEXACT for x in inputs):
+        raise TypeError(f"{name}: the function must take floating types, and write to nothing")
+    captured, types = list(map(wrap, trace.read_captured())), trace.program.results
+
+    def apply(nodes: list[Node]) -> list[Node]:
+        given, seeds = cut(nodes, len(captured))
+        outputs = inline_calls(trace.program).apply(*inputs, *given)
+        check_linear(inputs, outputs)
+        parts = transpose(inputs, outputs, list(map(conjugate, seeds)))
+        return list(map(conjugate, map(or_zeros, parts, inputs)))
+
+    program = Program.build([*trace.program.inputs[len(inputs) :], *types], apply)
+    program = with_supports(program, (False,) * len(captured) + (True,) * len(types))
+
+    def transposed(cotangent: Any) -> Any:
+        leaves = match_leaves(trace.structure, cotangent, name)
+        seeds = [node_of(x, dtype) for x, (_, dtype) in zip(leaves, types, strict=True)]
+        if (given := types_of(seeds)) != list(types):
+            actual, wanted = describe(tuple(given), None), describe(types, None)
+            raise ValueError(f"{name}: the cotangent is {actual}, not {wanted}")
+        return rebuild(
+            flat.structure, map(wrap, call_on_tape(program, [*map(read, captured), *seeds]))
+        )
+
+    return transposed
 
 
 def stop_gradient(x: Any) -> Any:

@@ -159,7 +159,7 @@ class Trace:
             is_number = node.op is CONSTANT and node.value is not None and node not in exponents
             if node.op is DATA or (is_eager and is_number):
                 inputs.append(node)
-                self.captured.append(_timeless(node))
+                self.captured.append(make_timeless(node))
         self.written = list(writes)
         self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
         return {node.device for node in order}
@@ -301,7 +301,7 @@ def apart(source: Tensor | None) -> Tensor | None:
     return None if source is None else _like(source, read(source))
 
 
-def _timeless(node: Node) -> Tensor:
+def make_timeless(node: Node) -> Tensor:
     """A handle on data that is valid in any scope."""
     handle = wrap(node)
     handle._scope, handle._timeless = None, True

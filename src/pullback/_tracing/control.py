@@ -3,16 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pullback._array.fixed_slices import retry_with_fixed_slices
 from pullback._control import branch, loop
 from pullback._control.dynamic_loop import scan_dynamic, while_dynamic
 from pullback._control.scan import scan as scan_nodes
 from pullback._ir.node import Node, Type, describe, placeholder
 from pullback._ir.program import Program
-from pullback._ir.sizes import Dim, as_size
+from pullback._ir.sizes import Dim, Name, as_size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import types_of
 from pullback._primitives.masks import cut
-from pullback._primitives.views import narrow, reshape
+from pullback._primitives.views import iota, narrow, reshape
 from pullback._support import dtypes
 from pullback._tensor.conversion import SCALAR_KIND, node_of, with_scalar
 from pullback._tensor.scope import assign, identity, read
@@ -76,7 +77,22 @@ def scan(
     >>> total.item(), partial.tolist()
     (6, [0, 1, 3, 6])
     """
+    return _scan(f, init, xs, length, reverse)
 
+
+def repeat(f: Callable[[Any, Tensor], Any], init: Any, counter: Name, count: Dim) -> Any:
+    """Run `carry = f(carry, k)`, where `f` binds `counter` to `k`. It may be vectorised."""
+    return _scan(lambda *args: (f(*args), None), init, wrap(iota(count)), None, False, counter)[0]
+
+
+def _scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    length: int | None,
+    reverse: bool,
+    counter: Name | None = None,
+) -> tuple[Any, Any]:
     def step(carry: Any, x: Any) -> tuple[Any, Any]:
         result = f(carry, x)
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -87,9 +103,14 @@ def scan(
     take_axes(flat, [0] * len(flat.leaves))
     nodes = list(map(node_of, flat.leaves))
     steps = _length(nodes, length)
-    body = Loop("scan", step, init, flat, [placeholder(x.shape[1:], x.dtype) for x in nodes])
+
+    def trace() -> tuple[Loop, Sequence[Type]]:
+        body = Loop("scan", step, init, flat, [placeholder(x.shape[1:], x.dtype) for x in nodes])
+        return body, body.list_stacked_types()
+
+    body, rows = retry_with_fixed_slices(trace)
     start, touched = body.begin(init), []
-    types, rows, reverse = body.types(start), body.list_stacked_types(), bool(reverse)
+    types, reverse = body.types(start), bool(reverse)
 
     def grown(given: list[Node]) -> list[Node]:
         first, scanned, body.captured = cut(given, len(start), len(nodes))
@@ -101,7 +122,7 @@ def scan(
     if body.grows:
         final, ys = cut(_run_dynamic_loop(grown, [*start, *nodes], body), len(start))
     else:
-        final, ys = scan_nodes(body.apply, start, nodes, body.captured, steps, reverse)
+        final, ys = scan_nodes(body.apply, start, nodes, body.captured, steps, reverse, counter)
     if body.touched and steps != 0:
         first = [reshape(narrow(x, 0, steps - 1 if reverse else 0, 1), x.shape[1:]) for x in nodes]
         touched = body.touch(start, first)
@@ -128,7 +149,9 @@ def while_loop(
         return (test(value), value), None
 
     unknown = wrap(node_of(False))
-    body = Loop("while_loop", step, (unknown, init_val), FlatTree(None), [])
+    body = retry_with_fixed_slices(
+        lambda: Loop("while_loop", step, (unknown, init_val), FlatTree(None), [])
+    )
     init = body.cast_init((unknown, init_val))[1]
     start, touched = body.begin((test(init), init_val)), []
     parts = (lambda carry: carry[0]), (lambda carry: body.apply(carry, [])[0])

@@ -18,7 +18,8 @@ def monitor_users_code(guards: SizeGuards) -> Iterator[None]:
     """Pin the sizes if user code catches an error, since only some sizes may raise it."""
 
     def on_event(frame: FrameType, event: str, detail: Any) -> Any:
-        if event == "exception" and not issubclass(detail[0], StopIteration | GeneratorExit):
+        is_error = event == "exception" and issubclass(detail[0], Exception)
+        if is_error and not issubclass(detail[0], StopIteration):
             guards.pinned = True
         return on_event
 
