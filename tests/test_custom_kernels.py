@@ -36,11 +36,43 @@ def test_a_forward_rule_gives_both_modes(tier):
     pb.testing.check_grads(f, (normal(3, 4, dtype=float),), order=2)
 
 
-def test_a_missing_derivative_names_the_remedy():
-    x = pb.ones((2, 3))
-    with pytest.raises(TypeError, match=r"(?s)kernel _row_norms has no derivative.*custom_vjp"):
-        pb.grad(lambda x: pb.sum(row_norms(x)))(x)
-    close(pb.grad(lambda y: pb.sum(y * row_norms(x)))(pb.ones(2)), [3**0.5] * 2)
+@pb.kernel
+def _tangle(i, starts, at, x, y, total, sums):
+    state = pb.ones((), x.dtype)
+    for k in K.range(starts[i], starts[i + 1]):
+        state[...] = pb.sin(state * x[k]) + y[at[k]]
+        with K.when(x[k] > 0):
+            sums[at[k]] += state * x[k]
+    total[i + 1] = total[i] * state + K.max(y[j] * x[i] for j in K.range(y.shape[0]))
+
+
+def tangle(x, y):
+    starts, at = pb.asarray([0, 2, 2, 6]), pb.asarray([0, 2, 2, 1, 0, 2])
+    return _tangle(starts, at, x, y, grid=3, out=(pb.Spec(4, x.dtype), like(y)))
+
+
+@pb.kernel
+def _stencil(i, j, u, out):
+    out[i, j] = u[i - 1, j] * u[i, (j + 1) % u.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (row_norms, [(3, 4)]),
+        (pb.vmap(row_norms), [(2, 3, 4)]),
+        (lambda x: take(x, pb.asarray([1, 1, -1])), [(4,)]),
+        (lambda x: bins(pb.asarray([0, 2, 0]), x, 3), [(3,)]),
+        (lambda u: _stencil(u, grid=u.shape, out=like(u)), [(3, 4)]),
+        (tangle, [(6,), (3,)]),
+        (pb.vmap(tangle, (0, None)), [(2, 6), (3,)]),
+    ],
+)
+def test_derivatives_need_no_rule(tier, f, shapes):
+    pb.testing.check_grads(f, tuple(normal(*shape, dtype=float) for shape in shapes), order=2)
+
+
+def test_a_kernel_on_a_tangent_names_the_remedy():
     linear, at = pb.custom_jvp(lambda x: take(x, at)), pb.asarray([1])
     linear.defjvp(lambda xs, ts: (linear(*xs), take(*ts, at)))
     with pytest.raises(TypeError, match=r"(?s)cannot transpose the kernel.*custom_vjp"):

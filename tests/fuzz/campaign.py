@@ -32,12 +32,20 @@ def level_of(seed):
     return os.environ.get("PULLBACK_TEST_CPU") or LEVELS[seed // 6 % len(LEVELS) * is_x86]
 
 
+def make_trial(seed):
+    """Negative seeds are Python functions, for `pb.script`."""
+    from scripts import ScriptTrial
+    from trial import Trial
+
+    return ScriptTrial(-seed) if seed < 0 else Trial(seed)
+
+
 def _outcome(seed):
-    from trial import Mismatch, Trial
+    from trial import Mismatch
 
     trial = None
     try:
-        verdict = (trial := Trial(seed)).run()
+        verdict = (trial := make_trial(seed)).run()
     except Exception as error:
         verdict = "mismatch" if isinstance(error, Mismatch) else "error"
         return {"verdict": verdict, "report": f"{trial}\n{traceback.format_exc(-6)}"}
@@ -159,16 +167,14 @@ def run(seeds, log, workers=1):
 
 def show(seed):
     os.environ["PULLBACK_TEST_CPU"] = level_of(seed)
-    from trial import Trial
-
     faulthandler.enable()
-    print(trial := Trial(seed), flush=True)
+    print(trial := make_trial(seed), flush=True)
     print(trial.run())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--start", type=int, default=0, help="the first seed; below 0 are scripts")
     parser.add_argument("--count", type=int, default=100_000, help="0 only sums up the log")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--log", type=Path, default=Path("fuzz.jsonl"))

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from pullback._array.arguments import along_or_flat, check_kind, rename_errors
+from pullback._array.arguments import along_or_flat
 from pullback._array.selection import (
     Selection,
     index_array,
@@ -246,57 +246,6 @@ def _window(key: Any, shape: Shape) -> Window | None:
 
 SLICED, PICKED = Lens(_lift_selected, _window), Lens(_lift_selected, is_view=False)
 GATHERED = Lens(_refuse_gathered, is_view=False)
-
-
-class At:
-    """`x.at[index]`: updates that give a new tensor, and leave `x` as it is.
-
-    An index that is repeated counts every time, except in `set`, where the last one wins.
-
-    >>> pb.zeros(3).at[[0, 0, 2]].add(1).tolist()
-    [2.0, 0.0, 1.0]
-    """
-
-    __iter__ = None
-
-    def __init__(self, x: Tensor, key: Any = ...) -> None:
-        self._x, self._key = x, key
-
-    def __getitem__(self, key: Any) -> "At":
-        if self._key is not ...:
-            raise TypeError("at: index once, as in x.at[i, j]")
-        return At(self._x, key)
-
-    def _write(self, name: str, values: Any, combine: Elementwise | None) -> Tensor:
-        node = check_kind(name, read(self._x), combine.kinds if combine else ops.ANY)
-        with rename_errors("assignment", name):
-            new = to_store(name, values, node, not combine)
-            common((node.device, new.device), name)
-            return wrap(beside(write_selection(node, self._key, new, combine), node))
-
-    def get(self) -> Tensor:
-        """`x[index]`."""
-        return wrap(select(read(self._x), self._key))
-
-    def set(self, values: Any) -> Tensor:
-        """`x` with the selection replaced by `values`."""
-        return self._write("at.set", values, None)
-
-    def add(self, values: Any) -> Tensor:
-        """`x` with `values` added to the selection."""
-        return self._write("at.add", values, ops.add)
-
-    def multiply(self, values: Any) -> Tensor:
-        """`x` with the selection multiplied by `values`."""
-        return self._write("at.multiply", values, ops.multiply)
-
-    def min(self, values: Any) -> Tensor:
-        """`x` with the selection lowered to `values` where it is above them."""
-        return self._write("at.min", values, ops.minimum)
-
-    def max(self, values: Any) -> Tensor:
-        """`x` with the selection raised to `values` where it is below them."""
-        return self._write("at.max", values, ops.maximum)
 
 
 def _integers(operation: str, indices: Any) -> Any:

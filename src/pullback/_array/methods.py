@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
+from pullback._array.at import At
 from pullback._ir.source import called_by_user
 from pullback._support.dtypes import KIND, Array
 from pullback._tensor import tape
@@ -28,9 +29,9 @@ class Methods:
         tape.backward(self, gradient, retain_graph)
 
     @property
-    def at(self: Any) -> indexing.At:
+    def at(self: Any) -> At:
         """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
-        return indexing.At(self)
+        return At(self)
 
     def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
         """`pb.repeat`."""

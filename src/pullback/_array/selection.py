@@ -147,7 +147,7 @@ def find_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     return start, step, count
 
 
-def _item(item: Any) -> Any:
+def parse_item(item: Any) -> Any:
     item = unwrap_size(item)
     if item is None or item is ... or type(item) in (int, slice, Size):
         return item
@@ -158,7 +158,7 @@ def _item(item: Any) -> Any:
     return int(array) if is_integer else array
 
 
-def _width(item: Any) -> int:
+def count_axes(item: Any) -> int:
     """How many axes an item of an index stands for."""
     if isinstance(item, Node | np.ndarray) and item.dtype.kind == "b":
         return item.ndim
@@ -198,8 +198,8 @@ class Selection:
     """
 
     def __init__(self, source: Shape, key: Any) -> None:
-        items = [_item(item) for item in key] if isinstance(key, tuple) else [_item(key)]
-        spare = len(source) - sum(map(_width, items))
+        items = [parse_item(item) for item in key] if isinstance(key, tuple) else [parse_item(key)]
+        spare = len(source) - sum(map(count_axes, items))
         if spare < 0:
             raise IndexError(
                 f"index: {len(source) - spare} indices are too many for shape {source}"
@@ -234,7 +234,7 @@ class Selection:
             if (position := _position("index", item, axis, self.source)) is not None:
                 return self.window.append((position, 1, 1))
             item = constant(item, dtypes.int64)
-        covered = self.source[axis : axis + _width(item)]
+        covered = self.source[axis : axis + count_axes(item)]
         if item.dtype.kind == "b" and item.shape != covered and item.size != 0:
             raise IndexError(
                 f"index: a mask of shape {item.shape} does not fit {self.source} at axis {axis}"

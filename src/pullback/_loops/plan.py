@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pullback._control.attention import FlashAttention
 from pullback._control.branch import COND
+from pullback._control.kernel_loops import CUSTOM_KERNEL
 from pullback._ir.data_sizes import find_names, measure
 from pullback._ir.local_sizes import find_local
 from pullback._ir.node import CONSTANT, PICK, Node, Type, placeholder, walk
@@ -22,7 +23,6 @@ from pullback._loops.materialize import materialize
 from pullback._loops.order import sort_stages
 from pullback._loops.simplify import simplify
 from pullback._loops.stages import Control, Fence, check_stages
-from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.higher_order import origins
 from pullback._primitives.opaque import Use

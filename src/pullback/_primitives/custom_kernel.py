@@ -76,9 +76,6 @@ class CustomKernel(Opaque):
         return 64 * steps + 16 * sum(map(math.prod, inputs)) if loops else 4 * steps
 
 
-CUSTOM_KERNEL = CustomKernel("kernel")
-
-
 def _interpret(use: Use, *inputs: Array) -> list[Array]:
     outputs = list(map(np.zeros, use.shapes, use.code.dtypes))
     count = 1 if use.code.serial else AT_ONCE

@@ -9,11 +9,11 @@ from types import FrameType
 from typing import Any
 
 from pullback._array.arguments import shape_of
+from pullback._control.kernel_loops import CUSTOM_KERNEL
 from pullback._ir.loop_ops import IF, LOOP
 from pullback._ir.node import constant, placeholder
 from pullback._ir.source import here
 from pullback._primitives.arithmetic import add, cast, maximum, minimum
-from pullback._primitives.custom_kernel import CUSTOM_KERNEL
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.opaque import Use
 from pullback._primitives.reductions import identity
