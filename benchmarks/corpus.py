@@ -39,8 +39,9 @@ class Program:
 
     def list_versions(self, library: str) -> Iterator[Callable[..., Any]]:
         for suffix in VERSIONS[library]:
-            if importlib.util.find_spec(module := f"{self._module}_{suffix}"):
-                yield getattr(importlib.import_module(module), self.info["func_name"])
+            module = importlib.util.find_spec(name := f"{self._module}_{suffix}")
+            if f := module and getattr(importlib.import_module(name), self.info["func_name"], None):
+                yield f
 
     def make_arguments(self, preset: str, **changes: Any) -> list[Any]:
         values = self.info["parameters"][preset] | changes
@@ -152,7 +153,9 @@ def main() -> None:
     parser.add_argument("--presets", default="S,M")
     parser.add_argument("--jax", help="a Python that has JAX")
     parser.add_argument("--numba", help="a Python that has Numba")
-    parser.add_argument("--save", type=Path, help="a JSON file of times, whose peers need not run again")
+    parser.add_argument(
+        "--save", type=Path, help="a JSON file of times, whose peers need not run again"
+    )
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
     presets = options.presets.split(",")

@@ -201,6 +201,23 @@ def triple_loop(a, b):
     return c
 
 
+@case(normal(4))
+def one_side_writes_and_the_other_rebinds(a):
+    for sign in (1, -1):
+        if sign * a[0] > 0:
+            a[1] += 1
+        else:
+            a = np.sin(a)
+    return a
+
+
+@case(normal(5), np.int64(3))
+def a_bound_that_is_loaded(a, n):
+    for i in range(n):
+        a[i - 1] += a[i]
+    return a
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

@@ -65,7 +65,11 @@ def histogram(
     if shapes.ndim(bins) == 0:
         index, edges = _cut_evenly(x, size_of("histogram", bins, "bins"), range)
     else:
-        edges = wrap(check_ndim("histogram", node_of(bins), 1, 1))
+        edges = wrap(
+            check_ndim(
+                "histogram", node_of(bins, None if hasattr(bins, "dtype") else x.dtype), 1, 1
+            )
+        )
         edges = require(
             reductions.all(edges[:-1] <= edges[1:]), edges, "histogram: the edges must rise"
         )

@@ -54,6 +54,11 @@ class ViewMap(NamedTuple):
     def is_static(self) -> bool:
         return not any(isinstance(start, Tensor) for start, _, _ in self.places)
 
+    def list_starts(self) -> list[Node]:
+        """Those that are tensors."""
+        own = [read(start) for start, _, _ in self.places if isinstance(start, Tensor)]
+        return own + (self.parent.list_starts() if self.parent else [])
+
     def _list_order(self) -> list[int]:
         """The axes of the base, as the view has them, after those that it drops."""
         kept = [axis for axis in self.axes if axis is not None]

@@ -6,10 +6,11 @@ That is how a batch takes a branch, or goes on with a loop that some of its elem
 import math
 from typing import Any
 
+from pullback._control.custom import Checkpoint
 from pullback._control.flow import ControlFlow
 from pullback._control.updates import walk_chain, write_if
 from pullback._ir.node import CONSTANT, Node, Step
-from pullback._ir.program import Program, memoize_on_program, replay
+from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.sizes import size_hint
 from pullback._primitives.arithmetic import bitwise_and, where
 from pullback._primitives.contraction import matmul
@@ -88,6 +89,8 @@ def _predicate_call(
 ) -> list[Node]:
     if isinstance(step.op, ControlFlow) and not step.op.binds(step.params):
         return step.op.predicate(live, operands, masked, step.params, in_batch)
+    if isinstance(step.op, Checkpoint) and not step.op.binds(step.params):
+        return emit(step.op, [*operands, live], predicate(step.params[0], masked, in_batch))
     given = [stand_in(live, x) for x in operands]
     if (gate := getattr(step.op, "gate", None)) is not None:
         given = [bitwise_and(live, x) if at == gate else x for at, x in enumerate(operands)]

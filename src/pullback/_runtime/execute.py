@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from pullback._ir import interpreter
-from pullback._ir.program import Program, memoize_on_program
+from pullback._ir.node import Step
+from pullback._ir.program import Program, inner_programs, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, Sizes
-from pullback._primitives.higher_order import has_jitted_call, origins, work
+from pullback._primitives.higher_order import HigherOrder, has_jitted_call, origins, work
 from pullback._runtime.stages import is_staged, stages
 from pullback._runtime.transaction import Protection, Reuse
 from pullback._support import memory
@@ -68,11 +69,26 @@ def executable(
         return _with_names(program, reuse, jitted, sizes, device)
     if is_compiled(program, jitted or is_staged(program, False), device):
         return _compile(program, reuse, jitted, device, options.threads, options.autotune)
+    program = _drop_repeated_prints(program) if has_prints(program) else program
     run = partial(_interpret, program)
     if device is not CPU:
         return _giving_residents(device, run, np.asarray)
     updated = {index: at for index, at in reuse if origins(program)[at] == index}
     return partial(_interpret_in_place, program, updated) if updated else run
+
+
+@memoize_on_program
+def _drop_repeated_prints(program: Program) -> Program:
+    """What a backward pass computes again may hold prints that nothing waits for."""
+    from pullback._loops.pruning import prune
+    from pullback._loops.simplify import expand, scans_as_while_loops
+
+    return prune(scans_as_while_loops(expand(program)))
+
+
+@memoize_on_program
+def has_prints(program: Program) -> bool:
+    return any(hasattr(step.op, "gate") for step in program.all_steps())
 
 
 def protection(
@@ -164,6 +180,7 @@ def _with_names(
         jitted = jitted or has_jitted_call(program)
         settings = options.compile, options.check_nans, options.threads, options.autotune
         pieces = _StageRunner(jitted, device, *settings)
+        program = _drop_repeated_prints(program) if has_prints(program) else program
         run = partial(stages(expand(program), pieces).run, sizes=sizes)
         return run if device is CPU else _giving_residents(device, run, gpu(device).upload)
     jitted = jitted or is_staged(program, False)

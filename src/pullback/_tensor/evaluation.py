@@ -27,11 +27,11 @@ from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, size_hint
 from pullback._primitives.higher_order import inline_calls, origins
 from pullback._primitives.views import MAX_AXES
-from pullback._runtime.execute import LARGE, executable, protection
+from pullback._runtime.execute import LARGE, executable, has_prints, protection
 from pullback._runtime.transaction import Protection, Reuse, Transaction
 from pullback._support import forking, memory
 from pullback._support.devices import CPU, Resident
-from pullback._support.dtypes import Array
+from pullback._support.dtypes import Array, int64
 from pullback._support.options import options
 from pullback._tensor.in_place import UNFINISHED, run_in_place
 
@@ -181,6 +181,9 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
         targets = [node for node in targets if node.device]
         kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
     program = Program.of(leaves, targets, order)
+    if has_prints(program):  # the token of a print that a backward pass repeats must stay unread
+        targets = [node for node in targets if node in asked or node.type != ((), int64)]
+        program = Program.of(leaves, targets, walk(targets, has_value))
     reuse = tuple(pair for pair in updates(program) if _is_spare(leaves[pair[0]], kept))
     return program, leaves, targets, reuse
 

@@ -108,15 +108,13 @@ class _Side:
             identity(x): x for x in map(self.trace.captured.__getitem__, self.trace.written)
         }
 
-    def apply(self, state: dict[int, Node]) -> tuple[dict[Any, list[Node]], list[Node]]:
-        """The leaves of the places that it changes, and what it leaves in `state`."""
+    def apply(self, state: dict[int, Node]) -> tuple[dict[Any, list[Node]], dict[int, Node]]:
+        """The leaves of the places that it changes, and `state` after its writes."""
         results, writes = cut(self.trace.program.apply(*self.inputs), self.trace.count)
         keys = (identity(self.trace.captured[index]) for index in self.trace.written)
         layouts = self.layouts if self.values is not None else {}
         leaves = cut(results, *(len(layout.leaves) for layout in layouts.values()))
-        return dict(zip(layouts, leaves, strict=False)), list(
-            (state | dict(zip(keys, writes, strict=True))).values()
-        )
+        return dict(zip(layouts, leaves, strict=False)), state | dict(zip(keys, writes, strict=True))
 
 
 def branch(test: Any, yes: FunctionType, no: FunctionType, names: Sequence[str]) -> None:
@@ -149,14 +147,14 @@ def trace_branch(
 
     def run(at: int) -> list[Node]:
         leaves, written = sides[at].apply(state)
-        own = [x for merge in merges for x in merge.give(at, leaves)]
-        return [*own, *(constant(pair[at], int64) for pair in sizes), *written]
+        own = [x for merge in merges for x in merge.give(at, leaves, written)]
+        return [*own, *(constant(pair[at], int64) for pair in sizes), *written.values()]
 
     free = [
         *sides[0].inputs,
         *sides[1].inputs,
         *state.values(),
-        *(x for m in merges for x in m.before),
+        *(x for m in merges for x in m.list_free()),
     ]
     outputs = cond(truth, lambda: run(0), lambda: run(1), free)
     *parts, counts, written_out = cut(outputs, *(len(x.layout.leaves) for x in merges), len(sizes))
@@ -214,8 +212,21 @@ class _Merge:
             x is not UNBOUND and self._key not in side.layouts
             for side, x in zip(self._sides, self._values, strict=True)
         )
-        self.before = [as_node(x) for x in list_values(self._old)] if keeps else []
+        self._kept = [(x, as_node(x)) for x in list_values(self._old)] if keeps else []
         return False
+
+    def list_free(self) -> list[Node]:
+        views = filter(None, (getattr(x, "map", None) for x, _ in self._kept))
+        return [*(node for _, node in self._kept), *(x for v in views for x in v.list_starts())]
+
+    def _read_kept(self, written: dict[int, Node]) -> list[Node]:
+        """A side that keeps an array may still write to it."""
+        return [
+            x.get_map().select(written[key])
+            if type(x) is Array and (key := identity(x.storage.handle)) in written
+            else node
+            for x, node in self._kept
+        ]
 
     def _has_no_inner_size(self, value: Any) -> bool:
         inner = frozenset().union(*(side.trace.program.bound for side in self._sides))
@@ -238,14 +249,15 @@ class _Merge:
     def list_differing(self) -> list[tuple[Dim, Dim]]:
         return [pair for shape in self._list_shapes() for pair in shape if self._differs(pair)]
 
-    def give(self, at: int, leaves: dict[Any, list[Node]]) -> list[Node]:
-        given = None if self._layouts[at].is_unbound else leaves.get(self._key, self.before)
+    def give(self, at: int, leaves: dict[Any, list[Node]], written: dict[int, Node]) -> list[Node]:
+        given = leaves[self._key] if self._key in leaves else self._read_kept(written)
+        is_unbound = self._layouts[at].is_unbound
         nodes = []
         for number, (leaf, pairs) in enumerate(
             zip(self.layout.leaves, self._list_shapes(), strict=True)
         ):
             room = tuple(_find_bound(x, self._sides) if self._differs(x) else x[0] for x in pairs)
-            x = zeros(room, leaf.dtype) if given is None else cast(given[number], leaf.dtype)
+            x = zeros(room, leaf.dtype) if is_unbound else cast(given[number], leaf.dtype)
             nodes.append(update(blank(room, x.dtype), x, whole(x.shape)))
         return nodes
 

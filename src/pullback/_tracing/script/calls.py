@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -146,23 +147,30 @@ def _call_method(f: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
     return f(*_export(owner, args), **kwargs)
 
 
+def _name(f: Any) -> str:
+    return getattr(f, "__qualname__", type(f).__name__)
+
+
+def _is_random(f: Any, owner: Any) -> bool:
+    modules = getattr(f, "__module__", None), type(owner).__module__
+    return any(re.match(r"(numpy\.|_)?random\b", str(module)) for module in modules)
+
+
+def _call_random(f: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only a generator that the script seeds gives the same samples at every call."""
+    is_seeding = isinstance(f, type) or _name(f) == "default_rng"
+    has_seed = is_seeding and any(x is not None for x in (*args, *kwargs.values()))
+    if not (has_seed or get_attempt().is_new(owner, 0)):
+        error = Untranslatable(f"`{_name(f)}` would draw its samples only once, while tracing")
+        error.is_final = True
+        raise error.add_remedy("Use pb.random, or pass the samples in.")
+    return _call_library(f, "random", owner, *args, **kwargs)
+
+
 def _call_library(f: Any, package: str, owner: Any, *args: Any, **kwargs: Any) -> Any:
-    name = getattr(f, "__qualname__", type(f).__name__)
-    is_random = f"{getattr(f, '__module__', '')} {type(owner).__module__}".replace(".", " ").split()
-    if "random" in is_random or "_random" in is_random:
-        is_seeded = (
-            owner is None
-            and name in ("default_rng", "RandomState", "Random")
-            and any(x is not None for x in (*args, *kwargs.values()))
-        )
-        if not (is_seeded or get_attempt().is_new(owner, 0)):
-            error = Untranslatable(f"`{name}` would draw its samples only once, while tracing")
-            error.is_final = True
-            raise error.add_remedy("Use pb.random, or pass the samples in.")
-        note_effect(f"`{name}`", owner)
-    elif package not in _CONSTANT_MODULES:
-        note_effect(f"`{name}`", owner)
-    return note_new(call_with_values(f, name, args, kwargs))
+    if package not in _CONSTANT_MODULES:
+        note_effect(f"`{_name(f)}`", owner)
+    return note_new(call_with_values(f, _name(f), args, kwargs))
 
 
 def _instantiate(kind: Any, *args: Any, **kwargs: Any) -> Any:
@@ -203,11 +211,7 @@ def _find_package(f: Any, owner: Any) -> str:
 
 def resolve(f: Any) -> Any:
     """What to call in place of `f`."""
-    while (
-        hasattr(type(f), "py_func")
-        or type(f).__name__ == "Script"
-        or "py_func" in getattr(f, "__dict__", ())
-    ):
+    while "py_func" in getattr(f, "__dict__", ()):
         f = f.py_func  # a script's, or a function that Numba compiles
     if isinstance(f, partial):
         return partial(resolve(f.func), *f.args, **f.keywords)
@@ -217,12 +221,10 @@ def resolve(f: Any) -> Any:
         return partial(call_ufunc, owner or f, f.__name__ if owner else "__call__")
     if isinstance(owner, Traced) or not callable(f):
         return f
+    if _is_random(f, owner):
+        return partial(_call_random, f, owner)
     if isinstance(f, MethodType):
-        return (
-            partial(resolve(f.__func__), owner)
-            if _find_package(f.__func__, None) != "random"
-            else partial(_call_library, f, "random", owner)
-        )
+        return partial(resolve(f.__func__), owner)
     if isinstance(f, FunctionType) and is_users_module(f.__globals__):
         return _resolve_function(f)
     if isinstance(f, type) or inspect.isbuiltin(f):
@@ -243,16 +245,10 @@ def _resolve_by_package(f: Any, package: str, owner: Any) -> Any:
     kind = f if isinstance(f, type) else type(f)
     if package == "pullback" or issubclass(kind, Stateful):
         return partial(_call_pullback, f)
-    if (
-        package == "numpy"
-        and "random" not in f"{getattr(f, '__module__', '')}{type(owner).__module__}"
-        and owner is None
-    ):
+    if package == "numpy" and owner is None:
         return partial(call_numpy, f)
-    if package in _PURE_MODULES and hasattr(
-        f, "__wrapped__"
-    ):  # a cache must not keep traced values
-        return resolve(f.__wrapped__)
+    if package in _PURE_MODULES and hasattr(f, "__wrapped__"):
+        return resolve(f.__wrapped__)  # a cache must not keep traced values
     if package in _PURE_MODULES or f is SimpleNamespace:
         return lambda *args, **kwargs: note_new(f(*args, **kwargs))
     if isinstance(f, type) and is_users_class(f):

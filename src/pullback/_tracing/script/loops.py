@@ -266,11 +266,9 @@ def _repeat_while(
     """Each takes the number of steps so far."""
 
     def test(k: Tensor) -> Tensor:
-        if loop.stop is None:
-            return wrap(as_node(goes_on(k), bool_))
-        return wrap(
-            as_node(choose(loop.stop.get(), lambda: False, lambda: _as_value(goes_on(k))), bool_)
-        )
+        is_stopped = loop.stop.get() if loop.stop else False
+        truth = choose(is_stopped, lambda: False, lambda: _as_value(goes_on(k)))
+        return wrap(as_node(truth, bool_))
 
     def run_and_test(k: Tensor) -> Tensor:
         body(k)
@@ -330,12 +328,12 @@ def loop_while(
     with _demoting(loop.site):
         if loop.site.way is Way.PEELED:
             return _peel_while(loop, test, body)
-        return _repeat_while(loop, lambda _: body(), lambda _: _as_value(decide(test())))
+        return _repeat_while(loop, lambda _: body(), lambda _: decide(test()))
 
 
 def _peel_while(loop: _Statement, test: FunctionType, body: FunctionType) -> None:
     def run() -> None:
         body()
-        _repeat_while(loop, lambda _: body(), lambda _: _as_value(decide(test())))
+        _repeat_while(loop, lambda _: body(), lambda _: decide(test()))
 
     loop.run_unless_stopped(run, test())
