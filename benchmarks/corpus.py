@@ -67,7 +67,7 @@ def time_calls(f: Callable[..., Any], prepare: Callable[[], Any], finish: Any) -
     times: list[float] = []
     while len(times) < 2 or (sum(times[1:]) < SECONDS and len(times) <= MOST_CALLS):
         arguments, start = prepare(), time.perf_counter()
-        finish(list_outputs(f(*arguments), arguments))
+        finish(f(*arguments))
         times.append(time.perf_counter() - start)
     return times
 
@@ -100,7 +100,9 @@ def measure_ours(program: Program, presets: list[str]) -> Iterator[dict[str, Any
     (plain,) = program.list_versions("numpy")
     for preset in presets:
         arguments, f = program.make_arguments(preset), pb.jit(pb.script(plain))
-        times = time_calls(f, lambda x=arguments: pb.realize(convert(x, pb.array)), pb.realize)
+        times = time_calls(
+            f, lambda x=arguments: pb.realize(convert(x, pb.array)), id
+        )  # jit is not lazy
         ours, theirs = convert(arguments, pb.array), convert(arguments, np.copy)
         error = find_error(list_outputs(f(*ours), ours), list_outputs(plain(*theirs), theirs))
         yield {"preset": preset, "seconds": min(times[1:]), "first": times[0], "error": error}

@@ -124,7 +124,7 @@ def test_a_scan_keeps_its_products_unless_they_are_large_or_checkpointed():
             return pb.sum(pb.scan(body, h, length=10)[0])
 
         with pb.profile() as p:
-            pb.jit(pb.grad(loss))(tensor(16), tensor(16, hidden), tensor(hidden, 16))
+            pb.jit(pb.grad(loss))(tensor(256, 16), tensor(16, hidden), tensor(hidden, 16))
         return sum(k.launches * k.kernel.count("matmul") for k in p.kernels)
 
     assert (products(32), products(32, pb.checkpoint), products(320)) == (40, 60, 60)
@@ -204,3 +204,11 @@ def test_a_scatter_along_a_later_axis_stays_within_one_row_at_a_time():
     want = np.array(x)
     np.add.at(want, (slice(None), places), np.asarray(new))
     np.testing.assert_array_equal(f(x, places, new), want)
+
+
+@pytest.mark.parametrize("turn", [False, True])
+def test_a_large_gram_matrix_is_mirrored(turn):
+    x = np.random.default_rng(0).normal(size=(770, 801))
+    gram = (lambda x: x.T @ x) if turn else (lambda x: x @ x.T)
+    assert pb.explain(gram, x).graph.count("matmul") == 4
+    np.testing.assert_allclose(pb.jit(gram)(x), gram(x), atol=1e-10)

@@ -2,16 +2,26 @@
 
 import linecache
 import random
+from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
-from trial import Mismatch
+from trial import SHRUNK, Mismatch
 
 import pullback as pb
+from pullback._control import hoisting, tape
+from pullback._loops import tuning
 
 HEAD = "def f(a, b, m, p, n):\n    x, y, k = a[0] * 0.5, 0.25, 1\n"
 TAIL = "x + y + k + np.sum(a * a) + np.sum(np.sin(b)) + np.sum(m * m.T)"
 WEIGHTS = {"scalar": 4, "element": 6, "slice": 4, "whole": 2, "count": 1, "view": 1, "call": 1}
 WEIGHTS |= {"if": 4, "for": 6, "while": 1, "rows": 1, "jump": 2, "rebind": 1}
+# Small loops are then suspended, threaded, checkpointed and hoisted from, as large ones are.
+SMALL_LIMITS = {
+    tuning: SHRUNK | {"FUEL": 200, "SERIAL_STEP": 64, "MIN_ROWS": 2},
+    tape: {"BUDGET_BYTES": 300, "STACK_BYTES": 100},
+    hoisting: {"MIN_STEPS": 2, "MAX_WASTE": 1000},
+}
 HELPER = """
 def nudge(v, i, by):
     if by > 0.317:
@@ -166,6 +176,7 @@ class ScriptTrial:
         self.others = [draw.integers(size, size=size), self.rng.choice([0, 2, np.int64(2)])]
         self.tier = self.rng.choice(["always"] * 4 + ["never"] * (size < 9))
         self.kind = self.rng.choice(["grad", "grad", "grad", "jvp", "vmap"])
+        self.shrinks = self.rng.random() < 0.3
 
     def __str__(self):
         return (
@@ -182,6 +193,12 @@ class ScriptTrial:
                 raise Mismatch(f"{what}: {np.asarray(x)} is not {y}")
 
     def run(self):
+        with ExitStack() as stack:
+            for module, limits in SMALL_LIMITS.items() if self.shrinks else ():
+                stack.enter_context(mock.patch.multiple(module, **limits))
+            return self._run()
+
+    def _run(self):
         self.f = define(self.source)
         with np.errstate(all="ignore"):
             expected, near = self.run_plainly(), self.run_plainly(1e-12)

@@ -16,6 +16,7 @@ from pullback._codegen.cpu import calls
 from pullback._ir.loop_ops import Opcode
 from pullback._loops import verifier
 from pullback._loops.ir import Nest, OrderedNest
+from pullback._loops.routines import Routine
 from pullback._loops.schedule import Opt, find_microkernel
 from pullback._runtime.cpu import executable, jit
 from pullback._support import disk_cache
@@ -30,6 +31,12 @@ def test_random_programs_agree_with_the_reference(tmp_path):
     records = campaign.run(range(200), tmp_path / "log")
     assert not [record for record in records if record["verdict"] in campaign.FAULTS]
     assert sum(record["verdict"] in campaign.AGREED for record in records) > 190
+
+
+def test_random_scripts_agree_with_python(tmp_path):
+    records = campaign.run(range(-80, 0), tmp_path / "log")
+    assert not [record for record in records if record["verdict"] in campaign.FAULTS]
+    assert sum(record["verdict"] in campaign.AGREED for record in records) > 70
 
 
 def test_a_miscompile_is_a_mismatch(monkeypatch):
@@ -59,6 +66,8 @@ def test_the_generator_reaches_every_construct(monkeypatch):
         executable.plan_for(program, request)
         raise Planned
 
+    make = Routine.__init__
+    monkeypatch.setattr(Routine, "__init__", lambda *args: seen.add(Routine) or make(*args))
     monkeypatch.setattr(verifier, "verify", note)
     monkeypatch.setattr(executable, "for_sizes", plan)
     wanted = {*Opcode, *Opt, *calls.WRITERS, "predicate"} - {Nest, OrderedNest}

@@ -51,6 +51,10 @@ class Elements:
         op = node.op
         if op is INPUT:
             return self._unknown(node, index)
+        if op is CONSTANT and node.value is None:
+            return node.params[0].evaluate(lambda name: self._bits(name.size))
+        if op.name == "blank":  # any value will do
+            return literal(0, node.dtype)
         if op is CONSTANT:
             return literal(node.value, node.dtype)
         if isinstance(op, Elementwise):

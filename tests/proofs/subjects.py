@@ -34,7 +34,7 @@ def _defined_in(package, kind):
 
 
 def all_rules():
-    return [rule for rewriter in _defined_in(_loops, Rewriter) for rule in rewriter.rules]
+    return list({id(x): x for each in _defined_in(_loops, Rewriter) for x in each.rules}.values())
 
 
 @cache
@@ -256,10 +256,31 @@ def _retypes(op, source, target):
     return KIND[target] == "c" or KIND[source] != "c"
 
 
+def _list_loop_graphs(dtype):
+    """What only the body of a loop holds, and so is never drawn. `N` stands for its counter."""
+    at, x = constant(N, int64), placeholder((N + M + 1, K + 1), dtype)
+    for other in (3, -2, M) if dtype is int64 else ():
+        for op in (arithmetic.add, arithmetic.subtract, arithmetic.multiply):
+            yield op.bind((at, constant(other, int64)))
+    for axis, index in enumerate((at, constant(K, int64))):
+        row = placeholder((x.shape[1 - axis],), dtype)
+        yield indexing.gather(x, [index], [axis])
+        yield indexing.scatter(x, row, [index], [axis])
+        yield indexing.scatter(x, row, [index], [axis], arithmetic.maximum)
+        loaded = [indexing.check_index(placeholder((), int64), x.shape[axis], True)]
+        yield indexing.gather(indexing.scatter(x, row, loaded, [axis]), loaded, [axis])
+    padded = views.update(views.blank((K + 1,), dtype), placeholder((K,), dtype), ((0, 1, K),))
+    row = views.reshape(padded, (1, K + 1))
+    yield views.update(views.blank(x.shape, dtype), row, ((N, 1, 1), (0, 1, K + 1)))
+
+
 def rewrites(rule, dtypes, count):
     """Nodes that the rule applies to, each with its replacement. For each type there are up to
     `count`, which the primitives that the rule may start with share.
     """
+    for node in (x for dtype in dtypes for x in _list_loop_graphs(dtype)):
+        if node.op is rule.pattern[0] and (replacement := rule.apply(node)) is not None:
+            yield node, replacement
     heads = primitives(rule.pattern[0])
     share = -(-count // len(heads))
     for head in heads:

@@ -203,6 +203,7 @@ def triple_loop(a, b):
 
 @case(normal(4))
 def one_side_writes_and_the_other_rebinds(a):
+    a = a.copy()
     for sign in (1, -1):
         if sign * a[0] > 0:
             a[1] += 1
@@ -216,6 +217,16 @@ def a_bound_that_is_loaded(a, n):
     for i in range(n):
         a[i - 1] += a[i]
     return a
+
+
+@case(normal(40, 6), normal(6, 40))
+def triangles_of_products(x, y):
+    c = np.zeros((40, 40))
+    for i in range(40):
+        c[i, i:] = x[i] @ y[:, i:]
+        for j in range(i):
+            c[i, j] = y[1:, i] @ x[j, 1:]
+    return c
 
 
 def as_tuple(result):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._control.flow import ControlFlow
+from pullback._control.hoisting import hoist_products
 from pullback._control.loop import loop_on_first_carry, make_adjoint
 from pullback._control.predication import predicate
 from pullback._control.reversal import count_bytes, reverse_step
@@ -236,5 +237,7 @@ def scan(
     program = select_in_place(program)
     if counter and (final := vectorize(program, init, used, counter, length)) is not None:
         return final, []
+    if counter:
+        program, used = hoist_products(program, used, counter, length)
     outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
     return outputs[: len(init)], outputs[len(init) :]

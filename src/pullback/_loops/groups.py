@@ -15,6 +15,7 @@ from pullback._loops.affine import stays_below
 from pullback._loops.coalesce import arrange_loops
 from pullback._loops.cost import work
 from pullback._loops.heuristics import gemm, gemm_threads, gemv
+from pullback._loops.heuristics.contraction import find_gemm
 from pullback._loops.heuristics.threads import count_pieces, find_row_loop, is_small
 from pullback._loops.ir import Buffer, Nest, Stage
 from pullback._loops.stages import Pieces
@@ -72,6 +73,8 @@ class Group(Stage):
     def take(self, nest: Nest) -> bool:
         """Add `nest` if it can run block by block with the others."""
         if not self.is_open or nest.is_ragged or (axis := find_row_loop(nest)) is None:
+            return False
+        if gemv.always_streams(nest) and not find_gemm(nest):  # plain loops would read it in strips
             return False
         members = [*self.members, Member(nest, axis)]
         rows, reads, writes = common_divisor(self.rows, nest.extents[axis]), nest.reads, nest.writes

@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback._ir.node import Node, constant
 from pullback._ir.rewrite import Rule
-from pullback._ir.sizes import Dim, surely_at_most
+from pullback._ir.sizes import Dim, size_hint, surely_at_most
 from pullback._loops import tuning
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import check_index, gather, may_repeat, scatter, size_in
@@ -69,7 +69,9 @@ def _as_update(n: Node, x: Node, new: Node) -> Node:
 
 
 def _find_written(n: Node, x: Node) -> Node | None:
-    """The value that a recent update put where the slice `n` reads."""
+    """The value that a recent update put where the slice `n` reads, if it fits in registers."""
+    if size_hint(n.size) > tuning.MAX_REGISTERS:
+        return None
     for _ in range(tuning.MAX_PIECES):
         if x.op is not update or x.params == n.params:
             break
@@ -90,7 +92,8 @@ def _skip_padding(n: Node, x: Node, padded: Node) -> Node:
 
 
 def _stacks_padding(n: Node, x: Node, padded: Node) -> Any:
-    is_row = n.params[0][1:] == whole(padded.shape) == whole(x.shape[1:]) and n.params[0][0][2] == 1
+    is_row = x.ndim and n.params[0][0][2] == 1
+    is_row = is_row and n.params[0][1:] == whole(padded.shape) == whole(x.shape[1:])
     return is_row and padded.op is update and is_blank(padded.inputs[0])
 
 

@@ -27,6 +27,7 @@ from pullback._primitives.fallback import rarely
 from pullback._primitives.indexing import check_index, gather
 from pullback._primitives.rolling import roll
 from pullback._primitives.views import View, blank, concat, iota, permute, reshape, update
+from pullback._support import memory
 from pullback._support.dtypes import KIND, float32, float64
 
 
@@ -272,6 +273,10 @@ def _keep_what_is_read_again(
                 readings[x][reading if same else (reading, way)] = times * growth
 
 
+def _find_reader(reading: Any) -> Node:
+    return _find_reader(reading[0]) if type(reading) is tuple else reading
+
+
 def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool:
     readings = {reading: times for reading, times in readings.items() if times}
     if node.op.view or cost == 0 or not readings:
@@ -280,4 +285,6 @@ def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool
         return True
     if max(readings.values()) > tuning.SHORT:  # it is broadcast; a scalar moves out of all loops
         return node.size != 1 or (len(readings) > 1 and cost > 2)
-    return cost > tuning.ROUND_TRIP and sum(min(times, 1.0) for times in readings.values()) > 1.001
+    is_stencil = len(readings) == 2 and len(set(map(_find_reader, readings))) == 1
+    trip = tuning.FAR_TRIP if is_stencil and _size(node) >= memory.UNCACHED else tuning.ROUND_TRIP
+    return cost > trip and sum(min(times, 1.0) for times in readings.values()) > 1.001

@@ -86,7 +86,8 @@ def _is_light(stage: Stage, depth: int) -> bool:
     assert isinstance(stage, Nest)
     # A symbolic size may be large at another call. Only in an inner loop would a launch hurt.
     may_grow = depth < 2 and names_in(stage.extents) and not find_local(stage.extents)
-    return not may_grow and size_hint(work(stage)) < tuning.SERIAL_WORK
+    most = tuning.SERIAL_STEP if depth and not stage.is_contraction else tuning.SERIAL_WORK
+    return not may_grow and size_hint(work(stage)) < most
 
 
 def find_runs(stages: Sequence[Stage], depth: int) -> Iterator[Stage | list[Stage]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Primitive, uniform_value
+from pullback._ir.node import CONSTANT, INPUT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
 from pullback._ir.sizes import size_hint
 from pullback._loops import tuning
@@ -118,6 +118,9 @@ def covers_most(n: Node) -> bool:
 
 def _add_padded(n: Node, x: Node, old: Node, y: Node) -> Node:
     op = n.inputs[1].op
+    if x.op is update and (new := x.inputs[1]).op in (add, subtract):
+        parts = x, x.inputs[0], *new.inputs
+        x = _add_padded(*parts) if _adds_in_place(*parts) else x
     nothing = -0.0 if op is add and KIND[n.dtype] == "f" else 0  # it keeps the sign of a zero
     return op.bind((x, update(full(x.shape, nothing, n.dtype), y, *n.params)))
 
@@ -127,11 +130,20 @@ def _adds_in_place(n: Node, x: Node, old: Node, y: Node) -> bool:
     return is_window and _is_real(n) and covers_most(n)
 
 
-VIEWS = [
-    *(  # as in the gradient of a stencil, which then fuses into one pass
-        Rule("add to a large window", (update, "x", (op, "old", "y")), _add_padded, _adds_in_place)
+def _adds_again(n: Node, x: Node, old: Node, y: Node) -> bool:
+    is_carry = x.op is INPUT or (x.op is update and not covers_most(x))
+    return not is_carry and _adds_in_place(n, x, old, y)
+
+
+# The gradient of a stencil then fuses into one pass. One sum into a loop's carry stays in place.
+WINDOW_SUMS, WINDOW_SUMS_IN_LOOPS = (
+    [
+        Rule("add to a large window", (update, "x", (op, "old", "y")), _add_padded, test)
         for op in (add, subtract)
-    ),
+    ]
+    for test in (_adds_in_place, _adds_again)
+)
+VIEWS = [
     Rule(  # as in the gradient of several slices of one tensor
         "slice what no update reached",
         (slice_, "x"),

@@ -20,11 +20,13 @@ from pullback._loops.counted import count_loops
 from pullback._loops.layouts import choose_layouts
 from pullback._loops.loop_rules import LOOP_RULES
 from pullback._loops.pruning import prune
-from pullback._loops.rules import RULES
+from pullback._loops.rules import RULES, WINDOW_SUMS, WINDOW_SUMS_IN_LOOPS
+from pullback._loops.symmetry import use_symmetry
 from pullback._primitives.higher_order import HigherOrder, uses
 from pullback._support.dtypes import bool_
 
-_by_rules, _by_loop_rules = Rewriter(RULES), Rewriter([*LOOP_RULES, *RULES])
+_by_rules = Rewriter([*WINDOW_SUMS, *RULES])
+_by_loop_rules = Rewriter([*LOOP_RULES, *WINDOW_SUMS_IN_LOOPS, *RULES])
 
 
 def _rewrite_body(program: Program) -> Program:
@@ -33,7 +35,8 @@ def _rewrite_body(program: Program) -> Program:
 
 @memoize_on_program
 def simplify(program: Program) -> Program:
-    return _by_rules(choose_layouts(prune(count_loops(expand(program)), _rewrite_body)))
+    program = prune(count_loops(expand(program)), _rewrite_body)
+    return use_symmetry(_by_rules(choose_layouts(program)))
 
 
 @memoize_on_program

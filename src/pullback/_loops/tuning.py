@@ -12,6 +12,7 @@ MAX_COST = 200  # instructions in one loop body. LLVM's time grows faster than i
 MAX_NODES = 100  # nodes in one expression, which also bounds how deep lowering recurses
 MAX_READERS = 8  # places where one node is computed again, however cheap it is
 ROUND_TRIP = 6  # instructions that a store and a later load cost. Cheaper values are recomputed
+FAR_TRIP = 32  # and so many, if the tensor outgrows the caches
 EXTRA_LOAD = 4  # instructions for each further buffer that a recomputation reads
 MAX_PIECES = 8  # operands of a concatenation that is read through predicates: each costs a load
 MAX_STAGES = 64  # operands of a concatenation whose nests are ordered and fused one by one
@@ -44,6 +45,9 @@ TABLE_STEPS = 16, 1024, 1 << 16  # of a coalesced loop: worth a table, enough, a
 
 # Loops and branches
 FUEL = 1 << 27  # the work after which a loop returns to its host for Ctrl-C: some milliseconds
+SERIAL_STEP = (
+    1 << 20
+)  # work. A lighter nest in a loop gains more from one core's cache than from two
 MAX_REGISTERS = 16  # elements of a tensor that a routine keeps in scalar registers
 MAX_UNROLLED = 256  # instructions of a nest that is written out, as a 4 x 4 matmul is
 MAX_INLINED_GEMM = 8192  # multiplications. From here on, a microkernel repays its launch
@@ -65,6 +69,8 @@ MAX_DEPTH = 1536  # of a cache block. Deeper matmuls keep partial tiles in scrat
 MIN_COLUMNS = 128  # of a cache block, since all of A is read once for each
 ROWS_PER_PASS = 2048  # of those partial tiles, which bounds the scratch
 STRIPS = 8  # of a transposed A that are packed together, so that its cache lines are read once
+MIN_GRAM = 768  # rows and columns of a matrix whose product with its transpose is worth mirroring
+GRAM_PANELS = 4  # of that product, which leave 5/8 of its work
 GEMV_ROWS = 6, 16  # of A, up to which B is not worth packing: any B, and one that outgrows L2
 L2_OPERAND = 1 << 17  # elements. A larger B comes from memory at every call
 MAX_DOT = 1 << 14  # terms. A longer dot product needs its sum cut into chunks

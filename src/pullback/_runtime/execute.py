@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from pullback._ir import interpreter
-from pullback._ir.node import Step
-from pullback._ir.program import Program, inner_programs, memoize_on_program
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, Sizes
-from pullback._primitives.higher_order import HigherOrder, has_jitted_call, origins, work
+from pullback._primitives.higher_order import has_jitted_call, origins, work
 from pullback._runtime.stages import is_staged, stages
 from pullback._runtime.transaction import Protection, Reuse
 from pullback._support import memory

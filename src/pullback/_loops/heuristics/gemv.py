@@ -44,7 +44,8 @@ def always_streams(nest: Nest) -> bool:
 
 def _measure(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
     """Its sizes, and the least and the greatest depth that the layout of B allows."""
-    depths = (1, tuning.MAX_DOT // 4) if nest.ops[axes.b].attr.strides[axes.n] == 1 else (1, 0)
+    most = tuning.MAX_DOT << 8 if axes.dtype.itemsize == 8 else tuning.MAX_DOT // 4  # or sums drift
+    depths = (1, most) if nest.ops[axes.b].attr.strides[axes.n] == 1 else (1, 0)
     depths = (tuning.SHALLOW, tuning.MAX_DOT) if is_contiguous_in_k(nest, axes) else depths
     rows = 1 if axes.m < 0 else nest.extents[axes.m]
     return rows, nest.extents[axes.n], nest.extents[axes.k], depths

@@ -129,10 +129,11 @@ class Aliasing:
                     ops.equal(ops.remainder(count, period), shift), nodes[place - shift], node
                 )
             first.write(node)
+        sources = {x for first in firsts for x in (first.storage, *first.storage.twins)}
         for place, at in enumerate(cycle):
             if is_known:
                 values[at] = firsts[(place + trips) % period if period > 1 else place]
-            else:
-                values[at].storage.twins |= {x.storage for x in firsts}
-                for first in firsts:
-                    first.storage.twins.add(values[at].storage)
+            else:  # each may be any of those, but they are not each other
+                values[at].storage.twins |= sources
+                for source in sources:
+                    source.twins.add(values[at].storage)

@@ -114,7 +114,9 @@ class _Side:
         keys = (identity(self.trace.captured[index]) for index in self.trace.written)
         layouts = self.layouts if self.values is not None else {}
         leaves = cut(results, *(len(layout.leaves) for layout in layouts.values()))
-        return dict(zip(layouts, leaves, strict=False)), state | dict(zip(keys, writes, strict=True))
+        return dict(zip(layouts, leaves, strict=False)), state | dict(
+            zip(keys, writes, strict=True)
+        )
 
 
 def branch(test: Any, yes: FunctionType, no: FunctionType, names: Sequence[str]) -> None:
