@@ -67,22 +67,26 @@ def time_calls(f: Callable[..., Any], prepare: Callable[[], Any], finish: Any) -
     times: list[float] = []
     while len(times) < 2 or (sum(times[1:]) < SECONDS and len(times) <= MOST_CALLS):
         arguments, start = prepare(), time.perf_counter()
-        finish(f(*arguments))
+        finish(f(*arguments), arguments)
         times.append(time.perf_counter() - start)
     return times
 
 
 def measure_peer(program: Program, library: str, presets: list[str]) -> Iterator[dict[str, Any]]:
-    to_array, finish = np.copy, lambda outputs: outputs
+    to_array, wait = np.copy, lambda outputs: outputs
     if library == "jax":
         jax = importlib.import_module("jax")
         jax.config.update("jax_enable_x64", True)
-        to_array, finish = jax.numpy.array, jax.block_until_ready
+        to_array, wait = jax.numpy.array, jax.block_until_ready
     for preset in presets:
         arguments = program.make_arguments(preset)
         for f in program.list_versions(library):
             try:
-                times = time_calls(f, lambda x=arguments: finish(convert(x, to_array)), finish)
+                times = time_calls(
+                    f,
+                    lambda x=arguments: wait(convert(x, to_array)),
+                    lambda result, _: wait(result),
+                )
             except Exception as error:
                 print(f"{f.__module__} fails: {type(error).__name__}", file=sys.stderr)
             else:
@@ -95,14 +99,20 @@ def find_error(actual: list[Any], expected: list[Any]) -> float:
     return max(float(gap / (size or 1)) for gap, size in norms)
 
 
+def realize(result: Any, arguments: list[Any]) -> None:
+    """A jitted call may leave its results to be computed when they are read."""
+    pb = sys.modules["pullback"]
+    for x in (*(result if isinstance(result, tuple | list) else [result]), *arguments):
+        if type(x) is pb.Tensor:
+            pb.realize(x)
+
+
 def measure_ours(program: Program, presets: list[str]) -> Iterator[dict[str, Any]]:
     pb = importlib.import_module("pullback")
     (plain,) = program.list_versions("numpy")
     for preset in presets:
         arguments, f = program.make_arguments(preset), pb.jit(pb.script(plain))
-        times = time_calls(
-            f, lambda x=arguments: pb.realize(convert(x, pb.array)), id
-        )  # jit is not lazy
+        times = time_calls(f, lambda x=arguments: pb.realize(convert(x, pb.array)), realize)
         ours, theirs = convert(arguments, pb.array), convert(arguments, np.copy)
         error = find_error(list_outputs(f(*ours), ours), list_outputs(plain(*theirs), theirs))
         yield {"preset": preset, "seconds": min(times[1:]), "first": times[0], "error": error}

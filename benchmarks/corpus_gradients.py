@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from corpus import Program, convert, list_outputs, time_calls
+from corpus import Program, convert, list_outputs, realize, time_calls
 
 import pullback as pb
 
@@ -61,9 +61,7 @@ def measure(program: Program, preset: str, checks: bool) -> str:
     rng, outputs = np.random.default_rng(0), pb.eval_shape(lambda x: ours.run(x, pb.array), reals)
     weights = [rng.uniform(size=x.shape).astype(x.dtype) for x in outputs]
     given = pb.realize([convert(x, pb.array) for x in (reals, weights)])
-    value, gradient = (
-        time_calls(pb.jit(g), lambda: given, lambda _: None) for g in (ours, pb.grad(ours))
-    )
+    value, gradient = (time_calls(pb.jit(g), lambda: given, realize) for g in (ours, pb.grad(ours)))
     error = f"{find_error(plain, ours, reals, weights):.0e}" if checks else ""
     first, own, cost = gradient[0], min(value[1:]), min(gradient[1:])
     return f"{first:8.2f}{own * 1e3:10.3f}{cost * 1e3:10.3f}{cost / own:7.1f}{error:>7}"

@@ -164,14 +164,26 @@ def table_grad(lib: Any) -> Any:
     return lib.grad(lambda x: lib.xp.sum(_fill(lib)(x) ** 2)), uniform(100)
 
 
+def _climb(lib: Any, x: Any, is_masked: bool = False) -> Any:
+    def step(y: Any) -> Any:
+        return y + 0.1 * x / (1 + 0.1 * y)
+
+    if is_masked:  # with enough steps for the slowest element
+        return lib.lax.fori_loop(0, 3900, lambda _, y: lib.xp.where(y < 20, step(y), y), x)
+    return lib.lax.while_loop(lambda y: y < 20, step, x)
+
+
 @beside_jax
 def batched_while_grad(lib: Any) -> Any:
-    """JAX cannot reverse a `while`, so it takes the forward derivative, which is no dearer here."""
+    """JAX cannot reverse a `while`, so it masks a loop of fixed length."""
+    return lib.vmap(lib.grad(lambda x: _climb(lib, x, lib is JAX))), np.linspace(0.105, 0.9, 64)
 
-    def climb(x: Any) -> Any:
-        return lib.lax.while_loop(lambda y: y < 20, lambda y: y + 0.1 * x / (1 + 0.1 * y), x)
 
-    return lib.vmap(jax.jacfwd(climb) if lib is JAX else lib.grad(climb)), uniform(64)
+@beside_jax
+def batched_while_forward(lib: Any) -> Any:
+    """The same derivatives, for which one scalar makes forward mode enough."""
+    derivative = jax.jacfwd if lib is JAX else pb.jacfwd
+    return lib.vmap(derivative(lambda x: _climb(lib, x))), np.linspace(0.105, 0.9, 64)
 
 
 @beside_jax
@@ -192,7 +204,9 @@ def beside_c(code: str, *arguments: Any) -> Callable[[Any], Any]:
 
 
 @beside_c(
-    "double x = a[0]; for (long i = 0; i < 200000; i++) x = b[0] * x + 0.1 / (1 + x * x); return x;",
+    """double x = a[0];
+    for (long i = 0; i < 200000; i++) x = b[0] * x + 0.1 / (1 + x * x);
+    return x;""",
     uniform(1),
     uniform(1),
 )
@@ -275,7 +289,8 @@ def common_subsequence(a: Any, b: Any) -> Any:
 
 
 @beside_c(
-    """for (int s = 0; s < 10; s++) for (long i = 1; i < n - 1; i++) for (long j = 1; j < n - 1; j++) {
+    """for (int s = 0; s < 10; s++)
+    for (long i = 1; i < n - 1; i++) for (long j = 1; j < n - 1; j++) {
         double *u = a + i * n + j;
         *u = 0.25 * (u[-n] + u[n] + u[-1] + u[1] - b[i * n + j]);
     }
@@ -292,13 +307,12 @@ def gauss_seidel(a: Any, b: Any) -> Any:
     return a[n // 2, n // 2]
 
 
-def find_best(f: Any, arguments: Any, copy: Any) -> tuple[float, Any]:
+def find_best(f: Any, arguments: Any, copy: Any, finish: Any) -> tuple[float, Any]:
     times: list[float] = []
     while sum(times[1:]) < 0.5 and len(times) < 200:
         given, start = [copy(x) for x in arguments], time.perf_counter()
-        result = (
-            jax.block_until_ready(value) if isinstance(value := f(*given), jax.Array) else value
-        )
+        result = f(*given)
+        finish(result)
         times.append(time.perf_counter() - start)
     return min(times), result
 
@@ -317,12 +331,21 @@ def compile_c(code: str) -> Callable[[Any, Any], float]:
 def compare(name: str) -> None:
     if name in BESIDE_C:
         plain, code, arguments = BESIDE_C[name]
-        peer, ours, theirs = "C", pb.script(plain), find_best(compile_c(code), arguments, np.copy)
+        peer, ours, theirs = (
+            "C",
+            pb.script(plain),
+            find_best(compile_c(code), arguments, np.copy, id),
+        )
     else:
         (f, *arguments), (g, *_) = BESIDE_JAX[name](OURS), BESIDE_JAX[name](JAX)
         peer, ours = "JAX", pb.jit(f)
-        theirs = find_best(jax.jit(g), arguments, lambda x: jax.device_put(x).block_until_ready())
-    seconds, result = find_best(ours, arguments, lambda x: pb.realize(pb.array(x)))
+        theirs = find_best(
+            jax.jit(g),
+            arguments,
+            lambda x: jax.device_put(x).block_until_ready(),
+            jax.block_until_ready,
+        )
+    seconds, result = find_best(ours, arguments, lambda x: pb.realize(pb.array(x)), pb.realize)
     np.testing.assert_allclose(result, theirs[1], 1e-8)
     print(
         f"{name:22}{seconds * 1e3:10.3f}{theirs[0] * 1e3:10.3f}{theirs[0] / seconds:9.2f}  {peer}"

@@ -126,7 +126,12 @@ class Elements:
 
     def _places(self, x, indices, axes, index):
         """Where a gather reads. Its indices have been checked."""
-        places = [self.number(self.at(i, index)) for i in indices]
+        places = [
+            integer(i.params[0])
+            if i.op is CONSTANT and i.value is None
+            else self.number(self.at(i, index))
+            for i in indices
+        ]
         self.facts.append(within(places, [x.shape[axis] for axis in axes]))
         return dict(zip(axes, places, strict=True))
 

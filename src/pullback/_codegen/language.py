@@ -333,7 +333,7 @@ def _unify(*operands: Operand) -> list[Value]:
 
 def select(condition: Value, yes: Operand, no: Operand) -> Value:
     a, b = _unify(yes, no)
-    if condition.known is not None:
+    if condition.known is not None or a is b:
         return (a if condition.known else b).widen(max(condition.lanes, a.lanes, b.lanes))
     return condition.kernel.pure("select", a.dtype, [condition, a, b])
 

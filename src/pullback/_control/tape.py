@@ -31,7 +31,7 @@ MakeLoop = Callable[
 ]
 BUDGET_BYTES = 512 << 20  # that one loop saves at most, before it checkpoints
 STACK_BYTES = 32 << 20  # for a chunk's steps, and for the checkpoints, unless the carry is large
-MIN_SLOTS, MAX_SLOTS = 40, 1024
+MIN_SLOTS, MAX_SLOTS = 40, 1032  # no power of two, or the stacks of a batch would share cache sets
 
 
 def fits_budget(size: Dim) -> bool:

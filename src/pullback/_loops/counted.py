@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._control.branch import COND, merge_branches
+from pullback._control.branch import COND
 from pullback._control.dependence import are_independent
 from pullback._control.scan import SCAN
 from pullback._ir.data_sizes import measure
 from pullback._ir.local_sizes import find_local, make_bounded
-from pullback._ir.node import CONSTANT, PICK, Node, Params, Step, constant
+from pullback._ir.node import Node, Params, Step, constant
 from pullback._ir.program import Program, emit, fill_sizes, replay
 from pullback._ir.sizes import Dim, Name, greatest, least, names_in, substitute
-from pullback._loops import tuning
-from pullback._loops.cost import function_cost
-from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.higher_order import (
     HigherOrder,
     Origins,
@@ -21,7 +18,7 @@ from pullback._primitives.higher_order import (
     find_carry_origins,
     types_of,
 )
-from pullback._primitives.indexing import check_index, size_in
+from pullback._primitives.indexing import size_in
 from pullback._primitives.masks import cut
 from pullback._primitives.views import (
     Window,
@@ -82,9 +79,6 @@ def _copy(program: Program, inputs: Sequence[Node], outer: dict[Name, Dim]) -> l
             return None
         if step.op is SCAN:
             return _count(step, operands, sizes)
-        if step.op is COND and all(map(_is_cheap, step.params)):
-            yes, no = (_copy_inner(branch, sizes) for branch in step.params)
-            return merge_branches(operands[0], operands[1:], yes, no)
         if isinstance(step.op, HigherOrder):
             return emit(step.op, operands, *(_copy_inner(x, sizes) for x in step.params))
         return replay(fill_sizes(step, sizes) if sizes else step, operands)
@@ -95,16 +89,6 @@ def _copy(program: Program, inputs: Sequence[Node], outer: dict[Name, Dim]) -> l
 
 def _copy_inner(program: Program, sizes: dict[Name, Dim]) -> Program:
     return Program.build(substitute(program.inputs, sizes), lambda xs: _copy(program, xs, sizes))
-
-
-def _is_cheap(branch: Program) -> bool:
-    """Whether running it costs less than a branch that is mispredicted (if-conversion)."""
-    steps = [x for x in branch.steps if not x.op.view and x.op is not CONSTANT]
-    if any(x.op is PICK for x in branch.steps) or any(shape for shape, _ in branch.results):
-        return False
-    if any(x.shape or not isinstance(x.op, Elementwise) or x.op is check_index for x in steps):
-        return False
-    return sum(function_cost(x.op.name, x.dtype) for x in steps) <= tuning.MISPREDICTION
 
 
 def _count(step: Step, operands: list[Node], sizes: dict[Name, Dim]) -> list[Node]:

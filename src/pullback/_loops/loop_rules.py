@@ -19,7 +19,7 @@ from pullback._primitives.views import (
     update,
     whole,
 )
-from pullback._support.dtypes import bool_, int64
+from pullback._support.dtypes import KIND, bool_, int64
 
 _ARITHMETIC = {ops.add: operator.add, ops.subtract: operator.sub, ops.multiply: operator.mul}
 LARGEST_FACTOR = 1 << 24  # so that a size never wraps round, as an int64 may
@@ -97,7 +97,26 @@ def _stacks_padding(n: Node, x: Node, padded: Node) -> Any:
     return is_row and padded.op is update and is_blank(padded.inputs[0])
 
 
+def _find_shift(n: Node, x: Node, y: Node) -> int:
+    """The power of two that one integer is divided by, or 0."""
+    if n.shape or KIND[n.dtype] not in "iu" or y.value is None:
+        return 0
+    return int(y.value).bit_length() - 1 if y.value > 0 and int(y.value).bit_count() == 1 else 0
+
+
 LOOP_RULES = [
+    Rule(
+        "divide by a shift",
+        (ops.floor_divide, "x", "y"),
+        lambda n, x, y: ops.right_shift(x, _find_shift(n, x, y)),
+        _find_shift,
+    ),
+    Rule(
+        "a remainder by a mask",
+        (ops.remainder, "x", "y"),
+        lambda n, x, y: ops.bitwise_and(x, int(y.value) - 1),
+        _find_shift,
+    ),
     *(
         Rule(
             "arithmetic on counters",

@@ -17,6 +17,7 @@ from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import serial
 from pullback._loops.counted import count_loops
+from pullback._loops.if_conversion import convert_branches
 from pullback._loops.layouts import choose_layouts
 from pullback._loops.loop_rules import LOOP_RULES
 from pullback._loops.pruning import prune
@@ -30,13 +31,13 @@ _by_loop_rules = Rewriter([*LOOP_RULES, *WINDOW_SUMS_IN_LOOPS, *RULES])
 
 
 def _rewrite_body(program: Program) -> Program:
-    return _by_loop_rules(choose_layouts(program))
+    return _by_loop_rules(convert_branches(choose_layouts(program)))
 
 
 @memoize_on_program
 def simplify(program: Program) -> Program:
     program = prune(count_loops(expand(program)), _rewrite_body)
-    return use_symmetry(_by_rules(choose_layouts(program)))
+    return use_symmetry(_by_rules(convert_branches(choose_layouts(program))))
 
 
 @memoize_on_program

@@ -52,7 +52,7 @@ MAX_REGISTERS = 16  # elements of a tensor that a routine keeps in scalar regist
 MAX_UNROLLED = 256  # instructions of a nest that is written out, as a 4 x 4 matmul is
 MAX_INLINED_GEMM = 8192  # multiplications. From here on, a microkernel repays its launch
 MAX_ROUTINE = 3000  # instructions in one routine, since threads cannot share its compilation
-MISPREDICTION = 8  # instructions. A branch with no more than these runs both ways, and selects
+MISPREDICTION = 20  # instructions. A branch whose sides have no more runs both, and selects
 
 # Prefetching
 NEAR_BYTES = 2048  # ahead of a loop that streams: about the latency of memory

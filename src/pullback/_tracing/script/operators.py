@@ -167,9 +167,14 @@ def _check_whole(name: str, operands: Sequence[Any], result: Node) -> Node:
         name in ("add", "sub") and any(map(_is_small, operands))
     ):
         return result
+    if name == "mul" and int in map(type, operands):
+        factor, x = sorted(operands, key=lambda x: type(x) is not int)
+        most, x = (2**63 - 1) // max(abs(factor), 1), as_node(x, int64)
+        fits = ops.bitwise_and(ops.less_equal(-most, x), ops.less_equal(x, most))
+        return ensure(fits, result, _OVERFLOW, harmless=True)
     a, b = (wrap(as_node(x, float64)) for x in operands)
     rough = a * 2.0**b if name == "lshift" else getattr(operator, name)(a, b)
-    return ensure(read(abs(rough) < 2.0**63), result, _OVERFLOW)
+    return ensure(read(abs(rough) < 2.0**63), result, _OVERFLOW, harmless=True)
 
 
 def _compute_numbers(name: str, ufunc: np.ufunc, operands: list[Any]) -> Any:
