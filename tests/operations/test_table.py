@@ -279,4 +279,5 @@ def test_every_primitive_has_a_row():
         "linear",
         "recalled",
         "collective",
+        *("blank", "stand_in", "repeat", "print"),  # of loops, whose own tests reach them
     }

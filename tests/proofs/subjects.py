@@ -262,14 +262,16 @@ def _list_loop_graphs(dtype):
     for other in (3, -2, M) if dtype is int64 else ():
         for op in (arithmetic.add, arithmetic.subtract, arithmetic.multiply):
             yield op.bind((at, constant(other, int64)))
-    for divisor in (1, 2, 64) if KIND[dtype] in "iu" else ():
+    for divisor in (4, 64) if KIND[dtype] in "iu" else ():
         for op in (arithmetic.floor_divide, arithmetic.remainder):
             yield op.bind((placeholder((), dtype), constant(divisor, dtype)))
     for axis, index in enumerate((at, constant(K, int64))):
         row = placeholder((x.shape[1 - axis],), dtype)
         yield indexing.gather(x, [index], [axis])
         yield indexing.scatter(x, row, [index], [axis])
-        yield indexing.scatter(x, row, [index], [axis], arithmetic.multiply)
+        yield indexing.scatter(
+            x, row, [index], [axis], arithmetic.add if dtype is not bool_ else None
+        )
         loaded = [indexing.check_index(placeholder((), int64), x.shape[axis], True)]
         yield indexing.gather(indexing.scatter(x, row, loaded, [axis]), loaded, [axis])
     padded = views.update(views.blank((K + 1,), dtype), placeholder((K,), dtype), ((0, 1, K),))

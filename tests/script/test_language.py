@@ -247,17 +247,21 @@ def test_results_and_writes_are_pythons(tier, f, arguments, convert):
         )
 
 
-@pytest.mark.parametrize(("f", "arguments"), CASES)
+def list_reals(arguments):
+    return [at for at, x in enumerate(arguments) if np.ndim(x) and x.dtype == np.float64]
+
+
+@pytest.mark.parametrize(
+    ("f", "arguments"), [x for x in CASES if list_reals(x.values[1]) and x.id != "bisect"]
+)
 def test_derivatives_match_differences(f, arguments):
-    places = [at for at, x in enumerate(arguments) if np.ndim(x) and x.dtype == np.float64]
+    places = list_reals(arguments)
 
     def scripted(*reals):
         given = dict(enumerate(arguments)) | dict(zip(places, reals, strict=True))
         results = pb.script(f)(*(pb.array(x) if np.ndim(x) else x for x in given.values()))
         return sum(pb.sum(pb.sin(x * 1.0)) for x in as_tuple(results))
 
-    if not places or f is bisect:
-        pytest.skip("it has no derivative")
     pb.testing.check_grads(pb.jit(scripted), tuple(arguments[at] for at in places))
 
 

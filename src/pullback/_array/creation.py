@@ -242,7 +242,7 @@ def triu(x: Any, /, k: int = 0) -> Tensor:
     return wrap(where(_band("triu", ops.less, node.shape[-2], node.shape[-1], k), 0, node))
 
 
-class _Grid:
+class _DenseGrid:
     """`mgrid[0:2, 0:3]` stacks the dense grids of those ranges. A step of `5j` means 5 points."""
 
     def __getitem__(self, key: Any) -> Tensor:
@@ -261,7 +261,7 @@ class _Grid:
         return wrap(views.concat([reshape(x, (1, *x.shape)) for x in grids], 0))
 
 
-mgrid = _Grid()
+mgrid = _DenseGrid()
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Tensor, ...]:

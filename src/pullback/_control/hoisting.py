@@ -22,7 +22,7 @@ MAX_WASTE = 4  # times the multiplications that the loop itself would do
 MIN_STEPS = 32
 
 
-class _Side(NamedTuple):
+class _Rows(NamedTuple):
     """An operand, as the `span` of rows that it takes from a matrix whose columns are the depth."""
 
     matrix: Node
@@ -59,7 +59,7 @@ def hoist_products(
     return Program.build([*body.inputs, *types_of(nodes)], run), [*fixed, *nodes]
 
 
-def _find_side(body: Program, given: dict[int, Node], at: int, depth: int) -> _Side | None:
+def _find_side(body: Program, given: dict[int, Node], at: int, depth: int) -> _Rows | None:
     """For the value `at`, whose axis `depth` is summed over."""
     first, size = len(body.inputs), body.types[at][0][depth]
     while at >= first and (step := body.steps[at - first]).op in (permute, reshape):
@@ -78,10 +78,10 @@ def _find_side(body: Program, given: dict[int, Node], at: int, depth: int) -> _S
     if names_in(window[depth]) & body.bound:
         return None
     rows = permute(x, (1 - depth, depth))
-    return _Side(slice_(rows, ((0, 1, rows.shape[0]), window[depth])), window[1 - depth])
+    return _Rows(slice_(rows, ((0, 1, rows.shape[0]), window[depth])), window[1 - depth])
 
 
-def _pays(a: _Side, b: _Side, counter: Name, count: Dim) -> bool:
+def _pays(a: _Rows, b: _Rows, counter: Name, count: Dim) -> bool:
     each = substitute(a.span[2] * b.span[2], {counter: size_hint(count) // 2})
     size = bound_hint(a.matrix.shape[0] * b.matrix.shape[0])
     room = max(MAX_ELEMENTS, *(2 * bound_hint(math.prod(x.matrix.shape)) for x in (a, b)))

@@ -47,7 +47,7 @@ CUSTOM_KERNEL = DifferentiableKernel("kernel")
 
 
 def _as_loops(inputs: Sequence[Node], params: Params) -> Program:
-    return Program.build(types_of(inputs), _Writer(Use(*params), len(inputs)).write)
+    return Program.build(types_of(inputs), _LoopMaker(Use(*params), len(inputs)).write)
 
 
 def _find_window(indices: Sequence[Node]) -> Window | None:
@@ -56,7 +56,7 @@ def _find_window(indices: Sequence[Node]) -> Window | None:
     return None if None in starts else tuple((start, 1, 1) for start in starts)
 
 
-class _Writer:
+class _LoopMaker:
     def __init__(self, use: Use, inputs: int) -> None:
         self._use, self._ops = use, use.code.ops
         self._outputs = [("array", inputs + at) for at in range(len(use.shapes))]

@@ -52,7 +52,7 @@ class _Sequential(Exception):  # noqa: N818 (it is an answer, not an error)
     """The loop has to run step by step."""
 
 
-class _Steps(NamedTuple):
+class _PerStep(NamedTuple):
     """A value at every step. If it `varies`, the steps are its first axis."""
 
     node: Node
@@ -64,7 +64,7 @@ class _Running(NamedTuple):
 
     cell: Any
     reduce: Reduce | None = None
-    term: _Steps | None = None
+    term: _PerStep | None = None
 
 
 class _Version(NamedTuple):
@@ -137,13 +137,17 @@ class _Vectorizer:
     def run(self) -> list[Node]:
         body = self._body
         carry = [self._start(at) for at in range(len(self._init))]
-        inputs = [*carry, _Steps(iota(self._count), True), *(_Steps(x, False) for x in self._fixed)]
+        inputs = [
+            *carry,
+            _PerStep(iota(self._count), True),
+            *(_PerStep(x, False) for x in self._fixed),
+        ]
         return [self._finish(at, x) for at, x in enumerate(body.interpret(inputs, self._rule))]
 
     def _start(self, at: int) -> Any:
         body, node = self._body, self._init[at]
         if body.outputs[at] == at:
-            return _Steps(node, False)
+            return _PerStep(node, False)
         if origins(body)[at] != at:
             return _Running(at)
         touches, outer = list(list_touches(body, at)), find_outer(body, self._counter)
@@ -172,7 +176,7 @@ class _Vectorizer:
             return node
         if type(value) is _Running and value.cell == at:
             return self._fold(self._init[at], value)
-        if type(value) is not _Steps or not (self._has_steps or self._body.outputs[at] == at):
+        if type(value) is not _PerStep or not (self._has_steps or self._body.outputs[at] == at):
             raise _Sequential
         last = narrow(value.node, 0, self._count - 1, 1) if value.varies else value.node
         return reshape(last, self._init[at].shape)
@@ -195,21 +199,21 @@ class _Vectorizer:
                 return self._write(version, operands[1], step.params[0])
             if step.op is slice_ and step.params[0] in version.cells:
                 return version.cells[step.params[0]]
-            operands[0] = _Steps(version.node, False)
+            operands[0] = _PerStep(version.node, False)
         if any(type(x) is _Running for x in operands):
             return self._accumulate(step, operands)
-        if any(type(x) is not _Steps for x in operands):
+        if any(type(x) is not _PerStep for x in operands):
             raise _Sequential
         if self._counter in names_in(step.params):
-            return _Steps(self._follow_counter(step, operands), True)
+            return _PerStep(self._follow_counter(step, operands), True)
         return self._apply(step.op, operands, step.params)
 
-    def _apply(self, op: Any, operands: Sequence[_Steps], params: Any = ()) -> Any:
+    def _apply(self, op: Any, operands: Sequence[_PerStep], params: Any = ()) -> Any:
         nodes, marks = [x.node for x in operands], [x.varies for x in operands]
         node = op.batch(nodes, marks, params) if any(marks) else op.bind(tuple(nodes), params)
         if node.dtype is None:
-            return [_Steps(x, any(marks)) for x in results(node)]
-        return _Steps(node, any(marks))
+            return [_PerStep(x, any(marks)) for x in results(node)]
+        return _PerStep(node, any(marks))
 
     def _split(self, size: Dim) -> tuple[Dim, Dim]:
         """A size as its value at the first step, and what each step adds."""
@@ -218,7 +222,7 @@ class _Vectorizer:
             raise _Sequential
         return first, step
 
-    def _follow_counter(self, step: Step, operands: list[_Steps]) -> Node:
+    def _follow_counter(self, step: Step, operands: list[_PerStep]) -> Node:
         if step.op is CONSTANT:
             return cast(iota(self._count, *self._split(step.params[0])), step.dtype)
         if step.op is iota:
@@ -264,7 +268,7 @@ class _Vectorizer:
             if type(new) is not _Running or new.cell != (version.carry, window):
                 raise _Sequential
             return version._replace(cells=version.cells | {window: new})
-        if type(new) is not _Steps:
+        if type(new) is not _PerStep:
             raise _Sequential
         x, values = version.node, with_batch(*new, self._count)
         found = self._find_moving_axis(window)
@@ -282,15 +286,19 @@ class _Vectorizer:
         first, kinds = running[0], [type(x) for x in operands]
         if op is reshape:
             return first._replace(term=first.term and self._apply(op, [first.term], step.params))
-        if op is where and kinds == [_Steps, _Running, _Running] and running[1].cell == first.cell:
+        if (
+            op is where
+            and kinds == [_PerStep, _Running, _Running]
+            and running[1].cell == first.cell
+        ):
             (reduce, *others) = {x.reduce for x in running} - {None} or {None}
             if reduce is None or others:
                 raise _Sequential
-            nothing = _Steps(constant(identity(reduce.combine, step.dtype), step.dtype), False)
+            nothing = _PerStep(constant(identity(reduce.combine, step.dtype), step.dtype), False)
             term = self._apply(where, [operands[0], *(x.term or nothing for x in running)])
         else:
             reduce = _REDUCTIONS.get(op)  # type: ignore[call-overload]
-            is_plain = _Steps in kinds and (op is not subtract or kinds[0] is _Running)
+            is_plain = _PerStep in kinds and (op is not subtract or kinds[0] is _Running)
             if (
                 reduce is None
                 or first.reduce not in (None, reduce)
@@ -298,7 +306,7 @@ class _Vectorizer:
                 or KIND[step.dtype] == "b"
             ):
                 raise _Sequential
-            term = operands[kinds.index(_Steps)]
+            term = operands[kinds.index(_PerStep)]
             if first.term or op is subtract:
                 term = (
                     self._apply(op, [first.term, term])

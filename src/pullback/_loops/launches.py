@@ -45,7 +45,7 @@ def _is_chunked_scan(nest: Nest) -> bool:
     return scans[0].attr.function == "add" or scans[0].dtype not in INEXACT
 
 
-class _Run(Composed):
+class _LightRun(Composed):
     """The stages of a routine, which grouping passes over."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -66,13 +66,13 @@ class Scheduler:
         self, stages: Sequence[Stage], outer: Control | None = None, depth: int = 0
     ) -> list[Any]:
         """The launches for `stages`, which may be a block of `outer`, inside `depth` loops."""
-        runs = [_Run(x) if isinstance(x, list) else x for x in find_runs(stages, depth)]
+        runs = [_LightRun(x) if isinstance(x, list) else x for x in find_runs(stages, depth)]
         steps, launches = group_nests(runs), list[Any]()
         users = Counter(buffer for step in steps for buffer in step.reads | step.writes)
         users.update(outer.reads | outer.writes | {outer.test.home} if outer else ())
         for step in steps:
             self._site, self._decisions = next(self._sites), itertools.count()
-            if isinstance(step, _Run):
+            if isinstance(step, _LightRun):
                 launches.append(
                     Routine(self._site, step.stages, self._inline, lambda b: users[b] > 1)
                 )

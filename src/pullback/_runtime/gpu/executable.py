@@ -39,7 +39,7 @@ class _Stretch(NamedTuple):
     waits: bool  # whether it is a library call, which waits for the GPU
 
 
-class _ControlFlow(NamedTuple):
+class _HostControl(NamedTuple):
     test: int
     blocks: list[list[Any]]  # one for a loop
 
@@ -81,7 +81,7 @@ class GpuExecutable:
         for step in steps:
             if isinstance(step, Control):
                 test = self._steps.slots[step.test.home]
-                parts.append(_ControlFlow(test, list(map(self._group, step.blocks))))
+                parts.append(_HostControl(test, list(map(self._group, step.blocks))))
                 continue
             waits = isinstance(step, LibraryCall) and step.waits
             last = parts[-1] if parts and type(parts[-1]) is _Stretch else None
@@ -148,7 +148,7 @@ class GpuExecutable:
 
     def _run(self, parts: list[Any], blocks: list[DeviceBuffer]) -> None:
         for part in parts:
-            if type(part) is _ControlFlow:
+            if type(part) is _HostControl:
                 if len(part.blocks) == 2:
                     self._run(part.blocks[not self._holds(blocks[part.test])], blocks)
                 while len(part.blocks) == 1 and self._holds(blocks[part.test]):

@@ -256,7 +256,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
 }
 
 
-class Grid:
+class ScriptGrid:
     """`np.mgrid`."""
 
     def __getitem__(self, key: Any) -> Any:

@@ -22,8 +22,8 @@ from pullback._tracing.boundary import trace_closure
 from pullback._tracing.debugging import fail_here
 from pullback._tracing.script.passing import (
     UNBOUND,
-    Layout,
-    Place,
+    Contents,
+    Location,
     enter_region,
     find_variables,
     is_same,
@@ -67,11 +67,11 @@ def make_error(make: Callable[[], Any]) -> Any:
     return error
 
 
-class _Side:
+class _Arm:
     """One side of a branch, traced. `values` are what it leaves in the places, if it ends."""
 
     def __init__(
-        self, block: Callable[[], Any], places: Sequence[Place], scopes: Sequence[FunctionType]
+        self, block: Callable[[], Any], places: Sequence[Location], scopes: Sequence[FunctionType]
     ) -> None:
         self.values: dict[tuple[int, Any], Any] | None = None
 
@@ -96,7 +96,7 @@ class _Side:
                     for key, x in self.values.items()
                     if not is_same(x, region.places[key][1])
                 }
-                self.layouts = {key: Layout.of(x) for key, x in self.new.items()}
+                self.layouts = {key: Contents.of(x) for key, x in self.new.items()}
                 return [wrap(as_node(x)) for value in self.new.values() for x in list_values(value)]
 
         before = {(id(place.owner), place.key): place.get() for place in places}
@@ -129,12 +129,12 @@ def trace_branch(
     test: Any,
     truth: Node,
     blocks: Sequence[Callable[[], Any]],
-    places: Sequence[Place],
+    places: Sequence[Location],
     scopes: Sequence[FunctionType] = (),
 ) -> None:
     """It passes on the `places`. The other variables of `scopes` are left as they were."""
     try:
-        sides = [_Side(block, places, scopes) for block in blocks]
+        sides = [_Arm(block, places, scopes) for block in blocks]
     except Untranslatable as error:
         if not error.sites and not error.is_final:
             error.sites = join_sites([lift(test)])
@@ -171,7 +171,7 @@ def trace_branch(
         merge.finish(nodes, found, join_sites([lift(test)]), made)
 
 
-def _find_bound(sizes: tuple[Dim, Dim], sides: Sequence[_Side]) -> Dim:
+def _find_bound(sizes: tuple[Dim, Dim], sides: Sequence[_Arm]) -> Dim:
     inner = frozenset().union(*(side.trace.program.bound for side in sides))
     first, second = (find_worst(size, 0, inner) for size in sizes)
     if float("inf") in (first, second):
@@ -182,7 +182,7 @@ def _find_bound(sizes: tuple[Dim, Dim], sides: Sequence[_Side]) -> Dim:
 class _Merge:
     """One place after a branch. Where the sides give different sizes, it is padded on the way."""
 
-    def __init__(self, place: Place, key: Any, sides: Sequence[_Side]) -> None:
+    def __init__(self, place: Location, key: Any, sides: Sequence[_Arm]) -> None:
         self._place, self._key, self._sides, self._old = place, key, sides, place.get()
         self._values = [
             UNBOUND if x.values is None else x.values.get(key, self._old) for x in sides
@@ -202,7 +202,9 @@ class _Merge:
             self._place.set(known[0] if known else UNBOUND)
             return True
         self._layouts = [
-            Layout(UNBOUND) if value is UNBOUND else side.layouts.get(self._key) or Layout.of(value)
+            Contents(UNBOUND)
+            if value is UNBOUND
+            else side.layouts.get(self._key) or Contents.of(value)
             for side, value in zip(self._sides, self._values, strict=True)
         ]
         title = self._place.title
@@ -283,7 +285,7 @@ class _Merge:
 def choose(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     if type(truth := decide(test)) is bool:
         return (yes if truth else no)()
-    place = Place("the conditional expression", CellType())
+    place = Location("the conditional expression", CellType())
     blocks = [lambda f=f: place.set(f()) for f in (yes, no)]
     trace_branch(test, truth, blocks, [place])
     return place.get()

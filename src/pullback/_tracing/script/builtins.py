@@ -103,7 +103,7 @@ def _measure(x: Any) -> Any:
     return x.shape[0] if find_rank(x) is Rank.ARRAY and x.dims else len(x)
 
 
-class Text:
+class Formatted:
     """An f-string that is printed. Each field is a value, its conversion and its format."""
 
     def __init__(self, *fields: tuple[Any, int, str]) -> None:
@@ -111,7 +111,7 @@ class Text:
 
 
 def _print(*args: Any, **options: Any) -> None:
-    fields = [x.fields if type(x) is Text else ((x, ord("s"), ""),) for x in args]
+    fields = [x.fields if type(x) is Formatted else ((x, ord("s"), ""),) for x in args]
     traced = [x for x in list_nested(fields) if isinstance(x, Traced)]
     ranks = [x.rank for x in traced]
     template = map_nested(lambda x: _Hole if isinstance(x, Traced) else x, fields)

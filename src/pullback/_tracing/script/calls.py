@@ -17,14 +17,14 @@ from pullback._tensor.provenance import is_users_class, is_users_module
 from pullback._tensor.stateful import Stateful
 from pullback._tracing.script import branches, loops
 from pullback._tracing.script.arrays import (
-    Grid,
+    ScriptGrid,
     call_numpy,
     call_ufunc,
     call_with_values,
     is_traced,
 )
-from pullback._tracing.script.builtins import PURE, REPLACEMENTS, Text
-from pullback._tracing.script.passing import UNBOUND, Place
+from pullback._tracing.script.builtins import PURE, REPLACEMENTS, Formatted
+from pullback._tracing.script.passing import UNBOUND, Location
 from pullback._tracing.script.reading import SourceError
 from pullback._tracing.script.rewriting import is_translated, translate
 from pullback._tracing.script.state import Untranslatable, get_attempt, note_effect, note_new
@@ -81,16 +81,16 @@ class _Target:
         return lift_updated(vars(self)["owner"][key])
 
     def __setattr__(self, name: str, value: Any = UNBOUND) -> None:
-        _store(Place(f".{name}", vars(self)["owner"], name), value)
+        _store(Location(f".{name}", vars(self)["owner"], name), value)
 
     def __setitem__(self, key: Any, value: Any = UNBOUND) -> None:
         key = key.get_value("the index of a container") if isinstance(key, Traced) else key
-        _store(Place(f"[{key!r}]", vars(self)["owner"], key, True), value)
+        _store(Location(f"[{key!r}]", vars(self)["owner"], key, True), value)
 
     __delattr__, __delitem__ = __setattr__, __setitem__
 
 
-def _store(place: Place, value: Any) -> None:
+def _store(place: Location, value: Any) -> None:
     """A loop or branch passes an item or attribute on as it does a variable."""
     attempt, owner = get_attempt(), place.owner
     is_plain = (
@@ -263,13 +263,13 @@ def _resolve_by_package(f: Any, package: str, owner: Any) -> Any:
 
 
 HOOKS = SimpleNamespace(
-    lift=lambda x: Grid() if x is np.mgrid else lift(x),
+    lift=lambda x: ScriptGrid() if x is np.mgrid else lift(x),
     lift_updated=lift_updated,
     target=target,
     resolve=resolve,
     note_new=note_new,
     note_effect=note_effect,
-    Text=Text,
+    Formatted=Formatted,
     branch=branches.branch,
     choose=branches.choose,
     combine=branches.combine,

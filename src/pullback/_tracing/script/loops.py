@@ -20,7 +20,7 @@ from pullback._tracing.script.aliasing import Aliasing
 from pullback._tracing.script.branches import choose, decide, negate, trace_branch
 from pullback._tracing.script.passing import (
     UNBOUND,
-    Layout,
+    Contents,
     enter_region,
     find_variables,
     is_same,
@@ -64,7 +64,7 @@ def _demoting(site: Site) -> Iterator[None]:
         raise
 
 
-class _Statement:
+class _LoopStatement:
     """One run of a loop statement. `blocks` are its body, and then its test if it has one."""
 
     def __init__(
@@ -106,11 +106,11 @@ class _Statement:
 class _NativeLoop:
     """A loop that is traced once. `trips` is its number of steps, if that is a size."""
 
-    def __init__(self, loop: _Statement, trips: Dim | None) -> None:
+    def __init__(self, loop: _LoopStatement, trips: Dim | None) -> None:
         self._loop, self._site, self._trips = loop, loop.site, trips
         self._places = {(id(x.owner), x.key): x for x in loop.places}
         self._first = {key: place.get() for key, place in self._places.items()}
-        layouts = {key: Layout.of(value) for key, value in self._first.items()}
+        layouts = {key: Contents.of(value) for key, value in self._first.items()}
         self._signature = tuple(tuple(leaf[:2] for leaf in x.leaves) for x in layouts.values())
         learnt = self._site.layouts.get(self._signature)
         # An array is seldom rebound, and a number as a rule is.
@@ -203,10 +203,10 @@ class _NativeLoop:
             if key not in self._carried and is_same(value, self._first[key]):
                 continue
             before, fail = (
-                self._carried.get(key) or Layout.of(self._first[key]),
+                self._carried.get(key) or Contents.of(self._first[key]),
                 self._loop.fail(self._places[key].title),
             )
-            after = before.join(Layout.of(value), fail)
+            after = before.join(Contents.of(value), fail)
             inner = (
                 names_in(tuple(leaf.dims for leaf in after.leaves)) & get_attempt().counters.keys()
             )
@@ -227,7 +227,7 @@ def _assume_positive(size: Dim) -> Dim:
     return next(x for x in atom.args if x != 0) if is_clamped else size
 
 
-def _count_natively(loop: _Statement, items: Indexed, first: int) -> None:
+def _count_natively(loop: _LoopStatement, items: Indexed, first: int) -> None:
     """The steps from `first` on."""
     (body,), size = loop.blocks, find_size(items.count)
     if size is None:  # the count is a tensor, so the counter is one too
@@ -261,7 +261,7 @@ def _count_natively(loop: _Statement, items: Indexed, first: int) -> None:
 
 
 def _repeat_while(
-    loop: _Statement, body: Callable[[Tensor], None], goes_on: Callable[[Tensor], Any]
+    loop: _LoopStatement, body: Callable[[Tensor], None], goes_on: Callable[[Tensor], Any]
 ) -> None:
     """Each takes the number of steps so far."""
 
@@ -292,7 +292,7 @@ def _as_value(truth: Any) -> Any:
 
 
 def loop_over(iterable: Any, body: FunctionType, names: Sequence[str], stop: str | None) -> None:
-    loop, items = _Statement([body], names, stop), as_indexed(iterable)
+    loop, items = _LoopStatement([body], names, stop), as_indexed(iterable)
     if items is None or (type(items.count) is int and items.count <= 1):
         return loop.unroll(lambda x=x: body(x) for x in iterable)
     if loop.site.way is Way.UNROLLED:
@@ -313,7 +313,7 @@ def loop_over(iterable: Any, body: FunctionType, names: Sequence[str], stop: str
 def loop_while(
     test: FunctionType, body: FunctionType, names: Sequence[str], stop: str | None
 ) -> None:
-    loop = _Statement([body, test], names, stop)
+    loop = _LoopStatement([body, test], names, stop)
 
     def list_steps() -> Iterator[Callable[[], None]]:
         while (truth := decide(value := test())) is True:
@@ -331,7 +331,7 @@ def loop_while(
         return _repeat_while(loop, lambda _: body(), lambda _: decide(test()))
 
 
-def _peel_while(loop: _Statement, test: FunctionType, body: FunctionType) -> None:
+def _peel_while(loop: _LoopStatement, test: FunctionType, body: FunctionType) -> None:
     def run() -> None:
         body()
         _repeat_while(loop, lambda _: body(), lambda _: decide(test()))

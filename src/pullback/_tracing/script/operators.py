@@ -57,7 +57,7 @@ _NEGATIVE = Failure(ValueError, "script: the exponent or shift of a Python int i
 SAFE_ADDEND = 1 << 24  # a sum of such steps cannot overflow in any run that ends
 
 
-class Spread(NamedTuple):
+class Unpacked(NamedTuple):
     """What `mask` picked, with the other elements still in their places.
 
     Arithmetic on that, and a sum or an assignment under the same mask, needs no compaction.
@@ -68,7 +68,7 @@ class Spread(NamedTuple):
     depth: int  # of the loops and branches in which it was made
 
 
-def find_spread(x: Any, count: Dim = None) -> Spread | None:
+def find_spread(x: Any, count: Dim = None) -> Unpacked | None:
     spread = getattr(x, "spread", None)
     is_valid = spread and not x.storage.written_at and spread.depth == len(get_attempt().regions)
     return spread if is_valid and count in (None, x.dims[0]) else None

@@ -9,7 +9,7 @@ from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._primitives.views import zeros
 from pullback._support.dtypes import DType
-from pullback._tracing.script.state import Region, Site, Untranslatable, get_attempt
+from pullback._tracing.script.state import Site, TracedBlock, Untranslatable, get_attempt
 from pullback._tracing.script.values import (
     Integer,
     Rank,
@@ -33,7 +33,7 @@ UNBOUND = _Unbound()
 MAX_DEPTH = 24  # of loops and branches within each other
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A variable, or an item or attribute that a loop or branch sets."""
 
     name: str
@@ -60,17 +60,17 @@ class Place(NamedTuple):
 
 def find_variables(
     blocks: Sequence[FunctionType], names: Sequence[str] | None = None
-) -> list[Place]:
+) -> list[Location]:
     cells: dict[str, CellType] = {}
     for block in blocks:
         cells.update(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))
-    return [Place(name, cells[name]) for name in (cells if names is None else names)]
+    return [Location(name, cells[name]) for name in (cells if names is None else names)]
 
 
 @contextmanager
-def enter_region(site: Site | None, blocks: Sequence[FunctionType]) -> Iterator[Region]:
+def enter_region(site: Site | None, blocks: Sequence[FunctionType]) -> Iterator[TracedBlock]:
     """Afterwards, its variables and the places that it has set are as they were."""
-    attempt, region = get_attempt(), Region(site)
+    attempt, region = get_attempt(), TracedBlock(site)
     if len(attempt.regions) >= MAX_DEPTH:
         raise Untranslatable(f"loops, branches or recursive calls nest more than {MAX_DEPTH} deep")
     before = [(place, place.get()) for place in find_variables(blocks)]
@@ -104,7 +104,7 @@ class _Box:
         return hash(self.leaf)
 
 
-class Layout:
+class Contents:
     """What a variable holds: tuples, lists and dicts of leaves, and of constants."""
 
     def __init__(self, tree: Any) -> None:
@@ -112,14 +112,14 @@ class Layout:
         self.leaves = [x.leaf for x in list_nested(tree) if type(x) is _Box]
 
     @staticmethod
-    def of(value: Any) -> "Layout":
+    def of(value: Any) -> "Contents":
         def describe(x: Any) -> Any:
             rank = find_rank(x)
             return (
                 x if rank is None else _Box(LeafType(rank, find_dtype(x), getattr(x, "dims", ())))
             )
 
-        return Layout(map_nested(describe, value))
+        return Contents(map_nested(describe, value))
 
     @property
     def is_unbound(self) -> bool:
@@ -131,10 +131,10 @@ class Layout:
     def fill(self, values: Iterator[Any]) -> Any:
         return map_nested(lambda x: next(values) if type(x) is _Box else x, self._tree)
 
-    def with_leaves(self, leaves: Sequence[LeafType]) -> "Layout":
-        return Layout(self.fill(map(_Box, leaves)))
+    def with_leaves(self, leaves: Sequence[LeafType]) -> "Contents":
+        return Contents(self.fill(map(_Box, leaves)))
 
-    def join(self, other: "Layout", fail: Callable[[str], BaseException]) -> "Layout":
+    def join(self, other: "Contents", fail: Callable[[str], BaseException]) -> "Contents":
         """One that holds either. It has the sizes of this one."""
         if self.is_unbound or other.is_unbound:
             return other if self.is_unbound else self

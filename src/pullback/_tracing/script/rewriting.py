@@ -57,7 +57,7 @@ def _binds(node: ast.AST) -> bool:
     return any(isinstance(x, ast.NamedExpr) for x in walk_scope([node]))
 
 
-class _Rewriter(ast.NodeTransformer):
+class _Translator(ast.NodeTransformer):
     """For the body of one function."""
 
     def __init__(self, function: ast.FunctionDef | None = None) -> None:
@@ -183,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not any(isinstance(x, ast.Yield | ast.YieldFrom) for x in walk_scope(node.body)):
             remove_jumps(node)
-            _Rewriter(node).rewrite(node)
+            _Translator(node).rewrite(node)
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> Any:
@@ -238,7 +238,7 @@ class _Rewriter(ast.NodeTransformer):
             else (x, ast.Constant(-1), ast.Constant(""))
             for x in node.values
         )
-        return _hook("Text", node, *(ast.Tuple(list(field), ast.Load()) for field in fields))
+        return _hook("Formatted", node, *(ast.Tuple(list(field), ast.Load()) for field in fields))
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         if _binds(self.generic_visit(node)):
@@ -277,7 +277,7 @@ def _translate_code(f: FunctionType) -> CodeType:
     if any(isinstance(x, ast.Yield | ast.YieldFrom) for x in walk_scope(node.body)):
         raise SourceError("it is a generator")
     node.name, node.decorator_list = f".{node.name}", []  # its own name still means what it did
-    inner: ast.stmt = _Rewriter().visit(node)
+    inner: ast.stmt = _Translator().visit(node)
     *outer, _ = code.co_qualname.split(".")
     if owner := next(
         (

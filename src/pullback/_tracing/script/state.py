@@ -47,7 +47,7 @@ class Retrace(BaseException):
     """A loop has changed its way, so the whole script starts again."""
 
 
-class Region:
+class TracedBlock:
     """The body of a loop or a branch that is traced once, however often it runs."""
 
     def __init__(self, site: Site | None) -> None:
@@ -59,7 +59,7 @@ class Attempt:
     """One trace of a script."""
 
     def __init__(self, sites: dict[Any, Site]) -> None:
-        self.sites, self.regions = sites, list[Region]()
+        self.sites, self.regions = sites, list[TracedBlock]()
         self.counters: dict[Name, Site] = {}
         self.lifted: dict[int, tuple[Any, Any]] = {}  # by id: an array or tensor, and its value
         self.born: dict[int, tuple[Any, int]] = {}  # by id: an object that it made, and when

@@ -14,7 +14,7 @@ from pullback._primitives.views import reshape
 from pullback._support.dtypes import KIND, bool_
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tracing.script.operators import Spread, find_spread
+from pullback._tracing.script.operators import Unpacked, find_spread
 from pullback._tracing.script.state import get_attempt
 from pullback._tracing.script.values import (
     Array,
@@ -69,7 +69,7 @@ def get_item(x: Array, key: Any) -> Array:
     if view is None:
         part = from_node(select(node := x.read(), items))
         if (mask := _find_mask(x, items)) and type(part.dims[0]) is Size:
-            part.spread = Spread(wrap(node), wrap(mask), len(get_attempt().regions))
+            part.spread = Unpacked(wrap(node), wrap(mask), len(get_attempt().regions))
         return part
     part = x.viewed(view)
     if not view.axes and not any(item is ... for item in items):

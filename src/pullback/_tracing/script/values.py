@@ -144,7 +144,7 @@ class Array(Traced):
     """An array, a scalar or a number. Its `view` of the storage is None if that is the whole."""
 
     taken_by: tuple[Any, Any] | None = None  # the array and the index that it is a view by
-    spread: Any = None  # of what a mask picked: a `Spread`
+    spread: Any = None  # of what a mask picked: a `Unpacked`
 
     def __init__(
         self,
