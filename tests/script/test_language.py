@@ -229,6 +229,18 @@ def triangles_of_products(x, y):
     return c
 
 
+@case(normal(40), normal(5, 4))
+def comprehensions_and_products(x, m):
+    means = np.array([x[i : i + 3].mean() if i else 0 for i in range(30)])
+    rows = np.stack([v * m[0] for v in x])
+    total = sum(a * b for a, b in zip(x, x[::-1], strict=True) if a > 0 for _ in range(2))
+    nested = sum(sum(m[i, j] ** 2 for j in range(i % 4)) for i in range(5))
+    for i, j in np.ndindex(m.shape):
+        total = 0.5 * total + m[i, j]
+    tests = any(v > 1 for v in x), all(v > 1 for v in x)
+    return means, rows, total, nested, max(abs(v) for v in x), *tests
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

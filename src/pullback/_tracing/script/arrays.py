@@ -61,7 +61,9 @@ def call_with_values(function: Callable[..., Any], name: str, args: Any, kwargs:
     """Call a function that only takes NumPy's own arrays."""
 
     def take(x: Any) -> Any:
-        return x.get_value(f"`{name}`, which pullback lacks,") if isinstance(x, Traced) else x
+        remedy = "Write it with other functions, or call it through pb.callback."
+        purpose = f"`{name}`, which pullback lacks,"
+        return x.get_value(purpose, remedy) if isinstance(x, Traced) else x
 
     args, kwargs = map_nested(take, (args, kwargs))
     return map_nested(adopt, function(*args, **kwargs))

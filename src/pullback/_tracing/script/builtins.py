@@ -2,6 +2,7 @@
 
 import builtins
 import cmath
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
@@ -21,6 +22,8 @@ from pullback._tracing.script.sequences import (
     Indexed,
     find_extreme,
     make_enumerate,
+    make_ndindex,
+    make_product,
     make_range,
     make_reversed,
     make_zip,
@@ -169,6 +172,8 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     range: make_range,
     enumerate: make_enumerate,
     zip: make_zip,
+    itertools.product: make_product,
+    np.ndindex: make_ndindex,
     reversed: make_reversed,
     len: _measure,
     max: partial(_find_extreme, True),

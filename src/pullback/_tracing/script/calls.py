@@ -1,5 +1,6 @@
 """What a call in a script really calls, and the hooks that translated code uses."""
 
+import builtins
 import copy
 import functools
 import inspect
@@ -24,13 +25,16 @@ from pullback._tracing.script.arrays import (
     is_traced,
 )
 from pullback._tracing.script.builtins import PURE, REPLACEMENTS, Formatted
+from pullback._tracing.script.comprehensions import FOLDS
 from pullback._tracing.script.passing import UNBOUND, Location
 from pullback._tracing.script.reading import SourceError
 from pullback._tracing.script.rewriting import is_translated, translate
+from pullback._tracing.script.sequences import as_indexed
 from pullback._tracing.script.state import Untranslatable, get_attempt, note_effect, note_new
 from pullback._tracing.script.values import (
     Traced,
     adopt,
+    as_array,
     as_node,
     from_node,
     lift,
@@ -38,6 +42,7 @@ from pullback._tracing.script.values import (
     to_tensor,
 )
 
+MAX_COPIES = 16  # of the element of a comprehension, beyond which a loop is better
 _CONTAINERS = (list, dict, set)
 _READERS = frozenset(["get", "keys", "values", "items", "index", "count", "copy", "__getitem__"])
 _PURE_MODULES = frozenset(["_operator", "operator", "itertools", "_functools", "functools", "copy"])
@@ -262,10 +267,35 @@ def _resolve_by_package(f: Any, package: str, owner: Any) -> Any:
     return partial(_call_library, f, package, owner)
 
 
+def _collect(count: Any, state: Any, item: Any) -> Any:
+    """`state` is the array so far, and the number of its rows that are filled."""
+    item = as_array(item)
+    rows, filled = state or (call_numpy(np.empty, (count, *item.shape), item.dtype), 0)
+    if item.dims != rows.dims[1:]:
+        raise ValueError(f"the items have the shapes {rows.dims[1:]} and {item.dims}")
+    rows = call_numpy(np.asarray, rows, np.result_type(rows.dtype, item.dtype))
+    rows[filled] = item
+    return rows, filled + 1
+
+
+def call_on_loops(f: Any, name: str, items: Any, loops: Any, plain: Any) -> Any:
+    """`f` on a comprehension over `items`. See `comprehensions.py`."""
+    count: Any = getattr(as_indexed(items), "count", None)
+    is_usual = f is getattr(builtins if name in FOLDS else np, name)
+    is_long = count is not None and (type(count) is not int or count > MAX_COPIES)
+    if is_usual and name in ("sum", "any", "all") and count is not None:
+        return loops(items, None)
+    if not (is_usual and is_long and type(count > 0) is bool and count > 0):
+        return resolve(f)(plain(items))
+    result = loops(items, partial(_collect, count))
+    return result if name in FOLDS else result[0]
+
+
 HOOKS = SimpleNamespace(
     lift=lambda x: ScriptGrid() if x is np.mgrid else lift(x),
     lift_updated=lift_updated,
     target=target,
+    call_on_loops=call_on_loops,
     resolve=resolve,
     note_new=note_new,
     note_effect=note_effect,

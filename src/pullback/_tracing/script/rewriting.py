@@ -6,11 +6,13 @@ inner function, whose closure gives the hooks its variables.
 
 import ast
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from pullback._tracing.script.comprehensions import find_name, write_loops
 from pullback._tracing.script.jumps import remove_jumps, walk_scope
 from pullback._tracing.script.liveness import find_live, list_assigned
 from pullback._tracing.script.reading import SourceError, find_definition, list_code
@@ -68,6 +70,7 @@ class _Translator(ast.NodeTransformer):
         )
         self._live = find_live(function) if function else {}
         parameters = [*function.args.posonlyargs, *function.args.args] if function else []
+        self._definitions: list[ast.stmt] | None = None  # those that the current statement needs
         self._self = parameters[0].arg if parameters else None
 
     def rewrite(self, function: ast.FunctionDef) -> None:
@@ -89,7 +92,10 @@ class _Translator(ast.NodeTransformer):
             is_simple = not hasattr(node, "body")
             if is_simple and (outer := list_assigned([node]) & (self._globals | self._nonlocals)):
                 done.append(ast.Expr(_hook("note_effect", node, f"assigning to `{min(outer)}`")))
-            done += new if isinstance(new := self.visit(node), list) else [new]
+            outer_definitions, self._definitions = self._definitions, []
+            new = self.visit(node)
+            done += [*self._definitions, *(new if isinstance(new, list) else [new])]
+            self._definitions = outer_definitions
         return done or [ast.Pass()]
 
     def generic_visit(self, node: Any) -> Any:
@@ -187,8 +193,35 @@ class _Translator(ast.NodeTransformer):
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> Any:
-        node.body = self.visit(node.body)
+        with self._in_inner_scope():
+            node.body = self.visit(node.body)
         return node
+
+    @contextmanager
+    def _in_inner_scope(self) -> Iterator[None]:
+        """A definition before the statement would not see its variables."""
+        outer, self._definitions = self._definitions, None
+        yield
+        self._definitions = outer
+
+    def visit_GeneratorExp(self, node: ast.expr) -> Any:
+        with self._in_inner_scope():
+            return self.generic_visit(node)
+
+    def visit_ListComp(self, node: ast.expr) -> Any:
+        return _hook("note_new", node, self.visit_GeneratorExp(node))
+
+    def _call_on_loops(self, node: ast.Call, name: str) -> ast.expr:
+        """The hook chooses between the comprehension and the same as loops."""
+        items: Any = node.args[0]
+        assert self._definitions is not None
+        title = f".loops{len(self._definitions)}"
+        loops = write_loops(name, items, _define(title, [".ITEMS", ".COLLECT"], []))
+        self._definitions.append(self.visit(loops))
+        first, items.generators[0].iter = items.generators[0].iter, _load(".ITEMS")
+        plain = ast.Lambda(_parameters(".ITEMS"), self.visit(items))
+        function, source = self.visit(node.func), self.visit(first)
+        return _hook("call_on_loops", node, function, name, source, _load(title), plain)
 
     def visit_Name(self, node: ast.Name) -> Any:
         return _hook("lift", node, node) if isinstance(node.ctx, ast.Load) else node
@@ -215,9 +248,11 @@ class _Translator(ast.NodeTransformer):
         )
 
     visit_List = visit_Dict = visit_Set = _visit_container  # noqa: N815
-    visit_ListComp = visit_DictComp = visit_SetComp = _visit_container  # noqa: N815
+    visit_DictComp = visit_SetComp = visit_ListComp  # noqa: N815
 
     def visit_Call(self, node: ast.Call) -> Any:
+        if self._definitions is not None and (name := find_name(node)):
+            return self._call_on_loops(node, name)
         name = getattr(node.func, "id", None)
         if name == "super" and not node.args and self._self:
             node.args = [_load("__class__"), _load(self._self)]
@@ -227,7 +262,7 @@ class _Translator(ast.NodeTransformer):
             node.args = [
                 self._split_text(x) if isinstance(x, ast.JoinedStr) else x for x in node.args
             ]
-        node.func = _hook("resolve", node, node.func)
+        node.func = node.func if name == ".COLLECT" else _hook("resolve", node, node.func)
         return node
 
     def _split_text(self, node: ast.JoinedStr) -> ast.expr:

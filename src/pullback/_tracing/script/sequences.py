@@ -1,5 +1,7 @@
 """What a native loop can run over: ranges and arrays, also zipped, enumerated or reversed."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 from pullback._ir.sizes import ceiling, greatest, least
 from pullback._support.dtypes import KIND, int64
 from pullback._tracing.script.branches import choose
+from pullback._tracing.script.state import note_new
 from pullback._tracing.script.values import (
     Rank,
     Traced,
@@ -129,3 +132,22 @@ def make_reversed(sequence: Any) -> Any:
     if (inner := as_indexed(sequence)) is None or inner.is_iterator:
         return reversed(sequence)
     return Indexed(inner.count, lambda k: inner.item(inner.count - 1 - k), True)
+
+
+def make_product(*iterables: Any, repeat: int = 1) -> Any:
+    inner = [x for x in map(as_indexed, iterables) if x is not None and not x.is_iterator] * repeat
+    if len(inner) < max(len(iterables) * repeat, 1):
+        return note_new(itertools.product(*iterables, repeat=repeat))
+
+    def find_item(k: Any) -> tuple[Any, ...]:
+        items = []
+        for each in inner[:0:-1]:
+            k, place = divmod(k, each.count)
+            items.append(each.item(place))
+        return inner[0].item(k), *reversed(items)
+
+    return Indexed(math.prod(x.count for x in inner), find_item, True)
+
+
+def make_ndindex(*shape: Any) -> Any:
+    return make_product(*map(make_range, shape[0] if shape and type(shape[0]) is tuple else shape))

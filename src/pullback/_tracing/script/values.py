@@ -21,6 +21,7 @@ from pullback._tensor.tensor import Tensor, peek, wrap
 from pullback._tracing.boundary import make_timeless
 from pullback._tracing.script.state import Site, Untranslatable, get_attempt, tick
 
+_REMEDY = "Use it in arithmetic, indices, conditions and NumPy's functions."
 PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
 
@@ -100,12 +101,10 @@ class Traced:
         array.flags.writeable = False
         return array if self.rank is Rank.ARRAY else array[()] if self.rank else array.item()
 
-    def get_value(self, purpose: str) -> Any:
+    def get_value(self, purpose: str, remedy: str = _REMEDY) -> Any:
         if (value := self.find_value()) is None:
             error = Untranslatable(f"{purpose} needs a value that is not known yet", self.sites)
-            raise error.add_remedy(
-                "Use it in arithmetic, indices, conditions and NumPy's functions."
-            )
+            raise error.add_remedy(remedy)
         return value
 
     if TYPE_CHECKING:
@@ -135,9 +134,9 @@ class Integer(Traced):
     def find_value(self) -> Any:
         return None
 
-    def get_value(self, purpose: str) -> Any:
+    def get_value(self, purpose: str, remedy: str = _REMEDY) -> Any:
         size = SymInt(self.symbol)
-        return int(size) if size.pretends else super().get_value(purpose)
+        return int(size) if size.pretends else super().get_value(purpose, remedy)
 
 
 class Array(Traced):
