@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pullback._control.flow import ControlFlow
-from pullback._control.predication import MIN_MASKED, choose_masked, is_delicate, predicate
+from pullback._control.predication import choose_masked, is_delicate, predicate
 from pullback._control.reversal import reverse_program
-from pullback._control.updates import select_in_place
+from pullback._control.updates import MIN_IN_PLACE, select_in_place
 from pullback._ir.interpreter import interpreter
 from pullback._ir.node import Node, Params, Step, Tangents
 from pullback._ir.program import Program, emit
@@ -63,7 +63,7 @@ class Cond(ControlFlow):
         (test, *operands), count, active = inputs, len(restored), active[1:]
         updated = tuple(at in self.origins(params) for at in range(1, len(inputs)))
         # A small total is as soon added to afterwards.
-        large = (size_hint(x.size) >= MIN_MASKED for x in operands)
+        large = (size_hint(x.size) >= MIN_IN_PLACE for x in operands)
         held = tuple(
             a and big and not own for a, big, own in zip(active, large, updated, strict=True)
         )

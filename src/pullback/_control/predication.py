@@ -8,7 +8,7 @@ from typing import Any
 
 from pullback._control.custom import Checkpoint
 from pullback._control.flow import ControlFlow
-from pullback._control.updates import walk_chain, write_if
+from pullback._control.updates import MIN_IN_PLACE, walk_chain, write_if
 from pullback._ir.node import CONSTANT, Node, Step
 from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.sizes import size_hint
@@ -20,8 +20,6 @@ from pullback._primitives.indexing import check_index, gather, scatter, stand_in
 from pullback._primitives.masks import Mask
 from pullback._primitives.views import iota
 from pullback._support.dtypes import bool_
-
-MIN_MASKED = 17  # elements. A smaller tensor is selected whole
 
 
 @memoize_on_program
@@ -37,7 +35,7 @@ def choose_masked(program: Program, origins: Origins) -> Mask:
     """The outputs that had better be updated conditionally than selected afterwards."""
     sizes = (size_hint(math.prod(shape)) for shape, _ in program.results)
     return tuple(
-        origin is not None and origins.index(origin) == at and size >= MIN_MASKED
+        origin is not None and origins.index(origin) == at and size >= MIN_IN_PLACE
         for at, (origin, size) in enumerate(zip(origins, sizes, strict=True))
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pullback._control.flow import ControlFlow, Unsavable
-from pullback._control.updates import read_place, walk_chain
+from pullback._control.updates import MIN_IN_PLACE, read_place, walk_chain
 from pullback._ir.data_sizes import find_names, find_needed
 from pullback._ir.local_sizes import bound_hint, find_worst
 from pullback._ir.node import INPUT, PICK, Node, Step, Type, placeholder, walk
@@ -27,7 +27,6 @@ from pullback._support.dtypes import accumulator_type
 from pullback._transforms.autodiff import Adjoint, Dual, by_adjoint, differentiate, transpose, widen
 
 MAX_CARRIES = 8  # a step saves its matmuls if they are at most this many times its carry
-MIN_RESTORED = 17  # elements. A smaller carry is saved whole
 
 
 def count_bytes(types: Iterable[Type]) -> Dim:
@@ -281,7 +280,7 @@ def reverse_step(
     wanted = list(restored)
     for at in (at for at in plain.saved_inputs if at < carried and origins(body)[at] == at):
         size = size_hint(math.prod(body.inputs[at][0]))
-        wanted[at] = size >= max(MIN_RESTORED, 2 * _count_written(body, at))
+        wanted[at] = size >= max(MIN_IN_PLACE, 2 * _count_written(body, at))
     try:
         return (
             plain

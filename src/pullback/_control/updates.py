@@ -12,6 +12,8 @@ from pullback._primitives.reductions import identity
 from pullback._primitives.views import broadcast, slice_, update
 from pullback._support.dtypes import KIND
 
+MIN_IN_PLACE = 17  # elements. A smaller tensor is selected whole, and saved whole
+
 
 def walk_chain(program: Program, at: int) -> Iterator[tuple[int, Step, int | None, int]]:
     """The steps that lead to an output from its origin, last first.
