@@ -18,6 +18,7 @@ from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.views import narrow, zeros
 from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
+from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -26,13 +27,8 @@ def _cut_evenly(x: Tensor, count: Any, ends: Any) -> tuple[Tensor, Tensor]:
     """The bin of each value by arithmetic, corrected by the edges where that has rounded."""
     if count < 1:
         raise ValueError(f"histogram: needs at least one bin, not {count}")
-    ends = (
-        ends
-        if ends is not None
-        else (reductions.min(x), reductions.max(x))
-        if x.size != 0
-        else (0, 1)
-    )
+    if ends is None:
+        ends = (reductions.min(x), reductions.max(x)) if x.size != 0 else (0, 1)
     low, high = (wrap(node_of(end, x.dtype)) for end in ends)
     is_valid = (low <= high) & mathematics.isfinite(high - low)
     low = require(is_valid, low, "histogram: the range must be finite, and must not decrease")
@@ -73,10 +69,8 @@ def histogram(
         edges = require(
             reductions.all(edges[:-1] <= edges[1:]), edges, "histogram: the edges must rise"
         )
-        index = (
-            arithmetic.minimum(searching.searchsorted(edges, x, side="right"), edges.shape[0] - 1)
-            - 1
-        )
+        above = searching.searchsorted(edges, x, side="right")
+        index = arithmetic.minimum(above, edges.shape[0] - 1) - 1
     count = read(edges).shape[0] - 1
     amounts = node_of(1) if weights is None else read(shapes.ravel(weights))
     if weights is not None and shapes.shape(weights) != shapes.shape(a):
@@ -90,9 +84,9 @@ def histogram(
     places = ops.where(read((x >= edges[0]) & (x <= edges[-1])), read(index), count)
     totals = scatter(zeros((count + 1,), wide), ops.cast(amounts, wide), [places], [0], ops.add)
     counts = wrap(ops.cast(narrow(totals, 0, 0, count), amounts.dtype))
-    return (
-        counts / (edges[1:] - edges[:-1]) / reductions.sum(counts) if density else counts
-    ), edges
+    if density:
+        counts = counts / (edges[1:] - edges[:-1]) / reductions.sum(counts)
+    return wrap(beside(read(counts), read(x))), wrap(beside(read(edges), read(x)))
 
 
 def cov(
