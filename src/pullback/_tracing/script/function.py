@@ -98,7 +98,9 @@ def _attempt(attempt: Attempt, f: Any, args: Any, kwargs: Any) -> tuple[Trace, l
 
 def _explain(error: BaseException) -> BaseException:
     """If a loop cannot be unrolled, the cause is what kept it from being native."""
-    if isinstance(error, Untranslatable) and error.unrolls:
+    seen = set()
+    while isinstance(error, Untranslatable) and error.unrolls and error.unrolls not in seen:
+        seen.add(error.unrolls)
         error = error.unrolls.error or error
     if not isinstance(error, Untranslatable):
         return error
