@@ -126,3 +126,15 @@ def test_an_endless_loop_answers_ctrl_c():
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         spin(pb.ones(()), 2 * pb.ones(())).item()
+
+
+def test_a_write_to_either_of_two_arguments_is_refused():
+    def f(a, b, n):
+        for _ in range(n):
+            a, b = b, a
+        b[0] = 7
+
+    a, b = pb.zeros(3), pb.ones(3)
+    with pytest.raises(TypeError, match="the same one"):
+        pb.script(f)(a, b, pb.asarray(3))
+    assert (a.tolist(), b.tolist()) == ([0, 0, 0], [1, 1, 1])
