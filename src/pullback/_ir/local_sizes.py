@@ -34,7 +34,7 @@ _NATIVE |= {operator.floordiv: DIVIDE, ceiling: DIVIDE}
 
 def make_bounded(text: str, most: Dim, is_local: bool = False) -> Name:
     """A name for a value from 0 to `most`, which heuristics take to be half of that."""
-    hint = size_hint(find_worst(most, 0, find_bounded(most))) // 2
+    hint: Any = bound_hint(most) // 2
     name = Name(text)
     name.most, name.hint, name.is_local = (most,), max(hint, 1), is_local
     return name

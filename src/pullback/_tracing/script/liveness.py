@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from pullback._tracing.script.jumps import walk_scope
 
-_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
-
 
 def list_assigned(nodes: Sequence[ast.AST]) -> set[str]:
     found, hidden = set[str](), set[ast.AST]()
