@@ -90,7 +90,10 @@ INPUTS: dict[str, Maker] = {
     "square": normal(lambda n: (n // 4, n // 4), "float64"),
     "tall": normal(lambda n: (n, n // 8), "float64"),
     "target": normal(lambda n: (n, 2), "float64"),
-    **{f"stack{k}": definite(lambda n, k=k: (max(n * n // (4 * k * k), 1), k)) for k in (2, 3, 6, 16)},
+    **{
+        f"stack{k}": definite(lambda n, k=k: (max(n * n // (4 * k * k), 1), k))
+        for k in (2, 3, 6, 16)
+    },
     **{f"rhs{k}": normal(lambda n, k=k: (max(n * n // (4 * k * k), 1), k, 1)) for k in (3, 6, 16)},
     "image": images(32, 28),
     "photo": images(3, 112),
@@ -231,7 +234,7 @@ op("x[labels]", "take_rows")
 op("x[:, labels]", "take_columns")
 op("v[places]", "take")
 op("xp.take_along_axis(x, i, 1)", torch="xp.gather(x, 1, i)")
-op("x[mask]", "boolean_mask", jax=None)
+op("xp.sum(x[mask])", "boolean_mask", jax=None)
 op("x.at[labels].add(y)", "add_at_rows", torch="x.index_add(0, labels, y)")
 op("v.at[places].add(v2)", "add_at", torch="v.index_add(0, places, v2)")
 op("row.at[bins].max(v)", "max_at", torch="row.scatter_reduce(0, bins, v, 'amax')")
@@ -273,7 +276,7 @@ op("xp.linalg.lstsq(tall, target)[0]")
 op("la.expm(square / n)", torch="xp.linalg.matrix_exp(square / n)")
 op("la.lu(square)[2]")
 op("la.solve_triangular(spd, rhs)", torch="la.solve_triangular(spd, rhs, upper=True)")
-op("la.cho_solve((spd, True), rhs)", torch="xp.cholesky_solve(rhs, spd.tril())")
+op("la.cho_solve((xp.tril(spd), True), rhs)", torch="xp.cholesky_solve(rhs, spd.tril())")
 flat("abs(xp.linalg.eigvals(square)).sum()", "eigvals")
 op = group("stacked factorisations")
 for k in (2, 3, 6, 16):
@@ -299,18 +302,58 @@ flat("ft.rfft(narrow)", "rfft_short_rows")
 op("ft.irfft(ft.rfft(x) * ft.rfft(y))", "convolve_by_fft")
 
 flat = group("sampling", False)
-flat("rng.normal((n, n))", numpy="rng.standard_normal((n, n), 'f4')", torch="xp.randn(n, n)", jax="rng.normal(seed, (n, n), 'f4')")
-flat("rng.uniform((n, n))", numpy="rng.random((n, n), 'f4')", torch="xp.rand(n, n)", jax="rng.uniform(seed, (n, n), 'f4')")
-flat("rng.exponential((n, n))", numpy="rng.standard_exponential((n, n), 'f4')", torch="xp.empty(n, n).exponential_()", jax="rng.exponential(seed, (n, n), 'f4')")
+flat(
+    "rng.normal((n, n))",
+    numpy="rng.standard_normal((n, n), 'f4')",
+    torch="xp.randn(n, n)",
+    jax="rng.normal(seed, (n, n), 'f4')",
+)
+flat(
+    "rng.uniform((n, n))",
+    numpy="rng.random((n, n), 'f4')",
+    torch="xp.rand(n, n)",
+    jax="rng.uniform(seed, (n, n), 'f4')",
+)
+flat(
+    "rng.exponential((n, n))",
+    numpy="rng.standard_exponential((n, n), 'f4')",
+    torch="xp.empty(n, n).exponential_()",
+    jax="rng.exponential(seed, (n, n), 'f4')",
+)
 flat("rng.gumbel((n, n))", numpy="rng.gumbel(size=(n, n))", jax="rng.gumbel(seed, (n, n), 'f4')")
-flat("rng.truncated_normal((n, n))", torch="xp.nn.init.trunc_normal_(xp.empty(n, n))", jax="rng.truncated_normal(seed, -2, 2, (n, n), 'f4')")
-flat("rng.integers((n, n), high=n)", numpy="rng.integers(n, size=(n, n))", torch="xp.randint(n, (n, n))", jax="rng.randint(seed, (n, n), 0, n)")
-flat("rng.bernoulli(share)", numpy="rng.random((n, n), 'f4') < share", torch="xp.bernoulli(share)", jax="rng.bernoulli(seed, share)")
+flat(
+    "rng.truncated_normal((n, n))",
+    torch="xp.nn.init.trunc_normal_(xp.empty(n, n))",
+    jax="rng.truncated_normal(seed, -2, 2, (n, n), 'f4')",
+)
+flat(
+    "rng.integers((n, n), high=n)",
+    numpy="rng.integers(n, size=(n, n))",
+    torch="xp.randint(n, (n, n))",
+    jax="rng.randint(seed, (n, n), 0, n)",
+)
+flat(
+    "rng.bernoulli(share)",
+    numpy="rng.random((n, n), 'f4') < share",
+    torch="xp.bernoulli(share)",
+    jax="rng.bernoulli(seed, share)",
+)
 flat("rng.permutation(n * n)", torch="xp.randperm(n * n)", jax="rng.permutation(seed, n * n)")
 flat("rng.categorical(x)", torch="xp.multinomial(x.softmax(1), 1)", jax="rng.categorical(seed, x)")
-flat("rng.categorical(row, shape=n * n)", "categorical_many", numpy="rng.choice(n, n * n, p=sp.softmax(row.astype('f8')))", torch="xp.multinomial(row.softmax(0), n * n, True)", jax=None)
+flat(
+    "rng.categorical(row, shape=n * n)",
+    "categorical_many",
+    numpy="rng.choice(n, n * n, p=sp.softmax(row.astype('f8')))",
+    torch="xp.multinomial(row.softmax(0), n * n, True)",
+    jax=None,
+)
 flat("rng.choice(n * n, 10, False)", "choice_few", torch="xp.randperm(n * n)[:10]", jax=None)
-flat("rng.choice(n * n, n * n // 4, False)", "choice_many", torch="xp.randperm(n * n)[: n * n // 4]", jax=None)
+flat(
+    "rng.choice(n * n, n * n // 4, False)",
+    "choice_many",
+    torch="xp.randperm(n * n)[: n * n // 4]",
+    jax=None,
+)
 group("sampling")("nn.dropout(x, 0.1, True)")
 
 op, flat = group("layers"), group("layers", False)
@@ -350,8 +393,16 @@ for mode in ("nearest", "bilinear", "bicubic"):
 op("nn.interpolate(photo, 50, mode='bilinear', antialias=True)", "interpolate_antialias")
 for module in ("LSTM", "GRU", "RNN"):
     op("layer(sequence)[0]", module, f"{module}(128, 128, batch_first=True)")
-op("layer(sequence, sequence, sequence)[0]", "MultiheadAttention", "MultiheadAttention(128, 4, batch_first=True)")
-op("layer(sequence)", "TransformerEncoderLayer", "TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True)")
+op(
+    "layer(sequence, sequence, sequence)[0]",
+    "MultiheadAttention",
+    "MultiheadAttention(128, 4, batch_first=True)",
+)
+op(
+    "layer(sequence)",
+    "TransformerEncoderLayer",
+    "TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True)",
+)
 flat("nn.one_hot(labels, n)", jax="nn.one_hot(labels, n, dtype='i8')")
 
 op = group("losses")

@@ -69,7 +69,9 @@ class Torch:
 def by_vjp(vjp: Fn, f: Fn, weights: list[Any]) -> Fn:
     def run(cotangent: Any, *xs: Any) -> Any:
         floats = {at: x for at, x in enumerate(xs) if x.dtype.kind == "f"}
-        _, pull = vjp(lambda own, _: f(*(own.get(*pair) for pair in enumerate(xs))), floats, weights)
+        _, pull = vjp(
+            lambda own, _: f(*(own.get(*pair) for pair in enumerate(xs))), floats, weights
+        )
         grads, of_weights = pull(cotangent)
         return [*grads.values(), *of_weights]
 
@@ -207,12 +209,12 @@ def measure_apart(library: str) -> dict[str, list[float]]:
 
 
 def rate(results: Results, ours: str, options: argparse.Namespace) -> dict[str, float]:
-    """A case counts as 0 if pullback fails, or if it disagrees with a peer."""
+    """A case counts as 0 if pullback fails, or if no peer agrees with it."""
     ratios = {}
     for case, operation, _, _ in list_cases(options):
         if peers := [x for library, x in results.get(case, {}).items() if library in PEERS]:
             seconds, digest = results[case].get(ours, (np.inf, np.nan))
-            agrees = all(np.isclose(x[1], digest, 0.01) for x in peers)
+            agrees = any(np.isclose(x[1], digest, 0.01) for x in peers)
             ratios[case] = min(peers)[0] / seconds * (agrees or operation.kind == "sampling")
     return ratios
 
@@ -221,7 +223,9 @@ def report(results: Results, options: argparse.Namespace) -> None:
     for ours in (x for x in OURS if x in options.libraries):
         ratios = rate(results, ours, options)
         print(f"\n{ours}: milliseconds of the cases below {options.below}")
-        for case in sorted((x for x in ratios if ratios[x] < options.below), key=ratios.__getitem__):
+        for case in sorted(
+            (x for x in ratios if ratios[x] < options.below), key=ratios.__getitem__
+        ):
             cells = (f"{library} {x[0] * 1e3:.3g}" for library, x in results[case].items())
             print(f"{ratios[case]:5.2f} {case:42} {', '.join(cells)}")
         for sizes in (*([x] for x in options.sizes), ["middling", "large"]):

@@ -296,7 +296,7 @@ ROWS = [
     *map(conversion, ["bool", "int8", "uint16", "int64", "uint64", "float16", ml_dtypes.bfloat16]),
     *map(conversion, ["float32", "float64", "complex128"]),
     # Elementary and special functions
-    *map(unary, ["exp", "expm1", "sin", "cos", "sinh", "cosh"]),
+    *map(unary, ["exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh"]),
     *(unary(name, **POSITIVE) for name in ("sqrt", "log", "log1p", "log2", "log10")),
     *(unary(name, **UNIT) for name in ("tan", "tanh", "asin", "acos", "atan", "asinh", "atanh")),
     unary("acosh", low=1.2, high=3),

@@ -143,7 +143,8 @@ def digamma(x: Any, /) -> Tensor:
 
 def exp2(x: Any, /) -> Tensor:
     """2 to the power of `x`."""
-    return wrap(elementary.power(2, *promote_operands(x, inexact=True)))
+    (node,) = promote_operands(x, inexact=True)
+    return wrap(elementary.power(2, node) if ops.is_complex(node) else elementary.exp2(node))
 
 
 def deg2rad(x: Any, /) -> Tensor:

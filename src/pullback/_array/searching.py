@@ -20,10 +20,10 @@ from pullback._control.loop import while_
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Size
 from pullback._primitives import arithmetic as ops
-from pullback._primitives import reductions
+from pullback._primitives import reductions, sorting
 from pullback._primitives.indexing import check_index, gather, take_along
 from pullback._primitives.reductions import attains, first_true, keep_dims, max_, min_
-from pullback._primitives.views import concat, flip, narrow, reshape, zeros
+from pullback._primitives.views import concat, iota_along, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
@@ -95,13 +95,17 @@ def unravel_index(indices: Any, /, shape: Any) -> tuple[Tensor, ...]:
 
 def order_along(x: Node, axis: int, descending: bool = False) -> Node:
     """The stable order. Complex numbers go by their real parts, then by their imaginary parts."""
-    if descending:  # reversing twice keeps equal elements in their order
-        return ops.subtract(x.shape[axis] - 1, flip(order_along(flip(x, axis), axis), axis))
     if not ops.is_complex(x):
-        return reductions.argsort(x, axis)
-    minor = reductions.argsort(ops.imag(x), axis)
-    major = ops.where(ops.isnan(x), math.nan, ops.real(x))
-    return take_along(minor, reductions.argsort(take_along(major, minor, axis), axis), axis)
+        return sorting.argsort(x, axis, descending)
+    minor = sorting.argsort(ops.imag(x), axis, descending)
+    major = take_along(ops.where(ops.isnan(x), math.nan, ops.real(x)), minor, axis)
+    return take_along(minor, sorting.argsort(major, axis, descending), axis)
+
+
+def sort_along(x: Node, axis: int, descending: bool = False) -> Node:
+    if ops.is_complex(x):
+        return take_along(x, order_along(x, axis, descending), axis)
+    return sorting.sort(x, axis, descending)
 
 
 def argsort(
@@ -115,8 +119,7 @@ def sort(
     x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     """`x` sorted along `axis`. It is always stable, and NaN counts as largest."""
-    node, axis = along_or_flat("sort", node_of(x), axis)
-    return wrap(take_along(node, order_along(node, axis, descending), axis))
+    return wrap(sort_along(*along_or_flat("sort", node_of(x), axis), descending))
 
 
 class TopK(NamedTuple):
@@ -135,7 +138,7 @@ def topk(x: Any, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     axis = axis_of("topk", axis, node.shape)
     if not 0 <= k <= node.shape[axis]:
         raise ValueError(f"topk: cannot take {k} elements along axis {axis} of shape {node.shape}")
-    index = narrow(order_along(node, axis, largest), axis, 0, k)
+    index = sorting.argsort(node, axis, largest, k)
     return TopK(wrap(take_along(node, index, axis)), wrap(index))
 
 
@@ -152,13 +155,17 @@ def _precedes(a: Node, b: Node) -> Node:
 
 
 def insertion_points(line: Node, values: Node, right: bool) -> Node:
-    """How many elements of the sorted `line` precede each value, or do not follow it if `right`."""
+    """How many elements of the sorted `line` precede each value, or do not follow it if `right`.
+
+    Several lines, along the last axis, broadcast against the values.
+    """
     # The answer lies from `start` to `start + span`.
-    start, span = zeros(values.shape, dtypes.int64), line.size
+    start, span = zeros(values.shape, dtypes.int64), line.shape[-1]
 
     def advance(start: Node, half: Node | int) -> Node:
         last = half - 1 if isinstance(half, int) else ops.subtract(half, 1)
-        probe = gather(line, [ops.add(start, last)], [0])
+        stack = [iota_along(line.shape[:-1], axis) for axis in range(line.ndim - 1)]
+        probe = gather(line, [*stack, ops.add(start, last)], range(line.ndim))
         if right:
             return ops.where(_precedes(values, probe), start, ops.add(start, half))
         return ops.where(_precedes(probe, values), ops.add(start, half), start)

@@ -19,8 +19,9 @@ from pullback._ir.node import Node
 from pullback._ir.sizes import larger
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
-from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
-from pullback._primitives.reductions import Reduce, argsort, identity, keep_dims, max_, min_, sum_
+from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter
+from pullback._primitives.reductions import Reduce, identity, keep_dims, max_, min_, sum_
+from pullback._primitives.sorting import sort
 from pullback._primitives.views import (
     MAX_ELEMENTS,
     broadcast,
@@ -43,7 +44,7 @@ def _sort_lines(x: Node, axes: tuple[int, ...]) -> Node:
     rest = without(range(x.ndim), axes)
     lines = reshape(permute(x, (*rest, *axes)), (*without(x.shape, axes), count_along(x, axes)))
     last = len(rest)
-    lines = take_along(lines, argsort(lines, last), last)
+    lines = sort(lines, last)
     greatest = narrow(lines, last, lines.shape[-1] - 1, 1)
     return where(ops.isnan(greatest), greatest, lines)
 
@@ -191,7 +192,7 @@ def bincount(
         raise ValueError(f"bincount: the length {size} is negative")
     if length is None and index.size:
         negative = Failure(ValueError, "bincount: there is a negative value")
-        top = max_(ensure(ops.less_equal(0, index), index, negative), [0])
+        top = ensure(ops.less_equal(0, min_(index, [0])), max_(index, [0]), negative)
         size = known_size(ops.maximum(ops.add(ops.minimum(top, MAX_ELEMENTS), 1), size))
     amounts = broadcast(node_of(1), index.shape) if weights is None else node_of(weights)
     if amounts.shape != index.shape:

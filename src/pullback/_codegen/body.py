@@ -29,7 +29,7 @@ from pullback._codegen.spec import Argument, KernelSpec, Pattern
 from pullback._codegen.status import BAD_INDEX, BAD_SIZE, FAILED_CHECK
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
 from pullback._ir.loop_ops import ADDRESSED, STORE, Combiner, Op
-from pullback._support.dtypes import DType, extremes, int64, part_count, stored_type, uint8
+from pullback._support.dtypes import DType, extremes, int64, part_count, stored_type, uint8, uint64
 
 MAX_STRIDE = 8  # in words of a vector's type. Up to here, wide accesses and shuffles beat a gather
 
@@ -272,6 +272,13 @@ class Body:
 
     def fail(self) -> None:
         """What a kernel does once it has noted a bad index. Most go on."""
+
+    def check_quickly(self, op: Op, point: Point, index: Value, rarely: bool = True) -> Value:
+        """One comparison passes the usual index, which is neither negative nor too large."""
+        checked, size = Variable(index), self.integer(op.attr[0])
+        with self.kernel.when(any_lane(index.bits(uint64) >= size.bits(uint64)), rarely):
+            checked.set(Body._check(self, op, point, index))
+        return checked.get()
 
     def _check(self, op: Op, point: Point, index: Value) -> Value:
         """A bad index is noted for the caller to raise, and is 0 from here on."""

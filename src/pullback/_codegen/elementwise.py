@@ -5,7 +5,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pullback._codegen.language import Value, Variable, any_lane, lesser, math_op, select
+import numpy as np
+
+from pullback._codegen.language import (
+    Value,
+    Variable,
+    any_lane,
+    fma,
+    lesser,
+    math_op,
+    patch_lanes,
+    select,
+)
 from pullback._codegen.math import COMPLEX, REAL
 from pullback._codegen.math.exponential import exp_nonpositive
 from pullback._codegen.math.hyperbolic import sech_squared
@@ -38,9 +49,22 @@ def _complex_mul_no_nan(x: Complex, y: Complex, either: bool = True) -> Number:
     return each_part(lambda part: select(spoilt & zero, 0, part), product)
 
 
+def _truncated_remainder(x: Value, y: Value) -> Value:
+    """`%` calls the C library for each lane. Where the quotient is a small number, it is at most
+    one too large, and a fused multiply-add leaves the exact rest.
+    """
+    if max(x.lanes, y.lanes) == 1:
+        return x % y
+    top, bottom = abs(x), abs(y)
+    rest = fma(-math_op("trunc", quotient := top / bottom), bottom, top)
+    usual = math_op("copysign", select(rest < 0, rest + bottom, rest), x)
+    is_usual = (quotient < 2.0 ** np.finfo(x.dtype).nmant) & (bottom < np.inf)
+    return patch_lanes(~is_usual, usual, lambda: x % y)
+
+
 def _float_divmod(x: Value, y: Value) -> tuple[Value, Value]:
     """As Python and NumPy do it, from the exact remainder."""
-    exact = x % y
+    exact = _truncated_remainder(x, y)
     wrong_sign = exact.ne(0) & ((y < 0) ^ (exact < 0))
     rest = select(exact.eq(0), math_op("copysign", 0, y), select(wrong_sign, exact + y, exact))
     quotient = (x - exact) / y

@@ -135,6 +135,8 @@ _TESTS = {"lt": operator.lt, "and": operator.and_, "xor": operator.xor}  # known
 class Kernel:
     """A function that takes `parameters` and returns nothing unless it says `give`."""
 
+    has_halves = False  # whether the device has instructions that convert to and from float16
+
     def __init__(
         self, name: str, parameters: Sequence[DType] = (POINTER,), result: DType | None = None
     ) -> None:

@@ -16,6 +16,7 @@ from pullback._support.dtypes import (
     KIND,
     DType,
     bfloat16,
+    float16,
     float32,
     uint16,
     uint32,
@@ -65,6 +66,8 @@ def number(kernel: Kernel, value: Any, dtype: DType) -> Number:
 def decode(stored: Value, dtype: DType) -> Value:
     if dtype not in HALF:
         return stored
+    if dtype is float16 and stored.kernel.has_halves:
+        return stored.bits(float16).to(float32)
     bits = stored.to(uint32)
     if dtype is bfloat16:
         return (bits << 16).bits(float32)
@@ -78,6 +81,8 @@ def encode(x: Value, dtype: DType) -> Value:
     """Halves are rounded to the nearest, and ties to even."""
     if dtype not in HALF:
         return x
+    if dtype is float16 and x.kernel.has_halves:
+        return x.to(float16).bits(uint16)
     bits = x.bits(uint32)
     if dtype is bfloat16:
         nearest = bits + 0x7FFF + (bits >> 16 & 1)

@@ -69,11 +69,7 @@ class OrderedBody(Body):
         self.run_in_order(store, store + 1, point)
 
     def _check(self, op: Op, point: Point, index: Value) -> Value:
-        """One comparison passes the usual index, which is neither negative nor too large."""
-        checked, size = Variable(index), self.integer(op.attr[0])
-        with self.kernel.when(any_lane(index.bits(uint64) >= size.bits(uint64))):
-            checked.set(super()._check(op, point, index))
-        return checked.get()
+        return self.check_quickly(op, point, index, rarely=False)
 
     def _get(self, op: Op, point: Point, variables: list[Variable]) -> Number:
         return from_parts([variable.get() for variable in variables])

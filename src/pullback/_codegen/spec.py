@@ -18,6 +18,7 @@ from pullback._ir.loop_ops import (
     CHECK,
     CONST,
     INDEX,
+    SORT,
     Access,
     Bounds,
     Combiner,
@@ -156,6 +157,8 @@ class Arguments:
     def _specify(self, op: Op, specialize: bool) -> Any:
         if op.opcode is APPLY:
             return Function(op.attr.primitive, tuple(p for p in op.attr.params if type(p) is int))
+        if op.opcode is SORT:
+            return op.attr._replace(count=None)
         if op.opcode is CHECK:
             self._checks.append(op.attr)
             numbers = op.attr.size, op.attr.lowest, len(self._checks)

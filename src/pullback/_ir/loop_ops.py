@@ -24,7 +24,7 @@ class Opcode(StrEnum):
     CHECK = auto()  # Bounds; an index
     REDUCE = auto()  # Combiner; a term, or the two factors of one
     SCAN = auto()  # Combiner; a term
-    SORT = auto()  # None; a key
+    SORT = auto()  # Ranking; a key
     ATTEND = auto()  # the number of a result; a load of each input
     EXTERN = auto()  # Invocation; a load of each whole input
     # The rest only occur where ops run in their order.
@@ -86,6 +86,14 @@ class Bounds(NamedTuple):
     lowest: Dim
     failure: Any
     source: Source
+
+
+class Ranking(NamedTuple):
+    """A sort stores only the first `count` results of each line."""
+
+    descending: bool
+    gives_indices: bool
+    count: Dim
 
 
 class Invocation:

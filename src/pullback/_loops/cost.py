@@ -30,7 +30,7 @@ _FUNCTIONS = {
     0: "real imag complex bitcast",
     2: "mul_no_nan chain maximum minimum sign",
     8: "divide sqrt",
-    20: "exp expm1 log log1p log2 log10 logistic tanh exp_nonpositive sech_squared",
+    20: "exp exp2 expm1 log log1p log2 log10 logistic tanh exp_nonpositive sech_squared",
     40: "asin acos atan atan2 asinh acosh atanh erfinv",
     70: "pow floor_divide remainder threefry gammaln polygamma",
     1: """add subtract multiply multiply_add negative abs conj copysign floor ceil trunc round where
@@ -88,7 +88,7 @@ def work(nest: Nest) -> Dim:
         return nest.size + nest.parallel_size * 4 * outer
     if nest.guard():
         return nest.parallel_size * (body_cost(nest, nest.guard()) + outer)
-    depth = size_hint(nest.size).bit_length() * 4 * SCALAR if nest.find(SORT) else 0
+    depth = sum(size_hint(op.attr.count).bit_length() * 8 for op in nest.find(SORT))
     return nest.size * (inner + 1 + depth) + nest.parallel_size * outer
 
 

@@ -136,9 +136,8 @@ class Scheduler:
             passes = attention.split_backward(nest, machine)
             return [x for each in passes for x in self._launch_one(each, attention.choose_grid)]
         if nest.find(SORT) and (shards := sort.count_shards(nest, machine)) > 1:
-            grid, rounds = Directive(Opt.SHARD, None, shards), sort.list_rounds(nest, shards)
-            schedules = ((grid, Directive(Opt.MICROKERNEL, None, x)) for x in rounds)
-            return [Launch(self._site, [Part(nest, schedule)]) for schedule in schedules]
+            kernel = Directive(Opt.MICROKERNEL, None, sort.choose_kernel(nest, shards, machine))
+            return [Launch(self._site, [Part(nest, (Directive(Opt.SHARD, None, shards), kernel))])]
         if axes := gemv.find_streamed(nest):
             kernel = Directive(Opt.MICROKERNEL, None, gemv.choose_kernel(nest, axes, machine))
             (streamed,) = self._launch([(nest, (*gemv.choose_grid(nest, axes, machine), kernel))])
@@ -261,7 +260,7 @@ class Scheduler:
         """The default first. None if the nest runs as plain loops."""
         machine, extents = self.machine, block_extents(nest, grid)
         if nest.find(SORT):
-            return iter(sort.list_rounds(nest, 1))
+            return iter([sort.choose_kernel(nest, 1, machine)])
         if nest.find(ATTEND):
             return iter([attention.choose_kernel(nest, extents, machine)])
         if grid and grid[0].opt is Opt.SHARD:

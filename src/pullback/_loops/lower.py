@@ -18,6 +18,7 @@ from pullback._ir.loop_ops import (
     Combiner,
     Invocation,
     Op,
+    Ranking,
 )
 from pullback._ir.node import Node, Step, walk
 from pullback._ir.sizes import Name, size_hint
@@ -42,7 +43,8 @@ from pullback._loops.stages import Pieces
 from pullback._primitives.contraction import matmul
 from pullback._primitives.indexing import may_repeat, scatter
 from pullback._primitives.opaque import Use
-from pullback._primitives.reductions import Cumulative, Reduce, argsort
+from pullback._primitives.reductions import Cumulative, Reduce
+from pullback._primitives.sorting import Sort, argsort
 from pullback._primitives.views import (
     along,
     are_apart,
@@ -76,7 +78,7 @@ class Lowering:
             return [Pieces(nests)] if len(nests) > tuning.MAX_STAGES else nests
         if isinstance(root.op, Reduce):
             return [self._reduce(root, root.op)]
-        if isinstance(root.op, Cumulative) or root.op is argsort:
+        if isinstance(root.op, Cumulative | Sort):
             return [self._along_axis(root)]
         if (chain := find_views_of_matmul(root)) and (
             root.op is matmul or chain[-1] not in self.buffers
@@ -290,13 +292,12 @@ class Lowering:
                 value = b.nest.add(
                     SCAN, carried, [b.convert(value, carried)], Combiner(op.combine.name)
                 )
-            elif sum(b.nest.reduced) > 1:
-                raise NeedsMemory(strip_reshape(x))
             else:
-                value = b.nest.add(SORT, root.dtype, [value])
+                ranking = Ranking(root.params[1], op is argsort, root.params[2])
+                value = b.nest.add(SORT, root.dtype, [value], ranking)
             b.store(self.buffers[root], flatten(b.index, root.shape), b.convert(value, root.dtype))
 
-        return self._build(root, x.shape, root.params, write)
+        return self._build(root, x.shape, root.params[:1], write)
 
     def _contract(self, root: Node) -> Nest:
         *views, result = find_views_of_matmul(root)

@@ -24,8 +24,9 @@ from pullback._primitives.arithmetic import barrier, conj, convert
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.fallback import rarely
-from pullback._primitives.indexing import check_index, gather
+from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.rolling import roll
+from pullback._primitives.sorting import Sort
 from pullback._primitives.views import View, blank, concat, iota, permute, reshape, update
 from pullback._support import memory
 from pullback._support.dtypes import KIND, float32, float64
@@ -113,6 +114,11 @@ def materialize(
         elif node.dtype is None:
             carried = find_carried(node)
             roots.update(strip_reshape(x) for at, x in enumerate(node.inputs) if at not in carried)
+        elif node.op is scatter and _size(node) * tuning.SHORT <= _size(node.inputs[1]):
+            # It reads every index, and its target is cheap to save in case a check fails.
+            roots -= {x for x in node.inputs[2:] if x.op is check_index and readers[x] == 1} - kept
+        elif isinstance(node.op, Sort):
+            roots.add(strip_reshape(node.inputs[0]))
         elif node.op is measure:
             roots.add(node.inputs[0])
     for node in order:

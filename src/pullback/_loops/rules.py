@@ -26,7 +26,8 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise, add
 from pullback._primitives.indexing import check_index, gather, scatter
-from pullback._primitives.reductions import Cumulative, Reduce, argsort, identity, keep_dims, max_
+from pullback._primitives.reductions import Cumulative, Reduce, identity, keep_dims, max_
+from pullback._primitives.sorting import Sort, argsort
 from pullback._primitives.views import (
     View,
     are_apart,
@@ -326,8 +327,8 @@ REDUCTIONS = [
     Rule("accumulate one", (Cumulative, "x"), _keep, lambda n, x: x.shape[n.params[0]] == 1),
     Rule(
         "sort one",
-        (argsort, "x"),
-        lambda n, x: zeros(*n.type),
+        (Sort, "x"),
+        lambda n, x: zeros(*n.type) if n.op is argsort else _keep(n, x),
         lambda n, x: x.shape[n.params[0]] == 1,
     ),
     Rule(

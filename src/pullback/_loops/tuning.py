@@ -83,7 +83,11 @@ TILE_SHAPES = {  # rows by vectors, for each number of registers: all that fit a
 # Other microkernels
 KEYS = 96  # in a block of attention: a multiple of every tile's rows, whose scores stay in L1
 QUERIES = 128  # that a thread takes at a time, where there are too few heads to share out
+SHARED_SORT = 1 << 14  # results of one line, which repay each thread's pass over all of it
+MAX_SORT_SHARDS = 16  # threads on one line. With more, those passes outweigh the sorting
 SHARDED_WIDTH = 8  # elements of a scatter's row, times threads, that repay filtering the indices
+SPARSITY = 4  # rows of a table for each that is written, from which an update skips the others
+BINS = 8  # copies of a histogram, and so the threads that can share it
 SCATTER_CHUNK = 512  # indices that are filtered at a time. Their list stays in L1
 
 # GPUs

@@ -27,6 +27,7 @@ from pullback._ir.loop_ops import (
     Function,
     Invocation,
     Op,
+    Ranking,
 )
 from pullback._loops.heuristics.loops import find_vector_loops
 from pullback._loops.ir import Nest, OrderedNest
@@ -42,7 +43,7 @@ _SIGNATURES: dict[Any, tuple[type, Any]] = {
     CHECK: (Bounds, [1]),
     REDUCE: (Combiner, [1, 2]),
     SCAN: (Combiner, [1]),
-    SORT: (type(None), [1]),
+    SORT: (Ranking, [1]),
     ATTEND: (int, [5, 6, 9, 10]),
     EXTERN: (Invocation, None),
     LOOP: (int, [2]),
@@ -135,7 +136,12 @@ def _check_access(nest: Nest, op: Op) -> Iterator[str]:
     numbers = access.offset, access.buffer.size, *access.strides, *nest.extents
     if access.scales or access.predicated or any(type(n) is not int for n in numbers):
         return
-    reaches = [s * (n - 1) for s, n in zip(access.strides, nest.extents, strict=True)]
+    extents = nest.extents
+    for sort in nest.find(SORT) if op.opcode is STORE else ():
+        extents = tuple(
+            sort.attr.count if x else n for n, x in zip(extents, nest.reduced, strict=True)
+        )
+    reaches = [s * (n - 1) for s, n in zip(access.strides, extents, strict=True)]
     low, high = (access.offset + sum(f(x, 0) for x in reaches) for f in (min, max))
     if (low < 0 or high >= access.buffer.size) and not nest.find(EXTERN):
         yield f"reaches from {low} to {high} in a buffer of {access.buffer.size}"

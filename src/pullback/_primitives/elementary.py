@@ -53,6 +53,7 @@ def _one_minus_square(x: Node) -> Node:
 
 sqrt: Elementwise = _singular("sqrt", np.sqrt, lambda y, x: divide(0.5, y), at_0=True)
 exp: Elementwise = _unary("exp", np.exp, lambda y, x: y)
+exp2: Elementwise = _unary("exp2", np.exp2, lambda y, x: multiply(y, math.log(2)), "f")
 expm1: Elementwise = _unary("expm1", np.expm1, lambda y, x: exp(x))
 log: Elementwise = _singular("log", np.log, lambda y, x: divide(1, x), at_0=True)
 log1p: Elementwise = _singular("log1p", special.log1p, lambda y, x: divide(1, add(x, 1)))
@@ -91,7 +92,9 @@ acos: Elementwise = _singular(
     "acos", np.arccos, lambda y, x: divide(-1, sqrt(_one_minus_square(x)))
 )
 atan: Elementwise = _unary("atan", np.arctan, lambda y, x: divide(1, add(1, _square(x))))
-asinh: Elementwise = _unary("asinh", np.arcsinh, lambda y, x: divide(1, cosh(y)))
+asinh: Elementwise = _unary(
+    "asinh", np.arcsinh, lambda y, x: divide(1, cosh(y) if is_complex(x) else hypot(x, 1))
+)
 acosh: Elementwise = _singular(
     "acosh", np.arccosh, lambda y, x: divide(1, multiply(sqrt(subtract(x, 1)), sqrt(add(x, 1))))
 )

@@ -1,4 +1,4 @@
-"""Reductions, running reductions and sorting."""
+"""Reductions and running reductions."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -165,7 +165,7 @@ def _shift_up(x: Node, axis: int, by: int, fill: int) -> Node:
 
 
 class AlongAxis(Primitive):
-    """Maps each line along one axis to a line of the same length."""
+    """Maps each line along one axis to another line."""
 
     def __call__(self, x: Node, axis: int) -> Node:
         return self.bind((x,), (axis,))
@@ -209,25 +209,7 @@ class CumProd(Cumulative):
         return tangent
 
 
-class ArgSort(AlongAxis):
-    """The stable ascending order of real numbers, with NaN last."""
-
-    def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
-        (x,) = inputs
-        if KIND[x.dtype] == "c":
-            raise TypeError(f"sort: not defined for {x.dtype} (given shape {x.shape})")
-        return x.shape, dtypes.int64
-
-    def numpy(self, step: Step) -> Callable[..., Any]:
-        def order(x: Any) -> Any:
-            keys = x.astype(np.float32) if x.dtype in dtypes.HALF else x
-            return np.argsort(keys, step.params[0], kind="stable").astype(np.int64, copy=False)
-
-        return order
-
-
 cumsum, cumprod = CumSum("cumsum", add), CumProd("cumprod", multiply)
-argsort = ArgSort("argsort")
 
 
 def first_true(mask: Node, axis: int) -> Node:

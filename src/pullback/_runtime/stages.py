@@ -19,7 +19,7 @@ from pullback._ir.sizes import Dim, Name, Sizes, names_in, upper_bound
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.higher_order import uses
 from pullback._primitives.masks import cut
-from pullback._primitives.reductions import argsort
+from pullback._primitives.sorting import Sort
 from pullback._support.cache import Cache
 from pullback._support.dtypes import Array
 
@@ -61,7 +61,7 @@ def _suits_native(program: Program, names: frozenset[Name]) -> bool:
     for step in program.steps:
         shapes = [program.types[x][0] for x in step.inputs if program.types[x][1] is not None]
         shapes += [step.shape] if step.dtype is not None else [shape for shape, _ in step.shape]
-        is_rigid = isinstance(step.op, ExternCall | FlashAttention) or step.op is argsort
+        is_rigid = isinstance(step.op, ExternCall | FlashAttention | Sort)
         if is_rigid and names & (names_in(tuple(shapes)) | find_names(step)):
             return False
         if any(upper_bound(size, names) is None for shape in shapes for size in shape):

@@ -27,8 +27,9 @@ from pullback._primitives.linalg.matrices import (
     diagonal,
     take_rows,
 )
-from pullback._primitives.reductions import argsort, sum_
+from pullback._primitives.reductions import sum_
 from pullback._primitives.ruled import attach_jvp
+from pullback._primitives.sorting import argsort
 from pullback._primitives.views import iota
 from pullback._support.dtypes import float64, real_of
 from pullback._tensor.tensor import Tensor

@@ -6,6 +6,7 @@ import pullback as pb
 from pullback._array.arguments import check_choice, require
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import softmax
+from pullback._primitives.indexing import gather, take_along
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -57,7 +58,8 @@ def cross_entropy(
         return pb.sum(weighted(shares, -log_softmax(x, axis)), axis=axis)
 
     if indexed:
-        hit, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+        labels, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+        hit = _mask_labels(x, labels, axis)
         losses = pb.squeeze(wrap(softmax.cross_entropy(read(x), [axis], read(hit))), axis)
         losses = losses if weight is None else weighted(mass, losses)
     else:
@@ -82,8 +84,9 @@ def nll_loss(
     (x, weight), dtype = floats("nll_loss", input, weight)
     target = pb.asarray(target)
     axis, weight = _class_axis("nll_loss", x, target, weight, True)
-    hit, mass, counts = _labelled(x, target, weight, axis, ignore_index)
-    losses = pb.where(counts, weighted(mass, -pb.sum(pb.where(hit, x, 0), axis=axis)), 0)
+    labels, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+    picked = pb.squeeze(wrap(take_along(read(x), read(labels), axis)), axis)
+    losses = pb.where(counts, weighted(mass, -picked), 0)
     return reduced("nll_loss", losses, reduction, dtype, mass)
 
 
@@ -115,18 +118,21 @@ def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
 def _labelled(
     x: Tensor, target: Tensor, weight: Any, axis: int, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each label: a mask of its element of `x`, its weight, and whether it counts."""
+    """For each label: its index along `axis`, its weight, and whether it counts."""
     labels, classes = pb.astype(target, pb.int64), x.shape[axis]
     counts = labels != ignore_index
     labels = below(classes, pb.where(counts, labels, 0))
-    # Picking with a mask fuses with the softmax, and its gradient needs no scatter.
-    index = pb.int32 if type(classes) is int and classes < 2**31 else pb.int64  # fills a vector
-    places = _along(pb.arange(classes, dtype=index), x, axis)
-    hit = places == pb.expand_dims(pb.astype(labels, index), axis)
     mass = pb.astype(counts, x.dtype)
     if weight is not None:
-        mass = mass * pb.sum(pb.where(hit, weight, 0), axis=axis)
-    return hit, mass, counts
+        mass = mass * wrap(gather(read(pb.ravel(weight)), [read(labels)], [0]))
+    return pb.expand_dims(labels, axis), mass, counts
+
+
+def _mask_labels(x: Tensor, labels: Tensor, axis: int) -> Tensor:
+    """Picking with a mask fuses with a softmax, and its gradient needs no scatter."""
+    classes = x.shape[axis]
+    index = pb.int32 if type(classes) is int and classes < 2**31 else pb.int64  # fills a vector
+    return _along(pb.arange(classes, dtype=index), x, axis) == pb.astype(labels, index)
 
 
 def _binary(operation: str, *operands: Any) -> tuple[list[Any], DType]:

@@ -7,12 +7,16 @@ import numpy as np
 
 import pullback as pb
 from pullback._array.arguments import axis_of, peek_type
+from pullback._array.searching import insertion_points
 from pullback._ir.sizes import Shape, Size
+from pullback._primitives.indexing import gather
+from pullback._primitives.sorting import argsort, sort
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import creates
-from pullback._tensor.symint import SymInt
+from pullback._tensor.scope import read
+from pullback._tensor.symint import SymInt, unwrap_size
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
 from pullback.random._continuous import exponential, gumbel, inside_unit
@@ -105,6 +109,26 @@ def _index_type(operation: str, dtype: Any, count: Any) -> DType:
     return found
 
 
+def _invert_totals(weights: Tensor, shape: Shape, rng: Generator | None) -> Tensor:
+    """Indices along the last axis, each found by a search of the running sums."""
+    totals = pb.cumulative_sum(weights, axis=-1)
+    levels = inside_unit(fresh_bits(shape, rng), totals.dtype) * totals[..., -1]
+    return wrap(insertion_points(read(totals), read(levels), False))
+
+
+def _draw_distinct(count: Any, wanted: Any, rng: Generator | None) -> Tensor:
+    """The first distinct values among some draws with replacement.
+
+    If at most an eighth of the items are wanted, these fall short with a chance below 2**-128.
+    """
+    draws = integers(total := 2 * wanted + 64, high=count, dtype=pb.int64, rng=rng)
+    order = pb.argsort(draws)
+    rising = wrap(gather(read(draws), [read(order)], [0]))
+    is_new = pb.concat([pb.ones_like(rising[:1], dtype=pb.bool), rising[1:] != rising[:-1]])
+    firsts = sort(read(pb.where(is_new, order, total - 1)), 0, False, unwrap_size(wanted))
+    return wrap(gather(read(draws), [firsts], [0]))
+
+
 @creates
 def categorical(
     logits: Any,
@@ -130,6 +154,8 @@ def categorical(
         raise ValueError(f"categorical: the logits have no classes along axis {axis}")
     top = pb.max(x, axis=-1, keepdims=True)  # without it, large logits would swamp the noise
     top = checked(pb.isfinite(top), top, "categorical: the largest logit must be finite")
+    if math.prod(shape) > math.prod(x.shape[:-1]):  # several draws share one table of totals
+        return pb.astype(_invert_totals(pb.exp(pb.astype(x - top, pb.float64)), shape, rng), dtype)
     noise = gumbel((*shape, classes), dtype=x.dtype, rng=rng)
     return pb.astype(pb.argmax(x - top + noise, axis=-1), dtype)
 
@@ -195,16 +221,17 @@ def choice(
             raise ValueError(f"choice: p has shape {p.shape}, but there are {count} items")
         fits = pb.all((p >= 0) & (p < math.inf)) & (pb.sum(p > 0) >= needed)
         p = checked(fits, p, f"choice: p must be finite and not negative, with {needed} above 0")
-    if not replace:  # a race, which each item finishes at a rate of its weight
+    if not replace and p is None and 8 * wanted + 64 <= count:
+        index = pb.reshape(_draw_distinct(count, wanted, rng), shape)
+    elif not replace:  # a race, which each item finishes at a rate of its weight
         times = (
             fresh_bits((count,), rng)
             if p is None
             else exponential(count, dtype=p.dtype, rng=rng) / p
         )
-        index = pb.reshape(pb.argsort(times)[:wanted], shape)
+        index = pb.reshape(wrap(argsort(read(times), 0, False, unwrap_size(wanted))), shape)
     elif p is None or not wanted:
         index = integers(shape, high=count if wanted else 1, rng=rng)
     else:
-        totals = pb.cumulative_sum(p)
-        index = pb.searchsorted(totals, inside_unit(fresh_bits(shape, rng), p.dtype) * totals[-1])
+        index = _invert_totals(p, shape, rng)
     return _picked(items, index, axis, dtype)

@@ -16,8 +16,9 @@ from pullback._loops.heuristics.attention import Attention
 from pullback._loops.heuristics.gemm import Gemm
 from pullback._loops.heuristics.gemv import Gemv
 from pullback._loops.heuristics.scatter import ShardedScatter
-from pullback._loops.heuristics.sort import MergeSort
+from pullback._loops.heuristics.sort import Quicksort
 from pullback._loops.ir import Nest, OrderedNest
+from pullback._loops.machine import Machine
 from pullback._loops.parts import Part
 from pullback._loops.routines import Routine
 from pullback._loops.schedule import Opt, apply, find_microkernel
@@ -32,7 +33,7 @@ WRITERS: dict[type, str] = {
     Gemm: "gemm.GemmWriter",
     Gemv: "gemv.GemvWriter",
     Attention: "attention.attention_writer",
-    MergeSort: "sort.SortWriter",
+    Quicksort: "sort.SortWriter",
     ShardedScatter: "scatter.ScatterWriter",
 }
 
@@ -45,9 +46,11 @@ class KernelCall(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
-def _write(writer: str, spec: Any) -> Kernel:
+def _write(writer: str, spec: Any, has_halves: bool = False) -> Kernel:
     module, name = writer.split(".")
-    kernel: Kernel = getattr(import_module(f"{__package__}.{module}"), name)(spec).write()
+    body = getattr(import_module(f"{__package__}.{module}"), name)(spec)
+    body.kernel.has_halves = has_halves
+    kernel: Kernel = body.write()
     return kernel
 
 
@@ -70,7 +73,7 @@ def make_routine_call(routine: Routine, specialize: bool, checks: list[Bounds]) 
     return KernelCall(key, partial(_write, *key), arguments.dynamics, arguments.constants, 0)
 
 
-def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:
+def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machine) -> KernelCall:
     nest, arguments = part.nest, Arguments(checks, [x.axis for x in part.grid])
     if microkernel := find_microkernel(part.schedule):
         writer, scratch = WRITERS[type(microkernel)], microkernel.scratch_bytes
@@ -85,6 +88,7 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds]) -> KernelCall:
         writer, scratch = WRITERS[type(nest)], 0
     specialize &= not isinstance(nest, OrderedNest)
     spec = arguments.specify(nest, part.fixed, specialize, schedule)
-    write = partial(_write, writer, spec)
+    # Every CPU with AVX2 has F16C.
+    write = partial(_write, writer, spec, machine.vector_bytes >= 32)
     key = writer, spec
     return KernelCall(key, write, arguments.dynamics, arguments.constants, scratch)

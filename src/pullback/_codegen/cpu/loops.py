@@ -77,6 +77,9 @@ class LoopWriter(Body):
             prefetch(pointer, tuning.NEAR_BYTES, uint8, op.opcode is STORE)
         return pointer, step
 
+    def _check(self, op: Op, point: Point, index: Value) -> Value:
+        return (self.check_quickly if point.vector is None else super()._check)(op, point, index)
+
     def _vectors(
         self, point: Point, start: Operand, stop: Value
     ) -> Iterator[list[tuple[Value, Lanes]]]:

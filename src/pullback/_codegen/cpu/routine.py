@@ -83,11 +83,7 @@ class _Inline(Body):
         return None
 
     def _check(self, op: Op, point: Point, index: Value) -> Value:
-        """One comparison passes the usual index. A bad one ends the routine."""
-        checked, size = Variable(index), self.integer(op.attr[0])
-        with self.kernel.when(any_lane(index.bits(uint64) >= size.bits(uint64)), rarely=True):
-            checked.set(super()._check(op, point, index))
-        return checked.get()
+        return self.check_quickly(op, point, index)
 
     def fail(self) -> None:
         self.kernel.give()

@@ -171,7 +171,9 @@ class GpuScheduler:
     def _sort(self, nest: Nest) -> Dispatch:
         def schedule(arguments: Arguments) -> sort.Merges:
             return sort.Merges(
-                arguments.dynamic(Buffer(4 * nest.size, int64)), arguments.dynamic(ROUND)
+                arguments.dynamic(Buffer(4 * nest.size, int64)),
+                arguments.dynamic(ROUND),
+                arguments.constant(nest.find(SORT)[0].attr.count),
             )
 
         one = self._one(nest, sort.RankSort, schedule, ceiling(nest.size, THREADS))

@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._codegen.language import POINTER, Block, Kernel, Value
 from pullback._codegen.llvm.flow import Flow
-from pullback._support.dtypes import KIND, DType, bool_, float32, float64, uint8
+from pullback._support.dtypes import KIND, DType, bool_, float16, float32, float64, uint8
 
 # By the kind of type: signed, unsigned (and bool), floating.
 _BINARY = {
@@ -29,7 +29,7 @@ _BINARY = {
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
 }
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
-_NAMED = {POINTER: "ptr", bool_: "i1", float32: "float", float64: "double"}
+_NAMED = {POINTER: "ptr", bool_: "i1", float16: "half", float32: "float", float64: "double"}
 
 
 @cache
@@ -162,6 +162,27 @@ class _LLVMFunction(Flow):
 
     def _any(self, value: Value, mask: Value) -> str:
         return self.intrinsic("i1", f"vector.reduce.or.v{mask.lanes}i1", [self.typed(mask)])
+
+    def _mask_bits(self, value: Value, mask: Value) -> str:
+        bits = self.emit(f"bitcast {self.typed(mask)} to i{mask.lanes}")
+        return self.emit(f"zext i{mask.lanes} {bits} to i64")
+
+    def _popcount(self, value: Value, x: Value) -> str:
+        return self.intrinsic("i64", "ctpop.i64", [self.typed(x)])
+
+    def _compress(self, value: Value, x: Value, mask: Value) -> str:
+        name, type_ = f"experimental.vector.compress.{_suffix(x.dtype, x.lanes)}", self.type_of(x)
+        return self.intrinsic(type_, name, [self.typed(x), self.typed(mask), self.typed(x)])
+
+    def _permute(self, value: Value, x: Value, order: Value) -> str:
+        """LLVM has no instruction for it, but picks one for this pattern where the CPU has one."""
+        result = "poison"
+        for lane in range(x.lanes):
+            index = self.emit(f"extractelement {self.typed(order)}, i64 {lane}")
+            taken = self.emit(f"extractelement {self.typed(x)}, {_type(order.dtype)} {index}")
+            place = f"{_type(x.dtype)} {taken}, i64 {lane}"
+            result = self.emit(f"insertelement {self.type_of(x)} {result}, {place}")
+        return result
 
     def _offset(self, value: Value, pointer: Value, index: Value) -> str:
         element = f"i{8 * value.detail.itemsize}"

@@ -65,6 +65,14 @@ def exp(x: Value) -> Value:
     return scale_by_power(*_factors(clamp(x)))
 
 
+@implements("exp2")
+def exp2(x: Value) -> Value:
+    x = lesser(by_type(x, 130, 1026), greater(-FORMATS[x.dtype].bias - headroom(x), x))
+    n, code = steps(x, 1, headroom(x))
+    weights = [c / 2 ** headroom(x) for c in (1, *EXP[x.dtype])]
+    return scale_by_power(polynomial((x - n) * math.log(2), weights), code)
+
+
 def exp_nonpositive(x: Value) -> Value:
     """The same bits as `exp` for x <= 0, without the steps that guard against overflow."""
     fraction, code = _factors(greater(lowest(x), x))

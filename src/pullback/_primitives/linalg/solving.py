@@ -12,7 +12,7 @@ from pullback._primitives.arithmetic import negative, subtract
 from pullback._primitives.contraction import matmul
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.linalg.matrices import adjoint, stack_work, take_rows, tril, triu
-from pullback._primitives.reductions import argsort
+from pullback._primitives.sorting import argsort
 from pullback._primitives.views import all_batched, inverse, permute, reshape, without
 
 

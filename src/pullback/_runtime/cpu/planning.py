@@ -63,7 +63,7 @@ class CpuPlan:
             return [make_routine_call(launch, specialize, self._checks)]
         if launch.is_extern:
             return [_bind_extern(launch)]
-        return [make_call(part, specialize, self._checks) for part in launch.parts]
+        return [make_call(part, specialize, self._checks, self._machine) for part in launch.parts]
 
     def assemble(self, timed: bool = False) -> ExecutionPlan:
         """This makes the machine code."""
