@@ -14,9 +14,8 @@ from numerics import close, slope
 import pullback as pb
 
 REFUSAL = r'does not run on \w+, at .*\.py:\d+(?s:.*)\.to_device\("cpu"\)'
-FOURIER = {"fft", "ifft", "rfft", "irfft"}
 FACTORS = {row.name for row in (*table_linalg.ROWS, *table_spectral.ROWS)} - {"ruled"}
-LACKING = {"webgpu": FOURIER | FACTORS, "cuda": set()}
+LACKING = {"webgpu": FACTORS, "cuda": set()}
 
 
 def rows(selected):

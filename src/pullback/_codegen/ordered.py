@@ -8,11 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from pullback._codegen.body import Body, Point, all_lanes
-from pullback._codegen.language import Value, Variable, any_lane, select
+from pullback._codegen.language import Value, Variable, select
 from pullback._codegen.numbers import Number, from_parts, parts
 from pullback._codegen.spec import KernelSpec
 from pullback._ir.loop_ops import ATOMIC, IF, LOOP, VARIABLE, Op
-from pullback._support.dtypes import uint64
 
 
 class OrderedBody(Body):

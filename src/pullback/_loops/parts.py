@@ -32,6 +32,8 @@ class Part(NamedTuple):
 class Launch(Stage):
     """Runs its parts on each block of a grid, which has `counts` blocks along each side."""
 
+    memory: Buffer | None = None  # its own, which all its blocks share
+
     def __init__(self, site: int, parts: Sequence[Part], counts: Shape | None = None) -> None:
         self.site, self.parts = site, parts
         own = (threads.count_along(part.nest, x) for part in parts[:1] for x in part.grid)
@@ -58,4 +60,5 @@ class Launch(Stage):
         return sum(work(part.nest) for part in self.parts)
 
     def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer for part in self.parts for buffer in part.buffers()))
+        used = (buffer for part in self.parts for buffer in part.buffers())
+        return [*dict.fromkeys(used), *filter(None, [self.memory])]

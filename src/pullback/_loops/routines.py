@@ -186,7 +186,7 @@ class Routine(Launch):
         start = align(WORD * (1 + sum(b.size for b in self.registers)))
         self.offsets = {buffer: start + offset for buffer, offset in offsets.items()}
         self.pitch = start + size
-        self.memory = Buffer(self.pitch * self.blocks, uint8)
+        self.memory: Buffer = Buffer(self.pitch * self.blocks, uint8)
 
     def _find_registers(self) -> list[Buffer]:
         """The small buffers of which every access is to an element that is known."""

@@ -83,6 +83,7 @@ TILE_SHAPES = {  # rows by vectors, for each number of registers: all that fit a
 # Other microkernels
 KEYS = 96  # in a block of attention: a multiple of every tile's rows, whose scores stay in L1
 QUERIES = 128  # that a thread takes at a time, where there are too few heads to share out
+FFT_LINE = 128, 8192  # points. From the first, few lines are folded; past the second, any are
 SHARED_SORT = 1 << 14  # results of one line, which repay each thread's pass over all of it
 MAX_SORT_SHARDS = 16  # threads on one line. With more, those passes outweigh the sorting
 SHARDED_WIDTH = 8  # elements of a scatter's row, times threads, that repay filtering the indices

@@ -1,17 +1,21 @@
-"""Discrete Fourier transforms over the last axes.
+"""Discrete Fourier transforms over neighbouring axes.
 
-Their parameters are the lengths of those axes, on the real side if there is one, and the norm.
+Their parameters are the lengths of those axes, on the real side if there is one; the norm; and the
+number of axes that follow them, which is 0 if a side is real.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from pullback._ir.node import Node, Params, Step, Tangents, constant
 from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import bitwise_or, equal, mul_no_nan, where
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.views import iota
-from pullback._support.dtypes import complex_of, real_of
+from pullback._support.dtypes import Array, complex_of, real_of
 
 # The norm that scales the transform in the other direction by the same factor.
 MIRRORED = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -28,8 +32,17 @@ class Fourier(ExternCall):
     def numpy(self, step: Step) -> Callable[..., Any]:
         import scipy.fft
 
-        transform, (lengths, norm) = getattr(scipy.fft, self.name), step.params
-        return lambda x: [transform(x, lengths, range(-len(lengths), 0), norm)]
+        transform, (lengths, norm, kept) = getattr(scipy.fft, self.name), step.params
+        return lambda x: [transform(x, lengths, range(-len(lengths) - kept, -kept), norm)]
+
+    @property
+    def is_inverse(self) -> bool:
+        return self.name.startswith("i")
+
+    def find_scale(self, params: Params) -> float:
+        lengths, norm, _ = params
+        power = 0.5 if norm == "ortho" else norm == ("backward" if self.is_inverse else "forward")
+        return float(math.prod(lengths)) ** -power  # type: ignore[no-any-return]
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
@@ -38,8 +51,8 @@ class Fourier(ExternCall):
         return self(tangents[0], params=params)
 
     def transpose(self, node: Node, cotangent: Any, linear: Sequence[bool]) -> Tangents:
-        lengths, norm = node.params
-        return [self.adjoint(cotangent[0], (lengths, MIRRORED[norm]))]
+        lengths, norm, kept = node.params
+        return [self.adjoint(cotangent[0], (lengths, MIRRORED[norm], kept))]
 
     def adjoint(self, x: Node, params: Params) -> Node:
         return (ifftn if self is fftn else fftn)(x, params=params)[0]
@@ -65,6 +78,25 @@ class ToReal(Fourier):
 
     def adjoint(self, x: Node, params: Params) -> Node:
         return _scale_paired(rfftn(x, params=params)[0], params[0][-1], 2)
+
+
+def roots(k: Any, n: int) -> Array:
+    """`exp(-2 pi i k / n)`, from the nearest quarter turn, so that every digit is right."""
+    quarters, rest = np.divmod(8 * (np.asarray(k, np.int64) % n) + n, 2 * n)
+    turned: Array = (
+        np.exp((rest - n) * (-0.25j * np.pi / n)) * np.array([1, -1j, -1, 1j])[quarters % 4]
+    )
+    return turned
+
+
+def make_chirp(n: int, m: int) -> tuple[Array, Array]:
+    """As `2 j k = j^2 + k^2 - (k - j)^2`, a transform is a convolution between two products with
+    this chirp. The second array is the spectrum of its filter on `m >= 2 n - 1` points, over `m`.
+    """
+    j, response = np.arange(n), np.zeros(m, complex)
+    chirp = roots(j * j, 2 * n)
+    response[j] = response[-j] = chirp.conj()
+    return chirp, np.fft.fft(response) / m
 
 
 def unpaired(count: Dim, length: Dim) -> Node:

@@ -95,7 +95,11 @@ def _leading(step: Step, shapes: list[Shape]) -> int | None:
     """How many leading axes a function of vectors or matrices maps over."""
     if isinstance(step.op, FlashAttention | Factorization | Solver):
         return len(shapes[0]) - 2
-    return len(shapes[0]) - len(step.params[0]) if isinstance(step.op, Fourier) else None
+    return (
+        len(shapes[0]) - len(step.params[0]) - step.params[2]
+        if isinstance(step.op, Fourier)
+        else None
+    )
 
 
 def stacked(step: Step, shapes: Sequence[Shape], count: int) -> Signature:

@@ -1,5 +1,6 @@
 """The transforms, their frequencies and their shifts."""
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from pullback._array.arguments import (
@@ -13,7 +14,7 @@ from pullback._array.arguments import (
 )
 from pullback._array.repeating import roll
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import Dim
+from pullback._ir.sizes import Dim, size_hint
 from pullback._primitives import fourier
 from pullback._primitives.arithmetic import cast, conjugate, divide, less, multiply, subtract, where
 from pullback._primitives.views import (
@@ -55,6 +56,13 @@ def _resized(x: Node, axis: int, size: Dim) -> Node:
     return update(blank, x, along(x.shape, axis, 0, x.shape[axis]))
 
 
+def _suits_columns(op: fourier.Fourier, x: Node, axes: tuple[int, ...]) -> bool:
+    """Whether the lines lie side by side, in such numbers that they need no transposition."""
+    sizes, first = list(map(size_hint, x.shape)), axes[0]
+    is_run = axes == tuple(range(first, first + len(axes))) and type(op) is fourier.Fourier
+    return is_run and math.prod(sizes[axes[-1] + 1 :]) >= max(8, sizes[axes[-1]] >> 10)
+
+
 def _transform(
     name: str, op: fourier.Fourier, x: Node, given: list[Dim], axes: tuple[int, ...], norm: str
 ) -> Node:
@@ -70,8 +78,10 @@ def _transform(
     needed = [*lengths[:-1], lengths[-1] // 2 + 1] if op is fourier.irfftn else lengths
     for axis, size in zip(axes, needed, strict=True):
         x = _resized(x, axis, size)
+    if _suits_columns(op, x, axes):
+        return op(x, params=(tuple(lengths), norm, x.ndim - 1 - axes[-1]))[0]
     order = (*without(range(x.ndim), axes), *axes)
-    return permute(op(permute(x, order), params=(tuple(lengths), norm))[0], inverse(order))
+    return permute(op(permute(x, order), params=(tuple(lengths), norm, 0))[0], inverse(order))
 
 
 def _one(name: str, op: fourier.Fourier, x: Any, n: Any, axis: int, norm: Any) -> Node:

@@ -26,7 +26,6 @@ from pullback._codegen.language import (
     Kernel,
     Value,
     Variable,
-    any_lane,
     load,
     offset,
     select,
@@ -38,7 +37,7 @@ from pullback._codegen.status import FUEL_LEFT, RESUMING, SUSPENDED
 from pullback._ir.local_sizes import ADD
 from pullback._ir.loop_ops import REDUCE, STORE, Op
 from pullback._loops.routines import WORD
-from pullback._support.dtypes import DType, int64, uint8, uint64
+from pullback._support.dtypes import DType, int64, uint8
 
 FUEL, SKIP = -1, -2  # two more registers: the fuel, and the number of the loop to go on with
 DONE = -1  # in place of that number, for a block that ran to its end

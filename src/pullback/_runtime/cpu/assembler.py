@@ -199,21 +199,23 @@ class Table:
         self._run(calls, threads, launch.blocks * launch.wanted, launch.counts[1:], launch.needs)
 
     def _extern(self, launch: Launch) -> None:
-        """Its last two arguments are its phase, and its share of a stack of matrices."""
+        """Its last two arguments are its phase, and its block."""
         (part,), (call,) = launch.parts, self.layout.calls[launch]
         arguments = [self.layout.encode(launch, part, x) for x in call.dynamics]
         address, constants = (find_symbol(call.key, name) for name in ("code", "constants"))
         for phase, count in list_phases(part.nest):
-            if shares_stack := count is None:
-                count, threads = launch.blocks, self.layout.threads[launch]
+            if has_blocks := count is None:
+                count = defer(BoundCall.count_blocks, call.key, phase)
+                threads = defer(min, self.layout.threads[launch], count)
             else:
                 threads = count > 1 and defer(
                     BoundCall.count_threads, call.key, self.layout.most_threads
                 )
                 arguments[1] = [*arguments[1][:2], 0, *arguments[1][3:]]  # one matrix, one scratch
-            steps = (phase, not shares_stack), (0, shares_stack)
+            steps = (phase, not has_blocks), (0, has_blocks)
             more = ([vm.ZERO, start, 0, int(step), 0, 0, vm.NO_LIMIT] for start, step in steps)
-            self._run([(address, [*arguments, *more], [constants])], threads or 1, count, ())
+            if count != 0:
+                self._run([(address, [*arguments, *more], [constants])], threads or 1, count, ())
             arguments[1] = self.layout.encode(launch, part, call.dynamics[1])
 
     def _run(

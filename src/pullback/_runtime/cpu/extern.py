@@ -10,18 +10,27 @@ from pullback._ir.loop_ops import EXTERN, Invocation
 from pullback._ir.node import Params, Step
 from pullback._ir.sizes import Shape, Size, defer
 from pullback._loops.ir import Nest
+from pullback._primitives.fourier import Fourier
 from pullback._runtime.cpu import callbacks, lapack, vm
 from pullback._runtime.cpu.execution_plan import StaleError
 from pullback._runtime.cpu.jit import MachineCode, code_for
-from pullback._runtime.cpu.lapack.calling import FIRST, LAST
+from pullback._runtime.cpu.native import FIRST, LAST, Native
 from pullback._support.dtypes import int64
+
+
+def _load_fft() -> Any:
+    from pullback._runtime.cpu.fft import planning  # few programs need it
+
+    return planning
 
 
 def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
     """For each turn of a call, its first phase and how many run side by side. That is None for
-    the turn whose blocks share a stack of matrices.
+    a turn that has blocks.
     """
     step = nest.find(EXTERN)[0].attr.step
+    if isinstance(step.op, Fourier):
+        return [(phase, None) for phase in range(_load_fft().count_turns(step))]
     if step.op not in lapack.RECIPES:
         return [(0, 1)]
     pairs = [(1 + 2 * at, 2) for at in range(lapack.count_phase_pairs(step))]
@@ -35,7 +44,8 @@ class BoundCall:
         self._description = step, params, inputs, results
         self._invocation = Invocation(step._replace(params=params, shape=results), inputs)
         empty = any(0 in shape for shape, _ in (*inputs, *results))
-        self.native = None if empty else lapack.make_native(self._invocation)
+        library = _load_fft() if isinstance(step.op, Fourier) else lapack
+        self.native: Native | None = None if empty else library.make_native(self._invocation)
         self._arrays = len(inputs) + len(results)
         self.key: Hashable = self.native.key if self.native else ("python", self._arrays)
         self._code: MachineCode | None = None
@@ -48,8 +58,13 @@ class BoundCall:
     def count_scratch(self) -> int:
         return self.native.scratch_bytes if self.native else 8
 
-    def count_blocks(self) -> int:
-        return self.native.blocks if self.native else 1
+    def count_shared(self) -> int:
+        return max(self.native.shared_bytes if self.native else 0, 8)
+
+    def count_blocks(self, phase: int | None = None) -> int:
+        """By default, the most of any phase."""
+        blocks = self.native.blocks if self.native else [1]
+        return max(blocks) if phase is None else sum(blocks[phase : phase + 1])
 
     def count_threads(self, most: int) -> int:
         return min(most, self.native.threads) if self.native else 1
@@ -64,9 +79,9 @@ class BoundCall:
     def write(self) -> Kernel:
         kernel = Kernel(NAME, [POINTER, POINTER])
         dynamics, constants = kernel.parameters[0], load(kernel.parameters[1], 0, POINTER)
-        phase, block = (load(dynamics, at + self._arrays, int64) for at in (2, 3))
+        phase, block = (load(dynamics, at + self._arrays, int64) for at in (3, 4))
         if self.native:
-            scratch, *arrays = (load(dynamics, 1 + i, POINTER) for i in range(1 + self._arrays))
+            scratch, *arrays = (load(dynamics, 1 + i, POINTER) for i in range(2 + self._arrays))
             self.native.write(arrays, constants, scratch, phase, block)
         else:
             with kernel.when(phase.eq(0)):

@@ -24,6 +24,7 @@ from pullback._runtime.cpu import lapack, vm
 from pullback._runtime.cpu.assembler import MemoryLayout, Table
 from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
 from pullback._runtime.cpu.extern import BoundCall
+from pullback._support.dtypes import uint8
 
 
 class CpuPlan:
@@ -105,7 +106,8 @@ def _bind_extern(launch: Launch) -> KernelCall:
     call = defer(BoundCall, step, step.params, inputs, step.shape)
     launch.counts = (blocks := defer(BoundCall.count_blocks, call),)
     launch.parts = [part._replace(schedule=(Directive(Opt.SHARD, None, blocks),) * (blocks != 1))]
-    dynamics = list(map(Dynamic, (STATUS, SCRATCH, *buffers)))
+    launch.memory = Buffer(defer(BoundCall.count_shared, call), uint8)
+    dynamics = list(map(Dynamic, (STATUS, SCRATCH, *buffers, launch.memory)))
     scratch = defer(BoundCall.count_scratch, call)
     return KernelCall(call, partial(BoundCall.write, call), dynamics, [], scratch)
 

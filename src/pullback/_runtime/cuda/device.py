@@ -11,6 +11,7 @@ from pullback._codegen.cuda import render
 from pullback._codegen.gpu.dispatch import Dispatch
 from pullback._ir.loop_ops import EXTERN
 from pullback._ir.node import Node, Step
+from pullback._ir.program import Program
 from pullback._ir.sizes import round_up
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
@@ -133,6 +134,9 @@ class CUDA(Device):
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         return extern.replacement(step, operands)
+
+    def needs_sizes(self, program: Program) -> bool:
+        return False
 
     def library_calls(
         self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]

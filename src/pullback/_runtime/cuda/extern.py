@@ -174,8 +174,8 @@ def _along(x: Node, axes: range, backward: bool) -> Node:
 
 
 def _fourier(step: Step, x: Node) -> list[Node]:
-    (lengths, norm), backward = step.params, step.op in (fourier.ifftn, fourier.irfftn)
-    axes, reals = range(x.ndim - len(lengths), x.ndim), real_of(x.dtype)
+    (lengths, norm, kept), backward = step.params, step.op in (fourier.ifftn, fourier.irfftn)
+    axes, reals = range(x.ndim - kept - len(lengths), x.ndim - kept), real_of(x.dtype)
     if step.op is fourier.rfftn:
         rank = min(len(axes), MAX_FFT_AXES)
         y = _along(_called(calls.fft, [x], step.shape, rank, False)[0], axes[:-rank], False)

@@ -17,10 +17,13 @@ import numpy as np
 from pullback._codegen.gpu.dispatch import Dispatch
 from pullback._codegen.workgroups import STATUS_WORDS
 from pullback._ir.node import Node, Step
+from pullback._ir.program import Program
 from pullback._ir.sizes import Dim
 from pullback._loops.ir import Buffer, Nest
 from pullback._loops.machine import Machine
+from pullback._primitives.fourier import Fourier
 from pullback._runtime import profiling
+from pullback._runtime.gpu.fourier import has_symbolic_lengths, replace_transform
 from pullback._support import forking, memory
 from pullback._support.cache import Cache
 from pullback._support.devices import Resident
@@ -152,8 +155,12 @@ class Device:
         raise NotImplementedError
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
-        """An extern call's results in terms of what the device's library offers, if it has one."""
-        return None
+        """An extern call's results in terms of what the device offers, if it can be had."""
+        return replace_transform(step, *operands) if isinstance(step.op, Fourier) else None
+
+    def needs_sizes(self, program: Program) -> bool:
+        """Whether such a replacement depends on sizes that are still symbolic."""
+        return has_symbolic_lengths(program)
 
     def library_calls(
         self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]

@@ -195,5 +195,7 @@ class GpuExecutable:
 def for_sizes(
     program: Program, sizes: Sizes, reuse: tuple[tuple[int, int], ...], device: Device
 ) -> Callable[[list[Any]], list[Any]] | None:
+    if device.needs_sizes(program):
+        return None
     steps = steps_of(program, reuse, device)
     return GpuExecutable(steps, sizes).run if steps.covers(sizes) else None

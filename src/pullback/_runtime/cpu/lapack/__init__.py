@@ -6,7 +6,8 @@ from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Primitive, Step
 from pullback._primitives.linalg.decompositions import SVD
 from pullback._runtime.cpu.lapack import factorizations, spectral
-from pullback._runtime.cpu.lapack.calling import Job, Native
+from pullback._runtime.cpu.lapack.calling import Job
+from pullback._runtime.cpu.native import Native
 
 # Each function gets a job and the call's parameters, and lists the steps for one matrix.
 RECIPES: dict[Primitive, Callable[..., None]] = factorizations.RECIPES | spectral.RECIPES

@@ -14,7 +14,7 @@ The steps are data, so the machine code is the same for all sizes. A recipe may 
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
 from pullback._primitives.extern import check_lapack_count, choose_workspace
 from pullback._runtime.cpu.lapack import library
+from pullback._runtime.cpu.native import FIRST, LAST, Native
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, int32, int64, uint8
 
@@ -36,7 +37,6 @@ _ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more th
 _STRIP = 16  # how many lines a transposition reads side by side
 
 _LONG_STACK = 16  # matrices; from here on, threads take whole matrices, however large
-FIRST, LAST = -1, -2  # the phases around all others
 
 _MAX_OPERANDS, _HEAD = 20, 4
 _NUMBER, _CONSTANTS = -2, -1  # the homes of operands that are no `Matrix` of the recipe's
@@ -63,26 +63,6 @@ class Matrix(NamedTuple):
     def corner(self, *shape: int) -> "Matrix":
         """Its first rows and columns."""
         return self._replace(shape=shape)
-
-
-class Native(NamedTuple):
-    """An extern call in the kernel language.
-
-    `write(arrays, constants, scratch, phase, block)` gets pointers to the contiguous inputs, which
-    it must not change, and then the results. Its code may depend on nothing but `key`, whose repr
-    names it on disk: sizes, and the addresses of C functions, are `constants`.
-
-    It is called with the phase FIRST, then with 0 for each of its `blocks`, and at the end with
-    LAST. If it has pairs of phases, it is called after 0 with 1 and 2, perhaps at once on two
-    `threads`, then with 3 and 4, and so on, and with one more.
-    """
-
-    key: Hashable
-    constants: Sequence[int]
-    scratch_bytes: int
-    write: Callable[[list[Value], Value, Value, Value, Value], None]
-    threads: int
-    blocks: int
 
 
 class Workspace(NamedTuple):
@@ -223,7 +203,7 @@ class Job:
         words = [self._count, self._share, shared, end, *self._steps, *constants]
         key = "lapack", len(self.arrays), *self._writers
         write, blocks = partial(_run_steps, self._writers), ceiling(self._count, self._share)
-        return Native(key, words, self._scratch_bytes, write, 1 + shared, blocks)
+        return Native(key, words, self._scratch_bytes, write, [blocks], 1 + shared)
 
 
 def _run_steps(
