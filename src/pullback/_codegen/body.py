@@ -31,7 +31,7 @@ from pullback._codegen.vectors import Lanes, load_strided, store_strided
 from pullback._ir.loop_ops import ADDRESSED, STORE, Combiner, Op
 from pullback._support.dtypes import DType, extremes, int64, part_count, stored_type, uint8, uint64
 
-MAX_STRIDE = 8  # in words of a vector's type. Up to here, wide accesses and shuffles beat a gather
+MAX_STRIDE = 16  # in words of a vector's type. Up to here, wide accesses and shuffles beat a gather
 
 
 class Point(NamedTuple):

@@ -8,6 +8,7 @@ strides and scalars of one plan.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from pullback._ir.loop_ops import (
     CHECK,
     CONST,
     INDEX,
+    LOAD,
     SORT,
     Access,
     Bounds,
@@ -121,13 +123,16 @@ class Arguments:
         tiny = specialize and len(fixed) == len(nest.extents)
         # A stride across a small matrix only changes with that matrix's fixed extents.
         short = max([tuning.SHORT, *(nest.extents[axis] for axis in fixed if nest.is_contraction)])
+        woven = _find_woven_strides(nest)
         shared: dict[Shape, tuple[Any, ...]] = {}
         written = self.find_written(nest)
 
         def generalize(numbers: Shape) -> tuple[Any, ...]:
             if numbers not in shared:
                 shared[numbers] = tuple(
-                    n if type(n) is int and (tiny or abs(n) <= short) else self.size(n)
+                    n
+                    if type(n) is int and (tiny or abs(n) <= short or n in woven)
+                    else self.size(n)
                     for n in numbers
                 )
             return shared[numbers]
@@ -169,6 +174,13 @@ class Arguments:
             return op.attr
         words = (op.attr[at : at + 8] for at in range(0, len(op.attr), 8))
         return [self.constant(int.from_bytes(word, "little", signed=True)) for word in words][0]  # noqa: RUF015
+
+
+def _find_woven_strides(nest: Nest) -> set[int]:
+    """The sizes of short records, such as small matrices, of which the nest reads most fields."""
+    counts = Counter((x.buffer, n) for x in nest.accesses(LOAD) for n in set(x.strides))
+    short = (n for (_, n), count in counts.items() if type(n) is int and n <= 2 * count)
+    return {n for n in short if 0 < n <= tuning.FIXED_EXTENT}
 
 
 def _folds_when_unrolled(index: Access, fixed: Collection[int]) -> bool:

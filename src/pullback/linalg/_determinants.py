@@ -9,9 +9,11 @@ from pullback._control.branch import cond
 from pullback._ir.node import Node, Tangents, constant
 from pullback._primitives.arithmetic import (
     abs_,
+    add,
     bitwise_and,
     cast,
     complex_,
+    divide,
     equal,
     imag,
     is_complex,
@@ -42,12 +44,13 @@ from pullback._primitives.linalg.matrices import (
     on_diagonal,
     per_matrix,
     product,
+    rows,
 )
 from pullback._primitives.linalg.solving import solve
 from pullback._primitives.linalg.spectral import svd
 from pullback._primitives.reductions import cumprod, min_, prod, sum_
 from pullback._primitives.ruled import attach_jvp
-from pullback._primitives.views import concat, flip, full
+from pullback._primitives.views import concat, flip, full, narrow, reshape
 from pullback._support.dtypes import float64, promote, real_of
 from pullback._tensor.tensor import Tensor
 from pullback.linalg._operands import square_matrices
@@ -93,12 +96,54 @@ def _in_logarithms(pivots: Node, even: Node) -> tuple[Node, Node]:
 
 
 def _det(a: Node) -> Node:
+    if type(n := a.shape[-1]) is int and 2 <= n <= 3 and not is_complex(a):
+        return attach_jvp(_cofactor_rule, [_eliminate(stop_gradient(a))], [a])[0]
     pivots, even, factors = _pivots(a)
     plain, (phase, size) = prod(pivots, [pivots.ndim - 1]), _in_logarithms(pivots, even)
     # The plain product is the more accurate, but it may leave the range of floats on its way.
     logarithmic = mul_no_nan(phase, cast(exp(size), phase.dtype))
     value = where(_is_normal(plain), where(even, plain, negative(plain)), logarithmic)
     return attach_jvp(_det_rule, [cast(value, a.dtype)], [a, *factors])[0]
+
+
+def _eliminate(a: Node) -> Node:
+    """LU with partial pivoting, written out on the elements, so that it fuses."""
+    n, stack, pivots = a.shape[-1], a.shape[:-2], []
+    cells = [[narrow(rows(a, i, i + 1), a.ndim - 1, j, 1) for j in range(n)] for i in range(n)]
+    top, *rest = ([reshape(x, stack) for x in row] for row in cells)
+    while rest:
+        for at, row in enumerate(rest):  # a swap with a negation keeps the determinant
+            swaps, pairs = less(abs_(top[0]), abs_(row[0])), list(zip(top, row, strict=True))
+            top = [where(swaps, y, x) for x, y in pairs]
+            rest[at] = [where(swaps, negative(x), y) for x, y in pairs]
+        pivots.append(top[0])
+        factors = (divide(row[0], where(equal(top[0], 0), 1, top[0])) for row in rest)
+        top, *rest = [
+            [subtract(y, multiply(factor, x)) for x, y in zip(top[1:], row[1:], strict=True)]
+            for factor, row in zip(factors, rest, strict=True)
+        ]
+    if n == 2:
+        return add(multiply(pivots[0], top[0]), 0)
+    # One of the two orders stays in the range of floats, if the whole product does.
+    (x, y), z = pivots, top[0]
+    front = multiply(x, y)
+    return add(where(_is_normal(front), multiply(front, z), multiply(x, multiply(y, z))), 0)
+
+
+def _cofactor_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+    (a,), da, n = operands, tangents[1], operands[0].shape[-1]
+    assert da is not None
+
+    def shift(down: int, across: int) -> Node:
+        x = concat([rows(a, down, n), rows(a, 0, down)], a.ndim - 2)
+        return concat([columns(x, across, n), columns(x, 0, across)], a.ndim - 1)
+
+    if n == 2:
+        turned = flip(flip(a, a.ndim - 1), a.ndim - 2)
+        cofactors = where(on_diagonal(2, 2), turned, negative(turned))
+    else:
+        cofactors = subtract(multiply(shift(1, 1), shift(2, 2)), multiply(shift(1, 2), shift(2, 1)))
+    return [_total(mul_no_nan(cofactors, da))]
 
 
 def _slogdet(a: Node) -> list[Node]:

@@ -36,6 +36,13 @@ def is_middling(m: int, n: int) -> bool:
     return min(m, n) > 25 and m * n <= 200 * 200 and max(m, n) < 1.8 * min(m, n) - 1
 
 
+def has_settled_signs(n: int, dtype: DType) -> bool:
+    """Whether a stack of such symmetric matrices is diagonalised by Jacobi rotations. The sign of
+    each eigenvector is then chosen likewise, however many matrices there are.
+    """
+    return n <= 16 and KIND[dtype] == "f"
+
+
 def _settle_signs(u: Array, vh: Array, k: int) -> None:
     rows = np.ascontiguousarray(vh[:k]).view(real_of(vh.dtype))
     flips = np.flatnonzero(rows @ SIGN_WEIGHTS[: rows.shape[1]] < 0)
@@ -152,6 +159,8 @@ class Eigh(Spectral):
 
         def eigh(a: Array) -> tuple[Any, ...]:
             w, v, info = evd(a, compute_v=option, lower=True, lwork=size)
+            if option and has_settled_signs(n, dtype):
+                np.negative(v, v, where=SIGN_WEIGHTS[:n] @ v < 0)
             return (w, v, info) if option else (w, info)
 
         return eigh

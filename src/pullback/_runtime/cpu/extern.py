@@ -24,6 +24,18 @@ def _load_fft() -> Any:
     return planning
 
 
+def _make_native(invocation: Invocation) -> Native | None:
+    if isinstance(invocation.step.op, Fourier):
+        return _load_fft().make_native(invocation)  # type: ignore[no-any-return]
+    if invocation.step.op not in lapack.RECIPES:
+        return None
+    if len(invocation.inputs[0][0]) > 2:
+        from pullback._runtime.cpu import stacks
+
+        return stacks.make_native(invocation) or lapack.make_native(invocation)
+    return lapack.make_native(invocation)
+
+
 def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
     """For each turn of a call, its first phase and how many run side by side. That is None for
     a turn that has blocks.
@@ -44,8 +56,7 @@ class BoundCall:
         self._description = step, params, inputs, results
         self._invocation = Invocation(step._replace(params=params, shape=results), inputs)
         empty = any(0 in shape for shape, _ in (*inputs, *results))
-        library = _load_fft() if isinstance(step.op, Fourier) else lapack
-        self.native: Native | None = None if empty else library.make_native(self._invocation)
+        self.native = None if empty else _make_native(self._invocation)
         self._arrays = len(inputs) + len(results)
         self.key: Hashable = self.native.key if self.native else ("python", self._arrays)
         self._code: MachineCode | None = None

@@ -17,9 +17,7 @@ def count_phase_pairs(step: Step) -> int:
     return 2 if step.op is SVD and step.params == ("reduced",) else 0
 
 
-def make_native(invocation: Invocation) -> Native | None:
-    if (recipe := RECIPES.get(invocation.step.op)) is None:
-        return None
+def make_native(invocation: Invocation) -> Native:
     job = Job(invocation)
-    recipe(job, *invocation.step.params)
+    RECIPES[invocation.step.op](job, *invocation.step.params)
     return job.native()

@@ -17,6 +17,7 @@ from pullback._primitives.linalg.decompositions import (
     NOT_FINITE,
     SIGN_WEIGHTS,
     SVD,
+    has_settled_signs,
     is_middling,
 )
 from pullback._runtime.cpu.host import host
@@ -183,6 +184,15 @@ def eigh(job: Job, with_vectors: bool) -> None:
     with _screened(job) as (work, _):
         job.call(name, letter, "L", n, work, n, values, Workspace(size), *rwork, iwork, info)
     if with_vectors:
+        signs = (
+            work,
+            0,
+            1,
+            work,
+            n,
+            n * has_settled_signs(n, job.dtype),
+        )  # its columns are rows there
+        job.run(("signs", job.dtype.name), partial(_settle_signs, job.dtype), *signs)
         job.copy(vectors[0], work)
 
 
