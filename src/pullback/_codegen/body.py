@@ -81,12 +81,15 @@ class Body:
             return load(self.kernel.parameters[source.array], source.number, dtype, fixed=True)
         return self.kernel.index(source)
 
+    def count(self, axis: int, start: Operand, stop: Value) -> Iterator[Value]:
+        return self.kernel.loop(start, stop)
+
     def nested(self, axes: Sequence[int], point: Point) -> Iterator[Point]:
         """Open plain loops."""
         if not axes:
             yield point
             return
-        for counter in self.kernel.loop(0, self.extents[axes[0]]):
+        for counter in self.count(axes[0], 0, self.extents[axes[0]]):
             yield from self.nested(axes[1:], point.at(axes[0], counter))
 
     def closure(self, roots: Iterable[int]) -> list[int]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from pullback._primitives.windows import windows
 from pullback._control.attention import FlashAttention
 from pullback._ir.data_sizes import measure
 from pullback._ir.node import CONSTANT, Node
@@ -126,7 +127,7 @@ def materialize(
         *views, product = find_views_of_matmul(node) or [node]
         alone = views and all(readers[x] == 1 and x not in kept for x in (*views[1:], product))
         suits = alone and (len(views) == 1 or node in kept) and _keeps_rows_whole(node, product)
-        if suits or (alone and _moves_short_side(node, product)):
+        if (suits and not _reads_windows(product)) or (alone and _moves_short_side(node, product)):
             roots.remove(product)
             roots.add(node)
     if replaced is not None and not machine.is_gpu:
@@ -180,6 +181,16 @@ def find_views_of_matmul(node: Node) -> list[Node]:
         if chain[-1].op is op and node.op is permute:
             chain.append(chain[-1].inputs[0])
     return chain if chain[-1].op is matmul else []
+
+
+def _reads_windows(product: Node) -> bool:
+    """Whether it is a convolution whose channels fill vectors. Written with those first, it would
+    pack each element of its input once for each window; transposing the result costs less.
+    """
+    x = product.inputs[0]
+    while isinstance(x.op, View) and not (x.op is windows and size_hint(x.params[3]) > 1):
+        x = x.inputs[0]
+    return x.op is windows and _shape(product)[-1] > tuning.SHORT
 
 
 def _moves_short_side(node: Node, product: Node) -> bool:
@@ -288,6 +299,8 @@ def _is_worth_keeping(node: Node, readings: dict[Any, float], cost: int) -> bool
     if node.op.view or cost == 0 or not readings:
         return False
     if len(readings) > tuning.MAX_READERS:
+        return True
+    if node.op is update and max(readings.values()) > 2:  # padding, under overlapping windows
         return True
     if max(readings.values()) > tuning.SHORT:  # it is broadcast; a scalar moves out of all loops
         return node.size != 1 or (len(readings) > 1 and cost > 2)

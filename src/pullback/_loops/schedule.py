@@ -92,6 +92,7 @@ class LoopOrder(NamedTuple):
     lanes: int
     copies: int  # of the body, along `vector`
     unrolled: tuple[int, ...]
+    written_out: tuple[int, ...]  # the `inner` loops that are unrolled
     tile: int | None  # the loop along which the `transposed` accesses are contiguous
     transposed: tuple[int, ...]
     chunk: int  # the steps of a sum that are added up by themselves, or 0
@@ -150,7 +151,10 @@ def apply(nest: Nest, schedule: Schedule) -> LoopOrder:
     order = last[Opt.REORDER].arg if Opt.REORDER in last else range(len(nest.extents))
     _, vector, lanes = last.get(Opt.VECTORIZE, (None, None, 1))
     factors = {x.axis: x.arg for x in schedule if x.opt is Opt.UNROLL}
-    copies, unrolled = factors.pop(vector, 1), tuple(axis for axis in order if axis in factors)
+    copies = factors.pop(vector, 1)
+    unrolled, terms = (
+        tuple(a for a in order if a in factors and nest.reduced[a] == kind) for kind in (False, True)
+    )
     tile = last[Opt.TRANSPOSE].axis if Opt.TRANSPOSE in last else None
     plain = [axis for axis in order if axis not in (vector, tile, *unrolled)]
     outer, inner = (tuple(a for a in plain if nest.reduced[a] == kind) for kind in (False, True))
@@ -170,6 +174,7 @@ def apply(nest: Nest, schedule: Schedule) -> LoopOrder:
         lanes,
         copies,
         unrolled,
+        terms,
         tile,
         find_transposable(nest, vector or 0, tile) if transposes else (),
         chunk=last[Opt.SPLIT].arg if Opt.SPLIT in last else 0,

@@ -17,6 +17,7 @@ EXTRA_LOAD = 4  # instructions for each further buffer that a recomputation read
 MAX_PIECES = 8  # operands of a concatenation that is read through predicates: each costs a load
 MAX_STAGES = 64  # operands of a concatenation whose nests are ordered and fused one by one
 MAX_STREAMS = 24  # loads and stores in one nest. Each takes an integer register
+OWN_PLAN_WORK = 1 << 20  # elements, from which programs with other short axes share no plan
 LOOK_BACK = 6  # of the latest stages that fusion tries, which keeps it linear
 
 # Threads

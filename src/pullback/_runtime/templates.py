@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pullback._loops import tuning
+from pullback._primitives.higher_order import work
 from pullback._ir.formulas import Evaluator
 from pullback._ir.node import CONSTANT, Node, Step, constant
 from pullback._ir.program import Program, replay
@@ -183,7 +185,10 @@ _families: Cache[_PlanFamily] = Cache(capacity=100_000)  # steps
 def generalize(program: Program) -> tuple[Program, Sizes] | None:
     """A program with named sizes, and the values that make it this one, which is expanded."""
     sample = _Numbers(program)
-    key, sample.rest = Hashed(sample.rest), None
+    # A short axis calls for other kernels, which repay their compilation if the work is heavy.
+    shapes = [shape for shape, _ in program.inputs] if work(program) >= tuning.OWN_PLAN_WORK else []
+    short = tuple(min(size, tuning.SHORT + 1) for shape in shapes for size in shape)
+    key, sample.rest = Hashed((sample.rest, short)), None
     family = _families.get(key) or _families.put(key, _PlanFamily(), len(program.steps) + 100)
     if not (found := family.match(sample)) and len(family.samples) < MAX_SAMPLES:
         if all((sample.sizes, sample.bits) != (x.sizes, x.bits) for x in family.samples):

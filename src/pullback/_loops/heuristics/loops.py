@@ -126,6 +126,16 @@ def _split_long_sums(nest: Nest, schedule: Schedule, unbounded: bool) -> Schedul
     return *schedule, Directive(Opt.SPLIT, axis, tuning.SUM_CHUNK)
 
 
+def _write_out_terms(nest: Nest, loops: LoopOrder, fixed: Collection[int]) -> Schedule:
+    """Of a short sum, as over a window. What all its results share then moves out of their loops."""
+    if loops.vector is None or nest.reduced[loops.vector] or loops.tile is not None or loops.chunk:
+        return ()
+    size = body_cost(nest, nest.phases()[0]) * loops.copies
+    size *= math.prod(nest.extents[axis] for axis in (*loops.inner, *loops.unrolled))
+    fits = size <= tuning.MAX_UNROLLED and {*loops.inner} <= {*fixed} and not nest.guard()
+    return tuple(Directive(Opt.UNROLL, axis, nest.extents[axis]) for axis in loops.inner if fits)
+
+
 def _with_lanes(schedule: Schedule, lanes: int) -> Schedule:
     return tuple(x._replace(arg=lanes) if x.opt is Opt.VECTORIZE else x for x in schedule)
 
@@ -194,6 +204,7 @@ class LoopScheduler:
         self.unbounded |= any(nest.reduced[a] for a in cuts)  # the same code, once that size varies
         self.is_large = size_hint(nest.parallel_size) >= memory.UNCACHED
         self.is_long = isinstance(nest, OrderedNest) or size_hint(nest.size) >= memory.UNCACHED
+        self.is_heavy = size_hint(nest.size) >= tuning.SERIAL_WORK
         self.nest = nest.with_hints(extents)
 
     def _rank(self) -> list[Schedule]:
@@ -217,6 +228,8 @@ class LoopScheduler:
             if (found := _chosen.get(key := (nest.extents, nest.reduced, ops, options))) is None:
                 found = _chosen.put(key, self._finish(self._rank()[0]))
             schedule = found
+        if self.is_heavy:
+            schedule += _write_out_terms(nest, apply(nest, schedule), self.fixed)
         if not self.is_long:  # strips would keep a long nest from streaming
             return _share_segments(nest, schedule)
         loops = apply(nest, schedule)
