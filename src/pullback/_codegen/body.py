@@ -81,7 +81,7 @@ class Body:
             return load(self.kernel.parameters[source.array], source.number, dtype, fixed=True)
         return self.kernel.index(source)
 
-    def count(self, axis: int, start: Operand, stop: Value) -> Iterator[Value]:
+    def open_loop(self, axis: int, start: Operand, stop: Value) -> Iterator[Value]:
         return self.kernel.loop(start, stop)
 
     def nested(self, axes: Sequence[int], point: Point) -> Iterator[Point]:
@@ -89,7 +89,7 @@ class Body:
         if not axes:
             yield point
             return
-        for counter in self.count(axes[0], 0, self.extents[axes[0]]):
+        for counter in self.open_loop(axes[0], 0, self.extents[axes[0]]):
             yield from self.nested(axes[1:], point.at(axes[0], counter))
 
     def closure(self, roots: Iterable[int]) -> list[int]:

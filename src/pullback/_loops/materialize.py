@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback._primitives.windows import windows
 from pullback._control.attention import FlashAttention
 from pullback._ir.data_sizes import measure
 from pullback._ir.node import CONSTANT, Node
@@ -29,6 +28,7 @@ from pullback._primitives.indexing import check_index, gather, scatter
 from pullback._primitives.rolling import roll
 from pullback._primitives.sorting import Sort
 from pullback._primitives.views import View, blank, concat, iota, permute, reshape, update
+from pullback._primitives.windows import windows
 from pullback._support import memory
 from pullback._support.dtypes import KIND, float32, float64
 

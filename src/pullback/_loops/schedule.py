@@ -153,7 +153,8 @@ def apply(nest: Nest, schedule: Schedule) -> LoopOrder:
     factors = {x.axis: x.arg for x in schedule if x.opt is Opt.UNROLL}
     copies = factors.pop(vector, 1)
     unrolled, terms = (
-        tuple(a for a in order if a in factors and nest.reduced[a] == kind) for kind in (False, True)
+        tuple(a for a in order if a in factors and nest.reduced[a] == kind)
+        for kind in (False, True)
     )
     tile = last[Opt.TRANSPOSE].axis if Opt.TRANSPOSE in last else None
     plain = [axis for axis in order if axis not in (vector, tile, *unrolled)]

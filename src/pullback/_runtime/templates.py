@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pullback._loops import tuning
-from pullback._primitives.higher_order import work
 from pullback._ir.formulas import Evaluator
 from pullback._ir.node import CONSTANT, Node, Step, constant
 from pullback._ir.program import Program, replay
 from pullback._ir.sizes import Dim, Name, Sizes
+from pullback._loops import tuning
 from pullback._loops.simplify import simplify
 from pullback._primitives.arithmetic import bitcast, cast, complex_
+from pullback._primitives.higher_order import work
 from pullback._support import dtypes
 from pullback._support.cache import Cache, Hashed
 from pullback._support.dtypes import KIND, DType

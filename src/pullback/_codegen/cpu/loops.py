@@ -62,10 +62,10 @@ class LoopWriter(Body):
         self.folds = [at for at, op in enumerate(self.ops) if op.opcode in (REDUCE, SCAN)]
         self.fetched = [Variable(self.integer(s.start, POINTER)) for s in self.streams]
 
-    def count(self, axis: int, start: Operand, stop: Value) -> Iterator[Value]:
+    def open_loop(self, axis: int, start: Operand, stop: Value) -> Iterator[Value]:
         if axis in self.loops.written_out:
             return map(self.kernel.index, range(self.spec.extents[axis]))
-        return super().count(axis, start, stop)
+        return super().open_loop(axis, start, stop)
 
     def _fetch_ahead(self) -> None:
         for stream, fetched in zip(self.streams, self.fetched, strict=True):
@@ -198,7 +198,7 @@ class LoopWriter(Body):
             for point, given in self._tiles(axis, start, stop, points[0]):
                 self._step(point, totals[0], given)
         else:
-            for counter in self.count(axis, start, stop):
+            for counter in self.open_loop(axis, start, stop):
                 for point, total in zip(points, totals, strict=True):
                     self._step(point.at(axis, counter), total, {})
 

@@ -127,7 +127,7 @@ def _split_long_sums(nest: Nest, schedule: Schedule, unbounded: bool) -> Schedul
 
 
 def _write_out_terms(nest: Nest, loops: LoopOrder, fixed: Collection[int]) -> Schedule:
-    """Of a short sum, as over a window. What all its results share then moves out of their loops."""
+    """Of a short sum, as over a window. What its results share then moves out of their loops."""
     if loops.vector is None or nest.reduced[loops.vector] or loops.tile is not None or loops.chunk:
         return ()
     size = body_cost(nest, nest.phases()[0]) * loops.copies

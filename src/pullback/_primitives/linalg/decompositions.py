@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import Node, Params, Step
-from pullback._ir.sizes import smaller
+from pullback._ir.sizes import Dim, smaller
+from pullback._primitives.contraction import matmul
 from pullback._primitives.extern import ExternCall, check_lapack_count, choose_workspace, lapack
+from pullback._primitives.linalg.factorizations import qr
 from pullback._support.dtypes import KIND, Array, DType, complex_of, int32, real_of
 
 NOT_FINITE = -1  # the status of a matrix that LAPACK never saw, since it could hang on it
@@ -34,6 +36,15 @@ def is_middling(m: int, n: int) -> bool:
     LAPACK is better: it keeps the digits of tiny values.
     """
     return min(m, n) > 25 and m * n <= 200 * 200 and max(m, n) < 1.8 * min(m, n) - 1
+
+
+def _is_tall(m: Dim, n: Dim) -> bool:
+    """Whether its SVD is best taken of the triangle that our own call of QR leaves."""
+    return type(m) is int and type(n) is int and m >= 2 * n >= 128
+
+
+def has_singular_signs(m: int, n: int) -> bool:
+    return is_middling(n if _is_tall(m, n) else m, n)
 
 
 def has_settled_signs(n: int, dtype: DType) -> bool:
@@ -109,6 +120,13 @@ class Svd(Spectral):
             return (s,)
         return ((*stack, m, left), dtype), s, ((*stack, right, n), dtype)
 
+    def expansion(self, inputs: list[Node], params: Params) -> list[Node] | None:
+        if params == ("full",) or not _is_tall(*inputs[0].shape[-2:]):
+            return None
+        *q, r = qr(*inputs, params=("r" if params == ("values",) else "reduced",))
+        first, *rest = self(r, params=params)
+        return [matmul(q[0], first) if q else first, *rest]
+
     def min_workspaces(self, m: int, n: int, dtype: DType, option: Any) -> tuple[int, int]:
         k, long, is_complex = min(m, n), max(m, n), KIND[dtype] == "c"
         # gesdd first takes the QR factorisation of a long matrix, and keeps the triangle.
@@ -131,7 +149,7 @@ class Svd(Spectral):
                 u, s, vh, info = lapack("gesvd", dtype)(a, **options)
             if option == "values":
                 return s, info
-            if is_middling(m, n):
+            if has_singular_signs(m, n):
                 _settle_signs(u, vh, len(s))
             return u, s, vh, info
 

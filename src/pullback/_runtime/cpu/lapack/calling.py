@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._codegen.language import POINTER, Value, Variable, lesser, load, offset, select, store
+from pullback._codegen.vectors import Lanes, load_columns
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
@@ -275,8 +276,15 @@ def _copy(dtype: DType, *operands: Value) -> None:
 
 def _transpose(dtype: DType, *operands: Value) -> None:
     target, target_leading, source, source_leading, lines, length = operands
-    kernel = target.kernel
+    kernel, side = target.kernel, 32 // dtype.itemsize
+    word = {4: dtypes.float32, 8: dtypes.float64}.get(dtype.itemsize)  # that holds an element
     for first in kernel.loop(0, lines, _STRIP):
-        for j in kernel.loop(0, length):
+        whole = select(first + _STRIP <= lines, length & -side, 0) if word else 0
+        for j in kernel.loop(0, whole, side):
+            for i in kernel.loop(first, first + _STRIP, side):
+                rows = [offset(source, (i + at) * source_leading + j, dtype) for at in range(side)]
+                for at, column in enumerate(load_columns(rows, word, Lanes(side))):  # type: ignore[arg-type]
+                    store(target, (j + at) * target_leading + i, column)
+        for j in kernel.loop(whole, length):
             for i in kernel.loop(first, lesser(first + _STRIP, lines)):
                 _move(dtype, target, j * target_leading + i, source, i * source_leading + j)

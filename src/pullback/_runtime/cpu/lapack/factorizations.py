@@ -7,8 +7,9 @@ from pullback._codegen.language import Value, Variable, lesser, load, store
 from pullback._ir.node import Primitive
 from pullback._primitives.linalg import factorizations, solving
 from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
-from pullback._support.dtypes import DType, int32, int64, real_of
+from pullback._support.dtypes import DType, int32, int64, part_count, real_of
 
+_PANEL = 32  # columns of a block of reflectors
 _SMALL = 512  # for n * n * k; up to this, plain loops are done before BLAS has begun
 
 
@@ -40,10 +41,9 @@ def _substitute(dtype: DType, adjoined: bool, lower: bool, unit: bool, *operands
 
 def cholesky(job: Job) -> None:
     a, lower, info = job.arrays
-    n, work = a.shape[0], job.scratch(a.shape)
-    job.copy(work, a)
-    job.call("potrf", "L", n, work, n, info)
-    job.copy(lower, work)
+    job.copy(lower, a)
+    # LAPACK sees the transpose, whose upper factor is the transpose of the lower one.
+    job.call("potrf", "U", a.shape[0], lower, a.shape[0], info)
     _keep_triangle(job, lower, lower=True)
 
 
@@ -62,13 +62,32 @@ def qr(job: Job, mode: str) -> None:
     (m, n), k = a.shape, r.shape[0]
     work, tau, info = job.scratch((m, max(n, k))), job.scratch((min(m, n),)), job.scratch((), int32)
     job.copy(work.corner(m, n), a)
-    job.call("geqrf", m, n, work, m, tau, Workspace(n), info)
+    if is_blocked := min(m, n) >= 2 * _PANEL:  # its recursive panels are thrice as quick
+        blocks, spare = job.scratch((_PANEL, min(m, n))), job.scratch((_PANEL, max(n, k)))
+        job.call("geqrt", m, n, _PANEL, work, m, blocks, _PANEL, spare, info)
+    else:
+        job.call("geqrf", m, n, work, m, tau, Workspace(n), info)
     job.copy(r, work.corner(k, n))
     _keep_triangle(job, r, lower=False)
-    if mode != "r":
-        name = "ungqr" if job.is_complex else "orgqr"
+    if mode == "r":
+        return
+    if is_blocked:
+        basis = job.scratch((m, k))
+        job.run(("identity", job.dtype.name), partial(_set_identity, job.dtype), basis, m, k)
+        reflectors = min(m, n), _PANEL, work, m, blocks, _PANEL
+        job.call("gemqrt", "L", "N", m, k, *reflectors, basis, m, spare, info)
+    else:
+        basis, name = work.corner(m, k), "ungqr" if job.is_complex else "orgqr"
         job.call(name, m, k, min(m, n), work, m, tau, Workspace(k), info)
-        job.copy(q[0], work.corner(m, k))
+    job.copy(q[0], basis)
+
+
+def _set_identity(dtype: DType, x: Value, m: Value, k: Value) -> None:
+    kernel, part, parts = x.kernel, real_of(dtype), part_count(dtype)
+    for at in kernel.loop(0, m * k * parts):
+        store(x, at, kernel.constant(0, part))
+    for j in kernel.loop(0, k):
+        store(x, j * (m + 1) * parts, kernel.constant(1, part))
 
 
 def _keep_triangle(job: Job, x: Matrix, lower: bool) -> None:

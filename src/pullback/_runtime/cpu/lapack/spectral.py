@@ -18,6 +18,7 @@ from pullback._primitives.linalg.decompositions import (
     SIGN_WEIGHTS,
     SVD,
     has_settled_signs,
+    has_singular_signs,
     is_middling,
 )
 from pullback._runtime.cpu.host import host
@@ -95,7 +96,7 @@ def svd(job: Job, mode: str) -> None:
             job.call("gesvd", letter, letter, *shared, job.scratch((least,)), least, *rwork, info)
             hand_over()
     if mode != "values":
-        vectors = results[0], m, results[0].leading, results[2], n, k * is_middling(m, n)
+        vectors = results[0], m, results[0].leading, results[2], n, k * has_singular_signs(m, n)
         job.run(("signs", job.dtype.name), partial(_settle_signs, job.dtype), *vectors)
 
 
