@@ -92,11 +92,11 @@ def unique(
     return (values, *wanted) if wanted else values
 
 
-def _search(values: Node, members: Node) -> Node:
+def _find_nearest(values: Node, members: Node) -> Node:
+    """For each value, a member that equals it if any does."""
     line = sort_along(members, 0)
     place = insertion_points(line, ops.cast(values, line.dtype), False)
-    there = gather(line, [ops.minimum(place, line.size - 1)], [0])
-    return node_of(equal(values, there))
+    return gather(line, [ops.minimum(place, line.size - 1)], [0])
 
 
 def _find_integers(values: Node, members: Node) -> Node:
@@ -112,8 +112,11 @@ def _find_integers(values: Node, members: Node) -> Node:
         table = scatter(zeros((size + 1,), dtypes.bool_), marks, [places], [0])
         return [gather(table, [locate(values)], [0])]
 
+    def search() -> list[Node]:
+        return [ops.equal(values, _find_nearest(values, members))]
+
     fits = ops.less(locate(max_(members, [0])), size)
-    return cond(fits, look_up, lambda: [_search(values, members)], [values, members, low])[0]
+    return cond(fits, look_up, search, [values, members, low])[0]
 
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
@@ -127,5 +130,5 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     if values.dtype is members.dtype and values.dtype in (dtypes.int32, dtypes.int64):
         found = _find_integers(values, members)
     else:
-        found = _search(values, members)
+        found = node_of(equal(values, _find_nearest(values, members)))
     return wrap(ops.bitwise_invert(found) if invert else found)

@@ -15,7 +15,7 @@ from pullback._loops.affine import stays_below
 from pullback._loops.coalesce import arrange_loops
 from pullback._loops.cost import work
 from pullback._loops.heuristics import gemm, gemm_threads, gemv
-from pullback._loops.heuristics.contraction import find_gemm
+from pullback._loops.heuristics.contraction import find_axes, find_gemm
 from pullback._loops.heuristics.threads import count_pieces, find_row_loop, is_small
 from pullback._loops.ir import Buffer, Nest, Stage
 from pullback._loops.stages import Pieces
@@ -76,6 +76,21 @@ class Group(Stage):
             return False
         if gemv.always_streams(nest) and not find_gemm(nest):  # plain loops would read it in strips
             return False
+        return self._add(nest, axis)
+
+    def share_matrix(self, nest: Nest) -> bool:
+        """Add a product of a vector with the large matrix that its one nest multiplies too."""
+        (first, _), *others = self.members
+        ours, theirs = _find_matrix_rows(first), _find_matrix_rows(nest)
+        if others or not ours or not theirs or ours[0] != theirs[0]:
+            return False
+        trial = Group(first)
+        trial.members, trial.rows = [Member(first, ours[1])], first.extents[ours[1]]
+        if fits := trial._add(nest, theirs[1]):
+            vars(self).update(vars(trial), is_open=False)
+        return fits
+
+    def _add(self, nest: Nest, axis: int) -> bool:
         members = [*self.members, Member(nest, axis)]
         rows, reads, writes = common_divisor(self.rows, nest.extents[axis]), nest.reads, nest.writes
         # What follows a sum over the rows runs once all the blocks are done.
@@ -90,6 +105,18 @@ class Group(Stage):
         self.members, self.rows = members, rows
         self.reads, self.writes = self.reads | reads, self.writes | writes
         return True
+
+
+def _find_matrix_rows(nest: Nest) -> tuple[Any, int] | None:
+    """For a vector times a matrix beyond the caches: which that is, and the loop over its rows."""
+    if nest.is_ragged or len(nest.extents) != 2 or not (axes := find_axes(nest)) or axes.m >= 0:
+        return None
+    buffer, start, strides, scales, *_ = nest.ops[axes.b].attr
+    size = size_hint(nest.size) * buffer.dtype.itemsize
+    if scales or strides.count(1) != 1 or size < tuning.SHARED_MATRIX_BYTES:
+        return None
+    rows = 1 - strides.index(1)
+    return (buffer.home, start, strides[rows], nest.extents[rows]), rows
 
 
 def _is_heavy(members: Sequence[Member]) -> bool:
@@ -125,6 +152,11 @@ def _place(nest: Nest, steps: list[Any]) -> None:
     latest = next(filter(conflicts, reversed(steps[-tuning.MAX_STAGES :])), None)
     if isinstance(latest, Group) and latest.take(nest):
         return
+    for step in steps[: -tuning.LOOK_BACK - 1 : -1]:
+        if isinstance(step, Group) and step.share_matrix(nest):
+            return
+        if step is latest:
+            break
     last: Any = steps[-1] if steps and steps[-1] is not latest else None
     is_open = isinstance(last, Group) and last.is_open
     shares = is_open and any(size_hint(b.nbytes) >= tuning.BLOCK_BYTES for b in last.reads & reads)

@@ -269,4 +269,6 @@ class Scheduler:
             return gemm.list_kernels(nest, axes, extents, machine, fixed)
         if (axes := find_gemv(nest)) and all(x.axis != axes.m for x in grid):
             return iter([gemv.choose_kernel(nest, axes, machine)])
+        if (axes := gemv.find_streamed(nest)) and axes.m < 0 and gemv.always_streams(nest):
+            return iter([gemv.choose_kernel(nest, axes, machine)])
         return None

@@ -74,6 +74,7 @@ MIN_GRAM = 768  # rows and columns of a matrix whose product with its transpose 
 GRAM_PANELS = 4  # of that product, which leave 5/8 of its work
 GEMV_ROWS = 6, 16  # of A, up to which B is not worth packing: any B, and one that outgrows L2
 L2_OPERAND = 1 << 17  # elements. A larger B comes from memory at every call
+SHARED_MATRIX_BYTES = 4 << 20  # from which two products with vectors read a matrix only once
 MAX_DOT = 1 << 14  # terms. A longer dot product needs its sum cut into chunks
 GEMV_COLUMNS = 384, 2352  # whose sums stay in L1, where B lies by columns, and by rows
 TILE_SHAPES = {  # rows by vectors, for each number of registers: all that fit and hide the loads

@@ -72,4 +72,6 @@ def lapack(name: str, dtype: DType) -> Any:
     """SciPy's wrapper, which is slow to import."""
     from scipy.linalg import get_lapack_funcs
 
-    return get_lapack_funcs(name, dtype=dtype)
+    from pullback._support.lapack import on_one_thread
+
+    return on_one_thread(get_lapack_funcs(name, dtype=dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ from pullback._ir.node import (
 from pullback._ir.program import Program, emit, inner_programs, memoize_on_program, replay
 from pullback._ir.sizes import Dim, Name, Shape, serial
 from pullback._primitives.masks import Mask
+from pullback._primitives.views import reshape
 from pullback._support.dtypes import INEXACT
 
 Origins: TypeAlias = tuple[int | None, ...]
@@ -111,9 +113,12 @@ def call(program: Program, inputs: Sequence[Node], jitted: bool = False) -> list
 
 @memoize_on_program
 def work(program: Program) -> int:
-    """The work of its largest step."""
-    shapes = [shape for shape, _ in program.types]
-    return max((s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps), default=0)
+    """The work of its largest step, or of copying out its largest view."""
+    shapes, first = [shape for shape, _ in program.types], len(program.inputs)
+    steps = [s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps]
+    made = (program.steps[at - first] for at in program.outputs if at >= first)
+    views = (math.prod(s.shape) for s in made if s.op.view and s.op not in (PICK, reshape))
+    return max([*steps, *views], default=0)
 
 
 @memoize_on_program

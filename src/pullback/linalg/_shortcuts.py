@@ -1,6 +1,5 @@
 """Making a function of many nodes cost one node, and on small matrices one call of NumPy."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -54,7 +53,9 @@ class Shortcut(HigherOrder):
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         shapes = [*inputs, *(shape for shape, _ in step.shape)]
-        return max(map(math.prod if step.params[1] else stack_work, shapes))
+        return max(
+            stack_work(shape, 128) if step.params[1] else stack_work(shape) for shape in shapes
+        )
 
 
 SHORTCUT = Shortcut("shortcut")

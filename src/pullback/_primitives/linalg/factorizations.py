@@ -154,9 +154,11 @@ class QR(Factorization):
     def factoriser(self, step: Step) -> Callable[[Any], Any]:
         from scipy.linalg import qr
 
+        from pullback._support.lapack import on_one_thread
+
         mode = {"reduced": "economic", "complete": "full", "r": "raw"}[step.params[0]]
         count = len(step.shape)
-        return lambda a: qr(a, mode=mode, check_finite=False)[-count:]
+        return lambda a: on_one_thread(qr)(a, mode=mode, check_finite=False)[-count:]
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params

@@ -23,9 +23,9 @@ from pullback._primitives.views import broadcast, iota, iota_along, move_axis, n
 from pullback._support.dtypes import DType, real_of
 
 
-def stack_work(shape: Shape) -> int:
-    """The work of a step that NumPy's tier does in a Python loop, one matrix at a time."""
-    work: int = math.prod(shape[:-2]) * max(math.prod(shape[-2:]), 256)
+def stack_work(shape: Shape, least: int = 1024) -> int:
+    """The work of a step that NumPy's tier does one matrix at a time, each costing `least`."""
+    work: int = math.prod(shape[:-2]) * max(math.prod(shape[-2:]), least)
     return work
 
 

@@ -33,7 +33,9 @@ def broadcast_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> No
 def _substitute(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any:
     from scipy.linalg import get_blas_funcs
 
-    trsm, x = get_blas_funcs("trsm", dtype=b.dtype), np.empty(b.shape, b.dtype)
+    from pullback._support.lapack import on_one_thread
+
+    trsm, x = on_one_thread(get_blas_funcs("trsm", dtype=b.dtype)), np.empty(b.shape, b.dtype)
     options = {"side": 1, "lower": not lower, "trans_a": 2 * adjoined, "diag": unit}
     for at in np.ndindex(b.shape[:-2]) if b.size else ():
         x[at] = trsm(1, a[at].T, b[at].T, **options).T  # BLAS takes the transposes without a copy

@@ -27,14 +27,13 @@ from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
 from pullback._primitives.extern import check_lapack_count, choose_workspace
-from pullback._runtime.cpu.lapack import library
 from pullback._runtime.cpu.native import FIRST, LAST, Native
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, int32, int64, uint8
+from pullback._support.lapack import ONE_THREAD, find_address, thread_controls
 
 _PREFIX = {dtypes.float32: "s", dtypes.float64: "d", dtypes.complex64: "c", dtypes.complex128: "z"}
 _ALIGNMENT = 64
-_ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 _STRIP = 16  # how many lines a transposition reads side by side
 
 _LONG_STACK = 16  # matrices; from here on, threads take whole matrices, however large
@@ -84,7 +83,7 @@ class Job:
             own = whole[len(shape) - 2 :]
             step = self._check_count(math.prod(own)) * dtype.itemsize
             self.arrays.append(Matrix(home, 0, step, dtype, own, math.prod(own[-1:]), False))
-        small = max(math.prod(part.shape) for part in self.arrays) <= _ONE_THREAD
+        small = max(math.prod(part.shape) for part in self.arrays) <= ONE_THREAD
         self.phase, self.is_shared = FIRST, False
         self._count, self._steps, self._constants = math.prod(shape[:-2]), list[int](), bytearray()
         self._writers: _Writers = {}
@@ -94,7 +93,7 @@ class Job:
         work = math.prod(shape[-2:]) * min(shape[-2:]) + tuning.BLOCK_WORK // 16  # of one matrix
         share = max(self._count // tuning.BLOCKS, ceiling(tuning.SERIAL_WORK, work))
         self._share = min(share, self._count) if serial else self._count
-        get, set_ = library.thread_controls() if serial else (0, 0)
+        get, set_ = thread_controls() if serial else (0, 0)
         self._threads = self.scratch((), int32), set_
         self.run("lower threads", _lower_threads, self._threads[0], get, set_)
         self.phase = 0
@@ -151,7 +150,7 @@ class Job:
         float as a constant of the matrices' type.
         """
         dtype = dtypes.real_of(self.dtype) if real else self.dtype
-        address = library.address(_PREFIX[dtype] + name)
+        address = find_address(_PREFIX[dtype] + name)
         pointers = [
             x
             if isinstance(x, Matrix)

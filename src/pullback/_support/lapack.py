@@ -5,8 +5,12 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
+from typing import Any
+
+ONE_THREAD = 200 * 200  # elements; up to here, OpenBLAS's threads cost more than they save
 
 
 @cache
@@ -26,7 +30,7 @@ def _table(kind: str) -> ModuleType:
 
 
 @cache
-def address(name: str) -> int:
+def find_address(name: str) -> int:
     """Where SciPy keeps a function, which takes pointers and nothing else."""
     tables = map(_table, ("lapack", "blas"))
     capsule = next(t.__pyx_capi__[name] for t in tables if name in t.__pyx_capi__)
@@ -43,3 +47,32 @@ def thread_controls() -> list[int]:
     library = ctypes.CDLL(_table("lapack").__file__)  # a search covers the libraries that it needs
     names = "scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"
     return [ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value or 0 for x in names]
+
+
+@cache
+def _bind_thread_controls() -> tuple[Any, Any] | None:
+    get, set_ = thread_controls()
+    kinds = ctypes.PYFUNCTYPE(ctypes.c_int), ctypes.PYFUNCTYPE(None, ctypes.c_int)
+    return (kinds[0](get), kinds[1](set_)) if get else None
+
+
+def on_one_thread(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of SciPy's, for the NumPy tier, whose matrices are small.
+
+    NumPy has an OpenBLAS of its own. With few cores, the idle threads of that one can keep this
+    one's waiting for whole time slices.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        size = max(getattr(x, "size", 0) for x in args)
+        if not 16 * 16 < size <= 2 * ONE_THREAD or not (controls := _bind_thread_controls()):
+            return function(*args, **kwargs)
+        if (before := controls[0]()) == 1:
+            return function(*args, **kwargs)
+        try:
+            controls[1](1)
+            return function(*args, **kwargs)
+        finally:
+            controls[1](before)
+
+    return call
