@@ -207,7 +207,7 @@ def test_an_eager_loop_that_reads_nothing_keeps_no_history():
         (lambda x: optim.SGD(x).step(pb.ones(1)), ValueError, r"float32\[1\].*float32\[2\]"),
         (lambda x: optim.SGD(x).step(x * 1j), TypeError, "complex64"),
         (lambda x: optim.SGD(x).step(), RuntimeError, "no parameter has a .grad"),
-        (lambda x: pb.jit(optim.SGD(x.requires_grad_()).step)(), RuntimeError, "inside jit"),
+        (lambda x: pb.checkpoint(optim.SGD(x).step)(), RuntimeError, "inside checkpoint"),
     ],
 )
 def test_errors_name_the_cause(call, error, message):

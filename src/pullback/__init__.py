@@ -74,6 +74,7 @@ from pullback._tracing.jacobians import hessian, jacfwd, jacrev
 from pullback._tracing.jit import jit, realize
 from pullback._tracing.specs import Spec, compile, eval_shape
 from pullback._array.structured import structured
+from pullback._tensor.autocast import autocast
 from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
 from pullback._tracing.vmap import vmap
@@ -86,7 +87,7 @@ __all__ = [  # noqa: RUF022
     "Spec", "Tensor", "__array_namespace_info__", "abs", "absolute", "add", "all", "allclose",
     "amax", "amin", "any", "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
     "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "array", "array_equal",
-    "array_split", "asarray", "associative_scan", "astype", "atleast_1d", "atleast_2d", "average",
+    "array_split", "asarray", "associative_scan", "astype", "autocast", "atleast_1d", "atleast_2d", "average",
     "bfloat16", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes",
     "broadcast_to", "callback", "can_cast", "checkpoint", "clip", "column_stack", "compile",

@@ -165,7 +165,7 @@ def test_misuse():
         (lambda: (leaf(1) * 1j).backward(), TypeError, "needs a gradient"),
         (lambda: leaf([1, 2]).backward(pb.ones(3)), ValueError, r"\(3,\), not \(2,\)"),
         (lambda: pb.arange(2).requires_grad_(), TypeError, "int64 has no derivative"),
-        (lambda: pb.jit(lambda x: x.backward())(leaf(1)), RuntimeError, "use pb.grad"),
+        (lambda: pb.grad(lambda x: x.backward())(leaf(1)), RuntimeError, "use pb.grad"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -126,7 +126,7 @@ def duplicate(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
 def set_state(x: Tensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
         is_slot = isinstance(getattr(Tensor, name, None), MemberDescriptorType)
-        if is_slot or hasattr(x, "__dict__"):
+        if is_slot or name == "grad" or hasattr(x, "__dict__"):
             setattr(x, name, value)
         else:
             _restore_tag(x, name, value)

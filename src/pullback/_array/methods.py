@@ -2,14 +2,14 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
 from pullback._array.at import At
 from pullback._ir.source import called_by_user
 from pullback._support.dtypes import KIND, Array
-from pullback._tensor import tape
+from pullback._tensor import backward, hooks, tape
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor
 
@@ -26,7 +26,31 @@ class Methods:
 
     def backward(self: Any, gradient: Any = None, retain_graph: bool = False) -> None:
         """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
-        tape.backward(self, gradient, retain_graph)
+        backward.backward(self, gradient, retain_graph)
+
+    def retain_grad(self: Any) -> None:
+        """Have `backward` fill in the `grad` of this intermediate value too.
+
+        >>> hidden = pb.asarray(3.0).requires_grad_() * 2
+        >>> hidden.retain_grad()
+        >>> (hidden * hidden).backward()
+        >>> hidden.grad.item()
+        12.0
+        """
+        hooks.retain_grad(self)
+
+    def register_hook(self: Any, hook: Callable[[Tensor], Any]) -> hooks.RemovableHandle:
+        """Have `backward` call `hook(gradient)`, and go on with its result unless that is None.
+
+        It raises if this tensor is not on the tape. The result's `remove()` ends the calls.
+
+        >>> x = pb.asarray(3.0).requires_grad_()
+        >>> handle = x.register_hook(lambda gradient: pb.clip(gradient, -1, 1))
+        >>> (x * x).backward()
+        >>> x.grad.item()
+        1.0
+        """
+        return hooks.register_hook(self, hook)
 
     @property
     def at(self: Any) -> At:

@@ -36,6 +36,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
+from pullback._tensor.autocast import lower_operands, precision
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -45,6 +46,11 @@ def _product(a: Node, b: Node) -> Node:
     if a.dtype is dtypes.bool_:
         return cast(contraction.matmul(cast(a, dtypes.float32), cast(b, dtypes.float32)), a.dtype)
     return contraction.matmul(a, b)
+
+
+def _promote(x1: Any, x2: Any) -> list[Node]:
+    nodes = promote_operands(x1, x2)
+    return lower_operands(nodes) if precision.name else nodes
 
 
 def _stack(a: Shape, b: Shape) -> Shape:
@@ -65,23 +71,28 @@ def _matmul_structured(a: Tensor, b: Tensor) -> Tensor:
     return einsum(f"...{row}j,...j{column}->...{row}{column}", a, b)
 
 
+def multiply_rows(a: Node, b: Node) -> Node:
+    """`a @ b` for a vector or matrix `b`. A stack joins the rows, which makes one larger matmul."""
+    left = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+    product = _product(left, reshape(b, (a.shape[-1], math.prod(b.shape[1:]))))
+    return reshape(product, (*a.shape[:-1], *b.shape[1:]))
+
+
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`. The axes before the last two broadcast, and a vector is a row or a column."""
     if type(x1) is Structured or type(x2) is Structured:
         return _matmul_structured(as_tensor(x1), as_tensor(x2))
-    a, b = promote_operands(x1, x2)
+    a, b = _promote(x1, x2)
     stack, inner, rows = _stack(a.shape, b.shape), a.shape[-1], a.shape[-2:-1]
-    if b.ndim <= 2:  # the stack joins the rows, which makes one larger product
-        left = reshape(a, (math.prod(a.shape[:-1]), inner))
-        product = _product(left, reshape(b, (inner, math.prod(b.shape[1:]))))
-        return wrap(reshape(product, (*a.shape[:-1], *b.shape[1:])))
+    if b.ndim <= 2:
+        return wrap(multiply_rows(a, b))
     left = broadcast(a, (*stack, math.prod(rows), inner))
     product = _product(left, broadcast(b, (*stack, *b.shape[-2:])))
     return wrap(reshape(product, (*stack, *rows, b.shape[-1])))
 
 
 def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor:
-    a, b = promote_operands(x1, x2)
+    a, b = _promote(x1, x2)
     left, right = axes_of(operation, left, a.shape), axes_of(operation, right, b.shape)
     if [a.shape[axis] for axis in left] != [b.shape[axis] for axis in right]:
         raise ValueError(

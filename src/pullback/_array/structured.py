@@ -72,6 +72,15 @@ class Structured(Tensor):
         self._payload.requires_grad_(requires_grad)
         return self
 
+    def retain_grad(self) -> None:
+        self._payload.retain_grad()
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        def on_payload(gradient: Tensor) -> Tensor | None:
+            return self._project("register_hook", hook(wrap_payload(gradient, self._classes)))
+
+        return self._payload.register_hook(on_payload)
+
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         self._payload.backward(self._project("backward", gradient), retain_graph)
 
@@ -123,7 +132,7 @@ class Structured(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
         del self._payload, self._classes
         dense: Tensor = self
-        dense._node, dense._scope, dense._timeless, dense.grad = node, scope, False, None
+        dense._node, dense._scope, dense._timeless, dense._grad = node, scope, False, None
 
     def _store(self, key: Any, value: Any) -> None:
         if _is_everything(key) and isinstance(value, Structured) and value.shape == self.shape:

@@ -192,9 +192,11 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     flat = FlatTree((args, kwargs), is_array_like)
     nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
-    trace = Trace(
-        "explain", lambda given: f(*given[0], **given[1]), [flat.structure], nodes, sources
-    )
+
+    def run(given: Any) -> Any:
+        return f(*given[0], **given[1])
+
+    trace = Trace("explain", run, [flat.structure], nodes, sources, takes_tape=True)
     device = common([trace.device, *(node.device for node in nodes)], "explain") or options.device
     if is_staged(trace.program, device is CPU):
         raise ValueError(

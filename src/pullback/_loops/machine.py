@@ -9,6 +9,7 @@ class Machine(NamedTuple):
     vector_bytes: int = 0  # of a SIMD register
     registers: int = 0  # SIMD registers
     cache_bytes: int = 0  # the L2 cache of one core
+    pairs: str = ""  # its instructions for bfloat16 products: "amx", "avx512" or none
     # A GPU:
     max_buffers: int | None = None  # that one kernel may bind, besides its arguments and status
     shared_bytes: int = 0  # the memory that a workgroup shares

@@ -122,6 +122,13 @@ def work(program: Program) -> int:
 
 
 @memoize_on_program
+def total_work(program: Program) -> int:
+    """The work of all its steps together."""
+    shapes = [shape for shape, _ in program.types]
+    return sum(s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps)
+
+
+@memoize_on_program
 def may_fail(program: Program) -> bool:
     return any(step.op.may_fail(step.params) for step in program.steps)
 
@@ -169,10 +176,10 @@ def find_active_outputs(program: Program, active: Mask) -> Mask:
 
 
 @memoize_on_program
-def find_active_inputs(program: Program) -> Mask:
-    """Which inputs may have a cotangent when the outputs do."""
+def find_active_inputs(program: Program, count: int | None = None) -> Mask:
+    """Which inputs may have a cotangent when the outputs do, or the first `count` of them."""
     program = inline_calls(program)
-    reached = set(program.outputs)
+    reached = set(program.outputs[:count])
     for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
         if index in reached and step.op.smooth:
             reached.update(step.inputs)

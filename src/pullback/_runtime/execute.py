@@ -51,6 +51,11 @@ def is_compiled(program: Program, jitted: bool = False, device: str = CPU) -> bo
     return jitted or device is not CPU or options.compile == "always" or work(program) >= LARGE
 
 
+def get_settings() -> tuple[str, bool, int, bool]:
+    """The options that bear on how a program runs."""
+    return options.compile, options.check_nans, options.threads, options.autotune
+
+
 def is_native(device: str) -> bool:
     """Whether loops may follow changing sizes in compiled code."""
     return device is CPU and options.compile != "never" and not options.check_nans
@@ -177,8 +182,7 @@ def _with_names(
 
     if is_staged(program, is_native(device)) or not program.free <= sizes.keys():
         jitted = jitted or has_jitted_call(program)
-        settings = options.compile, options.check_nans, options.threads, options.autotune
-        pieces = _StageRunner(jitted, device, *settings)
+        pieces = _StageRunner(jitted, device, *get_settings())
         program = _drop_repeated_prints(program) if has_prints(program) else program
         run = partial(stages(expand(program), pieces).run, sizes=sizes)
         return run if device is CPU else _giving_residents(device, run, gpu(device).upload)

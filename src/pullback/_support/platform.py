@@ -40,6 +40,16 @@ def level_two_cache_bytes() -> int:
     return 512 * 1024
 
 
+def enable_amx() -> bool:
+    """Ask to use x86's matrix registers, which Linux only allows a process that has asked."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
+
+
 def map_pages(size: int) -> mmap.mmap:
     """Fresh memory that a forked child does not share, on huge pages where there are any."""
     if sys.platform == "win32":

@@ -42,8 +42,8 @@ WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
 
 
 # Held while nodes change, so that another thread never walks a half-changed graph.
-_changing = threading.RLock()
-forking.around_fork(_changing)
+changing = threading.RLock()
+forking.around_fork(changing)
 
 
 def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
@@ -87,7 +87,7 @@ def evaluate(nodes: Iterable[Node]) -> None:
 
 
 def _evaluate_on(device: str, nodes: list[Node]) -> None:
-    with _changing:
+    with changing:
         if device is CPU and _run_directly(nodes):
             return None
         program, leaves, targets, reuse = _plan([x for x in nodes if x.value is None], device)
@@ -130,9 +130,9 @@ def _compute(
     run = executable(program, reuse, device=device)
     arrays = [leaf.value for leaf in leaves]
     if not reuse:
-        return _settle_all(targets, run(arrays))
+        return settle_all(targets, run(arrays))
     transaction = Transaction(arrays, _protection(program, reuse, device))
-    run_in_place(run, transaction, leaves, partial(_settle_all, targets))
+    run_in_place(run, transaction, leaves, partial(settle_all, targets))
     return None
 
 
@@ -141,8 +141,8 @@ def _protection(program: Program, reuse: Reuse, device: str) -> Protection:
     return protection(program, reuse, False, NO_SIZES, device)
 
 
-def _settle_all(nodes: list[Node], values: list[Array]) -> None:
-    with _changing:
+def settle_all(nodes: list[Node], values: list[Array]) -> None:
+    with changing:
         for node, value in zip(nodes, values, strict=True):
             _settle(node, value)
 
@@ -159,24 +159,14 @@ def has_value(node: Node) -> bool:
 
 
 def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[Node], Reuse]:
-    order = _with_siblings(walk(wanted, has_value))
+    order = with_siblings(walk(wanted, has_value))
     if unfinished := next((node for node in order if node.op is UNFINISHED), None):
         unfinished.params[0]()
         del order, unfinished
         return _plan([x for x in wanted if x.value is None], device)
-    held = find_held(order) | _needed_by_derivatives(order)
+    kept = find_held(order) | _needed_by_derivatives(order)
     leaves = [node for node in order if node.value is not None]
-    asked = set(wanted)
-    kept = held | asked
-    for node in reversed(order):
-        # Keep what the user still holds, or reading it later would compute it again. A view
-        # that is no smaller than its input is made again for free from that.
-        if node in kept and node.value is None and node not in asked and _is_free(node):
-            kept.remove(node)
-            kept.update(node.inputs)
-    targets = [
-        node for node in order if node in kept and node.value is None and node.dtype is not None
-    ]
+    targets = choose_targets(order, kept, asked := set(wanted))
     if device is not CPU:  # the value of a node with no device stays with the CPU
         targets = [node for node in targets if node.device]
         kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
@@ -188,15 +178,29 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
     return program, leaves, targets, reuse
 
 
+def choose_targets(order: list[Node], kept: set[Node], asked: set[Node]) -> list[Node]:
+    """The nodes to give values: those `asked` for, and those that are to be `kept`.
+
+    Keep what the user still holds, or reading it later would compute it again. A view that is no
+    smaller than its input is made again for free from that, which then joins `kept` in its place.
+    """
+    kept |= asked
+    for node in reversed(order):
+        if node in kept and node.value is None and node not in asked and _is_free(node):
+            kept.remove(node)
+            kept.update(node.inputs)
+    return [x for x in order if x in kept and x.value is None and x.dtype is not None]
+
+
 def _is_free(node: Node) -> bool:
     if not node.inputs:
         return True
     return node.op.view and node.op is not PICK and node.size >= node.inputs[0].size
 
 
-def _with_siblings(order: list[Node]) -> list[Node]:
+def with_siblings(order: list[Node], is_leaf: Callable[[Node], object] = has_value) -> list[Node]:
     """Add the other live results of the nodes that have several."""
-    wholes = [node for node in order if node.dtype is None]
+    wholes = [node for node in order if node.dtype is None and not is_leaf(node)]
     if not wholes:
         return order
     seen = set(order)
@@ -204,9 +208,9 @@ def _with_siblings(order: list[Node]) -> list[Node]:
     return order + [pick for pick in picks if pick and pick.value is None and pick not in seen]
 
 
-def find_held(order: list[Node]) -> set[Node]:
+def find_held(order: list[Node], is_leaf: Callable[[Node], object] = has_value) -> set[Node]:
     """The nodes that something outside this graph refers to."""
-    inside = Counter([id(x) for node in order if node.value is None for x in node.inputs])
+    inside = Counter([id(x) for node in order if not is_leaf(node) for x in node.inputs])
     order.append(Node.__new__(Node))  # nothing refers to this one, so it shows the baseline
     counts = [sys.getrefcount(node) - inside[id(node)] for node in order]
     order.pop()

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 
 from pullback._ir.node import (
+    ABSTRACT,
+    DATA,
+    INPUT,
     MAX_PENDING_COST,
     PICK,
     SATURATED_COST,
     SMOOTH,
+    SPENT,
     TAPED,
     TRACED,
     VARIED,
@@ -24,7 +28,7 @@ from pullback._ir.node import (
 from pullback._primitives.arithmetic import Identity, stop_gradient
 from pullback._support.devices import CPU, GPUS
 from pullback._support.options import options
-from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, snapshot
+from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, is_shared, snapshot
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
 from pullback._tensor.parts import Linkable, note_read
@@ -52,7 +56,22 @@ class TapeLeaf(Node):
     """Where `backward` stops, with the tensor that collects the gradient."""
 
     __slots__ = ("owner",)
-    owner: weakref.ref[Any]  # a `Tensor`
+    owner: weakref.ref[Any] | None  # a `Tensor`; None where the tape goes on outside a trace
+
+
+class ScopeTape(Protocol):
+    """What `jit` keeps of the tape while it traces; see `_tracing/traced_tape.py`."""
+
+    is_used: bool
+    has_backward: bool
+
+    def get_grad(self, x: Any) -> Any: ...
+    def set_grad(self, x: Any, grad: Any) -> None: ...
+    def note_mode(self, x: Any) -> None: ...
+
+
+class NeedsTape(BaseException):
+    """Stops the trace of an inner `jit` that uses the tape. Its function is then called plainly."""
 
 
 class _Tracing(threading.local):
@@ -80,6 +99,9 @@ class Scope:
         "Branch with pb.where or pb.cond, loop with pb.scan or pb.while_loop, or return the tensor "
         "and use its value outside."
     )
+
+    tape: ScopeTape | None = None  # only the outermost scope can have one
+    can_inline = False  # whether its caller catches `NeedsTape`
 
     def __init__(self, name: str, concrete: bool) -> None:
         self.name, self.concrete = name, concrete
@@ -109,7 +131,7 @@ class Scope:
     def forget(self) -> None:
         """Let go of everything, since a tensor that escaped keeps its scope alive."""
         self.cells, self.aliases, self.latest, self.young, self.used = {}, {}, {}, {}, {}
-        self.numbers, self.sizes = {}, {}
+        self.numbers, self.sizes, self.tape = {}, {}, None
 
     def fresh(self, outer: Node, varied: bool = False) -> Node:
         """A new input for `outer`. Being new is what keeps nested derivatives apart."""
@@ -120,13 +142,24 @@ class Scope:
         node.value = outer.value
         return node
 
+    def fresh_for(self, source: Handle | None, outer: Node, varied: bool = False) -> Node:
+        """`fresh`, for the value of `source`. With a tape, the input is on it if `source` is."""
+        node = self.fresh(outer, varied)
+        if self.tape and source is not None and not self.outer_no_grad:
+            if (flags := source._node.flags) & TAPED:
+                node = TapeLeaf(INPUT, (), (), outer.shape, outer.dtype)
+                node.flags, node.device = ABSTRACT | TRACED, outer.device
+                node.owner = weakref.ref(source) if source._taped else None
+            node.flags |= flags & (TAPED | SPENT)
+        return node
+
     def cell(self, handle: Handle) -> Cell:
         if (cell := self.cells.get(id(handle))) is None:
             cell = self.capture(handle, current(handle, self.parent))
         return cell
 
     def capture(self, handle: Handle, outer: Node) -> Cell:
-        first, key = self.fresh(outer), identity(handle)
+        first, key = self.fresh_for(handle, outer), identity(handle)
         cell = self.cells[id(handle)] = Cell(handle, first, self.latest.get(key, first))
         self.aliases.setdefault(key, []).append(cell)
         return cell
@@ -135,6 +168,35 @@ class Scope:
         """Make the new `handle` another name for the older `source`."""
         handle._original = source if source._original is None else source._original
         self.aliases.setdefault(identity(source), []).append(handle)
+
+
+def find_tape(operation: str | None = None) -> ScopeTape | None:
+    """The tape of the `jit` that is tracing, if any.
+
+    An `operation` changes the tape, which it cannot do inside any other transformation.
+    """
+    if (inner := tracing.scope) is None:
+        return None
+    scope = inner
+    while scope.parent and not scope.can_inline:
+        scope = scope.parent
+    if scope.parent:
+        raise NeedsTape
+    if operation and not inner.tape:
+        raise RuntimeError(
+            f"{operation}: the tape does not work inside {inner.name}; use pb.grad there"
+        )
+    if scope.tape:
+        scope.tape.is_used = True
+    return scope.tape
+
+
+H = TypeVar("H", bound=Handle)
+
+
+def original(handle: H) -> H:
+    """The tensor that `handle` is a stand-in for, or else itself."""
+    return handle if handle._original is None else handle._original
 
 
 def identity(handle: Handle) -> int:
@@ -222,7 +284,10 @@ def rebind(handle: Handle, node: Node) -> None:
         handle._node = on_tape(handle, node) if handle._taped else node
         if options.check_nans:
             evaluate([node])
-    elif handle._scope is scope and handle._original is None:
+        return
+    if scope.tape and original(handle)._taped and not scope.outer_no_grad:
+        node = on_tape(handle, node)
+    if handle._scope is scope and handle._original is None:
         handle._node = node
     else:
         scope.latest[key := identity(handle)] = node
@@ -254,10 +319,24 @@ def _keep_device(handle: Handle, before: Node, node: Node) -> Node:
 
 
 def on_tape(handle: Handle, node: Node) -> Node:
-    """A new leaf of the tape, with the value of `node` and none of its history."""
-    leaf = TapeLeaf(MARK, (detach_node(node),), (), node.shape, node.dtype)
-    leaf.flags, leaf.value, leaf.owner = TAPED, node.value, weakref.ref(handle)
+    """A new leaf of the tape, with the value of `node`. `backward` does not look behind it."""
+    if tracing.scope:
+        leaf = TapeLeaf(MARK, (node,), (), node.shape, node.dtype)
+    elif node.value is None or is_shared(node):
+        leaf = TapeLeaf(MARK, (detach_node(node),), (), node.shape, node.dtype)
+    else:  # the only holder of its array, so that a step can update that in place
+        leaf = TapeLeaf(DATA, (), (), node.shape, node.dtype)
+        leaf.device, leaf.pending_cost = node.device, node.pending_cost
+    leaf.flags = leaf.flags & (ABSTRACT | TRACED) | TAPED
+    leaf.value, leaf.owner = node.value, weakref.ref(original(handle))
     return leaf
+
+
+def strip_leaves(node: Node) -> Node:
+    """The value that `on_tape` was given in a trace."""
+    while type(node) is TapeLeaf and node.inputs:
+        node = node.inputs[0]
+    return node
 
 
 def detach_node(node: Node) -> Node:

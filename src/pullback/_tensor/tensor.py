@@ -17,7 +17,7 @@ from pullback._support.pickling import pickles_as
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
 from pullback._tensor.parts import Lens, link
 from pullback._tensor.placement import move_node, parse_device
-from pullback._tensor.scope import Handle, Scope, current, detach_node, read, tracing
+from pullback._tensor.scope import Handle, Scope, current, detach_node, find_tape, read, tracing
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.unread import note_unread
 
@@ -63,7 +63,16 @@ class Tensor(Handle):
     """
 
     # With slots, assigning an unknown attribute raises. Each subclass needs `__slots__ = ()`.
-    __slots__ = ("_carries", "_classes", "_frozen", "_owner", "_payload", "_tags", "_total", "grad")
+    __slots__ = (
+        "_carries",
+        "_classes",
+        "_frozen",
+        "_grad",
+        "_owner",
+        "_payload",
+        "_tags",
+        "_total",
+    )
     _frozen: bool  # whether it is a parameter that is not to be trained
     _owner: Any  # of a gradient: a weak reference to its primal; see `_tracing/owners.py`
     _carries: Tensor | None  # the tensor that it starts as, in a loop's carry
@@ -71,7 +80,7 @@ class Tensor(Handle):
     _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
     _payload: Tensor  # of a structured tensor: its stored elements; no user holds this handle
     _classes: tuple[int, ...]  # of a structured tensor: the class of each axis
-    grad: Tensor | None  # what `backward` has added up for it
+    _grad: Tensor | None  # its `grad` outside all traces
 
     _is_structured: ClassVar[bool] = False  # whether it has a `_payload` and `_classes`
     _optional: ClassVar[bool] = False  # whether older files lack it, so that it starts at zero
@@ -171,6 +180,8 @@ class Tensor(Handle):
     at: Indexer
     repeat: ClassVar[Method]
     requires_grad_: ClassVar[Method]
+    retain_grad: ClassVar[Callable[[Any], None]]
+    register_hook: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., None]]
     item: ClassVar[Callable[[Any], Any]]
     tolist: ClassVar[Callable[[Any], Any]]
@@ -264,7 +275,24 @@ class Tensor(Handle):
     @property
     def requires_grad(self) -> bool:
         """Whether `backward` can reach it."""
+        if (scope := tracing.scope) and scope.tape:
+            scope.tape.is_used = True
         return bool(peek(self).flags & TAPED)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `backward` has added up for it."""
+        if tracing.scope and (tape := find_tape()):
+            found: Tensor | None = tape.get_grad(self)
+            return found
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if tracing.scope and (tape := find_tape()):
+            tape.set_grad(self, gradient)
+        else:
+            self._grad = gradient
 
     def detach(self) -> Tensor:
         """The same value, with no derivative."""
@@ -302,14 +330,14 @@ _new = object.__new__
 def blank(kind: type[Tensor]) -> Tensor:
     """A handle with no node yet."""
     x = _new(kind)
-    x._scope = x._original = x._taped = x._link = x._strays = x._owner = x._carries = x.grad = None
+    x._scope = x._original = x._taped = x._link = x._strays = x._owner = x._carries = x._grad = None
     x._timeless = x._frozen = False
     return x
 
 
 def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     x = _new(kind)  # as in `blank`: every operation comes here, and a call would cost it 3%
-    x._original = x._taped = x._link = x._strays = x._owner = x._carries = x.grad = None
+    x._original = x._taped = x._link = x._strays = x._owner = x._carries = x._grad = None
     x._timeless = x._frozen = False
     x._node = node
     x._scope = scope = tracing.scope

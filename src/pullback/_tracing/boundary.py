@@ -22,12 +22,21 @@ from pullback._support.options import options
 from pullback._tensor.conversion import node_of
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.parts import note_read, note_stray_write
-from pullback._tensor.scope import Scope, assign, identity, pin_to_device, read, tracing
+from pullback._tensor.scope import (
+    Scope,
+    assign,
+    identity,
+    pin_to_device,
+    read,
+    strip_leaves,
+    tracing,
+)
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, count_leaves, is_array, rebuild
 from pullback._tracing.owners import find_routes, lend_owner, set_owners
+from pullback._tracing.traced_tape import TracedTape
 
 _MISSING = object()
 Slot = tuple[Stateful, str]
@@ -51,6 +60,9 @@ class Trace:
     `sources` are the handles that the inputs stand for, or None where they stand for none.
     If `concrete`, Python can see values, and the inputs marked `varied` have derivatives.
     The `assumed` tensors are captured with the given types, even if they can no longer be read.
+    With `takes_tape`, an outermost trace may use the tape. Then `tape` says what a call does to it,
+    and adds inputs after the `inputs`, and outputs at the end; see `traced_tape.py`.
+    With `lifts_numbers`, Python's numbers are captured as tensors are.
     """
 
     def __init__(
@@ -65,22 +77,39 @@ class Trace:
         is_result: Callable[[Any], bool] = is_array,
         assumed: Sequence[tuple[Tensor, Type]] = (),
         ties: Ties = (),
+        takes_tape: bool = False,
+        lifts_numbers: bool = False,
     ) -> None:
-        self.source, self._since = here(), serial()
+        self.source, self._since, sources = here(), serial(), list(sources)
+
+        def add_input(source: Tensor, like: Node) -> Tensor:
+            firsts.append(scope.fresh_for(source, like))
+            sources.append(source)
+            handles.append(handle := _stand_in(scope, firsts[-1], source))
+            handle._scope = scope
+            return handle
+
         with Scope(name, concrete) as scope:
+            scope.can_inline = takes_tape
+            scope.tape = tape = (
+                TracedTape(scope, add_input) if takes_tape and not scope.parent else None
+            )
             try:
                 for handle, type_ in assumed:
                     scope.capture(handle, placeholder(*type_))
-                firsts = list(map(scope.fresh, inputs, varied or [False] * len(inputs)))
+                firsts = list(
+                    map(scope.fresh_for, sources, inputs, varied or [False] * len(inputs))
+                )
                 handles = [_stand_in(scope, *pair) for pair in zip(firsts, sources, strict=True)]
                 copies: list[Stateful] = []
-                given = list(map(handles.__getitem__, ties)) or handles
+                given = list(map(handles.__getitem__, ties or range(len(handles))))
                 arguments = _rebuild_each(structures, given, copies)
                 scope.young.clear()
                 filled = _snapshot_containers(copies)
                 result = FlatTree(f(*arguments), _or_size(is_result))
                 outputs = list(map(node_of, result.leaves))
                 settings = self._note_settings(scope, copies, filled)
+                settings += tape.collect_grads(result.leaves) if tape else []
                 _refuse_strays(handles)
             finally:
                 # Leave the scope here, with no call: Ctrl-C can strike at any call, even
@@ -88,11 +117,17 @@ class Trace:
                 tracing.scope, tracing.no_grad = scope.parent, scope.outer_no_grad
                 used = list(scope.used.values())
                 _restore(used)
+                if tape:
+                    tape.restore()
         self.structure, self.count = result.structure, len(outputs)
         self.routes = find_routes(result.leaves, handles)
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
+        self._lifts_numbers = lifts_numbers or scope.abstract() is None
+        self._seal = tape.seal if tape else list
         self.device = common(self._close(scope, firsts, handles, sources, outputs, settings), name)
+        self.tape = tape.finish(sources, self.seen) if tape and tape.is_used else None
+        del self._seal
         scope.forget()
 
     def _note_settings(
@@ -130,38 +165,36 @@ class Trace:
         self.seen = [cell.handle for cell in cells]  # even where an argument stood in for one
         # A write counts even if it changes nothing, since with other aliases it might.
         writes = {
-            i: handle._node
+            i: node
             for i, handle in enumerate(handles)
-            if handle._node is not firsts[i] or identity(handle) in scope.latest
+            if (node := strip_leaves(handle._node)) is not firsts[i]
+            or identity(handle) in scope.latest
         }
         # A write to an argument also shows in the cell of its source, and is only made once.
         unpassed = scope.latest.keys() - passed
         rebound = [cell for cell in cells if identity(cell.handle) in unpassed]
         boundary = {*firsts, *(cell.first for cell in cells)}
-        order = find_needed(
-            [*outputs, *writes.values(), *(c._node for c in rebound), *settings],
-            boundary.__contains__,
-            self._since,
-        )
+        written = [*writes.values(), *(strip_leaves(cell._node) for cell in rebound)]
+        results = self._seal([*outputs, *written, *settings])
+        order = find_needed(results, boundary.__contains__, self._since)
+        self.written = list(writes)
         reached = {*order, *(cell.first for cell in rebound)}
         for cell in cells:
             if cell.first in reached:
                 if identity(cell.handle) in unpassed:
-                    writes[len(inputs)] = cell._node
+                    self.written.append(len(inputs))
                 inputs.append(cell.first)
                 self.captured.append(cell.handle)
         self.closure = list(self.captured)  # the rest of `captured` is data made by the function
-        is_eager = scope.abstract() is None
         exponents = {x.inputs[1] for x in order if x.op is power and is_root_or_square(x)}
         for node in order:
             # Programs hold no data. One that is traced at every call leaves out numbers too,
             # so that it stays the same program when they change.
             is_number = node.op is CONSTANT and node.value is not None and node not in exponents
-            if node.op is DATA or (is_eager and is_number):
+            if node.op is DATA or (self._lifts_numbers and is_number):
                 inputs.append(node)
                 self.captured.append(make_timeless(node))
-        self.written = list(writes)
-        self.program = Program.of(inputs, [*outputs, *writes.values(), *settings], order)
+        self.program = Program.of(inputs, results, order)
         return {node.device for node in order}
 
     def read_captured(self) -> list[Node]:

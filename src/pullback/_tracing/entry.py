@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.node import ABSTRACT, DATA, Node, data, placeholder, walk
+from pullback._ir.node import ABSTRACT, DATA, SPENT, TAPED, Node, data, placeholder, walk
 from pullback._ir.program import Program, memoize_on_program, number_outputs
 from pullback._ir.sizes import Sizes
-from pullback._primitives.higher_order import call, inline_calls, may_fail
+from pullback._primitives.higher_order import call, find_active_outputs, inline_calls, may_fail
 from pullback._runtime.execute import Executable, executable, protection
 from pullback._runtime.transaction import Reuse, Transaction
 from pullback._support import memory
@@ -24,7 +24,7 @@ from pullback._tensor.scope import assign, identity, read, tracing
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tape import call_on_tape
 from pullback._tensor.tensor import Tally, Tensor, peek, wrap
-from pullback._tensor.trees import LEAF, Static, TreeDef
+from pullback._tensor.trees import LEAF, FlatTree, Static, TreeDef, is_array
 from pullback._tracing.boundary import Slot, Trace
 from pullback._tracing.guards import Guards
 from pullback._tracing.owners import set_owners, sole_primal
@@ -38,8 +38,12 @@ def state_pairs(trace: Trace) -> Reuse:
 
 
 class Entry:
-    def __init__(self, trace: Trace, sources: list[Any], slots: list[Slot], guards: Guards) -> None:
+    def __init__(
+        self, trace: Trace, sources: list[Any], slots: list[Slot], guards: Guards, jitted: bool
+    ) -> None:
+        """Unless it is `jitted`, its program is only compiled if it is large."""
         self.trace, self.guards, self.is_current = trace, guards, guards.hold
+        self._jitted, self._tape_state = jitted, trace.tape and trace.tape.describe(sources)
         self.sizes: Sizes = {}
         self.modules = [module for module, _ in trace.used]
         self._free = {(id(module), name) for module, name in slots}
@@ -52,7 +56,7 @@ class Entry:
         self.waits = any(at < trace.count for _, at in updates(trace.program))
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
-        self.gives_tensor = trace.structure == TreeDef(LEAF) and not trace.settings
+        self.gives_tensor = trace.structure == TreeDef(LEAF) and not (trace.settings or trace.tape)
         self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
         self._is_plain &= not trace.routes or self.primal is not None
@@ -73,8 +77,8 @@ class Entry:
     def is_same_as(self, other: "Entry") -> bool:
         ours, theirs, numbers = self.trace, other.trace, dict[Any, int]()
         return (
-            (ours.structure, ours.written, ours.settings)
-            == (theirs.structure, theirs.written, theirs.settings)
+            (ours.structure, ours.written, ours.settings, ours.tape)
+            == (theirs.structure, theirs.written, theirs.settings, theirs.tape)
             and list(map(_describe_input, ours.captured))
             == list(map(_describe_input, theirs.captured))
             and number_outputs(self._program, numbers) == number_outputs(other._program, numbers)
@@ -89,7 +93,9 @@ class Entry:
 
     def _aliases(self, sources: list[Any]) -> list[int] | None:
         """Which tensors are the same one. That only matters if something is written."""
-        if not self.trace.written:
+        if tape := self.trace.tape:
+            sources = sources + tape.find_grads(sources)
+        elif not self.trace.written:
             return None
         captured, passed = self._captured, dict[int, int]()
         for x in sources:  # an optimiser checks whose gradients it is given, but only when traced
@@ -106,22 +112,33 @@ class Entry:
             if any(map(operator.ne, self._conditions(), self.conditions)):
                 return False
             self.epoch, self.run, self.plain = epoch, None, None
+        if (tape := self.trace.tape) and (
+            tracing.scope
+            or tape.describe(sources) != self._tape_state
+            or not tape.fits_grads(sources)
+        ):
+            return False
         return (
             self.aliases is None or self.aliases == self._aliases(sources)
         ) and self.is_current()
 
     def __call__(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
         trace, dtypes = self.trace, self.dtypes
+        if trace.tape and (grads := trace.tape.find_grads(sources)):
+            nodes += map(read, grads)
+            sources = sources + grads
         nodes += map(read, trace.captured)
-        if tracing.scope or self.waits or not _ready(nodes):
+        if tracing.scope or self.waits or not _ready(trace.program, nodes):
             return self._call_lazily(nodes, sources, modules)
         found = {node.device for node in nodes}
         device = (found.pop() if len(found) == 1 else common(found, "jit")) or trace.device
         device = device or options.device
         if (run := self.run) is None or device is not self.device:
             self.run, self.plain, self.device = None, None, device
-            self._protection = protection(trace.program, self.reuse, True, self.sizes, device)
-            run = self.run = executable(trace.program, self.reuse, True, self.sizes, device)
+            self._protection = protection(
+                *(request := (trace.program, self.reuse, self._jitted, self.sizes, device))
+            )
+            run = self.run = executable(*request)
             self.plain = run if self._is_plain else None
         if self.reuse:
             arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
@@ -130,14 +147,28 @@ class Entry:
         if self.gives_tensor:
             result = wrap(data(arrays[0], dtypes[0], trace.source, device))
             return set_owners([result], trace.routes, sources)[0] if trace.routes else result
-        settings = range(trace.count + len(trace.written), len(arrays))
-        trace.set_attributes(
-            [data(arrays[at], dtypes[at], trace.source, device) for at in settings], modules
-        )
-        return trace.result(
-            [data(arrays[at], dtypes[at], trace.source, device) for at in range(trace.count)],
-            sources,
-        )
+        source, count, rest = trace.source, trace.count, trace.count + len(trace.written)
+        outputs = [data(arrays[at], dtypes[at], source, device) for at in range(count)]
+        outputs += [nodes[index] for index in trace.written]
+        outputs += [data(arrays[at], dtypes[at], source, device) for at in range(rest, len(arrays))]
+        trace.set_attributes(outputs[rest:], modules)
+        return self._finish(outputs, sources)
+
+    def _finish(self, outputs: list[Node], sources: list[Any]) -> Any:
+        """Give the result, once all writes are made, and do to the tape what the function did."""
+        result = (trace := self.trace).result(outputs, sources)
+        if tape := trace.tape:
+            for at in tape.spent:
+                if (node := self._find_output(at, outputs, sources)).flags & TAPED == 0:
+                    node.flags |= SPENT
+            tape.apply(outputs, sources, FlatTree(result, is_array).leaves if tape.results else ())
+        return result
+
+    def _find_output(self, at: int, outputs: list[Node], sources: list[Any]) -> Node:
+        if 0 <= (number := at - self.trace.count) < len(self.trace.written):
+            handle = [*sources, *self.trace.captured][self.trace.written[number]]
+            return outputs[at] if handle is None else peek(handle)
+        return outputs[at]
 
     def _call_lazily(self, nodes: list[Node], sources: list[Any], modules: list[Stateful]) -> Any:
         trace = self.trace
@@ -145,7 +176,7 @@ class Entry:
             note_use(module)
         symbolic = any(node.flags & ABSTRACT for node in nodes)
         program = with_new_names(self._program) if symbolic else self._program
-        outputs, handles = call_on_tape(program, nodes, jitted=True), [*sources, *trace.captured]
+        outputs, handles = call_on_tape(program, nodes, self._jitted), [*sources, *trace.captured]
         only_counts = all(isinstance(handles[index], Tally) for index in trace.written)
         start, count = trace.count, len(trace.written)
         if (
@@ -155,7 +186,7 @@ class Entry:
         ):
             outputs[start : start + count] = call(apart[0], [nodes[index] for index in apart[1]])
         trace.write_back(outputs, sources, modules)
-        return trace.result(outputs, sources)
+        return self._finish(outputs, sources)
 
     def _run_in_place(
         self, run: Executable, nodes: list[Node], handles: list[Any], device: str
@@ -215,14 +246,17 @@ def _describe_input(x: Tensor) -> Any:
     return np.asarray(x._node.value).tobytes() if x._timeless else id(x)
 
 
-def _ready(nodes: list[Node]) -> bool:
-    """Evaluate `nodes` and return True, unless one of them is on the tape."""
-    pending = False
+def _ready(program: Program, nodes: list[Node]) -> bool:
+    """Evaluate `nodes` and return True, unless the tape has to go on through `program`."""
+    pending = flags = 0
     for node in nodes:
-        if node.flags:
-            return False
+        flags |= node.flags
         if node.value is None:
             pending = True
+    if flags & ~(TAPED | SPENT):
+        return False
+    if flags and any(find_active_outputs(program, tuple([x.flags != 0 for x in nodes]))):
+        return False
     if pending:
         evaluate(nodes)
     return True

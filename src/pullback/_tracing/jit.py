@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -15,7 +16,7 @@ from pullback._support.cache import Cache
 from pullback._support.devices import GPUS
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.scope import read, tracing
+from pullback._tensor.scope import NeedsTape, read, tracing
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
 from pullback._tracing.boundary import (
@@ -30,7 +31,7 @@ from pullback._tracing.boundary import (
 )
 from pullback._tracing.dynamic_shapes import Family
 from pullback._tracing.entry import Entry
-from pullback._tracing.guards import is_constant
+from pullback._tracing.guards import Guards, is_constant
 from pullback._tracing.mutations import (
     Mutated,
     apply_mutations,
@@ -55,6 +56,7 @@ class Jitted:
         self._f = f
         self._slots: list[Slot] = []
         self._changes = Changes(f)
+        self._uses_tape = False
         self._forget()
 
     def _forget(self) -> None:
@@ -97,6 +99,8 @@ class Jitted:
     def _call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], types: list[Any] | None = None
     ) -> Any:
+        if self._uses_tape and tracing.scope:  # the tape belongs to the outermost trace
+            return self._f(*args, **kwargs)
         slots = self._slots
         flat = FlatTree((args, kwargs, get_slots(slots)), is_array_like)
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
@@ -108,9 +112,10 @@ class Jitted:
         if entry is None:
             if variants and self._drop_if_stale(variants[0]):
                 return self._call(args, kwargs, types)
-            with memory.collector_paused():
+            with memory.collector_paused(), suppress(NeedsTape):
                 entry = self._entry(flat, ties, nodes, sources)
-            if self._learn_slots(entry):
+            self._uses_tape |= entry is None
+            if entry is None or self._learn_slots(entry):
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
         if types is not None and not slots:
@@ -158,9 +163,30 @@ class Jitted:
 
         self._changes.note_arguments(structure)
         reads = Reads(self._f, structure)
-        trace = Trace(self._name, run, [structure], nodes, sources, ties=ties)
+        trace = Trace(self._name, run, [structure], nodes, sources, ties=ties, takes_tape=True)
         profiling.count("traces")
-        return Entry(trace, sources, slots, reads.guard(trace.program))
+        return Entry(trace, sources, slots, reads.guard(trace.program), True)
+
+
+class Replayed(Jitted):
+    """`jit` for the library's own use, in place of the lazy operations that `f` would make.
+
+    Python's numbers are inputs, so a changed setting costs a trace but no compilation. Unless it
+    `compiles`, only a large program is compiled. It gives nothing, and only writes to tensors.
+    """
+
+    def __init__(self, f: Callable[..., None], compiles: bool) -> None:
+        super().__init__(f)
+        self._compiles = compiles
+
+    def _trace(
+        self, structure: TreeDef, ties: Ties, sources: list[Any], nodes: list[Node]
+    ) -> Entry:
+        def run(arguments: Any) -> None:
+            self._f(*arguments[0])
+
+        trace = Trace(self._name, run, [structure], nodes, sources, ties=ties, lifts_numbers=True)
+        return Entry(trace, sources, [], Guards(()), self._compiles)
 
 
 def jit(f: F, /) -> F:
@@ -169,6 +195,7 @@ def jit(f: F, /) -> F:
     Tensors that `f` closes over are read afresh at each call, and those that it assigns to
     have their new values afterwards. Arguments that are not arrays are constants. If a variable,
     container, attribute or NumPy array that `f` read has changed, it is traced again.
+    A training step may call `zero_grad()`, `backward()` and `step()` as it does without `jit`.
 
     >>> total = pb.zeros(2)
     >>> @pb.jit

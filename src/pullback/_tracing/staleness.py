@@ -4,6 +4,7 @@ import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
+from itertools import chain
 from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,9 +12,11 @@ from weakref import WeakValueDictionary
 from pullback._ir.program import Program
 from pullback._ir.source import here, warn
 from pullback._primitives.opaque import Opaque
+from pullback._tensor import hooks
+from pullback._tensor.autocast import precision
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import STATIC, Static, TreeDef, ends, find_contents
-from pullback._tracing.guards import CONTENTS, ELEMENTS, MISSING, Guard, Guards
+from pullback._tracing.guards import ATTRIBUTE, CONTENTS, ELEMENTS, MISSING, Guard, Guards
 from pullback._tracing.reach import Search
 
 CHANGES_BEFORE_WARNING = 8
@@ -42,6 +45,8 @@ class Reads:
 
         keywords = dict(zip(named.names(), map(look_up, named.children), strict=True))
         search.call(self._f, tuple(map(look_up, positional.children)), keywords, "an argument")
+        for hook in chain(*hooks.of_leaves.values()):  # `backward` calls these
+            search.call(hook, label="a hook")
         return search.run().guards
 
     def guard(self, program: Program) -> Guards:
@@ -62,7 +67,7 @@ class Reads:
             _moving[place] = after[place] = shared
         for guard in after.values():
             _warn_if_slow(guard)
-        return Guards(after.values())
+        return Guards([*after.values(), Guard(ATTRIBUTE, precision, "name", "autocast")])
 
 
 def _warn_if_slow(guard: Guard) -> None:

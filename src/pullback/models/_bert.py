@@ -60,7 +60,7 @@ class Bert(nn.Module):
         """The last hidden state: `(batch, length, width)`."""
         batch = batch_of(tokens)
         mask = mask_for(batch, attention_mask)
-        types = 0 if token_type_ids is None else batch_of(token_type_ids, "token_type_ids")
+        types: Any = 0 if token_type_ids is None else batch_of(token_type_ids, "token_type_ids")
         x = self.embed_tokens(batch) + self.embed_types(types)
         x = dropout(
             self, self.norm(x + self.embed_positions(self._positions(batch))), self._dropout

@@ -10,7 +10,7 @@ from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
 from pullback.nn._module import Module
-from pullback.nn._operands import deliver, floats, parameter, weighted
+from pullback.nn._operands import deliver, floats, parameter, precise_floats, weighted
 from pullback.nn._wrapper import Wrapper
 
 
@@ -197,20 +197,20 @@ def softmax(x: Any, /, axis: int = -1) -> Tensor:
     >>> nn.softmax(pb.asarray([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
-    (x,), dtype = floats("softmax", x)
+    (x,), dtype = precise_floats("softmax", x)
     return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
 def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    (x,), dtype = floats("log_softmax", x)
+    (x,), dtype = precise_floats("log_softmax", x)
     axis = axis_of("log_softmax", axis, x.shape)
     return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
 def softmin(x: Any, /, axis: int = -1) -> Tensor:
     """`softmax(-x)`."""
-    (x,), dtype = floats("softmin", x)
+    (x,), dtype = precise_floats("softmin", x)
     return pb.astype(softmax(-x, axis), dtype)
 
 

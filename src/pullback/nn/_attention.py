@@ -11,6 +11,7 @@ from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.fallback import matmul_no_nan
 from pullback._primitives.views import broadcast, iota
 from pullback._support.dtypes import KIND, DType
+from pullback._tensor.autocast import lower_type
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -46,6 +47,7 @@ def scaled_dot_product_attention(
     [[2.0], [3.0]]
     """
     (q, k, v), dtype = floats(_NAME, query, key, value)
+    dtype = lower_type(dtype)
     _check_shapes(q, k, v, enable_gqa)
     check_fraction(_NAME, "dropout_p", dropout_p)
     if enable_gqa:

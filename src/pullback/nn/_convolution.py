@@ -12,6 +12,7 @@ from pullback._primitives.convolution import convolve, convolve_transpose
 from pullback._primitives.views import move_axis, reshape
 from pullback._primitives.windows import Slide
 from pullback._support.dtypes import accumulator_type
+from pullback._tensor.autocast import lower_type
 from pullback._tensor.conversion import promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._linear import start_uniform
@@ -33,7 +34,7 @@ def _operands(name: str, d: int, groups: int, inputs: int, *given: Any) -> list[
         raise ValueError(f"{name}: {shapes}, which takes {channels[inputs]} channels")
     if bias and bias[0].shape != (channels[1 - inputs],):
         raise ValueError(f"{name}: the bias {bias[0].shape} does not fit the weight {weight.shape}")
-    return [x, weight, *bias]
+    return [cast(x, lower_type(x.dtype)), cast(weight, lower_type(x.dtype)), *bias]
 
 
 def _by_group(name: str, x: Node, weight: Node, groups: int) -> tuple[Node, Node]:

@@ -7,7 +7,7 @@ import pullback as pb
 from pullback._array.arguments import require
 from pullback._tensor.tensor import Tensor
 from pullback.nn._losses import reduced
-from pullback.nn._operands import below, floats, integers
+from pullback.nn._operands import below, integers, precise_floats
 from pullback.nn._wrapper import Wrapper
 
 _NAME = "ctc_loss"
@@ -29,7 +29,7 @@ def ctc_loss(
     length. A target that cannot be aligned costs infinity, or with `zero_infinity` 0, and has
     the gradient 0.
     """
-    (x,), dtype = floats(_NAME, log_probs)
+    (x,), dtype = precise_floats(_NAME, log_probs)
     given = (targets, input_lengths, target_lengths)
     targets, times, lengths = (integers(_NAME, "targets and lengths", one) for one in given)
     if alone := x.ndim == 2:

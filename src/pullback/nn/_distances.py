@@ -14,13 +14,13 @@ from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid
 from pullback.nn._losses import reduced
 from pullback.nn._normalization import normalize
-from pullback.nn._operands import check_paired, floats, weighted
+from pullback.nn._operands import check_paired, precise_floats, weighted
 from pullback.nn._wrapper import Wrapper
 
 
 def _compared(operation: str, *operands: Any) -> tuple[list[Tensor], DType]:
     """Operands that belong together element by element."""
-    tensors, dtype = floats(operation, *operands)
+    tensors, dtype = precise_floats(operation, *operands)
     check_paired(operation, *(x.shape for x in tensors))
     return tensors, dtype
 
@@ -82,7 +82,7 @@ def gaussian_nll_loss(
     It counts as at least `eps`, and a negative one raises. `full` adds the constant term.
     """
     name = "gaussian_nll_loss"
-    (x, target, var), dtype = floats(name, input, target, var)
+    (x, target, var), dtype = precise_floats(name, input, target, var)
     if var.ndim and var.shape == x.shape[:-1]:
         var = var[..., None]
     if var.ndim not in (0, x.ndim) or broadcast_shapes(name, x.shape, var.shape) != x.shape:
@@ -119,7 +119,7 @@ def poisson_nll_loss(
 
 def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
-    pair, dtype = floats("cosine_similarity", x1, x2)
+    pair, dtype = precise_floats("cosine_similarity", x1, x2)
     shape = broadcast_shapes("cosine_similarity", *(x.shape for x in pair))
     a, b = (normalize(pb.broadcast_to(x, shape), 2, axis, eps) for x in pair)
     return pb.astype(pb.sum(a * b, axis=axis), dtype)
@@ -129,7 +129,7 @@ def pairwise_distance(
     x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False
 ) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
-    (a, b), dtype = floats("pairwise_distance", x1, x2)
+    (a, b), dtype = precise_floats("pairwise_distance", x1, x2)
     return pb.astype(pb.linalg.vector_norm(a - b + eps, axis=-1, keepdims=keepdims, ord=p), dtype)
 
 
@@ -138,7 +138,7 @@ def cosine_embedding_loss(
 ) -> Tensor:
     """`1 - cos` of two vectors where `target` is 1, and `max(0, cos - margin)` where it is -1."""
     name = "cosine_embedding_loss"
-    (a, b), dtype = floats(name, input1, input2)
+    (a, b), dtype = precise_floats(name, input1, input2)
     if (target := pb.asarray(target)).ndim > 1 or not a.ndim == b.ndim == target.ndim + 1:
         raise ValueError(
             f"{name}: inputs {a.shape} and {b.shape} do not fit a target {target.shape}"

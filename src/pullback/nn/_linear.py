@@ -3,8 +3,13 @@
 from typing import Any
 
 import pullback as pb
-from pullback._support.dtypes import HALF
-from pullback._tensor.tensor import Tensor
+from pullback._array.products import multiply_rows
+from pullback._primitives.arithmetic import add, cast
+from pullback._primitives.views import broadcast, permute
+from pullback._support.dtypes import HALF, accumulator_type
+from pullback._tensor.autocast import lower_type
+from pullback._tensor.conversion import promote_operands
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
 from pullback.nn._module import Module
 from pullback.nn._operands import floats, parameter
@@ -12,20 +17,20 @@ from pullback.nn._operands import floats, parameter
 
 def linear(x: Any, /, weight: Any, bias: Any = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(out_features, in_features)`."""
-    x, weight = pb.asarray(x), pb.asarray(weight)
-    if weight.ndim not in (1, 2) or x.shape[-1:] != weight.shape[-1:]:
+    a, b, *added = promote_operands(*((x, weight) if bias is None else (x, weight, bias)))
+    if b.ndim not in (1, 2) or a.shape[-1:] != b.shape[-1:]:
         raise ValueError(
-            f"linear: the input {x.shape} does not fit the weight {weight.shape}, "
+            f"linear: the input {a.shape} does not fit the weight {b.shape}, "
             "which is (out_features, in_features)"
         )
-    if bias is None:
-        return pb.matmul(x, weight.T)
-    bias = pb.asarray(bias)
-    if bias.shape not in ((), weight.shape[:-1]):
-        raise ValueError(f"linear: the bias {bias.shape} does not fit the weight {weight.shape}")
-    if (dtype := pb.result_type(x, weight, bias)) in HALF:  # round once, after adding the bias
-        return pb.astype(pb.astype(x, pb.float32) @ weight.T + bias, dtype)
-    return pb.add(x @ weight.T, bias)
+    if added and added[0].shape not in ((), b.shape[:-1]):
+        raise ValueError(f"linear: the bias {added[0].shape} does not fit the weight {b.shape}")
+    dtype = lower_type(a.dtype)
+    wide = accumulator_type(dtype) if added and dtype in HALF else dtype  # round after the bias
+    if a.dtype is not dtype or wide is not dtype:
+        a, b = (cast(cast(operand, dtype), wide) for operand in (a, b))
+    y = multiply_rows(a, permute(b, (1, 0)) if b.ndim == 2 else b)
+    return wrap(cast(add(y, broadcast(cast(added[0], wide), y.shape)), dtype) if added else y)
 
 
 def start_uniform(fan_in: int, *parameters: Tensor | None) -> None:

@@ -11,7 +11,7 @@ from pullback._support.dtypes import KIND, DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import log_softmax, logsigmoid
-from pullback.nn._operands import below, check_fraction, check_paired, floats, weighted
+from pullback.nn._operands import below, check_fraction, check_paired, precise_floats, weighted
 from pullback.nn._wrapper import Wrapper
 
 
@@ -50,7 +50,9 @@ def cross_entropy(
     check_fraction("cross_entropy", "label_smoothing", label_smoothing)
     target = pb.asarray(target)
     indexed = KIND[target.dtype] in "iu"
-    (x, weight, shares), dtype = floats("cross_entropy", input, weight, None if indexed else target)
+    (x, weight, shares), dtype = precise_floats(
+        "cross_entropy", input, weight, None if indexed else target
+    )
     axis, weight = _class_axis("cross_entropy", x, target, weight, indexed)
 
     def against(shares: Any) -> Tensor:
@@ -81,7 +83,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """`cross_entropy` with class indices, for an `input` that holds log-probabilities already."""
-    (x, weight), dtype = floats("nll_loss", input, weight)
+    (x, weight), dtype = precise_floats("nll_loss", input, weight)
     target = pb.asarray(target)
     axis, weight = _class_axis("nll_loss", x, target, weight, True)
     labels, mass, counts = _labelled(x, target, weight, axis, ignore_index)
@@ -136,7 +138,7 @@ def _mask_labels(x: Tensor, labels: Tensor, axis: int) -> Tensor:
 
 
 def _binary(operation: str, *operands: Any) -> tuple[list[Any], DType]:
-    (x, target, *weights), dtype = floats(operation, *operands)
+    (x, target, *weights), dtype = precise_floats(operation, *operands)
     if x.shape != target.shape:
         raise ValueError(f"{operation}: the input is {x.shape}, but the target is {target.shape}")
     for weight in weights:
@@ -182,7 +184,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     of axis 0. With `log_target`, the target holds log-probabilities too.
     """
     check_choice("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
-    (x, target), dtype = floats("kl_div", input, target)
+    (x, target), dtype = precise_floats("kl_div", input, target)
     check_paired("kl_div", x.shape, target.shape)
     shares, logs = (pb.exp(target), target) if log_target else (target, pb.log(target))
     losses = pb.where(shares == 0, 0, shares * (logs - x))

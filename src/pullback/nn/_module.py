@@ -6,13 +6,14 @@ import reprlib
 import textwrap
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 import pullback as pb
 from pullback import tree
 from pullback._support.dtypes import INEXACT, KIND, accumulator_type, canonical
+from pullback._tensor.hooks import RemovableHandle
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import link
 from pullback._tensor.placement import parse_device
@@ -20,6 +21,7 @@ from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.tensor import DETACHED, Tensor
 from pullback._tensor.trees import FlatTree
+from pullback.nn._hooks import Hooks, add_hook, run_hooks
 from pullback.nn._state import IncompatibleKeys, load
 from pullback.nn._summary import table
 
@@ -29,6 +31,19 @@ class _Switching(threading.local):
 
 
 _switching = _Switching()
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _HasForward(Protocol[P, R_co]):
+    """Tells type checkers that calling a module has the type of its `forward`."""
+
+    _hooks: Hooks
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 
 class Module(Stateful):
@@ -49,6 +64,7 @@ class Module(Stateful):
     training: bool
     _shown_settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
     _has_wide_buffers: ClassVar[bool] = False  # they accumulate, so `to` keeps them from half types
+    _hooks: Hooks = ()
     _unsaved_buffers: frozenset[str] = frozenset()  # these stay out of the state dict
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -59,12 +75,40 @@ class Module(Stateful):
     def __init__(self) -> None:
         pass  # so that a subclass without its own refuses arguments
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if hooks := self._hooks:
+            return cast(R, run_hooks(hooks, self, args, kwargs))
         return self.forward(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What calling the module computes. Subclasses define it."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after each call. A result replaces the output.
+
+        `with_kwargs` puts the keyword arguments after `args`, and `prepend` runs it before the
+        other hooks. The result's `remove()` ends the calls. Under `jit` a hook runs while the
+        function is traced, as `forward` does, so return what it collects from that function.
+
+        >>> layer, seen = nn.ReLU(), []
+        >>> with layer.register_forward_hook(lambda module, args, y: seen.append(y.tolist())):
+        ...     _ = layer(pb.asarray([-1.0, 2.0]))
+        >>> seen
+        [[0.0, 2.0]]
+        """
+        return add_hook(self, hook, True, prepend, with_kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each call. A result replaces the arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, whose result is such a pair.
+        """
+        return add_hook(self, hook, False, prepend, with_kwargs)
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this module, and call `train` on those inside it."""
@@ -248,7 +292,7 @@ class Module(Stateful):
             f"({_dotted((name, *path))}): {_shown(leaf)}"
             for name, value in attributes(self).items()
             for path, leaf in tree.leaves_with_path(value, _is_module)
-            if callable(leaf)
+            if callable(leaf) and name != "_hooks"
         ]
         inside = self.extra_repr()
         if lines:

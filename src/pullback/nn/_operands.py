@@ -10,6 +10,7 @@ from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast, mul_no_nan
 from pullback._primitives.indexing import check_index
 from pullback._support.dtypes import INEXACT, KIND, DType, accumulator_type
+from pullback._tensor.autocast import raise_type
 from pullback._tensor.conversion import promote_operands
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
@@ -22,6 +23,12 @@ def floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
     dtype = check_kind(operation, nodes[0], "f").dtype
     wide = (wrap(cast(node, accumulator_type(dtype))) for node in nodes)
     return [None if x is None else next(wide) for x in operands], dtype
+
+
+def precise_floats(operation: str, *operands: Any) -> tuple[list[Any], DType]:
+    """`floats`, for an operation that gives at least float32 under `autocast`."""
+    tensors, dtype = floats(operation, *operands)
+    return tensors, raise_type(dtype)
 
 
 def check_paired(operation: str, *shapes: Shape) -> None:

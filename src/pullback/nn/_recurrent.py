@@ -79,7 +79,8 @@ class _Recurrent(Module):
 
         def step(state: State, given: Tensor) -> State:
             h, *rest = self._next(given, linear(state[0], w_hh, b_hh), state)
-            return (h if w_hr is None else linear(h, w_hr), *rest)
+            new = h if w_hr is None else linear(h, w_hr), *rest
+            return tuple(pb.astype(part, state[0].dtype) for part in new)  # as under `autocast`
 
         return linear(x, w_ih, b_ih), step
 

@@ -29,9 +29,6 @@ class Model(nn.Module):
     def output_names(self) -> list[str]:
         return list(self._graph.outputs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return self.forward(*args, **kwargs)  # an input may be named "self"
-
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         results = self._graph.run(self._signature.bind(args, kwargs), {}, partial(getattr, self))
         # New handles, so that assigning to an output changes no input or weight.

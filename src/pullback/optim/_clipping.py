@@ -6,6 +6,7 @@ from typing import Any
 
 import pullback as pb
 from pullback._support.dtypes import KIND, real_of
+from pullback._tensor.scope import original
 from pullback._tensor.tensor import Tensor
 from pullback.optim._layout import listed, parameters
 from pullback.optim._updates import as_complex, as_real, wide
@@ -76,7 +77,7 @@ def _each(f: Callable[[Tensor], Tensor], grads: Any) -> Any:
 def _with_gradients(name: str, params: Any) -> list[Tensor]:
     """Refusing the gradients themselves keeps them from going unclipped in silence."""
     found = parameters(name, listed(params))
-    if found and not any(x._taped or x._frozen or x.grad is not None for x in found):
+    if found and not any(original(x)._taped or x._frozen or x.grad is not None for x in found):
         raise RuntimeError(
             f"{name}: no parameter has a .grad. For a tree of gradients, use {name[:-1]}."
         )

@@ -6,7 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback._ir.node import describe
 from pullback._tensor.parameter import Parameter
-from pullback._tensor.scope import identity, tracing
+from pullback._tensor.scope import identity, original, tracing
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tape import latest, start_generation
 from pullback._tensor.tensor import Tensor
@@ -80,7 +80,7 @@ def check_homes(name: str, params: list[Tensor]) -> None:
 
 def check_tape(name: str, params: list[Tensor]) -> None:
     """A parameter may lack a `.grad` only because the loss did not use it."""
-    hold(params)  # this optimiser may have come from `pb.load`
+    hold(params := list(map(original, params)))  # this optimiser may have come from `pb.load`
     if not (trained := [x for x in params if not x._frozen]):
         return
     grads = [x.grad for x in trained if x.grad is not None]
@@ -107,8 +107,11 @@ def _check_reached(name: str, trained: list[Tensor]) -> None:
     too, unless the parameters that no optimiser has are younger than the unused ones.
     """
     reached = {id(x): x for leaf in latest.leaves if (x := leaf()) is not None}
-    orphans = [x for key, x in reached.items() if key not in _held and x.grad is not None]
-    if not orphans or not (missed := [x for x in trained if x._taped and id(x) not in reached]):
+    if not (missed := [x for x in trained if x._taped and id(x) not in reached]):
+        return
+    if not (
+        orphans := [x for key, x in reached.items() if key not in _held and x.grad is not None]
+    ):
         return
     oldest = min(x._taped or 0 for x in missed)
     younger = [x for x in orphans if isinstance(x, Parameter) and (x._taped or 0) > oldest]
@@ -123,7 +126,9 @@ def _check_reached(name: str, trained: list[Tensor]) -> None:
 
 def _has_new_grad(x: Tensor) -> bool:
     """One from an earlier `backward`, or set by hand. Zeros are what `zero_grad` leaves."""
-    return x.grad is not None and id(x.grad) not in _applied and bool(pb.any(x.grad != 0))
+    if (grad := x.grad) is None or id(grad) in _applied:
+        return False
+    return bool(tracing.scope or pb.any(grad != 0))
 
 
 def _was_taken_off(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ import pullback as pb
 from pullback._ir.node import describe
 from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.conversion import node_of
-from pullback._tensor.scope import identity, tracing
+from pullback._tensor.scope import find_tape, identity, tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._module import Module, Parameters
@@ -16,6 +16,7 @@ from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape
 from pullback.optim._groups import Group, Settings, master_of, precise
 from pullback.optim._layout import Layout, listed, parameters
 from pullback.optim._masters import is_half
+from pullback.optim._replay import replay_step
 from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
 from pullback.optim._updates import Writes, as_complex, as_real, commit
 
@@ -95,7 +96,7 @@ class Optimizer(Stateful):
 
     def get_last_lr(self) -> list[float]:
         """The rate that the next step will use in each group, as PyTorch's schedulers give it."""
-        return [group._rate(self.step_count).item() for group in self.param_groups]
+        return [rate.item() for rate in self._find_rates()]
 
     def step(self, grads: Any = None, *, of: Any = None) -> None:
         """Update the parameters from `grads`, a tree like theirs, or else from their `.grad`.
@@ -106,8 +107,11 @@ class Optimizer(Stateful):
         copy of the model, or if a parameter has no `.grad` because it is not on the tape.
         """
         with pb.no_grad():
-            # No name holds the gradients, or they would be stored as values that someone wants.
-            commit(self._writes(self._gradients(grads, of)))
+            if grads is not None or tracing.scope:
+                # No name holds the gradients, or they would be stored as values that someone wants.
+                return commit(self._writes(self._gradients(grads, of), self._find_rates()))
+            found, rates = self._gradients(None, None), self._find_rates()
+        replay_step(self, found, rates)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set the `grad` of each parameter to None, or else to zeros."""
@@ -176,23 +180,26 @@ class Optimizer(Stateful):
             if not float(value) >= 0:
                 raise ValueError(f"{cls.__name__}: {name} must be 0 or more, not {value}")
 
-    def _writes(self, grads: dict[int, Tensor]) -> Writes:
+    def _find_rates(self) -> list[Tensor]:
+        return [group._rate(self.step_count) for group in self.param_groups]
+
+    def _writes(self, grads: dict[int, Tensor], rates: list[Tensor]) -> Writes:
         """The writes of one step, given the gradients by their parameters' numbers."""
         writes, start = [(self.step_count, self.step_count + 1)], 0
-        for group in self.param_groups:
+        for group, rate in zip(self.param_groups, rates, strict=True):
             own = [grads.get(start + at) for at in range(len(group._params))]
-            writes += self._group_writes(group, own)
+            writes += self._group_writes(group, own, rate)
             start += len(own)
         return writes
 
     def _group_writes(
-        self, group: Group, grads: list[Tensor | None]
+        self, group: Group, grads: list[Tensor | None], rate: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
         if not any(stepped := [g is not None for g in grads]):
             return
         steps = group._steps + 1
         yield group._steps, steps if all(stepped) else group._steps + pb.asarray(stepped)
-        rule = self._rule(group, group._rate(self.step_count), steps)
+        rule = self._rule(group, rate, steps)
         names, maximize = self._initial_state(group), group.get("maximize")
         for at, (x, g) in enumerate(zip(group._params, grads, strict=True)):
             if g is not None:
@@ -220,10 +227,10 @@ class Optimizer(Stateful):
 
     def _taped(self) -> Iterator[tuple[int, Any]]:
         name = f"{type(self).__name__}.step"
-        if scope := tracing.scope:
+        if (scope := tracing.scope) and not find_tape():
             raise RuntimeError(f"{name}: .grad does not work inside {scope.name}; pass gradients")
         check_tape(name, self.params)
-        return ((slot, x.grad) for slot, x in enumerate(self.params) if x.grad is not None)
+        return ((slot, g) for slot, x in enumerate(self.params) if (g := x.grad) is not None)
 
     def _given(self, grads: Any, of: Any) -> Iterator[tuple[int, Any]]:
         name = f"{type(self).__name__}.step"

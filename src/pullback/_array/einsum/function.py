@@ -22,6 +22,7 @@ from pullback._ir.sizes import Shape
 from pullback._primitives.views import full, reshape
 from pullback._support.cache import Cache
 from pullback._support.dtypes import KIND
+from pullback._tensor.autocast import lower_operands, precision
 from pullback._tensor.conversion import promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -50,6 +51,8 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     keeps = semiring is None and Structured in map(type, operands)
     classes = tuple(x.axis_classes if type(x) is Structured else () for x in operands if keeps)
     nodes = promote_operands(*map(get_storage, operands) if keeps else operands)
+    if precision.name and semiring is None and len(nodes) > 1:
+        nodes = lower_operands(nodes)
     ring = _semiring(semiring, nodes[0])
     plan = _plan(equation, tuple([x.shape for x in nodes]), classes, strategy_of(optimize))
     result = _contract(ring, list(map(ring.check, nodes)), plan)

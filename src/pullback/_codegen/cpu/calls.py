@@ -77,6 +77,8 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machi
     nest, arguments = part.nest, Arguments(checks, [x.axis for x in part.grid])
     if microkernel := find_microkernel(part.schedule):
         writer, scratch = WRITERS[type(microkernel)], microkernel.scratch_bytes
+        if isinstance(microkernel, Gemm) and microkernel.tiling.pairs:
+            writer = "gemm_pairs.PairWriter"
         schedule = arguments.bind(microkernel)
         if any(x.opt is Opt.SHARD for x in part.grid):
             schedule = schedule._replace(shard=arguments.dynamic(SHARD))

@@ -34,12 +34,12 @@ from pullback._support.dtypes import real_of, uint8
 _Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     start: Value
     size: Value
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """Where a tile's sums are, and which part of C they are for."""
 
     memory: Value
@@ -73,25 +73,26 @@ class GemmWriter(Body):
         # With narrower vectors, a step is too short to spare the loads for prefetches.
         self.is_wide = self.lanes * self.real.itemsize >= CACHE_LINE
         self.packed = self.integer(scratch, POINTER)
-        self.panel_depth = self.most_depth + self.lanes - 1 & -self.lanes
+        words = self.most_depth + 1 >> 1 if self.tiling.pairs else self.most_depth
+        self.panel_depth = words + self.lanes - 1 & -self.lanes
         self.strip = self._panel(self.most_columns * int(self.tiling.packs))
         # Copying a strip by vectors writes a little past its end.
         self.strip_size = (self.panel_depth + self.lanes) * self.tiling.rows
         self.tiles = offset(self.strip, self.strip_size * self.tiling.gathers, self.dtype)
 
-    def _spans(self, start: Value | int, stop: Value, step: Value | int) -> Iterator[_Span]:
+    def _spans(self, start: Value | int, stop: Value, step: Value | int) -> Iterator[Span]:
         length = (stop - start).known
         even = type(step) is int and length is not None and length % step == 0
         for first in self.kernel.loop(start, stop, step):
-            yield _Span(first, self.kernel.index(step) if even else lesser(stop - first, step))
+            yield Span(first, self.kernel.index(step) if even else lesser(stop - first, step))
 
     def _panel(self, column: Value) -> Value:
         """Where the panel that starts at a column of the block is packed."""
         return offset(self.packed, column * self.panel_depth, self.dtype)
 
-    def _blocks(self, axis: int, step: Value, several: bool = True) -> Iterable[_Span]:
+    def _blocks(self, axis: int, step: Value, several: bool = True) -> Iterable[Span]:
         extent = self.extents[axis]
-        return self._spans(0, extent, step) if several else [_Span(self.kernel.index(0), extent)]
+        return self._spans(0, extent, step) if several else [Span(self.kernel.index(0), extent)]
 
     def write(self) -> Kernel:
         m, n, k, *_ = self.axes
@@ -116,16 +117,19 @@ class GemmWriter(Body):
         start = offset(self.locate(at, point), size, uint8)
         return _Ahead(Variable(start), size // greater(steps, 1) + 1, not op.attr.fixed)
 
-    def _pack(self, corner: Point, columns: _Span, depth: _Span, last: Variable) -> None:
+    def _pack(self, corner: Point, columns: Span, depth: Span, last: Variable) -> None:
         """Unless this very block is still there, as when a stack of products shares one B."""
         axes, corner = self.axes, corner.at(self.axes.n, columns.start)
         source = self.locate(axes.b, corner)
         whole = columns.size.eq(self.extents[axes.n]) & depth.size.eq(self.extents[axes.k])
         with self.kernel.when(~(whole & source.eq(last.get()))):
-            self.packer.block(corner, self._panel, columns.size, depth.size)
+            self._pack_block(corner, columns, depth)
         last.set(source)
 
-    def _rows_of_a(self, point: Point, block: _Span, strip: _Span, depth: _Span) -> _Strip:
+    def _pack_block(self, corner: Point, columns: Span, depth: Span) -> None:
+        self.packer.block(corner, self._panel, columns.size, depth.size)
+
+    def _rows_of_a(self, point: Point, block: Span, strip: Span, depth: Span) -> _Strip:
         """Past the edge of A, the last row repeats."""
         (m, _, k, a, *_), rows = self.axes, self.tiling.rows
         stored = self.ops[a].dtype
@@ -163,7 +167,7 @@ class GemmWriter(Body):
                 self.packer.element(a, source, target)
         return copied
 
-    def _block(self, point: Point, rows: _Span, columns: _Span, depth: _Span) -> None:
+    def _block(self, point: Point, rows: Span, columns: Span, depth: Span) -> None:
         tile_at = Variable(self.tiles)
         waiting = [Variable(x) for x in (self.tiles, *[self.kernel.index(0)] * 4)]
         is_last = (depth.start + depth.size).eq(self.extents[self.axes.k])
@@ -174,9 +178,9 @@ class GemmWriter(Body):
                 steps_back = self.tiling.whole == self.tiling.vectors
                 back = self.tiling.columns - panel.size if steps_back else 0
                 column = columns.start + panel.start
-                tile = _Tile(offset(memory, back, self.dtype), *strip, column, panel.size)
-                earlier = _Tile(*(variable.get() for variable in waiting))
-                read = _Span(column - back, panel.size)
+                tile = Tile(offset(memory, back, self.dtype), *strip, column, panel.size)
+                earlier = Tile(*(variable.get() for variable in waiting))
+                read = Span(column - back, panel.size)
                 of_b = partial(self._row_of_b, point, read, self._panel(panel.start), depth)
                 if self.deep:
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
@@ -188,11 +192,9 @@ class GemmWriter(Body):
                 else:
                     self._finish(point, tile)
         if self.tiling.overlaps:
-            self._finish(point, _Tile(*(variable.get() for variable in waiting)))
+            self._finish(point, Tile(*(variable.get() for variable in waiting)))
 
-    def _steps_down(
-        self, point: Point, tile: _Tile, earlier: _Tile, span: _Span
-    ) -> Iterator[Value]:
+    def _steps_down(self, point: Point, tile: Tile, earlier: Tile, span: Span) -> Iterator[Value]:
         """The steps along k, in as many runs as a tile has rows.
 
         Each run hides the fetching of one row of A and of what the epilogue touches, and if that
@@ -233,7 +235,7 @@ class GemmWriter(Body):
         return bool(pattern.strides[n] == 1 and (pattern.strides[m] or indices) and tables)
 
     def _row_of_b(
-        self, point: Point, columns: _Span, panel: Value, depth: _Span, step: Value
+        self, point: Point, columns: Span, panel: Value, depth: Span, step: Value
     ) -> list[Value]:
         (_, n, k, _, b, _), lanes = self.axes, self.lanes
         starts = range(0, self.tiling.vectors * lanes, lanes)
@@ -257,7 +259,7 @@ class GemmWriter(Body):
             load(line, i, self.real, lanes, mask) for i, mask in zip(starts, masks, strict=True)
         ]
 
-    def _later(self, at: int, step: Value, depth: _Span) -> Value:
+    def _later(self, at: int, step: Value, depth: Span) -> Value:
         """The step to prefetch. A prefetch may pass the end, but a look into a table may not."""
         return (
             lesser(step + tuning.ROWS_AHEAD, depth.size - 1)
@@ -266,7 +268,7 @@ class GemmWriter(Body):
         )
 
     def _multiply(
-        self, of_a: _Strip, of_b: _Strip, steps: Iterator[Value], depth: _Span
+        self, of_a: _Strip, of_b: _Strip, steps: Iterator[Value], depth: Span
     ) -> list[Variable]:
         """The tile's accumulators, row by row."""
         tiling, zero = self.tiling, self.kernel.constant(0, self.real, self.lanes)
@@ -283,7 +285,7 @@ class GemmWriter(Body):
                     total.set(multiply_add(scalar, vector, total.get(), fused))
         return totals
 
-    def _put(self, memory: Value, totals: list[Variable], depth: _Span) -> None:
+    def _put(self, memory: Value, totals: list[Variable], depth: Span) -> None:
         if self.deep:
             with self.kernel.when(depth.start > 0):
                 for at, total in enumerate(totals):
@@ -291,12 +293,12 @@ class GemmWriter(Body):
         for at, total in enumerate(totals):
             store(memory, at * self.lanes, total.get())
 
-    def _finish(self, point: Point, tile: _Tile) -> None:
+    def _finish(self, point: Point, tile: Tile) -> None:
         """Run the epilogue over a tile. As a loop, it is compiled once, and knows the edges."""
         for row in self.kernel.loop(0, tile.rows):
             self._finish_row(point, tile, row)
 
-    def _finish_row(self, point: Point, tile: _Tile, row: Value) -> None:
+    def _finish_row(self, point: Point, tile: Tile, row: Value) -> None:
         (m, n, *_), tiling = self.axes, self.tiling
         line = offset(tile.memory, row * tiling.parts * tiling.columns, self.dtype)
         for column, lanes in self._across(tile.columns):

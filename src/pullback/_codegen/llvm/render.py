@@ -260,6 +260,16 @@ class _LLVMFunction(Flow):
             f"atomicrmw {value.detail} {self.typed(address)}, {self.typed(operand[0])} seq_cst"
         )
 
+    def _x86(self, value: Value, *args: Value) -> None:
+        self.intrinsic("void", f"x86.{value.detail}", list(map(self.typed, args)))
+
+    def _dot_pairs(self, value: Value, total: Value, *words: Value) -> str:
+        """Each 32-bit word is two bfloat16 numbers. Both their products are added to `total`."""
+        type_ = f"<{2 * total.lanes} x bfloat>"
+        pairs = [f"{type_} {self.emit(f'bitcast {self.typed(x)} to {type_}')}" for x in words]
+        name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+        return self.intrinsic(self.type_of(total), name, [self.typed(total), *pairs])
+
     def _pause(self, value: Value) -> None:
         if self.pause:
             name, *args = self.pause.split(",")

@@ -21,9 +21,10 @@ from pullback._loops.heuristics.contraction import Axes, find_gemm, list_stack_l
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
 from pullback._loops.tuning import SHALLOW
-from pullback._support.dtypes import KIND, part_count, real_of
+from pullback._support.dtypes import KIND, bfloat16, float32, part_count, real_of
 
 CACHE_WAY = 4096  # bytes; lines a multiple of this apart evict each other from L1
+PAIR_TILE = PAIR_STEP = 32  # with bfloat16 instructions: a tile's side, and a step along k
 
 
 class Tiling(NamedTuple):
@@ -44,6 +45,8 @@ class Tiling(NamedTuple):
     whole: int
     fetches: bool  # whether B is prefetched
     stacked: tuple[int, ...]  # the accesses whose next matrix is
+    pairs: str = ""  # the bfloat16 instructions that it uses; see `_codegen/cpu/gemm_pairs.py`
+    along_k: tuple[bool, ...] = ()  # with those, whether A and B are read along k, or else across
 
     @property
     def columns(self) -> int:
@@ -157,6 +160,34 @@ def _find_stacked(nest: Nest, axes: Axes, extents: Shape, machine: Machine) -> t
     )
 
 
+def _is_contiguous(nest: Nest, at: int, axis: int, width: int) -> bool:
+    """Whether a load reads runs of this `width` along a loop, which may be several merged ones."""
+    if (op := nest.ops[at]).attr.strides[axis] == 1:
+        return True
+    tables = (table for table in map(nest.table, op.args) if table and table.strides[axis])
+    last = [table.buffer.tabulates[-1] for table in tables]
+    return [stride for stride, _ in last] == [1] and bool(exact_ratio(last[0][1], width))
+
+
+def _tile_pairs(nest: Nest, axes: Axes, machine: Machine) -> Tiling | None:
+    """For two bfloat16 operands that each have a contiguous side, unless the matmul is thin."""
+    if not machine.pairs or any(nest.ops[at].dtype is not bfloat16 for at in (axes.a, axes.b)):
+        return None
+    along_k = tuple(_is_contiguous(nest, at, axes.k, PAIR_STEP) for at in (axes.a, axes.b))
+    across = (
+        _is_contiguous(nest, at, axis, 16) for at, axis in ((axes.a, axes.m), (axes.b, axes.n))
+    )
+    is_thin = min(size_hint(nest.extents[axis]) for axis in axes[:3]) <= tuning.SHORT
+    if is_thin or axes.dtype is not float32 or not all(map(operator.or_, along_k, across)):
+        return None
+    plain = dict.fromkeys(("transposed", "shallow", "overlaps", "fetches"), False)
+    short = body_cost(nest, nest.phases()[1]) <= 32
+    return Tiling(
+        PAIR_TILE, 2, 16, 1, True, runs=1, gathers=1, masked=True, unrolled=short, whole=0,
+        stacked=(), pairs=machine.pairs, along_k=along_k, **plain,
+    )  # fmt: skip
+
+
 def choose_tiling(
     nest: Nest,
     axes: Axes,
@@ -169,6 +200,8 @@ def choose_tiling(
 
     The autotuner asks for the tiles of a lower `rank` too.
     """
+    if tiling := _tile_pairs(nest, axes, machine):
+        return tiling
     a, b = nest.ops[axes.a], nest.ops[axes.b]
     lanes, parts = machine.vector_bytes // real_of(axes.dtype).itemsize, part_count(axes.dtype)
     m, n, k = (size_hint(extents[axis]) for axis in axes[:3])
@@ -232,7 +265,8 @@ def _depth(k: int, width: int, tiling: Tiling, room: int) -> int:
     """Fetching a transposed A is slow, so its blocks are shallow, and wide enough to do it once."""
     deepest = min(room // min(width, tuning.MIN_COLUMNS), tuning.MAX_DEPTH)
     deepest = math.isqrt(room) // 2 if tiling.transposed else deepest
-    return k if k <= 1.5 * deepest else _even_share(k, deepest)
+    step = PAIR_STEP if tiling.pairs else 1
+    return k if k <= 1.5 * deepest else int(round_up(_even_share(k, deepest), step))
 
 
 def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> Blocking:

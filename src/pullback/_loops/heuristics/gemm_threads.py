@@ -12,7 +12,13 @@ from pullback._ir.sizes import Shape, ceiling, defer, round_up, size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import gemm_block_cost
 from pullback._loops.heuristics.contraction import Axes, find_gemm
-from pullback._loops.heuristics.gemm import Tiling, choose_blocking, choose_tiling, is_serial
+from pullback._loops.heuristics.gemm import (
+    PAIR_STEP,
+    Tiling,
+    choose_blocking,
+    choose_tiling,
+    is_serial,
+)
 from pullback._loops.heuristics.threads import count_blocks, cut
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
@@ -27,16 +33,17 @@ def cuts_depth(nest: Nest) -> bool:
     return k >= 16 * math.isqrt(results) + 128 and results <= tuning.BLOCKS**2
 
 
-def _choose_depth(k: int) -> int:
-    share = k // tuning.BLOCKS // 16 * 16
-    return int(max(share, round_up(min(ceiling(k, 4), tuning.SUM_CHUNK), 16)))
+def _choose_depth(k: int, step: int) -> int:
+    share = k // tuning.BLOCKS // step * step
+    return int(max(share, round_up(min(ceiling(k, 4), tuning.SUM_CHUNK), step)))
 
 
 def choose_grid(nest: Nest, machine: Machine) -> Schedule:
     axes, schedule, whole = find_gemm(nest), Schedule(), list(nest.extents)
     assert axes
     if cuts_depth(nest):
-        whole[axes.k] = defer(_choose_depth, nest.extents[axes.k])
+        step = PAIR_STEP if choose_tiling(nest, axes, nest.extents, machine).pairs else 16
+        whole[axes.k] = defer(_choose_depth, nest.extents[axes.k], step)
         schedule = (cut(nest, axes.k, whole[axes.k]),)
     threads = ceiling(machine.threads, size_hint(count_blocks(nest, schedule)))
     if threads == 1 or is_serial(nest):
@@ -104,6 +111,8 @@ def _find_best(
         return idles, (rounds + 0.1) * each + last
 
     grains = [{axes.m: tiling.rows, axes.n: tiling.columns}]
-    grains += [{axes.m: 4, axes.n: tiling.columns // tiling.vectors}] * (threads >= 4)
+    grains += [{axes.m: 4, axes.n: tiling.columns // tiling.vectors}] * (
+        threads >= 4 and not tiling.pairs
+    )
     cuts = {(x, y) for x in sets for units in grains for y in _list_cuts(whole, x, units, threads)}
     return min(sorted(cuts), key=finish)

@@ -15,6 +15,7 @@ from pullback._support import forking, platform
 
 LLVM_BYTES = 64 << 20  # it aborts the process if memory runs out, so this much must be free
 # Tests set this to an LLVM feature level, such as x86-64-v3, to use less than the host has.
+# x86-64-v4+bf16 has the bfloat16 instructions of AVX-512, but not AMX.
 LEVEL_VARIABLE = "PULLBACK_TEST_CPU"
 
 # llvmlite holds this lock around every call. It is private, so it may be gone.
@@ -28,16 +29,19 @@ class _Host:
         llvm.initialize_native_asmprinter()
         self.triple = llvm.get_process_triple()
         if level := os.environ.get(LEVEL_VARIABLE):
-            self.cpu, self.features = level, ""
-            width = {"x86-64-v4": 64, "x86-64-v3": 32}.get(level, 16)
+            self.cpu, self.features = level.removesuffix("+bf16"), "+avx512bf16" * ("+" in level)
+            pairs = "avx512" if self.features else ""
+            width = {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.cpu, 16)
         else:
             found = llvm.get_host_cpu_features()
             self.cpu, self.features = llvm.get_host_cpu_name(), found.flatten()
             width = 64 if found.get("avx512bw") else 32 if found.get("avx2") else 16
+            pairs = "avx512" if found.get("avx512bf16") and width == 64 else ""
+            pairs = "amx" if pairs and found.get("amx-bf16") and platform.enable_amx() else pairs
         x86, arm = self.triple.startswith("x86"), self.triple.startswith(("aarch64", "arm64"))
         self.pause = "x86.sse2.pause" if x86 else "aarch64.hint,i32 1" if arm else None
         self.machine = Machine(
-            1, width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes()
+            1, width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes(), pairs
         )
         self._idle: list[llvm.TargetMachine] = []
         # JITLink keeps code beside its constants. llvmlite lacks it on Windows, and the older

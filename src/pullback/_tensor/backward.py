@@ -1,0 +1,228 @@
+"""`backward`: one program for the tape behind a tensor, which gives values and gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback._ir.data_sizes import find_needed
+from pullback._ir.node import DATA, PICK, SPENT, TAPED, Node, data, describe, walk
+from pullback._ir.program import Program
+from pullback._ir.source import here
+from pullback._primitives.arithmetic import add, cast
+from pullback._primitives.higher_order import (
+    call,
+    find_active_inputs,
+    find_active_outputs,
+    has_jitted_call,
+    types_of,
+)
+from pullback._primitives.masks import cut, select_masked
+from pullback._runtime.execute import get_settings, has_prints
+from pullback._support.devices import GPUS
+from pullback._support.dtypes import HALF, KIND, float32
+from pullback._tensor import hooks
+from pullback._tensor.adjoint import Pass, compile_adjoint, derive_adjoint
+from pullback._tensor.conversion import node_of
+from pullback._tensor.effects import call_in_order, has_effects
+from pullback._tensor.evaluation import (
+    changing,
+    choose_targets,
+    evaluate,
+    find_held,
+    has_value,
+    settle_all,
+    with_siblings,
+)
+from pullback._tensor.failures import raise_errors_of
+from pullback._tensor.in_place import UNFINISHED
+from pullback._tensor.scope import MARK, TapeLeaf, detach_node, find_tape, read
+from pullback._tensor.sparse_rows import join_rows, split_rows, unpack
+from pullback._tensor.tape import latest
+from pullback._tensor.tensor import Tensor, peek, wrap
+
+
+def is_spent(node: Node) -> bool:
+    """Whether its history has been freed, perhaps on the way back from another result."""
+    if node.op is PICK and node.flags & TAPED and not node.inputs[0].flags & TAPED:
+        return True
+    return bool(node.flags & SPENT and not node.flags & TAPED)
+
+
+def ends_tape(node: Node) -> bool:
+    return type(node) is TapeLeaf or not node.flags & TAPED or is_spent(node)
+
+
+class _Stretch:
+    """The tape behind `root`, as a program. With `is_whole`, all else that is pending joins it.
+
+    The program also gives the values that someone still holds, such as logits or a batch's
+    statistics, so that they are not computed a second time.
+    """
+
+    def __init__(self, root: Node, is_whole: bool) -> None:
+        order = walk([root], ends_tape)
+        taped = {id(node) for node in order if not ends_tape(node)}
+
+        def is_input(node: Node) -> bool:
+            if id(node) in taped:
+                return False
+            if not is_whole or node.value is not None:
+                return True
+            is_freed = node.dtype is not None and is_spent(node)
+            return is_freed or node.op is UNFINISHED or type(node) is TapeLeaf
+
+        count = len(order := walk([root], is_input) if is_whole else order)
+        order = with_siblings(order, is_input)
+        taped.update([id(pick) for pick in order[count:] if id(pick.inputs[0]) in taped])
+        held = find_held(order, is_input)
+        self.is_whole = is_whole
+        self.inner = [node for node in order if id(node) in taped and node.flags & TAPED]
+        self.inputs, self.steps = (
+            list(filter(is_input, order)),
+            [x for x in order if not is_input(x)],
+        )
+        self.outputs = [
+            root,
+            *(x for x in choose_targets(self.steps, held, set()) if x is not root),
+        ]
+        self.program = Program.of(self.inputs, self.outputs, order)
+        spent, reached = tuple(map(is_spent, self.inputs)), find_active_inputs(self.program, 1)
+        if any(spent) and find_active_outputs(self.program, spent)[0]:
+            raise RuntimeError(
+                "backward: this tape has been freed; pass retain_graph=True to go through it twice"
+            )
+        self.active = tuple(
+            [type(x) is TapeLeaf and y for x, y in zip(self.inputs, reached, strict=True)]
+        )
+        self.leaves: list[Any] = select_masked(self.inputs, self.active)
+
+    def pull(
+        self, seed: Node | None, probes: list[Node], cuts: dict[Node, Node]
+    ) -> dict[Node, Node]:
+        """The gradients of the leaves and `probes`, where those of the `cuts` are given."""
+        places = (
+            {x: at for at, x in enumerate(self.steps, len(self.inputs))} if probes or cuts else {}
+        )
+        marked = (tuple(map(places.__getitem__, nodes)) for nodes in (probes, cuts))
+        request = Pass(self.active, seed is not None, *marked)
+        operands = [*self.inputs, *filter(None, [seed]), *cuts.values()]
+        is_plain = self.is_whole and not (has_effects(self.program) or has_prints(self.program))
+        parts, counts = (self._run if is_plain else self._call)(request, operands)
+        wanted = [*self.leaves, *probes]
+        return dict(zip(wanted, unpack(parts, counts, types_of(wanted)), strict=True))
+
+    def _run(self, request: Pass, operands: list[Node]) -> tuple[list[Node], list[int]]:
+        if pending := [x for x in operands if x.value is None]:
+            evaluate(pending)
+        run, counts = compile_adjoint(self.program, request, get_settings())
+        values, arrays = cut(run([x.value for x in operands]), len(self.outputs))
+        settle_all(self.outputs, values)
+        source, device = here(), self.outputs[0].device
+        return [data(array, None, source, device) for array in arrays], counts
+
+    def _call(self, request: Pass, operands: list[Node]) -> tuple[list[Node], list[int]]:
+        adjoint, counts = derive_adjoint(self.program, request)
+        operands = list(map(detach_node, operands))
+        results = call_in_order(call, adjoint, operands, has_jitted_call(self.program))
+        self._values, parts = cut(results, len(self.outputs))
+        raise_errors_of(parts)  # or one bad batch would spoil what the others have added up
+        return parts, counts
+
+    _values: Sequence[Node] = ()  # of the outputs, from a lazy call
+
+    def free(self) -> None:
+        """Let go of the history. Outputs that are still pending now come from the backward call."""
+        behind = set(find_needed(self._values, has_value)) if self._values else set()
+        for node, value in zip(self.outputs, self._values, strict=False):
+            if node.value is None and node not in behind:
+                node.op, node.inputs, node.params = MARK, (value,), ()
+        for node in self.inner:
+            node.flags = node.flags & ~TAPED | SPENT
+            if node.value is not None:
+                node.op, node.inputs, node.params = DATA, (), ()
+
+
+def _check_seed(root: Node, gradient: Any) -> Node | None:
+    if gradient is not None:
+        seed = node_of(gradient, root.dtype)
+        if seed.shape != root.shape:
+            raise ValueError(f"backward: the gradient has shape {seed.shape}, not {root.shape}")
+        return seed
+    if root.size != 1 or KIND[root.dtype] != "f":
+        raise TypeError(
+            f"backward: needs a gradient, since {describe(*root.type)} is not one real number"
+        )
+    return None
+
+
+def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
+    if tape := find_tape("backward"):
+        tape.has_backward = True
+    read(y)
+    if not (root := peek(y)).flags & (TAPED | SPENT):
+        raise RuntimeError("backward: this tensor depends on none that called requires_grad_()")
+    seed = _check_seed(root, gradient)
+    with changing:
+        stretch = _Stretch(root, not tape and root.device not in GPUS)
+    if not all(leaf.owner for leaf in stretch.leaves):
+        raise RuntimeError(
+            "backward: inside jit, the tape leads to a tensor that was computed on the tape "
+            f"outside, at {here().quote()}\nMove that computation into the jitted function."
+        )
+    probes = _find_probes(stretch.inner)
+    gradients = stretch.pull(seed, probes, {})
+    if hooks.of_nodes or hooks.of_leaves:
+        _run_hooks(stretch, seed, probes, gradients)
+    for node, part in gradients.items():
+        owners = [node.owner] if type(node) is TapeLeaf else []
+        for owner in owners + hooks.retained.get(node, []) if hooks.retained else owners:
+            if owner and (x := owner()) is not None:
+                x.grad = wrap(part) if (before := x.grad) is None else _add_to_grad(before, part)
+    latest.leaves = [leaf.owner for leaf in stretch.leaves]
+    if not retain_graph:
+        with changing:
+            stretch.free()
+
+
+def _find_probes(inner: list[Node]) -> list[Node]:
+    if not (hooks.of_nodes or hooks.retained):
+        return []
+    return [node for node in inner if hooks.of_nodes.get(node) or node in hooks.retained]
+
+
+def _run_hooks(
+    stretch: _Stretch, seed: Node | None, probes: list[Node], gradients: dict[Node, Node]
+) -> None:
+    """Later values go first. A gradient that a hook replaces takes another pass for the rest."""
+    cuts: dict[Node, Node] = {}
+    for at, node in reversed(list(enumerate(probes))):
+        if (new := _apply(hooks.find_hooks(node), gradients[node])) is not gradients[node]:
+            gradients[node] = cuts[node] = new
+            gradients |= stretch.pull(seed, probes[:at], cuts)
+    for leaf in stretch.leaves:
+        gradients[leaf] = _apply(hooks.find_hooks(leaf), gradients[leaf])
+
+
+def _apply(functions: list[Callable[[Tensor], Any]], gradient: Node) -> Node:
+    for hook in functions:
+        result = hook(given := wrap(gradient))
+        new = node_of(given if result is None else result, gradient.dtype)
+        if new.shape != gradient.shape:
+            raise ValueError(
+                f"backward: a hook gave a gradient of shape {new.shape}, not {gradient.shape}"
+            )
+        gradient = detach_node(new) if new is not gradient else new
+    return gradient
+
+
+def _add_to_grad(grad: Tensor, part: Node) -> Tensor:
+    """A gradient of a half type remembers its float32 sum, for as long as nothing changes it."""
+    node = read(grad)
+    if (ours := split_rows(node)) and (theirs := split_rows(part)):
+        return wrap(join_rows(node.type, ours + theirs))
+    if part.dtype not in HALF:
+        return wrap(add(node, part))
+    rounded, exact = getattr(grad, "_total", (None, None))
+    total = add(exact if rounded is node else cast(node, float32), cast(part, float32))
+    grad = wrap(cast(total, part.dtype))
+    grad._total = grad._node, total
+    return grad
