@@ -56,6 +56,40 @@ def matrix_carry(lib: Any) -> Any:
 
 
 @beside_jax
+def split_step(lib: Any) -> Any:
+    """The nonlinear Schrödinger equation."""
+
+    def run(start: Any, phases: Any) -> Any:
+        xp, turn = lib.xp, lib.xp.exp(1j * phases)
+
+        def step(_: Any, wave: Any) -> Any:
+            return xp.fft.ifft(turn * xp.fft.fft(wave * (1 + 1e-4j * (wave * xp.conj(wave)).real)))
+
+        return xp.abs(lib.lax.fori_loop(0, 1000, step, start + 0j)) + 1
+
+    return run, uniform(1024), 0.01 * uniform(1024)
+
+
+@beside_jax
+def vorticity(lib: Any) -> Any:
+    """Navier-Stokes on a torus, by the pseudospectral method."""
+
+    def run(start: Any) -> Any:
+        fft, rows, columns = lib.xp.fft, np.fft.fftfreq(128)[:, None], np.fft.rfftfreq(128)
+        inverse = 1 / (1e-3 + rows**2 + columns**2)
+
+        def step(_: Any, w: Any) -> Any:
+            u, v, wx, wy = (
+                fft.irfft2(1j * k * x) for x in (w * inverse, w) for k in (rows, columns)
+            )
+            return w - 1e-3 * fft.rfft2(v * wx - u * wy)
+
+        return fft.irfft2(lib.lax.fori_loop(0, 100, step, fft.rfft2(start)))
+
+    return run, uniform(128, 128)
+
+
+@beside_jax
 def thomas(lib: Any) -> Any:
     def eliminate(last: Any, row: Any) -> Any:
         pivot = row[1] + 2 - row[0] * last[0]

@@ -305,6 +305,15 @@ def lstm(lib: Library) -> Any:
     return step, lambda: (rng.integers(1000, size=(batch, 40)), rng.integers(20, size=batch * 40))
 
 
+@model
+def embedding(lib: Library) -> Any:
+    """Beside PyTorch's sparse gradients. It counts in no mean."""
+    nn, rows = lib.nn, lib.n(1024)
+    net = lib.start(nn.Embedding(1_000_000, 32, **({"sparse": True} if lib.is_torch else {})))
+    step = lib.trainer(net, lib.optim.SGD(net.parameters(), 0.1), lib.f.mse_loss)
+    return step, lambda: (rng.integers(1_000_000, size=rows), normal(rows, 32))
+
+
 def prepare(name: str, mode: str, scale: float, dropout: bool) -> Callable[[], tuple[float, float]]:
     """A function that takes one step, and gives its loss and its time."""
     rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
@@ -349,11 +358,11 @@ def main() -> None:
         (wanted, theirs), cells = found["torch"], []
         for mode, own in ratios.items():
             losses, ours = found[mode]
-            own.append(theirs / ours)
+            own += [theirs / ours] * (name != "embedding")
             verdict = "" if np.allclose(losses, wanted, 2e-3) else f" DISAGREES: {losses}, {wanted}"
-            cells.append(f"{mode} {ours * 1e3:.3g} ms, {own[-1]:.2f}x{verdict}")
+            cells.append(f"{mode} {ours * 1e3:.3g} ms, {theirs / ours:.2f}x{verdict}")
         print(f"{name:10} PyTorch {theirs * 1e3:.3g} ms | {' | '.join(cells)}")
-    for mode, own in ratios.items():
+    for mode, own in ((mode, own) for mode, own in ratios.items() if own):
         print(
             f"{mode}: geometric mean {statistics.geometric_mean(own):.2f}x, least {min(own):.2f}x"
         )

@@ -446,6 +446,31 @@ def beside_zeros(name, dtype):
     return largest(real_errors(name, dtype, operands, least=lambda *_: 0))
 
 
+def error_of_kernel(name, dtype):
+    """In roundings of the largest element, against long doubles or as a residual."""
+    rng, errors = np.random.default_rng(0), []
+    if "fft" in name:
+        for n in (2, 3, 60, 97, 1024, 1155, 4099, 65_536, 100_003):
+            x = rng.normal(size=(4, n)).astype(dtype)
+            found = pb.jit(getattr(pb.fft, name))(x)
+            errors.append((found, getattr(np.fft, name)(x.astype(np.longdouble))))
+    for n in () if errors else (2, 3, 4, 7, 16):
+        x = rng.normal(size=(1000, n, n))
+        a = (x @ x.mT / n + np.eye(n)).astype(dtype)
+        found = pb.tree.map(lambda x: np.longdouble(x), pb.jit(getattr(pb.linalg, name))(a))
+        errors.append((RESIDUALS[name](found, np.longdouble(a)), a))
+    worst = max(abs(np.asarray(found) - exact).max() / abs(exact).max() for found, exact in errors)
+    return [float(worst / np.finfo(dtype).eps)]
+
+
+RESIDUALS = {  # each gives the matrix back
+    "inv": lambda inverse, a: a @ inverse @ a,
+    "cholesky": lambda lower, a: lower @ lower.mT,
+    "qr": lambda qr, a: qr[0] @ qr[1],
+    "eigh": lambda pair, a: pair[1] * pair[0][:, None] @ pair[1].mT,
+}
+
+
 def print_table(names, types, measure, form):
     print("\n| Function | {} | {} |\n|---|---|---|".format(*types))
     for name in names:
@@ -458,3 +483,4 @@ if __name__ == "__main__":
     print_table([*ZEROS, "logaddexp", "sin", "cos", "tan"], (float32, float64), beside_zeros, ".2g")
     print_table([*REALS, *BUILT], (float32, float64), worst, ".1f")
     print_table(COMPLEX, (complex64, complex128), worst, ".1f")
+    print_table(["fft", "rfft", *RESIDUALS], (float32, float64), error_of_kernel, ".1f")

@@ -106,7 +106,7 @@ def is_within_terms(got, exact, terms):
 
 
 def routine(m, x):
-    """Those that compiled code calls, in LAPACK or in Python."""
+    """Those that compiled code calls."""
     need(x.ndim > 1 and x.size != 0 and m.count(x.size, x.shape[-2]) < 10**6)
     x = _moderate(m, x)
     need(m.count(x.size // x.shape[-1], x.shape[-2]) < 3 * m.room)
@@ -116,7 +116,27 @@ def routine(m, x):
     return [linalg.solve(gram, x) if f is None else f(gram)]
 
 
+def fourier(m, x):
+    need(x.ndim and x.size != 0)
+    x, axis = _moderate(m, x), m.axis(x)
+    f, length = m.one_of(pb.fft.fft, pb.fft.ifft, pb.fft.rfft, pb.fft.irfft), x.shape[axis]
+    length = m.one_of(length + 1, m.size(*x.shape[:axis], *x.shape[axis:][1:]) + 1)
+    return [f(x * (1 + 2j) if f is not pb.fft.rfft else x, length, axis, norm="ortho")]
+
+
+def small_matrices(m, x):
+    """Stacks of them are factorised side by side, one in each SIMD lane."""
+    side = m.one_of(1, 2, 3, 3, 4, 5, 8, 13, 16, 17)
+    need(type(x.size) is int and x.size >= side * side)
+    x = pb.ravel(_moderate(m, x))[: x.size // side**2 * side**2].reshape(-1, side, side)
+    gram = x @ x.mT / (1 + pb.sum(x * x, axis=(1, 2), keepdims=True)) + pb.eye(side, dtype=x.dtype)
+    linalg = pb.linalg
+    f = m.one_of(linalg.cholesky, linalg.inv, linalg.det, linalg.eigvalsh, linalg.svdvals, None)
+    return [linalg.solve(gram, x) if f is None else f(gram)]
+
+
 ROUNDED = [elementary, elementary, normalise, normalise, attention, attention, attention, routine]
+ROUNDED += [fourier, small_matrices]
 
 
 def tolerance(want):

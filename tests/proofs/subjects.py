@@ -191,8 +191,6 @@ class Draw:
         return (self.node(inner[0], old),), (tuple(axes),)
 
     def _along_axis(self, op, inner, shape):
-        if op is reductions.argsort and KIND[self.dtype] == "c":
-            raise UnfitError
         return (self.node(inner[0], shape),), (self.axis(shape, fixed=True),)
 
     def _matmul(self, op, inner, shape):

@@ -90,7 +90,7 @@ def adversarial(model, optimizer, x, y):
 def penalised(model, optimizer, x, y):
     optimizer.zero_grad()
     slope = pb.grad(lambda x: pb.sum(pb.checkpoint(model)(x) ** 3))(x)
-    pb.sum(slope * slope).backward()
+    pb.mean(0.1 * slope * slope).backward()
     optimizer.step()
 
 

@@ -176,10 +176,10 @@ def find_active_outputs(program: Program, active: Mask) -> Mask:
 
 
 @memoize_on_program
-def find_active_inputs(program: Program, count: int | None = None) -> Mask:
-    """Which inputs may have a cotangent when the outputs do, or the first `count` of them."""
+def find_active_inputs(program: Program) -> Mask:
+    """Which inputs may have a cotangent when the outputs do."""
     program = inline_calls(program)
-    reached = set(program.outputs[:count])
+    reached = set(program.outputs)
     for index, step in reversed(list(enumerate(program.steps, len(program.inputs)))):
         if index in reached and step.op.smooth:
             reached.update(step.inputs)

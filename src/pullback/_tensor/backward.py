@@ -1,11 +1,12 @@
 """`backward`: one program for the tape behind a tensor, which gives values and gradients."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import DATA, PICK, SPENT, TAPED, Node, data, describe, walk
-from pullback._ir.program import Program
+from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.source import here
 from pullback._primitives.arithmetic import add, cast
 from pullback._primitives.higher_order import (
@@ -15,19 +16,18 @@ from pullback._primitives.higher_order import (
     has_jitted_call,
     types_of,
 )
-from pullback._primitives.masks import cut, select_masked
+from pullback._primitives.masks import Mask, cut, select_masked
 from pullback._runtime.execute import get_settings, has_prints
 from pullback._support.devices import GPUS
-from pullback._support.dtypes import HALF, KIND, float32
+from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 from pullback._tensor import hooks
 from pullback._tensor.adjoint import Pass, compile_adjoint, derive_adjoint
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order, has_effects
 from pullback._tensor.evaluation import (
     changing,
-    choose_targets,
+    count_references,
     evaluate,
-    find_held,
     has_value,
     settle_all,
     with_siblings,
@@ -51,6 +51,13 @@ def ends_tape(node: Node) -> bool:
     return type(node) is TapeLeaf or not node.flags & TAPED or is_spent(node)
 
 
+def _is_known(node: Node) -> bool:
+    """Whether a program that also computes what is pending off the tape takes it as an input."""
+    if not node.flags & (TAPED | SPENT):
+        return node.value is not None or node.op is UNFINISHED
+    return type(node) is TapeLeaf or (node.dtype is not None and is_spent(node))
+
+
 class _Stretch:
     """The tape behind `root`, as a program. With `is_whole`, all else that is pending joins it.
 
@@ -58,42 +65,29 @@ class _Stretch:
     statistics, so that they are not computed a second time.
     """
 
+    _values: Sequence[Node] = ()  # of the outputs, from a lazy call
+
     def __init__(self, root: Node, is_whole: bool) -> None:
-        order = walk([root], ends_tape)
-        taped = {id(node) for node in order if not ends_tape(node)}
-
-        def is_input(node: Node) -> bool:
-            if id(node) in taped:
-                return False
-            if not is_whole or node.value is not None:
-                return True
-            is_freed = node.dtype is not None and is_spent(node)
-            return is_freed or node.op is UNFINISHED or type(node) is TapeLeaf
-
-        count = len(order := walk([root], is_input) if is_whole else order)
-        order = with_siblings(order, is_input)
-        taped.update([id(pick) for pick in order[count:] if id(pick.inputs[0]) in taped])
-        held = find_held(order, is_input)
-        self.is_whole = is_whole
-        self.inner = [node for node in order if id(node) in taped and node.flags & TAPED]
-        self.inputs, self.steps = (
-            list(filter(is_input, order)),
-            [x for x in order if not is_input(x)],
-        )
-        self.outputs = [
-            root,
-            *(x for x in choose_targets(self.steps, held, set()) if x is not root),
-        ]
-        self.program = Program.of(self.inputs, self.outputs, order)
-        spent, reached = tuple(map(is_spent, self.inputs)), find_active_inputs(self.program, 1)
-        if any(spent) and find_active_outputs(self.program, spent)[0]:
+        is_input = _is_known if is_whole else ends_tape
+        self.is_whole, self.inputs, self.steps = is_whole, list[Node](), list[Node]()
+        for node in walk([root], is_input):
+            (self.inputs if is_input(node) else self.steps).append(node)
+        del node  # it would count as a holder
+        self.steps = with_siblings(self.steps, self.inputs)
+        program = Program.of(self.inputs, [root], self.steps)
+        counts = zip(count_references(self.steps), _count_uses(program), self.steps, strict=True)
+        held = tuple([all_ > own and node.value is None for all_, own, node in counts])
+        self.program, first = _with_held(program, held), len(self.inputs)
+        self.outputs = [root, *[self.steps[at - first] for at in self.program.outputs[1:]]]
+        spent, reached = tuple(map(is_spent, self.inputs)), find_active_inputs(program)
+        if any(spent) and find_active_outputs(program, spent)[0]:
             raise RuntimeError(
                 "backward: this tape has been freed; pass retain_graph=True to go through it twice"
             )
-        self.active = tuple(
-            [type(x) is TapeLeaf and y for x, y in zip(self.inputs, reached, strict=True)]
-        )
+        pairs = zip(self.inputs, reached, strict=True)
+        self.active = tuple([type(x) is TapeLeaf and is_reached for x, is_reached in pairs])
         self.leaves: list[Any] = select_masked(self.inputs, self.active)
+        self.inner = [x for x in select_masked(self.steps, _find_inner(program)) if x.flags & TAPED]
 
     def pull(
         self, seed: Node | None, probes: list[Node], cuts: dict[Node, Node]
@@ -127,8 +121,6 @@ class _Stretch:
         raise_errors_of(parts)  # or one bad batch would spoil what the others have added up
         return parts, counts
 
-    _values: Sequence[Node] = ()  # of the outputs, from a lazy call
-
     def free(self) -> None:
         """Let go of the history. Outputs that are still pending now come from the backward call."""
         behind = set(find_needed(self._values, has_value)) if self._values else set()
@@ -139,6 +131,36 @@ class _Stretch:
             node.flags = node.flags & ~TAPED | SPENT
             if node.value is not None:
                 node.op, node.inputs, node.params = DATA, (), ()
+
+
+@memoize_on_program
+def _count_uses(program: Program) -> list[int]:
+    """For each step, how many operands of the others it is."""
+    uses = Counter([at for step in program.steps for at in step.inputs])
+    return [uses[at] for at in range(len(program.inputs), len(program.types))]
+
+
+@memoize_on_program
+def _with_held(program: Program, held: Mask) -> Program:
+    """With the `held` steps as further outputs. For a view, its input will do."""
+    first, wanted = len(program.inputs), set[int]()
+    for at, step in reversed(list(enumerate(program.steps, first))):
+        if (held[at - first] or at in wanted) and step.dtype is not None:
+            is_free = not step.inputs or (step.op.view and step.op is not PICK)
+            wanted.discard(at)
+            wanted.update(step.inputs if is_free else [at])
+    others = sorted(at for at in wanted - {*program.outputs} if at >= first)
+    return Program(program.inputs, program.steps, (*program.outputs, *others))
+
+
+@memoize_on_program
+def _find_inner(program: Program) -> Mask:
+    """The steps that the derivative passes through, with the other results of those."""
+    reached, steps = set(program.outputs), list(enumerate(program.steps, len(program.inputs)))
+    for at, step in reversed(steps):
+        if at in reached and step.op.smooth and (step.dtype is None or step.dtype in INEXACT):
+            reached.update(step.inputs)
+    return tuple(at in reached or (x.op is PICK and x.inputs[0] in reached) for at, x in steps)
 
 
 def _check_seed(root: Node, gradient: Any) -> Node | None:

@@ -164,9 +164,19 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
         unfinished.params[0]()
         del order, unfinished
         return _plan([x for x in wanted if x.value is None], device)
-    kept = find_held(order) | _needed_by_derivatives(order)
+    held = find_held(order) | _needed_by_derivatives(order)
     leaves = [node for node in order if node.value is not None]
-    targets = choose_targets(order, kept, asked := set(wanted))
+    asked = set(wanted)
+    kept = held | asked
+    for node in reversed(order):
+        # Keep what the user still holds, or reading it later would compute it again. A view
+        # that is no smaller than its input is made again for free from that.
+        if node in kept and node.value is None and node not in asked and _is_free(node):
+            kept.remove(node)
+            kept.update(node.inputs)
+    targets = [
+        node for node in order if node in kept and node.value is None and node.dtype is not None
+    ]
     if device is not CPU:  # the value of a node with no device stays with the CPU
         targets = [node for node in targets if node.device]
         kept.update(x for node in order if node in kept and not node.device for x in walk([node]))
@@ -178,44 +188,35 @@ def _plan(wanted: list[Node], device: str) -> tuple[Program, list[Node], list[No
     return program, leaves, targets, reuse
 
 
-def choose_targets(order: list[Node], kept: set[Node], asked: set[Node]) -> list[Node]:
-    """The nodes to give values: those `asked` for, and those that are to be `kept`.
-
-    Keep what the user still holds, or reading it later would compute it again. A view that is no
-    smaller than its input is made again for free from that, which then joins `kept` in its place.
-    """
-    kept |= asked
-    for node in reversed(order):
-        if node in kept and node.value is None and node not in asked and _is_free(node):
-            kept.remove(node)
-            kept.update(node.inputs)
-    return [x for x in order if x in kept and x.value is None and x.dtype is not None]
-
-
 def _is_free(node: Node) -> bool:
     if not node.inputs:
         return True
     return node.op.view and node.op is not PICK and node.size >= node.inputs[0].size
 
 
-def with_siblings(order: list[Node], is_leaf: Callable[[Node], object] = has_value) -> list[Node]:
-    """Add the other live results of the nodes that have several."""
-    wholes = [node for node in order if node.dtype is None and not is_leaf(node)]
+def with_siblings(order: list[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """Add the other live results of the nodes that have several, unless they are `known`."""
+    wholes = [node for node in order if node.dtype is None]
     if not wholes:
         return order
-    seen = set(order)
+    seen = {*order, *known}
     picks = (reference() for whole in wholes for reference in whole.picks)
     return order + [pick for pick in picks if pick and pick.value is None and pick not in seen]
 
 
-def find_held(order: list[Node], is_leaf: Callable[[Node], object] = has_value) -> set[Node]:
+def count_references(nodes: list[Node]) -> list[int]:
+    """How many references each has, besides that of this list."""
+    nodes.append(Node.__new__(Node))  # nothing else refers to this one, so it shows the baseline
+    *counts, baseline = map(sys.getrefcount, nodes)
+    nodes.pop()
+    return [count - baseline for count in counts]
+
+
+def find_held(order: list[Node]) -> set[Node]:
     """The nodes that something outside this graph refers to."""
-    inside = Counter([id(x) for node in order if not is_leaf(node) for x in node.inputs])
-    order.append(Node.__new__(Node))  # nothing refers to this one, so it shows the baseline
-    counts = [sys.getrefcount(node) - inside[id(node)] for node in order]
-    order.pop()
-    baseline = counts.pop()
-    return {node for node, count in zip(order, counts, strict=True) if count > baseline}
+    inside = Counter([id(x) for node in order if node.value is None for x in node.inputs])
+    counts = count_references(order)
+    return {node for node, count in zip(order, counts, strict=True) if count > inside[id(node)]}
 
 
 def _needed_by_derivatives(order: list[Node]) -> set[Node]:

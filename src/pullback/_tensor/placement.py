@@ -76,7 +76,8 @@ def creates(f: F) -> F:
 
     @wraps(f)
     def create(*args: Any, **kwargs: Any) -> Any:
-        device, result = parse_device(f.__name__, kwargs.get("device")), f(*args, **kwargs)
+        device = parse_device(f.__name__, kwargs.get("device")) if kwargs else None
+        result = f(*args, **kwargs)
         if args and result is args[0] and (device is None or device == result.device):
             return result
         if kwargs.get("copy") is False:

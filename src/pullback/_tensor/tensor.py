@@ -68,6 +68,7 @@ class Tensor(Handle):
         "_classes",
         "_frozen",
         "_grad",
+        "_is_applied",
         "_owner",
         "_payload",
         "_tags",
@@ -77,6 +78,7 @@ class Tensor(Handle):
     _owner: Any  # of a gradient: a weak reference to its primal; see `_tracing/owners.py`
     _carries: Tensor | None  # the tensor that it starts as, in a loop's carry
     _tags: dict[str, Any]  # the attributes that an old pickle gave it, if any
+    _is_applied: bool  # of a `grad`: only set once an optimiser has used it
     _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
     _payload: Tensor  # of a structured tensor: its stored elements; no user holds this handle
     _classes: tuple[int, ...]  # of a structured tensor: the class of each axis

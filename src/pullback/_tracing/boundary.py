@@ -141,7 +141,7 @@ class Trace:
             for name in before | after:
                 changed = after.get(name, _MISSING) is not before.get(name, _MISSING)
                 if not changed and (items := filled.get((id(module), name))) is not None:
-                    changed = list(map(id, items)) != list(map(id, _contents(after[name])))
+                    changed = list(map(id, items)) != list(map(id, list_contents(after[name])))
                 if changed:
                     value = FlatTree(after[name], is_output) if name in after else None
                     structure = value.structure if value else None
@@ -291,16 +291,16 @@ is_output = _or_size(is_array)
 def _snapshot_containers(copies: list[Stateful]) -> dict[tuple[int, str], list[Any]]:
     """The contents of the containers in copied modules, to detect a change to one."""
     return {
-        (id(module), name): _contents(value)
+        (id(module), name): list_contents(value)
         for module in copies
         for name, value in attributes(module).items()
         if isinstance(value, list | dict)
     }
 
 
-def _contents(container: Any) -> list[Any]:
+def list_contents(container: Any) -> list[Any]:
     items = [*container, *container.values()] if isinstance(container, dict) else list(container)
-    inner = (_contents(item) for item in items if type(item) in (list, tuple, dict))
+    inner = (list_contents(item) for item in items if type(item) in (list, tuple, dict))
     return items + [item for more in inner for item in more]
 
 

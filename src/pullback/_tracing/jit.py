@@ -62,6 +62,7 @@ class Jitted:
     def _forget(self) -> None:
         self._entries: Cache[list[Entry]] = Cache(MAX_SIGNATURES)
         self._latest: Shortcut = no_shortcut
+        self.latest_entry: Entry | None = None
         self._by_types: Cache[Entry] = Cache(MAX_SIGNATURES)
         self._families: Cache[Any] = Cache(MAX_FAMILIES)
 
@@ -118,6 +119,7 @@ class Jitted:
             if entry is None or self._learn_slots(entry):
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
+        self.latest_entry = entry
         if types is not None and not slots:
             self._latest = make_shortcut(self._by_types.put(tuple(types), entry), types)
         passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]

@@ -3,9 +3,12 @@
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axis_of, check_choice, check_kind, peek_type
+from pullback._array.arguments import axis_of, check_choice, check_kind
+from pullback._ir.node import constant
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
+from pullback._primitives.arithmetic import less_equal, where
+from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
@@ -22,9 +25,9 @@ def relu(x: Any, /, inplace: bool = False) -> Tensor:
     >>> nn.relu(pb.asarray([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
-    y = pb.asarray(x)
-    check_kind("relu", peek_type(y), "iuf")
-    return deliver("relu", x, pb.where(y <= 0, 0, y), inplace)
+    y = check_kind("relu", node_of(x), "iuf")
+    zero = constant(0, y.dtype)
+    return deliver("relu", x, wrap(where(less_equal(y, zero), zero, y)), inplace)
 
 
 def _leaky(x: Tensor, slope: Any) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any
 
 import pullback as pb
 from pullback._ir.node import describe
+from pullback._support.options import options
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import identity, original, tracing
-from pullback._tensor.stateful import Stateful
+from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tape import latest, start_generation
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import FlatTree
+from pullback._tracing.boundary import list_contents
 from pullback._tracing.owners import origin, owner_of
 from pullback.tree import leaves_with_path
 
@@ -23,8 +25,6 @@ STALE = (
 # outside the optimisers, which are trees, and are copied and pickled.
 _held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _homes: weakref.WeakValueDictionary[int, Stateful] = weakref.WeakValueDictionary()
-# By `id`, each `.grad` that a step has used.
-_applied: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def hold(params: list[Tensor]) -> None:
@@ -57,15 +57,36 @@ def check_owner(name: str, gradient: Any, x: Tensor) -> None:
         )
 
 
-def check_homes(name: str, params: list[Tensor]) -> None:
+class Unchanged:
+    """Tells whether these modules may have gained a parameter. It keeps none of them alive."""
+
+    def __init__(self, modules: list[Stateful]) -> None:
+        fields = ((m, name, x) for m in modules for name, x in attributes(m).items())
+        self._epoch = options.epoch  # which an assignment to any attribute changes
+        self._containers = [
+            (weakref.ref(module), name, list(map(id, list_contents(x))))
+            for module, name, x in fields
+            if isinstance(x, list | dict)
+        ]
+
+    def hold(self) -> bool:
+        return self._epoch is options.epoch and all(
+            (module := ref()) is None
+            or ids == list(map(id, list_contents(attributes(module)[name])))
+            for ref, name, ids in self._containers
+        )
+
+
+def check_homes(name: str, params: list[Tensor]) -> Unchanged:
     """Refuse a parameter that has joined one of the optimiser's modules, and that none trains."""
     own = (key for key in map(identity, params) if key in _held)
     homes = {id(home): home for key in own if (home := _homes.get(key)) is not None}
     # Unseen by a trace, which would otherwise depend on every attribute of these modules.
     scope, tracing.scope = tracing.scope, None
     try:
-        for home in homes.values():
-            for x in FlatTree(home).leaves:
+        flats = [(home, FlatTree(home)) for home in homes.values()]
+        for home, flat in flats:
+            for x in flat.leaves:
                 if isinstance(x, Parameter) and not x._frozen and identity(x) not in _held:
                     path = next(path for path, leaf in leaves_with_path(home) if leaf is x)
                     raise ValueError(
@@ -76,6 +97,7 @@ def check_homes(name: str, params: list[Tensor]) -> None:
                     )
     finally:
         tracing.scope = scope
+    return Unchanged([module for _, flat in flats for module in flat.modules])
 
 
 def check_tape(name: str, params: list[Tensor]) -> None:
@@ -83,21 +105,22 @@ def check_tape(name: str, params: list[Tensor]) -> None:
     hold(params := list(map(original, params)))  # this optimiser may have come from `pb.load`
     if not (trained := [x for x in params if not x._frozen]):
         return
-    grads = [x.grad for x in trained if x.grad is not None]
-    if not grads and not any(x._taped for x in trained):
+    grads = [g for x in trained if isinstance(g := x.grad, Tensor)]
+    if not any(x._taped or x.grad is not None for x in trained):
         raise RuntimeError(
             f"{name}: no parameter has a .grad. Pass gradients, as in step(grads), or call "
             "requires_grad_() on the parameters and backward() on the loss."
         )
     for x in trained:
-        if x.grad is None and not x._taped and not _was_taken_off(x):
+        if not x._taped and x.grad is None and not _was_taken_off(x):
             raise RuntimeError(
                 f"{name}: a parameter, {describe(x.shape, x.dtype)}, is not on the tape, so "
                 "backward() gave it no .grad. Call requires_grad_() on it, or on the model once "
                 "all its layers are there; or freeze it with requires_grad_(False)."
             )
     _check_reached(name, trained)
-    _applied.update({id(g): g for g in grads})
+    for g in grads:
+        g._is_applied = True
 
 
 def _check_reached(name: str, trained: list[Tensor]) -> None:
@@ -126,7 +149,7 @@ def _check_reached(name: str, trained: list[Tensor]) -> None:
 
 def _has_new_grad(x: Tensor) -> bool:
     """One from an earlier `backward`, or set by hand. Zeros are what `zero_grad` leaves."""
-    if (grad := x.grad) is None or id(grad) in _applied:
+    if (grad := x.grad) is None or hasattr(grad, "_is_applied"):
         return False
     return bool(tracing.scope or pb.any(grad != 0))
 

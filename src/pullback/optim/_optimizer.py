@@ -16,7 +16,7 @@ from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape
 from pullback.optim._groups import Group, Settings, master_of, precise
 from pullback.optim._layout import Layout, listed, parameters
 from pullback.optim._masters import is_half
-from pullback.optim._replay import replay_step
+from pullback.optim._replay import Replay
 from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
 from pullback.optim._updates import Writes, as_complex, as_real, commit
 
@@ -43,6 +43,7 @@ class Optimizer(Stateful):
     [0.5, 1.0]
     """
 
+    __slots__ = ("_homes", "_replay")  # caches, which are no part of its tree or of a copy
     _splits_complex = True  # whether the rule sees real and imaginary parts as separate elements
 
     def __init__(self, params: Any, **defaults: Any) -> None:
@@ -109,9 +110,16 @@ class Optimizer(Stateful):
         with pb.no_grad():
             if grads is not None or tracing.scope:
                 # No name holds the gradients, or they would be stored as values that someone wants.
-                return commit(self._writes(self._gradients(grads, of), self._find_rates()))
-            found, rates = self._gradients(None, None), self._find_rates()
-        replay_step(self, found, rates)
+                commit(self._writes(self._gradients(grads, of), self._find_rates()))
+                return
+            found = {slot: g._node for slot, g in self._gradients(None, None).items()}
+            rates = self._find_rates()
+        if (replay := getattr(self, "_replay", None)) is None:
+            object.__setattr__(self, "_replay", replay := Replay(sum(x.size for x in self.params)))
+        replay.step(self, found, rates)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set the `grad` of each parameter to None, or else to zeros."""
@@ -216,13 +224,15 @@ class Optimizer(Stateful):
         """The gradient of each parameter that is to be updated, by its number."""
         found: dict[int, Tensor] = {}
         name = f"{type(self).__name__}.step"
+        params, fit = self.params, self._fitted
         for slot, leaf in self._taped() if grads is None else self._given(grads, of):
-            if not (x := self.params[slot])._frozen:
+            if not (x := params[slot])._frozen:
                 if grads is not None:  # a `.grad` was put there on purpose
                     check_owner(name, leaf, x)
-                part = self._fitted(leaf, x)
+                part = fit(leaf, x)
                 found[slot] = found[slot] + part if slot in found else part
-        check_homes(name, self.params)
+        if not ((checked := getattr(self, "_homes", None)) and checked.hold()):
+            object.__setattr__(self, "_homes", check_homes(name, params))
         return found
 
     def _taped(self) -> Iterator[tuple[int, Any]]:
@@ -260,7 +270,9 @@ class Optimizer(Stateful):
                 f"{type(self).__name__}.step: a gradient is {describe(*node.type)}, but its "
                 f"parameter is {describe(x.shape, x.dtype)}"
             )
-        return wrap(node_of(gradient, accumulator_type(x.dtype)))
+        return wrap(
+            node_of(node if isinstance(gradient, Tensor) else gradient, accumulator_type(x.dtype))
+        )
 
 
 def _are_groups(params: Any) -> bool:

@@ -1,0 +1,89 @@
+"""Operations that take another algorithm at some sizes give NumPy's results at all of them."""
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import pullback as pb
+from pullback.testing import assert_close
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("rate", [0.5, np.inf, np.nan])
+def test_an_update_of_a_few_rows(rate):
+    @pb.jit
+    def step(table, index, rate):
+        table -= rate * pb.grad(lambda t: pb.sum(t[index] ** 2) + pb.sum(t[index[0]]))(table)
+
+    start, index = rng.normal(size=(40_000, 4)), np.array([[7, 0, 7], [-1, 39_999, 3]])
+    np.add.at(gradient := np.zeros_like(start), index, 2 * start[index])
+    np.add.at(gradient, index[0], 1)
+    step(table := pb.asarray(start), index, pb.asarray(rate, pb.float64))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(table, start - rate * gradient, rtol=1e-14)
+
+
+@pytest.mark.parametrize("count", [1000, 1_000_003])
+def test_many_writes_to_few_bins(count):
+    index, values = rng.integers(10, size=count), rng.integers(-(2**40), 2**40, count)
+    np.add.at(sums := np.ones(11, int), index, values)
+    np.maximum.at(most := np.ones(11, int), index, values)
+    both = pb.jit(lambda x, i, v: (x.at[i].add(v), x.at[i].max(v)))
+    with pb.config(threads=3):
+        assert_close(both(pb.ones(11, pb.int64), index, values), (sums, most))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64])
+@pytest.mark.parametrize("count", [0, 3, 500])
+def test_isin(dtype, count):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.append(rng.integers(-300, 300, 70_000).astype(dtype), np.array([low, high], dtype))
+    for known in (x[:count], x[len(x) - count :]):
+        assert_close(pb.isin(x, known), np.isin(x, known))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype):
+    x, y = (rng.normal(size=(2, 5000)) * 10.0 ** rng.integers(-30, 30, (2, 5000))).astype(dtype)
+    x[:6], y[:6] = [0, -0.0, np.inf, 3, -3, 6], [2, 2, 2, 0, np.inf, -3]
+    found = np.asarray(pb.jit(pb.remainder)(x, y))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, wanted := np.remainder(x, y))
+    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(wanted[wanted == 0]))
+
+
+@pytest.mark.parametrize("shape", [(50, 70), (1501, 1099)])
+def test_two_products_of_one_matrix_with_vectors(shape):
+    def f(a, x, y):
+        return a @ x, y @ a, (a @ x) @ a
+
+    given = rng.normal(size=shape), rng.normal(size=shape[1]), rng.normal(size=shape[0])
+    assert_close(pb.jit(f)(*given), f(*given), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(300, 300), (500, 70), (70, 500), (600, 250)])
+def test_large_and_tall_factorisations(shape):
+    q, r = map(np.asarray, pb.linalg.qr(a := rng.normal(size=shape)))
+    assert_close((q, r), tuple(np.linalg.qr(a)), rtol=0, atol=1e-9)
+    u, s, vh = map(np.asarray, pb.linalg.svd(a, full_matrices=False))
+    wanted = a, np.linalg.svdvals(a), np.eye(min(shape))
+    assert_close((u * s @ vh, s, u.T @ u), wanted, rtol=0, atol=1e-11)
+
+
+def test_many_categorical_samples_follow_their_probabilities():
+    pb.random.seed(0)
+    shares = np.array([0, 0.1, 0, 0.2, 0.7, 0])
+    with np.errstate(divide="ignore"):
+        counts = np.bincount(pb.random.categorical(np.log(shares), shape=50_000), minlength=6)
+    assert not counts[shares == 0].any()
+    assert scipy.stats.chisquare(counts[shares > 0], 50_000 * shares[shares > 0]).pvalue > 1e-3
+
+
+def test_a_few_of_many_are_distinct_and_uniform_in_every_place():
+    pb.random.seed(0)
+    few = pb.vmap(lambda _: pb.random.choice(32, 4, replace=False))
+    drawn = np.asarray(few(pb.zeros(4000)))
+    assert (np.diff(np.sort(drawn), axis=1) > 0).all()
+    for place in drawn.T:
+        assert scipy.stats.chisquare(np.bincount(place, minlength=32)).pvalue > 1e-3
