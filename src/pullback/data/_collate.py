@@ -8,7 +8,8 @@ import numpy as np
 
 import pullback as pb
 from pullback._support.devices import GPUS
-from pullback._tensor.conversion import SCALAR_KIND, foreign_array
+from pullback._tensor.conversion import SCALAR_KIND, element_types, foreign_array
+from pullback.data._images import is_pillow, pixels
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -45,6 +46,42 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if any(map(on_gpu, batch)):
         return pb.stack(list(batch)).detach()
     return pb.asarray(np.stack([foreign_array(sample) for sample in batch]))
+
+
+def collate_rows(rows: Sequence[Any]) -> Any:
+    """Collate a table's rows, in which a list of numbers is a vector and not a tree.
+
+    A column whose values do not stack, such as sequences of several lengths, is a list.
+    """
+    if all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        return {key: collate_rows([row[key] for row in rows]) for key in rows[0]}
+    if all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows):
+        return tuple(map(collate_rows, zip(*rows, strict=True)))
+    if all(map(is_pillow, rows)):
+        return _stack_alike(pixels(rows))
+    if element_types(rows) <= SCALAR_KIND.keys():
+        try:
+            return pb.asarray(list(rows))
+        except ValueError:  # ragged
+            return [collate_rows(row) if isinstance(row, list) else row for row in rows]
+    return _stack_alike(rows) if all(map(_is_numeric, rows)) else list(rows)
+
+
+def _stack_alike(arrays: Sequence[Any]) -> Any:
+    if len({tuple(x.shape) for x in arrays}) == 1:
+        return default_collate(arrays)
+    return list(map(pb.asarray, arrays))
+
+
+def _is_numeric(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUTMm"
+    return hasattr(x, "__dlpack__")
+
+
+def convert(sample: Any) -> Any:
+    """A sample that is not batched, with tensors for its arrays."""
+    return pb.tree.map(lambda x: pb.asarray(x) if _is_numeric(x) else x, sample)
 
 
 def on_gpu(x: Any) -> bool:

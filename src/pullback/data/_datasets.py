@@ -1,24 +1,61 @@
-"""Data sets, and fetching a batch from one."""
+"""Data sets, and telling their kinds apart."""
 
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from numbers import Integral
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 import pullback as pb
 from pullback._array.arguments import whole_number
 from pullback._support.dtypes import Array
-from pullback.data._collate import default_collate, on_gpu
+from pullback.data._collate import on_gpu
 
-Collate = Callable[[list[Any]], Any]
+Collate = Callable[[Any], Any]
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Columns:
+class Dataset(Generic[T_co]):
+    """A base for data sets with `__len__` and `__getitem__`. `a + b` is a `ConcatDataset`.
+
+    >>> class Squares(pb.data.Dataset):
+    ...     def __len__(self):
+    ...         return 3
+    ...     def __getitem__(self, index):
+    ...         return index**2
+    >>> [x.tolist() for x in pb.data.DataLoader(Squares() + Squares(), 4)]
+    [[0, 1, 4, 0], [1, 4]]
+    """
+
+    def __getitem__(self, index: Any) -> T_co:
+        raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
+
+    def __add__(self, other: Any) -> "ConcatDataset":
+        return ConcatDataset([self, other])
+
+
+class IterableDataset(Generic[T_co]):
+    """A base for data sets that are read in order. Each `__iter__` gives one epoch, or never ends.
+
+    One worker reads all of it, unless it divides itself by `get_worker_info`.
+
+    >>> class Countdown(pb.data.IterableDataset):
+    ...     def __iter__(self):
+    ...         yield from (3, 2, 1)
+    >>> [x.tolist() for x in pb.data.DataLoader(Countdown(), 2)]
+    [[3, 2], [1]]
+    """
+
+    def __iter__(self) -> Iterator[T_co]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class Columns(Dataset[Any]):
     """A tree of arrays whose first axis counts the samples."""
 
     def __init__(self, name: str, tree: Any) -> None:
@@ -59,7 +96,7 @@ class TensorDataset(Columns):
         super().__init__("TensorDataset", tuple(columns))
 
 
-class Subset:
+class Subset(Dataset[Any]):
     """The samples of `dataset` at `indices`, in that order."""
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
@@ -79,6 +116,34 @@ class Subset:
 
     def __getitem__(self, index: int) -> Any:
         return self._source[self.indices[operator.index(index)].item()]
+
+
+class ConcatDataset(Dataset[Any]):
+    """The samples of each of `datasets` in turn.
+
+    >>> both = pb.data.ConcatDataset([["a", "b"], ["c"]])
+    >>> len(both), both[2]
+    (3, 'c')
+    """
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = list(datasets)
+        if not self.datasets:
+            raise ValueError("ConcatDataset: there are no data sets")
+        self._sources = [indexable("ConcatDataset", x) for x in self.datasets]
+        self.cumulative_sizes = list(accumulate(map(len, self._sources)))
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(
+                f"ConcatDataset: the index {index} is out of range for {len(self)} samples"
+            )
+        index %= len(self)
+        part = bisect_right(self.cumulative_sizes, index)
+        return self._sources[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
 
 
 def random_split(dataset: Any, lengths: Sequence[float], *, seed: int = 0) -> list[Subset]:
@@ -109,6 +174,8 @@ def permutation(count: int, *seeds: int) -> Array:
 
 def indexable(name: str, dataset: Any) -> Any:
     """`dataset` as something whose items are samples. A list always is: `[x, y]` has two."""
+    if isinstance(dataset, Mapping) and dataset and all(map(is_hugging_face, dataset.values())):
+        raise TypeError(f"{name}: choose one of the splits {list(dataset)}, as in dataset[split]")
     is_record = dataclasses.is_dataclass(dataset) and not hasattr(dataset, "__getitem__")
     if is_record or isinstance(dataset, tuple | dict) or hasattr(dataset, "__array__"):
         columns = pb.tree.leaves(dataset, lambda x: isinstance(x, list))
@@ -119,7 +186,7 @@ def indexable(name: str, dataset: Any) -> Any:
                     f"{type(columns[is_array.index(False)]).__name__}. Put samples in a list."
                 )
             return Columns(name, dataset)
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+    if is_streamed(dataset) or not _has_items(dataset):
         raise TypeError(
             f"{name}: needs arrays, or a data set with __len__ and __getitem__, "
             f"not a {type(dataset).__name__}"
@@ -127,10 +194,24 @@ def indexable(name: str, dataset: Any) -> Any:
     return dataset
 
 
-def fetch(dataset: Any, indices: Array, collate: Collate | None) -> Any:
-    """The batch of the samples at `indices`. A subclass with its own indexing gets no shortcut."""
-    while type(dataset).__getitem__ is Subset.__getitem__:
-        dataset, indices = dataset._source, dataset.indices[indices]
-    if collate is None and type(dataset).__getitem__ is Columns.__getitem__:
-        return dataset[indices]
-    return (collate or default_collate)([dataset[index] for index in indices.tolist()])
+def _has_items(dataset: Any) -> bool:
+    return hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+
+
+def is_streamed(dataset: Any) -> bool:
+    """Whether it can only be iterated. Other libraries' `IterableDataset` have `__getitem__`."""
+    if any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__):
+        return True
+    return isinstance(dataset, Iterable) and not _has_items(dataset)
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    """Whether its samples are rows from the `datasets` library, which is never imported here."""
+    if type(dataset) is Subset:
+        return is_hugging_face(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(is_hugging_face, dataset.datasets))
+    return any(
+        base.__module__.startswith("datasets.") and hasattr(base, "with_format")
+        for base in type(dataset).__mro__
+    )

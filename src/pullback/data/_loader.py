@@ -1,23 +1,33 @@
 """The loader: order, shares of ranks, position and prefetching."""
 
 import multiprocessing
-from collections.abc import Callable, Generator, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
+from itertools import count, islice, takewhile
 from typing import Any
 
 import numpy as np
 
 from pullback._array.arguments import whole_number
 from pullback._tensor.scope import tracing
-from pullback.data._datasets import Collate, fetch, indexable, permutation
+from pullback.data._datasets import (
+    Collate,
+    IterableDataset,
+    indexable,
+    is_streamed,
+    permutation,
+)
+from pullback.data._jobs import Batching, IndexedJob, Job, Loaded, StreamedJob
 from pullback.data._prefetch import Prefetcher
+from pullback.data._samplers import BatchSampler, Sampler, sample_epoch
 from pullback.distributed._world import world
 from pullback.random._generator import advance, default
-from pullback.random._streams import Seed, Stream, current, derive, using
+from pullback.random._streams import Seed, current, derive
 
 
 class Draws(int):
-    """The default generator's count at the start of an epoch. Older states lack it."""
+    """What an epoch's random streams derive from. Older states lack it."""
 
     _optional = True
 
@@ -25,11 +35,17 @@ class Draws(int):
 class DataLoader:
     """Batches of tensors, one epoch for each iteration over it.
 
-    `dataset` is an array, a tuple or dict of arrays of one length, or anything with `__len__` and
-    `__getitem__`, whose samples `collate_fn` joins. The shuffled order depends only on `epoch` and
-    `seed`, which by default is the latest given to `pb.random.seed`, or else 0. A thread keeps
-    `prefetch` batches ready, which changes no draw from `pb.random`. Data on a GPU gives batches
-    there; other batches have no device, as NumPy's arrays have none.
+    `dataset` is an array, a tuple or dict of arrays of one length, anything with `__len__` and
+    `__getitem__`, or an iterable. `collate_fn` joins its samples; with `batch_size=None` they are
+    handed out one by one. `sampler` gives the indices of an epoch, and `batch_sampler` a list of
+    them for each batch. A shuffled or sampled order depends only on `epoch` and `seed`, which by
+    default is the latest given to `pb.random.seed`, or else 0. Data on a GPU gives batches there;
+    other batches have no device, as NumPy's arrays have none.
+
+    `num_workers` processes load the batches of each epoch, after each has called
+    `worker_init_fn(id)`. Their errors are raised here, and so is `TimeoutError` after a wait of
+    `timeout` seconds, unless that is 0. Without workers, a thread keeps `prefetch` batches ready.
+    Neither changes a draw from `pb.random`.
 
     With `size` ranks, each gets its share of every batch of `batch_size`. After each batch,
     `samples` is the size of the whole batch and `weight` the fraction of it in this share: the
@@ -46,26 +62,70 @@ class DataLoader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         shuffle: bool = False,
         *,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
         drop_last: bool = False,
         collate_fn: Collate | None = None,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
         seed: int | None = None,
         prefetch: int = 0,
         rank: int = 0,
         size: int = 1,
     ) -> None:
-        self.dataset, self._source = dataset, indexable("DataLoader", dataset)
-        self.batch_size = whole_number("DataLoader", "batch_size", batch_size, 1)
+        self.dataset, self._streamed = dataset, is_streamed(dataset)
+        self._source = dataset if self._streamed else indexable("DataLoader", dataset)
+        if batch_size is not None:
+            batch_size = whole_number("DataLoader", "batch_size", batch_size, 1)
+        self.batch_size = batch_size if batch_sampler is None else None
         self.shuffle, self.drop_last, self.collate_fn = bool(shuffle), bool(drop_last), collate_fn
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.num_workers = whole_number("DataLoader", "num_workers", num_workers, 0)
+        self.timeout, self.worker_init_fn = timeout, worker_init_fn
+        self.multiprocessing_context = multiprocessing_context
         self.seed = seed
         self.prefetch = whole_number("DataLoader", "prefetch", prefetch, 0)
         self.rank = whole_number("DataLoader", "rank", rank, 0)
         self.size = whole_number("DataLoader", "size", size, self.rank + 1)
         self.samples, self.weight = 0, 1.0
-        self._draws, self._prefetcher = 0, Prefetcher()
+        self._draws, self._prefetcher, self._delays_thread = 0, Prefetcher(), False
+        self._check(batch_size)
         self.set_epoch(0)
+
+    def _check(self, batch_size: int | None) -> None:
+        orders = {"sampler": self.sampler, "batch_sampler": self.batch_sampler}
+        given = ["shuffle"] * self.shuffle + [name for name, x in orders.items() if x is not None]
+        if given and self._streamed:
+            raise ValueError(
+                f"DataLoader: {given[0]} needs a data set with __len__ and __getitem__. An "
+                "iterable one has to shuffle itself, as Hugging Face's do with dataset.shuffle()."
+            )
+        if len(given) > 1:
+            raise ValueError(f"DataLoader: {given[0]} and {given[1]} both set the order; give one")
+        if self.batch_sampler is not None and (batch_size != 1 or self.drop_last):
+            raise ValueError("DataLoader: a batch_sampler takes no batch_size and no drop_last")
+        if not self._batched() and (self.drop_last or self.size > 1):
+            raise ValueError("DataLoader: batch_size=None makes no batches to drop or to divide")
+        if not self.timeout >= 0:
+            raise ValueError(f"DataLoader: timeout must be 0 or more, not {self.timeout}")
+        for name, x in ({"dataset": self.dataset} if self._streamed else orders).items():
+            once = isinstance(x, Iterator) and not isinstance(x, IterableDataset | Sampler)
+            if x is not None and (once or not isinstance(x, Iterable)):
+                raise TypeError(
+                    f"DataLoader: the {name} is a {type(x).__name__}, which cannot be iterated "
+                    "for each epoch. Give a list, or an object whose __iter__ starts afresh."
+                )
+
+    def _batched(self) -> bool:
+        return self.batch_size is not None or self.batch_sampler is not None
+
+    def _sampled(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
 
     @property
     def seed(self) -> int:
@@ -84,16 +144,28 @@ class DataLoader:
     def _follows(self) -> bool:
         """Workers of `multiprocessing` may have any seeds, and cannot ask each other for them."""
         isolated = self.size > 1 and multiprocessing.parent_process() is not None
-        return self.shuffle and not self._has_seed and not isolated
+        return (self.shuffle or self._sampled()) and not self._has_seed and not isolated
 
     def __len__(self) -> int:
         """The number of batches in an epoch, which is the same on every rank."""
-        full, rest = divmod(len(self._source), self.batch_size)
+        if (batches := self._count_batches()) is None:
+            raise TypeError("DataLoader: its data set or its sampler has no __len__")
+        return batches
+
+    def __bool__(self) -> bool:
+        return self._count_batches() != 0
+
+    def _count_batches(self) -> int | None:
+        counted = next(x for x in (self.batch_sampler, self.sampler, self._source) if x is not None)
+        if not isinstance(counted.sampler if type(counted) is BatchSampler else counted, Sized):
+            return None
+        full, rest = divmod(len(counted), self.batch_size or 1)
         return full + bool(rest and not self.drop_last)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration go through the whole of this epoch."""
         self._move(whole_number("DataLoader", "epoch", epoch, 0), 0, begun=False)
+        self._checksum = 0
 
     def _move(self, epoch: int, batch: int, begun: bool) -> None:
         self.epoch, self._batch, self._begun = epoch, batch, begun
@@ -114,40 +186,93 @@ class DataLoader:
         return self.seed
 
     def _batches(self, epoch: int, start: int) -> Iterator[Any]:
-        count, step = len(self._source), self.batch_size
-        order = permutation(count, self.seed, epoch) if self.shuffle else None
-
-        def load(batch: int) -> tuple[Any, int, float]:
-            first, samples = batch * step, min(step, count - batch * step)
-            low, high = (first - (-r * samples // self.size) for r in (self.rank, self.rank + 1))
-            places = np.arange(low, high) if high > low else np.array([first])
-            indices = places if order is None else order[places]
-            return fetch(self._source, indices, self.collate_fn), samples, (high - low) / samples
-
-        with closing(self._load_each(load, range(start, len(self)))) as loaded:
-            for done, (batch, self.samples, self.weight) in enumerate(loaded, start + 1):
+        saved, self._checksum = self._checksum, self._checksum if start else 0
+        loaded: Generator[Loaded, None, None]
+        if self._streamed:
+            loaded = self._load(self._streamed_job(epoch, start), count())
+            marks: Iterator[Any] = ((x.worker, x.samples) for x in loaded)
+        else:
+            marks = order = self._order(epoch, start)
+            loaded = self._load(self._indexed_job(start), enumerate(order, start))
+        with closing(loaded):
+            checked = self._streamed or self._sampled()
+            crc = self._skip(marks, epoch, start, saved) if checked else 0
+            for done, result in enumerate(loaded, start + 1):
+                if result.drew:
+                    advance(default)  # so that the next epoch, or loader, gets other streams
+                if checked:
+                    mark = (result.worker, result.samples) if self._streamed else result.indices
+                    self._checksum = _tag(epoch, done) | (crc := _extend(crc, mark))
+                self.samples, self.weight = result.samples, result.weight
                 self._move(epoch, done, begun=True)
-                yield batch
-        self._move(epoch + 1, 0, begun=False)
+                yield result.batch
+        self.set_epoch(epoch + 1)
 
-    def _load_each(self, load: Callable[[int], Any], batches: range) -> Generator[Any, None, None]:
-        """Each batch draws from a stream of its own, so it is no matter when it is loaded."""
+    def _skip(self, marks: Iterator[Any], epoch: int, start: int, saved: int) -> int:
+        """Pass over the batches before a loaded position, which must be those that were seen."""
+        crc, tag = 0, _tag(epoch, start)
+        for mark in islice(marks, start):
+            crc = _extend(crc, mark)
+        if start and saved >> 32 == tag >> 32 and saved != tag | crc:
+            self._move(epoch, start, begun=False)
+            cause = (
+                "the data set is shorter, or is divided among another number of workers"
+                if self._streamed
+                else "the sampler gives other indices. Let it draw from pb.random, np.random or "
+                "random, and not from a generator that it keeps"
+            )
+            raise ValueError(f"DataLoader: cannot go on after batch {start}, since {cause}")
+        return crc
+
+    def _order(self, epoch: int, start: int) -> Iterator[Any]:
+        """The indices of each batch: a sampler's from the first, and others from `start`."""
+        step = self.batch_size or 1
+        if self.batch_sampler is not None:
+            return sample_epoch(self.batch_sampler, self.seed, epoch)
+        if self.sampler is not None:
+            return sample_epoch(BatchSampler(self.sampler, step, self.drop_last), self.seed, epoch)
+        total, firsts = len(self._source), range(start * step, len(self) * step, step)
+        if not self.shuffle:
+            return (np.arange(first, min(first + step, total)) for first in firsts)
+        order = permutation(total, self.seed, epoch)
+        return (order[first : first + step] for first in firsts)
+
+    def _batching(self) -> Batching:
+        return Batching.of(self._source, self.collate_fn, self._batched(), self.rank, self.size)
+
+    def _indexed_job(self, start: int) -> Job:
         if tracing.scope:  # the draws are part of the program
-            yield from map(load, batches)
-            return
-        if not batches.start:
+            return IndexedJob(self._source, self._batching(), None)
+        if not start:
             self._draws = default.count.item()
         origin = default.key.item(), self._draws, self.rank
+        return IndexedJob(self._source, self._batching(), origin)
 
-        def load_apart(batch: int) -> tuple[Any, bool]:
-            with using(stream := Stream(derive(*origin, batch))):
-                return load(batch), stream.used
+    def _streamed_job(self, epoch: int, start: int) -> Job:
+        """Every rank reads the whole data set, so all of them need the same random streams."""
+        if tracing.scope:
+            raise RuntimeError("DataLoader: read an iterable data set outside the transformation")
+        if not start:
+            self._draws = derive(default.key.item(), default.count.item()) >> 1
+            if self.size > 1 and self.size == world().size:
+                self._draws = world().share("the start of an epoch", self._draws)[0]
+            elif self.size > 1:
+                self._draws = derive(self.seed, epoch) >> 1
+        sizes = self.batch_size or 1, self.drop_last
+        return StreamedJob(self._source, self._batching(), (self._draws, self.rank), *sizes)
 
-        with closing(self._prefetcher.map(load_apart, batches, self.prefetch)) as loaded:
-            for result, drew in loaded:
-                if drew:
-                    advance(default)  # so that the next epoch, or loader, gets other streams
-                yield result
+    def _load(self, job: Job, tasks: Iterator[Any]) -> Generator[Loaded, None, None]:
+        if self.num_workers and not tracing.scope:
+            from pullback.data._workers import Workers  # multiprocessing's parts load slowly
+
+            settings = self.worker_init_fn, self.multiprocessing_context, self.timeout
+            workers = Workers(job, self.dataset, self.num_workers, *settings)
+            results = workers.map(tasks, max(self.prefetch, 2 * self.num_workers))
+        else:
+            depth = 0 if tracing.scope else self.prefetch
+            results = self._prefetcher.map(job.load, tasks, depth, self._delays_thread)
+        with closing(results):
+            yield from takewhile(lambda result: result is not None, results)
 
     def state_dict(self) -> dict[str, int]:
         """The position: the epoch, and how many of its batches have been handed out.
@@ -155,10 +280,14 @@ class DataLoader:
         It is the same on every rank, and can be loaded with another number of ranks.
         """
         position = {"epoch": self.epoch, "batch": self._batch, "seed": self.seed}
-        return position | self._division() | {"draws": Draws(self._draws)}
+        position |= self._division() | {"draws": Draws(self._draws)}
+        return position | (
+            {"checksum": self._checksum} if self._streamed or self._sampled() else {}
+        )
 
     def _division(self) -> dict[str, int]:
-        return {"length": len(self._source), "batch_size": self.batch_size, "shuffle": self.shuffle}
+        length = len(self._source) if isinstance(self._source, Sized) else 0
+        return {"length": length, "batch_size": self.batch_size or 0, "shuffle": self.shuffle}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position, in the saved order."""
@@ -174,6 +303,19 @@ class DataLoader:
                     f"{name}: cannot go on within an epoch that had {key}={state_dict[key]}, "
                     f"with {key}={value}"
                 )
-        self._draws = whole_number(name, "draws", state_dict.get("draws", 0), 0)
+        if batch and "checksum" in state_dict.keys() - self.state_dict().keys():
+            raise ValueError(f"{name}: the epoch had a sampler or an iterable data set")
+        self._draws, self._checksum = (
+            whole_number(name, k, state_dict.get(k, 0), 0) for k in ("draws", "checksum")
+        )
         self._seed, self._followed = seed, current().family.seed
         self._move(epoch, batch, begun=False)
+
+
+def _tag(epoch: int, batch: int) -> int:
+    """The high half of a checksum: the position that it is for. At any other it is ignored."""
+    return derive(epoch, batch) >> 33 << 32
+
+
+def _extend(crc: int, mark: Any) -> int:
+    return zlib.crc32(repr(mark.tolist() if isinstance(mark, np.ndarray) else mark).encode(), crc)

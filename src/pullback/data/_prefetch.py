@@ -1,15 +1,13 @@
 """Loading batches ahead of their use, on a thread."""
 
-import pickle
-import random
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
+from pullback.data._seeding import snapshot_globals
 from pullback.random._streams import local
 
 
@@ -22,33 +20,38 @@ class Prefetcher:
     def __init__(self) -> None:
         self._shares_generator = False
 
-    def map(self, f: Callable[[int], Any], items: range, depth: int) -> Generator[Any, None, None]:
-        """`map(f, items)`, which a thread computes `depth` items ahead until this is closed."""
-        if depth and items and not self._shares_generator:
+    def map(
+        self, f: Callable[[Any], Any], items: Iterator[Any], depth: int, delay: bool
+    ) -> Generator[Any, None, None]:
+        """`map(f, items)`, which a thread computes `depth` items ahead until this is closed.
+
+        With `delay`, the thread starts only when the second result is asked for.
+        """
+        for item in islice(items, bool(depth and not self._shares_generator)):
             before = _shared_generators()
-            first, items = f(items[0]), items[1:]  # the caller would only wait for it
+            ready = [f(item)]  # the caller would only wait for it
             self._shares_generator = _shared_generators() != before
+            if delay or self._shares_generator:
+                yield ready.pop()
             if not self._shares_generator:
-                yield from _ahead(first, f, items, depth)
-                return
-            yield first
+                yield from _ahead(ready, f, items, depth)
         yield from (f(item) for item in items)
 
 
 def _shared_generators() -> tuple[Any, ...]:
     """What changes with a draw from Python's or NumPy's global generator, or one of pullback's."""
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), local.own_draws
+    return snapshot_globals(), local.own_draws
 
 
 def _ahead(
-    first: Any, f: Callable[[int], Any], items: range, depth: int
+    ready: list[Any], f: Callable[[Any], Any], items: Iterator[Any], depth: int
 ) -> Generator[Any, None, None]:
     workers: list[int] = []
     pool = ThreadPoolExecutor(1, "pullback-data", lambda: workers.append(threading.get_ident()))
     try:
-        pending = deque(pool.submit(f, item) for item in items[:depth])
-        yield first
-        for item in items[depth:]:
+        pending = deque(pool.submit(f, item) for item in islice(items, depth))
+        yield from ready
+        for item in items:
             pending.append(pool.submit(f, item))
             yield pending.popleft().result()
         while pending:

@@ -32,12 +32,13 @@ class Batches:
                 f"{name} is for rank {data.rank} of {data.size}, but this is rank {rank()} of "
                 f"{size()}"
             )
-        if not len(data):
+        if not data:
             raise ValueError(f"{name} has no batches")
         self.loader = copy.copy(data)
         self.prefetching = self.has_drawn = self._begun = False
         # Only the default collation is sure to give shares that join up to the whole batch.
-        self._in_shares = data.collate_fn is None and type(data).__iter__ is DataLoader.__iter__
+        plain = data._batching().collate is None and data._batched()
+        self._in_shares = plain and type(data).__iter__ is DataLoader.__iter__
         self.loader.rank, self.loader.size = (rank(), size()) if self._in_shares else (0, 1)
         self.loader.set_epoch(data.epoch)
         if size() > 1:
@@ -49,17 +50,12 @@ class Batches:
     def _load(self) -> Iterator[Any]:
         """The first batch comes without a thread, whose draws would be blamed on the loss."""
         loader = self.loader
-        if loader.prefetch and not self._begun:
-            depth, loader.prefetch = loader.prefetch, 0
-            first = [batch for _, batch in zip(range(1), loader, strict=False)]
-            loader.prefetch = depth
-            if not first:
-                return
-            self._begun = True
-            loader.load_state_dict(loader.state_dict())
-            yield first[0]
-        self.prefetching = bool(loader.prefetch)
-        yield from loader
+        _announce_epoch(loader)
+        threaded = bool(loader.prefetch) and not loader.num_workers
+        loader._delays_thread = not self._begun
+        for batch in loader:
+            self.prefetching, self._begun = threaded and self._begun, True
+            yield batch
 
     def _exchange(self, own: Any) -> Any:
         generator.count[...] = broadcast(generator.count)  # loading may have drawn on some ranks
@@ -83,6 +79,7 @@ class Batches:
             before, draws = pb.copy(count), turn << 32
             count[...] = draws
             loader.load_state_dict(position | {"draws": draws})
+            _announce_epoch(loader)
             try:
                 loaded = next(iter(loader))
                 self.has_drawn |= count.item() != draws
@@ -101,11 +98,13 @@ class Batches:
         """Take the order of rank 0, and raise unless all ranks have its data."""
         share, loader = partial(world().share, f"comparing {name}"), self.loader
         state, stored = loader.state_dict(), sketch_stored(loader.dataset)
-        sizes = state["length"], loader.batch_size, len(loader), loader.shuffle
+        batches = loader._count_batches()
+        sizes = state["length"], loader.batch_size, batches, loader.shuffle
         states, all_sizes, all_stored = zip(*share((state, sizes, stored)), strict=True)
         loader.load_state_dict(states[0])
         differ = len(set(all_sizes)) > 1 or any(differences(all_stored[0], x) for x in all_stored)
-        for batch in sorted({0, len(loader) // 2, len(loader) - 1}):
+        last = 0 if loader._streamed or not batches else batches - 1  # a stream cannot seek
+        for batch in sorted({0, (last + 1) // 2, last}):
             if not (differ or (stored and self._in_shares)):
                 found = share(next(self._reload(0, batch)))
                 suspects = set[int]().union(*(differences(found[0], x) for x in found))
@@ -117,6 +116,14 @@ class Batches:
                 "and batch_size, since each batch is divided here; seed whatever makes or splits "
                 "the data alike on all ranks."
             )
+
+
+def _announce_epoch(loader: DataLoader) -> None:
+    """Call `set_epoch` on what shuffles by it, as a loop that was written by hand would."""
+    batches, stream = loader.batch_sampler, loader.dataset if loader._streamed else None
+    for part in (stream, loader.sampler, batches, getattr(batches, "sampler", None)):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(loader.epoch)
 
 
 def _is_text(x: Any) -> bool:

@@ -1,0 +1,122 @@
+"""A data set of image files, with a folder for each class."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pullback as pb
+from pullback.data._datasets import Dataset
+from pullback.data._images import pixels
+
+SUFFIXES = (
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+
+
+class ImageFolder(Dataset[tuple[Any, Any]]):
+    """The images under `root/class_name/`, at any depth. A sample is an image and a class number.
+
+    An image is an upright RGB tensor of shape (3, height, width), from 0 to 1, unless
+    `loader(path)` reads it otherwise. `transform` is applied to it, and `target_transform` to the
+    number. `is_valid_file(path)` picks the files in place of their suffixes. Hidden files and
+    folders are left out. `classes` has the sorted names, `samples` each path with its number, and
+    `targets` the numbers alone.
+
+    Raises `FileNotFoundError` for a class with no images, unless `allow_empty`. Reading a corrupt
+    file raises `OSError`, with its path.
+
+    >>> import pathlib, tempfile, PIL.Image
+    >>> with tempfile.TemporaryDirectory() as root:
+    ...     pathlib.Path(root, "cat").mkdir()
+    ...     PIL.Image.new("L", (5, 4)).save(f"{root}/cat/1.png")
+    ...     image, label = pb.data.ImageFolder(root)[0]
+    >>> image.shape, label
+    ((3, 4, 5), 0)
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[int], Any] | None = None,
+        loader: Callable[[str], Any] | None = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        self.root, self.loader = os.path.expanduser(root), loader or _read_image
+        self.transform, self.target_transform = transform, target_transform
+        self.classes = [entry.name for entry in _visible(self.root) if entry.is_dir()]
+        if not self.classes:
+            raise FileNotFoundError(
+                f"ImageFolder: {self.root} has no folders. It needs one for each class, as in "
+                f"{Path(self.root, 'cat', '1.jpg')}."
+            )
+        self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
+        self.samples: list[tuple[str, int]] = []
+        for name, number in self.class_to_idx.items():
+            files = _walk(folder := os.path.join(self.root, name), (os.path.realpath(self.root),))
+            paths = list(filter(is_valid_file or _has_image_suffix, files))
+            if not paths and not allow_empty:
+                raise FileNotFoundError(
+                    f"ImageFolder: {folder} has no valid file. Without is_valid_file, the suffixes "
+                    f"are {' '.join(SUFFIXES)}. allow_empty=True keeps such a class."
+                )
+            self.samples += [(path, number) for path in paths]
+        self.targets = [number for _, number in self.samples]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        path, target = self.samples[index]
+        image = self.loader(path)
+        image = image if self.transform is None else self.transform(image)
+        return image, target if self.target_transform is None else self.target_transform(target)
+
+
+def _visible(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        found = [x for x in entries if not x.name.startswith(".") and x.name != "__MACOSX"]
+    return sorted(found, key=lambda entry: entry.name)
+
+
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    """A folder's files, and then its folders'. Links are followed, but not in a circle."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    entries = _visible(folder)
+    yield from (entry.path for entry in entries if not entry.is_dir())
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, (*above, real))
+
+
+def _has_image_suffix(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def _read_image(path: str) -> pb.Tensor:
+    try:
+        from PIL import Image, ImageOps
+    except ImportError as error:
+        raise ImportError('ImageFolder needs Pillow: pip install "pullback[images]"') from error
+    try:
+        with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            (array,) = pixels([image], color=True)
+    except (FileNotFoundError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many types
+        raise OSError(f"ImageFolder: cannot read {path} as an image: {error}") from error
+    return pb.asarray(array)
