@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 import pullback as pb
 from pullback._support.devices import GPUS
-from pullback._tensor.conversion import SCALAR_KIND, element_types, foreign_array
+from pullback._support.dtypes import DType
+from pullback._tensor.conversion import SCALAR_KIND, default_dtype, element_types, foreign_array
 from pullback.data._images import is_pillow, pixels
 
 
@@ -59,12 +61,18 @@ def collate_rows(rows: Sequence[Any]) -> Any:
         return tuple(map(collate_rows, zip(*rows, strict=True)))
     if all(map(is_pillow, rows)):
         return _stack_alike(pixels(rows))
-    if element_types(rows) <= SCALAR_KIND.keys():
-        try:
-            return pb.asarray(list(rows))
-        except ValueError:  # ragged
-            return [collate_rows(row) if isinstance(row, list) else row for row in rows]
+    if (types := element_types(rows)) <= {bool, int, float}:
+        kind = "f" if float in types else "b" if types == {bool} else "i"
+        with suppress(OverflowError):  # such as 64-bit hashes
+            return _vectors(list(rows), default_dtype(kind))
     return _stack_alike(rows) if all(map(_is_numeric, rows)) else list(rows)
+
+
+def _vectors(numbers: Any, dtype: DType) -> Any:
+    try:
+        return pb.asarray(np.array(numbers, dtype))
+    except ValueError:  # ragged
+        return [_vectors(row, dtype) for row in numbers]
 
 
 def _stack_alike(arrays: Sequence[Any]) -> Any:

@@ -71,7 +71,7 @@ def color_jitter(
     if not changes:
         return pb.copy(x)
     top = 1 if KIND[x.dtype] == "f" else pb.iinfo(x.dtype).max
-    y, draws = to_float(x) / top, draw_each(x, 2 * len(changes), rng)
+    y, draws = to_float(x) / top, draw_each(x.shape, 2 * len(changes), rng)
     # The margin is for the overshoot of bicubic resizing. NaN stays NaN.
     outside = pb.any((y < -0.5) | (y > 1.5))
     y = require(~outside, y, "color_jitter: needs values from 0 to 1; call it before normalize")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pullback as pb
+import numpy as np
+
+from pullback._support.dtypes import Array
 from pullback.data._datasets import Dataset
-from pullback.data._images import pixels
+from pullback.data._images import grey_or_rgb, is_pillow, to_tensor
 
 SUFFIXES = (
     ".bmp",
@@ -27,11 +29,11 @@ SUFFIXES = (
 class ImageFolder(Dataset[tuple[Any, Any]]):
     """The images under `root/class_name/`, at any depth. A sample is an image and a class number.
 
-    An image is an upright RGB tensor of shape (3, height, width), from 0 to 1, unless
-    `loader(path)` reads it otherwise. `transform` is applied to it, and `target_transform` to the
-    number. `is_valid_file(path)` picks the files in place of their suffixes. Hidden files and
-    folders are left out. `classes` has the sorted names, `samples` each path with its number, and
-    `targets` the numbers alone.
+    `transform` gets an upright RGB Pillow image, or what `loader(path)` reads, and
+    `target_transform` the number. A Pillow image that is left then goes through `to_tensor`.
+    `is_valid_file(path)` picks the files in place of their suffixes. Hidden files and folders are
+    left out. `classes` has the sorted names, `samples` each path with its number, and `targets`
+    the numbers alone.
 
     Raises `FileNotFoundError` for a class with no images, unless `allow_empty`. Reading a corrupt
     file raises `OSError`, with its path.
@@ -82,6 +84,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         path, target = self.samples[index]
         image = self.loader(path)
         image = image if self.transform is None else self.transform(image)
+        image = to_tensor(image) if is_pillow(image) else image
         return image, target if self.target_transform is None else self.target_transform(target)
 
 
@@ -106,7 +109,7 @@ def _has_image_suffix(path: str) -> bool:
     return path.lower().endswith(SUFFIXES)
 
 
-def _read_image(path: str) -> pb.Tensor:
+def _read_image(path: str) -> Any:
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
@@ -114,9 +117,18 @@ def _read_image(path: str) -> pb.Tensor:
     try:
         with Image.open(path) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            (array,) = pixels([image], color=True)
+            plain = grey_or_rgb(image)
+            if plain.mode.startswith(("I", "F")):
+                plain = Image.fromarray(_to_bytes(np.asarray(plain)))
+            return plain.convert("RGB")
     except (FileNotFoundError, PermissionError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many types
         raise OSError(f"ImageFolder: cannot read {path} as an image: {error}") from error
-    return pb.asarray(array)
+
+
+def _to_bytes(levels: Array) -> Array:
+    """From 16 bits, which Pillow would clip and not scale."""
+    if levels.dtype.kind == "f" or levels.min() < 0 or levels.max() > 65535:
+        raise ValueError("it has floats or more than 16 bits, so it needs a loader= of your own")
+    return np.rint(levels / 257).astype(np.uint8)

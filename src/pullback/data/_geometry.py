@@ -8,29 +8,43 @@ import numpy as np
 
 import pullback as pb
 from pullback._array.arguments import check_choice, whole_number
+from pullback._tensor.scope import tracing
 from pullback._tensor.tensor import Tensor
-from pullback.data._images import as_images, draw_each, from_float, interval, to_float
+from pullback.data._images import (
+    as_images,
+    draw_each,
+    from_float,
+    grey_or_rgb,
+    interval,
+    is_pillow,
+    to_float,
+    to_tensor,
+)
 from pullback.nn import interpolate
 from pullback.random._generator import Generator
 
 ATTEMPTS = 10  # at a random box that fits, as in torchvision
+PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3, "nearest": 0}  # PIL.Image.Resampling
 
 
 def resize(
     images: Any, size: Any, interpolation: str = "bilinear", *, antialias: bool = True
 ) -> Tensor:
-    """Images of `size`, a pair (height, width). A number is the shorter side, and keeps the shape.
+    """Images of `size`, a pair (height, width). A number is the shorter side, and keeps the aspect.
 
     `interpolation` is "bilinear", "bicubic" or "nearest", as in Pillow. Integers are rounded.
 
     >>> pb.data.resize(pb.ones((3, 40, 60)), 20).shape
     (3, 20, 30)
     """
-    x, new = as_images("resize", images), _pair("resize", size)
-    check_choice("resize", "interpolation", interpolation, "bilinear", "bicubic", "nearest")
+    x, new = _resizable("resize", images), _pair("resize", size)
+    check_choice("resize", "interpolation", interpolation, *PILLOW_FILTERS)
     if np.size(size) == 1:
         shorter = min(old := _sides("resize", x))
         new = new[0] * old[0] // shorter, new[0] * old[1] // shorter
+    if is_pillow(x) and antialias:
+        return to_tensor(x.resize(new[::-1], PILLOW_FILTERS[interpolation]))
+    x = as_images("resize", x)
     batch = pb.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
     if interpolation == "nearest":
         y = interpolate(batch, new, mode="nearest-exact")
@@ -87,7 +101,7 @@ def random_crop(
             "Resize them, or pass pad_if_needed=True."
         )
     x = _pad(x, [(n, n) for n in lacking], padding_mode, fill)
-    for axis, n, u in zip((-2, -1), new, draw_each(x, 2, rng), strict=True):
+    for axis, n, u in zip((-2, -1), new, draw_each(x.shape, 2, rng), strict=True):
         x = _take(x, _start(u, x.shape[axis] - n) + _cells(n, axis), axis)
     return x
 
@@ -111,16 +125,14 @@ def random_resized_crop(
     (2, 3, 16, 16)
     """
     name = "random_resized_crop"
-    x, new = as_images(name, images), _pair(name, size)
+    x, new = _resizable(name, images), _pair(name, size)
     check_choice(name, "interpolation", interpolation, "bilinear", "nearest")
-    (height, width), (*draws, u, v) = _sides(name, x), draw_each(x, 2 * ATTEMPTS + 2, rng)
-    sides, fits = _random_sides(name, x, scale, ratio, draws, 0)
-    widest = min(height, round(width / ratio[0])), min(width, round(height * ratio[1]))
+    starts, sides = _crop_boxes(name, x, scale, ratio, rng)
+    if is_pillow(x):
+        top, left, height, width = map(int, pb.stack([*starts, *sides]).ravel().tolist())
+        return resize(x.crop((left, top, left + width, top + height)), new, interpolation)
     y = x if interpolation == "nearest" else to_float(x)
-    for axis, n, side, spare, draw in zip((-2, -1), new, sides, widest, (u, v), strict=True):
-        side = pb.where(fits, side, max(spare, 1))
-        room = x.shape[axis] - side
-        start = pb.where(fits, _start(draw, room), room // 2)
+    for axis, n, start, side in zip((-2, -1), new, starts, sides, strict=True):
         if interpolation == "nearest":
             y = _take(y, start + (2 * _cells(n, axis) + 1) * side // (2 * n), axis)
         else:
@@ -166,8 +178,8 @@ def random_erasing(
     """
     name = "random_erasing"
     x = as_images(name, images)
-    *draws, u, v, coin = draw_each(x, 2 * ATTEMPTS + 3, rng)
-    sides, fits = _random_sides(name, x.mT, scale, ratio, draws, 1)
+    *draws, u, v, coin = draw_each(x.shape, 2 * ATTEMPTS + 3, rng)
+    sides, fits = _random_sides(name, _sides(name, x.mT), scale, ratio, draws, 1)
     inside = fits & (coin < _probability(name, p))
     for axis, side, draw in zip((-1, -2), sides, (u, v), strict=True):
         offsets = _cells(x.shape[axis], axis) - _start(draw, x.shape[axis] - side)
@@ -187,10 +199,17 @@ def _pair(name: str, size: Any) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def _sides(name: str, x: Tensor) -> tuple[int, int]:
-    height, width = map(operator.index, x.shape[-2:])
+def _resizable(name: str, images: Any) -> Any:
+    """Pillow resizes its own images, since a tensor of each new size would need a new plan."""
+    if is_pillow(images) and not tracing.scope and (x := grey_or_rgb(images)).mode in ("L", "RGB"):
+        return x
+    return as_images(name, images)
+
+
+def _sides(name: str, x: Any) -> tuple[int, int]:
+    height, width = x.size[::-1] if is_pillow(x) else map(operator.index, x.shape[-2:])
     if not height or not width:
-        raise ValueError(f"{name}: images of shape {x.shape} have no pixels")
+        raise ValueError(f"{name}: an image of {height} by {width} has no pixels")
     return height, width
 
 
@@ -202,7 +221,7 @@ def _probability(name: str, p: Any) -> Any:
 
 def _flip(name: str, images: Any, p: float, rng: Generator | None, axis: int) -> Tensor:
     x = as_images(name, images)
-    return pb.where(draw_each(x, 1, rng)[0] < _probability(name, p), pb.flip(x, axis=axis), x)
+    return pb.where(draw_each(x.shape, 1, rng)[0] < _probability(name, p), pb.flip(x, axis=axis), x)
 
 
 def _pad(x: Tensor, widths: list[tuple[int, int]], mode: str, fill: float) -> Tensor:
@@ -223,18 +242,31 @@ def _take(x: Tensor, places: Tensor, axis: int) -> Tensor:
 
 
 def _random_sides(
-    name: str, x: Tensor, scale: Any, ratio: Any, draws: list[Tensor], margin: int
+    name: str, old: tuple[int, int], scale: Any, ratio: Any, draws: list[Tensor], margin: int
 ) -> tuple[list[Tensor], Tensor]:
     """The height and width of the first box that fits with `margin` to spare, and if one does."""
     low, high = interval(name, "scale", scale, 0, math.inf)
     narrow, wide = map(math.log, interval(name, "ratio", ratio, 1e-9, 1e9))
-    height, width = _sides(name, x)
+    height, width = old
     areas = height * width * (low + (high - low) * pb.stack(draws[:ATTEMPTS]))
     ratios = pb.exp(narrow + (wide - narrow) * pb.stack(draws[ATTEMPTS:]))
     h, w = (pb.astype(pb.round(pb.sqrt(y)), pb.int64) for y in (areas / ratios, areas * ratios))
     fits = (h > 0) & (w > 0) & (h <= height - margin) & (w <= width - margin)
     first = pb.argmax(fits, axis=0, keepdims=True)
     return [pb.take_along_axis(side, first, axis=0)[0] for side in (h, w)], pb.any(fits, axis=0)
+
+
+def _crop_boxes(
+    name: str, x: Any, scale: Any, ratio: Any, rng: Generator | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The top and left of each image's box, and its height and width."""
+    height, width = old = _sides(name, x)
+    *draws, u, v = draw_each(() if is_pillow(x) else x.shape, 2 * ATTEMPTS + 2, rng)
+    sides, fits = _random_sides(name, old, scale, ratio, draws, 0)
+    largest = min(height, round(width / ratio[0])), min(width, round(height * ratio[1]))
+    sides = [pb.where(fits, side, max(n, 1)) for side, n in zip(sides, largest, strict=True)]
+    rooms = zip((u, v), (height - sides[0], width - sides[1]), strict=True)
+    return [pb.where(fits, _start(draw, room), room // 2) for draw, room in rooms], sides
 
 
 def _resample(x: Tensor, start: Tensor, side: Tensor, new: int, axis: int) -> Tensor:

@@ -38,14 +38,14 @@ def is_pillow(x: Any) -> bool:
     return module is not None and isinstance(x, module.Image)
 
 
-def pixels(images: Sequence[Any], color: bool = False) -> list[Array]:
-    """Arrays with three channels, or with one if all are grey and `color` is not asked for."""
-    arrays = [_channels_first(np.asarray(_grey_or_rgb(image))) for image in images]
-    channels = 3 if color else max(map(len, arrays))
+def pixels(images: Sequence[Any]) -> list[Array]:
+    """Arrays with three channels, or with one if all are grey."""
+    arrays = [_channels_first(np.asarray(grey_or_rgb(image))) for image in images]
+    channels = max(map(len, arrays))
     return [np.broadcast_to(x, (channels, *x.shape[1:])) for x in arrays]
 
 
-def _grey_or_rgb(image: Any) -> Any:
+def grey_or_rgb(image: Any) -> Any:
     if image.mode in ("P", "PA"):  # Pillow warns when a palette's transparency is dropped at once
         image = image.convert("RGBA")
     if image.mode in _GREY:  # a conversion would clip those of more than 8 bits
@@ -83,10 +83,10 @@ def from_float(x: pb.Tensor, like: pb.Tensor) -> pb.Tensor:
     return pb.astype(x if KIND[like.dtype] == "f" else pb.round(x), like.dtype)
 
 
-def draw_each(x: pb.Tensor, count: int, rng: Any) -> list[pb.Tensor]:
-    """`count` uniform numbers for each image, each in a shape that broadcasts over `x`."""
+def draw_each(shape: tuple[Any, ...], count: int, rng: Any) -> list[pb.Tensor]:
+    """`count` uniform numbers for each image, each in a shape that broadcasts over `shape`."""
     return list(
-        pb.unstack(pb.random.uniform((count, *x.shape[:-3], 1, 1, 1), dtype=pb.float32, rng=rng))
+        pb.unstack(pb.random.uniform((count, *shape[:-3], 1, 1, 1), dtype=pb.float32, rng=rng))
     )
 
 

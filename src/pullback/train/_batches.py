@@ -34,7 +34,7 @@ class Batches:
             )
         if not data:
             raise ValueError(f"{name} has no batches")
-        self.loader = copy.copy(data)
+        self._name, self.loader = name, copy.copy(data)
         self.prefetching = self.has_drawn = self._begun = False
         # Only the default collation is sure to give shares that join up to the whole batch.
         plain = data._batching().collate is None and data._batched()
@@ -53,9 +53,12 @@ class Batches:
         _announce_epoch(loader)
         threaded = bool(loader.prefetch) and not loader.num_workers
         loader._delays_thread = not self._begun
+        empty = not loader.state_dict()["batch"]
         for batch in loader:
-            self.prefetching, self._begun = threaded and self._begun, True
+            self.prefetching, self._begun, empty = threaded and self._begun, True, False
             yield batch
+        if empty:
+            raise ValueError(f"{self._name} has no batches")
 
     def _exchange(self, own: Any) -> Any:
         generator.count[...] = broadcast(generator.count)  # loading may have drawn on some ranks
