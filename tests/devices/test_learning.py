@@ -141,6 +141,18 @@ def test_batches_stay_where_their_data_is(device):
         same(np.concatenate(computed(device, batches)), want)
 
 
+def test_augmentations(device):
+    def augment(x):
+        pb.random.seed(0)
+        x = pb.data.random_resized_crop(pb.data.random_crop(pb.data.resize(x, 7), 7, 1), 4)
+        x = pb.data.color_jitter(pb.data.random_horizontal_flip(x), 0.3, 0.3, 0.3, 0.1)
+        return pb.data.random_erasing(pb.data.normalize(x, [0.5] * 3, 0.25))
+
+    images = np.random.default_rng(0).random((4, 3, 8, 8), np.float32)
+    (got,) = computed(device, [augment(on(device, images))])
+    np.testing.assert_allclose(got, augment(images), atol=1e-4)
+
+
 def test_fit_goes_on_from_a_checkpoint_of_another_device(place, tmp_path):
     def fitted(device, epochs, checkpoint=None):
         pb.random.seed(0)

@@ -81,7 +81,7 @@ class Batching(NamedTuple):
             return (self.collate or default_collate)(samples)
         return (self.collate or convert)(samples[0])
 
-    def count(self, items: Any, batch: Any) -> int:
+    def count_samples(self, items: Any, batch: Any) -> int:
         """What comes unbatched is as a rule a batch already, which its first tensor measures."""
         if self.batched:
             return len(items)
@@ -133,7 +133,7 @@ class IndexedJob(Job):
     def _make(self, items: Any) -> Loaded:
         own, weight = self.batching.share(items)
         batch = self._fetch(own)
-        return Loaded(batch, self.batching.count(items, batch), weight, indices=items)
+        return Loaded(batch, self.batching.count_samples(items, batch), weight, indices=items)
 
     def _fetch(self, indices: Any) -> Any:
         """A subclass with its own indexing gets no shortcut."""
@@ -185,4 +185,4 @@ class StreamedJob(Job):
     def _make(self, items: Any) -> Loaded:
         own, weight = self.batching.share(items)
         batch = self.batching.join(own)
-        return Loaded(batch, self.batching.count(items, batch), weight)
+        return Loaded(batch, self.batching.count_samples(items, batch), weight)

@@ -82,7 +82,7 @@ class DataLoader:
         self._source = dataset if self._streamed else indexable("DataLoader", dataset)
         if batch_size is not None:
             batch_size = whole_number("DataLoader", "batch_size", batch_size, 1)
-        self.batch_size = batch_size if batch_sampler is None else None
+        self.batch_size: Any = batch_size if batch_sampler is None else None
         self.shuffle, self.drop_last, self.collate_fn = bool(shuffle), bool(drop_last), collate_fn
         self.sampler, self.batch_sampler = sampler, batch_sampler
         self.num_workers = whole_number("DataLoader", "num_workers", num_workers, 0)
@@ -156,7 +156,8 @@ class DataLoader:
         return self._count_batches() != 0
 
     def _count_batches(self) -> int | None:
-        counted = next(x for x in (self.batch_sampler, self.sampler, self._source) if x is not None)
+        parts = self.batch_sampler, self.sampler, self._source
+        counted: Any = next(x for x in parts if x is not None)
         if not isinstance(counted.sampler if type(counted) is BatchSampler else counted, Sized):
             return None
         full, rest = divmod(len(counted), self.batch_size or 1)

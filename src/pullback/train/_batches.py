@@ -125,8 +125,8 @@ def _announce_epoch(loader: DataLoader) -> None:
     """Call `set_epoch` on what shuffles by it, as a loop that was written by hand would."""
     batches, stream = loader.batch_sampler, loader.dataset if loader._streamed else None
     for part in (stream, loader.sampler, batches, getattr(batches, "sampler", None)):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(loader.epoch)
+        if set_epoch := getattr(part, "set_epoch", None):
+            set_epoch(loader.epoch)
 
 
 def _is_text(x: Any) -> bool:
