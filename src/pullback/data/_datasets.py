@@ -32,7 +32,7 @@ class Dataset(Generic[T_co]):
     [[0, 1, 4, 0], [1, 4]]
     """
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any, /) -> T_co:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
 
     def __add__(self, other: Any) -> "ConcatDataset":
