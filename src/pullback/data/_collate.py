@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 import pullback as pb
 from pullback._support.devices import GPUS
-from pullback._tensor.conversion import SCALAR_KIND, foreign_array
+from pullback._support.dtypes import DType
+from pullback._tensor.conversion import SCALAR_KIND, default_dtype, element_types, foreign_array
+from pullback.data._images import is_pillow, pixels
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
@@ -45,6 +48,48 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if any(map(on_gpu, batch)):
         return pb.stack(list(batch)).detach()
     return pb.asarray(np.stack([foreign_array(sample) for sample in batch]))
+
+
+def collate_rows(rows: Sequence[Any]) -> Any:
+    """Collate a table's rows, in which a list of numbers is a vector and not a tree.
+
+    A column whose values do not stack, such as sequences of several lengths, is a list.
+    """
+    if all(isinstance(row, Mapping) and row.keys() == rows[0].keys() for row in rows):
+        return {key: collate_rows([row[key] for row in rows]) for key in rows[0]}
+    if all(isinstance(row, tuple) and len(row) == len(rows[0]) for row in rows):
+        return tuple(map(collate_rows, zip(*rows, strict=True)))
+    if all(map(is_pillow, rows)):
+        return _stack_alike(pixels(rows))
+    if (types := element_types(rows)) <= {bool, int, float}:
+        kind = "f" if float in types else "b" if types == {bool} else "i"
+        with suppress(OverflowError):  # such as 64-bit hashes
+            return _vectors(list(rows), default_dtype(kind))
+    return _stack_alike(rows) if all(map(_is_numeric, rows)) else list(rows)
+
+
+def _vectors(numbers: Any, dtype: DType) -> Any:
+    try:
+        return pb.asarray(np.array(numbers, dtype))
+    except ValueError:  # ragged
+        return [_vectors(row, dtype) for row in numbers]
+
+
+def _stack_alike(arrays: Sequence[Any]) -> Any:
+    if len({tuple(x.shape) for x in arrays}) == 1:
+        return default_collate(arrays)
+    return list(map(pb.asarray, arrays))
+
+
+def _is_numeric(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUTMm"
+    return hasattr(x, "__dlpack__")
+
+
+def convert(sample: Any) -> Any:
+    """A sample that is not batched, with tensors for its arrays."""
+    return pb.tree.map(lambda x: pb.asarray(x) if _is_numeric(x) else x, sample)
 
 
 def on_gpu(x: Any) -> bool:
