@@ -58,6 +58,9 @@ from pullback._array.searching import (
     argmax, argmin, argsort, argwhere, flatnonzero, nonzero, searchsorted, sort, topk,
     unravel_index, where,
 )
+from pullback._array.segments import (
+    segment_max, segment_mean, segment_min, segment_prod, segment_softmax, segment_sum,
+)
 from pullback._array.sets import (
     isin, unique, unique_all, unique_counts, unique_inverse, unique_values,
 )
@@ -107,7 +110,8 @@ __all__ = [  # noqa: RUF022
     "ones_like", "onnx", "optim", "outer", "pad", "percentile", "permute_dims", "pi", "positive",
     "pow", "power", "prod", "profile", "ptp", "quantile", "random", "ravel", "realize",
     "reciprocal", "remainder", "repeat", "reshape", "result_type", "right_shift", "roll", "save",
-    "scan", "script", "searchsorted", "shape", "size", "sort", "split", "square", "squeeze",
+    "scan", "script", "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_prod",
+    "segment_softmax", "segment_sum", "shape", "size", "sort", "split", "square", "squeeze",
     "stack", "std", "stop_gradient", "structured", "subtract", "sum", "swapaxes", "switch", "take",
     "take_along_axis", "tensordot", "testing", "tile", "topk", "trace", "train", "transpose",
     "trapezoid", "tree", "tril", "triu", "true_divide", "uint16", "uint32", "uint64", "uint8",

@@ -122,6 +122,8 @@ def test_every_public_name_is_compared():
     wrapped = (getattr(getattr(nn, name), "_function", None) for name in covered)
     covered |= {f.__name__ for f in wrapped if f}
     covered |= {"Module", "Parameter", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
+    covered |= {"batched_nms", "box_iou", "nms"}  # see test_boxes
+    covered |= {"remove_parametrizations", "spectral_norm", "weight_norm"}  # test_parametrizations
     assert set(nn.__all__) - covered == {"init", "scaled_dot_product_attention"}  # see test_torch
 
 

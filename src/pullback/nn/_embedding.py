@@ -13,7 +13,7 @@ from pullback.nn._operands import below, floats, integers, parameter
 from pullback.nn._wrapper import Wrapper
 
 
-def _padding_row(operation: str, index: int | None, rows: int) -> int | None:
+def padding_row(operation: str, index: int | None, rows: int) -> int | None:
     if index is not None and not -rows <= index < rows:
         raise ValueError(f"{operation}: padding_idx={index} is out of range for {rows} rows")
     return None if index is None else index % rows
@@ -50,13 +50,13 @@ def embedding(
     if scale_grad_by_freq:
         counts = pb.zeros(weight.shape[0], dtype=pb.int64).at[x].add(1)[x]
         rows = rows.detach() + (rows - rows.detach()) / counts[..., None]
-    if (padding := _padding_row("embedding", padding_idx, weight.shape[0])) is not None:
+    if (padding := padding_row("embedding", padding_idx, weight.shape[0])) is not None:
         rows = pb.where((x == padding)[..., None], rows.detach(), rows)
     return pb.copy(rows)
 
 
-class Embedding(Module):
-    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`."""
+class Table(Module):
+    """The weight and the settings of a layer that looks up rows."""
 
     _shown_settings = ("num_embeddings", "embedding_dim", "padding_idx")
 
@@ -75,7 +75,7 @@ class Embedding(Module):
     ) -> None:
         self.weight = parameter(self, (num_embeddings, embedding_dim), device, dtype)
         self.num_embeddings, self.embedding_dim = self.weight.shape
-        self.padding_idx = _padding_row("Embedding", padding_idx, self.num_embeddings)
+        self.padding_idx = padding_row(type(self).__name__, padding_idx, self.num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self.reset_parameters()
@@ -95,6 +95,10 @@ class Embedding(Module):
         init.normal_(self.weight)
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
+
+
+class Embedding(Table):
+    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`."""
 
     def forward(self, x: Any, /) -> Tensor:
         norm = self.max_norm, self.norm_type

@@ -144,12 +144,12 @@ def _sampled(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor
         places = pb.where(stays, axis.places(x.dtype), pb.maximum(places, 0))
     left = pb.floor(places)
     part = places - left
-    weights = {k: _cubic(pb.abs(part - k), -0.75) for k in range(-1, 3)} if cubic else None
+    weights = {k: keys_kernel(pb.abs(part - k), -0.75) for k in range(-1, 3)} if cubic else None
     terms = (weights or {0: 1 - part, 1: part}).items()
     return reduce(pb.add, (_taken(x, left + k, axis) * _along(w, x, axis) for k, w in terms))
 
 
-def _cubic(distance: Tensor, slope: float) -> Tensor:
+def keys_kernel(distance: Tensor, slope: float) -> Tensor:
     """Keys's kernel, which has this `slope` at a distance of 1."""
     near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
     far = slope * (distance - 1) * (distance - 2) ** 2
@@ -180,7 +180,7 @@ def _filtered(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tenso
 
     def weigh(cells: Tensor) -> Tensor:
         distance = pb.abs(pb.astype(cells, x.dtype) + 0.5 - centres[:, None]) / stretch
-        return _cubic(distance, -0.5) if cubic else pb.maximum(1 - distance, 0)
+        return keys_kernel(distance, -0.5) if cubic else pb.maximum(1 - distance, 0)
 
     most = defer(_widest_window, axis.old, axis.new, align_corners, 2 * radius)
     return _windowed(x, axis, start, stop, most, weigh)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axis_of, check_choice, rename_errors, shape_of
+from pullback._array.arguments import axis_of, check_choice, rename_errors, shape_of, whole_number
 from pullback._ir.sizes import at_most, larger
 from pullback._primitives.views import replace_axes
 from pullback._tensor.tensor import Tensor
@@ -70,6 +70,51 @@ class Flatten(Wrapper, of=_flatten):
 
 class Unflatten(Wrapper, of=_unflatten):
     """Splits an axis into several. One of their sizes may be -1."""
+
+
+def pixel_shuffle(x: Any, /, upscale_factor: int) -> Tensor:
+    """`(..., channels * r * r, height, width)` as `(..., channels, height * r, width * r)`.
+
+    Each run of `r * r` channels fills squares of pixels, row by row. Channels that do not come in
+    such runs raise `ValueError`.
+
+    >>> nn.pixel_shuffle(pb.arange(4).reshape(4, 1, 1), 2).tolist()
+    [[[0, 1], [2, 3]]]
+    """
+    x, r = pb.asarray(x), whole_number("pixel_shuffle", "upscale_factor", upscale_factor, 1)
+    if x.ndim < 3 or x.shape[-3] % (r * r) != 0:
+        raise ValueError(
+            f"pixel_shuffle: the input {x.shape} is not (..., channels * {r * r}, height, width)"
+        )
+    *batch, depth, height, width = x.shape
+    cells = pb.reshape(x, (*batch, depth // (r * r), r, r, height, width))
+    shape = *batch, depth // (r * r), height * r, width * r
+    return pb.reshape(pb.moveaxis(cells, (-4, -3), (-3, -1)), shape)
+
+
+def pixel_unshuffle(x: Any, /, downscale_factor: int) -> Tensor:
+    """The inverse of `pixel_shuffle`. The factor must divide the height and the width.
+
+    >>> nn.pixel_unshuffle(pb.asarray([[[0, 1], [2, 3]]]), 2).tolist()
+    [[[0]], [[1]], [[2]], [[3]]]
+    """
+    x, r = pb.asarray(x), whole_number("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
+    if x.ndim < 3 or any(n % r != 0 for n in x.shape[-2:]):
+        raise ValueError(
+            f"pixel_unshuffle: {x.shape} is not (..., channels, height * {r}, width * {r})"
+        )
+    *batch, channels, height, width = x.shape
+    cells = pb.reshape(x, (*batch, channels, height // r, r, width // r, r))
+    shape = *batch, channels * r * r, height // r, width // r
+    return pb.reshape(pb.moveaxis(cells, (-3, -1), (-4, -3)), shape)
+
+
+class PixelShuffle(Wrapper, of=pixel_shuffle):
+    """`pixel_shuffle` as a module."""
+
+
+class PixelUnshuffle(Wrapper, of=pixel_unshuffle):
+    """`pixel_unshuffle` as a module."""
 
 
 class Identity(Module):

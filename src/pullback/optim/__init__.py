@@ -23,6 +23,7 @@ from pullback.optim._schedules import (
     warmup_lr,
 )
 from pullback.optim._sgd import SGD
+from pullback.optim._sparse_adam import SparseAdam
 
 __all__ = [
     "LBFGS",
@@ -34,6 +35,7 @@ __all__ = [
     "Muon",
     "Optimizer",
     "RMSprop",
+    "SparseAdam",
     "clip_grad_norm",
     "clip_grad_norm_",
     "clip_grad_value",

@@ -9,6 +9,11 @@ from pullback.optim._optimizer import Optimizer, Rule, State
 from pullback.optim._updates import penalized
 
 
+def check_betas(name: str, betas: Any) -> None:
+    if not isinstance(betas, tuple) or len(betas) != 2 or not all(0 <= b < 1 for b in betas):
+        raise ValueError(f"{name}: betas={betas} must be two numbers in [0, 1)")
+
+
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). `weight_decay` is an L2 penalty, added to the gradient.
 
@@ -46,9 +51,7 @@ class Adam(Optimizer):
     @classmethod
     def _check(cls, settings: Settings) -> None:
         cls._check_not_negative(settings, "eps", "weight_decay")
-        betas = settings["betas"]
-        if not isinstance(betas, tuple) or len(betas) != 2 or not all(0 <= b < 1 for b in betas):
-            raise ValueError(f"{cls.__name__}: betas={betas} must be two numbers in [0, 1)")
+        check_betas(cls.__name__, settings["betas"])
 
     @classmethod
     def _initial_state(cls, settings: Settings) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """Boxes: suppressing those that overlap, and pooling what lies in them."""
 
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import pullback as pb
+from pullback import nn
 from pullback._tensor.tensor import Tensor
+from pullback.nn._sampling import corners, linear_taps
 from pullback.onnx._operators.elementwise import wide
-from pullback.onnx._operators.sampling import corners, linear
 from pullback.onnx._registry import Fixed, Flag, lowers
 from pullback.onnx._values import sizes
 
@@ -24,34 +25,19 @@ def non_max_suppression(
     first, second = boxes.detach()[..., :2], boxes.detach()[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    count, overlap = (0 if x is None else pb.reshape(x, ()) for x in (most, most_overlap))
-
-    def chosen(low: Tensor, high: Tensor, scores: Tensor) -> Any:
-        """The boxes from best to worst, and which of those are kept."""
-        order = pb.argsort(scores, descending=True)
-        low, high, places = low[order], high[order], pb.arange(scores.shape[0])
-        areas = pb.prod(high - low, axis=1)
-
-        def pick(state: Any) -> Any:
-            done, left, kept = state
-            best = pb.argmax(left)
-            sides = pb.minimum(high, high[best]) - pb.maximum(low, low[best])
-            shared = pb.prod(pb.maximum(sides, 0), axis=1)
-            is_near = shared / (areas + areas[best] - shared) > overlap
-            return done + 1, left & ~is_near & (places != best), kept | (places == best)
-
-        none = pb.zeros(scores.shape, pb.bool)
-        left = ~none if least_score is None else scores[order] > pb.reshape(least_score, ())
-        return order, pb.while_loop(lambda s: (s[0] < count) & pb.any(s[1]), pick, (0, left, none))[
-            2
-        ]
-
-    if 0 in scores.shape:
+    if most is None or 0 in scores.shape:
         return pb.zeros((0, 3), pb.int64)
-    each = pb.vmap(pb.vmap(chosen, in_axes=(None, None, 0)))
-    order, kept = each(pb.minimum(first, second), pb.maximum(first, second), scores.detach())
-    image, kind, place = pb.nonzero(kept)
-    return pb.stack([image, kind, order[image, kind, place]], axis=1)
+    (size,) = sizes(pb.clip(pb.reshape(most, (1,)), 0, scores.shape[2]))
+    overlap = 0 if most_overlap is None else pb.reshape(most_overlap, ())
+    floor = None if least_score is None else pb.reshape(least_score, ())
+
+    def choose(boxes: Tensor, scores: Tensor) -> Tensor:
+        return nn.nms(boxes, scores, overlap, score_threshold=floor, size=size)
+
+    boxes = pb.concat([pb.minimum(first, second), pb.maximum(first, second)], axis=-1)
+    picks = pb.vmap(pb.vmap(choose, in_axes=(None, 0)))(boxes, scores)
+    image, kind, place = pb.nonzero(picks >= 0)
+    return pb.stack([image, kind, picks[image, kind, place]], axis=1)
 
 
 @lowers("RoiAlign")
@@ -87,7 +73,7 @@ def roi_align(
         at = start + pb.arange(bins)[:, None] * size + (steps + 0.5) * size / pb.maximum(counts, 1)
         is_inside = (at >= -1) & (at <= length)
         axes.append(
-            [(c[place], (w * is_inside)[place]) for c, w in linear(pb.clip(at, 0, length - 1))]
+            [(c[place], (w * is_inside)[place]) for c, w in linear_taps(pb.clip(at, 0, length - 1))]
         )
         used, terms = used & (steps < counts)[place], terms * pb.maximum(counts, 1)[..., None]
     found = corners(pb.moveaxis(x, 1, -1), (images[:, None, None, None, None],), axes)

@@ -10,6 +10,7 @@ from pullback._array.arguments import axis_of
 from pullback._ir.sizes import Dim, defer
 from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
+from pullback.nn._interpolation import keys_kernel
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._registry import Fixed, Numbers, Sizes, lowers
 from pullback.onnx._values import numbers
@@ -83,13 +84,6 @@ def _axes(x: Tensor, axes: Any, scales: Any, sizes: Any, policy: str) -> list[_A
     return [_Axis(a, n, int(n * scale + 0.5), scale) for a, n in zip(chosen, olds, strict=True)]
 
 
-def cubic(distance: Tensor, a: float) -> Tensor:
-    """The weight of a cell at this distance, by Keys's cubic convolution."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (distance - 1) * (distance - 2) ** 2
-    return pb.where(distance <= 1, near, pb.where(distance < 2, far, 0))
-
-
 def _taken(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
     return pb.take(x, pb.clip(pb.astype(places, pb.int64), 0, axis.old - 1), axis=axis.number)
 
@@ -106,7 +100,7 @@ def _filtered(
     reach = math.ceil((1 if a is None else 2) * stretch)
     cells = pb.floor(sources) + pb.arange(1 - reach, 1 + reach)[:, None]
     distances = pb.abs(cells - sources) / stretch
-    weights = pb.maximum(1 - distances, 0) if a is None else cubic(distances, a)
+    weights = pb.maximum(1 - distances, 0) if a is None else keys_kernel(distances, a)
     if inside_only:
         weights = pb.where((cells >= 0) & (cells < axis.old), weights, 0)
     weights = pb.astype(weights / pb.sum(weights, axis=0), x.dtype)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 import pullback as pb
+from pullback import nn
 from pullback._array.arguments import axis_of
 from pullback._ir.sizes import Dim, Size, at_most, larger, names_in
 from pullback._primitives.views import update
@@ -210,19 +211,22 @@ def trilu(x: Tensor, k: Fixed | None = None, *, upper: int) -> Tensor:
     return pb.where(offsets >= first if upper else offsets <= first, x, pb.zeros((), x.dtype))
 
 
+def _transpose_channels(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
+    """The order "DCR" has the place in a block first, and `pixel_shuffle` has it last."""
+    grid = pb.reshape(x, (x.shape[0], rows, columns, *x.shape[2:]))
+    return pb.reshape(pb.swapaxes(grid, 1, 2), x.shape)
+
+
 @lowers("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    (batch, channels, height, width), n = x.shape, blocksize
     if mode == "DCR":
-        x = pb.moveaxis(pb.reshape(x, (batch, n, n, channels // n**2, height, width)), 3, 1)
-    x = pb.reshape(x, (batch, channels // n**2, n, n, height, width))
-    x = pb.transpose(x, (0, 1, 4, 2, 5, 3))
-    return pb.reshape(x, (batch, channels // n**2, height * n, width * n))
+        x = _transpose_channels(x, blocksize**2, x.shape[1] // blocksize**2)
+    return nn.pixel_shuffle(x, blocksize)
 
 
 @lowers("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    (batch, channels, height, width), n = x.shape, blocksize
-    x = reshape(x, [batch, channels, height // n, n, width // n, n], allowzero=1)
-    x = pb.transpose(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
-    return pb.reshape(x, (batch, channels * n * n, height // n, width // n))
+    for axis in (2, 3):
+        x = conformed(x, axis, x.shape[axis] // blocksize * blocksize)
+    y = nn.pixel_unshuffle(x, blocksize)
+    return _transpose_channels(y, x.shape[1], blocksize**2) if mode == "DCR" else y

@@ -8,10 +8,11 @@ from pullback import nn
 from pullback._ir.sizes import Dim, Shape, larger
 from pullback._support.dtypes import KIND
 from pullback._tensor.tensor import Tensor
+from pullback.onnx._agreement import conformed
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
 from pullback.onnx._operators.layers import by_channel
-from pullback.onnx._operators.shapes import pad, reshape
+from pullback.onnx._operators.shapes import pad
 from pullback.onnx._registry import Flag, Sizes, lowers
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -272,11 +273,6 @@ def col2im(
     strides: Ints = None,
 ) -> Tensor:
     at = Windows(tuple(image), block, strides, dilations, pads)
-    grid, rank = (*block, *at.counts), len(image)
-    x = reshape(x, [x.shape[0], x.shape[1] // math.prod(block), *grid], allowzero=1)
-    places = (
-        counter(grid, axis) * at.dilations[axis] + counter(grid, rank + axis) * at.strides[axis]
-        for axis in range(rank)
-    )
-    y = at.padded(pb.zeros((*x.shape[:2], *image), x.dtype)).at[(..., *places)].add(x)
+    padded = [a + n + b for a, n, b in zip(at.before, image, at.after, strict=True)]
+    y = nn.fold(conformed(x, 2, math.prod(at.counts)), padded, block, at.dilations, 0, at.strides)
     return _padded(y, [-n for n in at.before], [-n for n in at.after])

@@ -1,0 +1,283 @@
+"""Weights that are computed from other parameters whenever they are read, as in PyTorch."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+import pullback as pb
+from pullback import random
+from pullback._array.arguments import axis_of, whole_number
+from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
+from pullback._tensor.parameter import Parameter
+from pullback._tensor.parts import Lens, Write, link
+from pullback._tensor.stateful import attributes, note_use
+from pullback._tensor.tensor import Tensor
+from pullback.nn._containers import ModuleDict, ModuleList
+from pullback.nn._convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from pullback.nn._module import Module
+from pullback.nn._normalization import normalize
+from pullback.nn._operands import floats
+
+M = TypeVar("M", bound=Module)
+WARM_UP = 15  # power iterations before the first use, as in PyTorch
+
+
+@pickles_as("pullback.nn.WeightNorm")
+class _WeightNorm(Module):
+    """A weight from its lengths and its directions."""
+
+    def __init__(self, axes: tuple[int, ...] | None) -> None:
+        self.axes = axes
+
+    def _measure(self, x: Tensor) -> Tensor:
+        if self.axes == ():
+            return pb.abs(x)
+        return pb.linalg.vector_norm(x, axis=self.axes, keepdims=self.axes is not None)
+
+    def forward(self, lengths: Tensor, directions: Tensor) -> Tensor:
+        (g, v), dtype = floats("weight_norm", lengths, directions)
+        return pb.astype(v * (g / self._measure(v)), dtype)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, ...]:
+        lengths = self._measure(weight)
+        return lengths, pb.where(lengths == 0, 1, weight)  # zeros have no direction to divide by
+
+
+@pickles_as("pullback.nn.SpectralNorm")
+class _SpectralNorm(Module):
+    """A weight over its largest singular value, for which `_u` and `_v` are the vectors so far."""
+
+    def __init__(self, weight: Tensor, n_power_iterations: int, axis: int, eps: float) -> None:
+        self.n_power_iterations, self.axis, self.eps = n_power_iterations, axis, eps
+        if weight.ndim > 1:
+            (matrix,), dtype = floats("spectral_norm", self._as_matrix(weight.detach()))
+            v = random.normal(matrix.shape[1:], dtype=matrix.dtype)
+            vectors = self._iterate(matrix, v, WARM_UP)
+            self._u, self._v = pb.realize([pb.astype(x, dtype) for x in vectors])
+
+    def _as_matrix(self, weight: Tensor) -> Tensor:
+        return pb.reshape(pb.moveaxis(weight, self.axis, 0), (weight.shape[self.axis], -1))
+
+    def _iterate(self, matrix: Tensor, v: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        for _ in range(count):
+            u = normalize(matrix @ v, axis=0, eps=self.eps)
+            new = normalize(u @ matrix, axis=0, eps=self.eps)
+            v = pb.where(pb.any(new != 0), new, v)  # or a weight of zeros would stop it for good
+        return u, v
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if weight.ndim == 1:
+            return normalize(weight, axis=0, eps=self.eps)
+        (weight, u, v), dtype = floats("spectral_norm", weight, self._u, self._v)
+        matrix = self._as_matrix(weight)
+        if self.training:
+            u, v = self._iterate(matrix.detach(), v, self.n_power_iterations)
+            self._u[...], self._v[...] = u.detach(), v.detach()
+        return pb.astype(weight / pb.vecdot(u.detach(), matrix @ v.detach()), dtype)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, ...]:
+        return (weight,)
+
+
+@pickles_as("pullback.nn.ParametrizationList")
+class _ParametrizationList(ModuleList):
+    """The steps that compute one weight, and the parameters that the first of them takes."""
+
+    def __init__(self, first: Any, weight: Parameter) -> None:
+        values = first.right_inverse(weight.detach())
+        if len(values) == 1:  # the same tensor, so that ties and optimisers keep it
+            self.original = weight
+        else:
+            for at, value in enumerate(values):
+                setattr(self, f"original{at}", _new_parameter(value, weight))
+        super().__init__([first])
+
+    def _originals(self) -> list[Parameter]:
+        note_use(self)
+        return [x for name, x in attributes(self).items() if name.startswith("original")]
+
+    def forward(self) -> Tensor:
+        first, *rest = self
+        weight: Tensor = first(*self._originals())
+        for step in rest:
+            weight = step(weight)
+        return weight
+
+    def _store(self, weight: Any) -> None:
+        """Give the parameters values that stand for `weight`. Later steps invert to themselves."""
+        originals = self._originals()
+        if (weight := pb.asarray(weight).detach()).shape != originals[-1].shape:
+            raise ValueError(
+                f"a parametrised weight of shape {originals[-1].shape} cannot become {weight.shape}"
+            )
+        with pb.no_grad():
+            for x, value in zip(originals, self[0].right_inverse(weight), strict=True):
+                x[...] = value
+
+
+def _lift(steps: _ParametrizationList, write: Write, whole: Tensor, is_detached: bool) -> None:
+    weight = pb.copy(_peek(steps))
+    write(weight, True)
+    steps._store(weight)
+
+
+def _peek(steps: _ParametrizationList) -> Tensor:
+    """The present weight, with no further power iteration."""
+    mode = steps.training
+    try:
+        weight: Tensor = steps.eval()()
+    finally:
+        steps.train(mode)
+    return weight.detach()
+
+
+_COMPUTED = Lens(_lift)  # so that `nn.init.normal_(layer.weight)` reaches the parameters
+
+
+def _new_parameter(value: Tensor, like: Parameter) -> Parameter:
+    x = Parameter(value, requires_grad=like.requires_grad)
+    if like._taped:
+        x.requires_grad_()
+    return x
+
+
+def _steps_of(module: Module, name: str) -> _ParametrizationList | None:
+    note_use(module)
+    table = attributes(module).get("parametrizations")
+    steps = getattr(table, name, None) if isinstance(table, ModuleDict) else None
+    return steps if isinstance(steps, _ParametrizationList) else None
+
+
+class _Parametrized(Module):
+    """Joins the class of a layer, whose parametrised attributes it reads and writes."""
+
+    _plain_class: type[Module]
+
+    def __getattr__(self, name: str) -> Any:
+        if (steps := _steps_of(self, name)) is not None:
+            return link(steps(), steps._originals()[-1], _COMPUTED, steps)
+        if fallback := getattr(super(), "__getattr__", None):
+            return fallback(name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (steps := _steps_of(self, name)) is None:
+            super().__setattr__(name, value)
+        elif isinstance(value, Parameter):
+            raise TypeError(
+                f"{type(self).__name__}: {name} is computed, so it cannot be a Parameter. Assign "
+                "a plain tensor, or call nn.remove_parametrizations first."
+            )
+        else:
+            steps._store(value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Its class is made at run time, so a pickle names the layer's own."""
+        plain = encode_class(self._plain_class)
+        return *reduce_to(_new_parametrized, plain), self.__getstate__()
+
+
+@cache
+def _parametrized_class(plain: type[Module]) -> type[Module]:
+    fields = {"_plain_class": plain, "__doc__": plain.__doc__}
+    return type(f"Parametrized{plain.__name__}", (_Parametrized, plain), fields)
+
+
+@pickles_as("pullback.nn.new_parametrized")
+def _new_parametrized(plain: Any) -> Module:
+    return Module.__new__(_parametrized_class(decode_class(plain)))
+
+
+def _find_weight(operation: str, module: Module, name: str) -> Tensor:
+    if not isinstance(module, Module):
+        raise TypeError(f"{operation}: expected a module, not {type(module).__name__}")
+    if (steps := _steps_of(module, name)) is not None:
+        return _peek(steps)
+    if not isinstance(weight := getattr(module, name, None), Parameter):
+        raise ValueError(f"{operation}: {type(module).__name__} has no parameter {name!r}")
+    floats(operation, weight)
+    return weight
+
+
+def _parametrize(module: M, name: str, step: Module) -> M:
+    if (steps := _steps_of(module, name)) is None:
+        steps = _ParametrizationList(step, getattr(module, name))
+        table = attributes(module).get("parametrizations", ModuleDict())
+        table[name] = steps
+        delattr(module, name)
+        module.parametrizations = table
+        if not isinstance(module, _Parametrized):
+            module.__class__ = _parametrized_class(type(module))  # type: ignore[assignment]
+    else:
+        steps.append(step)
+    steps.train(module.training)
+    return module
+
+
+def weight_norm(module: M, /, name: str = "weight", axis: int | None = 0) -> M:
+    """Train the length and the direction of a weight apart (Salimans and Kingma, 2016).
+
+    It changes `module` and returns it. The parameter `name` becomes `g * v / norm(v)`, with one
+    norm for each place along `axis`. None gives one norm in all, and as in PyTorch so does -1.
+    `g` and `v` are `original0` and `original1` in `module.parametrizations[name]`. They are new
+    parameters, so make the optimiser afterwards.
+
+    >>> list(nn.weight_norm(nn.Linear(3, 2, bias=False)).state_dict())
+    ['parametrizations.weight.original0', 'parametrizations.weight.original1']
+    """
+    weight = _find_weight("weight_norm", module, name)
+    if not isinstance(weight, Parameter):
+        raise ValueError(f"weight_norm: {name} is parametrised already; weight_norm must be first")
+    if axis is None or axis == -1:
+        return _parametrize(module, name, _WeightNorm(None))
+    kept = axis_of("weight_norm", axis, weight.shape)
+    return _parametrize(
+        module, name, _WeightNorm(tuple(a for a in range(weight.ndim) if a != kept))
+    )
+
+
+def spectral_norm(
+    module: M,
+    /,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    axis: int | None = None,
+) -> M:
+    """Divide a weight by its largest singular value (Miyato and others, 2018).
+
+    It changes `module` and returns it. The parameter `name` is seen as a matrix whose rows are
+    `axis`: by default 0, or 1 for a transposed convolution. In training, each read of the weight
+    improves the estimate by `n_power_iterations`. The parameter itself stays as
+    `module.parametrizations[name].original`.
+
+    >>> layer = nn.spectral_norm(nn.Linear(3, 1))
+    >>> round(pb.linalg.matrix_norm(layer.weight, ord=2).item(), 4)
+    1.0
+    """
+    weight = _find_weight("spectral_norm", module, name)
+    count = whole_number("spectral_norm", "n_power_iterations", n_power_iterations, 1)
+    if axis is None:
+        axis = int(isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d))
+    step = _SpectralNorm(weight, count, axis_of("spectral_norm", axis, weight.shape), eps)
+    return _parametrize(module, name, step)
+
+
+def remove_parametrizations(module: M, /, tensor_name: str = "weight") -> M:
+    """Undo `weight_norm` and `spectral_norm`: the weight becomes a parameter of its present value.
+
+    It changes `module` and returns it. A weight that has neither raises `ValueError`.
+
+    >>> list(nn.remove_parametrizations(nn.weight_norm(nn.Linear(3, 2))).state_dict())
+    ['bias', 'weight']
+    """
+    if not isinstance(module, _Parametrized) or (steps := _steps_of(module, tensor_name)) is None:
+        raise ValueError(
+            f"remove_parametrizations: {tensor_name!r} of {type(module).__name__} has none"
+        )
+    weight = _new_parameter(_peek(steps), steps._originals()[-1])
+    del module.parametrizations[tensor_name]
+    if not len(module.parametrizations):
+        del module.parametrizations
+        module.__class__ = module._plain_class  # type: ignore[assignment]
+    setattr(module, tensor_name, weight)
+    return module
