@@ -58,6 +58,17 @@ def images(channels: int, side: int, axes: int = 2) -> Maker:
     return normal(lambda n: (max(n * n // each, 1), channels, *[side] * axes))
 
 
+def rectangles(rng: np.random.Generator, n: int) -> Any:
+    corners = rng.uniform(0, 600, (4 * n, 2))
+    return np.hstack([corners, corners + rng.uniform(20, 100, corners.shape)]).astype("float32")
+
+
+def per_image(*shape: int) -> Maker:
+    """One for each image of `INPUTS["image"]`."""
+    count = 32 * 28 * 28
+    return lambda rng, n: rng.uniform(-1, 1, (max(n * n // count, 1), *shape)).astype("float32")
+
+
 INPUTS: dict[str, Maker] = {
     **dict.fromkeys(("x", "y", "x2"), normal(lambda n: (n, n))),
     **dict.fromkeys(("row", "row2"), normal(lambda n: n)),
@@ -100,6 +111,16 @@ INPUTS: dict[str, Maker] = {
     "deep": images(128, 14),
     "sound": images(16, 500, 1),
     "volume": images(8, 16, 3),
+    "grid": per_image(28, 28, 2),
+    "theta": per_image(2, 3),
+    "patches": per_image(4 * 9, 28 * 28),
+    "boxes": rectangles,
+    "scores": normal(lambda n: 4 * n),
+    "classes": integers(lambda n: 4 * n, lambda n: 20),
+    "table": normal(lambda n: (8 * n, 64)),
+    "tokens": integers(lambda n: 16 * n, lambda n: 8 * n),
+    "starts": lambda rng, n: np.sort(rng.integers(0, 16 * n, n)) * (np.arange(n) > 0),
+    "messages": normal(lambda n: (16 * n, 64)),
     "gain": normal(lambda n: 32),
     "shift": normal(lambda n: 32),
     "sequence": normal(lambda n: (max(n // 100, 1), 48, 128)),
@@ -238,6 +259,21 @@ op("xp.sum(x[mask])", "boolean_mask", jax=None)
 op("x.at[labels].add(y)", "add_at_rows", torch="x.index_add(0, labels, y)")
 op("v.at[places].add(v2)", "add_at", torch="v.index_add(0, places, v2)")
 op("row.at[bins].max(v)", "max_at", torch="row.scatter_reduce(0, bins, v, 'amax')")
+for reduction, theirs in (("sum", "sum"), ("mean", "mean"), ("max", "amax"), ("min", "amin")):
+    op(
+        f"xp.segment_{reduction}(messages, tokens // 8, n)",
+        torch="xp.zeros(n, 64).scatter_reduce(0, (tokens // 8)[:, None].expand(-1, 64), messages, "
+        f"'{theirs}', include_self=False)",
+    )
+op(
+    "xp.segment_prod(near1, labels, n)",
+    torch="xp.ones(n, n).index_reduce(0, labels, near1, 'prod')",
+)
+op(
+    "xp.segment_softmax(messages, tokens // 8, n)",
+    torch="(e := (messages - xp.zeros(n, 64).index_reduce(0, k := tokens // 8, messages.detach(), "
+    "'amax', include_self=False)[k]).exp()) / xp.zeros(n, 64).index_add(0, k, e)[k]",
+)
 flat("xp.argwhere(mask)", jax=None)
 flat("xp.meshgrid(row, row2, indexing='xy')[0]")
 flat("xp.arange(n * n)")
@@ -369,6 +405,25 @@ op("nn.normalize(x)")
 op("nn.linear(x, y, row)")
 op("nn.bilinear(block, block, wbilinear)")
 op("nn.embedding(labels, x)")
+for mode in ("sum", "mean", "max"):
+    op(f"nn.embedding_bag(tokens, table, starts, mode='{mode}')", f"embedding_bag_{mode}")
+op("nn.embedding_bag(tokens.reshape(n, 16), table)", "embedding_bag_matrix")
+op("nn.pixel_shuffle(image, 2)")
+op("nn.pixel_unshuffle(image, 2)")
+op("nn.unfold(image, 3, 1, 1)")
+op("nn.unfold(photo, 8, 1, 0, 4)", "unfold_strided")
+op("nn.fold(patches, 28, 3, 1, 1)")
+op("nn.affine_grid(theta, (theta.shape[0], 1, 128, 128), False)")
+for mode in ("nearest", "bilinear", "bicubic"):
+    op(f"nn.grid_sample(image, grid, '{mode}', 'zeros', False)", f"grid_sample_{mode}")
+op(
+    "nn.grid_sample(photo, xp.moveaxis(photo[:, :2], 1, 3) / 2, 'bilinear', 'border', False)",
+    "grid_sample_photo",
+)
+# PyTorch itself has none of these three.
+flat("nn.box_iou(boxes[:n], boxes[:n])")
+flat("nn.nms(boxes, scores, 0.5)")
+flat("nn.batched_nms(boxes, scores, classes, 0.5)")
 op("nn.layer_norm(x, (n,), row, row2)")
 op("nn.rms_norm(x, (n,), row)")
 op("nn.group_norm(image, 8, gain, shift)")

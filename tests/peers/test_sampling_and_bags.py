@@ -26,7 +26,7 @@ def close(ours, theirs, tolerance=1e-9):
 
 
 def compare(call, *arrays):
-    """`call(functions, convert, *tensors)`: values and gradients, on the tape, jitted and mapped."""
+    """`call(functions, convert, *tensors)`: values and gradients, taped, jitted and mapped."""
     inputs = [torch.tensor(x, requires_grad=True) for x in arrays]
     y = call(functional, torch.tensor, *inputs)
     cotangent = normal(*y.shape, seed=9)
@@ -40,7 +40,8 @@ def compare(call, *arrays):
     mapped = pb.vmap(both)(*(np.stack([x[::-1], x]) for x in arrays))
     close(pb.tree.map(lambda x: x[1], mapped), want)
     taped = [pb.asarray(x).requires_grad_() for x in arrays]
-    pb.sum(call(nn, pb.asarray, *taped) * cotangent).backward()
+    anchor = pb.zeros(()).requires_grad_()  # an empty selection leaves the tape
+    (anchor + pb.sum(call(nn, pb.asarray, *taped) * cotangent)).backward()
     close(tuple(pb.zeros_like(x) if x.grad is None else x.grad for x in taped), want[1])
 
 
@@ -71,7 +72,15 @@ def test_affine_grid(size, align):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize(
-    "settings", [(3,), (2, 1, 0, 2), (2, 1, 0, 3), ((2, 3), (3, 1), (4, 1), (2, 3)), (1, 2, 2, 5)]
+    "settings",
+    [
+        (3,),
+        (2, 1, 0, 2),
+        (2, 1, 0, 3),
+        ((2, 3), (3, 1), (4, 1), (2, 3)),
+        (1, 2, 2, 5),
+        (4, 2, 1, 3),
+    ],
 )
 def test_unfold_and_fold(settings, batch):
     x = normal(*batch, 2, 7, 8)

@@ -48,10 +48,22 @@ def nms(
     [1, 2]
     """
     boxes, scores, threshold, size = _check("nms", boxes, scores, iou_threshold, size)
+    floor = (
+        None
+        if score_threshold is None
+        else pb.asarray(score_threshold, pb.result_type(scores, score_threshold))
+    )
+    kept: Tensor = _nms(boxes, scores, threshold, floor, size)
+    return kept
+
+
+@pb.jit  # so that calls outside `jit` do not each trace the loop
+def _nms(
+    boxes: Tensor, scores: Tensor, threshold: Tensor, floor: Tensor | None, size: Dim | None
+) -> Tensor:
     stop: Any = boxes.shape[0]
-    if score_threshold is not None:
-        is_candidate = scores > score_threshold
-        scores, stop = pb.where(is_candidate, scores, score_threshold), pb.sum(is_candidate)
+    if floor is not None:
+        scores, stop = pb.where(scores > floor, scores, floor), pb.sum(scores > floor)
     order = pb.argsort(scores, descending=True)
     return _list_kept(order, _suppress(boxes[order], None, threshold, stop, size), size)
 
@@ -68,6 +80,14 @@ def batched_nms(
     boxes, scores, threshold, size = _check("batched_nms", boxes, scores, iou_threshold, size)
     if (labels := pb.asarray(idxs).detach()).shape != scores.shape:
         raise ValueError(f"batched_nms: idxs {labels.shape} do not fit the boxes {boxes.shape}")
+    kept: Tensor = _batched_nms(boxes, scores, labels, threshold, size)
+    return kept
+
+
+@pb.jit
+def _batched_nms(
+    boxes: Tensor, scores: Tensor, labels: Tensor, threshold: Tensor, size: Dim | None
+) -> Tensor:
     order, count = pb.argsort(scores, descending=True), boxes.shape[0]
     boxes, labels = boxes[order], labels[order]
     if size is not None or count == 0:

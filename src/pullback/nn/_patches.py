@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._ir.sizes import Shape, at_most
+from pullback._ir.node import Node, placeholder
+from pullback._ir.sizes import Dim, Shape, at_most
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.views import along, or_zeros, replace_axes, reshape, slice_
 from pullback._primitives.windows import Slide, slide_windows
-from pullback._support.dtypes import HALF
+from pullback._support.dtypes import HALF, accumulator_type
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.nn._operands import floats
+from pullback._transforms.autodiff import transpose
 from pullback.nn._sliding import per_axis
 from pullback.nn._wrapper import Wrapper
 
@@ -31,11 +34,29 @@ def _place_patches(
     return sizes, slides
 
 
-def _cut(x: Tensor, sizes: Shape, slides: list[Slide]) -> Tensor:
+def _slide(x: Node, axis: int, size: Dim, slide: Slide) -> Node:
+    """Windows along one axis, written so that their adjoint is cheap.
+
+    That of strided windows does `stride` times the work. So the axis is cut into blocks of one
+    stride, and each window is a run of blocks (a polyphase decomposition).
+    """
+    count, step, gap, before = slide
+    if step <= gap or (size, gap) == (step, 1):
+        return slide_windows(x, [axis], [slide], [size])
+    run = (size - 1) * gap // step + 1
+    blocks = slide_windows(x, [axis], [Slide(count + run - 1, step, 1, before)], [step])
+    runs = slide_windows(blocks, [axis], [Slide(count, 1, 1, 0)], [run])
+    joined = reshape(runs, replace_axes(x.shape, axis, count, run * step))
+    return slice_(joined, along(joined.shape, axis + 1, 0, size, gap))
+
+
+def _cut(x: Node, sizes: Shape, slides: list[Slide]) -> Node:
     """`x` with the axes of a patch, and then those that count patches, in place of the image's."""
-    rank = len(sizes)
-    pairs = wrap(slide_windows(read(x), range(x.ndim - rank, x.ndim), slides, sizes))
-    return pb.moveaxis(pairs, tuple(range(1 - 2 * rank, 0, 2)), tuple(range(-2 * rank, -rank)))
+    first = x.ndim - len(sizes)
+    for axis in reversed(range(len(sizes))):
+        x = _slide(x, first + axis, sizes[axis], slides[axis])
+    order = *range(first), *range(first + 1, x.ndim, 2), *range(first, x.ndim, 2)
+    return read(pb.permute_dims(wrap(x), order))
 
 
 def unfold(
@@ -54,7 +75,7 @@ def unfold(
         raise ValueError(f"unfold: the input {x.shape} is not ([batch,] channels, height, width)")
     sizes, slides = _place_patches("unfold", x.shape[-2:], kernel_size, dilation, padding, stride)
     shape = x.shape[-3] * math.prod(sizes), math.prod(slide.count for slide in slides)
-    return pb.reshape(_cut(x, sizes, slides), (*x.shape[:-3], *shape))
+    return pb.reshape(wrap(_cut(read(x), sizes, slides)), (*x.shape[:-3], *shape))
 
 
 def fold(
@@ -85,11 +106,11 @@ def fold(
             f"as patches of {sizes} in an image of {lengths} are"
         )
     leading = *x.shape[:-2], x.shape[-2] // cells
-    (x,), dtype = floats("fold", x) if x.dtype in HALF else ([x], x.dtype)
-    patches = pb.reshape(x, (*leading, *sizes, *counts))
-    image = pb.zeros((*leading, *lengths), x.dtype)
-    (y,) = pb.linear_transpose(lambda image: _cut(image, sizes, slides), image)(patches)
-    return pb.astype(y, dtype)
+    patches = reshape(read(x), (*leading, *sizes, *counts))
+    patches = cast(patches, accumulator_type(x.dtype)) if x.dtype in HALF else patches
+    image = placeholder((*leading, *lengths), patches.dtype)
+    (y,) = transpose([image], [_cut(image, sizes, slides)], [patches])
+    return wrap(cast(or_zeros(y, image), x.dtype))
 
 
 class Unfold(Wrapper, of=unfold):
