@@ -32,3 +32,11 @@ def test_nms(count, threshold, transform):
     apart = boxes + np.float32(100 * labels[:, None])
     kept = transform(nn.batched_nms)(boxes, scores, labels, threshold)
     assert kept.tolist() == reference(apart, scores, threshold).tolist()
+
+
+def test_a_mask_that_leaves_no_box():
+    def detect(boxes, scores):
+        good = scores > 0.5
+        return nn.batched_nms(boxes[good], scores[good], pb.arange(3)[good], 0.5)
+
+    assert pb.jit(detect)(pb.ones((3, 4)), pb.zeros(3)).tolist() == []

@@ -171,3 +171,22 @@ def test_sparse_adam(kind, rows, style, maximize):
             optimizer.load_state_dict(reference.state_dict())
     for key in ("exp_avg", "exp_avg_sq"):
         close(optimizer.state_dict()["state"][0][key], reference.state_dict()["state"][0][key])
+
+
+def test_one_trace_serves_all_batches():
+    bag = nn.EmbeddingBag(9, 4, mode="max").double()
+
+    def f(x, theta, tokens, offsets):
+        y = nn.grid_sample(x, nn.affine_grid(theta, x.shape), padding_mode="border")
+        y = nn.fold(nn.unfold(nn.pixel_shuffle(y, 2), 3, stride=2), 6, 3, stride=2)
+        y = y * pb.sum(bag(tokens, offsets), axis=1)[:, None, None, None]
+        return pb.sum(pb.segment_mean(pb.segment_softmax(y, offsets % 2), offsets % 3) ** 2)
+
+    jitted, rng = pb.jit(f), np.random.default_rng(0)
+    for batch in (5, 7, 8):
+        x, theta = rng.normal(size=(batch, 4, 3, 3)), rng.normal(size=(batch, 2, 3))
+        given = x, theta, rng.integers(9, size=2 * batch + 1), 2 * np.arange(batch)
+        with pb.profile() as p:
+            got = pb.realize(jitted(*given))
+        assert_close(got, f(*given))
+    assert p.traces == 0

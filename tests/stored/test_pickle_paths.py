@@ -69,9 +69,20 @@ def test_every_layer(protocol, every_layer):
 @protocols
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer(name, protocol):
-    assert {getattr(optim, key) for key in OPTIMIZERS} == list_classes(optim) - {optim.Optimizer}
+    others = {optim.Optimizer, optim.SparseAdam}  # the second is younger than the stored files
+    assert {getattr(optim, key) for key in OPTIMIZERS} == list_classes(optim) - others
     twin = round_trip(stepped(*learner(name)), protocol)
     assert_close(stepped(*twin)[0].weight, stepped(*learner(name), 6)[0].weight)
+
+
+@protocols
+def test_sparse_adam_of_a_parametrised_layer(protocol):
+    model = nn.spectral_norm(nn.weight_norm(nn.Embedding(3, 2)))
+    pair = model, optim.SparseAdam(model, 0.1)
+    twin = round_trip(pair, protocol)
+    for layer, optimizer in (pair, twin):
+        optimizer.step(pb.grad(lambda m: pb.sum(m([0, 2])))(layer))
+    assert_close(twin[0].state_dict(), model.state_dict())
 
 
 @protocols

@@ -18,6 +18,7 @@ KINDS = {
     "AdamW": optim.AdamW,
     "RMSprop": optim.RMSprop,
     "Adagrad": optim.Adagrad,
+    "SparseAdam": optim.SparseAdam,
     "Muon": optim.Muon,
     "LBFGS": partial(optim.LBFGS, max_iter=1),
     "Accumulate": lambda params, lr: optim.Accumulate(optim.Adam(params, lr), 2),

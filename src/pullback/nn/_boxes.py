@@ -96,7 +96,7 @@ def _batched_nms(
     runs = pb.argsort(labels)
     boxes, labels = boxes[runs], labels[runs]
     places = pb.arange(count)
-    longest = pb.max(pb.searchsorted(labels, labels, side="right") - places)
+    longest = pb.max(pb.append(pb.searchsorted(labels, labels, side="right") - places, 0))
     kept = _suppress(boxes, labels, threshold, count, None, size_of("batched_nms", longest))
     return _list_kept(order, pb.zeros_like(kept).at[runs].set(kept), None)
 

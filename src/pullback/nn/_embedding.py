@@ -1,7 +1,7 @@
 """From integers to vectors: looked up, one-hot, or as rotations by position."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pullback as pb
 from pullback._array.arguments import axis_of
@@ -32,7 +32,8 @@ def embedding(
     """The rows of `weight` at the indices `x`. One out of range, or negative, raises `IndexError`.
 
     The row `padding_idx` gets no gradient. Rows that are looked up and are longer than `max_norm`
-    are first shortened, in `weight` itself. `sparse` is accepted, but gradients are dense.
+    are first shortened, in `weight` itself. `sparse` is accepted, but gradients are dense:
+    `optim.SparseAdam` needs no others.
 
     >>> nn.embedding([1, 1], pb.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
     [[3.0, 4.0], [3.0, 4.0]]
@@ -58,7 +59,7 @@ def embedding(
 class Table(Module):
     """The weight and the settings of a layer that looks up rows."""
 
-    _shown_settings = ("num_embeddings", "embedding_dim", "padding_idx")
+    _shown_settings: ClassVar[tuple[str, ...]] = ("num_embeddings", "embedding_dim", "padding_idx")
 
     def __init__(
         self,

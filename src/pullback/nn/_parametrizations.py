@@ -49,10 +49,16 @@ class _SpectralNorm(Module):
     def __init__(self, weight: Tensor, n_power_iterations: int, axis: int, eps: float) -> None:
         self.n_power_iterations, self.axis, self.eps = n_power_iterations, axis, eps
         if weight.ndim > 1:
-            (matrix,), dtype = floats("spectral_norm", self._as_matrix(weight.detach()))
-            v = random.normal(matrix.shape[1:], dtype=matrix.dtype)
-            vectors = self._iterate(matrix, v, WARM_UP)
-            self._u, self._v = pb.realize([pb.astype(x, dtype) for x in vectors])
+            matrix = self._as_matrix(weight.detach())
+            self._u, self._v = pb.zeros_like(matrix[:, 0]), pb.zeros_like(matrix[0])
+            self._v[...] = random.normal(matrix.shape[1:])
+            self.warm_up(weight)
+
+    def warm_up(self, weight: Tensor) -> None:
+        """Fit the vectors to a new weight, so that it is normalised even before any training."""
+        if weight.ndim > 1:
+            (matrix, v), _ = floats("spectral_norm", self._as_matrix(weight.detach()), self._v)
+            self._u[...], self._v[...] = self._iterate(matrix, v, WARM_UP)
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
         return pb.reshape(pb.moveaxis(weight, self.axis, 0), (weight.shape[self.axis], -1))
@@ -112,6 +118,9 @@ class _ParametrizationList(ModuleList):
         with pb.no_grad():
             for x, value in zip(originals, self[0].right_inverse(weight), strict=True):
                 x[...] = value
+            for step in self:
+                if isinstance(step, _SpectralNorm):
+                    step.warm_up(weight)
 
 
 def _lift(steps: _ParametrizationList, write: Write, whole: Tensor, is_detached: bool) -> None:
@@ -206,7 +215,7 @@ def _parametrize(module: M, name: str, step: Module) -> M:
         delattr(module, name)
         module.parametrizations = table
         if not isinstance(module, _Parametrized):
-            module.__class__ = _parametrized_class(type(module))  # type: ignore[assignment]
+            module.__class__ = _parametrized_class(type(module))  # type: ignore[assignment, arg-type]
     else:
         steps.append(step)
     steps.train(module.training)

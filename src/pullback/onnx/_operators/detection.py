@@ -7,6 +7,7 @@ import pullback as pb
 from pullback import nn
 from pullback._tensor.tensor import Tensor
 from pullback.nn._sampling import corners, linear_taps
+from pullback.onnx._agreement import conformed
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._registry import Fixed, Flag, lowers
 from pullback.onnx._values import sizes
@@ -27,6 +28,7 @@ def non_max_suppression(
         first, second = first - second / 2, first + second / 2
     if most is None or 0 in scores.shape:
         return pb.zeros((0, 3), pb.int64)
+    scores = conformed(conformed(scores, 0, boxes.shape[0]), 2, boxes.shape[1])
     (size,) = sizes(pb.clip(pb.reshape(most, (1,)), 0, scores.shape[2]))
     overlap = 0 if most_overlap is None else pb.reshape(most_overlap, ())
     floor = None if least_score is None else pb.reshape(least_score, ())

@@ -8,6 +8,7 @@ import pullback as pb
 from pullback import nn
 from pullback._tensor.tensor import Tensor
 from pullback.nn._sampling import corners, linear_taps
+from pullback.onnx._agreement import conformed
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
 from pullback.onnx._operators.layers import by_channel
@@ -17,7 +18,7 @@ from pullback.onnx._registry import Flag, Sizes, lowers
 
 @lowers("AffineGrid")
 def affine_grid(theta: Tensor, size: Sizes, *, align_corners: Flag) -> Tensor:
-    return nn.affine_grid(theta, size, bool(align_corners))
+    return nn.affine_grid(theta, (theta.shape[0], *size[1:]), bool(align_corners))
 
 
 @lowers("GridSample")
@@ -29,6 +30,7 @@ def grid_sample(
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"],
     padding_mode: Literal["zeros", "border", "reflection"],
 ) -> Tensor:
+    grid = conformed(grid, 0, x.shape[0])
     name = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     return pb.astype(nn.grid_sample(x, grid, name, padding_mode, bool(align_corners)), x.dtype)
 

@@ -219,6 +219,7 @@ def _transpose_channels(x: Tensor, rows: Dim, columns: Dim) -> Tensor:
 
 @lowers("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    x = conformed(x, 1, x.shape[1] // blocksize**2 * blocksize**2)
     if mode == "DCR":
         x = _transpose_channels(x, blocksize**2, x.shape[1] // blocksize**2)
     return nn.pixel_shuffle(x, blocksize)

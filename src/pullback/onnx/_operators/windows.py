@@ -274,5 +274,6 @@ def col2im(
 ) -> Tensor:
     at = Windows(tuple(image), block, strides, dilations, pads)
     padded = [a + n + b for a, n, b in zip(at.before, image, at.after, strict=True)]
+    x = conformed(x, 1, x.shape[1] // math.prod(block) * math.prod(block))
     y = nn.fold(conformed(x, 2, math.prod(at.counts)), padded, block, at.dilations, 0, at.strides)
     return _padded(y, [-n for n in at.before], [-n for n in at.after])
