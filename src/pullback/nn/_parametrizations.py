@@ -1,5 +1,6 @@
 """Weights that are computed from other parameters whenever they are read, as in PyTorch."""
 
+import copyreg
 from functools import cache
 from typing import Any, TypeVar
 
@@ -179,21 +180,20 @@ class _Parametrized(Module):
         else:
             steps._store(value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Its class is made at run time, so a pickle names the layer's own."""
-        plain = encode_class(self._plain_class)
-        return *reduce_to(_new_parametrized, plain), self.__getstate__()
-
 
 @cache
 def _parametrized_class(plain: type[Module]) -> type[Module]:
-    fields = {"_plain_class": plain, "__doc__": plain.__doc__}
-    return type(f"Parametrized{plain.__name__}", (_Parametrized, plain), fields)
+    # A class that is made at run time can only be pickled through a metaclass of its own.
+    meta: Any = type("ParametrizedType", (type(plain),), {})
+    copyreg.pickle(meta, lambda _: reduce_to(_rebuild_class, encode_class(plain)))
+    fields = {"_plain_class": plain, "__doc__": plain.__doc__, "__module__": plain.__module__}
+    made: type[Module] = meta(f"Parametrized{plain.__name__}", (_Parametrized, plain), fields)
+    return made
 
 
-@pickles_as("pullback.nn.new_parametrized")
-def _new_parametrized(plain: Any) -> Module:
-    return Module.__new__(_parametrized_class(decode_class(plain)))
+@pickles_as("pullback.nn.parametrized_class")
+def _rebuild_class(plain: Any) -> type[Module]:
+    return _parametrized_class(decode_class(plain))
 
 
 def _find_weight(operation: str, module: Module, name: str) -> Tensor:
