@@ -1,7 +1,7 @@
 """From integers to vectors: looked up, one-hot, or as rotations by position."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pullback as pb
 from pullback._array.arguments import axis_of
@@ -13,7 +13,7 @@ from pullback.nn._operands import below, floats, integers, parameter
 from pullback.nn._wrapper import Wrapper
 
 
-def _padding_row(operation: str, index: int | None, rows: int) -> int | None:
+def padding_row(operation: str, index: int | None, rows: int) -> int | None:
     if index is not None and not -rows <= index < rows:
         raise ValueError(f"{operation}: padding_idx={index} is out of range for {rows} rows")
     return None if index is None else index % rows
@@ -32,7 +32,8 @@ def embedding(
     """The rows of `weight` at the indices `x`. One out of range, or negative, raises `IndexError`.
 
     The row `padding_idx` gets no gradient. Rows that are looked up and are longer than `max_norm`
-    are first shortened, in `weight` itself. `sparse` is accepted, but gradients are dense.
+    are first shortened, in `weight` itself. `sparse` is accepted, but gradients are dense:
+    `optim.SparseAdam` needs no others.
 
     >>> nn.embedding([1, 1], pb.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
     [[3.0, 4.0], [3.0, 4.0]]
@@ -50,15 +51,15 @@ def embedding(
     if scale_grad_by_freq:
         counts = pb.zeros(weight.shape[0], dtype=pb.int64).at[x].add(1)[x]
         rows = rows.detach() + (rows - rows.detach()) / counts[..., None]
-    if (padding := _padding_row("embedding", padding_idx, weight.shape[0])) is not None:
+    if (padding := padding_row("embedding", padding_idx, weight.shape[0])) is not None:
         rows = pb.where((x == padding)[..., None], rows.detach(), rows)
     return pb.copy(rows)
 
 
-class Embedding(Module):
-    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`."""
+class Table(Module):
+    """The weight and the settings of a layer that looks up rows."""
 
-    _shown_settings = ("num_embeddings", "embedding_dim", "padding_idx")
+    _shown_settings: ClassVar[tuple[str, ...]] = ("num_embeddings", "embedding_dim", "padding_idx")
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class Embedding(Module):
     ) -> None:
         self.weight = parameter(self, (num_embeddings, embedding_dim), device, dtype)
         self.num_embeddings, self.embedding_dim = self.weight.shape
-        self.padding_idx = _padding_row("Embedding", padding_idx, self.num_embeddings)
+        self.padding_idx = padding_row(type(self).__name__, padding_idx, self.num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self.reset_parameters()
@@ -95,6 +96,10 @@ class Embedding(Module):
         init.normal_(self.weight)
         if self.padding_idx is not None:
             self.weight[self.padding_idx] = 0
+
+
+class Embedding(Table):
+    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`."""
 
     def forward(self, x: Any, /) -> Tensor:
         norm = self.max_norm, self.norm_type
