@@ -9,8 +9,8 @@ import pytest
 
 import pullback as pb
 from pullback import nn
-from pullback._ir.loop_ops import SCAN
-from pullback._loops import cost
+from pullback._ir.loop_ops import SCAN, SORT
+from pullback._loops import cost, tuning
 from pullback._runtime.cpu.planning import describe
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -78,7 +78,8 @@ def list_launches(f, *args):
 
 def is_short_of_blocks(launch, least):
     is_carry = launch.parts[0].nest.find(SCAN) and not launch.parts[0].grid
-    return launch.work() >= least and launch.blocks < 64 and not is_carry
+    wanted = tuning.MAX_SORT_SHARDS if launch.parts[0].nest.find(SORT) else 64  # each reads it all
+    return launch.work() >= least and launch.blocks < wanted and not is_carry
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in UNJITTED])

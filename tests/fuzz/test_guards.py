@@ -46,7 +46,7 @@ def run_shifted(kind, side, shift):
 
     def count_elements(launch, base):
         if is_missed is None:
-            return 16 * (base is SCRATCH)  # in bytes: a key with its index
+            return 2048 * (base is SCRATCH)  # in bytes: more than a sort pads its lines with
         return isinstance(base, Buffer) and is_missed(launch, base)
 
     def encode(self, launch, part, x):

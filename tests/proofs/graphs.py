@@ -161,7 +161,7 @@ class Elements:
         return _combined(node.op.combine.name, x.dtype, terms)
 
     def _line(self, node, index, x):
-        (axis,) = node.params
+        axis = node.params[0]
         return [self.at(x, _with(index, axis, i)) for i in range(x.shape[axis])]
 
     def _running(self, node, index, x):
@@ -173,13 +173,17 @@ class Elements:
 
     def _argsort(self, node, index, x):
         line, value = list(enumerate(self._line(node, index, x))), literal(0, node.dtype)
-        less = (lambda a, b: a < b) if KIND[x.dtype] == "i" else z3.ULT
+        below = (lambda a, b: a < b) if KIND[x.dtype] == "i" else z3.ULT
+        less = (lambda a, b: below(b, a)) if node.params[1] else below
         for i, key in line:
             rank = z3.Sum(
                 [z3.If(z3.Or(less(k, key), z3.And(k == key, j < i)), 1, 0) for j, k in line]
             )
-            value = z3.If(rank == index[node.params[0]], literal(i, node.dtype), value)
+            found = literal(i, node.dtype) if node.op.name == "argsort" else key
+            value = z3.If(rank == index[node.params[0]], found, value)
         return value
+
+    _sort = _argsort
 
     def _matmul(self, node, index, a, b):
         *stack, m, n = index

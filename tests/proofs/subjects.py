@@ -17,6 +17,7 @@ from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import Name
 from pullback._primitives import arithmetic, contraction, elementary, indexing, reductions, views
 from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.sorting import Sort
 from pullback._primitives.windows import windows
 from pullback._support.dtypes import INEXACT, KIND, bool_, int64, uint64
 
@@ -193,6 +194,12 @@ class Draw:
     def _along_axis(self, op, inner, shape):
         return (self.node(inner[0], shape),), (self.axis(shape, fixed=True),)
 
+    def _sort(self, op, inner, shape):
+        if KIND[self.dtype] == "c":
+            raise UnfitError
+        axis = self.axis(shape, fixed=True)
+        return (self.node(inner[0], shape),), (axis, self.rng.random() < 0.5, shape[axis])
+
     def _matmul(self, op, inner, shape):
         self.axis(shape[1:])
         *stack, m, n = shape
@@ -220,6 +227,7 @@ ONLY = {
 FAMILIES = {
     Elementwise: Draw._elementwise,
     reductions.Reduce: Draw._reduce,
+    Sort: Draw._sort,
     reductions.AlongAxis: Draw._along_axis,
     contraction.Matmul: Draw._matmul,
 }

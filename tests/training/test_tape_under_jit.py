@@ -335,3 +335,9 @@ def test_a_hook_keeps_a_value_and_its_gradient_on_the_module(wrapper):
         wanted = np.tile(np.asarray(model[3].weight.detach()).sum(0), (len(x), 1))
         assert_close(model[2].kept.grad, wanted)
     optimizer.step()
+
+
+def test_an_empty_selection_stays_on_the_tape(wrapper):
+    w = pb.ones((3, 2)).requires_grad_()
+    wrapper(lambda rows: pb.sum(w[rows]).backward())(pb.zeros(0, pb.int64))
+    assert_close(w.grad, np.zeros((3, 2)))

@@ -21,12 +21,12 @@ from pullback._primitives.indexing import Failure, check_index, ensure, gather, 
 from pullback._primitives.views import (
     broadcast,
     iota,
+    narrow,
     permute,
     reshape,
     slice_,
     update,
     without,
-    zeros,
 )
 from pullback._support import dtypes
 from pullback._support.devices import common
@@ -84,7 +84,8 @@ def select(x: Node, key: Any) -> Node:
         return reshape(part, selection.plain)
     indices, picked = selection.indices()
     if 0 in picked:
-        return beside(zeros(selection.shape(picked), x.dtype), x, *indices.values())
+        nothing = narrow(reshape(x, (x.size,)), 0, 0, 0)  # of `x`, so that it stays on the tape
+        return beside(reshape(nothing, selection.shape(picked)), *indices.values())
     if indices:
         part = gather(part, list(indices.values()), list(indices))
     return _move_axes(reshape(part, (*picked, *selection.plain)), 0, len(picked), selection.place)

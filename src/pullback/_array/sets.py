@@ -9,6 +9,7 @@ from pullback._array.searching import comparable, insertion_points, order_along,
 from pullback._array.selection import true_places
 from pullback._control.branch import cond
 from pullback._ir.node import Node
+from pullback._ir.sizes import at_most
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.reductions import cumsum, max_, min_
@@ -92,11 +93,12 @@ def unique(
     return (values, *wanted) if wanted else values
 
 
-def _find_nearest(values: Node, members: Node) -> Node:
-    """For each value, a member that equals it if any does."""
+def _search(values: Node, members: Node) -> Node:
+    """There may be no members, if their number is symbolic."""
     line = sort_along(members, 0)
     place = insertion_points(line, ops.cast(values, line.dtype), False)
-    return gather(line, [ops.minimum(place, line.size - 1)], [0])
+    there = gather(concat([line, zeros((1,), line.dtype)], 0), [place], [0])
+    return ops.bitwise_and(ops.less(place, line.size), node_of(equal(values, there)))
 
 
 def _find_integers(values: Node, members: Node) -> Node:
@@ -112,11 +114,8 @@ def _find_integers(values: Node, members: Node) -> Node:
         table = scatter(zeros((size + 1,), dtypes.bool_), marks, [places], [0])
         return [gather(table, [locate(values)], [0])]
 
-    def search() -> list[Node]:
-        return [ops.equal(values, _find_nearest(values, members))]
-
     fits = ops.less(locate(max_(members, [0])), size)
-    return cond(fits, look_up, search, [values, members, low])[0]
+    return cond(fits, look_up, lambda: [_search(values, members)], [values, members, low])[0]
 
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
@@ -127,8 +126,9 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     if all(KIND[peek_type(x).dtype] in "iu" for x in (x1, x2)):  # no type holds int64 and uint64
         values, members = node_of(x1), node_of(x2)
     members = reshape(members, (members.size,))
-    if values.dtype is members.dtype and values.dtype in (dtypes.int32, dtypes.int64):
+    are_integers = values.dtype is members.dtype and values.dtype in (dtypes.int32, dtypes.int64)
+    if are_integers and at_most(1, members.size, likely=True):
         found = _find_integers(values, members)
     else:
-        found = node_of(equal(values, _find_nearest(values, members)))
+        found = _search(values, members)
     return wrap(ops.bitwise_invert(found) if invert else found)

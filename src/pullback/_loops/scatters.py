@@ -29,7 +29,7 @@ from pullback._primitives.views import blank, concat, full, iota, narrow, reshap
 from pullback._support.dtypes import INEXACT, KIND, int32, int64
 
 
-class _Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """A tensor with these `rows` at `places`, which are equal where one repeats."""
 
     places: Node
@@ -46,7 +46,7 @@ def _list_writes(x: Node) -> list[Node]:
     return writes if uniform_value(x) == 0 else []
 
 
-def _pool_rows(x: Node) -> _Rows | None:
+def pool_rows(x: Node) -> SparseRows | None:
     """Writes to one row are added in their order, as the scatter would."""
     if not (writes := _list_writes(x)) or KIND[x.dtype] != "f":
         return None
@@ -60,10 +60,10 @@ def _pool_rows(x: Node) -> _Rows | None:
     board = scatter(blank(x.shape[:1], turn), cast(iota(count), turn), [index], [0])
     last = cast(gather(board, [index], [0]), int64)
     pooled = scatter(zeros(*new.type), new, [last], [0], add)
-    return _Rows(index, gather(pooled, [last], [0]), constant(0, x.dtype))
+    return SparseRows(index, gather(pooled, [last], [0]), constant(0, x.dtype))
 
 
-def _update_rows(op: Any, table: Node, change: _Rows) -> Node:
+def _update_rows(op: Any, table: Node, change: SparseRows) -> Node:
     """The other rows only change if a factor, such as the learning rate, is not finite."""
     index, rows, elsewhere = change
     new = barrier(op(gather(table, [index], [0]), rows))  # before the table is overwritten
@@ -103,9 +103,9 @@ def _privatize_bins(node: Node) -> Node:
     return scatter(total, cut(new, *rest), [cut(index, *rest)], [0], combine)
 
 
-class _Pass:
+class _ScatterPass:
     def __init__(self) -> None:
-        self._sparse: dict[Node, _Rows | None] = {}
+        self._sparse: dict[Node, SparseRows | None] = {}
 
     def step(self, step: Step, operands: list[Node]) -> Any:
         if step.op is stop_gradient:
@@ -113,7 +113,7 @@ class _Pass:
         inner = (narrow_scatters(x) if type(x) is Program else x for x in step.params)
         node = replay(step._replace(params=tuple(inner)), operands)
         if step.op is scatter:
-            self._sparse[node] = _pool_rows(node)
+            self._sparse[node] = pool_rows(node)
             return _privatize_bins(node) if _is_histogram(node) else node
         found = [self._sparse.get(x) for x in operands]
         if not isinstance(step.op, Elementwise) or not (first := next(filter(None, found), None)):
@@ -121,7 +121,9 @@ class _Pass:
         pairs = list(zip(operands, found, strict=True))
         if all(y.places is first.places if y else not x.shape for x, y in pairs):
             parts = (tuple(y[at] if y else x for x, y in pairs) for at in (1, 2))
-            self._sparse[node] = _Rows(first.places, *(step.op.bind(x, step.params) for x in parts))
+            self._sparse[node] = SparseRows(
+                first.places, *(step.op.bind(x, step.params) for x in parts)
+            )
         elif step.op in (add, subtract) and operands[0].shape == operands[1].shape:
             at = found.index(first)
             # Adding two gradients, or a penalty, is no update: its table is computed anyway.
@@ -134,4 +136,6 @@ class _Pass:
 def narrow_scatters(program: Program) -> Program:
     if not uses(program, scatter):
         return program
-    return Program.build(program.inputs, lambda inputs: program.interpret(inputs, _Pass().step))
+    return Program.build(
+        program.inputs, lambda inputs: program.interpret(inputs, _ScatterPass().step)
+    )

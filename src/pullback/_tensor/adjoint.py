@@ -19,7 +19,7 @@ from pullback._tensor.degeneracy.guard import vjp_program
 from pullback._tensor.sparse_rows import pack
 
 
-class Pass(NamedTuple):
+class PassRequest(NamedTuple):
     """What one backward pass is to do with a program, whose first output is the root."""
 
     active: Mask  # the inputs that get gradients
@@ -28,14 +28,14 @@ class Pass(NamedTuple):
     cuts: tuple[int, ...] = ()  # the inner values whose cotangents are replaced by inputs
 
 
-class Adjoint(NamedTuple):
+class PackedAdjoint(NamedTuple):
     """It takes the inputs and the seeds, and gives the outputs and then the packed gradients."""
 
     program: Program
     counts: list[int]  # of each gradient's parts; see `sparse_rows.py`
 
 
-def _instrument(program: Program, request: Pass) -> Program:
+def _instrument(program: Program, request: PassRequest) -> Program:
     """Add an input to each probe, and make each cut an output that no derivative passes."""
 
     def body(nodes: list[Node]) -> list[Node]:
@@ -61,7 +61,7 @@ def _replay(step: Step, values: list[Any]) -> Any:
 
 
 @memoize_on_program
-def derive_adjoint(program: Program, request: Pass) -> Adjoint:
+def derive_adjoint(program: Program, request: PassRequest) -> PackedAdjoint:
     probes, cuts, count = len(request.probes), len(request.cuts), len(program.outputs)
     whole = _instrument(program, request) if probes or cuts else program
     given = (True, *[False] * (count - 1), *[True] * cuts)
@@ -78,11 +78,11 @@ def derive_adjoint(program: Program, request: Pass) -> Adjoint:
         return [*outputs[:count], *parts]
 
     seeds = joint.inputs[len(whole.inputs) + (not request.is_seeded) :]
-    return Adjoint(Program.build([*program.inputs, *seeds], body), counts)
+    return PackedAdjoint(Program.build([*program.inputs, *seeds], body), counts)
 
 
 @memoize_on_program
-def compile_adjoint(program: Program, request: Pass, _: Any) -> tuple[Executable, list[int]]:
+def compile_adjoint(program: Program, request: PassRequest, _: Any) -> tuple[Executable, list[int]]:
     """What runs the adjoint on the CPU, and its `counts`. The last argument is the options.
 
     A backward pass is one step of a loop, so it repays compiling if all its work together is large.
@@ -97,7 +97,7 @@ def compile_adjoint(program: Program, request: Pass, _: Any) -> tuple[Executable
 
 
 def _compile_template(
-    program: Program, request: Pass
+    program: Program, request: PassRequest
 ) -> tuple[Callable[..., Any], list[int]] | None:
     from pullback._runtime.templates import generalize  # the compiler is slow to import
 

@@ -21,7 +21,7 @@ from pullback._runtime.execute import get_settings, has_prints
 from pullback._support.devices import GPUS
 from pullback._support.dtypes import HALF, INEXACT, KIND, float32
 from pullback._tensor import hooks
-from pullback._tensor.adjoint import Pass, compile_adjoint, derive_adjoint
+from pullback._tensor.adjoint import PassRequest, compile_adjoint, derive_adjoint
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import call_in_order, has_effects
 from pullback._tensor.evaluation import (
@@ -58,7 +58,7 @@ def _is_known(node: Node) -> bool:
     return type(node) is TapeLeaf or (node.dtype is not None and is_spent(node))
 
 
-class _Stretch:
+class _TapeProgram:
     """The tape behind `root`, as a program. With `is_whole`, all else that is pending joins it.
 
     The program also gives the values that someone still holds, such as logits or a batch's
@@ -97,14 +97,14 @@ class _Stretch:
             {x: at for at, x in enumerate(self.steps, len(self.inputs))} if probes or cuts else {}
         )
         marked = (tuple(map(places.__getitem__, nodes)) for nodes in (probes, cuts))
-        request = Pass(self.active, seed is not None, *marked)
+        request = PassRequest(self.active, seed is not None, *marked)
         operands = [*self.inputs, *filter(None, [seed]), *cuts.values()]
         is_plain = self.is_whole and not (has_effects(self.program) or has_prints(self.program))
         parts, counts = (self._run if is_plain else self._call)(request, operands)
         wanted = [*self.leaves, *probes]
         return dict(zip(wanted, unpack(parts, counts, types_of(wanted)), strict=True))
 
-    def _run(self, request: Pass, operands: list[Node]) -> tuple[list[Node], list[int]]:
+    def _run(self, request: PassRequest, operands: list[Node]) -> tuple[list[Node], list[int]]:
         if pending := [x for x in operands if x.value is None]:
             evaluate(pending)
         run, counts = compile_adjoint(self.program, request, get_settings())
@@ -113,7 +113,7 @@ class _Stretch:
         source, device = here(), self.outputs[0].device
         return [data(array, None, source, device) for array in arrays], counts
 
-    def _call(self, request: Pass, operands: list[Node]) -> tuple[list[Node], list[int]]:
+    def _call(self, request: PassRequest, operands: list[Node]) -> tuple[list[Node], list[int]]:
         adjoint, counts = derive_adjoint(self.program, request)
         operands = list(map(detach_node, operands))
         results = call_in_order(call, adjoint, operands, has_jitted_call(self.program))
@@ -184,25 +184,25 @@ def backward(y: Tensor, gradient: Any, retain_graph: bool) -> None:
         raise RuntimeError("backward: this tensor depends on none that called requires_grad_()")
     seed = _check_seed(root, gradient)
     with changing:
-        stretch = _Stretch(root, not tape and root.device not in GPUS)
-    if not all(leaf.owner for leaf in stretch.leaves):
+        recorded = _TapeProgram(root, not tape and root.device not in GPUS)
+    if not all(leaf.owner for leaf in recorded.leaves):
         raise RuntimeError(
             "backward: inside jit, the tape leads to a tensor that was computed on the tape "
             f"outside, at {here().quote()}\nMove that computation into the jitted function."
         )
-    probes = _find_probes(stretch.inner)
-    gradients = stretch.pull(seed, probes, {})
+    probes = _find_probes(recorded.inner)
+    gradients = recorded.pull(seed, probes, {})
     if hooks.of_nodes or hooks.of_leaves:
-        _run_hooks(stretch, seed, probes, gradients)
+        _run_hooks(recorded, seed, probes, gradients)
     for node, part in gradients.items():
         owners = [node.owner] if type(node) is TapeLeaf else []
         for owner in owners + hooks.retained.get(node, []) if hooks.retained else owners:
             if owner and (x := owner()) is not None:
                 x.grad = wrap(part) if (before := x.grad) is None else _add_to_grad(before, part)
-    latest.leaves = [leaf.owner for leaf in stretch.leaves]
+    latest.leaves = [leaf.owner for leaf in recorded.leaves]
     if not retain_graph:
         with changing:
-            stretch.free()
+            recorded.free()
 
 
 def _find_probes(inner: list[Node]) -> list[Node]:
@@ -212,15 +212,15 @@ def _find_probes(inner: list[Node]) -> list[Node]:
 
 
 def _run_hooks(
-    stretch: _Stretch, seed: Node | None, probes: list[Node], gradients: dict[Node, Node]
+    recorded: _TapeProgram, seed: Node | None, probes: list[Node], gradients: dict[Node, Node]
 ) -> None:
     """Later values go first. A gradient that a hook replaces takes another pass for the rest."""
     cuts: dict[Node, Node] = {}
     for at, node in reversed(list(enumerate(probes))):
         if (new := _apply(hooks.find_hooks(node), gradients[node])) is not gradients[node]:
             gradients[node] = cuts[node] = new
-            gradients |= stretch.pull(seed, probes[:at], cuts)
-    for leaf in stretch.leaves:
+            gradients |= recorded.pull(seed, probes[:at], cuts)
+    for leaf in recorded.leaves:
         gradients[leaf] = _apply(hooks.find_hooks(leaf), gradients[leaf])
 
 

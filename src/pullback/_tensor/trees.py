@@ -302,7 +302,7 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
     if (
         not opened
         or not theirs
-        or theirs.kind is not structure.kind
+        or theirs.kind != structure.kind
         or not _same_names(structure, theirs)
     ):
         found = theirs or type(tree).__name__

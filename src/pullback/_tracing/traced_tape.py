@@ -20,17 +20,19 @@ from pullback._tensor.tape import join_tape
 from pullback._tensor.tensor import Tensor, peek, wrap
 
 
-class _Held:
+class _Closed:
     """A tensor that the function closes over, compared by identity."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Held) and other.x is self.x
+        return isinstance(other, _Closed) and other.x is self.x
 
 
-Place: TypeAlias = int | _Held  # how a call finds a tensor: an int is its place among the arguments
+Place: TypeAlias = (
+    int | _Closed
+)  # how a call finds a tensor: an int is its place among the arguments
 Mode: TypeAlias = tuple[int | None, bool]  # a tensor's `_taped` and `_frozen`
 
 
@@ -49,7 +51,7 @@ def _describe_grad(x: Tensor) -> Any:
 class TapeEffects(NamedTuple):
     """What a finished trace needs of the tape, and what each call does to it."""
 
-    seen: list[_Held]
+    seen: list[_Closed]
     reads: list[tuple[Place, Any]]  # the `.grad`s that it read, and what they were like
     cleared: list[Place]
     filled: list[Place]
@@ -177,9 +179,9 @@ class TracedTape:
 
     def finish(self, sources: Sequence[Tensor | None], seen: Sequence[Tensor]) -> TapeEffects:
         passed = {identity(x): at for at, x in reversed(list(enumerate(sources))) if x is not None}
-        place: dict[int, Place] = {k: passed.get(k, _Held(x)) for k, x in self._owners.items()}
+        place: dict[int, Place] = {k: passed.get(k, _Closed(x)) for k, x in self._owners.items()}
         return TapeEffects(
-            list(map(_Held, seen)),
+            list(map(_Closed, seen)),
             [(place[key], form) for key, (form, _) in self._read.items()],
             [place[key] for key, grad in self._set.items() if grad is None],
             [place[key] for key, grad in self._set.items() if grad is not None],

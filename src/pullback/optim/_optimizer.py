@@ -16,7 +16,7 @@ from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape
 from pullback.optim._groups import Group, Settings, master_of, precise
 from pullback.optim._layout import Layout, listed, parameters
 from pullback.optim._masters import is_half
-from pullback.optim._replay import Replay
+from pullback.optim._replay import StepCache
 from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
 from pullback.optim._updates import Writes, as_complex, as_real, commit
 
@@ -115,7 +115,9 @@ class Optimizer(Stateful):
             found = {slot: g._node for slot, g in self._gradients(None, None).items()}
             rates = self._find_rates()
         if (replay := getattr(self, "_replay", None)) is None:
-            object.__setattr__(self, "_replay", replay := Replay(sum(x.size for x in self.params)))
+            object.__setattr__(
+                self, "_replay", replay := StepCache(sum(x.size for x in self.params))
+            )
         replay.step(self, found, rates)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def _step(optimizer: Any, parts: list[list[Tensor]], rates: list[Tensor]) -> Non
         commit(optimizer._writes(grads, rates))
 
 
-class Replay:
+class StepCache:
     """One optimiser's traced steps. It holds the optimiser's tensors, but not the optimiser."""
 
     def __init__(self, size: int) -> None:

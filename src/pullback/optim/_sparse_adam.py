@@ -4,7 +4,7 @@ from typing import Any
 
 import pullback as pb
 from pullback._ir.node import PICK, Node
-from pullback._loops.scatters import _pool_rows
+from pullback._loops.scatters import pool_rows
 from pullback._primitives.arithmetic import barrier, stop_gradient
 from pullback._primitives.higher_order import CALL, inline_calls
 from pullback._primitives.indexing import gather, scatter
@@ -64,7 +64,7 @@ class SparseAdam(Optimizer):
             if x.dtype.kind == "c":
                 raise TypeError(f"SparseAdam: a parameter is {x.dtype}; use Adam for complex ones")
             rate, tables = pb.astype(rates, x.dtype)[at], (x, state["exp_avg"], state["exp_avg_sq"])
-            if (written := _pool_rows(_find_source(read(g)))) is None:
+            if (written := pool_rows(_find_source(read(g)))) is None:
                 new = advance(rate, g, *tables)
             else:
                 places, nodes = [written.places], list(map(read, tables))

@@ -38,7 +38,7 @@ def count_shards(nest: Nest, machine: Machine) -> int:
 
 def _pad(length: int, shards: int) -> int:
     if length > MAX_LENGTH:
-        raise ValueError(f"sort: an axis of {length} is too long; the limit is {MAX_LENGTH}")
+        raise MemoryError(f"sort: cannot allocate for an axis of {length}, only up to {MAX_LENGTH}")
     return (length // PADDING + 1 + shards) * PADDING
 
 

@@ -19,33 +19,35 @@ from pullback._codegen.language import (
 from pullback._support.dtypes import DType
 
 
-class Pair(NamedTuple):
+class SplitComplex(NamedTuple):
     """A complex number, with the plainest arithmetic."""
 
     re: Value
     im: Value
 
-    def plus(self, other: "Pair") -> "Pair":
-        return Pair(self.re + other.re, self.im + other.im)
+    def plus(self, other: "SplitComplex") -> "SplitComplex":
+        return SplitComplex(self.re + other.re, self.im + other.im)
 
-    def minus(self, other: "Pair") -> "Pair":
-        return Pair(self.re - other.re, self.im - other.im)
+    def minus(self, other: "SplitComplex") -> "SplitComplex":
+        return SplitComplex(self.re - other.re, self.im - other.im)
 
-    def times(self, re: Operand, im: Operand) -> "Pair":
-        return Pair(
+    def times(self, re: Operand, im: Operand) -> "SplitComplex":
+        return SplitComplex(
             math_op("fmuladd", self.re, re, -(self.im * im)),
             math_op("fmuladd", self.re, im, self.im * re),
         )
 
-    def add_scaled(self, other: "Pair", factor: Operand) -> "Pair":
-        return Pair(*(math_op("fmuladd", y, factor, x) for x, y in zip(self, other, strict=True)))
+    def add_scaled(self, other: "SplitComplex", factor: Operand) -> "SplitComplex":
+        return SplitComplex(
+            *(math_op("fmuladd", y, factor, x) for x, y in zip(self, other, strict=True))
+        )
 
-    def rotate(self) -> "Pair":
+    def rotate(self) -> "SplitComplex":
         """Times -i."""
-        return Pair(self.im, -self.re)
+        return SplitComplex(self.im, -self.re)
 
 
-def transform(xs: Sequence[Pair]) -> list[Pair]:
+def transform(xs: Sequence[SplitComplex]) -> list[SplitComplex]:
     """Straight code for a power of two, or for an odd length."""
     if (n := len(xs)) % 2:
         return _transform_odd(xs)
@@ -53,17 +55,19 @@ def transform(xs: Sequence[Pair]) -> list[Pair]:
     for k in range(1, n // 2):
         w = cmath.exp(-2j * math.pi * k / n)
         odds[k] = odds[k].rotate() if 4 * k == n else odds[k].times(w.real, w.imag)
-    return [*map(Pair.plus, evens, odds), *map(Pair.minus, evens, odds)]
+    return [*map(SplitComplex.plus, evens, odds), *map(SplitComplex.minus, evens, odds)]
 
 
-def _transform_odd(xs: Sequence[Pair]) -> list[Pair]:
+def _transform_odd(xs: Sequence[SplitComplex]) -> list[SplitComplex]:
     """The results `k` and `n - k` share their sums of cosines and of sines."""
     n, half = len(xs), range(1, len(xs) // 2 + 1)
-    sums, differences = ([f(xs[j], xs[-j]) for j in half] for f in (Pair.plus, Pair.minus))
-    ys = [reduce(Pair.plus, sums, xs[0])] * n
+    sums, differences = (
+        [f(xs[j], xs[-j]) for j in half] for f in (SplitComplex.plus, SplitComplex.minus)
+    )
+    ys = [reduce(SplitComplex.plus, sums, xs[0])] * n
     for k in half:
         angles = [2 * math.pi * (j * k % n) / n for j in half]
-        even, odd = xs[0], Pair(*(x * math.sin(angles[0]) for x in differences[0]))
+        even, odd = xs[0], SplitComplex(*(x * math.sin(angles[0]) for x in differences[0]))
         for at, angle in enumerate(angles):
             even = even.add_scaled(sums[at], math.cos(angle))
             odd = odd.add_scaled(differences[at], math.sin(angle)) if at else odd
@@ -71,30 +75,30 @@ def _transform_odd(xs: Sequence[Pair]) -> list[Pair]:
     return ys
 
 
-class Points(NamedTuple):
+class Signal(NamedTuple):
     """Memory with a vector of real parts, and one of imaginary parts, for each point."""
 
     start: Value
     dtype: DType
     lanes: int
 
-    def move(self, points: Operand) -> "Points":
+    def move(self, points: Operand) -> "Signal":
         return self._replace(start=offset(self.start, points * (2 * self.lanes), self.dtype))
 
-    def get(self, at: Operand) -> Pair:
+    def get(self, at: Operand) -> SplitComplex:
         places = ((2 * at + part) * self.lanes for part in (0, 1))
-        return Pair(*(load(self.start, x, self.dtype, self.lanes) for x in places))
+        return SplitComplex(*(load(self.start, x, self.dtype, self.lanes) for x in places))
 
-    def set(self, at: Operand, x: Pair) -> None:
+    def set(self, at: Operand, x: SplitComplex) -> None:
         for part, value in enumerate(x):
             store(self.start, (2 * at + part) * self.lanes, value)
 
-    def look_up(self, table: Value, at: Operand) -> Pair:
+    def look_up(self, table: Value, at: Operand) -> SplitComplex:
         """A complex number that all lanes share."""
-        return Pair(*(load(table, 2 * at + part, self.dtype) for part in (0, 1)))
+        return SplitComplex(*(load(table, 2 * at + part, self.dtype) for part in (0, 1)))
 
 
-def run_pass(x: Points, y: Points, radix: int, rest: Value, done: Value, twiddles: Value) -> None:
+def run_pass(x: Signal, y: Signal, radix: int, rest: Value, done: Value, twiddles: Value) -> None:
     """The radices of the earlier passes multiply to `done`, and of the later ones to `rest`."""
     kernel = rest.kernel
     for p in kernel.loop(0, rest):
@@ -108,7 +112,7 @@ def run_pass(x: Points, y: Points, radix: int, rest: Value, done: Value, twiddle
 
 
 def run_odd_pass(
-    x: Points, y: Points, radix: Value, rest: Value, done: Value, twiddles: Value, matrix: Value
+    x: Signal, y: Signal, radix: Value, rest: Value, done: Value, twiddles: Value, matrix: Value
 ) -> None:
     """The same for any odd radix, with the first half of the rows of its `matrix`."""
     kernel, zero = rest.kernel, rest.kernel.constant(0, x.dtype, x.lanes)
@@ -121,7 +125,10 @@ def run_odd_pass(
                     term, root = source.get(done * rest * j), x.look_up(matrix, k * radix + j)
                     for at, total in enumerate(sums):
                         total.set(math_op("fmuladd", term[at % 2], root[at // 2], total.get()))
-                even, odd = (Pair(a.get(), b.get()) for a, b in (sums[:2], sums[2:]))
-                for row, f in (k, Pair.minus), (select(k > 0, radix - k, 0), Pair.plus):
+                even, odd = (SplitComplex(a.get(), b.get()) for a, b in (sums[:2], sums[2:]))
+                for row, f in (
+                    (k, SplitComplex.minus),
+                    (select(k > 0, radix - k, 0), SplitComplex.plus),
+                ):
                     factor = x.look_up(twiddles, p * radix + row)
                     target.set(done * row, f(even, odd.rotate()).times(*factor))

@@ -16,7 +16,7 @@ RADICES = 8, 4, 2, 3, 5  # that have code of their own
 MAX_RADIX = 43  # for a greater prime, Bluestein's two transforms are quicker than a plain sum
 
 
-class Run(NamedTuple):
+class Sweep(NamedTuple):
     """`y[target + j] = a[j] @ x[source + j] + b[j] @ x[mirror - j]`, for real 2 x 2 matrices.
 
     A sum may lack its last term or both. Places count real numbers, and `steps` of them lie
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     gap: int = 1
 
 
-Stage: TypeAlias = int | list[Run]  # a complex transform of this length, or weighted sums
+Stage: TypeAlias = int | list[Sweep]  # a complex transform of this length, or weighted sums
 
 
 def list_factors(n: int) -> Iterator[int]:
@@ -66,31 +66,35 @@ def by_convolution(n: int) -> list[Stage]:
     """Bluestein's algorithm."""
     chirp, spectrum = make_chirp(n, m := _round_to_smooth(2 * n - 1))
     return [
-        [Run(n, 0, 0, _times(chirp)), Run(m - n, 2 * n)],
+        [Sweep(n, 0, 0, _times(chirp)), Sweep(m - n, 2 * n)],
         m,
-        [Run(m, 0, 0, _times(spectrum.conj(), conjugates=True))],
+        [Sweep(m, 0, 0, _times(spectrum.conj(), conjugates=True))],
         m,
-        [Run(n, 0, 0, _times(chirp, conjugates=True))],
+        [Sweep(n, 0, 0, _times(chirp, conjugates=True))],
     ]
 
 
-def _untangle(n: int) -> Run:
+def _untangle(n: int) -> Sweep:
     """Between the spectrum of `n` real numbers and that of their pairs, but for its two ends."""
     w = 1j * roots(np.arange(1, n // 2), n)
-    return Run(n // 2 - 1, 2, 2, _times(1 - w) + _times(1 + w, conjugates=True), n - 2)
+    return Sweep(n // 2 - 1, 2, 2, _times(1 - w) + _times(1 + w, conjugates=True), n - 2)
 
 
 def from_real(n: int) -> list[Stage]:
     """Twice the spectrum, if `n` is even: pairs of numbers then pass for complex ones."""
     if n % 2 == 0:
-        return [n // 2, [Run(1, 0, 0, [2, 2, 0, 0]), _untangle(n), Run(1, n, 0, [2, -2, 0, 0])]]
-    widen = Run(n, 0, 0, [1, 0, 0, 0], steps=(1, 2), gap=0)
-    return [[widen], n, [Run(1, 0, 0, [1, 0, 0, 0]), Run(n // 2, 2, 2, [1, 0, 0, 1])]]
+        return [n // 2, [Sweep(1, 0, 0, [2, 2, 0, 0]), _untangle(n), Sweep(1, n, 0, [2, -2, 0, 0])]]
+    widen = Sweep(n, 0, 0, [1, 0, 0, 0], steps=(1, 2), gap=0)
+    return [[widen], n, [Sweep(1, 0, 0, [1, 0, 0, 0]), Sweep(n // 2, 2, 2, [1, 0, 0, 1])]]
 
 
 def to_real(n: int) -> list[Stage]:
     """The imaginary parts that no real signal has are never read."""
     if n % 2 == 0:
-        return [[Run(1, 0, 0, [1, 0, -1, 0, 1, 0, 1, 0], n, gap=0), _untangle(n)], n // 2]
-    halves = Run(1, 0, 0, [1, 0, 0, 0], gap=0), Run(n // 2, 2, 2, [2, 0, 0, 2]), Run(n // 2, n + 1)
-    return [list(halves), n, [Run(n, 0, 0, [1, 0, 0, 0], steps=(2, 1))]]
+        return [[Sweep(1, 0, 0, [1, 0, -1, 0, 1, 0, 1, 0], n, gap=0), _untangle(n)], n // 2]
+    halves = (
+        Sweep(1, 0, 0, [1, 0, 0, 0], gap=0),
+        Sweep(n // 2, 2, 2, [2, 0, 0, 2]),
+        Sweep(n // 2, n + 1),
+    )
+    return [list(halves), n, [Sweep(n, 0, 0, [1, 0, 0, 0], steps=(2, 1))]]

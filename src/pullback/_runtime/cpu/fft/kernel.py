@@ -25,7 +25,7 @@ from pullback._codegen.language import (
 )
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
 from pullback._loops import tuning
-from pullback._runtime.cpu.fft.butterflies import Pair, Points, run_odd_pass, run_pass
+from pullback._runtime.cpu.fft.butterflies import Signal, SplitComplex, run_odd_pass, run_pass
 from pullback._runtime.cpu.fft.factoring import RADICES
 from pullback._support.dtypes import DType, float64, int64
 
@@ -85,8 +85,8 @@ class FftWriter:
                     with kernel.when(load(words, at, int64).eq(code)):
                         getattr(self, f"_{code.name.lower()}")(_read_step(words, at))
 
-    def _in_scratch(self, x: Operand) -> Points:
-        return Points(
+    def _in_scratch(self, x: Operand) -> Signal:
+        return Signal(
             offset(self.scratch, x.start * self.lanes, self.dtype), self.dtype, self.lanes
         )
 
@@ -95,8 +95,10 @@ class FftWriter:
         home = select(x.home.eq(INPUT), first, select(x.home.eq(OUTPUT), second, third))
         return offset(home, x.start + self.set_ * x.pitch + further, self.dtype)
 
-    def _scale(self, x: Pair, by: Operand) -> Pair:
-        return Pair(*(a * b.bits(float64).to(self.dtype) for a, b in zip(x, by[4:], strict=True)))
+    def _scale(self, x: SplitComplex, by: Operand) -> SplitComplex:
+        return SplitComplex(
+            *(a * b.bits(float64).to(self.dtype) for a, b in zip(x, by[4:], strict=True))
+        )
 
     def _load_rows(self, step: FftStep) -> None:
         x, y = step.source, self._in_scratch(step.target)
@@ -105,7 +107,7 @@ class FftWriter:
             first, x.stride, step.numbers[0], self.used, self.dtype, self.lanes
         ):
             for point in range(self.lanes // 2):
-                y.move(at >> 1).set(point, self._scale(Pair(*columns[2 * point :][:2]), x))
+                y.move(at >> 1).set(point, self._scale(SplitComplex(*columns[2 * point :][:2]), x))
 
     def _store_rows(self, step: FftStep) -> None:
         x, y = self._in_scratch(step.source), step.target
@@ -130,7 +132,7 @@ class FftWriter:
 
     def _load_columns(self, step: FftStep) -> None:
         for at, row, lanes in self._walk_columns(step.source, step.numbers[0], False):
-            x = Pair(*load_strided(row, 2, 2, self.dtype, lanes, False))
+            x = SplitComplex(*load_strided(row, 2, 2, self.dtype, lanes, False))
             self._in_scratch(step.target).set(at, self._scale(x, step.source))
 
     def _store_columns(self, step: FftStep) -> None:
@@ -156,7 +158,7 @@ class FftWriter:
             )
             x.set(at, x.get(at).times(*factor))
 
-    def _sum_terms(self, step: FftStep, at: Value, width: int, fetch: Any) -> Pair:
+    def _sum_terms(self, step: FftStep, at: Value, width: int, fetch: Any) -> SplitComplex:
         """`fetch(place, direction)` gives numbers of `x`, and there are `width` of each weight."""
         (count, terms, mirror, _), stride = step.numbers, step.source.stride
         totals = [Variable(self.kernel.constant(0, self.dtype, self.lanes)) for _ in range(2)]
@@ -169,15 +171,17 @@ class FftWriter:
                     )
                     total = totals[entry // 2]
                     total.set(math_op("fmuladd", weight, x[entry % 2], total.get()))
-        return Pair(*(total.get() for total in totals))
+        return SplitComplex(*(total.get() for total in totals))
 
     def _weigh(self, step: FftStep) -> None:
-        """A `Run`. The numbers are its count, terms, mirror less source, and gap."""
+        """A `Sweep`. The numbers are its count, terms, mirror less source, and gap."""
         x, y = (self._in_scratch(operand).start for operand in step[1:3])
         (count, _, _, gap), width = step.numbers, self.lanes
 
-        def fetch(place: Value, _: int) -> Pair:
-            return Pair(*(load(x, i * width, self.dtype, width) for i in (place, place + gap)))
+        def fetch(place: Value, _: int) -> SplitComplex:
+            return SplitComplex(
+                *(load(x, i * width, self.dtype, width) for i in (place, place + gap))
+            )
 
         for at in self.kernel.loop(0, count):
             total, place = self._sum_terms(step, at, 1, fetch), at * step.target.stride
@@ -191,15 +195,15 @@ class FftWriter:
         start, stop = self.group * CHUNK, lesser((self.group + 1) * CHUNK, count)
         middle = start + (greater(stop - start, 0) & -width) * gap * (stride - 1)
 
-        def fetch_many(place: Value, direction: int) -> Pair:
+        def fetch_many(place: Value, direction: int) -> SplitComplex:
             first = offset(x, place + min(2 * direction * (width - 1), 0), self.dtype)
             parts = load_strided(first, 2, 2, self.dtype, lanes, False)
             turned = (shuffle(part, part, range(width)[::direction]) for part in parts)
-            return self._scale(Pair(*turned), step.source)
+            return self._scale(SplitComplex(*turned), step.source)
 
-        def fetch_one(place: Value, _: int) -> Pair:
+        def fetch_one(place: Value, _: int) -> SplitComplex:
             parts = (load(x, i, self.dtype) for i in (place, place + gap))
-            return self._scale(Pair(*parts), step.source)
+            return self._scale(SplitComplex(*parts), step.source)
 
         for at in self.kernel.loop(start, middle, width):
             total = self._scale(self._sum_terms(step, at, width, fetch_many), step.target)

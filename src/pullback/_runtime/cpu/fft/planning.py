@@ -19,7 +19,7 @@ from pullback._loops import tuning
 from pullback._primitives import fourier
 from pullback._primitives.fourier import roots
 from pullback._runtime.cpu.fft import factoring
-from pullback._runtime.cpu.fft.factoring import Run, Stage
+from pullback._runtime.cpu.fft.factoring import Stage, Sweep
 from pullback._runtime.cpu.fft.kernel import (
     CHUNK,
     INPUT,
@@ -76,7 +76,7 @@ class _Planner:
         """What `make` gives, as tables of this type that plans for other stacks share."""
 
         def convert(x: Any) -> Any:
-            if isinstance(x, Run):
+            if isinstance(x, Sweep):
                 weights = [np.broadcast_to(w, x.count) for w in x.weights]
                 return x._replace(weights=convert(np.array(weights, self.dtype)))
             if not isinstance(x, np.ndarray):
@@ -99,7 +99,7 @@ class _Planner:
             else:
                 yield stage
 
-    def _weigh(self, code: Code, runs: list[Run], x: Operand, y: Operand) -> Iterator[FftStep]:
+    def _weigh(self, code: Code, runs: list[Sweep], x: Operand, y: Operand) -> Iterator[FftStep]:
         for run in runs:
             source = x._replace(start=x.start + run.source, stride=run.steps[0])
             target = y._replace(start=y.start + run.target, stride=run.steps[1])
@@ -221,6 +221,7 @@ def make_native(invocation: Invocation) -> Native:
     op: Any = invocation.step.op
     (lengths, _, kept), scale = invocation.step.params, op.find_scale(invocation.step.params)
     ((shape, given),), ((result, dtype),) = invocation.inputs, invocation.step.shape
+    np.empty(result, dtype)  # an impossible size is to raise here, before its tables fill memory
     planner, n, sign = _Planner(real_of(dtype)), lengths[-1], -1 if op.is_inverse else 1
     pitches = [
         s[-1] * t.itemsize // planner.dtype.itemsize for s, t in ((shape, given), (result, dtype))

@@ -20,7 +20,7 @@ from pullback._primitives.linalg.solving import SUBSTITUTION
 from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.native import Native
 from pullback._runtime.cpu.stacks import factorizations, jacobi
-from pullback._runtime.cpu.stacks.matrices import Group
+from pullback._runtime.cpu.stacks.matrices import LaneGroup
 from pullback._support.dtypes import KIND, DType, int64
 
 RECIPES: dict[Primitive, Callable[..., None]] = {
@@ -44,7 +44,7 @@ def _write(
     count, share, rows, columns = (load(words, at, int64) for at in range(4))
     stop = select(phase.eq(0), lesser((block + 1) * share, count), 0)
     for first in words.kernel.loop(block * share, stop, lanes):
-        group = Group(scratch, first, lesser(count - first, lanes), dtype, lanes)
+        group = LaneGroup(scratch, first, lesser(count - first, lanes), dtype, lanes)
         recipe(group, arrays, rows, columns, *params)
 
 

@@ -4,7 +4,7 @@ Each gets a group, pointers to the inputs and results, the first input's sides, 
 """
 
 from pullback._codegen.language import Value, Variable, greater, lesser, math_op, select
-from pullback._runtime.cpu.stacks.matrices import Batch, Group
+from pullback._runtime.cpu.stacks.matrices import LaneGroup, Stacked
 from pullback._support.dtypes import int32, int64
 
 
@@ -12,12 +12,18 @@ def _note_failure(info: Variable, failed: Value, k: Value) -> None:
     info.set(select(failed & info.get().eq(0), (k + 1).to(int32), info.get()))
 
 
-def _make_counter(group: Group) -> Variable:
+def _make_counter(group: LaneGroup) -> Variable:
     return Variable(group.kernel.constant(0, int32, group.lanes))
 
 
 def substitution(
-    group: Group, arrays: list[Value], n: Value, k: Value, adjoined: bool, lower: bool, unit: bool
+    group: LaneGroup,
+    arrays: list[Value],
+    n: Value,
+    k: Value,
+    adjoined: bool,
+    lower: bool,
+    unit: bool,
 ) -> None:
     x, a, kernel = group.load(arrays[0], n, k), group.load(arrays[1], n, n), group.kernel
     for step in kernel.loop(0, n):
@@ -30,7 +36,7 @@ def substitution(
     group.store(arrays[2], x)
 
 
-def cholesky(group: Group, arrays: list[Value], n: Value, _: Value) -> None:
+def cholesky(group: LaneGroup, arrays: list[Value], n: Value, _: Value) -> None:
     a, info, kernel = group.load(arrays[0], n, n), _make_counter(group), group.kernel
 
     def eliminate(i: Value, j: Value) -> Value:
@@ -49,7 +55,7 @@ def cholesky(group: Group, arrays: list[Value], n: Value, _: Value) -> None:
     group.store_numbers(arrays[2], info.get())
 
 
-def lu(group: Group, arrays: list[Value], m: Value, n: Value) -> None:
+def lu(group: LaneGroup, arrays: list[Value], m: Value, n: Value) -> None:
     """Products are not fused with their sums, so that dependent rows cancel more often."""
     a, order, kernel = group.load(arrays[0], m, n), group.allocate(m, 1), group.kernel
     swaps, info = _make_counter(group), _make_counter(group)
@@ -76,7 +82,7 @@ def lu(group: Group, arrays: list[Value], m: Value, n: Value) -> None:
     group.store_numbers(arrays[4], info.get())
 
 
-def _make_reflector(group: Group, a: Batch, k: Value) -> Value:
+def _make_reflector(group: LaneGroup, a: Stacked, k: Value) -> Value:
     """As LAPACK's `larfg`, with its signs. The vector replaces the zeros that it makes."""
     kernel, head = group.kernel, a.get(k, k)
     below, squares = Variable(group.fill(0)), Variable(group.fill(0))
@@ -92,7 +98,7 @@ def _make_reflector(group: Group, a: Batch, k: Value) -> Value:
     return select(is_done, 0, 1 + head / scale / length)
 
 
-def _reflect(x: Batch, a: Batch, k: Value, tau: Value, first: Value) -> None:
+def _reflect(x: Stacked, a: Stacked, k: Value, tau: Value, first: Value) -> None:
     """The columns of `x` from the `first` on."""
     for j in k.kernel.loop(first, x.columns):
         dot = Variable(x.get(k, j))
@@ -103,7 +109,7 @@ def _reflect(x: Batch, a: Batch, k: Value, tau: Value, first: Value) -> None:
             x.set(i, j, x.get(i, j) - along * a.get(i, k))
 
 
-def qr(group: Group, arrays: list[Value], m: Value, n: Value, mode: str) -> None:
+def qr(group: LaneGroup, arrays: list[Value], m: Value, n: Value, mode: str) -> None:
     a, count, kernel = group.load(arrays[0], m, n), lesser(m, n), group.kernel
     taus, rank = group.allocate(count, 1), m if mode == "complete" else count
     for k in kernel.loop(0, count):

@@ -18,13 +18,13 @@ from pullback._codegen.language import (
 )
 from pullback._codegen.math.arithmetic import FORMATS, bits_of
 from pullback._primitives.linalg.decompositions import NOT_FINITE, SIGN_WEIGHTS
-from pullback._runtime.cpu.stacks.matrices import Batch, Group
+from pullback._runtime.cpu.stacks.matrices import LaneGroup, Stacked
 from pullback._support.dtypes import bool_, int32
 
 MAX_SWEEPS = 60  # convergence is quadratic, and takes fewer than 10 as a rule
 
 
-def _normalize(group: Group, a: Batch) -> tuple[Value, Value]:
+def _normalize(group: LaneGroup, a: Stacked) -> tuple[Value, Value]:
     """Mirror the lower triangle, over a power of two that it gives, or make zeros if not finite."""
     form, kernel = FORMATS[group.dtype], group.kernel
     most = Variable(bits_of(group.fill(form.tiny)))  # by their bits, NaNs come above infinity
@@ -38,7 +38,7 @@ def _normalize(group: Group, a: Batch) -> tuple[Value, Value]:
     return scale, scale < math.inf
 
 
-def _rotate(a: Batch, vectors: Batch | None, p: Value, q: Value) -> Value:
+def _rotate(a: Stacked, vectors: Stacked | None, p: Value, q: Value) -> Value:
     """Make the element at `p, q` zero. It gives the lanes in which that was not negligible."""
     kernel, limits = p.kernel, np.finfo(a.dtype)
     first, second, off = a.get(p, p), a.get(q, q), a.get(p, q)
@@ -65,7 +65,7 @@ def _rotate(a: Batch, vectors: Batch | None, p: Value, q: Value) -> Value:
     return is_needed
 
 
-def _sort(values: Batch, vectors: Batch | None) -> None:
+def _sort(values: Stacked, vectors: Stacked | None) -> None:
     kernel, n = values.start.kernel, values.rows
     for i in kernel.loop(1, n):
         for step in kernel.loop(0, i):
@@ -75,7 +75,7 @@ def _sort(values: Batch, vectors: Batch | None) -> None:
                 vectors.swap((k, j - 1), (k, j), is_lower)  # type: ignore[union-attr]
 
 
-def _settle_signs(group: Group, vectors: Batch) -> None:
+def _settle_signs(group: LaneGroup, vectors: Stacked) -> None:
     """As the NumPy tier does: see `has_settled_signs`."""
     kernel, weights = group.kernel, group.kernel.table(SIGN_WEIGHTS.tolist(), group.dtype)
     for j in kernel.loop(0, vectors.columns):
@@ -86,7 +86,7 @@ def _settle_signs(group: Group, vectors: Batch) -> None:
             vectors.set(i, j, select(total.get() < 0, -(x := vectors.get(i, j)), x))
 
 
-def eigh(group: Group, arrays: list[Value], n: Value, _: Value, with_vectors: bool) -> None:
+def eigh(group: LaneGroup, arrays: list[Value], n: Value, _: Value, with_vectors: bool) -> None:
     a, values, kernel = group.load(arrays[0], n, n), group.allocate(n, 1), group.kernel
     (scale, is_finite), vectors = (
         _normalize(group, a),

@@ -9,7 +9,7 @@ from pullback._codegen.vectors import first_lanes
 from pullback._support.dtypes import DType
 
 
-class Batch(NamedTuple):
+class Stacked(NamedTuple):
     start: Value
     rows: Value
     columns: Value
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
         self.set(*second, select(where, x, y))  # type: ignore[call-arg]
 
 
-class Group:
+class LaneGroup:
     """The `used` matrices of a stack from the `first` on, and scratch memory to work on them."""
 
     def __init__(self, scratch: Value, first: Value, used: Value, dtype: DType, lanes: int) -> None:
@@ -48,14 +48,14 @@ class Group:
     def fill(self, value: float) -> Value:
         return self.kernel.constant(value, self.dtype, self.lanes)
 
-    def allocate(self, rows: Operand, columns: Operand) -> Batch:
+    def allocate(self, rows: Operand, columns: Operand) -> Stacked:
         """With room for a last square that is not full."""
         m, n = map(self.kernel.index, (rows, columns))
-        batch = Batch(self._free, m, n, self.dtype, self.lanes)
+        batch = Stacked(self._free, m, n, self.dtype, self.lanes)
         self._free = offset(self._free, (rows * columns + self.lanes) * self.lanes, self.dtype)
         return batch
 
-    def load(self, stack: Value, rows: Value, columns: Value) -> Batch:
+    def load(self, stack: Value, rows: Value, columns: Value) -> Stacked:
         batch, size = self.allocate(rows, columns), rows * columns
         first = offset(stack, self._first * size, self.dtype)
         for at, vectors in load_rows(first, size, size, self._used, self.dtype, self.lanes):
@@ -63,7 +63,7 @@ class Group:
                 batch.set(0, at + place, vector)
         return batch
 
-    def store(self, stack: Value, batch: Batch, dtype: DType | None = None) -> None:
+    def store(self, stack: Value, batch: Stacked, dtype: DType | None = None) -> None:
         size, wanted = batch.rows * batch.columns, self.dtype if dtype is None else dtype
 
         def list_columns(at: Value) -> list[Value]:
