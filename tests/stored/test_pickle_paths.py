@@ -69,7 +69,8 @@ def test_every_layer(protocol, every_layer):
 @protocols
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer(name, protocol):
-    assert {getattr(optim, key) for key in OPTIMIZERS} == list_classes(optim) - {optim.Optimizer}
+    others = {optim.Optimizer, optim.AveragedModel}
+    assert {getattr(optim, key) for key in OPTIMIZERS} == list_classes(optim) - others
     twin = round_trip(stepped(*learner(name)), protocol)
     assert_close(stepped(*twin)[0].weight, stepped(*learner(name), 6)[0].weight)
 

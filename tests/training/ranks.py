@@ -5,6 +5,7 @@ Its argument is "never", "always" or "auto", for `pb.config(compile=)`; then the
 
 import copy
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -207,6 +208,43 @@ def refusals():
     pb.testing.assert_close(model, before, rtol=0, atol=0)
 
 
+def metrics_add_up():
+    """By hand, from shares of which the last leaves a rank empty; and in `fit`, which resumes."""
+    x, y = X[:, 0], np.arange(COUNT) % 3
+    model, settings = Keeping(), {"task": "multiclass", "num_classes": 3, "average": "macro"}
+    metrics = {
+        "f1": pb.metrics.F1Score(**settings),
+        "auroc": pb.metrics.AUROC(**settings, logits=True),
+        "perplexity": pb.metrics.Perplexity(),
+    }
+    whole = {k: m(model(x), y).compute(sync=False).item() for k, m in metrics.items()}
+    for name, metric in metrics.items():
+        for part, labels in (data := DataLoader((x, y), COUNT - 1, rank=rank(), size=size())):
+            if data.weight:
+                metric.update(model(part), labels)
+        assert metric.compute().item() == pytest.approx(whole[name]), name
+
+    def loss(model, x, y):
+        logits = model(x)
+        return nn.cross_entropy(logits, y), {k: m(logits, y) for k, m in metrics.items()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        for epochs in (1, 2):
+            model, data = Keeping(), DataLoader((x, y), BATCH)
+            options = {"checkpoint": f"{folder}/run", "patience": 5, "progress": False}
+            rows = fit(model, optim.SGD(model, 0.0), loss, data, epochs=epochs, **options)
+            assert {name: rows[-1][name] for name in whole} == pytest.approx(whole)
+
+
+class Keeping(nn.Module):
+    def __init__(self):
+        self.weight = nn.Parameter(pb.asarray(X[:4, 1, :3]))
+
+    def forward(self, x):
+        self.last = pb.asarray(x) @ self.weight
+        return self.last
+
+
 if __name__ == "__main__":
     pb.config(compile=sys.argv[1])
     for name in sys.argv[2:] or CASES:
@@ -216,4 +254,5 @@ if __name__ == "__main__":
         padded_by_the_longest_of_the_whole_batch()
         draws_stay_in_step()
         refusals()
+        metrics_add_up()
     print(f"rank {rank()} of {size()} is right\n", end="")

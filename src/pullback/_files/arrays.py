@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 
 from pullback._files.disk import mapped, size_of, tensor_from
 from pullback._files.limits import GIB, MIB, Budget
+from pullback._files.nesting import ZIP_MEMBER
 from pullback._support.dtypes import Array, DType, bfloat16
 from pullback._tensor.tensor import Tensor, value_of
 
@@ -50,7 +51,7 @@ def read_npz(file: BinaryIO, archive: zipfile.ZipFile) -> dict[str, Any]:
     budget = Budget("its arrays", size_of(file), 4 * GIB)  # masks pack very well
     for entry in archive.infolist():
         budget.spend(entry.file_size, entry.filename)
-    names = dict.fromkeys(archive.namelist())
+    names = dict.fromkeys(name for name in archive.namelist() if name != ZIP_MEMBER)
     return {name.removesuffix(".npy"): _member(archive, name) for name in names}
 
 

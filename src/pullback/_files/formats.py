@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 from pullback._array.structured import Structured
 from pullback._files import archives, arrays, native, pytorch, pytorch_writer
 from pullback._files.disk import replacing
-from pullback._files.limits import MAX_QUOTED, check_size
+from pullback._files.limits import MAX_QUOTED, MAX_TEXT_BYTES, check_size
+from pullback._files.nesting import ZIP_MEMBER, Outline, nest
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
@@ -39,7 +40,7 @@ _FOREIGN = {
 }  # fmt: skip
 
 
-def write(path: Path, leaves: dict[str, Any]) -> None:
+def write(path: Path, leaves: dict[str, Any], outline: Outline | None) -> None:
     suffix = ".pt" if path.name == "pytorch_model.bin" else path.suffix.lower()
     if suffix in _FOREIGN:
         raise ValueError(
@@ -47,13 +48,17 @@ def write(path: Path, leaves: dict[str, Any]) -> None:
             f".safetensors, {', '.join(_WRITERS)}"
         )
     if suffix not in _WRITERS:
-        return native.write(path, leaves)
+        return native.write(path, leaves, outline)
     with replacing(path) as fresh:
         try:
             if keys := [key for key, leaf in leaves.items() if isinstance(leaf, Structured)]:
                 raise ValueError(f"{keys[0]!r} is a structured tensor, which {suffix} cannot hold")
             with fresh.open("wb") as file:
                 _WRITERS[suffix](file, leaves)
+            if outline and suffix != ".npy":
+                with zipfile.ZipFile(fresh, "a") as archive:
+                    folder = "" if suffix == ".npz" else f"{pytorch_writer.FOLDER}/"
+                    archive.writestr(zipfile.ZipInfo(folder + ZIP_MEMBER), json.dumps(outline))
         except ValueError as error:
             remedy = "end the name in .safetensors"
             raise ValueError(f"save: cannot write {path}: {error}; {remedy}") from None
@@ -61,10 +66,11 @@ def write(path: Path, leaves: dict[str, Any]) -> None:
             raise OSError(f"cannot write {path}: {error}") from None
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> tuple[Any, Any]:
+    """What a file holds, and the same as a nested tree if the file has an outline of one."""
     if path.is_dir():
         path = _chosen(path)
-    return _sharded(path) if _is_index(path) else _single(path)
+    return (_sharded(path), None) if _is_index(path) else _single(path)
 
 
 def _is_index(path: Path) -> bool:
@@ -86,36 +92,49 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             raise ValueError(f"load: cannot read {path}: it is corrupt ({cause})") from None
 
 
-def _single(path: Path) -> Any:
+def _single(path: Path) -> tuple[Any, Any]:
     with _opened(path) as file:
-        start = file.read(32)
-        file.seek(0)
-        if native.is_start(start):
-            return native.read(file)
-        if start.startswith(arrays.MAGIC):
-            return arrays.read_npy(file)
-        if start.startswith(b"PK"):
-            return _archive(file)
-        if start.startswith(b"\x80"):
-            return pytorch.read_legacy(file)
-        if start.startswith(b"version https://git-lfs"):
-            raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
-        if len(start) < 9:
-            raise ValueError(f"it is empty or truncated: it has {len(start)} bytes")
-        raise ValueError(
-            f"it is no safetensors, NumPy or PyTorch file: it starts with {start[:16]!r}"
-        )
+        found, outline = _contents(file)
+        return found, nest(outline, found) if outline else None
 
 
-def _archive(file: BinaryIO) -> Any:
+def _contents(file: BinaryIO) -> tuple[Any, Outline | None]:
+    start = file.read(32)
+    file.seek(0)
+    if native.is_start(start):
+        return native.read(file)
+    if start.startswith(arrays.MAGIC):
+        return arrays.read_npy(file), None
+    if start.startswith(b"PK"):
+        return _archive(file)
+    if start.startswith(b"\x80"):
+        return pytorch.read_legacy(file), None
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is only a Git LFS pointer; fetch the file with `git lfs pull`")
+    if len(start) < 9:
+        raise ValueError(f"it is empty or truncated: it has {len(start)} bytes")
+    raise ValueError(f"it is no safetensors, NumPy or PyTorch file: it starts with {start[:16]!r}")
+
+
+def _archive(file: BinaryIO) -> tuple[Any, Outline | None]:
     with archives.opened(file) as archive:
         names = archive.namelist()
         for name in names:
             if name.split("/")[1:] == ["data.pkl"]:
-                return pytorch.read_archive(file, archive, name.removesuffix("data.pkl"))
-        if not all(name.endswith(".npy") for name in names):
+                folder = name.removesuffix("data.pkl")
+                return pytorch.read_archive(file, archive, folder), _outline(archive, folder)
+        if not all(name.endswith(".npy") or name == ZIP_MEMBER for name in names):
             raise ValueError("it is a zip archive, but not one from numpy.savez or torch.save")
-        return arrays.read_npz(file, archive)
+        return arrays.read_npz(file, archive), _outline(archive, "")
+
+
+def _outline(archive: zipfile.ZipFile, folder: str) -> Any:
+    if (name := folder + ZIP_MEMBER) not in archive.namelist():
+        return None
+    if (size := archive.getinfo(name).file_size) > MAX_TEXT_BYTES:
+        raise ValueError(f"its {ZIP_MEMBER} is over the limit of {MAX_TEXT_BYTES:,} bytes")
+    with archive.open(name) as stream:
+        return json.loads(stream.read(size))
 
 
 def _chosen(folder: Path) -> Path:
@@ -151,7 +170,7 @@ def _sharded(index: Path) -> dict[str, Any]:
             f"load: {index} names the shard {absent[0]!r:.200}, which is missing"
         )
     once = cache(_single)  # a shard can be named in many ways
-    shards = {name: once(index.parent / name) for name in names}
+    shards = {name: once(index.parent / name)[0] for name in names}
     for key, name in homes.items():
         if not isinstance(shards[name], dict) or key not in shards[name]:
             raise ValueError(

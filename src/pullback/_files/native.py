@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from pullback._array.structured import get_storage, structured
 from pullback._files.disk import check_holds, mapped, replacing, size_of, tensor_from
+from pullback._files.nesting import Outline
 from pullback._support.dtypes import Array, DType, complex128, float64
 from pullback._tensor.tensor import Tensor, value_of
 
@@ -35,7 +36,7 @@ def is_start(start: bytes) -> bool:
     return start[4:9] == b"\0\0\0\0{"
 
 
-def write(path: Path, leaves: dict[str, Any]) -> None:
+def write(path: Path, leaves: dict[str, Any], outline: Outline | None) -> None:
     """The metadata has a note for every key, in order. That of an ordinary tensor is empty."""
     if "__metadata__" in leaves:
         raise ValueError("save: safetensors keeps the key '__metadata__' for itself")
@@ -50,8 +51,9 @@ def write(path: Path, leaves: dict[str, Any]) -> None:
             notes[key] = {"same_as": first}
         else:
             arrays[key], notes[key] = _stored(leaf)
+    ours = {"version": VERSION, "keys": notes} | ({"outline": outline} if outline else {})
     # Readers of models look for "format", and "pt" says that the weights have PyTorch's layout.
-    metadata = {"format": "pt", METADATA: json.dumps({"version": VERSION, "keys": notes})}
+    metadata = {"format": "pt", METADATA: json.dumps(ours)}
     with replacing(path) as fresh:
         try:
             safetensors.numpy.save_file(arrays, fresh, metadata)
@@ -67,12 +69,13 @@ def _stored(x: Tensor) -> tuple[Array, dict[str, Any]]:
     return array, note
 
 
-def read(file: BinaryIO) -> dict[str, Any]:
+def read(file: BinaryIO) -> tuple[dict[str, Any], Outline | None]:
     places, metadata = _header(file)
     if not os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
         with open(file.name, "rb") as newer:  # a save came between our opening and the library's
             return read(newer)
     notes: dict[str, Any] = {}
+    outline = None
     if METADATA in metadata:
         ours = json.loads(metadata[METADATA])
         if ours["version"] > VERSION:
@@ -80,7 +83,7 @@ def read(file: BinaryIO) -> dict[str, Any]:
                 f"it has version {ours['version']} of pullback's format, and this pullback reads "
                 f"up to version {VERSION}; upgrade pullback"
             )
-        notes = ours["keys"]
+        notes, outline = ours["keys"], ours.get("outline")
         if damaged := [key for key, note in notes.items() if not _is_note(note)]:
             raise ValueError(f"it is corrupt: its metadata for {damaged[0]!r} makes no sense")
     # Other tools may drop or add tensors and keep the metadata.
@@ -95,7 +98,7 @@ def read(file: BinaryIO) -> dict[str, Any]:
             found[key] = complex(*note["complex"])
         elif note.get("same_as") in found:
             found[key] = found[note["same_as"]]
-    return found
+    return found, outline
 
 
 def _is_note(note: Any) -> bool:

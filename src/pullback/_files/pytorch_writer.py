@@ -16,6 +16,7 @@ from pullback._ir.sizes import row_major
 from pullback._support.dtypes import Array
 from pullback._tensor.tensor import Tensor, value_of
 
+FOLDER = "archive"  # which holds every member
 ALIGNMENT = 64  # of the members, for `torch.load(mmap=True)`
 _HEADER_BYTES = 30 + 20 + 4  # a member's local header, its zip64 field, and the padding's header
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGES.items()}
@@ -41,7 +42,7 @@ def write(file: BinaryIO, leaves: dict[str, Any]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, content: bytes | memoryview) -> None:
-            entry = zipfile.ZipInfo(f"archive/{name}")
+            entry = zipfile.ZipInfo(f"{FOLDER}/{name}")
             padding = -(file.tell() + _HEADER_BYTES + len(entry.filename)) % ALIGNMENT
             entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as member:

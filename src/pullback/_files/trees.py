@@ -13,6 +13,7 @@ from pullback._array.exchange import asarray, copy
 from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
+from pullback._files.nesting import Loaded, Outline, is_flat, outline_entry
 from pullback._ir.node import describe
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
@@ -20,8 +21,9 @@ from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import MAX_DEPTH, TreeDef, is_array, parts_of
 from pullback._tracing.jit import realize
 from pullback._tracing.specs import Spec
-from pullback.nn._module import Module, saved_state
-from pullback.tree import flatten_with_path, unflatten
+from pullback.nn._kept import find_kept
+from pullback.nn._module import Module, saved_modules, saved_state
+from pullback.tree import flatten, flatten_with_path, unflatten
 
 MAX_LEAVES = 1_000_000
 MAX_LISTED = 8
@@ -33,8 +35,18 @@ def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def named(operation: str, tree: Any) -> dict[str, Any]:
-    """Each leaf by its key, and a tied one by all of its keys. A module gives its state."""
+def named_modules(tree: Any) -> dict[str, Module]:
+    """Each module in a tree, by what the keys of its tensors start with."""
+    roots = flatten_with_path(tree, lambda x: isinstance(x, Module))[0]
+    inner = (saved_modules(x, dotted(path)) for path, x in roots if isinstance(x, Module))
+    return {key: x for modules in inner for key, x in modules.items()}
+
+
+def named(operation: str, tree: Any, outline: Outline | None = None) -> dict[str, Any]:
+    """Each leaf by its key, and a tied one by all of its keys. A module gives its state.
+
+    The tree's nesting is appended to `outline`, if there is one.
+    """
     found: dict[str, Any] = {}
     stack: list[tuple[tuple[str, ...], Any, bool]] = [((), tree, False)]
     visits = 0
@@ -47,16 +59,22 @@ def named(operation: str, tree: Any) -> dict[str, Any]:
         children: Any
         if isinstance(x, Module):
             children = saved_state(x).items()
+        elif isinstance(x, Loaded):
+            children = x.branches().items()
         elif opened := parts_of(x):
             names = TreeDef(type(x), opened[0], tuple(opened[1])).names()
             children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
         else:
+            if outline is not None:
+                outline.append(None)
             if is_array(x) or not inside:
                 if (key := ".".join(path)) in found:
                     raise ValueError(f"{operation}: two leaves would have the key {key!r}")
                 found[key] = x
             continue
-        inside = inside or isinstance(x, Stateful)
+        inside, children = inside or isinstance(x, Stateful), list(children)
+        if outline is not None:
+            outline.append(outline_entry(x, [name for name, _ in children]))
         stack += [((*path, str(name)), child, inside) for name, child in children][::-1]
     return found
 
@@ -81,8 +99,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ...     list(pb.load(f"{folder}/run.safetensors"))
     ['model.weight', 'model.bias', 'epoch']
     """
-    target, leaves = _path("save", path), named("save", tree)
-    formats.write(target, realize({key: _storable(key, leaf) for key, leaf in leaves.items()}))
+    outline: Outline = []
+    target, leaves = _path("save", path), named("save", tree, outline)
+    leaves = realize({key: _storable(key, leaf) for key, leaf in leaves.items()})
+    formats.write(target, leaves, None if is_flat(outline) else outline)
 
 
 def _storable(key: str, leaf: Any) -> Any:
@@ -99,11 +119,13 @@ def _storable(key: str, leaf: Any) -> Any:
     )
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None, nested: bool = False) -> Any:
     """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
 
-    The result is a dict; for `.npy`, a tensor. Other objects in a PyTorch file become plain data,
-    such as a dict of their attributes. For a checkpoint in shards, name its index or its folder.
+    The result is a dict; for `.npy`, a tensor. It lists the dotted keys, and also gives each part
+    of a nested tree as it was saved, so `run["model"]["bias"]` is `run["model.bias"]`. With
+    `nested`, it is that tree alone, in plain containers. Other objects in a PyTorch file become
+    plain data, such as a dict of their attributes. For shards, name their index or their folder.
     With `like`, the result is a new tree of that structure, whose keys, shapes and types the file
     must have. Each tensor goes where that of `like` is, or else to the default device.
     To fill an existing module, use `module.load_state_dict(pb.load(path))`.
@@ -111,15 +133,36 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     pb.save(f"{folder}/pair.safetensors", (pb.ones(2), {"name": "ones"}))
+    ...     pb.load(f"{folder}/pair.safetensors")[1]
     ...     pb.load(f"{folder}/pair.safetensors", like=(pb.zeros(2), {"name": ""}))
+    {'name': 'ones'}
     (Tensor([1., 1.], dtype=float32), {'name': 'ones'})
     """
-    found = formats.read(_path("load", path))
-    return found if like is None else _restored(f"load: {path}", found, like)
+    found, tree = formats.read(_path("load", path))
+    if like is not None:
+        return _restored(f"load: {path}", found, like)
+    return found if tree is None else tree if nested else Loaded.of(tree)
+
+
+def _with_kept(like: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A copy of `like` whose modules have the tensors that the saved ones kept while they ran.
+
+    Also the leaves to load: those `given`, and what only the modules of `like` have kept.
+    """
+    wanted = named("load: like", like)
+    if not find_kept(named_modules(like), wanted, given):
+        return like, given
+    leaves, structure = flatten(like)
+    like, unsaved = unflatten(structure, leaves), set[str]()
+    for kept in find_kept(named_modules(like), wanted, given):
+        kept.replace(lambda key: asarray(given[key]))
+        unsaved.update(() if kept.given else kept.own)
+    return like, given | {key: x for key, x in named("load: like", like).items() if key in unsaved}
 
 
 def _restored(operation: str, found: Any, like: Any) -> Any:
-    given, wanted = named(operation, found), named("load: like", like)
+    like, given = _with_kept(like, named(operation, found))
+    wanted = named("load: like", like)
     pairs, structure = flatten_with_path(like)
     own = {dotted(path) for path, _ in pairs}
     ties = defaultdict(list)

@@ -171,7 +171,7 @@ class Module(Stateful):
         Shapes must agree, and so must the keys if `strict`; if not, nothing changes. The result
         lists the `missing_keys` and `unexpected_keys`.
         """
-        return load(type(self).__name__, saved_state(self), state_dict, strict)
+        return load(type(self).__name__, saved_state(self), state_dict, strict, saved_modules(self))
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move the tensors to a device, and cast the floating ones to a type, in place.
@@ -287,6 +287,10 @@ def _tensors(
 
 def saved_state(module: Module) -> dict[str, Tensor]:
     return {name: x for name, x in _walk(module, saved=True) if isinstance(x, Tensor)}
+
+
+def saved_modules(module: Module, name: str = "") -> dict[str, Module]:
+    return {key: x for key, x in _walk(module, name, saved=True) if isinstance(x, Module)}
 
 
 def _members(module: Module, saved: bool = False) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,9 @@ import pullback as pb
 from pullback._support.dtypes import KIND, RANK
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import assign, detach_node
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.stateful import Stateful
+from pullback._tensor.tensor import Tensor, wrap
+from pullback.nn._kept import find_kept
 
 MAX_LISTED = 8
 
@@ -17,10 +19,29 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def load(owner: str, state: dict[str, Tensor], given: Any, strict: bool) -> IncompatibleKeys:
-    """Assign the `given` values to the tensors of `state`: all of them, or none."""
+def load(
+    owner: str, state: dict[str, Tensor], given: Any, strict: bool, modules: Mapping[str, Stateful]
+) -> IncompatibleKeys:
+    """Assign the `given` values to the tensors of `state`: all of them, or none.
+
+    `modules` are those that hold the tensors, by their dotted names.
+    """
     if not isinstance(given, Mapping):
         raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(given).__name__}")
+    kept, first = find_kept(modules, state, given), next(iter(state.values()), None)
+    new = {key: _tensor(key, given[key], state.get(key, first)) for x in kept for key in x.given}
+    replaced = {key for x in kept for key in (*x.own, *x.given)}
+    state = {key: x for key, x in state.items() if key not in replaced}
+    keys = _assign(owner, state, {key: x for key, x in given.items() if key not in new}, strict)
+    for attribute in kept:
+        if strict or attribute.given:
+            attribute.replace(lambda key: wrap(detach_node(node_of(new[key]))))
+    return keys
+
+
+def _assign(
+    owner: str, state: dict[str, Tensor], given: dict[str, Any], strict: bool
+) -> IncompatibleKeys:
     if absent := [name for name, x in state.items() if x._optional and name not in given]:
         given = {**given, **{name: pb.zeros_like(state[name]) for name in absent}}
     values = {name: _tensor(name, given[name], x) for name, x in state.items() if name in given}
@@ -49,13 +70,13 @@ def load(owner: str, state: dict[str, Tensor], given: Any, strict: bool) -> Inco
     return keys
 
 
-def _tensor(name: str, value: Any, like: Tensor) -> Tensor:
+def _tensor(name: str, value: Any, like: Tensor | None) -> Tensor:
     if type(value).__module__.partition(".")[0] == "torch":
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # which PyTorch does not hand to NumPy
             value = value.float()
     try:
-        return pb.asarray(value, device=like.device)
+        return pb.asarray(value, device=None if like is None else like.device)
     except (TypeError, ValueError) as error:
         raise TypeError(f"load_state_dict: {name} is no array: {error}") from None
 

@@ -4,6 +4,7 @@ from pullback._support import pickling as _pickling
 from pullback.optim._accumulation import Accumulate
 from pullback.optim._adam import Adam, AdamW
 from pullback.optim._adaptive import Adagrad, RMSprop
+from pullback.optim._averaging import AveragedModel
 from pullback.optim._clipping import (
     clip_grad_norm,
     clip_grad_norm_,
@@ -31,6 +32,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AveragedModel",
     "Muon",
     "Optimizer",
     "RMSprop",

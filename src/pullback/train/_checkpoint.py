@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pullback as pb
-from pullback._files.trees import named
+from pullback._files.trees import named, named_modules
 from pullback._support import platform
 from pullback._tensor.tensor import Tensor
 from pullback.nn._state import load
@@ -30,10 +30,10 @@ def renamed(found: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
     return {new + key[len(old) :]: x for key, x in found.items() if key.partition(".")[0] == old}
 
 
-def fill(source: str, own: dict[str, Tensor], given: dict[str, Tensor]) -> None:
-    """Assign all of the values, or raise and assign none."""
+def fill(source: str, tree: Any, given: dict[str, Tensor]) -> None:
+    """Give the tensors of `tree` all of the values, or raise and give them none."""
     try:
-        load("this run", own, given, strict=True)
+        load("this run", tensors(tree), given, True, named_modules(tree))
     except ValueError as error:
         raise ValueError(source + str(error).removeprefix("load_state_dict: this")) from None
 
@@ -120,5 +120,5 @@ def restore(path: str | os.PathLike[str], model: Any) -> list[Row]:
     They are those of the best epoch if the run had `patience`, and otherwise the latest.
     """
     saved = read(Path(path).expanduser())
-    fill(f"the checkpoint {path}", tensors({"model": model}), saved.weights())
+    fill(f"the checkpoint {path}", {"model": model}, saved.weights())
     return saved.progress.history

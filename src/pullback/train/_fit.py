@@ -19,13 +19,14 @@ from pullback._tensor.tensor import Tensor
 from pullback.data import DataLoader
 from pullback.distributed import rank
 from pullback.distributed._world import world
-from pullback.optim import LBFGS, Optimizer
+from pullback.optim import LBFGS, AveragedModel, Optimizer
 from pullback.train._batches import Batches
 from pullback.train._loss import Loss
 from pullback.train._progress import Means, Row, infer_mode
 from pullback.train._report import Lines, Report, check_writable, write_log
 from pullback.train._run import Run
 from pullback.train._steps import Step, evaluator, modules
+from pullback.train._tensorboard import Board
 
 
 def fit(
@@ -44,13 +45,16 @@ def fit(
     save_every: int | None = None,
     state: Any = None,
     log: str | os.PathLike[str] | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
+    average: AveragedModel | None = None,
     progress: bool = True,
 ) -> list[Row]:
     """Train a module, or a tree of tensors, for `epochs` in all. Returns a dict for each epoch.
 
-    `loss(model, *batch)` gives the mean loss of a batch, or that and a dict of metrics, each of
-    which is averaged. Their means on `validation` have `val_` before their names. `clip` bounds
-    the norm of each batch's gradient.
+    `loss(model, *batch)` gives the mean loss of a batch, or that and a dict of metrics. A tensor
+    there is averaged, and `metric(preds, target)`, for one of `pb.metrics`, is added up exactly.
+    Their values on `validation` have `val_` before their names. `clip` bounds the norm of each
+    batch's gradient. `average`, an `optim.AveragedModel`, is updated after each optimiser step.
 
     With `patience`, it stops after that many epochs in which `monitor` (by default `val_loss`, or
     else `loss`) has reached no new "min" or "max", and the model ends with its best weights. By
@@ -59,7 +63,8 @@ def fit(
     `checkpoint` is a file, which is written after each epoch, each `save_every` steps and on
     Ctrl-C. If it exists, the run goes on from it, or raises if it is another experiment's. It
     also holds `state`, a tree of any further tensors and generators. `log` is a CSV file for the
-    result. Under `mpiexec`, the ranks divide the work of every batch.
+    result, and `tensorboard` a folder for event files. Under `mpiexec`, the ranks divide the work
+    of every batch.
 
     >>> x = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
     >>> loader = pb.data.DataLoader((x, 3 * x), batch_size=10, shuffle=True)
@@ -71,7 +76,11 @@ def fit(
     >>> list(history[-1]), round(model.weight.item(), 2)
     (['epoch', 'step', 'loss', 'lr', 'seconds'], 3.0)
     """
-    checkpoint, log = (None if x is None else Path(x).expanduser() for x in (checkpoint, log))
+    checkpoint, log, tensorboard = (
+        None if x is None else Path(x).expanduser() for x in (checkpoint, log, tensorboard)
+    )
+    if not isinstance(average, AveragedModel | None):
+        raise TypeError(f"fit: average must be an optim.AveragedModel, not {average!r:.60}")
     _check(optimizer, state, monitor, patience, checkpoint, save_every, log)
     epochs = whole_number("fit", "epochs", epochs, 0)
     monitor = monitor or ("loss" if validation is None else "val_loss")
@@ -81,19 +90,24 @@ def fit(
     validate: Callable[[], Row] = dict
     if validation is not None:
         validate = evaluator("fit", model, loss, Batches("fit: validation", validation))
-    step = Step(model, optimizer, loss, batches, clip)
+    step = Step(model, optimizer, loss, batches, clip, average)
+    board = Board(tensorboard, checkpoint)
     if log:
         world().run_on_first("trying the log", partial(check_writable, log))
+    if tensorboard:
+        world().run_on_first("trying the log", partial(check_writable, tensorboard / "trial"))
     for root in modules(model):
         if not root.training:  # otherwise, a part that is in eval mode is meant to be
             root.train()
     with (
-        Run(model, optimizer, state, batches, checkpoint) as run,
+        Run(model, optimizer, state, average, batches, checkpoint) as run,
+        closing(board),
         closing(_make_report(progress and not rank(), epochs, len(data))) as report,
     ):
         if run.start(step, patience, epochs=epochs, validation=validation, clip=clip):
             report.say(f"going on from {checkpoint}, after step {run.progress.step}")
         done = run.progress
+        board.start(done)
         if checkpoint and len(done.history) < epochs:
             world().run_on_first("trying the checkpoint", partial(check_writable, checkpoint))
 
@@ -104,7 +118,7 @@ def fit(
 
         note_best()  # a resumed run may have kept its best epoch by another measure
         with _interruptions() as interrupted:
-            loop = _Loop(run, step, batches, report, interrupted, save_every)
+            loop = _Loop(run, step, batches, report, board, interrupted, save_every)
             write_log(log, done.history)
             while len(done.history) < epochs:
                 if done.has_stalled(patience):
@@ -113,7 +127,8 @@ def fit(
                 done.history.append(loop.epoch(optimizer, validate))
                 data.set_epoch(batches.loader.epoch)  # so that a later call gets other orders
                 note_best()
-                run.save()
+                board.epoch(done.history[-1])
+                loop.save()
                 write_log(log, done.history)
                 report.epoch(done.history[-1])
                 loop.attend()
@@ -153,6 +168,7 @@ class _Loop:
     step: Step
     data: Batches
     report: Report
+    board: Board
     interrupted: threading.Event
     save_every: int | None
 
@@ -164,15 +180,22 @@ class _Loop:
             self.step.check(done.step + 1)
             done.step, done.seconds = done.step + 1, time.perf_counter() - start
             done.means.add(figures, loader.samples)
+            self.run.tally.add(self.step.metrics)
+            self.board.step(done.step, figures)
             self.report.step(len(done.history) + 1, loader.state_dict()["batch"], done.means)
             self.attend(batch, self.step.traced)
             if self.save_every and done.step % self.save_every == 0:
-                self.run.save()
+                self.save()
         self.run.align()
         row = {"epoch": len(done.history) + 1, "step": done.step, **done.means.row()}
+        row |= self.run.tally.finish()
         row |= {f"val_{name}": value for name, value in validate().items()}
         done.means, done.seconds = Means(), 0.0
         return row | {"lr": optimizer.get_last_lr()[0], "seconds": time.perf_counter() - start}
+
+    def save(self) -> bool:
+        self.board.flush()
+        return self.run.save()
 
     def attend(self, batch: Any = None, traced: bool = False) -> None:
         """Act on what has happened on any rank."""
@@ -181,7 +204,7 @@ class _Loop:
         if traced:
             self.run.note_trace(self.step, batch)
         if interrupted:
-            saved = "saved, and " if self.run.save() else ""
+            saved = "saved, and " if self.save() else ""
             self.report.say(f"{saved}stopped after step {self.run.progress.step}")
             raise KeyboardInterrupt
 

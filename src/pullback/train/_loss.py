@@ -21,11 +21,12 @@ from pullback._tracing.boundary import Trace, sources_of
 from pullback.distributed import rank, size
 from pullback.distributed._collectives import COLLECTIVE
 from pullback.distributed._partition import Share, partition
+from pullback.metrics import Metric
 from pullback.train._batches import Batches
 from pullback.train._generators import HostGenerators
 
 Loss = Callable[..., Any]
-Figures = dict[str, Tensor]
+Figures = dict[str, Any]  # scalar tensors, and `pb.metrics` that hold one batch
 RESERVED = "loss", "epoch", "step", "lr", "seconds"
 
 
@@ -41,7 +42,20 @@ def _figures(loss: Loss, model: Any, batch: Any) -> tuple[Tensor, Figures]:
         if not isinstance(name, str) or name in RESERVED or name.startswith("val_"):
             raise ValueError(f"a metric cannot be called {name!r}")
     every = {"loss": value, **metrics}
-    return value, {name: pb.mean(pb.astype(pb.asarray(x), pb.float64)) for name, x in every.items()}
+    return value, {name: _figure(name, x) for name, x in every.items()}
+
+
+def _figure(name: str, x: Any) -> Tensor | Metric:
+    if x is None or (isinstance(x, Metric) and not x._is_batch):
+        raise TypeError(
+            f"the loss must give {name!r} for its own batch alone: return metric(preds, target), "
+            "and do not call update"
+        )
+    if not isinstance(x, Metric):
+        return pb.mean(pb.astype(pb.asarray(x), pb.float64))
+    if not x._is_scalar():
+        raise ValueError(f"the metric {name!r} has a value for each class; give it an average")
+    return x
 
 
 class Objective:

@@ -10,7 +10,8 @@ Row: TypeAlias = dict[str, float]
 # The words that tell which way a figure improves. The first mode that matches holds.
 _WORDS = {
     "min": "loss error err mse rmse mae mape nll perplexity ppl bpc wer cer",
-    "max": "accuracy acc auc auroc auprc f1 precision recall iou miou dice bleu rouge psnr ssim r2",
+    "max": "accuracy acc auc auroc auprc f1 fbeta fscore precision recall iou miou dice bleu rouge "
+    "psnr ssim r2",
 }
 
 

@@ -1,17 +1,20 @@
 """All that a run changes: saving it, resuming it, and keeping it alike on all ranks."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pullback as pb
 from pullback._files.disk import remove_unfinished
+from pullback._files.trees import named_modules
 from pullback._tensor.scope import identity
+from pullback._tensor.stateful import attributes
 from pullback._tensor.tensor import Tensor
-from pullback.distributed import broadcast, size
+from pullback.distributed import broadcast, rank, size
 from pullback.distributed._world import world
-from pullback.optim import Optimizer
+from pullback.optim import AveragedModel, Optimizer
 from pullback.random._generator import default as generator
 from pullback.train._batches import Batches
 from pullback.train._checkpoint import Checkpoint, fill, lock, read, renamed, tensors
@@ -19,6 +22,7 @@ from pullback.train._experiment import Experiment, describe_start, sketch_weight
 from pullback.train._progress import Progress
 from pullback.train._sketches import differences
 from pullback.train._steps import Step
+from pullback.train._tally import Tally
 
 MAX_REPLAYED = 64
 
@@ -27,28 +31,35 @@ class Run(ExitStack):
     """It holds the lock on its checkpoint until it is closed. Only rank 0 needs to see the file."""
 
     def __init__(
-        self, model: Any, optimizer: Optimizer, state: Any, data: Batches, path: Path | None
+        self,
+        model: Any,
+        optimizer: Optimizer,
+        state: Any,
+        average: AveragedModel | None,
+        data: Batches,
+        path: Path | None,
     ) -> None:
         super().__init__()
         self._model, self._optimizer, self._state = model, optimizer, state
-        self._data, self._path = data, path
+        self._average, self._data, self._path = average, data, path
         self._best: dict[str, Tensor] = {}
         self._values: dict[str, Tensor] | None = None  # the checkpoint's, while it is resumed
+        self._metrics: dict[str, Tensor] = {}  # likewise, those of the epoch under way
         self._experiment: Experiment | None = None
-        self.progress = Progress()
+        self.progress, self.tally = Progress(), Tally()
 
     def _weights(self) -> dict[str, Tensor]:
         return tensors({"model": self._model})
 
-    def _tensors(self, optimizer: dict[str, Any]) -> dict[str, Tensor]:
+    def _tree(self, optimizer: dict[str, Any]) -> dict[str, Any]:
         """The optimiser's settings are left out: those in the program hold."""
         kept = {key: value for key, value in optimizer.items() if key != "param_groups"}
         others = {"optimizer": kept, "random": generator, "state": self._state}
-        return self._weights() | tensors(others) | self._best
+        return {"model": self._model, **others, "average": self._average, **self._best}
 
     def _take(self, values: dict[str, Tensor] | None) -> None:
         """Rank 0 takes the values, if there are any, and the other ranks take its."""
-        own = self._tensors(optimizer := self._optimizer.state_dict())
+        own = self._tree(optimizer := self._optimizer.state_dict())
 
         def take() -> None:
             if values is not None:
@@ -66,7 +77,8 @@ class Run(ExitStack):
         remove_unfinished(self._path)
         if not self._path.exists() or not (saved := read(self._path)).progress.step:
             return None
-        self._values = saved.values
+        self._metrics = renamed(saved.values, "metrics", "metrics")
+        self._values = {key: x for key, x in saved.values.items() if key not in self._metrics}
         return saved.progress, saved.position
 
     def start(self, step: Step, patience: int | None, **settings: Any) -> bool:
@@ -79,26 +91,36 @@ class Run(ExitStack):
         self._experiment = Experiment.of(start, self._optimizer, self._data, **settings)
         if not saved:
             return False
-        before = pb.tree.map(pb.copy, self._tensors(self._optimizer.state_dict()))
+        tree = self._tree(self._optimizer.state_dict())
+        before, put_back = pb.tree.map(pb.copy, tensors(tree)), _note_attributes(tree)
         try:
-            self._resume(step, *saved)
+            self._resume(step, *saved, put_back)
             if self.progress.stages:
                 world().run_on_first("comparing runs", lambda: self._compare(step, patience))
+            world().run_on_first("loading the metrics", lambda: self._resume_metrics(step))
         except BaseException:
             self._best = {}
+            put_back()
             self._take(before)
             raise
-        self._values = None
+        self._values, self._metrics = None, {}
         return True
 
     def _describe_start(self) -> dict[str, Any]:
         return describe_start(self._weights(), self._optimizer) if self._path else {}
 
-    def _resume(self, step: Step, progress: Progress, position: dict[str, int]) -> None:
+    def _resume_metrics(self, step: Step) -> None:
+        if self.progress.means.samples:
+            self.tally.resume(f"the checkpoint {self._path}", step.metrics, self._metrics)
+
+    def _resume(
+        self, step: Step, progress: Progress, position: dict[str, int], put_back: Callable[[], None]
+    ) -> None:
         self.progress = progress
         if progress.best:
-            self.keep_best()
+            self._best = _blanks(renamed(self._values or {}, "best", "best"))
         self._take(self._values)
+        put_back()  # the first batch is replayed as it ran, before the model had kept any tensors
         length = self._data.loader.state_dict()["length"]
         if not progress.stages and position.get("length") != length:  # all that version 1 tells
             raise self._refusal("other data")
@@ -185,12 +207,12 @@ class Run(ExitStack):
             )
         earlier = [x for x in self.progress.stages if x["epochs"] < self._experiment.epochs]
         self.progress.stages = [*earlier, dataclasses.asdict(self._experiment)]
-        values = self._tensors(self._optimizer.state_dict())
+        values = tensors(self._tree(self._optimizer.state_dict())) | self.tally.tensors()
         Checkpoint(self.progress, self._data.loader.state_dict(), values).write(self._path)
 
     def align(self) -> None:
         """Ranks may round differently what each computes for itself, such as a buffer."""
-        _follow_first_rank(self._weights())
+        _follow_first_rank({"model": self._model, "average": self._average})
 
     def keep_best(self) -> None:
         kept = renamed(self._weights(), "model", "best")
@@ -198,10 +220,39 @@ class Run(ExitStack):
 
     def return_to_best(self) -> None:
         if best := renamed(self._best, "best", "model"):
-            fill("the best epoch", self._weights(), best)
+            fill("the best epoch", {"model": self._model}, best)
 
 
-def _follow_first_rank(own: dict[str, Tensor]) -> None:
+def _note_attributes(tree: Any) -> Callable[[], None]:
+    """A function that gives the modules in `tree` back the attributes that they have now."""
+    noted = [(x, dict(attributes(x))) for x in named_modules(tree).values()]
+
+    def put_back() -> None:
+        for module, before in noted:
+            for name in attributes(module).keys() - before.keys():
+                delattr(module, name)
+            for name, value in before.items():
+                if attributes(module).get(name) is not value:
+                    setattr(module, name, value)
+
+    return put_back
+
+
+def _blanks(first: dict[str, Tensor]) -> dict[str, Tensor]:
+    """On every rank, zeros like the tensors that rank 0 passes."""
+    types = world().run_on_first(
+        "sharing shapes", lambda: {key: (x.shape, x.dtype.name) for key, x in first.items()}
+    )
+    return {key: pb.zeros(shape, dtype=getattr(pb, dtype)) for key, (shape, dtype) in types.items()}
+
+
+def _follow_first_rank(tree: Any) -> None:
     if size() > 1:
+        # A module of rank 0 may have loaded tensors that the others have yet to keep.
+        own = tensors(tree)
+        blanks = _blanks(own)
+        if rank():
+            alike = (key for key in blanks if key in own and own[key].shape == blanks[key].shape)
+            own = blanks | {key: own[key] for key in alike}
         with pb.no_grad():
-            fill("the state of rank 0", own, broadcast(own))
+            fill("the state of rank 0", tree, broadcast(own))

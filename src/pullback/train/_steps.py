@@ -22,16 +22,19 @@ from pullback._tensor.trees import (
     is_array,
     is_numeric,
     match_leaves,
+    rebuild,
     trainable,
 )
 from pullback._tracing.boundary import Trace, trace_closure
 from pullback.data import DataLoader
 from pullback.distributed import all_reduce, broadcast, size
+from pullback.metrics import Metric
 from pullback.nn import Module
-from pullback.optim import Optimizer, clip_grad_norm
+from pullback.optim import AveragedModel, Optimizer, clip_grad_norm
 from pullback.train._batches import Batches
 from pullback.train._loss import Figures, Loss, Objective
 from pullback.train._progress import Means, Row
+from pullback.train._tally import Tally
 
 
 def modules(tree: Any) -> list[Module]:
@@ -62,40 +65,56 @@ def _compile(step: Callable[[Any], Any], data: Batches) -> Callable[[Any], Any]:
 
 def _alike(figures: Figures) -> Figures:
     """Ranks may round differently, and yet must take the same decisions."""
-    return broadcast(figures) if size() > 1 else figures
+    means = {name: x for name, x in figures.items() if isinstance(x, Tensor)}
+    return figures | broadcast(means) if size() > 1 else figures
 
 
-def _row(figures: Figures) -> Row:
-    return {name: x.item() for name, x in figures.items()}
+def _split(figures: Figures) -> tuple[Row, dict[str, Metric]]:
+    metrics = {name: x for name, x in figures.items() if isinstance(x, Metric)}
+    return {name: x.item() for name, x in figures.items() if name not in metrics}, metrics
 
 
 class Step:
     """One update. `traced` says whether the last one had to run the loss in Python.
 
-    If its loss or gradient is not finite, it changes nothing, and `check` raises.
+    A call gives the means of the batch, and leaves its `pb.metrics` in `metrics`. If its loss or
+    gradient is not finite, it changes nothing, and `check` raises.
     """
 
     def __init__(
-        self, model: Any, optimizer: Optimizer, loss: Loss, data: Batches, clip: float | None
+        self,
+        model: Any,
+        optimizer: Optimizer,
+        loss: Loss,
+        data: Batches,
+        clip: float | None,
+        average: AveragedModel | None,
     ) -> None:
         self.objective = objective = Objective("fit", loss, data, _trained(model, optimizer))
 
         def update(batch: Any) -> tuple[Tensor, Figures]:
             self.traced = True
+            # The gradients are of the model as it is now, before `forward` keeps any tensor in it.
+            flat = FlatTree(model, is_numeric, whole=True)
+            given = rebuild(flat.structure, flat.leaves)
             grads, figures = pb.grad(objective, has_aux=True)(model, batch)
             grads, figures = all_reduce(grads, "mean") if size() > 1 else grads, _alike(figures)
             grads = grads if clip is None else clip_grad_norm(grads, clip)
-            finite = pb.isfinite(figures["loss"]) & _are_usable(grads, model, optimizer)
-            optimizer.step(grads, of=model)
+            finite = pb.isfinite(figures["loss"]) & _are_usable(grads, given, optimizer)
+            before = pb.copy(optimizer.step_count)
+            optimizer.step(grads, of=given)
+            if average is not None:  # `Accumulate` does not step at every call
+                _update_if(optimizer.step_count != before, average, model)
             return finite, figures
 
         self._step = _compile(lambda batch: _transaction(lambda: update(batch)), data)
         self.traced, self._finite, self._loss = False, True, 0.0
+        self.metrics: dict[str, Metric] = {}
 
     def __call__(self, batch: Any) -> Row:
         self.traced = False
         finite, figures = self._step(batch)
-        row = _row(figures)
+        row, self.metrics = _split(figures)
         self._finite, self._loss = finite.item(), row["loss"]
         return row
 
@@ -108,6 +127,14 @@ class Step:
                 f"fit: {fault} at step {number}, which has changed nothing. Try a lower rate, or "
                 "pb.config(check_nans=True) to find the line that makes a NaN."
             )
+
+
+def _update_if(stepped: Tensor, average: AveragedModel, model: Module) -> None:
+    def update() -> tuple[Tensor, None]:
+        average.update_parameters(model)
+        return stepped, None
+
+    _transaction(update)
 
 
 def _trained(model: Any, optimizer: Optimizer) -> list[Tensor]:
@@ -167,18 +194,20 @@ def evaluator(name: str, model: Any, loss: Loss, data: Batches) -> Callable[[], 
     step = _compile(lambda batch: _alike(objective(model, batch)[1]), data)
 
     def run() -> Row:
-        means = Means()
+        means, tally = Means(), Tally()
         data.loader.set_epoch(0)
         with _in_eval_mode(model), pb.no_grad():
             for batch in data:
-                means.add(_row(step(batch)), data.loader.samples)
-        return means.row()
+                row, metrics = _split(step(batch))
+                means.add(row, data.loader.samples)
+                tally.add(metrics)
+        return means.row() | tally.finish()
 
     return run
 
 
 def evaluate(model: Any, loss: Loss, data: DataLoader) -> Row:
-    """The means of the loss and its metrics over all samples, in eval mode. See `fit`.
+    """The loss and its metrics over all samples, in eval mode. See `fit`.
 
     >>> loader = pb.data.DataLoader(np.array([1.0, 2.0, 6.0]), batch_size=2)
     >>> pb.train.evaluate(nn.Identity(), lambda model, x: pb.mean(model(x)), loader)
