@@ -11,6 +11,7 @@ from pathlib import Path
 import pullback as pb
 from pullback import _command
 from pullback._support import options
+from pullback._support.hints.names import MissingAttribute
 from pullback._tensor.tensor import _Refused
 from pullback.models._loading import MODELS
 from pullback.onnx._backend import _Prepared
@@ -21,7 +22,7 @@ HEADER = "# The public API: each line is promised for good. `make api` adds to t
 NOT_CALLED = pb.Tensor, pb.tree.TreeDef, pb.optim.Optimizer  # only the library makes these
 PLUMBING = {"__init__", "__init_subclass__", "__new__", "__repr__", "__getnewargs__", "__replace__"}
 PLUMBING |= {f"__{verb}{noun}__" for verb in ("get", "set", "del") for noun in ("attr", "state")}
-PLUMBING |= {"__getattribute__", "__reduce__", "__get__"}
+PLUMBING |= {"__getattribute__", "__reduce__", "__get__", "__dir__"}
 
 
 def results():
@@ -67,7 +68,9 @@ def is_ours(f):
 def attributes(kind):
     """Those that a class declares, or that its methods give to `self`."""
     yield from inspect.get_annotations(kind)
-    yield from (name for name, x in vars(kind).items() if type(x) is not _Refused)
+    yield from (
+        name for name, x in vars(kind).items() if type(x) not in (_Refused, MissingAttribute)
+    )
     yield from getattr(vars(kind).get("_signature"), "parameters", ())
     for member in vars(kind).values():
         if is_ours(member):

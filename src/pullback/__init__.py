@@ -80,6 +80,7 @@ from pullback._tracing.vmap import vmap
 from pullback._array.binding import bind_methods as _bind_methods
 from pullback._migration import restore_old_paths as _restore_old_paths
 from pullback._support import pickling as _pickling
+from pullback._support.hints import names as _hints
 # isort: on
 
 __all__ = [  # noqa: RUF022
@@ -124,6 +125,8 @@ __array_api_version__ = "2025.12"
 _unpickle = _pickling._unpickle  # stored pickles call it by this name
 
 _bind_methods()
+_hints.hint_module(globals(), checkpoint, compile, grad, jit, scan, value_and_grad, vmap)
+_hints.hint_imports()
 _pickling.register_public_names(globals())
 _restore_old_paths({name: globals()[name] for name in __all__ if name in globals()})
 
@@ -166,7 +169,7 @@ else:
             return getattr(_importlib.import_module(f"pullback.{_LOADED_LATER[name]}"), name)
         if name in __all__:
             return _importlib.import_module(f"pullback.{name}")
-        raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+        _hints.refuse_in_module(__name__, name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -86,7 +86,7 @@ def test_numpy_functions_give_numpy_results():
     "drop", [float, complex, np.asarray, np.sinc, np.nanstd, np.from_dlpack, pickle.dumps]
 )
 def test_conversions_do_not_drop_derivatives(drop):
-    with pytest.raises(TypeError, match="detach"):
+    with pytest.raises(TypeError, match="Keep it a tensor"):
         pb.grad(lambda x: (drop(x), x)[1])(pb.asarray(1.0))
 
 

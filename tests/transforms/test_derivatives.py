@@ -44,7 +44,7 @@ def test_dropping_a_derivative_raises(derivative, drop):
     def f(x):
         return x * drop(x * 2)  # dropped
 
-    with pytest.raises(TypeError, match=rf"(?s){line_of('dropped')}.*detach\(\)"):
+    with pytest.raises(TypeError, match=rf"(?s){line_of('dropped')}.*Keep it a tensor"):
         derivative(f, 1.0)
 
 

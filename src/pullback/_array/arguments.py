@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from pullback._ir.node import ABSTRACT, Node, describe
@@ -10,6 +11,7 @@ from pullback._primitives.arithmetic import cast, less_equal
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.views import reshape
 from pullback._support.dtypes import HALF, INEXACT, KIND, DType, canonical, float32, float64
+from pullback._support.hints.table import explain
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import read
@@ -48,7 +50,7 @@ def shape_of(operation: str, shape: Any) -> Shape:
 def axis_of(operation: str, axis: Any, shape: Shape, added: int = 0) -> int:
     """`axis` counted from 0, in a tensor that has `added` more axes than `shape`."""
     ndim = len(shape) + added
-    number: int = size_of(operation, axis, "an axis")
+    number: int = axis if type(axis) is int else size_of(operation, axis, "an axis")
     if not -ndim <= number < ndim:
         from numpy.exceptions import AxisError
 
@@ -56,13 +58,24 @@ def axis_of(operation: str, axis: Any, shape: Shape, added: int = 0) -> int:
     return number % ndim
 
 
+@cache
+def _all_axes(ndim: int) -> tuple[int, ...]:
+    return tuple(range(ndim))
+
+
 def axes_of(operation: str, axis: Any, shape: Shape, added: int = 0) -> tuple[int, ...]:
     """One axis or several, counted from 0. None is all of them."""
     if axis is None:
-        return tuple(range(len(shape)))
-    if type(axis) is int or not is_sequence(axis):
+        return _all_axes(len(shape))
+    if type(axis) is int:
         return (axis_of(operation, axis, shape, added),)
-    axes = tuple(axis_of(operation, one, shape, added) for one in axis)
+    if type(axis) is not tuple:
+        if isinstance(axis, Tensor) and (axis.ndim > 1 or KIND[axis.dtype] not in "iu"):
+            problem = f"{operation}: an axis must be an integer, not {describe(*peek(axis).type)}"
+            raise TypeError(explain(problem, f"{operation}()"))
+        if not is_sequence(axis):
+            return (axis_of(operation, axis, shape, added),)
+    axes = tuple([axis_of(operation, one, shape, added) for one in axis])
     if len(set(axes)) < len(axes):
         raise ValueError(f"{operation}: {axis} repeats an axis of shape {shape}")
     return axes

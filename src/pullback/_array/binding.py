@@ -20,8 +20,14 @@ from pullback._array import (
 from pullback._array.lenses import FLATTENED, REARRANGED, RESHAPED, gives_part
 from pullback._array.methods import Methods
 from pullback._array.structured import wrap_payload
+from pullback._primitives import views
+from pullback._support.hints.calls import hide_foreign
+from pullback._support.hints.names import hint_attributes
+from pullback._support.hints.table import explain
+from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import write_through
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.scope import read
+from pullback._tensor.tensor import Tensor, wrap
 
 _UNDER_THEIR_OWN_NAMES: list[Callable[..., Any]] = [
     *(reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std),
@@ -43,7 +49,19 @@ def reshape(self: Tensor, *shape: Any) -> Tensor:
 @gives_part(REARRANGED)
 def transpose(self: Tensor, *axes: Any) -> Tensor:
     """`pb.transpose`, with the axes in a tuple or one by one."""
-    return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
+    try:
+        return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
+    except ValueError as error:
+        if len(axes) != 2 or self.ndim <= 2 or isinstance(error, IndexError):
+            raise
+        raise ValueError(explain(error, "transpose()")) from None
+
+
+@gives_part(FLATTENED)
+def flatten(self: Tensor, /) -> Tensor:
+    """The elements in one line, in row-major order."""
+    node = read(self)
+    return wrap(views.reshape(node, (node.size,)))
 
 
 # A method links its own result, so it skips the functions' decorators.
@@ -62,6 +80,10 @@ def _part_property(take: Any, doc: str) -> property:
     return property(take, put, doc=doc)
 
 
+def _refuse_requires_grad(x: Tensor, value: Any) -> None:
+    raise AttributeError(explain("requires_grad cannot be assigned to", "requires_grad_()"))
+
+
 def bind_methods() -> None:
     methods = {
         **{name: x for name, x in vars(Methods).items() if isinstance(x, FunctionType | property)},
@@ -78,11 +100,16 @@ def bind_methods() -> None:
         "conjugate": mathematics.conj,
         "reshape": reshape,
         "transpose": transpose,
-        "flatten": gives_part(FLATTENED)(inspect.unwrap(shapes.ravel)),
+        "flatten": flatten,
         "T": _part_property(shapes.transpose, "The tensor with its axes reversed."),
         "mT": _part_property(shapes.matrix_transpose, "The tensor with its last two axes swapped."),
         "real": _part_property(mathematics.real, "The real part."),
         "imag": _part_property(mathematics.imag, "The imaginary part."),
     }
     for name, method in methods.items():
+        hide_foreign(method)
         setattr(Tensor, name, method)
+    for kind in (Tensor, Parameter):
+        flag = vars(kind)["requires_grad"]
+        kind.requires_grad = flag.setter(_refuse_requires_grad)  # type: ignore[method-assign]
+    hint_attributes(Tensor)

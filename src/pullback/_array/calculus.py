@@ -1,6 +1,6 @@
 """Differences, integrals and interpolation of sampled functions."""
 
-from typing import Any
+from typing import Any, Never
 
 from pullback._array.arguments import (
     axis_of,
@@ -22,6 +22,7 @@ from pullback._primitives.indexing import gather
 from pullback._primitives.reductions import keep_dims, sum_
 from pullback._primitives.views import broadcast, concat, narrow, reshape
 from pullback._support import dtypes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -34,13 +35,22 @@ def _neighbours(x: Node, axis: int) -> tuple[Node, Node]:
 
 
 def diff(
-    x: Any, /, n: int = 1, axis: int = -1, *, prepend: Any = None, append: Any = None
+    x: Any,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    *,
+    prepend: Any = None,
+    append: Any = None,
+    **foreign: Never,
 ) -> Tensor:
     """The differences of neighbours along `axis`, taken `n` times over.
 
     >>> pb.diff(pb.asarray([1, 4, 9]), prepend=0).tolist()
     [1, 3, 5]
     """
+    if foreign:
+        refuse_keywords(diff, foreign)
     node = node_of(x)
     axis = axis_of("diff", axis, node.shape)
     if (n := size_of("diff", n, "n")) < 0:
@@ -58,8 +68,10 @@ def diff(
     return wrap(node)
 
 
-def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1, **foreign: Never) -> Tensor:
     """The integral along `axis` by the trapezoid rule, for samples at `x` or `dx` apart."""
+    if foreign:
+        refuse_keywords(trapezoid, foreign)
     (heights, dtype), (steps, _) = map(
         widen_for_formula, promote_operands(y, dx if x is None else x, inexact=True)
     )

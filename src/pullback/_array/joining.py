@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Never
 
 from pullback._array.arguments import axis_of, is_sequence, rename_errors, shape_of, size_of
 from pullback._array.indexing import SLICED
@@ -11,6 +11,7 @@ from pullback._ir.source import called_by_user
 from pullback._primitives import views
 from pullback._primitives.views import narrow, reshape
 from pullback._support.dtypes import canonical
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.eager_join import is_wide, join_eagerly
 from pullback._tensor.parts import link
@@ -35,8 +36,12 @@ def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
         return wrap(views.concat(parts, axis_of(operation, axis, parts[0].shape)))
 
 
-def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
+def concat(
+    arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None, **foreign: Never
+) -> Tensor:
     """The tensors joined along an axis that they have. None flattens them first."""
+    if foreign:
+        refuse_keywords(concat, foreign)
     if (joined := join_eagerly(arrays, axis, dtype, stacks=False)) is not None:
         return wrap(joined)
     parts = _list_parts("concat", arrays, dtype)
@@ -45,8 +50,12 @@ def concat(arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None)
     return _join("concat", parts, axis)
 
 
-def stack(arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None) -> Tensor:
+def stack(
+    arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None, **foreign: Never
+) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
+    if foreign:
+        refuse_keywords(stack, foreign)
     if (joined := join_eagerly(arrays, axis, dtype, stacks=True)) is not None:
         return wrap(joined)
     parts = _list_parts("stack", arrays, dtype)
@@ -130,12 +139,14 @@ def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list
     return _link_all(parts, x, axis, spans) if called_by_user(2) else parts
 
 
-def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def split(x: Any, /, indices_or_sections: Any, axis: int = 0, **foreign: Never) -> list[Tensor]:
     """`x` cut into a number of equal parts, or before each of the given indices.
 
     >>> [part.tolist() for part in pb.split(pb.arange(5), [1, 3])]
     [[0], [1, 2], [3, 4]]
     """
+    if foreign:
+        refuse_keywords(split, foreign)
     return _split("split", x, indices_or_sections, axis, even=True)
 
 

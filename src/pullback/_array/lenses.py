@@ -9,6 +9,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import scatter
 from pullback._primitives.views import positions, reshape
 from pullback._support.dtypes import KIND
+from pullback._support.hints.calls import explain_call
 from pullback._tensor.parts import Lens, Write, link
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor, wrap
@@ -56,7 +57,11 @@ def gives_part(lens: Lens) -> Callable[[F], F]:
     def decorate(take: F) -> F:
         @wraps(take)
         def take_and_link(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-            part = take(x, *args, **kwargs)
+            try:
+                part = take(x, *args, **kwargs)
+            except TypeError as error:
+                explain_call(error, take, (x, *args), kwargs)
+                raise
             if called_by_user(1) and isinstance(x, Tensor):
                 link(part, x, lens, (take, args, kwargs))
             return part

@@ -1,15 +1,20 @@
 """The methods of a tensor that need array functions or the tape. `binding.py` installs them."""
 
 import copy
+import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Never
 
 from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
 from pullback._array.at import At
-from pullback._ir.source import called_by_user
+from pullback._ir.source import is_in_package
 from pullback._support.dtypes import KIND, Array
+from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.syntax import is_being_called, is_unpacked_as_pair
+from pullback._support.hints.table import explain
 from pullback._tensor import tape
+from pullback._tensor.scope import tracing
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor
 
@@ -24,8 +29,12 @@ class Methods:
         tape.set_requires_grad(self, requires_grad)
         return self
 
-    def backward(self: Any, gradient: Any = None, retain_graph: bool = False) -> None:
+    def backward(
+        self: Any, gradient: Any = None, retain_graph: bool = False, **foreign: Never
+    ) -> None:
         """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
+        if foreign:
+            refuse_keywords(Methods.backward, foreign)
         tape.backward(self, gradient, retain_graph)
 
     @property
@@ -33,9 +42,26 @@ class Methods:
         """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
         return At(self)
 
-    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+    @property
+    def size(self: Any) -> int:
+        """The number of elements."""
+        if is_being_called(sys._getframe(1)):  # an int that could be called would not be an `int`
+            raise TypeError(explain("x.size is the number of elements, not a method", "size()"))
+        if tracing.scope is None and type(count := math.prod(self.shape)) is int:
+            return count
+        exposed: int = expose_sizes(math.prod(self.shape))
+        return exposed
+
+    def repeat(self, repeats: Any, axis: int | None = None, *foreign: Never) -> Tensor:
         """`pb.repeat`."""
-        return repeating.repeat(self, repeats, axis)
+        if foreign:
+            raise TypeError(explain("repeat: too many positional arguments", "repeat()"))
+        try:
+            return repeating.repeat(self, repeats, axis)
+        except ValueError as error:
+            if not (isinstance(error, IndexError) or "do not fit" in str(error)):
+                raise
+            raise type(error)(explain(error, "repeat()")) from None
 
     def item(self: Any) -> Any:
         """Its one element, as a Python number."""
@@ -72,7 +98,11 @@ class Methods:
         return length
 
     def __iter__(self: Any) -> Iterator[Tensor]:
-        return indexing.rows(self, range(len(self)), called_by_user(1))
+        caller, shape = sys._getframe(1), self.shape
+        if is_unpacked_as_pair(caller) and shape and type(shape[0]) is int and shape[0] != 2:
+            problem = f"cannot unpack a tensor of shape {shape} into 2 values"
+            raise ValueError(explain(problem, "unpack()"))
+        return indexing.rows(self, range(len(self)), not is_in_package(caller.f_code))
 
     def __contains__(self, value: Any) -> bool:
         return bool(reductions.any(self == value))

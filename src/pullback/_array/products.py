@@ -1,7 +1,7 @@
 """Matrix and tensor products, and diagonals."""
 
 import math
-from typing import Any
+from typing import Any, Never
 
 from pullback._array import reductions
 from pullback._array.arguments import (
@@ -36,6 +36,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -98,12 +99,14 @@ def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor
     return wrap(reshape(_product(a, b), (*rows, *columns)))
 
 
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2, **foreign: Never) -> Tensor:
     """The sum of products over pairs of axes.
 
     `axes` lists those of `x1` and those of `x2`. A number `n` pairs the last `n` axes of `x1`
     with the first `n` of `x2`.
     """
+    if foreign:
+        refuse_keywords(tensordot, foreign)
     if not is_sequence(axes):
         if (count := size_of("tensordot", axes, "axes")) < 0:
             raise ValueError(f"tensordot: cannot contract {count} axes")
@@ -142,8 +145,10 @@ def _vectors(operation: str, x1: Any, x2: Any, axis: int) -> tuple[Node, Node]:
     return x, y
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, **foreign: Never) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
+    if foreign:
+        refuse_keywords(vecdot, foreign)
     a, b = _vectors("vecdot", x1, x2, axis)
     wide = dtypes.accumulator_type(a.dtype)
     terms = ops.multiply(ops.conjugate(cast(a, wide)), cast(b, wide))
@@ -156,8 +161,10 @@ def vdot(a: Any, b: Any, /) -> Tensor:
         return vecdot(*(reshape(x, (x.size,)) for x in promote_operands(a, b)))
 
 
-def cross(a: Any, b: Any, /, *, axis: int = -1) -> Tensor:
+def cross(a: Any, b: Any, /, *, axis: int = -1, **foreign: Never) -> Tensor:
     """The cross product of vectors of three elements along `axis`."""
+    if foreign:
+        refuse_keywords(cross, foreign)
     x, y = _vectors("cross", a, b, axis)
     if x.shape[-1] != 3:
         raise ValueError(f"cross: needs vectors of 3 elements, not {x.shape[-1]}")

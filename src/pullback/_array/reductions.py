@@ -1,7 +1,7 @@
 """Sums, products, extremes and moments along axes."""
 
 import math
-from typing import Any
+from typing import Any, Never
 
 from pullback._array.arguments import along_or_flat, axes_of, widen_for_formula
 from pullback._array.mathematics import finite
@@ -16,6 +16,7 @@ from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import concat, full, narrow, reshape, without
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND, canonical
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
@@ -31,12 +32,16 @@ def _terms(x: Any, dtype: Any) -> Node:
     return cast(node, dtypes.uint64 if KIND[node.dtype] == "u" else dtypes.int64)
 
 
-def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def sum(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The sum along `axis`, which is one axis, several, or None for all.
 
     >>> pb.sum(pb.asarray([[1, 2], [3, 4]]), axis=0).tolist()
     [4, 6]
     """
+    if foreign:
+        refuse_keywords(sum, foreign)
     if type(x) is Structured:
         return _sum_structured(x, axes_of("sum", axis, x.shape), dtype, keepdims)
     node = _terms(x, dtype)
@@ -55,19 +60,27 @@ def _sum_structured(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool
     return spread(wrap(total), labels)
 
 
-def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def prod(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The product along `axis`."""
+    if foreign:
+        refuse_keywords(prod, foreign)
     node = _terms(x, dtype)
     return wrap(reductions.prod(node, axes_of("prod", axis, node.shape), keepdims))
 
 
-def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def max(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """The largest element along `axis`. NaN wins, and ties share the gradient."""
+    if foreign:
+        refuse_keywords(max, foreign)
     return wrap(max_(*nonempty("max", axis, node_of(x)), keepdims))
 
 
-def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def min(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """The smallest element along `axis`. NaN wins, and ties share the gradient."""
+    if foreign:
+        refuse_keywords(min, foreign)
     return wrap(min_(*nonempty("min", axis, node_of(x)), keepdims))
 
 
@@ -90,20 +103,28 @@ def count_along(x: Node, axes: tuple[int, ...]) -> Any:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def any(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """Whether any element along `axis` is nonzero."""
+    if foreign:
+        refuse_keywords(any, foreign)
     node = node_of(x, dtypes.bool_)
     return wrap(max_(node, axes_of("any", axis, node.shape), keepdims))
 
 
-def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def all(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """Whether every element along `axis` is nonzero."""
+    if foreign:
+        refuse_keywords(all, foreign)
     node = node_of(x, dtypes.bool_)
     return wrap(min_(node, axes_of("all", axis, node.shape), keepdims))
 
 
-def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(
+    x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """How many elements along `axis` are nonzero."""
+    if foreign:
+        refuse_keywords(count_nonzero, foreign)
     node = cast(node_of(x, dtypes.bool_), dtypes.int64)
     return wrap(sum_(node, axes_of("count_nonzero", axis, node.shape), keepdims))
 
@@ -123,8 +144,12 @@ def square_magnitude(x: Node) -> Node:
     return ops.multiply(x, x)
 
 
-def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The arithmetic mean along `axis`. Integers give the default float."""
+    if foreign:
+        refuse_keywords(mean, foreign)
     node, result = widen_for_formula(node_of(x, None if dtype is None else canonical(dtype)))
     axes = axes_of("mean", axis, node.shape)
     average = divide_by_count(sum_(node, axes, keepdims), count_along(node, axes))
@@ -147,25 +172,45 @@ def _dispersion(
 
 
 def var(
-    x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+    **foreign: Never,
 ) -> Tensor:
     """The variance along `axis`, with divisor `n - correction`. `ddof` is NumPy's name for that."""
+    if foreign:
+        refuse_keywords(var, foreign)
     return _dispersion("var", x, axis, correction, ddof, keepdims)
 
 
 def std(
-    x: Any, /, axis: Any = None, *, correction: float = 0.0, keepdims: bool = False, ddof: float = 0
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float = 0,
+    **foreign: Never,
 ) -> Tensor:
     """The square root of `var`, even where that overflows. Its gradient at a constant is 0."""
+    if foreign:
+        refuse_keywords(std, foreign)
     return _dispersion("std", x, axis, correction, ddof, keepdims)
 
 
-def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """`log(sum(exp(x), axis))`, without overflow.
 
     >>> pb.logsumexp(pb.asarray([1000.0, -pb.inf])).item()
     1000.0
     """
+    if foreign:
+        refuse_keywords(logsumexp, foreign)
     node, dtype = widen_for_formula(node_of(x))
     axes = axes_of("logsumexp", axis, node.shape)
     if is_complex(node):
@@ -208,11 +253,15 @@ def cumulative_prod(
     )
 
 
-def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Never) -> Tensor:
     """The running sum along `axis`. By default `x` is flattened."""
+    if foreign:
+        refuse_keywords(cumsum, foreign)
     return wrap(reductions.cumsum(*along_or_flat("cumsum", _terms(x, dtype), axis)))
 
 
-def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Never) -> Tensor:
     """The running product along `axis`. By default `x` is flattened."""
+    if foreign:
+        refuse_keywords(cumprod, foreign)
     return wrap(reductions.cumprod(*along_or_flat("cumprod", _terms(x, dtype), axis)))

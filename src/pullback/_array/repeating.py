@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from pullback._primitives.views import (
     reshape,
 )
 from pullback._support import dtypes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
@@ -87,11 +88,13 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
     return wrap(node)
 
 
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
+def roll(x: Any, /, shift: Any, axis: Any = None, **foreign: Never) -> Tensor:
     """`x` shifted along `axis`, with what leaves one end entering at the other.
 
     By default it rolls the flattened `x`. A shift may be a tensor.
     """
+    if foreign:
+        refuse_keywords(roll, foreign)
     node = node_of(x)
     if axis is None:
         return wrap(reshape(node_of(roll(reshape(node, (node.size,)), shift, 0)), node.shape))
@@ -155,7 +158,9 @@ def _slice_borders(x: Node, axis: int, before: Dim, after: Dim, mode: str) -> li
     ]
 
 
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(
+    x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0, **foreign: Never
+) -> Tensor:
     """`x` with a border. `pad_width` is a number, `(before, after)`, or such a pair for each axis.
 
     The modes are NumPy's "constant", "edge", "reflect", "symmetric" and "wrap".
@@ -163,6 +168,8 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     >>> pb.pad(pb.asarray([1, 2, 3]), (2, 1), "reflect").tolist()
     [3, 2, 1, 2, 3, 2]
     """
+    if foreign:
+        refuse_keywords(pad, foreign)
     if mode != "constant" and mode not in _SOURCES:
         raise ValueError(f"pad: there is no mode {mode!r}; the modes are {['constant', *_SOURCES]}")
     node, given = node_of(x), np.array(pad_width, object)

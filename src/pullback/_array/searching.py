@@ -1,7 +1,7 @@
 """Finding, choosing and ordering elements."""
 
 import math
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Never, overload
 
 from pullback._array.arguments import (
     along_or_flat,
@@ -26,6 +26,7 @@ from pullback._primitives.reductions import attains, first_true, keep_dims, max_
 from pullback._primitives.views import concat, iota_along, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -55,18 +56,28 @@ def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep:
     return wrap(reshape(index, keep_dims(node.shape, axes)) if keep else index)
 
 
-def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(
+    x: Any, /, axis: int | None = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The index of the first largest element along `axis`. By default `x` is flattened."""
+    if foreign:
+        refuse_keywords(argmax, foreign)
     return _arg_extreme("argmax", max_, x, axis, keepdims)
 
 
-def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(
+    x: Any, /, axis: int | None = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The index of the first smallest element along `axis`. By default `x` is flattened."""
+    if foreign:
+        refuse_keywords(argmin, foreign)
     return _arg_extreme("argmin", min_, x, axis, keepdims)
 
 
-def nonzero(x: Any, /) -> tuple[Tensor, ...]:
+def nonzero(x: Any, /, **foreign: Never) -> tuple[Tensor, ...]:
     """The indices of the nonzero elements, one tensor for each axis."""
+    if foreign:
+        refuse_keywords(nonzero, foreign)
     mask = check_ndim("nonzero", node_of(x, dtypes.bool_), 1)
     return tuple(map(wrap, coordinates(true_places(mask), mask.shape)))
 
@@ -109,16 +120,32 @@ def sort_along(x: Node, axis: int, descending: bool = False) -> Node:
 
 
 def argsort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    **foreign: Never,
 ) -> Tensor:
     """The indices that sort `x` along `axis`. It is always stable, and NaN counts as largest."""
+    if foreign:
+        refuse_keywords(argsort, foreign)
     return wrap(order_along(*along_or_flat("argsort", node_of(x), axis), descending))
 
 
 def sort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    **foreign: Never,
 ) -> Tensor:
     """`x` sorted along `axis`. It is always stable, and NaN counts as largest."""
+    if foreign:
+        refuse_keywords(sort, foreign)
     return wrap(sort_along(*along_or_flat("sort", node_of(x), axis), descending))
 
 
@@ -127,13 +154,15 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def topk(x: Any, /, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
+def topk(x: Any, /, k: int, axis: int = -1, *, largest: bool = True, **foreign: Never) -> TopK:
     """The `k` largest or smallest elements along `axis`, the most extreme first, and their indices.
 
     >>> values, indices = pb.topk(pb.asarray([3, 9, 1, 7]), 2)
     >>> values.tolist(), indices.tolist()
     ([9, 7], [1, 3])
     """
+    if foreign:
+        refuse_keywords(topk, foreign)
     node, k = check_kind("topk", node_of(x), "biuf"), size_of("topk", k, "k")
     axis = axis_of("topk", axis, node.shape)
     if not 0 <= k <= node.shape[axis]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pullback._array.arguments import check_kind, size_of
 from pullback._ir.node import Node, constant
+from pullback._ir.origins import describe_operation
 from pullback._ir.sizes import (
     Dim,
     Shape,
@@ -14,7 +15,9 @@ from pullback._ir.sizes import (
     at_most,
     broadcast_shapes,
     ceiling,
+    depends_on_data,
     larger,
+    set_origin,
     smaller,
     surely_at_most,
 )
@@ -114,7 +117,7 @@ def _clip_bound(end: Any, size: Dim, shift: int) -> Dim:
         inside = at_most(end, size, likely=True)
         return smaller(end, size) if inside is None else end if inside else size
     place = ops.add(ops.where(ops.less(node, 0), ops.add(node, size), node), shift)
-    return known_size(ops.minimum(ops.maximum(place, 0), size), size)
+    return known_size(ops.minimum(ops.maximum(place, 0), size), size, role="bound of")
 
 
 def _symbolic_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
@@ -128,7 +131,9 @@ def _symbolic_span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
     length = stop - start if step > 0 else start - stop
     some = True if part.start is None or part.stop is None else at_most(0, length, likely=True)
     length = larger(length, 0) if some is None else length * some
-    return start - (step < 0), step, ceiling(length, abs(step))
+    if depends_on_data(count := ceiling(length, abs(step))):
+        set_origin(count, f"size from {describe_operation()}")
+    return start - (step < 0), step, count
 
 
 def _is_symbolic(end: Any) -> bool:

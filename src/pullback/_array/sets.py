@@ -1,7 +1,7 @@
 """Unique elements, and membership."""
 
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 from pullback._array.arguments import peek_type
 from pullback._array.arithmetic import equal
@@ -15,6 +15,7 @@ from pullback._primitives.reductions import cumsum, max_, min_
 from pullback._primitives.views import concat, full, iota, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -84,9 +85,16 @@ def unique_values(x: Any, /) -> Tensor:
 
 
 def unique(
-    x: Any, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+    x: Any,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    **foreign: Never,
 ) -> Any:
     """NumPy's form of `unique_all`: the values, then what was asked for. All NaNs count as one."""
+    if foreign:
+        refuse_keywords(unique, foreign)
     values, *rest = _unique(x, True, return_index or return_inverse)
     wanted = list(compress(rest, (return_index, return_inverse, return_counts)))
     return (values, *wanted) if wanted else values

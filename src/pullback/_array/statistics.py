@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Never
 
 from pullback._array import reductions
 from pullback._array.arguments import (
@@ -34,6 +34,7 @@ from pullback._primitives.views import (
 )
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, has_value, wrap
@@ -93,7 +94,14 @@ def _quantile(
 
 
 def quantile(
-    x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    x: Any,
+    /,
+    q: Any,
+    axis: Any = None,
+    *,
+    method: str = "linear",
+    keepdims: bool = False,
+    **foreign: Never,
 ) -> Tensor:
     """The values below which the fractions `q` of `x` lie. The axes of `q` come first.
 
@@ -102,6 +110,8 @@ def quantile(
     >>> pb.quantile(pb.asarray([4.0, 1.0, 2.0]), [0.25, 1]).tolist()
     [1.5, 4.0]
     """
+    if foreign:
+        refuse_keywords(quantile, foreign)
     return _quantile("quantile", x, q, 1, axis, method, keepdims)
 
 
@@ -112,8 +122,10 @@ def percentile(
     return _quantile("percentile", x, q, 100, axis, method, keepdims)
 
 
-def median(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def median(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """The middle value along `axis`, or the mean of the two middle ones."""
+    if foreign:
+        refuse_keywords(median, foreign)
     return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
 
 
@@ -139,15 +151,21 @@ def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool 
     return wrap(cast(ops.divide(total, sum_(mass, axes, keepdims)), dtype))
 
 
-def nansum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def nansum(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """`sum`, skipping NaN."""
+    if foreign:
+        refuse_keywords(nansum, foreign)
     node = node_of(x)
     axes = axes_of("nansum", axis, node.shape)
     return reductions.sum(where(ops.isnan(node), 0, node), axes, dtype, keepdims=keepdims)
 
 
-def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
     """`mean`, skipping NaN."""
+    if foreign:
+        refuse_keywords(nanmean, foreign)
     node, dtype = widen_for_formula(node_of(x))
     axes, present = axes_of("nanmean", axis, node.shape), ops.equal(node, node)
     count = sum_(cast(present, dtypes.int64), axes, keepdims)

@@ -8,8 +8,9 @@ from pullback._control.scan import Body
 from pullback._control.tape import row, with_row
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import Node, Params, Tangents, Type, constant
+from pullback._ir.origins import format_formula
 from pullback._ir.program import Program, emit
-from pullback._ir.sizes import Dim, Name, names_in, substitute
+from pullback._ir.sizes import Dim, Name, names_in, set_origin, substitute
 from pullback._primitives.arithmetic import add, less, maximum, stop_gradient, subtract
 from pullback._primitives.higher_order import Batch, Origins, Pullback, enclose, types_of
 from pullback._primitives.masks import Mask, cut, settle
@@ -126,9 +127,8 @@ def while_dynamic(
     pairs = zip(types, init, strict=True)
     changing = (n for (shape, _), x in pairs for n, m in zip(shape, x.shape, strict=True) if n != m)
     inner = tuple(dict.fromkeys(changing))
-    return emit(
-        DYNAMIC_WHILE, [*init, *used], *programs, inner, tuple(Name(str(n)).size for n in inner)
-    )
+    outer = tuple(set_origin(Name(format_formula(n)).size, n.origin) for n in inner)
+    return emit(DYNAMIC_WHILE, [*init, *used], *programs, inner, outer)
 
 
 def scan_dynamic(

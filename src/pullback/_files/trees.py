@@ -14,6 +14,7 @@ from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
 from pullback._ir.node import describe
+from pullback._support.hints.calls import with_hints
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
@@ -99,6 +100,7 @@ def _storable(key: str, leaf: Any) -> Any:
     )
 
 
+@with_hints
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
 

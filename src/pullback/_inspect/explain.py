@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from pullback._ir.loop_ops import LOAD, STORE
+from pullback._ir.origins import showing_formulas
 from pullback._ir.program import Program
 from pullback._loops.ir import Buffer, Nest
 from pullback._loops.plan import Plan
@@ -85,7 +86,8 @@ class Report:
         self.kernels = [kernel.title for kernel in kernels.values()]
         names = {buffer: f"out{number}" for number, buffer in enumerate(plan.outputs)}
         printer = Printer(names | {buffer: f"in{at}" for at, buffer in enumerate(plan.inputs)})
-        self.loops = ["\n".join(kernel.format_loops(printer)) for kernel in kernels.values()]
+        with showing_formulas():
+            self.loops = ["\n".join(kernel.format_loops(printer)) for kernel in kernels.values()]
 
     def _format_kernel(self, step: Any) -> Iterator[str]:
         number, kernel = self._numbered[id(step)]

@@ -18,6 +18,7 @@ from pullback._ir.node import (
     placeholder,
     results,
 )
+from pullback._ir.origins import showing_formulas
 from pullback._ir.sizes import Name, Sizes, names_in, serial, substitute
 from pullback._ir.source import attributed_to, inherited
 from pullback._support.cache import Cache, Hashed, cached_property
@@ -142,6 +143,7 @@ class Program:
             for inner in inner_programs(step.params):
                 yield from inner.all_steps()
 
+    @showing_formulas()
     def __str__(self) -> str:
         inputs = ", ".join(f"v{i}: {describe(*type_)}" for i, type_ in enumerate(self.inputs))
         lines = [f"program({inputs}):"]

@@ -17,6 +17,7 @@ from functools import lru_cache, reduce
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+from pullback._ir.origins import display, format_formula
 from pullback._ir.source import here
 from pullback._support.cache import cached_property
 
@@ -38,6 +39,7 @@ class _Atom:
     natural = True  # whether it is never negative
     most: Shape = ()  # sizes that it never exceeds
     hint: Any
+    origin = ""  # what made it; see `set_origin`
 
     def __init__(self) -> None:
         self.serial = serial()
@@ -70,12 +72,13 @@ class Name(_Atom):
     def renamed(self, sizes: Sizes) -> Name:
         """A new name for the same kind of value, in a program with these `sizes` filled in."""
         name = Name(self.text)
+        name.origin = self.origin
         name.most, name.is_local = substitute(self.most, sizes), self.is_local
         name.hint = min(self.hint, *map(size_hint, name.most)) if name.most else self.hint
         return name
 
     def __repr__(self) -> str:
-        return self.text
+        return _show_origin(self) or self.text
 
 
 class Applied(_Atom):
@@ -95,10 +98,29 @@ class Applied(_Atom):
         return self.function(*map_sizes(self.args, _hint_argument))
 
     def __repr__(self) -> str:
+        if shown := _show_origin(self):
+            return shown
         if self.function is operator.floordiv:
-            top, bottom = (f"({x})" if " " in str(x) or "*" in str(x) else x for x in self.args)
+            top, bottom = (f"({x})" if {*" *"} & {*format_formula(x)} else x for x in self.args)
             return f"({top} // {bottom})"
         return f"{self.function.__name__}({', '.join(map(str, self.args))})"
+
+
+def _show_origin(size: _Atom | Size) -> str:
+    return f"<{size.origin}>" if size.origin and not display.formulas else ""
+
+
+def set_origin(size: Dim, origin: str) -> Dim:
+    """Show `size` in errors by what made it, unless something else has made it before."""
+    if type(size) is Size:
+        size.origin = size.origin or origin
+        if atom := size.atom:
+            atom.origin = atom.origin or origin
+    return size
+
+
+def depends_on_data(size: Dim) -> bool:
+    return any(name.origin and name.assumed is None for name in names_in(size))
 
 
 def _hint_argument(size: Size) -> Any:
@@ -110,6 +132,8 @@ _Monomial: TypeAlias = tuple[_Atom, ...]
 
 class Size:
     """A polynomial that is not constant. Equal ones are one object."""
+
+    origin = ""  # what made it; see `set_origin`
 
     def __init__(self, terms: dict[_Monomial, int]) -> None:
         self.terms = terms
@@ -184,11 +208,17 @@ class Size:
         return not self > other
 
     def __repr__(self) -> str:
-        products = (
-            "*".join([*[str(c)] * (c != 1 or not term), *sorted(map(str, term))])
-            for term, c in self.terms.items()
-        )
-        text = " + ".join(products).replace("-1*", "-").replace("+ -", "- ")
+        if shown := _show_origin(self):
+            return shown
+        terms = list(self.terms.items())
+        if not display.formulas:
+            terms.sort(key=lambda term: term[1] < 0)  # `m - n` reads better than `-n + m`
+        text = ""
+        for term, c in terms:
+            product = "*".join(
+                [*[str(abs(c))] * (abs(c) != 1 or not term), *sorted(map(str, term))]
+            )
+            text += ((" - " if c < 0 else " + ") if text else "-" * (c < 0)) + product
         return text[1:-1] if self.atom and text.startswith("(") else text
 
 
@@ -303,7 +333,7 @@ def least(a: Dim, b: Dim) -> Dim:
 
 
 def _extreme(which: Callable[..., Any], a: Dim, b: Dim) -> Dim:
-    return defer(which, *sorted((a, b), key=str))
+    return defer(which, *sorted((a, b), key=format_formula))
 
 
 class _Known(threading.local):
@@ -498,7 +528,8 @@ def substitute(value: Any, sizes: Sizes) -> Any:
         if type(atom) is Name:
             return sizes[atom] if atom in sizes else atom.size  # noqa: SIM401 (it is costly)
         args, rebuild = substitute(atom.args, sizes), _REBUILT.get(atom.function)
-        return rebuild(*args) if rebuild else defer(atom.function, *args)
+        new = rebuild(*args) if rebuild else defer(atom.function, *args)
+        return set_origin(new, atom.origin) if atom.origin else new
 
     return map_sizes(value, lambda size: size.evaluate(value_of))
 
@@ -514,6 +545,12 @@ def as_size(what: str, value: Any) -> Dim:
     return size
 
 
+_UNKNOWN_SIZES = (
+    "\nA size in angle brackets is found when the program runs, so it only matches one that was "
+    "computed alike. Select with the same mask or bounds, or keep the shape with pb.where."
+)
+
+
 def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:
     """NumPy's broadcasting. A symbolic size is never taken for 1."""
     result = [1] * max(map(len, shapes), default=0)
@@ -523,7 +560,10 @@ def broadcast_shapes(operation: str, *shapes: Shape) -> Shape:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
                 listed = " and ".join(map(str, shapes))
-                raise ValueError(f"{operation}: the shapes {listed} do not broadcast together")
+                note = _UNKNOWN_SIZES * depends_on_data((size, result[axis]))
+                raise ValueError(
+                    f"{operation}: the shapes {listed} do not broadcast together{note}"
+                )
     return tuple(result)
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import warnings
+from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -32,6 +33,15 @@ class Source:
     @property
     def text(self) -> str:
         return linecache.getline(self.code.co_filename, self.line).strip()
+
+    @property
+    def expression(self) -> str:
+        """The part of the line that is running, or nothing if it is unknown or spans lines."""
+        first, last, start, end = next(islice(self.code.co_positions(), self.offset // 2, None))
+        if first is None or first != last or start is None:
+            return ""
+        line = linecache.getline(self.code.co_filename, first)
+        return line.encode()[start:end].decode(errors="replace").strip()
 
     def __str__(self) -> str:
         return f"{self.code.co_filename}:{self.line}"
@@ -67,6 +77,10 @@ def here(depth: int = 2) -> Source:
 def called_by_user(depth: int) -> bool:
     """Whether the frame this far above the caller's is outside the package."""
     return not sys._getframe(depth + 1).f_code.co_filename.startswith(_PACKAGE)
+
+
+def is_in_package(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
 
 
 def is_users_code(code: CodeType) -> bool:

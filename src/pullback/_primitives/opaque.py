@@ -52,8 +52,8 @@ class Opaque(ExternCall):
     ) -> Tangents:
         raise TypeError(
             f"the {self.name} {params[0].name} has no derivative, at {outputs[0].source.quote()}\n"
-            "Give it one with pb.custom_jvp or pb.custom_vjp, or pass its inputs through "
-            "pb.stop_gradient."
+            "Give it one with pb.custom_jvp or pb.custom_vjp. Only if its result is meant to count "
+            "as a constant, pass its inputs through pb.stop_gradient."
         )
 
     def transpose(self, node: Node, cotangent: Node, linear: Sequence[bool]) -> Tangents:

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from pullback._support.hints.table import explain
+
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -42,7 +44,12 @@ _CANONICAL = {dtype: dtype for dtype in KIND}
 
 def canonical(dtype: Any) -> DType:
     """The one object that stands for `dtype`, so that types can be compared with `is`."""
-    given = np.dtype(dtype)
+    try:
+        given = np.dtype(dtype)
+    except TypeError:
+        if type(dtype) is bool:  # PyTorch has `keepdim` in its place
+            raise TypeError(explain(f"{dtype} is not a data type", "sum()")) from None
+        raise
     found = _CANONICAL.get(given if given.isnative else given.newbyteorder("="))
     if found is None:
         raise TypeError(f"tensors cannot hold {given}; the types are {', '.join(map(str, KIND))}")

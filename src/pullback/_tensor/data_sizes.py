@@ -6,8 +6,9 @@ import numpy as np
 
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import ABSTRACT, Node, constant, walk
+from pullback._ir.origins import describe_operation
 from pullback._ir.program import Program, memoize_on_program
-from pullback._ir.sizes import Dim, Name
+from pullback._ir.sizes import Dim, Name, set_origin
 from pullback._primitives.arithmetic import cast, stop_gradient
 from pullback._primitives.higher_order import call, has_jitted_call
 from pullback._primitives.views import reshape
@@ -16,10 +17,11 @@ from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import MARK, Scope, detach_node, tracing
 
 
-def known_size(count: Node, *most: Dim) -> Dim:
+def known_size(count: Node, *most: Dim, role: str = "") -> Dim:
     """The value of `count`, which is from 0 to `most`, or else a name for it.
 
     Counts that are computed alike get the same name, so that `x[x > 0] * y[x > 0]` works.
+    `role` says what it is to the running operation, if it is not a size of the result.
     """
     if not count.flags & ABSTRACT:
         evaluate([count])
@@ -33,8 +35,8 @@ def known_size(count: Node, *most: Dim) -> Dim:
         if number in each.sizes:
             return each.sizes[number]
     name = Name(f"count{len(scopes[0].sizes) or ''}")
-    name.most = most
-    size = scopes[0].sizes[number] = name.size
+    name.most, name.origin = most, f"{role or 'size from'} {describe_operation()}"
+    size = scopes[0].sizes[number] = name.size if role else set_origin(name.size, name.origin)
     measure(reshape(cast(count, int64), ()), size)
     return size
 

@@ -13,6 +13,7 @@ from pullback._primitives.extern import ExternCall
 from pullback._runtime.execute import gpu
 from pullback._support import devices
 from pullback._support.devices import CPU, GPUS
+from pullback._support.hints.calls import explain_call
 from pullback._support.options import options
 from pullback._tensor.evaluation import evaluate
 from pullback._tensor.scope import pin_to_device, tracing
@@ -48,7 +49,8 @@ def move_node(operation: str, node: Node, device: str | None) -> Node:
     if node.flags & (ABSTRACT | SMOOTH):
         raise ValueError(
             f"{operation}: a tensor that is being traced or differentiated cannot move from "
-            f"{node.device} to {device}. Move it before the transformation, or detach() it."
+            f"{node.device} to {device}. Move the inputs and the model before the "
+            "transformation, or before requires_grad_()."
         )
     evaluate([node])
     array = np.asarray(node.value)
@@ -76,7 +78,11 @@ def creates(f: F) -> F:
 
     @wraps(f)
     def create(*args: Any, **kwargs: Any) -> Any:
-        device, result = parse_device(f.__name__, kwargs.get("device")), f(*args, **kwargs)
+        try:
+            device, result = parse_device(f.__name__, kwargs.get("device")), f(*args, **kwargs)
+        except TypeError as error:
+            explain_call(error, f, args, kwargs)
+            raise
         if args and result is args[0] and (device is None or device == result.device):
             return result
         if kwargs.get("copy") is False:

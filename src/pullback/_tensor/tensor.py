@@ -12,6 +12,7 @@ from pullback._ir.node import ABSTRACT, SATURATED_COST, TAPED, VARIED, Node, dat
 from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
 from pullback._support.dtypes import Array, DType
+from pullback._support.hints.table import KEEP_DERIVATIVE
 from pullback._support.options import options
 from pullback._support.pickling import pickles_as
 from pullback._tensor.evaluation import evaluate, is_shared, snapshot
@@ -361,7 +362,7 @@ def stored_value(x: Tensor, purpose: str, drops_derivative: bool = False) -> Any
     if drops_derivative and node.flags & VARIED and tracing.scope:
         raise TypeError(
             f"{purpose} would drop the derivative of a tensor that is being differentiated, at "
-            f"{here().quote()}\nCall .detach() first if that is what you mean."
+            f"{here().quote()}\n{KEEP_DERIVATIVE}"
         )
     if node.value is None:
         evaluate([node])

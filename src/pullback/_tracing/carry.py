@@ -7,7 +7,8 @@ from itertools import zip_longest
 from typing import Any
 
 from pullback._ir.node import Node, Type, constant, describe, placeholder
-from pullback._ir.sizes import Dim, Name, Shape, names_in
+from pullback._ir.origins import locate
+from pullback._ir.sizes import Dim, Name, Shape, names_in, set_origin
 from pullback._primitives.masks import cut
 from pullback._support.dtypes import DType, bool_
 from pullback._tensor.conversion import SCALAR_KIND, node_like, node_of, with_scalar
@@ -137,6 +138,9 @@ class Loop:
                     else names.setdefault(key, Name(f"carried{len(names) or ''}").size)
                     for key in zip(x.shape, before, after, strict=True)
                 )
+                for axis, size in enumerate(shapes[index]):
+                    if size in names.values():
+                        set_origin(size, locate(f"axis {axis} of the carry of the loop"))
         if learnt := len(names) > len(self._find_changing_sizes()):
             self._shapes = shapes
         return learnt

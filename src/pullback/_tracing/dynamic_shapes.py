@@ -6,7 +6,17 @@ from typing import Any
 
 from pullback._ir.formulas import Evaluator, solve
 from pullback._ir.node import Node, placeholder
-from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, at_most, names_in, substitute
+from pullback._ir.sizes import (
+    Dim,
+    Name,
+    Shape,
+    Size,
+    Sizes,
+    at_most,
+    names_in,
+    set_origin,
+    substitute,
+)
 from pullback._tensor.symint import Pinned, SizeGuards
 from pullback._tracing.entry import Entry
 from pullback._tracing.inspection import monitor_users_code
@@ -117,6 +127,9 @@ class Family:
         inputs = [
             placeholder(tuple(map(symbolic, node.shape)), node.dtype, node.device) for node in nodes
         ]
+        for number, x in enumerate(inputs, 1):
+            for axis, size in enumerate(x.shape):
+                set_origin(size, f"axis {axis} of array argument {number}")
         try:
             with monitor_users_code(guards):
                 entry = trace(inputs)

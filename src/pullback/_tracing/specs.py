@@ -10,6 +10,7 @@ from typing import Any
 
 from pullback._ir.formulas import solve
 from pullback._ir.node import Node, describe, placeholder
+from pullback._ir.origins import format_formula
 from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
 from pullback._runtime.execute import prepare
 from pullback._support.dtypes import DType, canonical
@@ -121,7 +122,7 @@ def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any
     trace = Trace("eval_shape", lambda x: f(*x[0], **x[1]), [flat.structure], nodes, sources)
     results = trace.result([placeholder(*type_) for type_ in trace.program.results])
     whole = FlatTree(results, is_array_like, whole=True)
-    shapes = ([str(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
+    shapes = ([format_formula(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
     return rebuild(whole.structure, map(Spec, shapes, (x.dtype for x in whole.leaves)))
 
 

@@ -5,6 +5,7 @@ divides by the length: "backward", "forward", or "ortho" for its root in both. R
 precision of their input, but are at least single.
 """
 
+from pullback._support.hints import names as _hints
 from pullback.fft._functions import (
     fft,
     fftfreq,
@@ -38,3 +39,5 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+
+_hints.hint_module(globals())

@@ -1,7 +1,7 @@
 """The transforms, their frequencies and their shifts."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Never, TypeAlias
 
 from pullback._array.arguments import (
     axes_of,
@@ -29,6 +29,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
@@ -105,63 +106,103 @@ def _several(op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: _Norm) -> Ten
     return wrap(_transform(name, op, node, given, axes, scaling))
 
 
-def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def fft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The transform along one axis.
 
     >>> pb.fft.fft(pb.asarray([1.0, 2.0])).tolist()
     [(3+0j), (-1+0j)]
     """
+    if foreign:
+        refuse_keywords(fft, foreign)
     return wrap(_one("fft", fourier.fftn, x, n, axis, norm))
 
 
-def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ifft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The inverse of `fft`."""
+    if foreign:
+        refuse_keywords(ifft, foreign)
     return wrap(_one("ifft", fourier.ifftn, x, n, axis, norm))
 
 
-def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def rfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The transform of real numbers: the `n // 2 + 1` frequencies that are not negative."""
+    if foreign:
+        refuse_keywords(rfft, foreign)
     return wrap(_one("rfft", fourier.rfftn, x, n, axis, norm))
 
 
-def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def irfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The inverse of `rfft`. `n` is the length of the result, which is even by default.
 
     >>> pb.fft.irfft(pb.fft.rfft(pb.asarray([1.0, 1.0, 1.0])), n=3).tolist()
     [1.0, 1.0, 1.0]
     """
+    if foreign:
+        refuse_keywords(irfft, foreign)
     return wrap(_one("irfft", fourier.irfftn, x, n, axis, norm))
 
 
-def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def hfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The real transform, of length `n`, of a Hermitian signal whose first half is `x`."""
+    if foreign:
+        refuse_keywords(hfft, foreign)
     mirrored = fourier.MIRRORED[_norm("hfft", norm)]
     return wrap(_one("hfft", fourier.irfftn, conjugate(node_of(x)), n, axis, mirrored))
 
 
-def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ihfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The inverse of `hfft`."""
+    if foreign:
+        refuse_keywords(ihfft, foreign)
     mirrored = fourier.MIRRORED[_norm("ihfft", norm)]
     return wrap(conjugate(_one("ihfft", fourier.rfftn, x, n, axis, mirrored)))
 
 
-def fftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+def fftn(
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The transform over `axes`: by default all of them, or the last `len(s)`."""
+    if foreign:
+        refuse_keywords(fftn, foreign)
     return _several(fourier.fftn, x, s, axes, norm)
 
 
-def ifftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+def ifftn(
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The inverse of `fftn`."""
+    if foreign:
+        refuse_keywords(ifftn, foreign)
     return _several(fourier.ifftn, x, s, axes, norm)
 
 
-def rfftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+def rfftn(
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """`fftn` of real numbers, without the negative frequencies of the last of `axes`."""
+    if foreign:
+        refuse_keywords(rfftn, foreign)
     return _several(fourier.rfftn, x, s, axes, norm)
 
 
-def irfftn(x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward") -> Tensor:
+def irfftn(
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+) -> Tensor:
     """The inverse of `rfftn`. `s` gives the lengths of the result."""
+    if foreign:
+        refuse_keywords(irfftn, foreign)
     return _several(fourier.irfftn, x, s, axes, norm)
 
 
@@ -203,11 +244,15 @@ def _shifted(name: str, x: Any, axes: Any, sign: int) -> Tensor:
     return result
 
 
-def fftshift(x: Any, /, axes: Any = None) -> Tensor:
+def fftshift(x: Any, /, axes: Any = None, **foreign: Never) -> Tensor:
     """`x` with the zero frequency moved to the middle of `axes`; by default, of all."""
+    if foreign:
+        refuse_keywords(fftshift, foreign)
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: Any, /, axes: Any = None) -> Tensor:
+def ifftshift(x: Any, /, axes: Any = None, **foreign: Never) -> Tensor:
     """The inverse of `fftshift`."""
+    if foreign:
+        refuse_keywords(ifftshift, foreign)
     return _shifted("ifftshift", x, axes, -1)

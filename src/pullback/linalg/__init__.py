@@ -4,6 +4,7 @@ from numpy.linalg import LinAlgError
 
 from pullback._array.products import cross, matmul, tensordot, vecdot
 from pullback._array.shapes import matrix_transpose
+from pullback._support.hints import names as _hints
 from pullback.linalg._determinants import det, slogdet
 from pullback.linalg._factorizations import cholesky, lu, qr
 from pullback.linalg._norms import matrix_norm, norm, vector_norm
@@ -20,3 +21,5 @@ __all__ = [
     "solve_triangular", "svd", "svdvals", "tensordot", "trace", "truncated_svd", "vecdot",
     "vector_norm",
 ]  # fmt: skip
+
+_hints.hint_module(globals())

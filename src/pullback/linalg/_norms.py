@@ -1,7 +1,7 @@
 """Norms of vectors and matrices."""
 
 import math
-from typing import Any
+from typing import Any, Never
 
 from pullback._array.arguments import axes_of, check_ndim, rename_errors, widen_for_formula
 from pullback._array.reductions import nonempty
@@ -11,12 +11,15 @@ from pullback._primitives.moments import euclidean_norm, power_norm
 from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
 from pullback._support import dtypes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._spectral import svdvals
 
 
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+def vector_norm(
+    x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2, **foreign: Never
+) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
     An `ord` of `inf` or `-inf` gives the largest or smallest magnitude, and 0 counts nonzeros.
@@ -25,6 +28,8 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
     5.0
     """
+    if foreign:
+        refuse_keywords(vector_norm, foreign)
     if ord is None or isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number for vectors, not {ord!r}")
     node, dtype = widen_for_formula(node_of(x))
@@ -45,7 +50,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     return wrap(ops.cast(result, dtypes.real_of(dtype)))
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **foreign: Never) -> Tensor:
     """A norm of each matrix.
 
     `ord` is "fro" for the root of the sum of squares, "nuc" for the sum of the singular values,
@@ -55,6 +60,8 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
     >>> pb.linalg.matrix_norm([[1.0, -2.0], [3.0, 4.0]], ord=1).item()
     6.0
     """
+    if foreign:
+        refuse_keywords(matrix_norm, foreign)
     node = check_ndim("matrix_norm", node_of(x), 2)
     return _matrix_norm("matrix_norm", node, (node.ndim - 2, node.ndim - 1), keepdims, ord)
 
@@ -81,7 +88,9 @@ def _matrix_norm(
     return wrap(reshape(result, keep_dims(x.shape, axes)) if keepdims else result)
 
 
-def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+def norm(
+    x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """NumPy's norm: `vector_norm` over one axis, or `matrix_norm` over two.
 
     With neither `ord` nor `axis`, it is the 2-norm of all the elements.
@@ -89,6 +98,8 @@ def norm(x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     >>> pb.linalg.norm([[3.0, 4.0], [0.0, 1.0]], axis=1).tolist()
     [5.0, 1.0]
     """
+    if foreign:
+        refuse_keywords(norm, foreign)
     node = node_of(x)
     axes = axes_of("norm", axis, node.shape)
     if len(axes) == 1 or (ord is None and axis is None):

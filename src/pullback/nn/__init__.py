@@ -3,6 +3,7 @@
 # fmt: off
 # isort: off
 from pullback._support import pickling as _pickling
+from pullback._support.hints import names as _hints
 from pullback._tensor.parameter import Parameter
 from pullback.nn import init
 from pullback.nn._activations import (
@@ -95,3 +96,5 @@ __all__ = [  # noqa: RUF022
 ]
 
 _pickling.register_public_names(globals())
+_hints.hint_module(globals())
+_hints.hint_attributes(Module)

@@ -1,11 +1,12 @@
 """Activations, with PyTorch's slopes at their kinks, and their limits at the infinities."""
 
-from typing import Any
+from typing import Any, Never
 
 import pullback as pb
 from pullback._array.arguments import axis_of, check_choice, check_kind, peek_type
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
@@ -172,8 +173,10 @@ def tanhshrink(x: Any, /) -> Tensor:
     return pb.astype(x - pb.tanh(x), dtype)
 
 
-def glu(x: Any, /, axis: int = -1) -> Tensor:
+def glu(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     """The first half of `x` along an axis, times the `sigmoid` of the second."""
+    if foreign:
+        refuse_keywords(glu, foreign)
     (x,), dtype = floats("glu", x)
     if x.shape[axis_of("glu", axis, x.shape)] % 2:
         raise ValueError(f"glu: axis {axis} of {x.shape} cannot be halved")
@@ -189,7 +192,7 @@ def gelu(x: Any, /, approximate: str = "none") -> Tensor:
     return pb.astype(wrap(form.of(read(x))), dtype)
 
 
-def softmax(x: Any, /, axis: int = -1) -> Tensor:
+def softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     """The exponentials of `x`, scaled to add up to 1 along an axis.
 
     Logits of infinity share everything equally. A row that is minus infinity throughout gives NaN.
@@ -197,19 +200,25 @@ def softmax(x: Any, /, axis: int = -1) -> Tensor:
     >>> nn.softmax(pb.asarray([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
+    if foreign:
+        refuse_keywords(softmax, foreign)
     (x,), dtype = floats("softmax", x)
     return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
-def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
+def log_softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
+    if foreign:
+        refuse_keywords(log_softmax, foreign)
     (x,), dtype = floats("log_softmax", x)
     axis = axis_of("log_softmax", axis, x.shape)
     return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
-def softmin(x: Any, /, axis: int = -1) -> Tensor:
+def softmin(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     """`softmax(-x)`."""
+    if foreign:
+        refuse_keywords(softmin, foreign)
     (x,), dtype = floats("softmin", x)
     return pb.astype(softmax(-x, axis), dtype)
 

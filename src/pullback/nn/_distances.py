@@ -1,7 +1,7 @@
 """Distances, and the losses for regression and for margins. See `cross_entropy` for `reduction`."""
 
 import math
-from typing import Any
+from typing import Any, Never
 
 import pullback as pb
 from pullback._array.arguments import require
@@ -9,6 +9,7 @@ from pullback._ir.node import constant
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import moments
 from pullback._support.dtypes import DType
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid
@@ -117,8 +118,12 @@ def poisson_nll_loss(
     return reduced("poisson_nll_loss", losses, reduction, dtype)
 
 
-def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Tensor:
+def cosine_similarity(
+    x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8, **foreign: Never
+) -> Tensor:
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
+    if foreign:
+        refuse_keywords(cosine_similarity, foreign)
     pair, dtype = floats("cosine_similarity", x1, x2)
     shape = broadcast_shapes("cosine_similarity", *(x.shape for x in pair))
     a, b = (normalize(pb.broadcast_to(x, shape), 2, axis, eps) for x in pair)
@@ -126,9 +131,11 @@ def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Ten
 
 
 def pairwise_distance(
-    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False
+    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False, **foreign: Never
 ) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
+    if foreign:
+        refuse_keywords(pairwise_distance, foreign)
     (a, b), dtype = floats("pairwise_distance", x1, x2)
     return pb.astype(pb.linalg.vector_norm(a - b + eps, axis=-1, keepdims=keepdims, ord=p), dtype)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from pullback._array.arguments import axes_of, shape_of
 from pullback._ir.sizes import Shape
 from pullback._primitives import moments
 from pullback._support.dtypes import DType
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -100,8 +101,12 @@ def group_norm(
     return rescaled(pb.reshape(y, x.shape), weight, bias, dtype)
 
 
-def normalize(x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12) -> Tensor:
+def normalize(
+    x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12, **foreign: Never
+) -> Tensor:
     """`x` over its `p`-norm along an axis, or over `eps` if that is larger."""
+    if foreign:
+        refuse_keywords(normalize, foreign)
     (x,), dtype = floats("normalize", x)
     if p == 2:
         unit = wrap(moments.normalize(read(x), axes_of("normalize", axis, x.shape)))

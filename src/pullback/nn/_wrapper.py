@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pullback._support.hints.calls import explain_keywords
 from pullback.nn._module import Module
 
 
@@ -30,6 +31,7 @@ class Wrapper(Module):
         if of is None:  # a user's subclass
             return
         rest = list(inspect.signature(of).parameters.values())[inputs:]
+        rest = [p for p in rest if p.name != "foreign"]  # see `_support/hints/calls.py`
         rest.sort(key=lambda p: last.index(p.name) if p.name in last else -1)
         cls._function, cls._passed = staticmethod(of), tuple(p.name for p in rest)
         cls._signature = inspect.Signature([p for p in rest if p.name != "training"])
@@ -48,8 +50,10 @@ class Wrapper(Module):
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            takes = ", ".join(self._signature.parameters) or "no arguments"
-            raise TypeError(f"{type(self).__name__}: {error}; it takes {takes}") from None
+            name, parameters = type(self).__name__, self._signature.parameters
+            takes = ", ".join(parameters) or "no arguments"
+            hint = explain_keywords(name, parameters, kwargs)
+            raise TypeError(hint or f"{name}: {error}; it takes {takes}") from None
         bound.apply_defaults()
         for name, value in bound.arguments.items():
             setattr(self, name, value)

@@ -4,6 +4,7 @@ There are no views, so a slice is filled by assignment: `bias[n : 2 * n] = 1`. T
 draw from `generator`, a `pb.random.Generator`, or from the default one.
 """
 
+from pullback._support.hints import names as _hints
 from pullback.nn._initializers import (
     calculate_gain,
     constant_,
@@ -35,3 +36,5 @@ __all__ = [
     "xavier_uniform_",
     "zeros_",
 ]
+
+_hints.hint_module(globals())

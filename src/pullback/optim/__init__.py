@@ -1,6 +1,7 @@
 """Optimisers, with PyTorch's names and defaults; schedules, clipping and accumulation."""
 
 from pullback._support import pickling as _pickling
+from pullback._support.hints import names as _hints
 from pullback.optim._accumulation import Accumulate
 from pullback.optim._adam import Adam, AdamW
 from pullback.optim._adaptive import Adagrad, RMSprop
@@ -48,3 +49,4 @@ __all__ = [
 ]
 
 _pickling.register_public_names(globals())
+_hints.hint_module(globals(), SGD, Adagrad, Adam, AdamW, RMSprop)

@@ -7,6 +7,7 @@ resets. That one has a stream for each thread and each forked process.
 """
 
 from pullback._support import pickling as _pickling
+from pullback._support.hints import names as _hints
 from pullback.random._continuous import exponential, gumbel, normal, truncated_normal, uniform
 from pullback.random._discrete import bernoulli, categorical, choice, integers, permutation
 from pullback.random._generator import Generator, get_state, seed, set_state
@@ -29,3 +30,4 @@ __all__ = [
 ]
 
 _pickling.register_public_names(globals())
+_hints.hint_module(globals())

@@ -9,7 +9,8 @@ from typing import Any
 from pullback._ir.data_sizes import measure
 from pullback._ir.local_sizes import make_bounded
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import Dim, Size, at_most, greatest, names_in
+from pullback._ir.origins import locate
+from pullback._ir.sizes import Dim, Size, at_most, greatest, names_in, set_origin
 from pullback._ir.source import here
 from pullback._primitives import arithmetic as ops
 from pullback._support.dtypes import bool_, int64
@@ -237,6 +238,7 @@ def _count_natively(loop: _LoopStatement, items: Indexed, first: int) -> None:
         trips = greatest(size - first, 0)
         most = _assume_positive(size)
         counter = make_bounded("step", most - first - 1)
+        set_origin(counter.size, locate("step of the loop"))
         get_attempt().counters[counter], limit = loop.site, None
 
     def run_body(k: Tensor) -> None:
