@@ -16,6 +16,7 @@ from pullback._support.hints.table import find_path, list_attributes
 
 FOREIGN = dict.fromkeys(["torch", "jax", "jnp", "np"], pb)
 FOREIGN |= {"F": nn, "nn": nn, "optim": pb.optim, "optax": pb.optim, "key": pb.asarray([0, 1])}
+FOREIGN |= {"config": pb.config}
 
 
 def as_ported(hint):
@@ -36,15 +37,16 @@ def test_every_example_raises_its_hint():
     assert wrong == {}
 
 
-def test_every_advice_runs(tmp_path):
+def test_every_advice_runs(tmp_path, monkeypatch):
+    # Looking for GPUs takes seconds, so the CPU stands in for them.
+    monkeypatch.setattr(type(pb.__array_namespace_info__()), "devices", lambda _: ["cpu"])
     pb.save(path := tmp_path / "state.safetensors", {"x": pb.ones(2)})
     wrong = {}
     for hint in ADVISED:
         try:
-            pb.realize(run_advice(hint, path))
+            pb.realize(run_advice(hint._replace(advice=hint.advice.replace("cuda", "cpu")), path))
         except Exception as error:
-            if not ('"cuda")' in hint.advice and "cuda" in str(error).lower()):  # there is no GPU
-                wrong[hint.advice] = repr(error)
+            wrong[hint.advice] = repr(error)
     assert wrong == {}
 
 
@@ -73,6 +75,9 @@ def test_only_an_example_that_detaches_is_advised_to():
         ("x.max(1).values", "leave `.values` out"),
         ("model.weight.requires_grad = False", "requires_grad_"),
         ("model.weight.view(-1)", "'Parameter' object.*reshape"),
+        ("x.max(1, True)", "by name: keepdims="),
+        ("pb.topk(x, 2, 1, True, True)", "by name: largest="),
+        ("pb.compile(model)", "pb.jit"),
         ("x.sum(axes=0)", "Its keywords are axis, dtype, keepdims"),
     ],
 )
@@ -148,7 +153,7 @@ def test_two_rows_still_unpack():
 def test_signatures_and_pickles_are_as_without_hints():
     for module in (pb.fft, pb.linalg, nn, pb.Tensor):
         for _, f in inspect.getmembers(module, inspect.isfunction):
-            assert "foreign" not in inspect.signature(f).parameters
+            assert {"surplus", "foreign"}.isdisjoint(inspect.signature(f).parameters)
     assert all(pickle.loads(pickle.dumps(f)) is f for f in (pb.jit, pb.sum, pb.load))
 
 

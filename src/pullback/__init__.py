@@ -126,6 +126,7 @@ _unpickle = _pickling._unpickle  # stored pickles call it by this name
 
 _bind_methods()
 _hints.hint_module(globals(), checkpoint, compile, grad, jit, scan, value_and_grad, vmap)
+_hints.hint_attributes(config)
 _hints.hint_imports()
 _pickling.register_public_names(globals())
 _restore_old_paths({name: globals()[name] for name in __all__ if name in globals()})

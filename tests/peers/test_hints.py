@@ -15,6 +15,7 @@ import pullback as pb
 NOT_RUN = re.compile(
     r"cuda|pin_memory\(|path|optax|set_|torch\.(compile|pad|seed|reshape|profiler)|assert_allclose"
     r"|jax\.(scan|tree_map|tree_leaves|checkpoint\(f, use)|learning_rate|model\.compile"
+    r"|get_device|rng_state|norm\(v, p=|generator=|prevent_cse|nn\.Dense|^rng\."
 )
 IS_RANDOM = re.compile(r"random|\.init\.|empty|rng")
 
@@ -82,7 +83,8 @@ def test_advice_keeps_the_gradient():
         except (AttributeError, RuntimeError, TypeError):  # PyTorch has no gradient here
             continue
         actual = run(hint.advice, ours)
-        (actual * actual).sum().backward()
+        if actual.requires_grad:  # `x[...] = 0` leaves nothing of `x`
+            (actual * actual).sum().backward()
         gradient = 0 if inputs[1].grad is None else inputs[1].grad
         np.testing.assert_allclose(gradient, inputs[0].grad, 2e-3, 1e-4, err_msg=hint.advice)
         compared += 1

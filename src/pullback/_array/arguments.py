@@ -73,6 +73,8 @@ def axes_of(operation: str, axis: Any, shape: Shape, added: int = 0) -> tuple[in
         if isinstance(axis, Tensor) and (axis.ndim > 1 or KIND[axis.dtype] not in "iu"):
             problem = f"{operation}: an axis must be an integer, not {describe(*peek(axis).type)}"
             raise TypeError(explain(problem, f"{operation}()"))
+        if type(axis) is bool and operation in ("var", "std"):  # PyTorch's `unbiased`
+            raise TypeError(explain(f"{operation}: {axis} is not an axis", f"{operation}()"))
         if not is_sequence(axis):
             return (axis_of(operation, axis, shape, added),)
     axes = tuple([axis_of(operation, one, shape, added) for one in axis])

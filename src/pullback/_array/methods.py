@@ -52,9 +52,9 @@ class Methods:
         exposed: int = expose_sizes(math.prod(self.shape))
         return exposed
 
-    def repeat(self, repeats: Any, axis: int | None = None, *foreign: Never) -> Tensor:
+    def repeat(self, repeats: Any, axis: int | None = None, *surplus: Never) -> Tensor:
         """`pb.repeat`."""
-        if foreign:
+        if surplus:
             raise TypeError(explain("repeat: too many positional arguments", "repeat()"))
         try:
             return repeating.repeat(self, repeats, axis)

@@ -212,8 +212,10 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
     return reductions.sum(_diagonal("trace", x, offset, axis1, axis2), -1, dtype)
 
 
-def diag(x: Any, /, k: int = 0) -> Tensor:
+def diag(x: Any, /, k: int = 0, **foreign: Never) -> Tensor:
     """The matrix with the vector `x` on diagonal `k`, or diagonal `k` of the matrix `x`."""
+    if foreign:
+        refuse_keywords(diag, foreign)
     node, k = check_ndim("diag", node_of(x), 1, 2), size_of("diag", k, "k")
     if node.ndim == 2:
         return diagonal(node, k)

@@ -70,16 +70,20 @@ def prod(
     return wrap(reductions.prod(node, axes_of("prod", axis, node.shape), keepdims))
 
 
-def max(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def max(
+    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The largest element along `axis`. NaN wins, and ties share the gradient."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(max, foreign)
     return wrap(max_(*nonempty("max", axis, node_of(x)), keepdims))
 
 
-def min(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def min(
+    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """The smallest element along `axis`. NaN wins, and ties share the gradient."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(min, foreign)
     return wrap(min_(*nonempty("min", axis, node_of(x)), keepdims))
 
@@ -103,17 +107,21 @@ def count_along(x: Node, axes: tuple[int, ...]) -> Any:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def any(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def any(
+    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """Whether any element along `axis` is nonzero."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(any, foreign)
     node = node_of(x, dtypes.bool_)
     return wrap(max_(node, axes_of("any", axis, node.shape), keepdims))
 
 
-def all(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def all(
+    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """Whether every element along `axis` is nonzero."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(all, foreign)
     node = node_of(x, dtypes.bool_)
     return wrap(min_(node, axes_of("all", axis, node.shape), keepdims))
@@ -175,14 +183,14 @@ def var(
     x: Any,
     /,
     axis: Any = None,
-    *,
+    *surplus: Never,
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float = 0,
     **foreign: Never,
 ) -> Tensor:
     """The variance along `axis`, with divisor `n - correction`. `ddof` is NumPy's name for that."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(var, foreign)
     return _dispersion("var", x, axis, correction, ddof, keepdims)
 
@@ -191,25 +199,27 @@ def std(
     x: Any,
     /,
     axis: Any = None,
-    *,
+    *surplus: Never,
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float = 0,
     **foreign: Never,
 ) -> Tensor:
     """The square root of `var`, even where that overflows. Its gradient at a constant is 0."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(std, foreign)
     return _dispersion("std", x, axis, correction, ddof, keepdims)
 
 
-def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def logsumexp(
+    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+) -> Tensor:
     """`log(sum(exp(x), axis))`, without overflow.
 
     >>> pb.logsumexp(pb.asarray([1000.0, -pb.inf])).item()
     1000.0
     """
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(logsumexp, foreign)
     node, dtype = widen_for_formula(node_of(x))
     axes = axes_of("logsumexp", axis, node.shape)

@@ -57,19 +57,19 @@ def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep:
 
 
 def argmax(
-    x: Any, /, axis: int | None = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: int | None = None, *surplus: Never, keepdims: bool = False, **foreign: Never
 ) -> Tensor:
     """The index of the first largest element along `axis`. By default `x` is flattened."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(argmax, foreign)
     return _arg_extreme("argmax", max_, x, axis, keepdims)
 
 
 def argmin(
-    x: Any, /, axis: int | None = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: int | None = None, *surplus: Never, keepdims: bool = False, **foreign: Never
 ) -> Tensor:
     """The index of the first smallest element along `axis`. By default `x` is flattened."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(argmin, foreign)
     return _arg_extreme("argmin", min_, x, axis, keepdims)
 
@@ -123,13 +123,13 @@ def argsort(
     x: Any,
     /,
     axis: int | None = -1,
-    *,
+    *surplus: Never,
     descending: bool = False,
     stable: bool = True,
     **foreign: Never,
 ) -> Tensor:
     """The indices that sort `x` along `axis`. It is always stable, and NaN counts as largest."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(argsort, foreign)
     return wrap(order_along(*along_or_flat("argsort", node_of(x), axis), descending))
 
@@ -138,13 +138,13 @@ def sort(
     x: Any,
     /,
     axis: int | None = -1,
-    *,
+    *surplus: Never,
     descending: bool = False,
     stable: bool = True,
     **foreign: Never,
 ) -> Tensor:
     """`x` sorted along `axis`. It is always stable, and NaN counts as largest."""
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(sort, foreign)
     return wrap(sort_along(*along_or_flat("sort", node_of(x), axis), descending))
 
@@ -154,14 +154,16 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-def topk(x: Any, /, k: int, axis: int = -1, *, largest: bool = True, **foreign: Never) -> TopK:
+def topk(
+    x: Any, /, k: int, axis: int = -1, *surplus: Never, largest: bool = True, **foreign: Never
+) -> TopK:
     """The `k` largest or smallest elements along `axis`, the most extreme first, and their indices.
 
     >>> values, indices = pb.topk(pb.asarray([3, 9, 1, 7]), 2)
     >>> values.tolist(), indices.tolist()
     ([9, 7], [1, 3])
     """
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(topk, foreign)
     node, k = check_kind("topk", node_of(x), "biuf"), size_of("topk", k, "k")
     axis = axis_of("topk", axis, node.shape)
@@ -213,8 +215,12 @@ def insertion_points(line: Node, values: Node, right: bool) -> Node:
     return beside(start, line, values)
 
 
-def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(
+    x1: Any, x2: Any, /, side: str = "left", sorter: Any = None, **foreign: Never
+) -> Tensor:
     """Where to insert `x2` into the sorted vector `x1`: before its equals, or after ("right")."""
+    if foreign:
+        refuse_keywords(searchsorted, foreign)
     check_choice("searchsorted", "side", side, "left", "right")
     line, values = comparable(check_ndim("searchsorted", node_of(x1), 1, 1), x2)
     if sorter is not None:

@@ -14,6 +14,7 @@ from pullback._ir.origins import format_formula
 from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
 from pullback._runtime.execute import prepare
 from pullback._support.dtypes import DType, canonical
+from pullback._support.hints.table import explain
 from pullback._support.options import options
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_like, node_of
 from pullback._tensor.tensor import wrap
@@ -239,4 +240,9 @@ def compile(f: Callable[..., Any], /, *specs: Any) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"compile: expected a function, not {type(f).__name__}")
-    return Specified(f, specs)
+    try:
+        return Specified(f, specs)
+    except TypeError as error:
+        if not specs and "required positional argument" in str(error):
+            error.args = (explain(error, "compile()"),)
+        raise

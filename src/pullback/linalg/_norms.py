@@ -18,7 +18,13 @@ from pullback.linalg._spectral import svdvals
 
 
 def vector_norm(
-    x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2, **foreign: Never
+    x: Any,
+    /,
+    *surplus: Never,
+    axis: Any = None,
+    keepdims: bool = False,
+    ord: Any = 2,
+    **foreign: Never,
 ) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
@@ -28,7 +34,7 @@ def vector_norm(
     >>> pb.linalg.vector_norm(pb.asarray([3.0, -4.0])).item()
     5.0
     """
-    if foreign:
+    if surplus or foreign:
         refuse_keywords(vector_norm, foreign)
     if ord is None or isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number for vectors, not {ord!r}")

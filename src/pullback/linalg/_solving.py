@@ -1,7 +1,7 @@
 """Linear systems and inverses."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pullback._primitives.linalg import factorizations, solving
 from pullback._primitives.linalg.matrices import as_column, diagonal, identity_like
 from pullback._primitives.reductions import min_
 from pullback._primitives.views import broadcast, reshape
+from pullback._support.hints.calls import refuse_keywords
 from pullback._tensor.tensor import Tensor
 from pullback.linalg._operands import check_square, floating, require, square_matrices
 from pullback.linalg._shortcuts import computed
@@ -70,13 +71,21 @@ def inverted(a: Node, operation: str = "inv") -> Node:
 
 
 def solve_triangular(
-    a: Any, b: Any, /, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+    a: Any,
+    b: Any,
+    /,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    **foreign: Never,
 ) -> Tensor:
     """`solve(a, b)` for the upper triangle of `a`, or the `lower` one. The rest is not read.
 
     A `trans` of 1 or "T" solves with the transpose, and 2 or "C" with the adjoint.
     `unit_diagonal` takes the diagonal for ones.
     """
+    if foreign:
+        refuse_keywords(solve_triangular, foreign)
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"solve_triangular: trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
     operands = floating("solve_triangular", a, b)

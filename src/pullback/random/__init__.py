@@ -31,3 +31,4 @@ __all__ = [
 
 _pickling.register_public_names(globals())
 _hints.hint_module(globals())
+_hints.hint_attributes(Generator)

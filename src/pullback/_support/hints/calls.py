@@ -5,6 +5,7 @@ Python rejects a keyword before the function runs, and so there are three ways t
 - A decorator that is there anyway catches the `TypeError` and calls `explain_call`, at no cost.
 - An operation takes `**foreign`, which its public signature hides, and calls `refuse_keywords`.
   That costs half as much as two hidden named parameters, and a tenth as much as a wrapper.
+  `*surplus` does the same where PyTorch takes by position what we take by name.
 - What is called once to set things up, such as `jit` or a constructor, is wrapped `with_hints`.
 """
 
@@ -18,6 +19,7 @@ from pullback._support.hints.table import Hint, add_hints, explain, find_hints, 
 
 F = TypeVar("F", bound=Callable[..., Any])
 Parameters = Mapping[str, inspect.Parameter]
+_HIDDEN = frozenset(["surplus", "foreign"])
 
 
 def _find_keywords(parameters: Parameters) -> list[str]:
@@ -48,8 +50,11 @@ def explain_keywords(function: str, parameters: Parameters, given: Iterable[str]
 
 
 def refuse_keywords(f: Callable[..., Any], foreign: Iterable[str]) -> NoReturn:
-    """Raise for the `**foreign` of `f`."""
-    raise TypeError(explain_keywords(f.__name__, inspect.signature(f).parameters, foreign))
+    """Raise for the `**foreign` of `f`, or if that is empty, for its `*surplus`."""
+    parameters = inspect.signature(f).parameters
+    named = ", ".join(f"{name}=" for name, x in parameters.items() if x.kind is x.KEYWORD_ONLY)
+    surplus = f"{f.__name__}: too many positional arguments. Pass these by name: {named}"
+    raise TypeError(explain_keywords(f.__name__, parameters, foreign) or surplus)
 
 
 def explain_call(
@@ -85,9 +90,9 @@ def with_hints(f: F) -> F:
 
 
 def hide_foreign(f: object) -> None:
-    """Take the parameter `foreign` out of the public signature of a function, if it has that."""
-    if isinstance(f, FunctionType) and "foreign" in f.__annotations__:
+    """Take `*surplus` and `**foreign` out of the public signature of a function that has them."""
+    if isinstance(f, FunctionType) and not _HIDDEN.isdisjoint(f.__annotations__):
         signature = inspect.signature(f)
-        kept = [x for x in signature.parameters.values() if x.name != "foreign"]
+        kept = [x for x in signature.parameters.values() if x.name not in _HIDDEN]
         vars(f)["__signature__"] = signature.replace(parameters=kept)
-        del f.__annotations__["foreign"]
+        f.__annotations__ = {k: x for k, x in f.__annotations__.items() if k not in _HIDDEN}

@@ -15,6 +15,7 @@ OWNERS |= {
     "optim": "pullback.optim",
     "optax": "pullback.optim",
 }
+OWNERS |= {"rng": "Generator", "config": "config"}
 
 # For float(x) or np.asarray(x) under `grad`. `detach()` would end the error and lose the gradient.
 KEEP_DERIVATIVE = (
