@@ -86,6 +86,7 @@ def test_advice_keeps_the_gradient():
         if actual.requires_grad:  # `x[...] = 0` leaves nothing of `x`
             (actual * actual).sum().backward()
         gradient = 0 if inputs[1].grad is None else inputs[1].grad
-        np.testing.assert_allclose(gradient, inputs[0].grad, 2e-3, 1e-4, err_msg=hint.advice)
+        wanted = inputs[0].grad.numpy(force=True)
+        np.testing.assert_allclose(gradient, wanted, 2e-3, 1e-4, err_msg=hint.advice)
         compared += 1
     assert compared > 100

@@ -1,6 +1,6 @@
 """Differences, integrals and interpolation of sampled functions."""
 
-from typing import Any, Never
+from typing import Any
 
 from pullback._array.arguments import (
     axis_of,
@@ -22,7 +22,7 @@ from pullback._primitives.indexing import gather
 from pullback._primitives.reductions import keep_dims, sum_
 from pullback._primitives.views import broadcast, concat, narrow, reshape
 from pullback._support import dtypes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -42,7 +42,7 @@ def diff(
     *,
     prepend: Any = None,
     append: Any = None,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The differences of neighbours along `axis`, taken `n` times over.
 
@@ -68,7 +68,9 @@ def diff(
     return wrap(node)
 
 
-def trapezoid(y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1, **foreign: Never) -> Tensor:
+def trapezoid(
+    y: Any, /, x: Any = None, dx: Any = 1.0, axis: int = -1, **foreign: Unexpected
+) -> Tensor:
     """The integral along `axis` by the trapezoid rule, for samples at `x` or `dx` apart."""
     if foreign:
         refuse_keywords(trapezoid, foreign)

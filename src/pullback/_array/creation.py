@@ -1,7 +1,7 @@
 """Making tensors from shapes, ranges and patterns."""
 
 import math
-from typing import Any, Never
+from typing import Any
 
 from pullback._array.arguments import (
     axis_of,
@@ -22,7 +22,7 @@ from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.views import MAX_ELEMENTS, broadcast, iota, iota_along, reshape
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, canonical
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.symint import unwrap_size
@@ -230,7 +230,7 @@ def identity(n: int, dtype: Any = None, *, device: Any = None) -> Tensor:
     return eye(n, dtype=dtype)
 
 
-def tril(x: Any, /, k: int = 0, **foreign: Never) -> Tensor:
+def tril(x: Any, /, k: int = 0, **foreign: Unexpected) -> Tensor:
     """The matrices in `x` with zeros above diagonal `k`."""
     if foreign:
         refuse_keywords(tril, foreign)
@@ -239,7 +239,7 @@ def tril(x: Any, /, k: int = 0, **foreign: Never) -> Tensor:
     return wrap(where(band, node, 0))
 
 
-def triu(x: Any, /, k: int = 0, **foreign: Never) -> Tensor:
+def triu(x: Any, /, k: int = 0, **foreign: Unexpected) -> Tensor:
     """The matrices in `x` with zeros below diagonal `k`."""
     if foreign:
         refuse_keywords(triu, foreign)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
-from typing import Any, Never
+from typing import Any
 
 from pullback._array.arguments import axis_of, is_sequence, rename_errors, shape_of, size_of
 from pullback._array.indexing import SLICED
@@ -11,7 +11,7 @@ from pullback._ir.source import called_by_user
 from pullback._primitives import views
 from pullback._primitives.views import narrow, reshape
 from pullback._support.dtypes import canonical
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.eager_join import is_wide, join_eagerly
 from pullback._tensor.parts import link
@@ -37,7 +37,7 @@ def _join(operation: str, parts: list[Node], axis: int) -> Tensor:
 
 
 def concat(
-    arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None, **foreign: Never
+    arrays: Iterable[Any], /, axis: int | None = 0, *, dtype: Any = None, **foreign: Unexpected
 ) -> Tensor:
     """The tensors joined along an axis that they have. None flattens them first."""
     if foreign:
@@ -51,7 +51,7 @@ def concat(
 
 
 def stack(
-    arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None, **foreign: Never
+    arrays: Iterable[Any], /, axis: int = 0, *, dtype: Any = None, **foreign: Unexpected
 ) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     if foreign:
@@ -139,7 +139,9 @@ def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list
     return _link_all(parts, x, axis, spans) if called_by_user(2) else parts
 
 
-def split(x: Any, /, indices_or_sections: Any, axis: int = 0, **foreign: Never) -> list[Tensor]:
+def split(
+    x: Any, /, indices_or_sections: Any, axis: int = 0, **foreign: Unexpected
+) -> list[Tensor]:
     """`x` cut into a number of equal parts, or before each of the given indices.
 
     >>> [part.tolist() for part in pb.split(pb.arange(5), [1, 3])]

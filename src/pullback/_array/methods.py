@@ -4,13 +4,13 @@ import copy
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any, Never
+from typing import Any
 
 from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
 from pullback._array.at import At
 from pullback._ir.source import is_in_package
 from pullback._support.dtypes import KIND, Array
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._support.hints.syntax import is_being_called, is_unpacked_as_pair
 from pullback._support.hints.table import explain
 from pullback._tensor import tape
@@ -30,7 +30,7 @@ class Methods:
         return self
 
     def backward(
-        self: Any, gradient: Any = None, retain_graph: bool = False, **foreign: Never
+        self: Any, gradient: Any = None, retain_graph: bool = False, **foreign: Unexpected
     ) -> None:
         """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
         if foreign:
@@ -52,7 +52,7 @@ class Methods:
         exposed: int = expose_sizes(math.prod(self.shape))
         return exposed
 
-    def repeat(self, repeats: Any, axis: int | None = None, *surplus: Never) -> Tensor:
+    def repeat(self, repeats: Any, axis: int | None = None, *surplus: Unexpected) -> Tensor:
         """`pb.repeat`."""
         if surplus:
             raise TypeError(explain("repeat: too many positional arguments", "repeat()"))

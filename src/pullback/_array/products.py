@@ -1,7 +1,7 @@
 """Matrix and tensor products, and diagonals."""
 
 import math
-from typing import Any, Never
+from typing import Any
 
 from pullback._array import reductions
 from pullback._array.arguments import (
@@ -36,7 +36,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -99,7 +99,7 @@ def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor
     return wrap(reshape(_product(a, b), (*rows, *columns)))
 
 
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2, **foreign: Never) -> Tensor:
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2, **foreign: Unexpected) -> Tensor:
     """The sum of products over pairs of axes.
 
     `axes` lists those of `x1` and those of `x2`. A number `n` pairs the last `n` axes of `x1`
@@ -145,7 +145,7 @@ def _vectors(operation: str, x1: Any, x2: Any, axis: int) -> tuple[Node, Node]:
     return x, y
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, **foreign: Never) -> Tensor:
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
     if foreign:
         refuse_keywords(vecdot, foreign)
@@ -161,7 +161,7 @@ def vdot(a: Any, b: Any, /) -> Tensor:
         return vecdot(*(reshape(x, (x.size,)) for x in promote_operands(a, b)))
 
 
-def cross(a: Any, b: Any, /, *, axis: int = -1, **foreign: Never) -> Tensor:
+def cross(a: Any, b: Any, /, *, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The cross product of vectors of three elements along `axis`."""
     if foreign:
         refuse_keywords(cross, foreign)
@@ -212,7 +212,7 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
     return reductions.sum(_diagonal("trace", x, offset, axis1, axis2), -1, dtype)
 
 
-def diag(x: Any, /, k: int = 0, **foreign: Never) -> Tensor:
+def diag(x: Any, /, k: int = 0, **foreign: Unexpected) -> Tensor:
     """The matrix with the vector `x` on diagonal `k`, or diagonal `k` of the matrix `x`."""
     if foreign:
         refuse_keywords(diag, foreign)

@@ -1,7 +1,7 @@
 """Sums, products, extremes and moments along axes."""
 
 import math
-from typing import Any, Never
+from typing import Any
 
 from pullback._array.arguments import along_or_flat, axes_of, widen_for_formula
 from pullback._array.mathematics import finite
@@ -16,7 +16,7 @@ from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import concat, full, narrow, reshape, without
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND, canonical
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
@@ -33,7 +33,7 @@ def _terms(x: Any, dtype: Any) -> Node:
 
 
 def sum(
-    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """The sum along `axis`, which is one axis, several, or None for all.
 
@@ -61,7 +61,7 @@ def _sum_structured(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool
 
 
 def prod(
-    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """The product along `axis`."""
     if foreign:
@@ -71,7 +71,7 @@ def prod(
 
 
 def max(
-    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *surplus: Unexpected, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """The largest element along `axis`. NaN wins, and ties share the gradient."""
     if surplus or foreign:
@@ -80,7 +80,7 @@ def max(
 
 
 def min(
-    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *surplus: Unexpected, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """The smallest element along `axis`. NaN wins, and ties share the gradient."""
     if surplus or foreign:
@@ -108,7 +108,7 @@ def count_along(x: Node, axes: tuple[int, ...]) -> Any:
 
 
 def any(
-    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *surplus: Unexpected, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """Whether any element along `axis` is nonzero."""
     if surplus or foreign:
@@ -118,7 +118,7 @@ def any(
 
 
 def all(
-    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *surplus: Unexpected, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """Whether every element along `axis` is nonzero."""
     if surplus or foreign:
@@ -128,7 +128,7 @@ def all(
 
 
 def count_nonzero(
-    x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """How many elements along `axis` are nonzero."""
     if foreign:
@@ -153,7 +153,7 @@ def square_magnitude(x: Node) -> Node:
 
 
 def mean(
-    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """The arithmetic mean along `axis`. Integers give the default float."""
     if foreign:
@@ -183,11 +183,11 @@ def var(
     x: Any,
     /,
     axis: Any = None,
-    *surplus: Never,
+    *surplus: Unexpected,
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float = 0,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The variance along `axis`, with divisor `n - correction`. `ddof` is NumPy's name for that."""
     if surplus or foreign:
@@ -199,11 +199,11 @@ def std(
     x: Any,
     /,
     axis: Any = None,
-    *surplus: Never,
+    *surplus: Unexpected,
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float = 0,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The square root of `var`, even where that overflows. Its gradient at a constant is 0."""
     if surplus or foreign:
@@ -212,7 +212,7 @@ def std(
 
 
 def logsumexp(
-    x: Any, /, axis: Any = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, *surplus: Unexpected, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """`log(sum(exp(x), axis))`, without overflow.
 
@@ -263,14 +263,14 @@ def cumulative_prod(
     )
 
 
-def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Never) -> Tensor:
+def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Unexpected) -> Tensor:
     """The running sum along `axis`. By default `x` is flattened."""
     if foreign:
         refuse_keywords(cumsum, foreign)
     return wrap(reductions.cumsum(*along_or_flat("cumsum", _terms(x, dtype), axis)))
 
 
-def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Never) -> Tensor:
+def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None, **foreign: Unexpected) -> Tensor:
     """The running product along `axis`. By default `x` is flattened."""
     if foreign:
         refuse_keywords(cumprod, foreign)

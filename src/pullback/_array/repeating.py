@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from pullback._primitives.views import (
     reshape,
 )
 from pullback._support import dtypes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
@@ -88,7 +88,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
     return wrap(node)
 
 
-def roll(x: Any, /, shift: Any, axis: Any = None, **foreign: Never) -> Tensor:
+def roll(x: Any, /, shift: Any, axis: Any = None, **foreign: Unexpected) -> Tensor:
     """`x` shifted along `axis`, with what leaves one end entering at the other.
 
     By default it rolls the flattened `x`. A shift may be a tensor.
@@ -159,7 +159,13 @@ def _slice_borders(x: Node, axis: int, before: Dim, after: Dim, mode: str) -> li
 
 
 def pad(
-    x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0, **foreign: Never
+    x: Any,
+    /,
+    pad_width: Any,
+    mode: str = "constant",
+    *,
+    constant_values: Any = 0,
+    **foreign: Unexpected,
 ) -> Tensor:
     """`x` with a border. `pad_width` is a number, `(before, after)`, or such a pair for each axis.
 

@@ -1,7 +1,7 @@
 """Finding, choosing and ordering elements."""
 
 import math
-from typing import Any, NamedTuple, Never, overload
+from typing import Any, NamedTuple, overload
 
 from pullback._array.arguments import (
     along_or_flat,
@@ -26,7 +26,7 @@ from pullback._primitives.reductions import attains, first_true, keep_dims, max_
 from pullback._primitives.views import concat, iota_along, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -57,7 +57,12 @@ def _arg_extreme(operation: str, op: reductions.Reduce, x: Any, axis: Any, keep:
 
 
 def argmax(
-    x: Any, /, axis: int | None = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any,
+    /,
+    axis: int | None = None,
+    *surplus: Unexpected,
+    keepdims: bool = False,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The index of the first largest element along `axis`. By default `x` is flattened."""
     if surplus or foreign:
@@ -66,7 +71,12 @@ def argmax(
 
 
 def argmin(
-    x: Any, /, axis: int | None = None, *surplus: Never, keepdims: bool = False, **foreign: Never
+    x: Any,
+    /,
+    axis: int | None = None,
+    *surplus: Unexpected,
+    keepdims: bool = False,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The index of the first smallest element along `axis`. By default `x` is flattened."""
     if surplus or foreign:
@@ -74,7 +84,7 @@ def argmin(
     return _arg_extreme("argmin", min_, x, axis, keepdims)
 
 
-def nonzero(x: Any, /, **foreign: Never) -> tuple[Tensor, ...]:
+def nonzero(x: Any, /, **foreign: Unexpected) -> tuple[Tensor, ...]:
     """The indices of the nonzero elements, one tensor for each axis."""
     if foreign:
         refuse_keywords(nonzero, foreign)
@@ -123,10 +133,10 @@ def argsort(
     x: Any,
     /,
     axis: int | None = -1,
-    *surplus: Never,
+    *surplus: Unexpected,
     descending: bool = False,
     stable: bool = True,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The indices that sort `x` along `axis`. It is always stable, and NaN counts as largest."""
     if surplus or foreign:
@@ -138,10 +148,10 @@ def sort(
     x: Any,
     /,
     axis: int | None = -1,
-    *surplus: Never,
+    *surplus: Unexpected,
     descending: bool = False,
     stable: bool = True,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """`x` sorted along `axis`. It is always stable, and NaN counts as largest."""
     if surplus or foreign:
@@ -155,7 +165,13 @@ class TopK(NamedTuple):
 
 
 def topk(
-    x: Any, /, k: int, axis: int = -1, *surplus: Never, largest: bool = True, **foreign: Never
+    x: Any,
+    /,
+    k: int,
+    axis: int = -1,
+    *surplus: Unexpected,
+    largest: bool = True,
+    **foreign: Unexpected,
 ) -> TopK:
     """The `k` largest or smallest elements along `axis`, the most extreme first, and their indices.
 
@@ -216,7 +232,7 @@ def insertion_points(line: Node, values: Node, right: bool) -> Node:
 
 
 def searchsorted(
-    x1: Any, x2: Any, /, side: str = "left", sorter: Any = None, **foreign: Never
+    x1: Any, x2: Any, /, side: str = "left", sorter: Any = None, **foreign: Unexpected
 ) -> Tensor:
     """Where to insert `x2` into the sorted vector `x1`: before its equals, or after ("right")."""
     if foreign:

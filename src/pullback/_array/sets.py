@@ -1,7 +1,7 @@
 """Unique elements, and membership."""
 
 from itertools import compress
-from typing import Any, NamedTuple, Never
+from typing import Any, NamedTuple
 
 from pullback._array.arguments import peek_type
 from pullback._array.arithmetic import equal
@@ -15,7 +15,7 @@ from pullback._primitives.reductions import cumsum, max_, min_
 from pullback._primitives.views import concat, full, iota, narrow, reshape, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -90,7 +90,7 @@ def unique(
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Any:
     """NumPy's form of `unique_all`: the values, then what was asked for. All NaNs count as one."""
     if foreign:

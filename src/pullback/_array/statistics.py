@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Never
+from typing import Any
 
 from pullback._array import reductions
 from pullback._array.arguments import (
@@ -34,7 +34,7 @@ from pullback._primitives.views import (
 )
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, has_value, wrap
@@ -101,7 +101,7 @@ def quantile(
     *,
     method: str = "linear",
     keepdims: bool = False,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The values below which the fractions `q` of `x` lie. The axes of `q` come first.
 
@@ -122,7 +122,7 @@ def percentile(
     return _quantile("percentile", x, q, 100, axis, method, keepdims)
 
 
-def median(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def median(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Unexpected) -> Tensor:
     """The middle value along `axis`, or the mean of the two middle ones."""
     if foreign:
         refuse_keywords(median, foreign)
@@ -152,7 +152,7 @@ def average(x: Any, /, axis: Any = None, weights: Any = None, *, keepdims: bool 
 
 
 def nansum(
-    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Never
+    x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """`sum`, skipping NaN."""
     if foreign:
@@ -162,7 +162,9 @@ def nansum(
     return reductions.sum(where(ops.isnan(node), 0, node), axes, dtype, keepdims=keepdims)
 
 
-def nanmean(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Never) -> Tensor:
+def nanmean(
+    x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Unexpected
+) -> Tensor:
     """`mean`, skipping NaN."""
     if foreign:
         refuse_keywords(nanmean, foreign)

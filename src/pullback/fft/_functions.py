@@ -1,7 +1,7 @@
 """The transforms, their frequencies and their shifts."""
 
 import math
-from typing import Any, Literal, Never, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pullback._array.arguments import (
     axes_of,
@@ -29,7 +29,7 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support import dtypes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
@@ -107,7 +107,7 @@ def _several(op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: _Norm) -> Ten
 
 
 def fft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform along one axis.
 
@@ -120,7 +120,7 @@ def fft(
 
 
 def ifft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `fft`."""
     if foreign:
@@ -129,7 +129,7 @@ def ifft(
 
 
 def rfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform of real numbers: the `n // 2 + 1` frequencies that are not negative."""
     if foreign:
@@ -138,7 +138,7 @@ def rfft(
 
 
 def irfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `rfft`. `n` is the length of the result, which is even by default.
 
@@ -151,7 +151,7 @@ def irfft(
 
 
 def hfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The real transform, of length `n`, of a Hermitian signal whose first half is `x`."""
     if foreign:
@@ -161,7 +161,7 @@ def hfft(
 
 
 def ihfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `hfft`."""
     if foreign:
@@ -171,7 +171,7 @@ def ihfft(
 
 
 def fftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform over `axes`: by default all of them, or the last `len(s)`."""
     if foreign:
@@ -180,7 +180,7 @@ def fftn(
 
 
 def ifftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `fftn`."""
     if foreign:
@@ -189,7 +189,7 @@ def ifftn(
 
 
 def rfftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """`fftn` of real numbers, without the negative frequencies of the last of `axes`."""
     if foreign:
@@ -198,7 +198,7 @@ def rfftn(
 
 
 def irfftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Never
+    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `rfftn`. `s` gives the lengths of the result."""
     if foreign:
@@ -244,14 +244,14 @@ def _shifted(name: str, x: Any, axes: Any, sign: int) -> Tensor:
     return result
 
 
-def fftshift(x: Any, /, axes: Any = None, **foreign: Never) -> Tensor:
+def fftshift(x: Any, /, axes: Any = None, **foreign: Unexpected) -> Tensor:
     """`x` with the zero frequency moved to the middle of `axes`; by default, of all."""
     if foreign:
         refuse_keywords(fftshift, foreign)
     return _shifted("fftshift", x, axes, 1)
 
 
-def ifftshift(x: Any, /, axes: Any = None, **foreign: Never) -> Tensor:
+def ifftshift(x: Any, /, axes: Any = None, **foreign: Unexpected) -> Tensor:
     """The inverse of `fftshift`."""
     if foreign:
         refuse_keywords(ifftshift, foreign)

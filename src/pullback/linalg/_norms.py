@@ -1,7 +1,7 @@
 """Norms of vectors and matrices."""
 
 import math
-from typing import Any, Never
+from typing import Any
 
 from pullback._array.arguments import axes_of, check_ndim, rename_errors, widen_for_formula
 from pullback._array.reductions import nonempty
@@ -11,7 +11,7 @@ from pullback._primitives.moments import euclidean_norm, power_norm
 from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
 from pullback._support import dtypes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.linalg._spectral import svdvals
@@ -20,11 +20,11 @@ from pullback.linalg._spectral import svdvals
 def vector_norm(
     x: Any,
     /,
-    *surplus: Never,
+    *surplus: Unexpected,
     axis: Any = None,
     keepdims: bool = False,
     ord: Any = 2,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """`sum(abs(x) ** ord, axis) ** (1 / ord)`. Its gradient at the origin is 0.
 
@@ -56,7 +56,9 @@ def vector_norm(
     return wrap(ops.cast(result, dtypes.real_of(dtype)))
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **foreign: Never) -> Tensor:
+def matrix_norm(
+    x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **foreign: Unexpected
+) -> Tensor:
     """A norm of each matrix.
 
     `ord` is "fro" for the root of the sum of squares, "nuc" for the sum of the singular values,
@@ -95,7 +97,7 @@ def _matrix_norm(
 
 
 def norm(
-    x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False, **foreign: Never
+    x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False, **foreign: Unexpected
 ) -> Tensor:
     """NumPy's norm: `vector_norm` over one axis, or `matrix_norm` over two.
 

@@ -1,7 +1,7 @@
 """Linear systems and inverses."""
 
 from collections.abc import Callable
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pullback._primitives.linalg import factorizations, solving
 from pullback._primitives.linalg.matrices import as_column, diagonal, identity_like
 from pullback._primitives.reductions import min_
 from pullback._primitives.views import broadcast, reshape
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.tensor import Tensor
 from pullback.linalg._operands import check_square, floating, require, square_matrices
 from pullback.linalg._shortcuts import computed
@@ -77,7 +77,7 @@ def solve_triangular(
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
-    **foreign: Never,
+    **foreign: Unexpected,
 ) -> Tensor:
     """`solve(a, b)` for the upper triangle of `a`, or the `lower` one. The rest is not read.
 

@@ -1,12 +1,12 @@
 """Activations, with PyTorch's slopes at their kinks, and their limits at the infinities."""
 
-from typing import Any, Never
+from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import axis_of, check_choice, check_kind, peek_type
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
@@ -173,7 +173,7 @@ def tanhshrink(x: Any, /) -> Tensor:
     return pb.astype(x - pb.tanh(x), dtype)
 
 
-def glu(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
+def glu(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The first half of `x` along an axis, times the `sigmoid` of the second."""
     if foreign:
         refuse_keywords(glu, foreign)
@@ -192,7 +192,7 @@ def gelu(x: Any, /, approximate: str = "none") -> Tensor:
     return pb.astype(wrap(form.of(read(x))), dtype)
 
 
-def softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
+def softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The exponentials of `x`, scaled to add up to 1 along an axis.
 
     Logits of infinity share everything equally. A row that is minus infinity throughout gives NaN.
@@ -206,7 +206,7 @@ def softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
-def log_softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
+def log_softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     if foreign:
         refuse_keywords(log_softmax, foreign)
@@ -215,7 +215,7 @@ def log_softmax(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
     return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
-def softmin(x: Any, /, axis: int = -1, **foreign: Never) -> Tensor:
+def softmin(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """`softmax(-x)`."""
     if foreign:
         refuse_keywords(softmin, foreign)

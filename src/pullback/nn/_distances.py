@@ -1,7 +1,7 @@
 """Distances, and the losses for regression and for margins. See `cross_entropy` for `reduction`."""
 
 import math
-from typing import Any, Never
+from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import require
@@ -9,7 +9,7 @@ from pullback._ir.node import constant
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import moments
 from pullback._support.dtypes import DType
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid
@@ -119,7 +119,7 @@ def poisson_nll_loss(
 
 
 def cosine_similarity(
-    x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8, **foreign: Never
+    x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8, **foreign: Unexpected
 ) -> Tensor:
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
     if foreign:
@@ -131,7 +131,12 @@ def cosine_similarity(
 
 
 def pairwise_distance(
-    x1: Any, x2: Any, p: float = 2.0, eps: float = 1e-6, keepdims: bool = False, **foreign: Never
+    x1: Any,
+    x2: Any,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    keepdims: bool = False,
+    **foreign: Unexpected,
 ) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
     if foreign:

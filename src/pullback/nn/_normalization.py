@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from pullback._array.arguments import axes_of, shape_of
 from pullback._ir.sizes import Shape
 from pullback._primitives import moments
 from pullback._support.dtypes import DType
-from pullback._support.hints.calls import refuse_keywords
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -102,7 +102,7 @@ def group_norm(
 
 
 def normalize(
-    x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12, **foreign: Never
+    x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12, **foreign: Unexpected
 ) -> Tensor:
     """`x` over its `p`-norm along an axis, or over `eps` if that is larger."""
     if foreign:

@@ -22,6 +22,10 @@ Parameters = Mapping[str, inspect.Parameter]
 _HIDDEN = frozenset(["surplus", "foreign"])
 
 
+class Unexpected:
+    """The type of `*surplus` and `**foreign`. No value has it, so type checkers flag any."""
+
+
 def _find_keywords(parameters: Parameters) -> list[str]:
     by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     return [name for name, x in parameters.items() if x.kind in by_name and name != "self"]
