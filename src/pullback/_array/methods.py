@@ -14,7 +14,6 @@ from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._support.hints.syntax import is_being_called, is_unpacked_as_pair
 from pullback._support.hints.table import explain
 from pullback._tensor import tape
-from pullback._tensor.scope import tracing
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor
 
@@ -47,10 +46,8 @@ class Methods:
         """The number of elements."""
         if is_being_called(sys._getframe(1)):  # an int that could be called would not be an `int`
             raise TypeError(explain("x.size is the number of elements, not a method", "size()"))
-        if tracing.scope is None and type(count := math.prod(self.shape)) is int:
-            return count
-        exposed: int = expose_sizes(math.prod(self.shape))
-        return exposed
+        count: int = math.prod(self.shape)
+        return count if type(count) is int else expose_sizes(count)
 
     def repeat(self, repeats: Any, axis: int | None = None, *surplus: Unexpected) -> Tensor:
         """`pb.repeat`."""
@@ -98,11 +95,11 @@ class Methods:
         return length
 
     def __iter__(self: Any) -> Iterator[Tensor]:
-        caller, shape = sys._getframe(1), self.shape
-        if is_unpacked_as_pair(caller) and shape and type(shape[0]) is int and shape[0] != 2:
-            problem = f"cannot unpack a tensor of shape {shape} into 2 values"
+        caller, length = sys._getframe(1), len(self)
+        if length != 2 and is_unpacked_as_pair(caller):
+            problem = f"cannot unpack a tensor of shape {self.shape} into 2 values"
             raise ValueError(explain(problem, "unpack()"))
-        return indexing.rows(self, range(len(self)), not is_in_package(caller.f_code))
+        return indexing.rows(self, range(length), not is_in_package(caller.f_code))
 
     def __contains__(self, value: Any) -> bool:
         return bool(reductions.any(self == value))
