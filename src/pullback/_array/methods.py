@@ -1,14 +1,18 @@
 """The methods of a tensor that need array functions or the tape. `binding.py` installs them."""
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pullback._array import exchange, exporting, indexing, operators, reductions, repeating
 from pullback._array.at import At
-from pullback._ir.source import called_by_user
+from pullback._ir.source import is_in_package
 from pullback._support.dtypes import KIND, Array
+from pullback._support.hints.calls import Unexpected, refuse_keywords
+from pullback._support.hints.syntax import is_being_called, is_unpacked_as_pair
+from pullback._support.hints.table import explain
 from pullback._tensor import backward, hooks, tape
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor
@@ -24,8 +28,12 @@ class Methods:
         tape.set_requires_grad(self, requires_grad)
         return self
 
-    def backward(self: Any, gradient: Any = None, retain_graph: bool = False) -> None:
+    def backward(
+        self: Any, gradient: Any = None, retain_graph: bool = False, **foreign: Unexpected
+    ) -> None:
         """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
+        if foreign:
+            refuse_keywords(Methods.backward, foreign)
         backward.backward(self, gradient, retain_graph)
 
     def retain_grad(self: Any) -> None:
@@ -57,9 +65,24 @@ class Methods:
         """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
         return At(self)
 
-    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+    @property
+    def size(self: Any) -> int:
+        """The number of elements."""
+        if is_being_called(sys._getframe(1)):  # an int that could be called would not be an `int`
+            raise TypeError(explain("x.size is the number of elements, not a method", "size()"))
+        count: int = math.prod(self.shape)
+        return count if type(count) is int else expose_sizes(count)
+
+    def repeat(self, repeats: Any, axis: int | None = None, *surplus: Unexpected) -> Tensor:
         """`pb.repeat`."""
-        return repeating.repeat(self, repeats, axis)
+        if surplus:
+            raise TypeError(explain("repeat: too many positional arguments", "repeat()"))
+        try:
+            return repeating.repeat(self, repeats, axis)
+        except ValueError as error:
+            if not (isinstance(error, IndexError) or "do not fit" in str(error)):
+                raise
+            raise type(error)(explain(error, "repeat()")) from None
 
     def item(self: Any) -> Any:
         """Its one element, as a Python number."""
@@ -96,7 +119,11 @@ class Methods:
         return length
 
     def __iter__(self: Any) -> Iterator[Tensor]:
-        return indexing.rows(self, range(len(self)), called_by_user(1))
+        caller, length = sys._getframe(1), len(self)
+        if length != 2 and is_unpacked_as_pair(caller):
+            problem = f"cannot unpack a tensor of shape {self.shape} into 2 values"
+            raise ValueError(explain(problem, "unpack()"))
+        return indexing.rows(self, range(length), not is_in_package(caller.f_code))
 
     def __contains__(self, value: Any) -> bool:
         return bool(reductions.any(self == value))

@@ -15,6 +15,7 @@ from pullback._files import formats
 from pullback._files.disk import expand_path
 from pullback._files.nesting import Loaded, Outline, is_flat, outline_entry
 from pullback._ir.node import describe
+from pullback._support.hints.calls import with_hints
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
@@ -119,6 +120,7 @@ def _storable(key: str, leaf: Any) -> Any:
     )
 
 
+@with_hints
 def load(path: str | os.PathLike[str], *, like: Any = None, nested: bool = False) -> Any:
     """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
 

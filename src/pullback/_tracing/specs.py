@@ -10,9 +10,11 @@ from typing import Any
 
 from pullback._ir.formulas import solve
 from pullback._ir.node import Node, describe, placeholder
+from pullback._ir.origins import format_formula
 from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
 from pullback._runtime.execute import prepare
 from pullback._support.dtypes import DType, canonical
+from pullback._support.hints.table import explain
 from pullback._support.options import options
 from pullback._tensor.conversion import SCALAR_KIND, default_dtype, node_like, node_of
 from pullback._tensor.tensor import wrap
@@ -121,7 +123,7 @@ def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any
     trace = Trace("eval_shape", lambda x: f(*x[0], **x[1]), [flat.structure], nodes, sources)
     results = trace.result([placeholder(*type_) for type_ in trace.program.results])
     whole = FlatTree(results, is_array_like, whole=True)
-    shapes = ([str(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
+    shapes = ([format_formula(n) if type(n) is Size else n for n in x.shape] for x in whole.leaves)
     return rebuild(whole.structure, map(Spec, shapes, (x.dtype for x in whole.leaves)))
 
 
@@ -238,4 +240,9 @@ def compile(f: Callable[..., Any], /, *specs: Any) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"compile: expected a function, not {type(f).__name__}")
-    return Specified(f, specs)
+    try:
+        return Specified(f, specs)
+    except TypeError as error:
+        if not specs and "required positional argument" in str(error):
+            error.args = (explain(error, "compile()"),)
+        raise

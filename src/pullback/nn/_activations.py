@@ -8,6 +8,7 @@ from pullback._ir.node import constant
 from pullback._primitives import elementary, gated
 from pullback._primitives import softmax as softmaxes
 from pullback._primitives.arithmetic import less_equal, where
+from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -175,8 +176,10 @@ def tanhshrink(x: Any, /) -> Tensor:
     return pb.astype(x - pb.tanh(x), dtype)
 
 
-def glu(x: Any, /, axis: int = -1) -> Tensor:
+def glu(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The first half of `x` along an axis, times the `sigmoid` of the second."""
+    if foreign:
+        refuse_keywords(glu, foreign)
     (x,), dtype = floats("glu", x)
     if x.shape[axis_of("glu", axis, x.shape)] % 2:
         raise ValueError(f"glu: axis {axis} of {x.shape} cannot be halved")
@@ -192,7 +195,7 @@ def gelu(x: Any, /, approximate: str = "none") -> Tensor:
     return pb.astype(wrap(form.of(read(x))), dtype)
 
 
-def softmax(x: Any, /, axis: int = -1) -> Tensor:
+def softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The exponentials of `x`, scaled to add up to 1 along an axis.
 
     Logits of infinity share everything equally. A row that is minus infinity throughout gives NaN.
@@ -201,19 +204,28 @@ def softmax(x: Any, /, axis: int = -1) -> Tensor:
     [0.5, 0.5]
     """
     (x,), dtype = precise_floats("softmax", x)
+    if foreign:
+        refuse_keywords(softmax, foreign)
+    (x,), dtype = floats("softmax", x)
     return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
-def log_softmax(x: Any, /, axis: int = -1) -> Tensor:
+def log_softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     (x,), dtype = precise_floats("log_softmax", x)
+    if foreign:
+        refuse_keywords(log_softmax, foreign)
+    (x,), dtype = floats("log_softmax", x)
     axis = axis_of("log_softmax", axis, x.shape)
     return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
-def softmin(x: Any, /, axis: int = -1) -> Tensor:
+def softmin(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """`softmax(-x)`."""
     (x,), dtype = precise_floats("softmin", x)
+    if foreign:
+        refuse_keywords(softmin, foreign)
+    (x,), dtype = floats("softmin", x)
     return pb.astype(softmax(-x, axis), dtype)
 
 
