@@ -379,3 +379,14 @@ def test_fit_resumes_with_a_sampler_and_workers(tmp_path):
         fitted(tmp_path / "stopped", make(2), fails_at=2)
     expected = fitted(tmp_path / "alone", make(2))
     pb.testing.assert_close(fitted(tmp_path / "stopped", make(1)), expected, rtol=0, atol=0)
+
+
+@forks
+def test_fit_resumes_with_an_iterable_of_unknown_length(tmp_path):
+    def make(workers):
+        return forked(Stream(lambda: map(noise, range(6))), 2, workers)
+
+    with pytest.raises(OSError):
+        fitted(tmp_path / "stopped", make(1), fails_at=2)
+    expected = fitted(tmp_path / "alone", make(0))
+    pb.testing.assert_close(fitted(tmp_path / "stopped", make(0)), expected, rtol=0, atol=0)

@@ -203,29 +203,26 @@ def softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     >>> nn.softmax(pb.asarray([1000.0, 1000.0])).tolist()
     [0.5, 0.5]
     """
-    (x,), dtype = precise_floats("softmax", x)
     if foreign:
         refuse_keywords(softmax, foreign)
-    (x,), dtype = floats("softmax", x)
+    (x,), dtype = precise_floats("softmax", x)
     return pb.astype(wrap(softmaxes.softmax(read(x), [axis_of("softmax", axis, x.shape)])), dtype)
 
 
 def log_softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    (x,), dtype = precise_floats("log_softmax", x)
     if foreign:
         refuse_keywords(log_softmax, foreign)
-    (x,), dtype = floats("log_softmax", x)
+    (x,), dtype = precise_floats("log_softmax", x)
     axis = axis_of("log_softmax", axis, x.shape)
     return pb.astype(wrap(softmaxes.log_softmax(read(x), [axis])), dtype)
 
 
 def softmin(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
     """`softmax(-x)`."""
-    (x,), dtype = precise_floats("softmin", x)
     if foreign:
         refuse_keywords(softmin, foreign)
-    (x,), dtype = floats("softmin", x)
+    (x,), dtype = precise_floats("softmin", x)
     return pb.astype(softmax(-x, axis), dtype)
 
 

@@ -122,10 +122,9 @@ def cosine_similarity(
     x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8, **foreign: Unexpected
 ) -> Tensor:
     """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
-    pair, dtype = precise_floats("cosine_similarity", x1, x2)
     if foreign:
         refuse_keywords(cosine_similarity, foreign)
-    pair, dtype = floats("cosine_similarity", x1, x2)
+    pair, dtype = precise_floats("cosine_similarity", x1, x2)
     shape = broadcast_shapes("cosine_similarity", *(x.shape for x in pair))
     a, b = (normalize(pb.broadcast_to(x, shape), 2, axis, eps) for x in pair)
     return pb.astype(pb.sum(a * b, axis=axis), dtype)
@@ -140,10 +139,9 @@ def pairwise_distance(
     **foreign: Unexpected,
 ) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last axis."""
-    (a, b), dtype = precise_floats("pairwise_distance", x1, x2)
     if foreign:
         refuse_keywords(pairwise_distance, foreign)
-    (a, b), dtype = floats("pairwise_distance", x1, x2)
+    (a, b), dtype = precise_floats("pairwise_distance", x1, x2)
     return pb.astype(pb.linalg.vector_norm(a - b + eps, axis=-1, keepdims=keepdims, ord=p), dtype)
 
 

@@ -23,7 +23,7 @@ class Dashboard(Report):
         columns = progress.TextColumn("{task.description}"), progress.BarColumn()
         times = progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
         self._bar = progress.Progress(*columns, *times, console=self._console)
-        self._task = self._bar.add_task("compiling", total=epochs * batches)
+        self._task = self._bar.add_task("compiling", total=epochs * batches or None)
         self._live = Live(self._bar, console=self._console, auto_refresh=False, transient=True)
         self._live.start(refresh=True)
 

@@ -82,7 +82,10 @@ class Experiment:
             rates = [f"{group._rate(step).item():.4g}" for step in steps]
             settings[f"group {number}"] = plain | {"params": len(group["params"]), "lr": rates}
         order = [loader.batch_size, loader.shuffle]
-        settings |= {"every": getattr(optimizer, "every", 1), "order": [*order, len(loader)]}
+        settings |= {
+            "every": getattr(optimizer, "every", 1),
+            "order": [*order, loader._count_batches()],
+        }
         return Experiment(
             start=start,
             optimizer=type(inner).__name__,

@@ -102,7 +102,9 @@ def fit(
     with (
         Run(model, optimizer, state, average, batches, checkpoint) as run,
         closing(board),
-        closing(_make_report(progress and not rank(), epochs, len(data))) as report,
+        closing(
+            _make_report(progress and not rank(), epochs, data._count_batches() or 0)
+        ) as report,
     ):
         if run.start(step, patience, epochs=epochs, validation=validation, clip=clip):
             report.say(f"going on from {checkpoint}, after step {run.progress.step}")

@@ -32,7 +32,7 @@ class Report:
 
     def step(self, epoch: int, batch: int, means: Means) -> None:
         if self._is_due(SECONDS_BETWEEN_LINES):
-            place = f"epoch {epoch}/{self._epochs}  batch {batch}/{self._batches}"
+            place = f"epoch {epoch}/{self._epochs}  batch {batch}/{self._batches or '?'}"
             self.say(f"{place}  {shown(means.row())}")
 
     def epoch(self, row: Row) -> None:

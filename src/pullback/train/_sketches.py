@@ -10,7 +10,7 @@ import pullback as pb
 from pullback._ir.sizes import ceiling
 from pullback._support.dtypes import Array
 from pullback._tensor.trees import parts_of
-from pullback.data._datasets import Columns, Subset, indexable
+from pullback.data._datasets import Columns, Subset, indexable, is_streamed
 
 # For each array: its size, its norm, and its product with a fixed, random vector.
 Sketch: TypeAlias = list[list[float]]
@@ -39,6 +39,8 @@ def differences(ours: Sketch, theirs: Sketch) -> set[int]:
 
 def sketch_stored(dataset: Any) -> Sketch:
     """Of the samples, if they lie in arrays or a list. This runs none of a data set's own code."""
+    if is_streamed(dataset):
+        return []
     source = indexable("fit", dataset)
     places = np.arange(len(source))
     while type(source).__getitem__ is Subset.__getitem__:
