@@ -34,7 +34,7 @@ from pullback._tensor.evaluation import (
 )
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
-from pullback._tensor.scope import MARK, TapeLeaf, detach_node, find_tape, read
+from pullback._tensor.scope import MARK, TapeLeaf, detach_node, find_tape, read, tracing
 from pullback._tensor.sparse_rows import join_rows, split_rows, unpack
 from pullback._tensor.tape import latest
 from pullback._tensor.tensor import Tensor, peek, wrap
@@ -118,7 +118,8 @@ class _TapeProgram:
         operands = list(map(detach_node, operands))
         results = call_in_order(call, adjoint, operands, has_jitted_call(self.program))
         self._values, parts = cut(results, len(self.outputs))
-        raise_errors_of(parts)  # or one bad batch would spoil what the others have added up
+        if not tracing.scope:  # or one bad batch would spoil what the others have added up
+            raise_errors_of(parts)
         return parts, counts
 
     def free(self) -> None:
