@@ -7,6 +7,8 @@ import pytest
 
 import pullback as pb
 from pullback import nn, optim
+from pullback._ir.node import walk
+from pullback._tensor.backward import ends_tape
 from pullback.testing import assert_close
 
 rng = np.random.default_rng(0)
@@ -341,3 +343,23 @@ def test_an_empty_selection_stays_on_the_tape(wrapper):
     w = pb.ones((3, 2)).requires_grad_()
     wrapper(lambda rows: pb.sum(w[rows]).backward())(pb.zeros(0, pb.int64))
     assert_close(w.grad, np.zeros((3, 2)))
+
+
+def test_the_tape_reads_shared_memory_at_once():
+    shared, w = np.ones(3), pb.ones(3).requires_grad_()
+    total = pb.sum(w * pb.asarray(shared, copy=False))
+    shared[:] = 5
+    total.backward()
+    assert_close((total, w.grad), (3.0, np.ones(3)))
+
+
+def test_a_deep_plain_step_runs_its_forward_pass_once():
+    """Masks and running statistics leave the tape, and are still computed with the gradients."""
+    layers = [layer for _ in range(12) for layer in (nn.BatchNorm1d(4), nn.ReLU6())]
+    model = nn.Sequential(*layers).requires_grad_()
+    with pb.config(compile="never"):
+        for x, _ in BATCHES:
+            loss = pb.sum(model(pb.asarray(x)) ** 2)
+            assert all(x.value is None for x in walk([loss._node], ends_tape) if not ends_tape(x))
+            loss.backward()
+            assert all(x.running_var._node.value is not None for x in layers[::2])

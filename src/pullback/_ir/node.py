@@ -71,6 +71,8 @@ class Node:
                 device = common((device, own), op.name) if device else own
         self.device: str | None = device
         if flags & SMOOTH and not (op.smooth and (dtype is None or dtype in INEXACT)):
+            # The tape holds its graph in any case, and `backward` is about to compute it.
+            cost = min(cost, TAPE_COST) if flags & TAPED else cost
             flags &= ~SMOOTH
         self.flags: int = flags
         # An upper bound on the unevaluated work, and the memory, that this node depends on.
@@ -229,6 +231,7 @@ _new = object.__new__
 MAX_PENDING_COST = 4096  # a node with more behind it is computed before it is used again
 
 
+TAPE_COST = MAX_PENDING_COST // 8  # the most that the tape behind a node counts for
 fallible_nodes: set[weakref.ref[Node]] = set()  # if empty, assignments skip their check
 
 

@@ -136,12 +136,19 @@ class Program:
 
         return Program.build(substitute(self.inputs, sizes), lambda xs: self.interpret(xs, rule))
 
+    def with_outputs(self, outputs: tuple[int, ...]) -> Program:
+        """The same steps, with other results. It is not interned."""
+        program = Program(self.inputs, (), outputs)
+        program.steps = self.steps
+        return program
+
     def all_steps(self) -> Iterator[Step]:
         """Its steps and those of the programs inside it."""
         for step in self.steps:
             yield step
-            for inner in inner_programs(step.params):
-                yield from inner.all_steps()
+            for param in step.params:
+                if isinstance(param, Program):
+                    yield from param.all_steps()
 
     @showing_formulas()
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from pullback._ir.data_sizes import find_needed
 from pullback._ir.node import DATA, PICK, SPENT, TAPED, Node, data, describe, walk
 from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.source import here
-from pullback._primitives.arithmetic import add, cast
+from pullback._primitives.arithmetic import add, cast, stop_gradient
 from pullback._primitives.higher_order import (
     call,
     find_active_inputs,
@@ -58,6 +58,21 @@ def _is_known(node: Node) -> bool:
     return type(node) is TapeLeaf or (node.dtype is not None and is_spent(node))
 
 
+def _with_assigned(order: list[Node]) -> list[Node]:
+    """Add the pending values that were assigned from this graph, such as running statistics."""
+    if not (assigned := tracing.assigned):
+        return order
+    seen = set(order)
+    while assigned:
+        if (node := assigned.popleft()()) and node.value is None and node not in seen:
+            behind = walk([node], lambda x: x in seen or _is_known(x))
+            new = [x for x in behind if x not in seen]
+            if len(new) < len(behind) and not any(x.op.overwrites or x.device in GPUS for x in new):
+                order += new
+                seen.update(new)
+    return order
+
+
 class _TapeProgram:
     """The tape behind `root`, as a program. With `is_whole`, all else that is pending joins it.
 
@@ -70,7 +85,7 @@ class _TapeProgram:
     def __init__(self, root: Node, is_whole: bool) -> None:
         is_input = _is_known if is_whole else ends_tape
         self.is_whole, self.inputs, self.steps = is_whole, list[Node](), list[Node]()
-        for node in walk([root], is_input):
+        for node in _with_assigned(walk([root], is_input)) if is_whole else walk([root], is_input):
             (self.inputs if is_input(node) else self.steps).append(node)
         del node  # it would count as a holder
         self.steps = with_siblings(self.steps, self.inputs)
@@ -143,15 +158,18 @@ def _count_uses(program: Program) -> list[int]:
 
 @memoize_on_program
 def _with_held(program: Program, held: Mask) -> Program:
-    """With the `held` steps as further outputs. For a view, its input will do."""
+    """With the `held` steps as further outputs. For a view, its input will do.
+
+    A detached value gets its own, so that it lets go of the tape behind it.
+    """
     first, wanted = len(program.inputs), set[int]()
     for at, step in reversed(list(enumerate(program.steps, first))):
         if (held[at - first] or at in wanted) and step.dtype is not None:
-            is_free = not step.inputs or (step.op.view and step.op is not PICK)
+            is_free = not step.inputs or (step.op.view and step.op not in (PICK, stop_gradient))
             wanted.discard(at)
             wanted.update(step.inputs if is_free else [at])
     others = sorted(at for at in wanted - {*program.outputs} if at >= first)
-    return Program(program.inputs, program.steps, (*program.outputs, *others))
+    return program.with_outputs((*program.outputs, *others))
 
 
 @memoize_on_program

@@ -16,6 +16,7 @@ from pullback._ir.node import (
     DATA,
     PICK,
     SATURATED_COST,
+    TAPE_COST,
     TAPED,
     TRACED,
     Node,
@@ -75,6 +76,14 @@ def snapshot(node: Node) -> Node:
         if is_own and not was_shared
         else data(memory.copy(value), node.dtype, None, node.device)
     )
+
+
+def snapshot_inputs(root: Node) -> None:
+    """Copy the shared memory that a node on the tape reads, since `backward` reads it again."""
+    for node in walk([root], lambda x: x.pending_cost < SATURATED_COST or has_value(x)):
+        if node.pending_cost == SATURATED_COST and node.value is None:
+            node.inputs = tuple([snapshot(x) if is_shared(x) else x for x in node.inputs])
+            node.pending_cost = TAPE_COST
 
 
 def evaluate(nodes: Iterable[Node]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, is_shared, snaps
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
 from pullback._tensor.parts import Linkable, note_read
+from pullback._tensor.unread import note_unread
 
 MARK = Identity("mark")  # an input of a trace whose value Python may look at
 
@@ -77,6 +79,10 @@ class NeedsTape(BaseException):
 class _Tracing(threading.local):
     scope: Scope | None = None
     no_grad = False
+
+    def __init__(self) -> None:
+        # The latest lazy values that were assigned, such as a batch's statistics.
+        self.assigned: deque[weakref.ref[Node]] = deque(maxlen=MAX_PENDING_COST)
 
 
 tracing = _Tracing()
@@ -282,6 +288,8 @@ def rebind(handle: Handle, node: Node) -> None:
             raise_errors_of([node])
         node = snapshot(node) if node.pending_cost == SATURATED_COST and not node.flags else node
         handle._node = on_tape(handle, node) if handle._taped else node
+        if node.value is None and not node.flags:
+            tracing.assigned.append(weakref.ref(node))
         if options.check_nans:
             evaluate([node])
         return
@@ -342,5 +350,8 @@ def strip_leaves(node: Node) -> Node:
 def detach_node(node: Node) -> Node:
     """`node` with no derivative, and with no hold on its history once that is computed."""
     if node.value is None or node.flags & TRACED:
-        return stop_gradient(node) if node.flags else node
+        detached = stop_gradient(node) if node.flags else node
+        if node.flags == TAPED:  # its cost no longer shows how much it holds
+            note_unread(detached)
+        return detached
     return data(node.value, node.dtype, None, node.device) if node.flags else node

@@ -15,7 +15,7 @@ from pullback._support.dtypes import Array, DType
 from pullback._support.hints.table import KEEP_DERIVATIVE
 from pullback._support.options import options
 from pullback._support.pickling import pickles_as
-from pullback._tensor.evaluation import evaluate, is_shared, snapshot
+from pullback._tensor.evaluation import evaluate, is_shared, snapshot, snapshot_inputs
 from pullback._tensor.parts import Lens, link
 from pullback._tensor.placement import move_node, parse_device
 from pullback._tensor.scope import Handle, Scope, current, detach_node, find_tape, read, tracing
@@ -347,6 +347,8 @@ def wrap(node: Node, kind: type[Tensor] = Tensor) -> Tensor:
     if scope is None:
         if node.pending_cost == SATURATED_COST and not node.flags:
             x._node = snapshot(node)
+        elif node.pending_cost == SATURATED_COST and node.flags & TAPED:
+            snapshot_inputs(node)
         elif options.check_nans:
             evaluate([node])  # at once, while the option is still on
         elif node.op.may_shrink and node.value is None and not node.flags:

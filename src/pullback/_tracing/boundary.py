@@ -123,7 +123,7 @@ class Trace:
         self.routes = find_routes(result.leaves, handles)
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
-        self._lifts_numbers = lifts_numbers or scope.abstract() is None
+        self._lifts_numbers = lifts_numbers
         self._seal = tape.seal if tape else list
         self.device = common(self._close(scope, firsts, handles, sources, outputs, settings), name)
         self.tape = tape.finish(sources, self.seen) if tape and tape.is_used else None
@@ -186,12 +186,15 @@ class Trace:
                 inputs.append(cell.first)
                 self.captured.append(cell.handle)
         self.closure = list(self.captured)  # the rest of `captured` is data made by the function
+        is_eager = scope.abstract() is None
         exponents = {x.inputs[1] for x in order if x.op is power and is_root_or_square(x)}
         for node in order:
             # Programs hold no data. One that is traced at every call leaves out numbers too,
             # so that it stays the same program when they change.
             is_number = node.op is CONSTANT and node.value is not None and node not in exponents
-            if node.op is DATA or (self._lifts_numbers and is_number):
+            # Zeros stay in a trace that is kept, since sparse updates rest on them.
+            is_lifted = is_number and (is_eager or (self._lifts_numbers and node.value.any()))
+            if node.op is DATA or is_lifted:
                 inputs.append(node)
                 self.captured.append(make_timeless(node))
         self.program = Program.of(inputs, results, order)

@@ -261,6 +261,8 @@ class Module(Stateful):
         """Train all parameters and put them on the tape, or freeze them."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
+        if requires_grad:  # or the first step would be another program than the later ones
+            pb.realize(list(self.buffers()))
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
