@@ -363,3 +363,35 @@ def test_a_deep_plain_step_runs_its_forward_pass_once():
             assert all(x.value is None for x in walk([loss._node], ends_tape) if not ends_tape(x))
             loss.backward()
             assert all(x.running_var._node.value is not None for x in layers[::2])
+
+
+@pytest.mark.parametrize("dtype", [pb.float64, pb.bfloat16])
+def test_parameters_that_come_and_go_keep_their_state(dtype):
+    ours, theirs = ([pb.ones(2, dtype).requires_grad_() for _ in range(4)] for _ in "ab")
+    taped, given = (
+        optim.AdamW([{"params": x[:3]}, {"params": x[3:]}], 0.1) for x in (ours, theirs)
+    )
+    for pattern in rng.permutation(15) + 1:
+        grads = [pb.full(2, at - 1.5, dtype) if pattern >> at & 1 else None for at in range(4)]
+        for x, gradient in zip(ours, grads, strict=True):
+            x.grad = gradient
+        taped.step()
+        given.step(grads, of=theirs)
+    assert_close((ours, taped.state_dict()), (theirs, given.state_dict()), rtol=0, atol=0)
+
+
+def test_experts_with_no_token_or_one(wrapper):
+    weights = [pb.asarray(rng.normal(size=(40, 40))).requires_grad_() for _ in range(3)]
+
+    @wrapper
+    def run(x, choice):
+        y = pb.zeros_like(x)
+        for number, w in enumerate(weights):
+            w.grad, y[choice == number] = None, x[choice == number] @ w
+        pb.sum(y * y).backward()
+
+    for loads in [(9, 8, 7), (12, 0, 12), (10, 0, 14), (1, 11, 12), (5, 9, 10)]:
+        choice, x = rng.permutation(np.repeat(range(3), loads)), rng.normal(size=(24, 40))
+        run(pb.asarray(x), pb.asarray(choice))
+        for number, w in enumerate(weights):
+            assert_close(w.grad, 2 * (own := x[choice == number]).T @ own @ np.asarray(w.detach()))

@@ -57,6 +57,7 @@ class _Inherited(threading.local):
 # While a transformation rewrites a node, the new nodes take the line of the old one.
 inherited = _Inherited()
 _sources: dict[tuple[int, int], Source] = {}
+_own_files: set[str] = set()  # those of this package that `here` has met
 
 
 def here(depth: int = 2) -> Source:
@@ -64,10 +65,13 @@ def here(depth: int = 2) -> Source:
     if (source := inherited.source) is not None:
         return source
     frame: Any = sys._getframe(depth)
-    while (code := frame.f_code).co_filename.startswith(_PACKAGE) and (outer := frame.f_back):
+    while (code := frame.f_code).co_filename in _own_files and (outer := frame.f_back):
         frame = outer
     key = id(code), frame.f_lasti
     if (source := _sources.get(key)) is None:
+        if code.co_filename.startswith(_PACKAGE) and frame.f_back:
+            _own_files.add(code.co_filename)
+            return here(depth + 1)
         if len(_sources) > _MAX_REMEMBERED:
             _sources.clear()
         source = _sources[key] = Source(code, key[1])

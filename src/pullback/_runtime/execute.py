@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback._ir import interpreter
 from pullback._ir.program import Program, memoize_on_program
-from pullback._ir.sizes import NO_SIZES, Sizes
+from pullback._ir.sizes import NO_SIZES, Name, Sizes
 from pullback._primitives.higher_order import has_jitted_call, origins, work
 from pullback._runtime.stages import is_staged, stages
 from pullback._runtime.transaction import Protection, Reuse
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Executable: TypeAlias = Callable[[list[Array]], list[Array]]
 
 LARGE = 1 << 16  # elements; below this, NumPy is done before a kernel could be looked up
+REPEATED_WORK = 1 << 13  # elements in all, from which a part of a training step is compiled
+ONE_OFF_WORK = 1 << 25  # elements in all; NumPy is done with fewer before a plan could be made
 
 
 @cache
@@ -73,8 +75,7 @@ def executable(
         return _with_names(program, reuse, jitted, sizes, device)
     if is_compiled(program, jitted or is_staged(program, False), device):
         return _compile(program, reuse, jitted, device, options.threads, options.autotune)
-    program = _drop_repeated_prints(program) if has_prints(program) else program
-    run = partial(_interpret, program)
+    run = interpreted(program := _drop_repeated_prints(program) if has_prints(program) else program)
     if device is not CPU:
         return _giving_residents(device, run, np.asarray)
     updated = {index: at for index, at in reuse if origins(program)[at] == index}
@@ -102,6 +103,11 @@ def protection(
     return Protection(
         program, reuse, partial(executable, jitted=jitted, sizes=sizes, device=device)
     )
+
+
+def interpreted(program: Program) -> Executable:
+    """What runs it on NumPy."""
+    return partial(_interpret, program)
 
 
 def _interpret(program: Program, arrays: list[Array]) -> list[Array]:
@@ -191,8 +197,17 @@ def _with_names(
     if not eager and is_compiled(program, jitted, device):
         if found := _for_sizes(program, sizes, reuse, jitted, device):
             return found
+        # An expert that gets no tokens may never get any, while the loads of the others change.
+        empty = frozenset(name for name in program.free if sizes[name] == 0)
+        if empty and (rest := _without(program, empty)).free:
+            return executable(rest, reuse, jitted, sizes, device)
         jitted = False  # something is empty, which is seldom worth machine code of its own
     return executable(program.with_sizes(sizes), reuse, jitted, device=device)
+
+
+@memoize_on_program
+def _without(program: Program, empty: frozenset[Name]) -> Program:
+    return program.with_sizes(dict.fromkeys(empty, 0))
 
 
 def prepare(program: Program, reuse: Reuse, device: str) -> None:

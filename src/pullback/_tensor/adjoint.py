@@ -11,10 +11,19 @@ from pullback._ir.sizes import NO_SIZES
 from pullback._ir.source import attributed_to
 from pullback._primitives.arithmetic import add, stop_gradient
 from pullback._primitives.higher_order import has_jitted_call, total_work
+from pullback._primitives.indexing import gather
 from pullback._primitives.masks import Mask, cut
 from pullback._primitives.views import full, zeros
-from pullback._runtime.execute import LARGE, Executable, executable, is_compiled
+from pullback._runtime.execute import (
+    ONE_OFF_WORK,
+    REPEATED_WORK,
+    Executable,
+    executable,
+    interpreted,
+    is_compiled,
+)
 from pullback._support import memory
+from pullback._support.options import options
 from pullback._tensor.degeneracy.guard import vjp_program
 from pullback._tensor.sparse_rows import pack
 
@@ -88,12 +97,27 @@ def compile_adjoint(program: Program, request: PassRequest, _: Any) -> tuple[Exe
     A backward pass is one step of a loop, so it repays compiling if all its work together is large.
     A program that differs from earlier ones only in sizes shares their derivative and their plan.
     """
-    is_heavy = has_jitted_call(program) or 3 * total_work(program) >= LARGE
+    is_heavy = has_jitted_call(program) or 3 * total_work(program) >= REPEATED_WORK
     with memory.collector_paused():
+        if options.compile == "auto" and _is_irregular(program):
+            adjoint, counts = derive_adjoint(program, request)
+            return interpreted(adjoint), counts
         if is_compiled(program, is_heavy) and (found := _compile_template(program, request)):
             return found
         adjoint, counts = derive_adjoint(program, request)
         return executable(adjoint, (), is_heavy, NO_SIZES), counts
+
+
+def _is_irregular(program: Program) -> bool:
+    """Whether it routes rows to several places, and one of those gets a single row.
+
+    That size changes which operations there are. As with the loads of a mixture of experts, the
+    pattern seldom comes again, so it only repays compiling if the work is heavy.
+    """
+    indices = (program.types[x.inputs[1]][0] for x in program.steps if x.op is gather)
+    counts = [shape[0] for shape in indices if len(shape) == 1]
+    is_routed = len(counts) > 2 and min(counts) == 1 < max(counts)
+    return is_routed and total_work(program) < ONE_OFF_WORK and not has_jitted_call(program)
 
 
 def _compile_template(
