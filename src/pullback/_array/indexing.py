@@ -12,13 +12,14 @@ from pullback._array.selection import (
     plain_selection,
 )
 from pullback._array.view_map import ViewMap, expand_key, find_fixed
-from pullback._ir.node import Node, constant
+from pullback._ir.node import TAPED, Node, constant
 from pullback._ir.sizes import Dim, Shape, names_in
 from pullback._ir.source import called_by_user, here
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter, take_along
 from pullback._primitives.views import (
+    along,
     broadcast,
     iota,
     narrow,
@@ -146,8 +147,10 @@ def write_selection(x: Node, key: Any, new: Node, combine: Elementwise | None = 
     indices, picked = selection.indices()
     others = without(range(x.ndim), list(indices))
     new = _arrange_values(new, selection, picked, tuple(counts[axis] for axis in others))
-    if new.size == 0:
-        return x
+    if new.size == 0:  # a write of nothing still keeps what it came from on the tape
+        if not (new.flags & TAPED and x.ndim):
+            return x
+        return update(x, reshape(new, (0, *x.shape[1:])), along(x.shape, 0, 0, 0))
     if not indices:  # there was only True
         new = reshape(new, counts)
         return update(x, combine(slice_(x, window), new) if combine else new, window)

@@ -106,7 +106,8 @@ def _search(values: Node, members: Node) -> Node:
     line = sort_along(members, 0)
     place = insertion_points(line, ops.cast(values, line.dtype), False)
     there = gather(concat([line, zeros((1,), line.dtype)], 0), [place], [0])
-    return ops.bitwise_and(ops.less(place, line.size), node_of(equal(values, there)))
+    is_same = ops.equal(values, there) if values.dtype is there.dtype else equal(values, there)
+    return ops.bitwise_and(ops.less(place, line.size), node_of(is_same))
 
 
 def _find_integers(values: Node, members: Node) -> Node:

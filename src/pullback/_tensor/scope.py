@@ -33,7 +33,7 @@ from pullback._tensor.evaluation import KEEPS_INPUTS, evaluate, is_shared, snaps
 from pullback._tensor.failures import raise_errors_of
 from pullback._tensor.in_place import UNFINISHED
 from pullback._tensor.parts import Linkable, note_read
-from pullback._tensor.unread import note_unread
+from pullback._tensor.unread import note_detached
 
 MARK = Identity("mark")  # an input of a trace whose value Python may look at
 
@@ -351,7 +351,7 @@ def detach_node(node: Node) -> Node:
     """`node` with no derivative, and with no hold on its history once that is computed."""
     if node.value is None or node.flags & TRACED:
         detached = stop_gradient(node) if node.flags else node
-        if node.flags == TAPED:  # its cost no longer shows how much it holds
-            note_unread(detached)
+        if node.flags == TAPED:
+            note_detached(detached)
         return detached
     return data(node.value, node.dtype, None, node.device) if node.flags else node

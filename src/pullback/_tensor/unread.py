@@ -4,6 +4,7 @@ A loop that appends `argmax(model(batch))` to a list would otherwise hold every 
 generational collector, a sweep looks only at what has survived since the sweep before it.
 """
 
+import itertools
 import weakref
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from pullback._tensor.evaluation import evaluate, find_held, has_value
 SWEEP_RESULTS, SWEEP_BYTES = 8192, 32 << 20
 MIN_CAPACITY = 256
 NODE_BYTES = 256
+CHAIN_PERIOD = 251  # detached values between looks for a chain; a prime, so that each chain is seen
 
 
 class _Generations:
@@ -40,6 +42,19 @@ class _Generations:
 
 
 note_unread = _Generations().note
+
+
+_detached = itertools.count()
+
+
+def note_detached(node: Node) -> None:
+    """A lazy value that has left the tape. Its pending cost hides any chain of such values."""
+    note_unread(node)
+    if next(_detached) % CHAIN_PERIOD == 0:
+        pending = (x for x in walk([node], has_value) if x.value is None and x.op is node.op)
+        if sum(1 for _ in pending) > CHAIN_PERIOD:
+            with suppress(Exception):  # as in a sweep
+                evaluate([node])
 
 
 def _find_wasteful(references: list[weakref.ref[Node]]) -> list[weakref.ref[Node]]:
