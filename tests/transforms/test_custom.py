@@ -77,8 +77,6 @@ def test_closures(kind):
     close(pb.vmap(pb.grad(pb.grad(pb.jit(f))))(xs, a, b), a * b * b * xs)
     # One argument for the whole batch gets the sum.
     close(pb.grad(lambda x: pb.sum(pb.vmap(f, (None, 0, 0))(x, a, b)))(2.0), 2 * a @ b)
-    with pytest.raises(TypeError, match="closes over a tensor that is being differentiated"):
-        pb.grad(f, 1)(1.0, 2.0, 3.0)
 
 
 @kinds

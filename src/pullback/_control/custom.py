@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from pullback._ir.node import Node, Params, Tangents, constant, placeholder
 from pullback._ir.program import Program, emit, memoize_on_program
 from pullback._ir.sizes import Sizes
-from pullback._primitives.arithmetic import barrier, stop_gradient
+from pullback._primitives.arithmetic import add, barrier, stop_gradient
 from pullback._primitives.higher_order import Batch, HigherOrder, Pullback, inline_calls, uses
 from pullback._primitives.masks import Mask, cut, dense, present, select_masked, spread
 from pullback._primitives.random import fork
@@ -106,16 +106,24 @@ class CustomRule:
     and then derivatives. Rules with equal keys are taken to be the same.
     """
 
-    def __init__(self, key: Hashable, trace: Callable[[], Program], code: Hashable = None) -> None:
+    def __init__(
+        self,
+        key: Hashable,
+        trace: Callable[[], Program],
+        code: Hashable = None,
+        function: CustomRule | None = None,
+    ) -> None:
         self.key, self.trace = key, trace
         self.code = code  # of the function, the same for all its calls
+        self.function = function  # its body, if the call only passes on what that has given
 
     @cached_property
     def program(self) -> Program:
         return inline_calls(self.trace())
 
     def with_sizes(self, sizes: Sizes) -> CustomRule:
-        return CustomRule((self, *sizes.items()), lambda: self.program.with_sizes(sizes), self.code)
+        key, function = (self, *sizes.items()), self.function and self.function.with_sizes(sizes)
+        return CustomRule(key, lambda: self.program.with_sizes(sizes), self.code, function)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -125,7 +133,11 @@ class CustomRule:
 
 
 class Custom(HigherOrder):
-    """Parameters: the function, its `CustomRule`, how many inputs are arguments, and its name."""
+    """Parameters: the function, its `CustomRule`, how many inputs are arguments, and its name.
+
+    The rule covers the arguments. The derivative with respect to the other inputs, which the
+    function closes over, is that of its body.
+    """
 
     inlined = True
     seeded_by_outputs: bool
@@ -135,16 +147,49 @@ class Custom(HigherOrder):
 
     def _reattach_rule(self, outputs: list[Node], inputs: list[Node], params: Params) -> list[Node]:
         """Make the rule the derivative of the `outputs` that it computed, for higher orders."""
-        _, rule, count, name = params
-        program, wider = _pass_outputs_on(rule.program, len(inputs), len(outputs))
+        program, rule, count, name = params
+        function = rule.function or CustomRule(program, lambda: params[0])
+        program, wider = _pass_outputs_on(rule.program, len(inputs), len(outputs), function)
         return emit(self, [*inputs, *map(stop_gradient, outputs)], program, wider, count, name)
 
-    def _refuse_closure(self, active: Mask, params: Params) -> None:
-        if any(active[params[2] :]):
-            raise TypeError(
-                f"{self.name}: {params[3]} closes over a tensor that is being differentiated, "
-                "which its rule does not cover; pass that tensor as an argument"
-            )
+    def _find_closure(self, active: Mask, params: Params) -> tuple[Program, Mask] | None:
+        """The function's body and which of its inputs are `active`, if its closure has any."""
+        program, rule, count, _ = params
+        if not any(active[count:]):
+            return None
+        body = rule.function.program if rule.function else inline_calls(program)
+        return body, (False,) * count + active[count : len(body.inputs)]
+
+    def jvp_rule(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        outputs, found = self._jvp_arguments(inputs, tangents[: params[2]], params)
+        if closure := self._find_closure(present(tangents), params):
+            body, active = closure
+            given = [t if is_active else None for t, is_active in zip(tangents, active, strict=False)]
+            more = jvp_through(body, inputs[: len(active)], given, lambda p, xs: p.apply(*xs))[1]
+            found = [add(a, b) if a and b else a or b for a, b in zip(found, more, strict=True)]
+        return outputs, found
+
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
+        own = active[: params[2]] + (False,) * (len(active) - params[2])
+        outputs, back = self._vjp_arguments(inputs, own, params)
+        if not (closure := self._find_closure(active, params)):
+            return outputs, back
+        body, mask = closure
+        return outputs, lambda given: [*back(given), *vjp_through(body, inputs[: len(mask)], mask, given)]
+
+    def _jvp_arguments(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        raise NotImplementedError(self.name)
+
+    def _vjp_arguments(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
+        raise NotImplementedError(self.name)
 
     def batch_all(
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
@@ -169,12 +214,24 @@ class Custom(HigherOrder):
             return Program.build(add_batch_to_types(rule.program.inputs, marks, batch), body)
 
         program = batch_program(program, batched, batch, outputs)[0]
-        each_rule = CustomRule((rule, batched, batch), trace, rule.code)
+        function = rule.function and _batch_lazily(rule.function, batched, batch)
+        each_rule = CustomRule((rule, batched, batch), trace, rule.code, function)
         return emit(self, inputs, program, each_rule, count, name), outputs
 
 
+def _batch_lazily(lazy: CustomRule, batched: Mask, batch: Batch) -> CustomRule:
+    def trace() -> Program:
+        program = lazy.program
+        outputs = (True,) * len(program.outputs)
+        return batch_program(program, batched[: len(program.inputs)], batch, outputs)[0]
+
+    return CustomRule((lazy, batched, batch), trace)
+
+
 @memoize_on_program
-def _pass_outputs_on(rule: Program, inputs: int, outputs: int) -> tuple[Program, CustomRule]:
+def _pass_outputs_on(
+    rule: Program, inputs: int, outputs: int, function: CustomRule
+) -> tuple[Program, CustomRule]:
     """A function that takes its outputs as extra inputs, and `rule` adapted to that."""
     types = [*rule.inputs[:inputs], *rule.results[:outputs]]
 
@@ -183,7 +240,8 @@ def _pass_outputs_on(rule: Program, inputs: int, outputs: int) -> tuple[Program,
             [*types, *rule.inputs[inputs:]], lambda xs: rule.apply(*xs[:inputs], *xs[len(types) :])
         )
 
-    return Program.build(types, lambda xs: xs[inputs:]), CustomRule((rule, inputs), wider)
+    adapted = CustomRule((rule, inputs, function), wider, None, function)
+    return Program.build(types, lambda xs: xs[inputs:]), adapted
 
 
 class _Transposing(threading.local):
@@ -196,20 +254,18 @@ _transposing = _Transposing()
 class CustomJvp(Custom):
     seeded_by_outputs = False
 
-    def jvp_rule(
+    def _jvp_arguments(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
-        program, rule, count, _ = params
-        self._refuse_closure(present(tangents), params)
-        seeds = map(or_zeros, tangents[:count], inputs)
+        program, rule, *_ = params
+        seeds = map(or_zeros, tangents, inputs)
         outputs, tangents_out = cut(rule.program.apply(*inputs, *seeds), len(program.outputs))
         return self._reattach_rule(outputs, inputs, params), tangents_out
 
-    def vjp_rule(
+    def _vjp_arguments(
         self, inputs: list[Node], active: Mask, params: Params
     ) -> tuple[list[Node], Pullback]:
         program, rule, count, _ = params
-        self._refuse_closure(active, params)
 
         def back(cotangents: Tangents) -> Tangents:
             if rule.code and rule.code in _transposing.codes:  # it is linear, and its own rule
@@ -245,11 +301,10 @@ def _transpose_rule(rule: Program, active: Mask, given: Mask) -> Program:
 class CustomVjp(Custom):
     seeded_by_outputs = True
 
-    def vjp_rule(
+    def _vjp_arguments(
         self, inputs: list[Node], active: Mask, params: Params
     ) -> tuple[list[Node], Pullback]:
         program, rule, count, _ = params
-        self._refuse_closure(active, params)
         forward, backward = split(rule.program, len(inputs), len(program.outputs))
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
 
@@ -259,21 +314,56 @@ class CustomVjp(Custom):
 
         return self._reattach_rule(outputs, inputs, params), back
 
-    def jvp_rule(
+    def _jvp_arguments(
         self, inputs: list[Node], tangents: Tangents, params: Params
     ) -> tuple[list[Node], Tangents]:
         # The rule applies the adjoint, so the adjoint of the rule is the forward derivative.
-        program, rule, count, _ = params
-        self._refuse_closure(present(tangents), params)
+        program, rule, *_ = params
         forward, backward = split(rule.program, len(inputs), len(program.outputs))
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
         smooth = tuple(y.dtype in INEXACT for y in outputs)
         origin = [*residuals, *(zeros(*y.type) for y in outputs)]
         tangents_out = vjp_through(
-            backward, origin, (False,) * len(residuals) + smooth, tangents[:count]
+            backward, origin, (False,) * len(residuals) + smooth, tangents
         )
         return self._reattach_rule(outputs, inputs, params), spread(tangents_out, smooth)
 
 
+class Surrogate(HigherOrder):
+    """A program whose derivatives, with the values that come with them, are those of another.
+
+    That one is its second parameter, a `CustomRule`, which computes the same with more care.
+    """
+
+    inlined = True
+
+    def jvp_rule(
+        self, inputs: list[Node], tangents: Tangents, params: Params
+    ) -> tuple[list[Node], Tangents]:
+        return jvp_through(params[1].program, inputs, tangents, lambda joint, xs: joint.apply(*xs))
+
+    def vjp_rule(
+        self, inputs: list[Node], active: Mask, params: Params
+    ) -> tuple[list[Node], Pullback]:
+        program = params[1].program
+        smooth = tuple(dtype in INEXACT for _, dtype in program.results)
+        forward, backward = split(vjp_program(program, active, smooth), len(inputs), len(smooth))
+        outputs, residuals = cut(forward.apply(*inputs), len(smooth))
+
+        def back(cotangents: Tangents) -> Tangents:
+            seeds = select_masked(list(map(or_zeros, cotangents, outputs)), smooth)
+            return backward.apply(*residuals, *seeds)
+
+        return outputs, back
+
+    def batch_all(
+        self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
+    ) -> tuple[list[Node], Mask]:
+        outputs = (True,) * len(params[0].outputs)
+        program = batch_program(params[0], batched, batch, outputs)[0]
+        return emit(self, inputs, program, _batch_lazily(params[1], batched, batch)), outputs
+
+
+SURROGATE = Surrogate("surrogate")
 CHECKPOINT, REPLAY = Checkpoint("checkpoint"), Replay("replay")
 CUSTOM_JVP, CUSTOM_VJP = CustomJvp("custom_jvp"), CustomVjp("custom_vjp")

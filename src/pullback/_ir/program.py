@@ -142,6 +142,10 @@ class Program:
         program.steps = self.steps
         return program
 
+    def select_output(self, at: int) -> Program:
+        """The steps that give one of its outputs, on the same inputs."""
+        return Program.build(self.inputs, lambda inputs: self.apply(*inputs)[at : at + 1])
+
     def all_steps(self) -> Iterator[Step]:
         """Its steps and those of the programs inside it."""
         for step in self.steps:

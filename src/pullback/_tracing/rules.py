@@ -173,7 +173,7 @@ class _RuleTracer:
         def body(nodes: list[Node]) -> list[Node]:
             primals, closure, seeds = cut(nodes, len(self.arguments.types), len(known))
             found = dict(zip(map(id, known), closure, strict=True))
-            captured = (found.get(id(x)) or _embed_constant(x._node) for x in trace.captured)
+            captured = (found.get(id(x)) or embed_constant(x._node) for x in trace.captured)
             return trace.program.apply(*primals, *seeds, *captured)[: trace.count]
 
         return Program.build([*self.arguments.types, *types, *self.seeds.types], body)
@@ -188,7 +188,7 @@ def _unite(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
     return list({id(x): x for x in (*first, *second)}.values())
 
 
-def _embed_constant(node: Node) -> Node:
+def embed_constant(node: Node) -> Node:
     return CONSTANT.bind((), (node.value.tobytes(), node.dtype, node.shape))
 
 

@@ -1,5 +1,6 @@
 """Linear algebra on matrices, and on stacks of them in the last two axes."""
 
+from pullback.linalg._iterative import bicgstab, cg, eigsh, gmres
 from numpy.linalg import LinAlgError
 
 from pullback._array.products import cross, matmul, tensordot, vecdot
@@ -15,7 +16,9 @@ from pullback.linalg._spectral import eig, eigh, eigvals, eigvalsh, svd, svdvals
 from pullback.linalg._truncation import low_rank, lstsq, matrix_rank, pinv, truncated_svd
 
 __all__ = [
-    "LinAlgError", "cho_solve", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
+    "LinAlgError",
+    "bicgstab", "cg", "eigsh", "gmres",
+    "cho_solve", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals",
     "eigvalsh", "expm", "inv", "low_rank", "lstsq", "lu", "matmul", "matrix_norm", "matrix_power",
     "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr", "slogdet", "solve",
     "solve_triangular", "svd", "svdvals", "tensordot", "trace", "truncated_svd", "vecdot",

@@ -1,0 +1,1 @@
+"""What the solvers share: pure functions, implicit derivatives, and Krylov methods."""
