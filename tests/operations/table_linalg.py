@@ -1,5 +1,7 @@
 """The rows for the factorisations and solvers. `n` is the size of the stack."""
 
+from functools import partial
+
 import numpy as np
 import scipy.linalg
 from table import Row, on_nodes
@@ -44,6 +46,24 @@ def substituted(a, b):
     return np.linalg.solve(np.triu(a + ONE), b)
 
 
+def each(f):
+    """SciPy's function of one matrix, whose result has that matrix's shape."""
+    return lambda *xs: np.reshape([f(*x) for x in zip(*xs, strict=True)], xs[-1].shape)
+
+
+def scaled(f):
+    """The derivative as the matrix is scaled, which runs the primitives that only rules use."""
+    return lambda a: pb.jvp(f, (a + ONE,), (a + ONE,))[1]
+
+
+def scipy_polar(a):
+    return scipy.linalg.polar(a)[1]
+
+
+def lu_solved(linalg, a, b):
+    return linalg.lu_solve(linalg.lu_factor(a + ROLLED), b)
+
+
 ROWS = [
     alike("cholesky", lambda xp, a: xp.linalg.cholesky(a + ONE), (3, 3)),
     alike("qr", qr_joined, (4, 3)),
@@ -62,6 +82,27 @@ ROWS = [
         lambda a, b: substituted(np.triu(a, 1), b),
         (3, 3),
         (3, 2),
+        smooth=False,
+    ),
+    row(
+        "lu_solve",
+        partial(lu_solved, pb.linalg),
+        each(partial(lu_solved, scipy.linalg)),
+        (4, 4),
+        (4, 2),
+    ),
+    row(
+        "sqrtm_tangent",
+        scaled(pb.linalg.sqrtm),
+        each(lambda a: scipy.linalg.sqrtm(a + ONE) / 2),
+        (3, 3),
+        smooth=False,
+    ),
+    row(
+        "polar_tangent",
+        scaled(lambda a: pb.linalg.polar(a)[1]),
+        each(lambda a: scipy_polar(a + ONE)),
+        (3, 3),
         smooth=False,
     ),
     row("ruled", on_nodes(lambda x: attach_jvp(lambda *given: given[2], [x])[0]), lambda x: x, ()),

@@ -15,25 +15,31 @@ from pullback._primitives.arithmetic import (
     less,
     less_equal,
     multiply,
+    stop_gradient,
+    where,
 )
 from pullback._primitives.elementary import sqrt
 from pullback._primitives.linalg import factorizations
 from pullback._primitives.linalg.hazards import Hazard, mark
 from pullback._primitives.linalg.matrices import (
     adjoint,
+    all_finite,
     as_column,
     as_row,
     columns,
     diagonal,
+    per_matrix,
     take_rows,
 )
 from pullback._primitives.reductions import sum_
 from pullback._primitives.ruled import attach_jvp
 from pullback._primitives.sorting import argsort
 from pullback._primitives.views import iota
-from pullback._support.dtypes import float64, real_of
+from pullback._support.dtypes import float64, int32, real_of
 from pullback._tensor.tensor import Tensor
-from pullback.linalg._operands import matrices, require, square_matrices
+from pullback.linalg._failures import nan_unless, require
+from pullback.linalg._operands import matrices, square_matrices
+from pullback.linalg._pivots import pivots_of
 from pullback.linalg._shortcuts import computed
 
 
@@ -42,26 +48,59 @@ class QRResult(NamedTuple):
     R: Tensor
 
 
-def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
+def cholesky(x: Any, /, *, upper: bool = False, check: bool = True) -> Tensor:
     """The lower triangular `l` with `l @ l.conj().mT == x`, or its adjoint if `upper`.
 
     It reads only that triangle of `x`, and raises `LinAlgError` unless `x` is positive definite.
+    Without `check`, such a matrix gives NaN instead.
 
     >>> pb.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]).tolist()
     [[2.0, 0.0], [1.0, 3.0]]
     """
-    a = square_matrices("cholesky", x)
-    return computed(_cholesky, [a], bool(upper), quick=_numpy_cholesky)[0]
+    return cholesky_of("cholesky", square_matrices("cholesky", x), bool(upper), check)
 
 
-def _numpy_cholesky(a: Any, upper: bool) -> Any:
+def cho_factor(a: Any, /, lower: bool = False, *, check: bool = True) -> tuple[Tensor, bool]:
+    """The pair that `cho_solve` takes: the upper or the `lower` Cholesky factor, and `lower`.
+
+    It reads that triangle and fails as `cholesky` does. The factor's other triangle is zero.
+
+    >>> pb.linalg.cho_solve(pb.linalg.cho_factor([[4.0, 2.0], [2.0, 2.0]]), [8.0, 6.0]).tolist()
+    [1.0, 2.0]
+    """
+    factor = cholesky_of("cho_factor", square_matrices("cho_factor", a), not lower, check)
+    return factor, bool(lower)
+
+
+def cholesky_of(
+    operation: str, a: Node, upper: bool, check: bool, subject: str = "the matrix"
+) -> Tensor:
+    if not check:
+        return computed(_cholesky, [a], upper, None)[0]
+    message = f"{operation}: {subject} is not positive definite"
+    return computed(_cholesky, [a], upper, message, quick=_numpy_cholesky)[0]
+
+
+def _numpy_cholesky(a: Any, upper: bool, message: str) -> Any:
     return np.linalg.cholesky(a, upper=upper)
 
 
-def _cholesky(a: Node, upper: bool) -> Node:
-    lower, info = factorizations.cholesky(adjoint(a) if upper else a)
-    lower = require(equal(info, 0), lower, "cholesky: the matrix is not positive definite")
+def _cholesky(a: Node, upper: bool, message: str | None) -> Node:
+    """It raises with the `message`, or gives NaN if there is none."""
+    a = adjoint(a) if upper else a
+    if message:
+        lower, info = factorizations.cholesky(a)
+        lower = require(equal(info, 0), lower, message)
+    else:
+        lower, info = factorizations.cholesky(stop_gradient(a))
+        found = bitwise_and(equal(info, 0), all_finite(lower))
+        (lower,) = attach_jvp(_cholesky_rule, [lower], [where(per_matrix(found), a, 0)])
+        lower = nan_unless(found, lower, a)
     return adjoint(lower) if upper else lower
+
+
+def _cholesky_rule(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
+    return factorizations.cholesky.jvp_all(operands, results, tangents[1:], ())[:1]
 
 
 def lu(a: Any, /, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Tensor, ...]:
@@ -87,6 +126,25 @@ def _lu(a: Node, permute_l: bool, p_indices: bool) -> list[Node]:
         p = equal(as_column(iota(order.shape[-1])), as_row(order))
         parts = [cast(p, real_of(packed.dtype)), lower]
     return [*parts, upper]
+
+
+def lu_factor(a: Any, /) -> tuple[Tensor, Tensor]:
+    """The pair that `lu_solve` takes: both factors of `lu` in one matrix, and the pivots.
+
+    The ones on the diagonal of `l` are left out. Row `i` was swapped with row `pivots[i]`, for each
+    `i` in turn. A singular matrix raises no error until it is solved with.
+
+    >>> packed, pivots = pb.linalg.lu_factor([[1.0, 3.0], [2.0, 4.0]])
+    >>> packed.tolist(), pivots.tolist()
+    ([[2.0, 4.0], [0.5, 1.0]], [1, 1])
+    """
+    packed, pivots = computed(_lu_factor, [matrices("lu_factor", a)])
+    return packed, pivots
+
+
+def _lu_factor(a: Node) -> list[Node]:
+    packed, order, *_ = factorizations.lu(a)
+    return [*attach_jvp(_lu_hazard, [packed]), cast(pivots_of(order, min(a.shape[-2:])), int32)]
 
 
 def qr(x: Any, /, mode: str = "reduced") -> Any:

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+from numpy.linalg import LinAlgError
+
 from pullback._array.arguments import axes_of, check_ndim, rename_errors, widen_for_formula
 from pullback._array.reductions import nonempty
 from pullback._ir.node import Node
 from pullback._primitives import arithmetic as ops
+from pullback._primitives.linalg.matrices import all_finite
 from pullback._primitives.moments import euclidean_norm, power_norm
 from pullback._primitives.reductions import keep_dims, max_, min_, sum_
 from pullback._primitives.views import permute, reshape, without
@@ -14,6 +17,8 @@ from pullback._support import dtypes
 from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
+from pullback.linalg._operands import matrices, square_matrices
+from pullback.linalg._solving import inv
 from pullback.linalg._spectral import svdvals
 
 
@@ -57,13 +62,19 @@ def vector_norm(
 
 
 def matrix_norm(
-    x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **foreign: Unexpected
+    x: Any,
+    /,
+    *,
+    keepdims: bool = False,
+    ord: Any = "fro",
+    check: bool = True,
+    **foreign: Unexpected,
 ) -> Tensor:
     """A norm of each matrix.
 
     `ord` is "fro" for the root of the sum of squares, "nuc" for the sum of the singular values,
     2 for the largest of them, 1 for the largest sum of a column's magnitudes, or `inf` for that
-    of a row's. -2, -1 and `-inf` take the smallest instead.
+    of a row's. -2, -1 and `-inf` take the smallest instead. `check` is that of `svdvals`.
 
     >>> pb.linalg.matrix_norm([[1.0, -2.0], [3.0, 4.0]], ord=1).item()
     6.0
@@ -71,18 +82,18 @@ def matrix_norm(
     if foreign:
         refuse_keywords(matrix_norm, foreign)
     node = check_ndim("matrix_norm", node_of(x), 2)
-    return _matrix_norm("matrix_norm", node, (node.ndim - 2, node.ndim - 1), keepdims, ord)
+    return _matrix_norm("matrix_norm", node, (node.ndim - 2, node.ndim - 1), keepdims, ord, check)
 
 
 def _matrix_norm(
-    operation: str, x: Node, axes: tuple[int, ...], keepdims: bool, order: Any
+    operation: str, x: Node, axes: tuple[int, ...], keepdims: bool, order: Any, check: bool
 ) -> Tensor:
     if order in ("fro", "f", None):
         return vector_norm(x, axis=axes, keepdims=keepdims)
     a, dtype = widen_for_formula(permute(x, (*without(range(x.ndim), axes), *axes)))
     if order in ("nuc", 2, -2):
         with rename_errors("svdvals", operation):
-            sizes = svdvals(a)
+            sizes = svdvals(a, check=check)
     elif order in (1, -1, math.inf, -math.inf):
         sizes = vector_norm(a, axis=-1 if math.isinf(order) else -2, ord=1)
     else:
@@ -97,7 +108,14 @@ def _matrix_norm(
 
 
 def norm(
-    x: Any, /, ord: Any = None, axis: Any = None, keepdims: bool = False, **foreign: Unexpected
+    x: Any,
+    /,
+    ord: Any = None,
+    axis: Any = None,
+    keepdims: bool = False,
+    *,
+    check: bool = True,
+    **foreign: Unexpected,
 ) -> Tensor:
     """NumPy's norm: `vector_norm` over one axis, or `matrix_norm` over two.
 
@@ -115,4 +133,30 @@ def norm(
             return vector_norm(node, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
         raise ValueError(f"norm: needs 1 or 2 axes, not {len(axes)} of the shape {node.shape}")
-    return _matrix_norm("norm", node, axes, keepdims, ord)
+    return _matrix_norm("norm", node, axes, keepdims, ord, check)
+
+
+def cond(x: Any, /, p: Any = None, *, check: bool = True) -> Tensor:
+    """The condition number: the norm of a matrix times that of its inverse, or `inf` if singular.
+
+    `p` is an `ord` of `matrix_norm`, and defaults to 2. With 2 and -2 the matrix need not be
+    square. An empty matrix raises `LinAlgError`. So does an infinity or a NaN in one whose singular
+    values are needed, unless `check` is false, and otherwise it gives NaN.
+
+    >>> pb.linalg.cond([[4.0, 0.0], [0.0, 0.5]]).item()
+    8.0
+    """
+    if p not in (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
+        raise ValueError(f"cond: p must be 'fro', 'nuc', or plus or minus 1, 2 or inf, not {p!r}")
+    a = matrices("cond", x) if p in (None, 2, -2) else square_matrices("cond", x)
+    if 0 in a.shape[-2:]:
+        raise LinAlgError(f"cond: not defined for empty matrices, but the shape is {a.shape}")
+    if p in (None, 2, -2, "nuc"):
+        with rename_errors("svdvals", "cond"):
+            s = svdvals(a, check=check)
+        top, bottom = (s[..., -1], s[..., 0]) if p == -2 else (s[..., 0], s[..., -1])
+        ratio = s.sum(axis=-1) * (1 / s).sum(axis=-1) if p == "nuc" else top / bottom
+    else:
+        ratio = matrix_norm(a, ord=p) * matrix_norm(inv(a, check=False), ord=p)
+    singular = ops.bitwise_and(ops.isnan(node_of(ratio)), all_finite(a))
+    return wrap(ops.where(singular, math.inf, node_of(ratio)))

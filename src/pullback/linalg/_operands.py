@@ -5,8 +5,6 @@ from typing import Any
 from numpy.linalg import LinAlgError
 
 from pullback._ir.node import Node
-from pullback._primitives.indexing import Failure, ensure
-from pullback._primitives.linalg.matrices import per_matrix
 from pullback._support.dtypes import HALF
 from pullback._tensor.conversion import promote_operands
 
@@ -38,8 +36,3 @@ def matrices(operation: str, x: Any) -> Node:
 
 def square_matrices(operation: str, x: Any) -> Node:
     return check_square(operation, *floating(operation, x))
-
-
-def require(holds: Node, x: Node, message: str) -> Node:
-    """`x`, which raises LinAlgError unless `holds`, one flag for each matrix, is all true."""
-    return ensure(per_matrix(holds, x.ndim - holds.ndim), x, Failure(LinAlgError, message))

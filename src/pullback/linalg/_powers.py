@@ -24,31 +24,41 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import log2, power
-from pullback._primitives.linalg import factorizations, solving
 from pullback._primitives.linalg.matrices import all_finite, as_column, identity_like, per_matrix
 from pullback._primitives.reductions import max_, sum_
 from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
+from pullback.linalg._failures import screen
 from pullback.linalg._operands import check_square, square_matrices
 from pullback.linalg._shortcuts import computed
 from pullback.linalg._solving import inverted
 
-# The degree of the Padé approximant, and the norm up to which its error is below rounding
-# (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
-_PADE = {dtypes.float32: (7, 3.92), dtypes.float64: (13, 5.37)}
+# The degree of the Taylor polynomial, and the norm up to which its backward error is below rounding
+# (Al-Mohy and Higham, "Computing the action of the matrix exponential", 2011). It takes a few more
+# matmuls than a Padé approximant, which cost less than that one's linear system.
+_TAYLOR = {dtypes.float32: (12, 1.46), dtypes.float64: (20, 1.43)}
 
 
-def matrix_power(x: Any, n: int, /) -> Tensor:
-    """`x @ x @ ... @ x`, with `n` factors. A negative `n` takes powers of the inverse."""
+def matrix_power(x: Any, n: int, /, *, check: bool = True) -> Tensor:
+    """`x @ x @ ... @ x`, with `n` factors. A negative `n` takes powers of the inverse.
+
+    A singular `x` then raises `LinAlgError`, or without `check` gives NaN.
+    """
     a, n = check_square("matrix_power", node_of(x)), size_of("matrix_power", n, "the exponent")
     if n == 0:
         return wrap(beside(identity_like(a), a))
-    if n < 0:
-        a = inverted(square_matrices("matrix_power", a), "matrix_power")
+    if n > 0:
+        return _power(a, n)
+    inverse = inverted(square_matrices("matrix_power", a), "matrix_power", check)
+    inverse, finish = screen(inverse, check)
+    return wrap(finish(node_of(_power(inverse, -n))))
+
+
+def _power(a: Node, n: int) -> Tensor:
     result = base = wrap(a)
-    for bit in f"{abs(n):b}"[1:]:
+    for bit in f"{n:b}"[1:]:
         result = products.matmul(result, result)
         if bit == "1":
             result = products.matmul(result, base)
@@ -67,7 +77,7 @@ def expm(a: Any, /) -> Tensor:
 def _expm(x: Node) -> Node:
     if x.size == 0:
         return x
-    degree, reach = _PADE[dtypes.real_of(x.dtype)]
+    degree, reach = _TAYLOR[dtypes.real_of(x.dtype)]
     finite = per_matrix(all_finite(x))
     halvings = ceil(log2(multiply(per_matrix(_growth(stop_gradient(x))), 1 / reach)))
     # A norm that overflows is at most 2 ** 1024 times the number of rows.
@@ -78,7 +88,7 @@ def _expm(x: Node) -> Node:
         left, y = state
         return [subtract(left, 1), where(less(0, left), matmul(y, y), y)]
 
-    start = [cast(halvings, dtypes.int64), _pade(multiply(x, cast(shrink, x.dtype)), degree)]
+    start = [cast(halvings, dtypes.int64), _taylor(multiply(x, cast(shrink, x.dtype)), degree)]
     return while_(lambda s: max_(less(0, s[0]), range(x.ndim)), square, start, [])[1]
 
 
@@ -97,19 +107,13 @@ def _growth(x: Node) -> Node:
     return where(less(bound, norm), bound, norm)  # the powers may have overflowed
 
 
-def _pade(x: Node, degree: int) -> Node:
-    weights = [math.comb(degree, k) / math.perm(2 * degree, k) for k in range(degree + 1)]
+def _taylor(x: Node, degree: int) -> Node:
+    """By Horner's rule in `x ** 4` (Paterson and Stockmeyer), for a `degree` that 4 divides."""
     x2 = matmul(x, x)
-    x4 = matmul(x2, x2)
-    powers = [identity_like(x), x2, x4, matmul(x4, x2)]
-
-    def in_squares(coefficients: list[float]) -> Node:
-        total = reduce(add, map(multiply, powers, coefficients))
-        if high := coefficients[len(powers) :]:
-            return add(total, matmul(powers[-1], reduce(add, map(multiply, powers[1:], high))))
-        return total
-
-    even, odd = in_squares(weights[::2]), matmul(x, in_squares(weights[1::2]))
-    below = subtract(even, odd)
-    packed, order, *_ = factorizations.lu(stop_gradient(below))
-    return solving.solve(below, packed, order, add(even, odd))
+    powers, x4 = [identity_like(x), x, x2, matmul(x2, x)], matmul(x2, x2)
+    total = multiply(x4, 1 / math.factorial(degree))
+    for start in range(degree - 4, -1, -4):
+        terms = (multiply(powers[k], 1 / math.factorial(start + k)) for k in (3, 2, 1, 0))
+        total = reduce(add, terms, total)
+        total = matmul(total, x4) if start else total
+    return total

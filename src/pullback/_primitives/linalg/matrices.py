@@ -109,6 +109,11 @@ def hermitian_part(x: Node) -> Node:
     return multiply(add(x, adjoint(x)), 0.5)
 
 
+def finite_columns(x: Node) -> Node:
+    """As a row, which columns are free of infinities and NaNs."""
+    return min_(equal(subtract(x, x), 0), [x.ndim - 2], True)
+
+
 def all_finite(x: Node) -> Node:
     """For each matrix, whether it is free of infinities and NaNs."""
     return min_(equal(subtract(x, x), 0), [x.ndim - 2, x.ndim - 1])

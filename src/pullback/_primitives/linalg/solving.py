@@ -13,7 +13,7 @@ from pullback._primitives.contraction import matmul
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.linalg.matrices import adjoint, stack_work, take_rows, tril, triu
 from pullback._primitives.sorting import argsort
-from pullback._primitives.views import all_batched, inverse, permute, reshape, without
+from pullback._primitives.views import all_batched, inverse, permute, replace_axes, reshape, without
 
 
 def broadcast_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> Node:
@@ -27,7 +27,8 @@ def broadcast_solve(solver: Callable[[Node], Node], stack: Shape, b: Node) -> No
     axes = (*without(range(last), shared), last, *shared, last + 1)
     moved = permute(b, axes)
     x = solver(reshape(moved, (*stack, n, k * math.prod(sizes[axis] for axis in shared))))
-    return permute(reshape(x, moved.shape), inverse(axes))
+    shape = replace_axes(moved.shape, axes.index(last), x.shape[-2])  # least squares has fewer rows
+    return permute(reshape(x, shape), inverse(axes))
 
 
 def _substitute(a: Any, b: Any, adjoined: bool, lower: bool, unit: bool) -> Any:
@@ -125,16 +126,21 @@ class Factorised(Solver):
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         b, _, packed, order = inputs
-        if params[0]:
-            y = substitute(packed, b, lower=False, adjoined=True)
-            y = substitute(packed, y, lower=True, adjoined=True, unit=True)
-            return take_rows(y, argsort(order, order.ndim - 1))
-        y = substitute(packed, take_rows(b, order), lower=True, unit=True)
-        return substitute(packed, y, lower=False)
+        return solve_by_factors(packed, order, b, params[0])
 
 
 SUBSTITUTION = Substitution("substitution")
 substitute, solve = Triangular("solve_triangular"), Factorised("solve")
+
+
+def solve_by_factors(packed: Node, order: Node, b: Node, adjoined: bool) -> Node:
+    """The value of `solve`, as a function of the factors."""
+    if adjoined:
+        y = substitute(packed, b, lower=False, adjoined=True)
+        y = substitute(packed, y, lower=True, adjoined=True, unit=True)
+        return take_rows(y, argsort(order, order.ndim - 1))
+    y = substitute(packed, take_rows(b, order), lower=True, unit=True)
+    return substitute(packed, y, lower=False)
 
 
 def over_upper(b: Node, upper: Node) -> Node:

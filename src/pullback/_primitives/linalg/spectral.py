@@ -4,6 +4,7 @@ Each rule is written with the decomposition's own results, so higher orders foll
 the gaps between values, and marks the tangents with a hazard for where those are too small.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from pullback._primitives.arithmetic import (
     add,
     bitwise_invert,
     cast,
+    equal,
     is_complex,
     less,
     mul_no_nan,
@@ -60,20 +62,22 @@ from pullback._primitives.views import concat
 from pullback._support.dtypes import Array
 
 # From the operation's name, the results, the matrix and its tangent, to the results' tangents.
-_Rule = Callable[[str, list[Node], Node, Node], Tangents]
+_Rule = Callable[[str | None, list[Node], Node, Node], Tangents]
 
 
 class Decomposition(ExternCall):
-    """One of LAPACK's, which raises if it fails. Parameters: the operation's name, and the
-    extern call's option.
+    """One of LAPACK's, which raises if it fails. Parameters: the operation's name, or None to give
+    NaN instead of raising, and the extern call's option.
     """
 
     def __init__(self, name: str, extern: Spectral, rule: _Rule) -> None:
         super().__init__(name)
         self.extern, self.rule = extern, rule
 
-    def of(self, operation: str, a: Node, option: Any = None) -> list[Node]:
-        return self(a, params=(operation, option))
+    def of(
+        self, operation: str | None, a: Node, option: Any = None, check: bool = True
+    ) -> list[Node]:
+        return self(a, params=(operation if check else None, option))
 
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Any:
         return self.extern.types(inputs[0], params[1]), None
@@ -81,7 +85,10 @@ class Decomposition(ExternCall):
     def numpy(self, step: Step) -> Callable[..., Any]:
         def check(a: Array) -> list[Array]:
             *results, status = self.extern.compute(a, step.shape, step.params[1])
-            if status.any():
+            if step.params[0] is None:
+                for x in results:
+                    x[status != 0] = np.nan
+            elif status.any():
                 failure = _failure(step.params[0], finite=NOT_FINITE not in status)
                 raise failure.error(0, 0, step.source)
             return results
@@ -96,6 +103,8 @@ class Decomposition(ExternCall):
 
         def check(x: Node) -> Node:
             own = per_matrix(status, x.ndim - status.ndim)
+            if params[0] is None:
+                return where(equal(own, 0), x, math.nan)
             x = ensure(less(NOT_FINITE, own), x, _failure(params[0], finite=False), True)
             return ensure(less(own, 1), x, _failure(params[0], finite=True), True)
 
@@ -130,15 +139,20 @@ def _with_phases(tangents: list[Node], bases: list[Node]) -> list[Node]:
     return audit(check_phases, tangents, bases) if is_complex(bases[0]) else tangents
 
 
-def _svd_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
+def _svd_rule(operation: str | None, results: list[Node], a: Node, da: Node) -> Tangents:
     if len(results) == 1:
         u, s, vh = svd.of(operation, a, "reduced")
         return [cast(dots(u, matmul(da, adjoint(vh))), s.dtype)]
     return _svd_tangents(results, da, [results[1].shape[-1]])
 
 
-def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[Node]:
-    """For each rank, the tangents of so many triplets, with those of any complement."""
+def _svd_tangents(
+    results: list[Node], da: Node, ranks: Sequence[Dim], kept: Node | None = None
+) -> list[Node]:
+    """For each rank, the tangents of so many triplets, with those of any complement.
+
+    Of the last rank's triplets, only the `kept` ones need to be right.
+    """
     u, s, v = results[0], results[1], adjoint(results[2])
     k, sums = s.shape[-1], add(as_row(s), as_column(s))
     thin_u, thin_v = columns(u, 0, k), columns(v, 0, k)
@@ -154,16 +168,18 @@ def _svd_tangents(results: list[Node], da: Node, ranks: Sequence[Dim]) -> list[N
     # One zero of a real square matrix only changes sign, so nothing is divided by it.
     gaps = relative_gaps(s, from_zero=is_complex(u) or not u.shape[-2] == v.shape[-2] == k)
 
-    def mark_leading(dx: Node, rest: list[Node], rank: Dim) -> Node:
+    def mark_leading(dx: Node, rest: list[Node], rank: Dim, gaps: Node) -> Node:
         dx = concat([dx, *rest], dx.ndim - 1) if rest else columns(dx, 0, rank)
         return mark(dx, columns(gaps, 0, rank), Hazard.GAP)
 
     ds, tangents = cast(diagonal(p), s.dtype), list[Node]()
-    for rank in ranks:
+    for at, rank in enumerate(ranks, 1):
+        if kept and at == len(ranks):
+            gaps = where(as_row(kept), gaps, math.inf)
         tangents += (
-            mark_leading(du, rest_u, rank),
+            mark_leading(du, rest_u, rank, gaps),
             columns(ds, 0, rank),
-            adjoint(mark_leading(dv, rest_v, rank)),
+            adjoint(mark_leading(dv, rest_v, rank, gaps)),
         )
     return tangents
 
@@ -188,22 +204,30 @@ def _side(u: Node, s: Node, turn: Node, beyond: Node) -> list[Node]:
     ]
 
 
-def truncate_svd(a: Node, whole: list[Node], rank: Dim) -> list[Node]:
-    """The first `rank` triplets of `whole`, a reduced `svd` of `a` with no derivative.
+def truncate_svd(a: Node, whole: list[Node], rank: Dim, kept: Node | None = None) -> list[Node]:
+    """The first `rank` triplets of `whole`, a reduced `svd` of `a` with no derivative, and with
+    zeros for any that are not `kept`.
 
     Unlike those of plain slices, their tangents have no hazard from gaps among the other values.
     """
     u, s, vh = whole
     parts = [columns(u, 0, rank), columns(s, 0, rank), rows(vh, 0, rank)]
-    return attach_jvp(_jvp_truncated_svd, [*whole, *parts], [a])[3:] if a.flags else parts
+    if a.flags:
+        parts = attach_jvp(_jvp_truncated_svd, [*whole, *parts], [a, kept] if kept else [a])[3:]
+    if not kept:
+        return parts
+    kept = columns(kept, 0, rank)
+    masks = as_row(kept), kept, as_column(kept)
+    return [where(mask, x, 0) for mask, x in zip(masks, parts, strict=True)]
 
 
 def _jvp_truncated_svd(results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
-    assert tangents[-1] is not None
-    return _svd_tangents(results[:3], tangents[-1], [s.shape[-1] for s in results[1::3]])
+    da, ranks = tangents[len(results)], [s.shape[-1] for s in results[1::3]]
+    assert da is not None
+    return _svd_tangents(results[:3], da, ranks, *operands[1:])
 
 
-def _eigh_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
+def _eigh_rule(operation: str | None, results: list[Node], a: Node, da: Node) -> Tangents:
     if len(results) == 1:
         w, v = eigh.of(operation, a, True)
         return [cast(dots(v, matmul(da, v)), w.dtype)]
@@ -213,7 +237,7 @@ def _eigh_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangen
     return [cast(diagonal(p), w.dtype), mark(dv, relative_gaps(w), Hazard.GAP)]
 
 
-def _eig_rule(operation: str, results: list[Node], a: Node, da: Node) -> Tangents:
+def _eig_rule(operation: str | None, results: list[Node], a: Node, da: Node) -> Tangents:
     w, v = results
     packed, order, *_ = lu(stop_gradient(v))
     inverse = solve(v, packed, order, identity_like(v))

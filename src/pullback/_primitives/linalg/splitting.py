@@ -6,6 +6,7 @@ only by sums of singular values and by gaps across the cut. The tangent of that 
 solves the same system, and so on, so no singular vector is ever differentiated.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -129,30 +130,36 @@ def _overlap(a: Node, x: Node, b: Node, y: Node) -> Node:
 
 
 def split(
-    operation: str, m: Node, svd: Sequence[Node], kept: Node, rank: Dim, may_rise: bool = False
+    operation: str,
+    m: Node,
+    svd: Sequence[Node],
+    kept: Node,
+    rank: Dim,
+    room: Node | None = None,
+    check: bool = True,
 ) -> list[Node]:
     """`a`, `b` and the inverse of `S`, from a reduced `svd` of `m`, which is not differentiated.
 
     They have `rank` columns. `kept` marks the singular values that count, which lie among the
-    first `rank`; the columns of the others are zero. `may_rise` says that a value which vanishes
-    would count if it grew.
+    first `rank`; the columns of the others are zero. `room` marks the values that vanish, but would
+    count if they grew. Without `check`, a derivative that would raise is NaN.
     """
     u, s, vh = map(stop_gradient, svd)
     v, leading, spare = adjoint(vh), columns(s, 0, rank), bitwise_invert(columns(kept, 0, rank))
     roots = as_row(where(spare, 0, sqrt(leading)))
     results = [times(columns(basis, 0, rank), roots) for basis in (u, v)]
     results.append(diagonal_matrix(cast(reciprocal(leading, spare), m.dtype)))
-    rule = _SplitRule(operation, may_rise)
-    return attach_jvp(rule, results, [m, u, s, v, kept]) if m.flags else results
+    operands = [m, u, s, v, kept, *filter(None, [room])]
+    return attach_jvp(_SplitRule(operation, check), results, operands) if m.flags else results
 
 
 @dataclass(frozen=True)
 class _SplitRule:
     operation: str
-    may_rise: bool
+    check: bool
 
     def __call__(self, results: list[Node], operands: list[Node], tangents: Tangents) -> Tangents:
-        (a, b, inverse), (m, u, s, v, kept), dm = results, operands, tangents[len(results)]
+        (a, b, inverse), (m, u, s, v, kept, *room), dm = results, operands, tangents[len(results)]
         assert dm is not None
         rank, stays = a.shape[-1], as_column(kept)
         mine, other = as_row(columns(s, 0, rank)), as_column(s)
@@ -165,7 +172,10 @@ class _SplitRule:
         if self.operation != "low_rank":  # its cut is at a tolerance, where the result jumps
             apart = less(minimum(noise, multiply(mine, 1e-3)), abs_(gaps))
             failure = Failure(np.linalg.LinAlgError, _CUT.format(self.operation))
-            on_sums = ensure(bitwise_or(apart, bitwise_invert(across)), on_sums, failure)
+            exists = bitwise_or(apart, bitwise_invert(across))
+            on_sums = (
+                ensure(exists, on_sums, failure) if self.check else where(exists, on_sums, math.nan)
+            )
         da, db = RESPONSE(
             matmul(dm, b),
             matmul(adjoint(dm), a),
@@ -177,7 +187,8 @@ class _SplitRule:
         if self.operation == "low_rank":
             cut = bitwise_and(across, less_equal(abs_(gaps), noise))
             da, db = (mark(x, cut, Hazard.SPECTRUM) for x in audit(check_basis, [da, db], [a, b]))
-        if self.may_rise:
+        if room:
+            spare = as_row(columns(room[0], 0, rank))
             level = _rise(dm, m, spare, [a, da, b, db])
             da, db = (
                 mark(x, level, Hazard.SPECTRUM) for x in audit(_check_room, [da, db], [spare])
