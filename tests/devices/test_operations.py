@@ -15,7 +15,7 @@ import pullback as pb
 
 REFUSAL = r'does not run on \w+, at .*\.py:\d+(?s:.*)\.to_device\("cpu"\)'
 FACTORS = {row.name for row in (*table_linalg.ROWS, *table_spectral.ROWS)} - {"ruled"}
-LACKING = {"webgpu": FACTORS, "cuda": set()}
+LACKING = {"webgpu": FACTORS - {"sqrtm_tangent"}, "cuda": set()}  # sqrtm runs on the host
 
 
 def rows(selected):

@@ -16,11 +16,11 @@ ROLLED = np.roll(np.eye(4, dtype=np.int8), 1, 0)
 ONE = np.eye(3, dtype=np.int8)
 
 
-def row(name, f, reference, *shapes, **options):
+def row(name, f, reference, *shapes, types=TYPES, **options):
     def stacked(n):
         return [(n, *shape) for shape in shapes]
 
-    return Row(name, f, reference, TYPES, stacked, -0.2, 0.2, **options)
+    return Row(name, f, reference, types, stacked, -0.2, 0.2, **options)
 
 
 def alike(name, f, *shapes):
@@ -64,6 +64,7 @@ def lu_solved(linalg, a, b):
     return linalg.lu_solve(linalg.lu_factor(a + ROLLED), b)
 
 
+ONE_TYPE = {"types": ["float64"], "smooth": False}  # tests/peers has the other types and orders
 ROWS = [
     alike("cholesky", lambda xp, a: xp.linalg.cholesky(a + ONE), (3, 3)),
     alike("qr", qr_joined, (4, 3)),
@@ -90,20 +91,21 @@ ROWS = [
         each(partial(lu_solved, scipy.linalg)),
         (4, 4),
         (4, 2),
+        **ONE_TYPE,
     ),
     row(
         "sqrtm_tangent",
         scaled(pb.linalg.sqrtm),
         each(lambda a: scipy.linalg.sqrtm(a + ONE) / 2),
         (3, 3),
-        smooth=False,
+        **ONE_TYPE,
     ),
     row(
         "polar_tangent",
         scaled(lambda a: pb.linalg.polar(a)[1]),
         each(lambda a: scipy_polar(a + ONE)),
         (3, 3),
-        smooth=False,
+        **ONE_TYPE,
     ),
     row("ruled", on_nodes(lambda x: attach_jvp(lambda *given: given[2], [x])[0]), lambda x: x, ()),
     alike("shortcut", lambda xp, a: a * xp.linalg.det(xp.eye(2, dtype=a.dtype) + 1), ()),

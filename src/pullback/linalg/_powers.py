@@ -6,6 +6,7 @@ from typing import Any
 
 from pullback._array import products
 from pullback._array.arguments import size_of
+from pullback._control.branch import cond
 from pullback._control.loop import while_
 from pullback._ir.node import Node
 from pullback._primitives.arithmetic import (
@@ -25,7 +26,7 @@ from pullback._primitives.arithmetic import (
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import log2, power
 from pullback._primitives.linalg.matrices import all_finite, as_column, identity_like, per_matrix
-from pullback._primitives.reductions import max_, sum_
+from pullback._primitives.reductions import max_, min_, sum_
 from pullback._support import dtypes
 from pullback._tensor.conversion import node_of
 from pullback._tensor.placement import beside
@@ -39,6 +40,7 @@ from pullback.linalg._solving import inverted
 # (Al-Mohy and Higham, "Computing the action of the matrix exponential", 2011). It takes a few more
 # matmuls than a Padé approximant, which cost less than that one's linear system.
 _TAYLOR = {dtypes.float32: (12, 1.46), dtypes.float64: (20, 1.43)}
+_SHORT_DEGREE, _SHORT_REACH = 12, 0.29  # this is enough for small norms, even in double precision
 
 
 def matrix_power(x: Any, n: int, /, *, check: bool = True) -> Tensor:
@@ -79,7 +81,8 @@ def _expm(x: Node) -> Node:
         return x
     degree, reach = _TAYLOR[dtypes.real_of(x.dtype)]
     finite = per_matrix(all_finite(x))
-    halvings = ceil(log2(multiply(per_matrix(_growth(stop_gradient(x))), 1 / reach)))
+    growth = per_matrix(_growth(stop_gradient(x)))
+    halvings = ceil(log2(multiply(growth, 1 / reach)))
     # A norm that overflows is at most 2 ** 1024 times the number of rows.
     halvings = where(finite, minimum(maximum(halvings, 0), 1056), 0)
     shrink = where(finite, power(2, negative(halvings)), math.nan)
@@ -88,7 +91,9 @@ def _expm(x: Node) -> Node:
         left, y = state
         return [subtract(left, 1), where(less(0, left), matmul(y, y), y)]
 
-    start = [cast(halvings, dtypes.int64), _taylor(multiply(x, cast(shrink, x.dtype)), degree)]
+    is_small = min_(less(growth, _SHORT_REACH), range(x.ndim))
+    series = _taylor(multiply(x, cast(shrink, x.dtype)), degree, is_small)
+    start = [cast(halvings, dtypes.int64), series]
     return while_(lambda s: max_(less(0, s[0]), range(x.ndim)), square, start, [])[1]
 
 
@@ -107,13 +112,27 @@ def _growth(x: Node) -> Node:
     return where(less(bound, norm), bound, norm)  # the powers may have overflowed
 
 
-def _taylor(x: Node, degree: int) -> Node:
+def _taylor(x: Node, degree: int, is_small: Node) -> Node:
     """By Horner's rule in `x ** 4` (Paterson and Stockmeyer), for a `degree` that 4 divides."""
     x2 = matmul(x, x)
     powers, x4 = [identity_like(x), x, x2, matmul(x2, x)], matmul(x2, x2)
-    total = multiply(x4, 1 / math.factorial(degree))
-    for start in range(degree - 4, -1, -4):
-        terms = (multiply(powers[k], 1 / math.factorial(start + k)) for k in (3, 2, 1, 0))
-        total = reduce(add, terms, total)
-        total = matmul(total, x4) if start else total
-    return total
+
+    def highest(order: int) -> Node:
+        return multiply(x4, 1 / math.factorial(order))
+
+    def horner(total: Node, high: int, low: int) -> Node:
+        for start in range(high - 4, low - 1, -4):
+            terms = (multiply(powers[k], 1 / math.factorial(start + k)) for k in (3, 2, 1, 0))
+            total = reduce(add, terms, total)
+            total = matmul(total, x4) if start else total
+        return total
+
+    if degree == _SHORT_DEGREE:
+        return horner(highest(degree), degree, 0)
+    (tail,) = cond(
+        is_small,
+        lambda: [highest(_SHORT_DEGREE)],
+        lambda: [horner(highest(degree), degree, _SHORT_DEGREE)],
+        [*powers[1:], x4],
+    )
+    return horner(tail, _SHORT_DEGREE, 0)

@@ -73,7 +73,8 @@ def _plan_chain(sides: list[int]) -> NDArray[np.intp]:
     for length in range(2, count):
         starts = np.arange(count - length)[:, None]
         # The middle comes first, so that equal costs give a shallow tree.
-        inner = starts + sorted(range(1, length), key=lambda at: abs(2 * at - length))
+        offsets = np.arange(1, length)
+        inner = starts + offsets[np.abs(2 * offsets - length).argsort(kind="stable")]
         stops = starts + length
         options = (
             costs[starts, inner] + costs[inner, stops] + sizes[starts] * sizes[inner] * sizes[stops]

@@ -51,9 +51,7 @@ from pullback.linalg._failures import nan_unless, require, screen
 from pullback.linalg._operands import check_matrices, floating, matrices
 from pullback.linalg._spectral import SVDResult, general_or_hermitian
 
-_NO_GROUP = (
-    "the largest values are all within degeneracy_tol, and the limits do not let them all stay"
-)
+_NO_GROUP = "the cut goes through the first group of values within degeneracy_tol, so none is left"
 
 
 def _above(operation: str, s: Node, tolerance: Any, relative: bool = True) -> Node:
@@ -114,15 +112,20 @@ def _cut(
         kept = _whole_groups(s, allowed, float(degeneracy_tol), floor)
         is_needed = bitwise_and(allowed, less(0, s))
         sound = bitwise_or(less(0, _count(kept)), equal(_count(is_needed), 0))
+    message = f"{operation}: {_NO_GROUP}"
     if not check:
         sound = bitwise_and(sound, all_finite(x)) if sound else all_finite(x)
     if kept and rtol is not None:
-        counted = kept if check or not sound else bitwise_and(kept, as_column(sound))
+        counted = kept
+        if sound:  # a result with no columns could not raise later
+            counted = (
+                require(sound, kept, message) if check else bitwise_and(kept, as_column(sound))
+            )
         rank = known_size(_count(max_(columns(counted, 0, rank), range(s.ndim - 1))), rank)
 
     def finish(result: Node) -> Tensor:
         if sound and check:
-            return wrap(require(sound, result, f"{operation}: {_NO_GROUP}"))
+            return wrap(require(sound, result, message))
         return wrap(nan_unless(sound, result, x) if sound else result)
 
     return _Cut(rank, kept, finish)

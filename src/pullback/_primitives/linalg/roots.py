@@ -67,7 +67,12 @@ def _find_root(trsyl: Any, t: Array, values: Array) -> tuple[Array, int]:
     noise = 8 * len(t) ** 0.5 * eps * size
     # Rounding must not send equal eigenvalues to opposite sides of the branch cut.
     on_cut = (values.real < 0) & (np.abs(values.imag) <= noise)
-    values = np.where(on_cut, np.where(values.real < -noise, values.real, 0), values)
+    is_zero = values.real >= -noise
+    if (doubtful := on_cut & ~is_zero & (values.real >= -(eps**0.5) * size)).any():
+        # Rounding moves the zeros of a matrix that is not normal further, but not its rank.
+        nullity = (np.linalg.svdvals(t) <= noise).sum()
+        is_zero |= doubtful & (np.abs(values).argsort().argsort() < nullity)
+    values = np.where(on_cut, np.where(is_zero, 0, values.real), values)
     if KIND[t.dtype] != "c" and values[on_cut].any():
         return t, NEGATIVE
     vanishes = np.abs(values) < eps * size

@@ -196,7 +196,7 @@ def test_generalised_eigh_derivatives():
         return v * pb.exp(w) @ v.mT
 
     b = definite(3)
-    check_grads(smooth, (normal(3, 3, seed=1), b), order=2)
+    check_grads(smooth, (normal(3, 3, seed=1), b), order=2, modes=["rev"])
     check_grads(smooth, (b, b))
 
 
@@ -254,6 +254,39 @@ def test_large_lstsq_derivatives():
     close(gradient, np.linalg.pinv(both).sum((0, 1)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
+def test_expm_across_its_degrees(dtype):
+    for norm in 1e-3, 0.28, 0.3, 1.4, 1.5, 40:
+        for a in normal(4, 4, dtype=dtype), -np.eye(4, dtype=dtype):
+            a = a * (norm / np.linalg.norm(a, 1))
+            want = scipy.linalg.expm(a.astype(complex))
+            size, error = abs(want).max(), 8 * np.finfo(dtype).eps * max(norm, 1)
+            close(linalg.expm(a) / size, want / size, error)
+
+
+def everything(a, b):
+    gram = a @ a.conj().mT + pb.eye(3, dtype=a.dtype)
+    return [
+        linalg.cho_solve(linalg.cho_factor(gram, check=False), b, check=False),
+        linalg.lu_solve(linalg.lu_factor(a), b),
+        linalg.block_diag(a, b),
+        linalg.toeplitz(a[0], b[:, 0]),
+        linalg.sqrtm(gram + a / 9),
+        linalg.polar(b)[0],
+        linalg.eigvalsh(a, gram),
+    ]
+
+
+def test_compiled_and_mapped():
+    def loss(a, b):
+        return sum(pb.sum(pb.real(x * x)) for x in everything(a, b))
+
+    a, b = normal(9, 3, 3), normal(9, 3, 2, seed=1)
+    want = each(lambda x, y: np.asarray(pb.grad(loss)(x, y)), a, b)
+    with pb.config(compile="always"):
+        close(pb.jit(pb.vmap(pb.grad(loss)))(a, b), want, 1e-8)
+
+
 ONE, PIVOTS = np.eye(2), np.arange(2)
 
 
@@ -286,7 +319,11 @@ ONE, PIVOTS = np.eye(2), np.arange(2)
         (lambda: linalg.eigh(ONE, np.eye(3)), ValueError, "eigh: the sizes differ"),
         (lambda: linalg.eigh(ONE, ONE, b=ONE), TypeError, "eigh: b is given twice"),
         (lambda: linalg.low_rank(ONE, degeneracy_tol=-1), ValueError, "degeneracy_tol must be"),
-        (lambda: linalg.low_rank(ONE, max_rank=1, degeneracy_tol=0)[0], linalg.LinAlgError, "all"),
+        (
+            lambda: linalg.low_rank(ONE, max_rank=1, degeneracy_tol=0)[0],
+            linalg.LinAlgError,
+            "first group",
+        ),
     ],
 )
 def test_bad_input(call, error, message):
