@@ -1,5 +1,6 @@
 """Checking the shape, type and parameters of a draw."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives.arithmetic import cast
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
-from pullback._tensor.conversion import default_dtype, node_of
+from pullback._tensor.conversion import default_dtype, node_of, promote_operands
 from pullback._tensor.tensor import Tensor, has_value, wrap
 
 ShapeLike = int | Sequence[int]
@@ -35,6 +36,13 @@ def draw_type(operation: str, dtype: Any, kinds: str) -> DType:
     return found
 
 
+def real_result_type(operation: str, dtype: Any, *parameters: Any) -> DType:
+    """The floating type that was asked for, or else that of the parameters."""
+    if dtype is not None:
+        return draw_type(operation, dtype, "f")
+    return check_kind(operation, promote_operands(*parameters, inexact=True)[0], "f").dtype
+
+
 def real_parameter(operation: str, x: Any, dtype: DType | None = None) -> Tensor:
     """A parameter as a floating tensor of at least 32 bits, after rounding it to `dtype`."""
     own = check_kind(operation, peek_type(x), "biuf").dtype
@@ -49,3 +57,9 @@ def checked(condition: Tensor, x: Tensor, problem: str) -> Tensor:
     if not holds.item():
         raise ValueError(problem)
     return x
+
+
+def positive_parameter(operation: str, name: str, x: Any) -> Tensor:
+    """A parameter in float64, which must be positive and finite."""
+    x = real_parameter(operation, x, dtypes.float64)
+    return checked((x > 0) & (x < math.inf), x, f"{operation}: {name} must be positive and finite")
