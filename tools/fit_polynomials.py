@@ -120,6 +120,24 @@ def erfinv_tail(u):
     return _erfinv((u + 4) ** 2)
 
 
+def erfcx(u):
+    """Like ERFC, for every positive x."""
+    return erfc(u)
+
+
+def erfcinv_far(u):
+    """erfcinv(y) = (1 - y) sqrt(w) P(log(sqrt(w)) - 5/2), where w = -log(y (2 - y))"""
+    root = mp.exp(u + 2.5)
+    target = mp.log(-mp.expm1(mp.log1p(-mp.exp(-(root**2))) / 2))
+    x = mp.findroot(lambda x: mp.log(mp.erfc(x)) - target, root)
+    return x / root / mp.sqrt(-mp.expm1(-(root**2))), 1
+
+
+def reciprocal_gamma(t):
+    """1 / gamma(1 + t) = 1 + t P(t)"""
+    return (mp.rgamma(1 + t) - 1) / t, abs(t) * mp.gamma(1 + t)
+
+
 def sin(z):
     """sin(r) = r (1 + z P(z)), where z = r^2"""
     return (mp.sinc(mp.sqrt(z)) - 1) / z, z / mp.sinc(mp.sqrt(z))
@@ -176,6 +194,9 @@ FITS = [
     (erfc, (-0.5, 0.337, 10), (-0.5, 0.432, 25)),
     (erfinv, (-2, 3, 10), (-2, 3, 22)),
     (erfinv_tail, (-1.77, 0, 9), (-1.77, 2.01, 34)),
+    (erfcx, None, (-0.5, 0.5, 28)),
+    (erfcinv_far, None, (-0.71, 0.81, 19)),
+    (reciprocal_gamma, None, (-0.5, 0.5, 16)),
     (sin, (0, QUARTER_PI**2, 3), (0, QUARTER_PI**2, 6)),
     (cos, (0, QUARTER_PI**2, 3), (0, QUARTER_PI**2, 6)),
     (atan, (0, 1, 8), (0, 1, 20)),

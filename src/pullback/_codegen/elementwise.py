@@ -20,6 +20,7 @@ from pullback._codegen.language import (
 from pullback._codegen.math import COMPLEX, REAL
 from pullback._codegen.math.exponential import exp_nonpositive
 from pullback._codegen.math.hyperbolic import sech_squared
+from pullback._codegen.math.portable import PORTABLE
 from pullback._codegen.numbers import (
     Complex,
     Number,
@@ -182,6 +183,7 @@ _BOOL: Table = {
 _FLOAT: Table = {
     **_SHARED,
     **REAL,
+    **PORTABLE,
     **{name: partial(math_op, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "round": partial(math_op, "rint"),
     "chain": lambda tangent, slope: select(tangent.ne(0), tangent * slope, 0),

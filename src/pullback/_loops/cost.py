@@ -33,6 +33,11 @@ _FUNCTIONS = {
     20: "exp exp2 expm1 log log1p log2 log10 logistic tanh exp_nonpositive sech_squared",
     40: "asin acos atan atan2 asinh acosh atanh erfinv",
     70: "pow floor_divide remainder threefry gammaln polygamma",
+    60: "erfcx ndtr log_ndtr erfcinv",
+    150: "gamma polygamma_gap bessel_i0 bessel_j0 scaled_bessel_i gamma_log_density",
+    400: "betaln beta_log_density",
+    1000: "gammainc betainc",
+    5000: "gammainc_slope betainc_slope",
     1: """add subtract multiply multiply_add negative abs conj copysign floor ceil trunc round where
         equal not_equal less less_equal convert rarely nonpositive barrier check_index bitwise_and
         bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift""",

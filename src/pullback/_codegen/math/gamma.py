@@ -2,8 +2,7 @@
 
 import decimal
 import math
-from fractions import Fraction
-from functools import cache, partial
+from functools import partial
 
 from pullback._codegen.language import Value, Variable, any_lane, fma, patch_lanes, select
 from pullback._codegen.math.arithmetic import (
@@ -17,20 +16,13 @@ from pullback._codegen.math.arithmetic import (
 from pullback._codegen.math.logarithm import log, long_exp, long_log
 from pullback._codegen.math.registry import implements
 from pullback._primitives.coefficients import COT, DIGAMMA, DIGAMMA_ROOT, GAMMALN, SINC
+from pullback._primitives.portable.arithmetic import bernoulli
+from pullback._primitives.portable.gamma import EVENS, FAR, STIRLING
 from pullback._support.dtypes import float64
-
-FAR = 10  # from here on, the asymptotic series are good to the last bit
-EVENS = range(2, 20, 2)  # the Bernoulli numbers that they need
-
-
-@cache
-def _bernoulli(n: int) -> Fraction:
-    earlier = sum(math.comb(n + 1, k) * _bernoulli(k) for k in range(n))
-    return Fraction(-earlier, n + 1) if n else Fraction(1)
 
 
 def _stirling(x: Value, log_x: Value) -> Value:
-    series = polynomial(1 / (x * x), [float(_bernoulli(k) / (k * (k - 1))) for k in EVENS])
+    series = polynomial(1 / (x * x), STIRLING)
     return fma(x - 0.5, log_x - 1, series / x + (math.log(2 * math.pi) - 1) / 2)
 
 
@@ -73,7 +65,7 @@ def _digamma(x: Value) -> Value:
     past_root = past_one - (DIGAMMA_ROOT[0] - 1) - DIGAMMA_ROOT[1]
     near = fma(past_root, polynomial(past_one - 0.5, DIGAMMA[float64]), total.get())
     inverse = 1 / start
-    series = polynomial(inverse * inverse, [float(_bernoulli(k) / k) for k in EVENS])
+    series = polynomial(inverse * inverse, [float(bernoulli(k) / k) for k in EVENS])
     result = select(start < FAR, near, fma(-inverse, fma(inverse, series, 0.5), log(start)))
 
     def reflection() -> Value:
@@ -97,7 +89,7 @@ def _factorial_over_power(order: int, x: Value, x_low: Value) -> Value:
 
 def _zeta(order: int, x: Value, shift: Value) -> Value:
     """The sum of order! / (x + shift + k)^(order + 1) over k from 0, by Euler and Maclaurin."""
-    series = [float(_bernoulli(k) * math.comb(k + order - 1, k)) for k in EVENS]
+    series = [float(bernoulli(k) * math.comb(k + order - 1, k)) for k in EVENS]
     total = Variable(x.like(0).widen(x.lanes))
     for i in x.kernel.loop(0, FAR + 1):  # the smallest term first, and the remainder last
         at, at_low = exact_sum(x, shift + select(i < FAR, FAR - 1 - i, i).to(float64))
