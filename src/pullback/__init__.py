@@ -116,6 +116,7 @@ __all__ = [  # noqa: RUF022
     "scan", "script", "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_prod",
     "segment_softmax", "segment_sum", "shape", "size", "sort", "split", "square", "squeeze",
     "special",
+    "distributions",
     "stack", "std", "stop_gradient", "structured", "subtract", "sum", "swapaxes", "switch", "take",
     "take_along_axis", "tensordot", "testing", "tile", "topk", "trace", "train", "transpose",
     "trapezoid", "tree", "tril", "triu", "true_divide", "uint16", "uint32", "uint64", "uint8",
@@ -152,6 +153,7 @@ if _typing.TYPE_CHECKING:
     from pullback import (
         data,
         distributed,
+        distributions,
         fft,
         linalg,
         metrics,

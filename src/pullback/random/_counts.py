@@ -39,7 +39,7 @@ def _invert(key: Tensor, first: Tensor, ratio: Callable[[Tensor], Tensor]) -> Te
     return counts
 
 
-def _log_poisson(k: Tensor, mean: Tensor, excess: Tensor) -> Tensor:
+def log_poisson(k: Tensor, mean: Tensor, excess: Tensor) -> Tensor:
     """log P(k), given `excess = k - mean`. No terms of the size of the mean cancel."""
     direct = k * pb.log(mean) - mean - pb.gammaln(k + 1)
     stirling = pb.log(2 * math.pi * k) / 2 + (1 / 12 - 1 / (360 * k * k)) / k
@@ -58,7 +58,7 @@ def _propose_poisson(u: Tensor, v: Tensor, mean: Tensor) -> tuple[Tensor, Tensor
     x, slope = _transform(u, 0.02483 * b - 0.059, b)
     offset = pb.floor(x + (mean - whole) + 0.43)
     k, height = whole + offset, v * (1.1239 + 1.1328 / (b - 3.4)) / slope
-    return offset, (k >= 0) & (pb.log(height) <= _log_poisson(k, mean, offset - (mean - whole)))
+    return offset, (k >= 0) & (pb.log(height) <= log_poisson(k, mean, offset - (mean - whole)))
 
 
 def _propose_binomial(u: Tensor, v: Tensor, n: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +67,7 @@ def _propose_binomial(u: Tensor, v: Tensor, n: Tensor, p: Tensor) -> tuple[Tenso
     whole, deviation = pb.floor(mean), pb.sqrt(mean * (1 - p))
 
     def log_weight(k: Tensor) -> Any:  # Poisson successes and failures, given that they sum to n
-        return _log_poisson(k, mean, k - mean) + _log_poisson(n - k, n - mean, mean - k)
+        return log_poisson(k, mean, k - mean) + log_poisson(n - k, n - mean, mean - k)
 
     b = 1.15 + 2.53 * deviation
     x, slope = _transform(u, 0.0248 * b + 0.01 * p - 0.0873, b)

@@ -76,13 +76,11 @@ def log_gammas(a: Tensor, shape: Shape, rng: Generator | None) -> Tensor:
 
 
 def betas(a: Tensor, b: Tensor, shape: Shape, rng: Generator | None) -> Tensor:
-    return pb.exp(-pb.logaddexp(0, log_gammas(b, shape, rng) - log_gammas(a, shape, rng)))
+    return pb.special.expit(log_gammas(a, shape, rng) - log_gammas(b, shape, rng))
 
 
 def dirichlets(alpha: Tensor, shape: Shape, rng: Generator | None) -> Tensor:
-    logs = log_gammas(alpha, (*shape, alpha.shape[-1]), rng)
-    weights = pb.exp(logs - pb.stop_gradient(pb.max(logs, axis=-1, keepdims=True)))
-    return pb.divide(weights, pb.sum(weights, axis=-1, keepdims=True))
+    return pb.special.softmax(log_gammas(alpha, (*shape, alpha.shape[-1]), rng), axis=-1)
 
 
 def student_ts(df: Tensor, shape: Shape, rng: Generator | None) -> Tensor:
@@ -172,7 +170,9 @@ def dirichlet(
     alpha = positive_parameter("dirichlet", "alpha", alpha)
     if not alpha.ndim or alpha.shape[-1] == 0:
         raise ValueError(f"dirichlet: alpha needs a last axis of classes, not shape {alpha.shape}")
-    return pb.astype(dirichlets(alpha, draw_shape("dirichlet", shape, alpha.shape[:-1]), rng), dtype)
+    return pb.astype(
+        dirichlets(alpha, draw_shape("dirichlet", shape, alpha.shape[:-1]), rng), dtype
+    )
 
 
 @creates

@@ -36,7 +36,9 @@ def sample_by_rejection(propose: Proposal, key: Tensor, *parameters: Tensor) -> 
     def attempt(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         samples, places, turn = state
         u, v = (uniforms(split_key(key, 2 * turn + i), lanes) for i in range(2))
-        candidates, accepted = propose(u, v, *(x[pb.minimum(places, count - 1)] for x in parameters))
+        candidates, accepted = propose(
+            u, v, *(x[pb.minimum(places, count - 1)] for x in parameters)
+        )
         samples = samples.at[places].set(candidates, mode="drop")  # a retry overwrites it
         return samples, pb.where(accepted, places + lanes, places), turn + 1
 
