@@ -31,7 +31,7 @@ def definite(*shape):
 def family(name, *fixed, **makers):
     """A function of the library and the parameters, and one that draws those, to broadcast."""
     return (
-        lambda D, **parameters: getattr(D, name)(*fixed, **parameters),
+        lambda lib, **parameters: getattr(lib, name)(*fixed, **parameters),
         lambda: {k: f(*[(2, 1), (3,), ()][i]) for i, (k, f) in enumerate(makers.items())},
     )
 
@@ -49,14 +49,14 @@ def lower(*shape):
 
 
 def normal_of(f, *shape):
-    return lambda D, loc, scale: f(D, D.Normal(loc, scale)), lambda: {
+    return lambda lib, loc, scale: f(lib, lib.Normal(loc, scale)), lambda: {
         "loc": real(*shape),
         "scale": positive(*shape) / 3,
     }
 
 
 def transformed(transforms, *shape):
-    return normal_of(lambda D, d: D.TransformedDistribution(d, transforms(D, d)), *shape)
+    return normal_of(lambda lib, d: lib.TransformedDistribution(d, transforms(lib, d)), *shape)
 
 
 CASES = {
@@ -78,23 +78,27 @@ CASES = {
     "covariance": family("MultivariateNormal", loc=vectors(real), covariance_matrix=definite),
     "precision": family("MultivariateNormal", precision_matrix=definite, loc=vectors(real)),
     "scale_tril": family("MultivariateNormal", loc=vectors(real), scale_tril=lower),
-    "Independent": normal_of(lambda D, d: D.Independent(d, 2), 4, 2, 3),
-    "Mixture": normal_of(lambda D, d: D.MixtureSameFamily(D.Categorical(d.scale), d), 2, 3),
+    "Independent": normal_of(lambda lib, d: lib.Independent(d, 2), 4, 2, 3),
+    "Mixture": normal_of(lambda lib, d: lib.MixtureSameFamily(lib.Categorical(d.scale), d), 2, 3),
     "Mixture of vectors": normal_of(
-        lambda D, d: D.MixtureSameFamily(D.Categorical(d.scale[..., 0]), D.Independent(d, 1)),
+        lambda lib, d: lib.MixtureSameFamily(
+            lib.Categorical(d.scale[..., 0]), lib.Independent(d, 1)
+        ),
         2,
         3,
         4,
     ),
-    "tanh": transformed(lambda D, d: [D.TanhTransform(), D.AffineTransform(1.0, -2.0)], 3),
-    "power": transformed(lambda D, d: [D.SoftplusTransform(), D.PowerTransform(-d.scale)], 3),
-    "sigmoid": transformed(lambda D, d: [D.SigmoidTransform(), D.ExpTransform().inv], 3),
-    "sticks": transformed(lambda D, d: D.StickBreakingTransform(), 2, 3),
-    "wider": transformed(lambda D, d: D.AffineTransform(d.loc[:, None], d.scale, event_dim=1), 3),
+    "tanh": transformed(lambda lib, d: [lib.TanhTransform(), lib.AffineTransform(1.0, -2.0)], 3),
+    "power": transformed(lambda lib, d: [lib.SoftplusTransform(), lib.PowerTransform(-d.scale)], 3),
+    "sigmoid": transformed(lambda lib, d: [lib.SigmoidTransform(), lib.ExpTransform().inv], 3),
+    "sticks": transformed(lambda lib, d: lib.StickBreakingTransform(), 2, 3),
+    "wider": transformed(
+        lambda lib, d: lib.AffineTransform(d.loc[:, None], d.scale, event_dim=1), 3
+    ),
     "reshape": transformed(
-        lambda D, d: [
-            D.IndependentTransform(D.ExpTransform(), 1),
-            D.ReshapeTransform((2, 3), (6,)),
+        lambda lib, d: [
+            lib.IndependentTransform(lib.ExpTransform(), 1),
+            lib.ReshapeTransform((2, 3), (6,)),
         ],
         *(4, 2, 3),
     ),
@@ -191,20 +195,20 @@ def test_divergences(first, second):
 
 
 CONSTRAINTS = {
-    "real": lambda C: C.real,
-    "real_vector": lambda C: C.real_vector,
-    "positive": lambda C: C.positive,
-    "greater_than": lambda C: C.greater_than(0.1),
-    "less_than": lambda C: C.less_than(-0.3),
-    "interval": lambda C: C.interval(-0.1, 0.7),
-    "simplex": lambda C: C.simplex,
-    "independent": lambda C: C.independent(C.simplex, 1),
+    "real": lambda sets: sets.real,
+    "real_vector": lambda sets: sets.real_vector,
+    "positive": lambda sets: sets.positive,
+    "greater_than": lambda sets: sets.greater_than(0.1),
+    "less_than": lambda sets: sets.less_than(-0.3),
+    "interval": lambda sets: sets.interval(-0.1, 0.7),
+    "simplex": lambda sets: sets.simplex,
+    "independent": lambda sets: sets.independent(sets.simplex, 1),
 }
 
 
 @pytest.mark.parametrize("name", CONSTRAINTS)
 def test_bijections(name):
-    t, u = (D.biject_to(CONSTRAINTS[name](D.constraints)) for D in (ours, theirs))
+    t, u = (lib.biject_to(CONSTRAINTS[name](lib.constraints)) for lib in (ours, theirs))
     x = real(2, 3, 3)
     y, z = t(x), u(torch.tensor(x))
     same(y, z)
@@ -215,7 +219,7 @@ def test_bijections(name):
 
 @pytest.mark.parametrize("name", ["simplex", "lower_cholesky", "positive_definite", "positive"])
 def test_other_transforms(name):
-    t, u = (D.transform_to(getattr(D.constraints, name)) for D in (ours, theirs))
+    t, u = (lib.transform_to(getattr(lib.constraints, name)) for lib in (ours, theirs))
     x = real(2, 3, 3)
     y, z = t(x), u(torch.tensor(x))
     same(y, z)

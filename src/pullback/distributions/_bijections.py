@@ -25,11 +25,6 @@ from pullback.distributions._transform import Transform
 from pullback.distributions._trees import Setting, as_reals
 
 
-def _number_or_tensor(operation: str, x: Any) -> Any:
-    """A Python number stays one, so that it takes the type of the argument at full precision."""
-    return float(x) if type(x) in (int, float) else as_reals(operation, x)[0]
-
-
 class _Rising(Transform):
     bijective = True
     domain = real
@@ -97,15 +92,61 @@ class TanhTransform(_Rising):
         return 2 * (math.log(2) - pb.logaddexp(x, -x))
 
 
-class PowerTransform(Transform):
-    """`x ** exponent`, of positive numbers."""
+class _Broadcasting(Transform):
+    """A function of single numbers, with parameters that broadcast with its argument.
+
+    `vmap` and `scan` add a first axis to each parameter. The numbers of axes that they and the
+    argument had are kept, so that the new axes can be lined up.
+    """
 
     bijective = True
+    _numbers = Setting[tuple[float | None, ...]](())  # these take the type of the argument
+    _ndims = Setting[tuple[int, ...]](())
+    _argument_ndim = Setting(0)
+
+    def _set(self, *given: Any) -> None:
+        self._numbers = tuple(float(x) if type(x) in (int, float) else None for x in given)
+        self._tensors = [None if type(x) in (int, float) else self._real(x) for x in given]
+        self._ndims = tuple(0 if x is None else x.ndim for x in self._tensors)
+        self._argument_ndim = max(self._ndims)
+
+    def _get(self, place: int) -> Any:
+        if (x := self._tensors[place]) is None:
+            return self._numbers[place]
+        added, missing = x.ndim - self._ndims[place], self._argument_ndim - self._ndims[place]
+        if not (added and missing):
+            return x
+        if added < 0:
+            problem = "to map over a batch, each of its parameters needs all the batch's axes"
+            raise ValueError(f"{type(self).__name__}: {problem}")
+        return pb.reshape(x, (*x.shape[:added], *[1] * missing, *x.shape[added:]))
+
+    def _for_ndim(self, ndim: int) -> Transform:
+        new = self._replace()
+        new._set(*map(self._get, range(len(self._tensors))))
+        new._argument_ndim = max(new._argument_ndim, ndim)
+        return new
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        shapes = (pb.shape(self._get(place)) for place in range(len(self._tensors)))
+        return broadcast_shapes(type(self).__name__, shape, *shapes)
+
+    inverse_shape = forward_shape
+
+
+class PowerTransform(_Broadcasting):
+    """`x ** exponent`, of positive numbers."""
+
     domain = codomain = positive
 
     def __init__(self, exponent: Any, cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.exponent = _number_or_tensor("PowerTransform", exponent)
+        self._set(exponent)
+
+    @property
+    def exponent(self) -> Any:
+        """The power."""
+        return self._get(0)
 
     @property
     def sign(self) -> Any:
@@ -120,28 +161,34 @@ class PowerTransform(Transform):
     def _log_det(self, x: Tensor, y: Tensor) -> Any:
         return pb.log(pb.abs(self.exponent * pb.ones_like(x))) + (self.exponent - 1) * pb.log(x)
 
-    def forward_shape(self, shape: Shape) -> Shape:
-        return broadcast_shapes("PowerTransform", shape, pb.shape(self.exponent))
 
-    inverse_shape = forward_shape
-
-
-class AffineTransform(Transform):
+class AffineTransform(_Broadcasting):
     """`loc + scale * x`. Its log-determinant is summed over the last `event_dim` axes."""
 
-    bijective = True
     _event_ndim = Setting(0)
 
     def __init__(self, loc: Any, scale: Any, event_dim: int = 0, cache_size: int = 0) -> None:
         super().__init__(cache_size)
-        self.loc, self.scale = (_number_or_tensor("AffineTransform", x) for x in (loc, scale))
+        self._set(loc, scale)
         self._event_ndim = whole_number("AffineTransform", "event_dim", event_dim, 0)
+
+    @property
+    def loc(self) -> Any:
+        """The shift."""
+        return self._get(0)
+
+    @property
+    def scale(self) -> Any:
+        """The factor."""
+        return self._get(1)
 
     @property
     def domain(self) -> Constraint:
         return independent(real, self._event_ndim)
 
-    codomain = domain
+    @property
+    def codomain(self) -> Constraint:
+        return self.domain
 
     @property
     def sign(self) -> Any:
@@ -156,11 +203,6 @@ class AffineTransform(Transform):
     def _log_det(self, x: Tensor, y: Tensor) -> Any:
         logs = pb.log(pb.abs(as_reals("AffineTransform", self.scale, y)[0]))
         return sum_last(pb.broadcast_to(logs, self.forward_shape(x.shape)), self._event_ndim)
-
-    def forward_shape(self, shape: Shape) -> Shape:
-        return broadcast_shapes("AffineTransform", shape, pb.shape(self.loc), pb.shape(self.scale))
-
-    inverse_shape = forward_shape
 
 
 class SoftmaxTransform(Transform):

@@ -1,7 +1,7 @@
 """Distributions over a number of classes."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import random, special
@@ -25,7 +25,7 @@ from pullback.distributions._trees import Setting
 class Classes(Parametric):
     """The weights of classes on the last axis. They are normalised when they are used."""
 
-    arg_constraints = {"probs": simplex, "logits": real_vector}
+    arg_constraints: ClassVar = {"probs": simplex, "logits": real_vector}
     _class_axes = 1
     _probs: Tensor | None = None
     _logits: Tensor
@@ -98,15 +98,18 @@ class Categorical(Classes):
     def _round(self, samples: Tensor) -> Tensor:
         return samples
 
-    def _log_prob(self, x: Tensor) -> Any:
-        logits = self.logits
-        index = pb.clip(pb.astype(x, pb.int64), 0, logits.shape[-1] - 1)
+    def log_prob(self, value: Any) -> Tensor:
+        self._check_shape(x := pb.asarray(value))
+        index = pb.astype(self._check("a value", x, self.support), pb.int64)
+        logits, batch = self._widen(self._first.dtype).logits, self.batch_shape
         # An index for each batch axis broadcasts with the values, and copies no logits.
-        batch = self.batch_shape
         rows = [
-            pb.reshape(pb.arange(n), (n, *[1] * (len(batch) - 1 - i))) for i, n in enumerate(batch)
+            pb.reshape(pb.arange(size), (size, *[1] * (len(batch) - 1 - axis)))
+            for axis, size in enumerate(batch)
         ]
-        return logits[(*rows, index)]
+        nearest = pb.clip(index, 0, logits.shape[-1] - 1)
+        logs = pb.where(nearest == x, logits[(*rows, nearest)], -math.inf)
+        return pb.astype(logs, self._first.dtype)
 
     def _entropy(self) -> Any:
         return self._class_entropy()

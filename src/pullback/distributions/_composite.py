@@ -152,6 +152,12 @@ class TransformedDistribution(_Wrapper):
         if event != base.event_shape:
             raise ValueError(f"{self._name}: cannot broadcast events {base.event_shape} to {event}")
         self.base_dist = _with_batch(base, batch)
+        self.transforms = whole._for_ndim(len(shape)).parts
+
+    def expand(self, batch_shape: ShapeLike) -> Self:
+        new = super().expand(batch_shape)
+        ndim = len(new.base_dist.batch_shape) + len(new.base_dist.event_shape)
+        return new._replace(transforms=self._whole._for_ndim(ndim).parts)
 
     @property
     def _whole(self) -> ComposeTransform:

@@ -47,7 +47,8 @@ class Interval(Constraint):
         above = x >= self.lower_bound if self.ends[0] == "[" else x > self.lower_bound
         below = x <= self.upper_bound if self.ends[1] == "]" else x < self.upper_bound
         fits = pb.logical_and(above, below)
-        return pb.logical_and(fits, x == pb.floor(x * 1)) if self.is_discrete else fits
+        may_be_fraction = self.is_discrete and pb.isdtype(x.dtype, "real floating")
+        return pb.logical_and(fits, x == pb.floor(x)) if may_be_fraction else fits
 
     def __repr__(self) -> str:
         bounds = {"its lower bound": self.lower_bound, "its upper bound": self.upper_bound}

@@ -1,7 +1,7 @@
 """Distributions of the counts of events and of successful trials."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import random, special
@@ -87,7 +87,7 @@ class Bernoulli(Trials):
     [0.0, 1.0]
     """
 
-    arg_constraints = {"probs": unit_interval, "logits": real}
+    arg_constraints: ClassVar = {"probs": unit_interval, "logits": real}
     support = boolean
     has_enumerate_support = True
 
@@ -124,7 +124,7 @@ class Geometric(Trials):
     3.0
     """
 
-    arg_constraints = {
+    arg_constraints: ClassVar = {
         "probs": Interval(0.0, 1.0, "(]"),
         "logits": Interval(-math.inf, math.inf, "(]"),
     }
@@ -159,7 +159,11 @@ class Binomial(Trials):
     0.375
     """
 
-    arg_constraints = {"total_count": nonnegative_integer, "probs": unit_interval, "logits": real}
+    arg_constraints: ClassVar = {
+        "total_count": nonnegative_integer,
+        "probs": unit_interval,
+        "logits": real,
+    }
     has_enumerate_support = True
     _needs_float64 = True
     total_count: Tensor
@@ -228,7 +232,7 @@ class NegativeBinomial(Trials):
     6.0
     """
 
-    arg_constraints = {
+    arg_constraints: ClassVar = {
         "total_count": nonnegative,
         "probs": half_open_interval(0.0, 1.0),
         "logits": half_open_interval(-math.inf, math.inf),
@@ -276,7 +280,7 @@ class Poisson(Parametric):
     -2.0
     """
 
-    arg_constraints = {"rate": nonnegative}
+    arg_constraints: ClassVar = {"rate": nonnegative}
     support = nonnegative_integer
     _needs_float64 = True
     rate: Tensor

@@ -1,7 +1,7 @@
 """The gamma distribution, and the families whose samples are made from its samples."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import special
@@ -16,7 +16,7 @@ from pullback.random._gamma import betas, dirichlets, log_gammas
 
 
 class _ConcentrationRate(PositiveFamily):
-    arg_constraints = {"concentration": positive, "rate": positive}
+    arg_constraints: ClassVar = {"concentration": positive, "rate": positive}
     _needs_float64 = True
     concentration: Tensor
     rate: Tensor
@@ -127,7 +127,7 @@ class Beta(Parametric):
     0.25
     """
 
-    arg_constraints = {"concentration1": positive, "concentration0": positive}
+    arg_constraints: ClassVar = {"concentration1": positive, "concentration0": positive}
     support = unit_interval
     has_rsample = True
     _needs_float64 = True
@@ -181,7 +181,7 @@ class Dirichlet(Parametric):
     [0.25, 0.75]
     """
 
-    arg_constraints = {"concentration": independent(positive, 1)}
+    arg_constraints: ClassVar = {"concentration": independent(positive, 1)}
     support = simplex
     has_rsample = True
     _needs_float64 = True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import is_not
 from typing import Any, TypeVar
 
 import pullback as pb
@@ -185,7 +186,7 @@ def _multivariate_normals(p: MultivariateNormal, q: MultivariateNormal) -> Any:
 
 
 def _outcome(weight: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
-    """One outcome's term. It is infinite if only `q` rules it out, even where `weight` underflows."""
+    """One outcome's term: infinite if only `q` rules it out, even where `weight` underflows."""
     is_missed = (theirs == -math.inf) & (ours > -math.inf)
     return pb.where(is_missed, math.inf, weigh(weight, ours - theirs))
 
@@ -233,13 +234,10 @@ def _independents(p: Independent, q: Independent) -> Any:
 def _transformed(p: TransformedDistribution, q: TransformedDistribution) -> Any:
     """One bijection of both leaves their divergence as it is."""
     _check_same("event shapes", p.event_shape, q.event_shape)
-    problem = "kl_divergence: no formula unless both have the same bijective transforms"
-    (ours, structure), (theirs, other) = (pb.tree.flatten(d.transforms) for d in (p, q))
-    if structure != other or not p._whole.bijective:
-        raise NotImplementedError(problem)
-    divergence = sum_last(kl_divergence(p.base_dist, q.base_dist), p._joined_ndim)
-    for x, y in zip(ours, theirs, strict=True):
-        if x is not y:
-            if isinstance(x, Tensor) or isinstance(y, Tensor) or x != y:
-                raise NotImplementedError(f"{problem}, with the very same tensors")
-    return divergence
+    ends = (pb.tree.flatten(d._whole._for_ndim(0)) for d in (p, q))
+    (ours, structure), (theirs, other) = ends
+    # Tensors that are merely equal would have derivatives of their own.
+    if structure != other or not p._whole.bijective or any(map(is_not, ours, theirs)):
+        problem = "no formula unless both have the same bijections, with the very same tensors"
+        raise NotImplementedError(f"kl_divergence: {problem}")
+    return sum_last(kl_divergence(p.base_dist, q.base_dist), p._joined_ndim)

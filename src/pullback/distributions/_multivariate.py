@@ -1,7 +1,7 @@
 """The multivariate normal distribution."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pullback as pb
 from pullback import random
@@ -22,7 +22,7 @@ def _inverse(lower: Tensor) -> Tensor:
 
 
 def whiten(lower: Tensor, vectors: Tensor) -> Tensor:
-    """Solve for each vector on the last axis. Those that share a matrix are columns of one solve."""
+    """Solve for each vector on the last axis. Those that share a matrix take one solve."""
     shape = pb.broadcast_shapes(lower.shape[:-1], vectors.shape)
     own = (1,) * (len(shape) + 1 - lower.ndim) + lower.shape[:-2]
     shared = tuple(axis for axis, size in enumerate(own) if size == 1)
@@ -48,7 +48,7 @@ class MultivariateNormal(Parametric):
     [[2.0, 0.0], [1.0, 3.0]]
     """
 
-    arg_constraints = {
+    arg_constraints: ClassVar = {
         "loc": real_vector,
         "covariance_matrix": positive_definite,
         "precision_matrix": positive_definite,

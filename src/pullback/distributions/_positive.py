@@ -1,7 +1,7 @@
 """Families on the positive numbers whose samples are elementary functions of simpler ones."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import random, special
@@ -28,7 +28,7 @@ class Exponential(PositiveFamily):
     0.25
     """
 
-    arg_constraints = {"rate": positive}
+    arg_constraints: ClassVar = {"rate": positive}
     rate: Tensor
 
     def __init__(self, rate: Any, validate_args: bool | None = None) -> None:
@@ -69,7 +69,7 @@ class Weibull(PositiveFamily):
     2.0
     """
 
-    arg_constraints = {"scale": positive, "concentration": positive}
+    arg_constraints: ClassVar = {"scale": positive, "concentration": positive}
     scale: Tensor
     concentration: Tensor
 
@@ -116,7 +116,7 @@ class LogNormal(PositiveFamily):
     1.0
     """
 
-    arg_constraints = {"loc": real, "scale": positive}
+    arg_constraints: ClassVar = {"loc": real, "scale": positive}
     support = positive
     loc: Tensor
     scale: Tensor
@@ -159,7 +159,7 @@ class LogNormal(PositiveFamily):
 class _Folded(PositiveFamily):
     """The absolute value of a symmetric distribution about 0."""
 
-    arg_constraints = {"scale": positive}
+    arg_constraints: ClassVar = {"scale": positive}
     _family: type[Normal | Cauchy]
     scale: Tensor
 

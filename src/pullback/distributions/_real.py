@@ -1,7 +1,7 @@
 """Families with a location and a scale, and the uniform distribution."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import random, special
@@ -20,7 +20,7 @@ _FINITE = Interval(-math.inf, math.inf, "()")
 class _LocationScale(Parametric):
     """`loc + scale * z`. A subclass gives the formulas for z."""
 
-    arg_constraints = {"loc": real, "scale": positive}
+    arg_constraints: ClassVar = {"loc": real, "scale": positive}
     support = real
     has_rsample = True
     loc: Tensor
@@ -198,7 +198,7 @@ class StudentT(_LocationScale):
     2.0
     """
 
-    arg_constraints = {"df": positive, "loc": real, "scale": positive}
+    arg_constraints: ClassVar = {"df": positive, "loc": real, "scale": positive}
     _needs_float64 = True
     df: Tensor
 
@@ -237,7 +237,7 @@ class Uniform(Parametric):
     2.0
     """
 
-    arg_constraints = {"low": _FINITE, "high": _FINITE}
+    arg_constraints: ClassVar = {"low": _FINITE, "high": _FINITE}
     has_rsample = True
     low: Tensor
     high: Tensor

@@ -89,6 +89,10 @@ class Transform(Record):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    def _for_ndim(self, ndim: int) -> "Transform":
+        """This transform, for arguments that have so many axes until `vmap` adds to them."""
+        return self
+
     def _real(self, x: Any) -> Tensor:
         return as_reals(type(self).__name__, x)[0]
 
@@ -132,6 +136,9 @@ class InverseTransform(Transform):
 
     def _invert(self, y: Any) -> Tensor:
         return self._transform(y)
+
+    def _for_ndim(self, ndim: int) -> Transform:
+        return InverseTransform(self._transform._for_ndim(ndim))
 
     def _log_det(self, x: Tensor, y: Tensor) -> Any:
         return -self._transform.log_abs_det_jacobian(y, x)
@@ -196,6 +203,13 @@ class ComposeTransform(Transform):
     @property
     def sign(self) -> Any:
         return reduce(lambda sign, part: sign * part.sign, self.parts, 1)
+
+    def _for_ndim(self, ndim: int) -> "ComposeTransform":
+        parts = []
+        for part in self.parts:
+            parts.append(part._for_ndim(ndim))
+            ndim += _added_axes(part)
+        return self._replace(parts=parts)
 
     def _call(self, x: Tensor) -> Any:
         return reduce(lambda x, part: part(x), self.parts, x)
