@@ -203,6 +203,7 @@ def test_without_validation_a_bad_parameter_gives_nan():
         (lambda: D.Dirichlet([1.0, 1.0]).log_prob([1.0]), r"must end in \(2,\)"),
         (lambda: D.Binomial(2**24 + 1, 0.5), "too large for float32"),
         (lambda: D.MultivariateNormal(pb.zeros(2)), "exactly one of"),
+        (lambda: D.MultivariateNormal([0, 0], [[1, 2], [2, 1]]), "MultivariateNormal: .*definite"),
         (lambda: D.Independent(D.Normal(0.0, 1.0), 1), "fewer than 1 axes"),
         (lambda: D.MixtureSameFamily(D.Categorical([1.0]), D.Poisson([1.0, 2])), "1 weights"),
         (lambda: D.kl_divergence(D.Poisson(1.0), D.Normal(0.0, 1.0)), "no formula for Poisson and"),

@@ -7,6 +7,7 @@ from scipy import integrate, special, stats
 import pullback as pb
 from pullback import distributions as D  # noqa: N812
 from pullback import random
+from pullback.random import _counts
 
 N = 40_000
 UNLIKELY = 1e-4  # the seeds are fixed, so a test does not fail by chance
@@ -96,6 +97,15 @@ def test_binomials_from_few_to_many_trials():
     for (n, p), x in zip(cases, samples, strict=True):
         large = stats.poisson(n * p) if n * p < 100 else stats.norm(n * p, (n * p * (1 - p)) ** 0.5)
         assert_fits(x, stats.binom(int(n), p) if n < 1e10 else large)
+
+
+def test_envelopes_lie_above_the_probabilities(on_numpy):
+    """Then a point on the envelope is never accepted. No test of fit is sharp enough to see it."""
+    u, top = pb.linspace(1e-3, 1 - 1e-3, 10_000), pb.ones(())
+    means = pb.asarray([10, 11.3, 14.05, 20, 27.2, 50, 1000, 1e8])[:, None]
+    assert not _counts._propose_poisson(u, top, means)[1].any()
+    for p in 1e-4, 0.457:
+        assert not _counts._propose_binomial(u, top, pb.ceil(means / p), pb.asarray(p))[1].any()
 
 
 def test_lanes_and_steps_are_independent(on_numpy):

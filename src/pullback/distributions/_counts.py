@@ -155,7 +155,7 @@ class Geometric(Trials):
 class Binomial(Trials):
     """The number of successes in `total_count` trials.
 
-    >>> round(pb.distributions.Binomial(4, 0.5).log_prob(2).exp().item(), 6)
+    >>> round(pb.exp(pb.distributions.Binomial(4, 0.5).log_prob(2)).item(), 6)
     0.375
     """
 

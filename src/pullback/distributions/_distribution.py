@@ -244,7 +244,7 @@ class Parametric(Distribution):
         formula = "_log_prob" if self._validate_args else "_log_prob_anywhere"
         return self._evaluate(formula, value, self.support)
 
-    def _log_prob_anywhere(self, x: Tensor) -> Tensor:
+    def _log_prob_anywhere(self, x: Tensor) -> Any:
         if not isinstance(support := self.support, Interval):
             return self._log_prob(x)
         is_outside = (x < support.lower_bound) | (x > support.upper_bound)
@@ -255,7 +255,7 @@ class Parametric(Distribution):
             "_cdf" if self._validate_args else "_cdf_anywhere", value, self.support
         )
 
-    def _cdf_anywhere(self, x: Tensor) -> Tensor:
+    def _cdf_anywhere(self, x: Tensor) -> Any:
         if not isinstance(support := self.support, Interval):
             return self._cdf(x)
         below, above = x < support.lower_bound, x > support.upper_bound

@@ -88,11 +88,12 @@ class MultivariateNormal(Parametric):
         problem = f"{name} must be finite and symmetric"
         x = self._require(lambda: is_symmetric(matrix), matrix, problem)
         x = (x + x.mT) / 2  # so that the gradient is symmetric too
+        is_precision = name == "precision_matrix"
         with rename_errors("cholesky", self._name):
-            if name == "covariance_matrix":
-                return pb.linalg.cholesky(x)
-            # Reversing both axes turns the factors L L' of the precision into U U'.
-            return _inverse(pb.linalg.cholesky(x[..., ::-1, ::-1])[..., ::-1, ::-1].mT)
+            # Reversing both axes turns the factors L L' of a precision into U U'.
+            lower = pb.linalg.cholesky(x[..., ::-1, ::-1] if is_precision else x)
+            lower = self._check(f"the factor of {name}", lower, lower_cholesky)  # fail at once
+        return _inverse(lower[..., ::-1, ::-1].mT) if is_precision else lower
 
     def expand(self, batch_shape: ShapeLike) -> Self:
         shape = draw_shape(f"{self._name}.expand", batch_shape, self.batch_shape)

@@ -33,7 +33,8 @@ class Setting(Generic[T]):
         self._slot = f"_setting_{name.lstrip('_')}"
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
-        return next(iter(getattr(instance, self._slot, self._default)))
+        stored: dict[T, None] = getattr(instance, self._slot, self._default)
+        return next(iter(stored))
 
     def __set__(self, instance: Any, value: T) -> None:
         setattr(instance, self._slot, {value: None})

@@ -15,6 +15,7 @@ from pullback.random._generator import Generator, fresh_bits
 from pullback.random._rejection import Proposal, sample_by_rejection, split_key, uniforms
 
 _LARGE_MEAN = 10.0  # from here on, Hörmann's envelopes lie above the probabilities
+_PTRS_MARGIN = 1.01  # without it, the Poisson envelope is up to 0.6% too low, near a mean of 14
 _NEGLIGIBLE = 1e-19  # a probability that the uniform number of an inversion cannot resolve
 _TERMS_PER_STEP = 8  # of an inversion, fused into one pass over memory
 _STIRLING_FROM = 1000  # two terms of the series are then right to rounding
@@ -57,7 +58,7 @@ def _propose_poisson(u: Tensor, v: Tensor, mean: Tensor) -> tuple[Tensor, Tensor
     whole, b = pb.floor(mean), 0.931 + 2.53 * pb.sqrt(mean)
     x, slope = _transform(u, 0.02483 * b - 0.059, b)
     offset = pb.floor(x + (mean - whole) + 0.43)
-    k, height = whole + offset, v * (1.1239 + 1.1328 / (b - 3.4)) / slope
+    k, height = whole + offset, v * _PTRS_MARGIN * (1.1239 + 1.1328 / (b - 3.4)) / slope
     return offset, (k >= 0) & (pb.log(height) <= log_poisson(k, mean, offset - (mean - whole)))
 
 

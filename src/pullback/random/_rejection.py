@@ -39,9 +39,10 @@ def sample_by_rejection(propose: Proposal, key: Tensor, *parameters: Tensor) -> 
         candidates, accepted = propose(
             u, v, *(x[pb.minimum(places, count - 1)] for x in parameters)
         )
-        samples = samples.at[places].set(candidates, mode="drop")  # a retry overwrites it
+        # A retry overwrites the candidate. Lanes that are done write to a spare element.
+        samples = samples.at[pb.minimum(places, count)].set(candidates)
         return samples, pb.where(accepted, places + lanes, places), turn + 1
 
-    start = pb.zeros(count, dtype=pb.float64), pb.arange(lanes), pb.zeros((), dtype=pb.int64)
+    start = pb.zeros(count + 1, dtype=pb.float64), pb.arange(lanes), pb.zeros((), dtype=pb.int64)
     samples: Tensor = pb.while_loop(lambda state: pb.any(state[1] < count), attempt, start)[0]
-    return samples
+    return samples[:count]
