@@ -141,7 +141,7 @@ def entr(x: Any, /) -> Tensor:
     0.3466
     """
     (node,) = real_operands("entr", x)
-    return 0.0 - rel_entr(wrap(node), 1)
+    return where((p := wrap(node)) < 0, -math.inf, xlogy(-p, p))
 
 
 def rel_entr(x: Any, y: Any, /) -> Tensor:

@@ -76,6 +76,7 @@ def sph_harm_y(n: Any, m: Any, theta: Any, phi: Any, /) -> Tensor:
     shape = broadcast_shapes("sph_harm_y", degree.shape, order.shape)
     broadcast_shapes("sph_harm_y", shape, (theta + phi).shape)
     sine, cosine = sin(theta), cos(theta)
+    sine = where(sine < -1e-7, -sine, sine)  # as in SciPy, but float32 rounds pi up
     too_high = f"sph_harm_y: the degree must be at most {MAX_DEGREE}"
     if isinstance(n, Tensor):
         top: Any = (
@@ -88,6 +89,5 @@ def sph_harm_y(n: Any, m: Any, theta: Any, phi: Any, /) -> Tensor:
     else:
         size = _looped(degree, abs(order), top, sine, cosine)
     size = where((order < 0) & (order % 2 == 1), -size, size)
-    size = where((theta != theta) & (abs(order) <= degree), math.nan, size)
     parts = (read(size * f(order * phi)) for f in (cos, sin))
     return astype(wrap(complex_(*parts)), complex128 if dtype is float64 else complex64)
