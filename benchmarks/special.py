@@ -29,8 +29,8 @@ def cases(size):
         ("xlogy xlog1py rel_entr", "", [p, q]),
         ("betaln beta gammainc gammaincc", "", [a, b]),
         ("betainc", "", [a, b, p]),
-        ("gammainc", ", wide", [c, rng.gamma(c)]),
-        ("betainc", ", wide", [c, d, rng.beta(c, d)]),
+        ("gammainc", ", wide", [c, np.maximum(rng.gamma(c), 1e-30)]),
+        ("betainc", ", wide", [c, d, np.maximum(rng.beta(c, d), 1e-30)]),
     ):
         for name in names.split():
             yield name + label, getattr(pb.special, name), getattr(scipy.special, name), arguments

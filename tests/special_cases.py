@@ -1,11 +1,13 @@
 """Arguments and exact results for `pb.special`. Run it to print the tables of docs/accuracy.md."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable
 
 import mpmath as mp
 import numpy as np
+import scipy.special
 
 import pullback as pb
 
@@ -221,9 +223,39 @@ def errors(name, count, dtype=np.float64, orders=None, tiers=("always", "never")
     return found
 
 
+def count_arguments(name):
+    return len(CASES[name].draw(np.random.default_rng(0), 1))
+
+
+def check_values(name, count, tier):
+    ((error, point),) = errors(name, count, tiers=[tier])
+    assert error < (100 if count_arguments(name) > 1 else 20), point
+
+
+def check_edges(name):
+    values = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 0.5, 2, -3, -2.25, 30, -30, 800]
+    if name.startswith("beta") and name != "betainc":  # SciPy's signs at the poles follow no rule
+        values = [0.0, 1, np.inf, np.nan, 0.5, 2, -2.25, 30, 800]
+    grid = np.array(list(itertools.product(values, repeat=count_arguments(name)))).T.copy()
+    got, want = (getattr(module, name)(*grid) for module in (pb.special, scipy.special))
+    np.testing.assert_allclose(got, want, 1e-11, 1e-300)
+
+
 def orders_of(name, total):
-    count = len(CASES[name].draw(np.random.default_rng(0), 1))
+    count = count_arguments(name)
     return [orders for orders in np.ndindex((total + 1,) * count) if sum(orders) == total]
+
+
+def harmonic_error(n, dtype, count):
+    """The largest error at degree n, in epsilons of the bound sqrt((2 n + 1) / (4 pi))."""
+    rng, worst = np.random.default_rng(0), 0
+    orders, (theta, phi) = rng.integers(-n, n + 1, count), rng.uniform(0, 3.14, (2, count))
+    theta, phi = theta.astype(dtype), phi.astype(dtype)
+    results = pb.special.sph_harm_y(n, orders, theta, phi).tolist()
+    for got, *point in zip(results, orders.tolist(), theta.tolist(), phi.tolist(), strict=True):
+        with mp.workdps(DIGITS):
+            worst = max(worst, float(abs(got - mp.spherharm(n, *point))))
+    return worst / np.finfo(dtype).eps / np.sqrt((2 * n + 1) / (4 * np.pi))
 
 
 def print_table(count):
@@ -237,7 +269,10 @@ def print_table(count):
             found = (errors(name, count // 20, orders=orders) for orders in orders_of(name, total))
             cells.append(f"{max(error for tiers in found for error, _ in tiers):.0e}")
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+    for n in (10, 100, 1000):
+        cells = (f"{harmonic_error(n, t, count // 20):.1f}" for t in (np.float32, np.float64))
+        print(f"| `sph_harm_y`, degree {n} | {' | '.join(cells)} | | |")
 
 
 if __name__ == "__main__":
-    print_table(int(sys.argv[1]) if sys.argv[1:] else 2000)
+    print_table(int(sys.argv[1]) if sys.argv[1:] else 1000)

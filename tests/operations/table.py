@@ -50,6 +50,7 @@ class Row:
     smallest: int = 0  # the least size that it takes
     smooth: bool = True
     exact: bool = False  # whether floats must match without rounding
+    heavy: bool = False  # whether compiling it is left to tests/peers, to save time
     sizing: int | None = None  # the argument that decides a size, which vmap must refuse to map
 
     @property

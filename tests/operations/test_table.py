@@ -27,6 +27,11 @@ def rows(selected):
     return pytest.mark.parametrize("row", selected, ids=lambda row: row.name)
 
 
+def skip_if_heavy(tier, row):
+    if row.heavy and tier == "always":
+        pytest.skip("tests/peers has this one compiled")
+
+
 def is_inexact(dtype):
     return dtype.kind in "fcV"
 
@@ -108,6 +113,7 @@ def assert_values(row, got, want, label):
 
 @rows(ROWS)
 def test_values_and_types(tier, row):
+    skip_if_heavy(tier, row)
     cases = [(dtype, 67) for dtype in row.dtypes]
     sizes = [n for n in (0, 1, 17) if n >= row.smallest]
     cases += itertools.product(row.dtypes if tier == "never" else widest(row)[:1], sizes)
@@ -167,6 +173,7 @@ class Problem:
 
 @rows(list(filter(is_differentiable, ROWS)))
 def test_first_derivatives(tier, row):
+    skip_if_heavy(tier, row)
     for p in (Problem(row, dtype) for dtype in widest(row)):
         parts = range(len(p.xs))
         # Alone, an argument meets the symbolic zeros of the others.
@@ -196,6 +203,7 @@ def test_first_derivatives(tier, row):
 
 @rows(list(filter(is_differentiable, ROWS)))
 def test_second_derivatives(tier, row):
+    skip_if_heavy(tier, row)
     for p in (Problem(row, dtype) for dtype in widest(row)):
 
         def along_u(xs, p=p):
@@ -238,6 +246,7 @@ def test_derivatives_keep_narrow_types(row):
 
 @rows(ROWS)
 def test_vmap(tier, row):
+    skip_if_heavy(tier, row)
     dtype = widest(row)[0]
     samples = [sample(row, dtype, 5, seed) for seed in range(3)]
     count, elements = len(samples[0][0]), [[*xs, *fixed] for xs, fixed in samples]

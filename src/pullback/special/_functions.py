@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback._array.arguments import check_kind, require, whole_number
-from pullback._array.mathematics import exp, floor, gammaln, logaddexp
+from pullback._array.mathematics import exp, floor, gammaln, logaddexp, sqrt
 from pullback._array.searching import where
 from pullback._ir.node import Node
 from pullback._ir.sizes import broadcast_shapes
@@ -214,8 +214,10 @@ def beta(a: Any, b: Any, /) -> Tensor:
     0.0833
     """
     (a, b), dtype = widen("beta", a, b)
-    size = exp(betaln(a, b))
-    first, second, third = ((x < 0) & _is_odd(x) for x in (a, b, a + b))  # where gamma is negative
+    size, total, whole = exp(betaln(a, b)), a + b, floor(a + b)
+    # At a pole of gamma(a + b), the logarithm would give a slope of 0. This root makes it infinite.
+    size = size + where((total <= 0) & (total == whole) & (size == 0), sqrt(total - whole), 0)
+    first, second, third = ((x < 0) & _is_odd(x) for x in (a, b, total))  # where gamma is negative
     is_negative = first ^ second ^ third
     return _narrow(where(is_negative, -size, size), dtype)
 

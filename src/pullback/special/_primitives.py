@@ -9,10 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-import scipy.special
-
-from pullback._ir.node import Node
+from pullback._ir.node import Node, constant
 from pullback._ir.program import Program
 from pullback._primitives.arithmetic import (
     add,
@@ -21,6 +18,7 @@ from pullback._primitives.arithmetic import (
     divide,
     equal,
     less,
+    less_equal,
     minimum,
     mul_no_nan,
     multiply,
@@ -40,25 +38,17 @@ from pullback._primitives.portable import (
     normal,
     sensitivities,
 )
-from pullback._primitives.portable.arithmetic import Arithmetic
 from pullback._primitives.views import full
 from pullback._transforms.autodiff import jvp
+from pullback.special._numpy_tier import evaluate
 
 Slope = Callable[..., Node]  # from the result and the operands
 ROOT_HALF, ROOT_TWO_PI = math.sqrt(0.5), math.sqrt(2 * math.pi)
 
 
-def _on_numpy(formula: Callable[..., Any], count: int, *arguments: Any) -> Any:
-    # NumPy's scalars are many times quicker than its arrays with no axes.
-    operands = [x[()] for x in np.broadcast_arrays(*arguments[-count:])]
-    return np.asarray(formula(Arithmetic(), *arguments[:-count], *operands))
-
-
-def _define(formula: Callable[..., Any], *slopes: Slope, numpy: Any = None) -> Elementwise:
-    """`numpy` is a quicker function for the NumPy tier."""
+def _define(formula: Callable[..., Any], *slopes: Slope) -> Elementwise:
     rules = [lambda t, *nodes, slope=slope: singular(t, slope(*nodes)) for slope in slopes]
-    function = numpy or partial(_on_numpy, formula, len(slopes))
-    return Elementwise(formula.__name__, function, "f", rules)
+    return Elementwise(formula.__name__, partial(evaluate, formula, len(slopes)), "f", rules)
 
 
 def _next_order(result: Node, *operands: Node, place: int = -1) -> Node:
@@ -68,26 +58,32 @@ def _next_order(result: Node, *operands: Node, place: int = -1) -> Node:
     return node
 
 
+def _only(valid: Node, slope: Node) -> Node:
+    """NaN elsewhere. As a product, so that its own derivatives are NaN there too."""
+    return multiply(slope, where(valid, constant(1, slope.dtype), math.nan))
+
+
 def _quotient(x: Node, y: Node) -> Node:
-    """x / y, but 0 where x is."""
-    return where(equal(x, 0), mul_no_nan(x, divide(1, y)), divide(x, y))
+    """The slope of x log(y) in y, which is 0 where x is."""
+    slope = where(equal(x, 0), mul_no_nan(x, divide(1, y)), divide(x, y))
+    return _only(less_equal(0, y), slope)
 
 
-XLOGY = _define(
-    logarithms.xlogy,
-    lambda _, x, y: log(y),
-    lambda _, x, y: _quotient(x, y),
-    numpy=scipy.special.xlogy,
-)
+def _logit_slope(_: Node, p: Node) -> Node:
+    variance = multiply(p, subtract(1, p))
+    return _only(less_equal(0, variance), divide(1, variance))
+
+
+XLOGY = _define(logarithms.xlogy, lambda _, x, y: log(y), lambda _, x, y: _quotient(x, y))
 XLOG1PY = _define(
     logarithms.xlog1py, lambda _, x, y: log1p(y), lambda _, x, y: _quotient(x, add(y, 1))
 )
 REL_ENTR = _define(
     logarithms.rel_entr,
     lambda _, x, y: add(subtract(log(x), log(y)), 1),
-    lambda z, x, y: where(less(z, math.inf), negative(_quotient(x, y)), math.nan),
+    lambda _, x, y: _only(less_equal(0, x), negative(_quotient(x, y))),
 )
-LOGIT = _define(logarithms.logit, lambda _, p: divide(1, multiply(p, subtract(1, p))))
+LOGIT = _define(logarithms.logit, _logit_slope)
 
 
 def _normal_density(x: Node) -> Node:
@@ -126,15 +122,27 @@ BETALN = _define(
     lambda _, a, b: negative(_digamma_gap(a, b)),
     lambda _, a, b: negative(_digamma_gap(b, a)),
 )
+
+
+def _score(a: Node, difference: Node) -> Node:
+    """The slope of a log density in a parameter. It cancels as the parameter grows."""
+    return _only(less(a, sensitivities.LARGEST), difference)
+
+
+def _gamma_decay(_: Node, a: Node, x: Node) -> Node:
+    gap = where(less(x, 1), subtract(subtract(a, 1), x), subtract(subtract(a, x), 1))
+    return divide(gap, x)
+
+
 GAMMA_LOG_DENSITY = _define(
     densities.gamma_log_density,
-    lambda _, a, x: subtract(log(x), polygamma(0, a)),
-    lambda _, a, x: divide(subtract(subtract(a, 1), x), x),
+    lambda _, a, x: _score(a, subtract(log(x), polygamma(0, a))),
+    _gamma_decay,
 )
 BETA_LOG_DENSITY = _define(
     densities.beta_log_density,
-    lambda _, a, b, x: add(log(x), _digamma_gap(a, b)),
-    lambda _, a, b, x: add(log1p(negative(x)), _digamma_gap(b, a)),
+    lambda _, a, b, x: _score(add(a, b), add(log(x), _digamma_gap(a, b))),
+    lambda _, a, b, x: _score(add(a, b), add(log1p(negative(x)), _digamma_gap(b, a))),
     lambda _, a, b, x: subtract(divide(subtract(a, 1), x), divide(subtract(b, 1), subtract(1, x))),
 )
 

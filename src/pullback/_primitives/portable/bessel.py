@@ -51,17 +51,25 @@ def _maclaurin(order: int) -> list[float]:
     return _significant(series, (FAR + order) ** 2)
 
 
+def _near_i0(xp: Arithmetic, order: int, x: Real) -> Real:
+    even = xp.polynomial(x * x, _maclaurin(order))
+    return x * even if order % 2 else even
+
+
 @formula
 def scaled_bessel_i(xp: Arithmetic, kind: int, order: int, x: Real) -> Real:
     """A derivative of `i0e` or `i1e`. At 0 a kink has slope 0, as in `abs`, and no curvature."""
     size, join = abs(x), FAR + 3 * order
-    result = either(
-        xp,
-        size < join,
-        lambda: xp.exp(-2 * size) * xp.polynomial(size, _kummer(kind, order, join)),
-        lambda: xp.polynomial(1 / size, _asymptotic(kind, order, 0, join)) / xp.sqrt(size),
-        x,
-    )
+
+    def near() -> Real:
+        if not order:  # this series has a third of the terms
+            return xp.exp(-size) * _near_i0(xp, kind, size)
+        return xp.exp(-2 * size) * xp.polynomial(size, _kummer(kind, order, join))
+
+    def far() -> Real:
+        return xp.polynomial(1 / size, _asymptotic(kind, order, 0, join)) / xp.sqrt(size)
+
+    result = either(xp, size < join, near, far, x)
     if (kind + order) % 2:
         result = xp.where(xp.equal(x, 0), x, xp.where(x < 0, -result, result))
     return xp.where(xp.equal(x, 0), math.nan, result) if order > 1 else result
@@ -71,17 +79,13 @@ def scaled_bessel_i(xp: Arithmetic, kind: int, order: int, x: Real) -> Real:
 def bessel_i0(xp: Arithmetic, order: int, x: Real) -> Real:
     size = abs(x)
 
-    def near() -> Real:
-        even = xp.polynomial(x * x, _maclaurin(order))
-        return x * even if order % 2 else even
-
     def far() -> Real:
         root = xp.exp(0.5 * size)  # the whole exponential overflows before the result does
         series = xp.polynomial(1 / size, _asymptotic(0, order, 1, FAR + order))
         result = root * series / xp.sqrt(size) * root
         return xp.where(x < 0, -result, result) if order % 2 else result
 
-    return either(xp, size < FAR + order, near, far, x)
+    return either(xp, size < FAR + order, lambda: _near_i0(xp, order, x), far, x)
 
 
 def _miller(xp: Arithmetic, order: int, x: Real) -> Real:

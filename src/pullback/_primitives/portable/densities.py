@@ -39,7 +39,9 @@ def below_mean(xp: Arithmetic, a: Real, b: Real, x: Real) -> Real:
 def beta_logs(xp: Arithmetic, a: Real, b: Real, x: Real) -> tuple[Real, Real]:
     """The logarithm of x^a (1 - x)^b / beta(a, b) at its peak, and at x."""
     total, gap = a + b, below_mean(xp, a, b, x)
-    peak = log_peak(xp, a) + log_peak(xp, b) - log_peak(xp, total)
+    # As a loop over a, b and their sum, it is a third of the code to compile.
+    rows = [(1, 0, 1), (0, 1, 1), (1, 1, -1)]
+    peak = xp.total(lambda i, j, sign: sign * log_peak(xp, i * a + j * b), rows, x)
     fall = xp.patch(
         total * x < 1e-300,  # the product may have lost its digits
         _deviance(xp, a, total * x, -gap),

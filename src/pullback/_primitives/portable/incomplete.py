@@ -28,16 +28,17 @@ from pullback._primitives.portable.densities import (
 )
 from pullback._primitives.portable.gamma import log_rising
 
-LARGE = 500  # with parameters above this, and
+LARGE_GAMMA, LARGE_BETA = 100, 500  # with parameters above these, and
 CENTRAL = 3  # within so many standard deviations of the mean, the density is integrated
 UNDERFLOW = -1500  # a power term with a lower logarithm makes a tail of 0
 MOST_TERMS = 1000  # a guard; about 100 are the most that are needed
+EXP_TAIL = [1 / math.factorial(k) for k in range(2, 17)]  # (exp(s) - 1 - s) / s^2
 
 
 def _fraction(
-    xp: Arithmetic, first: Real, terms: Callable[[Real], tuple[Real, Real]], active: Mask
+    xp: Arithmetic, head: State, terms: Callable[[Real], tuple[Real, Real]], active: Mask
 ) -> Real:
-    """first + a1 / (b1 + a2 / (b2 + ...)), where `terms(m)` gives am and bm (Steed's method)."""
+    """b0 + a1 / (b1 + ...) by Steed's method. `head` is b0, a1, b1, and `terms(m)` am, bm."""
 
     def step(m: Real, total: Real, change: Real, ratio: Real) -> tuple[State, Mask]:
         top, bottom = terms(m + 1)
@@ -46,7 +47,7 @@ def _fraction(
         goes_on = abs(change) > NEGLIGIBLE * abs(total)
         return [xp.where(m < MOST_TERMS, total + change, math.nan), change, new], goes_on
 
-    top, bottom = terms(1.0)
+    first, top, bottom = head
     total = xp.iterate(step, [first + top / bottom, top / bottom, 1 / bottom], active)[0]
     return xp.where(active, total, 1)
 
@@ -58,11 +59,14 @@ def _gauss_legendre() -> Table:
 
 
 def _integrate_tail(
-    xp: Arithmetic, density: Callable[[Real], Real], start: Real, deviation: Real, side: Real
+    xp: Arithmetic, density: Callable[[Real], Real], start: Real, unit: Real, stretch: Real
 ) -> Real:
-    """From `start` to where a nearly normal density with its peak at 0 no longer counts."""
-    z = start / deviation
-    span = side * (deviation + 3) * (xp.sqrt(z * z + 74) - side * z)
+    """From `start` to where a nearly normal density with its peak at 0 no longer counts.
+
+    `unit` is a standard deviation in the direction of the tail, and `stretch` allows for skew.
+    """
+    z = start / unit
+    span = unit * stretch * (xp.sqrt(z * z + 74) - z)
     area = xp.total(lambda t, weight: weight * density(start + span * t), _gauss_legendre(), z)
     return abs(span) * area
 
@@ -86,24 +90,30 @@ def _complement(
 
 def _gamma_tail(xp: Arithmetic, a: Real, x: Real, upper: Mask, inside: Mask) -> Real:
     (peak, power), gap, deviation = gamma_logs(xp, a, x), a - x, xp.sqrt(a)
-    central = inside & (a > LARGE) & (abs(gap) < CENTRAL * deviation)
+    central = inside & (a > LARGE_GAMMA) & (abs(gap) < CENTRAL * deviation)
 
     def terms(m: Real) -> tuple[Real, Real]:
+        """The lower tail's are the limit of the beta function's, with no denominators left."""
         before, after = a + (2 * m - 1), a + (2 * m + 1)
-        share = x / before
-        top = xp.where(upper, a - m, (a + (m - 1)) * share * share) * m
-        lower = m + m * share + (a + m) / after * (gap + (2 * m + 1))
+        top = xp.where(upper, a - m, (a + (m - 1)) * (x * x) * (a + (2 * m - 3)) * after) * m
+        lower = (before + x) * after * m + (a + m) * before * (gap + (2 * m + 1))
         return top, xp.where(upper, (2 * m + 1) - gap, lower)
 
-    def density(u: Real) -> Real:
-        return xp.exp(-small_deviance(xp, a, u)) / (a + u)
+    def density(s: Real) -> Real:  # of log(x / a)
+        return xp.exp(-a * (s * s) * xp.polynomial(s, EXP_TAIL))
 
     def integral() -> Real:
-        side = xp.where(upper, xp.full(x, 1), -1)
-        return xp.exp(peak) * _integrate_tail(xp, density, -gap, deviation, side)
+        side, width = xp.where(upper, xp.full(x, 1), -1), 1 / deviation
+        stretch = xp.where(upper, 1, 1 + 2 * width)
+        area = _integrate_tail(xp, density, xp.log1p(-gap / a), side * width, stretch)
+        return xp.exp(peak) * area
 
-    first = xp.where(upper, 1 - gap, a / (a + 1) * (gap + 1))
-    fraction = _fraction(xp, first, terms, inside & ~central & (power > UNDERFLOW))
+    head = (
+        xp.where(upper, 1 - gap, a / (a + 1) * (gap + 1)),
+        xp.where(upper, a - 1, a * (x * x) * ((a + 3) / (a + 1))),
+        terms(1.0)[1],
+    )
+    fraction = _fraction(xp, head, terms, inside & ~central & (power > UNDERFLOW))
     return xp.patch(central, _over(xp, power, fraction), integral)
 
 
@@ -141,7 +151,7 @@ def _beta_inside(xp: Arithmetic, a: Real, b: Real, x: Real, inside: Mask) -> Rea
     p, q, t = xp.where(upper, b, a), xp.where(upper, a, b), xp.where(upper, 1 - x, x)
     gap = xp.where(upper, -below_mean(xp, a, b, x), below_mean(xp, a, b, x))
     deviation = xp.sqrt(p * (q / (p + q)))
-    central = inside & (p > LARGE) & (q > LARGE) & (abs(gap) < CENTRAL * deviation)
+    central = inside & (p > LARGE_BETA) & (q > LARGE_BETA) & (abs(gap) < CENTRAL * deviation)
 
     def terms(m: Real) -> tuple[Real, Real]:
         inverse = 1 / (p + (2 * m - 1))
@@ -154,14 +164,14 @@ def _beta_inside(xp: Arithmetic, a: Real, b: Real, x: Real, inside: Mask) -> Rea
         return xp.exp(-fall) / ((p + u) * ((q - u) / (p + q)))
 
     def integral() -> Real:
-        return xp.exp(peak) * _integrate_tail(xp, density, -gap, deviation, xp.full(x, -1))
+        return xp.exp(peak) * _integrate_tail(xp, density, -gap, -deviation, 1 + 3 / deviation)
 
     def complement() -> Real:
         leading = p * xp.where(upper, xp.log1p(-x), xp.log(x)) + log_rising(xp, q, p)
         return _complement(xp, p, leading, lambda n: (n - q) * t, small)
 
     active = inside & ~central & (power > UNDERFLOW)
-    fraction = _fraction(xp, p / (p + 1) * (gap + 1), terms, active)
+    fraction = _fraction(xp, (p / (p + 1) * (gap + 1), *terms(1.0)), terms, active)
     tail = xp.patch(central, _over(xp, power, fraction), integral)
     small = inside & upper & (p < 1) & (tail > 0.9)
     return xp.patch(small, xp.where(upper, 1 - tail, tail), complement)
