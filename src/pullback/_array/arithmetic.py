@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from pullback._array.arguments import check_kind
-from pullback._array.structured import Structured, common, payload_as, wrap_payload
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import arithmetic as ops
@@ -16,6 +15,7 @@ from pullback._primitives.views import full
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
+from pullback._tensor.patterned import Patterned, ask_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -29,27 +29,11 @@ def publish(function: Any, name: str, doc: str) -> None:
     function.__module__, function.__doc__ = "pullback", doc
 
 
-def _on_payloads(op: Elementwise, f: Binary, x1: Any, x2: Any) -> Tensor | None:
-    """`f` of operands of which one is structured, if the result is."""
-    if type(x1) is type(x2):
-        if op not in (ops.add, ops.subtract, ops.multiply) or x1.shape != x2.shape:
-            return None
-        classes = common(x1.axis_classes, x2.axis_classes)
-        return wrap_payload(f(payload_as(x1, classes), payload_as(x2, classes)), classes)
-    first = type(x1) is Structured
-    x, other = (x1, x2) if first else (x2, x1)
-    if op is ops.multiply or (op is ops.divide and first):
-        keeps = type(other) in SCALAR_KIND or getattr(other, "shape", None) == ()
-    else:
-        keeps = op is ops.add and type(other) is int and other == 0  # how Python's `sum` starts
-    return x._map_payload(lambda p: f(p, other) if first else f(other, p)) if keeps else None
-
-
 def binary(op: Elementwise, doc: str, inexact: bool = False) -> Binary:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        mixed = type(x1) is Structured or type(x2) is Structured
-        if mixed and (result := _on_payloads(op, function, x1, x2)) is not None:
-            return result
+        mixed = isinstance(x1, Patterned) or isinstance(x2, Patterned)
+        if mixed and (result := ask_operands("_combine", x1, x2, op, function)) is not None:
+            return result  # type: ignore[no-any-return]
         return wrap(op.bind(tuple(promote_operands(x1, x2, inexact=inexact))))
 
     publish(function, op.name, doc)
@@ -77,14 +61,14 @@ def bitwise_invert(x: Any, /) -> Tensor:
 
 def negative(x: Any, /) -> Tensor:
     """`-x`."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(negative)
     return wrap(ops.negative.bind((node_of(x),)))
 
 
 def positive(x: Any, /) -> Tensor:
     """`+x`."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(positive)
     return wrap(check_kind("positive", node_of(x), ops.NUMBERS))
 

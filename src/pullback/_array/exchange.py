@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from pullback._array.exporting import read_only
-from pullback._array.structured import Structured
 from pullback._ir.node import Node, data
 from pullback._ir.source import called_by_user, warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._support.dtypes import KIND, Array, canonical
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.placement import creates, move_node, parse_device
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.sharing import borrow_cuda_array, is_on_cuda
@@ -33,7 +33,7 @@ def asarray(
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)
     """
-    if type(obj) is Structured:
+    if isinstance(obj, Patterned):
         return obj._map_payload(lambda payload: asarray(payload, dtype, copy=copy))
     dtype = None if dtype is None else canonical(dtype)
     if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):
@@ -57,7 +57,7 @@ def array(
 
 def copy(x: Any, /) -> Tensor:
     """A new tensor with the value of `x`. No memory is copied until one of them is changed."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(copy)
     return wrap(node_of(x))
 
@@ -101,7 +101,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
 @creates
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     """`x` as another type. Floats become integers by truncating and saturating, and NaN gives 0."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(lambda payload: astype(payload, dtype, copy=copy))
     node, dtype = node_of(x), canonical(dtype)
     if not copy and node.dtype is dtype and isinstance(x, Tensor):

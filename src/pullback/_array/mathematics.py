@@ -7,7 +7,6 @@ from pullback._array.arguments import check_kind, size_of, widen_for_formula
 from pullback._array.arithmetic import Unary, binary, publish
 from pullback._array.inspection import finfo
 from pullback._array.lenses import COMPONENT, gives_part
-from pullback._array.structured import Structured
 from pullback._ir.node import Node
 from pullback._ir.sizes import broadcast_shapes
 from pullback._primitives import arithmetic as ops
@@ -18,6 +17,7 @@ from pullback._primitives.views import full, zeros
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import node_of, promote_operands
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -225,7 +225,7 @@ def signbit(x: Any, /) -> Tensor:
 @gives_part(COMPONENT)
 def real(x: Any, /) -> Tensor:
     """The real part."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(real)
     node = node_of(x)
     return wrap(ops.real(node) if is_complex(node) else node)
@@ -234,7 +234,7 @@ def real(x: Any, /) -> Tensor:
 @gives_part(COMPONENT)
 def imag(x: Any, /) -> Tensor:
     """The imaginary part."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(imag)
     node = node_of(x)
     return wrap(ops.imag(node) if is_complex(node) else beside(zeros(*node.type), node))
@@ -242,7 +242,7 @@ def imag(x: Any, /) -> Tensor:
 
 def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
-    if type(x) is Structured:
+    if isinstance(x, Patterned):
         return x._map_payload(conj)
     return wrap(ops.conjugate(node_of(x)))
 

@@ -9,13 +9,13 @@ from pullback._array import arithmetic, products
 from pullback._array.exporting import for_numpy
 from pullback._array.indexing import assignment
 from pullback._array.numpy_functions import find_function, find_method
-from pullback._array.structured import Structured
 from pullback._ir.node import ABSTRACT, TAPED, VARIED
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._support.dtypes import INEXACT, KIND, RANK
 from pullback._tensor.conversion import SCALAR_KIND
 from pullback._tensor.parts import is_stored_back, pass_on
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor, peek, wrap
 
@@ -47,7 +47,7 @@ _COMPARISONS: list[tuple[str, Operator, np.ufunc, Elementwise | None]] = [
     ("ge", arithmetic.greater_equal, np.greater_equal, ops.less_equal),
 ]
 _UFUNCS = {ufunc: function for _, function, ufunc, _ in _ARITHMETIC + _COMPARISONS}
-_OPERANDS = (Tensor, np.ndarray, np.generic, list, tuple, range, *SCALAR_KIND)
+_OPERANDS = (Tensor, Patterned, np.ndarray, np.generic, list, tuple, range, *SCALAR_KIND)
 
 
 def _operator(function: Operator, op: Elementwise | None, reflected: bool = False) -> Operator:
@@ -57,11 +57,11 @@ def _operator(function: Operator, op: Elementwise | None, reflected: bool = Fals
 
     def method(self: Tensor, other: Any, /) -> Any:
         # Floats of one type need no promotion, and are most of what programs do.
-        dense = type(self) is not Structured and type(other) is not Structured
-        if op and dense and (a := read(self)).dtype in floats:
+        if op and not self._is_structured and (a := read(self)).dtype in floats:
             if type(other) is float or type(other) is int:
                 return wrap(op.on_floats(a, other, reflected or mirrored))
-            if not mirrored and isinstance(other, Tensor) and (b := read(other)).dtype is a.dtype:
+            dense = isinstance(other, Tensor) and not other._is_structured
+            if dense and not mirrored and (b := read(other)).dtype is a.dtype:
                 return wrap(op.on_floats(a, b, reflected))
         if not isinstance(other, _OPERANDS):
             return NotImplemented
@@ -82,7 +82,7 @@ def _in_place(name: str, operator: Operator) -> Operator:
             if RANK[kinds[0]] > RANK[kinds[1]] or kinds == ("i", "u"):
                 raise TypeError(f"{name}: a result of type {result.dtype} cannot replace {dtype}")
             result = result.astype(dtype)
-        if type(self) is Structured:
+        if isinstance(self, Patterned):
             self._take(result)
         else:
             assign(self, result._node)

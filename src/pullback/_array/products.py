@@ -15,7 +15,6 @@ from pullback._array.arguments import (
 from pullback._array.arithmetic import multiply
 from pullback._array.einsum.function import einsum
 from pullback._array.lenses import REARRANGED, gives_part
-from pullback._array.structured import Structured, as_tensor
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape, broadcast_shapes
 from pullback._primitives import arithmetic as ops
@@ -38,7 +37,8 @@ from pullback._primitives.views import (
 from pullback._support import dtypes
 from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.autocast import lower_operands, precision
-from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
+from pullback._tensor.conversion import SCALAR_KIND, as_tensor, node_of, promote_operands
+from pullback._tensor.patterned import Patterned, ask_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -66,7 +66,10 @@ def _stack(a: Shape, b: Shape) -> Shape:
         raise ValueError(f"matmul: the stacks do not broadcast: {a} @ {b}") from None
 
 
-def _matmul_structured(a: Tensor, b: Tensor) -> Tensor:
+def _matmul_patterned(x1: Any, x2: Any) -> Any:
+    if (product := ask_operands("_matmul", x1, x2)) is not None:
+        return product
+    a, b = as_tensor(x1), as_tensor(x2)
     _stack(a.shape, b.shape)
     row, column = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
     return einsum(f"...{row}j,...j{column}->...{row}{column}", a, b)
@@ -81,8 +84,8 @@ def multiply_rows(a: Node, b: Node) -> Node:
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`. The axes before the last two broadcast, and a vector is a row or a column."""
-    if type(x1) is Structured or type(x2) is Structured:
-        return _matmul_structured(as_tensor(x1), as_tensor(x2))
+    if isinstance(x1, Patterned) or isinstance(x2, Patterned):
+        return _matmul_patterned(x1, x2)  # type: ignore[no-any-return]
     a, b = _promote(x1, x2)
     stack, inner, rows = _stack(a.shape, b.shape), a.shape[-1], a.shape[-2:-1]
     if b.ndim <= 2:
@@ -99,7 +102,7 @@ def _contract(operation: str, x1: Any, x2: Any, left: Any, right: Any) -> Tensor
         raise ValueError(
             f"{operation}: axes {left} of shape {a.shape} do not match axes {right} of {b.shape}"
         )
-    if type(x1) is Structured or type(x2) is Structured:
+    if isinstance(x1, Patterned) or isinstance(x2, Patterned):
         paired = dict(zip(right, left, strict=True))
         labels = [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
         return einsum(x1, range(a.ndim), x2, labels)

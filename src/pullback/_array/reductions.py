@@ -5,7 +5,6 @@ from typing import Any
 
 from pullback._array.arguments import along_or_flat, axes_of, widen_for_formula
 from pullback._array.mathematics import finite
-from pullback._array.structured import Structured, get_storage, spread
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import at_most
 from pullback._primitives import arithmetic as ops
@@ -19,6 +18,7 @@ from pullback._support.dtypes import INEXACT, KIND, canonical
 from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -42,22 +42,10 @@ def sum(
     """
     if foreign:
         refuse_keywords(sum, foreign)
-    if type(x) is Structured:
-        return _sum_structured(x, axes_of("sum", axis, x.shape), dtype, keepdims)
+    if isinstance(x, Patterned):
+        return x._sum(_terms(x._payload, dtype), axes_of("sum", axis, x.shape), keepdims)
     node = _terms(x, dtype)
     return wrap(sum_(node, axes_of("sum", axis, node.shape), keepdims))
-
-
-def _sum_structured(x: Tensor, axes: tuple[int, ...], dtype: Any, keepdims: bool) -> Tensor:
-    """A class is summed over if all its axes are. Otherwise it only loses some of them."""
-    payload, left = _terms(get_storage(x), dtype), without(x.axis_classes, axes)
-    total = sum_(payload, without(range(payload.ndim), left))
-    labels = [sorted(set(left)).index(label) for label in left]
-    if keepdims:
-        for axis in sorted(axes):
-            labels.insert(axis, total.ndim)
-            total = reshape(total, (*total.shape, 1))
-    return spread(wrap(total), labels)
 
 
 def prod(

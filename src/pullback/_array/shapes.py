@@ -13,7 +13,6 @@ from pullback._array.arguments import (
     shape_of,
 )
 from pullback._array.lenses import REARRANGED, RESHAPED, gives_part
-from pullback._array.structured import Structured, spread
 from pullback._ir import sizes
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
@@ -22,6 +21,7 @@ from pullback._primitives import views
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import viewed_at_once
 from pullback._tensor.parts import link
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.scope import tracing
 from pullback._tensor.symint import expose_sizes
 from pullback._tensor.tensor import Tensor, wrap
@@ -110,14 +110,14 @@ def atleast_2d(*arrays: Any) -> Any:
     return _at_least(arrays, 2)
 
 
-def _to_permute(x: Any) -> Node | Structured:
-    return x if type(x) is Structured else node_of(x)
+def _to_permute(x: Any) -> Node | Patterned:
+    return x if isinstance(x, Patterned) else node_of(x)
 
 
-def _permute(x: Node | Structured, order: Iterable[int]) -> Tensor:
+def _permute(x: Node | Patterned, order: Iterable[int]) -> Tensor:
     order = tuple(order)
-    if isinstance(x, Structured) and len(order) == x.ndim:
-        return spread(x, order)
+    if isinstance(x, Patterned) and len(order) == x.ndim:
+        return x._permute(order)
     return wrap(views.permute(node_of(x), order))
 
 
@@ -141,7 +141,7 @@ def transpose(x: Any, /, axes: Any = None) -> Tensor:
 def matrix_transpose(x: Any, /) -> Tensor:
     """`x` with its last two axes swapped."""
     node = _to_permute(x)
-    if isinstance(node, Node):  # a structured tensor has two axes at least
+    if isinstance(node, Node):  # an array with a pattern has two axes at least
         check_ndim("matrix_transpose", node, 2)
     return swapaxes(node, -1, -2)
 

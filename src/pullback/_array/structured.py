@@ -16,20 +16,24 @@ from pullback._array.indexing import link_selection
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user, here
-from pullback._primitives.views import MAX_AXES, permute, zeros
+from pullback._primitives import arithmetic as ops
+from pullback._primitives.elementwise import Elementwise
+from pullback._primitives.reductions import sum_
+from pullback._primitives.views import MAX_AXES, permute, reshape, without, zeros
 from pullback._support.dtypes import DType, bool_
 from pullback._support.pickling import pickles_as, reduce_to
-from pullback._tensor.conversion import node_of
+from pullback._tensor.conversion import as_tensor
 from pullback._tensor.parts import link
+from pullback._tensor.patterned import Patterned, combine_with_scalar, get_storage
 from pullback._tensor.scope import assign, read, tracing
 from pullback._tensor.symint import expose_sizes
-from pullback._tensor.tensor import DETACHED, SAME, Tensor, blank, wrap
+from pullback._tensor.tensor import DETACHED, SAME, Binary, Tensor, blank, wrap
 
 Classes = tuple[int, ...]
 MAX_PRINTED = 1_000_000  # the elements that `print` will make dense
 
 
-class Structured(Tensor):
+class Structured(Tensor, Patterned):
     __slots__ = ()  # it can become a `Tensor`, which therefore has its slots
     _intercepts = _is_structured = True
 
@@ -105,12 +109,32 @@ class Structured(Tensor):
         return wrap(read(payload_as(given, self._classes)))
 
     def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Tensor:
-        """`f(self)`, for an elementwise `f` that leaves zero as it is."""
         payload = f(self._payload)
         return self if payload is self._payload else wrap_payload(payload, self._classes)
 
+    def _combine(self, op: Elementwise, f: Binary, x1: Any, x2: Any) -> Tensor | None:
+        if type(x1) is type(x2):
+            if op not in (ops.add, ops.subtract, ops.multiply) or x1.shape != x2.shape:
+                return None
+            classes = common(x1.axis_classes, x2.axis_classes)
+            return wrap_payload(f(payload_as(x1, classes), payload_as(x2, classes)), classes)
+        return combine_with_scalar(self, op, f, x1, x2)  # type: ignore[no-any-return]
+
+    def _permute(self, order: tuple[int, ...]) -> Tensor:
+        return spread(self, order)
+
+    def _sum(self, terms: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+        """A class is summed over if all its axes are. Otherwise it only loses some of them."""
+        left = without(self._classes, axes)
+        total = sum_(terms, without(range(terms.ndim), left))
+        labels = [sorted(set(left)).index(label) for label in left]
+        if keepdims:
+            for axis in sorted(axes):
+                labels.insert(axis, total.ndim)
+                total = reshape(total, (*total.shape, 1))
+        return spread(wrap(total), labels)
+
     def _take(self, value: Tensor) -> None:
-        """Be assigned a tensor of its own shape and type."""
         if covers(self._classes, value.axis_classes):
             assign(self._payload, read(payload_as(value, self._classes)))
         else:
@@ -209,10 +233,6 @@ def structured(payload: Any, axis_classes: Sequence[int]) -> Tensor:
     return spread(inner, classes)
 
 
-def as_tensor(x: Any) -> Tensor:
-    return x if isinstance(x, Tensor) else wrap(node_of(x))
-
-
 def renumber(labels: Sequence[Hashable]) -> Classes:
     numbers: dict[Hashable, int] = {}
     return tuple(numbers.setdefault(label, len(numbers)) for label in labels)
@@ -237,11 +257,6 @@ def wrap_payload(payload: Tensor, classes: Classes) -> Tensor:
     tensor._payload, tensor._classes = payload, classes
     tensor._timeless, tensor.__class__ = True, Structured  # traces capture the payload instead
     return cast(Tensor, tensor)
-
-
-def get_storage(x: Any) -> Any:
-    """The handle on the payload of a structured tensor. Anything else stays as it is."""
-    return x._payload if type(x) is Structured else x
 
 
 def spread(x: Tensor, axes: Sequence[int]) -> Tensor:

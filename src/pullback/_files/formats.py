@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pullback._array.structured import Structured
 from pullback._files import archives, arrays, native, pytorch, pytorch_writer
 from pullback._files.disk import replacing
 from pullback._files.limits import MAX_QUOTED, MAX_TEXT_BYTES, check_size
 from pullback._files.nesting import ZIP_MEMBER, Outline, nest
+from pullback._tensor.patterned import Patterned
 
 # What a folder is searched for, in this order.
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
@@ -51,7 +51,7 @@ def write(path: Path, leaves: dict[str, Any], outline: Outline | None) -> None:
         return native.write(path, leaves, outline)
     with replacing(path) as fresh:
         try:
-            if keys := [key for key, leaf in leaves.items() if isinstance(leaf, Structured)]:
+            if keys := [key for key, leaf in leaves.items() if isinstance(leaf, Patterned)]:
                 raise ValueError(f"{keys[0]!r} is a structured tensor, which {suffix} cannot hold")
             with fresh.open("wb") as file:
                 _WRITERS[suffix](file, leaves)

@@ -12,10 +12,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from pullback._array.structured import get_storage, structured
+from pullback._array.structured import structured
 from pullback._files.disk import check_holds, mapped, replacing, size_of, tensor_from
 from pullback._files.nesting import Outline
 from pullback._support.dtypes import Array, DType, complex128, float64
+from pullback._tensor.patterned import get_storage
 from pullback._tensor.tensor import Tensor, value_of
 
 VERSION = 1

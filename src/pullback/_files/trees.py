@@ -10,12 +10,13 @@ import numpy as np
 
 from pullback._array.creation import zeros_like
 from pullback._array.exchange import asarray, copy
-from pullback._array.structured import Structured
 from pullback._files import formats
 from pullback._files.disk import expand_path
 from pullback._files.nesting import Loaded, Outline, is_flat, outline_entry
+from pullback._files.sparse import list_parts, restore_like, with_sparse_arrays
 from pullback._ir.node import describe
 from pullback._support.hints.calls import with_hints
+from pullback._tensor.patterned import Patterned
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, value_of, wrap
@@ -24,6 +25,7 @@ from pullback._tracing.jit import realize
 from pullback._tracing.specs import Spec
 from pullback.nn._kept import find_kept
 from pullback.nn._module import Module, saved_modules, saved_state
+from pullback.sparse import issparse
 from pullback.tree import flatten, flatten_with_path, unflatten
 
 MAX_LEAVES = 1_000_000
@@ -62,6 +64,8 @@ def named(operation: str, tree: Any, outline: Outline | None = None) -> dict[str
             children = saved_state(x).items()
         elif isinstance(x, Loaded):
             children = x.branches().items()
+        elif issparse(x):
+            children = list_parts(x)
         elif opened := parts_of(x):
             names = TreeDef(type(x), opened[0], tuple(opened[1])).names()
             children = x.items() if isinstance(x, dict) else zip(names, opened[1], strict=True)
@@ -143,7 +147,10 @@ def load(path: str | os.PathLike[str], *, like: Any = None, nested: bool = False
     found, tree = formats.read(_path("load", path))
     if like is not None:
         return _restored(f"load: {path}", found, like)
-    return found if tree is None else tree if nested else Loaded.of(tree)
+    if tree is None:
+        return found
+    tree = with_sparse_arrays(tree)
+    return tree if nested or issparse(tree) else Loaded.of(tree)
 
 
 def _with_kept(like: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -165,7 +172,7 @@ def _with_kept(like: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 def _restored(operation: str, found: Any, like: Any) -> Any:
     like, given = _with_kept(like, named(operation, found))
     wanted = named("load: like", like)
-    pairs, structure = flatten_with_path(like)
+    pairs, structure = flatten_with_path(like, issparse)
     own = {dotted(path) for path, _ in pairs}
     ties = defaultdict(list)
     for key, leaf in wanted.items():
@@ -173,6 +180,12 @@ def _restored(operation: str, found: Any, like: Any) -> Any:
             ties[id(leaf)].append(key)
     missing, leaves = [], []
     for path, old in pairs:
+        if issparse(old):
+            prefix = dotted((*path, ""))
+            missing += (absent := [prefix + x for x in old._parts if prefix + x not in given])
+            new = old if absent else restore_like(operation, prefix, given, old)
+            leaves.append(new.with_data(_in_kind(new.data, old.data)))
+            continue
         keys = [key for key in (dotted(path), *ties[id(old)]) if key in wanted]
         if present := [key for key in keys if key in given]:  # one key of a tie is enough
             leaves.append(_fitted(operation, present, given, old))
@@ -219,8 +232,8 @@ def _bytes(x: Any) -> bytes:
 def _in_kind(x: Tensor, old: Tensor) -> Tensor:
     """A new tensor with the value of `x`, of the class of `old`, and frozen or taped like it."""
     x = x._on("load", old._get_device())
-    if type(x) is Structured and type(old) in (Tensor, Structured):
+    if isinstance(x, Patterned) and (type(old) is Tensor or isinstance(old, Patterned)):
         return copy(x)
-    new = wrap(detach_node(read(x)), Tensor if type(old) is Structured else type(old))
+    new = wrap(detach_node(read(x)), Tensor if isinstance(old, Patterned) else type(old))
     new._frozen = old._frozen
     return new.requires_grad_() if old._taped else new

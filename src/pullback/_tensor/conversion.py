@@ -18,7 +18,7 @@ from pullback._tensor.eager_join import join_eagerly
 from pullback._tensor.scope import read
 from pullback._tensor.sharing import borrow_cuda_array, is_on_cuda
 from pullback._tensor.symint import Real, SymInt
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, wrap
 
 # Python's numbers have a kind but no width. NumPy's scalars are typed, so they are not here.
 SCALAR_KIND: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
@@ -79,6 +79,10 @@ def node_of(x: Any, dtype: DType | None = None) -> Node:
     else:
         node = _from_array(x)
     return node if dtype is None else cast(node, dtype)
+
+
+def as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else wrap(node_of(x))
 
 
 def node_like(x: Any, dtype: DType) -> Node:

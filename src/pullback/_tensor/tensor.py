@@ -81,7 +81,7 @@ class Tensor(Handle):
     _tags: dict[str, Any]  # the attributes that an old pickle gave it, if any
     _is_applied: bool  # of a `grad`: only set once an optimiser has used it
     _total: tuple[Node, Node]  # of a `grad` in a half type: its node, and that before rounding
-    _payload: Tensor  # of a structured tensor: its stored elements; no user holds this handle
+    _payload: Tensor  # a structured tensor's stored elements, or a lent index; no user holds it
     _classes: tuple[int, ...]  # of a structured tensor: the class of each axis
     _grad: Tensor | None  # its `grad` outside all traces
 

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.parameter import Parameter
+from pullback._tensor.patterned import Indexed, Sparsity
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.symint import Real, SymInt
@@ -58,7 +60,7 @@ def _bits(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return frozenset(map(Static, value))
     # Comparing a record by value would compare the tensors in it.
-    by_identity = isinstance(value, Tensor) or dataclasses.is_dataclass(value)
+    by_identity = isinstance(value, Tensor | Indexed) or dataclasses.is_dataclass(value)
     return id(value) if by_identity or type(value).__hash__ is None else value
 
 
@@ -123,8 +125,8 @@ def is_array(x: Any) -> bool:
 
 def is_array_like(x: Any) -> bool:
     """Also another library's array. NumPy's scalars and symbolic sizes count as numbers."""
-    if isinstance(x, Tensor | np.ndarray):
-        return True
+    if isinstance(x, Tensor | np.ndarray | Indexed):
+        return not isinstance(x, Indexed)
     has_protocol = hasattr(type(x), "__dlpack__") or hasattr(type(x), "__array__")
     return has_protocol and not isinstance(x, np.generic) and type(x) is not SymInt
 
@@ -166,6 +168,8 @@ def parts_of(tree: Any) -> tuple[Any, Sequence[Any]] | None:
         factory = getattr(tree, "default_factory", None)
         order = tuple(map(place.__getitem__, given))
         return _DictKeys(tuple(map(Static, keys)), order, factory), [tree[key] for key in keys]
+    if isinstance(tree, Indexed):
+        return (*tree._parts, "shape"), [tree._payload, *tree._pattern.indices, tree._pattern.shape]
     if isinstance(tree, Stateful):
         note_use(tree)
         fields = attributes(tree)
@@ -184,7 +188,8 @@ def _sortable(key: Any) -> tuple[str, Any]:
 class FlatTree:
     """A tree taken apart. What `is_data` refuses stays in the structure, as does None.
 
-    The leaf for a structured tensor is its payload, unless tensors are kept `whole`.
+    The leaf for a structured tensor is its payload, unless tensors are kept `whole`. Those of a
+    sparse array are its payload and its indices, or if `whole` its payload alone.
     """
 
     def __init__(
@@ -198,6 +203,7 @@ class FlatTree:
         self.leaves: list[Any] = []
         self.modules: list[Stateful] = []
         self.constants: list[Any] = []  # what stays in the structure, outside modules
+        self.sparsities: list[Sparsity] = []  # of its sparse arrays
         self._is_leaf, self._seen = is_leaf, dict[int, TreeDef]()
         self.structure = self._visit(tree, is_data, False, 0)
 
@@ -218,6 +224,8 @@ class FlatTree:
             return TreeDef(
                 STATIC, Static(tree, () if isinstance(tree, Hashable) else find_contents(tree))
             )
+        if isinstance(tree, Indexed):
+            return self._indexed(tree, opened[0], is_data, in_module)
         if depth > MAX_DEPTH:
             raise ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
@@ -228,6 +236,16 @@ class FlatTree:
             is_data, in_module = is_array, True
         children = [self._visit(child, is_data, in_module, depth + 1) for child in opened[1]]
         return TreeDef(type(tree), opened[0], tuple(children))
+
+    def _indexed(self, array: Indexed, names: Any, is_data: Any, in_module: bool) -> TreeDef:
+        payload, pattern = self._visit(array._payload, is_data, in_module, 0), array._pattern
+        self.sparsities.append(pattern)
+        if self._whole:
+            children = payload, TreeDef(STATIC, Static(pattern))
+            return TreeDef(type(array), (names[0], "pattern"), children)
+        self.leaves += pattern.indices
+        indices = (_LEAF,) * len(pattern.indices)
+        return TreeDef(type(array), names, (payload, *indices, _describe_shape(pattern.shape)))
 
     def _tensor(self, tensor: Tensor, in_module: bool) -> TreeDef:
         is_parameter = isinstance(tensor, Parameter)
@@ -240,6 +258,17 @@ class FlatTree:
             return TreeDef(LEAF, tensor._classes)
         self.leaves.append(tensor)
         return TreeDef(PARAMETER, tensor._frozen) if is_parameter else _LEAF
+
+
+@lru_cache(256)
+def _describe_shape(shape: tuple[int, ...]) -> TreeDef:
+    return TreeDef(STATIC, Static(shape))
+
+
+def find_indexed(tree: Any) -> list[Indexed]:
+    """The sparse arrays in a tree, in the order of its `sparsities`."""
+    leaves = FlatTree(tree, is_leaf=lambda x: isinstance(x, Indexed)).leaves
+    return [x for x in leaves if isinstance(x, Indexed)]
 
 
 def rebuild(
@@ -266,6 +295,9 @@ class _Builder:
         values = [self.build(child) for child in children]
         if keys is None:
             return kind._make(values) if hasattr(kind, "_make") else kind(values)
+        if issubclass(kind, Indexed):
+            payload, *indices, last = values
+            return kind._of(payload, Sparsity(last, indices) if indices else last)
         if issubclass(kind, dict):
             items = [(keys.sorted[index].value, values[index]) for index in keys.order]
             return kind(keys.factory, items) if kind is defaultdict else kind(items)
@@ -297,6 +329,8 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
                 f"{operation}: expected None at {path or 'the root'}, not {type(tree).__name__}"
             )
         return [tree] if structure.kind in (LEAF, PARAMETER) else []
+    if type(tree) is structure.kind and isinstance(tree, Indexed):
+        return _match_indexed(structure, tree, operation, path)
     opened, names = parts_of(tree), structure.names()
     theirs = opened and TreeDef(type(tree), opened[0], (_LEAF,) * len(opened[1]))
     if (
@@ -319,6 +353,19 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
             child, children[name], operation, _extend_path(path, structure, name)
         )
     ]
+
+
+def _match_indexed(structure: TreeDef, array: Indexed, operation: str, path: str) -> list[Any]:
+    first, *indices, last = structure.children
+    ours, theirs, payload = last.keys.value, array._pattern, array._payload
+    if not indices:
+        return match_leaves(first, ours.require(operation, theirs, payload), operation, path)
+    if ours != theirs.shape:
+        raise ValueError(
+            f"{operation}: the sparse arrays at {path or 'the root'} have shapes {ours} and "
+            f"{theirs.shape}"
+        )
+    return [*match_leaves(first, payload, operation, path), *theirs.indices]
 
 
 def match_strictly(structure: TreeDef, tree: Any, operation: str) -> list[Any]:
@@ -370,5 +417,7 @@ def trainable(structure: TreeDef, in_module: bool = False) -> list[bool]:
     """For each leaf, whether it takes a gradient: buffers and frozen parameters do not."""
     if structure.kind in _ENDS:
         return {LEAF: [not in_module], PARAMETER: [not structure.keys]}.get(structure.kind, [])
+    if issubclass(structure.kind, Indexed):
+        return trainable(structure.children[0], in_module) + [False] * len(structure.children[1:-1])
     inside = in_module or issubclass(structure.kind, Stateful)
     return [flag for child in structure.children for flag in trainable(child, inside)]

@@ -32,7 +32,14 @@ from pullback._tensor.trees import (
     trainable,
 )
 from pullback._tracing.boundary import Trace, sources_of
-from pullback._tracing.payloads import find_covering_classes, loosen, patterns, payloads
+from pullback._tracing.payloads import (
+    check_sparsities,
+    find_covering_classes,
+    give_sparsities,
+    loosen,
+    patterns,
+    payloads,
+)
 from pullback._tracing.tree_checks import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
 from pullback._transforms.autodiff import transpose
 from pullback._transforms.linearity import check_linear
@@ -63,6 +70,7 @@ class Differentiated:
             if any(own := patterns(flat.structure)):
                 loosen(flat, find_covering_classes(own, match_leaves(flat.structure, tree, name)))
         self.structures = [flat.structure for flat in flats]
+        self.sparsities = [x for flat in flats for x in flat.sparsities]
         self.modules = [module for flat in flats for module in flat.modules]
         leaves = [leaf for flat in flats for leaf in flat.leaves]
         self.nodes, self.sources = list(map(primal_of, leaves)), sources_of(leaves)
@@ -122,7 +130,8 @@ class Differentiated:
     def like_primals(self, parts: Sequence[Any]) -> tuple[Any, ...]:
         """Trees like the primals, from one leaf for each that varies."""
         leaves = iter(spread(parts, self.varied))
-        return tuple(rebuild(structure, leaves) for structure in self.structures)
+        trees = tuple(rebuild(structure, leaves) for structure in self.structures)
+        return give_sparsities(self.sparsities, trees)  # type: ignore[no-any-return]
 
     def gradients(self, parts: Sequence[Tensor]) -> tuple[Any, ...]:
         """`like_primals`, for new tensors that are to remember whose gradients they are."""
@@ -151,6 +160,7 @@ class Differentiated:
             raise TypeError(
                 f"{self.name}: {len(self.structures)} primals, but {len(tangents)} tangents"
             )
+        tangents = check_sparsities(self.name, self.sparsities, tuple(tangents))
         pairs = zip(self.structures, tangents, strict=True)
         leaves = [
             leaf for structure, tree in pairs for leaf in match_leaves(structure, tree, self.name)
@@ -252,7 +262,8 @@ def jvp(
     program = jvp_program(d.program, present(spread(seeds, d.active)), d.pad_mask([True] * d.count))
     inputs = [*d.nodes, *filter(None, seeds)]
     result, aux, tangents_out = d.finish(d.call(d.with_supports(program), inputs))
-    return (result, rebuild(d.structure, map(wrap, tangents_out)), aux)[: 2 + has_aux]
+    derivative = rebuild(d.structure, map(wrap, tangents_out))
+    return (result, give_sparsities(FlatTree(result).sparsities, derivative), aux)[: 2 + has_aux]
 
 
 def _run_primal_half(
@@ -286,8 +297,10 @@ def linearize(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any
         d, jvp_program(d.program, d.active, d.pad_mask([True] * d.count))
     )
 
+    sparsities = FlatTree(result).sparsities
+
     def pushforward(*tangents: Any) -> Any:
-        return rebuild(d.structure, linear(d.tangent_seeds(tangents)))
+        return give_sparsities(sparsities, rebuild(d.structure, linear(d.tangent_seeds(tangents))))
 
     return (result, pushforward, aux)[: 2 + has_aux]
 
@@ -304,9 +317,10 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     d = Differentiated("vjp", f, primals, has_aux)
     smooth = [dtype in INEXACT for _, dtype in d.types]
     result, aux, linear = _run_primal_half(d, vjp_program(d.program, d.active, d.pad_mask(smooth)))
+    sparsities = FlatTree(result).sparsities
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        leaves = match_leaves(d.structure, cotangent, "vjp")
+        leaves = match_leaves(d.structure, check_sparsities("vjp", sparsities, cotangent), "vjp")
         leaves = payloads("vjp: a cotangent", patterns(d.structure), leaves, project=True)
         seeds = d.seeds("cotangent", leaves, d.types)
         return d.gradients(linear(select_masked(seeds, smooth)))

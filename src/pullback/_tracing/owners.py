@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeAlias
 from weakref import ref
 
-from pullback._array.structured import Structured, get_storage, wrap_payload
+from pullback._tensor.patterned import Patterned, get_storage
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 
@@ -36,11 +36,9 @@ def inherit_owner(result: Any, operands: Sequence[Any]) -> Any:
     It gets none if they have several, or if the first operand is the owner: `p - lr * g` is a new
     weight, and no gradient.
     """
-    if Structured in map(type, operands) and isinstance(result, Tensor):
+    if isinstance(result, Tensor) and any(isinstance(x, Patterned) for x in operands):
         payload = inherit_owner(get_storage(result), list(map(get_storage, operands)))
-        return (
-            result if payload is get_storage(result) else wrap_payload(payload, result.axis_classes)
-        )
+        return result._map_payload(lambda _: payload) if isinstance(result, Patterned) else payload
     if type(result) is not Tensor or result._taped:
         return result
     owners = [x._owner for x in operands if isinstance(x, Tensor) and x._owner]

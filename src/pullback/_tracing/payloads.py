@@ -1,7 +1,8 @@
-"""Structured tensors in the trees that transformations take and give.
+"""Structured tensors and sparse arrays in the trees that transformations take and give.
 
 `FlatTree` takes a payload for the leaf, and keeps its classes in the structure. This is what has to
-be done where trees meet whose classes differ, and where an axis is added or taken away.
+be done where trees meet whose classes differ, and where an axis is added or taken away. The indices
+of a sparse array are leaves too, and a derivative has those of its primal.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 from pullback._array.structured import (
     Classes,
-    as_tensor,
     common,
     covers,
     payload_as,
@@ -18,10 +18,11 @@ from pullback._array.structured import (
 )
 from pullback._ir.node import Node, Type
 from pullback._ir.source import here
-from pullback._tensor.conversion import SCALAR_KIND
+from pullback._tensor.conversion import SCALAR_KIND, as_tensor
+from pullback._tensor.patterned import Sparsity
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef
+from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef, find_indexed, rebuild
 
 Pattern = Classes | None  # None for a leaf that was never structured
 
@@ -136,3 +137,21 @@ def leaf_classes(structure: TreeDef, types: Sequence[Type]) -> list[Classes]:
 def join_axes(payload: Node, first: Classes, second: Classes) -> Tensor:
     """The tensor with the axes of `first`, and then those of `second`."""
     return wrap_payload(wrap(payload), (*first, *(len(set(first)) + label for label in second)))
+
+
+def give_sparsities(sparsities: Sequence[Sparsity], derivative: Any) -> Any:
+    """Give the sparse arrays in a new tree of derivatives the patterns of their primals."""
+    for sparsity, x in zip(sparsities, find_indexed(derivative) if sparsities else (), strict=True):
+        x._pattern = sparsity
+    return derivative
+
+
+def check_sparsities(operation: str, sparsities: Sequence[Sparsity], derivative: Any) -> Any:
+    """A user's tree of derivatives, whose sparse arrays must have the patterns of their primals."""
+    if not sparsities:
+        return derivative
+    flat = FlatTree(derivative)
+    checked = rebuild(flat.structure, flat.leaves)
+    for sparsity, x in zip(sparsities, find_indexed(checked), strict=False):
+        x._payload = sparsity.require(operation, x._pattern, x._payload)
+    return checked

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback._support.dtypes import KIND, RANK
 from pullback._tensor.conversion import node_of
+from pullback._tensor.patterned import LentIndex
 from pullback._tensor.scope import assign, detach_node
 from pullback._tensor.stateful import Stateful
 from pullback._tensor.tensor import Tensor, wrap
@@ -53,6 +54,8 @@ def _assign(
             problems.append(f"{name} has shape {value.shape}, but the module's has {x.shape}")
         elif KIND[value.dtype] == "c" and RANK[KIND[x.dtype]] < RANK["c"]:
             problems.append(f"{name} is {value.dtype}, but the module's is {x.dtype}")
+        elif isinstance(x, LentIndex) and not _equal(value, x):
+            problems.append(f"{name} differs from the pattern of the module's sparse array")
         elif given[first] is not given[name] and not _equal(value, values[first]):
             problems.append(f"{first} and {name} differ, but are one tensor in the module")
     keys = IncompatibleKeys(

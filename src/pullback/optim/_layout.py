@@ -3,11 +3,11 @@
 from collections.abc import Iterator, ValuesView
 from typing import Any
 
-from pullback._array.structured import get_storage
 from pullback._ir.node import describe
 from pullback._support.dtypes import INEXACT
 from pullback._support.pickling import pickles_as
 from pullback._tensor.parameter import Parameter
+from pullback._tensor.patterned import get_storage
 from pullback._tensor.scope import identity
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import FlatTree, is_numeric, match_leaves, trainable

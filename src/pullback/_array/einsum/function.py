@@ -16,7 +16,7 @@ from pullback._array.einsum.equation import (
 from pullback._array.einsum.network import contract_network
 from pullback._array.einsum.planning import ContractionPath, plan_of, strategy_of
 from pullback._array.einsum.semirings import BOOLEAN, ORDINARY, SEMIRINGS, Semiring, contract_in
-from pullback._array.structured import Structured, get_storage, renumber, wrap_payload
+from pullback._array.structured import Structured, renumber, wrap_payload
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._primitives.views import full, reshape
@@ -24,6 +24,7 @@ from pullback._support.cache import Cache
 from pullback._support.dtypes import KIND
 from pullback._tensor.autocast import lower_operands, precision
 from pullback._tensor.conversion import promote_operands
+from pullback._tensor.patterned import get_storage
 from pullback._tensor.tensor import Tensor, wrap
 
 _plans: Cache[tuple[ContractionPath, object]] = Cache(50_000)  # weighed by their operands

@@ -11,6 +11,7 @@ from pullback._ir.node import Params, Step
 from pullback._ir.sizes import Shape, Size, defer
 from pullback._loops.ir import Nest
 from pullback._primitives.fourier import Fourier
+from pullback._primitives.sparse import SPARSE_CALL
 from pullback._runtime.cpu import callbacks, lapack, vm
 from pullback._runtime.cpu.execution_plan import StaleError
 from pullback._runtime.cpu.jit import MachineCode, code_for
@@ -24,9 +25,17 @@ def _load_fft() -> Any:
     return planning
 
 
+def has_native(step: Step) -> bool:
+    return step.op in lapack.RECIPES or isinstance(step.op, Fourier) or step.op is SPARSE_CALL
+
+
 def _make_native(invocation: Invocation) -> Native | None:
     if isinstance(invocation.step.op, Fourier):
         return _load_fft().make_native(invocation)  # type: ignore[no-any-return]
+    if invocation.step.op is SPARSE_CALL:
+        from pullback._runtime.cpu import sparse
+
+        return sparse.make_native(invocation)
     if invocation.step.op not in lapack.RECIPES:
         return None
     if len(invocation.inputs[0][0]) > 2:
@@ -43,6 +52,8 @@ def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
     step = nest.find(EXTERN)[0].attr.step
     if isinstance(step.op, Fourier):
         return [(phase, None) for phase in range(_load_fft().count_turns(step))]
+    if step.op is SPARSE_CALL:
+        return [(0, None)]
     if step.op not in lapack.RECIPES:
         return [(0, 1)]
     pairs = [(1 + 2 * at, 2) for at in range(lapack.count_phase_pairs(step))]

@@ -19,11 +19,10 @@ from pullback._loops.plan import find_symbolic_sizes, make_plan
 from pullback._loops.routines import Routine
 from pullback._loops.schedule import Choices, Directive, Opt
 from pullback._loops.stages import leaves
-from pullback._primitives.fourier import Fourier
-from pullback._runtime.cpu import lapack, vm
+from pullback._runtime.cpu import vm
 from pullback._runtime.cpu.assembler import MemoryLayout, Table
 from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
-from pullback._runtime.cpu.extern import BoundCall
+from pullback._runtime.cpu.extern import BoundCall, has_native
 from pullback._support.dtypes import uint8
 
 
@@ -88,10 +87,7 @@ class CpuPlan:
             tuple(table.first_writes) if timed else self.plan.at_risk,
             table.is_patched,
             bool(externs),
-            any(
-                step.op not in lapack.RECIPES and not isinstance(step.op, Fourier)
-                for step in externs
-            ),
+            not all(map(has_native, externs)),
             dict(self.choices.picks or {}),
         )
 
