@@ -33,7 +33,7 @@ def asarray(
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)
     """
-    if isinstance(obj, Patterned):
+    if isinstance(obj, Patterned) and isinstance(obj, Tensor):
         return obj._map_payload(lambda payload: asarray(payload, dtype, copy=copy))
     dtype = None if dtype is None else canonical(dtype)
     if isinstance(obj, Tensor) and not copy and (dtype is None or dtype is obj.dtype):

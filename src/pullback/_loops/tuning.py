@@ -94,6 +94,7 @@ SHARDED_WIDTH = 8  # elements of a scatter's row, times threads, that repay filt
 SPARSITY = 4  # rows of a table for each that is written, from which an update skips the others
 BINS = 8  # copies of a histogram, and so the threads that can share it
 SPARSE_BLOCK = 2048  # entries and rows of a sparse product, times vectors, that repay a block
+SPARSE_PARTIAL = 4  # entries for each column, from which a transposed product repays a partial sum
 SPARSE_VECTORS = 8  # sums of a sparse product in registers: half of those that AVX2 has
 SCATTER_CHUNK = 512  # indices that are filtered at a time. Their list stays in L1
 

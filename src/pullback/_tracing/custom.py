@@ -13,6 +13,7 @@ from pullback._tensor.scope import read, tracing
 from pullback._tensor.tensor import Tensor
 from pullback._tensor.trees import FlatTree, Static
 from pullback._tracing.boundary import trace_closure
+from pullback._tracing.payloads import check_sparsities, give_sparsities
 from pullback._tracing.rules import WithRule, call_with_rule
 
 Function = Callable[..., Any]
@@ -95,6 +96,9 @@ class _CustomFunction:
         """The function's result, and the derivative that the rule makes of the seeds."""
         raise NotImplementedError
 
+    def _check_patterns(self, primal: Any, derivative: Any) -> Any:
+        return check_sparsities(self._name, FlatTree(primal).sparsities, derivative)
+
     def _pair(self, result: Any, needed: str) -> Any:
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
@@ -126,7 +130,9 @@ class custom_jvp(_CustomFunction):  # noqa: N801 (it reads as a function)
         return jvp
 
     def _derivative(self, fixed: Sequence[Any], primals: Any, seeds: Any) -> Any:
-        return self._pair(self._rules[0](*fixed, primals, seeds), "(result, tangent)")
+        give_sparsities(FlatTree(primals).sparsities, seeds)
+        result, tangent = self._pair(self._rules[0](*fixed, primals, seeds), "(result, tangent)")
+        return result, self._check_patterns(result, tangent)
 
 
 class custom_vjp(_CustomFunction):  # noqa: N801 (it reads as a function)
@@ -155,10 +161,12 @@ class custom_vjp(_CustomFunction):  # noqa: N801 (it reads as a function)
         result, residuals = self._pair(
             forward(*self._merge_arguments(fixed, primals)), "(result, residuals)"
         )
-        cotangents = backward(*fixed, residuals, seeds)
+        cotangents = backward(
+            *fixed, residuals, give_sparsities(FlatTree(result).sparsities, seeds)
+        )
         if not isinstance(cotangents, tuple | list) or len(cotangents) != len(primals):
             raise TypeError(
                 f"custom_vjp: the rule of {self._name} must return a tuple of {len(primals)} "
                 "cotangents"
             )
-        return result, cotangents
+        return result, tuple(map(self._check_patterns, primals, cotangents))

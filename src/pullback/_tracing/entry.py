@@ -57,9 +57,9 @@ class Entry:
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
         self.gives_tensor = trace.structure == TreeDef(LEAF) and not (trace.settings or trace.tape)
-        self._is_plain = self.gives_tensor and not (trace.captured or trace.written or self.waits)
+        self.is_plain = self.gives_tensor and not (trace.written or self.waits)
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
-        self._is_plain &= not trace.routes or self.primal is not None
+        self.is_plain &= not trace.routes or self.primal is not None
         self.run: Executable | None = None
         self.plain: Executable | None = None  # the same, if a call needs nothing else
         self.device = CPU  # that it was made for
@@ -139,7 +139,7 @@ class Entry:
                 *(request := (trace.program, self.reuse, self._jitted, self.sizes, device))
             )
             run = self.run = executable(*request)
-            self.plain = run if self._is_plain else None
+            self.plain = run if self.is_plain else None
         if self.reuse:
             arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
         else:

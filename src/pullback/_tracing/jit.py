@@ -16,6 +16,7 @@ from pullback._support.cache import Cache
 from pullback._support.devices import GPUS
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
+from pullback._tensor.patterned import Indexed
 from pullback._tensor.scope import NeedsTape, read, tracing
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
@@ -38,7 +39,13 @@ from pullback._tracing.mutations import (
     find_written_arrays,
     record_mutations,
 )
-from pullback._tracing.shortcut import Shortcut, make_shortcut, no_shortcut
+from pullback._tracing.shortcut import (
+    Shortcut,
+    describe_plain,
+    list_tensors,
+    make_shortcut,
+    no_shortcut,
+)
 from pullback._tracing.staleness import Changes, Reads
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,17 +91,17 @@ class Jitted:
         return self._call_as_before(args) if result is None else result
 
     def _call_as_before(self, args: tuple[Any, ...]) -> Any:
-        """Plain tensors find an earlier call like theirs by their types alone."""
-        types: list[Any] = []
-        for x in args:
-            if type(x) is not Tensor or x._scope or x._strays or x._node.flags:
+        """Plain tensors and sparse arrays find an earlier call like theirs by their types alone."""
+        forms: list[Any] = []
+        if (types := describe_plain(sources := list(args))) is None:
+            forms = [(at, type(x), x.shape) for at, x in enumerate(args) if isinstance(x, Indexed)]
+            if not forms or (types := describe_plain(sources := list_tensors(args))) is None:
                 return self._call(args, {})
-            types += x._node.shape, x._node.dtype, x._node.device
-        if len(args) > 1:
-            types.append(args[0] is args[1] if len(args) == 2 else find_ties(args) or False)
-        if (entry := self._by_types.get(tuple(types))) and entry.holds(sources := list(args)):
-            self._latest = make_shortcut(entry, types)
-            return entry([x._node for x in args], sources, [])
+        if len(sources) > 1:
+            types += args[0] is args[1] if len(sources) == 2 else find_ties(sources), *forms
+        if (entry := self._by_types.get(tuple(types))) and entry.holds(sources):
+            self._latest = make_shortcut(entry, args)
+            return entry([x._node for x in sources], sources, [])
         return self._call(args, {}, types)
 
     def _call(
@@ -121,7 +128,7 @@ class Jitted:
             variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
         self.latest_entry = entry
         if types is not None and not slots:
-            self._latest = make_shortcut(self._by_types.put(tuple(types), entry), types)
+            self._latest = make_shortcut(self._by_types.put(tuple(types), entry), args)
         passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
         arrays = find_written_arrays(flat.leaves, passed) if passed else {}
         handles = {at: wrap(nodes[at]) for at in arrays}

@@ -1,16 +1,20 @@
 """The commonest call of a jitted function: computed tensors like the last call's, and one result.
 
-Its whole cost is a few microseconds, so it is one generated function for each number of arguments.
+Its whole cost is a few microseconds, so it is one generated function for each kind of arguments.
+The tensors that it tests are the arguments, the parts of sparse ones, and those closed over.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import accumulate, compress
 from typing import Any
 from weakref import ref
 
 from pullback._ir.node import data
 from pullback._support.options import options
+from pullback._tensor.patterned import Indexed
 from pullback._tensor.tensor import Tensor, blank
+from pullback._tracing.boundary import find_ties
 from pullback._tracing.entry import Entry
 
 MAX_ARGUMENTS = 64  # with more, the general way costs little beside them
@@ -19,22 +23,28 @@ _TEST = """type(x{0}) is Tensor and not (x{0}._scope or x{0}._strays or (n{0} :=
             and n{0}.shape == s{0} and n{0}.dtype is t{0} and n{0}.device is d{0}
             and n{0}.value is not None"""
 _SOURCE = """
-def bind(entry, {types}):
+def bind(entry, captured, forms, {types}):
+    [{closure}], [{forms}] = captured, forms
     is_current, dtype, source = entry.is_current, entry.dtypes[0], entry.trace.source
     primal = entry.primal
     def call(args):
         if len(args) != {count}:
             return None
         [{names}] = args
+        {unpack}
         if ({tests}
             and entry.epoch is options.epoch and (run := entry.plain) and is_current()):
             result = blank(Tensor)
             result._node = data(run([{values}])[0], dtype, source, entry.device)
             if primal is not None:
-                result._owner = ref(args[primal])
+                result._owner = ref([{leaves}][primal])
             return result
     return call
 """
+
+_UNPACK = """if type(a{0}) is not k{0} or (p := a{0}._pattern).shape != z{0}:
+            return None
+        x{0}, (x{1}, x{2}) = a{0}._payload, p.indices"""
 
 Shortcut = Callable[[tuple[Any, ...]], Tensor | None]
 
@@ -43,18 +53,34 @@ def no_shortcut(args: tuple[Any, ...]) -> None:
     return None
 
 
-@cache
-def _generate(count: int) -> Callable[..., Shortcut]:
-    def list_all(pattern: str) -> str:
-        return ", ".join(map(pattern.format, range(count)))
+def list_tensors(args: Sequence[Any]) -> list[Any]:
+    """The leaves of arguments that are tensors or sparse arrays."""
+    return [
+        leaf
+        for x in args
+        for leaf in ((x._payload, *x._pattern.indices) if isinstance(x, Indexed) else (x,))
+    ]
 
-    distinct = "x0 is not x1" if count == 2 else f"len({{{list_all('x{}')}}}) == {count}"
+
+@cache
+def _generate(sparse: tuple[bool, ...], captured: int) -> Callable[..., Shortcut]:
+    *starts, own = accumulate((3 if flag else 1 for flag in sparse), initial=0)
+    arrays, count = list(compress(starts, sparse)), own + captured
+
+    def list_all(pattern: str, numbers: Iterable[int] = range(count)) -> str:
+        return ", ".join(map(pattern.format, numbers))
+
+    distinct = "x0 is not x1" if own == 2 else f"len({{{list_all('x{}', range(own))}}}) == {own}"
     source = _SOURCE.format(
         types=list_all("s{0}, t{0}, d{0}"),
-        count=count,
-        names=list_all("x{}"),
-        tests=" and ".join([*map(_TEST.format, range(count)), distinct if count > 1 else "True"]),
+        closure=list_all("x{}", range(own, count)),
+        forms=list_all("(k{0}, z{0})", arrays),
+        count=len(sparse),
+        names=", ".join(f"{'a' if at in arrays else 'x'}{at}" for at in starts),
+        unpack="\n        ".join(_UNPACK.format(at, at + 1, at + 2) for at in arrays),
+        tests=" and ".join([*map(_TEST.format, range(count)), distinct if own > 1 else "True"]),
         values=list_all("n{}.value"),
+        leaves=list_all("x{}"),
     )
     scope = {"Tensor": Tensor, "blank": blank, "data": data, "options": options, "ref": ref}
     exec(source, scope)
@@ -62,12 +88,23 @@ def _generate(count: int) -> Callable[..., Shortcut]:
     return bind
 
 
-def make_shortcut(entry: Entry, types: Sequence[Any]) -> Shortcut:
-    """A function that gives the result of a call, or None if `entry` may not hold for it.
+def describe_plain(tensors: Sequence[Any]) -> list[Any] | None:
+    """The shape, type and device of each, if all are plain tensors outside any trace or tape."""
+    types: list[Any] = []
+    for x in tensors:
+        if type(x) is not Tensor or x._scope or x._strays or x._node.flags:
+            return None
+        types += x._node.shape, x._node.dtype, x._node.device
+    return types
 
-    `types` has the shape, type and device of each argument, and then any ties among them.
-    """
-    count = len(types) // 3
-    if not entry.gives_tensor or count > MAX_ARGUMENTS or any(types[3 * count :]):
+
+def make_shortcut(entry: Entry, args: Sequence[Any]) -> Shortcut:
+    """A function that gives the result of a call like this one, or None if `entry` may not hold."""
+    if not entry.is_plain or len(args) + len(captured := entry.trace.captured) > MAX_ARGUMENTS:
         return no_shortcut
-    return _generate(count)(entry, *types[: 3 * count])
+    tensors = list_tensors(args)
+    if (types := describe_plain([*tensors, *captured])) is None or find_ties(tensors):
+        return no_shortcut
+    forms = [(type(x), x.shape) for x in args if isinstance(x, Indexed)]
+    bind = _generate(tuple([isinstance(x, Indexed) for x in args]), len(captured))
+    return bind(entry, captured, forms, *types)

@@ -295,7 +295,7 @@ class sparray(Indexed):  # noqa: N801 (SciPy's name)
         _refuse(
             op.name,
             "Write a.toarray() in its place if that is meant, or a.with_data(...) to change only "
-            "its entries. Sparse arrays can be added to each other, as in a + pb.sparse.eye_array(n).",
+            "its entries. Sparse arrays add up, as in a + pb.sparse.eye_array(n).",
         )
 
     def _add(self, other: sparray, op: Elementwise, f: Binary) -> sparray:

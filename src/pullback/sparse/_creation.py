@@ -54,7 +54,7 @@ def diags_array(
     """A sparse array, by default CSR, with these `diagonals` at these `offsets` above the main one.
 
     With one offset, `diagonals` is that one diagonal. A number fills its diagonal. Without `shape`,
-    the matrix is square and just fits the first. A diagonal of the wrong length raises `ValueError`.
+    the matrix is square and just fits the first. A wrong length raises `ValueError`.
 
     >>> pb.sparse.diags_array([-1, 2, -1], offsets=[-1, 0, 1], shape=(3, 3)).toarray().tolist()
     [[2, -1, 0], [-1, 2, -1], [0, -1, 2]]

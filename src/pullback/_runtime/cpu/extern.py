@@ -53,7 +53,7 @@ def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
     if isinstance(step.op, Fourier):
         return [(phase, None) for phase in range(_load_fft().count_turns(step))]
     if step.op is SPARSE_CALL:
-        return [(0, None)]
+        return [(0, None), (1, None)]
     if step.op not in lapack.RECIPES:
         return [(0, 1)]
     pairs = [(1 + 2 * at, 2) for at in range(lapack.count_phase_pairs(step))]

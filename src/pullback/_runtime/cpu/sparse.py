@@ -1,8 +1,8 @@
 """Native products with a CSR matrix. Sizes are arguments, so one kernel serves all patterns.
 
-Blocks share out whole rows, evenly by their entries, and no sum crosses a row, so the number of
-blocks changes no bit. Indices were checked when the array was made. Here they are only clamped,
-which keeps a program that has already noted a bad one within its arrays.
+Blocks share out whole rows, evenly by their entries. Their number depends on the sizes alone, so
+that of the threads changes no bit. Indices were checked when the array was made. Here they are only
+clamped, which keeps a program that has already noted a bad one within its arrays.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from pullback._codegen.language import (
     shuffle,
     store,
 )
-from pullback._codegen.vectors import CACHE_LINE, across_lanes, first_lanes, vector_loop
+from pullback._codegen.vectors import CACHE_LINE, lane_sums, vector_loop
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
@@ -48,9 +48,10 @@ class _Variant(NamedTuple):
 class _CsrWriter:
     def __init__(self, variant: _Variant, arrays: list[Value], words: Value, block: Value) -> None:
         self.variant, self.dtype, self.kernel = variant, variant.dtype, words.kernel
-        self.indices, self.indptr, self.a, self.b, self.out = arrays[:5]
+        self.indices, self.indptr, self.a, self.b, self.out, self.shared = arrays
         sizes = (load(words, at, int64) for at in range(5))
         self.rows, self.columns, self.count, width, share = sizes
+        self.block = block
         self.width = width if variant.lanes > 1 else self.kernel.index(1)
         self.first, self.last = (self._find_row(at * share) for at in (block, block + 1))
 
@@ -83,7 +84,7 @@ class _CsrWriter:
         """Each vector of entries: its place, its elements of `x`, and its mask."""
         lanes = self.variant.gathered
         for entry in self.kernel.loop(start, stop, lanes):
-            mask = first_lanes(lanes, stop - entry) if lanes > 1 else None
+            mask = self.kernel.ramp(lanes) < stop - entry if lanes > 1 else None
             yield entry, load(x, self._column(entry, lanes, mask), self.dtype, lanes, mask), mask
 
     def _dense_row(self, x: Value, entry: Value) -> Value:
@@ -102,20 +103,26 @@ class _CsrWriter:
         """As many rows at a time as a vector has lanes, so that they share their last additions."""
         lanes = self.variant.gathered
         evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-        for row in self.kernel.loop(self.first, self.last, lanes):
+        whole = self.first + ((self.last - self.first) & -lanes)
+        for row in self.kernel.loop(self.first, whole, lanes):
             sums, stop = [], self._start(row)
             for step in range(1, lanes + 1):
-                start, stop = stop, self._start(lesser(row + step, self.last))
-                total = self._zero(lanes)
-                for entry, x, mask in self._gather(start, stop, self.b):
-                    _add_product(total, load(self.a, entry, self.dtype, lanes, mask), x)
-                sums.append(total.get())
+                start, stop = stop, self._start(row + step)
+                sums.append(self._sum_row(start, stop))
             while len(sums) > 1:
                 pairs = zip(sums[::2], sums[1::2], strict=True)
                 sums = [shuffle(a, b, evens) + shuffle(a, b, odds) for a, b in pairs]
+            store(self.out, row, sums[0])
+        for row in self.kernel.loop(whole, self.last):
             store(
-                self.out, row, sums[0], first_lanes(lanes, self.last - row) if lanes > 1 else None
+                self.out, row, *lane_sums([self._sum_row(self._start(row), self._start(row + 1))])
             )
+
+    def _sum_row(self, start: Value, stop: Value) -> Value:
+        total = self._zero(lanes := self.variant.gathered)
+        for entry, x, mask in self._gather(start, stop, self.b):
+            _add_product(total, load(self.a, entry, self.dtype, lanes, mask), x)
+        return total.get()
 
     def times_matrix(self) -> None:
         """The last vector of a row overlaps the one before, and so needs no mask."""
@@ -136,18 +143,25 @@ class _CsrWriter:
             yield at, lanes.width, lanes.mask()
 
     def transposed(self) -> None:
-        """A scatter, in one block."""
-        size = self.columns * self.width
+        """A scatter. A second block has a private result, which `add_partial` then adds."""
+        out, size = select(self.block.eq(0), self.out, self.shared), self.columns * self.width
         for ((at, lanes),) in vector_loop(self.kernel, 0, size, CACHE_LINE // self.dtype.itemsize):
-            store(self.out, at, self.kernel.constant(0, self.dtype, lanes.width), lanes.mask())
-        for row in self.kernel.loop(0, self.rows):
+            store(out, at, self.kernel.constant(0, self.dtype, lanes.width), lanes.mask())
+        for row in self.kernel.loop(self.first, self.last):
             y = offset(self.b, row * self.width, self.dtype)
             for entry in self._entries(row):
-                value, target = load(self.a, entry, self.dtype), self._dense_row(self.out, entry)
+                value, target = load(self.a, entry, self.dtype), self._dense_row(out, entry)
                 for at, width, mask in self._along_row():
                     term = load(y, at, self.dtype, width, mask, fixed=True)
                     old = load(target, at, self.dtype, width, mask)
                     store(target, at, math_op("fmuladd", value, term, old), mask)
+
+    def add_partial(self) -> None:
+        size, width = self.columns * self.width, CACHE_LINE // self.dtype.itemsize
+        start, stop = ((size * at) >> 1 for at in (self.block, self.block + 1))
+        for ((at, lanes),) in vector_loop(self.kernel, start, stop, width):
+            a, b = (load(x, at, self.dtype, width, lanes.mask()) for x in (self.out, self.shared))
+            store(self.out, at, a + b, lanes.mask())
 
     def sample_vectors(self) -> None:
         for row in self.kernel.loop(self.first, self.last):
@@ -164,15 +178,15 @@ class _CsrWriter:
                     _add_product(
                         total, *(load(side, at, self.dtype, width, mask) for side in (x, y))
                     )
-                (dot,) = across_lanes(lambda low, high: [low[0] + high[0]], [total.get()])
-                store(self.out, entry, dot)
+                store(self.out, entry, *lane_sums([total.get()]))
 
 
 def _at_most(index: Value, most: Value) -> Value:
     """As an int64. A negative index counts as a huge one."""
     unsigned = canonical(f"uint{8 * index.dtype.itemsize}")
     limit = lesser(most, np.iinfo(index.dtype).max) if index.dtype is not int64 else most
-    return lesser(index.bits(unsigned), limit.to(index.dtype).bits(unsigned)).to(int64)
+    least = lesser(index.bits(unsigned), limit.to(index.dtype).bits(unsigned))
+    return (least.bits(index.dtype) if index.lanes > 1 else least).to(int64)  # gathers sign-extend
 
 
 def _add_product(total: Variable, a: Value, b: Value) -> None:
@@ -187,8 +201,13 @@ _METHODS = {  # for a vector, and for a matrix
 
 
 def _write(variant: _Variant, arrays: list[Value], *call: Value) -> None:
-    words, _, _, block = call
-    _METHODS[variant.gives][variant.lanes > 1](_CsrWriter(variant, arrays, words, block))
+    words, _, phase, block = call
+    writer = _CsrWriter(variant, arrays, words, block)
+    with words.kernel.when(phase.eq(0)):
+        _METHODS[variant.gives][variant.lanes > 1](writer)
+    if variant.gives == X:
+        with words.kernel.when(phase.eq(1)):
+            writer.add_partial()
 
 
 def make_native(invocation: Invocation) -> Native:
@@ -200,6 +219,8 @@ def make_native(invocation: Invocation) -> Native:
     variant = _Variant(gives, dtype, index, indptr, gathered, lanes, vectors)
     total = count + starts - 1
     blocks = min(total * ceiling(width, lanes) // tuning.SPARSE_BLOCK, tuning.BLOCKS)
-    blocks = 1 if gives == X else max(blocks, 1)
+    is_halved = gives == X and blocks > 1 and count >= tuning.SPARSE_PARTIAL * columns
+    blocks = 1 + is_halved if gives == X else max(blocks, 1)
     constants = [starts - 1, columns, count, width, ceiling(total, blocks)]
-    return Native(("sparse", *map(str, variant)), constants, 8, partial(_write, variant), [blocks])
+    key, shared = ("sparse", *map(str, variant)), is_halved * columns * width * dtype.itemsize
+    return Native(key, constants, 8, partial(_write, variant), [blocks, 2 * is_halved], 1, shared)
