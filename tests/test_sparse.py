@@ -296,3 +296,14 @@ def test_a_module_trains_and_saves_its_sparse_array(tmp_path):
         same(each.weight, m - 2 * x * (m != 0))
     with pytest.raises(ValueError, match="differs from the pattern"):
         Masked(m[::-1]).load_state_dict(pb.load(path))
+
+
+def test_a_script_multiplies():
+    @pb.script
+    def iterate(a, x):
+        for _ in range(2):
+            x = a @ x - x @ a
+        return x
+
+    m, x = thin(4, 4), normal(4)
+    same(iterate(sparse.asarray(m), x), (m - m.T) @ (m - m.T) @ x)

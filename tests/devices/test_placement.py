@@ -258,3 +258,13 @@ def test_what_is_missing_is_named(webgpu, lack, remedy):
     code = f"import os, sys; {lack}; import pullback as pb; pb.ones(2, device='webgpu')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert remedy in done.stderr.splitlines()[-1]
+
+
+def test_a_sparse_array_moves_with_its_pattern(device):
+    m = np.array([[2, 0, 1], [0, 0, 0], [0, 3, 0]], np.float32)
+    layer = pb.nn.Module()
+    layer.matrix = pb.sparse.asarray(m)
+    for a in (layer.matrix.to_device(device), layer.to(device).matrix):
+        assert a.data.device == a.indices.device == a.indptr.device == device
+        slope = pb.jit(pb.grad(lambda a: pb.sum(a @ (a.T @ pb.ones(3)))))(a)
+        np.testing.assert_array_equal(slope.to_scipy().toarray(), 2 * m.sum(0) * (m != 0))

@@ -279,5 +279,6 @@ def test_every_primitive_has_a_row():
         "linear",
         "recalled",
         "collective",
+        "sparse_product",  # what the rows of sparse products expand into
         *("blank", "stand_in", "repeat", "print"),  # of loops, whose own tests reach them
     }

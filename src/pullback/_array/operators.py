@@ -47,7 +47,7 @@ _COMPARISONS: list[tuple[str, Operator, np.ufunc, Elementwise | None]] = [
     ("ge", arithmetic.greater_equal, np.greater_equal, ops.less_equal),
 ]
 _UFUNCS = {ufunc: function for _, function, ufunc, _ in _ARITHMETIC + _COMPARISONS}
-_OPERANDS = (Tensor, Patterned, np.ndarray, np.generic, list, tuple, range, *SCALAR_KIND)
+OPERANDS = (Tensor, Patterned, np.ndarray, np.generic, list, tuple, range, *SCALAR_KIND)
 
 
 def _operator(function: Operator, op: Elementwise | None, reflected: bool = False) -> Operator:
@@ -63,7 +63,7 @@ def _operator(function: Operator, op: Elementwise | None, reflected: bool = Fals
             dense = isinstance(other, Tensor) and not other._is_structured
             if dense and not mirrored and (b := read(other)).dtype is a.dtype:
                 return wrap(op.on_floats(a, b, reflected))
-        if not isinstance(other, _OPERANDS):
+        if not isinstance(other, OPERANDS):
             return NotImplemented
         return function(other, self) if reflected else function(self, other)
 

@@ -29,13 +29,13 @@ from pullback._tensor.tensor import Tensor, wrap
 
 def shape(x: Any, /) -> Shape:
     """The size of each axis of anything that could be a tensor."""
-    own: Shape = expose_sizes(peek_type(x).shape)
+    own: Shape = x.shape if isinstance(x, Patterned) else expose_sizes(peek_type(x).shape)
     return own
 
 
 def ndim(x: Any, /) -> int:
     """The number of axes of anything that could be a tensor."""
-    return peek_type(x).ndim
+    return (x if isinstance(x, Patterned) else peek_type(x)).ndim
 
 
 def size(x: Any, /, axis: Any = None) -> int:

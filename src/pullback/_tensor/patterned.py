@@ -147,6 +147,9 @@ class LentIndex(Tensor):
         for handle in (self, getattr(self, "_payload", self)):
             rebind(handle, node)
 
+    def __repr__(self) -> str:
+        return repr(wrap(read(self)))
+
 
 def lend_index(index: Tensor) -> Tensor:
     lent = wrap(read(index), LentIndex)

@@ -15,7 +15,7 @@ from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.degeneracy.guard import jvp_program, vjp_program
 from pullback._tensor.trees import TreeDef, rebuild
 from pullback._tracing.autodiff import Differentiated, Function, select_arguments
-from pullback._tracing.payloads import join_axes, leaf_classes
+from pullback._tracing.payloads import holds_sparse, join_axes, leaf_classes
 from pullback._transforms.autodiff import split
 from pullback._transforms.batching import batch_program
 
@@ -48,6 +48,11 @@ def _over_basis(
 
 
 def _check_types(d: Differentiated, inputs: Sequence[Type], holomorphic: bool) -> None:
+    if holds_sparse(d.structure):
+        raise TypeError(
+            f"{d.name}: a result is a sparse array, as a gradient by one is. Return its `data`, "
+            "or for a Hessian take `data` as the argument, and use a.with_data(data)."
+        )
     for shape, dtype in (*inputs, *d.types):
         if dtype not in INEXACT:
             raise TypeError(f"{d.name}: the output {describe(shape, dtype)} has no derivative")

@@ -19,7 +19,7 @@ from pullback._array.structured import (
 from pullback._ir.node import Node, Type
 from pullback._ir.source import here
 from pullback._tensor.conversion import SCALAR_KIND, as_tensor
-from pullback._tensor.patterned import Sparsity
+from pullback._tensor.patterned import Indexed, Sparsity
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef, find_indexed, rebuild
@@ -137,6 +137,11 @@ def leaf_classes(structure: TreeDef, types: Sequence[Type]) -> list[Classes]:
 def join_axes(payload: Node, first: Classes, second: Classes) -> Tensor:
     """The tensor with the axes of `first`, and then those of `second`."""
     return wrap_payload(wrap(payload), (*first, *(len(set(first)) + label for label in second)))
+
+
+def holds_sparse(structure: TreeDef) -> bool:
+    kind, _, children = structure
+    return bool(children) and (issubclass(kind, Indexed) or any(map(holds_sparse, children)))
 
 
 def give_sparsities(sparsities: Sequence[Sparsity], derivative: Any) -> Any:

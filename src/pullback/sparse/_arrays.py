@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 import pullback as pb
+from pullback._array.operators import OPERANDS
 from pullback._ir.node import Node
 from pullback._ir.source import here
 from pullback._primitives import arithmetic as ops
@@ -28,7 +29,13 @@ from pullback.sparse import _products as products
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     function = getattr(pb, name)
-    return (lambda a, b: function(b, a)) if reflected else lambda a, b: function(a, b)
+
+    def method(self: sparray, other: Any, /) -> Any:
+        if not (isinstance(other, OPERANDS) or is_scipy(other)):
+            return NotImplemented
+        return function(other, self) if reflected else function(self, other)
+
+    return method
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:

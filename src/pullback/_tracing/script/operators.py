@@ -14,6 +14,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementary import sqrt
 from pullback._primitives.indexing import Failure, ensure
 from pullback._support.dtypes import KIND, RANK, DType, bool_, canonical, float64, int64
+from pullback._tensor.patterned import Indexed
 from pullback._tensor.scope import read
 from pullback._tensor.symint import SymInt
 from pullback._tensor.tensor import Tensor, wrap
@@ -23,6 +24,7 @@ from pullback._tracing.script.values import (
     Integer,
     Rank,
     Traced,
+    adopt,
     as_array,
     as_node,
     find_dtype,
@@ -32,6 +34,7 @@ from pullback._tracing.script.values import (
     from_size,
     join_sites,
     lift,
+    to_tensor,
 )
 
 _ARITHMETIC: dict[str, np.ufunc] = {
@@ -197,6 +200,8 @@ def _compute_numbers(name: str, ufunc: np.ufunc, operands: list[Any]) -> Any:
 
 
 def _apply(name: str, ufunc: np.ufunc, *args: Any) -> Any:
+    if any(isinstance(x, Indexed) for x in args):
+        return adopt(getattr(operator, f"__{name}__")(*map(to_tensor, args)))
     operands = list(map(lift, args))
     if any(find_rank(x) is None and not isinstance(x, list | tuple) for x in operands):
         return NotImplemented
