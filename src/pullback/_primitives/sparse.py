@@ -54,7 +54,7 @@ class SparseProduct(Primitive):
         ], dense.dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return partial(_multiply_on_numpy, *step.params, self.gives)
+        return partial(_multiply_on_numpy, step.params[0], self.gives)
 
     def expansion(self, inputs: list[Node], params: Params) -> Node:
         if any(0 in x.shape for x in inputs):

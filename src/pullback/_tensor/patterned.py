@@ -39,7 +39,7 @@ class Patterned:
         """The number of axes."""
         return len(self.shape)
 
-    def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Any:
+    def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Tensor:
         """`f(self)`, for an elementwise `f` that leaves zero as it is."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class Patterned:
         """Be assigned an array of its own shape and type."""
         raise NotImplementedError
 
-    def _permute(self, order: tuple[int, ...]) -> Any:
+    def _permute(self, order: tuple[int, ...]) -> Tensor:
         raise NotImplementedError
 
     def _sum(self, terms: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -70,7 +70,9 @@ def get_storage(x: Any) -> Any:
 
 def ask_operands(hook: str, x1: Any, x2: Any, *args: Any) -> Any:
     """The first answer to a binary `hook`. A sparse array goes first, as it has no dense code."""
-    first = isinstance(x1, Patterned) and (isinstance(x1, Indexed) or not isinstance(x2, Patterned))
+    first = isinstance(x1, Patterned) and (
+        isinstance(x1, SparseBase) or not isinstance(x2, Patterned)
+    )
     return getattr(x1 if first else x2, hook)(*args, x1, x2)
 
 
@@ -157,7 +159,7 @@ def lend_index(index: Tensor) -> Tensor:
     return lent
 
 
-class Indexed(Patterned):
+class SparseBase(Patterned):
     """An array whose pattern is data, and so passes through transformations beside its payload.
 
     It is no tensor, but a node of a tree: `pb.tree` sees only the payload, and transformations
@@ -181,6 +183,6 @@ class Indexed(Patterned):
         )
         return self._of(payload, Sparsity(self._pattern.shape, indices))
 
-    def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Self:
+    def _map_payload(self, f: Callable[[Tensor], Tensor]) -> Self:  # type: ignore[override]
         payload = f(self._payload)
         return self if payload is self._payload else self._of(payload, self._pattern)

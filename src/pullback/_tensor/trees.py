@@ -14,7 +14,7 @@ import numpy as np
 
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.parameter import Parameter
-from pullback._tensor.patterned import Indexed, Sparsity
+from pullback._tensor.patterned import SparseBase, Sparsity
 from pullback._tensor.scope import read
 from pullback._tensor.stateful import Stateful, attributes, note_use
 from pullback._tensor.symint import Real, SymInt
@@ -60,7 +60,7 @@ def _bits(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return frozenset(map(Static, value))
     # Comparing a record by value would compare the tensors in it.
-    by_identity = isinstance(value, Tensor | Indexed) or dataclasses.is_dataclass(value)
+    by_identity = isinstance(value, Tensor | SparseBase) or dataclasses.is_dataclass(value)
     return id(value) if by_identity or type(value).__hash__ is None else value
 
 
@@ -125,8 +125,8 @@ def is_array(x: Any) -> bool:
 
 def is_array_like(x: Any) -> bool:
     """Also another library's array. NumPy's scalars and symbolic sizes count as numbers."""
-    if isinstance(x, Tensor | np.ndarray | Indexed):
-        return not isinstance(x, Indexed)
+    if isinstance(x, Tensor | np.ndarray | SparseBase):
+        return not isinstance(x, SparseBase)
     has_protocol = hasattr(type(x), "__dlpack__") or hasattr(type(x), "__array__")
     return has_protocol and not isinstance(x, np.generic) and type(x) is not SymInt
 
@@ -168,7 +168,7 @@ def parts_of(tree: Any) -> tuple[Any, Sequence[Any]] | None:
         factory = getattr(tree, "default_factory", None)
         order = tuple(map(place.__getitem__, given))
         return _DictKeys(tuple(map(Static, keys)), order, factory), [tree[key] for key in keys]
-    if isinstance(tree, Indexed):
+    if isinstance(tree, SparseBase):
         return (*tree._parts, "shape"), [tree._payload, *tree._pattern.indices, tree._pattern.shape]
     if isinstance(tree, Stateful):
         note_use(tree)
@@ -224,8 +224,8 @@ class FlatTree:
             return TreeDef(
                 STATIC, Static(tree, () if isinstance(tree, Hashable) else find_contents(tree))
             )
-        if isinstance(tree, Indexed):
-            return self._indexed(tree, opened[0], is_data, in_module)
+        if isinstance(tree, SparseBase):
+            return self._sparse(tree, opened[0], is_data, in_module)
         if depth > MAX_DEPTH:
             raise ValueError(f"a tree is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(tree, Stateful):
@@ -237,7 +237,7 @@ class FlatTree:
         children = [self._visit(child, is_data, in_module, depth + 1) for child in opened[1]]
         return TreeDef(type(tree), opened[0], tuple(children))
 
-    def _indexed(self, array: Indexed, names: Any, is_data: Any, in_module: bool) -> TreeDef:
+    def _sparse(self, array: SparseBase, names: Any, is_data: Any, in_module: bool) -> TreeDef:
         payload, pattern = self._visit(array._payload, is_data, in_module, 0), array._pattern
         self.sparsities.append(pattern)
         if self._whole:
@@ -265,10 +265,10 @@ def _describe_shape(shape: tuple[int, ...]) -> TreeDef:
     return TreeDef(STATIC, Static(shape))
 
 
-def find_indexed(tree: Any) -> list[Indexed]:
+def find_sparse(tree: Any) -> list[SparseBase]:
     """The sparse arrays in a tree, in the order of its `sparsities`."""
-    leaves = FlatTree(tree, is_leaf=lambda x: isinstance(x, Indexed)).leaves
-    return [x for x in leaves if isinstance(x, Indexed)]
+    leaves = FlatTree(tree, is_leaf=lambda x: isinstance(x, SparseBase)).leaves
+    return [x for x in leaves if isinstance(x, SparseBase)]
 
 
 def rebuild(
@@ -295,7 +295,7 @@ class _Builder:
         values = [self.build(child) for child in children]
         if keys is None:
             return kind._make(values) if hasattr(kind, "_make") else kind(values)
-        if issubclass(kind, Indexed):
+        if issubclass(kind, SparseBase):
             payload, *indices, last = values
             return kind._of(payload, Sparsity(last, indices) if indices else last)
         if issubclass(kind, dict):
@@ -329,8 +329,8 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
                 f"{operation}: expected None at {path or 'the root'}, not {type(tree).__name__}"
             )
         return [tree] if structure.kind in (LEAF, PARAMETER) else []
-    if type(tree) is structure.kind and isinstance(tree, Indexed):
-        return _match_indexed(structure, tree, operation, path)
+    if type(tree) is structure.kind and isinstance(tree, SparseBase):
+        return _match_sparse(structure, tree, operation, path)
     opened, names = parts_of(tree), structure.names()
     theirs = opened and TreeDef(type(tree), opened[0], (_LEAF,) * len(opened[1]))
     if (
@@ -355,7 +355,7 @@ def match_leaves(structure: TreeDef, tree: Any, operation: str, path: str = "") 
     ]
 
 
-def _match_indexed(structure: TreeDef, array: Indexed, operation: str, path: str) -> list[Any]:
+def _match_sparse(structure: TreeDef, array: SparseBase, operation: str, path: str) -> list[Any]:
     first, *indices, last = structure.children
     ours, theirs, payload = last.keys.value, array._pattern, array._payload
     if not indices:
@@ -417,7 +417,7 @@ def trainable(structure: TreeDef, in_module: bool = False) -> list[bool]:
     """For each leaf, whether it takes a gradient: buffers and frozen parameters do not."""
     if structure.kind in _ENDS:
         return {LEAF: [not in_module], PARAMETER: [not structure.keys]}.get(structure.kind, [])
-    if issubclass(structure.kind, Indexed):
+    if issubclass(structure.kind, SparseBase):
         return trainable(structure.children[0], in_module) + [False] * len(structure.children[1:-1])
     inside = in_module or issubclass(structure.kind, Stateful)
     return [flag for child in structure.children for flag in trainable(child, inside)]

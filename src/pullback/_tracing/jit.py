@@ -16,7 +16,7 @@ from pullback._support.cache import Cache
 from pullback._support.devices import GPUS
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.patterned import Indexed
+from pullback._tensor.patterned import SparseBase
 from pullback._tensor.scope import NeedsTape, read, tracing
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
@@ -94,7 +94,9 @@ class Jitted:
         """Plain tensors and sparse arrays find an earlier call like theirs by their types alone."""
         forms: list[Any] = []
         if (types := describe_plain(sources := list(args))) is None:
-            forms = [(at, type(x), x.shape) for at, x in enumerate(args) if isinstance(x, Indexed)]
+            forms = [
+                (at, type(x), x.shape) for at, x in enumerate(args) if isinstance(x, SparseBase)
+            ]
             if not forms or (types := describe_plain(sources := list_tensors(args))) is None:
                 return self._call(args, {})
         if len(sources) > 1:

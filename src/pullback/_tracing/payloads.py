@@ -19,10 +19,10 @@ from pullback._array.structured import (
 from pullback._ir.node import Node, Type
 from pullback._ir.source import here
 from pullback._tensor.conversion import SCALAR_KIND, as_tensor
-from pullback._tensor.patterned import Indexed, Sparsity
+from pullback._tensor.patterned import SparseBase, Sparsity
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef, find_indexed, rebuild
+from pullback._tensor.trees import LEAF, PARAMETER, FlatTree, TreeDef, find_sparse, rebuild
 
 Pattern = Classes | None  # None for a leaf that was never structured
 
@@ -141,12 +141,12 @@ def join_axes(payload: Node, first: Classes, second: Classes) -> Tensor:
 
 def holds_sparse(structure: TreeDef) -> bool:
     kind, _, children = structure
-    return bool(children) and (issubclass(kind, Indexed) or any(map(holds_sparse, children)))
+    return bool(children) and (issubclass(kind, SparseBase) or any(map(holds_sparse, children)))
 
 
 def give_sparsities(sparsities: Sequence[Sparsity], derivative: Any) -> Any:
     """Give the sparse arrays in a new tree of derivatives the patterns of their primals."""
-    for sparsity, x in zip(sparsities, find_indexed(derivative) if sparsities else (), strict=True):
+    for sparsity, x in zip(sparsities, find_sparse(derivative) if sparsities else (), strict=True):
         x._pattern = sparsity
     return derivative
 
@@ -157,6 +157,6 @@ def check_sparsities(operation: str, sparsities: Sequence[Sparsity], derivative:
         return derivative
     flat = FlatTree(derivative)
     checked = rebuild(flat.structure, flat.leaves)
-    for sparsity, x in zip(sparsities, find_indexed(checked), strict=False):
+    for sparsity, x in zip(sparsities, find_sparse(checked), strict=False):
         x._payload = sparsity.require(operation, x._pattern, x._payload)
     return checked

@@ -12,7 +12,7 @@ from weakref import ref
 
 from pullback._ir.node import data
 from pullback._support.options import options
-from pullback._tensor.patterned import Indexed
+from pullback._tensor.patterned import SparseBase
 from pullback._tensor.tensor import Tensor, blank
 from pullback._tracing.boundary import find_ties
 from pullback._tracing.entry import Entry
@@ -58,7 +58,7 @@ def list_tensors(args: Sequence[Any]) -> list[Any]:
     return [
         leaf
         for x in args
-        for leaf in ((x._payload, *x._pattern.indices) if isinstance(x, Indexed) else (x,))
+        for leaf in ((x._payload, *x._pattern.indices) if isinstance(x, SparseBase) else (x,))
     ]
 
 
@@ -105,6 +105,6 @@ def make_shortcut(entry: Entry, args: Sequence[Any]) -> Shortcut:
     tensors = list_tensors(args)
     if (types := describe_plain([*tensors, *captured])) is None or find_ties(tensors):
         return no_shortcut
-    forms = [(type(x), x.shape) for x in args if isinstance(x, Indexed)]
-    bind = _generate(tuple([isinstance(x, Indexed) for x in args]), len(captured))
+    forms = [(type(x), x.shape) for x in args if isinstance(x, SparseBase)]
+    bind = _generate(tuple([isinstance(x, SparseBase) for x in args]), len(captured))
     return bind(entry, captured, forms, *types)

@@ -16,7 +16,7 @@ from pullback._support.dtypes import INEXACT, KIND, accumulator_type, canonical
 from pullback._tensor.hooks import RemovableHandle
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import link
-from pullback._tensor.patterned import Indexed
+from pullback._tensor.patterned import SparseBase
 from pullback._tensor.placement import parse_device
 from pullback._tensor.scope import assign, read
 from pullback._tensor.stateful import Stateful, attributes, note_use
@@ -346,9 +346,9 @@ def _members(module: Module, saved: bool = False) -> Iterator[tuple[str, Any]]:
     for name, value in list(attributes(module).items()):
         if not (saved and name in module._unsaved_buffers):
             for path, leaf in tree.leaves_with_path(
-                value, lambda x: isinstance(x, Module | Indexed)
+                value, lambda x: isinstance(x, Module | SparseBase)
             ):
-                if isinstance(leaf, Indexed):  # with its pattern, which `tree` leaves out
+                if isinstance(leaf, SparseBase):  # with its pattern, which `tree` leaves out
                     yield from ((_dotted((name, *path, x)), getattr(leaf, x)) for x in leaf._parts)
                 elif isinstance(leaf, Tensor | Module):
                     yield _dotted((name, *path)), leaf

@@ -6,8 +6,9 @@ the pattern of its primal, and nothing becomes dense except through `toarray`.
 
 from pullback._support import pickling as _pickling
 from pullback._support.hints import names as _hints
-from pullback.sparse._arrays import coo_array, csc_array, csr_array, sparray
+from pullback.sparse._arrays import sparray
 from pullback.sparse._creation import asarray, diags_array, eye_array, issparse
+from pullback.sparse._formats import coo_array, csc_array, csr_array
 
 __all__ = [
     "asarray",

@@ -1,9 +1,9 @@
-"""The sparse array, and its three formats."""
+"""The sparse array: what its formats share."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -18,13 +18,15 @@ from pullback._support.dtypes import KIND, RANK, DType
 from pullback._support.options import options
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
 from pullback._tensor.conversion import as_tensor
-from pullback._tensor.patterned import Indexed, Sparsity, combine_with_scalar, lend_index
+from pullback._tensor.patterned import SparseBase, Sparsity, combine_with_scalar
 from pullback._tensor.placement import parse_device
 from pullback._tensor.scope import tracing
 from pullback._tensor.symint import SymInt
 from pullback._tensor.tensor import Binary, Tensor, value_of, wrap
 from pullback.sparse import _patterns as patterns
 from pullback.sparse import _products as products
+
+FORMATS: dict[str, Any] = {}  # the classes, which `_formats.py` enters by their `format`
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -47,7 +49,7 @@ def is_scipy(x: Any) -> bool:
     return module is not None and bool(module.issparse(x))
 
 
-class sparray(Indexed):  # noqa: N801 (SciPy's name)
+class sparray(SparseBase):  # noqa: N801 (SciPy's name)
     """What `csr_array`, `csc_array` and `coo_array` have in common.
 
     `@` takes a tensor or a sparse array on either side. `+` and `-` take sparse arrays. `*` is
@@ -205,17 +207,17 @@ class sparray(Indexed):  # noqa: N801 (SciPy's name)
         """The dense tensor."""
         return patterns.add_at(self._entries(), self._coordinates(), self.shape)
 
-    def tocsr(self) -> csr_array:
+    def tocsr(self) -> Any:
         """By rows. A conversion sorts the entries, and adds up duplicates."""
-        return self._convert(csr_array)  # type: ignore[no-any-return]
+        return self._convert(FORMATS["csr"])
 
-    def tocsc(self) -> csc_array:
+    def tocsc(self) -> Any:
         """By columns. A conversion sorts the entries, and adds up duplicates."""
-        return self._convert(csc_array)  # type: ignore[no-any-return]
+        return self._convert(FORMATS["csc"])
 
-    def tocoo(self) -> coo_array:
+    def tocoo(self) -> Any:
         """In coordinates, with the same entries in the same order."""
-        return self._convert(coo_array)  # type: ignore[no-any-return]
+        return self._convert(FORMATS["coo"])
 
     def _convert(self, kind: type[sparray]) -> Any:
         if type(self) is kind:
@@ -267,7 +269,7 @@ class sparray(Indexed):  # noqa: N801 (SciPy's name)
 
     # The protocol of `Patterned`.
 
-    def _permute(self, order: tuple[int, ...]) -> sparray:
+    def _permute(self, order: tuple[int, ...]) -> Any:
         return self if order == (0, 1) else self.T
 
     def _sum(self, terms: Node, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -337,7 +339,7 @@ class sparray(Indexed):  # noqa: N801 (SciPy's name)
         left, right = products.pair_entries(col, indptr)
         terms = a._entries()[left] * b._entries()[right]
         shape = patterns.parse_shape("matmul", (a.shape[0], b.shape[1]))
-        return csr_array._from_entries(terms, row[left], indices[right], shape)
+        return FORMATS["csr"]._from_entries(terms, row[left], indices[right], shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -392,150 +394,13 @@ def _rebuild_sparse(kind: Any, data: Tensor, shape: Any, *indices: Tensor) -> An
     return decode_class(kind)._of(data, Sparsity(shape, indices))
 
 
-class _Compressed(sparray):
-    """CSR, or for CSC the same parts read as the transpose."""
-
-    __slots__ = ()
-    _parts = "data", "indices", "indptr"
-    _step: ClassVar[int]  # a slice with it turns (row, column) into (compressed axis, other axis)
-
-    @property
-    def indices(self) -> Tensor:
-        """The column of each entry, or for CSC its row. It cannot be written to."""
-        return lend_index(self._pattern.indices[0])
-
-    @property
-    def indptr(self) -> Tensor:
-        """Where the entries of each row start, or for CSC each column's, and then `nnz`."""
-        return lend_index(self._pattern.indices[1])
-
-    @property
-    def T(self) -> sparray:  # noqa: N802
-        """The transpose, which shares `data`. That of CSR is CSC, and the other way round."""
-        kind = csc_array if self._step == 1 else csr_array
-        return kind._of(self._payload, Sparsity(self.shape[::-1], self._pattern.indices))
-
-    def _coordinates(self) -> tuple[Tensor, Tensor]:
-        indices, indptr = self._pattern.indices
-        row, col = (patterns.expand(indptr, self._entries()), indices)[:: self._step]
-        return row, col
-
-    def _product(self) -> products.Product:
-        indices, indptr = self._pattern.indices
-        return products.by_rows(indices, indptr, self.shape[:: self._step], self._step < 0)
-
-    @classmethod
-    def _from_entries(cls, data: Tensor, row: Tensor, col: Tensor, shape: Any) -> Self:
-        major, minor = (row, col)[:: cls._step]
-        data, indices, indptr = patterns.compress(data, major, minor, shape[:: cls._step])
-        return cls._of(data, patterns.make_pattern(shape, indices, indptr, compressed=True))
-
-    @classmethod
-    def _from_parts(cls, name: str, data: Tensor, indices: Any, indptr: Any, shape: Any) -> Self:
-        indices = patterns.parse_index(name, "indices", indices, data.size)
-        indptr = patterns.parse_index(name, "indptr", indptr)
-        if shape is None:
-            sizes = max(indptr.size - 1, 0), patterns.infer_size(name, indices)
-            shape = patterns.parse_shape(name, sizes[:: cls._step])
-        (major, minor), (outer, inner) = shape[:: cls._step], ("row", "column")[:: cls._step]
-        indptr = patterns.check_indptr(name, outer, indptr, major, data.size)
-        indices = patterns.check_range(name, inner, indices, minor)
-        return cls._of(data, patterns.make_pattern(shape, indices, indptr, compressed=True))
-
-
-class csr_array(_Compressed):  # noqa: N801
-    """A sparse matrix in compressed rows: the quickest format for `a @ x`.
-
-    It takes `(data, indices, indptr)`, where row `i` has the entries from `indptr[i]` to
-    `indptr[i + 1]`, or anything that `coo_array` takes. Coordinates are sorted, and duplicates
-    among them are added up. An index out of range raises `IndexError`, one that is no integer
-    `TypeError`, and parts that do not fit each other `ValueError`.
-
-    >>> pb.sparse.csr_array(([5, 1, 2], [2, 0, 1], [0, 1, 3]), shape=(2, 3)).toarray().tolist()
-    [[0, 0, 5], [1, 2, 0]]
-    """
-
-    __slots__ = ()
-    format, _step = "csr", 1
-
-
-class csc_array(_Compressed):  # noqa: N801
-    """Like `csr_array`, in compressed columns. It is what the transpose of that gives.
-
-    >>> pb.sparse.csc_array(([5, 1], [1, 0], [0, 1, 2])).toarray().tolist()
-    [[0, 1], [5, 0]]
-    """
-
-    __slots__ = ()
-    format, _step = "csc", -1
-
-
-class coo_array(sparray):  # noqa: N801
-    """A sparse matrix as a list of entries, in any order. Those at one place add up.
-
-    It takes `(data, (row, col))`, a dense matrix, a sparse array of ours or SciPy's, or a shape
-    for a matrix of zeros. Without `shape`, the largest indices decide it. The errors are those of
-    `csr_array`.
-
-    >>> pb.sparse.coo_array(([1, 2, 4], ([0, 1, 0], [1, 0, 1]))).toarray().tolist()
-    [[0, 5], [2, 0]]
-    """
-
-    __slots__ = ()
-    format, _parts = "coo", ("data", "row", "col")
-
-    @property
-    def row(self) -> Tensor:
-        """The row of each entry. It cannot be written to."""
-        return lend_index(self._pattern.indices[0])
-
-    @property
-    def col(self) -> Tensor:
-        """The column of each entry. It cannot be written to."""
-        return lend_index(self._pattern.indices[1])
-
-    @property
-    def coords(self) -> tuple[Tensor, Tensor]:
-        """`(row, col)`."""
-        return self.row, self.col
-
-    @property
-    def T(self) -> sparray:  # noqa: N802
-        """The transpose, which shares `data`."""
-        return self._of(self._payload, Sparsity(self.shape[::-1], self._pattern.indices[::-1]))
-
-    def _coordinates(self) -> tuple[Tensor, Tensor]:
-        row, col = self._pattern.indices
-        return row, col
-
-    def _product(self) -> products.Product:
-        return products.by_coordinates(*self._coordinates(), self.shape[0])
-
-    @classmethod
-    def _from_entries(cls, data: Tensor, row: Tensor, col: Tensor, shape: Any) -> Self:
-        return csr_array._from_entries(data, row, col, shape)._convert(cls)  # type: ignore[no-any-return]
-
-    @classmethod
-    def _from_parts(cls, name: str, data: Tensor, row: Any, col: Any, shape: Any) -> Self:
-        row = patterns.parse_index(name, "row", row, data.size)
-        col = patterns.parse_index(name, "col", col, data.size)
-        if shape is None:
-            shape = patterns.parse_shape(name, [patterns.infer_size(name, x) for x in (row, col)])
-        row = patterns.check_range(name, "row", row, shape[0])
-        col = patterns.check_range(name, "column", col, shape[1])
-        return cls._of(data, patterns.make_pattern(shape, row, col, compressed=False))
-
-
-FORMATS: dict[str, Any] = {kind.format: kind for kind in (csr_array, csc_array, coo_array)}
-
-
 def _operand(x: Any) -> Any:
     if is_scipy(x):
-        return _parse(coo_array, "a sparse operand", x, None, None)
+        return _parse(FORMATS["coo"], "a sparse operand", x, None, None)
     return x if isinstance(x, sparray) else as_tensor(x)
 
 
-def _parse(kind: Any, name: str, given: Any, shape: Any, dtype: Any) -> sparray:
+def _parse(kind: Any, name: str, given: Any, shape: Any, dtype: Any) -> Any:
     """The first argument of a constructor, in whichever format is nearest."""
     if isinstance(given, sparray):
         return given if dtype is None else given.astype(dtype)
@@ -543,7 +408,7 @@ def _parse(kind: Any, name: str, given: Any, shape: Any, dtype: Any) -> sparray:
         shape = patterns.parse_shape(name, given.shape)
         x = given if given.format in FORMATS else given.tocsr()
         kind = FORMATS[x.format]
-        if kind is coo_array:
+        if x.format == "coo":
             given = x.data, (x.row, x.col)
         else:  # SciPy allows spare room after the last entry
             given = x.data[: x.indptr[-1]], x.indices[: x.indptr[-1]], x.indptr
@@ -551,14 +416,15 @@ def _parse(kind: Any, name: str, given: Any, shape: Any, dtype: Any) -> sparray:
         dense = pb.asarray(given, dtype)
         shape = patterns.parse_shape(name, dense.shape)
         row, col = pb.nonzero(dense)
-        return coo_array._of(dense[row, col], patterns.make_pattern(shape, row, col, False))
+        pattern = patterns.make_pattern(shape, row, col, compressed=False)
+        return FORMATS["coo"]._of(dense[row, col], pattern)
     if len(given) == 2 and all(isinstance(size, int | np.integer | SymInt) for size in given):
         given, shape = ([], ([], [])), patterns.parse_shape(name, given)
-    if len(given) == 2 and isinstance(given[1], Sized) and len(given[1]) == 2:
-        kind, given = coo_array, (given[0], *given[1])
+    if len(given) == 2 and hasattr(given[1], "__len__") and len(given[1]) == 2:
+        kind, given = FORMATS["coo"], (given[0], *given[1])
     elif len(given) != 3 or kind.format == "coo":
         forms = "(data, (row, col))" + " or (data, indices, indptr)" * (kind.format != "coo")
         raise TypeError(f"{name}: a tuple must be a shape, or {forms}")
     if (data := pb.asarray(given[0], dtype)).ndim != 1:
         raise ValueError(f"{name}: data must have one axis, but has shape {data.shape}")
-    return kind._from_parts(name, data, *given[1:], shape)  # type: ignore[no-any-return]
+    return kind._from_parts(name, data, *given[1:], shape)

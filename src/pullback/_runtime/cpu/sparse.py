@@ -7,7 +7,7 @@ clamped, which keeps a program that has already noted a bad one within its array
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class _Variant(NamedTuple):
 
     gives: int
     dtype: DType
-    index: DType
+    indices: DType
     indptr: DType
     gathered: int  # the entries in one SIMD gather
     lanes: int  # of the dense columns in one vector; 1 for a product with a vector
@@ -71,7 +71,7 @@ class _CsrWriter:
 
     def _column(self, entry: Value, lanes: int = 1, mask: Value | None = None) -> Value:
         return _at_most(
-            load(self.indices, entry, self.variant.index, lanes, mask), self.columns - 1
+            load(self.indices, entry, self.variant.indices, lanes, mask), self.columns - 1
         )
 
     def _zero(self, lanes: int) -> Variable:
@@ -80,7 +80,7 @@ class _CsrWriter:
     def _entries(self, row: Value) -> Iterator[Value]:
         return self.kernel.loop(self._start(row), self._start(row + 1))
 
-    def _gather(self, start: Value, stop: Value, x: Value) -> Iterator[tuple[Value, ...]]:
+    def _gather(self, start: Value, stop: Value, x: Value) -> Iterator[tuple[Value, Value, Any]]:
         """Each vector of entries: its place, its elements of `x`, and its mask."""
         lanes = self.variant.gathered
         for entry in self.kernel.loop(start, stop, lanes):

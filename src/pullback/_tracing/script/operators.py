@@ -14,7 +14,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementary import sqrt
 from pullback._primitives.indexing import Failure, ensure
 from pullback._support.dtypes import KIND, RANK, DType, bool_, canonical, float64, int64
-from pullback._tensor.patterned import Indexed
+from pullback._tensor.patterned import SparseBase
 from pullback._tensor.scope import read
 from pullback._tensor.symint import SymInt
 from pullback._tensor.tensor import Tensor, wrap
@@ -200,7 +200,7 @@ def _compute_numbers(name: str, ufunc: np.ufunc, operands: list[Any]) -> Any:
 
 
 def _apply(name: str, ufunc: np.ufunc, *args: Any) -> Any:
-    if any(isinstance(x, Indexed) for x in args):
+    if any(isinstance(x, SparseBase) for x in args):
         return adopt(getattr(operator, f"__{name}__")(*map(to_tensor, args)))
     operands = list(map(lift, args))
     if any(find_rank(x) is None and not isinstance(x, list | tuple) for x in operands):
