@@ -319,7 +319,8 @@ class sparray(SparseBase):  # noqa: N801 (SciPy's name)
 
     def _look_up(self, row: Tensor, col: Tensor) -> Tensor:
         """The elements at these places."""
-        merged, width = self.tocoo()._merge(), self.shape[1]
+        merged: sparray = self.tocoo()._merge()
+        width = self.shape[1]
         places = patterns.number_places(*merged._coordinates(), width)
         slots = pb.searchsorted(places, wanted := patterns.number_places(row, col, width))
         zero = pb.zeros(1, self.dtype)  # for the slot past the end
