@@ -66,7 +66,10 @@ def _diffuse(lib: Any, side: int) -> Any:
     def warmth(k: Any) -> Any:
         def apply(u: Any) -> Any:
             u = xp.pad(u, 1)
-            down, across = k[0, :, 1:] * (u[1:] - u[:-1])[:, 1:-1], k[1, 1:] * (u[:, 1:] - u[:, :-1])[1:-1]
+            down, across = (
+                k[0, :, 1:] * (u[1:] - u[:-1])[:, 1:-1],
+                k[1, 1:] * (u[:, 1:] - u[:, :-1])[1:-1],
+            )
             return down[:-1] - down[1:] + across[:, :-1] - across[:, 1:]
 
         return xp.mean(lib.cg(apply, xp.ones((side, side), dtype=k.dtype)) ** 2)

@@ -23,7 +23,9 @@ def slope(t, y, k):
 
 def simulate(rates):
     settings = {"method": "Radau", "t_eval": TIMES, "args": (rates,), "rtol": 1e-6, "atol": 1e-10}
-    return pb.integrate.solve_ivp(slope, (0, TIMES[-1]), np.array([1.0, 0, 0]), **settings).y / UNITS
+    return (
+        pb.integrate.solve_ivp(slope, (0, TIMES[-1]), np.array([1.0, 0, 0]), **settings).y / UNITS
+    )
 
 
 def fit(measured, guess):

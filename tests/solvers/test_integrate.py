@@ -17,7 +17,9 @@ TIGHT = {"rtol": 1e-7, "atol": 1e-9}
 @pytest.mark.parametrize("span", [(0.0, 3.0), (3.0, -1.0), (1.0, 1.0)])
 def test_values_between_the_steps(method, span, on_numpy):
     times = np.linspace(*span, 9)
-    found = solve_ivp(lambda t, y, k: k * pb.cos(t) * y, span, [1.0, 2.0], method, times, args=(2,), **TIGHT)
+    found = solve_ivp(
+        lambda t, y, k: k * pb.cos(t) * y, span, [1.0, 2.0], method, times, args=(2,), **TIGHT
+    )
     wanted = np.outer([1, 2], np.exp(2 * (np.sin(times) - np.sin(span[0]))))
     assert_close((found.t, found.y), (times, wanted), rtol=2e-6, atol=0)
     assert found.success and found.nsteps < 200
@@ -106,4 +108,6 @@ def test_a_refused_step_that_left_the_domain_spoils_no_derivative(on_numpy):
 )
 def test_bad_input(settings, message, on_numpy):
     with pytest.raises(ValueError, match=message):
-        pb.realize(solve_ivp(**{"fun": lambda t, y: y, "t_span": (0, 1), "y0": [1.0, 2]} | settings).y)
+        pb.realize(
+            solve_ivp(**{"fun": lambda t, y: y, "t_span": (0, 1), "y0": [1.0, 2]} | settings).y
+        )

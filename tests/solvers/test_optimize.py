@@ -12,7 +12,9 @@ SQUARE_ROOTS = {
     "hybr": lambda a, x0, **kw: root(lambda x: x * x - a, x0, **kw).x,
     "krylov": lambda a, x0, **kw: root(lambda x, a: x * x - a, x0, (a,), "krylov", **kw).x,
     "del2": lambda a, x0, **kw: fixed_point(lambda x: (x + a / x) / 2, x0, **kw),
-    "iteration": lambda a, x0, **kw: fixed_point(lambda x: (x + a / x) / 2, x0, method="iteration", **kw),
+    "iteration": lambda a, x0, **kw: fixed_point(
+        lambda x: (x + a / x) / 2, x0, method="iteration", **kw
+    ),
     "least_squares": lambda a, x0, **kw: least_squares(lambda x: x * x - a, x0, **kw).x,
     "minimize": lambda a, x0, **kw: minimize(lambda x: x**3 / 3 - a * x, x0, tol=1e-10, **kw).x,
 }
@@ -53,7 +55,10 @@ def rosenbrock(x):
 HARD_SYSTEMS = [  # Moré, Garbow and Hillstrom's, with their starts
     (lambda x: pb.stack([10 * (x[1] - x[0] ** 2), 1 - x[0]]), [-1.2, 1]),
     (lambda x: pb.stack([1e4 * x[0] * x[1] - 1, pb.sum(pb.exp(-x)) - 1.0001]), [0.0, 1]),
-    (lambda x: (3 - 2 * x) * x - pb.pad(x[:-1], (1, 0)) - 2 * pb.pad(x[1:], (0, 1)) + 1, [-1.0] * 9),
+    (
+        lambda x: (3 - 2 * x) * x - pb.pad(x[:-1], (1, 0)) - 2 * pb.pad(x[1:], (0, 1)) + 1,
+        [-1.0] * 9,
+    ),
     (pb.atan, [10.0]),
     (lambda x: x * x, [1.0]),
     (lambda x: pb.log(x) + 20, [5.0]),
@@ -71,9 +76,17 @@ def test_rosenbrock(bounds, on_numpy):
     start, options = np.array([0.1, 0.9, -0.2, 0.3]), {"gtol": 1e-9}
     ours = minimize(rosenbrock, start, method="L-BFGS-B", bounds=bounds, options=options)
     theirs = scipy.optimize.minimize(
-        scipy.optimize.rosen, start, (), "L-BFGS-B", scipy.optimize.rosen_der, bounds=bounds, tol=1e-15
+        scipy.optimize.rosen,
+        start,
+        (),
+        "L-BFGS-B",
+        scipy.optimize.rosen_der,
+        bounds=bounds,
+        tol=1e-15,
     )
-    assert_close((ours.x, ours.fun, ours.jac), (theirs.x, theirs.fun, theirs.jac), rtol=1e-5, atol=1e-5)
+    assert_close(
+        (ours.x, ours.fun, ours.jac), (theirs.x, theirs.fun, theirs.jac), rtol=1e-5, atol=1e-5
+    )
     assert ours.success and ours.nit < 2 * theirs.nit
 
 
@@ -97,7 +110,9 @@ def test_a_fit_with_residuals_left(loss, high, on_numpy):
         return solver(lambda p: p[0] * xp.exp(-p[1] * t) - y, [1.0, 1.0], **settings)
 
     ours, theirs = fit(least_squares, pb, y), fit(scipy.optimize.least_squares, np, y)
-    assert_close((ours.x, ours.cost, ours.fun), (theirs.x, theirs.cost, theirs.fun), atol=1e-6, rtol=0)
+    assert_close(
+        (ours.x, ours.cost, ours.fun), (theirs.x, theirs.cost, theirs.fun), atol=1e-6, rtol=0
+    )
     up, down = (fit(scipy.optimize.least_squares, np, y + h * t).x for h in (1e-3, -1e-3))
     slope = pb.jvp(lambda y: fit(least_squares, pb, y).x, (y,), (t,))[1]
     assert_close(slope, (up - down) / 2e-3, atol=1e-3, rtol=0)
@@ -128,8 +143,16 @@ def test_a_large_fixed_point_forms_no_matrix(on_numpy):
         (lambda: root(pb.sin, 1j), TypeError, "real numbers"),
         (lambda: root(lambda x: x * np.nan, 1.0).x.item(), RuntimeError, "did not converge"),
         (lambda: minimize(lambda x: x * np.nan, 1.0).x.item(), RuntimeError, "did not converge"),
-        (lambda: least_squares(lambda x: x * np.nan, 1.0).x.item(), RuntimeError, "did not converge"),
-        (lambda: minimize(lambda x: -x, 1.0, options={"maxiter": 20}).x.item(), RuntimeError, "did not"),
+        (
+            lambda: least_squares(lambda x: x * np.nan, 1.0).x.item(),
+            RuntimeError,
+            "did not converge",
+        ),
+        (
+            lambda: minimize(lambda x: -x, 1.0, options={"maxiter": 20}).x.item(),
+            RuntimeError,
+            "did not",
+        ),
         (lambda: pb.grad(SQUARE_ROOTS["hybr"])(0.0, 0.0).item(), np.linalg.LinAlgError, "singular"),
     ],
 )

@@ -77,6 +77,7 @@ def test_closures(kind):
     close(pb.vmap(pb.grad(pb.grad(pb.jit(f))))(xs, a, b), a * b * b * xs)
     # One argument for the whole batch gets the sum.
     close(pb.grad(lambda x: pb.sum(pb.vmap(f, (None, 0, 0))(x, a, b)))(2.0), 2 * a @ b)
+    close(pb.grad(f, 1)(5.0, 2.0, 3.0), 5.0)
 
 
 @kinds

@@ -166,7 +166,9 @@ class Custom(HigherOrder):
         outputs, found = self._jvp_arguments(inputs, tangents[: params[2]], params)
         if closure := self._find_closure(present(tangents), params):
             body, active = closure
-            given = [t if is_active else None for t, is_active in zip(tangents, active, strict=False)]
+            given = [
+                t if is_active else None for t, is_active in zip(tangents, active, strict=False)
+            ]
             more = jvp_through(body, inputs[: len(active)], given, lambda p, xs: p.apply(*xs))[1]
             found = [add(a, b) if a and b else a or b for a, b in zip(found, more, strict=True)]
         return outputs, found
@@ -179,7 +181,10 @@ class Custom(HigherOrder):
         if not (closure := self._find_closure(active, params)):
             return outputs, back
         body, mask = closure
-        return outputs, lambda given: [*back(given), *vjp_through(body, inputs[: len(mask)], mask, given)]
+        return outputs, lambda given: [
+            *back(given),
+            *vjp_through(body, inputs[: len(mask)], mask, given),
+        ]
 
     def _jvp_arguments(
         self, inputs: list[Node], tangents: Tangents, params: Params
@@ -323,9 +328,7 @@ class CustomVjp(Custom):
         outputs, residuals = cut(forward.apply(*inputs), len(program.outputs))
         smooth = tuple(y.dtype in INEXACT for y in outputs)
         origin = [*residuals, *(zeros(*y.type) for y in outputs)]
-        tangents_out = vjp_through(
-            backward, origin, (False,) * len(residuals) + smooth, tangents
-        )
+        tangents_out = vjp_through(backward, origin, (False,) * len(residuals) + smooth, tangents)
         return self._reattach_rule(outputs, inputs, params), spread(tangents_out, smooth)
 
 

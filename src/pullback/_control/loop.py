@@ -106,7 +106,7 @@ class While(ControlFlow):
     def reverse(
         self, inputs: Nodes, active: Mask, restored: Mask, params: Params
     ) -> tuple[Nodes, Adjoint]:
-        """It saves every step's values if they surely fit, and otherwise runs again in chunks."""
+        """It saves every step's values if they surely fit, and otherwise those of the last chunk."""
         (body, test), carried = params, len(params[0].outputs)
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         (init, fixed), most = cut(inputs, carried), self.count_steps(params)
@@ -121,15 +121,8 @@ class While(ControlFlow):
             more: Node = test.apply(*carry, *fixed)[0]
             return more
 
-        if is_whole:
-            trips, final, stacks = tape.record(init, most, goes_on)
-        else:
-            trips, *final = while_(
-                lambda state: goes_on(state[0], state[1:]),
-                lambda state: [add(state[0], 1), *body.apply(*state[1:], *fixed)],
-                [constant(0, int64), *init],
-                fixed,
-            )
+        room = most if is_whole else tape.count_chunk(init)
+        trips, final, stacks = tape.record(init, room, goes_on, wraps=not is_whole)
 
         def pull(cotangents: Tangents, totals: Tangents) -> tuple[Tangents, dict[int, Node]]:
             state = dense(cotangents, final, varied[:carried])
@@ -137,10 +130,8 @@ class While(ControlFlow):
             if is_whole:
                 earlier, state = tape.unwind(trips, final, stacks, state, varied[:carried])
             else:
-                earlier, state = (
-                    {},
-                    tape.unwind_in_chunks(body, init, trips, state, varied[:carried]),
-                )
+                earlier = {}
+                state = tape.unwind_in_chunks(body, init, trips, state, varied[:carried], stacks)
             return select_masked(spread(state, varied), active), earlier
 
         return final, make_adjoint(pull, self.origins(params), active, carried)

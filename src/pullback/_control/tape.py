@@ -9,11 +9,13 @@ from pullback._ir.program import Program
 from pullback._ir.sizes import Dim, at_most, find_bounded, larger, names_in, size_hint
 from pullback._primitives.arithmetic import (
     add,
+    equal,
     floor_divide,
     less,
     less_equal,
     minimum,
     multiply,
+    remainder,
     right_shift,
     subtract,
     where,
@@ -22,7 +24,7 @@ from pullback._primitives.higher_order import types_of
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.masks import Mask, cut, select_masked
 from pullback._primitives.views import blank
-from pullback._support.dtypes import int64
+from pullback._support.dtypes import bool_, int64
 
 Nodes = list[Node]
 Test = Callable[[Node, Nodes], Node]  # of the number of steps so far, and the carry
@@ -65,21 +67,37 @@ class Tape:
         self.bytes = count_bytes(step.saved)
 
     def record(
-        self, init: Nodes, room: Dim, test: Test, free: Iterable[Node] = ()
+        self, init: Nodes, room: Dim, test: Test, free: Iterable[Node] = (), wraps: bool = False
     ) -> tuple[Node, Nodes, Nodes]:
-        """Run the loop. Gives its number of steps, the last carry and the stacks."""
+        """Run the loop. Gives its number of steps, the last carry and the stacks.
+
+        If it `wraps`, it may outrun its `room`, and then the stacks hold its last chunk.
+        """
+        return self._fill(self._make_stacks(room), init, test, free, wraps)
+
+    def _make_stacks(self, room: Dim) -> Nodes:
+        return [blank((room, *shape), dtype) for shape, dtype in self.step.saved]
+
+    def _fill(
+        self, stacks: Nodes, init: Nodes, test: Test, free: Iterable[Node], wraps: bool = False
+    ) -> tuple[Node, Nodes, Nodes]:
         carried = len(init)
 
         def run_step(state: Nodes) -> Nodes:
             (count,), carry, stacks = cut(state, 1, carried)
             carry, saved = cut(self.step.forward.apply(*carry, *self._fixed), carried)
-            return [add(count, 1), *carry, *map(with_row, stacks, [count] * len(saved), saved)]
+            place = remainder(count, stacks[0].shape[0]) if wraps else count
+            return [add(count, 1), *carry, *map(with_row, stacks, [place] * len(saved), saved)]
 
-        stacks = [blank((room, *shape), dtype) for shape, dtype in self.step.saved]
         start, free = [constant(0, int64), *init, *stacks], [*self._fixed, *free]
         ended = self._loop(lambda x: test(x[0], x[1 : 1 + carried]), run_step, start, free)
         (count,), final, stacks = cut(ended, 1, carried)
         return count, final, stacks
+
+    def count_chunk(self, init: Nodes) -> Dim:
+        """Its steps. It saves several carries' worth, so that checkpoints cost little beside it."""
+        size = count_bytes(types_of(init))
+        return larger(max(_count_slots(self.bytes), 1), 4 * size // larger(self.bytes, 1))
 
     def unwind(
         self, count: Node, final: Nodes, stacks: Nodes, state: Nodes, varied: Mask
@@ -99,18 +117,26 @@ class Tape:
         return dict(zip(select_masked(range(len(final)), restored), earlier, strict=True)), state
 
     def unwind_in_chunks(
-        self, body: Program, init: Nodes, trips: Node, state: Nodes, varied: Mask
+        self,
+        body: Program,
+        init: Nodes,
+        trips: Node,
+        state: Nodes,
+        varied: Mask,
+        last: Nodes | None = None,
     ) -> Nodes:
         """The backward pass in bounded memory: each chunk is recorded and unwound, last first.
 
         A stack holds checkpoints, each with its chunk's number. To reach a later chunk, run the
         loop on from the top one, and push each chunk's carry if all fit, or else the middle one.
+        `last` has the stacks of the last chunk, if the forward pass kept them.
         """
         size, fixed, loop = count_bytes(types_of(init)), self._fixed, self._loop
-        # A chunk saves several carries' worth, so that checkpoints cost little beside it.
-        length = larger(max(_count_slots(self.bytes), 1), 4 * size // larger(self.bytes, 1))
+        length = self.count_chunk(init)
+        highest = floor_divide(subtract(trips, 1), length)
         slots, zero = max(MIN_SLOTS, _count_slots(size)), constant(0, int64)
-        stacks = [with_row(blank((slots, *x.shape), x.dtype), zero, x) for x in (zero, *init)]
+        stacks = [blank((slots, *x.shape), x.dtype) for x in (zero, *init)]
+        saved = self._make_stacks(length) if last is None else last
 
         def advance(memory: Nodes, goal: Node) -> Nodes:
             top, *stacks = memory
@@ -127,24 +153,33 @@ class Tape:
             return [top, *map(with_row, stacks, [top] * len(stacks), [add(chunk, gap), *carry])]
 
         def retreat(nodes: Nodes) -> Nodes:
-            (goal,), memory, state = cut(nodes, 1, 1 + len(stacks))
+            (goal, top), filled, kept, state = cut(nodes, 2, len(stacks), len(saved))
+            is_kept = constant(False, bool_) if last is None else equal(goal, highest)
+            wanted, filled = (
+                where(is_kept, 0, goal),
+                list(map(with_row, filled, [zero] * len(filled), [zero, *init])),
+            )
             top, *filled = loop(
-                lambda x: less(row(x[1], x[0]), goal),
-                lambda x: advance(x, goal),
-                memory,
-                [goal, *fixed],
+                lambda x: less(row(x[1], x[0]), wanted),
+                lambda x: advance(x, wanted),
+                [top, *filled],
+                [wanted, *fixed],
             )
             steps = minimum(subtract(trips, multiply(goal, length)), length)
-            carry = [row(stack, top) for stack in filled[1:]]
-            recorded = self.record(carry, length, lambda count, _: less(count, steps), [steps])
+            carry, again = [row(stack, top) for stack in filled[1:]], where(is_kept, 0, steps)
+            _, final, kept = self._fill(kept, carry, lambda count, _: less(count, again), [again])
+            state = self.unwind(steps, final, kept, state, varied)[1]
             return [
                 subtract(goal, 1),
-                subtract(top, 1),
+                where(is_kept, top, subtract(top, 1)),
                 *filled,
-                *self.unwind(*recorded, state, varied)[1],
+                *kept,
+                *state,
             ]
 
-        start = [floor_divide(subtract(trips, 1), length), zero, *stacks, *state]
-        return loop(lambda x: less_equal(0, x[0]), retreat, start, [trips, *fixed])[
-            2 + len(stacks) :
-        ]
+        start, free = [highest, zero, *stacks, *saved, *state], [trips, highest, *init, *fixed]
+        return (
+            loop(lambda x: less_equal(0, x[0]), retreat, start, free)[-len(state) :]
+            if state
+            else []
+        )

@@ -58,7 +58,9 @@ def iterate_cg(a: Map, m: Map, b: Tensor, x: Tensor, goal: Tensor, limit: Any, _
     return pb.while_loop(lambda s: (s[0] < limit) & (s[-1] > goal * goal), step, start)[1]  # type: ignore[no-any-return]
 
 
-def iterate_bicgstab(a: Map, m: Map, b: Tensor, x: Tensor, goal: Tensor, limit: Any, _: int) -> Tensor:
+def iterate_bicgstab(
+    a: Map, m: Map, b: Tensor, x: Tensor, goal: Tensor, limit: Any, _: int
+) -> Tensor:
     def step(state: Any) -> Any:
         count, x, r, shadow, p, rho, _ = state
         v = a(y := m(p))
@@ -87,7 +89,12 @@ def _minimize_residual(a: Map, r: Tensor, goal: Tensor, width: int) -> Tensor:
         w, column = orthogonalize(basis, a(basis[j]))
         below, column = norm(w), turn @ column
         pivot = pb.hypot(abs(column[j]), below)
-        cosine, sine, top, bottom = ratio(column[j], pivot), ratio(below, pivot), turn[j], turn[j + 1]
+        cosine, sine, top, bottom = (
+            ratio(column[j], pivot),
+            ratio(below, pivot),
+            turn[j],
+            turn[j + 1],
+        )
         turn = turn.at[j].set(pb.conj(cosine) * top + sine * bottom)
         turn = turn.at[j + 1].set(cosine * bottom - sine * top)
         upper = upper.at[:, j].set(pb.where(places == j, pb.where(pivot == 0, 1, pivot), column))
@@ -102,12 +109,16 @@ def _minimize_residual(a: Map, r: Tensor, goal: Tensor, width: int) -> Tensor:
     return pb.linalg.solve_triangular(upper, pb.where(places < j, size * turn[:, 0], 0)) @ basis
 
 
-def iterate_gmres(a: Map, m: Map, b: Tensor, x: Tensor, goal: Tensor, limit: Any, width: int) -> Tensor:
+def iterate_gmres(
+    a: Map, m: Map, b: Tensor, x: Tensor, goal: Tensor, limit: Any, width: int
+) -> Tensor:
     """Preconditioned on the right, so that it minimises the true residual."""
 
     def cycle(state: Any) -> Any:
         count, x, r, _ = state
-        y = _minimize_residual(lambda v: pb.ravel(a(m(v.reshape(b.shape)))), pb.ravel(r), goal, width)
+        y = _minimize_residual(
+            lambda v: pb.ravel(a(m(v.reshape(b.shape)))), pb.ravel(r), goal, width
+        )
         x = x + m(y.reshape(b.shape))
         return count + 1, x, b - a(x), norm(r)
 
@@ -134,7 +145,9 @@ class Krylov(NamedTuple):
     preconditioner: Program | None = None
     hermitian: Program | None = None  # a map that equals that of the system, and is quicker
 
-    def solve(self, program: Program, closure: Sequence[Tensor], b: Tensor, start: Tensor) -> Tensor:
+    def solve(
+        self, program: Program, closure: Sequence[Tensor], b: Tensor, start: Tensor
+    ) -> Tensor:
         (x,) = run(_solve, (self, program), b, start, *closure)
         # The derivative is of another scale than `b`, so only a relative tolerance suits it.
         rtol = self.rtol or float(pb.finfo(b.dtype).eps) ** 0.5
@@ -159,7 +172,9 @@ def _residual(program: Program) -> Program:
 @memoize_on_program
 def _transpose(program: Program) -> Program:
     adjoint = linearize_adjoint(program)
-    return Program.build(program.inputs, lambda xs: adjoint.apply(xs[0], zeros(*xs[0].type), *xs[1:]))
+    return Program.build(
+        program.inputs, lambda xs: adjoint.apply(xs[0], zeros(*xs[0].type), *xs[1:])
+    )
 
 
 def _solve(method: Krylov, program: Program, b: Tensor, start: Tensor, *closure: Tensor) -> Tensor:

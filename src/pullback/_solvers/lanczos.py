@@ -103,7 +103,9 @@ def _project(program: Program, rows: Tensor, *closure: Tensor) -> Tensor:
     return pb.conj(rows) @ pb.vmap(bind(program, closure))(rows).T
 
 
-def _leave_span(which: str, program: Program, offset: Tensor, rows: Tensor, *closure: Tensor) -> Tensor:
+def _leave_span(
+    which: str, program: Program, offset: Tensor, rows: Tensor, *closure: Tensor
+) -> Tensor:
     """Riccati's equation: it is zero if `rows + offset` span an invariant subspace.
 
     Its signs make its Jacobian positive definite, since all other eigenvalues lie to one side.
@@ -122,7 +124,9 @@ def _quotients(program: Program, vectors: Tensor, *closure: Tensor) -> Tensor:
     return pb.diagonal(_project(program, vectors.T, *closure)).real
 
 
-def _value_adjoint(program: Program, _: Tensor, cotangent: Tensor, __: Tensor, *inputs: Tensor) -> Any:
+def _value_adjoint(
+    program: Program, _: Tensor, cotangent: Tensor, __: Tensor, *inputs: Tensor
+) -> Any:
     """Hellmann and Feynman's: a value does not change with its vector, so nothing is solved."""
     quotients = to_program(_quotients, (program,), types_of(map(read, inputs)))
     return pb.zeros_like(cotangent), pull_back(quotients, cotangent, *inputs)

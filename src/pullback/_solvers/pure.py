@@ -50,7 +50,9 @@ def bind(program: Program, closure: Sequence[Tensor]) -> Callable[..., Tensor]:
     return lambda *arguments: apply(program, *arguments, *closure)[0]
 
 
-def to_program(f: Callable[..., Any], settings: tuple[Hashable, ...], types: Sequence[Type]) -> Program:
+def to_program(
+    f: Callable[..., Any], settings: tuple[Hashable, ...], types: Sequence[Type]
+) -> Program:
     """The program of `f(*settings, *tensors)`, where `f` closes over nothing."""
     if (found := _programs.get(key := (f, settings, *types))) is None:
         trace = _trace("a solver", lambda *tensors: f(*settings, *tensors), types)

@@ -17,9 +17,13 @@ from pullback._solvers.settings import check_count, check_tolerance, floating
 from pullback._support.dtypes import INEXACT
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.integrate._steps import System, step_dormand_prince, step_radau
+from pullback.integrate._steps import System, Trial, step_dormand_prince, step_radau
 
-METHODS = {"RK45": (step_dormand_prince, 4), "Radau": (step_radau, 3)}  # with the interpolant's degree
+METHODS = {
+    "RK45": (step_dormand_prince, 4),
+    "Radau": (step_radau, 3),
+}  # with the interpolant's degree
+EPS = float(np.finfo(np.float64).eps)  # times are float64, whatever the solution is
 PROBE_SLACK = 10  # times the tolerances, for the probe
 
 
@@ -56,10 +60,16 @@ def _make_system(how: Integration, atol: Tensor, closure: Sequence[Tensor]) -> S
     changes = tuple(_perturb(fixed[at], at + 1) for at in moving)
 
     def vary(t: Tensor, y: Tensor, *moved: Tensor) -> Tensor:
-        return bind(how.program, list((dict(enumerate(fixed)) | dict(zip(moving, moved, strict=True))).values()))(t, y)
+        return bind(
+            how.program,
+            list((dict(enumerate(fixed)) | dict(zip(moving, moved, strict=True))).values()),
+        )(t, y)
 
     def slope(t: Tensor, state: list[Tensor]) -> list[Tensor]:
-        slopes, primals = [bind(how.program, closure)(t, state[0])], (state[0], *(fixed[at] for at in moving))
+        slopes, primals = (
+            [bind(how.program, closure)(t, state[0])],
+            (state[0], *(fixed[at] for at in moving)),
+        )
         for probe in state[1:]:
             change = pb.jvp(lambda *xs: vary(t, *xs), primals, (probe, *changes))[1]
             slopes.append(pb.where(pb.isfinite(change), change, 0).detach())
@@ -83,13 +93,17 @@ def _perturb(x: Tensor, seed: int) -> Tensor:
     return pb.astype(sizes * (noise + pb.sign(noise)) / 2, x.dtype)
 
 
-def _choose_first_step(system: System, t: Tensor, span: Tensor, state: Any, slopes: Any, order: int) -> Tensor:
+def _choose_first_step(
+    system: System, t: Tensor, span: Tensor, state: Any, slopes: Any, order: int
+) -> Tensor:
     """Hairer, Nørsett and Wanner's estimate, from the sizes of two derivatives."""
     size, speed = (system.measure(x, state, state) for x in (state, slopes))
     h = pb.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed)
     h = pb.astype(pb.minimum(h, abs(span)) * pb.sign(span), size.dtype)
     later = system.slope(t + h, [y + h * k for y, k in zip(state, slopes, strict=True)])
-    bend = system.measure([a - b for a, b in zip(later, slopes, strict=True)], state, state) / abs(h)
+    bend = system.measure([a - b for a, b in zip(later, slopes, strict=True)], state, state) / abs(
+        h
+    )
     wanted = (0.01 / pb.maximum(speed, bend)) ** (1 / order)
     return pb.where(wanted < 100 * abs(h), wanted, 100 * abs(h))
 
@@ -101,51 +115,75 @@ def _evaluate(powers: Sequence[Tensor], share: Any) -> Tensor:
     return share * total  # type: ignore[no-any-return]
 
 
+class _Carry(NamedTuple):
+    """The latest step tried, from `t` and `state`. The next one takes it or refuses it, so a
+    backward pass finds that choice among the saved carries, and needs no errors and no probe.
+    """
+
+    count: Any  # of steps tried
+    t: Tensor
+    state: list[Tensor]
+    slopes: list[Tensor]
+    h: Tensor
+    trial: Trial
+    size: Tensor  # for the next step
+
+
+def _advance(how: Integration, system: System, end: Tensor, sign: Tensor, last: _Carry) -> _Carry:
+    (attempt, degree), is_good, trial = METHODS[how.method], last.trial.error <= 1, last.trial
+    pairs = (last.t + last.h, trial.state, trial.slopes), (last.t, last.state, last.slopes)
+    t, state, slopes = pb.tree.map(lambda new, old: pb.where(is_good, new, old), *pairs)
+    h = sign * pb.minimum(pb.minimum(last.size, how.max_step), sign * (end - t)).detach()
+    stretch = pb.astype(h / last.h, state[0].real.dtype)
+
+    def guess(share: float) -> Tensor:
+        change = _evaluate(trial.powers, 1 + share * stretch) - _evaluate(trial.powers, 1.0)
+        return pb.where(is_good, change, 0)
+
+    new = attempt(system, t, h, state, slopes, guess)
+    most = pb.where(is_good | (last.count == 0), 10, 1)
+    factor = pb.clip(0.9 * new.error ** (-1 / (degree + 1)), 0.2, most)
+    size = abs(h) * pb.astype(pb.where(factor > 0, factor, 0.2), h.dtype)
+    is_stuck = ~(new.error <= 1) & (size <= 10 * EPS * abs(t) + 1e-300)
+    return _Carry(pb.where(is_stuck, how.max_steps, last.count + 1), t, state, slopes, h, new, size)
+
+
 def _integrate(how: Integration, is_probed: bool, *tensors: Tensor) -> Any:
-    """The solution at the `times`, success and the count of steps. Step sizes have no derivative."""
+    """The solution at the `times`, success and the count of steps. Step sizes have no derivative.
+
+    Each turn of its loop tries a step if the next time needs one, and then writes that time's row.
+    """
     span, times, y0, atol, *closure = tensors
-    (attempt, degree), system = METHODS[how.method], _make_system(how, atol, closure)
-    first, end, real = span[0], span[1].detach(), y0.real.dtype
+    degree, system = METHODS[how.method][1], _make_system(how, atol, closure)
+    first, end = span[0], span[1].detach()
     sign = pb.where(end < first, -1.0, pb.ones_like(end))
-    state = [y0, _perturb(y0.detach(), 0)][: 1 + is_probed]
-    slopes = system.slope(first, state)
-    size = how.first_step or _choose_first_step(system, first, end - first, state, slopes, degree + 1)
+    slopes = system.slope(first, state := [y0, _perturb(y0.detach(), 0)][: 1 + is_probed])
 
-    def step(carry: Any) -> Any:
-        count, t, size, state, slopes, taken, powers, was_refused = carry
-        left = sign * (end - t.detach())
-        is_last = (size := pb.minimum(size, how.max_step)) >= left
-        h = sign * pb.where(is_last, left, size)
-        stretch = pb.astype(pb.where(taken == 0, 0, h / taken), real)
+    def covers(c: _Carry, time: Tensor) -> Tensor:
+        beyond = sign * (time - (c.t + c.h)) - 2 * EPS * (abs(c.t) + abs(c.h))
+        return (c.trial.error <= 1) & (beyond <= 0)  # type: ignore[no-any-return]
 
-        def guess(share: float) -> Tensor:
-            return _evaluate(powers, 1 + share * stretch) - _evaluate(powers, 1.0)
+    def turn(loop: Any) -> Any:
+        at, c, ys = loop
+        c = pb.cond(
+            covers(c, time := times[at]), lambda: c, lambda: _advance(how, system, end, sign, c)
+        )
+        share = pb.where((is_there := covers(c, time)) & (c.h != 0), (time - c.t) / c.h, 0)
+        y = c.state[0] + _evaluate(c.trial.powers, pb.astype(share, y0.real.dtype))
+        return at + is_there, c, ys.at[at].set(y)
 
-        trial = attempt(system, t, h, state, slopes, guess)
-        is_good = trial.error <= 1
-        factor = pb.clip(0.9 * trial.error ** (-1 / (degree + 1)), 0.2, pb.where(was_refused, 1, 10))
-        size = abs(h) * pb.astype(pb.where(factor > 0, factor, 0.2), h.dtype)
-        is_stuck = ~is_good & (size <= 10 * pb.finfo(t.dtype).eps * abs(t.detach()) + 1e-300)
-        # The last step ends on `end` itself, whatever the rounding, and still moves with the start.
-        new = pb.where(is_last, end + (t - t.detach()), t + h), trial.state, trial.slopes, h, trial.powers
-        old = t, state, slopes, taken, powers
-        t, *rest = pb.tree.map(lambda a, b: pb.where(is_good, a, b), new, old)
-        return pb.where(is_stuck, how.max_steps, count + 1), t, size, *rest, ~is_good
-
-    def reach(carry: Any, time: Tensor) -> Any:
-        def is_short(carry: Any) -> Tensor:
-            has_none = (carry[5] == 0) & (first != end)
-            return ((sign * (time - carry[1]) > 0) | has_none) & (carry[0] < how.max_steps)  # type: ignore[no-any-return]
-
-        _, t, _, (y, *_), _, taken, powers, _ = carry = pb.while_loop(is_short, step, carry)
-        share = pb.astype(1 + (time - t) / pb.where(taken == 0, 1, taken), real)
-        return carry, y + (_evaluate(powers, share) - _evaluate(powers, 1.0))
-
-    size, zero = pb.asarray(size, end.dtype).detach(), pb.zeros_like(end)
-    size = pb.where(size > 0, size, 1e-6)
-    start = 0, first, size, state, slopes, zero, [pb.zeros_like(y0)] * degree, False
-    (count, t, *_), ys = pb.scan(reach, start, times)
-    success = pb.all(sign * (times - t) <= 0) & (count < how.max_steps)
+    size = how.first_step or _choose_first_step(
+        system, first, end - first, state, slopes, degree + 1
+    )
+    size = pb.asarray(size, end.dtype).detach()
+    nothing = Trial(state, slopes, pb.full((), 2, y0.real.dtype), [pb.zeros_like(y0)] * degree)
+    start = _Carry(0, first, state, slopes, sign, nothing, pb.where(size > 0, size, 1e-6))
+    at, (count, *_), ys = pb.while_loop(
+        lambda loop: (loop[0] < len(times)) & (loop[1].count < how.max_steps),
+        turn,
+        (0, start, pb.zeros((len(times), y0.size), y0.dtype)),
+    )
+    success = at == len(times)
     problem = (
         "solve_ivp: did not reach the end, since the steps became too small or too many. The "
         "solution may blow up, or be stiff: try method='Radau', raise max_steps, or pass "
@@ -193,7 +231,9 @@ def solve_ivp(
     def slope(t: Tensor, y: Tensor) -> Tensor:
         found = floating(name, fun(pb.astype(t, y.real.dtype), y.reshape(shape), *(args or ())))
         if found.size != y.size:
-            raise ValueError(f"{name}: the function gives the shape {found.shape}, but y has {shape}")
+            raise ValueError(
+                f"{name}: the function gives the shape {found.shape}, but y has {shape}"
+            )
         return pb.ravel(pb.astype(found, pb.result_type(y, found)))
 
     program, closure = convert(name, slope, span[0], y0 := pb.ravel(y0))
@@ -231,4 +271,6 @@ def solve_ivp(
     types = types_of(nodes)
     probed = CustomRule((how, *types), lambda: compile_(True))
     y, success, count = map(wrap, emit(SURROGATE, nodes, compile_(False), probed))
-    return OdeResult(pb.astype(times, y.real.dtype), y.reshape((*shape, len(times))), success, count)
+    return OdeResult(
+        pb.astype(times, y.real.dtype), y.reshape((*shape, len(times))), success, count
+    )

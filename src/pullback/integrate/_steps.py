@@ -54,7 +54,9 @@ BUMP = [-12715105075 / 11282082432, 0, 87487479700 / 32700410799, -10690763975 /
 BUMP += [701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423]
 
 
-def step_dormand_prince(system: System, t: Tensor, h: Tensor, old: Any, slopes: Any, _: Any) -> Trial:
+def step_dormand_prince(
+    system: System, t: Tensor, h: Tensor, old: Any, slopes: Any, _: Any
+) -> Trial:
     dt, ks = pb.astype(h, old[0].real.dtype), [slopes]
     for weights in STAGES:
         new = [y + dt * k for y, k in zip(old, _mix_states(weights, ks), strict=True)]
@@ -93,7 +95,9 @@ def _miss(slope: Callable[..., Tensor], t: Tensor, h: Tensor, y: Tensor, z: Any)
     return [dt * slope(t + node * h, y + own) - mix(row, z) for node, own, row in triples]
 
 
-def _collocate(program: Program, z: Tensor, t: Tensor, h: Tensor, y: Tensor, *closure: Tensor) -> Any:
+def _collocate(
+    program: Program, z: Tensor, t: Tensor, h: Tensor, y: Tensor, *closure: Tensor
+) -> Any:
     return pb.stack(_miss(bind(program, closure), t, h, y, pb.unstack(z)))
 
 

@@ -1,6 +1,5 @@
 """Linear algebra on matrices, and on stacks of them in the last two axes."""
 
-from pullback.linalg._iterative import bicgstab, cg, eigsh, gmres
 from numpy.linalg import LinAlgError
 
 from pullback._array.products import cross, matmul, tensordot, vecdot
@@ -8,6 +7,7 @@ from pullback._array.shapes import matrix_transpose
 from pullback._support.hints import names as _hints
 from pullback.linalg._determinants import det, slogdet
 from pullback.linalg._factorizations import cho_factor, cholesky, lu, lu_factor, qr
+from pullback.linalg._iterative import bicgstab, cg, eigsh, gmres
 from pullback.linalg._norms import cond, matrix_norm, norm, vector_norm
 from pullback.linalg._powers import expm, matrix_power
 from pullback.linalg._products import diagonal, multi_dot, outer, trace

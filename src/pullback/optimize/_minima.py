@@ -54,7 +54,9 @@ def iterate_marquardt(
         is_found = pb.isfinite(cost) & (is_flat | is_level | (is_tiny & pb.all(pb.isfinite(new))))
         easing = pb.maximum(1 / 3, 1 - (2 * ratio(actual, predicted) - 1) ** 3)
         damping = pb.maximum(damping * pb.where(is_taken, easing, growth), eps * eps)
-        x, r, growth = (pb.where(is_taken, *pair) for pair in ((moved, x), (new, r), (2, 2 * growth)))
+        x, r, growth = (
+            pb.where(is_taken, *pair) for pair in ((moved, x), (new, r), (2, 2 * growth))
+        )
         count = pb.where(pb.all(pb.isfinite(way)), count + 1, tol.limit)
         return count, x, r, scales, damping, growth, is_found
 
@@ -83,7 +85,9 @@ def _precondition(gradient: Tensor, moves: Tensor, changes: Tensor, is_free: Ten
     return pb.scan(up, scale * q, (moves, changes, weights, shares))[0]  # type: ignore[no-any-return]
 
 
-def _search_line(evaluate: Callable[[Tensor], Any], point: Any, way: Tensor, *bounds: Tensor) -> Any:
+def _search_line(
+    evaluate: Callable[[Tensor], Any], point: Any, way: Tensor, *bounds: Tensor
+) -> Any:
     """Bisect for Wolfe's weak conditions, along a path that bends at the bounds.
 
     It gives the furthest point that went down, or else the old one. Where rounding hides the change
@@ -98,8 +102,12 @@ def _search_line(evaluate: Callable[[Tensor], Any], point: Any, way: Tensor, *bo
         new, slopes = evaluate(moved)
         before, after = gradient @ (moved - x), slopes @ (moved - x)
         is_level = (abs(new - value) <= noise) & (after <= -0.8 * before)
-        is_down = (before < 0) & ((new < value + 1e-4 * before) | is_level) & pb.isfinite(new + after)
-        best = tuple(pb.where(is_down, *pair) for pair in zip((moved, new, slopes), best, strict=True))
+        is_down = (
+            (before < 0) & ((new < value + 1e-4 * before) | is_level) & pb.isfinite(new + after)
+        )
+        best = tuple(
+            pb.where(is_down, *pair) for pair in zip((moved, new, slopes), best, strict=True)
+        )
         is_done = is_down & ((after >= 0.9 * before) | pb.any(moved != straight))
         short, long = pb.where(is_down, t, short), pb.where(is_down, long, t)
         t = pb.where(long == np.inf, 4 * t, pb.where(short > 0, (short + long) / 2, long / 3))
@@ -126,9 +134,22 @@ def iterate_lbfgs(
         moved, new, slopes = point = _search_line(evaluate, (x, value, gradient), way, low, high)
         move, change = moved - x, slopes - gradient
         is_stuck, has_memory = pb.all(move == 0), pb.any(moves != 0)
-        is_noise = (abs(gradient @ way) <= 100 * eps * abs(value)) | (norm(way) <= 100 * eps * norm(x))
-        is_level = ~is_stuck & (tol.value > 0) & (value - new <= tol.value * pb.maximum(abs(new), 1))
-        is_found = is_flat(*point) | is_level | (has_memory & (is_stuck | (new >= value)) & is_noise & (norm(move) <= 100 * eps * norm(x)))
+        is_noise = (abs(gradient @ way) <= 100 * eps * abs(value)) | (
+            norm(way) <= 100 * eps * norm(x)
+        )
+        is_level = (
+            ~is_stuck & (tol.value > 0) & (value - new <= tol.value * pb.maximum(abs(new), 1))
+        )
+        is_found = (
+            is_flat(*point)
+            | is_level
+            | (
+                has_memory
+                & (is_stuck | (new >= value))
+                & is_noise
+                & (norm(move) <= 100 * eps * norm(x))
+            )
+        )
         is_curved = move @ change > eps * norm(move) * norm(change)
         moves, changes = (
             pb.where(is_stuck, 0, pb.where(is_curved, pb.concat([old[1:], row[None]]), old))
@@ -139,5 +160,7 @@ def iterate_lbfgs(
 
     point, history = (x0, *evaluate(x0)), pb.zeros((tol.memory, x0.size), x0.dtype)
     start = 0, point, history, history, is_flat(*point)
-    count, (x, *_), _, _, success = pb.while_loop(lambda s: (s[0] < tol.limit) & ~s[-1], step, start)
+    count, (x, *_), _, _, success = pb.while_loop(
+        lambda s: (s[0] < tol.limit) & ~s[-1], step, start
+    )
     return x, success, count

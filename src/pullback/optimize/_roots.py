@@ -115,7 +115,10 @@ def iterate_fixed_point(
             is_wild = ~(norm(new) <= 2 * norm(r))
             move, new = pb.cond(is_wild, lambda: (r, f(x + r)), lambda: (move, new))
             weight, row = ratio(1, norm(new - r)), count % depth
-            moves, changes = moves.at[row].set(weight * move), changes.at[row].set(weight * (new - r))
+            moves, changes = (
+                moves.at[row].set(weight * move),
+                changes.at[row].set(weight * (new - r)),
+            )
         is_found = _is_tiny(new, x + move, tol, norm(x0))
         count = pb.where(pb.all(pb.isfinite(new)), count + 1, limit)
         return count, x + move, new, moves, changes, is_found & (norm(new) < np.inf)

@@ -62,7 +62,9 @@ class _Problem:
 
     def tolerance(self, what: str, given: Any, default: float) -> float:
         """No iteration could reach one below a few roundings."""
-        return max(check_tolerance(self.name, what, default if given is None else given), 8 * self.eps)
+        return max(
+            check_tolerance(self.name, what, default if given is None else given), 8 * self.eps
+        )
 
     def need_results(self, count: Any, wanted: str) -> None:
         if self.program.results[0][0] != (count,):
@@ -97,7 +99,10 @@ class _Problem:
         if any(end.size not in (1, self.start.size) for end in ends):
             raise ValueError(f"{self.name}: the bounds do not fit x0, of shape {self.shape}")
         low, high = (pb.broadcast_to(pb.ravel(end), self.start.shape) for end in ends)
-        return [require(low <= high, low, f"{self.name}: a lower bound is above its upper one"), high]
+        return [
+            require(low <= high, low, f"{self.name}: a lower bound is above its upper one"),
+            high,
+        ]
 
 
 def _read_options(name: str, given: Mapping[str, Any] | None, *known: str) -> list[Any]:
@@ -177,7 +182,9 @@ def fixed_point(
     return result.x
 
 
-def _find_stationary(program: Program, x: Tensor, low: Tensor, high: Tensor, *rest: Tensor) -> Tensor:
+def _find_stationary(
+    program: Program, x: Tensor, low: Tensor, high: Tensor, *rest: Tensor
+) -> Tensor:
     """Zero at a minimum: the gradient, or for a variable that a bound holds, its distance."""
     gradient = pb.grad(bind(program, rest))(x)
     is_free = _minima.find_free(x, gradient, low, high)
