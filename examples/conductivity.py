@@ -23,7 +23,7 @@ def make_mesh(side):
 
 
 def make_solver(side):
-    """A function from the patches' conductivities to the temperatures inside, for three heatings."""
+    """A function from the conductivities to the temperatures inside, for three heatings."""
     points, triangles = make_mesh(side)
     corners, area = points[triangles], 0.5 / side**2
     edges = np.roll(corners, 1, axis=1) - np.roll(corners, -1, axis=1)

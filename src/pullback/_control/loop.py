@@ -106,7 +106,7 @@ class While(ControlFlow):
     def reverse(
         self, inputs: Nodes, active: Mask, restored: Mask, params: Params
     ) -> tuple[Nodes, Adjoint]:
-        """It saves every step's values if they surely fit, and otherwise those of the last chunk."""
+        """It saves every step's values if they surely fit, or else those of the last chunk."""
         (body, test), carried = params, len(params[0].outputs)
         varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
         (init, fixed), most = cut(inputs, carried), self.count_steps(params)

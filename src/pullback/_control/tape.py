@@ -24,7 +24,7 @@ from pullback._primitives.higher_order import types_of
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.masks import Mask, cut, select_masked
 from pullback._primitives.views import blank
-from pullback._support.dtypes import bool_, int64
+from pullback._support.dtypes import int64
 
 Nodes = list[Node]
 Test = Callable[[Node, Nodes], Node]  # of the number of steps so far, and the carry
@@ -73,10 +73,8 @@ class Tape:
 
         If it `wraps`, it may outrun its `room`, and then the stacks hold its last chunk.
         """
-        return self._fill(self._make_stacks(room), init, test, free, wraps)
-
-    def _make_stacks(self, room: Dim) -> Nodes:
-        return [blank((room, *shape), dtype) for shape, dtype in self.step.saved]
+        stacks = [blank((room, *shape), dtype) for shape, dtype in self.step.saved]
+        return self._fill(stacks, init, test, free, wraps)
 
     def _fill(
         self, stacks: Nodes, init: Nodes, test: Test, free: Iterable[Node], wraps: bool = False
@@ -123,20 +121,19 @@ class Tape:
         trips: Node,
         state: Nodes,
         varied: Mask,
-        last: Nodes | None = None,
+        saved: Nodes,
     ) -> Nodes:
         """The backward pass in bounded memory: each chunk is recorded and unwound, last first.
 
         A stack holds checkpoints, each with its chunk's number. To reach a later chunk, run the
         loop on from the top one, and push each chunk's carry if all fit, or else the middle one.
-        `last` has the stacks of the last chunk, if the forward pass kept them.
+        `saved` has the stacks of the last chunk, which the forward pass kept.
         """
         size, fixed, loop = count_bytes(types_of(init)), self._fixed, self._loop
         length = self.count_chunk(init)
         highest = floor_divide(subtract(trips, 1), length)
         slots, zero = max(MIN_SLOTS, _count_slots(size)), constant(0, int64)
         stacks = [blank((slots, *x.shape), x.dtype) for x in (zero, *init)]
-        saved = self._make_stacks(length) if last is None else last
 
         def advance(memory: Nodes, goal: Node) -> Nodes:
             top, *stacks = memory
@@ -154,7 +151,7 @@ class Tape:
 
         def retreat(nodes: Nodes) -> Nodes:
             (goal, top), filled, kept, state = cut(nodes, 2, len(stacks), len(saved))
-            is_kept = constant(False, bool_) if last is None else equal(goal, highest)
+            is_kept = equal(goal, highest)
             wanted, filled = (
                 where(is_kept, 0, goal),
                 list(map(with_row, filled, [zero] * len(filled), [zero, *init])),

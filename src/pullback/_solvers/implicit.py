@@ -21,13 +21,16 @@ from pullback._transforms.autodiff import vjp_through
 
 # Given the program of a linear map, the tensors that come with it and `b`, it gives the `x` that
 # is mapped to `b`. It is differentiable, and hashable by its settings.
-Inverse: TypeAlias = Callable[[Program, Sequence[Tensor], Tensor], Tensor]
+Inverse: TypeAlias = Any
 
 
 def with_adjoint(
     name: str, program: Program, adjoint: Callable[..., Any], settings: Any, *inputs: Tensor
 ) -> Tensor:
-    """The one result of `program`, whose derivative is `adjoint(*settings, result, cotangent, *inputs)`."""
+    """The one result of `program`, with a reverse derivative of its own.
+
+    `adjoint(*settings, result, cotangent, *inputs)` gives the cotangents of the inputs.
+    """
     nodes = list(map(read, inputs))
     key = name, program, adjoint, settings
     types = [*program.inputs, *program.results]
@@ -82,7 +85,7 @@ def linearize_adjoint(program: Program) -> Program:
 def form_matrix(f: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """The matrix of a linear map of tensors `like` this one."""
     basis = pb.reshape(pb.eye(like.size, dtype=like.dtype), (like.size, *like.shape))
-    return pb.vmap(lambda v: pb.ravel(f(v)))(basis).T
+    return pb.vmap(lambda v: pb.ravel(f(v)))(basis).T  # type: ignore[no-any-return]
 
 
 class DenseInverse(NamedTuple):

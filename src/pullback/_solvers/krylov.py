@@ -1,4 +1,4 @@
-"""Krylov methods for linear systems. Each takes `b` scaled to about 1, and gives its last iterate."""
+"""Krylov methods for linear systems. Each takes `b` of about 1, and gives its last iterate."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -106,7 +106,7 @@ def _minimize_residual(a: Map, r: Tensor, goal: Tensor, width: int) -> Tensor:
     basis, eye = pb.zeros((width + 1, r.size), r.dtype), pb.eye(width + 1, dtype=r.dtype)
     start = 0, basis.at[0].set(r * ratio(1, size)), eye, eye
     j, basis, upper, turn = pb.while_loop(goes_on, step, start)
-    return pb.linalg.solve_triangular(upper, pb.where(places < j, size * turn[:, 0], 0)) @ basis
+    return pb.linalg.solve_triangular(upper, pb.where(places < j, size * turn[:, 0], 0)) @ basis  # type: ignore[no-any-return]
 
 
 def iterate_gmres(

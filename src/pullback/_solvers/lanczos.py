@@ -16,7 +16,7 @@ from pullback._tensor.tensor import Tensor
 
 
 class Lanczos(NamedTuple):
-    count: int  # of eigenvectors
+    wanted: int  # of eigenvectors
     which: str
     width: int  # of the basis
     maxiter: Any
@@ -58,7 +58,7 @@ def _search(how: Lanczos, program: Program, start: Tensor, *closure: Tensor) -> 
     One Krylov space holds a single vector of a repeated eigenvalue. So once several have converged,
     the search starts again beside them, until that finds nothing better.
     """
-    a, k, width, places = bind(program, closure), how.count, how.width, pb.arange(how.width)
+    a, k, width, places = bind(program, closure), how.wanted, how.width, pb.arange(how.width)
     eps = float(pb.finfo(start.dtype).eps)
     rank = {"LM": lambda x: -abs(x), "LA": pb.negative, "SA": pb.positive}[how.which]
 
@@ -100,7 +100,7 @@ def _search(how: Lanczos, program: Program, start: Tensor, *closure: Tensor) -> 
 
 
 def _project(program: Program, rows: Tensor, *closure: Tensor) -> Tensor:
-    return pb.conj(rows) @ pb.vmap(bind(program, closure))(rows).T
+    return pb.conj(rows) @ pb.vmap(bind(program, closure))(rows).T  # type: ignore[no-any-return]
 
 
 def _leave_span(

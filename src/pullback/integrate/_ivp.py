@@ -151,7 +151,7 @@ def _advance(how: Integration, system: System, end: Tensor, sign: Tensor, last: 
 def _integrate(how: Integration, is_probed: bool, *tensors: Tensor) -> Any:
     """The solution at the `times`, success and the count of steps. Step sizes have no derivative.
 
-    Each turn of its loop tries a step if the next time needs one, and then writes that time's row.
+    Each turn of its loop writes one time's row, and then tries a step if the next time needs one.
     """
     span, times, y0, atol, *closure = tensors
     degree, system = METHODS[how.method][1], _make_system(how, atol, closure)
@@ -161,16 +161,15 @@ def _integrate(how: Integration, is_probed: bool, *tensors: Tensor) -> Any:
 
     def covers(c: _Carry, time: Tensor) -> Tensor:
         beyond = sign * (time - (c.t + c.h)) - 2 * EPS * (abs(c.t) + abs(c.h))
-        return (c.trial.error <= 1) & (beyond <= 0)  # type: ignore[no-any-return]
+        return (c.trial.error <= 1) & (beyond <= 0)
 
     def turn(loop: Any) -> Any:
         at, c, ys = loop
-        c = pb.cond(
-            covers(c, time := times[at]), lambda: c, lambda: _advance(how, system, end, sign, c)
-        )
-        share = pb.where((is_there := covers(c, time)) & (c.h != 0), (time - c.t) / c.h, 0)
-        y = c.state[0] + _evaluate(c.trial.powers, pb.astype(share, y0.real.dtype))
-        return at + is_there, c, ys.at[at].set(y)
+        is_there = covers(c, time := times[at])
+        share = pb.astype(pb.where(is_there & (c.h != 0), (time - c.t) / c.h, 0), y0.real.dtype)
+        ys, at = ys.at[at].set(c.state[0] + _evaluate(c.trial.powers, share)), at + is_there
+        is_enough = covers(c, times[pb.minimum(at, len(times) - 1)])
+        return at, pb.cond(is_enough, lambda: c, lambda: _advance(how, system, end, sign, c)), ys
 
     size = how.first_step or _choose_first_step(
         system, first, end - first, state, slopes, degree + 1
@@ -211,10 +210,10 @@ def solve_ivp(
     """Solve `dy/dt = fun(t, y, *args)` from `y0`, over `t_span`, a pair that may run backwards.
 
     "RK45" is explicit. "Radau" is for stiff real systems, and forms their dense Jacobian by itself,
-    whatever `jac` is. The result has `y` at the sorted times `t_eval`, or else at the two ends. Each
-    step keeps its error below `atol + rtol * abs(y)`. If the steps become too small, or there are
-    `max_steps` of them, it raises `RuntimeError`, or gives NaN if not `check`. It has derivatives
-    with respect to `y0`, the times, `args` and whatever `fun` closes over.
+    whatever `jac` is. The result has `y` at the sorted times `t_eval`, or else at the two ends.
+    Each step keeps its error below `atol + rtol * abs(y)`. If the steps become too small, or there
+    are `max_steps` of them, it raises `RuntimeError`, or gives NaN if not `check`. It has
+    derivatives with respect to `y0`, the times, `args` and whatever `fun` closes over.
 
     >>> def left(k):
     ...     return pb.integrate.solve_ivp(lambda t, y: -k * y, (0, 2), [1.0], rtol=1e-6).y[0, -1]

@@ -117,7 +117,7 @@ def gmres(
     M: Any = None,  # noqa: N803
     check: bool = True,
 ) -> Tensor:
-    """Like `cg`, for any regular `a`. It keeps `restart` vectors (20), and `maxiter` counts restarts.
+    """Like `cg`, for any regular `a`. It keeps `restart` vectors; `maxiter` counts restarts.
 
     >>> x = pb.linalg.gmres([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     >>> pb.testing.assert_close(x, [1.0, 2.0])
@@ -144,9 +144,10 @@ def eigsh(
 
     `which` picks those of the largest magnitude ("LM"), the largest ("LA") or the smallest ("SA").
     `a` is dense or sparse, or a linear function of vectors like `v0`, which is then needed. The
-    search keeps `ncv` vectors, and ends at a relative residual of `tol`, or of rounding. If `maxiter`
-    restarts do not get there, it raises `LinAlgError`, or gives NaN if not `check`. The derivative
-    of a vector takes a linear solve, and needs a gap between the last value taken and the next.
+    search keeps `ncv` vectors, and ends at a relative residual of `tol`, or of rounding. If
+    `maxiter` restarts do not get there, it raises `LinAlgError`, or gives NaN if not `check`. The
+    derivative of a vector takes a linear solve, and needs a gap between the last value taken and
+    the next.
 
     >>> values, _ = pb.linalg.eigsh(lambda v: pb.arange(50.0) * v, 2, which="LA", v0=pb.ones(50))
     >>> pb.testing.assert_close(values, [48.0, 49.0])

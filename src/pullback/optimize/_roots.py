@@ -23,7 +23,7 @@ def find_jacobian(f: Map, x: Tensor) -> Tensor:
     return form_matrix(lambda v: pb.jvp(f, (x,), (v,))[1], x)
 
 
-def _is_tiny(step: Tensor, x: Tensor, tol: float, scale: Tensor) -> Tensor:
+def _is_tiny(step: Tensor, x: Tensor, tol: Any, scale: Tensor) -> Tensor:
     """Beside `x`, or for a solution of zero, beside the `scale` of the start."""
     return norm(step) <= pb.maximum(tol * norm(x), pb.finfo(x.dtype).eps * scale)
 

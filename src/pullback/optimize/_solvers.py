@@ -82,7 +82,9 @@ class _Problem:
         name = f"{self.name}: the derivative's linear system"
         return Krylov(name, iterate_gmres, self.eps**0.66, restart=100, check=self.check)
 
-    def finish(self, found: Any, equation: Program, inverse: Inverse, *more: Tensor) -> Any:
+    def finish(
+        self, found: Any, equation: Program, inverse: Inverse, *more: Tensor
+    ) -> tuple[Tensor, OptimizeResult]:
         """The solution, as a vector with its derivatives, and the result so far."""
         x, success, count = found
         problem = (
@@ -145,8 +147,7 @@ def root(
     limit = check_count("root", "maxiter", maxiter or maxfev or None) or 500
     iterate = _roots.iterate_newton_krylov if method == "krylov" else _roots.iterate_dogleg
     found = run(iterate, (p.program, tol, limit), p.start, *p.closure)
-    result: OptimizeResult = p.finish(found, p.program, p.choose_inverse(method != "krylov"))[1]
-    return result
+    return p.finish(found, p.program, p.choose_inverse(method != "krylov"))[1]
 
 
 def _find_change(program: Program, x: Tensor, *closure: Tensor) -> Tensor:
@@ -178,8 +179,7 @@ def fixed_point(
     change, limit = p.derive(_find_change), check_count("fixed_point", "maxiter", maxiter)
     settings = change, p.tolerance("xtol", xtol, 0), limit, method == "del2"
     found = run(_roots.iterate_fixed_point, settings, p.start, *p.closure)
-    result: OptimizeResult = p.finish(found, change, p.choose_inverse(False))[1]
-    return result.x
+    return p.finish(found, change, p.choose_inverse(False))[1].x
 
 
 def _find_stationary(
@@ -205,7 +205,9 @@ def _as_scalar(program: Program, x: Tensor, *closure: Tensor) -> Tensor:
     return bind(program, closure)(x).reshape(())
 
 
-def _finish_minimum(p: _Problem, found: Any, cost: Program, is_dense: bool, *bounds: Tensor) -> Any:
+def _finish_minimum(
+    p: _Problem, found: Any, cost: Program, is_dense: bool, *bounds: Tensor
+) -> tuple[Tensor, OptimizeResult]:
     types = types_of(map(read, (p.start, *bounds, *p.closure)))
     equation = to_program(_find_stationary, (cost,), types)
     return p.finish(found, equation, p.choose_inverse(is_dense), *bounds)
@@ -228,13 +230,13 @@ def least_squares(
     kwargs: Mapping[str, Any] | None = None,
     check: bool = True,
 ) -> OptimizeResult:
-    """The `x` within `bounds`, a pair, that minimises half the sum of `fun(x, *args, **kwargs) ** 2`.
+    """The `x` within `bounds`, a pair, that minimises the sum of `fun(x, *args, **kwargs) ** 2`.
 
-    Every `method` is Levenberg and Marquardt's, with the dense Jacobian, which is found automatically
-    whatever `jac` is. `loss` may be "soft_l1", "huber" or "cauchy", for residuals above `f_scale`.
-    It ends when the relative change of the cost is below `ftol`, or that of `x` below `xtol`, or
-    the residual's cosine with each column is below `gtol`. If `max_nfev` steps (1,000) do not get
-    there, it raises `RuntimeError`, or gives NaN if not `check`.
+    Every `method` is Levenberg and Marquardt's, with the dense Jacobian, which is found
+    automatically whatever `jac` is. `loss` may be "soft_l1", "huber" or "cauchy", for residuals
+    above `f_scale`. It ends when the relative change of the cost is below `ftol`, or that of `x`
+    below `xtol`, or the residual's cosine with each column is below `gtol`. If `max_nfev` steps
+    (1,000) do not get there, it raises `RuntimeError`, or gives NaN if not `check`.
 
     >>> t = pb.arange(5.0)
     >>> fit = pb.optimize.least_squares(lambda k: pb.exp(-k * t) - pb.exp(-0.5 * t), 2.0)
@@ -258,7 +260,7 @@ def least_squares(
     cost = to_program(_halve_squares, (residuals,), residuals.inputs)
     x, result = _finish_minimum(p, found, cost, True, *ends)
     jacobian = _roots.find_jacobian(bind(p.program, p.closure), x)
-    return OptimizeResult(*result[:4], jacobian, bind(cost, p.closure)(x))
+    return result._replace(jac=jacobian, cost=bind(cost, p.closure)(x))
 
 
 def minimize(
@@ -276,12 +278,13 @@ def minimize(
     """A local minimum of the smooth scalar `fun(x, *args)`, from `x0`, by L-BFGS.
 
     `method` is "BFGS" or "L-BFGS-B", which keep `options["maxcor"]` steps (20 or 10). `bounds` has
-    a pair `(low, high)` for each variable, in which None is no bound. It ends when no slope is above
-    `options["gtol"]` or `tol` (1e-5), when the relative decrease is below `options["ftol"]` (0), or
-    when rounding allows no more. If `options["maxiter"]` steps (15,000) do not get there, it raises
-    `RuntimeError`, or gives NaN if not `check`. `jac` is as in `root`.
+    a pair `(low, high)` for each variable, in which None is no bound. It ends when no slope is
+    above `options["gtol"]` or `tol` (1e-5), when the relative decrease is below `options["ftol"]`
+    (0), or when rounding allows no more. If `options["maxiter"]` steps (15,000) do not get there,
+    it raises `RuntimeError`, or gives NaN if not `check`. `jac` is as in `root`.
 
-    >>> found = pb.optimize.minimize(lambda x: pb.sum((x - 3) ** 2), [0.0, 0.0], bounds=[(0, 1), (0, None)])
+    >>> bounds = [(0, 1), (0, None)]
+    >>> found = pb.optimize.minimize(lambda x: pb.sum((x - 3) ** 2), [0.0, 0.0], bounds=bounds)
     >>> pb.testing.assert_close(found.x, [1.0, 3.0])
     """
     name, method = "minimize", (method or "BFGS").upper()
@@ -306,4 +309,4 @@ def minimize(
     found = run(_minima.iterate_lbfgs, (cost, tolerances), start, *ends, *p.closure)
     x, result = _finish_minimum(p, found, cost, False, *ends)
     value, gradient = pb.value_and_grad(bind(cost, p.closure))(x)
-    return OptimizeResult(result.x, value, *result[2:4], gradient.reshape(p.shape))
+    return result._replace(fun=value, jac=gradient.reshape(p.shape))
