@@ -95,7 +95,9 @@ def topic(thing: Any) -> str:
         return "Tensors"
     if thing in (pb.config, pb.explain, pb.profile, pb.realize):
         return "Options and inspection"
-    is_array_function = "_array" in Path(inspect.getfile(inspect.unwrap(thing))).parts[-3:]
+    is_array_function = {"_array", "_extras"} & {
+        *Path(inspect.getfile(inspect.unwrap(thing))).parts[-3:]
+    }
     return "Array functions" if is_array_function else "Transformations"
 
 

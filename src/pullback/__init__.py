@@ -81,6 +81,7 @@ from pullback._tensor.autocast import autocast
 from pullback._tensor.tape import no_grad
 from pullback._tensor.tensor import Tensor
 from pullback._tracing.vmap import vmap
+from pullback._tracing.ufuncs import bind_ufunc_methods as _bind_ufunc_methods
 from pullback._array.binding import bind_methods as _bind_methods
 from pullback._migration import restore_old_paths as _restore_old_paths
 from pullback._support import pickling as _pickling
@@ -123,6 +124,24 @@ __all__ = [  # noqa: RUF022
     "while_loop", "zeros", "zeros_like",
 ]
 __all__ += _mathematics.__all__
+
+# The names in each file of `_extras`, which loads when one of them is first used.
+_EXTRAS = {
+    "arranging": "atleast_3d block delete dstack fliplr flipud hsplit insert rot90 vsplit",
+    "convolution": "convolve correlate",
+    "elementwise": "around cbrt degrees fmax fmin fmod heaviside isneginf isposinf radians select "
+    "sinc",
+    "indices": "diag_indices diag_indices_from indices ix_ lexsort ogrid ravel_multi_index tri "
+    "tril_indices tril_indices_from triu_indices triu_indices_from",
+    "mapping": "apply_along_axis vectorize",
+    "nans": "nanargmax nanargmin nancumprod nancumsum nanmedian nanpercentile nanprod nanquantile "
+    "nanstd nanvar",
+    "polynomials": "polyder polyfit polyint polyval vander",
+    "sampled": "geomspace gradient unwrap",
+    "sets": "intersect1d setdiff1d union1d",
+    "statistics": "corrcoef digitize histogram2d",
+}
+__all__ += ["ndimage", "signal", *" ".join(_EXTRAS.values()).split()]
 # fmt: on
 
 __version__ = "0.1.0"
@@ -131,6 +150,7 @@ __array_api_version__ = "2025.12"
 _unpickle = _pickling._unpickle  # stored pickles call it by this name
 
 _bind_methods()
+_bind_ufunc_methods()
 _hints.hint_module(globals(), checkpoint, compile, grad, jit, scan, value_and_grad, vmap)
 _hints.hint_attributes(config)
 _hints.hint_imports()
@@ -146,6 +166,7 @@ _LOADED_LATER = {
     "save": "_files.trees",
     "script": "_tracing.script.function",
 }
+_LOADED_LATER |= {x: f"_extras.{file}" for file, names in _EXTRAS.items() for x in names.split()}
 
 if _typing.TYPE_CHECKING:
     from pullback import (
@@ -155,14 +176,26 @@ if _typing.TYPE_CHECKING:
         linalg,
         metrics,
         models,
+        ndimage,
         nn,
         onnx,
         optim,
         random,
+        signal,
         testing,
         train,
         tree,
     )
+    from pullback._extras.arranging import *  # noqa: F403
+    from pullback._extras.convolution import *  # noqa: F403
+    from pullback._extras.elementwise import *  # noqa: F403
+    from pullback._extras.indices import *  # noqa: F403
+    from pullback._extras.mapping import *  # noqa: F403
+    from pullback._extras.nans import *  # noqa: F403
+    from pullback._extras.polynomials import *  # noqa: F403
+    from pullback._extras.sampled import *  # noqa: F403
+    from pullback._extras.sets import *  # noqa: F403
+    from pullback._extras.statistics import *  # noqa: F403
     from pullback._files.trees import load, save
     from pullback._inspect.explain import explain
     from pullback._tracing.callback import callback
@@ -174,7 +207,10 @@ else:
     def __getattr__(name):
         """Load the heavier parts on first use."""
         if name in _LOADED_LATER:
-            return getattr(_importlib.import_module(f"pullback.{_LOADED_LATER[name]}"), name)
+            module = _importlib.import_module(f"pullback.{_LOADED_LATER[name]}")
+            globals()[name] = getattr(module, name)
+            _pickling.register_public_names(globals())
+            return globals()[name]
         if name in __all__:
             return _importlib.import_module(f"pullback.{name}")
         _hints.refuse_in_module(__name__, name)

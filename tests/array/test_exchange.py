@@ -83,7 +83,7 @@ def test_numpy_functions_give_numpy_results():
 
 
 @pytest.mark.parametrize(
-    "drop", [float, complex, np.asarray, np.sinc, np.nanstd, np.from_dlpack, pickle.dumps]
+    "drop", [float, complex, np.asarray, np.spacing, np.sort_complex, np.from_dlpack, pickle.dumps]
 )
 def test_conversions_do_not_drop_derivatives(drop):
     with pytest.raises(TypeError, match="Keep it a tensor"):

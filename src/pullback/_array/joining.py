@@ -121,7 +121,7 @@ def _link_all(parts: list[Tensor], x: Any, axis: int, items: Iterable[Any]) -> l
     return parts
 
 
-def _split(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list[Tensor]:
+def split_along(operation: str, x: Any, sections: Any, axis: int, even: bool) -> list[Tensor]:
     node = node_of(x)
     axis = axis_of(operation, axis, node.shape)
     size = node.shape[axis]
@@ -149,9 +149,9 @@ def split(
     """
     if foreign:
         refuse_keywords(split, foreign)
-    return _split("split", x, indices_or_sections, axis, even=True)
+    return split_along("split", x, indices_or_sections, axis, even=True)
 
 
 def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """`split`, where the first parts may be one element longer than the rest."""
-    return _split("array_split", x, indices_or_sections, axis, even=False)
+    return split_along("array_split", x, indices_or_sections, axis, even=False)

@@ -8,7 +8,7 @@ import numpy as np
 from pullback._array import arithmetic, products
 from pullback._array.exporting import for_numpy
 from pullback._array.indexing import assignment
-from pullback._array.numpy_functions import find_function, find_method
+from pullback._array.numpy_functions import find_function
 from pullback._array.structured import Structured
 from pullback._ir.node import ABSTRACT, TAPED, VARIED
 from pullback._primitives import arithmetic as ops
@@ -119,7 +119,7 @@ def ufunc_on_tensors(ufunc: np.ufunc, method: str, inputs: Any, options: dict[st
     if (
         _is_traced((inputs, options))
         and "out" not in options
-        and (ours := find_method(ufunc, method))
+        and (ours := find_function(ufunc, method))
     ):
         return ours(*inputs, **options)
     # NumPy's `at` writes even to an array that is read-only.

@@ -136,7 +136,7 @@ def _mirrored(index: Node, period: Dim, last: Dim) -> Node:
 
 
 # For each mode, the element that stands at an index which may lie outside an axis of size n.
-_SOURCES: dict[str, Callable[[Node, Dim], Node]] = {
+SOURCES: dict[str, Callable[[Node, Dim], Node]] = {
     "edge": lambda i, n: ops.minimum(ops.maximum(i, 0), n - 1),
     "wrap": lambda i, n: ops.remainder(i, n),
     "reflect": lambda i, n: _mirrored(i, 2 * n - 2, 2 * n - 2),
@@ -176,8 +176,8 @@ def pad(
     """
     if foreign:
         refuse_keywords(pad, foreign)
-    if mode != "constant" and mode not in _SOURCES:
-        raise ValueError(f"pad: there is no mode {mode!r}; the modes are {['constant', *_SOURCES]}")
+    if mode != "constant" and mode not in SOURCES:
+        raise ValueError(f"pad: there is no mode {mode!r}; the modes are {['constant', *SOURCES]}")
     node, given = node_of(x), np.array(pad_width, object)
     widths, fills = shape_of("pad", given.ravel()), node_of(constant_values, node.dtype)
     if any(width < 0 for width in widths):
@@ -204,5 +204,5 @@ def pad(
             first, last = _slice_borders(node, axis, before, after, mode)
             node = concat([*[first] * (before != 0), node, *[last] * (after != 0)], axis)
         else:
-            node = _picked(node, _SOURCES[mode](iota(before + size + after, -before), size), axis)
+            node = _picked(node, SOURCES[mode](iota(before + size + after, -before), size), axis)
     return wrap(node)

@@ -51,7 +51,7 @@ def _sort_lines(x: Node, axes: tuple[int, ...]) -> Node:
 
 
 # For each method, the rank to read, which may lie between two elements, from the exact one.
-_RANKS: dict[str, Callable[[Node], Node]] = {
+RANKS: dict[str, Callable[[Node], Node]] = {
     "linear": lambda rank: rank,
     "lower": ops.floor,
     "higher": ops.ceil,
@@ -74,15 +74,15 @@ def _interpolate(lines: Node, index: Node, rank: Node) -> Node:
 def _quantile(
     operation: str, x: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool
 ) -> Tensor:
-    if method not in _RANKS:
-        raise ValueError(f"{operation}: there is no method {method!r}; there are {list(_RANKS)}")
+    if method not in RANKS:
+        raise ValueError(f"{operation}: there is no method {method!r}; there are {list(RANKS)}")
     node = check_kind(operation, node_of(x), "biuf")
     (node, axes), share = nonempty(operation, axis, node), node_of(q, dtypes.float64)
     valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
     if has_value(wrap(valid)) and not reductions.all(valid):
         raise ValueError(f"{operation}: q must be from 0 to {whole}")
     lines, count = _sort_lines(node, axes), count_along(node, axes)
-    rank = _RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
+    rank = RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
     index = check_index(where(valid, cast(rank, dtypes.int64), -1), count, False)
     if method in ("linear", "midpoint"):
         result = _interpolate(lines, index, rank)

@@ -153,7 +153,7 @@ def convolve_transpose(y: Node, kernel: Node, slides: Sequence[Slide], lengths: 
             y = _place_among_zeros(y, axis, slide.count * slide.stride, slide.stride)
             slide = slide._replace(stride=1)
         size, stride = kernel.shape[axis], slide.stride
-        taps, (skipped, offset) = ceiling(size, stride), divmod(slide.before, stride)
+        taps, skipped, offset = ceiling(size, stride), slide.before // stride, slide.before % stride
         phases.append((min(size, stride) if type(size) is int else stride, stride, offset))
         kernel = _place_among_zeros(kernel, axis, taps * phases[-1][0], 1)
         count = ceiling(offset + length, stride)

@@ -34,7 +34,7 @@ from pullback._tensor.conversion import default_dtype, node_of, promote_operands
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
 
-_Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
+Norm: TypeAlias = Literal["backward", "ortho", "forward"] | None
 
 
 def _operand(name: str, op: fourier.Fourier, x: Any) -> Node:
@@ -44,13 +44,13 @@ def _operand(name: str, op: fourier.Fourier, x: Any) -> Node:
     return cast(node, dtypes.complex_of(node.dtype))
 
 
-def _norm(name: str, norm: _Norm) -> str:
+def check_norm(name: str, norm: Norm) -> str:
     if norm is not None:
         check_choice(name, "norm", norm, "backward", "ortho", "forward")
     return norm or "backward"
 
 
-def _resized(x: Node, axis: int, size: Dim) -> Node:
+def resize(x: Node, axis: int, size: Dim) -> Node:
     if size <= x.shape[axis]:
         return narrow(x, axis, 0, size)
     blank = zeros(replace_axes(x.shape, axis, size), x.dtype)
@@ -78,7 +78,7 @@ def _transform(
         )
     needed = [*lengths[:-1], lengths[-1] // 2 + 1] if op is fourier.irfftn else lengths
     for axis, size in zip(axes, needed, strict=True):
-        x = _resized(x, axis, size)
+        x = resize(x, axis, size)
     if _suits_columns(op, x, axes):
         return op(x, params=(tuple(lengths), norm, x.ndim - 1 - axes[-1]))[0]
     order = (*without(range(x.ndim), axes), *axes)
@@ -88,11 +88,11 @@ def _transform(
 def _one(name: str, op: fourier.Fourier, x: Any, n: Any, axis: int, norm: Any) -> Node:
     node, length = _operand(name, op, x), None if n is None else size_of(name, n, "n")
     axes = (axis_of(name, axis, node.shape),)
-    return _transform(name, op, node, [length], axes, _norm(name, norm))
+    return _transform(name, op, node, [length], axes, check_norm(name, norm))
 
 
-def _several(op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: _Norm) -> Tensor:
-    name, scaling = op.name, _norm(op.name, norm)
+def _several(name: str, op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: Norm) -> Tensor:
+    scaling = check_norm(name, norm)
     node, s = _operand(name, op, x), None if s is None else shape_of(name, s)
     axes = axes_of(name, range(-len(s), 0) if axes is None and s is not None else axes, node.shape)
     if s is not None and len(s) != len(axes):
@@ -107,7 +107,7 @@ def _several(op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: _Norm) -> Ten
 
 
 def fft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform along one axis.
 
@@ -120,7 +120,7 @@ def fft(
 
 
 def ifft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `fft`."""
     if foreign:
@@ -129,7 +129,7 @@ def ifft(
 
 
 def rfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform of real numbers: the `n // 2 + 1` frequencies that are not negative."""
     if foreign:
@@ -138,7 +138,7 @@ def rfft(
 
 
 def irfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `rfft`. `n` is the length of the result, which is even by default.
 
@@ -151,59 +151,95 @@ def irfft(
 
 
 def hfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The real transform, of length `n`, of a Hermitian signal whose first half is `x`."""
     if foreign:
         refuse_keywords(hfft, foreign)
-    mirrored = fourier.MIRRORED[_norm("hfft", norm)]
+    mirrored = fourier.MIRRORED[check_norm("hfft", norm)]
     return wrap(_one("hfft", fourier.irfftn, conjugate(node_of(x)), n, axis, mirrored))
 
 
 def ihfft(
-    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `hfft`."""
     if foreign:
         refuse_keywords(ihfft, foreign)
-    mirrored = fourier.MIRRORED[_norm("ihfft", norm)]
+    mirrored = fourier.MIRRORED[check_norm("ihfft", norm)]
     return wrap(conjugate(_one("ihfft", fourier.rfftn, x, n, axis, mirrored)))
 
 
 def fftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, s: Any = None, axes: Any = None, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The transform over `axes`: by default all of them, or the last `len(s)`."""
     if foreign:
         refuse_keywords(fftn, foreign)
-    return _several(fourier.fftn, x, s, axes, norm)
+    return _several("fftn", fourier.fftn, x, s, axes, norm)
 
 
 def ifftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, s: Any = None, axes: Any = None, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `fftn`."""
     if foreign:
         refuse_keywords(ifftn, foreign)
-    return _several(fourier.ifftn, x, s, axes, norm)
+    return _several("ifftn", fourier.ifftn, x, s, axes, norm)
 
 
 def rfftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, s: Any = None, axes: Any = None, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """`fftn` of real numbers, without the negative frequencies of the last of `axes`."""
     if foreign:
         refuse_keywords(rfftn, foreign)
-    return _several(fourier.rfftn, x, s, axes, norm)
+    return _several("rfftn", fourier.rfftn, x, s, axes, norm)
 
 
 def irfftn(
-    x: Any, /, s: Any = None, axes: Any = None, norm: _Norm = "backward", **foreign: Unexpected
+    x: Any, /, s: Any = None, axes: Any = None, norm: Norm = "backward", **foreign: Unexpected
 ) -> Tensor:
     """The inverse of `rfftn`. `s` gives the lengths of the result."""
     if foreign:
         refuse_keywords(irfftn, foreign)
-    return _several(fourier.irfftn, x, s, axes, norm)
+    return _several("irfftn", fourier.irfftn, x, s, axes, norm)
+
+
+def fft2(
+    x: Any, /, s: Any = None, axes: Any = (-2, -1), norm: Norm = "backward", **foreign: Unexpected
+) -> Tensor:
+    """`fftn`, by default over the last two axes."""
+    if foreign:
+        refuse_keywords(fft2, foreign)
+    return _several("fft2", fourier.fftn, x, s, axes, norm)
+
+
+def ifft2(
+    x: Any, /, s: Any = None, axes: Any = (-2, -1), norm: Norm = "backward", **foreign: Unexpected
+) -> Tensor:
+    """The inverse of `fft2`."""
+    if foreign:
+        refuse_keywords(ifft2, foreign)
+    return _several("ifft2", fourier.ifftn, x, s, axes, norm)
+
+
+def rfft2(
+    x: Any, /, s: Any = None, axes: Any = (-2, -1), norm: Norm = "backward", **foreign: Unexpected
+) -> Tensor:
+    """`rfftn`, by default over the last two axes."""
+    if foreign:
+        refuse_keywords(rfft2, foreign)
+    return _several("rfft2", fourier.rfftn, x, s, axes, norm)
+
+
+def irfft2(
+    x: Any, /, s: Any = None, axes: Any = (-2, -1), norm: Norm = "backward", **foreign: Unexpected
+) -> Tensor:
+    """The inverse of `rfft2`. `s` gives the lengths of the result."""
+    if foreign:
+        refuse_keywords(irfft2, foreign)
+    return _several("irfft2", fourier.irfftn, x, s, axes, norm)
 
 
 def _frequencies(name: str, n: Any, d: Any, dtype: Any) -> Tensor:

@@ -60,9 +60,8 @@ def mel_filters(bands: int) -> Any:
 
 def log_mel(x: Tensor, bands: int) -> Tensor:
     """`(bands, frames)`, with a frame for each `HOP` samples."""
-    starts, within = HOP * pb.arange(x.shape[0] // HOP), pb.arange(FRAME)
-    frames = pb.pad(x, FRAME // 2, "reflect")[starts[:, None] + within]
-    spectrum = pb.fft.rfft(frames * pb.sin(within.astype(x.dtype) * (math.pi / FRAME)) ** 2)
+    options: dict[str, Any] = {"boundary": "even", "padded": False, "scaling": None}
+    spectrum = pb.signal.stft(x, RATE, "hann", FRAME, FRAME - HOP, **options)[2][:, :-1]
     power = pb.real(spectrum) ** 2 + pb.imag(spectrum) ** 2
-    level = pb.log10(pb.maximum(pb.asarray(mel_filters(bands), device=x.device) @ power.T, 1e-10))
+    level = pb.log10(pb.maximum(pb.asarray(mel_filters(bands), device=x.device) @ power, 1e-10))
     return pb.maximum(level, pb.max(level) - 8) / 4 + 1

@@ -1,38 +1,17 @@
 """Reading images between their pixels, at the points of a grid."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import check_choice, shape_of
+from pullback._extras.taps import Taps, corners, linear_taps
 from pullback._ir.sizes import Dim
 from pullback._primitives.views import iota_along
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._interpolation import keys_kernel
 from pullback.nn._operands import floats
-
-Taps: TypeAlias = list[tuple[Tensor, Tensor]]  # cells along one axis, with their weights
-
-
-def linear_taps(at: Tensor) -> Taps:
-    low = pb.floor(at)
-    return [(low, 1 - (at - low)), (low + 1, at - low)]
-
-
-def corners(x: Tensor, leading: tuple[Tensor, ...], axes: list[Taps]) -> Iterator[Tensor]:
-    """Each weighted term of an interpolation. `x` has its channels last, and zeros around it.
-
-    `leading` indexes the axes of `x` that come before the image's.
-    """
-    for taps in itertools.product(*axes):
-        weight, is_inside, places = pb.ones((), x.dtype), pb.asarray(True), []
-        for (cell, share), length in zip(taps, x.shape[len(leading) :], strict=False):
-            weight, is_inside = weight * share, is_inside & (cell >= 0) & (cell < length)
-            places.append(pb.clip(pb.astype(cell, pb.int64), 0, length - 1))
-        # A weight of 0 would not keep out a NaN at the edge.
-        yield pb.where(is_inside[..., None], x[(*leading, *places)], 0) * weight[..., None]
 
 
 def _clip(at: Tensor, low: Any, high: Any) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback._array import creation, shapes
 from pullback._array.arguments import axes_of
-from pullback._array.numpy_functions import find_function, find_method
+from pullback._array.numpy_functions import find_function
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.reductions import sum_
 from pullback._support.dtypes import INEXACT, KIND, bool_, canonical, float64, int64
@@ -42,9 +42,11 @@ _CREATING |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 # NumPy gives views, which a script follows only so far as to raise if it would matter.
 _SHARING = {np.diagonal, np.diag, np.broadcast_to, np.split, np.array_split, np.real, np.imag}
 _SHARING |= {np.atleast_1d, np.atleast_2d, np.broadcast_arrays, np.matrix_transpose}
+_SHARING |= {np.atleast_3d, np.hsplit, np.vsplit, np.rot90}
 # Their arrays take a common type, which for integers and float32 is not pullback's.
 _PROMOTING = {np.dot, np.vdot, np.inner, np.outer, np.kron, np.tensordot, np.cross, np.einsum}
 _PROMOTING |= {np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack, np.append}
+_PROMOTING |= {np.dstack, np.block, np.convolve, np.correlate, np.polyval, np.polyfit, np.corrcoef}
 _COMBINERS = {
     np.add: ops.add,
     np.multiply: ops.multiply,
@@ -119,7 +121,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return set_item(
             x, key, -value if ufunc is np.subtract else value, _COMBINERS.get(ufunc, ops.add)
         )
-    if method != "__call__" and (ours := find_method(ufunc, method)):
+    if method != "__call__" and (ours := find_function(ufunc, method)):
         return _call_ours(ours, args, kwargs)
     name = f"{ufunc.__name__}.{method}".removesuffix(".__call__") + "".join(
         f"({x}=)" for x in kwargs

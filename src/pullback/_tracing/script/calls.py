@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -250,6 +251,12 @@ def _resolve_by_package(f: Any, package: str, owner: Any) -> Any:
     kind = f if isinstance(f, type) else type(f)
     if package == "pullback" or issubclass(kind, Stateful):
         return partial(_call_pullback, f)
+    if f is np.apply_along_axis:
+        return partial(_call_pullback, sys.modules["pullback"].apply_along_axis)
+    if isinstance(f, np.vectorize) and f.otypes is None:
+        each = partial(call_translated, f.pyfunc)
+        mapped = sys.modules["pullback"].vectorize(each, excluded=f.excluded, signature=f.signature)
+        return partial(_call_pullback, mapped)
     if package == "numpy" and owner is None:
         return partial(call_numpy, f)
     if package in _PURE_MODULES and hasattr(f, "__wrapped__"):

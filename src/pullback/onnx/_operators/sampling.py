@@ -6,8 +6,8 @@ from typing import Literal
 
 import pullback as pb
 from pullback import nn
+from pullback._extras.taps import corners, linear_taps
 from pullback._tensor.tensor import Tensor
-from pullback.nn._sampling import corners, linear_taps
 from pullback.onnx._agreement import conformed
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter

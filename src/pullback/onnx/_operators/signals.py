@@ -44,10 +44,19 @@ def stft(
     signal = _joined(x if x.ndim == 3 else x[..., None])  # PyTorch exports it without the last axis
     if length is None:
         length = x.shape[1] if window is None else window.shape[0]
-    starts = pb.arange((x.shape[1] - length) // step + 1) * step
-    frames = signal[:, starts[:, None] + pb.arange(length)]
-    transform = pb.fft.rfft if onesided else pb.fft.fft
-    return _parted(transform(frames if window is None else frames * window), x.dtype)
+    if onesided and signal.dtype.kind == "c":
+        raise ValueError("a complex signal has no one-sided spectrum")
+    spectra = pb.signal.stft(
+        signal,
+        window="boxcar" if window is None else window,
+        nperseg=length,
+        noverlap=length - step,
+        return_onesided=bool(onesided),
+        boundary=None,
+        padded=False,
+        scaling=None,
+    )[2]
+    return _parted(spectra.mT, x.dtype)
 
 
 @lowers("MelWeightMatrix")
