@@ -36,7 +36,7 @@ class NumPy:
     name = "numpy"
 
     def __init__(self) -> None:
-        scipy = {"sp": "special", "la": "linalg", "ft": "fft"}
+        scipy = {"sp": "special", "la": "linalg", "ft": "fft", "sg": "signal", "im": "ndimage"}
         self.names = {key: importlib.import_module(f"scipy.{x}") for key, x in scipy.items()}
         self.names |= {"xp": np, "rng": np.random.default_rng(0)}
         self.array = np.asarray
@@ -86,6 +86,7 @@ class Jax:
         jax.config.update("jax_enable_x64", True)
         self.names = {"xp": jax.numpy, "nn": jax.nn, "lax": jax.lax, "ft": jax.numpy.fft}
         self.names |= {"sp": jax.scipy.special, "la": jax.scipy.linalg, "rng": jax.random}
+        self.names |= {"sg": jax.scipy.signal, "im": jax.scipy.ndimage, "js": jax.scipy}
         self.array = jax.numpy.asarray
 
     def forward(self, f: Fn) -> Fn:
@@ -102,7 +103,7 @@ class Pullback:
     def __init__(self, jitted: bool) -> None:
         self.pb = pb = importlib.import_module("pullback")
         self.names = {"xp": pb, "nn": pb.nn, "sp": pb, "la": pb.linalg, "ft": pb.fft}
-        self.names |= {"rng": pb.random, "modules": pb.nn}
+        self.names |= {"rng": pb.random, "modules": pb.nn, "sg": pb.signal, "im": pb.ndimage}
         self.array, self.jitted = pb.array, jitted
 
     def forward(self, f: Fn) -> Fn:

@@ -2,8 +2,6 @@
 
 import math
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -26,7 +24,8 @@ CASES = """
     [xp.convolve(a, b, mode) for a in (v, k) for b in (k, v[:6]) for mode in MODES]
     [xp.correlate(a, b, mode) for a in (z[0], k) for b in (k, z[1], z[1, :6]) for mode in MODES]
     xp.convolve(i, [1, 2]), xp.convolve(i > 3, i < 0), xp.convolve(2, v), xp.convolve(v, [0.1, 0.2])
-    xp.gradient(m), xp.gradient(m, 0.1), xp.gradient(m, 2, t, edge_order=2), xp.gradient(z, t, axis=1)
+    xp.gradient(m), xp.gradient(m, 0.1), xp.gradient(m, 2, t, edge_order=2)
+    xp.gradient(z, t, axis=1)
     xp.gradient(v, 0.3, edge_order=2), xp.gradient(v[:2]), xp.gradient(v[:2], t[:2])
     xp.unwrap(9 * m, axis=0), xp.unwrap(9 * v, 8), xp.unwrap(i, period=4), xp.unwrap(v[:0])
     xp.geomspace(k[0], 9 * k[0], 5), xp.geomspace(-abs(k), -3, 3, False), xp.geomspace(t[1], 2, 1)
@@ -49,29 +48,34 @@ CASES = """
     xp.insert(m, 1, k, 1), xp.insert(m, [1], m[:, :2], 1), xp.insert(v, [7, -1, 0, 0], k)
     xp.insert(m, 4, 0.1, 0), xp.insert(v, 2, k), xp.insert(v, slice(0, 4), 1), xp.insert(m, 3, 1)
     xp.union1d(i, [9, 1]), xp.intersect1d(t, [0.1, 7]), xp.setdiff1d(t, [0.1]), xp.setdiff1d(i, [4])
-    xp.indices((2, 3)), xp.indices((2, 3), sparse=True), m[xp.ix_([3, 0], i > 3)], xp.ogrid[:2, 1:9:3]
-    [xp.tril_indices(n, d, c) for n, c in [(3, 5), (5, 2), (0, 2), (2, 0)] for d in (-6, -1, 0, 2, 6)]
-    [xp.triu_indices(n, d, c) for n, c in [(3, 5), (5, 2), (0, 2), (2, 0)] for d in (-6, -1, 0, 2, 6)]
+    xp.indices((2, 3)), xp.indices((2, 3), sparse=True), m[xp.ix_([3, 0], i > 3)]
+    xp.ogrid[:2, 1:9:3], xp.ogrid[1:4]
+    [xp.tril_indices(n, d, c) for n, c in SHAPES for d in (-6, -1, 0, 2, 6)]
+    [xp.triu_indices(n, d, c) for n, c in SHAPES for d in (-6, -1, 0, 2, 6)]
     xp.tril_indices_from(m, 1), xp.triu_indices_from(m), xp.diag_indices(2, 3), xp.tri(2, 3, 1, int)
     xp.diag_indices_from(void), xp.lexsort((v, i)), xp.lexsort((m, m > 0), 0)
-    xp.ravel_multi_index((i + 1, 2), (7, 3)), xp.ravel_multi_index((i, i), (2, 3), ("clip", "wrap"), "F")
+    xp.ravel_multi_index((i + 1, 2), (7, 3))
+    xp.ravel_multi_index((i, i), (2, 3), ("clip", "wrap"), "F")
     [f(x, a) for f in (xp.nanvar, xp.nanstd, xp.nanprod) for x in (gaps, void) for a in (None, 1)]
     xp.nanvar(z, ddof=1), xp.nanstd(void, 0, ddof=1, keepdims=True), xp.nancumsum(gaps)
     xp.nanargmin(gaps, 0), xp.nanargmax(gaps), xp.nanmedian(void, 1), xp.nanmedian(m, keepdims=True)
     [xp.nanpercentile(gaps[:, :3], [0, 40, 100], 1, method=x, keepdims=True) for x in METHODS]
     xp.add.outer(m, k), xp.less.outer(v, w), xp.power.outer(t, i[2:]), xp.fmax.outer(0.1, v)
     xp.add.reduce(m), xp.multiply.reduce(m, None), xp.maximum.reduce(m, 1, keepdims=True, initial=1)
-    xp.subtract.reduce(m, 1), xp.hypot.reduce(m, (0, 1)), xp.fmin.reduce(gaps), xp.logaddexp.reduce(v)
+    xp.subtract.reduce(m, 1), xp.hypot.reduce(m, (0, 1)), xp.fmin.reduce(gaps)
+    xp.logaddexp.reduce(v)
     xp.bitwise_and.reduce(i[:0]), xp.minimum.reduce(v[:0], initial=2), xp.logical_xor.reduce(i)
     xp.add.reduce(i > 0), xp.logical_or.reduce([i > 4, i < 0]), xp.bitwise_or.reduce(i)
     xp.add.accumulate(i > 0), xp.divide.accumulate(m, 1), xp.logical_and.accumulate(i + 1)
     xp.maximum.accumulate(gaps, 1), xp.fmax.accumulate(gaps), xp.subtract.accumulate(v[:1])
     xp.fft.ifft2(z, (2, 8)), xp.fft.rfft2(m, norm="ortho"), xp.fft.irfft2(z, axes=(1, 0))
-    xp.vectorize(lambda a, b: (a * b, a + 1))(m[:, :1], v), xp.vectorize(lambda a, b: a - b)(v, b=w)
-    xp.vectorize(xp.convolve, excluded={2}, signature="(n),(m)->(k)")(m[:, None], m[:2, :3], "valid")
+    xp.vectorize(lambda a, b: (a * b, a + 1))(m[:, :1], v)
+    xp.vectorize(lambda a, b: a - b)(v, b=w)
+    xp.vectorize(xp.convolve, excluded={2}, signature="(n),(m)->(k)")(m[:, None], m[:2], "same")
     xp.apply_along_axis(lambda x, c: c * xp.outer(x, x), 0, m, 2), xp.apply_along_axis(xp.sum, 1, m)
 """
 NAMES = {"MODES": ["full", "same", "valid"], "METHODS": ["linear", "lower", "higher", "nearest"]}
+NAMES["SHAPES"] = [(3, 5), (5, 2), (0, 2), (2, 0)]
 TENSORS = {name: pb.asarray(x) for name, x in ARRAYS.items()}
 
 
@@ -133,6 +137,7 @@ def test_derivatives_at_special_points():
     assert pb.grad(pb.cbrt)(0.0).item() == math.inf
     for f in (lambda x: pb.cbrt(x**3), lambda x: pb.cbrt(x) ** 3, pb.grad(pb.cbrt)):
         assert not pb.isfinite(pb.grad(f)(0.0)) and not pb.isfinite(pb.jvp(f, (0.0,), (1.0,))[1])
+    assert pb.grad(lambda x: pb.where(x > 0, pb.cbrt(x), 0))(0.0).item() == 0
     assert pb.grad(pb.cbrt)(-8.0).item() == pytest.approx(1 / 12)
     assert pb.grad(lambda x: pb.fmod(x, 2.0))(0.0).item() == 1
     slopes = pb.grad(lambda x: pb.nanstd(x, 1)[1] + pb.nanmedian(x, 1)[1])(TENSORS["void"])
@@ -175,7 +180,5 @@ def test_numpy_reaches_them():
         assert_same(pb.jit(g)(v / 9), g(v / 9))
 
 
-def test_they_load_on_first_use():
-    code = "import sys, pullback; assert not any('._extras' in x for x in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_they_pickle_by_their_public_names():
     assert b"_extras" not in pickle.dumps(pb.sinc) and pickle.loads(pickle.dumps(pb.add)) is pb.add

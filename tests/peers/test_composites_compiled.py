@@ -1,5 +1,6 @@
 """The composite rows of the table of operations: the checks too slow for `make test`."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -38,3 +39,8 @@ def test_values_and_gradients_as_sizes_change(row):
             got = pb.realize(compiled(*xs))
         pb.testing.assert_close(got, want, rtol=1e-9, atol=1e-9)
     assert p.traces == 0
+
+
+def test_they_load_on_first_use():
+    code = "import sys, pullback; assert not any('._extras' in x for x in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -68,6 +68,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     """The convolution of two vectors, as direct sums. `pb.signal.convolve` suits long filters.
 
     `mode` is "full"; "same", for the length of the longer; or "valid", where they overlap wholly.
+    A NaN or infinity in the shorter also spoils the ends, where it meets the zeros outside.
 
     >>> pb.convolve(pb.asarray([1, 2, 3]), [1, -1]).tolist()
     [1, 1, 1, -3]

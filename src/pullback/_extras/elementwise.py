@@ -7,10 +7,11 @@ from functools import cache
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import check_kind
+from pullback._array.arguments import check_kind, is_sequence
 from pullback._extras.operands import promote, widen
 from pullback._ir.sizes import broadcast_shapes
 from pullback._support.dtypes import INEXACT
+from pullback._support.hints.table import explain
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor
 from pullback._tracing.ufuncs import ufunc
@@ -138,10 +139,10 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     >>> pb.select([x < 1, x < 3], [x + 10, -x], 7).tolist()
     [10, -1, -2, 7]
     """
-    conditions, (*choices, result) = (
-        [*map(node_of, condlist)],
-        promote("select", *choicelist, default),
-    )
+    if not (is_sequence(condlist) and is_sequence(choicelist)):
+        raise TypeError(explain("select: needs sequences of conditions and choices", "select()"))
+    conditions = list(map(node_of, condlist))
+    *choices, result = promote("select", *choicelist, default)
     if not conditions or len(conditions) != len(choices):
         raise ValueError(
             f"select: needs one choice for each of at least one condition, but has "

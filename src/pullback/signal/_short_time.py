@@ -31,7 +31,7 @@ def _is_named(window: Any) -> bool:
 
 def _make_window(name: str, window: Any, nperseg: Any, dtype: Any) -> Tensor:
     """`nperseg` may be None only for a window that is given by its values."""
-    length = None if nperseg is None else size_of(name, nperseg, "nperseg")
+    length: Dim = None if nperseg is None else size_of(name, nperseg, "nperseg")
     if not _is_named(window):
         check_kind(name, node_of(window), "biuf")
         window = wrap(check_ndim(name, node_of(window, dtype), 1, 1))
@@ -108,7 +108,8 @@ def _detrend(frames: Tensor, detrend: Any) -> Tensor:
     if detrend == "constant":
         return frames
     ramp = 2 * pb.arange(n := frames.shape[-1], dtype=real_of(frames.dtype)) - (n - 1)
-    return frames - ramp * pb.sum(frames * ramp, -1, keepdims=True) / pb.maximum(pb.sum(ramp**2), 1)
+    slope = pb.sum(frames * ramp, -1, keepdims=True) / pb.maximum(pb.sum(ramp**2), 1)
+    return pb.subtract(frames, slope * ramp)
 
 
 def stft(
