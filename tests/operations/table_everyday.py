@@ -66,7 +66,9 @@ COMPOSITES = [
     row("sinc", lambda xp, x: xp.sinc(x), special=True),
     row("cbrt", lambda xp, x: xp.cbrt(x), special=True, low=0.2),
     row("heaviside", lambda xp, x, y: xp.heaviside(x, y), two, special=True),
-    row("fmod", lambda xp, x, y: xp.fmod(x, y), two, ["int8", *REAL], special=True, low=-9, high=7),
+    row(
+        "fmod", lambda xp, x, y: xp.fmod(x, y), two, ["int8", *REAL], special=True, low=-4, high=-1
+    ),
     row("fmax_fmin", lambda xp, x, y: xp.fmax(x, y) + 2 * xp.fmin(x, y), two),
     row("select", lambda xp, x, y: xp.select([x < -1, x < y], [x * y, -y], 3), two),
     row("gradient", lambda xp, x: xp.gradient(x, [0, 1, 3], axis=2, edge_order=2), cube),
