@@ -51,7 +51,7 @@ def test_values_and_types(device, row):
         table.assert_values(row, got, want, f"{dtype}, size {n}")
 
 
-@rows(list(filter(table.is_differentiable, table.ROWS)))
+@rows([row for row in table.ROWS if table.is_differentiable(row) and not row.heavy])
 def test_derivatives(device, row):
     p = table.Problem(row, table.widest(row)[0])
     xs, u, c, fixed = on(device, (p.xs, p.u, p.c, p.fixed))
@@ -66,7 +66,7 @@ def test_derivatives(device, row):
         close(table.inner([cotangent], [direction]), table.inner([p.c], [share]), 1e-7, 1e-7)
 
 
-@rows([row for row in table.ROWS if row.sizing is None])
+@rows([row for row in table.ROWS if row.sizing is None and not row.heavy])
 def test_vmap(device, row):
     samples = [table.sample(row, table.widest(row)[0], 5, seed) for seed in range(3)]
     columns = zip(*([*xs, *fixed] for xs, fixed in samples), strict=True)

@@ -104,7 +104,7 @@ def log_expit(x: Any, /) -> Tensor:
     >>> pb.special.log_expit(-200.0).item()
     -200.0
     """
-    return -logaddexp(0, -wrap(*real_operands("log_expit", x)))
+    return -logaddexp(0, -wrap(real_operands("log_expit", x)[0]))
 
 
 def logit(p: Any, /) -> Tensor:

@@ -171,7 +171,8 @@ def _derivative_of(f: Callable[..., Node], operands: tuple[Node, ...], orders: A
         [(x.shape, x.dtype) for x in operands], lambda xs: [_derivative_of(f, tuple(xs), lower)]
     )
     seeds = [full(x.shape, 1, x.dtype) if i == place else None for i, x in enumerate(operands)]
-    slope: Node = jvp(program, list(operands), seeds)[1][0]
+    (slope,) = jvp(program, list(operands), seeds)[1]
+    assert slope is not None
     return slope
 
 

@@ -68,7 +68,8 @@ class Arithmetic:
 
     def patch(self, rare: Mask, usual: Real, compute: Callable[[], Real]) -> Real:
         """`usual`, but `compute()` where `rare`. That only runs if it is needed."""
-        return np.where(rare, compute(), usual)[()] if rare.any() else usual
+        result: Real = np.where(rare, compute(), usual) if rare.any() else np.asarray(usual)
+        return result[()]
 
     def iterate(self, step: Callable[..., tuple[State, Mask]], state: State, active: Mask) -> State:
         """Repeat `state, goes_on = step(count, *state)`, from 1, where each element is active."""
