@@ -2,11 +2,12 @@
 
 import test_table as table
 from table_everyday import COMPOSITES
+from table_solvers import SOLVERS
 
 import pullback as pb
 
 
-@table.rows(COMPOSITES)
+@table.rows(COMPOSITES + SOLVERS)
 def test_values_derivatives_and_vmap(row):
     with pb.config(compile="never"):
         table.test_values_and_types("never", row)
