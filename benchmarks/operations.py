@@ -198,10 +198,10 @@ def measure(library: str, path: Path, options: argparse.Namespace) -> None:
     path.write_text(json.dumps(found))
 
 
-def measure_apart(library: str) -> dict[str, list[float]]:
+def measure_apart(library: str, skipped: list[str]) -> dict[str, list[float]]:
     """In a process of its own, since the idle threads of another library would spin."""
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "times")).write_text("{}")
+        (path := Path(folder, "times")).write_text(json.dumps(dict.fromkeys(skipped)))
         while status := subprocess.call([sys.executable, *sys.argv, "--child", library, path]):
             if status != -signal.SIGALRM:
                 sys.exit(f"{library} ended with the status {status}")
@@ -243,6 +243,7 @@ def main() -> None:
     parser.add_argument("--libraries", nargs="+", default=list(LIBRARIES), choices=LIBRARIES)
     parser.add_argument("--save", type=Path, help="keeps the times, also of those not run now")
     parser.add_argument("--below", type=float, default=0.8, help="list the ratios under this")
+    parser.add_argument("--again", action="store_true", help="time those, and keep the better")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -250,11 +251,14 @@ def main() -> None:
         return
     saved = options.save and options.save.exists()
     results: Results = json.loads(options.save.read_text()) if saved else {}
+    ratios = rate(results, "jit", options) if options.again else {}
+    skipped = [case for case, ratio in ratios.items() if ratio >= options.below]
     for library in options.libraries:
-        found = measure_apart(library)
+        found = measure_apart(library, skipped)
         for case, *_ in list_cases(options):
-            results.setdefault(case, {}).pop(library, None)
-            results[case] |= {library: found[case]} if case in found else {}
+            old = results.setdefault(case, {}).pop(library, None)
+            times = [x for x in (found.get(case), old if options.again else None) if x]
+            results[case] |= {library: min(times)} if times else {}
         if options.save:
             options.save.write_text(json.dumps(results))
     report(results, options)

@@ -1,15 +1,19 @@
 """Turn what `run.py` printed into the tables and the chart of docs/performance.md.
 
-Run it on the same machine, since it measures the floors.
+Run it on the same machine, since it measures the floors. Given the `.json` file of
+`operations.py --save`, it draws that chart instead.
 """
 
 import argparse
+import json
 import re
 import statistics
 from pathlib import Path
 
 import floors
 import matplotlib.pyplot as plt
+import numpy as np
+from operations import list_cases, rate
 from workloads import WORKLOADS
 
 CHART = Path(__file__).parents[1] / "docs" / "performance.svg"
@@ -72,10 +76,36 @@ def draw(runs: dict[str, Run]) -> None:
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
+def draw_sweep(path: Path) -> None:
+    """From what `operations.py --save` wrote: a point for each case, in a row for its kind."""
+    options = argparse.Namespace(sizes=["middling", "large"], only="")
+    ratios, rows = rate(json.loads(path.read_text()), "jit", options), dict[str, list[float]]()
+    for case, operation, _, _ in list_cases(options):
+        if ratios.get(case):
+            rows.setdefault(operation.kind, []).append(ratios[case])
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "pullback", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(7, 0.6 + 0.3 * len(rows)), layout="constrained")
+    for at, own in enumerate(rows.values()):
+        heights = at + np.random.default_rng(0).uniform(-0.3, 0.3, len(own))
+        axes.plot(np.minimum(own, 64), heights, ".", color="#4878a8", ms=3)
+        axes.plot(statistics.geometric_mean(own), at, "|", color="black", ms=16)
+    axes.set(xscale="log", xlabel="best peer's time over pullback's; a bar is a geometric mean")
+    axes.axvspan(least := axes.get_xlim()[0], 1, color="#f3d9d9", zorder=0)
+    axes.set_xticks([0.25, 1, 4, 16, 64], ["0.25", "1", "4", "16", "64 or more"])
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set_xlim(left=least)
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    figure.savefig(CHART.with_name("operations.svg"), metadata={"Date": None, "Creator": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="named by their scales; 1.txt is first")
-    runs = {path.stem: read(path) for path in parser.parse_args().runs}
+    if (paths := parser.parse_args().runs)[0].suffix == ".json":
+        draw_sweep(paths[0])
+        return
+    runs = {path.stem: read(path) for path in paths}
     first, *others = runs.values()
     group_table([first, *others])
     print()

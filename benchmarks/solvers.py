@@ -94,7 +94,7 @@ def cg_kernel_matrix(lib: Any, scale: float) -> Any:
     def fit(p: Any) -> Any:
         x = lib.xp.asarray(points)
         kernel = lib.xp.exp(-p[0] * (x[:, None] - x) ** 2)
-        return lib.xp.sin(x) @ lib.cg(lambda v: kernel @ v + p[1] * v, lib.xp.sin(x))
+        return lib.xp.sum(lib.cg(lambda v: kernel @ v + p[1] * v, lib.xp.sin(x)) ** 3)
 
     return fit, np.array([4.0, 0.5])
 
