@@ -1,6 +1,7 @@
 """`fit` trains what it is asked to, or raises and loses nothing."""
 
 import copy
+import gc
 import random
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pullback.data import DataLoader
 from pullback.testing import assert_close
 from pullback.train import evaluate, fit, restore
 
+pytestmark = pytest.mark.slow
 X = np.linspace(-1, 1, 20, dtype=np.float32)[:, None]
 ANOTHER = "belongs to another experiment"
 
@@ -126,6 +128,12 @@ def test_a_draw_for_a_later_shape_is_refused(prefetch):
 
     with pytest.raises(RuntimeError, match=r"Draw with pb\.random"):
         train(loss=loss, data=DataLoader((X, X), 6, prefetch=prefetch))
+
+
+def test_a_generator_from_before_gc_freeze_is_seen():
+    gc.freeze()
+    with pytest.raises(RuntimeError, match=r"Draw with pb\.random"):
+        train(loss=lambda model, x, y: error(model, x + OWN.normal(), y))
 
 
 def test_draws_that_are_not_frozen_are_allowed():

@@ -1,5 +1,6 @@
 """Samplers, iterable data sets and workers."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ from pullback import data, nn, optim
 from pullback.data import DataLoader
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 HELD = np.random.default_rng(0), random.Random(0), pb.random.Generator(0)
 
 
@@ -241,6 +242,16 @@ def test_draws_are_distinct_and_repeat_and_resume(dataset, counts):
     (resumed := forked(dataset, 2, counts[0])).load_state_dict(position)
     pb.random.set_state(state)
     assert found + flat(resumed) == expected
+
+
+@forks
+def test_draws_are_distinct_after_gc_freeze():
+    gc.freeze()
+    try:
+        drawn = flat(forked(Calls(held_noise)))
+    finally:
+        gc.unfreeze()
+    assert len(np.unique(drawn)) == np.size(drawn)
 
 
 @forks

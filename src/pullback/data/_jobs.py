@@ -1,16 +1,22 @@
 """Loading one batch, which is the same work in the caller, on a thread and in a worker."""
 
-import gc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import pullback as pb
+from pullback._support.heap import find_generators
 from pullback.data._collate import collate_rows, convert, default_collate
 from pullback.data._datasets import Collate, Columns, Subset, is_hugging_face
 from pullback.data._samplers import group
-from pullback.data._seeding import CopiedGenerators, PrivateStream, seed_globals, snapshot_globals
+from pullback.data._seeding import (
+    KINDS,
+    CopiedGenerators,
+    PrivateStream,
+    seed_globals,
+    snapshot_globals,
+)
 from pullback.random._streams import Stream, derive, using
 
 
@@ -124,7 +130,7 @@ class Job:
 
 class IndexedJob(Job):
     def find_copies(self) -> None:
-        self.copies = CopiedGenerators(gc.get_objects())
+        self.copies = CopiedGenerators(find_generators(KINDS))
 
     def load(self, task: tuple[int, Any]) -> Loaded:
         number, indices = task

@@ -13,7 +13,7 @@ from pullback.random._generator import Generator, default
 from pullback.random._streams import Stream, derive, local, using
 
 MAX_RESEEDED = 64  # for each batch; more would slow it, and are seeded once in each worker
-_KINDS = np.random.BitGenerator, np.random.RandomState, random.Random, Generator
+KINDS = np.random.BitGenerator, np.random.RandomState, random.Random, Generator
 
 
 def seed_globals(key: int) -> None:
@@ -76,17 +76,15 @@ class PrivateStream(Stream):
 
 
 class CopiedGenerators:
-    """The generators among `objects`, of which each worker has a copy in the same state.
+    """The `generators` of which each worker has a copy in the same state.
 
     Left alone, the copies would repeat each other's draws, in every epoch.
     """
 
-    def __init__(self, objects: list[Any]) -> None:
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
-        kinds = {kind for kind in kinds if not issubclass(kind, random.SystemRandom)}  # no state
+    def __init__(self, generators: list[Any]) -> None:
         numpy: Any = np.random
         shared = default, vars(random)["_inst"], numpy.mtrand._rand, numpy.get_bit_generator()
-        found = [x for x in objects if type(x) in kinds and all(x is not y for y in shared)]
+        found = [x for x in generators if all(x is not y for y in shared)]
         self._origins: list[tuple[Any, int]] = []
         for x in found:
             with suppress(Exception):  # one that is left over from a trace has no state to read

@@ -1,11 +1,12 @@
 """The generators of NumPy and Python, whose draws a compiled step cannot repeat."""
 
-import gc
 import pickle
 import random
 from typing import Any
 
 import numpy as np
+
+from pullback._support.heap import find_generators
 
 _KINDS = np.random.BitGenerator, np.random.RandomState, random.Random
 
@@ -14,10 +15,7 @@ class HostGenerators:
     """Every such generator now in the process, wherever it is kept. Finding them is slow."""
 
     def __init__(self) -> None:
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _KINDS)}
-        kinds = {kind for kind in kinds if not issubclass(kind, random.SystemRandom)}  # no state
-        self._found = [x for x in objects if type(x) in kinds]
+        self._found = find_generators(_KINDS)
 
     def snapshot(self) -> list[bytes]:
         return [pickle.dumps(_state(x)) for x in self._found]
