@@ -5,13 +5,16 @@ ARGS ?=
 # A test that hangs ends its worker, and fails with the stack of each thread.
 PYTEST = -m pytest -n 2 -o faulthandler_timeout=400 -o faulthandler_exit_on_timeout=true
 
-.PHONY: demo test fuzz test-devices test-cuda test-peers test-models lint format bench report footprint docs api wheel clean
+.PHONY: demo test test-slow fuzz test-devices test-cuda test-peers test-models lint format bench report footprint docs api wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python $(PYTEST) $(ARGS)
+	.venv-test/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv-test/ready
+	.venv-test/bin/python $(PYTEST) -m slow $(ARGS)
 
 fuzz: .venv-test/ready
 	.venv-test/bin/python tests/fuzz/campaign.py $(ARGS)

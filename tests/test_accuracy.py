@@ -397,6 +397,7 @@ def test_either_operand_may_be_a_scalar(name, dtype):
         np.testing.assert_array_equal(found, run(name, dtype, *operands))
 
 
+@pytest.mark.slow
 def test_code_for_avx2_gives_the_same_bits():
     if not host.llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs AVX2")

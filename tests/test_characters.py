@@ -7,6 +7,7 @@ main = runpy.run_path(str(Path(__file__).parent.parent / "examples/characters.py
 LINE = "żółw 龜 walks slowly\n"
 
 
+@pytest.mark.slow
 def test_it_learns_a_text_as_windows_saves_it(tmp_path, capsys):
     (path := tmp_path / "text.txt").write_text(LINE * 60, "utf-8-sig", newline="\r\n")
     main([str(path), "--epochs", "60", "--write", "100"])

@@ -68,6 +68,7 @@ def _stencil(i, j, u, out):
         (pb.vmap(tangle, (0, None)), [(2, 6), (3,)]),
     ],
 )
+@pytest.mark.slow
 def test_derivatives_need_no_rule(tier, f, shapes):
     pb.testing.check_grads(f, tuple(normal(*shape, dtype=float) for shape in shapes), order=2)
 

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 import pullback as pb
 
 ising = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "examples/ising.py")))
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 # The energy and specific heat at bond 16 after 20 steps, and their distances from Onsager's.
 REFERENCE = {

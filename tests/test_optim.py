@@ -172,6 +172,7 @@ def test_a_step_that_fails_changes_nothing():
     assert_close((x, optimizer.step_count), ([0.5, 0.5], 1))
 
 
+@pytest.mark.slow
 def test_an_eager_loop_that_reads_nothing_keeps_no_history():
     x = pb.zeros(4000)
     optimizer = optim.Adam(x)

@@ -131,6 +131,7 @@ def language_model():
 
 
 @pytest.mark.parametrize("named", [False, True])
+@pytest.mark.slow
 def test_a_transformer_trains_on_new_lengths_for_free(named):
     step, plain = language_model(), language_model()
     step = pb.compile(step, pb.Spec((3, "length"), pb.int64)) if named else pb.jit(step)

@@ -34,6 +34,7 @@ import pullback as pb
 from pullback._ir.program import Program
 from pullback._support import disk_cache
 
+pytestmark = pytest.mark.slow
 resource = pytest.importorskip("resource")
 
 # The disk cache

@@ -60,6 +60,7 @@ def test_stacks_and_convolutions_with_their_gradients():
 
 
 @pytest.mark.skipif(host().machine.pairs != "amx", reason="the tests above cover this CPU")
+@pytest.mark.slow
 def test_the_same_without_matrix_registers():
     tests = [__file__, "-q", "-p", "no:xdist", "-k", "layout and km"]
     level = {LEVEL_VARIABLE: "x86-64-v4+bf16"}

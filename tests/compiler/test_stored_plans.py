@@ -48,6 +48,7 @@ def outcome(folder, job=JOB, **settings):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 def test_a_second_process_needs_no_compiler(tmp_path):
     assert [outcome(tmp_path), outcome(tmp_path)] == ["planned", "loaded"]
     for kernel in [x for x in tmp_path.iterdir() if b"ExecutionPlan" not in x.read_bytes()][::2]:
@@ -115,6 +116,7 @@ def attend_and_update(state, x, w):
     return y
 
 
+@pytest.mark.slow
 def test_every_candidate_computes_the_same(tmp_path, monkeypatch):
     """Each wins in turn here, so the last plan has every change. The state is updated once."""
     rng = np.random.default_rng(0)

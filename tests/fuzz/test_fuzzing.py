@@ -33,6 +33,7 @@ def test_random_programs_agree_with_the_reference(tmp_path):
     assert sum(record["verdict"] in campaign.AGREED for record in records) > 190
 
 
+@pytest.mark.slow
 def test_random_scripts_agree_with_python(tmp_path):
     records = campaign.run(range(-80, 0), tmp_path / "log")
     assert not [record for record in records if record["verdict"] in campaign.FAULTS]
@@ -51,6 +52,7 @@ def test_a_miscompile_is_a_mismatch(monkeypatch):
             trial.Trial(seed).run()
 
 
+@pytest.mark.slow
 def test_the_generator_reaches_every_construct(monkeypatch):
     """The programs are only planned here, which is quick."""
     seen, verify = set(), verifier.verify

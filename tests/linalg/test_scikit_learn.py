@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import pullback as pb
 
@@ -49,6 +50,7 @@ def fit_everything():
     agree(make, x[:, :2], y, "score_samples", ["means_", "covariances_"])
 
 
+@pytest.mark.slow
 def test_pca_and_ridge():
     # SciPy reads this variable once, when it is imported.
     environment = {**os.environ, "SCIPY_ARRAY_API": "1"}

@@ -102,6 +102,7 @@ def test_folders_that_cannot_write(tmp_path, capsys):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
 @pytest.mark.parametrize("status", [130, 141], ids=["ctrl-c", "closed-pipe"])
+@pytest.mark.slow
 def test_it_ends_quietly(tmp_path, status):
     command = [sys.executable, "-m", "pullback", "generate", reciter(tmp_path, "aba"), "a"]
     with subprocess.Popen(

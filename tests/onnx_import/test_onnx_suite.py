@@ -48,6 +48,7 @@ def outcome(case):
     return "passed"
 
 
+@pytest.mark.slow
 def test_node_tests():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # from making the cases

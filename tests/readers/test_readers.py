@@ -9,6 +9,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+@pytest.mark.slow
 def test_bad_input_is_read_right_or_refused_clearly():
     command = [sys.executable, Path(__file__).with_name("attempts.py"), "150"]
     run = subprocess.run(command, capture_output=True, text=True)

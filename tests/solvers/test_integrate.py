@@ -27,6 +27,7 @@ def test_values_between_the_steps(method, span, on_numpy):
 
 @methods
 @pytest.mark.parametrize("start", [1.0, 0.0], ids=["moving", "at rest"])
+@pytest.mark.slow
 def test_derivatives_with_respect_to_everything(method, start, on_numpy):
     """At rest, the solution itself gives no reason to take short steps."""
 
@@ -50,6 +51,7 @@ def robertson(t, y, k, xp=pb):
     return xp.stack([rates[2] - rates[0], rates[0] - rates[1] - rates[2], rates[1]])
 
 
+@pytest.mark.slow
 def test_a_stiff_ensemble_with_its_gradient_compiled():
     times, rates = np.logspace(-3, 4, 8), np.outer(np.linspace(0.5, 2, 9), [0.04, 3e7, 1e4])
     settings = {"method": "Radau", "t_eval": times, "rtol": 1e-6, "atol": 1e-10}
@@ -76,6 +78,7 @@ def test_a_complex_matrix_in_float32_compiled():
 
 
 @methods
+@pytest.mark.slow
 def test_a_solution_that_blows_up(method, on_numpy):
     def last(y0, check):
         return solve_ivp(lambda t, y: y * y, (0, 2), y0, method, check=check, max_steps=150).y[-1]

@@ -115,6 +115,7 @@ def test_eigsh_finds_every_copy_of_a_value(which, values, on_numpy):
 
 
 @pytest.mark.parametrize(("kind", "which"), [(float, "LM"), (complex, "SA")])
+@pytest.mark.slow
 def test_eigsh_has_two_derivatives(kind, which, on_numpy):
     a, weights = with_spectrum([-9, -5, -1, 0, 1, 2, 7.0], kind), normal(7, 2)
     way = with_spectrum(normal(7), kind)

@@ -13,6 +13,7 @@ import pytest
 import pullback as pb
 from pullback.testing import assert_close
 
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 needs_mpi = pytest.mark.skipif(sys.platform == "win32", reason="MPICH has no wheel for Windows")
 

@@ -43,6 +43,7 @@ def scalars(folder):
     return {tag: sorted(points) for tag, points in found.items() if tag != "seconds"}
 
 
+@pytest.mark.slow
 def test_each_step_and_epoch_is_there_once(tmp_path, monkeypatch):
     history = fit(tmp_path / "alone", Samples())
     expected = scalars(tmp_path / "alone")

@@ -54,6 +54,7 @@ def test_scan_over_trees_and_its_gradient(length, reverse):
         close(gradient, want, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_higher_derivatives_of_a_scan_that_keeps_its_products():
     def step(w, h, x):
         return pb.sin(w @ pb.tanh(w @ h + x)) * (x @ w)

@@ -197,6 +197,7 @@ def test_a_loop_that_never_reads_keeps_few_arrays_alive():
     assert total.item() == 80
 
 
+@pytest.mark.slow
 def test_chains_of_a_hundred_thousand_nodes():
     def chain(x):
         for _ in range(100_000):
