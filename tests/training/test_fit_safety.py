@@ -133,7 +133,7 @@ def test_a_draw_for_a_later_shape_is_refused(prefetch):
 def test_a_generator_from_before_gc_freeze_is_seen():
     gc.freeze()
     with pytest.raises(RuntimeError, match=r"Draw with pb\.random"):
-        train(loss=lambda model, x, y: error(model, x + OWN.normal(), y))
+        train(loss=lambda model, x, y: error(model, x + DRAWS["rare branch"](), y))
 
 
 def test_draws_that_are_not_frozen_are_allowed():
