@@ -13,19 +13,25 @@ SHAPES = [(), (0,), (1,), (3,), (0, 0), (2, 0), (0, 2), (1, 1), (3, 3)]
 # They take a size or a setting from a tensor's value, or are not functions of tensors.
 OTHERS = [
     "arange",
+    "diag_indices",
     "empty",
     "eye",
     "fftfreq",
     "full",
     "identity",
+    "indices",
     "load",
     "ones",
+    "ravel_multi_index",
     "rfftfreq",
     "save",
     "tri",
+    "tril_indices",
+    "triu_indices",
     "zeros",
 ]
-OTHERS += ["atleast_1d", "atleast_2d", "broadcast_arrays", "meshgrid"]  # a result for each argument
+# These give a result for each argument.
+OTHERS += ["atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "meshgrid"]
 FUNCTIONS = {
     f"{module.__name__}.{name}": f
     for module in (pb, pb.linalg, pb.fft, pb.nn)

@@ -108,5 +108,5 @@ ROWS = [
         **ONE_TYPE,
     ),
     row("ruled", on_nodes(lambda x: attach_jvp(lambda *given: given[2], [x])[0]), lambda x: x, ()),
-    alike("shortcut", lambda xp, a: a * xp.linalg.det(xp.eye(2, dtype=a.dtype) + 1), ()),
+    alike("shortcut", lambda xp, a: a * xp.linalg.det(xp.eye(5, dtype=a.dtype) + 1), ()),
 ]

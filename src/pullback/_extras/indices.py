@@ -19,7 +19,7 @@ from pullback._array.arguments import (
 from pullback._array.selection import true_places
 from pullback._ir.sizes import broadcast_shapes
 from pullback._tensor.conversion import default_dtype, node_of
-from pullback._tensor.placement import creates
+from pullback._tensor.placement import beside, creates
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -110,16 +110,20 @@ def triu_indices(n: int, k: int = 0, m: int | None = None) -> tuple[Tensor, ...]
     return _triangle("triu_indices", n, k, m, is_upper=True)
 
 
+def _indices_into(x: Any, indices: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(wrap(beside(node_of(index), node_of(x))) for index in indices)
+
+
 def tril_indices_from(x: Any, /, k: int = 0) -> tuple[Tensor, ...]:
     """`tril_indices` for the matrix `x`."""
     n, m = check_ndim("tril_indices_from", node_of(x), 2, 2).shape
-    return tril_indices(n, k, m)
+    return _indices_into(x, tril_indices(n, k, m))
 
 
 def triu_indices_from(x: Any, /, k: int = 0) -> tuple[Tensor, ...]:
     """`triu_indices` for the matrix `x`."""
     n, m = check_ndim("triu_indices_from", node_of(x), 2, 2).shape
-    return triu_indices(n, k, m)
+    return _indices_into(x, triu_indices(n, k, m))
 
 
 def diag_indices(n: int, ndim: int = 2) -> tuple[Tensor, ...]:
@@ -133,7 +137,7 @@ def diag_indices_from(x: Any, /) -> tuple[Tensor, ...]:
     shape = check_ndim("diag_indices_from", node_of(x), 2).shape
     if len(set(shape)) > 1:
         raise ValueError(f"diag_indices_from: the sizes of shape {shape} differ")
-    return diag_indices(shape[0], len(shape))
+    return _indices_into(x, diag_indices(shape[0], len(shape)))
 
 
 def ravel_multi_index(

@@ -11,6 +11,7 @@ from pullback._ir.sizes import at_most, broadcast_shapes
 from pullback._support import dtypes
 from pullback._support.dtypes import HALF
 from pullback._tensor.conversion import node_of
+from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
 
 MAX_UNROLLED = 32  # coefficients that fuse into one kernel; more of them run as a loop
@@ -32,7 +33,7 @@ def polyval(p: Any, x: Any, /) -> Tensor:
             total = total * x + p[power]
     else:
         total = pb.scan(lambda total, c: (total * x + c, None), total, p)[0]
-    return pb.astype(total, dtype)
+    return wrap(beside(node_of(pb.astype(total, dtype)), node_of(p)))
 
 
 def polyder(p: Any, /, m: int = 1) -> Tensor:
