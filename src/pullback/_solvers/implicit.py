@@ -82,10 +82,14 @@ def linearize_adjoint(program: Program) -> Program:
     return Program.build([*program.results, *program.inputs], body)
 
 
-def form_matrix(f: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+def _form_matrix(f: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """The matrix of a linear map of tensors `like` this one."""
     basis = pb.reshape(pb.eye(like.size, dtype=like.dtype), (like.size, *like.shape))
     return pb.vmap(lambda v: pb.ravel(f(v)))(basis).T  # type: ignore[no-any-return]
+
+
+def find_jacobian(f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return _form_matrix(lambda v: pb.jvp(f, (x,), (v,))[1], x)
 
 
 class DenseInverse(NamedTuple):
@@ -95,7 +99,7 @@ class DenseInverse(NamedTuple):
     check: bool
 
     def __call__(self, program: Program, closure: Sequence[Tensor], b: Tensor) -> Tensor:
-        matrix = form_matrix(bind(program, closure), b)
+        matrix = _form_matrix(bind(program, closure), b)
         x = pb.linalg.solve(matrix, pb.ravel(b), check=False)
         is_fine = pb.all(pb.isfinite(x)) | ~(pb.all(pb.isfinite(matrix)) & pb.all(pb.isfinite(b)))
         problem = f"{self.name}: the solution has no derivative, since the Jacobian is singular"

@@ -11,6 +11,7 @@ from pullback._control.custom import SURROGATE, CustomRule
 from pullback._ir.program import Program, emit
 from pullback._primitives.higher_order import call, types_of
 from pullback._solvers.implicit import settle
+from pullback._solvers.krylov import square
 from pullback._solvers.lanczos import scramble
 from pullback._solvers.pure import bind, convert, to_program
 from pullback._solvers.settings import check_count, check_tolerance, floating
@@ -50,7 +51,7 @@ class Integration(NamedTuple):
 
 
 def _rms(x: Tensor) -> Tensor:
-    return pb.sqrt(pb.sum(abs(x) ** 2 if x.dtype.kind == "c" else x * x) / x.size)
+    return pb.sqrt(square(x) / x.size)
 
 
 def _make_system(how: Integration, atol: Tensor, closure: Sequence[Tensor]) -> System:

@@ -8,7 +8,7 @@ import numpy as np
 import pullback as pb
 from pullback._ir.program import Program
 from pullback._primitives.higher_order import types_of
-from pullback._solvers.implicit import DenseInverse, attach, form_matrix
+from pullback._solvers.implicit import DenseInverse, attach, find_jacobian
 from pullback._solvers.pure import bind, to_program
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor
@@ -122,7 +122,7 @@ def step_radau(system: System, t: Tensor, h: Tensor, old: Any, slopes: Any, gues
     dt, fixed = pb.astype(h, old[0].dtype), [x.detach() for x in old]
     at, closure = t.detach(), [x.detach() for x in system.closure]
     slope, y = bind(system.program, closure), fixed[0]
-    newton = _Newton(form_matrix(lambda v: pb.jvp(lambda y: slope(at, y), (y,), (v,))[1], y), dt)
+    newton = _Newton(find_jacobian(lambda y: slope(at, y), y), dt)
 
     def iterate(state: Any) -> Any:
         count, z, before, _ = state

@@ -7,10 +7,11 @@ import numpy as np
 
 import pullback as pb
 from pullback._ir.program import Program
+from pullback._solvers.implicit import find_jacobian
 from pullback._solvers.krylov import ratio, square
 from pullback._solvers.pure import bind
 from pullback._tensor.tensor import Tensor
-from pullback.optimize._roots import find_jacobian, norm
+from pullback.optimize._roots import norm
 
 MAX_TRIALS = 60  # of one line search
 

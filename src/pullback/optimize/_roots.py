@@ -6,8 +6,8 @@ import numpy as np
 
 import pullback as pb
 from pullback._ir.program import Program
-from pullback._solvers.implicit import form_matrix
-from pullback._solvers.krylov import Map, iterate_gmres, ratio, square
+from pullback._solvers.implicit import find_jacobian
+from pullback._solvers.krylov import iterate_gmres, ratio, square
 from pullback._solvers.pure import bind
 from pullback._tensor.tensor import Tensor
 
@@ -17,10 +17,6 @@ KRYLOV_WIDTH, KRYLOV_CYCLES = 40, 200
 
 def norm(x: Tensor) -> Tensor:
     return pb.linalg.vector_norm(x)
-
-
-def find_jacobian(f: Map, x: Tensor) -> Tensor:
-    return form_matrix(lambda v: pb.jvp(f, (x,), (v,))[1], x)
 
 
 def _is_tiny(step: Tensor, x: Tensor, tol: Any, scale: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pullback._array.arguments import check_choice, require
 from pullback._ir.program import Program
 from pullback._ir.sizes import size_hint
 from pullback._primitives.higher_order import types_of
-from pullback._solvers.implicit import DenseInverse, Inverse, attach, settle
+from pullback._solvers.implicit import DenseInverse, Inverse, attach, find_jacobian, settle
 from pullback._solvers.krylov import Krylov, iterate_gmres
 from pullback._solvers.pure import bind, convert, run, to_program
 from pullback._solvers.settings import check_count, check_tolerance, floating
@@ -259,7 +259,7 @@ def least_squares(
     found = run(_minima.iterate_marquardt, (residuals, tolerances), start, *ends, *p.closure)
     cost = to_program(_halve_squares, (residuals,), residuals.inputs)
     x, result = _finish_minimum(p, found, cost, True, *ends)
-    jacobian = _roots.find_jacobian(bind(p.program, p.closure), x)
+    jacobian = find_jacobian(bind(p.program, p.closure), x)
     return result._replace(jac=jacobian, cost=bind(cost, p.closure)(x))
 
 

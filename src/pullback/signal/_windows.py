@@ -14,9 +14,9 @@ from pullback._support.dtypes import KIND
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor, wrap
+from pullback.special import i0
 
-BESSEL_NODES = 128  # of a quadrature that is exact to rounding up to MAX_BETA
-MAX_BETA = 700
+MAX_BETA = 700  # a little above it, `i0` overflows
 # The window at each position, given also the distance between its ends, in samples.
 Formula = Callable[[Tensor, Tensor], Tensor]
 
@@ -125,14 +125,9 @@ def kaiser(M: int, beta: Any, sym: bool = True, *, dtype: Any = None, device: An
     """Kaiser's window. A larger `beta`, up to 700, gives lower side lobes and a wider main one."""
     shape = _parameter("kaiser", beta)
     shape = require(pb.abs(shape) <= MAX_BETA, shape, f"kaiser: beta must be at most {MAX_BETA}")
-    nodes = pb.cos((pb.arange(BESSEL_NODES, dtype=pb.float64) + 0.5) * (math.pi / BESSEL_NODES))
-
-    def bessel(x: Tensor) -> Tensor:
-        """I0(x) is the mean of `exp(x * cos(t))`, where the midpoint rule converges quickly."""
-        return pb.mean(pb.exp(x[..., None] * nodes), -1)
 
     def formula(at: Tensor, span: Tensor) -> Tensor:
-        return bessel(shape * pb.sqrt((1 - at) * (1 + at))) / bessel(shape)
+        return i0(shape * pb.sqrt((1 - at) * (1 + at))) / i0(shape)
 
     return _sample("kaiser", formula, M, sym, dtype)
 
