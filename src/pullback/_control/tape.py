@@ -152,10 +152,8 @@ class Tape:
         def retreat(nodes: Nodes) -> Nodes:
             (goal, top), filled, kept, state = cut(nodes, 2, len(stacks), len(saved))
             is_kept = equal(goal, highest)
-            wanted, filled = (
-                where(is_kept, 0, goal),
-                list(map(with_row, filled, [zero] * len(filled), [zero, *init])),
-            )
+            wanted = where(is_kept, 0, goal)
+            filled = list(map(with_row, filled, [zero] * len(filled), [zero, *init]))
             top, *filled = loop(
                 lambda x: less(row(x[1], x[0]), wanted),
                 lambda x: advance(x, wanted),

@@ -124,10 +124,9 @@ class Trace:
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
         self._lifts_numbers = lifts_numbers
-        self._seal = tape.seal if tape else list
-        self.device = common(self._close(scope, firsts, handles, sources, outputs, settings), name)
+        devices = self._close(scope, tape, firsts, handles, sources, outputs, settings)
+        self.device = common(devices, name)
         self.tape = tape.finish(sources, self.seen) if tape and tape.is_used else None
-        del self._seal
         scope.forget()
 
     def _note_settings(
@@ -152,6 +151,7 @@ class Trace:
     def _close(
         self,
         scope: Scope,
+        tape: TracedTape | None,
         firsts: list[Node],
         handles: list[Tensor],
         sources: Sequence[Tensor | None],
@@ -175,7 +175,8 @@ class Trace:
         rebound = [cell for cell in cells if identity(cell.handle) in unpassed]
         boundary = {*firsts, *(cell.first for cell in cells)}
         written = [*writes.values(), *(strip_leaves(cell._node) for cell in rebound)]
-        results = self._seal([*outputs, *written, *settings])
+        results = [*outputs, *written, *settings]
+        results = tape.seal(results) if tape else results
         order = find_needed(results, boundary.__contains__, self._since)
         self.written = list(writes)
         reached = {*order, *(cell.first for cell in rebound)}
