@@ -87,3 +87,31 @@ def test_a_few_of_many_are_distinct_and_uniform_in_every_place():
     assert (np.diff(np.sort(drawn), axis=1) > 0).all()
     for place in drawn.T:
         assert scipy.stats.chisquare(np.bincount(place, minlength=32)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    "divisor",
+    [3.0, -0.1, 2 - 2.0**-52, 1 + 2.0**-52, 7e59, 1e-61, 1e300, 5e-324, 0.0, np.inf, np.nan],
+)
+def test_division_by_a_scalar_is_rounded_once(divisor):
+    x = rng.normal(size=60_000) * 2.0 ** rng.integers(-60, 60, 60_000)
+    with np.errstate(all="ignore"):
+        near_ties = (1 + (rng.integers(2**51, size=20_000) + 0.5) * 2.0**-52) * divisor
+        x[20_000:40_000] = near_ties
+        x[40_000:] = rng.normal(size=20_000) * 2.0 ** np.sort(rng.integers(-1074, 1023, 20_000))
+        x[[3, 100, 200, 300, 400]] = 0, -0.0, np.inf, -np.inf, np.nan
+        wanted = x / divisor
+    found = np.asarray(pb.jit(pb.divide)(x, np.array(divisor)))
+    np.testing.assert_array_equal(found, wanted)
+    np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(wanted[wanted == 0]))
+
+
+def test_the_gradient_of_a_sum_of_products_skips_what_is_masked():
+    a, b, kept = rng.normal(size=(30, 20)), rng.normal(size=(20, 40)), np.arange(40) % 3 > 0
+    b[4, 0], b[7, 3] = np.inf, np.nan
+
+    def loss(a, b):
+        return pb.sum(pb.where(kept, pb.sum(a[:, :, None] * b, 1), 0))
+
+    wanted = np.broadcast_to(b[:, kept].sum(1), a.shape)
+    np.testing.assert_allclose(pb.jit(pb.grad(loss))(a, b), wanted, rtol=1e-12)

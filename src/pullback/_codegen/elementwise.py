@@ -50,6 +50,24 @@ def _complex_mul_no_nan(x: Complex, y: Complex, either: bool = True) -> Number:
     return each_part(lambda part: select(spoilt & zero, 0, part), product)
 
 
+def _divide(x: Value, y: Value) -> Value:
+    """With AVX-512, a division takes as long as 32 products. So a loop multiplies by the reciprocal
+    of a divisor that stays, and corrects that by the exact remainder.
+
+    Unless something overflows or underflows, the result is the rounded quotient (Brisebarre, Muller
+    and Raina, "Accelerating correctly rounded floating-point division", 2004).
+    """
+    stays = y.lanes == 1 < x.lanes and y.block.depth < x.block.depth > x.kernel.block.floor.depth
+    if not (stays and x.dtype is dtypes.float64 and x.kernel.vector_bytes == 64):
+        return x / y
+    inverse, size = 1 / y, abs(x)
+    rough = x * inverse
+    quotient = math_op("copysign", fma(fma(-rough, y, x), inverse, rough), rough)
+    top = select((abs(y) > 2.0**-200) & (abs(y) < 2.0**200), y.like(2.0**700), 0)
+    is_usual = (size < top) & ((size > 2.0**-700) | x.eq(0))
+    return patch_lanes(~is_usual, quotient, lambda: x / y)
+
+
 def _truncated_remainder(x: Value, y: Value) -> Value:
     """`%` calls the C library for each lane. Where the quotient is a small number, it is at most
     one too large, and a fused multiply-add leaves the exact rest.
@@ -193,7 +211,7 @@ _FLOAT: Table = {
     "nonpositive": lambda x: lesser(x, 0),
     "exp_nonpositive": exp_nonpositive,
     "sech_squared": sech_squared,
-    "divide": operator.truediv,
+    "divide": _divide,
     "maximum": lambda x, y: select(x.ne(x), x, select(x > y, x, y)),
     "minimum": lambda x, y: select(x.ne(x), x, select(x < y, x, y)),
     "sign": lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))),

@@ -135,7 +135,7 @@ _TESTS = {"lt": operator.lt, "and": operator.and_, "xor": operator.xor}  # known
 class Kernel:
     """A function that takes `parameters` and returns nothing unless it says `give`."""
 
-    has_halves = False  # whether the device has instructions that convert to and from float16
+    vector_bytes = 0  # of a CPU's SIMD registers, which stand for its generation
 
     def __init__(
         self, name: str, parameters: Sequence[DType] = (POINTER,), result: DType | None = None

@@ -23,6 +23,8 @@ from pullback._support.dtypes import (
     working_type,
 )
 
+HALVES = 32  # bytes in a vector. Every CPU with AVX2 has F16C, which converts float16
+
 
 class Complex(NamedTuple):
     re: Value
@@ -66,7 +68,7 @@ def number(kernel: Kernel, value: Any, dtype: DType) -> Number:
 def decode(stored: Value, dtype: DType) -> Value:
     if dtype not in HALF:
         return stored
-    if dtype is float16 and stored.kernel.has_halves:
+    if dtype is float16 and stored.kernel.vector_bytes >= HALVES:
         return stored.bits(float16).to(float32)
     bits = stored.to(uint32)
     if dtype is bfloat16:
@@ -81,7 +83,7 @@ def encode(x: Value, dtype: DType) -> Value:
     """Halves are rounded to the nearest, and ties to even."""
     if dtype not in HALF:
         return x
-    if dtype is float16 and x.kernel.has_halves:
+    if dtype is float16 and x.kernel.vector_bytes >= HALVES:
         return x.to(float16).bits(uint16)
     bits = x.bits(uint32)
     if dtype is bfloat16:

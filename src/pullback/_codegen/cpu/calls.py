@@ -46,10 +46,10 @@ class KernelCall(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
-def _write(writer: str, spec: Any, has_halves: bool = False) -> Kernel:
+def _write(writer: str, spec: Any, vector_bytes: int) -> Kernel:
     module, name = writer.split(".")
     body = getattr(import_module(f"{__package__}.{module}"), name)(spec)
-    body.kernel.has_halves = has_halves
+    body.kernel.vector_bytes = vector_bytes
     kernel: Kernel = body.write()
     return kernel
 
@@ -67,10 +67,13 @@ def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
     return tuple(streams)
 
 
-def make_routine_call(routine: Routine, specialize: bool, checks: list[Bounds]) -> KernelCall:
+def make_routine_call(
+    routine: Routine, specialize: bool, checks: list[Bounds], machine: Machine
+) -> KernelCall:
     arguments = RoutineArguments(checks, routine, specialize)
     key = WRITERS[Routine], arguments.specify_routine()
-    return KernelCall(key, partial(_write, *key), arguments.dynamics, arguments.constants, 0)
+    write = partial(_write, *key, machine.vector_bytes)
+    return KernelCall(key, write, arguments.dynamics, arguments.constants, 0)
 
 
 def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machine) -> KernelCall:
@@ -90,7 +93,6 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machi
         writer, scratch = WRITERS[type(nest)], 0
     specialize &= not isinstance(nest, OrderedNest)
     spec = arguments.specify(nest, part.fixed, specialize, schedule)
-    # Every CPU with AVX2 has F16C.
-    write = partial(_write, writer, spec, machine.vector_bytes >= 32)
     key = writer, spec
+    write = partial(_write, *key, machine.vector_bytes)
     return KernelCall(key, write, arguments.dynamics, arguments.constants, scratch)

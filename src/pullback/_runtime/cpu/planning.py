@@ -60,7 +60,7 @@ class CpuPlan:
 
     def _list_calls(self, launch: Launch, specialize: bool) -> list[KernelCall]:
         if isinstance(launch, Routine):
-            return [make_routine_call(launch, specialize, self._checks)]
+            return [make_routine_call(launch, specialize, self._checks, self._machine)]
         if launch.is_extern:
             return [_bind_extern(launch)]
         return [make_call(part, specialize, self._checks, self._machine) for part in launch.parts]
