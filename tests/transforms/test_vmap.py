@@ -100,3 +100,18 @@ def test_bad_axes():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_ragged_loops_share_a_counter_and_keep_their_own_counts(tier):
+    table = np.arange(1.0, 9.0)
+
+    def climb(goal, first):
+        def step(state):
+            count, place, total = state
+            return count + 1, place + 1, total + pb.asarray(table)[count] * pb.asarray(table)[place]
+
+        return pb.while_loop(lambda state: state[2] < goal, step, (0, first, 0 * goal))
+
+    goals, firsts = np.array([0.0, 30.0, 200.0, 7.0]), np.array([3, 4, 0, 7])
+    wanted = [[0, 3, 8, 1], [3, 7, 8, 8], [0.0, 38.0, 204.0, 8.0]]
+    assert [x.tolist() for x in pb.jit(pb.vmap(climb))(goals, firsts)] == wanted

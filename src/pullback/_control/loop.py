@@ -39,7 +39,7 @@ from pullback._primitives.masks import (
     spread,
 )
 from pullback._primitives.reductions import max_
-from pullback._support.dtypes import int64
+from pullback._support.dtypes import KIND, int64
 from pullback._transforms.autodiff import Adjoint, jvp, start_totals
 from pullback._transforms.batching import batch_program, force_batched
 
@@ -153,29 +153,40 @@ class While(ControlFlow):
     ) -> tuple[Nodes, Mask]:
         (body, test), carried = params, len(params[0].outputs)
         marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
-        ragged = batch_program(test, marks, batch)[1][0]
-        if ragged:
-            marks = (True,) * carried + marks[carried:]
+        if batch_program(test, marks, batch)[1][0]:
+            return _batch_ragged(inputs, batched, params, batch), (True,) * carried
         inputs = force_batched(inputs, batched, marks, batch)
-        each_test = batch_program(test, marks, batch)[0]
-        if not ragged:
-            each_body = batch_program(body, marks, batch, marks[:carried])[0]
-            return emit(self, inputs, each_body, each_test), marks[:carried]
-        (init, fixed), masked = cut(inputs, carried), choose_masked(body, self.origins(params))
-        each_body = batch_program(
-            predicate(body, masked, True), (*marks, True), batch, marks[:carried]
-        )[0]
+        each_body = batch_program(body, marks, batch, marks[:carried])[0]
+        return emit(self, inputs, each_body, batch_program(test, marks, batch)[0]), marks[:carried]
 
-        def step(state: Nodes) -> Nodes:
-            going, *carry = state
-            after = each_body.apply(*carry, *fixed, going)
-            carry = select(bitwise_invert(going), carry, after, masked)
-            return [bitwise_and(going, each_test.apply(*carry, *fixed)[0]), *carry]
 
-        final = while_(
-            lambda state: max_(state[0], [0]), step, each_test.apply(*inputs) + init, fixed
-        )
-        return final[1:], marks[:carried]
+def _batch_ragged(inputs: Nodes, batched: Mask, params: Params, batch: Batch) -> Nodes:
+    """A batch of loops that stop at different steps. It goes on until all have.
+
+    A counter is the same for all that are still going, so the body gets one copy of it. What that
+    indexes is then a slice, and not a gather.
+    """
+    (body, test), carried = params, len(params[0].outputs)
+    masked = choose_masked(body, WHILE.origins(params))
+    body, whole = predicate(body, masked, True), (True,) * carried + batched[carried:]
+    counts = [not shape and KIND[dtype] in "iu" for shape, dtype in body.results]
+    marks = (*(x or not y for x, y in zip(batched, counts, strict=False)), *batched[carried:], True)
+    marks = settle(marks, carried, lambda mask: batch_program(body, mask, batch)[1])
+    shared = tuple(not x for x in marks[:carried])
+    each_body = batch_program(body, marks, batch, marks[:carried])[0]
+    each_test = batch_program(test, whole, batch)[0]
+    init, fixed = cut(force_batched(inputs, batched, whole, batch), carried)
+
+    def step(state: Nodes) -> Nodes:
+        (going,), carry, counters = cut(state, 1, carried)
+        given = [x or own for x, own in zip(spread(counters, shared), carry, strict=True)]
+        after = each_body.apply(*given, *fixed, going)
+        carry = select(bitwise_invert(going), carry, after, masked)
+        going = bitwise_and(going, each_test.apply(*carry, *fixed)[0])
+        return [going, *carry, *select_masked(after, shared)]
+
+    start = [*each_test.apply(*init, *fixed), *init, *select_masked(inputs[:carried], shared)]
+    return while_(lambda state: max_(state[0], [0]), step, start, fixed)[1 : 1 + carried]
 
 
 WHILE = While("while")
