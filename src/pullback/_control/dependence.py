@@ -1,12 +1,13 @@
 """Dependence analysis: whether the steps of a counted loop touch different elements."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pullback._ir.node import CONSTANT, PICK, Step
-from pullback._ir.program import Program, inner_programs
-from pullback._ir.sizes import Dim, Name, find_bounded, names_in, substitute
-from pullback._primitives.higher_order import HigherOrder, origins
+from pullback._ir.node import CONSTANT, PICK, Node, Step
+from pullback._ir.program import Program, inner_programs, replay
+from pullback._ir.sizes import Dim, Name, find_bounded, names_in, size_hint, substitute
+from pullback._primitives.higher_order import HigherOrder, inline_calls, origins
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.views import Window, are_apart, slice_, update, whole
 
@@ -77,18 +78,21 @@ def never_meet(
     """
     if at_once and not are_apart(a, b):
         return False
+    return are_apart(a, _move_later(b, counter, outer)) and (
+        a == b or are_apart(_move_later(a, counter, outer), b)
+    )
+
+
+def _move_later(window: Window, counter: Name, outer: frozenset[Name]) -> Window:
+    """The window at any later step."""
     gap = Name("gap")
     gap.most = (counter.most[0] - 1 - counter.size,)
-
-    def later(window: Window) -> Window:
-        sizes: dict[Name, Dim] = {counter: counter.size + 1 + gap.size}
-        inner = (names_in(window) | find_bounded(window)) - outer - {counter}
-        for name in sorted(inner, key=lambda name: name.serial):
-            sizes[name] = name.renamed(sizes).size
-        moved: Window = substitute(window, sizes)
-        return moved
-
-    return are_apart(a, later(b)) and (a == b or are_apart(later(a), b))
+    sizes: dict[Name, Dim] = {counter: counter.size + 1 + gap.size}
+    inner = (names_in(window) | find_bounded(window)) - outer - {counter}
+    for name in sorted(inner, key=lambda name: name.serial):
+        sizes[name] = name.renamed(sizes).size
+    moved: Window = substitute(window, sizes)
+    return moved
 
 
 def find_outer(body: Program, counter: Name) -> frozenset[Name]:
@@ -108,3 +112,45 @@ def are_independent(body: Program, counter: Name) -> bool:
         return False
     touches = (list(list_touches(body, at)) for at in range(len(body.outputs)))
     return all(are_apart_across_steps(own, body, counter) for own in touches)
+
+
+def _find_early_reads(body: Program, carry: int, counter: Name, count: Dim) -> list[Step]:
+    """The slices that only later steps overwrite, if nothing else orders the steps."""
+    touches, outer = list(list_touches(body, carry)), find_outer(body, counter)
+    written = list({x.window: None for x in touches if x.writes})
+    each = sum(size_hint(math.prod(n for _, _, n in window)) for window in written)
+    if 2 * each * size_hint(count) < size_hint(math.prod(body.inputs[carry][0])):
+        return []  # a copy of the carry would cost more than the loop
+    early = []
+    for x in touches:
+        if all(never_meet(window, x.window, counter, outer) for window in written):
+            continue
+        later = _move_later(x.window, counter, outer)
+        if x.writes or not x.step:
+            return []
+        if not all(are_apart(y, window) for y in (x.window, later) for window in written):
+            return []
+        early.append(x.step)
+    return early
+
+
+def remove_antidependences(body: Program, counter: Name, count: Dim) -> tuple[Program, list[int]]:
+    """In `x[i] = x[i + 1]`, the read can as well be of `x` before the loop. That frees the steps.
+
+    Gives a body with more inputs at its end, and the carries whose first values those are.
+    """
+    flat = inline_calls(body)
+    carries = (at for at, origin in enumerate(origins(flat)) if origin == at != flat.outputs[at])
+    reads = {id(x): at for at in carries for x in _find_early_reads(flat, at, counter, count)}
+    if not (copied := sorted(set(reads.values()))):
+        return body, []
+
+    def run(inputs: list[Node]) -> Any:
+        firsts = dict(zip(copied, inputs[len(flat.inputs) :], strict=True))
+
+        def rule(step: Step, operands: list[Node]) -> Any:
+            return replay(step, [firsts[reads[id(step)]]] if id(step) in reads else operands)
+
+        return flat.interpret(inputs[: len(flat.inputs)], rule)
+
+    return Program.build([*flat.inputs, *(flat.inputs[at] for at in copied)], run), copied

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback._control.dependence import remove_antidependences
 from pullback._control.flow import ControlFlow
 from pullback._control.hoisting import hoist_products
 from pullback._control.loop import loop_on_first_carry, make_adjoint
@@ -235,9 +236,11 @@ def scan(
     types = [*types_of(init), *((x.shape[1:], x.dtype) for x in xs)]
     (program,), used = enclose(types, free, run_step)
     program = select_in_place(program)
-    if counter and (final := vectorize(program, init, used, counter, length)) is not None:
-        return final, []
     if counter:
+        program, copied = remove_antidependences(program, counter, length)
+        used = [*used, *(init[at] for at in copied)]
+        if (final := vectorize(program, init, used, counter, length)) is not None:
+            return final, []
         program, used = hoist_products(program, used, counter, length)
     outputs = emit(SCAN, [*init, *xs, *used], program, len(init), len(xs), length, reverse)
     return outputs[: len(init)], outputs[len(init) :]
