@@ -241,6 +241,31 @@ def comprehensions_and_products(x, m):
     return means, rows, total, nested, max(abs(v) for v in x), *tests
 
 
+@case(normal(40), normal(20, 20), normal(20, 9))
+def reads_that_later_steps_overwrite(x, a, b):
+    for i in range(len(x) - 2):
+        x[i] = x[i + 1] * x[i + 2] - x[i]
+    for i in range(len(b)):
+        b[i] += a[i + 1 :, i] @ b[i + 1 :]
+    for i in range(1, len(x) - 1):  # here the step before does matter
+        x[i] = 0.5 * x[i + 1] - 0.5 * x[i - 1]
+    return x, b
+
+
+@case(0.1 * normal(40), normal(24, 20))
+def windows_that_are_written_again(r, a):
+    y = np.zeros(len(r))
+    for k in range(1, len(r)):
+        y[:k] += r[k] * y[:k][::-1]
+        y[k] = r[k] + y[:k] @ r[:k]
+        y[:k][::-1] *= 0.9
+    for k in range(a.shape[1] - 1):
+        a[:, k + 1 :] -= 0.1 * np.outer(np.sin(a[:, k]), a[k, k + 1 :])
+        a[:, k] *= 0.5
+        a[:, k + 1 :] += 0.1 * np.cos(a[:, k + 1 :])
+    return y, a
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 

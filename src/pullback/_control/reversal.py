@@ -6,7 +6,7 @@ them back as it goes (an undo log), through inner loops too.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pullback._control.flow import ControlFlow, Unsavable
@@ -255,19 +255,27 @@ def _sort_acyclic(outputs: Sequence[Node], list_needs: Any) -> list[Node]:
 reverse_program = memoize_on_program(Reversal)
 
 
-def _count_written(program: Program, at: int) -> float:
-    """Roughly the most elements that the updates behind an output overwrite."""
+def _count_written(program: Program, at: int, estimate: Callable[[Any], float]) -> float:
+    """How many elements the updates behind an output overwrite, given an `estimate` of sizes."""
     program, total = inline_calls(program), 0.0
     for _, step, result, _ in walk_chain(program, at):
         if result is None:
-            total += bound_hint(math.prod(program.types[step.inputs[1]][0]))
+            total += estimate(math.prod(program.types[step.inputs[1]][0]))
         elif isinstance(step.op, ControlFlow):
             bodies = inner_programs(step.params)[: 1 + step.op.is_branch]
-            each = max(_count_written(body, result) for body in bodies)
-            total += each and each * bound_hint(step.op.count_steps(step.params))
+            each = max(_count_written(body, result, estimate) for body in bodies)
+            steps = step.op.count_steps(step.params)
+            total += each and each * (math.inf if steps is None else estimate(steps))
         else:
             return math.inf
     return total
+
+
+def _is_worth_undoing(body: Program, at: int) -> bool:
+    """A log takes room for the most that a step may write, and time for what it does write."""
+    size = size_hint(math.prod(body.inputs[at][0]))
+    most, usual = (_count_written(body, at, estimate) for estimate in (bound_hint, size_hint))
+    return size >= max(MIN_IN_PLACE, 0.9 * most, min(2 * most, 1.5 * usual))
 
 
 @memoize_on_program
@@ -279,8 +287,7 @@ def reverse_step(
     plain = Reversal(body, active, held, restored, carried, moving)
     wanted = list(restored)
     for at in (at for at in plain.saved_inputs if at < carried and origins(body)[at] == at):
-        size = size_hint(math.prod(body.inputs[at][0]))
-        wanted[at] = size >= max(MIN_IN_PLACE, 2 * _count_written(body, at))
+        wanted[at] = _is_worth_undoing(body, at)
     try:
         return (
             plain

@@ -24,7 +24,7 @@ from pullback._primitives.indexing import gather, may_repeat, scatter
 from pullback._primitives.masks import Mask, either, select_masked, settle, spread
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.rolling import roll
-from pullback._primitives.views import View, broadcast, concat, update
+from pullback._primitives.views import View, blank, broadcast, concat, update
 from pullback._support.dtypes import bool_, int32
 
 Support: TypeAlias = Node | bool  # a mask that broadcasts to the value's shape, or one for all
@@ -185,6 +185,8 @@ def _support(step: Step, node: Node, nodes: list[Node], masks: list[Support]) ->
     op = step.op
     if op is CONSTANT:
         return _nonzero(node)
+    if op is blank:
+        return blank(node.shape, bool_)
     if op is ops.mul_no_nan:
         return _both(masks[0], _nonzero(nodes[1]))
     if op is ops.where:

@@ -17,6 +17,7 @@ from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import serial
 from pullback._loops.counted import count_loops
+from pullback._loops.dead_stores import remove_dead_stores
 from pullback._loops.if_conversion import convert_branches
 from pullback._loops.layouts import choose_layouts
 from pullback._loops.loop_rules import LOOP_RULES
@@ -32,7 +33,9 @@ _by_loop_rules = Rewriter([*LOOP_RULES, *WINDOW_SUMS_IN_LOOPS, *RULES])
 
 
 def _rewrite_body(program: Program) -> Program:
-    return _by_loop_rules(convert_branches(choose_layouts(program)))
+    program = _by_loop_rules(convert_branches(choose_layouts(program)))
+    lighter = remove_dead_stores(program)
+    return program if lighter is program else _by_loop_rules(lighter)
 
 
 @memoize_on_program
