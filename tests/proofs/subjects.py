@@ -19,7 +19,7 @@ from pullback._primitives import arithmetic, contraction, elementary, indexing, 
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.sorting import Sort
 from pullback._primitives.windows import windows
-from pullback._support.dtypes import INEXACT, KIND, bool_, int64, uint64
+from pullback._support.dtypes import INEXACT, KIND, bool_, float32, float64, int64, uint64
 
 NAMES = [Name(text).size for text in "nmk"]
 N, M, K = NAMES
@@ -263,7 +263,7 @@ def _retypes(op, source, target):
 
 
 def _list_loop_graphs(dtype):
-    """What only the body of a loop holds, and so is never drawn. `N` stands for its counter."""
+    """What is never drawn: mostly what the body of a loop holds. `N` stands for its counter."""
     at, x = constant(N, int64), placeholder((N + M + 1, K + 1), dtype)
     for other in (3, -2, M) if dtype is int64 else ():
         for op in (arithmetic.add, arithmetic.subtract, arithmetic.multiply):
@@ -280,6 +280,9 @@ def _list_loop_graphs(dtype):
         )
         loaded = [indexing.check_index(placeholder((), int64), x.shape[axis], True)]
         yield indexing.gather(indexing.scatter(x, row, loaded, [axis]), loaded, [axis])
+    if dtype in (float32, float64):  # a matmul, whose sides are longer than those that are drawn
+        left, right = placeholder((15, 10, 1), dtype), placeholder((10, 14), dtype)
+        yield reductions.sum_(arithmetic.chain(left, right), [1])
     padded = views.update(views.blank((K + 1,), dtype), placeholder((K,), dtype), ((0, 1, K),))
     row = views.reshape(padded, (1, K + 1))
     yield views.update(views.blank(x.shape, dtype), row, ((N, 1, 1), (0, 1, K + 1)))

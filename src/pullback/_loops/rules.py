@@ -17,6 +17,7 @@ from pullback._primitives.arithmetic import (
     cast,
     chain,
     divide,
+    isnan,
     mul_no_nan,
     multiply,
     negative,
@@ -25,8 +26,9 @@ from pullback._primitives.arithmetic import (
 )
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementwise import Elementwise, add
+from pullback._primitives.fallback import sum_if
 from pullback._primitives.indexing import check_index, gather, scatter
-from pullback._primitives.reductions import Cumulative, Reduce, identity, keep_dims, max_
+from pullback._primitives.reductions import Cumulative, Reduce, identity, keep_dims, max_, sum_
 from pullback._primitives.sorting import Sort, argsort
 from pullback._primitives.views import (
     View,
@@ -42,7 +44,7 @@ from pullback._primitives.views import (
     without,
     zeros,
 )
-from pullback._support.dtypes import HALF, INEXACT, KIND, float32
+from pullback._support.dtypes import HALF, INEXACT, KIND, float32, float64
 
 
 def _is_filled(x: Node) -> bool:
@@ -313,7 +315,30 @@ def _unroll(n: Node, x: Node) -> Node:
     return _from_zero(total) if n.op.combine is add else total
 
 
+def _is_masked_matmul(n: Node, a: Node, b: Node) -> bool:
+    shape, sides = n.inputs[0].shape, [1, 1, 1, 1]  # depth, columns, rows, and a stack
+    left, right = ((1,) * (len(shape) - x.ndim) + x.shape for x in (a, b))
+    for axis, size in enumerate(shape):
+        side = 0 if axis in n.params[0] else 1 if left[axis] == 1 else 2 + (right[axis] != 1)
+        sides[side] *= size_hint(size)
+    is_large = min(sides[0] // 2, *sides[1:3]) > tuning.SHORT  # the repair passes over the result
+    return is_large and math.prod(sides) >= tuning.MIN_GEMM and n.dtype in (float32, float64)
+
+
+def _sum_then_repair(n: Node, a: Node, b: Node) -> Node:
+    (axes,), fast = n.params, sum_(multiply(a, b), n.params[0])
+    again = sum_if(reshape(isnan(fast), keep_dims(n.inputs[0].shape, axes)), n.inputs[0], axes)
+    return where(isnan(fast), reshape(again, n.shape), fast)
+
+
 REDUCTIONS = [
+    Rule(  # as in the gradient of a matmul that is written as a sum of products
+        "a sum of guarded products is a matmul",
+        (sum_, (chain, "a", "b")),
+        _sum_then_repair,
+        _is_masked_matmul,
+        but="rounding",
+    ),
     Rule(
         "unroll a short reduction",
         (Reduce, "x"),
