@@ -1,12 +1,14 @@
 """Sliding windows along an axis, and the padding that they slide over."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback._ir.node import Node, Params, Step, Tangents, Type
-from pullback._ir.sizes import Dim, larger
+from pullback._ir.sizes import Dim, larger, size_hint, smaller
+from pullback._primitives.elementwise import add
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import (
     View,
@@ -16,9 +18,13 @@ from pullback._primitives.views import (
     narrow,
     replace_axes,
     reshape,
+    slice_,
     update,
+    without,
     zeros,
 )
+
+MAX_SHIFTS = 8  # elements of a window, up to which overlapping ones are summed term by term
 
 
 class Windows(View):
@@ -46,20 +52,43 @@ class Windows(View):
         if stride == size and dilation == 1:  # they tile the axis
             joined = reshape(cotangent, replace_axes(shape, axis, count * size))
             return [update(zeros(shape, dtype), joined, along(shape, axis, 0, count * size))]
-        # With the windows spread out to where they start, each element sums a diagonal.
-        reach = (size - 1) * dilation
-        wide = replace_axes(shape, axis, shape[axis] + reach, size)
-        spread = update(
-            zeros(wide, dtype), flip(cotangent, axis + 1), along(wide, axis, reach, count, stride)
-        )
-        flat = reshape(spread, replace_axes(shape, axis, wide[axis] * size))
-        return [sum_(self(flat, axis, shape[axis], size, size, dilation * size + 1), [axis + 1])]
+        if size_hint(stride) <= size_hint(dilation):
+            return [_add_overlapping(cotangent, shape[axis], *node.params)]
+        # A polyphase decomposition: a window is a run of blocks, each one stride long.
+        run = (size - 1) * dilation // stride + 1
+        padded = zeros(replace_axes(shape, axis, count, run * stride), dtype)
+        padded = update(padded, cotangent, along(padded.shape, axis + 1, 0, size, dilation))
+        blocks = reshape(padded, replace_axes(shape, axis, count, run, stride))
+        total = _add_overlapping(blocks, count + run - 1, axis, count, 1, run, 1)
+        flat = reshape(total, replace_axes(shape, axis, (count + run - 1) * stride))
+        used = along(shape, axis, 0, smaller(flat.shape[axis], shape[axis]))
+        return [update(zeros(shape, dtype), slice_(flat, used), used)]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         return self(inputs[0], params[0] + 1, *params[1:])
 
 
 windows = Windows("windows")
+
+
+def _add_overlapping(x: Node, length: Dim, *params: Any) -> Node:
+    """The sum of the windows in `x`, each at its place along an axis of that `length`."""
+    axis, count, stride, size, dilation = params
+    shape = (*x.shape[:axis], length, *x.shape[axis + 2 :])
+    if type(size) is int and 0 < size <= MAX_SHIFTS and stride == 1:  # these fuse into one pass
+        parts = (
+            reshape(narrow(x, axis + 1, at, 1), without(x.shape, [axis + 1])) for at in range(size)
+        )
+        places = (along(shape, axis, at * dilation, count) for at in range(size))
+        return reduce(add, map(partial(update, zeros(shape, x.dtype)), parts, places))
+    # With the windows spread out to where they start, each element sums a diagonal.
+    reach = (size - 1) * dilation
+    wide = replace_axes(shape, axis, length + reach, size)
+    spread = update(
+        zeros(wide, x.dtype), flip(x, axis + 1), along(wide, axis, reach, count, stride)
+    )
+    flat = reshape(spread, replace_axes(shape, axis, wide[axis] * size))
+    return sum_(windows(flat, axis, length, size, size, dilation * size + 1), [axis + 1])
 
 
 class Slide(NamedTuple):

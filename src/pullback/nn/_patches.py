@@ -6,9 +6,9 @@ from typing import Any
 
 import pullback as pb
 from pullback._ir.node import Node, placeholder
-from pullback._ir.sizes import Dim, Shape, at_most
+from pullback._ir.sizes import Shape, at_most
 from pullback._primitives.arithmetic import cast
-from pullback._primitives.views import along, or_zeros, replace_axes, reshape, slice_
+from pullback._primitives.views import or_zeros, reshape
 from pullback._primitives.windows import Slide, slide_windows
 from pullback._support.dtypes import HALF, accumulator_type
 from pullback._tensor.scope import read
@@ -34,27 +34,10 @@ def _place_patches(
     return sizes, slides
 
 
-def _slide(x: Node, axis: int, size: Dim, slide: Slide) -> Node:
-    """Windows along one axis, written so that their adjoint is cheap.
-
-    That of strided windows does `stride` times the work. So the axis is cut into blocks of one
-    stride, and each window is a run of blocks (a polyphase decomposition).
-    """
-    count, step, gap, before = slide
-    if step <= gap or (size, gap) == (step, 1):
-        return slide_windows(x, [axis], [slide], [size])
-    run = (size - 1) * gap // step + 1
-    blocks = slide_windows(x, [axis], [Slide(count + run - 1, step, 1, before)], [step])
-    runs = slide_windows(blocks, [axis], [Slide(count, 1, 1, 0)], [run])
-    joined = reshape(runs, replace_axes(x.shape, axis, count, run * step))
-    return slice_(joined, along(joined.shape, axis + 1, 0, size, gap))
-
-
 def _cut(x: Node, sizes: Shape, slides: list[Slide]) -> Node:
     """`x` with the axes of a patch, and then those that count patches, in place of the image's."""
     first = x.ndim - len(sizes)
-    for axis in reversed(range(len(sizes))):
-        x = _slide(x, first + axis, sizes[axis], slides[axis])
+    x = slide_windows(x, range(first, x.ndim), slides, sizes)
     order = *range(first), *range(first + 1, x.ndim, 2), *range(first, x.ndim, 2)
     return read(pb.permute_dims(wrap(x), order))
 

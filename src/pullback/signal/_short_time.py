@@ -13,9 +13,8 @@ from pullback._array.arguments import (
     size_of,
 )
 from pullback._extras.operands import widen
-from pullback._ir.sizes import Dim, at_most, ceiling, same
-from pullback._primitives.views import narrow, update, whole, zeros
-from pullback._primitives.windows import windows
+from pullback._ir.sizes import Dim, at_most, same
+from pullback._primitives.windows import Slide, slide_windows
 from pullback._support.dtypes import complex_of, real_of
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, has_value, wrap
@@ -69,18 +68,8 @@ def _check_rate(name: str, fs: Any) -> None:
 
 
 def _cut_frames(x: Tensor, count: Dim, length: Dim, step: Dim) -> Tensor:
-    """`(..., count, length)`, from a signal that goes on as zeros.
-
-    A frame is a run of whole steps. So the transpose, which is overlap-add, touches each sample
-    once for each frame that holds it.
-    """
-    stack, run = x.shape[:-1], ceiling(length, step)
-    room = zeros((*stack, (count + run) * step), x.dtype)  # the signal ends before its last step
-    steps = pb.reshape(update(room, node_of(x), whole(x.shape)), (*stack, count + run, step))
-    frames = pb.reshape(
-        windows(node_of(steps), len(stack), count, 1, run, 1), (*stack, count, run * step)
-    )
-    return wrap(narrow(node_of(frames), x.ndim, 0, length))
+    """`(..., count, length)`, from a signal that goes on as zeros."""
+    return wrap(slide_windows(node_of(x), [x.ndim - 1], [Slide(count, step, 1, 0)], [length]))
 
 
 def _add_overlapping(frames: Tensor, step: Dim) -> Tensor:
