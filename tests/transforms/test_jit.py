@@ -374,3 +374,11 @@ def test_another_thread_sees_neither_traced_tensors_nor_unfinished_writes():
 
     pb.jit(f)(pb.ones(2))
     close(state, 1.0)
+
+
+def test_repeated_calls_follow_their_constants():
+    f, x = pb.jit(lambda k, x, mode: 1 / (x * k) if mode else x + k), pb.ones(2)
+    with np.errstate(divide="ignore"):
+        for k, mode in [(2, "a"), (2.0, "a"), (0.0, 1), (-0.0, 1), (2, None), (True, 0)] * 2:
+            wanted = (1 / (np.ones(2) * k) if mode else np.ones(2) + k).tolist()
+            assert [f(k, x, mode).tolist() for _ in range(3)] == [wanted] * 3

@@ -16,7 +16,6 @@ from pullback._support.cache import Cache
 from pullback._support.devices import GPUS
 from pullback._tensor.conversion import node_of
 from pullback._tensor.evaluation import evaluate
-from pullback._tensor.patterned import SparseBase
 from pullback._tensor.scope import NeedsTape, read, tracing
 from pullback._tensor.tensor import Tensor, value_of, wrap
 from pullback._tensor.trees import FlatTree, TreeDef, is_array_like
@@ -42,6 +41,7 @@ from pullback._tracing.mutations import (
 from pullback._tracing.shortcut import (
     Shortcut,
     describe_plain,
+    list_forms,
     list_tensors,
     make_shortcut,
     no_shortcut,
@@ -91,16 +91,13 @@ class Jitted:
         return self._call_as_before(args) if result is None else result
 
     def _call_as_before(self, args: tuple[Any, ...]) -> Any:
-        """Plain tensors and sparse arrays find an earlier call like theirs by their types alone."""
+        """Tensors, sparse arrays and numbers find an earlier call like theirs without a tree."""
         forms: list[Any] = []
         if (types := describe_plain(sources := list(args))) is None:
-            forms = [
-                (at, type(x), x.shape) for at, x in enumerate(args) if isinstance(x, SparseBase)
-            ]
+            forms = list_forms(args)
             if not forms or (types := describe_plain(sources := list_tensors(args))) is None:
                 return self._call(args, {})
-        if len(sources) > 1:
-            types += args[0] is args[1] if len(sources) == 2 else find_ties(sources), *forms
+        types += sources[0] is sources[1] if len(sources) == 2 else find_ties(sources), *forms
         if (entry := self._by_types.get(tuple(types))) and entry.holds(sources):
             self._latest = make_shortcut(entry, args)
             return entry([x._node for x in sources], sources, [])

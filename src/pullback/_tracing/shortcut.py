@@ -1,12 +1,13 @@
 """The commonest call of a jitted function: computed tensors like the last call's, and one result.
 
 Its whole cost is a few microseconds, so it is one generated function for each kind of arguments.
-The tensors that it tests are the arguments, the parts of sparse ones, and those closed over.
+The tensors that it tests are the arguments, the parts of sparse ones, and those closed over. An
+argument that is a constant has to be the very object that it was.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import Any
 from weakref import ref
 
@@ -44,7 +45,10 @@ def bind(entry, captured, forms, {types}):
 
 _UNPACK = """if type(a{0}) is not k{0} or (p := a{0}._pattern).shape != z{0}:
             return None
-        x{0}, (x{1}, x{2}) = a{0}._payload, p.indices"""
+        x{1}, (x{2}, x{3}) = a{0}._payload, p.indices"""
+
+_SAME = "if a{0} is not c{0}:\n            return None"
+_CONSTANTS = frozenset([int, float, bool, str, type(None)])
 
 Shortcut = Callable[[tuple[Any, ...]], Tensor | None]
 
@@ -54,18 +58,34 @@ def no_shortcut(args: tuple[Any, ...]) -> None:
 
 
 def list_tensors(args: Sequence[Any]) -> list[Any]:
-    """The leaves of arguments that are tensors or sparse arrays."""
+    """The leaves of arguments that are tensors, sparse arrays or constants."""
     return [
         leaf
         for x in args
+        if type(x) not in _CONSTANTS
         for leaf in ((x._payload, *x._pattern.indices) if isinstance(x, SparseBase) else (x,))
     ]
 
 
+def list_forms(args: Sequence[Any]) -> list[Any]:
+    """What a trace depends on, of sparse arrays and constants. A repr tells -0.0 from 0.0."""
+    return [
+        (at, type(x), x.shape if isinstance(x, SparseBase) else repr(x) if type(x) is float else x)
+        for at, x in enumerate(args)
+        if type(x) in _CONSTANTS or isinstance(x, SparseBase)
+    ]
+
+
 @cache
-def _generate(sparse: tuple[bool, ...], captured: int) -> Callable[..., Shortcut]:
-    *starts, own = accumulate((3 if flag else 1 for flag in sparse), initial=0)
-    arrays, count = list(compress(starts, sparse)), own + captured
+def _generate(leaves: tuple[int, ...], captured: int) -> Callable[..., Shortcut]:
+    """For arguments with so many `leaves`: none for a constant, and three for a sparse array."""
+    *starts, own = accumulate(leaves, initial=0)
+    forms, names, unpack, count = [], [], [], own + captured
+    for at, (start, size) in enumerate(zip(starts, leaves, strict=True)):
+        names.append(f"x{start}" if size == 1 else f"a{at}")
+        if size != 1:
+            forms.append(f"(k{at}, z{at})" if size else f"c{at}")
+            unpack.append((_UNPACK if size else _SAME).format(at, start, start + 1, start + 2))
 
     def list_all(pattern: str, numbers: Iterable[int] = range(count)) -> str:
         return ", ".join(map(pattern.format, numbers))
@@ -74,10 +94,10 @@ def _generate(sparse: tuple[bool, ...], captured: int) -> Callable[..., Shortcut
     source = _SOURCE.format(
         types=list_all("s{0}, t{0}, d{0}"),
         closure=list_all("x{}", range(own, count)),
-        forms=list_all("(k{0}, z{0})", arrays),
-        count=len(sparse),
-        names=", ".join(f"{'a' if at in arrays else 'x'}{at}" for at in starts),
-        unpack="\n        ".join(_UNPACK.format(at, at + 1, at + 2) for at in arrays),
+        forms=", ".join(forms),
+        count=len(leaves),
+        names=", ".join(names),
+        unpack="\n        ".join(unpack),
         tests=" and ".join([*map(_TEST.format, range(count)), distinct if own > 1 else "True"]),
         values=list_all("n{}.value"),
         leaves=list_all("x{}"),
@@ -105,6 +125,7 @@ def make_shortcut(entry: Entry, args: Sequence[Any]) -> Shortcut:
     tensors = list_tensors(args)
     if (types := describe_plain([*tensors, *captured])) is None or find_ties(tensors):
         return no_shortcut
-    forms = [(type(x), x.shape) for x in args if isinstance(x, SparseBase)]
-    bind = _generate(tuple([isinstance(x, SparseBase) for x in args]), len(captured))
-    return bind(entry, captured, forms, *types)
+    others = [x for x in args if type(x) is not Tensor]
+    forms = [(type(x), x.shape) if isinstance(x, SparseBase) else x for x in others]
+    leaves = (0 if type(x) in _CONSTANTS else 1 if type(x) is Tensor else 3 for x in args)
+    return _generate(tuple(leaves), len(captured))(entry, captured, forms, *types)
