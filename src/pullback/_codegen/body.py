@@ -279,7 +279,10 @@ class Body:
     def check_quickly(self, op: Op, point: Point, index: Value, rarely: bool = True) -> Value:
         """One comparison passes the usual index, which is neither negative nor too large."""
         checked, size = Variable(index), self.integer(op.attr[0])
-        with self.kernel.when(any_lane(index.bits(uint64) >= size.bits(uint64)), rarely):
+        # A branch that was made a select has the index 0 where it is not taken.
+        is_masked = index.op == "select" and index.args[2].known == 0 and size.known
+        tested = index.args[1] if is_masked else index
+        with self.kernel.when(any_lane(tested.bits(uint64) >= size.bits(uint64)), rarely):
             checked.set(Body._check(self, op, point, index))
         return checked.get()
 

@@ -22,7 +22,9 @@ _chosen: Cache[Schedule] = Cache(1024)
 
 def count_lanes(nest: Nest, machine: Machine) -> int:
     widths = [working_type(op.dtype).itemsize for op in nest.ops if op.dtype is not bool_]
-    return machine.vector_bytes // max(4, min(widths, default=1))
+    is_plain = all(set(x.strides[-1:]) <= {0, 1} and not x.scales for x in nest.accesses())
+    is_bytes = max(widths, default=1) == 1 and is_plain and not any(nest.reduced[:-1])
+    return machine.vector_bytes // (1 if is_bytes else max(4, min(widths, default=1)))
 
 
 def find_vector_loops(nest: Nest, in_order: bool = False) -> list[int]:

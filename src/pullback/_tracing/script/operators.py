@@ -13,7 +13,7 @@ from pullback._ir.sizes import Dim, at_most, find_bounded, size_hint
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementary import sqrt
 from pullback._primitives.indexing import Failure, ensure
-from pullback._support.dtypes import KIND, RANK, DType, bool_, canonical, float64, int64
+from pullback._support.dtypes import KIND, RANK, DType, bool_, canonical, float64, int64, uint64
 from pullback._tensor.patterned import SparseBase
 from pullback._tensor.scope import read
 from pullback._tensor.symint import SymInt
@@ -173,7 +173,7 @@ def _check_whole(name: str, operands: Sequence[Any], result: Node) -> Node:
     if name == "mul" and int in map(type, operands):
         factor, x = sorted(operands, key=lambda x: type(x) is not int)
         most, x = (2**63 - 1) // max(abs(factor), 1), as_node(x, int64)
-        fits = ops.bitwise_and(ops.less_equal(-most, x), ops.less_equal(x, most))
+        fits = ops.less_equal(ops.cast(ops.add(x, most), uint64), 2 * most)  # one comparison
         return ensure(fits, result, _OVERFLOW, harmless=True)
     a, b = (wrap(as_node(x, float64)) for x in operands)
     rough = a * 2.0**b if name == "lshift" else getattr(operator, name)(a, b)
