@@ -87,6 +87,7 @@ KEYS = 96  # in a block of attention: a multiple of every tile's rows, whose sco
 QUERIES = 128  # that a thread takes at a time, where there are too few heads to share out
 FFT_LINE = 128, 8192  # points. From the first, few lines are folded; past the second, any are
 STACKED_SIDE = 32  # of matrices that are factorised side by side. Larger ones outgrow L1
+ELIMINATED_SIDE = 1024  # of an LU on one thread. LAPACK takes larger ones, and solves of twice that
 MIN_STACK = 8  # matrices. Fewer would leave most lanes idle
 SHARED_SORT = 1 << 14  # results of one line, which repay each thread's pass over all of it
 MAX_SORT_SHARDS = 16  # threads on one line. With more, those passes outweigh the sorting

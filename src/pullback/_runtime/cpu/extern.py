@@ -14,6 +14,7 @@ from pullback._primitives.fourier import Fourier
 from pullback._primitives.sparse import SPARSE_CALL
 from pullback._runtime.cpu import callbacks, lapack, vm
 from pullback._runtime.cpu.execution_plan import StaleError
+from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.jit import MachineCode, code_for
 from pullback._runtime.cpu.native import FIRST, LAST, Native
 from pullback._support.dtypes import int64
@@ -38,11 +39,13 @@ def _make_native(invocation: Invocation) -> Native | None:
         return sparse.make_native(invocation)
     if invocation.step.op not in lapack.RECIPES:
         return None
-    if len(invocation.inputs[0][0]) > 2:
-        from pullback._runtime.cpu import stacks
+    from pullback._runtime.cpu import elimination, stacks
 
-        return stacks.make_native(invocation) or lapack.make_native(invocation)
-    return lapack.make_native(invocation)
+    return (
+        stacks.make_native(invocation)
+        or elimination.make_native(invocation, host().machine)
+        or lapack.make_native(invocation)
+    )
 
 
 def list_phases(nest: Nest) -> list[tuple[int, int | None]]:

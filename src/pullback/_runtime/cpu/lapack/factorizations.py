@@ -10,33 +10,15 @@ from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
 from pullback._support.dtypes import DType, int32, int64, part_count, real_of
 
 _PANEL = 32  # columns of a block of reflectors
-_SMALL = 512  # for n * n * k; up to this, plain loops are done before BLAS has begun
 
 
 def substitution(job: Job, adjoined: bool, lower: bool, unit: bool) -> None:
     b, a, x = job.arrays
     n, k = b.shape
-    if n * n * k <= _SMALL and not job.is_complex:
-        options = job.dtype, adjoined, lower, unit
-        job.run(("substitute", *map(str, options)), partial(_substitute, *options), x, a, b, n, k)
-        return
     job.copy(x, b)
     # BLAS sees every matrix transposed, so it solves from the right with the other triangle.
     triangle, operation = "U" if lower else "L", "C" if adjoined else "N"
     job.call("trsm", "R", triangle, operation, "U" if unit else "N", k, n, 1.0, a, n, x, k)
-
-
-def _substitute(dtype: DType, adjoined: bool, lower: bool, unit: bool, *operands: Value) -> None:
-    x, a, b, n, k = operands
-    kernel, downwards = x.kernel, lower != adjoined
-    for step in kernel.loop(0, n):
-        i = step if downwards else n - 1 - step
-        for column in kernel.loop(0, k):
-            rest = Variable(load(b, i * k + column, dtype))
-            for j in kernel.loop(0, i) if downwards else kernel.loop(i + 1, n):
-                weight = load(a, j * n + i if adjoined else i * n + j, dtype)
-                rest.set(rest.get() - weight * load(x, j * k + column, dtype))
-            store(x, i * k + column, rest.get() if unit else rest.get() / load(a, i * n + i, dtype))
 
 
 def cholesky(job: Job) -> None:
