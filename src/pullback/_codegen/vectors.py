@@ -15,8 +15,6 @@ from pullback._codegen.language import (
 )
 from pullback._support.dtypes import DType, int32
 
-CACHE_LINE = 64
-
 
 class Lanes(NamedTuple):
     """A vector's width. At the end of a loop only the first `used` lanes count, and under a branch

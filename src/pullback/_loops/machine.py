@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+CACHE_LINE = 64  # bytes
+
 
 class Machine(NamedTuple):
     # A CPU:

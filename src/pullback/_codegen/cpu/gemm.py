@@ -24,11 +24,12 @@ from pullback._codegen.language import (
 )
 from pullback._codegen.numbers import Complex, Number
 from pullback._codegen.spec import KernelSpec
-from pullback._codegen.vectors import CACHE_LINE, Lanes, first_lanes, load_strided, vector_loop
+from pullback._codegen.vectors import Lanes, first_lanes, load_strided, vector_loop
 from pullback._ir.loop_ops import LOAD, REDUCE, STORE
 from pullback._loops import tuning
 from pullback._loops.heuristics.contraction import Axes, list_stack_loops
 from pullback._loops.heuristics.gemm import Tiling
+from pullback._loops.machine import CACHE_LINE
 from pullback._support.dtypes import real_of, uint8
 
 _Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k

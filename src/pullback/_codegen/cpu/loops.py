@@ -22,7 +22,6 @@ from pullback._codegen.language import (
 from pullback._codegen.numbers import Number, encode, from_parts, parts
 from pullback._codegen.spec import Argument, KernelSpec
 from pullback._codegen.vectors import (
-    CACHE_LINE,
     Lanes,
     across_lanes,
     load_columns,
@@ -31,6 +30,7 @@ from pullback._codegen.vectors import (
 )
 from pullback._ir.loop_ops import LOAD, REDUCE, SCAN, STORE, Op
 from pullback._loops import tuning
+from pullback._loops.machine import CACHE_LINE
 from pullback._loops.schedule import LoopOrder
 from pullback._support.dtypes import uint8
 

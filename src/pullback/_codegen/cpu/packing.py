@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 
 from pullback._codegen.body import Body, Point
 from pullback._codegen.language import Value, lesser, load, offset, prefetch, select, store
-from pullback._codegen.vectors import CACHE_LINE, Lanes, transpose_square, vector_loop
+from pullback._codegen.vectors import Lanes, transpose_square, vector_loop
 from pullback._loops import tuning
 from pullback._loops.heuristics.contraction import Axes
 from pullback._loops.heuristics.gemm import Tiling
+from pullback._loops.machine import CACHE_LINE
 from pullback._support.dtypes import DType, real_of
 
 _Panels = Callable[[Value], Value]  # where the panel that starts at a column is packed

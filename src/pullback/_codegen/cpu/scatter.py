@@ -16,10 +16,11 @@ from pullback._codegen.language import (
     store,
 )
 from pullback._codegen.spec import KernelSpec
-from pullback._codegen.vectors import CACHE_LINE, vector_loop
+from pullback._codegen.vectors import vector_loop
 from pullback._ir.loop_ops import LOAD, STORE
 from pullback._loops import tuning
 from pullback._loops.heuristics.scatter import ShardedScatter
+from pullback._loops.machine import CACHE_LINE
 from pullback._support.dtypes import int64, uint8, uint64
 
 

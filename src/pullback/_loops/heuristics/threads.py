@@ -8,13 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pullback._ir.loop_ops import ATTEND, SCAN, SORT, STORE
+from pullback._ir.loop_ops import ATTEND, LOAD, SCAN, SORT, STORE, Access
 from pullback._ir.sizes import Dim, ceiling, defer, round_up, size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import work
 from pullback._loops.heuristics.contraction import find_gemm
 from pullback._loops.ir import Nest, OrderedNest, memoize
-from pullback._loops.machine import Machine
+from pullback._loops.machine import CACHE_LINE, Machine
 from pullback._loops.schedule import MAX_GRID_RANK, Directive, Opt, Schedule
 
 
@@ -32,9 +32,18 @@ def _count_grain(nest: Nest, axis: int) -> int:
     would waste the cache lines that they touch, and share those that they write.
     """
     if not any(size_hint(extent) > tuning.SHORT for extent in nest.extents[:axis]):
-        return 1
+        return max((_count_transposed(nest, x, axis) for x in nest.accesses(LOAD)), default=1)
     gaps = (abs(size_hint(x.strides[axis])) * x.buffer.dtype.itemsize for x in nest.accesses(STORE))
     return int(ceiling(tuning.STRIP_BYTES, min(filter(None, gaps), default=tuning.STRIP_BYTES)))
+
+
+def _count_transposed(nest: Nest, load: Access, axis: int) -> int:
+    """The steps that share a cache line, if the inner loops go over many others meanwhile."""
+    size = load.buffer.dtype.itemsize
+    gaps = [abs(size_hint(stride)) * size for stride in load.strides]
+    inner = zip(nest.extents[axis + 1 :], gaps[axis + 1 :], strict=True)
+    lines = math.prod(size_hint(extent) for extent, gap in inner if gap >= CACHE_LINE)
+    return ceiling(CACHE_LINE, gaps[axis]) if gaps[axis] and lines > tuning.FIXED_EXTENT else 1
 
 
 def _can_privatize(nest: Nest, axis: int) -> bool:

@@ -23,10 +23,11 @@ from pullback._codegen.language import (
     shuffle,
     store,
 )
-from pullback._codegen.vectors import CACHE_LINE, lane_sums, vector_loop
+from pullback._codegen.vectors import lane_sums, vector_loop
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
+from pullback._loops.machine import CACHE_LINE
 from pullback._primitives.sparse import DATA, X, Y
 from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.native import Native
