@@ -36,6 +36,9 @@ from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, uint32, uint64, working_type
 
 Table = dict[str, Callable[..., Number]]
+# Near this float, the last bits count in ones. That converts integers without AVX-512.
+_MAGIC = 1.5 * 2**52
+_MAGIC_BITS = int(np.float64(_MAGIC).view(np.int64))
 
 
 def mul_no_nan(x: Value, y: Value) -> Value:
@@ -94,7 +97,20 @@ def _float_divmod(x: Value, y: Value) -> tuple[Value, Value]:
     return select(y.eq(0), x / y, whole), rest
 
 
-def _integer_divmod(x: Value, y: Value) -> tuple[Value, Value]:
+def _integer_divmod(x: Value, y: Value, which: int) -> Value:
+    """No CPU divides vectors of integers. Floats do it exactly, while they hold the operands."""
+    if max(x.lanes, y.lanes) == 1 or x.kernel.vector_bytes < 32:
+        return _divide_integers(x, y)[which]
+    top, bottom = (v.to(dtypes.int64) for v in (x, y))
+    a, b = ((v + _MAGIC_BITS).bits(dtypes.float64) - _MAGIC for v in (top, bottom))
+    quotient = math_op("floor", a / b)
+    result = ((a - quotient * b if which else quotient) + _MAGIC).bits(dtypes.int64) - _MAGIC_BITS
+    half = 2**50 * (KIND[x.dtype] == "i")
+    rare = y.eq(0) | (((top + half) | (bottom + half)).bits(uint64) >= 2**50 + half)
+    return patch_lanes(rare, result.to(x.dtype), lambda: _divide_integers(x, y)[which])
+
+
+def _divide_integers(x: Value, y: Value) -> tuple[Value, Value]:
     """Flooring, and never trapping: not on zero, nor on the lowest integer over -1."""
     signed = KIND[x.dtype] == "i"
     divisor = select(y.eq(0) | y.eq(-1) if signed else y.eq(0), 1, y)
@@ -182,8 +198,8 @@ _INTEGER: Table = {
     "maximum": lambda x, y: select(x > y, x, y),
     "minimum": lambda x, y: select(x < y, x, y),
     "sign": lambda x: select(x > 0, 1, select(x < 0, x.like(0) - 1, 0)),
-    "floor_divide": lambda x, y: _integer_divmod(x, y)[0],
-    "remainder": lambda x, y: _integer_divmod(x, y)[1],
+    "floor_divide": partial(_integer_divmod, which=0),
+    "remainder": partial(_integer_divmod, which=1),
     "pow": _integer_power,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,

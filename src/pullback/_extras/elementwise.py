@@ -69,9 +69,9 @@ def cbrt(x: Any, /) -> Tensor:
     [-2.0, 3.0]
     """
     (x,), dtype = widen("cbrt", x, kinds="biuf")
-    root = _unit_sign(x) * pb.pow(_unit_sign(x) * x, 1 / 3)
-    # The exponent is rounded, and a Newton step takes out the error that this makes.
-    error = ((root - x / (root * root)) / 3).detach()
+    root = _unit_sign(x) * pb.exp2(pb.log2(_unit_sign(x) * x) * (1 / 3))
+    # The logarithm is rounded, and a Newton step takes out the error that this makes.
+    error = ((root - x / (root * root)) * (1 / 3)).detach()
     return pb.astype(root - pb.where(pb.isfinite(error), error, 0), dtype)
 
 
