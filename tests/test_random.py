@@ -187,6 +187,13 @@ def test_choice():
     assert_frequencies(pairs @ [4, 1], joint.ravel())
 
 
+def test_choice_of_a_quarter_is_distinct_and_even():
+    samples = np.asarray(pb.vmap(lambda: random.choice(4400, 1100, False), axis_size=300)())
+    assert all(len(set(row)) == 1100 for row in samples.tolist())
+    for part in (samples[:, :50], samples[:, -50:]):
+        assert_frequencies(part.ravel() // 440, [1] * 10)
+
+
 def one_of_each():
     exact = [
         random.uniform(5),

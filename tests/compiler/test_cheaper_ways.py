@@ -115,3 +115,48 @@ def test_the_gradient_of_a_sum_of_products_skips_what_is_masked():
 
     wanted = np.broadcast_to(b[:, kept].sum(1), a.shape)
     np.testing.assert_allclose(pb.jit(pb.grad(loss))(a, b), wanted, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64])
+def test_vectors_of_integers_divide_exactly(dtype):
+    info = np.iinfo(dtype)
+    x, y = rng.integers(info.min, info.max, (2, 4000), dtype, endpoint=True)
+    x, y = x >> np.sort(rng.integers(info.bits, size=4000)).astype(dtype), y >> info.bits // 3
+    y[::2] >>= dtype(info.bits // 2)
+    x[:3], y[:3] = [info.min, info.max, 5], np.array([-1, 1, 0]).astype(dtype)
+    with np.errstate(all="ignore"):
+        assert_close(pb.jit(lambda x, y: (x // y, x % y))(x, y), (x // y, x % y))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (9, 50), (3, 101, 97), (130, 260), (260, 49)])
+def test_elimination_in_strips(shape, dtype):
+    *stack, m, _ = shape
+    b, tolerance = rng.normal(size=shape).astype(dtype), 3000 * np.finfo(dtype).eps
+    found = pb.jit(pb.linalg.lu)(b)
+    np.testing.assert_allclose(found[0] @ found[1] @ found[2], b, atol=tolerance)
+    assert np.abs(found[1]).max() == 1
+    a = (rng.normal(size=(*stack, m, m)) / m + 2 * np.eye(m)).astype(dtype)
+    for lower, trans, unit in np.ndindex(2, 2, 2):
+        used = (np.tril if lower else np.triu)(np.where(np.eye(m) * unit, 1, a))
+        options = {"lower": bool(lower), "trans": trans, "unit_diagonal": bool(unit)}
+        given = np.where(used == 0, np.nan, a)
+        x = pb.jit(lambda a, b, x=options: pb.linalg.solve_triangular(a, b, **x))(given, b)
+        np.testing.assert_allclose((used.mT if trans else used) @ np.asarray(x), b, atol=tolerance)
+
+
+def test_a_repeated_row_makes_a_large_matrix_singular():
+    a = rng.normal(size=(90, 90))
+    a[71] = a[5]
+    assert pb.jit(pb.linalg.det)(a).item() == 0
+
+
+def test_values_and_their_gradient_share_a_decomposition():
+    a = rng.normal(size=(20, 20))
+    f = pb.value_and_grad(
+        lambda a: pb.sum(pb.linalg.svdvals(a) ** 2) + pb.linalg.eigvalsh(a.T @ a)[-1]
+    )
+    u, s, vh = np.linalg.svd(a)
+    wanted = np.sum(a * a) + s[0] ** 2, 2 * a + 2 * s[0] * np.outer(u[:, 0], vh[0])
+    assert_close(pb.jit(f)(a), wanted)
+    assert str(pb.explain(f, a).graph).count("lapack_") == 2

@@ -24,6 +24,7 @@ from pullback._loops.loop_rules import LOOP_RULES
 from pullback._loops.pruning import prune
 from pullback._loops.rules import RULES, WINDOW_SUMS, WINDOW_SUMS_IN_LOOPS
 from pullback._loops.scatters import narrow_scatters
+from pullback._loops.spectra import share_decompositions
 from pullback._loops.symmetry import use_symmetry
 from pullback._primitives.higher_order import HigherOrder, uses
 from pullback._support.dtypes import bool_
@@ -41,7 +42,8 @@ def _rewrite_body(program: Program) -> Program:
 @memoize_on_program
 def simplify(program: Program) -> Program:
     program = prune(count_loops(narrow_scatters(expand(program))), _rewrite_body)
-    return use_symmetry(_by_rules(convert_branches(choose_layouts(program))))
+    program = _by_rules(convert_branches(choose_layouts(program)))
+    return use_symmetry(share_decompositions(program))
 
 
 @memoize_on_program

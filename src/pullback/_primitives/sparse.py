@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type, constant
-from pullback._ir.sizes import Dim, Shape
+from pullback._ir.sizes import Dim, Shape, size_hint
 from pullback._primitives.arithmetic import add, cast, maximum, minimum, multiply
 from pullback._primitives.extern import ExternCall
 from pullback._primitives.indexing import gather, scatter
@@ -30,6 +30,7 @@ from pullback._primitives.views import (
 from pullback._support.dtypes import Array, int32, int64
 
 DATA, X, Y = range(3)
+SPARSITY = 4  # columns for each entry, from which a gradient is kept as the rows that it touches
 
 
 class SparseProduct(Primitive):
@@ -72,7 +73,11 @@ class SparseProduct(Primitive):
             return super().transpose(node, cotangent, linear)
         factors = dict(zip(self.takes, node.inputs[2:], strict=True)) | {self.gives: cotangent}
         adjoint = PRODUCTS[self.takes[linear[3]]]
-        part = adjoint.bind((*node.inputs[:2], *(factors[x] for x in adjoint.takes)), node.params)
+        operands = *node.inputs[:2], *(factors[x] for x in adjoint.takes)
+        if adjoint.gives == X and SPARSITY * size_hint(operands[0].size) <= size_hint(*node.params):
+            (part,) = SPARSE_CALL.as_scatter(operands, (*node.params, X))
+        else:
+            part = adjoint.bind(operands, node.params)
         return [part if is_linear else None for is_linear in linear]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:

@@ -4,9 +4,11 @@ from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import check_choice, rename_errors, require
-from pullback._tensor.tensor import Tensor
+from pullback._primitives.sparse import csr_matmul
+from pullback._tensor.conversion import node_of
+from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._embedding import Table, embedding, padding_row
-from pullback.nn._operands import floats, integers
+from pullback.nn._operands import below, floats, integers
 
 
 def embedding_bag(
@@ -51,10 +53,16 @@ def embedding_bag(
         )
     if mode == "max":
         return pb.astype(_first_maxima(rows, counts, bags), dtype)
-    y = bags.sum(pb.where(counts, rows if scales is None else rows * scales[..., None], 0))
-    if mode == "mean":
-        y = y / pb.astype(pb.maximum(bags.sum(pb.astype(counts, pb.int32)), 1), y.dtype)
-    return pb.astype(y, dtype)
+    is_plain = padding is None and not scale_grad_by_freq and rows.dtype == weight.dtype
+    if is_plain and bags.bounds is not None:  # a CSR matrix, with a row for each bag
+        data = pb.ones_like(x, dtype=dtype) if scales is None else scales
+        parts = below(weight.shape[0], x), bags.bounds, data, weight
+        y = wrap(csr_matmul.bind(tuple(map(node_of, parts)), node_of(weight).shape[:1]))
+        sizes = pb.diff(bags.bounds)[:, None]
+    else:
+        y = bags.sum(pb.where(counts, rows if scales is None else rows * scales[..., None], 0))
+        sizes = bags.sum(pb.astype(counts, pb.int32))
+    return pb.astype(y / pb.astype(pb.maximum(sizes, 1), y.dtype) if mode == "mean" else y, dtype)
 
 
 class _Bags:
@@ -67,6 +75,7 @@ class _Bags:
                 "vector with them"
             )
         self.ids: Tensor | None = None
+        self.bounds: Tensor | None = None
         if offsets is None:
             return
         starts, length = integers("embedding_bag", "the offsets", offsets), x.shape[0]
@@ -77,6 +86,7 @@ class _Bags:
         problem = "embedding_bag: offsets must start at 0, never fall, and not pass the last index"
         starts = require(is_valid & pb.all(starts <= length), starts, problem)
         self.count = starts.shape[0] - has_end
+        self.bounds = starts if has_end else pb.concat([starts, pb.full(1, length, pb.int64)])
         marks = pb.zeros(length + 1, pb.int32).at[starts].add(1)
         self.ids = pb.cumsum(marks[:length], dtype=pb.int32) - 1
 

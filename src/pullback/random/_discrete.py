@@ -116,6 +116,15 @@ def _invert_totals(weights: Tensor, shape: Shape, rng: Generator | None) -> Tens
     return wrap(insertion_points(read(totals), read(levels), False))
 
 
+def _draw_many_distinct(count: Any, wanted: Any, rng: Generator | None) -> Tensor:
+    """As `_draw_distinct`, for up to a third of the items. A table of them replaces the sort."""
+    draws = integers(total := 7 * wanted // 4 + 1024, high=count, dtype=pb.int64, rng=rng)
+    turns = pb.arange(total)
+    is_new = pb.full(count, total, pb.int64).at[draws].min(turns)[draws] == turns
+    places = pb.where(is_new, pb.minimum(pb.cumsum(is_new) - 1, wanted), wanted)
+    return pb.zeros(wanted + 1, pb.int64).at[places].max(draws)[:-1]
+
+
 def _draw_distinct(count: Any, wanted: Any, rng: Generator | None) -> Tensor:
     """The first distinct values among some draws with replacement.
 
@@ -223,6 +232,8 @@ def choice(
         p = checked(fits, p, f"choice: p must be finite and not negative, with {needed} above 0")
     if not replace and p is None and 8 * wanted + 64 <= count:
         index = pb.reshape(_draw_distinct(count, wanted, rng), shape)
+    elif not replace and p is None and 3 * wanted + 1024 <= count:
+        index = pb.reshape(_draw_many_distinct(count, wanted, rng), shape)
     elif not replace:  # a race, which each item finishes at a rate of its weight
         times = (
             fresh_bits((count,), rng)
