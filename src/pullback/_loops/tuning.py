@@ -46,9 +46,7 @@ TABLE_STEPS = 16, 1024, 1 << 16  # of a coalesced loop: worth a table, enough, a
 
 # Loops and branches
 FUEL = 1 << 27  # the work after which a loop returns to its host for Ctrl-C: some milliseconds
-SERIAL_STEP = (
-    1 << 20
-)  # work. A lighter nest in a loop gains more from one core's cache than from two
+SERIAL_STEP = 1 << 20  # work. A lighter nest in a loop gains more from one cache than two cores
 MAX_REGISTERS = 16  # elements of a tensor that a routine keeps in scalar registers
 MAX_UNROLLED = 256  # instructions of a nest that is written out, as a 4 x 4 matmul is
 MAX_INLINED_GEMM = 8192  # multiplications. From here on, a microkernel repays its launch

@@ -216,7 +216,8 @@ def make_native(invocation: Invocation) -> Native:
     (columns, gives), vector_bytes = invocation.step.params, host().machine.vector_bytes
     lanes = min(vector_bytes // dtype.itemsize, 1 << width.bit_length() - 1)
     vectors = ceiling(width, lanes * ceiling(width, lanes * tuning.SPARSE_VECTORS))
-    gathered = 8 if vector_bytes == 64 else 1  # only AVX-512 has quick masks and gathers
+    # Only AVX-512 has quick masks and gathers, and a gather costs as much if it is half empty.
+    gathered = 8 if vector_bytes == 64 and count >= 8 * (starts - 1) else 1
     variant = _Variant(gives, dtype, index, indptr, gathered, lanes, vectors)
     total = count + starts - 1
     blocks = min(total * ceiling(width, lanes) // tuning.SPARSE_BLOCK, tuning.BLOCKS)
