@@ -23,8 +23,9 @@ def is_real(x: Any) -> bool:
 
 class Loss:
     def __init__(self, f: Any, arguments: list[Any]) -> None:
-        self.f, self.arguments = f, arguments
-        self.places = [at for at, x in enumerate(arguments) if is_real(x) and x.ndim]
+        self.f, self.places = f, [at for at, x in enumerate(arguments) if is_real(x) and x.ndim]
+        # Each call would otherwise compare these arrays with what they were, and that be timed.
+        self.arguments = [None if at in self.places else x for at, x in enumerate(arguments)]
 
     def run(self, reals: list[Any], copy: Any) -> list[Any]:
         given = dict(enumerate(self.arguments)) | dict(zip(self.places, reals, strict=True))
