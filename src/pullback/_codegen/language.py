@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pullback._support.dtypes import KIND, DType, bool_, int64
+from pullback._support.dtypes import KIND, DType, bool_, float64, int64
 
 NAME = "kernel"  # of the function that the CPU's VM calls
 POINTER: DType = np.dtype("V8")
@@ -136,6 +136,7 @@ class Kernel:
     """A function that takes `parameters` and returns nothing unless it says `give`."""
 
     vector_bytes = 0  # of a CPU's SIMD registers, which stand for its generation
+    fma_bytes = 8  # the widest float for which `fma` is an instruction
 
     def __init__(
         self, name: str, parameters: Sequence[DType] = (POINTER,), result: DType | None = None
@@ -272,6 +273,10 @@ class Kernel:
         """A pointer to constants."""
         return self.pure("table", POINTER, [], (np.array(values, dtype).tobytes(),), lanes=1)
 
+    def symbol(self, name: str) -> Value:
+        """The address of a function or of data, which a linker fills in."""
+        return self.pure("symbol", POINTER, [], name, lanes=1)
+
     def call(self, address: Value, result: DType | None, *args: Operand) -> Value:
         """Call the C function at `address`."""
         return self.effect("call", result, [address.to(POINTER), *map(self.index, args)])
@@ -309,6 +314,11 @@ def store(pointer: Value, index: Operand, value: Value, mask: Value | None = Non
     address = offset(pointer, index, value.dtype)
     args = [address, value.widen(max(value.lanes, address.lanes))]
     pointer.kernel.effect("store", None, args if mask is None else [*args, mask])
+
+
+def copy(target: Value, source: Value, size: Operand) -> None:
+    """Of bytes that do not overlap. Only for a CPU."""
+    target.kernel.effect("copy", None, [target, source, target.kernel.index(size)])
 
 
 def prefetch(
@@ -349,8 +359,19 @@ def math_op(name: str, *operands: Operand) -> Value:
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
-    """`a * b + c`, rounded once."""
-    return math_op("fma", a, b, c)
+    """`a * b + c`, rounded once. Without that instruction, a near tie may round the other way."""
+    x, y, z = _unify(a, b, c)
+    if x.dtype.itemsize <= x.kernel.fma_bytes:
+        return math_op("fma", x, y, z)
+    if x.dtype is not float64:
+        return (x.to(float64) * y.to(float64) + z.to(float64)).to(x.dtype)
+    # Dekker's product and Knuth's sum give what each of the two roundings lost.
+    x1, y1 = (v * (2.0**27 + 1) - (v * (2.0**27 + 1) - v) for v in (x, y))
+    x2, y2, product = x - x1, y - y1, x * y
+    share = (total := product + z) - product
+    lost = (product - (total - share)) + (z - share)
+    lost += x1 * y1 - product + x1 * y2 + x2 * y1 + x2 * y2
+    return select((abs(lost) > 0) & (abs(lost) < np.inf), total + lost, total)
 
 
 def lesser(a: Operand, b: Operand) -> Value:

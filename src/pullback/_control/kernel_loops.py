@@ -35,18 +35,18 @@ class DifferentiableKernel(CustomKernel):
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params
     ) -> Tangents:
-        return jvp(_as_loops(inputs, params), inputs, tangents)[1]
+        return jvp(as_loops(inputs, params), inputs, tangents)[1]
 
     def pullback(
         self, inputs: list[Node], outputs: list[Node], active: Mask, params: Params
     ) -> Pullback:
-        return partial(vjp_through, _as_loops(inputs, params), inputs, active)
+        return partial(vjp_through, as_loops(inputs, params), inputs, active)
 
 
 CUSTOM_KERNEL = DifferentiableKernel("kernel")
 
 
-def _as_loops(inputs: Sequence[Node], params: Params) -> Program:
+def as_loops(inputs: Sequence[Node], params: Params) -> Program:
     return Program.build(types_of(inputs), _LoopMaker(Use(*params), len(inputs)).write)
 
 

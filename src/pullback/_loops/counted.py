@@ -59,7 +59,7 @@ def find_carried(node: Node) -> list[int | None]:
 
 def count_loops(program: Program) -> Program:
     """`program` with each scan as a counted loop, and the sizes found inside as local ones."""
-    if not any(isinstance(step.op, HigherOrder) for step in program.steps):
+    if not any(isinstance(x.op, HigherOrder) or x.op is measure for x in program.steps):
         return program
     return Program.build(program.inputs, lambda inputs: _copy(program, inputs, {}))
 

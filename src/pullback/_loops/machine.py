@@ -12,6 +12,8 @@ class Machine(NamedTuple):
     registers: int = 0  # SIMD registers
     cache_bytes: int = 0  # the L2 cache of one core
     pairs: str = ""  # its instructions for bfloat16 products: "amx", "avx512" or none
+    fma_bytes: int = 8  # the widest float whose multiply-add it can round once
+    own_side: int = 0  # of a single matrix, up to which a factorisation does without LAPACK
     # A GPU:
     max_buffers: int | None = None  # that one kernel may bind, besides its arguments and status
     shared_bytes: int = 0  # the memory that a workgroup shares

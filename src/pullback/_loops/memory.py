@@ -57,12 +57,12 @@ def _list_shared(step: Any) -> list[Buffer]:
 def assign_offsets(events: Events, size_of: Callable[[Any], Dim]) -> tuple[dict[Any, Dim], Dim]:
     """The offset in bytes of each owner, and the size of the arena."""
     numbers = {owner: number for number, owner in enumerate(dict.fromkeys(events))}
-    placed = defer(_first_fit, tuple(map(numbers.get, events)), tuple(map(size_of, numbers)))
+    placed = defer(first_fit, tuple(map(numbers.get, events)), tuple(map(size_of, numbers)))
     offsets = {owner: defer(operator.getitem, placed, number) for owner, number in numbers.items()}
     return offsets, defer(operator.getitem, placed, -1)
 
 
-def _first_fit(events: Sequence[int], sizes: Sequence[int]) -> list[int]:
+def first_fit(events: Sequence[int], sizes: Sequence[int]) -> list[int]:
     """The offset of each owner, and then the size of the whole."""
     offsets, taken, total = [-1] * len(sizes), list[tuple[int, int]](), 0
     for owner in events:

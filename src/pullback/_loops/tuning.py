@@ -78,6 +78,7 @@ GEMV_COLUMNS = 384, 2352  # whose sums stay in L1, where B lies by columns, and 
 TILE_SHAPES = {  # rows by vectors, for each number of registers: all that fit and hide the loads
     32: [(6, 4), (8, 3), (7, 3), (10, 2), (8, 2), (7, 2), (8, 1), (4, 4), (4, 5)],
     16: [(6, 2), (4, 3), (8, 1), (4, 2)],
+    14: [(4, 2), (8, 1)],  # with no FMA, each product takes a register too
 }
 
 # Other microkernels

@@ -46,10 +46,10 @@ class KernelCall(NamedTuple):
     scratch_bytes: Dim  # for each thread
 
 
-def _write(writer: str, spec: Any, vector_bytes: int) -> Kernel:
+def _write(writer: str, spec: Any, machine: Machine) -> Kernel:
     module, name = writer.split(".")
     body = getattr(import_module(f"{__package__}.{module}"), name)(spec)
-    body.kernel.vector_bytes = vector_bytes
+    body.kernel.vector_bytes, body.kernel.fma_bytes = machine.vector_bytes, machine.fma_bytes
     kernel: Kernel = body.write()
     return kernel
 
@@ -72,7 +72,7 @@ def make_routine_call(
 ) -> KernelCall:
     arguments = RoutineArguments(checks, routine, specialize)
     key = WRITERS[Routine], arguments.specify_routine()
-    write = partial(_write, *key, machine.vector_bytes)
+    write = partial(_write, *key, machine)
     return KernelCall(key, write, arguments.dynamics, arguments.constants, 0)
 
 
@@ -94,5 +94,5 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machi
     specialize &= not isinstance(nest, OrderedNest)
     spec = arguments.specify(nest, part.fixed, specialize, schedule)
     key = writer, spec
-    write = partial(_write, *key, machine.vector_bytes)
+    write = partial(_write, *key, machine)
     return KernelCall(key, write, arguments.dynamics, arguments.constants, scratch)

@@ -54,8 +54,18 @@ class GemvWriter(Body):
         return point.at(self.m, row) if self.m >= 0 else point
 
     def _by_columns(self, point: Point, first: Value, count: Value) -> None:
+        """Where the number of rows varies, it is often 1, which then gets code of its own."""
+        shapes = [(self.plan.streams, self.plan.together)]
+        if self.rows.known is not None or self.plan.together == 1:
+            return self._dot_all(point, first, count, *shapes[0])
+        for _, shape in zip(self.kernel.either(self.rows > 1), [*shapes, (4, 1)], strict=True):
+            self._dot_all(point, first, count, *shape)
+        return None
+
+    def _dot_all(
+        self, point: Point, first: Value, count: Value, streams: int, together: int
+    ) -> None:
         """Each result is the dot product of two runs. Past the last row or column, that repeats."""
-        streams, together = self.plan.streams, self.plan.together
         for at in self.kernel.loop(0, share := (count + streams - 1) // streams):
             columns = [lesser(at + stream * share, count - 1) for stream in range(streams)]
             starts = [self.locate(self.b, point.at(self.n, first + column)) for column in columns]

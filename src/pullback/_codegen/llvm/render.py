@@ -55,20 +55,24 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(bool(number)).lower() if dtype is bool_ else str(number)
 
 
-class _LLVMFunction(Flow):
+class LLVMFunction(Flow):
+    """`pause` is the intrinsic, with its arguments, that eases a spinning core."""
+
     def __init__(self, kernel: Kernel, pause: str | None) -> None:
         super().__init__()
         self.kernel, self.pause = kernel, pause
         self.names = {value: f"%p{value.detail}" for value in kernel.parameters}
         self.prologue: list[str] = []
+        self.symbols: dict[str, None] = {}
 
-    def text(self) -> str:
+    def define(self, linkage: str = "", attributes: str = "") -> str:
+        """Afterwards, `globals` has the declarations that it needs, besides those of `symbols`."""
         self.block(self.kernel.body)
         parameters = ", ".join(map(self.typed, self.kernel.parameters))
         result = self.kernel.result
-        head = f"define {_type(result)} @{self.kernel.name}({parameters}) nounwind {{\nentry:"
+        head = f"{linkage}{_type(result)} @{self.kernel.name}({parameters}) nounwind{attributes}"
         last = "ret void" if result is None else "unreachable"
-        return "\n".join([*self.globals, head, *self.prologue, *self.lines, last, "}"])
+        return "\n".join([f"define {head} {{\nentry:", *self.prologue, *self.lines, last, "}"])
 
     def block(self, block: Block) -> None:
         for value in block.instructions:
@@ -110,9 +114,8 @@ class _LLVMFunction(Flow):
         return self.emit(f"select {', '.join(map(self.typed, args))}")
 
     def _math(self, value: Value, *args: Value) -> str:
-        name = "roundeven" if value.detail == "rint" else value.detail
         suffix, result = _suffix(value.dtype, value.lanes), _type(value.dtype, value.lanes)
-        return self.intrinsic(result, f"{name}.{suffix}", list(map(self.typed, args)))
+        return self.intrinsic(result, f"{value.detail}.{suffix}", list(map(self.typed, args)))
 
     def _convert(self, value: Value, x: Value) -> str:
         source, target = KIND.get(x.dtype), KIND.get(value.dtype)
@@ -278,12 +281,16 @@ class _LLVMFunction(Flow):
     def _call(self, value: Value, function: Value, *args: Value) -> str:
         return self.called(_type(value.dtype), self.name(function), list(map(self.typed, args)))
 
+    def _symbol(self, value: Value) -> str:
+        self.symbols[value.detail] = None
+        return f"@{value.detail}"
+
+    def _copy(self, value: Value, *args: Value) -> None:
+        self.intrinsic("void", "memcpy.p0.p0.i64", [*map(self.typed, args), "i1 false"])
+
     def _table(self, value: Value) -> str:
         (content,), name = value.detail, self.fresh(f"@{self.kernel.name}.table")
-        escaped = "".join(f"\\{byte:02x}" for byte in content)
-        self.globals[f'{name} = private constant [{len(content)} x i8] c"{escaped}", align 64'] = (
-            None
-        )
+        self.globals[f"{name} = private constant {' '.join(spell_bytes(content))}, align 64"] = None
         return name
 
     def _local(self, value: Value) -> str:
@@ -291,6 +298,12 @@ class _LLVMFunction(Flow):
         return name
 
 
+def spell_bytes(content: bytes) -> tuple[str, str]:
+    """The type and the value of an array."""
+    escaped = "\\" * bool(content) + content.hex("\\")
+    return f"[{len(content)} x i8]", f'c"{escaped}"'
+
+
 def render(kernel: Kernel, pause: str | None = None) -> str:
-    """`pause` is the intrinsic, with its arguments, that eases a spinning core."""
-    return _LLVMFunction(kernel, pause).text()
+    definition = (function := LLVMFunction(kernel, pause)).define()
+    return "\n".join([*function.globals, definition])

@@ -44,9 +44,9 @@ def by_type(x: Value, single: float, double: float) -> float:
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     """The lowest power comes first."""
-    total = x.like(coefficients[-1])
+    total, fuses = x.like(coefficients[-1]), x.dtype.itemsize <= x.kernel.fma_bytes
     for coefficient in coefficients[-2::-1]:
-        total = fma(total, x, coefficient)
+        total = fma(total, x, coefficient) if fuses else total * x + coefficient
     return total
 
 

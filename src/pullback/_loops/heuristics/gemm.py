@@ -261,12 +261,12 @@ def choose_blocking(
     return blocking
 
 
-def _depth(k: int, width: int, tiling: Tiling, room: int) -> int:
+def _depth(k: int, width: int, tiling: Tiling, room: int) -> Dim:
     """Fetching a transposed A is slow, so its blocks are shallow, and wide enough to do it once."""
     deepest = min(room // min(width, tuning.MIN_COLUMNS), tuning.MAX_DEPTH)
     deepest = math.isqrt(room) // 2 if tiling.transposed else deepest
     step = PAIR_STEP if tiling.pairs else 1
-    return k if k <= 1.5 * deepest else int(round_up(_even_share(k, deepest), step))
+    return k if 2 * k <= 3 * deepest else round_up(_even_share(k, deepest), step)
 
 
 def _blocking(m: int, n: int, k: int, width: int, tiling: Tiling, room: int) -> Blocking:

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from pullback._ir.sizes import Shape, ceiling, defer, round_up, size_hint
+from pullback._ir.sizes import Dim, Shape, ceiling, defer, round_up, size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import gemm_block_cost
 from pullback._loops.heuristics.contraction import Axes, find_gemm
@@ -33,9 +33,9 @@ def cuts_depth(nest: Nest) -> bool:
     return k >= 16 * math.isqrt(results) + 128 and results <= tuning.BLOCKS**2
 
 
-def _choose_depth(k: int, step: int) -> int:
+def _choose_depth(k: int, step: int) -> Dim:
     share = k // tuning.BLOCKS // step * step
-    return int(max(share, round_up(min(ceiling(k, 4), tuning.SUM_CHUNK), step)))
+    return max(share, round_up(min(ceiling(k, 4), tuning.SUM_CHUNK), step))
 
 
 def choose_grid(nest: Nest, machine: Machine) -> Schedule:
@@ -55,9 +55,11 @@ def choose_grid(nest: Nest, machine: Machine) -> Schedule:
     sets = list(itertools.combinations(others, 1 if threads < 4 else min(rank, len(others))))
     is_heavy = size_hint(nest.size) >= tuning.HEAVY_WORK
     rest = axes, tiling, threads, is_heavy
-    loops, steps = _find_best(tuple(map(size_hint, whole)), sets, size_hint(widest), *rest)
+    loops, steps = find_best_cuts(tuple(map(size_hint, whole)), sets, size_hint(widest), *rest)
     if any(type(whole[axis]) is not int for axis in loops):  # else the tile can fit the step
-        best = defer(operator.getitem, defer(_find_best, tuple(whole), (loops,), widest, *rest), 1)
+        best = defer(
+            operator.getitem, defer(find_best_cuts, tuple(whole), (loops,), widest, *rest), 1
+        )
         steps = tuple(defer(operator.getitem, best, at) for at in range(len(loops)))
     return *schedule, *(cut(nest, *pair) for pair in zip(loops, steps, strict=True))
 
@@ -82,7 +84,7 @@ def _list_cuts(
             yield tuple(min(round_up(n, units.get(axis, 1)), whole[axis]) for axis, n in pairs)
 
 
-def _find_best(
+def find_best_cuts(
     whole: Shape,
     sets: Sequence[tuple[int, ...]],
     widest: int,

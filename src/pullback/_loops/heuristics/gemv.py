@@ -53,7 +53,7 @@ def _measure(nest: Nest, axes: Axes) -> tuple[Dim, Dim, Dim, tuple[int, int]]:
 
 def _streams(rows: int, n: int, k: int, depths: tuple[int, int]) -> int:
     large = n * k >= tuning.L2_OPERAND and n >= 3 * tuning.SHALLOW
-    return int(large and rows <= tuning.GEMV_ROWS[1] and depths[0] <= k <= depths[1])
+    return 1 if large and rows <= tuning.GEMV_ROWS[1] and depths[0] <= k <= depths[1] else 0
 
 
 def _count_columns(nest: Nest, axes: Axes) -> int:
@@ -77,10 +77,10 @@ def choose_grid(nest: Nest, axes: Axes, machine: Machine) -> Schedule:
     return (Directive(Opt.PARALLELIZE, axes.n, step),)
 
 
-def _share(columns: int, most: int, threads: int) -> int:
+def _share(columns: int, most: int, threads: int) -> Dim:
     """The columns for one block. Long runs matter more than an even load."""
     blocks = ceiling(columns, threads * most) * threads
     step = round_up(ceiling(columns, blocks), 48)
     if ceiling(columns, step) < threads:
         step = max(columns // threads // 16, 1) * 16
-    return int(min(step, columns))
+    return min(step, columns)

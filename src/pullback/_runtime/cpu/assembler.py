@@ -20,7 +20,6 @@ from pullback._loops.schedule import MAX_GRID_RANK, Opt
 from pullback._loops.stages import Control, leaves
 from pullback._runtime.cpu import builtin, vm
 from pullback._runtime.cpu.extern import BoundCall, find_symbol, list_phases
-from pullback._runtime.cpu.jit import codes_for
 
 PAGE = 4096
 
@@ -99,19 +98,22 @@ class MemoryLayout:
 
 
 class Table:
-    """Among its `words`, a kernel's code and an extern call's symbols stand for their addresses.
+    """Among its `words`, the kernels' `codes` and extern calls' symbols stand for addresses.
 
     If `timed`, each launch is followed by a tick with its number in `layout.calls`, or -1.
     """
 
     def __init__(
-        self, layout: MemoryLayout, donated: dict[Buffer, int], timed: bool = False
+        self,
+        layout: MemoryLayout,
+        donated: dict[Buffer, int],
+        codes: Mapping[Hashable, Any],
+        timed: bool = False,
     ) -> None:
-        self.layout, self._donated = layout, donated
+        self.layout, self._donated, self.codes = layout, donated, codes
         self.numbers = (
             {launch: number for number, launch in enumerate(layout.calls)} if timed else {}
         )
-        self.codes = codes_for(_list_kernels(layout))
         self.threads: list[Dim] = []  # of each launch
         self.first_writes: dict[int, int] = {}  # for each donated input, an instruction
         self.is_patched = False
@@ -238,7 +240,7 @@ class Table:
             self._add(vm.LAUNCH, threads, blocks, *(*sides, 1, 1)[:2], *words, needs=needs)
 
 
-def _list_kernels(layout: MemoryLayout) -> dict[Hashable, Callable[[], Kernel]]:
+def list_kernels(layout: MemoryLayout) -> dict[Hashable, Callable[[], Kernel]]:
     """All that can be compiled side by side now, the slowest first."""
     kernels: dict[Hashable, Callable[[], Kernel]] = {}
     for call in sorted(chain(*layout.calls.values()), key=lambda call: not call.scratch_bytes):

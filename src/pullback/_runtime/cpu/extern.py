@@ -10,11 +10,11 @@ from pullback._ir.loop_ops import EXTERN, Invocation
 from pullback._ir.node import Params, Step
 from pullback._ir.sizes import Shape, Size, defer
 from pullback._loops.ir import Nest
+from pullback._loops.machine import Machine
 from pullback._primitives.fourier import Fourier
 from pullback._primitives.sparse import SPARSE_CALL
 from pullback._runtime.cpu import callbacks, lapack, vm
 from pullback._runtime.cpu.execution_plan import StaleError
-from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.jit import MachineCode, code_for
 from pullback._runtime.cpu.native import FIRST, LAST, Native
 from pullback._support.dtypes import int64
@@ -30,21 +30,21 @@ def has_native(step: Step) -> bool:
     return step.op in lapack.RECIPES or isinstance(step.op, Fourier) or step.op is SPARSE_CALL
 
 
-def _make_native(invocation: Invocation) -> Native | None:
+def make_native(invocation: Invocation, machine: Machine) -> Native | None:
     if isinstance(invocation.step.op, Fourier):
-        return _load_fft().make_native(invocation)  # type: ignore[no-any-return]
+        return _load_fft().make_native(invocation, machine)  # type: ignore[no-any-return]
     if invocation.step.op is SPARSE_CALL:
         from pullback._runtime.cpu import sparse
 
-        return sparse.make_native(invocation)
+        return sparse.make_native(invocation, machine)
     if invocation.step.op not in lapack.RECIPES:
         return None
     from pullback._runtime.cpu import elimination, stacks
 
     return (
-        stacks.make_native(invocation)
-        or elimination.make_native(invocation, host().machine)
-        or lapack.make_native(invocation)
+        stacks.make_native(invocation, machine)
+        or elimination.make_native(invocation, machine)
+        or lapack.make_native(invocation, machine)
     )
 
 
@@ -66,11 +66,13 @@ def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
 class BoundCall:
     """An extern call at known sizes, which also decide whether it is native. It must stay alive."""
 
-    def __init__(self, step: Step, params: Params, inputs: Shape, results: Shape) -> None:
-        self._description = step, params, inputs, results
+    def __init__(
+        self, step: Step, params: Params, inputs: Shape, results: Shape, machine: Machine
+    ) -> None:
+        self._description, self._machine = (step, params, inputs, results, machine), machine
         self._invocation = Invocation(step._replace(params=params, shape=results), inputs)
         empty = any(0 in shape for shape, _ in (*inputs, *results))
-        self.native = None if empty else _make_native(self._invocation)
+        self.native = None if empty else make_native(self._invocation, machine)
         self._arrays = len(inputs) + len(results)
         self.key: Hashable = self.native.key if self.native else ("python", self._arrays)
         self._code: MachineCode | None = None
@@ -103,6 +105,7 @@ class BoundCall:
 
     def write(self) -> Kernel:
         kernel = Kernel(NAME, [POINTER, POINTER])
+        kernel.vector_bytes, kernel.fma_bytes = self._machine.vector_bytes, self._machine.fma_bytes
         dynamics, constants = kernel.parameters[0], load(kernel.parameters[1], 0, POINTER)
         phase, block = (load(dynamics, at + self._arrays, int64) for at in (3, 4))
         if self.native:

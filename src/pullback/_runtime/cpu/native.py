@@ -8,6 +8,21 @@ from pullback._codegen.language import Value
 FIRST, LAST = -1, -2  # the phases around all others
 
 
+class Address(int):
+    """Among constants, where a table or a library's function lies in this process.
+
+    An exported program takes the `target` instead: the array, the function's symbol, or None for
+    a function that it does without.
+    """
+
+    target: Any
+
+    @staticmethod
+    def of(target: Any, address: int | None = None) -> "Address":
+        (found := Address(target.ctypes.data if address is None else address)).target = target
+        return found
+
+
 class Native(NamedTuple):
     """An extern call in the kernel language.
 
@@ -27,4 +42,3 @@ class Native(NamedTuple):
     blocks: Sequence[int]
     threads: int = 1
     shared_bytes: int = 0
-    tables: Any = None  # that the constants point to

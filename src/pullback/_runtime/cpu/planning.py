@@ -20,9 +20,10 @@ from pullback._loops.routines import Routine
 from pullback._loops.schedule import Choices, Directive, Opt
 from pullback._loops.stages import leaves
 from pullback._runtime.cpu import vm
-from pullback._runtime.cpu.assembler import MemoryLayout, Table
+from pullback._runtime.cpu.assembler import MemoryLayout, Table, list_kernels
 from pullback._runtime.cpu.execution_plan import ExecutionPlan, Words
 from pullback._runtime.cpu.extern import BoundCall, has_native
+from pullback._runtime.cpu.jit import codes_for
 from pullback._support.dtypes import uint8
 
 
@@ -40,9 +41,9 @@ class CpuPlan:
         machine: Machine,
         picks: dict[tuple[int, int], int] | None = None,
     ) -> None:
-        self._machine, self._sizes = machine, find_symbolic_sizes(program)
-        self._checks, self.choices = list[Bounds](), Choices(picks)
-        with none_empty(self._sizes):
+        self._machine, self.sizes = machine, find_symbolic_sizes(program)
+        self.checks, self.choices = list[Bounds](), Choices(picks)
+        with none_empty(self.sizes):
             scheduler = Scheduler(machine, specialize, self.choices)
             self.plan = make_plan(program, reuse, machine, scheduler)
             self.calls = {x: self._list_calls(x, specialize) for x in leaves(self.plan.steps)}
@@ -51,37 +52,35 @@ class CpuPlan:
         buffers = dict.fromkeys(base for base in bases if isinstance(base, Buffer))
         self.constants = [b for b in buffers if b.content is not None or b.tabulates]
         given = set(inputs)
-        self._fresh = {
-            b: t for b, t in zip(outputs, program.results, strict=True) if b not in given
-        }
-        arrays = [*inputs, *self._fresh, *self.constants]
+        self.fresh = {b: t for b, t in zip(outputs, program.results, strict=True) if b not in given}
+        arrays = [*inputs, *self.fresh, *self.constants]
         self.layout = MemoryLayout(self.plan.steps, self.calls, arrays, machine.threads)
         self.overwritten = {inputs[index]: index for index, _ in reuse}
 
     def _list_calls(self, launch: Launch, specialize: bool) -> list[KernelCall]:
         if isinstance(launch, Routine):
-            return [make_routine_call(launch, specialize, self._checks, self._machine)]
+            return [make_routine_call(launch, specialize, self.checks, self._machine)]
         if launch.is_extern:
-            return [_bind_extern(launch)]
-        return [make_call(part, specialize, self._checks, self._machine) for part in launch.parts]
+            return [_bind_extern(launch, self._machine)]
+        return [make_call(part, specialize, self.checks, self._machine) for part in launch.parts]
 
     def assemble(self, timed: bool = False) -> ExecutionPlan:
         """This makes the machine code."""
         layout, formulas = self.layout, dict[Size, int]()
-        table = Table(layout, self.overwritten, timed)
+        table = Table(layout, self.overwritten, codes_for(list_kernels(layout)), timed)
         words = Words(table.words, formulas)
-        memory = tuple(self._fresh.values()), tuple(b.tabulates for b in self.constants)
+        memory = tuple(self.fresh.values()), tuple(b.tabulates for b in self.constants)
         numbers = tuple(formulas), layout.workspace_bytes, tuple(table.threads), *memory
         externs = [extern_of(x.parts[0].nest)[0] for x in self.calls if x.is_extern]
         return ExecutionPlan(
             self._machine,
             words,
             Evaluator(numbers),
-            Evaluator(self._sizes),
+            Evaluator(self.sizes),
             [buffer.content for buffer in self.constants],
             [layout.registers[buffer] - vm.ARRAYS for buffer in self.plan.outputs],
-            [(check.failure, check.source) for check in self._checks],
-            Evaluator(tuple(None if find_local(x.size) else x.size for x in self._checks)),
+            [(check.failure, check.source) for check in self.checks],
+            Evaluator(tuple(None if find_local(x.size) else x.size for x in self.checks)),
             table.first_writes,
             # The profiler calls Python after every launch, and Ctrl-C may strike there.
             tuple(table.first_writes) if timed else self.plan.at_risk,
@@ -96,10 +95,10 @@ class CpuPlan:
         return [(describe(launch, sizes), str(_main_source(launch))) for launch in self.calls]
 
 
-def _bind_extern(launch: Launch) -> KernelCall:
+def _bind_extern(launch: Launch, machine: Machine) -> KernelCall:
     """Only the library's binding knows whether threads can share the call."""
     (part,), (step, inputs, buffers) = launch.parts, extern_of(launch.parts[0].nest)
-    call = defer(BoundCall, step, step.params, inputs, step.shape)
+    call = defer(BoundCall, step, step.params, inputs, step.shape, machine)
     launch.counts = (blocks := defer(BoundCall.count_blocks, call),)
     launch.parts = [part._replace(schedule=(Directive(Opt.SHARD, None, blocks),) * (blocks != 1))]
     launch.memory = Buffer(defer(BoundCall.count_shared, call), uint8)

@@ -122,13 +122,14 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
 
 
 def worker(run: RunBlock) -> Kernel:
-    """The function that each worker runs for ever, given its slot."""
+    """The function that each worker runs, given its slot, until a job has fewer than no THREADS."""
     kernel = Kernel(NAME)
     (slot,) = kernel.parameters
     state, thread = load(slot, STATE, POINTER), load(slot, NUMBER, int64)
     seen, spins = Variable(kernel.index(0)), Variable(kernel.index(0))
     with kernel.forever():
         _await_job(state, slot, seen, spins)
+        kernel.leave_if(atomic("load", state, THREADS) < 0)
         atomic("add", state, ACTIVE, 1)
         with kernel.when(atomic("load", state, EPOCH).eq(seen.get())):
             threads = load(state, THREADS, int64)

@@ -27,9 +27,8 @@ from pullback._codegen.vectors import lane_sums, vector_loop
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
-from pullback._loops.machine import CACHE_LINE
+from pullback._loops.machine import CACHE_LINE, Machine
 from pullback._primitives.sparse import DATA, X, Y
-from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.native import Native
 from pullback._support.dtypes import DType, canonical, int64
 
@@ -211,9 +210,9 @@ def _write(variant: _Variant, arrays: list[Value], *call: Value) -> None:
             writer.add_partial()
 
 
-def make_native(invocation: Invocation) -> Native:
+def make_native(invocation: Invocation, machine: Machine) -> Native:
     ((count,), index), ((starts,), indptr), _, ((_, width), dtype) = invocation.inputs
-    (columns, gives), vector_bytes = invocation.step.params, host().machine.vector_bytes
+    (columns, gives), vector_bytes = invocation.step.params, machine.vector_bytes
     lanes = min(vector_bytes // dtype.itemsize, 1 << width.bit_length() - 1)
     vectors = ceiling(width, lanes * ceiling(width, lanes * tuning.SPARSE_VECTORS))
     # Only AVX-512 has quick masks and gathers, and a gather costs as much if it is half empty.

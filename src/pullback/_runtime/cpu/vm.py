@@ -24,6 +24,8 @@ The frame is the start of the workspace: the words below, and then the registers
 the workspace's address, and the address of each array that the host passed.
 """
 
+from functools import partial
+
 from pullback._codegen.formulas import OPERATIONS, apply_operation
 from pullback._codegen.language import (
     NAME,
@@ -50,9 +52,9 @@ CALL_HEAD, LAUNCH_HEAD, MAX_DYNAMICS = 3, 6, 1024
 NO_LIMIT = (1 << 63) - 1
 
 
-def _call(call: Value, frame: Value, *multipliers: Value) -> None:
+def _call(most: int, call: Value, frame: Value, *multipliers: Value) -> None:
     kernel, width = call.kernel, 3 + len(multipliers) if multipliers else 2
-    count, values = load(call, 2, int64), kernel.local(8 * MAX_DYNAMICS)
+    count, values = load(call, 2, int64), kernel.local(8 * most)
     for number in kernel.loop(0, count):
         words = offset(call, CALL_HEAD + number * width, int64)
         value = load(frame, REGISTERS + load(words, 0, int64), int64) + load(words, 1, int64)
@@ -64,7 +66,7 @@ def _call(call: Value, frame: Value, *multipliers: Value) -> None:
     kernel.call(load(call, 1, int64), None, values, offset(call, CALL_HEAD + count * width, int64))
 
 
-def run_block(launch: Value, frame: Value, block: Value, thread: Value) -> None:
+def _run_block(most: int, launch: Value, frame: Value, block: Value, thread: Value) -> None:
     kernel, (second, third) = launch.kernel, (load(launch, word, int64) for word in (4, 5))
     coordinates = [Variable(block), Variable(kernel.index(0)), Variable(kernel.index(0))]
     with kernel.when(second * third > 1):
@@ -76,21 +78,22 @@ def run_block(launch: Value, frame: Value, block: Value, thread: Value) -> None:
     at = Variable(kernel.index(LAUNCH_HEAD))
     with kernel.forever():
         kernel.leave_if((here := at.get()) >= load(launch, 1, int64))
-        _call(offset(launch, here, int64), frame, thread, *(x.get() for x in coordinates))
+        _call(most, offset(launch, here, int64), frame, thread, *(x.get() for x in coordinates))
         at.set(here + load(launch, here, int64))
 
 
-def _launch(state: Value, launch: Value, frame: Value) -> None:
-    kernel = state.kernel
+def _launch(state: Value | None, launch: Value, frame: Value, run: pool.RunBlock) -> None:
+    kernel = launch.kernel
     threads, blocks = load(launch, 2, int64), load(launch, 3, int64)
-    shares = Variable(threads > 1)
-    with kernel.when(shares.get()):
-        shares.set(atomic("xchg", state, pool.BUSY, 1).eq(0))  # another thread may have the pool
-    with kernel.when(shares.get()):
-        pool.share(state, launch, frame, blocks, threads, run_block)
+    shares = Variable(kernel.constant(False, bool_))
+    if state is not None:
+        with kernel.when((threads > 1) & state.to(int64).ne(0)):
+            shares.set(atomic("xchg", state, pool.BUSY, 1).eq(0))  # another thread may have it
+        with kernel.when(shares.get()):
+            pool.share(state, launch, frame, blocks, threads, run)
     with kernel.when(~shares.get()):
         for block in kernel.loop(0, blocks):
-            run_block(launch, frame, block, kernel.index(0))
+            run(launch, frame, block, kernel.index(0))
 
 
 def _control(
@@ -121,11 +124,12 @@ def _control(
                 store(table, word(2), apply_operation(operation, word(4), word(5)))
 
 
-def interpreter() -> Kernel:
+def interpreter(most: int = MAX_DYNAMICS, threaded: bool = True) -> Kernel:
     """`int64 run(table, frame, pool)` goes on from the frame's POSITION, and keeps that up to date.
 
     It returns the code of the instruction that it stopped at: STOP at the end or after a failure,
     TICK, or JUMP when a loop has used up its fuel. After the last two it can be called again.
+    A call has at `most` so many dynamic arguments. The pool may be null.
     """
     kernel = Kernel(NAME, [POINTER, POINTER, POINTER], int64)
     table, frame, state = kernel.parameters
@@ -141,9 +145,9 @@ def interpreter() -> Kernel:
         kernel.leave_if(code.eq(STOP))
         counter.set(at + load(instruction, 1, int64))
         with kernel.when(code.eq(CALL)):
-            _call(offset(instruction, 2, int64), frame)
+            _call(most, offset(instruction, 2, int64), frame)
         with kernel.when(code.eq(LAUNCH)):
-            _launch(state, instruction, frame)
+            _launch(state if threaded else None, instruction, frame, partial(_run_block, most))
         store(frame, RESUMING, zero)
         with kernel.when(load(frame, SUSPENDED, int64).ne(0)):
             kernel.give(kernel.index(JUMP))
@@ -156,5 +160,5 @@ def interpreter() -> Kernel:
     return kernel
 
 
-def worker() -> Kernel:
-    return pool.worker(run_block)
+def worker(most: int = MAX_DYNAMICS) -> Kernel:
+    return pool.worker(partial(_run_block, most))

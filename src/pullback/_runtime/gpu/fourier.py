@@ -1,4 +1,4 @@
-"""Fourier transforms as matmuls, for a GPU that has no library for them.
+"""Fourier transforms as matmuls, for a GPU that has no library for them, and for ONNX.
 
 A length is split into small factors (Cooley-Tukey), and a large prime is convolved (Bluestein).
 """

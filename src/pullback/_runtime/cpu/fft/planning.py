@@ -16,6 +16,7 @@ from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Step
 from pullback._ir.sizes import ceiling, round_up
 from pullback._loops import tuning
+from pullback._loops.machine import Machine
 from pullback._primitives import fourier
 from pullback._primitives.fourier import roots
 from pullback._runtime.cpu.fft import factoring
@@ -33,8 +34,7 @@ from pullback._runtime.cpu.fft.kernel import (
     Operand,
     Turn,
 )
-from pullback._runtime.cpu.host import host
-from pullback._runtime.cpu.native import Native
+from pullback._runtime.cpu.native import Address, Native
 from pullback._support.cache import Cache
 from pullback._support.dtypes import Array, DType, real_of
 
@@ -67,10 +67,10 @@ def _is_foldable(n: int) -> bool:
 
 
 class _Planner:
-    def __init__(self, dtype: DType) -> None:
-        self.dtype, self.lanes = dtype, host().machine.vector_bytes // dtype.itemsize
+    def __init__(self, dtype: DType, machine: Machine) -> None:
+        self.dtype, self.lanes = dtype, machine.vector_bytes // dtype.itemsize
         self.turns: list[tuple[list[FftStep], int, int, int, int]] = []
-        self.scratch, self.shared, self.alive = 0, 0, list[Any]()  # sizes in real numbers
+        self.scratch = self.shared = 0  # real numbers
 
     def _keep(self, make: Callable[..., Any], *arguments: int) -> Any:
         """What `make` gives, as tables of this type that plans for other stacks share."""
@@ -89,7 +89,6 @@ class _Planner:
         if (found := _tables.get(key := (make, self.dtype, *arguments))) is None:
             sizes = [1024]
             found = _tables.put(key, convert(make(*arguments)), sum(sizes))
-        self.alive.append(found)
         return found
 
     def _expand(self, stages: Sequence[Stage], suits: Callable[[int], bool]) -> Iterator[Stage]:
@@ -104,7 +103,7 @@ class _Planner:
             source = x._replace(start=x.start + run.source, stride=run.steps[0])
             target = y._replace(start=y.start + run.target, stride=run.steps[1])
             numbers = run.count, len(run.weights) // 4, run.mirror - run.source, run.gap
-            yield FftStep(code, source, target, numbers, (run.weights.ctypes.data, 0))
+            yield FftStep(code, source, target, numbers, (Address.of(run.weights), 0))
 
     def _in_scratch(self, stages: Sequence[Stage], loaded: int) -> tuple[list[FftStep], Operand]:
         """The steps between a load to the start of scratch and a store from where they end."""
@@ -119,7 +118,7 @@ class _Planner:
                 continue
             for *numbers, twiddles, matrix in self._keep(_list_passes, stage):
                 steps.append(
-                    FftStep(Code.PASS, x, y, numbers, (twiddles.ctypes.data, matrix.ctypes.data))
+                    FftStep(Code.PASS, x, y, numbers, (Address.of(twiddles), Address.of(matrix)))
                 )
                 x, y = y, x
         return steps, x
@@ -135,7 +134,7 @@ class _Planner:
         steps, last = self._in_scratch([n], 0)
         load = FftStep(Code.LOAD_COLUMNS, x._replace(stride=2 * lines), Operand(0), [n])
         if folded:
-            tables = [t.ctypes.data for t in self._keep(_list_twiddles, n, lines, self.lanes)]
+            tables = [Address.of(t) for t in self._keep(_list_twiddles, n, lines, self.lanes)]
             steps.append(FftStep(Code.TWIDDLE, last, last, [n], tables))
             steps.append(FftStep(Code.STORE_ROWS, last, y._replace(stride=2 * n), [2 * n]))
         else:
@@ -190,7 +189,7 @@ class _Planner:
             blocks.append(ceiling(tasks, share))
         size, write = self.dtype.itemsize, partial(_write, self.dtype, self.lanes)
         key, memory = ("fft", self.dtype.name), self.shared * size
-        return Native(key, heads + words, self.scratch * size, write, blocks, 1, memory, self.alive)
+        return Native(key, heads + words, self.scratch * size, write, blocks, 1, memory)
 
 
 def _write(
@@ -216,13 +215,13 @@ def _list_twiddles(n: int, lines: int, lanes: int) -> list[Array]:
     return [coarse, np.stack([fine.real, fine.imag], 1)]
 
 
-def make_native(invocation: Invocation) -> Native:
+def make_native(invocation: Invocation, machine: Machine) -> Native:
     """The last axis goes first, unless its result is real. The others are transformed in place."""
     op: Any = invocation.step.op
     (lengths, _, kept), scale = invocation.step.params, op.find_scale(invocation.step.params)
     ((shape, given),), ((result, dtype),) = invocation.inputs, invocation.step.shape
     np.empty(result, dtype)  # an impossible size is to raise here, before its tables fill memory
-    planner, n, sign = _Planner(real_of(dtype)), lengths[-1], -1 if op.is_inverse else 1
+    planner, n, sign = _Planner(real_of(dtype), machine), lengths[-1], -1 if op.is_inverse else 1
     pitches = [
         s[-1] * t.itemsize // planner.dtype.itemsize for s, t in ((shape, given), (result, dtype))
     ]

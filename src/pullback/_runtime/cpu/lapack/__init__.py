@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Primitive, Step
+from pullback._loops.machine import Machine
 from pullback._primitives.linalg.decompositions import SVD
 from pullback._runtime.cpu.lapack import factorizations, spectral
 from pullback._runtime.cpu.lapack.calling import Job
@@ -17,7 +18,7 @@ def count_phase_pairs(step: Step) -> int:
     return 2 if step.op is SVD and step.params == ("reduced",) else 0
 
 
-def make_native(invocation: Invocation) -> Native:
-    job = Job(invocation)
+def make_native(invocation: Invocation, machine: Machine) -> Native:
+    job = Job(invocation, machine)
     RECIPES[invocation.step.op](job, *invocation.step.params)
     return job.native()

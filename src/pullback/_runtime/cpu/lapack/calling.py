@@ -26,8 +26,9 @@ from pullback._codegen.vectors import Lanes, load_columns
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
+from pullback._loops.machine import Machine
 from pullback._primitives.extern import check_lapack_count, choose_workspace
-from pullback._runtime.cpu.native import FIRST, LAST, Native
+from pullback._runtime.cpu.native import FIRST, LAST, Address, Native
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, int32, int64, uint8
 from pullback._support.lapack import ONE_THREAD, find_address, thread_controls
@@ -75,8 +76,8 @@ class Workspace(NamedTuple):
 class Job:
     """The steps for one matrix. The first input is the stack, and gives the type."""
 
-    def __init__(self, invocation: Invocation) -> None:
-        shape, self.dtype = invocation.inputs[0]
+    def __init__(self, invocation: Invocation, machine: Machine) -> None:
+        (shape, self.dtype), self.machine = invocation.inputs[0], machine
         self.name, self.is_complex = invocation.step.op.name, KIND[self.dtype] == "c"
         self.arrays: list[Matrix] = []
         for home, (whole, dtype) in enumerate((*invocation.inputs, *invocation.step.shape), 1):
@@ -93,7 +94,7 @@ class Job:
         work = math.prod(shape[-2:]) * min(shape[-2:]) + tuning.BLOCK_WORK // 16  # of one matrix
         share = max(self._count // tuning.BLOCKS, ceiling(tuning.SERIAL_WORK, work))
         self._share = min(share, self._count) if serial else self._count
-        get, set_ = thread_controls() if serial else (0, 0)
+        get, set_ = (Address.of(None, x) for x in (thread_controls() if serial else (0, 0)))
         self._threads = self.scratch((), int32), set_
         self.run("lower threads", _lower_threads, self._threads[0], get, set_)
         self.phase = 0
@@ -150,7 +151,7 @@ class Job:
         float as a constant of the matrices' type.
         """
         dtype = dtypes.real_of(self.dtype) if real else self.dtype
-        address = find_address(_PREFIX[dtype] + name)
+        address = Address.of(f"{_PREFIX[dtype]}{name}_", find_address(_PREFIX[dtype] + name))
         pointers = [
             x
             if isinstance(x, Matrix)

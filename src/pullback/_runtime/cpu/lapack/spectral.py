@@ -21,7 +21,6 @@ from pullback._primitives.linalg.decompositions import (
     has_singular_signs,
     is_middling,
 )
-from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.lapack.calling import Job, Matrix, Workspace
 from pullback._runtime.cpu.lapack.reflections import PANEL, bidiagonalise, multiply_out, negligible
 from pullback._runtime.cpu.lapack.rotations import MAX_SWEEPS, diagonalise, rotate
@@ -46,7 +45,7 @@ def _screened(job: Job) -> Iterator[tuple[Matrix, Matrix]]:
 
 
 def _screen(dtype: DType, verdict: Value, largest: Value, work: Value, count: Value) -> None:
-    kernel, bits, width = work.kernel, signed_of(dtype), _lanes(dtype)
+    kernel, bits, width = work.kernel, signed_of(dtype), work.kernel.vector_bytes // dtype.itemsize
     most = Variable(kernel.constant(0, bits, width))  # by their bits, NaNs come above infinity
     for ((i, lanes),) in vector_loop(kernel, 0, count, width, masked=True):
         most.set(greater(abs(load(work, i, dtype, width, lanes.mask())).bits(bits), most.get()))
@@ -55,10 +54,6 @@ def _screen(dtype: DType, verdict: Value, largest: Value, work: Value, count: Va
     store(verdict, 0, select(found < math.inf, kernel.constant(0, int32), NOT_FINITE))
     for i in kernel.loop(0, select(found < math.inf, 0, count)):
         store(work, i, kernel.constant(0, dtype))
-
-
-def _lanes(dtype: DType) -> int:
-    return host().machine.vector_bytes // real_of(dtype).itemsize
 
 
 def _report(status: Value, verdict: Value) -> None:
@@ -103,7 +98,8 @@ def svd(job: Job, mode: str) -> None:
 def _settle_signs(dtype: DType, *operands: Value) -> None:
     """As the NumPy tier does: see `is_middling`."""
     u, m, columns, vh, n, k = operands
-    kernel, real, parts, width = u.kernel, real_of(dtype), part_count(dtype), _lanes(dtype)
+    kernel, real, parts = u.kernel, real_of(dtype), part_count(dtype)
+    width = kernel.vector_bytes // real.itemsize
     weights = kernel.table(SIGN_WEIGHTS.tolist(), real)
     for i in kernel.loop(0, k):
         row, total = offset(vh, i * n, dtype), Variable(kernel.constant(0, real, width))
@@ -121,7 +117,7 @@ def _svd_by_reflections(job: Job, work: Matrix, largest: Matrix, plain: Matrix) 
     the matrix is middling, and needs no rescaling.
     """
     (m, n), real, (_, left, s, right, info) = work.shape, real_of(job.dtype), job.arrays
-    k, long, lanes = min(m, n), max(m, n), _lanes(real)
+    k, long, lanes = min(m, n), max(m, n), job.machine.vector_bytes // real.itemsize
     suits = is_middling(m, n)
     job.is_shared, (k, long) = suits and k >= _WORTH_SHARING, (k, long) if suits else (0, 0)
     chosen = job.scratch((), int32)

@@ -14,10 +14,10 @@ from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Primitive
 from pullback._ir.sizes import ceiling
 from pullback._loops import tuning
+from pullback._loops.machine import Machine
 from pullback._primitives.linalg.decompositions import EIGH, has_settled_signs
 from pullback._primitives.linalg.factorizations import cholesky, lu, qr
 from pullback._primitives.linalg.solving import SUBSTITUTION
-from pullback._runtime.cpu.host import host
 from pullback._runtime.cpu.native import Native
 from pullback._runtime.cpu.stacks import factorizations, jacobi
 from pullback._runtime.cpu.stacks.matrices import LaneGroup
@@ -48,12 +48,15 @@ def _write(
         recipe(group, arrays, rows, columns, *params)
 
 
-def make_native(invocation: Invocation) -> Native | None:
+def make_native(invocation: Invocation, machine: Machine) -> Native | None:
     """None where LAPACK does better."""
     step, ((*stack, m, n), dtype) = invocation.step, invocation.inputs[0]
-    count, side, lanes = math.prod(stack), max(m, n), host().machine.vector_bytes // dtype.itemsize
-    suits = has_settled_signs(n, dtype) if step.op is EIGH else side <= tuning.STACKED_SIDE
-    if step.op not in RECIPES or KIND[dtype] != "f" or not suits or count < tuning.MIN_STACK:
+    count, side, lanes = math.prod(stack), max(m, n), machine.vector_bytes // dtype.itemsize
+    most = tuning.STACKED_SIDE * (count >= tuning.MIN_STACK)
+    if step.op not in (lu, SUBSTITUTION):  # `elimination.py` takes single ones of those
+        most = max(most, machine.own_side)
+    suits = side <= most and (step.op is not EIGH or has_settled_signs(n, dtype))
+    if step.op not in RECIPES or KIND[dtype] != "f" or not suits:
         return None
     work = lanes * (m * n * min(m, n) * (32 if step.op is EIGH else 2) + 4 * lanes)  # of a group
     groups = max(count // lanes // tuning.BLOCKS, ceiling(tuning.BLOCK_WORK, work))
