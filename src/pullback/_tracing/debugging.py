@@ -30,7 +30,7 @@ class _Print(Callback):
     gate, smooth = 1, False
 
 
-class _PrintToken(Tally):
+class PrintToken(Tally):
     """What is assigned to it outside a trace is computed at once."""
 
     __slots__ = ()
@@ -43,7 +43,7 @@ class _PrintToken(Tally):
 
 
 _PRINT = _Print("print")
-_token = wrap(data(constant(0, int64).value), _PrintToken)
+_token = wrap(data(constant(0, int64).value), PrintToken)
 _token._scope = None
 
 

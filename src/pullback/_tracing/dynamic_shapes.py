@@ -35,7 +35,7 @@ class DynamicTrace:
     """A trace with symbolic sizes, and its guards (`assumed`). It takes no size below `least`."""
 
     def __init__(self, entry: Entry, count: int, assumed: list[Dim], least: int) -> None:
-        self.entry, self._assumed, program = entry, assumed, entry.trace.program
+        self.entry, self.assumed, program = entry, assumed, entry.trace.program
         self._dims = dims([shape for shape, _ in program.inputs[:count]])
         given = names_in(self._dims)
         shapes = (step.shape for step in program.all_steps() if step.dtype is not None)
@@ -62,9 +62,9 @@ class DynamicTrace:
 
     def _allows(self, sizes: Sizes) -> bool:
         if names_in(tuple(sizes.values())):  # the trace around this one takes on the conditions
-            return all(at_most(0, n, likely=True) for n in substitute(tuple(self._assumed), sizes))
-        if self._checked[0] != len(self._assumed):
-            self._checked = len(self._assumed), Evaluator((*self._assumed, *self._limits))
+            return all(at_most(0, n, likely=True) for n in substitute(tuple(self.assumed), sizes))
+        if self._checked[0] != len(self.assumed):
+            self._checked = len(self.assumed), Evaluator((*self.assumed, *self._limits))
         try:
             return min(self._checked[1](sizes)[0], default=0) >= 0
         except ZeroDivisionError:

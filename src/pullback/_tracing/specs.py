@@ -138,12 +138,18 @@ class Specified(Jitted):
         self._given = FlatTree(specs, _is_input)
         self._shapes = [self._names.node(leaf).shape for leaf in self._given.leaves]
         if hidden := set(self._names.values()) - solve((n, 0) for n in dims(self._shapes)).keys():
-            raise ValueError(f"compile: no argument's shape gives the size {min(map(str, hidden))}")
+            raise ValueError(
+                f"{self._name}: no argument's shape gives the size {min(map(str, hidden))}"
+            )
         while self._learn_slots(
-            entry := self._trace_dynamic(self._flat(specs, _is_input), None).entry
+            (dynamic := self._trace_dynamic(self._flat(specs, _is_input), None)).entry
         ):
             pass
-        prepare(entry.trace.program, entry.reuse, entry.trace.device or options.device)
+        self._prepare(dynamic)
+
+    def _prepare(self, dynamic: DynamicTrace) -> None:
+        trace = dynamic.entry.trace
+        prepare(trace.program, dynamic.entry.reuse, trace.device or options.device)
 
     def __reduce__(self) -> Any:
         return Specified, (self._f, self._specs)
@@ -195,7 +201,7 @@ class Specified(Jitted):
     def _sizes(self, flat: FlatTree, nodes: list[Node]) -> Sizes:
         """The values of the names. It raises unless the arguments fit the specs."""
         structure, count = flat.structure.children[0], len(self._shapes)
-        paths, ours = (_paths(x) for x in (structure, self._given.structure))
+        paths, ours = (list_paths(x) for x in (structure, self._given.structure))
         if paths != ours:
             raise TypeError(f"compile: the arguments are {structure}, not {self._given.structure}")
         given = list(zip(paths, self._given.leaves, self._shapes, nodes[:count], strict=True))
@@ -224,7 +230,7 @@ def _is_negative(size: Dim) -> bool:
     return type(size) is int and size < 0
 
 
-def _paths(structure: TreeDef) -> list[str]:
+def list_paths(structure: TreeDef) -> list[str]:
     return [path for path, end in ends(structure) if end.kind in (LEAF, PARAMETER)]
 
 

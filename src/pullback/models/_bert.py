@@ -14,6 +14,7 @@ from pullback.models._layers import (
     batch_of,
     dropout,
     mask_for,
+    specify_tokens,
 )
 from pullback.models._weights import Weights
 
@@ -55,6 +56,9 @@ class Bert(nn.Module):
             block(c, w / "encoder.layer" / i) for i in range(c.size("num_hidden_layers"))
         )
         self._dropout = c.fraction("hidden_dropout_prob", 0.1)
+
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        return specify_tokens("input_ids", "attention_mask", "token_type_ids")
 
     def forward(self, tokens: Any, attention_mask: Any = None, token_type_ids: Any = None) -> Any:
         """The last hidden state: `(batch, length, width)`."""

@@ -16,6 +16,7 @@ from pullback.models._layers import (
     dropout,
     embedding_and_head,
     mask_for,
+    specify_tokens,
 )
 from pullback.models._rotary import turned
 from pullback.models._weights import Weights
@@ -123,6 +124,9 @@ class Decoder(Writer):
         self._gain, self._cap, self._dropout = d.embedding_gain, d.logit_cap, d.embedding_dropout
         self.vocab_size, self.max_length = d.vocabulary, d.learned_positions
         self._rereads_after = tuple(r.short for r in self._rotaries if r and r.short)
+
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        return specify_tokens("input_ids", "attention_mask")
 
     def forward(self, tokens: Any, attention_mask: Any = None) -> Tensor:
         """The logits of the token after each one: `(batch, length, vocabulary)`."""

@@ -168,3 +168,8 @@ class GemmaNorm(RMSNorm):
 
 def dropout(module: nn.Module, x: Tensor, rate: float) -> Tensor:
     return nn.dropout(x, rate) if module.training and rate else x
+
+
+def specify_tokens(*names: str) -> dict[str, pb.Spec]:
+    """For a model's `_input_specs`, which are what `pullback export` gives it."""
+    return dict.fromkeys(names, pb.Spec(("batch", "length"), pb.int64))

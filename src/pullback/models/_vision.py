@@ -74,6 +74,9 @@ class ViT(nn.Module):
         self.labels = labels(c, self.classifier.out_features)
         self._image_shape, self._dropout = (channels, *size), c.fraction("hidden_dropout_prob", 0.0)
 
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        return {"pixel_values": pb.Spec(("batch", *self._image_shape), pb.float32)}
+
     def forward(self, pixels: Any) -> Any:
         """The logits of the classes."""
         if (x := images(pixels)).shape[1:] != self._image_shape:
@@ -150,6 +153,10 @@ class ResNet(nn.Module):
                 width = outputs
         self.classifier = classifier(c, w / "classifier.1", width)
         self.labels = labels(c, self.classifier.out_features)
+
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        channels = self.stem.convolution.weight.shape[1]
+        return {"pixel_values": pb.Spec(("batch", channels, "height", "width"), pb.float32)}
 
     def forward(self, pixels: Any) -> Any:
         """The logits of the classes."""

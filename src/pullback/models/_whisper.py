@@ -20,6 +20,7 @@ from pullback.models._layers import (
     batch_of,
     dropout,
     embedding_and_head,
+    specify_tokens,
     working_type,
 )
 from pullback.models._weights import Weights
@@ -112,6 +113,10 @@ class Whisper(Writer):
         self.norm, self._dropout = norm(c, d / "layer_norm"), c.fraction("dropout", 0.0)
         self._start = c.size("decoder_start_token_id", 50257, least=0)
         self._untrainable = {key: c[key] for key in TRAINING_OPTIONS if c.get(key)}
+
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        features = pb.Spec(("batch", *self.encoder.shape), pb.float32)
+        return {"input_features": features, **specify_tokens("decoder_input_ids")}
 
     def forward(self, features: Any, tokens: Any) -> Tensor:
         """The logits of the token after each one: `(batch, length, vocabulary)`."""

@@ -1,0 +1,1 @@
+"""`export`: programs that run without Python."""

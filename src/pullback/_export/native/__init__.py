@@ -1,0 +1,1 @@
+"""Exporting to object code: a C library, or a WebAssembly module."""

@@ -1,0 +1,130 @@
+"""Writing a program into a graph, with its loops and branches as subgraphs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from pullback._control.branch import COND
+from pullback._control.scan import SCAN
+from pullback._export.capture import refuse
+from pullback._export.onnx.emitters import emit_node, fill, flip
+from pullback._export.onnx.graph import GraphBuilder, UnknownSizeError, find_carrier, get_code
+from pullback._export.rewrites import describe_step
+from pullback._ir.data_sizes import measure, shown_by
+from pullback._ir.node import PICK, Node, Type, placeholder, walk
+from pullback._ir.program import Program
+from pullback._primitives.masks import cut
+from pullback._support.dtypes import bool_, int64
+
+Body = Callable[[GraphBuilder, list[str]], list[str]]
+_LOOP_HEAD: tuple[Type, ...] = ((), int64), ((), bool_)  # the counter, and the condition
+
+
+def _declare(name: str, type_: Type) -> onnx.ValueInfoProto:
+    shape = [size if type(size) is int else None for size in type_[0]]
+    return helper.make_tensor_value_info(name, get_code(find_carrier(type_[1])), shape)
+
+
+def _make_subgraph(
+    g: GraphBuilder, takes: Sequence[Type], gives: Sequence[Type], body: Body
+) -> Any:
+    inner = GraphBuilder(g)
+    inputs = [inner.make_name() for _ in takes]
+    outputs = [inner.add_many("Identity", [x], 1)[0] for x in body(inner, inputs)]
+    declared = list(map(_declare, inputs, takes)), list(map(_declare, outputs, gives))
+    return helper.make_graph(inner.nodes, inner.make_name(), *declared)
+
+
+def _branch(g: GraphBuilder, n: Node, test: str, *operands: str) -> list[str]:
+    def write_side(side: Program) -> Any:
+        return _make_subgraph(g, [], n.shape, lambda inner, _: write_program(inner, side, operands))
+
+    yes, no = map(write_side, n.params)
+    return g.add_many("If", [test], len(n.shape), then_branch=yes, else_branch=no)
+
+
+def _scan(g: GraphBuilder, n: Node, *operands: str) -> list[str]:
+    program, carried, scanned, length, reverse = n.params
+    init, xs, fixed = cut(operands, carried, scanned)
+
+    def step(inner: GraphBuilder, inputs: list[str]) -> list[str]:
+        counter, goes_on, *carry = inputs
+        index = inner.add("Sub", inner.scalar(length - 1), counter) if reverse else counter
+        rows = [inner.add("Gather", x, index, axis=0) for x in xs]
+        return [goes_on, *write_program(inner, program, [*carry, *rows, *fixed])]
+
+    body = _make_subgraph(
+        g, _LOOP_HEAD + program.inputs[:carried], _LOOP_HEAD[1:] + program.results, step
+    )
+    carry, ys = cut(
+        g.add_many("Loop", [g.scalar(length), "", *init], len(n.shape), body=body), carried
+    )
+    pairs = zip(ys, n.shape[carried:], strict=True)  # with no step, a runtime cannot know the shape
+    return carry + [flip(g, g.reshape(y, shape), [0] * reverse) for y, (shape, _) in pairs]
+
+
+def _repeat_while(g: GraphBuilder, n: Node, *operands: str) -> list[str]:
+    (program, test, *sizes), (init, fixed) = n.params, cut(operands, len(n.shape))
+    changing = [size.atom for size in sizes[0]] if sizes else []
+
+    def run(inner: GraphBuilder, which: Program, carry: list[str]) -> list[str]:
+        """The sizes of a carry that grows are read anew."""
+        outer = inner.sizes
+        inner.sizes = {x: name for x, name in outer.items() if x.names.isdisjoint(changing)}
+        outputs, inner.sizes = write_program(inner, which, carry + fixed), outer
+        return outputs
+
+    def step(inner: GraphBuilder, inputs: list[str]) -> list[str]:
+        carry = run(inner, program, inputs[2:])
+        return run(inner, test, carry) + carry
+
+    types = program.inputs[: len(init)]
+    body = _make_subgraph(g, _LOOP_HEAD + types, _LOOP_HEAD[1:] + types, step)
+    results = g.add_many("Loop", ["", *run(g, test, init), *init], len(init), body=body)
+    _read_sizes(g, results, n.shape)
+    return results
+
+
+def _read_sizes(g: GraphBuilder, values: Sequence[str], types: Sequence[Type]) -> None:
+    for name, (at, axis) in shown_by(types).items():
+        if name.size not in g.sizes:
+            g.sizes[name.size] = g.read_size(values[at], axis)
+
+
+def _write_node(g: GraphBuilder, n: Node, inputs: list[Any]) -> Any:
+    if n.op is measure:
+        g.sizes[n.params[0]] = g.reshape(inputs[0], [1])
+    elif n.dtype is None:
+        return (_branch if n.op is COND else _scan if n.op is SCAN else _repeat_while)(
+            g, n, *inputs
+        )
+    elif n.size == 0:
+        return fill(g, n)
+    else:
+        return inputs[0][n.params[0]] if n.op is PICK else emit_node(g, n, inputs)
+    return None
+
+
+def write_program(g: GraphBuilder, program: Program, inputs: Sequence[str]) -> list[str]:
+    """Gives the names of its outputs."""
+    _read_sizes(g, inputs, program.inputs)
+    arguments = [placeholder(*type_) for type_ in program.inputs]
+    outputs, nodes = program.apply_all(arguments)
+    serials = {
+        x: min(name.serial for name in names) for x in nodes if (names := x.op.binds(x.params))
+    }
+    values: dict[Node, Any] = dict(zip(arguments, inputs, strict=True))
+    for node in walk([*sorted(serials, key=serials.__getitem__), *outputs]):
+        if node not in values:
+            try:
+                values[node] = _write_node(g, node, [values[x] for x in node.inputs])
+            except UnknownSizeError:
+                refuse(
+                    "ONNX",
+                    f"{describe_step(node)} at a size that varies",
+                    node,
+                    "Give it a fixed size.",
+                )
+    return [values[node] for node in outputs]

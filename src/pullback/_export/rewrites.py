@@ -1,0 +1,61 @@
+"""What the formats share in rewriting programs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback._ir.node import CONSTANT, Node, Step, constant
+from pullback._ir.origins import format_formula
+from pullback._ir.program import Program
+from pullback._ir.sizes import Size
+from pullback._primitives.arithmetic import cast
+from pullback._primitives.indexing import Failure, check_index
+from pullback._primitives.views import broadcast
+from pullback._support.dtypes import int64
+
+_DEGENERATE = Failure(
+    ValueError, "a decomposition is degenerate, and only Python finds its derivative as a limit"
+)
+_TITLES = {"print": "debug_print", "schur_root": "sqrtm", "substitution": "solve_triangular"}
+
+
+def rewrite(
+    program: Program,
+    rule: Callable[[Step, list[Node]], Any],
+    finish: Callable[[Program], Program] = lambda program: program,
+) -> Program:
+    """Apply `rule` to each step and then `finish` to the whole, also in the programs within."""
+
+    def visit(step: Step, operands: list[Node]) -> Any:
+        params = tuple(rewrite(x, rule, finish) if type(x) is Program else x for x in step.params)
+        return rule(step._replace(params=params), operands)
+
+    return finish(Program.build(program.inputs, lambda inputs: program.interpret(inputs, visit)))
+
+
+def describe_step(step: Step | Node) -> str:
+    return f"`{_TITLES.get(step.op.name, step.op.name.removeprefix('lapack_'))}`"
+
+
+def fail_at_limit(step: Step) -> list[Node]:
+    """In place of the limit that a derivative falls back on, in a branch that is seldom taken."""
+    failed = check_index.bind((constant(1, int64),), (1, 0, _DEGENERATE))
+    return [broadcast(cast(failed, dtype), shape) for shape, dtype in step.shape]
+
+
+def describe_condition(size: Size) -> str:
+    """That `size` is not negative, with each term on the side where it is positive."""
+    terms = ((math.prod(atom.size for atom in term), c) for term, c in size.terms.items())
+    left = sum(term * c for term, c in terms if c > 0)
+    if type(left) is int:
+        return f"{format_formula(left - size)} <= {left}"
+    return f"{format_formula(left)} >= {format_formula(left - size)}"
+
+
+def fold_empty(step: Step, operands: list[Node]) -> list[Node]:
+    """An extern call on empty matrices has constant results."""
+    found = step.op.numpy(step)(*(np.zeros(*x.type) for x in operands))
+    pairs = zip(found, step.shape, strict=True)
+    return [CONSTANT.bind((), (np.asarray(x, t).tobytes(), t, shape)) for x, (shape, t) in pairs]
