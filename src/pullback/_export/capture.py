@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import wraps
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +14,7 @@ from pullback._export.names import Names
 from pullback._ir.formulas import solve
 from pullback._ir.node import Node, Step, Type, constant
 from pullback._ir.program import Program
-from pullback._ir.sizes import Dim, Name, Shape, Size, names_in
+from pullback._ir.sizes import NO_SIZES, Dim, Name, Shape, Size, names_in
 from pullback._ir.source import Source
 from pullback._support.dtypes import Array, DType, int64
 from pullback._tensor.conversion import node_of
@@ -27,6 +27,8 @@ from pullback._tracing.debugging import PrintToken
 from pullback._tracing.dynamic_shapes import DynamicTrace
 from pullback._tracing.mutations import Mutated
 from pullback._tracing.specs import Specified, list_paths
+
+Examples = dict[str, int] | None  # the values for which sizes are compared
 
 
 class Port(NamedTuple):
@@ -53,11 +55,13 @@ class Captured(NamedTuple):
     updates: dict[int, int]
     sizes: dict[Name, str]  # each named size, with its text
     assumed: list[Dim]  # it grows while the program is compiled
+    pinned: Mapping[Name, int] = NO_SIZES  # the names for which it only takes one value
 
     @property
     def conditions(self) -> list[Dim]:
         """The program only holds where none of these is negative."""
-        return [x for x in self.assumed if type(x) is Size and x.names <= self.sizes.keys()]
+        own = (x for x in self.assumed if type(x) is Size and x.names <= self.sizes.keys())
+        return [*(sign * (x.size - n) for x, n in self.pinned.items() for sign in (1, -1)), *own]
 
     @property
     def has_state(self) -> bool:
@@ -85,6 +89,13 @@ def locate(source: Source) -> str:
 
 class _Traced(Specified):
     _name = "export"
+
+    def __init__(self, f: Callable[..., Any], specs: tuple[Any, ...], examples: Examples) -> None:
+        self._examples = examples
+        super().__init__(f, specs)
+
+    def _trace_dynamic(self, flat: FlatTree, examples: Examples) -> DynamicTrace:
+        return super()._trace_dynamic(flat, self._examples)
 
     def _prepare(self, dynamic: DynamicTrace) -> None:
         self.dynamic = dynamic
@@ -163,9 +174,9 @@ def _read(x: Any) -> Array:
     return np.asarray(x.detach() if isinstance(x, Tensor) else x, order="C")
 
 
-def capture(f: Callable[..., Any], specs: tuple[Any, ...]) -> Captured:
+def capture(f: Callable[..., Any], specs: tuple[Any, ...], examples: Examples = None) -> Captured:
     with pb.config(compile="auto", check_nans=False):
-        traced = _Traced(_giving_tensors(f), specs)
+        traced = _Traced(_giving_tensors(f), specs, examples)
     trace, (structure, slots) = traced.dynamic.entry.trace, traced.split_slots()
     _refuse_python_effects(traced, structure)
     whole, names, texts = trace.program, Names(), list(traced.list_arguments())

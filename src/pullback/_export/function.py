@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from pullback._export.capture import capture
+from pullback._export.variants import find_variants
 from pullback._files.disk import expand_path, replacing
 from pullback._ir.sizes import as_size
 from pullback._support import memory
@@ -57,13 +58,17 @@ def export(
         if suffix == ".onnx":
             from pullback._export.onnx.model import list_files
 
-            files = list_files(main, capture(f, specs), external_weights)
+            files = list_files(
+                main, find_variants(f, specs, lambda x: x.conditions).programs, external_weights
+            )
         else:
             from pullback._export.native import files as native
+            from pullback._export.native.legalize import find_limits
             from pullback._export.native.targets import WASM, find_target
 
             system = WASM if suffix == ".wasm" else find_target(target, threads)
-            files = native.list_files(main, capture(f, specs), system, external_weights)
+            variants = find_variants(f, specs, partial(find_limits, system))
+            files = native.list_files(main, variants, system, external_weights)
         # Each takes its place only once all are written, and the main one last.
         for name, pieces in files.items():
             with open(

@@ -9,7 +9,7 @@ import numpy as np
 from pullback._ir.node import CONSTANT, Node, Step, constant
 from pullback._ir.origins import format_formula
 from pullback._ir.program import Program
-from pullback._ir.sizes import Size
+from pullback._ir.sizes import Dim, Size, find_bounded, upper_bound
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.indexing import Failure, check_index
 from pullback._primitives.views import broadcast
@@ -18,7 +18,12 @@ from pullback._support.dtypes import int64
 _DEGENERATE = Failure(
     ValueError, "a decomposition is degenerate, and only Python finds its derivative as a limit"
 )
-_TITLES = {"print": "debug_print", "schur_root": "sqrtm", "substitution": "solve_triangular"}
+# The functions that users know, behind primitives that some format lacks.
+_TITLES = {"print": "debug_print", "substitution": "solve_triangular", "threefry": "random"}
+_TITLES |= {"schur_root": "sqrtm", "schur_sylvester": "sqrtm", "after": "distributed"}
+_TITLES |= {"collective": "distributed", "bessel_i0": "i0", "scaled_bessel_i": "i0e"}
+_TITLES |= {"bessel_j0": "j0", "gammainc_slope": "gammainc", "betainc_slope": "betainc"}
+_TITLES |= {"polygamma_gap": "betaln", "beta_log_density": "betaln", "gamma_log_density": "gammaln"}
 
 
 def rewrite(
@@ -59,3 +64,8 @@ def fold_empty(step: Step, operands: list[Node]) -> list[Node]:
     found = step.op.numpy(step)(*(np.zeros(*x.type) for x in operands))
     pairs = zip(found, step.shape, strict=True)
     return [CONSTANT.bind((), (np.asarray(x, t).tobytes(), t, shape)) for x, (shape, t) in pairs]
+
+
+def find_capacity(size: Dim) -> Dim:
+    """The most that a size can be, whatever the data."""
+    return upper_bound(size, names) if (names := find_bounded(size)) else size

@@ -251,7 +251,8 @@ class Scheduler:
         loops = LoopScheduler(nest, extents, fixed, self.machine, cuts, in_order)
         schedule += self._choose(loops.choose(), loops.list_alternatives)
         if not in_order and _is_chunked_scan(nest) and nest.find(SCAN)[0].dtype in INEXACT:
-            schedule += (Directive(Opt.SPLIT, nest.reduced.index(True), tuning.SCAN_CHUNK),)
+            axis = nest.reduced.index(True)  # if its length is compiled in, it may be unrolled
+            schedule += (Directive(Opt.SPLIT, axis, tuning.SCAN_CHUNK),) * (axis not in fixed)
         return Part(nest, schedule, fixed, partials)
 
     def _list_microkernels(

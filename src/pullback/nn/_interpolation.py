@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import pullback as pb
-from pullback._ir.sizes import Dim, as_size, defer
+from pullback._ir.sizes import Dim, as_size, ceiling, defer, larger, smaller
 from pullback._support.dtypes import DType, accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn._operands import floats
@@ -160,7 +160,7 @@ def _area(x: Tensor, axis: _Axis) -> Tensor:
     """The mean of all the cells that each output touches."""
     places = pb.arange(axis.new)
     start, stop = places * axis.old // axis.new, -(-(places + 1) * axis.old // axis.new)
-    most = defer(_widest_window, axis.old, axis.new, False, 1)
+    most = _widest_window(axis, False, 1)
     return _windowed(x, axis, start, stop, most, lambda cells: pb.ones_like(cells, dtype=x.dtype))
 
 
@@ -182,13 +182,13 @@ def _filtered(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tenso
         distance = pb.abs(pb.astype(cells, x.dtype) + 0.5 - centres[:, None]) / stretch
         return keys_kernel(distance, -0.5) if cubic else pb.maximum(1 - distance, 0)
 
-    most = defer(_widest_window, axis.old, axis.new, align_corners, 2 * radius)
+    most = _widest_window(axis, align_corners, 2 * radius)
     return _windowed(x, axis, start, stop, most, weigh)
 
 
-def _widest_window(old: int, new: int, align_corners: bool, spacings: int) -> int:
-    spacing = (old - 1) / max(new - 1, 1) if align_corners else old / max(new, 1)
-    return min(old, math.ceil(spacings * max(spacing, 1)) + 1)
+def _widest_window(axis: _Axis, align_corners: bool, spacings: int) -> Dim:
+    old, new = larger(axis.old - align_corners, 0), larger(axis.new - align_corners, 1)
+    return smaller(axis.old, larger(defer(ceiling, spacings * old, new), spacings) + 1)
 
 
 def _windowed(

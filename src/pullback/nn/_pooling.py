@@ -7,7 +7,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import check_kind
 from pullback._ir.node import Node
-from pullback._ir.sizes import Dim, ceiling, defer
+from pullback._ir.sizes import Dim, ceiling, defer, larger
 from pullback._primitives.arithmetic import equal, maximum, stop_gradient, where
 from pullback._primitives.reductions import first_max, identity, max_, sum_
 from pullback._primitives.views import broadcast, positions
@@ -137,16 +137,12 @@ def _even_windows(x: Node, sizes: Sequence[Dim]) -> Node | None:
     return slide_windows(x, _spatial(x, len(sizes)), slides, [slide.stride for slide in slides])
 
 
-def _widest(old: int, new: int) -> Dim:
-    return ceiling(old, max(new, 1)) + 1
-
-
 def _uneven_windows(x: Node, sizes: Sequence[Dim]) -> Node:
     """Short ones repeat their last element."""
     view = wrap(x)
     for axis, new in reversed(list(zip(_spatial(x, len(sizes)), sizes, strict=True))):
         old, at = x.shape[axis], pb.arange(new)[:, None]
-        cells = at * old // new + pb.arange(defer(_widest, old, new))
+        cells = at * old // new + pb.arange(defer(ceiling, old, larger(new, 1)) + 1)
         view = view[(*[slice(None)] * axis, pb.minimum(cells, ((at + 1) * old - 1) // new))]
     return node_of(view)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._export.capture import Captured, Port
-from pullback._export.native.legalize import find_capacity
 from pullback._export.native.targets import Target
+from pullback._export.rewrites import find_capacity
 from pullback._ir.sizes import Dim, Shape, find_bounded
 from pullback._loops.memory import align
 from pullback._support.dtypes import Array, int64

@@ -11,12 +11,19 @@ from pullback._control.scan import scan
 from pullback._export.capture import Captured, refuse
 from pullback._export.factorizations import LOOPS, factorize_in_loops
 from pullback._export.native.targets import OWN_SIDE, Target
-from pullback._export.rewrites import describe_step, fail_at_limit, fold_empty, rewrite
+from pullback._export.rewrites import (
+    describe_step,
+    fail_at_limit,
+    find_capacity,
+    fold_empty,
+    rewrite,
+)
 from pullback._ir.data_sizes import measure
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.node import Node, Step, constant
 from pullback._ir.program import Program, emit, replay
-from pullback._ir.sizes import Dim, Shape, ceiling, find_bounded, names_in, upper_bound
+from pullback._ir.sizes import Dim, Shape, ceiling, find_bounded, names_in
+from pullback._loops.plan import find_symbolic_sizes
 from pullback._loops.simplify import expand
 from pullback._primitives.arithmetic import minimum
 from pullback._primitives.extern import ExternCall
@@ -43,11 +50,6 @@ from pullback._support.dtypes import KIND, extremes, int64
 from pullback._tensor.degeneracy.extrapolation import LIMIT
 
 CHUNK, MAX_CHUNKED = 16, 4096  # small problems that fill a vector, and the elements of such a one
-
-
-def find_capacity(size: Dim) -> Dim:
-    """The most that a size can be, whatever the data."""
-    return upper_bound(size, names) if (names := find_bounded(size)) else size
 
 
 def _sort_padded(step: Step, x: Node) -> Node:
@@ -166,3 +168,9 @@ def legalize(captured: Captured, target: Target) -> Program:
         return outputs + shapes
 
     return Program.build(program.inputs, run)
+
+
+def find_limits(target: Target, captured: Captured) -> list[Dim]:
+    """Sizes such as `n - 1` must be positive too, since kernels never meet empty tensors."""
+    sizes = find_symbolic_sizes(legalize(captured, target))
+    return [*captured.conditions, *(size - 1 for size in sizes)]

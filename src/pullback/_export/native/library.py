@@ -1,6 +1,7 @@
 """The object code of an exported program, with its public functions."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from pullback._codegen.language import (
     NAME,
@@ -21,7 +22,11 @@ from pullback._export.native.interface import Interface
 from pullback._export.native.legalize import legalize
 from pullback._export.native.module import Label, Module
 from pullback._export.native.runner import Runner
-from pullback._ir.sizes import Dim, names_in
+from pullback._export.rewrites import describe_step
+from pullback._export.variants import Variants
+from pullback._ir.origins import format_formula
+from pullback._ir.program import Program
+from pullback._ir.sizes import Applied, Dim
 from pullback._runtime.cpu import vm
 from pullback._support.dtypes import int32, int64, uint8
 
@@ -43,13 +48,13 @@ class Library(NamedTuple):
     workspace_bytes: int | None  # if no size is named
 
 
-def _choose_runner(module: Module, kernel: Kernel, runners: list[Label]) -> Value:
+def _choose_runner(module: Module, kernel: Kernel, runners: Sequence[Label]) -> Value:
     """The answer is kept, since `cpuid` takes microseconds in a virtual machine."""
     addresses = [kernel.symbol(label.name) for label in runners]
     if len(runners) == 1:
         return addresses[0]
     known, test = (
-        kernel.symbol(x.name) for x in (module.add_variable(), module.add_machine_code(_HAS_AVX2))
+        kernel.symbol(x.name) for x in (module.variable, module.add_machine_code(_HAS_AVX2))
     )
     with kernel.when(atomic("load", known, 0).eq(0), rarely=True):
         atomic("xchg", known, 0, kernel.call(test, int32).to(int64) + 1)
@@ -63,14 +68,21 @@ def _pack(kernel: Kernel, values: list[Value]) -> Value:
     return words
 
 
-def _write_entry(module: Module, abi: Interface, runners: list[Label], measures: bool) -> Kernel:
+def _write_entry(
+    module: Module, abi: Interface, runners: list[list[Label]], measures: bool
+) -> Kernel:
     """`run(context, sizes..., arrays...)`, or `measure(context, sizes..., layout)`."""
     count, arrays = len(abi.captured.sizes), 1 if measures else len(abi.parameters)
     kernel = Kernel(NAME, [POINTER, *[int64] * count, *[POINTER] * arrays], int32)
     (context, *rest), null = kernel.parameters, kernel.constant(0, POINTER)
     last = (null, rest[-1]) if measures else (_pack(kernel, rest[count:]), null)
-    runner = _choose_runner(module, kernel, runners)
-    kernel.give(kernel.call(runner, int32, context, _pack(kernel, rest[:count]), *last))
+    sizes = _pack(kernel, rest[:count])
+    # If no variant takes the sizes, the first has the last word.
+    for choices in [*runners, *runners[: len(runners) > 1]]:
+        code = kernel.call(_choose_runner(module, kernel, choices), int32, context, sizes, *last)
+        with kernel.when(code.ne(interface.BAD_SIZE)):
+            kernel.give(code)
+    kernel.give(code)
     return kernel
 
 
@@ -83,22 +95,28 @@ def _write_reset(support: Support) -> Kernel:
     return kernel
 
 
-def build_library(abi: Interface) -> Library:
-    target, program = abi.target, legalize(abi.captured, abi.target)
+def _refuse_size(title: str, programs: Sequence[Program], atom: Applied) -> NoReturn:
+    steps = [step for program in programs for step in program.all_steps()]
+    users = (x for x in steps if atom.function.__name__ in format_formula((x.shape, x.params)))
+    step = next(users, steps[-1])
+    refuse(title, f"{describe_step(step)} at a size that varies", step, "Give it a fixed size.")
+
+
+def build_library(abi: Interface, variants: Variants) -> Library:
+    target = abi.target
     support = Support(module := Module(target), abi)
-    runners = [Runner(support, program, cpu) for cpu in target.cpus]
-    most = max(x.most_dynamics for x in runners)
+    views = [abi, *(Interface(abi.name, x, target, False) for x in variants.programs[1:])]
+    programs = [legalize(x, target) for x in variants.programs]
+    runners = [
+        [Runner(support, *pair, cpu) for cpu in target.cpus]
+        for pair in zip(views, programs, strict=True)
+    ]
+    most = max(x.most_dynamics for row in runners for x in row)
     interpreter = module.add_function(vm.interpreter(most, target.threads > 1))
     try:
-        labels = [runner.write(interpreter) for runner in runners]
+        labels = [[runner.write(interpreter) for runner in row] for row in runners]
     except UntraceableError as error:
-        steps = program.all_steps()
-        step = next(
-            x for x in steps if error.args[0].function.__name__ in repr((x.shape, x.params))
-        )
-        refuse(
-            target.title, f"`{step.op.name}` at a size that varies", step, "Give it a fixed size."
-        )
+        _refuse_size(target.title, programs, *error.args)
     public = {"run": _write_entry(module, abi, labels, False)}
     public["measure"] = _write_entry(module, abi, labels, True)
     if abi.captured.has_state:
@@ -108,11 +126,10 @@ def build_library(abi: Interface) -> Library:
         public["stop"] = threads.write_stop(target.threads)
     for name, kernel in public.items():
         module.add_function(kernel, None, f"{abi.name}_{name}")
-    sizes = tuple(runner.workspace_bytes for runner in runners)
     return Library(
         module.emit(),
         module.public,
         any(name.endswith("_") for name in module.imports),  # as Fortran's do
-        list(dict.fromkeys(x for runner in runners for x in runner.conditions)),
-        None if names_in(sizes) else max(sizes),
+        variants.needs,
+        None if abi.captured.sizes else max(x.workspace_bytes for x in runners[0]),
     )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -55,8 +56,9 @@ class Module:
         self._text[f"{head} {{ unreachable }}"] = None
         return label
 
-    def add_variable(self) -> Label:
-        """An int64 that starts as 0."""
+    @cached_property
+    def variable(self) -> Label:
+        """Its one variable: an int64 that starts as 0."""
         self._text[f"@{(label := self._make_label()).name} = internal global i64 0, align 8"] = None
         return label
 

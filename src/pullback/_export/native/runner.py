@@ -21,7 +21,7 @@ from pullback._export.capture import locate
 from pullback._export.native import interface
 from pullback._export.native.context import FIRST, SECOND, Context, Support
 from pullback._export.native.formulas import FormulaWriter
-from pullback._export.native.interface import BAD_MEMORY, BAD_SIZE
+from pullback._export.native.interface import BAD_MEMORY, BAD_SIZE, Interface
 from pullback._export.native.module import Label
 from pullback._export.native.targets import Cpu
 from pullback._export.rewrites import describe_condition
@@ -48,11 +48,11 @@ class Runner:
     copies of the state that a failed call may have overwritten.
     """
 
-    def __init__(self, support: Support, program: Program, cpu: Cpu) -> None:
+    def __init__(self, support: Support, abi: Interface, program: Program, cpu: Cpu) -> None:
         self._support, self._module, self._abi, self._cpu = (
             support,
             support.module,
-            support.abi,
+            abi,
             cpu,
         )
         reuse, machine = tuple(self._abi.captured.updates.items()), self._abi.target.describe(cpu)
@@ -72,10 +72,9 @@ class Runner:
         self._backups = {inputs[at]: self._reserve(inputs[at].nbytes) for at in plan.plan.at_risk}
         self.workspace_bytes = self._end + ALIGNMENT
 
-    @property
-    def conditions(self) -> list[Dim]:
-        """Sizes such as `n - 1` must be positive too, since kernels never meet empty tensors."""
-        found = [*(x - 1 for x in self._plan.sizes), *self._abi.captured.conditions]
+    def _list_limits(self) -> list[Dim]:
+        """As `find_limits`, but for those that follow from every name being at least 1."""
+        found = [*self._abi.captured.conditions, *(x - 1 for x in self._plan.sizes)]
         with none_empty(name.size for name in self._abi.captured.sizes):
             return [x for x in dict.fromkeys(found) if not surely_at_most(0, x)]
 
@@ -142,7 +141,7 @@ class Runner:
         for name, value in names.items():
             is_bad = (value < 1) | (value > most >> 6)
             fail_if(is_bad, BAD_SIZE, f"{name.text} is {FIRST}, not from 1 to {most >> 6}", value)
-        for condition in self.conditions:
+        for condition in self._list_limits():
             shown = sorted(condition.names, key=lambda name: name.serial)[:2]
             found = " and ".join(
                 f"{x.text} is {mark}" for x, mark in zip(shown, FIRST + SECOND, strict=False)

@@ -1,48 +1,24 @@
 """Writing a program into a graph, with its loops and branches as subgraphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
-
-import onnx
-from onnx import helper
 
 from pullback._control.branch import COND
 from pullback._control.scan import SCAN
 from pullback._export.capture import refuse
 from pullback._export.onnx.emitters import emit_node, fill, flip
-from pullback._export.onnx.graph import GraphBuilder, UnknownSizeError, find_carrier, get_code
+from pullback._export.onnx.graph import LOOP_HEAD, GraphBuilder, UnknownSizeError
 from pullback._export.rewrites import describe_step
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import PICK, Node, Type, placeholder, walk
 from pullback._ir.program import Program
 from pullback._primitives.masks import cut
-from pullback._support.dtypes import bool_, int64
-
-Body = Callable[[GraphBuilder, list[str]], list[str]]
-_LOOP_HEAD: tuple[Type, ...] = ((), int64), ((), bool_)  # the counter, and the condition
-
-
-def _declare(name: str, type_: Type) -> onnx.ValueInfoProto:
-    shape = [size if type(size) is int else None for size in type_[0]]
-    return helper.make_tensor_value_info(name, get_code(find_carrier(type_[1])), shape)
-
-
-def _make_subgraph(
-    g: GraphBuilder, takes: Sequence[Type], gives: Sequence[Type], body: Body
-) -> Any:
-    inner = GraphBuilder(g)
-    inputs = [inner.make_name() for _ in takes]
-    outputs = [inner.add_many("Identity", [x], 1)[0] for x in body(inner, inputs)]
-    declared = list(map(_declare, inputs, takes)), list(map(_declare, outputs, gives))
-    return helper.make_graph(inner.nodes, inner.make_name(), *declared)
 
 
 def _branch(g: GraphBuilder, n: Node, test: str, *operands: str) -> list[str]:
-    def write_side(side: Program) -> Any:
-        return _make_subgraph(g, [], n.shape, lambda inner, _: write_program(inner, side, operands))
-
-    yes, no = map(write_side, n.params)
-    return g.add_many("If", [test], len(n.shape), then_branch=yes, else_branch=no)
+    yes, no = (partial(write_program, program=side, inputs=operands) for side in n.params)
+    return g.choose(test, yes, no, n.shape)
 
 
 def _scan(g: GraphBuilder, n: Node, *operands: str) -> list[str]:
@@ -55,8 +31,8 @@ def _scan(g: GraphBuilder, n: Node, *operands: str) -> list[str]:
         rows = [inner.add("Gather", x, index, axis=0) for x in xs]
         return [goes_on, *write_program(inner, program, [*carry, *rows, *fixed])]
 
-    body = _make_subgraph(
-        g, _LOOP_HEAD + program.inputs[:carried], _LOOP_HEAD[1:] + program.results, step
+    body = g.make_subgraph(
+        LOOP_HEAD + program.inputs[:carried], LOOP_HEAD[1:] + program.results, step
     )
     carry, ys = cut(
         g.add_many("Loop", [g.scalar(length), "", *init], len(n.shape), body=body), carried
@@ -81,7 +57,7 @@ def _repeat_while(g: GraphBuilder, n: Node, *operands: str) -> list[str]:
         return run(inner, test, carry) + carry
 
     types = program.inputs[: len(init)]
-    body = _make_subgraph(g, _LOOP_HEAD + types, _LOOP_HEAD[1:] + types, step)
+    body = g.make_subgraph(LOOP_HEAD + types, LOOP_HEAD[1:] + types, step)
     results = g.add_many("Loop", ["", *run(g, test, init), *init], len(init), body=body)
     _read_sizes(g, results, n.shape)
     return results

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from pullback._export.capture import locate, refuse
-from pullback._export.onnx.graph import GraphBuilder, find_carrier, get_code
+from pullback._export.onnx.graph import LOOP_HEAD, GraphBuilder, find_carrier
 from pullback._export.rewrites import describe_step
 from pullback._ir.node import Node, uniform_value
 from pullback._ir.sizes import Size, size_hint
 from pullback._primitives.reductions import identity
+from pullback._primitives.views import inverse, without
 from pullback._support.dtypes import (
     HALF,
     KIND,
@@ -39,13 +39,24 @@ _NAMES |= {
 }
 _NAMES |= {"less_equal": "LessOrEqual", "maximum": "Max", "minimum": "Min", "logistic": "Sigmoid"}
 _BITWISE = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "bitwise_invert": "Not"}
-_EXACT = "Where", "Max", "Min", "Neg", "Abs", "Gather", "Relu", "MaxPool"  # they need no rounding
+_EXACT = "Where", "Max", "Min", "Neg", "Abs", "Gather", "Relu"  # they need no rounding
 _LOWEST = -(1 << 63)
 
 
 def _order(g: GraphBuilder, x: str, dtype: DType) -> str:
     """Carriers that compare as their values do. It is its own inverse."""
     return g.add("BitwiseXor", x, g.constant(_LOWEST)) if dtype is uint64 else x
+
+
+def _restore_nans(g: GraphBuilder, n: Node, x: str, y: str, attributes: dict[str, Any]) -> str:
+    """MaxPool may skip a NaN. One quick pass shows whether there is any."""
+
+    def repair(inner: GraphBuilder) -> list[str]:
+        marks = inner.add("MaxPool", inner.cast(inner.add("IsNaN", x), float32), **attributes)
+        return [inner.add("Where", inner.cast(marks, bool_), inner.constant(math.nan, float32), y)]
+
+    has_nan = g.add("IsNaN", g.add("ReduceSum", x, keepdims=0))
+    return g.choose(has_nan, repair, lambda _: [y], [n.type])[0]
 
 
 def _apply(g: GraphBuilder, n: Node, op: str, *xs: str, **attributes: Any) -> str:
@@ -59,6 +70,8 @@ def _apply(g: GraphBuilder, n: Node, op: str, *xs: str, **attributes: Any) -> st
     if op == "MatMul" and dtype is bool_:
         return g.cast(g.add(op, *(g.cast(x, int64) for x in xs)), bool_)
     y = g.add(op, *xs, **attributes)
+    if op == "MaxPool":
+        return _restore_nans(g, n, xs[0], y, attributes)
     return y if op in _EXACT else g.round(y, n.dtype)
 
 
@@ -165,7 +178,7 @@ def _check_index(g: GraphBuilder, n: Node, index: str) -> str:
     return g.add("Add", wrapped, zero)
 
 
-def _accumulate(g: GraphBuilder, n: Node, x: str, axis: int) -> str:
+def _accumulate(g: GraphBuilder, n: Node, x: str, axis: int, rank: int) -> str:
     """The running results along an axis."""
     combine, carrier = n.op.combine, find_carrier(n.dtype)  # type: ignore[attr-defined]
     if n.dtype is bool_:
@@ -175,27 +188,27 @@ def _accumulate(g: GraphBuilder, n: Node, x: str, axis: int) -> str:
     if combine.name == "add":
         wide = float64 if KIND[n.dtype] == "f" else int64
         return g.round(g.cast(g.add("CumSum", g.cast(x, wide), g.constant(axis)), carrier), n.dtype)
-    x, body = x if combine.name == "multiply" else _order(g, x, n.dtype), GraphBuilder(g)
-    inputs = [body.make_name() for _ in range(2)]
-    if combine.name == "multiply" or KIND[n.dtype] == "f":
-        total = body.add(_NAMES[combine.name], *inputs)
-    else:
-        total = body.add(
-            "Where", body.add("Less" if combine.name == "minimum" else "Greater", *inputs), *inputs
-        )
-    takes, gives = (
-        [helper.make_tensor_value_info(y, get_code(carrier), None) for y in names]
-        for names in (inputs, [total, body.add("Identity", total)])
-    )
+    is_product = combine.name == "multiply"
     start = g.constant(np.array(identity(combine, n.dtype), n.dtype).astype(carrier), carrier)
-    start = start if combine.name == "multiply" else _order(g, start, n.dtype)
-    shape = g.add("Shape", g.add("Gather", x, g.constant(0), axis=axis))
-    step = helper.make_graph(body.nodes, "step", takes, gives)
-    axes: dict[str, Any] = {"scan_input_axes": [axis], "scan_output_axes": [axis]}
-    _, y = g.add_many(
-        "Scan", [g.add("Expand", start, shape), x], 2, body=step, num_scan_inputs=1, **axes
+    x, start = (y if is_product else _order(g, y, n.dtype) for y in (x, start))
+    x = g.add("Transpose", x, perm=(order := (axis, *without(range(rank), [axis]))))
+
+    def step(inner: GraphBuilder, inputs: list[str]) -> list[str]:
+        pair = inputs[2], inner.add("Gather", x, inputs[0], axis=0)
+        if is_product or KIND[n.dtype] == "f":
+            return [inputs[1], *[inner.add(_NAMES[combine.name], *pair)] * 2]
+        stays = inner.add("Less" if combine.name == "minimum" else "Greater", *pair)
+        return [inputs[1], *[inner.add("Where", stays, *pair)] * 2]
+
+    row = (None,) * (rank - 1), n.dtype
+    body = g.make_subgraph([*LOOP_HEAD, row], [LOOP_HEAD[1], row, row], step)
+    count, start = (
+        g.add("Squeeze", g.read_size(x, 0)),
+        g.add("Expand", start, g.add("Shape", x, start=1)),
     )
-    return g.round(y, n.dtype) if combine.name == "multiply" else _order(g, y, n.dtype)
+    _, y = g.add_many("Loop", [count, "", start], 2, body=body)
+    y = g.add("Transpose", g.add("Reshape", y, g.add("Shape", x), allowzero=1), perm=inverse(order))
+    return g.round(y, n.dtype) if is_product else _order(g, y, n.dtype)
 
 
 def _reduce(g: GraphBuilder, n: Node, x: str) -> str:
@@ -219,9 +232,12 @@ def _reduce(g: GraphBuilder, n: Node, x: str) -> str:
         )
     if op in ("Max", "Min"):
         return _order(g, reduce(op, _order(g, x, n.dtype)), n.dtype)
-    for axis in reversed(axes):  # onnxruntime would add and multiply integers as floats
+    # onnxruntime would add and multiply integers as floats.
+    for done, axis in enumerate(reversed(axes)):
         pads = g.constant([1, 0]), g.constant(int(op == "Prod"), find_carrier(n.dtype))
-        running = _accumulate(g, n, g.add("Pad", x, *pads, g.constant([axis])), axis)
+        running = _accumulate(
+            g, n, g.add("Pad", x, *pads, g.constant([axis])), axis, n.inputs[0].ndim - done
+        )
         x = g.add("Gather", running, g.constant(-1), axis=axis)
     return x
 
@@ -266,7 +282,8 @@ _EMITTERS: dict[str, Emitter] = {
     **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), _shift),
     **dict.fromkeys(("sum", "prod", "max", "min", "first_max"), _reduce),
     **dict.fromkeys(
-        ("cumsum", "cumprod", "cummax", "cummin"), lambda g, n, x: _accumulate(g, n, x, *n.params)
+        ("cumsum", "cumprod", "cummax", "cummin"),
+        lambda g, n, x: _accumulate(g, n, x, n.params[0], n.ndim),
     ),
     **dict.fromkeys(("sort", "argsort"), _sort),
 }

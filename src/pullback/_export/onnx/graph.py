@@ -6,7 +6,7 @@ rounded, and a narrow or unsigned integer as an int64.
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,9 +14,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from pullback._ir.node import Type
 from pullback._ir.sizes import Dim, Name, Size, ceiling, greatest, least
-from pullback._support.dtypes import HALF, KIND, Array, DType, float32, int32, int64
+from pullback._support.dtypes import HALF, KIND, Array, DType, bool_, float32, int32, int64
 
+LOOP_HEAD: tuple[Type, ...] = ((), int64), ((), bool_)  # the counter, and the condition
+Side = Callable[["GraphBuilder"], list[str]]  # writes a branch, and gives its outputs
 _EXTREMES: dict[Any, str] = {min: "Min", least: "Min", max: "Max", greatest: "Max"}
 
 
@@ -32,6 +35,11 @@ def find_carrier(dtype: DType) -> DType:
 
 def get_code(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def _declare(name: str, type_: Type) -> onnx.ValueInfoProto:
+    shape = [size if type(size) is int else None for size in type_[0]]
+    return helper.make_tensor_value_info(name, get_code(find_carrier(type_[1])), shape)
 
 
 class GraphBuilder:
@@ -97,7 +105,7 @@ class GraphBuilder:
     def size(self, size: Dim) -> str:
         """As a vector of one element."""
         if type(size) is not Size:
-            return self.constant([size])
+            return self.constant([min(size, 2**63 - 1)])  # a limit may be beyond any int64
         if size not in self.sizes:
             terms = []
             for term, factor in size.terms.items():
@@ -149,3 +157,21 @@ class GraphBuilder:
         """
         count = self.add("ReduceSum", self.cast(is_bad, int64), keepdims=0)
         return self.add("Gather", self.constant([0]), count, name=message)
+
+    def make_subgraph(
+        self, takes: Sequence[Type], gives: Sequence[Type], body: Callable[..., list[str]]
+    ) -> onnx.GraphProto:
+        """`body` gets the inner graph and its inputs."""
+        inner = GraphBuilder(self)
+        inputs = [inner.make_name() for _ in takes]
+        outputs = [inner.add_many("Identity", [x], 1)[0] for x in body(inner, inputs)]
+        declared = list(map(_declare, inputs, takes)), list(map(_declare, outputs, gives))
+        return helper.make_graph(inner.nodes, inner.make_name(), *declared)
+
+    def choose(self, test: str, yes: Side, no: Side, types: Sequence[Type]) -> list[str]:
+        def write(side: Side) -> onnx.GraphProto:
+            return self.make_subgraph([], types, lambda inner, _: side(inner))
+
+        return self.add_many(
+            "If", [test], len(types), then_branch=write(yes), else_branch=write(no)
+        )

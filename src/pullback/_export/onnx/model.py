@@ -42,7 +42,7 @@ from pullback._primitives.fourier import Fourier
 from pullback._primitives.higher_order import types_of
 from pullback._primitives.sparse import SPARSE_CALL
 from pullback._runtime.gpu.fourier import replace_transform
-from pullback._support.dtypes import KIND, Array, int64, real_of
+from pullback._support.dtypes import KIND, Array, real_of
 from pullback._tensor.degeneracy.extrapolation import LIMIT
 
 OPSET, IR_VERSION = 20, 9  # the first with Gelu. onnxruntime has had it since 1.18
@@ -132,33 +132,66 @@ def _check_sizes(g: GraphBuilder, captured: Captured) -> Iterator[str]:
         if type(size) is Size and g.size(size) != g.size(name.size):
             differs = g.add("Not", g.add("Equal", g.size(size), g.size(name.size)))
             yield g.require(differs, f"axis {axis} of {port.name} must be {format_formula(size)}")
-    for condition in captured.conditions:
-        is_bad = g.add("Less", g.size(condition), g.constant(0))
-        yield g.require(is_bad, f"the program needs {describe_condition(condition)}")
 
 
-def _build_graph(name: str, captured: Captured) -> tuple[onnx.GraphProto, dict[str, Array]]:
-    g = GraphBuilder()
+def _write_variants(
+    g: GraphBuilder,
+    variants: Sequence[Captured],
+    inputs: list[str],
+    sizes: list[str],
+    zeros: list[str],
+) -> list[str]:
+    """The first that holds runs, and it is an error if none does. `zeros` are earlier checks."""
+    captured, *rest = variants
+    program, names = _lower(captured.program), [name.size for name in captured.sizes]
+    g.sizes = dict(zip(names, sizes, strict=True))
+    broken = {x: g.add("Less", g.size(x), g.constant(0)) for x in captured.conditions}
+    if rest and broken:
+        return g.choose(
+            g.add("Squeeze", reduce(partial(g.add, "Or"), broken.values())),
+            lambda inner: _write_variants(inner, rest, inputs, sizes, []),
+            lambda inner: write_program(inner, program, inputs),
+            program.results,
+        )
+    zeros += (
+        g.require(x, f"the program needs {describe_condition(size)}") for size, x in broken.items()
+    )
+    # The checks come first, or an operator that meets a bad size would fail in its own words.
+    g.sizes = {
+        name: reduce(partial(g.add, "Add"), zeros, x) for name, x in zip(names, sizes, strict=True)
+    }
+    outputs = write_program(g, program, inputs)
+    return [_wait_for(g, outputs[0], zeros), *outputs[1:]]
+
+
+def _wait_for(g: GraphBuilder, x: str, zeros: list[str]) -> str:
+    """`x`, so that no runtime can drop the checks."""
+    shape = reduce(partial(g.add, "Add"), zeros, g.add("Shape", x)) if zeros else None
+    return g.add("Reshape", x, shape, allowzero=1) if shape else x
+
+
+def _build_graph(
+    name: str, variants: Sequence[Captured]
+) -> tuple[onnx.GraphProto, dict[str, Array]]:
+    g, captured = GraphBuilder(), variants[0]
     written = [captured.arguments[index] for index in captured.updates]
     ports = [*captured.results, *(x._replace(name=f"new_{x.name}") for x in written)]
     if not ports or len({x.name for x in (*ports, *captured.arguments)}) < len(ports) + len(
         captured.arguments
     ):
         raise TypeError("export: an ONNX model needs an output, and for each a name of its own")
-    program, zeros = _lower(captured.program), list(_check_sizes(g, captured))
-    # The checks come first, or an operator that meets a bad size would fail in its own words.
-    g.sizes = {x.size: reduce(partial(g.add, "Add"), zeros, g.size(x.size)) for x in captured.sizes}
+    zeros = list(_check_sizes(g, captured))
+    sizes = [g.size(name.size) for name in captured.sizes]
     inputs = [
         *(x.name for x in captured.arguments),
         *(g.add_weight(_as_reals(x)) for x in captured.closure),
     ]
     types = (dtype for _, dtype in captured.program.inputs)
     parts = [part for x, dtype in zip(inputs, types, strict=True) for part in _split(g, x, dtype)]
-    outputs = iter(write_program(g, program, parts))
+    outputs = iter(_write_variants(g, variants, parts, sizes, list(zeros)))
     values = [_join(g, outputs, port.dtype) for port in ports]
-    if zeros := zeros + [g.add("Mul", g.cast(x, int64), g.constant(0)) for x in outputs]:
-        shape = reduce(partial(g.add, "Add"), zeros, g.add("Shape", values[0]))  # none is dropped
-        values[0] = g.add("Reshape", values[0], shape, allowzero=1)
+    zeros = zeros * (len(variants) > 1) + [g.add("Mul", x, g.constant(0)) for x in outputs]
+    values[0] = _wait_for(g, values[0], zeros)
     g.nodes += (
         helper.make_node("Identity", [x], [port.name])
         for x, port in zip(values, ports, strict=True)
@@ -174,9 +207,11 @@ def _list_inputs(graph: onnx.GraphProto) -> Iterator[str]:
             yield from _list_inputs(attribute.g)
 
 
-def list_files(path: Path, captured: Captured, external: bool | None) -> dict[str, Sequence[Any]]:
+def list_files(
+    path: Path, variants: Sequence[Captured], external: bool | None
+) -> dict[str, Sequence[Any]]:
     """The pieces of each, by its name."""
-    for index, at in captured.updates.items():
+    for index, at in (captured := variants[0]).updates.items():
         if index >= len(captured.arguments):
             program = captured.program
             step = program.steps[max(program.outputs[at] - len(program.inputs), 0)]
@@ -184,7 +219,7 @@ def list_files(path: Path, captured: Captured, external: bool | None) -> dict[st
                 "Pass such tensors in and return them, or call `eval()` on a model with dropout."
             )
             refuse("ONNX", "state, such as a random generator's or an optimiser's", step, remedy)
-    graph, arrays = _build_graph(spell(path.stem), captured)
+    graph, arrays = _build_graph(spell(path.stem), variants)
     used, data, end = set(_list_inputs(graph)), list[Any](), 0
     arrays = {name: x for name, x in arrays.items() if name in used}
     is_external = (

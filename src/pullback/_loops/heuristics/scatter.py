@@ -7,6 +7,7 @@ fall in its range. Every element gets its writes in their order, however many bl
 import math
 from typing import Any, NamedTuple
 
+from pullback._ir.local_sizes import find_worst
 from pullback._ir.loop_ops import STORE
 from pullback._ir.sizes import Dim, ceiling, defer, size_hint
 from pullback._loops import tuning
@@ -58,5 +59,5 @@ def choose_kernel(nest: Nest, shards: int, machine: Machine) -> ShardedScatter:
     lanes = min(lanes, 1 << (size_hint(nest.extents[-1]) - 1).bit_length())
     # With few blocks, nearly every vector of indices has some of a block's own.
     index_lanes = machine.vector_bytes // 8 if shards >= tuning.SHARDED_WIDTH else 1
-    owned = defer(ceiling, store.span, shards)
+    owned = defer(ceiling, find_worst(store.span), shards)
     return ShardedScatter(axis, lanes, index_lanes, tuning.SCATTER_CHUNK, (owned,))
