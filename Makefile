@@ -5,7 +5,7 @@ ARGS ?=
 # A test that hangs ends its worker, and fails with the stack of each thread.
 PYTEST = -m pytest -n 2 -o faulthandler_timeout=400 -o faulthandler_exit_on_timeout=true
 
-.PHONY: demo test test-slow fuzz test-devices test-cuda test-peers test-models lint format bench report footprint docs api wheel clean
+.PHONY: demo test test-slow fuzz fuzz-export test-devices test-cuda test-peers test-export test-models lint format bench report footprint docs api wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
@@ -19,6 +19,9 @@ test-slow: .venv-test/ready
 fuzz: .venv-test/ready
 	.venv-test/bin/python tests/fuzz/campaign.py $(ARGS)
 
+fuzz-export: .venv-peers/ready
+	.venv-peers/bin/python tests/fuzz/campaign.py $(ARGS)
+
 test-devices: .venv-test/ready
 	.venv-test/bin/python $(PYTEST) tests/devices $(ARGS)
 
@@ -30,6 +33,9 @@ test-cuda: .venv-cuda/ready
 
 test-peers: .venv-peers/ready
 	.venv-peers/bin/python $(PYTEST) tests/peers $(ARGS)
+
+test-export: .venv-peers/ready
+	.venv-peers/bin/python $(PYTEST) tests/export $(ARGS)
 
 test-models: .venv-peers/ready
 	PULLBACK_TEST_MODELS=1 .venv-peers/bin/python -m pytest tests/peers/test_models_real.py $(ARGS)

@@ -25,6 +25,7 @@ LEVELS = [""] * 7 + ["x86-64-v3", "x86-64-v3", "x86-64-v2"]
 MAX_SECONDS, MAX_WAITING = 120, 1800  # for one program: of processor time, and by the clock
 PROGRAMS_PER_WORKER = 2000
 REPORT_EVERY = 1000
+EXPORT_VARIABLE = "PULLBACK_TEST_EXPORT"
 
 
 def level_of(seed):
@@ -37,6 +38,10 @@ def make_trial(seed):
     from scripts import ScriptTrial
     from trial import Trial
 
+    if suffix := os.environ.get(EXPORT_VARIABLE):
+        from exported import ExportedScript, ExportedTrial
+
+        return ExportedScript(-seed, suffix) if seed < 0 else ExportedTrial(seed, suffix)
     return ScriptTrial(-seed) if seed < 0 else Trial(seed)
 
 
@@ -179,7 +184,9 @@ def main():
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--log", type=Path, default=Path("fuzz.jsonl"))
     parser.add_argument("--show", type=int, metavar="SEED", help="print and run one program")
+    parser.add_argument("--export", choices=["a", "wasm", "onnx"], help="run them in this format")
     options = parser.parse_args()
+    os.environ[EXPORT_VARIABLE] = options.export or ""
     if options.show is not None:
         return show(options.show)
     records = run(range(options.start, options.start + options.count), options.log, options.workers)

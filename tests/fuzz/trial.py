@@ -189,6 +189,10 @@ class Trial:
             verdicts = [self._verdict(f, call) for call in range(len(self.calls))]
         return next(v for v in ("undecided", "close", "equal") if v in verdicts)
 
+    def run_compiled(self, f, call, arrays):
+        with self._guarded(call):
+            return _results(f, arrays, "always")
+
     def _verdict(self, f, call):
         for mood in self.moods:
             try:
@@ -197,8 +201,7 @@ class Trial:
                 if self.calls[call] == self.calls[0]:
                     raise
                 return "refused"  # an axis has become too short for some step
-            with self._guarded(call):
-                got = _results(f, arrays, "always")
+            got = self.run_compiled(f, call, arrays)
             if not (found := _differences(got, want)):
                 return "close" if want[1] else "equal"
             if self._cancels(got, want, arrays):
