@@ -39,7 +39,7 @@ def growing(x):
     [
         ("a wasm onnx", printing, "`debug_print`"),
         ("a wasm onnx", lambda x: pb.callback(np.sum, pb.Spec(()), x), "`callback`"),
-        ("a wasm onnx", lambda x: pb.fft.rfft(x), "`rfftn`"),
+        ("a", lambda x: pb.linalg.eigvals(pb.outer(x, x)), "`eig` at a size that varies"),
         (
             "a wasm onnx",
             lambda x: nn.interpolate(x[None, None], scale_factor=np.pi),

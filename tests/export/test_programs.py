@@ -74,6 +74,16 @@ CASES = {
         "f8",
     ),
     "fft": (lambda x: (pb.fft.rfft(x), pb.fft.irfft(pb.fft.rfft(x) ** 2)), ("n", 60), "f8"),
+    "fft of any length": (
+        lambda x: (pb.fft.fft2(x, norm="ortho"), pb.fft.ifft(x, axis=0)),
+        ("n", 6),
+        "f8",
+    ),
+    "a spectral gradient": (
+        pb.grad(lambda x: pb.sum(pb.fft.irfft(pb.fft.rfft(x) ** 2, x.shape[0]) ** 3)),
+        ("n",),
+        "f4",
+    ),
     "fft of columns": (lambda x: abs(pb.fft.fft(x, axis=0)), (67, "n"), "f4"),
     "stack": (
         lambda a: (

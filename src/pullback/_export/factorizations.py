@@ -9,13 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import pullback as pb
-from pullback._ir.node import Node, Step, placeholder
+from pullback._export.rewrites import trace_inline
+from pullback._ir.node import Node, Step
 from pullback._ir.sizes import smaller
-from pullback._loops.simplify import expand
 from pullback._primitives.linalg.decompositions import NOT_FINITE
 from pullback._tensor.tensor import Tensor
-from pullback._tensor.trees import FlatTree
-from pullback._tracing.boundary import Trace
 
 MAX_SWEEPS = 60  # of Jacobi rotations, which converge in about ten
 
@@ -217,9 +215,4 @@ LOOPS: dict[str, Callable[..., list[Tensor]]] = {
 
 
 def factorize_in_loops(step: Step, operands: list[Node]) -> list[Node]:
-    inputs = [placeholder(*x.type) for x in operands]
-    structures, f = [FlatTree(0).structure] * len(inputs), LOOPS[step.op.name]
-    trace = Trace(
-        "export", lambda *xs: f(*xs, *step.params), structures, inputs, [None] * len(inputs)
-    )
-    return expand(trace.program).apply(*operands)
+    return trace_inline(lambda *xs: LOOPS[step.op.name](*xs, *step.params), operands)

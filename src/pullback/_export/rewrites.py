@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Step, constant
+from pullback._ir.node import CONSTANT, Node, Step, constant, placeholder
 from pullback._ir.origins import format_formula
 from pullback._ir.program import Program
 from pullback._ir.sizes import Dim, Size, find_bounded, upper_bound
+from pullback._loops.simplify import expand
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.indexing import Failure, check_index
 from pullback._primitives.views import broadcast
 from pullback._support.dtypes import int64
+from pullback._tensor.trees import FlatTree
+from pullback._tracing.boundary import Trace
 
+UNKNOWN_SIZE = "a size that varies by a rule which only Python can follow"
 _DEGENERATE = Failure(
     ValueError, "a decomposition is degenerate, and only Python finds its derivative as a limit"
 )
@@ -38,6 +42,13 @@ def rewrite(
         return rule(step._replace(params=params), operands)
 
     return finish(Program.build(program.inputs, lambda inputs: program.interpret(inputs, visit)))
+
+
+def trace_inline(f: Callable[..., Any], operands: list[Node]) -> list[Node]:
+    """The expanded steps of a function of tensors, which closes over none."""
+    inputs, count = [placeholder(*x.type) for x in operands], len(operands)
+    trace = Trace("export", f, [FlatTree(0).structure] * count, inputs, [None] * count)
+    return expand(trace.program).apply(*operands)
 
 
 def describe_step(step: Step | Node) -> str:

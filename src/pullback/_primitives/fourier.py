@@ -39,10 +39,13 @@ class Fourier(ExternCall):
     def is_inverse(self) -> bool:
         return self.name.startswith("i")
 
+    def find_power(self, params: Params) -> float:
+        """Of the number of points, that the result is divided by."""
+        norm = params[1]
+        return 0.5 if norm == "ortho" else norm == ("backward" if self.is_inverse else "forward")
+
     def find_scale(self, params: Params) -> float:
-        lengths, norm, _ = params
-        power = 0.5 if norm == "ortho" else norm == ("backward" if self.is_inverse else "forward")
-        return float(math.prod(lengths)) ** -power  # type: ignore[no-any-return]
+        return float(math.prod(params[0])) ** -self.find_power(params)  # type: ignore[no-any-return]
 
     def jvp_all(
         self, inputs: list[Node], outputs: list[Node], tangents: Tangents, params: Params

@@ -1,6 +1,7 @@
 """Rewriting a program so that it needs no Python, or saying which step does."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from pullback._control.kernel_loops import CUSTOM_KERNEL
 from pullback._control.scan import scan
 from pullback._export.capture import Captured, refuse
 from pullback._export.factorizations import LOOPS, factorize_in_loops
+from pullback._export.fourier import transform_in_loops
 from pullback._export.native.targets import OWN_SIDE, Target
 from pullback._export.rewrites import (
     describe_step,
@@ -84,9 +86,8 @@ class _Legalizer:
         if isinstance(op, Sort) and varies:
             return _sort_padded(step, *operands)
         if isinstance(op, FlashAttention):
-            definition = lambda xs: op.definition(xs, *step.params)  # noqa: E731
             if varies:
-                return expand(Program.build(types_of(operands), definition)).apply(*operands)
+                return self._inline(lambda xs: op.definition(xs, *step.params), operands)
         elif isinstance(op, ExternCall) and op is not CUSTOM_KERNEL:
             return self._call_extern(step, operands)
         return replay(step, operands)
@@ -110,19 +111,21 @@ class _Legalizer:
         if any(type(x) is Address and type(x.target) is str for x in native.constants):  # LAPACK
             is_small = min(types[-1][0][-2:]) <= OWN_SIDE
             if step.op.name in LOOPS and (is_small or not self._target.is_hosted):
-                return self._factorize(step, operands)
+                return self._inline(partial(factorize_in_loops, step), operands)
             if not self._target.is_hosted:
                 refuse(self._target.title, f"{describe_step(step)}, which needs LAPACK", step)
         return emit(step.op, operands, *step.params)
 
-    def _factorize(self, step: Step, operands: list[Node]) -> list[Node]:
-        return rewrite(
-            Program.build(types_of(operands), partial(factorize_in_loops, step)), self
-        ).apply(*operands)
+    def _inline(
+        self, build: Callable[[list[Node]], list[Node]], operands: list[Node]
+    ) -> list[Node]:
+        return rewrite(expand(Program.build(types_of(operands), build)), self).apply(*operands)
 
     def _call_in_chunks(self, step: Step, operands: list[Node]) -> list[Node]:
         """A loop over a stack of any length, with a fixed number of its elements in each step."""
         x, params = operands[0], step.params
+        if isinstance(step.op, Fourier) and names_in(params):
+            return self._inline(lambda xs: transform_in_loops(step, *xs), operands)
         if isinstance(step.op, Fourier) and (kept := params[2]):
             order = [*range(x.ndim - kept, x.ndim), *range(x.ndim - kept)]
             moved = step.op.bind((permute(x, order),), (*params[:2], 0))
@@ -132,7 +135,7 @@ class _Legalizer:
         stack, cores = x.shape[:rank], [y.shape[rank:] for y in operands]
         if names_in((*cores, params)):
             if step.op.name in LOOPS:
-                return self._factorize(step, operands)
+                return self._inline(partial(factorize_in_loops, step), operands)
             remedy = "Only the axes that it maps over may vary. Give the others fixed sizes."
             refuse(self._target.title, f"{describe_step(step)} at a size that varies", step, remedy)
         count, width = math.prod(stack), CHUNK if math.prod(cores[0]) <= MAX_CHUNKED else 1

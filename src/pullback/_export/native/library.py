@@ -22,7 +22,7 @@ from pullback._export.native.interface import Interface
 from pullback._export.native.legalize import legalize
 from pullback._export.native.module import Label, Module
 from pullback._export.native.runner import Runner
-from pullback._export.rewrites import describe_step
+from pullback._export.rewrites import UNKNOWN_SIZE
 from pullback._export.variants import Variants
 from pullback._ir.origins import format_formula
 from pullback._ir.program import Program
@@ -98,8 +98,7 @@ def _write_reset(support: Support) -> Kernel:
 def _refuse_size(title: str, programs: Sequence[Program], atom: Applied) -> NoReturn:
     steps = [step for program in programs for step in program.all_steps()]
     users = (x for x in steps if atom.function.__name__ in format_formula((x.shape, x.params)))
-    step = next(users, steps[-1])
-    refuse(title, f"{describe_step(step)} at a size that varies", step, "Give it a fixed size.")
+    refuse(title, UNKNOWN_SIZE, next(users, steps[-1]), "Give it a fixed size.")
 
 
 def build_library(abi: Interface, variants: Variants) -> Library:

@@ -9,7 +9,7 @@ from pullback._control.scan import SCAN
 from pullback._export.capture import refuse
 from pullback._export.onnx.emitters import emit_node, fill, flip
 from pullback._export.onnx.graph import LOOP_HEAD, GraphBuilder, UnknownSizeError
-from pullback._export.rewrites import describe_step
+from pullback._export.rewrites import UNKNOWN_SIZE
 from pullback._ir.data_sizes import measure, shown_by
 from pullback._ir.node import PICK, Node, Type, placeholder, walk
 from pullback._ir.program import Program
@@ -97,10 +97,5 @@ def write_program(g: GraphBuilder, program: Program, inputs: Sequence[str]) -> l
             try:
                 values[node] = _write_node(g, node, [values[x] for x in node.inputs])
             except UnknownSizeError:
-                refuse(
-                    "ONNX",
-                    f"{describe_step(node)} at a size that varies",
-                    node,
-                    "Give it a fixed size.",
-                )
+                refuse("ONNX", UNKNOWN_SIZE, node, "Give it a fixed size.")
     return [values[node] for node in outputs]

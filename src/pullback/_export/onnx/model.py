@@ -18,6 +18,7 @@ from pullback._control.attention import FlashAttention
 from pullback._control.kernel_loops import CUSTOM_KERNEL, as_loops
 from pullback._export.capture import Captured, Port, refuse
 from pullback._export.factorizations import LOOPS, factorize_in_loops
+from pullback._export.fourier import transform_in_loops
 from pullback._export.names import spell
 from pullback._export.onnx.complexes import split_complex
 from pullback._export.onnx.control import write_program
@@ -26,7 +27,6 @@ from pullback._export.onnx.graph import GraphBuilder, get_code
 from pullback._export.onnx.operators import OPERATORS, keep_composites
 from pullback._export.rewrites import (
     describe_condition,
-    describe_step,
     fail_at_limit,
     fold_empty,
     rewrite,
@@ -41,7 +41,6 @@ from pullback._loops.simplify import expand
 from pullback._primitives.fourier import Fourier
 from pullback._primitives.higher_order import types_of
 from pullback._primitives.sparse import SPARSE_CALL
-from pullback._runtime.gpu.fourier import replace_transform
 from pullback._support.dtypes import KIND, Array, real_of
 from pullback._tensor.degeneracy.extrapolation import LIMIT
 
@@ -56,14 +55,7 @@ _PASSES = Rewriter([*_PLAIN, *OPERATORS]), Rewriter([*_PLAIN, *FORMULAS, *MOVEME
 
 def _replace_extern(step: Step, operands: list[Node]) -> Any:
     if isinstance(step.op, Fourier):
-        if names_in(step.params):
-            refuse(
-                "ONNX",
-                f"{describe_step(step)} of a length that varies",
-                step,
-                "Give it a fixed length.",
-            )
-        return replace_transform(step, *operands)
+        return transform_in_loops(step, *operands)
     if step.op.name in LOOPS:
         is_empty = any(x.size == 0 for x in operands) and not names_in(
             tuple(x.shape for x in operands)

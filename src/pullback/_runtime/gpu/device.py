@@ -156,7 +156,7 @@ class Device:
 
     def replacement(self, step: Step, operands: list[Node]) -> list[Node] | None:
         """An extern call's results in terms of what the device offers, if it can be had."""
-        return replace_transform(step, *operands) if isinstance(step.op, Fourier) else None
+        return replace_transform(step, operands[0]) if isinstance(step.op, Fourier) else None
 
     def needs_sizes(self, program: Program) -> bool:
         """Whether such a replacement depends on sizes that are still symbolic."""

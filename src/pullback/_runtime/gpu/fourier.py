@@ -4,18 +4,30 @@ A length is split into small factors (Cooley-Tukey), and a large prime is convol
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Step
+from pullback._ir.node import CONSTANT, Node, Step, constant
 from pullback._ir.program import Program
 from pullback._ir.sizes import names_in
 from pullback._primitives import fourier
-from pullback._primitives.arithmetic import cast, complex_, conjugate, imag, multiply, real, where
+from pullback._primitives.arithmetic import (
+    cast,
+    complex_,
+    conjugate,
+    imag,
+    multiply,
+    negative,
+    real,
+    where,
+)
 from pullback._primitives.contraction import matmul, swap_last
+from pullback._primitives.elementary import power
 from pullback._primitives.views import concat, move_axis, narrow, reshape, zeros
-from pullback._support.dtypes import Array, complex_of
+from pullback._support.dtypes import Array, complex_of, float64, real_of
 
+Rows = Callable[[Node], Node]
 MAX_MATRIX = 64  # points that one matmul transforms
 
 
@@ -48,10 +60,11 @@ def _transform_rows(x: Node) -> Node:
     return reshape(swap_last(_transform_axis(y, 2)), x.shape)
 
 
-def _transform_axis(x: Node, axis: int) -> Node:
+def _transform_axis(x: Node, axis: int, of_any_length: Rows = _transform_rows) -> Node:
     lines = move_axis(x, axis, x.ndim - 1)
     flat = reshape(lines, (math.prod(lines.shape[:-1]), x.shape[axis]))
-    return move_axis(reshape(_transform_rows(flat), lines.shape), x.ndim - 1, axis)
+    transform = _transform_rows if type(x.shape[axis]) is int else of_any_length
+    return move_axis(reshape(transform(flat), lines.shape), x.ndim - 1, axis)
 
 
 def _complete_spectrum(x: Node, n: int) -> Node:
@@ -61,18 +74,20 @@ def _complete_spectrum(x: Node, n: int) -> Node:
     return concat([x, zeros((*x.shape[:-1], n - x.shape[-1]), x.dtype)], last)
 
 
-def replace_transform(step: Step, x: Node) -> list[Node]:
+def replace_transform(step: Step, x: Node, of_any_length: Rows = _transform_rows) -> list[Node]:
+    """`of_any_length` transforms the rows of a matrix whose width is symbolic."""
     (lengths, _, kept), ((shape, dtype),) = step.params, step.shape
     if x.size == 0:
         return [zeros(shape, dtype)]
     *others, last = range(x.ndim - kept - len(lengths), x.ndim - kept)
-    backward, scale = step.op.is_inverse, step.op.find_scale(step.params)  # type: ignore[attr-defined]
+    backward, exponent = step.op.is_inverse, -step.op.find_power(step.params)  # type: ignore[attr-defined]
+    scale = cast(power(constant(math.prod(lengths), float64), exponent), real_of(dtype))
     x = conjugate(x) if backward else cast(x, complex_of(x.dtype))
     for axis in others:
-        x = _transform_axis(x, axis)
+        x = _transform_axis(x, axis, of_any_length)
     x = _transform_axis(
-        _complete_spectrum(x, lengths[-1]) if step.op is fourier.irfftn else x, last
+        _complete_spectrum(x, lengths[-1]) if step.op is fourier.irfftn else x, last, of_any_length
     )
-    x, parts = narrow(x, last, 0, shape[last]), (scale, -scale if backward else scale)
+    x, parts = narrow(x, last, 0, shape[last]), (scale, negative(scale) if backward else scale)
     re, im = (multiply(part(x), factor) for part, factor in zip((real, imag), parts, strict=True))
     return [re if step.op is fourier.irfftn else complex_(re, im)]
