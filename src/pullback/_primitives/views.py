@@ -166,7 +166,10 @@ class Update(Linear):
     def __call__(self, x: Node, new: Node, window: Iterable[tuple[Dim, int, Dim]]) -> Node:
         window = tuple(window)
         new = broadcast(new, (count for _, _, count in window))
-        return new if window == whole(x.shape) else self.bind((x, new), (window,))
+        covers = all(
+            cut in ((0, 1, n), (n - 1, -1, n)) for cut, n in zip(window, x.shape, strict=True)
+        )
+        return slice_(new, window) if covers else self.bind((x, new), (window,))
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         index = _slices(step.params[0])
