@@ -62,6 +62,17 @@ def _unit_sign(x: Tensor) -> Tensor:
     return pb.copysign(1, x.detach())
 
 
+@pb.custom_jvp
+def _cube_root(x: Tensor) -> Tensor:
+    root = pb.copysign(pb.exp2(pb.log2(pb.abs(x)) * (1 / 3)), x)
+    # The logarithm is rounded, and a Newton step takes out the error that this makes.
+    error = (root - x / (root * root)) * (1 / 3)
+    return root - pb.where(pb.isfinite(error), error, 0)
+
+
+_cube_root.defjvp(lambda x, dx: (root := _cube_root(x[0]), dx[0] / (3 * root * root)))
+
+
 def cbrt(x: Any, /) -> Tensor:
     """The real cube root. Its derivatives at 0 are not finite.
 
@@ -69,10 +80,7 @@ def cbrt(x: Any, /) -> Tensor:
     [-2.0, 3.0]
     """
     (x,), dtype = widen("cbrt", x, kinds="biuf")
-    root = _unit_sign(x) * pb.exp2(pb.log2(_unit_sign(x) * x) * (1 / 3))
-    # The logarithm is rounded, and a Newton step takes out the error that this makes.
-    error = ((root - x / (root * root)) * (1 / 3)).detach()
-    return pb.astype(root - pb.where(pb.isfinite(error), error, 0), dtype)
+    return pb.astype(_cube_root(x), dtype)
 
 
 def _pair(operation: str, x1: Any, x2: Any) -> list[Tensor]:
