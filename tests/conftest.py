@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import numpy as np
@@ -29,3 +30,11 @@ def tier(request):
 
     with pb.config(compile=request.param):
         yield request.param
+
+
+@pytest.fixture
+def ctrl_c():
+    """A job that a shell starts in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -431,7 +431,7 @@ def test_old_shapes_are_forgotten():
     with pb.config(compile="never"):
         for n in (2, 3, 4):
             f(pb.realize(pb.ones(n)))
-        entry = weakref.ref(f._by_types.get(((4,), pb.float32, pb.ones(4)._node.device)))
+        entry = weakref.ref(f._by_types.get(next(reversed(f._by_types._entries))))
         for n in range(5, 400):
             f(pb.realize(pb.ones(n)))
     gc.collect()

@@ -113,7 +113,7 @@ def _load_for_export(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from pullback._export.names import Names
+    from pullback._export.names import Identifiers
 
     model, specs, outputs = _load_for_export(arguments)
     known, fixed = [n for x in specs.values() for n in x.shape if isinstance(n, str)], {}
@@ -127,7 +127,7 @@ def _export(arguments: argparse.Namespace) -> None:
     def run(*inputs: Any) -> Any:
         return OrderedDict(zip(outputs, model(*inputs), strict=True))
 
-    names = map(Names().make, specs)
+    names = map(Identifiers().make, specs)
     parameters = [
         inspect.Parameter(x + "_" * iskeyword(x), inspect.Parameter.POSITIONAL_ONLY) for x in names
     ]

@@ -288,6 +288,7 @@ def test_every_primitive_has_a_row():
         "linear",
         "recalled",
         "collective",
+        "onnx",  # only in a program that is being exported
         "surrogate",  # of solve_ivp, whose row is among the composite ones
         "sparse_product",  # what the rows of sparse products expand into
         *("blank", "stand_in", "repeat", "print"),  # of loops, whose own tests reach them

@@ -115,7 +115,7 @@ def test_a_file_that_has_changed_is_not_believed(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
-def test_an_endless_loop_answers_ctrl_c():
+def test_an_endless_loop_answers_ctrl_c(ctrl_c):
     @pb.script
     def spin(x, limit):
         while x < limit:

@@ -91,14 +91,6 @@ def test_early_stopping_ends_with_the_best_weights(mode, sign, tmp_path):
     assert_close(w, target)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A job that a shell starts in the background inherits an ignored SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_ctrl_c_saves_and_the_run_goes_on_to_the_same_bits(tmp_path, ctrl_c):
     class Samples:
         pressed_at = None

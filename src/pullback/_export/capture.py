@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 import pullback as pb
-from pullback._export.names import Names
+from pullback._export.names import Identifiers
 from pullback._ir.formulas import solve
 from pullback._ir.node import Node, Step, Type, constant
 from pullback._ir.program import Program
@@ -87,7 +87,7 @@ def locate(source: Source) -> str:
     return f"{os.path.basename(source.code.co_filename)}:{source.line}"
 
 
-class _Traced(Specified):
+class _Exported(Specified):
     _name = "export"
 
     def __init__(self, f: Callable[..., Any], specs: tuple[Any, ...], examples: Examples) -> None:
@@ -134,7 +134,7 @@ def _giving_tensors(f: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _refuse_python_effects(traced: _Traced, structure: TreeDef) -> None:
+def _refuse_python_effects(traced: _Exported, structure: TreeDef) -> None:
     """Under `jit` Python does these at each call, or traces again. An export has no Python."""
     trace, problem = traced.dynamic.entry.trace, ""
     for module, name, new in trace.settings:
@@ -152,7 +152,7 @@ def _refuse_python_effects(traced: _Traced, structure: TreeDef) -> None:
         raise TypeError(f"export: the function {problem}, at {trace.source.quote()}")
 
 
-def _make_ports(names: Names, texts: Sequence[str], types: Sequence[Type]) -> list[Port]:
+def _make_ports(names: Identifiers, texts: Sequence[str], types: Sequence[Type]) -> list[Port]:
     pairs = zip(texts, types, strict=False)
     return [Port(text, names.make(text, "_shape"), *type_) for text, type_ in pairs]
 
@@ -176,10 +176,10 @@ def _read(x: Any) -> Array:
 
 def capture(f: Callable[..., Any], specs: tuple[Any, ...], examples: Examples = None) -> Captured:
     with pb.config(compile="auto", check_nans=False):
-        traced = _Traced(_giving_tensors(f), specs, examples)
+        traced = _Exported(_giving_tensors(f), specs, examples)
     trace, (structure, slots) = traced.dynamic.entry.trace, traced.split_slots()
     _refuse_python_effects(traced, structure)
-    whole, names, texts = trace.program, Names(), list(traced.list_arguments())
+    whole, names, texts = trace.program, Identifiers(), list(traced.list_arguments())
     handles, count = [*slots, *trace.captured], trace.count - len(slots)
     tokens = {at for at, x in enumerate(handles, len(texts)) if _is_token(x)}
     kept = [at for at in range(len(whole.inputs)) if at not in tokens]

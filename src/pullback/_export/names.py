@@ -19,7 +19,7 @@ void volatile wchar_t while with workspace_bytes xor xor_eq yield
 """.split()  # noqa: SIM905 (a list would take a page)
 
 
-class Names:
+class Identifiers:
     """Gives each text an identifier of its own. None has capitals, which macros may have taken."""
 
     def __init__(self) -> None:

@@ -62,7 +62,7 @@ class Support:
         return self.module.add_bytes(text.encode("ascii", "backslashreplace") + b"\0")
 
 
-class Context:
+class CallContext:
     """In a function that gives a code. A caller who passes none gets an empty one."""
 
     def __init__(self, support: Support, given: Value) -> None:

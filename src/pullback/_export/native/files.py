@@ -10,12 +10,12 @@ from pullback._export.native.header import write_header
 from pullback._export.native.interface import Interface
 from pullback._export.native.javascript import write_loader
 from pullback._export.native.library import build_library
-from pullback._export.native.targets import Target
+from pullback._export.native.targets import BuildTarget
 from pullback._export.variants import Variants
 
 
 def list_files(
-    path: Path, variants: Variants, target: Target, external: bool | None
+    path: Path, variants: Variants, target: BuildTarget, external: bool | None
 ) -> dict[str, Sequence[Any]]:
     """The pieces of each, by its name.
 

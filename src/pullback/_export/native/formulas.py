@@ -31,10 +31,10 @@ class _Undecided(Exception):  # noqa: N818 (it is no error)
     """A function branches on this condition."""
 
 
-def _apply(f: Callable[[Value, Value], Value], swap: bool = False) -> Callable[..., "_Traced"]:
-    def method(self: "_Traced", other: Any) -> "_Traced":
+def _apply(f: Callable[[Value, Value], Value], swap: bool = False) -> Callable[..., "_Term"]:
+    def method(self: "_Term", other: Any) -> "_Term":
         pair = self.number, self.writer.to_value(other)
-        return _Traced(self.writer, f(*pair[:: -1 if swap else 1]))
+        return _Term(self.writer, f(*pair[:: -1 if swap else 1]))
 
     return method
 
@@ -45,7 +45,7 @@ def _divide(top: Value, bottom: Value) -> Value:
     return apply_operation(DIVIDE, top, bottom if is_safe else greater(bottom, 1))
 
 
-class _Traced:
+class _Term:
     """Acts as an int, or as a bool."""
 
     def __init__(self, writer: "FormulaWriter", value: Value) -> None:
@@ -77,14 +77,14 @@ class _Traced:
 def _find_extreme(plain: Callable[..., Any], traced: Callable[..., Any], *args: Any) -> Any:
     """`min` or `max`, with no branch."""
     items = list(args[0] if len(args) == 1 else args)
-    known = [x for x in items if type(x) is not _Traced]
+    known = [x for x in items if type(x) is not _Term]
     return reduce(
-        traced, [x for x in items if type(x) is _Traced] + [plain(known or [0])][: len(known)]
+        traced, [x for x in items if type(x) is _Term] + [plain(known or [0])][: len(known)]
     )
 
 
-_least = partial(_find_extreme, min, _Traced.least)
-_greatest = partial(_find_extreme, max, _Traced.greatest)
+_least = partial(_find_extreme, min, _Term.least)
+_greatest = partial(_find_extreme, max, _Term.greatest)
 
 
 @cache
@@ -136,7 +136,7 @@ class FormulaWriter:
 
     def __init__(self, kernel: Kernel, names: dict[Name, Value]) -> None:
         self.kernel, self.path = kernel, dict[Value, bool]()
-        self._found: dict[Any, Any] = {x: _Traced(self, value) for x, value in names.items()}
+        self._found: dict[Any, Any] = {x: _Term(self, value) for x, value in names.items()}
         self.overflows = kernel.constant(False, bool_)  # whether a size so far is too large
 
     def __call__(self, size: Any) -> Value:
@@ -146,7 +146,7 @@ class FormulaWriter:
         """A bound may be infinite."""
         if type(x) is float and x != float("inf"):
             raise TypeError
-        return x.number if type(x) is _Traced else self.kernel.index(int(min(x, 2**63 - 1)))
+        return x.number if type(x) is _Term else self.kernel.index(int(min(x, 2**63 - 1)))
 
     def _evaluate(self, x: Any) -> Any:
         if type(x) is tuple:
@@ -197,4 +197,4 @@ class FormulaWriter:
     def _merge(self, condition: Value, yes: Any, no: Any) -> Any:
         if isinstance(yes, tuple):
             return tuple(map(partial(self._merge, condition), yes, no))
-        return _Traced(self, select(condition, self.to_value(yes), self.to_value(no)))
+        return _Term(self, select(condition, self.to_value(yes), self.to_value(no)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pullback._export.native import interface, threads
-from pullback._export.native.interface import Interface, Parameter
+from pullback._export.native.interface import CParameter, Interface
 from pullback._export.native.library import Library
 from pullback._export.rewrites import describe_condition
 from pullback._ir.origins import format_formula
@@ -87,7 +87,7 @@ def _spell_shape(shape: Shape) -> str:
 
 
 def _describe(abi: Interface, at: int) -> str:
-    x: Parameter = abi.parameters[at]
+    x: CParameter = abi.parameters[at]
     note = {"b": ", each 0 or 1", "c": ", as pairs of parts"}.get(KIND[x.port.dtype], "")
     note += ", as bits" * (x.port.dtype in HALF)
     note += f"; packed, in the shape that {x.port.name}_shape gets" * (at in abi.varying)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback._export.capture import Captured, Port
-from pullback._export.native.targets import Target
+from pullback._export.native.targets import BuildTarget
 from pullback._export.rewrites import find_capacity
 from pullback._ir.sizes import Dim, Shape, find_bounded
 from pullback._loops.memory import align
@@ -21,7 +21,7 @@ MAX_EMBEDDED = 64 << 20  # bytes of weights. Compiling more takes seconds, and l
 MAGIC, DIGEST_BYTES = b"pullback weights", 16
 
 
-class Parameter(NamedTuple):
+class CParameter(NamedTuple):
     """An array that the caller passes. `index` is its place among the program's inputs, or its
     outputs. A result whose size depends on data has the shape that it has room for.
     """
@@ -40,11 +40,11 @@ class Interface:
     """The weights lie in one block: a header that identifies them, the state, and the rest."""
 
     def __init__(
-        self, name: str, captured: Captured, target: Target, external: bool | None
+        self, name: str, captured: Captured, target: BuildTarget, external: bool | None
     ) -> None:
         self.name, self.captured, self.target = name, captured, target
         self.parameters = [
-            Parameter(port, at, True, at in captured.updates)
+            CParameter(port, at, True, at in captured.updates)
             for at, port in enumerate(captured.arguments)
         ]
         self.varying: dict[int, int] = {}  # for a result whose size depends on data, its shape's
@@ -66,12 +66,12 @@ class Interface:
 
     def _add_result(self, at: int, port: Port) -> None:
         room = port._replace(shape=tuple(map(find_capacity, port.shape)))
-        self.parameters.append(Parameter(room, at, False, True))
+        self.parameters.append(CParameter(room, at, False, True))
         if find_bounded(port.shape):
             shape = Port(port.text, f"{port.name}_shape", (len(port.shape),), int64)
             index = len(self.captured.program.outputs) + len(self.varying)
             self.varying[len(self.parameters) - 1] = len(self.parameters)
-            self.parameters.append(Parameter(shape, index, False, True))
+            self.parameters.append(CParameter(shape, index, False, True))
 
     def is_state(self, index: int) -> bool:
         return index in self.captured.updates

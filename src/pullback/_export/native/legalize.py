@@ -12,7 +12,7 @@ from pullback._control.scan import scan
 from pullback._export.capture import Captured, refuse
 from pullback._export.factorizations import LOOPS, factorize_in_loops
 from pullback._export.fourier import transform_in_loops
-from pullback._export.native.targets import OWN_SIDE, Target
+from pullback._export.native.targets import OWN_SIDE, BuildTarget
 from pullback._export.rewrites import (
     describe_step,
     fail_at_limit,
@@ -67,7 +67,7 @@ def _sort_padded(step: Step, x: Node) -> Node:
 
 
 class _Legalizer:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: BuildTarget) -> None:
         self._target = target
 
     def __call__(self, step: Step, operands: list[Node]) -> Any:
@@ -155,7 +155,7 @@ class _Legalizer:
         return list(map(join, scan(run, [], [rows], flat, steps, False)[1]))
 
 
-def legalize(captured: Captured, target: Target) -> Program:
+def legalize(captured: Captured, target: BuildTarget) -> Program:
     """A result whose size depends on data comes flat, at the start of the most that it can have.
     The shapes of those follow the other outputs.
     """
@@ -173,7 +173,7 @@ def legalize(captured: Captured, target: Target) -> Program:
     return Program.build(program.inputs, run)
 
 
-def find_limits(target: Target, captured: Captured) -> list[Dim]:
+def find_limits(target: BuildTarget, captured: Captured) -> list[Dim]:
     """Sizes such as `n - 1` must be positive too, since kernels never meet empty tensors."""
     sizes = find_symbolic_sizes(legalize(captured, target))
     return [*captured.conditions, *(size - 1 for size in sizes)]

@@ -16,7 +16,7 @@ from pullback._codegen.language import (
 )
 from pullback._export.capture import refuse
 from pullback._export.native import interface, threads
-from pullback._export.native.context import Context, Support
+from pullback._export.native.context import CallContext, Support
 from pullback._export.native.formulas import UntraceableError
 from pullback._export.native.interface import Interface
 from pullback._export.native.legalize import legalize
@@ -88,7 +88,7 @@ def _write_entry(
 
 def _write_reset(support: Support) -> Kernel:
     kernel, abi = Kernel(NAME, [POINTER], int32), support.abi
-    context = Context(support, kernel.parameters[0])
+    context = CallContext(support, kernel.parameters[0])
     initial = offset(context.find_weights(), abi.state_start, uint8)
     copy(context.find_state(), initial, abi.state_bytes)
     context.finish(interface.OK)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback._codegen.language import Kernel
 from pullback._codegen.llvm.render import LLVMFunction, spell_bytes
-from pullback._export.native.targets import Cpu, Target
+from pullback._export.native.targets import BuildTarget, Cpu
 from pullback._support import debug
 
 _PAUSES = {"x86_64": "x86.sse2.pause", "aarch64": "aarch64.hint,i32 1"}
@@ -23,7 +23,7 @@ class Label(NamedTuple):
 
 
 class Module:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: BuildTarget) -> None:
         self.target, self.public = target, list[str]()
         self._text, self._serial = dict[str, None](), itertools.count()
         self._defined, self._used = set[str](), dict[str, None]()

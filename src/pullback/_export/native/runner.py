@@ -19,7 +19,7 @@ from pullback._codegen.language import (
 )
 from pullback._export.capture import locate
 from pullback._export.native import interface
-from pullback._export.native.context import FIRST, SECOND, Context, Support
+from pullback._export.native.context import FIRST, SECOND, CallContext, Support
 from pullback._export.native.formulas import FormulaWriter
 from pullback._export.native.interface import BAD_MEMORY, BAD_SIZE, Interface
 from pullback._export.native.module import Label
@@ -98,7 +98,7 @@ class Runner:
     def write(self, interpreter: Label) -> Label:
         self._kernel = kernel = Kernel(NAME, [POINTER] * 4, int32)
         given, sizes, arrays, layout = kernel.parameters
-        self._context = context = Context(self._support, given)
+        self._context = context = CallContext(self._support, given)
         self._check_sizes(sizes)
         with kernel.when(arrays.to(int64).eq(0)):
             context.require_memory(layout.to(int64), "layout", 1)

@@ -16,7 +16,7 @@ class Cpu(NamedTuple):
     machine: Machine
 
 
-class Target(NamedTuple):
+class BuildTarget(NamedTuple):
     """With two `cpus`, the first runs where x86-64's AVX2 and FMA are found."""
 
     architecture: str
@@ -81,7 +81,7 @@ _ALIASES = {"amd64": "x86-64", "arm64": "aarch64", "thumbv7em": "cortex-m4"}
 
 # On x86-64, V8 keeps two of the 16 registers for itself.
 _SIMD = _make_cpu("generic", 16, 14, 512, 0)._replace(features="+simd128")
-WASM = Target("wasm32", "wasm", (_SIMD,))
+WASM = BuildTarget("wasm32", "wasm", (_SIMD,))
 
 
 def _find_native() -> Cpu:
@@ -90,7 +90,7 @@ def _find_native() -> Cpu:
     return Cpu(host().cpu, host().features, machine._replace(pairs=machine.pairs and "avx512"))
 
 
-def find_target(text: str | None, threads: int) -> Target:
+def find_target(text: str | None, threads: int) -> BuildTarget:
     """`text` is a processor and perhaps a system, or a triple as compilers spell it."""
     own = host().triple.partition("-")[0]
     spelling = (own if text in (None, "native") else str(text)).lower().replace("x86_64", "x86-64")
@@ -114,4 +114,6 @@ def find_target(text: str | None, threads: int) -> Target:
         raise ValueError(f"export: {match[1]} runs no operating system, so {text!r} is no target")
     if threads > 1 and system in ("none", "windows"):
         raise ValueError(f"export: threads need pthreads, which the target {text!r} lacks")
-    return Target(architecture, system, (_find_native(),) if text == "native" else cpus, threads)
+    return BuildTarget(
+        architecture, system, (_find_native(),) if text == "native" else cpus, threads
+    )
