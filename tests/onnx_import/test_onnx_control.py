@@ -122,3 +122,20 @@ def test_optional_and_sequence_inputs(transform):
     }""")
     assert transform(model)([X, X[:1]])[0].tolist() == [1, 2]
     assert transform(model)([X], X)[0].tolist() == [2, 4]
+
+
+def test_branches_of_different_lengths():
+    model = loaded(
+        """(float[n, 2] x, bool test) => (float[m, 2] y) {
+            y = If(test) <
+                then_branch = twice () => (float[a, 2] z) { z = Concat <axis = 0> (x, x) },
+                else_branch = once () => (float[b, 2] w) { w = Neg(x) }
+            >
+        }"""
+    )
+    run = pb.compile(model, pb.Spec(("n", 2), pb.float32), pb.Spec((), pb.bool))
+    slope = pb.jit(pb.grad(lambda x, test: pb.sum(model(x, test)[0])))
+    for x in (np.float32([[1, 2]]), np.float32([[1, 2], [3, 4], [5, 6]])):
+        for test, y, factor in ((True, np.concatenate([x, x]), 2), (False, -x, -1)):
+            np.testing.assert_array_equal(run(x, np.array(test))[0], y, strict=True)
+            np.testing.assert_array_equal(slope(x, np.array(test)), np.full_like(x, factor))

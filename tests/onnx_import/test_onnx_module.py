@@ -319,3 +319,22 @@ def test_without_the_extra():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert 'pip install ".[onnx]"' in done.stderr.splitlines()[-1]
+
+
+def test_corners_that_the_specification_settles():
+    def run(text, x, opset=21):
+        return loaded(text, opset)(x)[0].tolist()
+
+    largest = float(np.finfo(np.float32).max)
+    clip = "(float[2] x) => (float[2] y) { y = Clip(x) }"
+    assert run(clip, np.float32([-np.inf, np.inf])) == [-largest, largest]
+    pool = """(float[1, 1, 5] x) => (float[1, 1, n] y) {
+        y = MaxPool <auto_pad = "VALID", ceil_mode = 1, kernel_shape = [2], strides = [2]> (x) }"""
+    assert run(pool, np.float32([[[1, 2, 3, 4, 5]]])) == [[[2, 4]]]
+    hot = """(int64[2] x) => (float[2, 2] y) <int64 n = {2}, float[2] v = {0, 1}> {
+        y = OneHot(x, n, v) }"""
+    assert run(hot, np.array([-1, 0]), 10) == [[0, 0], [1, 0]]
+    assert run(hot, np.array([-1, 0]), 11) == [[0, 1], [1, 0]]
+    spread = """(float[1, 1, 2] x) => (float[1, 1, 6] y) <float[1, 1, 1] w = {1}> {
+        y = ConvTranspose <auto_pad = "SAME_UPPER", strides = [3]> (x, w) }"""
+    assert run(spread, np.float32([[[1, 2]]])) == [[[0, 1, 0, 0, 2, 0]]]  # both pads are -1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from inspect import signature
 from typing import Any
 
 import onnx
@@ -156,10 +157,16 @@ class Reader:
         for label, x in given.items():  # even those of an unknown node, to list what they lack
             if x.type == AttributeProto.GRAPH:
                 node.graphs[label] = self._graph(x.g, opsets, bound)
+        full_name = f"{domain}.{name}" if domain else name
+        if full_name in LOWERINGS and not defs.has(name, domain):  # one of onnxruntime's own
+            node.operator = full_name
+            self._lowered(node, given, opsets.get(domain, 0))
+            self._check_signature(node)
+            return node
         if schema is None or not is_supported(schema):
             is_known = not domain and defs.has(name) and is_supported(defs.get_schema(name))
             where = f" in opset {opsets.get(domain, 0)}" * is_known
-            self._lacks[f"the operator {domain + '.' * bool(domain)}{name}{where}"] += 1
+            self._lacks[f"the operator {full_name}{where}"] += 1
             return node
         _check_arguments(node, schema, given)
         for label in given.keys() - schema.attributes.keys():
@@ -195,6 +202,13 @@ class Reader:
         if node.operator == "BatchNormalization" and opset < 14 and extras["outputs"] > 1:
             self._lacks["BatchNormalization in training mode, before opset 14"] += 1
         node.attributes |= {name: value for name, value in extras.items() if name in slots}
+
+    def _check_signature(self, node: Node) -> None:
+        """For an operator that has no schema."""
+        try:
+            signature(LOWERINGS[node.operator].function).bind(*node.inputs, **node.attributes)
+        except TypeError as error:
+            self._lacks[f"this form of {node.operator} ({error})"] += 1
 
     def _value(self, attribute: Any) -> Any:
         value = helper.get_attribute_value(attribute)

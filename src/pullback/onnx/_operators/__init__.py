@@ -9,6 +9,7 @@ from pullback.onnx._operators import (  # noqa: F401
     elementwise,
     indexing,
     layers,
+    microsoft,
     quantization,
     recurrent,
     reductions,

@@ -14,7 +14,7 @@ from pullback.onnx._operators.shapes import concat
 from pullback.onnx._registry import Type, lowers
 
 
-def _by_head(x: Tensor, heads: int | None) -> Tensor:
+def by_head(x: Tensor, heads: int | None) -> Tensor:
     if x.ndim == 4:
         return x
     if x.ndim != 3 or not heads:
@@ -54,9 +54,9 @@ def attention(
     outputs: int,
 ) -> tuple[Tensor, ...]:
     q, k, v = (
-        _by_head(query, q_num_heads),
-        _by_head(key, kv_num_heads),
-        _by_head(value, kv_num_heads),
+        by_head(query, q_num_heads),
+        by_head(key, kv_num_heads),
+        by_head(value, kv_num_heads),
     )
     offset: Any = None  # the place of the first query among the keys
     if past_key is not None and past_value is not None:

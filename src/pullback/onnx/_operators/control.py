@@ -1,13 +1,23 @@
 """Branches and loops. Python takes them if it knows the condition; if not, they are compiled."""
 
+import math
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 import pullback as pb
-from pullback._ir.sizes import Dim
+from pullback._ir.local_sizes import find_worst
+from pullback._ir.node import constant
+from pullback._ir.sizes import Dim, greatest
+from pullback._primitives.views import slice_, update, whole, zeros
+from pullback._support.dtypes import int64
+from pullback._tensor.conversion import node_of
+from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import tracing
-from pullback._tensor.tensor import Tensor
+from pullback._tensor.tensor import Tensor, wrap
+from pullback._tracing.boundary import trace_closure
 from pullback.onnx._registry import Flag, Unread, lowers
 from pullback.onnx._signature import Declared
 from pullback.onnx._values import items, tensors
@@ -27,7 +37,49 @@ def _scalar(value: Any, default: Any = None) -> Any:
 def if_(test: Unread, *, then_branch: Any, else_branch: Any) -> tuple[Any, ...]:
     if not isinstance(test := _scalar(test), Tensor):
         return tuple((then_branch if test else else_branch)())
-    return tuple(pb.cond(test, lambda: tensors(then_branch()), lambda: tensors(else_branch())))
+    branches = [lambda: tensors(then_branch()), lambda: tensors(else_branch())]
+    try:
+        return tuple(pb.cond(test, *branches))
+    except TypeError:
+        if (rooms := _find_rooms(branches)) is None:
+            raise
+    padded = pb.cond(test, *(partial(_pad_results, branch, rooms) for branch in branches))
+    return tuple(starmap(_cut_back, padded))
+
+
+def _find_rooms(branches: Any) -> list[list[Dim | None]] | None:
+    """For each axis of each result: a size that holds both branches', or None if they agree."""
+    programs = [trace_closure("If", branch).program for branch in branches]
+    inner, rooms = frozenset().union(*(x.bound for x in programs)), []
+    for (a, _), (b, _) in zip(*(x.results for x in programs), strict=False):
+        bounds = [[find_worst(n, 0, inner) for n in shape] for shape in (a, b)]
+        if len(a) != len(b) or math.inf in (*bounds[0], *bounds[1]):
+            return None
+        axes = zip(a, b, *bounds, strict=True)
+        rooms.append(
+            [None if m == n == most else greatest(most, other) for m, n, most, other in axes]
+        )
+    return rooms
+
+
+def _pad_results(branch: Any, rooms: Any) -> list[Any]:
+    """Each with its own sizes, on the axes that are padded."""
+    found = []
+    for x, room in zip(map(node_of, branch()), rooms, strict=False):
+        pairs = list(zip(x.shape, room, strict=True))
+        padded = update(
+            zeros(tuple(n if r is None else r for n, r in pairs), x.dtype), x, whole(x.shape)
+        )
+        found.append(
+            (wrap(padded), [None if r is None else wrap(constant(n, int64)) for n, r in pairs])
+        )
+    return found
+
+
+def _cut_back(x: Tensor, sizes: list[Tensor | None]) -> Tensor:
+    pairs = zip((node := node_of(x)).shape, sizes, strict=True)
+    shape = tuple(most if n is None else known_size(node_of(n), most) for most, n in pairs)
+    return wrap(slice_(node, whole(shape)))
 
 
 class _MayStopError(Exception):

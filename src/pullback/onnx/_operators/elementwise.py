@@ -108,6 +108,9 @@ def where(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("Clip")
 def clip(x: Tensor, min: Fixed | None = None, max: Fixed | None = None) -> Tensor:
+    if KIND[x.dtype] == "f":  # a bound that is left out is the type's last finite number
+        largest = pb.asarray(pb.finfo(x.dtype).max, x.dtype)
+        min, max = -largest if min is None else min, largest if max is None else max
     # The whole gradient passes at a bound, as in PyTorch; and if the bounds cross, `max` wins.
     if min is not None:
         x = pb.where(x < min, pb.astype(min, x.dtype), x)

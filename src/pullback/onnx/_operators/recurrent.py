@@ -1,6 +1,7 @@
 """Recurrent layers."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal
 
 import pullback as pb
@@ -71,6 +72,10 @@ class _Cell:
         return [self.gate(0, o) * self.fs[2](c), c]
 
 
+def _with_rounded_state(step: Any, rounded: Any, x: Tensor, h: Tensor, *rest: Tensor) -> Any:
+    return step(x, rounded(h), *rest)
+
+
 def _swept(step: Any, x: Tensor, state: list[Tensor], lengths: Any, reverse: bool) -> Any:
     """Past the end of a sequence, the state stays and the output is zero."""
 
@@ -86,7 +91,11 @@ def _swept(step: Any, x: Tensor, state: list[Tensor], lengths: Any, reverse: boo
     return y, *(s if lengths is None else pb.where(lengths[:, None] > 0, s, 0) for s in state)
 
 
-def _recurrence(kind: str, usual: list[str]) -> Callable[..., tuple[Tensor, ...]]:
+def make_recurrence(
+    kind: str, usual: list[str], rounded: Any = None
+) -> Callable[..., tuple[Tensor, ...]]:
+    """`rounded` is applied to the input and to the state before their products."""
+
     def lowering(
         x: Tensor,
         w: Tensor,
@@ -119,12 +128,16 @@ def _recurrence(kind: str, usual: list[str]) -> Callable[..., tuple[Tensor, ...]
             own = None if peepholes is None else peepholes[way]
             variant = input_forget or linear_before_reset
             cell = _Cell(r[way], inner, own, fs[way * len(usual) :], clip, variant)
-            steps = nn.linear(wide(x), w[way], outer)
+            steps, step = (
+                nn.linear(rounded(x) if rounded else wide(x), w[way], outer),
+                getattr(cell, kind),
+            )
+            step = partial(_with_rounded_state, step, rounded) if rounded else step
             zeros = pb.zeros((x.shape[1], size), steps.dtype)
             state = [zeros if s is None else zeros + fitted(s[way], zeros.shape) for s in (h, c)]
             is_reversed = way == 1 or direction == "reverse"
             state = state if kind == "lstm" else state[:1]
-            found.append(_swept(getattr(cell, kind), steps, state, lengths, is_reversed))
+            found.append(_swept(step, steps, state, lengths, is_reversed))
         y, *last = (pb.astype(pb.stack(parts), x.dtype) for parts in zip(*found, strict=True))
         if layout:
             return pb.transpose(y, (2, 1, 0, 3)), *(pb.swapaxes(s, 0, 1) for s in last)
@@ -133,6 +146,6 @@ def _recurrence(kind: str, usual: list[str]) -> Callable[..., tuple[Tensor, ...]
     return lowering
 
 
-lowers("RNN")(_recurrence("rnn", ["Tanh"]))
-lowers("GRU")(_recurrence("gru", ["Sigmoid", "Tanh"]))
-lowers("LSTM")(_recurrence("lstm", ["Sigmoid", "Tanh", "Tanh"]))
+lowers("RNN")(make_recurrence("rnn", ["Tanh"]))
+lowers("GRU")(make_recurrence("gru", ["Sigmoid", "Tanh"]))
+lowers("LSTM")(make_recurrence("lstm", ["Sigmoid", "Tanh", "Tanh"]))

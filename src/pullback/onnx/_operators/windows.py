@@ -138,7 +138,8 @@ def conv_transpose(
                 + extra
                 - (output_shape[2 - x.ndim + axis] if output_shape else same)
             )
-            is_short = type(total) is int and total < 0  # what is missing goes at the end
+            # What an `output_shape` asks for beyond the result goes at the end.
+            is_short = type(total) is int and total < 0 and not auto_pad.startswith("SAME")
             first, last = (0, total) if is_short else _halves(total, auto_pad)
         before.append(-first)
         after.append(extra - last)
