@@ -17,27 +17,14 @@ import pullback as pb
 from pullback import nn, optim
 
 
-class LoRA(nn.Module):
-    """A frozen layer plus `up(down(x))`, which starts at zero."""
-
-    def __init__(self, base: nn.Linear, rank: int) -> None:
-        self.base = base
-        self.down = nn.Linear(base.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, base.out_features, bias=False)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x: pb.Tensor) -> pb.Tensor:
-        return self.base(x) + self.up(self.down(x))
-
-
 def adapt(model: nn.Module, rank: int) -> dict[str, nn.Parameter]:
-    """Freeze the model and add the corrections, whose parameters are returned."""
-    model.requires_grad_(False)
-    for parent in list(model.layers.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, LoRA(child, rank))
-    return {name: x for name, x in model.named_parameters() if x.requires_grad}
+    """Freeze the model and add the corrections, whose parameters are returned by short names."""
+    nn.lora(model.requires_grad_(False).layers, rank)
+    return {
+        name.replace("parametrizations.weight.0.", "") + ".weight": x
+        for name, x in model.named_parameters()
+        if x.requires_grad
+    }
 
 
 def loss(model: nn.Module, windows: pb.Tensor) -> pb.Tensor:

@@ -40,6 +40,7 @@ from pullback.nn._embedding import Embedding, RotaryEmbedding, embedding, one_ho
 from pullback.nn._embedding_bag import EmbeddingBag, embedding_bag
 from pullback.nn._interpolation import Upsample, interpolate
 from pullback.nn._linear import Bilinear, Linear, bilinear, linear
+from pullback.nn._lora import lora, merge_lora
 from pullback.nn._losses import (
     BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NLLLoss, binary_cross_entropy,
     binary_cross_entropy_with_logits, cross_entropy, kl_div, nll_loss,
@@ -58,6 +59,7 @@ from pullback.nn._pooling import (
     adaptive_max_pool2d, adaptive_max_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d,
     max_pool2d, max_pool3d,
 )
+from pullback.nn._quantization import quantize
 from pullback.nn._recurrent import GRU, GRUCell, LSTM, LSTMCell, RNN, RNNCell
 from pullback.nn._reshaping import (
     Flatten, Identity, PixelShuffle, PixelUnshuffle, Unflatten, pad, pixel_shuffle, pixel_unshuffle,
@@ -96,13 +98,14 @@ __all__ = [  # noqa: RUF022
     "dropout3d", "elu", "embedding", "embedding_bag", "fold", "gaussian_nll_loss", "gelu", "glu",
     "grid_sample", "group_norm", "hardshrink", "hardsigmoid", "hardswish", "hardtanh",
     "hinge_embedding_loss", "huber_loss", "init", "instance_norm", "interpolate", "kl_div",
-    "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid",
-    "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "mse_loss", "nll_loss",
-    "nms", "normalize", "one_hot", "pad", "pairwise_distance", "pixel_shuffle", "pixel_unshuffle",
-    "poisson_nll_loss", "prelu", "relu", "relu6", "remove_parametrizations", "rms_norm",
-    "rotary_embedding", "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss",
-    "soft_margin_loss", "softmax", "softmin", "softplus", "softshrink", "softsign", "spectral_norm",
-    "tanh", "tanhshrink", "threshold", "triplet_margin_loss", "unfold", "weight_norm",
+    "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid", "lora",
+    "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d", "merge_lora", "mish",
+    "mse_loss", "nll_loss", "nms", "normalize", "one_hot", "pad", "pairwise_distance",
+    "pixel_shuffle", "pixel_unshuffle", "poisson_nll_loss", "prelu", "quantize", "relu", "relu6",
+    "remove_parametrizations", "rms_norm", "rotary_embedding", "scaled_dot_product_attention",
+    "selu", "sigmoid", "silu", "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin",
+    "softplus", "softshrink", "softsign", "spectral_norm", "tanh", "tanhshrink", "threshold",
+    "triplet_margin_loss", "unfold", "weight_norm",
 ]
 
 _pickling.register_public_names(globals())

@@ -67,7 +67,10 @@ class Linear(Module):
         start_uniform(self.in_features, self.weight, self.bias)
 
     def forward(self, x: Any, /) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return self._multiply(x, self.weight)
+
+    def _multiply(self, x: Any, weight: Tensor) -> Tensor:
+        return linear(x, weight, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

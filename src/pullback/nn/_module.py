@@ -65,6 +65,8 @@ class Module(Stateful):
     training: bool
     _shown_settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
     _has_wide_buffers: ClassVar[bool] = False  # they accumulate, so `to` keeps them from half types
+    _widens_weights: ClassVar[bool] = False  # it computes in float32 even if they are narrower
+    _is_quantizable: ClassVar[bool] = True
     _hooks: Hooks = ()
     _unsaved_buffers: frozenset[str] = frozenset()  # these stay out of the state dict
 

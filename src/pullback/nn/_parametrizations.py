@@ -1,6 +1,7 @@
 """Weights that are computed from other parameters whenever they are read, as in PyTorch."""
 
 import copyreg
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,8 +13,10 @@ from pullback._tensor.parameter import Parameter
 from pullback._tensor.parts import Lens, Write, link
 from pullback._tensor.stateful import attributes, note_use
 from pullback._tensor.tensor import Tensor
+from pullback.nn._blocks import Blocks
 from pullback.nn._containers import ModuleDict, ModuleList
 from pullback.nn._convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from pullback.nn._linear import Linear
 from pullback.nn._module import Module
 from pullback.nn._normalization import normalize
 from pullback.nn._operands import floats
@@ -85,38 +88,64 @@ class _SpectralNorm(Module):
         return (weight,)
 
 
+class Correction(Module):
+    """A step that adds something to a weight. A linear layer need not form their sum."""
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """What it adds to the layer's result."""
+        raise NotImplementedError
+
+
 @pickles_as("pullback.nn.ParametrizationList")
 class _ParametrizationList(ModuleList):
     """The steps that compute one weight, and the parameters that the first of them takes."""
 
-    def __init__(self, first: Any, weight: Parameter) -> None:
-        values = first.right_inverse(weight.detach())
-        if len(values) == 1:  # the same tensor, so that ties and optimisers keep it
-            self.original = weight
-        else:
-            for at, value in enumerate(values):
-                setattr(self, f"original{at}", _new_parameter(value, weight))
-        super().__init__([first])
+    original: Parameter | Blocks
 
-    def _originals(self) -> list[Parameter]:
+    def __init__(self, first: Any, weight: Parameter | Blocks) -> None:
+        """A weight that is only quantised has no `first` step."""
+        is_kept = first is None or isinstance(first, Correction | _SpectralNorm)
+        if is_kept:  # the same tensor, so that ties and optimisers keep it
+            self.original = weight
+        elif isinstance(weight, Parameter):
+            for at, value in enumerate(first.right_inverse(weight.detach())):
+                setattr(self, f"original{at}", _new_parameter(value, weight))
+        super().__init__([] if first is None else [first])
+
+    def _is_item(self, value: Any) -> bool:
+        return callable(value) and not isinstance(value, Blocks)
+
+    def _originals(self) -> list[Any]:
         note_use(self)
         return [x for name, x in attributes(self).items() if name.startswith("original")]
 
-    def forward(self) -> Tensor:
-        first, *rest = self
-        weight: Tensor = first(*self._originals())
-        for step in rest:
-            weight = step(weight)
+    def _get_anchor(self) -> Tensor:
+        """A tensor that is stored for the weight."""
+        last: Tensor | Blocks = self._originals()[-1]
+        return last.scale if isinstance(last, Blocks) else last
+
+    def forward(self, count: int | None = None) -> Tensor:
+        """The weight after `count` steps, or after all."""
+        values = [x() if isinstance(x, Blocks) else x for x in self._originals()]
+        for step in list(self)[:count]:
+            values = [step(*values)]
+        weight: Tensor = values[0]
         return weight
 
     def _store(self, weight: Any) -> None:
-        """Give the parameters values that stand for `weight`. Later steps invert to themselves."""
+        """Give the parameters values that stand for `weight`."""
         originals = self._originals()
+        if isinstance(originals[-1], Blocks):
+            raise TypeError(
+                "a quantised weight cannot change: call nn.remove_parametrizations first"
+            )
         if (weight := pb.asarray(weight).detach()).shape != originals[-1].shape:
             raise ValueError(
                 f"a parametrised weight of shape {originals[-1].shape} cannot become {weight.shape}"
             )
         with pb.no_grad():
+            for step in list(self)[:0:-1]:
+                (weight,) = step.right_inverse(weight)
             for x, value in zip(originals, self[0].right_inverse(weight), strict=True):
                 x[...] = value
             for step in self:
@@ -143,14 +172,16 @@ def _peek(steps: _ParametrizationList) -> Tensor:
 _COMPUTED = Lens(_lift)  # so that `nn.init.normal_(layer.weight)` reaches the parameters
 
 
-def _new_parameter(value: Tensor, like: Parameter) -> Parameter:
+def _new_parameter(value: Tensor, like: Parameter | Blocks) -> Parameter:
+    if isinstance(like, Blocks):
+        return Parameter(value, requires_grad=False)
     x = Parameter(value, requires_grad=like.requires_grad)
     if like._taped:
         x.requires_grad_()
     return x
 
 
-def _steps_of(module: Module, name: str) -> _ParametrizationList | None:
+def get_steps(module: Module, name: str) -> _ParametrizationList | None:
     note_use(module)
     table = attributes(module).get("parametrizations")
     steps = getattr(table, name, None) if isinstance(table, ModuleDict) else None
@@ -163,14 +194,14 @@ class _Parametrized(Module):
     _plain_class: type[Module]
 
     def __getattr__(self, name: str) -> Any:
-        if (steps := _steps_of(self, name)) is not None:
-            return link(steps(), steps._originals()[-1], _COMPUTED, steps)
+        if (steps := get_steps(self, name)) is not None:
+            return link(steps(), steps._get_anchor(), _COMPUTED, steps)
         if fallback := getattr(super(), "__getattr__", None):
             return fallback(name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (steps := _steps_of(self, name)) is None:
+        if (steps := get_steps(self, name)) is None:
             super().__setattr__(name, value)
         elif isinstance(value, Parameter):
             raise TypeError(
@@ -181,13 +212,27 @@ class _Parametrized(Module):
             steps._store(value)
 
 
+class _ParametrizedLinear(_Parametrized):
+    def forward(self: Any, x: Any, /) -> Any:
+        steps = get_steps(self, "weight")
+        if steps is None or not all(isinstance(step, Correction) for step in steps):
+            return super().forward(x)
+        blocks = getattr(steps, "original", None)
+        if isinstance(blocks, Blocks) and isinstance(x, Tensor) and blocks.suits(x):
+            y = blocks.multiply(x) if self.bias is None else blocks.multiply(x) + self.bias
+        else:
+            y = self._multiply(x, steps(0))
+        return pb.astype(sum((step.multiply(x) for step in steps), y), y.dtype)
+
+
 @cache
 def _parametrized_class(plain: type[Module]) -> type[Module]:
     # A class that is made at run time can only be pickled through a metaclass of its own.
     meta: Any = type("ParametrizedType", (type(plain),), {})
     copyreg.pickle(meta, lambda _: reduce_to(_rebuild_class, encode_class(plain)))
     fields = {"_plain_class": plain, "__doc__": plain.__doc__, "__module__": plain.__module__}
-    made: type[Module] = meta(f"Parametrized{plain.__name__}", (_Parametrized, plain), fields)
+    joined = _ParametrizedLinear if plain.forward is Linear.forward else _Parametrized
+    made: type[Module] = meta(f"Parametrized{plain.__name__}", (joined, plain), fields)
     return made
 
 
@@ -199,7 +244,7 @@ def _rebuild_class(plain: Any) -> type[Module]:
 def _find_weight(operation: str, module: Module, name: str) -> Tensor:
     if not isinstance(module, Module):
         raise TypeError(f"{operation}: expected a module, not {type(module).__name__}")
-    if (steps := _steps_of(module, name)) is not None:
+    if (steps := get_steps(module, name)) is not None:
         return _peek(steps)
     if not isinstance(weight := getattr(module, name, None), Parameter):
         raise ValueError(f"{operation}: {type(module).__name__} has no parameter {name!r}")
@@ -207,8 +252,31 @@ def _find_weight(operation: str, module: Module, name: str) -> Tensor:
     return weight
 
 
-def _parametrize(module: M, name: str, step: Module) -> M:
-    if (steps := _steps_of(module, name)) is None:
+def list_weights(module: Module) -> Iterator[tuple[str, Module, str, Any]]:
+    """Each layer after its path, with the name of a weight and what is stored for that."""
+    for path, layer in module.named_modules():
+        if "parametrizations" in path.split("."):
+            continue
+        own = attributes(layer)
+        for name, x in own.items():
+            if isinstance(x, Parameter) or (name == "weight" and own.get("scale") is not None):
+                yield path, layer, name, x
+        for name in own.get("parametrizations", ()):
+            if (steps := get_steps(layer, name)) is not None:
+                yield path, layer, name, getattr(steps, "original", _peek(steps))
+
+
+def replace_original(module: Module, name: str, blocks: Blocks) -> None:
+    """From now on the weight is computed from `blocks`."""
+    if (steps := get_steps(module, name)) is None:
+        setattr(module, name, blocks)
+        parametrize(module, name, None)
+    else:
+        steps.original = blocks
+
+
+def parametrize(module: M, name: str, step: Module | None) -> M:
+    if (steps := get_steps(module, name)) is None:
         steps = _ParametrizationList(step, getattr(module, name))
         table = attributes(module).get("parametrizations", ModuleDict())
         table[name] = steps
@@ -237,11 +305,9 @@ def weight_norm(module: M, /, name: str = "weight", axis: int | None = 0) -> M:
     if not isinstance(weight, Parameter):
         raise ValueError(f"weight_norm: {name} is parametrised already; weight_norm must be first")
     if axis is None or axis == -1:
-        return _parametrize(module, name, _WeightNorm(None))
+        return parametrize(module, name, _WeightNorm(None))
     kept = axis_of("weight_norm", axis, weight.shape)
-    return _parametrize(
-        module, name, _WeightNorm(tuple(a for a in range(weight.ndim) if a != kept))
-    )
+    return parametrize(module, name, _WeightNorm(tuple(a for a in range(weight.ndim) if a != kept)))
 
 
 def spectral_norm(
@@ -268,18 +334,19 @@ def spectral_norm(
     if axis is None:
         axis = int(isinstance(module, ConvTranspose1d | ConvTranspose2d | ConvTranspose3d))
     step = _SpectralNorm(weight, count, axis_of("spectral_norm", axis, weight.shape), eps)
-    return _parametrize(module, name, step)
+    return parametrize(module, name, step)
 
 
 def remove_parametrizations(module: M, /, tensor_name: str = "weight") -> M:
-    """Undo `weight_norm` and `spectral_norm`: the weight becomes a parameter of its present value.
+    """Undo `weight_norm`, `spectral_norm` and `quantize`: the weight is a parameter again.
 
-    It changes `module` and returns it. A weight that has neither raises `ValueError`.
+    It keeps its present value. This changes `module` and returns it. A weight that has none of
+    them raises `ValueError`.
 
     >>> list(nn.remove_parametrizations(nn.weight_norm(nn.Linear(3, 2))).state_dict())
     ['bias', 'weight']
     """
-    if not isinstance(module, _Parametrized) or (steps := _steps_of(module, tensor_name)) is None:
+    if not isinstance(module, _Parametrized) or (steps := get_steps(module, tensor_name)) is None:
         raise ValueError(
             f"remove_parametrizations: {tensor_name!r} of {type(module).__name__} has none"
         )
