@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-VARIANTS = ("torch-float32", "torch-bfloat16", "float32", "bfloat16", "int8")
+VARIANTS = ("torch-float32", "torch-bfloat16", "float32", "bfloat16", "int8", "8-bit", "4-bit")
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would slow the peers down
 SHORT_PROMPT, WINDOW = 16, 512  # tokens: before the timed decoding; in a window of the perplexity
 
@@ -28,8 +28,12 @@ class Pullback:
     def __init__(self, name: str, variant: str) -> None:
         import pullback as pb
 
-        options = {"quantize": variant} if variant == "int8" else {"dtype": getattr(pb, variant)}
-        self.model = pb.models.load(name, **options)
+        if variant.endswith("-bit"):  # in blocks
+            self.model = pb.nn.quantize(pb.models.load(name), int(variant[0]))
+        else:
+            self.model = pb.models.load(
+                name, **{"quantize" if variant == "int8" else "dtype": variant}
+            )
         self.bytes = sum(x.nbytes for x in (*self.model.parameters(), *self.model.buffers()))
 
     def generate(self, prompt: np.ndarray, count: int) -> list[int]:
@@ -146,7 +150,7 @@ def report_speed(variants: list[str], options: argparse.Namespace) -> int:
             step, prompt = (min(p[key] for p in peers) / x[key] for key in ("step", "prompt"))
             row += f"  decoding {step:.2f}x, prompt {prompt:.2f}x"
         print(row)
-    # PyTorch's bfloat16 rounds its activations and int8 its weights, so those may write otherwise.
+    # PyTorch's bfloat16 rounds its activations and others round weights, so they may differ.
     exact = [name for name in ("torch-float32", "float32", "bfloat16") if name in best]
     if wrong := [name for name in exact if best[name]["tokens"] != best[exact[0]]["tokens"]]:
         print(f"{', '.join(wrong)} wrote other tokens than {exact[0]}")

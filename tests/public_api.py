@@ -13,7 +13,7 @@ from pullback import _command
 from pullback._support import options
 from pullback._support.hints.names import MissingAttribute
 from pullback._tensor.tensor import _Refused
-from pullback.models._loading import MODELS
+from pullback.models import _bert, _decoder, _resnet, _seq2seq, _vision, _wav2vec2, _whisper
 from pullback.onnx._backend import _Prepared
 from pullback.onnx._model import Model
 
@@ -45,8 +45,12 @@ def results():
     for name in ("eig", "eigh", "qr", "slogdet", "svd"):
         found[f"linalg.{name}()"] = getattr(pb.linalg, name)(m)
     kinds = {name: type(result) for name, result in found.items()}
-    for name in ("bert", "llama", "resnet", "vit", "whisper"):
-        kinds[f"models.load({name})"] = MODELS[name][0]
+    models = {
+        "bert": _bert.Bert, "llama": _decoder.Decoder, "resnet": _resnet.ResNet,
+        "t5": _seq2seq.Seq2Seq, "vit": _vision.ViT, "wav2vec2": _wav2vec2.Wav2Vec2,
+        "whisper": _whisper.Whisper,
+    }  # fmt: skip
+    kinds |= {f"models.load({name})": kind for name, kind in models.items()}
     return kinds | {"onnx.load()": Model, "onnx.backend.prepare()": _Prepared}
 
 

@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.set_defaults(run=_generate)
     add = generate.add_argument
-    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face hub")
+    add("model", metavar="MODEL", help="a folder, a GGUF file, or a name on the Hugging Face hub")
     add("prompt", metavar="PROMPT", help="the question or the text to continue; - reads stdin")
     add("-n", "--max-new-tokens", type=int, metavar="N", help=f"{NEW_TOKENS} by default")
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
@@ -101,6 +101,8 @@ def _load_for_export(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]
     """The model, the spec of each input, and the names of its outputs."""
     if not arguments.model.lower().endswith(".onnx"):
         model = pb.models.load(arguments.model, dtype=arguments.dtype, quantize=arguments.quantize)
+        if getattr(getattr(model, "head", None), "is_pair", False):
+            return model, model._input_specs(), ["start_logits", "end_logits"]
         return (lambda *xs: [model(*xs)]), model._input_specs(), ["result"]
     if arguments.dtype or arguments.quantize:
         raise ValueError("--dtype and --quantize are for pretrained models, not for ONNX files")
@@ -138,14 +140,14 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from pullback.models import _chat, _families, _folders, _loading
+    from pullback.models import _chat, _families, _loading
 
     text = sys.stdin.buffer.read().decode() if arguments.prompt == "-" else arguments.prompt
     text.encode()  # bytes of another encoding fail here, before any download
-    source = _folders.Source(arguments.model)
-    if (family := _loading.read_config(source)["model_type"]) not in _families.FAMILIES:
+    source = _loading.find_source(arguments.model)
+    if (family := _loading.read_config(source).get("model_type", "timm")) not in _families.FAMILIES:
         raise ValueError(f"{arguments.model} is a {family} model, which does not continue text")
-    tokenizer, chat = source.tokenizer, _chat.Chat(source.fetch(*_chat.FILES))
+    tokenizer, chat = source.tokenizer, _chat.Chat(source)
     chats = chat.template is not None and not arguments.raw
     if arguments.system is not None and not chats:
         raise ValueError("--system needs a chat template, and none is in use")

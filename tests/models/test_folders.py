@@ -106,7 +106,7 @@ def test_the_gradient_agrees_with_differences(tmp_path):
     ("config", "message"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "'mamba' .MambaForCausal"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering.*head=F"),
         ({"hidden_act": "laplace"}, "hidden_act='laplace'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.*'dynamic'"),
         ({"rope_parameters": {"rope_type": "proportional"}}, "rope_parameters.*'proportional'"),
@@ -120,8 +120,11 @@ def test_the_gradient_agrees_with_differences(tmp_path):
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"model_type": "gemma", "use_bidirectional_attention": True}, "use_bidirectional"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
-        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
-        ({"model_type": "bert", "is_decoder": True}, "is_decoder"),
+        (
+            {"model_type": "bert", "architectures": [], "position_embedding_type": "relative_key"},
+            "relative_key",
+        ),
+        ({"model_type": "bert", "architectures": [], "is_decoder": True}, "is_decoder"),
         ({"model_type": "whisper", "scale_embedding": True}, "scale_embedding"),
         ({"model_type": "gpt2"}, "has no n_embd"),
         ({"hidden_size": "32"}, "hidden_size='32'"),

@@ -197,7 +197,7 @@ def test_it_follows_its_own_weights_and_is_freed(folder):
         ([1], {"top_k": 2.5}, "top_k"),
         ([1], {"top_p": 1.5}, "top_p"),
         ([1], {"repetition_penalty": 0}, "repetition_penalty"),
-        ([1], {"num_beams": 4}, "num_beams=4 is not implemented"),
+        ([1], {"num_beam_groups": 2}, "num_beam_groups=2 is not implemented"),
         ([1], {"temprature": 1}, "no option 'temprature'"),
     ],
 )

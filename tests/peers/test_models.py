@@ -1,25 +1,28 @@
 """Small random models that transformers saves, of every family and option, against transformers."""
 
-import json
+import hashlib
 
 import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
+from checkpoints import (
+    LEFT_PADDED,
+    SIZES,
+    TOKENS,
+    VOCABULARY,
+    assert_agree,
+    assert_same_text,
+    edit,
+    rename,
+    saved,
+)
 
 import pullback as pb
 from pullback import nn
+from pullback.models._timestamps import keep_time, split_segments
 
-hf.logging.set_verbosity_error()
-hf.logging.disable_progress_bar()
-
-VOCABULARY = 67
-SIZES = {
-    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "max_position_embeddings": 128, "pad_token_id": 1,
-}  # fmt: skip
 GROUPED = SIZES | {"num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 2}
 GEMMA = GROUPED | {"head_dim": 12, "sliding_window": 5, "query_pre_attn_scalar": 7}
 GPT2 = {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "eos_token_id": 2}
@@ -75,49 +78,10 @@ DECODERS = {
         "tie_word_embeddings": False, "reorder_and_upcast_attn": True,
     },
 }  # fmt: skip
-TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (3, 16))
-LEFT_PADDED = (np.arange(16) >= np.array([[0], [5], [2]])).astype(int)
-
-
-def saved(folder, kind, family, options, **saving):
-    """Its norms and biases are random too, and its matrices large enough to matter."""
-    torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(family, **json.loads(json.dumps(options)))
-    model = kind.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for name, x in model.state_dict().items():
-            if x.is_floating_point():
-                x.normal_(0, 0.4 if x.ndim == 1 else 1.5 * x[0].numel() ** -0.5)
-                if x.ndim == 1 and name.endswith(("weight", "running_var")):
-                    x.abs_().add_(0.6)
-    model.save_pretrained(folder, **saving)
-    return model
 
 
 def decoder(folder, name, **saving):
     return saved(folder, hf.AutoModelForCausalLM, name.split("-")[0], DECODERS[name], **saving)
-
-
-def edit(path, drop=(), **changes):
-    found = json.loads(path.read_text())
-    path.write_text(json.dumps({k: v for k, v in found.items() if k not in drop} | changes))
-
-
-def rename(folder, f):
-    path = folder / "model.safetensors"
-    save_file({f(key): x.clone() for key, x in load_file(path).items()}, path)
-
-
-def assert_agree(ours, theirs, where=...):
-    ours, theirs = np.asarray(ours), theirs.detach().numpy()
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    assert np.abs(ours - theirs)[where].max() <= 1e-4 * np.abs(theirs).max()
-
-
-def assert_same_text(ours, theirs, tokens, mask=None, **options):
-    mask = np.ones_like(tokens) if mask is None else mask
-    expected = theirs.generate(torch.tensor(tokens), attention_mask=torch.tensor(mask), **options)
-    assert ours.generate(tokens, attention_mask=mask, **options).tolist() == expected.tolist()
 
 
 @pytest.fixture
@@ -294,6 +258,13 @@ def test_whisper(tmp_path):
         )
         written = ours.generate(features.numpy(), max_new_tokens=12, **options)
         assert written.tolist() == expected.sequences.tolist()
+    expected = theirs.generate(
+        features, max_new_tokens=9, num_beams=3, return_dict_in_generate=True
+    )
+    assert (
+        ours.generate(features, max_new_tokens=9, num_beams=3).tolist()
+        == expected.sequences.tolist()
+    )
     with pytest.raises(ValueError, match="no language 'xx'; there are en, de, fr"):
         ours.generate(features.numpy(), language="xx")
     with pytest.raises(ValueError, match=r"must be \(batch, 10, 40\), not \(3, 10, 39\)"):
@@ -337,3 +308,36 @@ def test_log_mel_features(tmp_path, bands):
     extractor = hf.WhisperFeatureExtractor(bands, chunk_length=2)
     expected = extractor(chirp, sampling_rate=16_000, return_tensors="pt").input_features
     assert_agree(pb.models.load(tmp_path).features(chirp), expected)
+
+
+def test_the_rules_of_timestamps():
+    rng, config = np.random.default_rng(0), hf.GenerationConfig(eos_token_id=5)
+    config.no_timestamps_token_id, config.max_initial_timestamp_index = 7, 3
+    theirs = hf.WhisperTimeStampLogitsProcessor(config, begin_index=2)
+    for written in range(5):
+        text, scores = rng.integers(0, 16, (200, 2 + written)), 3 * rng.normal(size=(200, 16))
+        expected = theirs(torch.tensor(text), torch.tensor(scores))
+        keep_time(8, 5, 3, scores, text, written)
+        np.testing.assert_array_equal(scores, expected)
+    segments = split_segments([6, 8, 1, 2, 10, 11, 3, 5], 8, 5, 0.5)
+    assert list(segments) == [(0.0, 0.04, [1, 2]), (0.06, 0.5, [3])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options", "digest"),
+    [
+        (hf.AutoModelForCausalLM, "gpt2", GPT2, "71b803422aee"),
+        (hf.AutoModelForCausalLM, "llama", DECODERS["llama"], "c5227b22e7bc"),
+        (hf.AutoModelForMaskedLM, "bert", SIZES, "7d7d04bd69fd"),
+        (hf.AutoModelForImageClassification, "vit", VIT, "0ad05e23a880"),
+        (hf.AutoModelForImageClassification, "resnet", RESNET, "52f66a77a46a"),
+        (hf.AutoModelForSpeechSeq2Seq, "whisper", WHISPER, "f8887cb18113"),
+    ],
+)
+def test_parameters_keep_the_names_and_order_of_the_first_release(
+    tmp_path, kind, family, options, digest
+):
+    """Stored models hold the names, and stored optimisers count on the order."""
+    saved(tmp_path, kind, family, options)
+    names = " ".join(name for name, _ in pb.models.load(tmp_path).named_parameters())
+    assert hashlib.sha256(names.encode()).hexdigest()[:12] == digest, names

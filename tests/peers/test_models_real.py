@@ -1,5 +1,6 @@
 """Real checkpoints against transformers in float32. `make test-models` runs these."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 from scipy.io import wavfile
 from scipy.signal import resample_poly
 
@@ -49,6 +51,7 @@ def test_decoders(name):
         "sentence-transformers/all-MiniLM-L6-v2",
         "FacebookAI/roberta-base",
         "google-bert/bert-base-uncased",
+        "sentence-transformers/all-mpnet-base-v2",
     ],
 )
 def test_encoders(name):
@@ -63,6 +66,80 @@ def test_image_classifiers(name):
     pixels = torch.nn.functional.interpolate(torch.randn(2, 3, 9, 9), 224, mode="bicubic")
     theirs = hf.AutoModelForImageClassification.from_pretrained(name)
     assert_agree(pb.models.load(name)(pixels.numpy()), theirs(pixels).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "SequenceClassification"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "SequenceClassification"),
+        ("facebook/bart-large-mnli", "SequenceClassification"),
+        ("dslim/bert-base-NER", "TokenClassification"),
+        ("distilbert/distilbert-base-cased-distilled-squad", "QuestionAnswering"),
+    ],
+)
+def test_tasks(name, kind):
+    batch = hf.AutoTokenizer.from_pretrained(name)(TEXTS, TEXTS[::-1], return_tensors="pt")
+    assert pb.models.load_tokenizer(name).encode(*TEXTS).ids == batch.input_ids[0].tolist()
+    expected = getattr(hf, f"AutoModelFor{kind}").from_pretrained(name)(**batch)
+    for ours, theirs in zip(
+        pb.tree.leaves(pb.models.load(name)(**batch)), expected.values(), strict=False
+    ):
+        assert_agree(ours, theirs)
+
+
+def test_sentence_embeddings():
+    name = "sentence-transformers/all-mpnet-base-v2"
+    model, tokenize = hf.AutoModel.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name)
+    means = torch.cat([model(**tokenize(x, return_tensors="pt"))[0].mean(1) for x in TEXTS])
+    assert_agree(pb.models.load(name).embed(TEXTS), torch.nn.functional.normalize(means))
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_translation(name):
+    prompts = [f"translate English to German: {text}" for text in TEXTS]
+    batch = hf.AutoTokenizer.from_pretrained(name)(prompts, padding=True, return_tensors="pt")
+    ours, theirs = pb.models.load(name), hf.AutoModelForSeq2SeqLM.from_pretrained(name)
+    for beams in (1, 4):
+        expected = theirs.generate(**batch, max_new_tokens=40, num_beams=beams)
+        expected[(expected == 1).cumsum(1) > 1] = 0  # its beams take a pad token of 0 for none
+        assert (
+            ours.generate(**batch, max_new_tokens=40, num_beams=beams).tolist() == expected.tolist()
+        )
+    logits = theirs(**batch, decoder_input_ids=expected).logits
+    assert_agree(ours(**batch, decoder_input_ids=expected), logits)
+
+
+def test_dinov2():
+    torch.manual_seed(0)
+    pixels = torch.nn.functional.interpolate(torch.randn(2, 3, 9, 9), 224, mode="bicubic")
+    theirs = hf.AutoModel.from_pretrained(name := "facebook/dinov2-small")
+    assert_agree(pb.models.load(name)(pixel_values=pixels), theirs(pixels).last_hidden_state)
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+def test_timm(name):
+    timm = pytest.importorskip("timm")
+    torch.manual_seed(0)
+    pixels = torch.nn.functional.interpolate(torch.randn(2, 3, 9, 9), 224, mode="bicubic")
+    theirs = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+    assert_agree(pb.models.load(name)(pixels), theirs(pixels))
+
+
+@pytest.mark.parametrize("name", ["resnet26d", "resnet18d", "resnext50_32x4d", "wide_resnet50_2"])
+def test_variants_of_timm(tmp_path, name):
+    timm = pytest.importorskip("timm")
+    theirs = timm.create_model(name, num_classes=3, zero_init_last=False).eval()
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name}))
+    assert_agree(pb.models.load(tmp_path)(pixels := torch.randn(1, 3, 70, 50)), theirs(pixels))
+
+
+def test_wav2vec2():
+    torch.manual_seed(0)
+    samples, name = torch.randn(2, 20_000), "facebook/wav2vec2-base-960h"
+    theirs = hf.AutoModelForCTC.from_pretrained(name)
+    assert_agree(pb.models.load(name)(input_values=samples), theirs(samples).logits)
 
 
 def test_whisper():
@@ -100,6 +177,17 @@ def test_whisper_transcribes_speech(tmp_path):
 
     late = np.concatenate([samples, np.zeros(25 * rate, samples.dtype), samples])  # across 30 s
     assert words(model.transcribe(np.column_stack([late, late]), rate)) == 2 * words(SENTENCE)
+
+    timed = theirs.generate(features.input_features, return_timestamps=True)[0].tolist()
+    assert (
+        model.generate(features.input_features, return_timestamps=True).tolist()[0][3:-1] == timed
+    )
+    starts, ends, texts = zip(*model.transcribe(late, rate, return_timestamps=True), strict=True)
+    assert words(" ".join(texts)) == 2 * words(SENTENCE)
+    assert starts[0] < ends[0] < 5 and 20 < starts[-1] < ends[-1] <= len(late) / rate + 0.01
+
+    spelt = pb.models.load("facebook/wav2vec2-base-960h").transcribe(samples, rate)
+    assert len(set(words(spelt)) & set(words(SENTENCE))) >= 4  # the voice is a robot's
 
 
 def test_the_command_answers():

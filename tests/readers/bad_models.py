@@ -20,6 +20,10 @@ SIZES = {
     **dict.fromkeys(["num_attention_heads", "n_head", "num_mel_bins", "max_source_positions"], 2),
     **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads", "patch_size"], 2),
     **dict.fromkeys(["head_dim", "image_size", "embedding_size", "n_positions"], 4),
+    **dict.fromkeys(["dim", "hidden_dim", "d_ff", "d_kv"], 8),
+    **dict.fromkeys(["n_layers", "num_layers", "num_conv_pos_embedding_groups"], 1),
+    **dict.fromkeys(["n_heads", "num_heads", "num_conv_pos_embeddings"], 2),
+    "conv_dim": [4], "conv_kernel": [2], "conv_stride": [1],
     "max_target_positions": 4, "depths": [1], "hidden_sizes": [8], "id2label": {"0": "a", "1": "b"},
 }  # fmt: skip
 STRETCHES = [
@@ -30,7 +34,8 @@ STRETCHES = [
     {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [2, 3], "attention_factor": 2},
 ]
 TOKENS, PIXELS = [[3, 2, 5]], np.linspace(-1, 1, 48).reshape(1, 3, 4, 4)
-INPUTS = {"vit": [PIXELS], "resnet": [PIXELS], "whisper": [PIXELS[:, 0, :2], TOKENS]}
+INPUTS = {"whisper": [PIXELS[:, 0, :2], TOKENS], "wav2vec2": [PIXELS[0, 0]]}
+INPUTS |= {name: [PIXELS] for name in ("vit", "dinov2", "resnet")}
 
 
 def result(folder, config):
@@ -47,6 +52,7 @@ def family(root, name):
     rng, weights, options = np.random.default_rng(0), {}, set()
 
     def made(self, key, *shape):
+        self._keys[self._path + key] = self._path + key
         return weights.setdefault(self._path + key, rng.uniform(0.1, 1, shape).astype(np.float32))
 
     def noted(self, key, *default, get=Config.get):
@@ -54,7 +60,11 @@ def family(root, name):
         return get(self, key, *default)
 
     safetensors.numpy.save_file({}, folder / "model.safetensors")
-    with mock.patch.object(Weights, "read", made), mock.patch.object(Config, "get", noted):
+    with (
+        mock.patch.object(Weights, "read", made),
+        mock.patch.object(Weights, "list_unread"),
+        mock.patch.object(Config, "get", noted),
+    ):
         result(folder, config := SIZES | {"model_type": name})
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     return folder, config, sorted(options | config.keys())
@@ -90,7 +100,7 @@ def chat(rng, folder):
     )
     (folder / "tokenizer_config.json").write_bytes(text)
     with refusing("tokenizer_config.json|the chat template failed"):
-        found = _chat.Chat(folder)
+        found = _chat.Chat(_loading.find_source(folder))
         assert all(isinstance(token, str) for token in found.special_tokens.values())
         assert found.template is None or isinstance(found.prompt("Why?"), str)
 

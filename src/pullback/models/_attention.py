@@ -44,8 +44,12 @@ class Pass:
         window: int | None = None,
         cap: float | None = None,
         dropout: float = 0.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention. Each head of `k` and `v` serves a group of the heads of `q`."""
+        """Causal attention. Each head of `k` and `v` serves a group of the heads of `q`.
+
+        `bias` is added to the scores, and needs groups of one head.
+        """
         (batch, heads, length, features), groups = q.shape, k.shape[1]
         if self.slot is None:
             self.cache.append((k, v))
@@ -59,12 +63,20 @@ class Pass:
         k, v = k[:, :, None], v[:, :, None]
         causal = self.slot is None and cap is None  # then the kernel skips the later keys itself
         mask = self._visible(k.shape[-2], window, causal)
+        if bias is not None:
+            mask = bias[:, :, None] if mask is None else pb.where(mask, bias[:, :, None], -pb.inf)
         if cap is None:
             y = nn.scaled_dot_product_attention(grouped, k, v, mask, dropout, causal, scale=scale)
         else:
             scores = pb.where(mask, capped(grouped @ k.mT * scale, cap), -1e30)
             y = nn.dropout(nn.softmax(scores, axis=-1), dropout) @ v
         return join_heads(y.reshape(q.shape))
+
+    def measure(self, length: int) -> tuple[Tensor, int]:
+        """The slots of the `length` queries, and the number of keys."""
+        if self.slot is None:
+            return pb.arange(length), length
+        return self.slot[None], self.cache[0][0].shape[2]
 
     def _visible(self, keys: int, window: int | None, causal: bool) -> Tensor | None:
         slots = pb.arange(keys)

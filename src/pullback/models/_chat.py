@@ -2,13 +2,10 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 from pullback._files.limits import MAX_QUOTED
-from pullback.models._folders import extra, read_json, read_text
-
-FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
+from pullback.models._folders import Source, extra
 
 
 def _refuse(message: str) -> NoReturn:
@@ -25,23 +22,24 @@ def _is_named(entry: Any) -> bool:
 
 
 class Chat:
-    """A folder's chat template, which is None for a model that only continues text."""
+    """A model's chat template, which is None for a model that only continues text."""
 
-    def __init__(self, folder: Path) -> None:
-        own_file, config, tokens = (folder / name for name in FILES)
-        found = read_json(tokens, optional=True) | read_json(config, optional=True)
+    def __init__(self, source: Source) -> None:
+        found = source.read_tokenizer_config()
         self.special_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in found.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        template = read_text(own_file) if own_file.exists() else found.get("chat_template")
+        template = found.get("chat_template")
         if isinstance(template, list) and all(map(_is_named, template)):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         self.template: str | None = template or None
         for key, text in {**self.special_tokens, "chat_template": template or ""}.items():
             if not isinstance(text, str):
-                raise ValueError(f"{key:.200} is no text, in {config} or {tokens.name}")
+                raise ValueError(
+                    f"{key:.200} is no text, in tokenizer_config.json of {source.name}"
+                )
 
     def prompt(self, question: str, system: str | None = None) -> str:
         """The template is someone else's program, so it runs in a sandbox."""

@@ -1,12 +1,27 @@
 """A model's config.json."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
 MAX_LAYERS, MAX_SIZE = 10_000, 2**31 - 1
 LARGEST = 1e15  # its square is finite in float32
+
+
+@dataclass(frozen=True)
+class Untrainable:
+    """Options that act only in training, and are not implemented."""
+
+    options: tuple[tuple[str, str], ...]
+
+    def refuse_training(self, training: bool) -> None:
+        for key, value in self.options * training:
+            raise ValueError(
+                f"the config's {key}={value:.200} is not implemented; fine-tune in eval mode, or "
+                "turn it off in config.json"
+            )
 
 
 class Config(dict[str, Any]):
@@ -76,6 +91,10 @@ class Config(dict[str, Any]):
         for key, value in implemented.items():
             if self.get(key) not in (None, value):
                 self.refuse(key)
+
+    def list_set(self, *keys: str) -> "Untrainable":
+        """Those of these options of training that are turned on."""
+        return Untrainable(tuple((key, repr(self[key])) for key in keys if self.get(key)))
 
     def refuse(self, key: str, advice: str = "") -> NoReturn:
         raise ValueError(f"the config's {key}={self[key]!r:.200} is not implemented{advice}")

@@ -1,6 +1,5 @@
 """One decoder for Llama, Mistral, Qwen, Gemma, Phi and GPT-2. Its parts have Llama's names."""
 
-from itertools import accumulate
 from typing import Any
 
 import pullback as pb
@@ -9,16 +8,19 @@ from pullback.models._attention import Pair, Pass, capped, split_heads
 from pullback.models._config import Config
 from pullback.models._families import FAMILIES, Design
 from pullback.models._generation import Writer
+from pullback.models._heads import Head, classifier, last, name_labels
 from pullback.models._layers import (
     Linear,
     Positions,
-    batch_of,
     dropout,
-    embedding_and_head,
-    mask_for,
+    embedding,
+    linears,
     specify_tokens,
+    unembedding,
 )
+from pullback.models._pretrained import TextModel, also_takes
 from pullback.models._rotary import turned
+from pullback.models._tasks import GENERATION, Task
 from pullback.models._weights import Weights
 
 
@@ -26,14 +28,7 @@ def projections(w: Weights, d: Design, inputs: int, bias: bool, **outputs: int) 
     """A layer for each name. Some checkpoints store them all as one matrix."""
     if len(names := set(map(d.name, outputs))) > 1:
         return [projections(w, d, inputs, bias, **{name: n})[0] for name, n in outputs.items()]
-    w, total = w / names.pop(), sum(outputs.values())
-    matrix = w.read("weight", inputs, total).T if d.transposed else w.read("weight", total, inputs)
-    offsets = w.read("bias", total) if bias else None
-    ends = list(accumulate(outputs.values()))
-    return [
-        Linear(*w.rows(matrix[part]), None if offsets is None else w.trained(offsets[part]))
-        for part in map(slice, [0, *ends], ends)
-    ]
+    return linears(w / names.pop(), inputs, list(outputs.values()), bias, d.transposed)
 
 
 def norm(w: Weights, d: Design, name: str, width: int | None = None) -> Any:
@@ -104,12 +99,11 @@ class Block(nn.Module):
         return x + dropout(self, mixed, self.dropout)
 
 
-class Decoder(Writer):
-    def __init__(self, config: Config, w: Weights) -> None:
-        d = FAMILIES[config["model_type"]](config)
-        self.embed_tokens, head = embedding_and_head(
-            w / d.name("embed_tokens"), w / "lm_head", (d.vocabulary, d.width), d.tied, d.head_bias
-        )
+class Decoder(TextModel, Writer):
+    def __init__(self, config: Config, w: Weights, task: Task) -> None:
+        d, outer = FAMILIES[config["model_type"]](config), w.beside("lm_head")
+        places = w / d.name("embed_tokens"), *[outer] * d.tied
+        self.embed_tokens = embedding((d.vocabulary, d.width), *places)
         if not d.learned_positions:
             self.embed_tokens.padded_with(config.get("pad_token_id"))
         self.embed_positions = None
@@ -119,7 +113,16 @@ class Decoder(Writer):
         self.layers = nn.ModuleList(
             Block(w / d.name("layers") / i, d, i) for i in range(len(d.windows))
         )
-        self.norm, self.lm_head = norm(w, d, "norm"), head
+        self.norm = norm(w, d, "norm")
+        if task.name == GENERATION:
+            bias = outer.parameter("bias", d.vocabulary) if d.head_bias else None
+            self.lm_head = unembedding(outer, self.embed_tokens, d.tied, bias)
+        elif task.has_head:
+            self.head = Head(
+                task, last, classifier(config, task, w.beside("score"), d.width, False)
+            )
+            self.labels = name_labels(config, task, self.head.layers[-1])
+            self._padding = config.get("pad_token_id")
         self._rotaries = d.rotary, d.window_rotary or d.rotary
         self._gain, self._cap, self._dropout = d.embedding_gain, d.logit_cap, d.embedding_dropout
         self.vocab_size, self.max_length = d.vocabulary, d.learned_positions
@@ -128,14 +131,20 @@ class Decoder(Writer):
     def _input_specs(self) -> dict[str, pb.Spec]:
         return specify_tokens("input_ids", "attention_mask")
 
-    def forward(self, tokens: Any, attention_mask: Any = None) -> Tensor:
-        """The logits of the token after each one: `(batch, length, vocabulary)`."""
-        batch = batch_of(tokens)
+    def _states(self, tokens: Tensor, mask: Tensor | None, types: Any = None) -> Tensor:
+        if types is not None and self.embed_positions is not None:  # GPT-2 would add them
+            raise ValueError("token_type_ids are not implemented for this decoder")
         if self.embed_positions is not None:
-            self.embed_positions.check(batch.shape[1])
-        this = Pass(pb.arange(batch.shape[1])[None], mask_for(batch, attention_mask))
-        logits = self._logits(self._hidden(batch, this))
-        return logits if pb.ndim(tokens) == 2 else logits[0]
+            self.embed_positions.check(tokens.shape[1])
+        return self._hidden(tokens, Pass(pb.arange(tokens.shape[1])[None], mask))
+
+    def _answer(self, states: Tensor, tokens: Tensor, mask: Tensor | None) -> Any:
+        """By default, the logits of the token after each one."""
+        if self.lm_head is not None:
+            return self._logits(states)
+        if isinstance(self.head, Head) and self._padding is not None:
+            mask = tokens != self._padding
+        return super()._answer(states, tokens, mask)
 
     def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
         x: Tensor = self.embed_tokens(tokens) * self._gain
@@ -145,11 +154,13 @@ class Decoder(Writer):
         far, near = (r and r.at(this.positions, x.dtype) for r in self._rotaries)
         for block in self.layers:
             x = block(x, near if block.self_attn.window else far, this)
-        return x
+        states: Tensor = self.norm(x)
+        return states
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return capped(self.lm_head(self.norm(hidden)), self._cap)
+        return capped(self.lm_head(hidden), self._cap)
 
+    @also_takes(input_ids="tokens")
     def generate(
         self,
         tokens: Any,
@@ -170,6 +181,7 @@ class Decoder(Writer):
         written = self._generate(tokens, (), options)
         return written if pb.ndim(tokens) == 2 else written[0]
 
+    @also_takes(input_ids="tokens")
     def stream(self, tokens: Any, max_new_tokens: int | None = None, **options: Any) -> Any:
         """Like `generate`, but it yields a list of each prompt's next token as they are chosen."""
         return self._stream(tokens, (), {"max_new_tokens": max_new_tokens, **options})

@@ -92,7 +92,7 @@ def _layer_types(c: Config) -> list[str]:
     return c.each("layer_types", Config.text)
 
 
-def _windows(c: Config, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
+def list_windows(c: Config, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
     """`layer_types` says which layers slide. Without it, the family's rule does."""
     layers = c.size("num_hidden_layers")
     kinds = ("full_attention", "sliding_attention")
@@ -128,7 +128,7 @@ def mistral(c: Config) -> Design:
 def qwen2(c: Config) -> Design:
     c = Config({"sliding_window": 4096} | c)
     slides = c.flag("use_sliding_window") and c["sliding_window"] is not None
-    windows = _windows(c, lambda i: slides and i >= c.size("max_window_layers", 28, least=0))
+    windows = list_windows(c, lambda i: slides and i >= c.size("max_window_layers", 28, least=0))
     if any(windows) and not slides:
         c.refuse("layer_types", " without use_sliding_window")
     return replace(_common(c), qkv_bias=True, windows=windows)
@@ -157,7 +157,7 @@ def gemma2(c: Config, rope: Config | None = None, period: int = 2) -> Design:
         activation=activation(c, "hidden_activation", "gelu_pytorch_tanh"),
         sandwich=True,
         scales=(c.number("query_pre_attn_scalar", 256) ** -0.5,) * len(d.scales),
-        windows=_windows(c, lambda i: (i + 1) % period > 0),
+        windows=list_windows(c, lambda i: (i + 1) % period > 0),
         score_cap=_cap(c, "attn_logit_softcapping", 50.0),
         logit_cap=_cap(c, "final_logit_softcapping", 30.0),
     )

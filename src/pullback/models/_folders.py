@@ -13,6 +13,9 @@ from typing import Any
 from pullback._files.disk import expand_path
 from pullback._files.formats import read_index
 from pullback._files.limits import MAX_QUOTED, MAX_TEXT_BYTES, check_size
+from pullback.models._config import Config
+from pullback.models._stored import Stored, list_tensors
+from pullback.models._wordpiece import build_wordpiece
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -36,7 +39,7 @@ def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
         raise ValueError(f"{path} is not UTF-8: {error}") from None
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def read_json(path: Path, optional: bool = False, kind: type = dict) -> Any:
     if optional and not path.exists():
         return {}
     check_size(path)
@@ -44,8 +47,8 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
         found = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{path} holds no JSON object")
+    if not isinstance(found, kind):
+        raise ValueError(f"{path} holds no JSON {'object' if kind is dict else 'array'}")
     return found
 
 
@@ -60,7 +63,7 @@ class Source:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name, self.folder = os.fspath(name), expand_path(name).absolute()
-        self.is_remote = not self.folder.is_dir()
+        self.is_remote, self._fetched = not self.folder.is_dir(), set[str]()
         if self.folder.is_file():
             raise NotADirectoryError(f"{name} is a file; name the folder that holds config.json")
         if self.is_remote and not (
@@ -68,26 +71,44 @@ class Source:
         ):
             raise FileNotFoundError(f"there is no folder {name}")
 
-    def __eq__(self, other: object) -> bool:
-        """So that two models from one source are trees of one structure."""
-        return isinstance(other, Source) and self.name == other.name
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     def fetch(self, *names: str) -> Path:
         """The folder, with those of these small files that the model has."""
-        if self.is_remote:
+        if self.is_remote and not self._fetched.issuperset(names):
+            revision = self.folder.name if self._fetched else None  # all files are of one commit
             with self._hub() as hub:
                 found = hub.snapshot_download(
-                    self.name, allow_patterns=list(names), tqdm_class=_bar(shown=False)
+                    self.name,
+                    revision=revision,
+                    allow_patterns=list(names),
+                    tqdm_class=_bar(shown=False),
                 )
-            self.folder = Path(found)
+            self.folder, self._fetched = Path(found), self._fetched.union(names)
         return self.folder
 
-    def weights(self) -> list[Path]:
-        """The safetensors files. `INDEX` must have been fetched."""
-        names = [WEIGHTS]
+    def read_config(self) -> Config:
+        folder = self.fetch("config.json", "generation_config.json", INDEX)
+        if not (folder / "config.json").is_file():
+            raise FileNotFoundError(f"{self.name} has no config.json")
+        return Config(read_json(folder / "config.json"))
+
+    def _read_optional(self, *names: str) -> dict[str, Any]:
+        """The options in these files. Later ones win."""
+        folder = self.fetch(*names)
+        return {k: x for name in names for k, x in read_json(folder / name, optional=True).items()}
+
+    def read_generation_config(self) -> dict[str, Any]:
+        return self._read_optional("generation_config.json")
+
+    def read_tokenizer_config(self) -> dict[str, Any]:
+        found = self._read_optional("special_tokens_map.json", "tokenizer_config.json")
+        path = self.fetch("chat_template.jinja") / "chat_template.jinja"
+        return found | {"chat_template": read_text(path)} if path.exists() else found
+
+    def list_tensors(self) -> dict[str, Stored]:
+        return {key: x for path in self._fetch_weights() for key, x in list_tensors(path).items()}
+
+    def _fetch_weights(self) -> list[Path]:
+        names, _ = [WEIGHTS], self.fetch(INDEX)
         if not (self.folder / WEIGHTS).is_file() and (self.folder / INDEX).is_file():
             names = sorted(set(read_index(self.folder / INDEX).values()))
         for name in names:
@@ -115,7 +136,11 @@ class Source:
     def tokenizer(self) -> Any:
         tokenizers, path = extra("tokenizers"), self.fetch("tokenizer.json") / "tokenizer.json"
         if not path.is_file():
-            raise FileNotFoundError(f"{self.name} has no tokenizer.json")
+            if not (path := self.fetch("vocab.txt") / "vocab.txt").is_file():
+                raise FileNotFoundError(f"{self.name} has no tokenizer.json, and no vocab.txt")
+            options = Config(self._read_optional("config.json") | self.read_tokenizer_config())
+            added = Config(self._read_optional("added_tokens.json"))
+            return build_wordpiece(tokenizers, read_text(path), options, added)
         text = read_text(path, 10 * MAX_TEXT_BYTES)  # a large vocabulary takes tens of megabytes
         try:
             tokenizer = tokenizers.Tokenizer.from_str(text)

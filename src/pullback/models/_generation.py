@@ -4,8 +4,8 @@ Two programs serve all lengths: one reads a prompt, and one takes a step. The ca
 as the text so far, rounded up to a block, so a step's attention costs no more than that.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,9 @@ import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._attention import Pair, Pass
 from pullback.models._layers import batch_of, mask_for
-from pullback.models._sampling import Rules, Settings, choose
+from pullback.models._pretrained import Pretrained
+from pullback.models._sampling import Rules, Settings, choose, penalise
+from pullback.models._search import Constraint, Search
 
 BLOCK = 64  # tokens
 FEW_ROWS = 8  # a batch of up to this many gets kernels for its very size
@@ -21,7 +23,7 @@ FEW_ROWS = 8  # a batch of up to this many gets kernels for its very size
 Argument = tuple[Any, dict[int, str]]  # a tree of tensors, and names for their axes that vary
 
 
-class Writer(nn.Module):
+class Writer(Pretrained):
     """A model that can continue a sequence."""
 
     # A slot is no part of the module's tree, so a copy does not run the original's programs.
@@ -31,6 +33,8 @@ class Writer(nn.Module):
     generation_config: dict[str, Any]
     vocab_size: int
     max_length: int | None
+    lm_head: Any = None
+    _memory_axes: ClassVar[dict[int, str]] = {}  # that vary, besides the batch
     _rereads_after: tuple[int, ...] = ()  # lengths past which the cached keys are wrong
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,15 +46,28 @@ class Writer(nn.Module):
     def _logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _generate(self, tokens: Any, memory: Any, options: dict[str, Any]) -> Tensor:
+    def _generate(
+        self, tokens: Any, memory: Any, options: dict[str, Any], more: Sequence[Constraint] = ()
+    ) -> Tensor:
         prompt = batch_of(tokens)
-        new = list(self._stream(prompt, memory, options))
-        rows = np.column_stack([np.asarray(prompt, np.int64), *new])
+        run = self._start_run(prompt, memory, options, more)
+        new = _search(run) if run.settings.beams > 1 else np.array(list(_write(run)), np.int64).T
+        rows = np.column_stack([np.asarray(prompt, np.int64), new.reshape(prompt.shape[0], -1)])
         return pb.asarray(rows, device=prompt.device)
 
     def _stream(self, tokens: Any, memory: Any, options: dict[str, Any]) -> Iterator[list[int]]:
         """It checks the arguments now, and computes when it is iterated."""
-        prompt, options = batch_of(tokens), dict(options)
+        run = self._start_run(batch_of(tokens), memory, options)
+        if run.settings.beams > 1:
+            raise ValueError("stream: beams give no token before they end; pass num_beams=1")
+        return _write(run)
+
+    def _start_run(
+        self, prompt: Tensor, memory: Any, options: dict[str, Any], more: Sequence[Constraint] = ()
+    ) -> "_Run":
+        if self.lm_head is None:
+            raise ValueError("generate: this model was loaded without its language model head")
+        options = dict(options)
         given = mask_for(prompt, options.pop("attention_mask", None))
         text = np.asarray(prompt)
         if not text.size:
@@ -63,11 +80,12 @@ class Writer(nn.Module):
         mask = settings.infer_mask(text) if given is None else np.asarray(given)
         if not mask[:, -1].all():
             raise ValueError("generate: a prompt ends in padding; pad on the left")
-        count = settings.most_new(int(mask.sum(axis=1).max()), self.max_length)
-        return _written(_Run(self, mask, memory), text.astype(np.int64), settings, count)
+        return _Run(self, text.astype(np.int64), mask, memory, settings, more)
 
-    def _bound(self, f: Callable[..., Any], *arguments: Argument) -> Callable[..., Any]:
-        """`f(self, *trees)`, compiled. A call may replace the first few tensors of the trees.
+    def _bound(
+        self, f: Callable[..., Any], *arguments: Argument, **fixed: Any
+    ) -> Callable[..., Any]:
+        """`f(self, *trees, **fixed)`, compiled. A call may replace the first few tensors.
 
         The program takes bare tensors, which spares a step the walk through the trees.
         """
@@ -75,9 +93,9 @@ class Writer(nn.Module):
             self._programs = {}
         leaves, structure = pb.tree.flatten([tree for tree, _ in arguments])
         specs = [_spec(names, x) for tree, names in arguments for x in pb.tree.leaves(tree)]
-        if (program := self._programs.get(key := (f, *specs))) is None:
+        if (program := self._programs.get(key := (f, *specs, *fixed.items()))) is None:
             program = self._programs[key] = pb.compile(
-                lambda *given: f(self, *pb.tree.unflatten(structure, given)), *specs
+                lambda *given: f(self, *pb.tree.unflatten(structure, given), **fixed), *specs
             )
 
         def call(*first: Tensor) -> Any:
@@ -91,21 +109,35 @@ def _spec(names: dict[int, Any], x: Any) -> pb.Spec:
     return pb.Spec([names.get(axis, size) for axis, size in enumerate(x.shape)], x.dtype)
 
 
-def _next(model: Writer, tokens: Tensor, this: Pass, seen: Tensor, rules: Rules) -> Tensor:
+def _next(model: Writer, tokens: Tensor, this: Pass, seen: Tensor, rules: Rules, gives: str) -> Any:
+    """It `gives` the next "token", or for each token its "logit" or its "log-probability"."""
     seen[pb.arange(tokens.shape[0])[:, None], tokens] = True
-    return choose(model._logits(model._hidden(tokens, this)[:, -1]), seen, rules)
+    logits = model._logits(model._hidden(tokens, this)[:, -1])
+    scores = penalise(
+        nn.log_softmax(logits, -1) if gives == "log-probability" else logits, seen, rules
+    )
+    return choose(scores, rules) if gives == "token" else scores
 
 
-def _read(model: Writer, tokens: Tensor, mask: Tensor, memory: Any, rules: Rules) -> Any:
+def _read(
+    model: Writer, tokens: Tensor, mask: Tensor, memory: Any, rules: Rules, gives: str
+) -> Any:
     this = Pass(pb.maximum(pb.cumulative_sum(mask, axis=1) - 1, 0), mask, memory=memory)
     seen = pb.zeros((tokens.shape[0], model.vocab_size), dtype=pb.bool, device=tokens.device)
-    return _next(model, tokens, this, seen, rules), this.cache, seen
+    return _next(model, tokens, this, seen, rules, gives), this.cache, seen
 
 
-def _step(model: Writer, slot: Tensor, rows: Any, mask: Tensor, cache: Any, rules: Rules) -> Tensor:
+def _step(
+    model: Writer, slot: Tensor, rows: Any, mask: Tensor, cache: Any, rules: Rules, gives: str
+) -> Any:
     token, position, seen, memory = rows
     this = Pass(position[:, None], mask, slot, cache, memory)
-    return _next(model, token[:, None], this, seen, rules)
+    return _next(model, token[:, None], this, seen, rules, gives)
+
+
+def _reorder(model: Writer, order: Tensor, state: Any) -> None:
+    for x in pb.tree.leaves(state):
+        x[...] = x[order]
 
 
 def _grown(model: Writer, pair: Pair, mask: Tensor) -> Any:
@@ -118,69 +150,118 @@ def batch_axis(size: int) -> dict[int, str]:
 
 
 class _Run:
-    """The state of one generation."""
+    """The state of one generation. Each beam of a prompt is a row."""
 
-    def __init__(self, model: Writer, mask: Any, memory: Any) -> None:
-        self.model, self.memory, self.mask = model, memory, mask
-        self.device, self.batch = next(model.parameters()).device, batch_axis(len(mask))
-        self.length, self.counts = mask.shape[1], mask.sum(axis=1)  # with and without padding
+    def __init__(
+        self,
+        model: Writer,
+        text: Any,
+        mask: Any,
+        memory: Any,
+        settings: Settings,
+        more: Sequence[Constraint],
+    ) -> None:
+        self.model, self.settings, self.written = model, settings, 0
+        self.text, self.mask = (np.repeat(x, settings.beams, axis=0) for x in (text, mask))
+        if settings.beams > 1:
+            memory = pb.tree.map(lambda x: pb.repeat(x, settings.beams, axis=0), memory)
+        self.memory, self.counts = memory, self.mask.sum(axis=1)  # of tokens, without padding
+        self.device, self.batch = next(model.parameters()).device, batch_axis(len(self.mask))
+        self.most = settings.most_new(longest := int(self.counts.max()), model.max_length)
+        self._least = settings.least_new(longest)
+        self._constraints = [*settings.list_constraints(longest, self.most), *more]
+        self.gives = "logit" if self._constraints else "token"
+        self.gives = "log-probability" if settings.beams > 1 else self.gives
         self._step: Any = None
 
     def _tensor(self, array: Any) -> Tensor:
         return pb.asarray(array, device=self.device)
 
-    def follow(self, rules: Rules) -> None:
-        self.rules, self._step = rules, None
+    def predict(self) -> Any:
+        """What `_next` gives after the text so far."""
+        if self.written in (0, 1, self._least):
+            self.rules, self._step = (
+                self.settings.rules(self.written, self._least, self.device),
+                None,
+            )
+        is_stale = any(self.counts.max() == n + 1 for n in self.model._rereads_after)
+        found = np.array(self._read() if is_stale or not self.written else self._take_step())
+        for constrain in self._constraints:
+            constrain(found, self.text, self.written)
+        return found
 
-    def read(self, text: Any) -> Any:
-        self.mask, self._step = self.mask[:, : self.length], None
+    def append(self, token: Any, parents: Any = None) -> None:
+        """Add a token to each row; or with `parents`, to a copy of that row."""
+        if parents is not None and (parents != np.arange(len(parents))).any():
+            self.text, state = self.text[parents], (self.seen, self.cache)
+            order = self._tensor(parents), self.batch
+            self.model._bound(_reorder, order, (state, self.batch | {2: "capacity"}))()
+        self.text = np.column_stack([self.text, token])
+        self.written, self.counts = self.written + 1, self.counts + 1
+
+    def _read(self) -> Any:
+        self.mask, self._step = self._extend_mask()[:, : self.text.shape[1]], None
         rows = self.batch | {1: "length + 1"}
-        token, self.cache, self.seen = self.model._bound(
+        found, self.cache, self.seen = self.model._bound(
             _read,
-            (self._tensor(text), rows),
+            (self._tensor(self.text), rows),
             (self._tensor(self.mask), rows),
-            (self.memory, self.batch),
+            (self.memory, self.batch | self.model._memory_axes),
             (self.rules, {}),
+            gives=self.gives,
         )()
-        return token
+        return found
 
-    def advance(self) -> None:
-        """Count one more token, and make room for it."""
-        self.length, self.counts = self.length + 1, self.counts + 1
-        if self.length > self.mask.shape[1]:
-            more = ((0, 0), (0, -self.length % BLOCK + 1))
-            self.mask, self._step = np.pad(self.mask, more, constant_values=True), None
-            mask = self._tensor(self.mask), self.batch | {1: "length + more"}
-            grown = self.model._bound(_grown, (self.cache[0], self.batch | {2: "length"}), mask)
-            for layer, pair in enumerate(self.cache):  # one by one, to free the old as it goes
-                self.cache[layer] = grown(*pair)
+    def _extend_mask(self) -> Any:
+        more = ((0, 0), (0, -self.text.shape[1] % BLOCK + 1))
+        return np.pad(self.mask, more, constant_values=True)
 
-    def step(self, token: Any) -> Any:
-        slot, token, position = map(self._tensor, (self.length - 1, token, self.counts - 1))
+    def _make_room(self) -> None:
+        self.mask, self._step = self._extend_mask(), None
+        mask = self._tensor(self.mask), self.batch | {1: "length + more"}
+        grown = self.model._bound(_grown, (self.cache[0], self.batch | {2: "length"}), mask)
+        for layer, pair in enumerate(self.cache):  # one by one, to free the old as it goes
+            self.cache[layer] = grown(*pair)
+
+    def _take_step(self) -> Any:
+        if (length := self.text.shape[1]) > self.mask.shape[1]:
+            self._make_room()
+        slot, token, position = map(self._tensor, (length - 1, self.text[:, -1], self.counts - 1))
         self._step = self._step or self.model._bound(
             _step,
             (slot, {}),
-            ((token, position, self.seen, self.memory), self.batch),
+            ((token, position, self.seen, self.memory), self.batch | self.model._memory_axes),
             (self._tensor(self.mask), self.batch | {1: "capacity"}),
             (self.cache, self.batch | {2: "capacity"}),
             (self.rules, {}),
+            gives=self.gives,
         )
         return self._step(slot, token, position)
 
 
-def _written(run: _Run, text: Any, settings: Settings, count: int) -> Iterator[list[int]]:
-    ended, columns, ends = np.zeros(len(text), bool), [text], np.array(settings.ends)
-    for written in range(count):
-        if written in (0, 1, settings.least_new):
-            run.follow(settings.rules(written, run.device))
-        if written:
-            run.advance()
-        if not written or any(run.counts.max() == n + 1 for n in run.model._rereads_after):
-            chosen = run.read(np.column_stack(columns))
-        else:
-            chosen = run.step(columns[-1])
-        columns.append(token := np.where(ended, settings.padding, np.asarray(chosen)))
+def _write(run: _Run) -> Iterator[list[int]]:
+    ended, ends = np.zeros(len(run.text), bool), np.array(run.settings.ends)
+    while run.written < run.most and not ended.all():
+        chosen = run.predict()
+        if run.gives != "token":
+            chosen = np.asarray(choose(pb.asarray(chosen, device=run.device), run.rules))
+        run.append(token := np.where(ended, run.settings.padding, chosen))
         yield token.tolist()
         ended |= (token[:, None] == ends).any(axis=1)
-        if ended.all():
-            return
+
+
+def _search(run: _Run) -> Any:
+    """The best continuation of each prompt, padded to the longest."""
+    beams, start = run.settings.describe_beams(run.most), run.text.shape[1]
+    searches = {at: Search(beams) for at in range(0, len(run.text), beams.width)}
+    while run.written < run.most and not all(x.is_over for x in searches.values()):
+        scores, parents, tokens = run.predict(), [], []
+        for at, search in searches.items():
+            rows = slice(at, at + beams.width)
+            own, new = search.advance(scores[rows], run.text[rows, start:])
+            parents.append(at + own)
+            tokens.append(new)
+        run.append(np.concatenate(tokens), np.concatenate(parents))
+    best = [search.best if run.most else [] for search in searches.values()]
+    longest = max(map(len, best))
+    return np.array([x + [run.settings.padding] * (longest - len(x)) for x in best], np.int64)

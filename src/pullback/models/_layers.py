@@ -3,13 +3,15 @@
 Activations are float32, or float64 if the weights are. A weight widens inside its product.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._config import Config
-from pullback.models._weights import Weights
+from pullback.models._weights import Matrix, Weights, split
+from pullback.nn._blocks import Blocks
+from pullback.nn._parametrizations import get_steps, replace_original
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -66,48 +68,87 @@ def mask_for(tokens: Tensor, attention_mask: Any) -> Tensor | None:
     return mask.astype(pb.bool)
 
 
-class Linear(nn.Linear):
-    """With 8-bit weights, `scale` has a factor for each output."""
+class Weighted(nn.Module):
+    """A layer with a `weight`. If that has 8 bits, `scale` has a factor for each of its rows."""
 
+    _widens_weights = True
+    weight: Any
+    scale: Tensor | None
+
+    def _hold(self, weight: Any, scale: Tensor | None) -> None:
+        self.weight, self.scale = weight, scale
+        if isinstance(weight, Blocks):
+            replace_original(self, "weight", weight)
+
+    def get_matrix(self) -> Matrix:
+        """As it was given, so that another layer can share it."""
+        steps = get_steps(self, "weight")
+        return self.weight if steps is None else steps.original, self.scale
+
+    def dequantize(self) -> Tensor:
+        weight: Tensor = self.weight
+        if self.scale is None:
+            return weight
+        return weight * self.scale.reshape(-1, *[1] * (weight.ndim - 1))
+
+
+class Linear(Weighted, nn.Linear):
     def __init__(self, weight: Any, scale: Tensor | None, bias: Any = None) -> None:
-        self.weight, self.scale, self.bias = weight, scale, bias
-        self.out_features, self.in_features = weight.shape
+        self._hold(weight, scale)
+        self.bias, (self.out_features, self.in_features) = bias, weight.shape
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = x @ self.weight.astype(x.dtype).T
+    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        y = x @ weight.astype(x.dtype).T
         y = y if self.scale is None else y * self.scale
         return y if self.bias is None else y + self.bias
 
 
 def linear(w: Weights, inputs: int, outputs: int, bias: bool = True) -> Linear:
-    weight, scale = w.rows(w.read("weight", outputs, inputs))
-    return Linear(weight, scale, w.parameter("bias", outputs) if bias else None)
+    weight, scale = w.matrix(outputs, inputs)
+    return Linear(weight, scale, w.parameter("bias", weight.shape[0]) if bias else None)
 
 
-class Convolution(nn.Module):
+def linears(
+    w: Weights, inputs: int, outputs: Sequence[int], bias: bool, is_transposed: bool = False
+) -> list[Linear]:
+    """Several layers that are stored as one."""
+    matrices, biases = w.matrices(inputs, outputs, is_transposed), list[Any]([None] * len(outputs))
+    if bias:
+        biases = [w.add("bias", x) for x in split(w.read("bias", sum(outputs)), outputs)]
+    return [Linear(*matrix, offsets) for matrix, offsets in zip(matrices, biases, strict=True)]
+
+
+class Convolution(Weighted):
     """In one or two dimensions. `shape` is that of its weight."""
 
     def __init__(
-        self, w: Weights, shape: tuple[int, ...], stride: Any, padding: int, bias: bool
+        self,
+        w: Weights,
+        shape: Sequence[int],
+        stride: Any,
+        padding: int,
+        bias: bool,
+        groups: int = 1,
     ) -> None:
-        self.weight, self.scale = w.rows(w.read("weight", *shape))
+        self._hold(*w.matrix(*shape))
         self.bias = w.parameter("bias", shape[0]) if bias else None
-        self.stride, self.padding = stride, padding
+        self.stride, self.padding, self.groups = stride, padding, groups
 
     def forward(self, x: Tensor) -> Tensor:
-        dtype, sides = working_type(self.weight), self.weight.ndim - 2
+        weight = self.weight
+        dtype, sides = working_type(weight), weight.ndim - 2
         convolve = nn.conv1d if sides == 1 else nn.conv2d
         y: Tensor = convolve(
-            x.astype(dtype), self.weight.astype(dtype), None, self.stride, self.padding
+            x.astype(dtype), weight.astype(dtype), None, self.stride, self.padding, 1, self.groups
         )
         y = y if self.scale is None else y * self.scale.reshape(-1, *[1] * sides)
         return y if self.bias is None else y + self.bias.reshape(-1, *[1] * sides)
 
 
-class Embedding(nn.Embedding):
+class Embedding(Weighted, nn.Embedding):
     def __init__(self, weight: Any, scale: Tensor | None = None) -> None:
-        self.weight, self.scale, self.padding_idx = weight, scale, None
-        self.num_embeddings, self.embedding_dim = weight.shape
+        self._hold(weight, scale)
+        self.padding_idx, (self.num_embeddings, self.embedding_dim) = None, weight.shape
 
     def padded_with(self, token: Any) -> Self:
         """Looking that token up gives its row no gradient, as in transformers."""
@@ -115,12 +156,14 @@ class Embedding(nn.Embedding):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = nn.embedding(x, self.weight, self.padding_idx).astype(working_type(self.weight))
+        rows = nn.embedding(x, weight := self.weight, self.padding_idx).astype(working_type(weight))
         return rows if self.scale is None else rows * self.scale[x][..., None]
 
 
 class Positions(Embedding):
     """A learned vector for each position, which is never quantised."""
+
+    _is_quantizable = False
 
     def __init__(self, w: Weights, count: int, width: int) -> None:
         super().__init__(w.parameter("weight", count, width))
@@ -131,25 +174,28 @@ class Positions(Embedding):
             raise ValueError(f"the model takes {most} tokens at most, not {length}")
 
 
-def embedding_and_head(
-    inner: Weights, outer: Weights, shape: tuple[int, int], tied: bool, bias: bool = False
-) -> tuple[Embedding, Linear]:
-    """A tied weight may be stored under either name. If the two differ, they are not tied."""
-    table = (outer if tied and "weight" in outer and "weight" not in inner else inner).read(
-        "weight", *shape
-    )
-    head = table if tied and "weight" not in outer else outer.read("weight", *shape)
-    tied = tied and (head is table or bool((head == table).all()))
-    rows = inner.rows(table)
-    offsets = outer.parameter("bias", shape[0]) if bias else None
-    return Embedding(*rows), Linear(*(rows if tied else outer.rows(head)), offsets)
+def embedding(shape: tuple[int, int], *places: Weights) -> Embedding:
+    """A tied table may be stored in any of these places."""
+    found = next((w for w in places if "weight" in w), None)
+    return Embedding(*places[0].matrix(*shape, stored_at=found))
+
+
+def tied_embedding(w: Weights, table: Embedding) -> Embedding:
+    shape = table.num_embeddings, table.embedding_dim
+    return Embedding(*w.tied(table.get_matrix(), shape)).padded_with(table.padding_idx)
+
+
+def unembedding(w: Weights, table: Embedding, is_tied: bool, bias: Any = None) -> Linear:
+    """The layer that scores each token. If it is stored and differs, it is not tied after all."""
+    shape = table.num_embeddings, table.embedding_dim
+    return Linear(*(w.tied(table.get_matrix(), shape) if is_tied else w.matrix(*shape)), bias)
 
 
 class LayerNorm(nn.LayerNorm):
-    def __init__(self, w: Weights, width: int, eps: float) -> None:
+    def __init__(self, w: Weights, width: int, eps: float, bias: bool = True) -> None:
         super().__init__(width, eps, elementwise_affine=False)
-        self.weight, self.bias = w.parameter("weight", width), w.parameter("bias", width)
-        self.elementwise_affine = True
+        self.weight, self.elementwise_affine = w.parameter("weight", width), True
+        self.bias = w.parameter("bias", width) if bias else None
 
 
 class RMSNorm(nn.RMSNorm):

@@ -2,24 +2,27 @@
 
 import math
 import numbers
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import pullback as pb
 from pullback import Tensor, nn
+from pullback.models._search import Beams, Constraint, ban_repeats, force
 
 IMPLEMENTED = (
     "max_new_tokens", "max_length", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p",
     "repetition_penalty", "eos_token_id", "pad_token_id", "suppress_tokens",
-    "begin_suppress_tokens",
+    "begin_suppress_tokens", "min_length", "no_repeat_ngram_size", "forced_bos_token_id",
+    "forced_eos_token_id", "num_beams", "length_penalty", "early_stopping",
 )  # fmt: skip
 # The other options of transformers that change the text, with the value that does not.
 NEUTRAL: dict[str, Any] = {
-    "num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0,
+    "num_return_sequences": 1, "num_beam_groups": 1,
     "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "guidance_scale": 1,
     "penalty_alpha": 0, "bad_words_ids": [], "force_words_ids": [], "sequence_bias": [],
-    "stop_strings": [], "forced_bos_token_id": None, "forced_eos_token_id": None, "max_time": None,
+    "stop_strings": [], "max_time": None,
     "exponential_decay_length_penalty": None, "dola_layers": None, "watermarking_config": None,
     "token_healing": False, "return_timestamps": False,
 }  # fmt: skip
@@ -73,7 +76,13 @@ class Settings:
             raise ValueError("generate: repetition_penalty must be above 0")
         top_k = min(self._number("top_k", 0) or vocabulary, vocabulary)
         self._numbers = temperature, top_k, self._number("top_p", 1.0, most=1), penalty
-        self.least_new = self._number("min_new_tokens", 0)
+        self.beams = self._number("num_beams", 1)
+        if not 1 <= self.beams <= vocabulary // 2 and self.beams != 1:
+            raise ValueError(
+                f"generate: num_beams must be from 1 to {vocabulary // 2}: {self.beams}"
+            )
+        if self.beams > 1 and temperature:
+            raise ValueError("generate: sampling with beams is not implemented; pass num_beams=1")
         self.ends = self._tokens("eos_token_id")
         self.padding = [*self._tokens("pad_token_id"), *self.ends, -1][0]  # -1 is never written
         # Tokens that may be either padding or text. Many tokenizers pad with one of them.
@@ -97,15 +106,15 @@ class Settings:
                 )
         return mask | (text.shape[1] == 1)
 
-    def _number(self, key: str, default: float, most: float = math.inf) -> Any:
+    def _number(self, key: str, default: float, most: float = math.inf, least: float = 0) -> Any:
         """It has the type of its default."""
         if (value := self._options.get(key)) is None:
             return default
         value = value.item() if getattr(value, "shape", None) == () else value
         whole = type(default) is int
         kind = numbers.Integral if whole else numbers.Real
-        if not isinstance(value, kind) or not 0 <= float(value) <= most or value == math.inf:
-            span = "0 or more" if most == math.inf else f"from 0 to {most}"
+        if not isinstance(value, kind) or not least <= float(value) <= most or value == math.inf:
+            span = "0 or more" if most == math.inf else f"from {least} to {most}"
             raise ValueError(
                 f"generate: {key} must be a {'whole ' * whole}number, {span}: {value!r}"
             )
@@ -133,13 +142,35 @@ class Settings:
             )
         return count
 
-    def rules(self, written: int, device: Any) -> Rules:
-        """Those that hold after `written` new tokens."""
+    def least_new(self, length: int) -> int:
+        """How many tokens must follow a prompt before it may end."""
+        count: int = self._number("min_new_tokens", max(self._number("min_length", 0) - length, 0))
+        return count
+
+    def list_constraints(self, length: int, count: int) -> list[Constraint]:
+        """For a prompt of `length` tokens, after which `count` may follow."""
+        found: list[Constraint] = []
+        if size := self._number("no_repeat_ngram_size", 0):
+            found.append(partial(ban_repeats, size))
+        if (tokens := self._tokens("forced_bos_token_id")) and length == 1:
+            found.append(partial(force, tokens, 0))
+        if tokens := self._tokens("forced_eos_token_id"):
+            found.append(partial(force, tokens, count - 1))
+        return found
+
+    def describe_beams(self, count: int) -> Beams:
+        if (early := self._options.get("early_stopping") or False) not in (True, False, "never"):
+            raise ValueError(f'generate: early_stopping must be True, False or "never": {early!r}')
+        penalty = self._number("length_penalty", 1.0, least=-50, most=50)
+        return Beams(self.beams, penalty, early, self.ends, count)
+
+    def rules(self, written: int, least: int, device: Any) -> Rules:
+        """Those that hold after `written` new tokens, of which there must be `least`."""
         allowed = np.ones(self._vocabulary, bool)
         allowed[self._tokens("suppress_tokens")] = False
         if written == 0:
             allowed[self._tokens("begin_suppress_tokens")] = False
-        if written < self.least_new:
+        if written < least:
             allowed[self.ends] = False
         values = *self._numbers, allowed
         types = np.float32, np.int64, np.float32, np.float32, np.bool_
@@ -151,10 +182,14 @@ class Settings:
         )
 
 
-def choose(logits: Tensor, seen: Tensor, rules: Rules) -> Tensor:
-    """A token for each row of `logits`. Those `seen` are penalised."""
+def penalise(logits: Tensor, seen: Tensor, rules: Rules) -> Tensor:
+    """Lower the tokens that were `seen`, and rule out those that are not allowed."""
     lowered = pb.where(logits > 0, logits / rules.penalty, logits * rules.penalty)
-    logits = pb.where(rules.allowed, pb.where(seen, lowered, logits), -math.inf)
+    return pb.where(rules.allowed, pb.where(seen, lowered, logits), -math.inf)
+
+
+def choose(logits: Tensor, rules: Rules) -> Tensor:
+    """A token for each row of `logits`."""
     token: Tensor = pb.cond(
         rules.temperature > 0, lambda: _drawn(logits, rules), lambda: pb.argmax(logits, axis=-1)
     )

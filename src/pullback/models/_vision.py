@@ -1,23 +1,17 @@
-"""ViT and ResNet, which classify images."""
+"""ViT and DINOv2, and what they share with other models of images."""
 
+import math
 from typing import Any
 
 import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._config import Config
-from pullback.models._encoder import MLP, Attention, Block
-from pullback.models._layers import Convolution, LayerNorm, Linear, activation, dropout
+from pullback.models._encoder import MLP, Attention, Block, attention, mlp
+from pullback.models._heads import classifier, name_labels
+from pullback.models._layers import Convolution, LayerNorm, activation, dropout, linear, linears
+from pullback.models._pretrained import Pretrained, also_takes
+from pullback.models._tasks import Task
 from pullback.models._weights import Weights
-
-
-def classifier(c: Config, w: Weights, width: int) -> Linear:
-    weight = w.read("weight", len(c.table("id2label")) or -1, width)
-    return Linear(*w.rows(weight), w.parameter("bias", weight.shape[0]))
-
-
-def labels(c: Config, count: int) -> dict[int, str]:
-    names = c.table("id2label")
-    return {i: names.get(str(i), f"LABEL_{i}") for i in range(count)}
 
 
 def images(pixels: Any) -> Tensor:
@@ -29,136 +23,160 @@ def images(pixels: Any) -> Tensor:
     return x
 
 
-def height_and_width(c: Config, key: str, default: int) -> tuple[int, int]:
+class ImageModel(Pretrained):
+    classifier: Any = None
+
+    def _add_classifier(self, c: Config, task: Task, w: Weights, width: int) -> None:
+        if task.has_head:
+            self.classifier = classifier(c, task, w, width)
+            self.labels = name_labels(c, task, self.classifier)
+
+    def _states(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _pool(self, states: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @also_takes(pixel_values="pixels")
+    def forward(self, pixels: Any) -> Any:
+        """The logits of the classes; or without a head, the last hidden state."""
+        states = self._states(images(pixels))
+        return states if self.classifier is None else self.classifier(self._pool(states))
+
+
+def _height_and_width(c: Config, key: str, default: int) -> tuple[int, int]:
     given = c.get(key, default)
     sides = given if isinstance(given, list) and len(given) == 2 else [given] * 2
     height, width = (Config({key: side}).size(key) for side in sides)
     return height, width
 
 
-def vit_block(c: Config, w: Weights, index: int) -> Block:
-    if f"layers.{index}.mlp.fc1.weight" in w:  # the newer of two ways to name them
-        w, names = w / "layers" / index, ("q_proj", "k_proj", "v_proj", "o_proj")
-        dense = w / "mlp.fc1", w / "mlp.fc2"
-    else:
-        w = w / "encoder.layer" / index
-        names = "attention.query", "attention.key", "attention.value", "output.dense"
-        dense = w / "intermediate.dense", w / "output.dense"
-    width, eps = c.size("hidden_size"), c.fraction("layer_norm_eps", 1e-12)
-    heads = c.heads("num_attention_heads", width)
-    rate = c.fraction("attention_probs_dropout_prob", 0.0)
+def _attention(c: Config, w: Weights) -> Attention:
+    names = "attention.query attention.key attention.value output.dense"
+    names = "q_proj k_proj v_proj o_proj" if "attention.q_proj.weight" in w else names
+    heads = c.heads("num_attention_heads", width := c.size("hidden_size"))
     c.require(head_dim=width // heads)
-    biases = (c.flag("qkv_bias", True),) * 3
-    return Block(
-        Attention([w / "attention" / name for name in names], width, heads, rate, biases),
-        MLP(dense, width, c.size("intermediate_size"), activation(c, "hidden_act", "gelu")),
-        [LayerNorm(w / name, width, eps) for name in ("layernorm_before", "layernorm_after")],
-        c.fraction("hidden_dropout_prob", 0.0),
-        norm_first=True,
-    )
+    rate, bias = c.fraction("attention_probs_dropout_prob", 0.0), c.flag("qkv_bias", True)
+    return attention(w / "attention", names, width, heads, rate, (bias,) * 3)
 
 
-class ViT(nn.Module):
-    def __init__(self, c: Config, w: Weights) -> None:
+class ViT(ImageModel):
+    _eps, _patch = 1e-12, 16  # by default
+
+    def __init__(self, c: Config, w: Weights, task: Task) -> None:
         width, channels, e = c.size("hidden_size"), c.size("num_channels", 3), w / "embeddings"
-        size, patch = height_and_width(c, "image_size", 224), height_and_width(c, "patch_size", 16)
+        size = _height_and_width(c, "image_size", 224)
+        patch = _height_and_width(c, "patch_size", self._patch)
         self.patches = Convolution(
             e / "patch_embeddings.projection", (width, channels, *patch), patch, 0, bias=True
         )
         count = (size[0] // patch[0]) * (size[1] // patch[1])
         self.cls_token = e.parameter("cls_token", 1, 1, width)
         self.position_embeddings = e.parameter("position_embeddings", 1, count + 1, width)
-        self.layers = nn.ModuleList(vit_block(c, w, i) for i in range(c.size("num_hidden_layers")))
-        self.norm = LayerNorm(w / "layernorm", width, c.fraction("layer_norm_eps", 1e-12))
-        self.classifier = classifier(c, w / "classifier", width)
-        self.labels = labels(c, self.classifier.out_features)
+        layers = w / ("layers" if "layers.0.mlp.fc1.weight" in w else "encoder.layer")
+        self.layers = nn.ModuleList(
+            self._read_block(c, layers / i) for i in range(c.size("num_hidden_layers"))
+        )
+        self.norm = self._read_norm(c, w / "layernorm")
+        self._add_classifier(
+            c, task, w.beside("classifier"), width * (1 + isinstance(self, Dinov2))
+        )
         self._image_shape, self._dropout = (channels, *size), c.fraction("hidden_dropout_prob", 0.0)
+
+    def _read_norm(self, c: Config, w: Weights) -> LayerNorm:
+        return LayerNorm(w, c.size("hidden_size"), c.fraction("layer_norm_eps", self._eps))
+
+    def _read_block(self, c: Config, w: Weights) -> Block:
+        names = "mlp.fc1 mlp.fc2" if "mlp.fc1.weight" in w else "intermediate.dense output.dense"
+        sizes = c.size("hidden_size"), c.size("intermediate_size")
+        return Block(
+            _attention(c, w),
+            mlp(w, names, *sizes, activation(c, "hidden_act", "gelu")),
+            [self._read_norm(c, w / name) for name in ("layernorm_before", "layernorm_after")],
+            c.fraction("hidden_dropout_prob", 0.0),
+            norm_first=True,
+        )
 
     def _input_specs(self) -> dict[str, pb.Spec]:
         return {"pixel_values": pb.Spec(("batch", *self._image_shape), pb.float32)}
 
-    def forward(self, pixels: Any) -> Any:
-        """The logits of the classes."""
-        if (x := images(pixels)).shape[1:] != self._image_shape:
-            raise ValueError(f"the model takes images of {self._image_shape}, not {x.shape[1:]}")
-        x = self.patches(x)
+    def _place(self, image: Tensor) -> Tensor:
+        """What is added to the class token and to the patches of such images."""
+        if image.shape[1:] != self._image_shape:
+            raise ValueError(
+                f"the model takes images of {self._image_shape}, not {image.shape[1:]}"
+            )
+        return self.position_embeddings
+
+    def _states(self, x: Tensor) -> Tensor:
+        places, x = self._place(x), self.patches(x)
         batch, width, rows, columns = x.shape
         first = pb.broadcast_to(self.cls_token.astype(x.dtype), (batch, 1, width))
         x = pb.concat([first, x.reshape(batch, width, rows * columns).mT], axis=1)
-        x = dropout(self, x + self.position_embeddings, self._dropout)
+        x = dropout(self, x + places, self._dropout)
         for layer in self.layers:
             x = layer(x)
-        return self.classifier(self.norm(x[:, 0]))
+        states: Tensor = self.norm(x)
+        return states
+
+    def _pool(self, states: Tensor) -> Tensor:
+        return states[:, 0]
 
 
-class NormedConvolution(nn.Module):
-    def __init__(self, w: Weights, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
-        shape = outputs, inputs, size, size
-        self.convolution = Convolution(w / "convolution", shape, stride, size // 2, bias=False)
-        w = w / "normalization"
-        self.normalization = norm = nn.BatchNorm2d(outputs)
-        norm.weight, norm.bias = w.parameter("weight", outputs), w.parameter("bias", outputs)
-        norm.running_mean = w.parameter("running_mean", outputs).detach()
-        norm.running_var = w.parameter("running_var", outputs).detach()
-        norm.to(norm.weight.dtype)  # which keeps the statistics in at least float32
+class Scaled(nn.Module):
+    """A part of a block, with a learned gain for each feature of its result."""
 
-    def forward(self, x: Tensor) -> Any:
-        return self.normalization(self.convolution(x))
+    def __init__(self, inner: nn.Module, w: Weights, width: int) -> None:
+        self.inner, self.gain = inner, w.parameter("lambda1", width)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.inner(*inputs) * self.gain
 
 
-class Residual(nn.Module):
-    def __init__(self, c: Config, w: Weights, inputs: int, outputs: int, stride: int) -> None:
-        narrow = outputs // 4
-        early, late = (stride, 1) if c.flag("downsample_in_bottleneck") else (1, stride)
-        plans = {  # the inputs, outputs, size and stride of each convolution
-            "basic": [(inputs, outputs, 3, stride), (outputs, outputs, 3)],
-            "bottleneck": [
-                (inputs, narrow, 1, early),
-                (narrow, narrow, 3, late),
-                (narrow, outputs, 1),
-            ],
-        }
-        plan = c.choose("layer_type", plans, "bottleneck")
-        self.shortcut: nn.Module = nn.Identity()
-        if inputs != outputs or stride > 1:
-            self.shortcut = NormedConvolution(w / "shortcut", inputs, outputs, 1, stride)
-        self.layer = nn.ModuleList(
-            NormedConvolution(w / "layer" / i, *sizes) for i, sizes in enumerate(plan)
+def _swiglu(w: Weights, width: int, wide: int) -> MLP:
+    inner = (int(wide * 2 / 3) + 7) // 8 * 8
+    if "weights_in.weight" in w:
+        (gate, up), down = linears(w / "weights_in", width, [inner] * 2, True), "weights_out"
+    else:
+        gate, up, down = (
+            *(linear(w / x, width, inner) for x in ("gate_proj", "up_proj")),
+            "down_proj",
         )
-        self.activation = activation(c, "hidden_act", "relu")
-
-    def forward(self, x: Tensor) -> Tensor:
-        y, (*inner, last) = x, self.layer
-        for layer in inner:
-            y = nn.relu(layer(y))  # in transformers, hidden_act does not reach these
-        return self.activation(last(y) + self.shortcut(x))
+    return MLP(up, linear(w / down, inner, width), nn.silu, gate=gate)
 
 
-class ResNet(nn.Module):
-    def __init__(self, c: Config, w: Weights) -> None:
-        width = c.size("embedding_size", 64)
-        depths, widths = c.each("depths", Config.size), c.each("hidden_sizes", Config.size)
-        if not depths or len(depths) != len(widths):
-            raise ValueError(f"the config's depths={depths} do not fit hidden_sizes={widths}")
-        self.stem = NormedConvolution(
-            w / "embedder.embedder", c.size("num_channels", 3), width, 7, 2
+class Dinov2(ViT):
+    _eps, _patch = 1e-6, 14
+
+    def _read_block(self, c: Config, w: Weights) -> Block:
+        width, self._untrainable = c.size("hidden_size"), c.list_set("drop_path_rate")
+        wide, f = int(width * c.number("mlp_ratio", 4)), activation(c, "hidden_act", "gelu")
+        is_gated, place = c.flag("use_swiglu_ffn"), w / "mlp"
+        mix = _swiglu(place, width, wide) if is_gated else mlp(place, "fc1 fc2", width, wide, f)
+        return Block(
+            Scaled(_attention(c, w), w / "layer_scale1", width),
+            Scaled(mix, w / "layer_scale2", width),
+            [self._read_norm(c, w / name) for name in ("norm1", "norm2")],
+            0.0,
+            norm_first=True,
         )
-        self._activation = activation(c, "hidden_act", "relu")
-        self.layers = nn.Sequential()
-        for stage, (depth, outputs) in enumerate(zip(depths, widths, strict=True)):
-            for i in range(depth):
-                stride = 2 if i == 0 and (stage or c.flag("downsample_in_first_stage")) else 1
-                place = w / "encoder.stages" / stage / "layers" / i
-                self.layers.append(Residual(c, place, width, outputs, stride))
-                width = outputs
-        self.classifier = classifier(c, w / "classifier.1", width)
-        self.labels = labels(c, self.classifier.out_features)
 
     def _input_specs(self) -> dict[str, pb.Spec]:
-        channels = self.stem.convolution.weight.shape[1]
-        return {"pixel_values": pb.Spec(("batch", channels, "height", "width"), pb.float32)}
+        return {"pixel_values": pb.Spec(("batch", self._image_shape[0], 224, 224), pb.float32)}
 
-    def forward(self, pixels: Any) -> Any:
-        """The logits of the classes."""
-        x = nn.max_pool2d(self._activation(self.stem(images(pixels))), 3, 2, 1)
-        return self.classifier(pb.mean(self.layers(x), axis=(2, 3)))
+    def _place(self, image: Tensor) -> Tensor:
+        """The learned grid is stretched over an image of any size."""
+        self._untrainable.refuse_training(self.training)
+        table, (height, width) = self.position_embeddings, image.shape[2:]
+        rows, columns = height // self.patches.stride[0], width // self.patches.stride[1]
+        side, features = math.isqrt(table.shape[1] - 1), table.shape[2]
+        grid = (
+            table[:, 1:]
+            .mT.reshape(1, features, side, side)
+            .astype(pb.result_type(table, pb.float32))
+        )
+        grid = nn.interpolate(grid, (rows, columns), mode="bicubic", align_corners=False)
+        return pb.concat([table[:, :1], grid.reshape(1, features, rows * columns).mT], axis=1)
+
+    def _pool(self, states: Tensor) -> Tensor:
+        return pb.concat([states[:, 0], pb.mean(states[:, 1:], axis=1)], axis=1)
