@@ -31,3 +31,18 @@ def test_bad_files(tmp_path, content, message):
         (tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         main([str(tmp_path / "text.txt"), "--model", str(tiny.write(tmp_path))])
+
+
+def test_generation_follows_a_change_of_the_weights(tmp_path):
+    def change(model):
+        pb.random.seed(0)
+        pb.nn.lora(pb.nn.quantize(model, 4), 2)
+        for name, x in model.named_parameters():
+            if name.endswith(".up"):
+                pb.nn.init.normal_(x)
+        return model
+
+    used, fresh = (pb.models.load(tiny.write(tmp_path)) for _ in range(2))
+    before = used.generate([5, 9], 6).tolist()
+    after = change(used).generate([5, 9], 6).tolist()
+    assert before != after == pb.nn.merge_lora(change(fresh)).generate([5, 9], 6).tolist()

@@ -1,6 +1,7 @@
 """GGUF files that the gguf package writes, against its dequantiser and transformers."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -147,3 +148,29 @@ def test_bad_files(tmp_path):
         pb.models.load(tmp_path / "bad.gguf")
     with pytest.raises(FileNotFoundError, match="there is no file"):
         pb.models.load(tmp_path / "absent.gguf")
+
+
+def test_a_damaged_header_loads_or_gives_a_clear_error(tmp_path):
+    good, rng = write(tmp_path, kind=KINDS.Q4_0)[0].read_bytes(), np.random.default_rng(0)
+    end, refused = good.rindex(b"output.weight") + 50, 0
+    for at in [*rng.integers(0, 700, 100), *rng.integers(end - 700, end, 100)]:
+        (tmp_path / "bad.gguf").write_bytes(good[:at] + rng.bytes(2) + good[at + 2 :])
+        try:
+            pb.models.load(tmp_path / "bad.gguf")
+        except ValueError as error:
+            refused += 1
+            assert re.search("gguf|config|weight", str(error))
+    assert refused > 100
+
+
+def test_biases_and_slowed_rotary_rates(tmp_path):
+    factors = np.linspace(1, 8, 32, dtype=np.float32)
+    rope = {"rope_type": "longrope", "attention_factor": 1.0, "rope_theta": 500.0, "factor": 1.0}
+    rope |= dict.fromkeys(("short_factor", "long_factor"), factors.tolist())
+    path, _, theirs = write(
+        tmp_path,
+        describe=lambda writer: writer.add_tensor("rope_freqs.weight", factors),
+        attention_bias=True,
+        rope_parameters=rope,
+    )
+    assert_agree(pb.models.load(path)(TOKENS), theirs(torch.tensor(TOKENS)).logits)

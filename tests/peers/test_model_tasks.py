@@ -391,6 +391,7 @@ def test_timm_names_give_the_same_resnet(tmp_path, kind):
     rename(tmp_path, in_timm)
     (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 3}')
     assert_same_answer(ours := pb.models.load(tmp_path), theirs, make_inputs("resnet", IMAGES))
+    assert len(pb.models.load(tmp_path, num_labels=2).labels) == 2
     ours.save_pretrained(tmp_path / "b")
     assert (
         load_file(tmp_path / "b/model.safetensors").keys()

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pullback._files.disk import expand_path
-from pullback._files.limits import MAX_QUOTED
 from pullback.models._config import Config
 from pullback.models._folders import Source, extra
 from pullback.models._gguf_blocks import UNPACKERS
+from pullback.models._gguf_header import Entry, read_header
 from pullback.models._gguf_tokenizer import build_tokenizer
 from pullback.models._stored import Stored
 
@@ -51,25 +51,18 @@ class GgufSource(Source):
             with self._hub() as hub:
                 self.folder = Path(hub.hf_hub_download(*found.groups()))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_file"}
-
     @cached_property
-    def _file(self) -> tuple[Config, dict[str, Any]]:
+    def _file(self) -> tuple[Config, dict[str, Entry]]:
         """Its metadata and its tensors."""
-        gguf = extra("gguf")
         try:
-            with np.errstate(all="raise"):
-                reader = gguf.GGUFReader(self.folder)
-                fields = {key: field.contents() for key, field in reader.fields.items()}
-        except Exception as error:  # the reader raises whatever its parsing runs into
-            cause = f"{type(error).__name__}: {str(error)[:MAX_QUOTED]}"
+            fields, tensors = read_header(self.folder)
+        except ValueError as error:
             raise ValueError(
-                f"{self.name} is truncated, corrupt or no GGUF file ({cause})"
+                f"{self.name} is truncated, corrupt or no GGUF file: {error}"
             ) from None
-        if reader.byte_order != "I" or fields.get("split.count", 1) not in (0, 1):
-            raise ValueError(f"{self.name} is big-endian or split, which is not implemented")
-        return Config(fields), {tensor.name: tensor for tensor in reader.tensors}
+        if fields.get("split.count", 1) not in (0, 1):
+            raise ValueError(f"{self.name} is one of several files; join them with llama.cpp first")
+        return Config(fields), tensors
 
     def read_generation_config(self) -> dict[str, Any]:
         fields, prefix = self._file[0], "tokenizer.ggml."
@@ -110,7 +103,7 @@ class GgufSource(Source):
             c,
             model_type=family,
             architectures=[f"{ARCHITECTURES[family]}ForCausalLM"],
-            vocab_size=int(tensors["token_embd.weight"].shape[-1]),
+            vocab_size=tensors["token_embd.weight"].shape[0],
             tie_word_embeddings="output.weight" not in tensors,
             attention_bias="blk.0.attn_output.bias" in tensors,
             rope_scaling=self._read_stretch(own),
@@ -124,7 +117,9 @@ class GgufSource(Source):
         options = {"original_max_position_embeddings": trained}
         if (slowing := self._file[1].get(SLOWING)) is not None:
             own.require(**{"rope.scaling.type": "none"})
-            options |= dict.fromkeys(("short_factor", "long_factor"), slowing.data.tolist())
+            options |= dict.fromkeys(
+                ("short_factor", "long_factor"), np.ravel(_read(self.folder, slowing, 0)).tolist()
+            )
             return options | {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
         if not kind:
             return None
@@ -143,8 +138,8 @@ class GgufSource(Source):
             layer, part, kind = parsed.groups()
             is_paired = c["model_type"] == "llama" and part in ("attn_q", "attn_k")
             key = f"model.layers.{layer}." * (layer is not None) + f"{PARTS[part]}.{kind}"
-            shape = tuple(map(int, tensor.shape[::-1]))
-            found[key] = Stored(shape, "F32", partial(_read, tensor, c["head_dim"] * is_paired))
+            read = partial(_read, self.folder, tensor, c["head_dim"] * is_paired)
+            found[key] = Stored(tensor.shape, "F32", read)
         return found
 
     @cached_property
@@ -154,14 +149,15 @@ class GgufSource(Source):
         return build_tokenizer(extra("tokenizers"), Config(own))
 
 
-def _read(tensor: Any, head_size: int) -> Any:
+def _read(path: Path, tensor: Entry, head_size: int) -> Any:
     """With a `head_size`, the two features of each rotary pair are stored side by side."""
-    rows, kind = np.asarray(tensor.data), tensor.tensor_type
+    rows, kind = np.asarray(tensor.read(path)), tensor.kind
     if head_size:
-        pairs = rows.reshape(-1, head_size // 2, 2, *rows.shape[1:])
-        rows = pairs.swapaxes(1, 2).reshape(rows.shape)
+        rows = rows.reshape(tensor.shape[0], -1)  # also a bias, with a number in each row
+        pairs = rows.reshape(-1, head_size // 2, 2, rows.shape[1])
+        rows = pairs.swapaxes(1, 2).reshape(*tensor.shape[:-1], -1)
     if kind.name in ("F16", "F32"):
-        return np.array(rows)
+        return np.array(rows).view("<f2" if kind.name == "F16" else "<f4")
     if kind.name in UNPACKERS and rows.ndim == 2:
         return UNPACKERS[kind.name](rows)
     try:

@@ -68,7 +68,7 @@ def choose_task(
     count = len(c.table("id2label")) or c.size("num_labels", 0, least=0)
     if has_classifier and stored not in (*known, ENCODER, None):
         stored = name  # the caller says what the checkpoint's head is for
-    is_other = name != stored or num_labels not in (None, count or 2)
+    is_other = name != stored or num_labels not in (None, count)
     if name in (*CLASSIFIERS, SPANS, CTC) and is_other:
         return Task(name, num_labels or 2, is_new=True)
     return Task(name, count or -1)

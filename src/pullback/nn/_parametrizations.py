@@ -259,7 +259,7 @@ def list_weights(module: Module) -> Iterator[tuple[str, Module, str, Any]]:
             continue
         own = attributes(layer)
         for name, x in own.items():
-            if isinstance(x, Parameter) or (name == "weight" and own.get("scale") is not None):
+            if isinstance(x, Parameter) or (name == "weight" and layer._widens_weights):
                 yield path, layer, name, x
         for name in own.get("parametrizations", ()):
             if (steps := get_steps(layer, name)) is not None:

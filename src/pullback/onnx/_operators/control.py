@@ -40,8 +40,9 @@ def if_(test: Unread, *, then_branch: Any, else_branch: Any) -> tuple[Any, ...]:
     branches = [lambda: tensors(then_branch()), lambda: tensors(else_branch())]
     try:
         return tuple(pb.cond(test, *branches))
-    except TypeError:
-        if (rooms := _find_rooms(branches)) is None:
+    except TypeError as error:
+        is_nested = "\n" in str(error)  # it names a node inside a branch, and would only come again
+        if is_nested or (rooms := _find_rooms(branches)) is None:
             raise
     padded = pb.cond(test, *(partial(_pad_results, branch, rooms) for branch in branches))
     return tuple(starmap(_cut_back, padded))
