@@ -124,6 +124,7 @@ def test_every_public_name_is_compared():
     covered |= {"Module", "Parameter", "ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
     covered |= {"batched_nms", "box_iou", "nms"}  # see test_boxes
     covered |= {"remove_parametrizations", "spectral_norm", "weight_norm"}  # test_parametrizations
+    covered |= {"lora", "merge_lora", "quantize"}  # PyTorch lacks them; see test_adapting
     assert set(nn.__all__) - covered == {"init", "scaled_dot_product_attention"}  # see test_torch
 
 
