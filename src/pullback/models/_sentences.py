@@ -1,6 +1,5 @@
 """Sentence embeddings, pooled as a checkpoint of sentence-transformers describes."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -96,6 +95,14 @@ class Pooling(nn.Module):
         return self.layers(pb.concat([POOLS[mode][1](x, keep) for mode in self._modes], axis=1))
 
 
+def _encode(tokenizer: Any, texts: Sequence[str], most: int) -> list[list[int]]:
+    """A long text is cut, but keeps its special tokens."""
+    encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+    for found in encodings:
+        found.truncate(max(most - tokenizer.num_special_tokens_to_add(False), 0))
+    return [tokenizer.post_process(found).ids for found in encodings]
+
+
 def embed(
     run: Callable[[Any, Any], Tensor], source: Source, texts: Sequence[str], size: int, most: int
 ) -> Tensor:
@@ -108,9 +115,11 @@ def embed(
     texts = [
         text.strip().lower() if limits.flag("do_lower_case") else text.strip() for text in texts
     ]
-    tokenizer = copy.copy(source.tokenizer)
-    tokenizer.enable_truncation(min(limits.size("max_seq_length", most), most))
-    rows = [found.ids for found in tokenizer.encode_batch(texts)]
+    if type(own := source.read_tokenizer_config().get("model_max_length")) is not int or own < 1:
+        own = most
+    rows = _encode(
+        source.tokenizer, texts, min(limits.size("max_seq_length", min(own, most)), most)
+    )
     order, results = np.argsort([len(row) for row in rows]), []
     for start_at in range(0, len(rows), size):
         batch = [rows[at] for at in order[start_at : start_at + size]]
