@@ -79,7 +79,7 @@ class Source:
                 found = hub.snapshot_download(
                     self.name,
                     revision=revision,
-                    allow_patterns=list(names),
+                    allow_patterns=[*names, "config.json"],  # the hub warns if none matches
                     tqdm_class=_bar(shown=False),
                 )
             self.folder, self._fetched = Path(found), self._fetched.union(names)
