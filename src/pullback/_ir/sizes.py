@@ -302,8 +302,8 @@ def defer(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`: now, or when the sizes among them are known. A number that it gives
     must not be negative.
 
-    An exported program has no Python, so `_export/formulas.py` traces the function. That follows
-    integer arithmetic and comparisons, but no floats and no call of `int`.
+    An exported program has no Python, so `_export/native/formulas.py` traces the function. That
+    follows integer arithmetic and comparisons, but no floats and no call of `int`.
     """
     if not (names := names_in(args)):
         return function(*args)

@@ -15,7 +15,6 @@ from pullback.models._layers import (
     activation,
     dropout,
     embedding,
-    specify_tokens,
     tied_embedding,
     unembedding,
 )
@@ -69,7 +68,7 @@ class Embeddings(nn.Module):
         self.positions = Positions(w / "embed_positions", count + UNUSED_POSITIONS, width)
         self.norm, self._dropout = norm(c, w / "layernorm_embedding"), c.fraction("dropout", 0.1)
         self._gain = width**0.5 if c.flag("scale_embedding") else 1.0
-        self._untrainable = c.list_set(f"{side}_layerdrop")
+        self._untrainable = c.find_untrainable(f"{side}_layerdrop")
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         self._untrainable.refuse_training(self.training)
@@ -83,9 +82,6 @@ class BartEncoder(TextModel):
         self.embeddings = Embeddings(c, w, table, "encoder")
         self.layers = nn.ModuleList(read_blocks(c, w, "encoder"))
         self.max_length = c.size("max_position_embeddings", 1024)
-
-    def _input_specs(self) -> dict[str, pb.Spec]:
-        return specify_tokens("input_ids", "attention_mask")
 
     def check_length(self, length: int) -> None:
         self.embeddings.positions.check(length, UNUSED_POSITIONS)

@@ -92,7 +92,7 @@ class Config(dict[str, Any]):
             if self.get(key) not in (None, value):
                 self.refuse(key)
 
-    def list_set(self, *keys: str) -> "Untrainable":
+    def find_untrainable(self, *keys: str) -> "Untrainable":
         """Those of these options of training that are turned on."""
         return Untrainable(tuple((key, repr(self[key])) for key in keys if self.get(key)))
 

@@ -6,6 +6,7 @@ import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._attention import Pair, Pass, capped, split_heads
 from pullback.models._config import Config
+from pullback.models._encoder import MLP
 from pullback.models._families import FAMILIES, Design
 from pullback.models._generation import Writer
 from pullback.models._heads import Head, classifier, last, name_labels
@@ -15,7 +16,6 @@ from pullback.models._layers import (
     dropout,
     embedding,
     linears,
-    specify_tokens,
     unembedding,
 )
 from pullback.models._pretrained import TextModel, also_takes
@@ -62,18 +62,11 @@ class Attention(nn.Module):
         )
 
 
-class MLP(nn.Module):
-    def __init__(self, w: Weights, d: Design) -> None:
-        names = ("gate_proj", "up_proj") if d.gated else ("up_proj",)
-        inward = projections(w, d, d.width, d.mlp_bias, **dict.fromkeys(names, d.inner_width))
-        self.gate_proj, self.up_proj = inward[0] if d.gated else None, inward[-1]
-        (self.down_proj,) = projections(w, d, d.inner_width, d.mlp_bias, down_proj=d.width)
-        self.activation = d.activation
-
-    def forward(self, x: Tensor) -> Any:
-        if self.gate_proj is None:
-            return self.down_proj(self.activation(self.up_proj(x)))
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+def mlp(w: Weights, d: Design) -> MLP:
+    names = ("gate_proj", "up_proj") if d.gated else ("up_proj",)
+    *gate, up = projections(w, d, d.width, d.mlp_bias, **dict.fromkeys(names, d.inner_width))
+    (down,) = projections(w, d, d.inner_width, d.mlp_bias, down_proj=d.width)
+    return MLP(up, down, d.activation, 0, *gate)
 
 
 class Block(nn.Module):
@@ -85,7 +78,7 @@ class Block(nn.Module):
         if d.sandwich:
             self.pre_feedforward_layernorm = norm(w, d, "pre_feedforward_layernorm")
             self.post_feedforward_layernorm = norm(w, d, "post_feedforward_layernorm")
-        self.mlp = MLP(w / "mlp", d)
+        self.mlp = mlp(w / "mlp", d)
         self.parallel, self.sandwich, self.dropout = d.parallel, d.sandwich, d.residual_dropout
 
     def forward(self, x: Tensor, turn: Pair | None, this: Pass) -> Any:
@@ -127,9 +120,6 @@ class Decoder(TextModel, Writer):
         self._gain, self._cap, self._dropout = d.embedding_gain, d.logit_cap, d.embedding_dropout
         self.vocab_size, self.max_length = d.vocabulary, d.learned_positions
         self._rereads_after = tuple(r.short for r in self._rotaries if r and r.short)
-
-    def _input_specs(self) -> dict[str, pb.Spec]:
-        return specify_tokens("input_ids", "attention_mask")
 
     def _states(self, tokens: Tensor, mask: Tensor | None, types: Any = None) -> Tensor:
         if types is not None and self.embed_positions is not None:  # GPT-2 would add them

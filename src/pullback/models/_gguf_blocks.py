@@ -1,13 +1,11 @@
 """GGUF's quantised types, rearranged into blocks that have a scale each. No value changes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from pullback._support.dtypes import Array
 from pullback.nn._blocks import Packed
-
-Array = np.ndarray[Any, Any]
 
 
 def _fields(rows: Array, *sizes: int) -> list[Array]:

@@ -21,7 +21,7 @@ SPLITS = {
 
 
 def _build_byte_level(t: Any, c: Config, vocabulary: dict[str, int]) -> Any:
-    (pattern, is_gpt2), name = Config({"pre": "unknown"} | c).choose("pre", SPLITS, ""), c["pre"]
+    pattern, is_gpt2 = c.choose("pre", SPLITS, name := c["pre"])
     merges = [tuple(pair.split(" ")) for pair in c.each("merges", Config.text)]
     tokenizer = t.Tokenizer(t.models.BPE(vocabulary, merges, ignore_merges="llama" in name))
     if "qwen" in name:

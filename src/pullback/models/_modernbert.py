@@ -18,7 +18,6 @@ from pullback.models._layers import (
     embedding,
     linear,
     linears,
-    specify_tokens,
     unembedding,
 )
 from pullback.models._pretrained import TextModel
@@ -96,9 +95,6 @@ class ModernBert(TextModel):
             self.head = _head(c, w, task, self.embed_tokens)
         if task.name in CLASSIFIERS:
             self.labels = name_labels(c, task, self.head.layers[-1])
-
-    def _input_specs(self) -> dict[str, pb.Spec]:
-        return specify_tokens("input_ids", "attention_mask")
 
     def _states(self, tokens: Tensor, mask: Tensor | None, types: Any = None) -> Tensor:
         x = dropout(self, self.embed_norm(self.embed_tokens(tokens)), self._dropout)

@@ -9,7 +9,7 @@ import pullback as pb
 from pullback import Tensor, nn
 from pullback._files.disk import expand_path
 from pullback.models._config import MAX_SIZE
-from pullback.models._layers import batch_of, mask_for
+from pullback.models._layers import batch_of, mask_for, specify_tokens
 from pullback.models._saving import Checkpoint, save
 from pullback.models._sentences import Pooling, embed
 
@@ -44,6 +44,9 @@ class TextModel(Pretrained):
 
     head: Any = None
     max_length: int | None = None
+
+    def _input_specs(self) -> dict[str, pb.Spec]:
+        return specify_tokens("input_ids", "attention_mask")
 
     def _states(self, tokens: Tensor, mask: Tensor | None, types: Any = None) -> Tensor:
         raise NotImplementedError

@@ -11,11 +11,12 @@ import safetensors.numpy
 
 from pullback import nn
 from pullback._files.disk import replacing
+from pullback._support.dtypes import Array
 from pullback._tensor.stateful import attributes
 from pullback.models._folders import INDEX, WEIGHTS, Source
 from pullback.models._layers import Weighted
 from pullback.models._sentences import LIMITS, MODULES, PROMPTS, list_modules
-from pullback.models._weights import Array, Origin
+from pullback.models._weights import Origin
 
 # What describes the inputs, and is copied from where the model came from.
 COMPANIONS = (

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from pullback._support.dtypes import Array
+
 # It changes the scores of the next token in place, given the rows so far and how many are new.
 Constraint = Callable[[Array, Array, int], None]
 

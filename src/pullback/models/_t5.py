@@ -15,7 +15,6 @@ from pullback.models._layers import (
     embedding,
     gelu_tanh,
     linear,
-    specify_tokens,
     tied_embedding,
     unembedding,
 )
@@ -73,9 +72,6 @@ class T5Encoder(TextModel):
         blocks = (w / "block" / i / "layer" for i in range(c.size("num_layers")))
         self.layers = nn.ModuleList(_block(c, x / 0, x / 1) for x in blocks)
         self.norm, self._dropout = _norm(c, w / "final_layer_norm"), c.fraction("dropout_rate", 0.1)
-
-    def _input_specs(self) -> dict[str, pb.Spec]:
-        return specify_tokens("input_ids", "attention_mask")
 
     def check_length(self, length: int) -> None:
         """Relative positions reach to any."""

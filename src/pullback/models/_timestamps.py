@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pullback.models._search import Array
+from pullback._support.dtypes import Array
 
 TICK = 0.02  # seconds from one timestamp to the next
 

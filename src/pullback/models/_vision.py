@@ -149,7 +149,7 @@ class Dinov2(ViT):
     _eps, _patch = 1e-6, 14
 
     def _read_block(self, c: Config, w: Weights) -> Block:
-        width, self._untrainable = c.size("hidden_size"), c.list_set("drop_path_rate")
+        width, self._untrainable = c.size("hidden_size"), c.find_untrainable("drop_path_rate")
         wide, f = int(width * c.number("mlp_ratio", 4)), activation(c, "hidden_act", "gelu")
         is_gated, place = c.flag("use_swiglu_ffn"), w / "mlp"
         mix = _swiglu(place, width, wide) if is_gated else mlp(place, "fc1 fc2", width, wide, f)

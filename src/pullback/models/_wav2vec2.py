@@ -121,7 +121,7 @@ class Wav2Vec2(Pretrained):
         self._windows, self._task = tuple(zip(*lists[1:], strict=True)), task.name
         self._blank = c.size("pad_token_id", 0, least=0)
         masks = ("mask_time_prob", "mask_feature_prob") * c.flag("apply_spec_augment", True)
-        self._untrainable = c.list_set("layerdrop", *masks)
+        self._untrainable = c.find_untrainable("layerdrop", *masks)
 
     def _input_specs(self) -> dict[str, pb.Spec]:
         return {"input_values": pb.Spec(("batch", "samples"), pb.float32)}

@@ -9,11 +9,11 @@ import numpy as np
 
 import pullback as pb
 from pullback import nn
+from pullback._support.dtypes import Array
 from pullback.models._folders import Source
 from pullback.models._stored import Stored
 from pullback.nn._blocks import Blocks, Packed
 
-Array = np.ndarray[Any, Any]
 Matrix = tuple[Any, pb.Tensor | None]  # a weight; and if it has 8 bits, a scale for each row
 ROWS_AT_ONCE = 128  # are widened in order to quantise them
 # Checkpoints may hold these buffers, and tokens for masked inputs. No result depends on them.

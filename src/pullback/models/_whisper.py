@@ -38,7 +38,7 @@ class Encoder(Pretrained):
         self.positions = e.buffer("embed_positions.weight", length, width)
         self.layers = nn.Sequential(*read_blocks(c, w, "encoder"))
         self.norm, self.dropout = norm(c, e / "layer_norm"), c.fraction("dropout", 0.0)
-        self._untrainable = c.list_set(
+        self._untrainable = c.find_untrainable(
             "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"
         )
 

@@ -263,7 +263,12 @@ def list_weights(module: Module) -> Iterator[tuple[str, Module, str, Any]]:
                 yield path, layer, name, x
         for name in own.get("parametrizations", ()):
             if (steps := get_steps(layer, name)) is not None:
-                yield path, layer, name, getattr(steps, "original", _peek(steps))
+                yield (
+                    path,
+                    layer,
+                    name,
+                    steps.original if hasattr(steps, "original") else _peek(steps),
+                )
 
 
 def replace_original(module: Module, name: str, blocks: Blocks) -> None:

@@ -281,7 +281,7 @@ def _gather(n: Node, x: Node) -> Node:
         matrix, rows = _flatten_indices(x, indices, axes)
         return reshape(gather(matrix, [rows], [0]), n.shape)
     (axis,), (index,) = axes, indices
-    y = operator("Gather", [x, index], replace_axes(x.shape, axis, *index.shape), axis=axis)
+    y = _take(x, index, axis)
     moved = range(axis, axis + index.ndim)
     return permute(y, (*moved, *without(range(y.ndim), moved)))
 

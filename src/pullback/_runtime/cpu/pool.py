@@ -122,7 +122,7 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
 
 
 def worker(run: RunBlock) -> Kernel:
-    """The function that each worker runs, given its slot, until a job has fewer than no THREADS."""
+    """The function that each worker runs, given its slot, until THREADS is negative."""
     kernel = Kernel(NAME)
     (slot,) = kernel.parameters
     state, thread = load(slot, STATE, POINTER), load(slot, NUMBER, int64)

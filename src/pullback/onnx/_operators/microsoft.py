@@ -29,12 +29,6 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-def _refuse(**inputs: Any) -> None:
-    for name, x in inputs.items():
-        if x is not None:
-            raise NotImplementedError(f"the input {name} is not supported")
-
-
 lowers(DOMAIN + "QuantizeLinear")(quantize_linear)
 lowers(DOMAIN + "DequantizeLinear")(dequantize_linear)
 
@@ -174,7 +168,8 @@ def matmul_n_bits(
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    _refuse(g_idx=g_idx)
+    if g_idx is not None:
+        raise NotImplementedError("the input g_idx is not supported")
     blocks, zero = -(-k // block_size), 1 << bits - 1
     codes = pb.astype(pb.reshape(_unpack(b, bits, n), (n, blocks, block_size)), pb.float32)
     if zeros is not None:

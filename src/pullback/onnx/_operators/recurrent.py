@@ -1,7 +1,6 @@
 """Recurrent layers."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Literal
 
 import pullback as pb
@@ -43,10 +42,17 @@ class _Cell:
     """One direction of a layer. A step takes the state, and the input times its weights."""
 
     def __init__(
-        self, r: Tensor, bias: Tensor, peepholes: Any, fs: Any, clip: Any, variant: int
+        self,
+        r: Tensor,
+        bias: Tensor,
+        peepholes: Any,
+        fs: Any,
+        clip: Any,
+        variant: int,
+        rounded: Any,
     ) -> None:
         self.r, self.bias, self.peepholes, self.variant = r, bias, peepholes, variant
-        self.fs, self.clip = fs, clip
+        self.fs, self.clip, self.rounded = fs, clip, rounded
 
     def gate(self, which: int, x: Tensor) -> Any:
         return self.fs[which](x if self.clip is None else nn.hardtanh(x, -self.clip, self.clip))
@@ -62,7 +68,7 @@ class _Cell:
         return [(1 - update) * self.gate(1, x[:, both:] + old) + update * h]
 
     def lstm(self, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        i, o, f, new = pb.split(x + nn.linear(h, self.r, self.bias), 4, axis=1)
+        i, o, f, new = pb.split(x + nn.linear(self.rounded(h), self.r, self.bias), 4, axis=1)
         if self.peepholes is not None:
             to_input, to_output, to_forget = pb.split(self.peepholes, 3)
             i, f = i + to_input * c, f + to_forget * c
@@ -70,10 +76,6 @@ class _Cell:
         c = (1 - i if self.variant else self.gate(0, f)) * c + i * self.gate(1, new)
         o = o if self.peepholes is None else o + to_output * c
         return [self.gate(0, o) * self.fs[2](c), c]
-
-
-def _with_rounded_state(step: Any, rounded: Any, x: Tensor, h: Tensor, *rest: Tensor) -> Any:
-    return step(x, rounded(h), *rest)
 
 
 def _swept(step: Any, x: Tensor, state: list[Tensor], lengths: Any, reverse: bool) -> Any:
@@ -92,9 +94,9 @@ def _swept(step: Any, x: Tensor, state: list[Tensor], lengths: Any, reverse: boo
 
 
 def make_recurrence(
-    kind: str, usual: list[str], rounded: Any = None
+    kind: str, usual: list[str], rounded: Callable[[Tensor], Tensor] = wide
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """`rounded` is applied to the input and to the state before their products."""
+    """`rounded` is applied to the input, and to an LSTM's state, before their products."""
 
     def lowering(
         x: Tensor,
@@ -127,17 +129,13 @@ def make_recurrence(
             outer, inner = pb.split(pb.zeros(2 * r.shape[1]) if b is None else wide(b[way]), 2)
             own = None if peepholes is None else peepholes[way]
             variant = input_forget or linear_before_reset
-            cell = _Cell(r[way], inner, own, fs[way * len(usual) :], clip, variant)
-            steps, step = (
-                nn.linear(rounded(x) if rounded else wide(x), w[way], outer),
-                getattr(cell, kind),
-            )
-            step = partial(_with_rounded_state, step, rounded) if rounded else step
+            cell = _Cell(r[way], inner, own, fs[way * len(usual) :], clip, variant, rounded)
+            steps = nn.linear(rounded(x), w[way], outer)
             zeros = pb.zeros((x.shape[1], size), steps.dtype)
             state = [zeros if s is None else zeros + fitted(s[way], zeros.shape) for s in (h, c)]
             is_reversed = way == 1 or direction == "reverse"
             state = state if kind == "lstm" else state[:1]
-            found.append(_swept(step, steps, state, lengths, is_reversed))
+            found.append(_swept(getattr(cell, kind), steps, state, lengths, is_reversed))
         y, *last = (pb.astype(pb.stack(parts), x.dtype) for parts in zip(*found, strict=True))
         if layout:
             return pb.transpose(y, (2, 1, 0, 3)), *(pb.swapaxes(s, 0, 1) for s in last)
