@@ -39,7 +39,13 @@ def _find_window(name: str, x: Node, starts: Any, sizes: Shape) -> ViewMap:
 def dynamic_slice(operand: Any, start_indices: Any, slice_sizes: Sequence[int]) -> Tensor:
     """The window of `operand` with these sizes, from starts that may be tensors.
 
-    A negative start counts from the end. A window that runs off the end raises; JAX moves it.
+    Args:
+        start_indices: One integer for each axis. A negative one counts from the end.
+        slice_sizes: The shape of the result.
+
+    Raises:
+        IndexError: If the window runs off the end. JAX would move it.
+        ValueError: If the window is larger than `operand`, or has another number of axes.
 
     >>> pb.dynamic_slice(pb.arange(5), [pb.asarray(1)], [2]).tolist()
     [1, 2]

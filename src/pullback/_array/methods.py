@@ -24,14 +24,34 @@ class Methods:
     """Only a namespace: in each function, `self` is a `Tensor`."""
 
     def requires_grad_(self: Any, requires_grad: bool = True) -> Any:
-        """Put it on the tape, so that `backward` fills in its `grad`, or take it off."""
+        """Put it on the tape, so that `backward` fills in its `grad`, or take it off.
+
+        Returns:
+            The tensor itself.
+
+        Raises:
+            TypeError: If it holds integers or booleans.
+        """
         tape.set_requires_grad(self, requires_grad)
         return self
 
     def backward(
         self: Any, gradient: Any = None, retain_graph: bool = False, **foreign: Unexpected
     ) -> None:
-        """Add its gradient to the `grad` of each tensor on the tape that it depends on."""
+        """Add its gradient to the `grad` of each tensor on the tape that it depends on.
+
+        Args:
+            gradient: The cotangent, in this tensor's shape. A real scalar needs none.
+            retain_graph: Keep the tape, for another `backward` through it.
+
+        Raises:
+            RuntimeError: If it depends on nothing on the tape, or that tape has been freed.
+
+        >>> w = pb.asarray([1.0, 2.0]).requires_grad_()
+        >>> pb.sum(w * w).backward()
+        >>> w.grad.tolist()
+        [2.0, 4.0]
+        """
         if foreign:
             refuse_keywords(Methods.backward, foreign)
         backward.backward(self, gradient, retain_graph)
@@ -50,7 +70,11 @@ class Methods:
     def register_hook(self: Any, hook: Callable[[Tensor], Any]) -> hooks.RemovableHandle:
         """Have `backward` call `hook(gradient)`, and go on with its result unless that is None.
 
-        It raises if this tensor is not on the tape. The result's `remove()` ends the calls.
+        Returns:
+            A handle, whose `remove()` ends the calls.
+
+        Raises:
+            RuntimeError: If this tensor is not on the tape.
 
         >>> x = pb.asarray(3.0).requires_grad_()
         >>> handle = x.register_hook(lambda gradient: pb.clip(gradient, -1, 1))
@@ -62,7 +86,20 @@ class Methods:
 
     @property
     def at(self: Any) -> At:
-        """Updates that give a new tensor: `x.at[i].set(v)`, `add`, `multiply`, `min`, `max`."""
+        """Indexed updates that return a new tensor, and leave this one as it is.
+
+        `x.at[index]` has `set(values)`, `add`, `multiply`, `min`, `max` and `get()`. A repeated
+        index counts every time, except in `set`, where the last one wins.
+
+        An index out of range raises `IndexError`. With `mode="clip"` it moves to the nearest end.
+        With `mode="fill"` or `"drop"`, an update skips it, and `get` gives `fill_value`: by default
+        NaN, True, or the integer furthest from 0.
+
+        >>> pb.zeros(3).at[[0, 0, 2]].add(1).tolist()
+        [2.0, 0.0, 1.0]
+        >>> pb.ones(3).at[[0, 5]].get(mode="fill", fill_value=0).tolist()
+        [1.0, 0.0]
+        """
         return At(self)
 
     @property
@@ -85,7 +122,12 @@ class Methods:
             raise type(error)(explain(error, "repeat()")) from None
 
     def item(self: Any) -> Any:
-        """Its one element, as a Python number."""
+        """Its one element, as a Python number.
+
+        Raises:
+            ValueError: Unless it has exactly one element.
+            TypeError: While `jit` or `vmap` traces, when it has no value.
+        """
         return exporting.scalar(self, "item()")
 
     def tolist(self: Any) -> Any:

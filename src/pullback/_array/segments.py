@@ -89,9 +89,14 @@ segment_sum = _reduction(
     "iufc",
     """For each `i` below `num_segments`, the sum of the rows of `data` whose id is `i`, or 0.
 
-    `segment_ids` has an integer for each row, in any order. By default the largest is the last
-    segment; under `vmap`, give `num_segments`. An id that is negative or too large raises
-    `IndexError`, unless `mode="drop"`, which skips its row. JAX's two hints change nothing.
+    Args:
+        segment_ids: An integer for each row, in any order.
+        num_segments: By default, the largest id is the last segment. `vmap` needs it to be given.
+        indices_are_sorted, unique_indices: JAX's hints, which change nothing.
+        mode: "drop" skips a row whose id is out of range.
+
+    Raises:
+        IndexError: If an id is negative or too large, unless `mode="drop"`.
 
     >>> pb.segment_sum(pb.asarray([1, 2, 3, 4]), pb.asarray([0, 2, 0, 2])).tolist()
     [4, 0, 6]

@@ -207,8 +207,15 @@ def _is_everything(key: Any) -> bool:
 def structured(payload: Any, axis_classes: Sequence[int]) -> Tensor:
     """A tensor that is zero unless its axes of one class have equal indices.
 
-    Only the other elements are stored. Class `k` runs along axis `k` of `payload`, so `(0, 0)` is
-    a diagonal matrix, and `(0, 1, 1)` is a stack of them.
+    Only the other elements are stored.
+
+    Args:
+        payload: The stored elements, with one axis for each class.
+        axis_classes: For each axis of the result, the axis of `payload` that it runs along. So
+            `(0, 0)` is a diagonal matrix, and `(0, 1, 1)` is a stack of them.
+
+    Raises:
+        ValueError: Unless `axis_classes` names each axis of `payload`, and no other.
 
     >>> d = pb.structured(pb.asarray([1, 2]), (0, 0))
     >>> d.tolist()

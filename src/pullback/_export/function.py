@@ -22,20 +22,24 @@ def export(
     threads: int = 1,
     external_weights: bool | None = None,
 ) -> None:
-    """Write `f` as a program that runs without Python. The end of `path` decides the format.
+    """Write `f` as a program that runs without Python.
 
-    `name.a` is a static library for C, with `name.h`. `name.wasm` is a WebAssembly module, with
-    `name.mjs`. `name.onnx` is an ONNX model. The `specs` are those of `compile`, and named sizes
-    stay variable. Tensors that `f` closes over go along as weights, and those that it assigns to as
-    state.
+    Tensors that `f` closes over go along as weights, and those that it assigns to as state. A
+    failed export leaves the files as they were. See docs/export.md.
 
-    A library runs on any machine of this kind, unless `target` is "native" for this very CPU, or
-    names another, such as "aarch64-linux" or "cortex-m4". It can use up to so many `threads`.
-    With `external_weights`, the weights stand in a file beside the program. By default they do
-    past 64 MB, and for ONNX past 2 GB.
+    Args:
+        path: Its suffix decides the format. `name.a` is a static library for C, with `name.h`.
+            `name.wasm` is a WebAssembly module, with `name.mjs`. `name.onnx` is an ONNX model.
+        *specs: As in `compile`. Named sizes stay variable.
+        target: For a library: "native" for this very CPU, or another machine, such as
+            "aarch64-linux" or "cortex-m4". By default it runs on any machine of this kind.
+        threads: For a library: the most threads that it may use.
+        external_weights: Put the weights in a file beside the program. By default that happens past
+            64 MB, and for ONNX past 2 GB.
 
-    What the format cannot hold raises a TypeError, which names the operation and its line. A failed
-    export leaves the files as they were.
+    Raises:
+        TypeError: If the format cannot hold an operation. The message names it and its line.
+        ValueError: For another suffix, or `target` or `threads` with a format that has none.
 
     >>> import os, tempfile
     >>> folder = tempfile.TemporaryDirectory()

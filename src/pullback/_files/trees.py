@@ -93,10 +93,18 @@ def _path(operation: str, path: Any) -> Path:
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Write a tree to a file, with dotted paths as keys.
 
-    The format is safetensors, unless the name ends in `.npy`, `.npz`, `.pt` or `.pth`. The suffix
-    of a format that cannot be written, such as `.h5`, raises. Leaves are tensors, NumPy arrays,
-    numbers, strings and None. A module gives its state dict. The old file stays whole until the
-    new one is.
+    The old file stays whole until the new one is. See docs/files.md.
+
+    Args:
+        path: The format is safetensors, unless the name ends in `.npy`, `.npz`, `.pt` or `.pth`.
+        tree: Its leaves are tensors, NumPy arrays, numbers, strings and None. A module gives its
+            state dict.
+
+    Raises:
+        TypeError: For any other leaf.
+        ValueError: If the suffix is that of a format that cannot be written, such as `.h5`, or two
+            leaves would have the same key.
+        OSError: If the folder is missing, or the file cannot be written.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -128,13 +136,23 @@ def _storable(key: str, leaf: Any) -> Any:
 def load(path: str | os.PathLike[str], *, like: Any = None, nested: bool = False) -> Any:
     """Read safetensors, `.npy`, `.npz` or what `torch.save` wrote. No code from it runs.
 
-    The result is a dict; for `.npy`, a tensor. It lists the dotted keys, and also gives each part
-    of a nested tree as it was saved, so `run["model"]["bias"]` is `run["model.bias"]`. With
-    `nested`, it is that tree alone, in plain containers. Other objects in a PyTorch file become
-    plain data, such as a dict of their attributes. For shards, name their index or their folder.
-    With `like`, the result is a new tree of that structure, whose keys, shapes and types the file
-    must have. Each tensor goes where that of `like` is, or else to the default device.
-    To fill an existing module, use `module.load_state_dict(pb.load(path))`.
+    To fill an existing module, use `module.load_state_dict(pb.load(path))`. Other objects in a
+    PyTorch file become plain data, such as a dict of their attributes.
+
+    Args:
+        path: A file. For shards, their index or their folder.
+        like: A tree whose keys, shapes and dtypes the file must have. The result is a new tree of
+            that structure. Each tensor goes where that of `like` is, or else to the default device.
+        nested: Return only the tree as it was saved, in plain containers.
+
+    Returns:
+        By default a dict; for `.npy`, a tensor. The dict lists the dotted keys, and also gives each
+        part of a nested tree as it was saved, so `run["model"]["bias"]` is `run["model.bias"]`.
+
+    Raises:
+        ValueError: If the file is corrupt or of another format, or its keys or shapes do not fit
+            `like`.
+        TypeError: If a dtype does not fit `like`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -186,8 +186,13 @@ def _quoted(lines: Sequence[str]) -> str:
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
 
-    Print the report for the graph, the kernels, and their source lines, loops, schedules and code.
-    It raises if a size depends on data.
+    Returns:
+        A report. Print it for the graph, the kernels, and their source lines, loops, schedules and
+        code. Its `graph` is the simplified graph as text, `kernels` has a line for each kernel,
+        `loops` has their loop IR and schedules, and `dot()` draws them in Graphviz's language.
+
+    Raises:
+        ValueError: If a size depends on data. Use `profile` for such a function.
 
     >>> pb.explain(lambda x: pb.sum(pb.exp(x) * x), pb.ones(100)).kernels
     ['exp+multiply+sum[100]']

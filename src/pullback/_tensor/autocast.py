@@ -24,12 +24,16 @@ precision = _Precision()
 
 
 class autocast(ContextDecorator):  # noqa: N801 (it reads as a function)
-    """Within this block or decorated function, matmuls and convolutions run in a half type.
+    """Mixed precision: in this block or decorated function, matmuls run in a half type.
 
     `@`, `matmul`, `einsum`, `tensordot`, linear layers, convolutions and attention round float32
     operands to `dtype`, sum in float32, and give `dtype`. Losses and softmax give float32. Weights,
-    their gradients, float64 and `pb.linalg` keep their precision. `enabled=False` turns it off for
-    an inner block. It holds in this thread, for every device, whichever `device_type` names.
+    their gradients, float64 and `pb.linalg` keep their precision. It holds in this thread.
+
+    Args:
+        device_type: Accepted as in PyTorch, but it holds on every device. A dtype may stand here.
+        dtype: `bfloat16`, the default, or `float16`.
+        enabled: False turns it off for an inner block.
 
     >>> layer = nn.Linear(4, 2).requires_grad_()
     >>> with pb.autocast():

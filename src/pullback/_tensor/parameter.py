@@ -12,7 +12,21 @@ from pullback._tensor.tensor import Tensor
 
 @pickles_as("pullback.nn.Parameter")
 class Parameter(Tensor):
-    """A tensor that a module trains. One that appears twice in a tree is one leaf."""
+    """A tensor that a module trains. One that appears twice in a tree is one leaf.
+
+    Assign it to an attribute of a module. Any other tensor there is a buffer: it is saved, but not
+    trained.
+
+    Args:
+        data: Its first value.
+        requires_grad: False freezes it. To use `backward`, also put it on the tape with
+            `requires_grad_()`.
+
+    >>> layer = nn.Identity()
+    >>> layer.scale = nn.Parameter(pb.ones(3))
+    >>> [name for name, _ in layer.named_parameters()]
+    ['scale']
+    """
 
     __slots__ = ()
 

@@ -47,6 +47,8 @@ def join_tape(x: Tensor) -> None:
 class no_grad:  # noqa: N801 (it reads as a function)
     """Within this block or decorated function, operations pass no derivative on.
 
+    It holds in this thread. Use it for inference, and to update a tensor that is on the tape.
+
     >>> x = pb.ones(2).requires_grad_()
     >>> with pb.no_grad():
     ...     (x * 2).requires_grad

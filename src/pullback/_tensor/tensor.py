@@ -57,6 +57,10 @@ class _Refused:
 class Tensor(Handle):
     """An array whose value is computed when it is needed. Make one with `pb.asarray`.
 
+    It has NumPy's operators and indexing, and is computed lazily, so that operations fuse. A slice
+    or a reshape is a snapshot, and not a view. `np.asarray(x)` gives the value as a read-only
+    array. See docs/differences.md.
+
     >>> x = pb.asarray([1.0, 2.0])
     >>> x[0] = 5
     >>> (x * 2).tolist()
@@ -252,7 +256,11 @@ class Tensor(Handle):
         return self._get_device() or options.device
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tensor:
-        """The same value on `device`. A tensor that is traced or differentiated cannot move."""
+        """The same value on `device`. A tensor that is traced or differentiated cannot move.
+
+        >>> pb.ones(2).to_device("cpu").device
+        'cpu'
+        """
         return self.copy()._on("to_device", parse_device("to_device", device) or options.device)
 
     def _get_device(self) -> str | None:
@@ -284,7 +292,7 @@ class Tensor(Handle):
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has added up for it."""
+        """The gradient that `backward` has added up for it, or None. Assign None to clear it."""
         if tracing.scope and (tape := find_tape()):
             found: Tensor | None = tape.get_grad(self)
             return found
@@ -298,7 +306,11 @@ class Tensor(Handle):
             self._grad = gradient
 
     def detach(self) -> Tensor:
-        """The same value, with no derivative."""
+        """The same value, with no derivative.
+
+        >>> pb.grad(lambda x: x * x.detach())(3.0).item()
+        3.0
+        """
         twin = wrap(detach_node(read(self)))
         return link(twin, self, DETACHED) if called_by_user(1) else twin
 

@@ -213,9 +213,22 @@ def _gradient(
 
 
 def grad(f: Function, /, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """The gradient of `f`, which returns a real scalar, in the arguments at `argnums`.
+    """The gradient of a scalar function, by reverse-mode differentiation.
 
-    With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+    Args:
+        f: Returns one real number. Tensors that it closes over count as constants.
+        argnums: The position of the argument to differentiate, or a sequence of positions. An
+            argument may be any tree of floating-point or complex tensors, such as a module.
+        has_aux: If true, `f` returns `(value, aux)`, and `aux` is not differentiated.
+
+    Returns:
+        A function of `f`'s arguments that returns the gradient, or `(gradient, aux)`. The gradient
+        has the structure, shapes and dtypes of its argument, and is a tuple if `argnums` is a
+        sequence. For a complex argument it is dL/dRe + i dL/dIm.
+
+    Raises:
+        TypeError: When called, if the result is not a real scalar, or a differentiated argument
+            holds integers or booleans.
 
     >>> pb.grad(lambda x: pb.sum(x**3))(pb.asarray([1.0, 2.0])).tolist()
     [3.0, 12.0]
@@ -232,7 +245,11 @@ def grad(f: Function, /, argnums: int | Sequence[int] = 0, has_aux: bool = False
 def value_and_grad(
     f: Function, /, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """Like `grad`, but it gives `(value, gradient)`, or `((value, aux), gradient)`.
+    """Like `grad`, but also returns the value of `f`, from the same forward pass.
+
+    Returns:
+        A function of `f`'s arguments that returns `(value, gradient)`, or with `has_aux`,
+        `((value, aux), gradient)`.
 
     >>> value, slope = pb.value_and_grad(lambda x: x * x)(3.0)
     >>> value.item(), slope.item()
@@ -250,7 +267,20 @@ def value_and_grad(
 def jvp(
     f: Function, /, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`f(*primals)` and its derivative along `tangents`, in forward mode.
+    """The Jacobian-vector product: `f` and its directional derivative, in forward mode.
+
+    Args:
+        primals: A tuple or list of the arguments of `f`.
+        tangents: The direction: one tree for each primal, with its structure and shapes.
+        has_aux: If true, `f` returns `(result, aux)`, and `aux` is not differentiated.
+
+    Returns:
+        `(result, tangent)`, where the tangent is a tree like the result. With `has_aux`,
+        `(result, tangent, aux)`.
+
+    Raises:
+        TypeError: If a primal holds integers, or there is not one tangent for each primal.
+        ValueError: If a tangent's shape is not its primal's.
 
     >>> pb.jvp(lambda x, y: x * y, (2.0, 5.0), (1.0, 0.0))[1].item()
     5.0
@@ -286,7 +316,11 @@ def _run_primal_half(
 
 
 def linearize(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*primals)`, and a function from tangents to the derivative that does not run `f` again.
+    """Evaluate `f` once, for any number of Jacobian-vector products at that point.
+
+    Returns:
+        `(result, pushforward)`, or with `has_aux`, `(result, pushforward, aux)`.
+        `pushforward(*tangents)` returns the tangent that `jvp` would, without running `f` again.
 
     >>> value, slope = pb.linearize(lambda x: x * x, 3.0)
     >>> slope(0.5).item()
@@ -306,9 +340,20 @@ def linearize(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any
 
 
 def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*primals)`, and a function that applies the adjoint of its Jacobian to a cotangent.
+    """The vector-Jacobian product: `f(*primals)` and its pullback, in reverse mode.
 
-    That function gives a tuple, with one cotangent for each primal.
+    Args:
+        *primals: The arguments of `f`, all of which are differentiated.
+        has_aux: If true, `f` returns `(result, aux)`, and `aux` is not differentiated.
+
+    Returns:
+        `(result, pullback)`, or with `has_aux`, `(result, pullback, aux)`. `pullback(cotangent)`
+        takes a tree like the result, applies the adjoint (the conjugate transpose) of the Jacobian,
+        and returns a tuple with one cotangent for each primal.
+
+    Raises:
+        TypeError: If a primal holds integers or booleans.
+        ValueError: From `pullback`, if a cotangent's shape is not its result's.
 
     >>> value, pullback = pb.vjp(lambda x: x * x, pb.asarray([1.0, 2.0]))
     >>> pullback(pb.ones(2))[0].tolist()
@@ -329,9 +374,16 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 
 
 def linear_transpose(f: Function, /, *primals: Any) -> Function:
-    """The transpose of the linear function `f`, for arguments of the types of `primals`.
+    """The transpose of a linear function. Unlike `vjp`, it does not conjugate.
 
-    Like the function from `vjp`, it gives a tuple. Unlike that, it does not conjugate.
+    Args:
+        *primals: Example arguments of `f`. Only their shapes and dtypes are used.
+
+    Returns:
+        A function from a tree like the result of `f` to a tuple like `primals`.
+
+    Raises:
+        TypeError: If `f` is not linear, takes integers, or assigns to a tensor.
 
     >>> pb.linear_transpose(lambda x: 2 * pb.sum(x), pb.zeros(2))(1.0)[0].tolist()
     [2.0, 2.0]

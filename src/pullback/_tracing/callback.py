@@ -121,10 +121,22 @@ CALLBACK = Callback("callback")
 
 
 def callback(f: Callable[..., Any], out: Any, /, *args: Any) -> Any:
-    """`f(*args)`, where `f` gets a NumPy array for each tensor. It works in any transformation.
+    """Call Python code on NumPy arrays, from inside any transformation.
 
-    `out` is a `Spec`, or a tree of them, for what `f` returns. `f` must be pure: it may be
-    skipped or repeated. Under `vmap`, it is called for each element.
+    It has no derivative until you give it one with `custom_jvp` or `custom_vjp`.
+
+    Args:
+        f: Must be pure, since it may be skipped or repeated. Under `vmap`, it is called for each
+            element. Its exceptions are passed on.
+        out: A `Spec`, or a tree of them, for what `f` returns. Sizes cannot be named.
+        *args: The arguments of `f`, which gets a NumPy copy of each tensor in them.
+
+    Returns:
+        `f(*args)`, as tensors in the structure of `out`.
+
+    Raises:
+        TypeError: If the result has another structure or dtype than `out`.
+        ValueError: If it has another shape.
 
     >>> import scipy.special
     >>> bessel = pb.jit(lambda x: pb.callback(scipy.special.j0, pb.Spec(x.shape, x.dtype), x))

@@ -68,10 +68,24 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry and all `y`.
+    """Run `carry, y = f(carry, x)` along the first axis of `xs`, as one native loop.
 
-    It compiles to one native loop. The carry keeps its types. If its sizes change, the steps are
-    compiled and the loop is not.
+    `f` is traced, not unrolled, and both modes of differentiation work through it. If the carry's
+    sizes change, the steps are compiled and the loop is not.
+
+    Args:
+        init: The first carry, a tree. The carry must keep its structure, dtypes and numbers of
+            axes.
+        xs: A tree of tensors whose first axes have one length, or None.
+        length: The number of steps. It is needed only without `xs`.
+        reverse: Go from the last row to the first. Each `y` keeps the position of its `x`.
+
+    Returns:
+        `(carry, ys)`: the last carry, and every `y` stacked along a new first axis.
+
+    Raises:
+        TypeError: If `f` does not return a pair, or the carry changes its dtype or number of axes.
+        ValueError: If the lengths disagree, or there is none.
 
     >>> total, partial = pb.scan(lambda c, x: (c + x, c + x), 0, pb.arange(4))
     >>> total.item(), partial.tolist()
@@ -134,7 +148,19 @@ def while_loop(
 ) -> Any:
     """Run `value = body_fun(value)` while `cond_fun(value)` holds, as one native loop.
 
-    Both modes of differentiation work through it.
+    Both modes of differentiation work through it, and give the derivative of the steps taken. To
+    differentiate the solution of an iteration, use `optimize.fixed_point`.
+
+    Args:
+        cond_fun: Takes the value, and returns one boolean.
+        init_val: The first value, a tree. It follows the rules of the carry in `scan`.
+
+    Returns:
+        The first value for which `cond_fun` is false.
+
+    Raises:
+        TypeError: If the condition has several elements, or the value changes its dtype or number
+            of axes.
 
     >>> pb.while_loop(lambda x: x < 100, lambda x: x * 2, 1).item()
     128
@@ -230,7 +256,12 @@ def cond(
 ) -> Any:
     """`true_fun(*operands)` if `pred` holds, else `false_fun(*operands)`. Only that one runs.
 
-    Both give the same shapes and types.
+    Use it in place of `if` where the condition is traced, as under `jit`. Both branches are traced,
+    and either may assign to tensors.
+
+    Raises:
+        TypeError: If `pred` has several elements, or the branches return different shapes or
+            dtypes.
 
     >>> pb.cond(pb.asarray(2) > 1, lambda x: x + 1, lambda x: x - 1, pb.zeros(())).item()
     1.0

@@ -20,9 +20,11 @@ Function = Callable[..., Any]
 
 
 def checkpoint(f: Function, /) -> Function:
-    """`f`, but reverse mode computes it again instead of keeping its intermediate values.
+    """Save memory in reverse mode: recompute `f`'s intermediate values instead of keeping them.
 
-    Its writes to state happen once, and its random samples are replayed.
+    Returns:
+        A function with the results and derivatives of `f`. Its writes to state happen once, and its
+        random samples are replayed.
 
     >>> pb.grad(pb.checkpoint(lambda x: x * x * x))(2.0).item()
     12.0
@@ -110,7 +112,14 @@ class _CustomFunction:
 class custom_jvp(_CustomFunction):  # noqa: N801 (it reads as a function)
     """A function with its own forward derivative, from which reverse mode follows.
 
-    The arguments at `nondiff_argnums` are not differentiated, and the rule gets them first.
+    Decorate the function, and then give it its rule with `defjvp`. The rule holds at every order.
+
+    Args:
+        nondiff_argnums: The positions of arguments that are not differentiated. The rule gets them
+            first.
+
+    Raises:
+        TypeError: If it is called in a transformation before it has a rule.
 
     >>> @pb.custom_jvp
     ... def rounded(x):
@@ -125,7 +134,12 @@ class custom_jvp(_CustomFunction):  # noqa: N801 (it reads as a function)
     _primitive = CUSTOM_JVP
 
     def defjvp(self, jvp: Function) -> Function:
-        """Set `jvp(primals, tangents)`, which gives `(result, tangent)`, linear in `tangents`."""
+        """Set the rule. It can be used as a decorator.
+
+        Args:
+            jvp: `jvp(primals, tangents)` gets two tuples with an item for each argument, and
+                returns `(result, tangent)`. The tangent must be linear in `tangents`.
+        """
         self._rules = (jvp,)
         return jvp
 
@@ -138,7 +152,14 @@ class custom_jvp(_CustomFunction):  # noqa: N801 (it reads as a function)
 class custom_vjp(_CustomFunction):  # noqa: N801 (it reads as a function)
     """A function with its own reverse derivative. For complex numbers, that is the adjoint.
 
-    The arguments at `nondiff_argnums` are not differentiated, and `bwd` gets them first.
+    Decorate the function, and then give it its rule with `defvjp`. The rule holds at every order.
+
+    Args:
+        nondiff_argnums: The positions of arguments that are not differentiated. `bwd` gets them
+            first.
+
+    Raises:
+        TypeError: If it is called in a transformation before it has a rule.
 
     >>> @pb.custom_vjp
     ... def clip_gradient(x):
@@ -151,8 +172,12 @@ class custom_vjp(_CustomFunction):  # noqa: N801 (it reads as a function)
     _primitive = CUSTOM_VJP
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
-        """`fwd(*args)` gives `(result, residuals)`. `bwd(residuals, cotangent)` gives
-        a tuple with a cotangent, or None, for each argument.
+        """Set the rule.
+
+        Args:
+            fwd: `fwd(*args)` returns `(result, residuals)`. The residuals are any tree.
+            bwd: `bwd(residuals, cotangent)` returns a tuple with a cotangent, or None for zero, for
+                each differentiated argument.
         """
         self._rules = fwd, bwd
 

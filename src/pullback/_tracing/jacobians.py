@@ -121,7 +121,20 @@ def jacfwd(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Function:
-    """The Jacobian of `f`, column by column. Its axes are the output's, then the input's.
+    """The Jacobian of `f` in forward mode, column by column. It suits few inputs.
+
+    Args:
+        argnums, has_aux: As in `grad`.
+        holomorphic: Promises that `f` is holomorphic. All inputs and outputs must then be complex.
+
+    Returns:
+        A function of `f`'s arguments that returns the Jacobian, or `(jacobian, aux)`. Its axes are
+        the output's, then the input's. For trees, each leaf of the output holds a tree like the
+        input.
+
+    Raises:
+        TypeError: When called, if an input or output holds integers, or is complex without
+            `holomorphic`.
 
     >>> pb.jacfwd(lambda x: x * x)(pb.asarray([1.0, 2.0])).tolist()
     [[2.0, 0.0], [0.0, 4.0]]
@@ -136,7 +149,11 @@ def jacrev(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Function:
-    """The same Jacobian as `jacfwd`, row by row: quicker when there are fewer outputs."""
+    """The same Jacobian as `jacfwd` in reverse mode, row by row. It suits few outputs.
+
+    >>> pb.jacrev(lambda x: x[:1] * x[1:])(pb.asarray([2.0, 3.0, 4.0])).tolist()
+    [[3.0, 2.0, 0.0], [4.0, 0.0, 2.0]]
+    """
     return _jacobian("jacrev", f, argnums, has_aux, holomorphic)
 
 
@@ -147,7 +164,13 @@ def hessian(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Function:
-    """The second derivatives of `f`.
+    """The second derivatives of `f`: `jacfwd(jacrev(f))`, with their arguments and errors.
+
+    To multiply a vector by the Hessian without forming it, use `jvp(grad(f), (x,), (v,))`.
+
+    Returns:
+        A function of `f`'s arguments. The axes of its result are the output's, then the input's
+        twice.
 
     >>> pb.hessian(lambda x: x[0] * x[1] ** 2)(pb.asarray([1.0, 2.0])).tolist()
     [[0.0, 4.0], [4.0, 2.0]]

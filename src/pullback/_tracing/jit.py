@@ -198,12 +198,22 @@ class Replayed(Jitted):
 
 
 def jit(f: F, /) -> F:
-    """Compile `f`. Python runs only while it is traced, once for each kind of arguments.
+    """Compile `f`. Its Python runs only while it is traced, once for each kind of arguments.
 
-    Tensors that `f` closes over are read afresh at each call, and those that it assigns to
-    have their new values afterwards. Arguments that are not arrays are constants. If a variable,
-    container, attribute or NumPy array that `f` read has changed, it is traced again.
-    A training step may call `zero_grad()`, `backward()` and `step()` as it does without `jit`.
+    Arguments that are not arrays are constants, so a new value is traced again. A new shape [rarely
+    is](docs/shapes.md). If a variable, container, attribute or NumPy array that `f` read has
+    changed, it is traced again too.
+
+    Tensors that `f` closes over are read afresh at each call, and those that it assigns to have
+    their new values afterwards. So a training step may call `zero_grad()`, `backward()` and
+    `step()` as it does without `jit`.
+
+    Returns:
+        A function with the arguments, results and writes of `f`.
+
+    Raises:
+        TypeError: When called, if `f` needs the value of a traced tensor, as `if x > 0` and
+            `x.item()` do. Use `script`, `cond` or `where`.
 
     >>> total = pb.zeros(2)
     >>> @pb.jit
@@ -226,7 +236,16 @@ def _leaves(tree: Any, levels: int) -> list[Any]:
 
 
 def realize(tree: Any) -> Any:
-    """Compute the tensors in `tree` now, together, and return the tree."""
+    """Compute the tensors in `tree` now, together, and return the tree.
+
+    Tensors are lazy, and are otherwise computed when they are read. Use this to time a computation,
+    or to compute several results in one program.
+
+    >>> x = pb.arange(3.0)
+    >>> total, largest = pb.realize((x.sum(), x.max()))
+    >>> total.item(), largest.item()
+    (3.0, 2.0)
+    """
     if type(tree) is Tensor and tree._node.value is not None and tree._scope is None:
         return tree
     nodes = [read(leaf) for leaf in _leaves(tree, 2) if isinstance(leaf, Tensor)]

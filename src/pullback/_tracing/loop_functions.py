@@ -25,7 +25,15 @@ def _check_integer(name: str, what: str, node: Node) -> Node:
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Tensor, Any], Any], init_val: Any) -> Any:
     """Run `value = body_fun(i, value)` for each `i` in `range(lower, upper)`, as one native loop.
 
-    The bounds may be tensors. Both modes of differentiation work through it.
+    Both modes of differentiation work through it.
+
+    Args:
+        lower, upper: Integers, or integer tensors with no axes.
+        body_fun: Gets `i` as a tensor.
+        init_val: The first value, a tree. It follows the rules of the carry in `scan`.
+
+    Returns:
+        The last value.
 
     >>> pb.fori_loop(1, 5, lambda i, total: total * i, 1).item()
     24
@@ -48,6 +56,10 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Tensor, Any], Any], in
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
     """`branches[index](*operands)`. Only that one runs. As in JAX, `index` is clipped to the range.
 
+    Raises:
+        TypeError: If `index` is not one integer, or the branches return different shapes or dtypes.
+        ValueError: If there are no branches.
+
     >>> pb.switch(pb.asarray(1), [pb.sin, pb.negative, pb.exp], pb.ones(())).item()
     -1.0
     """
@@ -68,10 +80,20 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
 def associative_scan(
     fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0
 ) -> Any:
-    """The running results of an associative `fn` along an axis of the tree `elems`.
+    """A parallel prefix scan: the running results of an associative function along an axis.
 
-    `fn` takes two trees like `elems`, and works along that axis. It is called about twice for each
-    doubling of the length, with whole tensors, so threads share the work.
+    Args:
+        fn: Combines two trees like `elems`, elementwise along `axis`. It is called with whole
+            tensors, about twice for each doubling of the length, so threads share the work.
+        elems: A tree of tensors that have one length along `axis`.
+        reverse: Accumulate from the end.
+
+    Returns:
+        A tree like `elems`, holding `a`, `fn(a, b)`, `fn(fn(a, b), c)` and so on.
+
+    Raises:
+        TypeError: If `fn` changes a shape or dtype.
+        ValueError: If the lengths differ.
 
     >>> pb.associative_scan(pb.maximum, pb.asarray([1, 3, 2, 5])).tolist()
     [1, 3, 3, 5]

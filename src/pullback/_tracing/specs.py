@@ -43,7 +43,12 @@ LONGEST_SIZE = 200  # characters
 
 
 class Spec:
-    """Stands for a tensor. A string in its shape is a named size, or a formula such as "2*n + 1".
+    """A shape and a dtype, which stand for a tensor in `compile`, `export` and `eval_shape`.
+
+    Args:
+        shape: A size, or a tuple of them. A string is a named size, or a formula of names with `+`,
+            `-`, `*` and `//`, such as `"2*n + 1"`.
+        dtype: By default, the default floating type.
 
     >>> pb.Spec(("batch", 784), pb.float32)
     Spec(('batch', 784), float32)
@@ -110,10 +115,17 @@ def _is_input(leaf: Any) -> bool:
 
 
 def eval_shape(f: Callable[..., Any], /, *specs: Any, **named_specs: Any) -> Any:
-    """The specs of what `f` gives, without computing anything or changing any state.
+    """The shapes and dtypes that `f` returns, without computing anything or changing any state.
 
-    It raises if the shapes do not agree for all values of the named sizes. Tensors, modules and
-    constants may stand among the specs.
+    Args:
+        *specs, **named_specs: The arguments of `f`, with a `Spec` in place of any tensor. Tensors,
+            modules and constants may stand among them.
+
+    Returns:
+        The result of `f`, with a `Spec` in place of each tensor.
+
+    Raises:
+        ValueError: If the shapes do not agree for all values of the named sizes.
 
     >>> pb.eval_shape(lambda x: pb.concat([x, x]).T, pb.Spec(("n", 3)))
     Spec((3, '2*n'), float32)
@@ -237,8 +249,18 @@ def list_paths(structure: TreeDef) -> list[str]:
 def compile(f: Callable[..., Any], /, *specs: Any) -> Callable[..., Any]:
     """Like `jit`, but it traces and compiles now, for every value of the named sizes.
 
-    The result takes one argument for each of `specs`, among which tensors, modules and constants
-    may stand. A call whose sizes break them raises an error that names the size.
+    Args:
+        *specs: One for each argument of `f`: a `Spec` or a tree of them. Tensors, modules and
+            constants may stand among them.
+
+    Returns:
+        A function that takes one positional argument for each of `specs`. It raises `TypeError` for
+        another dtype or structure, and `ValueError`, naming the size, for a shape that does not
+        fit.
+
+    Raises:
+        ValueError: If the shapes do not agree for all values of the named sizes, or no argument's
+            shape determines one of the names.
 
     >>> mean = pb.compile(lambda x: pb.sum(x) / x.shape[0], pb.Spec(("n",)))
     >>> mean(pb.ones(3)).item(), mean(pb.arange(5.0)).item()

@@ -179,11 +179,23 @@ def vmap(
     axis_size: int | None = None,
     randomness: str = "different",
 ) -> Callable[..., Any]:
-    """Map `f` over an axis of its arguments, as one program.
+    """Vectorise `f`: map it over an axis of its arguments, as one program.
 
-    `in_axes` and `out_axes` give the axis, or None, for each argument and result, or for all
-    at once. Keyword arguments are mapped over axis 0. Each element draws its own samples
-    unless `randomness="same"`.
+    Args:
+        in_axes: The axis to map over, or None to share an argument. Give one for all arguments, or
+            a tuple with an axis or a tree of axes for each. Keyword arguments are mapped over axis
+            0.
+        out_axes: Where the batch axis goes in the results, in the same form. None is for a result
+            that does not vary.
+        axis_size: The size of the batch. It is needed only if nothing is mapped.
+        randomness: "different" gives each element its own samples, and "same" shares them.
+
+    Returns:
+        A function that takes batches, and returns the stacked results of `f`.
+
+    Raises:
+        ValueError: When called, if the mapped axes differ in size, or a value that varies over the
+            batch is written to a tensor that is not mapped.
 
     >>> pb.vmap(lambda row, y: pb.sum(row) * y, in_axes=(0, None))(pb.ones((2, 3)), 2).tolist()
     [6.0, 6.0]

@@ -1,4 +1,9 @@
-"""Data sets, samplers, the loader of batches and image augmentations, with PyTorch's names."""
+"""Data sets, samplers, the loader of batches and image augmentations, with PyTorch's names.
+
+The image functions take a Pillow image, or a tensor of shape `(..., channels, height, width)`, and
+return a tensor. The random ones draw separately for each image of a batch, from `rng` or else the
+default generator. A `size` is `(height, width)`, or one number. See docs/data.md.
+"""
 
 from pullback.data._collate import default_collate
 from pullback.data._colors import color_jitter, normalize

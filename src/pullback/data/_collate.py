@@ -19,6 +19,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
     Text is gathered in a list. Python floats take the default floating type.
 
+    Raises:
+        ValueError: If there are no samples, or they differ in structure or shape.
+
     >>> x, label, name = pb.data.default_collate([(np.ones(3), 0, "a"), (np.ones(3), 1, "b")])
     >>> x.shape, label.tolist(), name
     ((2, 3), [0, 1], ['a', 'b'])

@@ -18,7 +18,9 @@ LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
 def normalize(images: Any, mean: Any, std: Any) -> Tensor:
     """`(images - mean) / std`, where each is a number or has one for each channel.
 
-    Raises `TypeError` for integer images, and `ValueError` for a `std` of 0.
+    Raises:
+        TypeError: For integer images. Call `to_tensor` first.
+        ValueError: For a `std` of 0.
 
     >>> pb.data.normalize(pb.ones((2, 1, 1)), [0.5, 0.0], 0.5).ravel().tolist()
     [1.0, 2.0]
@@ -48,9 +50,13 @@ def color_jitter(
 ) -> Tensor:
     """Each grey or RGB image with four random changes, in a random order.
 
-    The first three are factors, drawn from `(low, high)`, or for a number n from `1 - n` to
-    `1 + n`. `hue` is a shift of at most 0.5 turns, from `(low, high)` or from `-n` to `n`. Floats
-    must lie from 0 to 1, so this comes before `normalize`; others raise `ValueError`.
+    Args:
+        brightness, contrast, saturation: Factors, drawn from `(low, high)`, or for a number `n`,
+            from `1 - n` to `1 + n`.
+        hue: A shift of at most 0.5 turns, drawn from `(low, high)`, or from `-n` to `n`.
+
+    Raises:
+        ValueError: For floats far outside 0 to 1. So call this before `normalize`.
 
     >>> pb.data.color_jitter(pb.full((3, 1, 1), 0.25), brightness=(2, 2)).ravel().tolist()
     [0.5, 0.5, 0.5]

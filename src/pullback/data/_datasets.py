@@ -97,7 +97,14 @@ class TensorDataset(Columns):
 
 
 class Subset(Dataset[Any]):
-    """The samples of `dataset` at `indices`, in that order."""
+    """The samples of `dataset` at `indices`, in that order.
+
+    Raises:
+        IndexError: If an index is out of range. A negative one counts from the end.
+
+    >>> list(pb.data.Subset(["a", "b", "c"], [2, 0]))
+    ['c', 'a']
+    """
 
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset, self._source = dataset, indexable("Subset", dataset)
@@ -147,7 +154,14 @@ class ConcatDataset(Dataset[Any]):
 
 
 def random_split(dataset: Any, lengths: Sequence[float], *, seed: int = 0) -> list[Subset]:
-    """Random subsets that share no sample. `lengths` are counts, or fractions that sum to 1.
+    """Split a data set at random into subsets that share no sample.
+
+    Args:
+        lengths: Counts that sum to the data set's length, or fractions that sum to 1.
+        seed: It alone decides the split.
+
+    Returns:
+        A `Subset` for each length.
 
     >>> [len(part) for part in pb.data.random_split(np.arange(10), [0.75, 0.25])]
     [8, 2]

@@ -29,14 +29,23 @@ SUFFIXES = (
 class ImageFolder(Dataset[tuple[Any, Any]]):
     """The images under `root/class_name/`, at any depth. A sample is an image and a class number.
 
-    `transform` gets an upright RGB Pillow image, or what `loader(path)` reads, and
-    `target_transform` the number. A Pillow image that is left then goes through `to_tensor`.
-    `is_valid_file(path)` picks the files in place of their suffixes. Hidden files and folders are
-    left out. `classes` has the sorted names, `samples` each path with its number, and `targets`
-    the numbers alone.
+    Hidden files and folders are left out.
 
-    Raises `FileNotFoundError` for a class with no images, unless `allow_empty`. Reading a corrupt
-    file raises `OSError`, with its path.
+    Args:
+        transform: Applied to each image. If it leaves a Pillow image, `to_tensor` follows.
+        target_transform: Applied to each class number.
+        loader: Reads a path. By default it gives an upright RGB Pillow image.
+        is_valid_file: Picks the files by path, in place of their suffixes.
+        allow_empty: Keep a class that has no images.
+
+    Attributes:
+        classes: The sorted names of the classes. `class_to_idx` has their numbers.
+        samples: Each path with its class number.
+        targets: The class numbers alone.
+
+    Raises:
+        FileNotFoundError: If there are no classes, or one has no images.
+        OSError: When a corrupt file is read. The message has its path.
 
     >>> import pathlib, tempfile, PIL.Image
     >>> with tempfile.TemporaryDirectory() as root:

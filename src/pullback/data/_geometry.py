@@ -80,9 +80,11 @@ def random_crop(
 ) -> Tensor:
     """A window of `size` at a random place in each image, after padding it.
 
-    `padding` is a number, (left and right, top and bottom), or (left, top, right, bottom), in one
-    of the modes of `pb.pad`. An image that is still too small raises `ValueError`, unless
-    `pad_if_needed`.
+    Args:
+        padding: A number, (left and right, top and bottom), or (left, top, right, bottom).
+        pad_if_needed: Pad further an image that is still too small, which otherwise raises
+            `ValueError`.
+        fill, padding_mode: The constant and the mode of `pb.pad`.
 
     >>> pb.data.random_crop(pb.ones((8, 3, 32, 32)), 32, padding=4).shape
     (8, 3, 32, 32)
@@ -117,9 +119,12 @@ def random_resized_crop(
 ) -> Tensor:
     """A random box from each image, resized to `size` with antialiasing.
 
-    The box's fraction of the area is drawn from `scale`, and its width over its height from
-    `ratio`. If ten such boxes do not fit, it is the largest in the middle that `ratio` allows.
-    `interpolation` is "bilinear" or "nearest".
+    If ten random boxes do not fit, it is the largest in the middle that `ratio` allows.
+
+    Args:
+        scale: The range of the box's fraction of the area.
+        ratio: The range of its width over its height.
+        interpolation: "bilinear" or "nearest".
 
     >>> pb.data.random_resized_crop(pb.ones((2, 3, 40, 60)), 16).shape
     (2, 3, 16, 16)
@@ -169,9 +174,12 @@ def random_erasing(
 ) -> Tensor:
     """Each image with a random box filled in, with probability `p`.
 
-    The box's fraction of the area is drawn from `scale`, and its height over its width from
-    `ratio`. If ten such boxes do not fit, the image stays whole. `value` is a number, one for each
-    channel, or "random" for standard normal noise in floats.
+    If ten random boxes do not fit, the image stays whole.
+
+    Args:
+        scale: The range of the box's fraction of the area.
+        ratio: The range of its height over its width.
+        value: A number, one for each channel, or "random" for standard normal noise in floats.
 
     >>> pb.data.random_erasing(pb.ones((1, 8, 8)), 1, (0.25, 0.25), (1, 1)).sum().item()
     48.0

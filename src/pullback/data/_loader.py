@@ -35,22 +35,38 @@ class Draws(int):
 class DataLoader:
     """Batches of tensors, one epoch for each iteration over it.
 
-    `dataset` is an array, a tuple or dict of arrays of one length, anything with `__len__` and
-    `__getitem__`, or an iterable. `collate_fn` joins its samples; with `batch_size=None` they are
-    handed out one by one. `sampler` gives the indices of an epoch, and `batch_sampler` a list of
-    them for each batch. A shuffled or sampled order depends only on `epoch` and `seed`, which by
-    default is the latest given to `pb.random.seed`, or else 0. Data on a GPU gives batches there;
-    other batches have no device, as NumPy's arrays have none.
+    Data on a GPU gives batches there. Other batches have no device, as NumPy's arrays have none.
+    Neither workers nor prefetching changes a draw from `pb.random`.
 
-    `num_workers` processes load the batches of each epoch, after each has called
-    `worker_init_fn(id)`. Their errors are raised here, and so is `TimeoutError` after a wait of
-    `timeout` seconds, unless that is 0. Without workers, a thread keeps `prefetch` batches ready.
-    Neither changes a draw from `pb.random`.
+    Args:
+        dataset: An array, a tuple or dict of arrays of one length, anything with `__len__` and
+            `__getitem__`, or an iterable.
+        batch_size: With None, samples are handed out one by one.
+        shuffle: Take a new random order in each epoch.
+        sampler: Gives the indices of an epoch.
+        batch_sampler: Gives a list of indices for each batch.
+        num_workers: How many processes load the batches. Their errors are raised here.
+        drop_last: Drop a last batch that is short.
+        collate_fn: Joins a list of samples into a batch, in place of `default_collate`.
+        timeout: The seconds to wait for a worker before `TimeoutError`, or 0 for no limit.
+        worker_init_fn: Each worker first calls this with its id.
+        multiprocessing_context: How workers start: a context, or a name such as "spawn".
+        seed: A shuffled or sampled order depends only on this and the epoch. By default it is the
+            latest given to `pb.random.seed`, or else 0.
+        prefetch: How many batches to keep ready. Without workers, a thread loads them.
+        rank, size: Of `size` ranks, this one gets its share of every batch of `batch_size`. A rank
+            whose share is empty gets a copy of another's sample, with weight 0.
 
-    With `size` ranks, each gets its share of every batch of `batch_size`. After each batch,
-    `samples` is the size of the whole batch and `weight` the fraction of it in this share: the
-    weighted sum of the ranks' means is the mean over the batch. A rank whose share is empty gets
-    a copy of another's sample, with weight 0.
+    Attributes:
+        epoch: The number of the current epoch, from 0.
+        samples: The size of the latest batch, over all ranks.
+        weight: The fraction of that batch in this rank's share. The weighted sum of the ranks'
+            means is the mean over the batch.
+
+    Raises:
+        ValueError: If more than one of `shuffle`, `sampler` and `batch_sampler` is given, or any
+            with an iterable data set.
+        TypeError: If the data set or a sampler can be iterated only once, as a generator can.
 
     >>> for x, y in pb.data.DataLoader((np.arange(5), np.ones((5, 3))), batch_size=2):
     ...     print(x.tolist(), y.shape)
@@ -129,7 +145,7 @@ class DataLoader:
 
     @property
     def seed(self) -> int:
-        """That of the order. One that follows `pb.random.seed` changes only between epochs."""
+        """The seed of the order. One that follows `pb.random.seed` changes only between epochs."""
         latest = current().family.seed
         if not self._follows() or latest is self._followed or self._batch or self._begun:
             return self._seed
@@ -291,7 +307,12 @@ class DataLoader:
         return {"length": length, "batch_size": self.batch_size or 0, "shuffle": self.shuffle}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a saved position, in the saved order."""
+        """Make the next iteration go on from a saved position, in the saved order.
+
+        Raises:
+            ValueError: If the position is within an epoch that had another length, `batch_size` or
+                `shuffle`.
+        """
         name = "DataLoader.load_state_dict"
         if missing := self.state_dict().keys() - state_dict.keys() - {"draws"}:
             raise ValueError(f"{name}: the state lacks {sorted(missing)}")

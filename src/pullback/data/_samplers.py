@@ -53,10 +53,13 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """`num_samples` random indices of `data_source`; by default, as many as it has samples.
+    """Random indices of `data_source`.
 
-    Without `replacement`, none comes again until all have come. `generator` is a
-    `pb.random.Generator`. A loader mixes its seed with the epoch, and does not advance it.
+    Args:
+        replacement: Draw each index independently. Otherwise none comes again until all have come.
+        num_samples: By default, as many as `data_source` has.
+        generator: A `pb.random.Generator`. A loader mixes its seed with the epoch, and does not
+            advance it.
 
     >>> sorted(pb.data.RandomSampler("abc", num_samples=6))
     [0, 0, 1, 1, 2, 2]
@@ -107,8 +110,10 @@ class SubsetRandomSampler(Sampler[Any]):
 class WeightedRandomSampler(Sampler[int]):
     """`num_samples` indices, with chances in proportion to `weights`: one for each sample.
 
-    Raises `ValueError` for a weight that is negative or not finite, and if too few are above 0.
     For `generator`, see `RandomSampler`.
+
+    Raises:
+        ValueError: If a weight is negative or not finite, or too few are above 0.
 
     >>> list(pb.data.WeightedRandomSampler([0, 2.5, 0], 4))
     [1, 1, 1, 1]

@@ -1,4 +1,18 @@
-"""Neural networks: modules and their functional forms, with PyTorch's names and defaults."""
+"""Neural networks: modules and their functional forms, with PyTorch's names and defaults.
+
+Most layers are also functions, as `Conv2d` is `conv2d`, and the function describes the settings. A
+module takes the settings when it is made, and the inputs when it is called. An axis is `axis`,
+where PyTorch has `dim`. Shapes that do not fit raise `ValueError`. See docs/layers.md.
+
+These arguments mean the same wherever they appear.
+
+Args:
+    device, dtype: Those of a layer's parameters. By default, `pb.config`'s.
+    bias: In a layer, whether it has a trained bias.
+    batch_first: Sequences are `(batch, length, features)`, and not `(length, batch, features)`.
+    inplace: Write the result to the input, and return that. It saves no memory.
+    reduction: A loss returns the "mean" or the "sum" of its terms, or with "none", each of them.
+"""
 
 # fmt: off
 # isort: off

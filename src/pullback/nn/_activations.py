@@ -21,8 +21,6 @@ from pullback.nn._wrapper import Wrapper
 def relu(x: Any, /, inplace: bool = False) -> Tensor:
     """`x` where it is positive or NaN, and otherwise 0. The slope at 0 is 0.
 
-    Here and in all that take it, `inplace` writes the result to `x`, and returns `x`.
-
     >>> nn.relu(pb.asarray([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
@@ -36,7 +34,11 @@ def _leaky(x: Tensor, slope: Any) -> Tensor:
 
 
 def leaky_relu(x: Any, /, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    """`x` where it is positive, and otherwise `negative_slope * x`."""
+    """`x` where it is positive, and otherwise `negative_slope * x`.
+
+    >>> nn.leaky_relu(pb.asarray([-2.0, 2.0]), 0.25).tolist()
+    [-0.5, 2.0]
+    """
     (y,), dtype = floats("leaky_relu", x)
     return deliver("leaky_relu", x, pb.astype(_leaky(y, negative_slope), dtype), inplace)
 
@@ -177,7 +179,11 @@ def tanhshrink(x: Any, /) -> Tensor:
 
 
 def glu(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
-    """The first half of `x` along an axis, times the `sigmoid` of the second."""
+    """The first half of `x` along an axis, times the `sigmoid` of the second.
+
+    >>> nn.glu(pb.asarray([2.0, 6.0, 0.0, 0.0])).tolist()
+    [1.0, 3.0]
+    """
     if foreign:
         refuse_keywords(glu, foreign)
     (x,), dtype = floats("glu", x)
@@ -188,7 +194,13 @@ def glu(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
 
 
 def gelu(x: Any, /, approximate: str = "none") -> Tensor:
-    """`x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    """`x` times the standard normal distribution function of `x`.
+
+    Args:
+        approximate: "none" is exact, and "tanh" is the usual approximation.
+
+    >>> pb.testing.assert_close(nn.gelu(pb.asarray([-1.0, 1.0])), [-0.158655, 0.841345])
+    """
     check_choice("gelu", "approximate", approximate, "none", "tanh")
     (x,), dtype = floats("gelu", x)
     form = gated.gelu if approximate == "none" else gated.tanh_gelu
@@ -210,7 +222,11 @@ def softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
 
 
 def log_softmax(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
-    """The logarithm of `softmax`, which stays finite where that underflows."""
+    """The logarithm of `softmax`, which stays finite where that underflows.
+
+    >>> nn.log_softmax(pb.asarray([0.0, 1000.0])).tolist()
+    [-1000.0, 0.0]
+    """
     if foreign:
         refuse_keywords(log_softmax, foreign)
     (x,), dtype = precise_floats("log_softmax", x)
@@ -227,7 +243,13 @@ def softmin(x: Any, /, axis: int = -1, **foreign: Unexpected) -> Tensor:
 
 
 class PReLU(Module):
-    """`prelu` with trained slopes, which start at `init`."""
+    """`prelu` with trained slopes, which start at `init`.
+
+    `num_parameters` is 1, or the number of channels.
+
+    >>> nn.PReLU()(pb.asarray([-4.0, 4.0])).tolist()
+    [-1.0, 4.0]
+    """
 
     _shown_settings = ("num_parameters",)
 

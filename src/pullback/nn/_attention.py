@@ -31,16 +31,28 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + mask) @ value`, on shapes `(..., length, features)`.
+    """Attention: `softmax(query @ key.mT * scale + mask) @ value`.
 
-    `scale` is one over the root of the features by default. A boolean `attn_mask` is true where a
-    query may look, and any other is added to the scores. With `is_causal`, query i sees the keys
-    up to i. A query that sees no key gives zeros. With `enable_gqa`, each head of `key` and
-    `value` (axis -3) serves a run of the heads of `query`. A masked key and its value may hold
-    anything, even NaN: they reach neither the result nor a gradient.
+    Memory grows linearly with the length, in the gradient too. The scores are stored whole only for
+    dropout, forward mode, second derivatives, and the gradient of the mask or the scale.
 
-    Memory grows linearly with the length, in the gradient too. The scores are stored whole only
-    for dropout, forward mode, second derivatives, and the gradient of the mask or the scale.
+    A query that sees no key gives zeros. A masked key and its value may hold anything, even NaN:
+    they reach neither the result nor a gradient.
+
+    Args:
+        query: `(..., queries, features)`.
+        key: `(..., keys, features)`.
+        value: `(..., keys, value_features)`.
+        attn_mask: Broadcasts to `(..., queries, keys)`. A boolean mask is true where a query may
+            look, and a floating one is added to the scores.
+        dropout_p: The dropout on the weights. It always acts, so pass 0 to evaluate.
+        is_causal: Query `i` sees the keys up to `i`.
+        scale: By default, `1 / sqrt(features)`.
+        enable_gqa: Grouped queries: each head of `key` and `value` (axis -3) serves a run of the
+            heads of `query`.
+
+    Returns:
+        `(..., queries, value_features)`.
 
     >>> q, v = pb.zeros((2, 4)), pb.asarray([[2.0], [4.0]])
     >>> nn.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()

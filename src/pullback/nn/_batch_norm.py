@@ -68,9 +68,19 @@ def batch_norm(
 ) -> Tensor:
     """`x`, of shape `(batch, channels, ...)`, with mean 0 and variance 1 in each channel.
 
-    In `training` it uses the batch's statistics, and moves the running ones, unless they are None,
-    towards them by `momentum`; those of a half type become float32. Otherwise it uses the running
-    ones.
+    Args:
+        running_mean, running_var: Tensors of shape `(channels,)`. In `training`, both may be None.
+        weight, bias: A scale and a shift for each channel.
+        training: Use the batch's statistics, and update the running ones in place; those of a half
+            type become float32. Otherwise it uses the running ones.
+        momentum: The share of the batch in that update.
+        eps: Added to the variance.
+
+    Raises:
+        ValueError: In `training`, if a channel has only one value.
+
+    >>> nn.batch_norm(pb.asarray([[2.0], [6.0]]), None, None, training=True, eps=0).tolist()
+    [[-1.0], [1.0]]
     """
     running = running_mean, running_var
     return _by_channel("batch_norm", True, (x, weight, bias), running, training, momentum, eps)
@@ -87,7 +97,13 @@ def instance_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`batch_norm` with the statistics of each example. The running ones follow their mean."""
+    """`batch_norm` with the statistics of each example. The running ones follow their mean.
+
+    `use_input_stats` takes the place of `training`.
+
+    >>> nn.instance_norm(pb.asarray([[[2.0, 6.0]]]), eps=0).tolist()
+    [[[-1.0, 1.0]]]
+    """
     operands, running = (x, weight, bias), (running_mean, running_var)
     return _by_channel("instance_norm", False, operands, running, use_input_stats, momentum, eps)
 
@@ -164,7 +180,14 @@ class _BatchNorm(_Running):
 class BatchNorm1d(_BatchNorm):
     """`batch_norm` of `(batch, channels)` or `(batch, channels, length)`.
 
-    With `momentum=None`, the running statistics are the plain average over all batches.
+    It uses the batch's statistics in training mode, and the running ones after `eval()`.
+
+    Args:
+        num_features: The number of channels.
+        momentum: With None, the running statistics are the plain average over all batches.
+        affine: Have a trained `weight` and `bias`.
+        track_running_stats: Keep `running_mean` and `running_var`. Without them, it always uses the
+            batch's statistics.
 
     >>> norm = nn.BatchNorm1d(1, momentum=0.5)
     >>> y = pb.jit(norm)(pb.asarray([[2.0], [6.0]]))
@@ -213,7 +236,14 @@ class _InstanceNorm(_Running):
 
 
 class InstanceNorm1d(_InstanceNorm):
-    """`instance_norm` of `(batch, channels, length)`, or of one example."""
+    """`instance_norm` of `(batch, channels, length)`, or of one example.
+
+    The arguments are those of `BatchNorm1d`, but `momentum=None` leaves the running statistics as
+    they are.
+
+    >>> nn.InstanceNorm1d(1, eps=0)(pb.asarray([[2.0, 6.0]])).tolist()
+    [[-1.0, 1.0]]
+    """
 
     _ndims = (2, 3)
 

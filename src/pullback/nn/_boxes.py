@@ -37,11 +37,18 @@ def box_iou(boxes1: Any, boxes2: Any, /) -> Tensor:
 def nms(
     boxes: Any, scores: Any, iou_threshold: Any, *, score_threshold: Any = None, size: Any = None
 ) -> Tensor:
-    """Non-maximum suppression: the indices of the boxes that are kept, from the best score down.
+    """Non-maximum suppression: drop each box that overlaps a better one.
 
-    `boxes` is `(n, 4)` and `scores` `(n,)`. A box is dropped if its `box_iou` with a better one
-    that was kept is above `iou_threshold`, or if its score is not above `score_threshold`. Of equal
-    scores the first is better. `size` stops at that many boxes and pads with -1, as `vmap` needs.
+    Args:
+        boxes: `(n, 4)`, each as `(x1, y1, x2, y2)`.
+        scores: `(n,)`. Of equal scores, the first is better.
+        iou_threshold: A box is dropped if its `box_iou` with a better one that was kept is above
+            this.
+        score_threshold: A box is dropped if its score is not above this.
+        size: Stop at this many boxes, and pad with -1. `vmap` needs it.
+
+    Returns:
+        The indices of the boxes that are kept, from the best score down.
 
     >>> boxes = pb.asarray([[0, 0, 4, 4], [0, 0, 4, 5], [7, 7, 9, 9]])
     >>> nn.nms(boxes, pb.asarray([0.5, 0.9, 0.1]), 0.5).tolist()

@@ -147,7 +147,12 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
-    """A list of modules. A plain list gives the same keys, but `jit` misses changes to that."""
+    """A list of modules. A plain list gives the same keys, but `jit` misses changes to that.
+
+    >>> layers = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))
+    >>> list(layers.state_dict())
+    ['0.weight', '1.weight']
+    """
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
         self.extend(() if modules is None else modules)
@@ -157,7 +162,11 @@ class ModuleList(_List):
 
 
 class ParameterList(_ParameterHolder, _List):
-    """A list of parameters. Other tensors become parameters as they enter."""
+    """A list of parameters. Other tensors become parameters as they enter.
+
+    >>> type(nn.ParameterList([pb.ones(2)])[0]).__name__
+    'Parameter'
+    """
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         self.extend(() if values is None else values)
@@ -181,7 +190,7 @@ class _Dict(_Holder):
         return self._items().values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
-        """Each item after its name."""
+        """The pairs `(name, item)`."""
         return self._items().items()
 
     def pop(self, name: str, /) -> Any:
@@ -200,14 +209,22 @@ class _Dict(_Holder):
 
 
 class ModuleDict(_Dict):
-    """A dict of modules, whose keys are strings with no dot."""
+    """A dict of modules, whose keys are strings with no dot.
+
+    >>> list(nn.ModuleDict({"head": nn.Linear(2, 1)}).state_dict())
+    ['head.weight', 'head.bias']
+    """
 
     def __init__(self, modules: Any = None) -> None:
         self.update(modules or {})
 
 
 class ParameterDict(_ParameterHolder, _Dict):
-    """A dict of parameters. Other tensors become parameters as they enter."""
+    """A dict of parameters. Other tensors become parameters as they enter.
+
+    >>> list(nn.ParameterDict({"gain": pb.ones(2)}).state_dict())
+    ['gain']
+    """
 
     def __init__(self, parameters: Any = None) -> None:
         self.update(parameters or {})

@@ -98,9 +98,17 @@ def _convolution(d: int) -> Any:
     conv.__name__ = conv.__qualname__ = name = f"conv{d}d"
     conv.__doc__ = f"""Slide `weight` over the last {d} of the axes of `x`, without flipping it.
 
-    `x` is `(batch, channels, ...)` or one example, and `weight` `(out, channels // groups, ...)`.
-    `stride`, `padding` and `dilation` are one int, or one for each axis. `padding` adds zeros at
-    both ends, and may also be "valid" or "same".
+    Args:
+        x: `(batch, channels, ...)`, or one example.
+        weight: `(out, channels // groups, *kernel_size)`.
+        bias: `(out,)`.
+        stride, dilation: The steps between windows, and within one: an int, or one for each axis.
+        padding: The zeros at both ends, in that form, or "valid", or with a stride of 1, "same".
+        groups: The channels and the outputs form this many groups, which do not mix.
+
+    Returns:
+        `(batch, out, ...)`, where a length `n` becomes
+        `(n + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
     """
     return conv
 
@@ -135,7 +143,8 @@ def _transposed(d: int) -> Any:
     conv.__name__ = conv.__qualname__ = name = f"conv_transpose{d}d"
     conv.__doc__ = f"""The transpose of `conv{d}d`. `weight` is `(channels, out // groups, ...)`.
 
-    `output_padding` chooses among the lengths that a stride maps to the same one.
+    `output_padding` chooses among the lengths that a stride maps to the same one. A length `n`
+    becomes `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1`.
     """
     return conv
 
@@ -234,7 +243,7 @@ class _ConvTranspose(_Layer):
         self._allocate(in_channels, out_channels, bias, device, dtype)
 
     def forward(self, x: Any, /, output_size: Any = None) -> Any:
-        """`output_size` takes the place of `output_padding`."""
+        """Apply the layer. `output_size`, if given, takes the place of `output_padding`."""
         extras, d = self.output_padding, self._dimensions
         if output_size is not None:
             slides = map(Slide, pb.shape(x)[-d:], self.stride, self.dilation, self.padding)
@@ -252,7 +261,13 @@ class _ConvTranspose(_Layer):
 
 
 class Conv1d(_Conv):
-    """`conv1d` as a module. `padding_mode` may also be "reflect", "replicate" or "circular".
+    """`conv1d` with a trained `weight` and `bias`, for `(batch, channels, length)`.
+
+    Both start uniform in ±1/√fan_in.
+
+    Args:
+        kernel_size: One int, or one for each axis.
+        padding_mode: What `padding` adds: "zeros", "reflect", "replicate" or "circular".
 
     >>> nn.Conv1d(3, 8, kernel_size=5, stride=2)(pb.ones((4, 3, 21))).shape
     (4, 8, 9)
@@ -262,7 +277,11 @@ class Conv1d(_Conv):
 
 
 class Conv2d(_Conv):
-    """Like `Conv1d`, for `(batch, channels, height, width)`."""
+    """Like `Conv1d`, for `(batch, channels, height, width)`.
+
+    >>> nn.Conv2d(3, 8, kernel_size=3, padding="same")(pb.ones((4, 3, 32, 32))).shape
+    (4, 8, 32, 32)
+    """
 
     _dimensions = 2
 
@@ -274,18 +293,22 @@ class Conv3d(_Conv):
 
 
 class ConvTranspose1d(_ConvTranspose):
-    """`conv_transpose1d` as a module."""
+    """`conv_transpose1d` with a trained `weight` and `bias`. `padding_mode` must be "zeros".
+
+    >>> nn.ConvTranspose1d(8, 3, kernel_size=4, stride=2, padding=1)(pb.ones((4, 8, 10))).shape
+    (4, 3, 20)
+    """
 
     _dimensions = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
-    """`conv_transpose2d` as a module."""
+    """Like `ConvTranspose1d`, for `(batch, channels, height, width)`."""
 
     _dimensions = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
-    """`conv_transpose3d` as a module."""
+    """Like `ConvTranspose1d`, for `(batch, channels, depth, height, width)`."""
 
     _dimensions = 3

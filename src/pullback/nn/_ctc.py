@@ -24,10 +24,21 @@ def ctc_loss(
 ) -> Tensor:
     """The negative log-probability of the targets, over all their alignments with the input.
 
-    `log_probs` is `(time, batch, classes)`, or lacks the batch. `targets` is padded to
-    `(batch, length)`, or joined end to end. The "mean" first divides each loss by its target's
-    length. A target that cannot be aligned costs infinity, or with `zero_infinity` 0, and has
-    the gradient 0.
+    Args:
+        log_probs: `(time, batch, classes)`, or without the batch.
+        targets: Class indices, padded to `(batch, length)` or joined end to end.
+        input_lengths, target_lengths: Integers of shape `(batch,)`.
+        blank: The class that stands for no label.
+        reduction: The "mean" first divides each loss by its target's length.
+        zero_infinity: A target that cannot be aligned costs 0, and not infinity. Its gradient is 0
+            either way.
+
+    Raises:
+        ValueError: If a length is negative or too long.
+
+    >>> log_probs = pb.log(pb.full((2, 1, 2), 0.5))  # 3 of the 4 paths spell the target
+    >>> round(pb.exp(-nn.ctc_loss(log_probs, [[1]], [2], [1])).item(), 4)
+    0.75
     """
     (x,), dtype = precise_floats(_NAME, log_probs)
     given = (targets, input_lengths, target_lengths)

@@ -1,4 +1,4 @@
-"""Distances, and the losses for regression and for margins. See `cross_entropy` for `reduction`."""
+"""Distances, and the losses for regression and for margins."""
 
 import math
 from typing import Any
@@ -33,6 +33,10 @@ def _hinge(x: Tensor) -> Tensor:
 def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     """The squared differences. One of the two may broadcast to the shape of the other.
 
+    Raises:
+        ValueError: If both would have to broadcast, as `(n, 1)` and `(n,)` do, which compares all
+            pairs.
+
     >>> nn.mse_loss(pb.asarray([1.0, 3.0]), pb.zeros(2)).item()
     5.0
     """
@@ -41,7 +45,11 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
 
 
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The absolute differences."""
+    """The absolute differences. Shapes are as in `mse_loss`.
+
+    >>> nn.l1_loss(pb.asarray([1.0, -3.0]), pb.zeros(2)).item()
+    2.0
+    """
     (x, target), dtype = _compared("l1_loss", input, target)
     return reduced("l1_loss", pb.abs(x - target), reduction, dtype)
 
@@ -54,7 +62,11 @@ def _smooth(gap: Tensor, width: float) -> Tensor:
 def smooth_l1_loss(
     input: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
-    """`d² / (2 beta)` for differences `d` within ±`beta`, and otherwise `|d| - beta / 2`."""
+    """`d² / (2 beta)` for differences `d` within ±`beta`, and otherwise `|d| - beta / 2`.
+
+    >>> nn.smooth_l1_loss(pb.asarray([0.5, 3.0]), pb.zeros(2), reduction="none").tolist()
+    [0.125, 2.5]
+    """
     if beta < 0:
         raise ValueError(f"smooth_l1_loss: beta cannot be negative: {beta}")
     (x, target), dtype = _compared("smooth_l1_loss", input, target)
@@ -62,7 +74,11 @@ def smooth_l1_loss(
 
 
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    """`delta` times the `smooth_l1_loss` with `beta=delta`."""
+    """`delta` times the `smooth_l1_loss` with `beta=delta`.
+
+    >>> nn.huber_loss(pb.asarray([1.0, 5.0]), pb.zeros(2), "none", delta=2.0).tolist()
+    [0.5, 8.0]
+    """
     if delta <= 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")
     (x, target), dtype = _compared("huber_loss", input, target)
@@ -79,8 +95,16 @@ def gaussian_nll_loss(
 ) -> Tensor:
     """The negative log-density of `target` for a normal of mean `input` and variance `var`.
 
-    `var` is a number, or has the input's shape, perhaps without its last axis or with one size 1.
-    It counts as at least `eps`, and a negative one raises. `full` adds the constant term.
+    Args:
+        var: A number, or in the input's shape, perhaps without its last axis or with one size 1. It
+            counts as at least `eps`.
+        full: Add the constant term, `log(2π) / 2`.
+
+    Raises:
+        ValueError: If a variance is negative.
+
+    >>> nn.gaussian_nll_loss(pb.zeros(1), pb.asarray([2.0]), 1.0).item()
+    2.0
     """
     name = "gaussian_nll_loss"
     (x, target, var), dtype = precise_floats(name, input, target, var)
@@ -104,9 +128,15 @@ def poisson_nll_loss(
     eps: float = 1e-8,
     reduction: str = "mean",
 ) -> Tensor:
-    """The negative log-probability of the counts `target` at the rate `exp(input)`, or `input`.
+    """The negative log-probability of the counts `target` under a Poisson distribution.
 
-    `full` adds Stirling's approximation of the term `log(target!)`.
+    Args:
+        log_input: The rate is `exp(input)`. Otherwise it is `input`, with `eps` added inside its
+            logarithm.
+        full: Add Stirling's approximation of the term `log(target!)`.
+
+    >>> nn.poisson_nll_loss(pb.zeros(1), pb.asarray([3.0])).item()
+    1.0
     """
     (x, k), dtype = _compared("poisson_nll_loss", input, target)
     rate, log_rate = (pb.exp(x), x) if log_input else (x, pb.log(x + eps))
@@ -121,7 +151,11 @@ def poisson_nll_loss(
 def cosine_similarity(
     x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8, **foreign: Unexpected
 ) -> Tensor:
-    """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`."""
+    """The cosine of the angle between vectors along an axis. A norm counts as at least `eps`.
+
+    >>> nn.cosine_similarity(pb.asarray([[2.0, 0.0]]), pb.eye(2)).tolist()
+    [1.0, 0.0]
+    """
     if foreign:
         refuse_keywords(cosine_similarity, foreign)
     pair, dtype = precise_floats("cosine_similarity", x1, x2)
@@ -138,7 +172,11 @@ def pairwise_distance(
     keepdims: bool = False,
     **foreign: Unexpected,
 ) -> Tensor:
-    """The `p`-norm of `x1 - x2 + eps` along the last axis."""
+    """The `p`-norm of `x1 - x2 + eps` along the last axis.
+
+    >>> nn.pairwise_distance(pb.asarray([[3.0, 4.0]]), pb.zeros((1, 2)), eps=0).tolist()
+    [5.0]
+    """
     if foreign:
         refuse_keywords(pairwise_distance, foreign)
     (a, b), dtype = precise_floats("pairwise_distance", x1, x2)
@@ -148,7 +186,13 @@ def pairwise_distance(
 def cosine_embedding_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
-    """`1 - cos` of two vectors where `target` is 1, and `max(0, cos - margin)` where it is -1."""
+    """`1 - cos` of two vectors where `target` is 1, and `max(0, cos - margin)` where it is -1.
+
+    The inputs are `([batch,] features)`, and `target` is `([batch])`.
+
+    >>> nn.cosine_embedding_loss(pb.eye(2), pb.eye(2), [1, -1], reduction="none").round(3).tolist()
+    [0.0, 1.0]
+    """
     name = "cosine_embedding_loss"
     (a, b), dtype = precise_floats(name, input1, input2)
     if (target := pb.asarray(target)).ndim > 1 or not a.ndim == b.ndim == target.ndim + 1:
@@ -165,7 +209,11 @@ def cosine_embedding_loss(
 def margin_ranking_loss(
     input1: Any, input2: Any, target: Any, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
-    """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1."""
+    """`max(0, margin - target * (input1 - input2))`, for targets of 1 or -1.
+
+    >>> nn.margin_ranking_loss(pb.asarray([1.0]), pb.asarray([3.0]), pb.ones(1)).item()
+    2.0
+    """
     (a, b, target), dtype = _compared("margin_ranking_loss", input1, input2, target)
     return reduced("margin_ranking_loss", _hinge(margin - target * (a - b)), reduction, dtype)
 
@@ -173,14 +221,22 @@ def margin_ranking_loss(
 def hinge_embedding_loss(
     input: Any, target: Any, margin: float = 1.0, *, reduction: str = "mean"
 ) -> Tensor:
-    """`input` where `target` is 1, and `max(0, margin - input)` where it is -1."""
+    """`input` where `target` is 1, and `max(0, margin - input)` where it is -1.
+
+    >>> nn.hinge_embedding_loss(pb.full(2, 0.25), pb.asarray([1, -1]), reduction="none").tolist()
+    [0.25, 0.75]
+    """
     (x, target), dtype = _compared("hinge_embedding_loss", input, target)
     losses = pb.where(target != -1, x, 0) + pb.where(target != 1, _hinge(margin - x), 0)
     return reduced("hinge_embedding_loss", losses, reduction, dtype)
 
 
 def soft_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """`log(1 + exp(-target * input))`, for targets of 1 or -1."""
+    """`log(1 + exp(-target * input))`, for targets of 1 or -1.
+
+    >>> round(nn.soft_margin_loss(pb.zeros(1), pb.ones(1)).item(), 4)
+    0.6931
+    """
     (x, target), dtype = _compared("soft_margin_loss", input, target)
     return reduced("soft_margin_loss", -logsigmoid(target * x), reduction, dtype)
 
@@ -199,6 +255,9 @@ def triplet_margin_loss(
     """`max(0, margin + d(anchor, positive) - d(anchor, negative))`, by `pairwise_distance`.
 
     With `swap`, the negative's distance is that from the nearer of the other two.
+
+    >>> nn.triplet_margin_loss([[0.0]], [[2.0]], [[1.0]], eps=0).item()
+    2.0
     """
     (a, yes, no), dtype = _compared("triplet_margin_loss", anchor, positive, negative)
     near, far = (pairwise_distance(a, other, p, eps) for other in (yes, no))

@@ -29,11 +29,18 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` at the indices `x`. One out of range, or negative, raises `IndexError`.
+    """The rows of `weight` at the indices `x`, in the shape `(*x.shape, features)`.
 
-    The row `padding_idx` gets no gradient. Rows that are looked up and are longer than `max_norm`
-    are first shortened, in `weight` itself. `sparse` is accepted, but gradients are dense:
-    `optim.SparseAdam` needs no others.
+    Args:
+        weight: `(rows, features)`.
+        padding_idx: A row that gets no gradient.
+        max_norm, norm_type: Rows that are looked up and have a larger norm, of that order, are
+            first shortened, in `weight` itself.
+        scale_grad_by_freq: Divide each row's gradient by the number of times that it is in `x`.
+        sparse: Accepted, but gradients are dense: `optim.SparseAdam` needs no others.
+
+    Raises:
+        IndexError: If an index is out of range, or negative.
 
     >>> nn.embedding([1, 1], pb.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
     [[3.0, 4.0], [3.0, 4.0]]
@@ -83,7 +90,7 @@ class Table(Module):
 
     @classmethod
     def from_pretrained(cls, embeddings: Any, freeze: bool = True, **settings: Any) -> Self:
-        """A layer with these rows, frozen by default."""
+        """A layer with these rows, frozen by default. `settings` go to the constructor."""
         weight = Parameter(embeddings, requires_grad=not freeze)
         if weight.ndim != 2:
             raise ValueError(f"from_pretrained: {weight.shape} is not (rows, features)")
@@ -99,7 +106,14 @@ class Table(Module):
 
 
 class Embedding(Table):
-    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`."""
+    """`embedding` in a `weight` that starts standard normal, with zeros at `padding_idx`.
+
+    Args:
+        num_embeddings, embedding_dim: The shape of `weight`.
+
+    >>> nn.Embedding(100, 8)(pb.asarray([[4, 2, 7]])).shape
+    (1, 3, 8)
+    """
 
     def forward(self, x: Any, /) -> Tensor:
         norm = self.max_norm, self.norm_type
@@ -128,14 +142,18 @@ def rotary_embedding(
     frequencies: Any = None,
     axis: int = -2,
 ) -> Tensor:
-    """`x`, with pairs of the features on its last axis turned by their position along `axis`.
+    """Rotary position embedding (RoPE): turn pairs of the last axis by their position.
 
-    Pair i turns by `position * base ** (-2 * i / features)`. It is the features i and
-    i + features / 2, or if `interleaved` 2i and 2i + 1. `frequencies` replaces those powers of
-    `base`; if there are fewer of them than pairs, the last features are left alone.
+    Pair `i` turns by `position * base ** (-2 * i / features)`.
 
-    `positions` is `(length,)` or `(batch, length)`, and counts from 0 by default. `offset` is
-    added to it: a number, or a tensor of shape `()` or `(batch,)`. The batch is axis 0 of `x`.
+    Args:
+        positions: `(length,)` or `(batch, length)`. By default they count from 0. The batch is axis
+            0 of `x`.
+        offset: Added to the positions: a number, or a tensor of shape `()` or `(batch,)`.
+        interleaved: Pair `i` is the features `2i` and `2i + 1`, and not `i` and `i + features / 2`.
+        frequencies: Replaces the powers of `base`. If there are fewer of them than pairs, the last
+            features are left alone.
+        axis: The axis of the positions.
 
     >>> turned = nn.rotary_embedding(pb.asarray([[1.0, 0.0]]), offset=pb.pi / 2)
     >>> pb.abs(pb.round(turned)).tolist()

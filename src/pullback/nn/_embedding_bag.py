@@ -27,11 +27,21 @@ def embedding_bag(
 ) -> Tensor:
     """For each bag of indices, the "sum", "mean" or "max" of those rows of `weight`.
 
-    `x` is `(bags, length)`, or a vector in which the bags start at `offsets`. With
-    `include_last_offset`, a last offset says where they end. Offsets that fall, do not start at 0
-    or pass the end raise `ValueError`. An index that equals `padding_idx` is left out, and an empty
-    bag gives zeros. `per_sample_weights`, in the shape of `x`, scales the terms of a sum. The first
-    of several maxima takes the gradient. The other arguments are those of `embedding`.
+    An empty bag gives zeros. The first of several maxima takes the gradient. The arguments that are
+    not listed are those of `embedding`.
+
+    Args:
+        x: Indices: `(bags, length)`, or a vector with `offsets`.
+        offsets: Where each bag starts in `x`.
+        per_sample_weights: In the shape of `x`. It scales the terms of a "sum".
+        include_last_offset: A last offset says where the bags end.
+        padding_idx: An index that is left out.
+
+    Returns:
+        `(bags, features)`.
+
+    Raises:
+        ValueError: If the offsets fall, do not start at 0, or pass the end.
 
     >>> table = pb.asarray([[1.0, 2.0], [3.0, 4.0]])
     >>> nn.embedding_bag([0, 1, 1], table, offsets=[0, 2, 2]).tolist()

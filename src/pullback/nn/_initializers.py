@@ -15,7 +15,14 @@ _GAINS = dict.fromkeys([*_LINEAR, "sigmoid"], 1.0) | {"tanh": 5 / 3, "relu": 2**
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor on the weights' deviation that suits an activation. `param` is a leaky slope."""
+    """The factor on the weights' deviation that suits an activation. `param` is a leaky slope.
+
+    `nonlinearity` is "linear", "sigmoid", "tanh", "relu", "leaky_relu", "selu", or the name of a
+    convolution, such as "conv2d".
+
+    >>> nn.init.calculate_gain("selu")
+    0.75
+    """
     check_choice("calculate_gain", "nonlinearity", nonlinearity, *_GAINS, "leaky_relu")
     slope = 0.01 if param is None else param
     return _GAINS.get(nonlinearity, math.sqrt(2 / (1 + slope**2)))
@@ -128,7 +135,13 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: _Rng = None,
 ) -> Tensor:
-    """Fill with uniform samples of variance `calculate_gain(nonlinearity, a)² / fan`."""
+    """Fill with uniform samples of variance `calculate_gain(nonlinearity, a)² / fan`.
+
+    Args:
+        a: The negative slope, for "leaky_relu".
+        mode: Which fan: "fan_in" keeps the variance of the forward pass, and "fan_out" that of the
+            backward pass.
+    """
     gain = calculate_gain(nonlinearity, a)
     bound = math.sqrt(3) * _deviation("kaiming_uniform_", tensor, gain, mode)
     return uniform_(tensor, -bound, bound, generator)
@@ -141,13 +154,17 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: _Rng = None,
 ) -> Tensor:
-    """Fill with normal samples of variance `calculate_gain(nonlinearity, a)² / fan`."""
+    """Like `kaiming_uniform_`, with normal samples."""
     gain = calculate_gain(nonlinearity, a)
     return normal_(tensor, 0.0, _deviation("kaiming_normal_", tensor, gain, mode), generator)
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: _Rng = None) -> Tensor:
-    """Fill with `gain` times a random orthogonal matrix, with all axes but the first as one."""
+    """Fill with `gain` times a random orthogonal matrix, with all axes but the first as one.
+
+    >>> w = nn.init.orthogonal_(pb.empty((2, 5)))
+    >>> pb.testing.assert_close(w @ w.T, pb.eye(2))
+    """
     rows, *rest = shape = _shape("orthogonal_", tensor, 2)
     short, long = sorted((rows, math.prod(rest)))
     q, r = pb.linalg.qr(

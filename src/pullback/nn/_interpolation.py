@@ -43,11 +43,18 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """`input`, of shape (batch, channels, ...), resized to `size` or by `scale_factor`.
+    """Resize `input`, of shape `(batch, channels, ...)`.
 
-    `mode` is `nearest`, `nearest-exact`, `area`, `linear` (one axis), `bilinear` or `bicubic`
-    (two), or `trilinear` (three). `align_corners` lines up the centres of the corner cells instead
-    of their outer edges. `antialias` widens the filter when shrinking, as Pillow does.
+    Args:
+        size, scale_factor: Give one of the two: a number, or one for each axis after the channels.
+        mode: "nearest", "nearest-exact", "area", "linear" (one axis), "bilinear" or "bicubic"
+            (two), or "trilinear" (three).
+        align_corners: Line up the centres of the corner cells instead of their outer edges.
+        recompute_scale_factor: Sample by the ratio of the rounded sizes, and not by `scale_factor`.
+        antialias: Widen the filter when shrinking, as Pillow does.
+
+    Raises:
+        ValueError: If `align_corners` or `antialias` is given with a nearest or "area" mode.
 
     >>> nn.interpolate(pb.asarray([[[0.0, 4.0]]]), scale_factor=2, mode="linear").tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]

@@ -16,7 +16,11 @@ from pullback.nn._operands import floats, parameter
 
 
 def linear(x: Any, /, weight: Any, bias: Any = None) -> Tensor:
-    """`x @ weight.T + bias`, for a weight of shape `(out_features, in_features)`."""
+    """`x @ weight.T + bias`, for a weight of shape `(out_features, in_features)`.
+
+    >>> nn.linear(pb.asarray([1.0, 2.0]), pb.asarray([[3.0, 4.0]]), pb.ones(1)).tolist()
+    [12.0]
+    """
     a, b, *added = promote_operands(*((x, weight) if bias is None else (x, weight, bias)))
     if b.ndim not in (1, 2) or a.shape[-1:] != b.shape[-1:]:
         raise ValueError(
@@ -78,7 +82,13 @@ class Linear(Module):
 
 
 def bilinear(x1: Any, x2: Any, /, weight: Any, bias: Any = None) -> Tensor:
-    """`x1 @ weight[k] @ x2 + bias[k]` for each output k, over the last axes of `x1` and `x2`."""
+    """`x1 @ weight[k] @ x2 + bias[k]` for each output k, over the last axes of `x1` and `x2`.
+
+    `weight` is `(out_features, in1_features, in2_features)`.
+
+    >>> nn.bilinear(pb.asarray([1.0, 2.0]), pb.asarray([3.0, 4.0]), pb.eye(2)[None]).tolist()
+    [11.0]
+    """
     (x1, x2, weight, bias), dtype = floats("bilinear", x1, x2, weight, bias)
     features = x1.shape[-1:] + x2.shape[-1:]
     if weight.ndim != 3 or features != weight.shape[1:] or x1.shape[:-1] != x2.shape[:-1]:
@@ -93,7 +103,11 @@ def bilinear(x1: Any, x2: Any, /, weight: Any, bias: Any = None) -> Tensor:
 
 
 class Bilinear(Module):
-    """`bilinear` with a `weight` and a `bias` that start uniform in ±1/√in1_features."""
+    """`bilinear` with a `weight` and a `bias` that start uniform in ±1/√in1_features.
+
+    >>> nn.Bilinear(3, 4, 2)(pb.ones((5, 3)), pb.ones((5, 4))).shape
+    (5, 2)
+    """
 
     _shown_settings = ("in1_features", "in2_features", "out_features")
 

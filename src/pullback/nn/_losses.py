@@ -39,10 +39,16 @@ def cross_entropy(
 ) -> Tensor:
     """The cross entropy between the softmax of the logits `input`, and `target`.
 
-    The classes lie along axis 1, or along the only axis. `target` holds either class indices,
-    without that axis, or probabilities, with it. An index out of range raises `IndexError`,
-    unless it is `ignore_index`. `weight` has one factor for each class. `reduction` is "mean",
-    "sum" or "none"; for indices, the mean is over the total weight of those that count.
+    Args:
+        input: `(batch, classes, ...)`, or `(classes,)`.
+        target: Class indices, without the axis of the classes, or probabilities, with it.
+        weight: A factor for each class.
+        ignore_index: A target index that does not count.
+        reduction: For indices, the "mean" is over the total weight of those that count.
+        label_smoothing: The share of the target, from 0 to 1, that is spread over all classes.
+
+    Raises:
+        IndexError: If an index is out of range, and is not `ignore_index`.
 
     >>> round(nn.cross_entropy(pb.zeros((3, 2)), pb.asarray([0, 1, 1])).item(), 4)
     0.6931
@@ -82,7 +88,11 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    """`cross_entropy` with class indices, for an `input` that holds log-probabilities already."""
+    """`cross_entropy` with class indices, for an `input` that holds log-probabilities already.
+
+    >>> nn.nll_loss(pb.asarray([[-0.5, -1.0]]), pb.asarray([1])).item()
+    1.0
+    """
     (x, weight), dtype = precise_floats("nll_loss", input, weight)
     target = pb.asarray(target)
     axis, weight = _class_axis("nll_loss", x, target, weight, True)
@@ -152,7 +162,15 @@ def binary_cross_entropy(
 ) -> Tensor:
     """`-target * log(input) - (1 - target) * log(1 - input)`, with logarithms of at least -100.
 
-    A value outside the range from 0 to 1 raises. `weight` multiplies the losses.
+    Args:
+        input, target: Probabilities, of one shape.
+        weight: Multiplies the losses, and broadcasts against them.
+
+    Raises:
+        ValueError: If a value is outside the range from 0 to 1.
+
+    >>> round(nn.binary_cross_entropy(pb.asarray([0.5]), pb.ones(1)).item(), 4)
+    0.6931
     """
     name = "binary_cross_entropy"
     (x, target, weight), dtype = _binary(name, input, target, weight)
@@ -168,7 +186,11 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, which is exact for large logits too.
 
-    `pos_weight` multiplies the term of the positive targets, and broadcasts against them.
+    Args:
+        pos_weight: Multiplies the term of the positive targets, and broadcasts against them.
+
+    >>> nn.binary_cross_entropy_with_logits(pb.asarray([-500.0]), pb.ones(1)).item()
+    500.0
     """
     name = "binary_cross_entropy_with_logits"
     (x, target, weight, pos_weight), dtype = _binary(name, input, target, weight, pos_weight)
@@ -180,8 +202,14 @@ def binary_cross_entropy_with_logits(
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - input)`, for log-probabilities `input`. It is 0 where `target` is.
 
-    The Kullback-Leibler divergence of a batch is the reduction "batchmean": the sum over the size
-    of axis 0. With `log_target`, the target holds log-probabilities too.
+    Args:
+        reduction: Also "batchmean": the sum, divided by the size of axis 0. That is the
+            Kullback-Leibler divergence of a batch.
+        log_target: `target` holds log-probabilities too.
+
+    >>> input, target = pb.log(pb.asarray([[0.5, 0.5]])), pb.asarray([[1.0, 0.0]])
+    >>> round(nn.kl_div(input, target, reduction="batchmean").item(), 4)
+    0.6931
     """
     check_choice("kl_div", "reduction", reduction, "mean", "batchmean", "sum", "none")
     (x, target), dtype = precise_floats("kl_div", input, target)

@@ -53,6 +53,9 @@ class Module(Stateful):
     A `Parameter` is trained; any other tensor is a buffer. Both may sit in lists, dicts and
     other modules. There is nothing to register, and no need to call `super().__init__()`.
 
+    Attributes:
+        training: Whether it is in training mode, as it is at first. See `train`.
+
     >>> class Scale(nn.Module):
     ...     def __init__(self, size):
     ...         self.gain = nn.Parameter(pb.ones(size))
@@ -92,9 +95,15 @@ class Module(Stateful):
     ) -> RemovableHandle:
         """Call `hook(module, args, output)` after each call. A result replaces the output.
 
-        `with_kwargs` puts the keyword arguments after `args`, and `prepend` runs it before the
-        other hooks. The result's `remove()` ends the calls. Under `jit` a hook runs while the
-        function is traced, as `forward` does, so return what it collects from that function.
+        Under `jit` a hook runs while the function is traced, as `forward` does, so return what it
+        collects from that function.
+
+        Args:
+            prepend: Run it before the other hooks.
+            with_kwargs: Pass the keyword arguments too, after `args`.
+
+        Returns:
+            A handle. Its `remove()`, or the end of a `with` block, ends the calls.
 
         >>> layer, seen = nn.ReLU(), []
         >>> with layer.register_forward_hook(lambda module, args, y: seen.append(y.tolist())):
@@ -114,7 +123,14 @@ class Module(Stateful):
         return add_hook(self, hook, False, prepend, with_kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` on this module, and call `train` on those inside it."""
+        """Set `training` on this module, and call `train` on those inside it.
+
+        The mode decides whether dropout acts, and which statistics batch norm uses. It returns the
+        module.
+
+        >>> nn.Dropout().train(False)(pb.ones(2)).tolist()
+        [1.0, 1.0]
+        """
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, not {type(mode).__name__}")
         if self.training is not mode:
@@ -150,7 +166,7 @@ class Module(Stateful):
             self._unsaved_buffers ^= {name}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        """Each module directly inside this one, once, after its name."""
+        """The modules directly inside this one, as `(name, module)`, once each."""
         return _once((name, x) for name, x in _members(self) if isinstance(x, Module))
 
     def children(self) -> Iterator[Module]:
@@ -158,7 +174,7 @@ class Module(Stateful):
         return (module for _, module in self.named_children())
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
-        """This module and each one inside it, once, after its dotted name."""
+        """This module and all inside it, as `(dotted name, module)`, once each."""
         return _once((name, x) for name, x in _walk(self) if isinstance(x, Module))
 
     def modules(self) -> Iterator[Module]:
@@ -166,7 +182,7 @@ class Module(Stateful):
         return (module for _, module in self.named_modules())
 
     def get_submodule(self, target: str) -> Module:
-        """The module with this dotted name."""
+        """The module with this dotted name. If there is none, it raises `AttributeError`."""
         for name, module in _walk(self):
             if name == target and isinstance(module, Module):
                 return module
@@ -175,7 +191,15 @@ class Module(Stateful):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, frozen or not, after its dotted name."""
+        """The parameters, frozen or not, as `(dotted name, parameter)`, once each.
+
+        Args:
+            prefix: Put before each name.
+            recurse: Include those of the modules inside this one.
+
+        >>> [(name, x.shape) for name, x in nn.Linear(3, 2).named_parameters()]
+        [('weight', (2, 3)), ('bias', (2,))]
+        """
         return _tensors(self, True, prefix, recurse)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
@@ -183,7 +207,7 @@ class Module(Stateful):
         return Parameters(self) if recurse else (x for _, x in _tensors(self, True, "", False))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor that is no parameter, once, after its dotted name."""
+        """Like `named_parameters`, for the tensors that are not parameters."""
         return _tensors(self, False, prefix, recurse)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
@@ -215,15 +239,33 @@ class Module(Stateful):
         """Give the parameters and buffers these values: tensors, or NumPy's or PyTorch's arrays.
 
         They stay the same objects, of the same types, so optimisers and jitted functions follow.
-        Shapes must agree, and so must the keys if `strict`; if not, nothing changes. The result
-        lists the `missing_keys` and `unexpected_keys`.
+
+        Args:
+            strict: Require exactly the module's keys.
+
+        Returns:
+            A named tuple of the `missing_keys` and the `unexpected_keys`.
+
+        Raises:
+            ValueError: If a shape differs, or with `strict`, a key. Nothing is then changed.
+
+        >>> layer = nn.Linear(2, 1)
+        >>> layer.load_state_dict({"weight": np.ones((1, 2))}, strict=False).missing_keys
+        ['bias']
         """
         return load(type(self).__name__, saved_state(self), state_dict, strict, saved_modules(self))
 
     def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Self:
         """Move the tensors to a device, and cast the floating ones to a type, in place.
 
-        The running statistics of batch norm stay float32 in a half-precision module.
+        A dtype may stand in the place of `device`, and `non_blocking` is ignored. The running
+        statistics of batch norm stay float32 in a half-precision module.
+
+        Returns:
+            The module itself.
+
+        Raises:
+            TypeError: If `dtype` is not a floating or complex type.
 
         >>> nn.Linear(2, 3).to(pb.bfloat16).weight.dtype == pb.bfloat16
         True
@@ -261,7 +303,15 @@ class Module(Stateful):
         return self.to(pb.bfloat16)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Train all parameters and put them on the tape, or freeze them."""
+        """Train all parameters and put them on the tape, or freeze them.
+
+        `backward` needs this, and `pb.grad` does not. Optimisers leave frozen parameters alone.
+
+        >>> layer = nn.Linear(2, 1).requires_grad_()
+        >>> layer(pb.asarray([3.0, 4.0])).sum().backward()
+        >>> layer.weight.grad.tolist()
+        [[3.0, 4.0]]
+        """
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         if requires_grad:  # or the first step would be another program than the later ones

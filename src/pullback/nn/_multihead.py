@@ -21,6 +21,13 @@ MAX_PADDING = 2.0**32  # products of smaller numbers stay far from overflow
 class MultiheadAttention(Module):
     """Projects queries, keys and values, attends with each head, and projects the joined heads.
 
+    Args:
+        embed_dim: The features of the queries and of the output. `num_heads` must divide it.
+        dropout: On the attention weights, in training mode.
+        add_bias_kv: Append a trained key and value to each sequence.
+        add_zero_attn: Append a key and a value of zeros.
+        kdim, vdim: The features of the keys and of the values. By default, `embed_dim`.
+
     >>> attention, x = nn.MultiheadAttention(8, 2, batch_first=True), pb.ones((3, 5, 8))
     >>> y, weights = attention(x, x, x, is_causal=True)
     >>> y.shape, weights[0, 1].tolist()
@@ -76,12 +83,23 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Any]:
-        """The output and the weights, for inputs `(length, [batch,] features)` or `batch_first`.
+        """Attend, for inputs `(length, [batch,] features)`, or with `batch_first` the batch first.
 
-        A boolean mask is true where a query may not look, and a floating one is added to the
-        scores. `key_padding_mask` is `([batch,] keys)`, and `attn_mask` is `(queries, keys)` or
-        `(batch * heads, queries, keys)`. `is_causal` needs no mask. A query that sees no key
-        attends to nothing. The weights cost nothing unless they are used, or dropped out.
+        A boolean mask is true where a query may not look, the opposite of
+        `scaled_dot_product_attention`'s. A floating one is added to the scores. A query that sees
+        no key attends to nothing.
+
+        Args:
+            key_padding_mask: `([batch,] keys)`.
+            need_weights: Return the weights. They cost nothing unless they are used, or dropped
+                out.
+            attn_mask: `(queries, keys)` or `(batch * heads, queries, keys)`.
+            average_attn_weights: Average the weights over the heads.
+            is_causal: Query `i` sees the keys up to `i`. It needs no mask.
+
+        Returns:
+            The output, in the shape of `query`, and the weights,
+            `([batch,] [heads,] queries, keys)` or None.
         """
         q, k, v = self._project(query, key, value, key_padding_mask)
         masks = self._masks(q, k, key_padding_mask, attn_mask)

@@ -61,6 +61,10 @@ def layer_norm(
 ) -> Tensor:
     """`x` with mean 0 and variance 1 over its last axes, then times `weight` and plus `bias`.
 
+    Args:
+        normalized_shape: The sizes of those axes, which is also the shape of `weight` and `bias`.
+        eps: Added to the variance.
+
     >>> nn.layer_norm(pb.asarray([[1.0, 5.0]]), 2, eps=0).tolist()
     [[-1.0, 1.0]]
     """
@@ -75,7 +79,13 @@ def rms_norm(
 ) -> Tensor:
     """`x` over its root mean square along its last axes, times `weight`.
 
-    `eps` is by default the precision of the type, or of float32 for the half types.
+    Args:
+        normalized_shape: The sizes of those axes, which is also the shape of `weight`.
+        eps: Added to the mean square. By default it is the precision of the type, or of float32 for
+            the half types.
+
+    >>> nn.rms_norm(pb.asarray([2.0, -2.0]), 2, eps=0).tolist()
+    [1.0, -1.0]
     """
     (x, weight), dtype = floats("rms_norm", x, weight)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
@@ -89,7 +99,10 @@ def group_norm(
 ) -> Tensor:
     """`x`, of shape `(batch, channels, ...)`, with mean 0 and variance 1 in each group of channels.
 
-    `weight` and `bias` have one value for each channel.
+    `num_groups` must divide the channels. `weight` and `bias` have one value for each channel.
+
+    >>> nn.group_norm(pb.asarray([[1.0, 5.0, 0.0, 2.0]]), 2, eps=0).tolist()
+    [[-1.0, 1.0, -1.0, 1.0]]
     """
     (x, weight, bias), dtype = floats("group_norm", x, weight, bias)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
@@ -104,7 +117,10 @@ def group_norm(
 def normalize(
     x: Any, /, p: float = 2.0, axis: Any = 1, eps: float = 1e-12, **foreign: Unexpected
 ) -> Tensor:
-    """`x` over its `p`-norm along an axis, or over `eps` if that is larger."""
+    """`x` over its `p`-norm along an axis, or over `eps` if that is larger.
+
+    >>> pb.testing.assert_close(nn.normalize(pb.asarray([[3.0, 4.0]])), [[0.6, 0.8]])
+    """
     if foreign:
         refuse_keywords(normalize, foreign)
     (x,), dtype = floats("normalize", x)
@@ -138,7 +154,11 @@ class Norm(Module):
 
 
 class LayerNorm(Norm):
-    """`layer_norm`, with a trained `weight` and `bias`."""
+    """`layer_norm`, with a trained `weight` and `bias` if `elementwise_affine`.
+
+    >>> nn.LayerNorm(2, eps=0)(pb.asarray([[1.0, 5.0]])).tolist()
+    [[-1.0, 1.0]]
+    """
 
     _shown_settings = ("normalized_shape", "eps", "elementwise_affine")
 
@@ -160,7 +180,11 @@ class LayerNorm(Norm):
 
 
 class RMSNorm(Norm):
-    """`rms_norm`, with a trained `weight`."""
+    """`rms_norm`, with a trained `weight` if `elementwise_affine`.
+
+    >>> nn.RMSNorm(2, eps=0)(pb.asarray([2.0, -2.0])).tolist()
+    [1.0, -1.0]
+    """
 
     _shown_settings = LayerNorm._shown_settings
 
@@ -181,7 +205,11 @@ class RMSNorm(Norm):
 
 
 class GroupNorm(Norm):
-    """`group_norm`, with a trained `weight` and `bias`."""
+    """`group_norm`, with a trained `weight` and `bias` if `affine`.
+
+    >>> nn.GroupNorm(num_groups=2, num_channels=6)(pb.ones((4, 6, 8, 8))).shape
+    (4, 6, 8, 8)
+    """
 
     _shown_settings = ("num_groups", "num_channels", "eps", "affine")
 

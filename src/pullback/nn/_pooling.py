@@ -79,8 +79,14 @@ def _max_pool(d: int) -> Any:
     pool.__name__ = pool.__qualname__ = name = f"max_pool{d}d"
     pool.__doc__ = f"""The maximum of each window over the last {d} of the axes of `x`.
 
-    `stride` is `kernel_size` by default, and `ceil_mode` lets the last window stick out. In a tie,
-    the first takes the gradient. `return_indices` also gives its place in the flattened axes.
+    In a tie, the first takes the gradient.
+
+    Args:
+        x: `(batch, channels, ...)`, or one example.
+        kernel_size, stride, padding, dilation: As in `conv{d}d`. `stride` is `kernel_size` by
+            default. `padding` is at most half of the kernel, and is never the maximum.
+        ceil_mode: Let the last window stick out.
+        return_indices: Return a pair, with each maximum's place in the flattened axes.
     """
     return pool
 
@@ -116,6 +122,7 @@ def _avg_pool(d: int) -> Any:
     pool.__doc__ = f"""The mean of each window, as in `max_pool{d}d`.
 
     The zeros of `padding` count among the terms, unless `count_include_pad` is false.
+    `divisor_override` replaces the number of terms.
     """
     return pool
 

@@ -131,14 +131,19 @@ class _Cell(_Recurrent):
         self.reset_parameters()
 
     def forward(self, x: Any, /, hx: Any = None) -> Any:
-        """The state after `x`, which is `([batch,] input_size)`. `hx` is zeros by default."""
+        """The state after `x`, which is `([batch,] input_size)`. The state `hx` is zeros by default.
+        """
         x, dtype = self._begin(x, 2)
         given, step = self._prepared(x, "")
         return self._last_state(step(self._first_state(hx, x.shape[:-1], dtype), given), dtype)
 
 
 class RNNCell(_Plain, _Cell):
-    """One step of an `RNN`."""
+    """One step of an `RNN`.
+
+    >>> nn.RNNCell(3, 8)(pb.ones((2, 3))).shape
+    (2, 8)
+    """
 
     def __init__(
         self,
@@ -154,11 +159,21 @@ class RNNCell(_Plain, _Cell):
 
 
 class GRUCell(_Gated, _Cell):
-    """One step of a `GRU`."""
+    """One step of a `GRU`.
+
+    >>> cell, x = nn.GRUCell(3, 8), pb.ones((2, 3))
+    >>> cell(x, cell(x)).shape
+    (2, 8)
+    """
 
 
 class LSTMCell(_WithMemory, _Cell):
-    """One step of an `LSTM`. Its state is a pair `(h, c)`."""
+    """One step of an `LSTM`. Its state is a pair `(h, c)`.
+
+    >>> h, c = nn.LSTMCell(3, 8)(pb.ones((2, 3)))
+    >>> h.shape, c.shape
+    ((2, 8), (2, 8))
+    """
 
 
 class _Stack(_Recurrent):
@@ -207,11 +222,17 @@ class _Stack(_Recurrent):
         """Does nothing: PyTorch's scripts call it."""
 
     def forward(self, x: Any, /, hx: Any = None, *, lengths: Any = None) -> tuple[Tensor, Any]:
-        """The last layer's output at each step, and the last state of each layer and direction.
+        """Run over a sequence.
 
-        `x` is `(length, [batch,] input_size)`, or has the batch first if `batch_first`. A state
-        is `(layers * directions, [batch,] size)`, and `hx` is zeros by default. With `lengths`,
-        each sequence stops at its own, as a packed one does in PyTorch, and gives zeros after it.
+        Args:
+            x: `(length, [batch,] input_size)`, or with `batch_first` the batch first.
+            hx: The first state, `(layers * directions, [batch,] size)`, or for an LSTM a pair of
+                them. By default, zeros.
+            lengths: Each sequence stops at its own, as a packed one does in PyTorch, and gives
+                zeros after it.
+
+        Returns:
+            The last layer's output at each step, and the last state of each layer and direction.
         """
         x, dtype = self._begin(x, 3)
         swapped = self.batch_first and x.ndim == 3
@@ -258,7 +279,14 @@ def _scanned(
 
 
 class RNN(_Plain, _Stack):
-    """Layers of `h = nonlinearity(linear(x) + linear(h))`, with "tanh" or "relu"."""
+    """Layers of `h = nonlinearity(linear(x) + linear(h))`, with "tanh" or "relu".
+
+    The other arguments are those of `LSTM`.
+
+    >>> y, h = nn.RNN(3, 8, num_layers=2)(pb.ones((10, 4, 3)))
+    >>> y.shape, h.shape
+    ((10, 4, 8), (2, 4, 8))
+    """
 
     def __init__(
         self,
@@ -279,13 +307,27 @@ class RNN(_Plain, _Stack):
 
 
 class GRU(_Gated, _Stack):
-    """Layers of gated recurrent units. The weights hold the reset, update and new gates."""
+    """Layers of gated recurrent units. The weights hold the reset, update and new gates.
+
+    The arguments are those of `LSTM`, but `proj_size` must be 0.
+
+    >>> y, h = nn.GRU(3, 8, batch_first=True)(pb.ones((2, 10, 3)), lengths=pb.asarray([10, 4]))
+    >>> y.shape, h.shape
+    ((2, 10, 8), (1, 2, 8))
+    """
 
 
 class LSTM(_WithMemory, _Stack):
     """Layers of long short-term memory. The weights hold the input, forget, cell and output gates.
 
-    Its state is a pair `(h, c)`. `dropout` acts between layers, and `proj_size` narrows `h`.
+    Its state is a pair `(h, c)`. It runs on `pb.scan`, so the sequence is not unrolled.
+
+    Args:
+        input_size, hidden_size: The features of the input, and of the state.
+        num_layers: How many are stacked.
+        dropout: Acts between layers, in training mode.
+        bidirectional: Also run backwards, and concatenate the two outputs.
+        proj_size: If above 0, `h` is projected down to this size.
 
     >>> y, (h, c) = nn.LSTM(3, 8, bidirectional=True)(pb.ones((10, 2, 3)))
     >>> y.shape, h.shape

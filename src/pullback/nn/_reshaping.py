@@ -65,11 +65,19 @@ def _unflatten(x: Any, axis: int, unflattened_size: Sequence[int]) -> Tensor:
 
 
 class Flatten(Wrapper, of=_flatten):
-    """Joins the axes from `start_axis` to `end_axis` into one."""
+    """Joins the axes from `start_axis` to `end_axis` into one.
+
+    >>> nn.Flatten()(pb.ones((8, 3, 4))).shape
+    (8, 12)
+    """
 
 
 class Unflatten(Wrapper, of=_unflatten):
-    """Splits an axis into several. One of their sizes may be -1."""
+    """Splits an axis into several. One of their sizes may be -1.
+
+    >>> nn.Unflatten(1, (3, -1))(pb.ones((8, 12))).shape
+    (8, 3, 4)
+    """
 
 
 def pixel_shuffle(x: Any, /, upscale_factor: int) -> Tensor:

@@ -52,12 +52,17 @@ def grid_sample(
 ) -> Tensor:
     """`x`, of shape `(batch, channels, height, width)`, read at the points of `grid`.
 
-    `grid` is `(batch, rows, columns, 2)`, and the result `(batch, channels, rows, columns)`. A
-    point is `(x, y)`, and -1 and 1 are the image's edges, or with `align_corners` the centres of
-    its outer pixels. Signals and volumes work alike. A point that is NaN gives NaN.
+    Signals and volumes work alike. A point that is NaN gives NaN.
 
-    `mode` is "bilinear", "nearest" or "bicubic". `padding_mode` says what lies outside: "zeros",
-    the "border" or a "reflection".
+    Args:
+        grid: `(batch, rows, columns, 2)`. A point is `(x, y)`, where -1 and 1 are the image's
+            edges.
+        mode: "bilinear", "nearest" or "bicubic".
+        padding_mode: What lies outside: "zeros", the "border" or a "reflection".
+        align_corners: -1 and 1 are the centres of the outer pixels instead.
+
+    Returns:
+        `(batch, channels, rows, columns)`.
 
     >>> image = pb.asarray([[[[0.0, 4.0], [8.0, 12.0]]]])
     >>> nn.grid_sample(image, pb.asarray([[[[0.0, 0.0], [0.5, -0.5]]]])).tolist()

@@ -78,9 +78,14 @@ def _attending(attention: Module, memory: Any, mask: Any, padding: Any, causal: 
 
 
 class TransformerEncoderLayer(_Layer):
-    """Self-attention and a perceptron, each with a residual, and a norm after it or `norm_first`.
+    """Self-attention and a feed-forward network, each with a residual and a layer norm.
 
-    `activation` is "relu", "gelu", a function or a module.
+    Args:
+        d_model: The features of the input and of the output.
+        nhead: The number of heads, which must divide `d_model`.
+        dim_feedforward: The hidden width of the feed-forward network.
+        activation: "relu", "gelu", a function or a module.
+        norm_first: Normalise before each block (pre-norm), and not after its residual.
 
     >>> layer = nn.TransformerEncoderLayer(8, 2, 32, batch_first=True)
     >>> layer(pb.ones((3, 5, 8)), is_causal=True).shape
@@ -96,12 +101,18 @@ class TransformerEncoderLayer(_Layer):
         src_key_padding_mask: Any = None,
         is_causal: bool | None = False,
     ) -> Tensor:
+        """The result has the shape of `src`. Shapes and masks are as in `MultiheadAttention`."""
         own = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         return self._blocks(src, src_key_padding_mask, own)
 
 
 class TransformerDecoderLayer(_Layer):
-    """Like `TransformerEncoderLayer`, with attention to `memory` as its second block."""
+    """Like `TransformerEncoderLayer`, with attention to `memory` as its second block.
+
+    >>> layer = nn.TransformerDecoderLayer(8, 2, 32, batch_first=True)
+    >>> layer(pb.ones((3, 5, 8)), memory=pb.ones((3, 7, 8)), tgt_is_causal=True).shape
+    (3, 5, 8)
+    """
 
     _attentions = ("self_attn", "multihead_attn")
     multihead_attn: MultiheadAttention
@@ -117,6 +128,7 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool | None = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        """The `tgt_` masks are for self-attention, and the `memory_` ones for `memory`."""
         own = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         masks = memory_mask, memory_key_padding_mask, memory_is_causal
         other = _attending(self.multihead_attn, pb.asarray(memory), *masks)
@@ -138,6 +150,10 @@ class TransformerEncoder(_Stack):
     """Copies of a layer, which start with its weights, and then `norm`.
 
     `enable_nested_tensor` and `mask_check` are accepted, and do nothing.
+
+    >>> encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 32), num_layers=2)
+    >>> encoder(pb.ones((5, 3, 8))).shape
+    (5, 3, 8)
     """
 
     def __init__(
@@ -192,7 +208,16 @@ class TransformerDecoder(_Stack):
 
 
 class Transformer(Module):
-    """An encoder and a decoder, each with a last norm. Matrices start from `xavier_uniform_`."""
+    """An encoder and a decoder, each with a last norm. Matrices start from `xavier_uniform_`.
+
+    Args:
+        custom_encoder, custom_decoder: Modules to use in place of the stacks. The other arguments
+            are those of `TransformerEncoderLayer`.
+
+    >>> model = nn.Transformer(8, 2, 1, 1, dim_feedforward=32, batch_first=True)
+    >>> model(src=pb.ones((3, 7, 8)), tgt=pb.ones((3, 5, 8)), tgt_is_causal=True).shape
+    (3, 5, 8)
+    """
 
     def __init__(
         self,

@@ -1,7 +1,13 @@
 """Initialisers. Each gives a tensor new values in place, and returns it.
 
-There are no views, so a slice is filled by assignment: `bias[n : 2 * n] = 1`. The random ones
-draw from `generator`, a `pb.random.Generator`, or from the default one.
+The random ones draw from `generator`, a `pb.random.Generator`, or from the default one. A weight is
+`(out, in, *window)`: its `fan_in` is `in`, and its `fan_out` is `out`, each times the size of the
+window.
+
+>>> layer = nn.Linear(3, 2)
+>>> _ = nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+>>> nn.init.zeros_(layer.bias).tolist()
+[0.0, 0.0]
 """
 
 from pullback._support.hints import names as _hints

@@ -1,4 +1,10 @@
-"""Optimisers, with PyTorch's names and defaults; schedules, clipping and accumulation."""
+"""Optimisers, with PyTorch's names and defaults; schedules, clipping and accumulation.
+
+The arguments and methods that all optimisers share are under `Optimizer`.
+
+A schedule, such as `cosine_lr(...)`, is a function from the number of steps taken to a learning
+rate. Pass it as `lr`; it needs no `step()` of its own.
+"""
 
 from pullback._support import pickling as _pickling
 from pullback._support.hints import names as _hints

@@ -14,10 +14,15 @@ from pullback.optim._updates import Writes, commit
 
 
 class Accumulate(Optimizer):
-    """Lets `optimizer` step once in `every` calls, with the mean of their gradients.
+    """Gradient accumulation: `optimizer` steps once in `every` calls, with their mean gradient.
 
-    `transform` is applied to the list of those means: it is the place to clip. A gradient of None
-    counts as zero. The settings, `param_groups` and `step_count` are those of `optimizer`.
+    A gradient of None counts as zero. The settings, `param_groups` and `step_count` are those of
+    `optimizer`.
+
+    Args:
+        optimizer: Any but `LBFGS`.
+        transform: A function that is applied to the list of mean gradients. It is the place to
+            clip.
 
     >>> x = pb.zeros(())
     >>> step = pb.jit(optim.Accumulate(optim.SGD(x, lr=1), every=2).step)

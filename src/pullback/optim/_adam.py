@@ -15,10 +15,16 @@ def check_betas(name: str, betas: Any) -> None:
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015). `weight_decay` is an L2 penalty, added to the gradient.
+    """Adam (Kingma and Ba, 2015).
 
-    `amsgrad` divides by the largest second moment so far. The real and imaginary parts of a
-    complex parameter are scaled separately.
+    The real and imaginary parts of a complex parameter are scaled separately.
+
+    Args:
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty, added to the gradient.
+        amsgrad: Divide by the largest second moment so far.
+        decoupled_weight_decay: Apply `weight_decay` as `AdamW` does.
 
     >>> x = pb.asarray([1.0, 2.0])
     >>> optim.Adam(x, lr=0.5).step(pb.asarray([100.0, -3.0]))
@@ -81,7 +87,12 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam that shrinks the parameters by `lr * weight_decay` (Loshchilov and Hutter, 2019)."""
+    """`Adam` that shrinks the parameters by `lr * weight_decay` (Loshchilov and Hutter, 2019).
+
+    >>> x = pb.asarray([10.0])
+    >>> optim.AdamW(x, lr=1.0, weight_decay=0.1).step(pb.ones(1))
+    >>> pb.testing.assert_close(x, [8.0])
+    """
 
     def __init__(
         self,

@@ -10,9 +10,18 @@ from pullback.optim._updates import penalized
 
 
 class RMSprop(Optimizer):
-    """Divides by the root of a running mean of squared gradients, which decays by `alpha`.
+    """Divides each step by the root of a running mean of squared gradients.
 
-    If `centered`, it divides by their running standard deviation instead.
+    Args:
+        alpha: The decay rate of that mean.
+        eps: Added to the root.
+        weight_decay: An L2 penalty, added to the gradient.
+        momentum: The decay rate of a running sum of the divided gradients.
+        centered: Divide by the running standard deviation instead.
+
+    >>> x = pb.zeros(1)
+    >>> optim.RMSprop(x, lr=0.5, alpha=0.75).step(pb.asarray([4.0]))
+    >>> pb.testing.assert_close(x, [-1.0])
     """
 
     def __init__(
@@ -69,7 +78,15 @@ class RMSprop(Optimizer):
 class Adagrad(Optimizer):
     """Divides by the root of the sum of all squared gradients so far (Duchi and others, 2011).
 
-    After `n` steps the rate is `lr / (1 + n * lr_decay)`.
+    Args:
+        lr_decay: After `n` steps the rate is `lr / (1 + n * lr_decay)`.
+        weight_decay: An L2 penalty, added to the gradient.
+        initial_accumulator_value: What the sum starts at.
+        eps: Added to the root.
+
+    >>> x = pb.zeros(1)
+    >>> optim.Adagrad(x, lr=0.5).step(pb.asarray([4.0]))
+    >>> pb.testing.assert_close(x, [-0.5])
     """
 
     def __init__(

@@ -17,12 +17,15 @@ from pullback.optim._updates import commit, wide
 
 
 class AveragedModel(Module):
-    """A frozen copy of `model`, `module`, whose weights are an average of those it was shown.
+    """A running average of a model's weights (EMA or SWA), in a frozen copy of it, `module`.
 
-    With `decay`, each update keeps that share of the average (EMA); it is a number, or a function
-    of `n_averaged`, the tensor that counts the updates. Without, all updates weigh the same (SWA).
-    The first update copies the weights. Buffers are copied, or with `use_buffers`, the floating
-    ones are averaged too. Half-precision weights are averaged in float32, in `masters`.
+    The first update copies the weights. Half-precision weights are averaged in float32, in
+    `masters`.
+
+    Args:
+        decay: The share of the average that each update keeps: a number, or a function of
+            `n_averaged`, the tensor that counts the updates. By default all updates weigh the same.
+        use_buffers: Average the floating-point buffers too. Otherwise all buffers are copied.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> average = optim.AveragedModel(model, decay=0.75)
@@ -66,7 +69,8 @@ class AveragedModel(Module):
     def update_parameters(self, model: Module) -> None:
         """Add the present weights of `model` to the average. It works inside `jit`.
 
-        It raises `ValueError`, and changes nothing, if `model` has other keys or shapes.
+        Raises:
+            ValueError: If `model` has other keys or shapes. Nothing is then changed.
         """
         _check_module("update_parameters", model)
         own, given = saved_state(self.module), saved_state(model)

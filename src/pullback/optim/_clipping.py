@@ -29,6 +29,9 @@ def get_total_norm(tensors: Any, norm_type: float = 2.0) -> Tensor:
 def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> Any:
     """A tree of gradients, scaled down together if their total norm is above `max_norm`.
 
+    Args:
+        norm_type: The order of the norm, above 0. It may be infinite.
+
     >>> pb.testing.assert_close(optim.clip_grad_norm(pb.asarray([30.0, 40.0]), 5), [3.0, 4.0])
     """
     _check_limit("clip_grad_norm", max_norm)
@@ -42,7 +45,11 @@ def _scaled(grads: Any, max_norm: Any, norm: Tensor) -> Any:
 
 
 def clip_grad_value(grads: Any, clip_value: Any) -> Any:
-    """A tree of gradients with each element, or real and imaginary part, within ±`clip_value`."""
+    """A tree of gradients with each element, or real and imaginary part, within ±`clip_value`.
+
+    >>> optim.clip_grad_value({"w": pb.asarray([-3.0, 0.5])}, 1)["w"].tolist()
+    [-1.0, 0.5]
+    """
     _check_limit("clip_grad_value", clip_value)
 
     def clipped(g: Tensor) -> Tensor:
@@ -55,7 +62,20 @@ def clip_grad_value(grads: Any, clip_value: Any) -> Any:
 
 
 def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """`clip_grad_norm` on the `.grad` of each parameter. Returns their norm before clipping."""
+    """`clip_grad_norm` on the `.grad` of each parameter, in place.
+
+    Returns:
+        The total norm before clipping.
+
+    Raises:
+        RuntimeError: If no parameter has a `.grad` or is on the tape, as when gradients are passed.
+
+    >>> w = pb.asarray([3.0, 4.0]).requires_grad_()
+    >>> pb.sum(w * w).backward()
+    >>> optim.clip_grad_norm_([w], 1.0).item()
+    10.0
+    >>> pb.testing.assert_close(w.grad, [0.6, 0.8])
+    """
     _check_limit("clip_grad_norm_", max_norm)
     owners = _with_gradients("clip_grad_norm_", parameters)
     norm = get_total_norm(grads := [x.grad for x in owners], norm_type)
@@ -64,7 +84,7 @@ def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) ->
 
 
 def clip_grad_value_(parameters: Any, clip_value: float) -> None:
-    """`clip_grad_value` on the `.grad` of each parameter."""
+    """`clip_grad_value` on the `.grad` of each parameter, in place. See `clip_grad_norm_`."""
     owners = _with_gradients("clip_grad_value_", parameters)
     _replace(owners, clip_grad_value([x.grad for x in owners], clip_value))
 

@@ -113,9 +113,16 @@ def _vector(params: dict[int, Tensor], values: dict[int, Tensor]) -> Array:
 class LBFGS(Optimizer):
     """Limited-memory BFGS, for smooth losses with no noise. It takes one group of parameters.
 
-    Each `step` makes up to `max_iter` iterations and about `max_eval` evaluations. They have
-    length `lr`, unless `line_search_fn="strong_wolfe"`, which is far more reliable. `step` cannot
-    be jitted, but the closure can.
+    `step` cannot be jitted, but its closure can.
+
+    Args:
+        lr: The step length, or with a line search, the first that is tried.
+        max_iter: The most iterations in one `step`.
+        max_eval: About the most evaluations in one `step`. By default, `1.25 * max_iter`.
+        tolerance_grad: Stop once no element of the gradient is larger.
+        tolerance_change: Stop once the loss or the parameters change by less.
+        history_size: How many past moves estimate the curvature.
+        line_search_fn: None for fixed steps, or "strong_wolfe", which is far more reliable.
 
     >>> x = pb.asarray([5.0, -3.0])
     >>> evaluate = pb.jit(pb.value_and_grad(lambda x: pb.sum((x - 1) ** 2)))

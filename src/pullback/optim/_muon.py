@@ -15,9 +15,24 @@ _ADJUSTMENTS = None, "original", "match_rms_adamw"
 class Muon(Optimizer):
     """Steps along the momentum with its singular values brought near 1 (Jordan and others, 2024).
 
-    It takes only matrices: give biases and the like to another optimiser. The rate of an `m` by `n`
-    matrix is scaled by `sqrt(max(1, m / n))`, or with `adjust_lr_fn="match_rms_adamw"` by
-    `0.2 * sqrt(max(m, n))`. The iterations run in at least float32, where PyTorch's use bfloat16.
+    It takes only matrices: give biases and the like to another optimiser.
+
+    Args:
+        weight_decay: Decoupled, as in `AdamW`.
+        ns_coefficients, ns_steps: The quintic polynomial of the Newton-Schulz iteration, and how
+            often it is applied. It runs in at least float32, where PyTorch's uses bfloat16.
+        eps: The least norm that the momentum is divided by.
+        adjust_lr_fn: The rate of an `m` by `n` matrix is scaled by `sqrt(max(1, m / n))`, or with
+            "match_rms_adamw" by `0.2 * sqrt(max(m, n))`.
+
+    Raises:
+        ValueError: If a parameter that is not frozen is not a matrix.
+
+    >>> layer = nn.Linear(4, 4)
+    >>> optimizers = optim.Muon([layer.weight], lr=0.02), optim.AdamW([layer.bias])
+    >>> grads = pb.grad(lambda layer: pb.sum(layer(pb.ones(4))))(layer)
+    >>> for optimizer in optimizers:
+    ...     optimizer.step(grads, of=layer)
     """
 
     _splits_complex = False

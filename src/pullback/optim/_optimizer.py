@@ -29,12 +29,22 @@ Rule: TypeAlias = Callable[[int, Tensor, Tensor, State], Tensor]
 class Optimizer(Stateful):
     """The base of the optimisers. Its state is tensors, so `step` works inside `jit`.
 
-    `params` is a module, any tree of tensors, an iterator such as `model.parameters()`, or a list
-    of groups: dicts of `"params"` and the settings that differ for them.
-    `lr` is a number, or a function of the number of steps taken so far, which it gets as a tensor.
     Settings can be changed later, for one of the `param_groups` or as attributes for all of them.
-    Setting `lr` to another number needs no new trace. The attribute `params` lists the tensors of
-    all groups, and `step_count` is a tensor.
+    Setting `lr` to another number needs no new trace.
+
+    Args:
+        params: A module, any tree of tensors, an iterator such as `model.parameters()`, or a list
+            of groups: dicts of `"params"` and the settings that differ for them.
+        **defaults: The settings. `lr` is a number, or a schedule: a function of the number of steps
+            taken so far, which it gets as a tensor. `maximize=True` ascends the gradient.
+
+    Attributes:
+        params: The tensors of all groups.
+        param_groups: The groups, which read and write like dicts.
+        step_count: The number of steps taken, as a tensor.
+
+    Raises:
+        ValueError: If there are no parameters, one is in two groups, or a setting is out of range.
 
     >>> x = pb.asarray([1.0, 2.0])
     >>> optimizer = optim.SGD(x, lr=0.25)
@@ -100,12 +110,19 @@ class Optimizer(Stateful):
         return [rate.item() for rate in self._find_rates()]
 
     def step(self, grads: Any = None, *, of: Any = None) -> None:
-        """Update the parameters from `grads`, a tree like theirs, or else from their `.grad`.
+        """Update the parameters in place.
 
-        `of` is the tree that `grads` is the gradient of, if the optimiser was given only a part
-        of it, or was given it in groups. Frozen parameters, buffers and those whose gradient is
-        None are left alone. It raises if the gradients were taken of other tensors, such as a
-        copy of the model, or if a parameter has no `.grad` because it is not on the tape.
+        Frozen parameters, buffers and those whose gradient is None are left alone.
+
+        Args:
+            grads: A tree of gradients like the parameters. By default, each parameter's `.grad`.
+            of: The tree that `grads` is the gradient of, if the optimiser was given only a part of
+                it, or was given it in groups.
+
+        Raises:
+            ValueError: If the gradients do not fit, or were taken of other tensors, such as a copy
+                of the model.
+            RuntimeError: If a parameter has no `.grad` because it is not on the tape.
         """
         with pb.no_grad():
             if grads is not None or tracing.scope:
@@ -141,8 +158,11 @@ class Optimizer(Stateful):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the state and the settings from `state_dict`, which may be PyTorch's.
 
-        A schedule stays in place, and goes on from the loaded count of steps. Jitted functions
-        see the new state. If it does not fit, nothing changes.
+        A schedule stays in place, and goes on from the loaded count of steps. Jitted functions see
+        the new state.
+
+        Raises:
+            ValueError: If the state does not fit. Nothing is then changed.
         """
         name = f"{type(self).__name__}.load_state_dict"
         if missing := {"state", "param_groups"} - state_dict.keys():

@@ -63,7 +63,11 @@ def _linear(step: Tensor, lr: float, steps: int, end: float) -> Tensor:
 
 
 def cosine_lr(lr: float, steps: int, end: float = 0.0) -> Schedule:
-    """Half a period of a cosine from `lr` to `end` in `steps` steps, and then `end`."""
+    """Half a period of a cosine from `lr` to `end` in `steps` steps, and then `end`.
+
+    >>> optim.cosine_lr(1.0, 2)(pb.arange(4)).tolist()
+    [1.0, 0.5, 0.0, 0.0]
+    """
     return _Schedule("cosine_lr", _cosine, lr=lr, steps=steps, end=end)
 
 
@@ -72,7 +76,11 @@ def _cosine(step: Tensor, lr: float, steps: int, end: float) -> Tensor:
 
 
 def exponential_lr(lr: float, gamma: float) -> Schedule:
-    """`lr`, multiplied by `gamma` after each step."""
+    """`lr`, multiplied by `gamma` after each step.
+
+    >>> optim.exponential_lr(8.0, 0.5)(pb.arange(4)).tolist()
+    [8.0, 4.0, 2.0, 1.0]
+    """
     return _Schedule("exponential_lr", _staircase, lr=lr, gamma=gamma)
 
 
@@ -110,6 +118,9 @@ def _warmup(step: Tensor, schedule: float | Schedule, steps: int) -> Tensor:
 
 def sequential_lr(schedules: Sequence[float | Schedule], milestones: Sequence[int]) -> Schedule:
     """One rate or schedule after another. Each takes over at a milestone, and counts from 0.
+
+    Raises:
+        ValueError: Unless the milestones are in order, and one fewer than the schedules.
 
     >>> optim.sequential_lr([1.0, optim.exponential_lr(8.0, 0.5)], [2])(pb.arange(5)).tolist()
     [1.0, 1.0, 8.0, 4.0, 2.0]

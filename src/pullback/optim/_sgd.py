@@ -11,9 +11,20 @@ from pullback.optim._updates import penalized
 
 
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum (plain or Nesterov's) and an L2 penalty.
+    """Gradient descent, with optional momentum.
 
-    After the first step, gradients enter the momentum scaled by `1 - dampening`.
+    Args:
+        momentum: The decay rate of the velocity, a running sum of gradients.
+        dampening: After the first step, gradients enter the velocity scaled by `1 - dampening`.
+        weight_decay: An L2 penalty, added to the gradient.
+        nesterov: Use Nesterov's momentum. It needs a `momentum`, and no `dampening`.
+
+    >>> x = pb.zeros(())
+    >>> optimizer = optim.SGD(x, lr=1.0, momentum=0.5)
+    >>> for _ in range(2):
+    ...     optimizer.step(pb.ones(()))
+    >>> x.item()
+    -2.5
     """
 
     _splits_complex = False

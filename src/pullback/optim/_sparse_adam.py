@@ -16,7 +16,7 @@ from pullback.optim._optimizer import Optimizer, Rule, State
 
 
 class SparseAdam(Optimizer):
-    """Adam that leaves alone each row whose gradient is all zeros: its values and its moments.
+    """`Adam` that leaves alone each row whose gradient is all zeros: its values and its moments.
 
     It is meant for `nn.Embedding` and `nn.EmbeddingBag`. As in PyTorch, the bias correction counts
     every step, and `eps` is added before it.

@@ -118,6 +118,18 @@ def restore(path: str | os.PathLike[str], model: Any) -> list[Row]:
     """Give `model` the weights in a checkpoint of `fit`, and return the history of that run.
 
     They are those of the best epoch if the run had `patience`, and otherwise the latest.
+
+    Raises:
+        ValueError: If the file is not such a checkpoint, or does not fit `model`, which is then
+            unchanged.
+
+    >>> import tempfile
+    >>> model, loader = nn.Linear(1, 1), pb.data.DataLoader(pb.ones((4, 1)))
+    >>> run = model, optim.SGD(model), lambda model, x: pb.mean(model(x)), loader
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     history = pb.train.fit(*run, checkpoint=f"{folder}/run.safetensors", progress=False)
+    ...     pb.train.restore(f"{folder}/run.safetensors", nn.Linear(1, 1))[-1]["step"]
+    4
     """
     saved = read(Path(path).expanduser())
     fill(f"the checkpoint {path}", {"model": model}, saved.weights())

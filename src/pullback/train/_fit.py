@@ -49,22 +49,43 @@ def fit(
     average: AveragedModel | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Train a module, or a tree of tensors, for `epochs` in all. Returns a dict for each epoch.
+    """Train a model with a compiled step, with validation, early stopping, logs and checkpoints.
 
-    `loss(model, *batch)` gives the mean loss of a batch, or that and a dict of metrics. A tensor
-    there is averaged, and `metric(preds, target)`, for one of `pb.metrics`, is added up exactly.
-    Their values on `validation` have `val_` before their names. `clip` bounds the norm of each
-    batch's gradient. `average`, an `optim.AveragedModel`, is updated after each optimiser step.
+    Under `mpiexec`, the ranks divide the work of every batch. See docs/training.md.
 
-    With `patience`, it stops after that many epochs in which `monitor` (by default `val_loss`, or
-    else `loss`) has reached no new "min" or "max", and the model ends with its best weights. By
-    default `mode` follows from the name: a loss or an error is to fall, an accuracy to rise.
+    Args:
+        model: A module, or a tree of tensors. It is updated in place.
+        optimizer: Any but `LBFGS`.
+        loss: `loss(model, *batch)` returns the mean loss of a batch, or that and a dict of metrics.
+            A tensor there is averaged, and `metric(preds, target)`, for one of `pb.metrics`, is
+            added up exactly.
+        data: The `DataLoader` to train on.
+        epochs: The total, counting those that a checkpoint already has.
+        validation: A `DataLoader` to evaluate after each epoch. Its figures start with `val_`.
+        clip: A bound on the norm of each batch's gradient.
+        patience: Stop after this many epochs with no new best `monitor`. The model ends with its
+            best weights.
+        monitor: The figure that `patience` watches: by default `val_loss`, or else `loss`.
+        mode: "min" or "max". By default it follows from the name: a loss or an error is to fall, an
+            accuracy to rise.
+        checkpoint: A file that is written after each epoch and on Ctrl-C. If it exists, the run
+            resumes from it.
+        save_every: Also write the checkpoint after every so many steps.
+        state: A tree of further tensors and generators to keep in the checkpoint.
+        log: A CSV file for the history.
+        tensorboard: A folder for event files.
+        average: An `optim.AveragedModel`, which is updated after each optimiser step.
+        progress: Whether to print progress.
 
-    `checkpoint` is a file, which is written after each epoch, each `save_every` steps and on
-    Ctrl-C. If it exists, the run goes on from it, or raises if it is another experiment's. It
-    also holds `state`, a tree of any further tensors and generators. `log` is a CSV file for the
-    result, and `tensorboard` a folder for event files. Under `mpiexec`, the ranks divide the work
-    of every batch.
+    Returns:
+        The history: a dict of figures for each epoch.
+
+    Raises:
+        FloatingPointError: If a loss or gradient is not finite. That step has changed nothing.
+        ValueError: If the optimiser has tensors that the model lacks, the loss has no gradient in
+            what it trains, or the checkpoint is another experiment's.
+        RuntimeError: If the loss draws from `np.random` or `random`, which would happen only once.
+        FileExistsError: If another run is using the checkpoint.
 
     >>> x = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
     >>> loader = pb.data.DataLoader((x, 3 * x), batch_size=10, shuffle=True)

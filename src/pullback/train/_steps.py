@@ -207,7 +207,10 @@ def evaluator(name: str, model: Any, loss: Loss, data: Batches) -> Callable[[], 
 
 
 def evaluate(model: Any, loss: Loss, data: DataLoader) -> Row:
-    """The loss and its metrics over all samples, in eval mode. See `fit`.
+    """The loss and its metrics over all samples, in eval mode. The arguments are those of `fit`.
+
+    Returns:
+        A dict of numbers: "loss", and each metric that `loss` returns.
 
     >>> loader = pb.data.DataLoader(np.array([1.0, 2.0, 6.0]), batch_size=2)
     >>> pb.train.evaluate(nn.Identity(), lambda model, x: pb.mean(model(x)), loader)

@@ -34,12 +34,17 @@ def einsum(*arguments: Any, optimize: Any = True, semiring: str | None = None) -
     """The sum of products that an equation describes, as in `einsum("ij,jk->ik", a, b)`.
 
     Any character is a label, and one may repeat in the output, which makes a diagonal. NumPy's
-    other form works too: `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+    other form works too: `einsum(a, [0, 1], b, [1, 2], [0, 2])`. See docs/einsum.md.
 
-    `optimize` chooses the order of the products: True searches for one, False goes from left to
-    right, and it may be the name of one of opt_einsum's searches, a path, or an optimiser of
-    opt_einsum or cotengra. `semiring` is "max_plus", "min_plus" or, for numbers that are not
-    negative, "max_times". It replaces the sum and the product.
+    Args:
+        optimize: The order of the contractions. True searches for one, and False goes from left to
+            right. It may also be the name of one of opt_einsum's searches, a path, or an optimiser
+            of opt_einsum or cotengra.
+        semiring: Replaces the sum and the product: "max_plus", "min_plus" or, for numbers that are
+            not negative, "max_times".
+
+    Raises:
+        ValueError: If the equation is malformed, or does not fit the shapes.
 
     >>> pb.einsum("i->ii", pb.asarray([1, 2])).tolist()
     [[1, 0], [0, 2]]

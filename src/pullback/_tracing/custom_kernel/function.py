@@ -35,11 +35,12 @@ from pullback._tracing.custom_kernel.translation import Translation, from_outsid
 
 
 class kernel:  # noqa: N801 (it reads as a function)
-    """Make `f(*point, *args, *outputs)` a kernel, to be called as `f(*args, grid=, out=)`.
+    """Compile a function of single elements into a kernel that runs over a grid.
 
-    `f` runs once for each point of `grid`, which is a shape, in no set order, on the device of the
-    arguments. It reads and writes single elements, and computes on them with the elementwise
-    functions. `out` is a `Spec`, or a tuple of them, for the results, which start as zeros.
+    `f(*point, *args, *outputs)` runs once for each point of the grid, in no set order, on the
+    device of the arguments. It reads and writes single elements, computes with the elementwise
+    functions, and returns nothing. It loops with `kernel.range` and branches with `kernel.when`.
+    Kernels work under `jit`, `vmap` and `grad`. See docs/custom.md.
 
     >>> @pb.kernel
     ... def row_norms(i, x, out):
@@ -56,6 +57,20 @@ class kernel:  # noqa: N801 (it reads as a function)
         self._f = f
 
     def __call__(self, *args: Any, grid: Any, out: Any) -> Any:
+        """Run the kernel.
+
+        Args:
+            *args: The inputs, which are read-only. A kernel cannot close over tensors.
+            grid: A shape. `f` gets one index for each of its axes.
+            out: A `Spec`, or a tuple of them, for the outputs, which start as zeros.
+
+        Returns:
+            The outputs, in the structure of `out`.
+
+        Raises:
+            TypeError: If `f` returns a value, or uses Python's `if` on one.
+            IndexError: If an index is out of range when the kernel runs.
+        """
         extents, (structure, types) = shape_of("kernel", grid), results_like("kernel", out)
         given = FlatTree(args, is_array, whole=True)
         inputs = list(map(node_of, given.leaves))

@@ -111,10 +111,18 @@ def _explain(error: BaseException) -> BaseException:
 
 
 def script(f: F, /) -> F:
-    """Compile plain Python and NumPy, with its loops and branches. See docs/script.md.
+    """Compile plain Python and NumPy, with its loops and branches.
 
-    The result is Python's, to rounding. It takes arrays or tensors, writes to them as `f` does, and
-    gives tensors. It works under every transformation.
+    It reads the source of `f`, and of your own functions that `f` calls. `for`, `while` and `if`
+    become native control flow, which may depend on values. See docs/script.md.
+
+    Returns:
+        A jitted function whose result is Python's, to rounding. It takes arrays or tensors, writes
+        to them as `f` does, and returns tensors. It works under every transformation.
+
+    Raises:
+        TypeError: If the source cannot be read, or at a call, if a construct cannot be translated.
+            The message names the line.
 
     >>> @pb.script
     ... def collatz(n):
