@@ -1,4 +1,4 @@
-"""The examples in docstrings and in the manual run, and the API reference is up to date."""
+"""The examples in docstrings and in the manual run, and the table of devices is up to date."""
 
 import doctest
 import importlib
@@ -11,11 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SOURCES = [p for p in sorted(ROOT.glob("src/**/*.py")) if ">>> " in p.read_text("utf-8")]
-# The reference only repeats the docstrings.
+# The reference, in docs/api, only repeats the docstrings.
 PAGES = [
     p
     for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-    if ">>> " in p.read_text("utf-8") and p.name != "api.md"
+    if ">>> " in p.read_text("utf-8")
 ]
 
 
@@ -60,9 +60,3 @@ def test_the_table_of_devices_is_up_to_date():
     script = runpy.run_path(str(ROOT / "docs/make_devices.py"))
     if script["PAGE"].read_text("utf-8") != script["page"]():
         pytest.fail("docs/devices.md is stale: run `make docs`")
-
-
-def test_api_reference_is_up_to_date():
-    fresh = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
-    if (ROOT / "docs/api.md").read_text("utf-8") != fresh:
-        pytest.fail("docs/api.md is stale: run `make docs`")

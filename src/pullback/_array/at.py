@@ -84,12 +84,7 @@ def _find_filler(dtype: DType) -> Any:
 
 
 class At:
-    """`x.at[index]`: updates that give a new tensor, and leave `x` as it is.
-
-    An index that is repeated counts every time, except in `set`, where the last one wins.
-
-    One that is out of range raises. With `mode="clip"` it moves to the nearest end. With `"fill"`
-    or `"drop"`, an update skips it, and `get` gives `fill_value` for it.
+    """`x.at[index]`: updates that give a new tensor. `Tensor.at` describes them and their modes.
 
     >>> pb.zeros(3).at[[0, 0, 2]].add(1).tolist()
     [2.0, 0.0, 1.0]

@@ -26,9 +26,15 @@ def asarray(
 ) -> Tensor:
     """A tensor from a number, a nested sequence, a buffer or another library's array.
 
-    Foreign memory is copied. With `copy=False` it is shared: pullback never writes to it, and
-    each operation reads it at once. A tensor of the right type is returned as it is, unless
-    `copy=True`.
+    Args:
+        dtype: By default an array keeps its own, and Python's floats take the default floating
+            type.
+        copy: By default foreign memory is copied, and a tensor of the right type is returned as it
+            is. True always copies. False shares the memory: pullback never writes to it, and each
+            operation reads it at once.
+
+    Raises:
+        ValueError: If `copy=False`, but a copy is needed.
 
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)

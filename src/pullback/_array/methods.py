@@ -94,11 +94,6 @@ class Methods:
         An index out of range raises `IndexError`. With `mode="clip"` it moves to the nearest end.
         With `mode="fill"` or `"drop"`, an update skips it, and `get` gives `fill_value`: by default
         NaN, True, or the integer furthest from 0.
-
-        >>> pb.zeros(3).at[[0, 0, 2]].add(1).tolist()
-        [2.0, 0.0, 1.0]
-        >>> pb.ones(3).at[[0, 5]].get(mode="fill", fill_value=0).tolist()
-        [1.0, 0.0]
         """
         return At(self)
 

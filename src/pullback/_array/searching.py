@@ -175,6 +175,12 @@ def topk(
 ) -> TopK:
     """The `k` largest or smallest elements along `axis`, the most extreme first, and their indices.
 
+    Returns:
+        A named tuple `(values, indices)`, each of length `k` along `axis`.
+
+    Raises:
+        ValueError: If `k` is negative, or more than that axis holds.
+
     >>> values, indices = pb.topk(pb.asarray([3, 9, 1, 7]), 2)
     >>> values.tolist(), indices.tolist()
     ([9, 7], [1, 3])

@@ -57,14 +57,16 @@ class _Refused:
 class Tensor(Handle):
     """An array whose value is computed when it is needed. Make one with `pb.asarray`.
 
-    It has NumPy's operators and indexing, and is computed lazily, so that operations fuse. A slice
-    or a reshape is a snapshot, and not a view. `np.asarray(x)` gives the value as a read-only
-    array. See docs/differences.md.
+    It has NumPy's operators and indexing, and pending operations fuse. A slice or a reshape is a
+    snapshot, and not a view. `np.asarray(x)` gives the value as a read-only array. See
+    docs/differences.md.
 
     >>> x = pb.asarray([1.0, 2.0])
     >>> x[0] = 5
     >>> (x * 2).tolist()
     [10.0, 4.0]
+    >>> x.at[[1, 1]].add(1).tolist(), x.tolist()
+    ([5.0, 4.0], [5.0, 2.0])
     """
 
     # With slots, assigning an unknown attribute raises. Each subclass needs `__slots__ = ()`.

@@ -200,8 +200,8 @@ class Replayed(Jitted):
 def jit(f: F, /) -> F:
     """Compile `f`. Its Python runs only while it is traced, once for each kind of arguments.
 
-    Arguments that are not arrays are constants, so a new value is traced again. A new shape [rarely
-    is](docs/shapes.md). If a variable, container, attribute or NumPy array that `f` read has
+    Arguments that are not arrays are constants, so a new value is traced again. A new shape rarely
+    is: see docs/shapes.md. If a variable, container, attribute or NumPy array that `f` read has
     changed, it is traced again too.
 
     Tensors that `f` closes over are read afresh at each call, and those that it assigns to have
@@ -213,7 +213,7 @@ def jit(f: F, /) -> F:
 
     Raises:
         TypeError: When called, if `f` needs the value of a traced tensor, as `if x > 0` and
-            `x.item()` do. Use `script`, `cond` or `where`.
+            `x.item()` do. Use `pb.script`, `pb.cond` or `pb.where`.
 
     >>> total = pb.zeros(2)
     >>> @pb.jit

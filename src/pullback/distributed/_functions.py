@@ -18,7 +18,11 @@ from pullback.distributed._world import world
 
 
 def rank() -> int:
-    """The number of this process, from 0 to `size() - 1`."""
+    """The number of this process, from 0 to `size() - 1`.
+
+    >>> pb.distributed.rank(), pb.distributed.size()  # without mpiexec
+    (0, 1)
+    """
     return world().rank
 
 

@@ -1,6 +1,10 @@
 """Probability distributions, transforms and constraints, with the names of PyTorch.
 
-Distributions and transforms are trees, so they pass in and out of every transformation.
+Distributions and transforms are trees, so they pass in and out of every transformation. Their
+methods are under `Distribution` and `Transform`.
+
+Parameters are numbers or tensors, which broadcast to the shape of the batch. Where there are
+`probs` and `logits`, give one of the two.
 """
 
 from pullback._support import pickling as _pickling

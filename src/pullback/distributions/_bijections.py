@@ -163,7 +163,12 @@ class PowerTransform(_Broadcasting):
 
 
 class AffineTransform(_Broadcasting):
-    """`loc + scale * x`. Its log-determinant is summed over the last `event_dim` axes."""
+    """`loc + scale * x`. Its log-determinant is summed over the last `event_dim` axes.
+
+    >>> t = pb.distributions.AffineTransform(1.0, 2.0)
+    >>> t(3.0).item(), t.inv(7.0).item()
+    (7.0, 3.0)
+    """
 
     _event_ndim = Setting(0)
 
@@ -282,7 +287,11 @@ class PositiveDefiniteTransform(LowerCholeskyTransform):
 
 
 class ReshapeTransform(Transform):
-    """Reshapes the last axes from `in_shape` to `out_shape`."""
+    """Reshapes the last axes from `in_shape` to `out_shape`.
+
+    >>> pb.distributions.ReshapeTransform((6,), (2, 3))(pb.ones((5, 6))).shape
+    (5, 2, 3)
+    """
 
     bijective = True
     in_shape = Setting[Shape](())

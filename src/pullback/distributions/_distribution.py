@@ -21,12 +21,17 @@ Rng = Generator | None
 class Distribution(Record):
     """A batch of probability distributions. It is a tree, whose leaves are its parameters.
 
-    A sample has the shape `sample_shape + batch_shape + event_shape`. A parameter or a value that
-    is out of range raises `ValueError`, unless `validate_args` is False. What a distribution
-    has no formula for raises `NotImplementedError`.
+    A sample has the shape `sample_shape + batch_shape + event_shape`. A subclass sets its
+    parameters as attributes, calls this constructor, which checks them against its
+    `arg_constraints`, and defines the methods that it has.
 
-    A subclass sets its parameters as attributes, calls this constructor, which checks them
-    against its `arg_constraints`, and defines the methods that it has.
+    Args:
+        validate_args: Whether to check parameters and values. By default it does, unless
+            `set_default_validate_args` says otherwise.
+
+    Raises:
+        ValueError: If a parameter or a value is out of range, and it checks them.
+        NotImplementedError: From a method that the distribution has no formula for.
 
     >>> d = pb.distributions.Normal(pb.zeros(3), 2.0)
     >>> d.log_prob(d.sample(5)).shape

@@ -51,7 +51,8 @@ def register_kl(type_p: type, type_q: type) -> Callable[[R], R]:
 def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
     """The mean of `p.log_prob(x) - q.log_prob(x)` over x from `p`, for each element of the batch.
 
-    It raises `NotImplementedError` for a pair that has no formula: see `register_kl`.
+    Raises:
+        NotImplementedError: For a pair that has no formula. See `register_kl`.
 
     >>> D = pb.distributions
     >>> D.kl_divergence(D.Normal(1.0, 1.0), D.Normal(0.0, 1.0)).item()

@@ -60,8 +60,8 @@ def _find(operation: str, constraint: Any, inner: Callable[[Constraint], Transfo
 def biject_to(constraint: Constraint) -> Transform:
     """A bijection from all real numbers onto a set, with a log-determinant, as MCMC needs.
 
-    It serves intervals, the simplex and `independent` of those, and raises `NotImplementedError`
-    for other sets.
+    Raises:
+        NotImplementedError: For any set but an interval, the simplex, or `independent` of those.
 
     >>> D = pb.distributions
     >>> D.biject_to(D.Uniform(2.0, 4.0).support)(0.0).item()

@@ -24,9 +24,12 @@ _last_calls: "WeakKeyDictionary[Transform, tuple[Node, Tensor, Node]]" = WeakKey
 class Transform(Record):
     """An invertible function with a known Jacobian. It is a tree, and `t(x)` applies it.
 
-    With `cache_size=1`, the inverse of the last result is its argument, even where rounding
-    has lost that, as when `tanh` gives 1. A subclass sets `domain`, `codomain` and `bijective`,
-    and defines `_call`, `_inverse` and `log_abs_det_jacobian`.
+    A subclass sets `domain`, `codomain` and `bijective`, and defines `_call`, `_inverse` and
+    `log_abs_det_jacobian`.
+
+    Args:
+        cache_size: With 1, the inverse of the last result is its argument, even where rounding has
+            lost that, as when `tanh` gives 1.
 
     >>> pb.distributions.ExpTransform().inv(1.0).item()
     0.0

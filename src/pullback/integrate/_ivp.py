@@ -29,9 +29,13 @@ PROBE_SLACK = 10  # times the tolerances, for the probe
 
 
 class OdeResult(NamedTuple):
-    """The solution `y`, with the times `t` along its last axis, and the number of steps tried.
+    """What `solve_ivp` returns: a named tuple of tensors.
 
-    `success` is only false with `check=False`, and `y` is then NaN.
+    Attributes:
+        t: The times.
+        y: The solution, with the times along its last axis.
+        success: It is only false with `check=False`, and `y` is then NaN.
+        nsteps: The number of steps tried.
     """
 
     t: Tensor
@@ -208,13 +212,26 @@ def solve_ivp(
     jac: Any = None,
     check: bool = True,
 ) -> OdeResult:
-    """Solve `dy/dt = fun(t, y, *args)` from `y0`, over `t_span`, a pair that may run backwards.
+    """Solve `dy/dt = fun(t, y, *args)` from `y0`, with adaptive steps.
 
-    "RK45" is explicit. "Radau" is for stiff real systems, and forms their dense Jacobian by itself,
-    whatever `jac` is. The result has `y` at the sorted times `t_eval`, or else at the two ends.
-    Each step keeps its error below `atol + rtol * abs(y)`. If the steps become too small, or there
-    are `max_steps` of them, it raises `RuntimeError`, or gives NaN if not `check`. It has
-    derivatives with respect to `y0`, the times, `args` and whatever `fun` closes over.
+    It has derivatives with respect to `y0`, the times, `args` and whatever `fun` closes over.
+
+    Args:
+        t_span: The first and last times. It may run backwards.
+        method: "RK45" is explicit. "Radau" is for stiff real systems.
+        t_eval: The times at which to give `y`, sorted and within `t_span`. By default, its two
+            ends.
+        rtol, atol: Each step keeps its error below `atol + rtol * abs(y)`.
+        first_step, max_step: The size of the first step, which is otherwise estimated, and of the
+            longest.
+        jac: Ignored: "Radau" forms the dense Jacobian by itself.
+
+    Returns:
+        An `OdeResult`.
+
+    Raises:
+        RuntimeError: If the steps become too small, or there are `max_steps` of them. With
+            `check=False` it gives NaN instead.
 
     >>> def left(k):
     ...     return pb.integrate.solve_ivp(lambda t, y: -k * y, (0, 2), [1.0], rtol=1e-6).y[0, -1]

@@ -74,11 +74,21 @@ def cg(
 ) -> Tensor:
     """The `x` with `a @ x == b`, by conjugate gradients, for a Hermitian positive definite `a`.
 
-    `a` is a dense or sparse matrix, or a linear function of tensors shaped like `b`. So is `M`, an
-    approximate inverse. From `x0`, it iterates until the residual's norm is at most `atol`, or
-    `rtol` times that of `b`, or as small as rounding allows. If `maxiter` steps (by default ten
-    for each unknown) do not get there, it raises `LinAlgError`, or gives NaN if not `check`.
     The derivative is that of the exact solution, and takes one more solve.
+
+    Args:
+        a: A dense or sparse matrix, or a linear function of tensors shaped like `b`.
+        x0: The start. By default, zeros.
+        rtol, atol: It ends when the residual's norm is at most `atol`, or `rtol` times that of `b`,
+            or as small as rounding allows.
+        maxiter: The most steps. By default, ten for each unknown.
+        M: A preconditioner: an approximate inverse of `a`, in any of its forms.
+
+    Returns:
+        The solution alone, without SciPy's `info`.
+
+    Raises:
+        LinAlgError: If it does not converge. With `check=False` it gives NaN instead.
 
     >>> x = pb.linalg.cg(lambda v: 3 * v - pb.roll(v, 1) - pb.roll(v, -1), pb.ones(4))
     >>> pb.testing.assert_close(x, pb.ones(4))
@@ -99,7 +109,11 @@ def bicgstab(
     M: Any = None,  # noqa: N803
     check: bool = True,
 ) -> Tensor:
-    """Like `cg`, for any regular `a`. It needs less memory than `gmres`, and fails more often."""
+    """Like `cg`, for any invertible `a`. It needs less memory than `gmres`, and fails more often.
+
+    >>> x = pb.linalg.bicgstab([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
+    >>> pb.testing.assert_close(x, [1.0, 2.0])
+    """
     settings = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "check": bool(check)}
     return _solve("bicgstab", krylov.iterate_bicgstab, a, b, x0, M, **settings)
 
@@ -117,7 +131,11 @@ def gmres(
     M: Any = None,  # noqa: N803
     check: bool = True,
 ) -> Tensor:
-    """Like `cg`, for any regular `a`. It keeps `restart` vectors; `maxiter` counts restarts.
+    """Like `cg`, for any invertible `a`.
+
+    Args:
+        restart: How many vectors it keeps before it restarts. By default, 20.
+        maxiter: The most restarts.
 
     >>> x = pb.linalg.gmres([[2.0, 1.0], [0.0, 4.0]], [4.0, 8.0])
     >>> pb.testing.assert_close(x, [1.0, 2.0])
@@ -140,14 +158,25 @@ def eigsh(
     return_eigenvectors: bool = True,
     check: bool = True,
 ) -> Any:
-    """`k` eigenvalues of a Hermitian matrix, in rising order, and their vectors as columns.
+    """`k` eigenvalues and eigenvectors of a Hermitian matrix, by the Lanczos method.
 
-    `which` picks those of the largest magnitude ("LM"), the largest ("LA") or the smallest ("SA").
-    `a` is dense or sparse, or a linear function of vectors like `v0`, which is then needed. The
-    search keeps `ncv` vectors, and ends at a relative residual of `tol`, or of rounding. If
-    `maxiter` restarts do not get there, it raises `LinAlgError`, or gives NaN if not `check`. The
-    derivative of a vector takes a linear solve, and needs a gap between the last value taken and
-    the next.
+    The derivative of a vector takes a linear solve, and needs a gap between the last value taken
+    and the next.
+
+    Args:
+        a: A dense or sparse matrix, or a linear function of vectors like `v0`.
+        which: Those of the largest magnitude ("LM"), the largest ("LA") or the smallest ("SA").
+        v0: The start. A function needs it, to show the length and dtype of a vector.
+        ncv: How many vectors the search keeps.
+        maxiter: The most restarts.
+        tol: The relative residual at which it ends. 0 stands for rounding.
+
+    Returns:
+        The values in rising order, and with `return_eigenvectors`, their vectors as columns.
+
+    Raises:
+        LinAlgError: If it does not converge. With `check=False` it gives NaN instead.
+        ValueError: Unless `k` is above 0, and below the length of a vector.
 
     >>> values, _ = pb.linalg.eigsh(lambda v: pb.arange(50.0) * v, 2, which="LA", v0=pb.ones(50))
     >>> pb.testing.assert_close(values, [48.0, 49.0])

@@ -40,11 +40,13 @@ _CAUSES = {
 
 
 def sqrtm(a: Any, /, *, check: bool = True) -> Tensor:
-    """The principal square root: the `x` with `x @ x == a` whose eigenvalues lie in the right half
-    of the complex plane. Its derivatives are right however eigenvalues repeat, unless one is 0.
+    """The principal square root: the `x` with `x @ x == a` and eigenvalues in the right half-plane.
 
-    The result has the type of `a`, so a real matrix with a negative eigenvalue raises
-    `LinAlgError`, as does one with no such root. Without `check`, it gives NaN instead.
+    Its derivatives are right however eigenvalues repeat, unless one is 0.
+
+    Raises:
+        LinAlgError: If there is no such root, or a real matrix has a negative eigenvalue, since the
+            result has the type of `a`. With `check=False` it gives NaN instead.
 
     >>> pb.linalg.sqrtm([[4.0, 5.0], [0.0, 9.0]]).tolist()
     [[2.0, 1.0], [0.0, 3.0]]

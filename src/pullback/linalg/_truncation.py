@@ -152,16 +152,25 @@ def truncated_svd(
     degeneracy_tol: float | None = None,
     check: bool = True,
 ) -> SVDResult:
-    """`svd` for at most `max_rank` singular values, each above `rtol` times the largest.
+    """The `svd` of a matrix, without its small singular values.
 
-    A stack gets the largest of its ranks, and `S` is padded with zeros. With `rtol`, the size
-    of the result depends on data, as that of `nonzero` does. Where values repeat, the derivative of
-    `low_rank` is quicker and more accurate.
+    Where values repeat, the derivative of `low_rank` is quicker and more accurate.
 
-    With `degeneracy_tol`, neighbours that differ by at most that share of the larger form a group,
-    and a group that would be cut is dropped whole. Without `rtol`, it leaves zeros in all three
-    results. It raises `LinAlgError` if that leaves nothing, or for an infinity or a NaN. Without
-    `check`, those give NaN.
+    Args:
+        max_rank: Keep at most this many values.
+        rtol: Keep those above this times the largest. The size of the result then depends on data,
+            as that of `pb.nonzero` does.
+        degeneracy_tol: Neighbours that differ by at most this share of the larger form a group, and
+            a group that would be cut is dropped whole. Without `rtol`, it leaves zeros in all three
+            results.
+
+    Returns:
+        A named tuple `(U, S, Vh)`. A stack gets the largest of its ranks, and `S` is padded with
+        zeros.
+
+    Raises:
+        LinAlgError: For an infinity or a NaN, or if `degeneracy_tol` leaves nothing. With
+            `check=False` it gives NaN instead.
 
     >>> u, s, vh = pb.linalg.truncated_svd(pb.diag(pb.asarray([4.0, 1.0, 0.001])), rtol=0.01)
     >>> u.shape, s.tolist(), vh.shape
@@ -190,7 +199,7 @@ def low_rank(
     degeneracy_tol: float | None = None,
     check: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The factors `U * sqrt(S)` and `sqrt(S)[:, None] * Vh` of `truncated_svd`.
+    """The factors `U * sqrt(S)` and `sqrt(S)[:, None] * Vh` of `truncated_svd`, with its arguments.
 
     Its derivatives are right at every order, however singular values repeat, for any loss that
     does not change when the factors `a, b` become `a @ q, q.conj().mT @ b` for a unitary `q`.
@@ -265,11 +274,17 @@ def matrix_rank(
 def lstsq(
     a: Any, b: Any, /, rcond: Any = None, *, check: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The shortest `x` that minimises `|a @ x - b|`; its squared residuals; the rank of `a`; and
-    its singular values. `rcond` is as in `pinv`, and a `b` of one axis is a vector.
+    """The shortest `x` that minimises `|a @ x - b|`.
 
-    The residuals are empty unless `a` is tall. Unlike NumPy's, they are there at any rank. An
-    infinity or a NaN in `a` raises `LinAlgError`, or without `check` gives NaN and a rank of -1.
+    `rcond` is as in `pinv`, and a `b` of one axis is a vector.
+
+    Returns:
+        `x`, its squared residuals, the rank of `a`, and its singular values. The residuals are
+        empty unless `a` is tall. Unlike NumPy's, they are there at any rank.
+
+    Raises:
+        LinAlgError: For an infinity or a NaN in `a`. With `check=False` it gives NaN and a rank of
+            -1 instead.
 
     >>> x, residuals, rank, s = pb.linalg.lstsq([[4.0], [0.0]], [2.0, 3.0])
     >>> x.tolist(), residuals.tolist(), rank.item()

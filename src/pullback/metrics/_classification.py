@@ -147,14 +147,20 @@ class Accuracy(_Counts):
 class Precision(_Counts):
     """The share of the predictions of a class that are right, or 0 if there are none.
 
-    `task` is "binary", "multiclass" with `num_classes`, or "multilabel" with `num_labels`.
-    `preds` are integer labels like `target`, or floating scores; classes and labels lie along
-    axis 1. A binary or multilabel score is a probability, or a logit if `logits`, and is positive
-    if that probability is above `threshold`. Targets that equal `ignore_index` are left out.
+    `update(preds, target)` takes integer labels like `target`, or floating scores. Classes and
+    labels lie along axis 1.
 
-    `average` is "micro" to pool the classes, "macro" for their mean, "weighted" for a mean by
-    their numbers of members, or None for a value for each. A wrong shape, a label out of range, a
-    NaN or a probability outside [0, 1] raises `ValueError`.
+    Args:
+        task: "binary", "multiclass" with `num_classes`, or "multilabel" with `num_labels`.
+        average: "micro" pools the classes, "macro" is their mean, "weighted" is a mean by their
+            numbers of members, and None gives a value for each.
+        threshold: A binary or multilabel score is positive if its probability is above this.
+        logits: Such scores are logits, and not probabilities.
+        ignore_index: Targets that equal it are left out.
+
+    Raises:
+        ValueError: In `update`, for a wrong shape, a label out of range, a NaN, or a probability
+            outside [0, 1].
 
     >>> precision = pb.metrics.Precision("multiclass", num_classes=3, average=None)
     >>> precision.update([0, 0, 1, 2], [0, 1, 1, 0])

@@ -52,7 +52,11 @@ class Metric(Module):
     def compute(self, sync: bool = True) -> Tensor:
         """The value, in float64, for the batches of all ranks, which must all call this.
 
-        Without `sync` it is for this rank's alone. It raises `ValueError` if no sample counts.
+        Args:
+            sync: False gives the value for this rank's batches alone.
+
+        Raises:
+            ValueError: If no sample counts.
         """
         count, value = self._value(all_reduce(self.totals) if sync else self.totals)
         value = require(count > 0, value, f"{type(self).__name__}: {NO_SAMPLES}")

@@ -17,9 +17,13 @@ from pullback.metrics._metric import Metric
 class Perplexity(Metric):
     """The exponential of the mean cross entropy of all tokens, except those of `ignore_index`.
 
-    `preds` is `(..., vocabulary)` for a `target` of shape `(...)`; it is not shifted. It holds
-    logits or log-probabilities, or probabilities if `logits` is False. The wrong one of those, a
-    wrong shape or a token out of range raises `ValueError`.
+    `update(preds, target)` takes `(..., vocabulary)` and `(...)`. It does not shift them.
+
+    Args:
+        logits: `preds` holds logits or log-probabilities. If false, it holds probabilities.
+
+    Raises:
+        ValueError: In `update`, for the wrong one of those, a wrong shape, or a token out of range.
 
     >>> perplexity = pb.metrics.Perplexity(ignore_index=-100)
     >>> perplexity.update(pb.zeros((1, 3, 8)), [[5, 2, -100]])

@@ -147,7 +147,7 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
-    """A list of modules. A plain list gives the same keys, but `jit` misses changes to that.
+    """A list of modules. A plain list in an attribute works too, and gives the same keys.
 
     >>> layers = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))
     >>> list(layers.state_dict())

@@ -161,6 +161,7 @@ class EmbeddingBag(Table):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, x: Any, /, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        """A row for each bag. The arguments are those of `embedding_bag`."""
         lookup = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
         bags = per_sample_weights, self.include_last_offset, self.padding_idx
         return embedding_bag(x, self.weight, offsets, *lookup, *bags)

@@ -131,8 +131,7 @@ class _Cell(_Recurrent):
         self.reset_parameters()
 
     def forward(self, x: Any, /, hx: Any = None) -> Any:
-        """The state after `x`, which is `([batch,] input_size)`. The state `hx` is zeros by default.
-        """
+        """The state after `x`, which is `([batch,] input_size)`. `hx` is zeros by default."""
         x, dtype = self._begin(x, 2)
         given, step = self._prepared(x, "")
         return self._last_state(step(self._first_state(hx, x.shape[:-1], dtype), given), dtype)

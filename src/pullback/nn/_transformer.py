@@ -173,6 +173,7 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: Any = None,
         is_causal: bool | None = None,
     ) -> Any:
+        """Apply the layers in turn. `mask` is their `src_mask`."""
         return self._through(
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
         )
@@ -195,6 +196,7 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
+        """Apply the layers in turn, each with the same `memory` and masks."""
         return self._through(
             tgt,
             memory,
@@ -266,6 +268,7 @@ class Transformer(Module):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
+        """Encode `src` as the memory, and decode `tgt`. The result has the shape of `tgt`."""
         memory = self.encoder(
             src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
         )

@@ -36,7 +36,7 @@ class Optimizer(Stateful):
         params: A module, any tree of tensors, an iterator such as `model.parameters()`, or a list
             of groups: dicts of `"params"` and the settings that differ for them.
         **defaults: The settings. `lr` is a number, or a schedule: a function of the number of steps
-            taken so far, which it gets as a tensor. `maximize=True` ascends the gradient.
+            taken so far, which it gets as a tensor. Most take `maximize=True`, to ascend.
 
     Attributes:
         params: The tensors of all groups.

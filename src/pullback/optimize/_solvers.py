@@ -27,10 +27,15 @@ LOSSES: dict[str, Callable[[Tensor], Tensor]] = {  # each squared residual's fac
 
 
 class OptimizeResult(NamedTuple):
-    """A solution `x`, the function's value `fun` there, and the number of iterations `nit`.
+    """What `root`, `least_squares` and `minimize` return: a named tuple of tensors.
 
-    `success` is only false with `check=False`, and `x` is then NaN. `minimize` also gives the
-    gradient as `jac`, and `least_squares` the Jacobian as `jac`, and the `cost`.
+    Attributes:
+        x: The solution, in the shape of `x0`.
+        fun: The function's value there.
+        success: It is only false with `check=False`, and `x` is then NaN.
+        nit: The number of iterations.
+        jac: The gradient from `minimize`, or the Jacobian from `least_squares`.
+        cost: From `least_squares`, half the sum of the squared residuals, or of their `loss`.
     """
 
     x: Tensor
@@ -128,12 +133,24 @@ def root(
     options: Mapping[str, Any] | None = None,
     check: bool = True,
 ) -> OptimizeResult:
-    """An `x`, shaped like `x0`, at which `fun(x, *args)` is zero. `fun` gives as many numbers.
+    """Find an `x` at which `fun(x, *args)` is zero.
 
-    "hybr" and "lm" take Newton's steps in a trust region, with the dense Jacobian. "krylov" never
-    forms that. It ends when a step is below `tol` times `x`. If `options["maxiter"]` steps (500) do
-    not get there, it raises `RuntimeError`, or gives NaN if not `check`. Derivatives are found
-    automatically, so `jac` only says, if it is True, that `fun` also returns one.
+    Args:
+        fun: Returns as many numbers as `x` has.
+        x0: The start, which also gives the shape of `x`.
+        method: "hybr" and "lm" take Newton's steps in a trust region, with the dense Jacobian.
+            "krylov" never forms that.
+        jac: Derivatives are found automatically, so this only says, if it is True, that `fun` also
+            returns one.
+        tol: It ends when a step is below `tol` times `x`. By default, the square root of the type's
+            precision.
+        options: "maxiter" or "maxfev" limits the steps (500), and "xtol" replaces `tol`.
+
+    Returns:
+        An `OptimizeResult`.
+
+    Raises:
+        RuntimeError: If it does not converge. With `check=False` it gives NaN instead.
 
     >>> square_root = lambda a: pb.optimize.root(lambda x: x * x - a, 1.0).x
     >>> pb.grad(square_root)(1.0).item()
@@ -164,11 +181,18 @@ def fixed_point(
     *,
     check: bool = True,
 ) -> Tensor:
-    """The `x` with `func(x, *args) == x`. As in SciPy, the result is that tensor alone.
+    """Find the `x` with `func(x, *args) == x`, from `x0`.
 
-    "iteration" applies `func` again and again, and "del2" speeds that up, by Anderson's method. It
-    ends when a step is below `xtol` times `x`. If `maxiter` steps do not get there, it raises
-    `RuntimeError`, or gives NaN if not `check`.
+    Args:
+        xtol: It ends when a step is below `xtol` times `x`.
+        method: "iteration" applies `func` again and again, and "del2" speeds that up, by Anderson's
+            method.
+
+    Returns:
+        That tensor alone, as in SciPy.
+
+    Raises:
+        RuntimeError: If `maxiter` steps do not get there. With `check=False` it gives NaN instead.
 
     >>> round(pb.optimize.fixed_point(pb.cos, 1.0).item(), 4)
     0.7391
@@ -230,13 +254,23 @@ def least_squares(
     kwargs: Mapping[str, Any] | None = None,
     check: bool = True,
 ) -> OptimizeResult:
-    """The `x` within `bounds`, a pair, that minimises the sum of `fun(x, *args, **kwargs) ** 2`.
+    """Find the `x` that minimises the sum of `fun(x, *args, **kwargs) ** 2`, from `x0`.
 
-    Every `method` is Levenberg and Marquardt's, with the dense Jacobian, which is found
-    automatically whatever `jac` is. `loss` may be "soft_l1", "huber" or "cauchy", for residuals
-    above `f_scale`. It ends when the relative change of the cost is below `ftol`, or that of `x`
-    below `xtol`, or the residual's cosine with each column is below `gtol`. If `max_nfev` steps
-    (1,000) do not get there, it raises `RuntimeError`, or gives NaN if not `check`.
+    Args:
+        jac: Ignored: the dense Jacobian is found automatically.
+        bounds: A pair `(low, high)`, each a number or one for each variable.
+        method: "trf", "dogbox" and "lm" all mean Levenberg-Marquardt.
+        ftol, xtol, gtol: It ends when the relative change of the cost is below `ftol`, or that of
+            `x` below `xtol`, or the residual's cosine with each column is below `gtol`.
+        loss, f_scale: "linear", or a robust loss for the residuals above `f_scale`: "soft_l1",
+            "huber" or "cauchy".
+        max_nfev: The most steps. By default, 1,000.
+
+    Returns:
+        An `OptimizeResult`, with `jac` and `cost`.
+
+    Raises:
+        RuntimeError: If it does not converge. With `check=False` it gives NaN instead.
 
     >>> t = pb.arange(5.0)
     >>> fit = pb.optimize.least_squares(lambda k: pb.exp(-k * t) - pb.exp(-0.5 * t), 2.0)
@@ -277,11 +311,22 @@ def minimize(
 ) -> OptimizeResult:
     """A local minimum of the smooth scalar `fun(x, *args)`, from `x0`, by L-BFGS.
 
-    `method` is "BFGS" or "L-BFGS-B", which keep `options["maxcor"]` steps (20 or 10). `bounds` has
-    a pair `(low, high)` for each variable, in which None is no bound. It ends when no slope is
-    above `options["gtol"]` or `tol` (1e-5), when the relative decrease is below `options["ftol"]`
-    (0), or when rounding allows no more. If `options["maxiter"]` steps (15,000) do not get there,
-    it raises `RuntimeError`, or gives NaN if not `check`. `jac` is as in `root`.
+    It ends when a tolerance is met, or when rounding allows no more.
+
+    Args:
+        method: "BFGS", the default, or "L-BFGS-B". They differ only in the default of "maxcor".
+        jac: As in `root`.
+        bounds: A pair `(low, high)` for each variable, in which None is no bound.
+        tol: It ends when no slope is above this. By default, 1e-5.
+        options: "gtol" replaces `tol`. "ftol" is the relative decrease below which it ends (0),
+            "maxiter" limits the steps (15,000), and "maxcor" is how many it remembers (20, or 10
+            for "L-BFGS-B").
+
+    Returns:
+        An `OptimizeResult`, with the gradient as `jac`.
+
+    Raises:
+        RuntimeError: If it does not converge. With `check=False` it gives NaN instead.
 
     >>> bounds = [(0, 1), (0, None)]
     >>> found = pb.optimize.minimize(lambda x: pb.sum((x - 3) ** 2), [0.0, 0.0], bounds=bounds)

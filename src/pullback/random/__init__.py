@@ -1,9 +1,17 @@
 """Random samples, from counter-based generators whose state is tensors.
 
-A seed gives the same samples with and without `jit`. Each call of a jitted function, each step of
-a `scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its samples. Every
-function takes `device=`, and `rng=`, a `Generator`; without that they share one, which `seed`
-resets. That one has a stream for each thread and each forked process.
+A seed gives the same samples with and without `jit`. Each call of a jitted function, each step of a
+`scan` and each element of a `vmap` draws afresh, and `checkpoint` replays its samples. A parameter
+that is out of range raises `ValueError`.
+
+The samplers share these arguments.
+
+Args:
+    shape: The shape of the result. Parameters may be tensors, and broadcast to it. With None, it is
+        their shape.
+    dtype, device: Those of the result.
+    rng: A `Generator`. Without one they share the default, which `seed` resets. That one has a
+        stream for each thread and each forked process.
 """
 
 from pullback._support import pickling as _pickling

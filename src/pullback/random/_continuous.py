@@ -40,7 +40,12 @@ def uniform(
     rng: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """Uniform samples from `low` up to, but never equal to, `high`. The bounds may be tensors."""
+    """Uniform samples from `low` up to, but never equal to, `high`. The bounds may be tensors.
+
+    >>> x = pb.random.uniform(100, low=2, high=3)
+    >>> pb.all((x >= 2) & (x < 3)).item()
+    True
+    """
     dtype = draw_type("uniform", dtype, "f")
     low, high = real_parameter("uniform", low, dtype), real_parameter("uniform", high, dtype)
     shape, width = draw_shape("uniform", shape, low.shape, high.shape), high - low
@@ -81,7 +86,11 @@ def truncated_normal(
     rng: Generator | None = None,
     device: Any = None,
 ) -> Tensor:
-    """Standard normal samples that lie from `low` to `high`, a range that must reach within ±6."""
+    """Standard normal samples that lie from `low` to `high`, a range that must reach within ±6.
+
+    >>> pb.all(pb.random.truncated_normal(100, low=0, high=pb.inf) >= 0).item()
+    True
+    """
     name = "truncated_normal"
     dtype, low, high = (
         draw_type(name, dtype, "f"),
@@ -101,7 +110,11 @@ def truncated_normal(
 def exponential(
     shape: ShapeLike = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
 ) -> Tensor:
-    """Exponential samples with mean 1."""
+    """Exponential samples with mean 1.
+
+    >>> round(pb.random.exponential(10_000).mean().item())
+    1
+    """
     dtype = draw_type("exponential", dtype, "f")
     unit = inside_unit(
         fresh_bits(draw_shape("exponential", shape), rng), dtypes.accumulator_type(dtype)
@@ -113,7 +126,11 @@ def exponential(
 def gumbel(
     shape: ShapeLike = (), *, dtype: Any = None, rng: Generator | None = None, device: Any = None
 ) -> Tensor:
-    """Draws from the standard Gumbel distribution, of maxima."""
+    """Samples of the standard Gumbel distribution, of maxima.
+
+    >>> pb.random.gumbel((2, 3)).shape
+    (2, 3)
+    """
     dtype = draw_type("gumbel", dtype, "f")
     unit = inside_unit(fresh_bits(draw_shape("gumbel", shape), rng), dtypes.accumulator_type(dtype))
     return pb.astype(-pb.log(-pb.log1p(-unit)), dtype)

@@ -134,7 +134,8 @@ def poisson(
 ) -> Tensor:
     """Poisson counts with the mean `lam`, as int64 by default.
 
-    It raises `ValueError` unless `lam` is from 0 to 2**62, and the counts fit their type.
+    Raises:
+        ValueError: Unless `lam` is from 0 to `2**62`, and the counts fit their type.
 
     >>> round(pb.random.poisson(4.0, 10_000).mean().item())
     4
@@ -157,8 +158,9 @@ def binomial(
 ) -> Tensor:
     """The numbers of successes in `n` trials that each have the chance `p`, as int64 by default.
 
-    It raises `ValueError` unless `n` is a whole number below 2**53, `p` is from 0 to 1, and the
-    counts fit their type.
+    Raises:
+        ValueError: Unless `n` is a whole number below `2**53`, `p` is from 0 to 1, and the counts
+            fit their type.
 
     >>> pb.random.binomial(7, [0.0, 1.0]).tolist()
     [0, 7]

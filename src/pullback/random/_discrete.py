@@ -152,6 +152,9 @@ def categorical(
 
     The other axes broadcast to `shape`.
 
+    Raises:
+        ValueError: If the largest logit of a distribution is not finite.
+
     >>> pb.random.categorical(pb.asarray([-np.inf, 0.0]), shape=3).tolist()
     [1, 1, 1]
     """
@@ -212,7 +215,12 @@ def choice(
 ) -> Tensor:
     """A sample of the items along an axis of `a`. An integer stands for `arange(a)`.
 
-    `p` gives each item a weight; they need not add up to 1.
+    Args:
+        replace: Whether an item may be drawn more than once.
+        p: A weight for each item. They need not add up to 1.
+
+    Raises:
+        ValueError: If there are too few items to draw, or a weight is negative or not finite.
 
     >>> pb.random.choice([10, 20, 30], 2, p=[0, 1, 0]).tolist()
     [20, 20]

@@ -22,7 +22,7 @@ from pullback.random._streams import Seed, ThreadCount, ThreadKey, current, loca
 
 
 class Generator(Stateful):
-    """A stream of samples, fixed by a seed from 0 to 2**64 - 1. None takes one from the system.
+    """A stream of samples, fixed by a seed from 0 to `2**64 - 1`. None takes one from the system.
 
     Its state is two tensors: the `key`, and the `count` of samples so far.
 
@@ -69,6 +69,15 @@ def seed(seed: int | Tensor | None = None) -> None:
 
     The streams of other threads and of forked children follow from the main thread's seed, and so
     does the order of a shuffled `DataLoader`. Any other thread resets only its own stream.
+
+    Args:
+        seed: From 0 to `2**64 - 1`. None takes one from the system.
+
+    >>> pb.random.seed(0)
+    >>> first = pb.random.uniform(3).tolist()
+    >>> pb.random.seed(0)
+    >>> pb.random.uniform(3).tolist() == first
+    True
     """
     default.seed(seed)
     if not tracing.scope:

@@ -23,8 +23,13 @@ def issparse(x: Any, /) -> bool:
 def asarray(m: Any, /, dtype: Any = None, *, format: str | None = None) -> sparray:
     """A sparse array from one of SciPy's, or from the nonzero elements of a dense matrix.
 
-    `format` is "csr", "csc" or "coo". By default those three are kept, and all else becomes CSR.
-    SciPy's memory is copied. Anything without two axes raises `ValueError`.
+    SciPy's memory is copied.
+
+    Args:
+        format: "csr", "csc" or "coo". By default those three are kept, and all else becomes CSR.
+
+    Raises:
+        ValueError: Unless `m` has two axes.
 
     >>> a = pb.sparse.asarray(pb.asarray([[0.0, 2.0], [3.0, 0.0]]))
     >>> a.data.tolist(), a.indices.tolist(), a.indptr.tolist()
@@ -51,10 +56,16 @@ def diags_array(
     format: str | None = None,
     dtype: Any = None,
 ) -> sparray:
-    """A sparse array, by default CSR, with these `diagonals` at these `offsets` above the main one.
+    """A sparse array with these diagonals, by default CSR.
 
-    With one offset, `diagonals` is that one diagonal. A number fills its diagonal. Without `shape`,
-    the matrix is square and just fits the first. A wrong length raises `ValueError`.
+    Args:
+        diagonals: One for each offset, or with a single offset, that one diagonal. A number fills
+            its diagonal.
+        offsets: How far each lies above the main diagonal.
+        shape: By default the matrix is square, and just fits the first diagonal.
+
+    Raises:
+        ValueError: If a diagonal has the wrong length.
 
     >>> pb.sparse.diags_array([-1, 2, -1], offsets=[-1, 0, 1], shape=(3, 3)).toarray().tolist()
     [[2, -1, 0], [-1, 2, -1], [0, -1, 2]]

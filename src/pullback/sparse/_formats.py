@@ -65,10 +65,15 @@ class _Compressed(sparray):
 class csr_array(_Compressed):  # noqa: N801
     """A sparse matrix in compressed rows: the quickest format for `a @ x`.
 
-    It takes `(data, indices, indptr)`, where row `i` has the entries from `indptr[i]` to
-    `indptr[i + 1]`, or anything that `coo_array` takes. Coordinates are sorted, and duplicates
-    among them are added up. An index out of range raises `IndexError`, one that is no integer
-    `TypeError`, and parts that do not fit each other `ValueError`.
+    Args:
+        arg1: `(data, indices, indptr)`, where row `i` has the entries from `indptr[i]` to
+            `indptr[i + 1]`, or anything that `coo_array` takes. Coordinates are sorted, and
+            duplicates among them are added up.
+
+    Raises:
+        IndexError: If an index is out of range.
+        TypeError: If an index is not an integer.
+        ValueError: If the parts do not fit each other.
 
     >>> pb.sparse.csr_array(([5, 1, 2], [2, 0, 1], [0, 1, 3]), shape=(2, 3)).toarray().tolist()
     [[0, 0, 5], [1, 2, 0]]
@@ -92,9 +97,12 @@ class csc_array(_Compressed):  # noqa: N801
 class coo_array(sparray):  # noqa: N801
     """A sparse matrix as a list of entries, in any order. Those at one place add up.
 
-    It takes `(data, (row, col))`, a dense matrix, a sparse array of ours or SciPy's, or a shape
-    for a matrix of zeros. Without `shape`, the largest indices decide it. The errors are those of
-    `csr_array`.
+    The errors are those of `csr_array`.
+
+    Args:
+        arg1: `(data, (row, col))`, a dense matrix, a sparse array of ours or SciPy's, or a shape
+            for a matrix of zeros.
+        shape: By default, the largest indices decide it.
 
     >>> pb.sparse.coo_array(([1, 2, 4], ([0, 1, 0], [1, 0, 1]))).toarray().tolist()
     [[0, 5], [2, 0]]

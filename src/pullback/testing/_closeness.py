@@ -42,9 +42,14 @@ def assert_close(
 ) -> None:
     """Raise `AssertionError` unless `|actual - expected| <= atol + rtol * |expected|` everywhere.
 
-    Both are tensors, arrays, numbers or trees of them, and a list may stand for an expected
-    tensor. Shapes must be equal, and so must the types of two tensors or arrays. The default
-    tolerances are PyTorch's for the less precise type; integers must be equal.
+    Shapes must be equal.
+
+    Args:
+        actual, expected: Tensors, arrays, numbers or trees of them. A list may stand for an
+            expected tensor.
+        rtol, atol: By default, PyTorch's for the less precise type. Integers must then be equal.
+        equal_nan: Count NaN as equal to NaN.
+        check_dtype: Two tensors or arrays must have the same type.
 
     >>> pb.testing.assert_close({"x": pb.ones(2) / 3}, {"x": [0.333333, 0.333333]})
     """

@@ -32,10 +32,15 @@ def check_grads(
 ) -> None:
     """Raise `AssertionError` unless the derivatives of `f(*args)` match finite differences.
 
-    It checks every sequence of the `modes` up to `order`, along a fixed random direction for
-    each real or complex leaf of `args`. `f` must give the same result when it is called again.
-    The step `eps` and the tolerances default to 1e-6 and 1e-5 in float64, and to 2e-3 and 1e-2
-    in float32, so float64 makes a far sharper test.
+    It checks along a fixed random direction for each real or complex leaf of `args`.
+
+    Args:
+        f: Must give the same result when it is called again.
+        order: It checks every sequence of the `modes` up to this length.
+        modes: "fwd", "rev" or both, in a tuple.
+        atol, rtol: By default 1e-5 in float64, and 1e-2 in float32. So float64 makes a far sharper
+            test.
+        eps: The step: by default 1e-6 in float64, and 2e-3 in float32.
 
     >>> pb.testing.check_grads(lambda x, y: pb.sin(x) * y, (0.5, 2 + 1j), order=2)
     """

@@ -61,13 +61,20 @@ def _paths(structure: trees.TreeDef, path: _Path = ()) -> Iterator[_Path]:
 
 
 def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], TreeDef]:
-    """The leaves of `tree`, and its structure."""
+    """The leaves of `tree`, and its structure.
+
+    >>> pb.tree.flatten({"a": 1, "b": (2, 3)})[0]
+    [1, 2, 3]
+    """
     flat = FlatTree(tree, is_leaf=is_leaf, whole=True)
     return flat.leaves, TreeDef(flat.structure)
 
 
 def unflatten(treedef: TreeDef, leaves: Iterable[Any]) -> Any:
     """The tree with this structure and these leaves.
+
+    Raises:
+        ValueError: If the number of leaves is not the structure's.
 
     >>> pb.tree.unflatten(pb.tree.structure({"a": 0, "b": (0, 0)}), [1, 2, 3])
     {'a': 1, 'b': (2, 3)}
@@ -92,12 +99,22 @@ def leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
 
 
 def structure(tree: Any, is_leaf: _IsLeaf = None) -> TreeDef:
-    """`tree` without its leaves."""
+    """`tree` without its leaves.
+
+    >>> pb.tree.structure([1, (2, 3)]) == pb.tree.structure(["a", ("b", "c")])
+    True
+    """
     return flatten(tree, is_leaf)[1]
 
 
 def map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
-    """A tree like `tree`, of `f` applied to each leaf and to what the others hold in its place.
+    """A tree like `tree`, with `f` applied to each leaf.
+
+    Args:
+        *rest: Further trees. `f` also gets what each of them holds in that leaf's place.
+
+    Raises:
+        ValueError: If one of them lacks the structure of `tree`.
 
     >>> pb.tree.map(lambda x, y: x + y, {"a": 1, "b": [2, 3]}, {"a": 10, "b": [20, 30]})
     {'a': 11, 'b': [22, 33]}
@@ -124,7 +141,11 @@ def reduce(
 
 
 def all(tree: Any, *, is_leaf: _IsLeaf = None) -> bool:
-    """Whether every leaf is true."""
+    """Whether every leaf is true.
+
+    >>> pb.tree.all(pb.tree.map(lambda x: x > 0, {"a": 1, "b": [2, -3]}))
+    False
+    """
     return builtins.all(leaves(tree, is_leaf))
 
 
@@ -137,7 +158,7 @@ def flatten_with_path(
 
 
 def leaves_with_path(tree: Any, is_leaf: _IsLeaf = None) -> list[tuple[_Path, Any]]:
-    """Each leaf after its path: a tuple of the keys, positions and attribute names on the way.
+    """The pairs `(path, leaf)`. A path is a tuple of keys, positions and attribute names.
 
     >>> pb.tree.leaves_with_path({"a": [1, 2]})
     [(('a', 0), 1), (('a', 1), 2)]
@@ -146,6 +167,10 @@ def leaves_with_path(tree: Any, is_leaf: _IsLeaf = None) -> list[tuple[_Path, An
 
 
 def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
-    """Like `map`, but `f` gets each leaf's path first."""
+    """Like `map`, but `f` gets each leaf's path first.
+
+    >>> pb.tree.map_with_path(lambda path, x: path[-1] != "bias", {"weight": 1, "bias": 2})
+    {'weight': True, 'bias': False}
+    """
     paths = _paths(FlatTree(tree, is_leaf=is_leaf, whole=True).structure)
     return map(lambda *row: f(next(paths), *row), tree, *rest, is_leaf=is_leaf)
