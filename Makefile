@@ -5,7 +5,7 @@ ARGS ?=
 # A test that hangs ends its worker, and fails with the stack of each thread.
 PYTEST = -m pytest -n 2 -o faulthandler_timeout=400 -o faulthandler_exit_on_timeout=true
 
-.PHONY: demo test test-slow fuzz fuzz-export test-devices test-cuda test-peers test-export test-models lint format bench report footprint docs api wheel clean
+.PHONY: demo test test-slow fuzz fuzz-export test-devices test-cuda test-peers test-export test-models lint format bench report footprint docs site api wheel clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py $(ARGS)
@@ -64,6 +64,9 @@ docs: .venv-test/ready
 	.venv-test/bin/python docs/make_devices.py
 	.venv-test/bin/python docs/make_onnx.py
 
+site: .venv-site/ready
+	.venv-site/bin/mkdocs build $(ARGS)
+
 api: .venv-test/ready
 	.venv-test/bin/python tests/public_api.py
 
@@ -71,7 +74,7 @@ wheel: .venv-lint/ready
 	.venv-lint/bin/python -m build $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-peers .venv-cuda .venv-lint dist
+	rm -rf .venv-demo .venv-test .venv-peers .venv-cuda .venv-lint .venv-site dist site
 
 .venv-%/ready: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
 	$(PYTHON) -m venv $(@D)
