@@ -56,11 +56,9 @@ def _literal(number: Any, dtype: DType) -> str:
 
 
 class LLVMFunction(Flow):
-    """`pause` is the intrinsic, with its arguments, that eases a spinning core."""
-
-    def __init__(self, kernel: Kernel, pause: str | None) -> None:
+    def __init__(self, kernel: Kernel, triple: str) -> None:
         super().__init__()
-        self.kernel, self.pause = kernel, pause
+        self.kernel, self.triple = kernel, triple
         self.names = {value: f"%p{value.detail}" for value in kernel.parameters}
         self.prologue: list[str] = []
         self.symbols: dict[str, None] = {}
@@ -274,9 +272,15 @@ class LLVMFunction(Flow):
         return self.intrinsic(self.type_of(total), name, [self.typed(total), *pairs])
 
     def _pause(self, value: Value) -> None:
-        if self.pause:
-            name, *args = self.pause.split(",")
-            self.intrinsic("void", name, args)
+        """Ease a spinning core. Arm's YIELD takes no time on most cores, so its ISB serves."""
+        if self.triple.startswith("x86"):
+            self.intrinsic("void", "x86.sse2.pause", [])
+        self._refetch(value)
+
+    def _refetch(self, value: Value) -> None:
+        """Drop prefetched instructions, as Arm requires before code that another core wrote."""
+        if self.triple.startswith(("aarch64", "arm64")):
+            self.intrinsic("void", "aarch64.isb", ["i32 15"])
 
     def _call(self, value: Value, function: Value, *args: Value) -> str:
         return self.called(_type(value.dtype), self.name(function), list(map(self.typed, args)))
@@ -304,6 +308,6 @@ def spell_bytes(content: bytes) -> tuple[str, str]:
     return f"[{len(content)} x i8]", f'c"{escaped}"'
 
 
-def render(kernel: Kernel, pause: str | None = None) -> str:
-    definition = (function := LLVMFunction(kernel, pause)).define()
+def render(kernel: Kernel, triple: str = "") -> str:
+    definition = (function := LLVMFunction(kernel, triple)).define()
     return "\n".join([*function.globals, definition])

@@ -13,8 +13,6 @@ from pullback._codegen.llvm.render import LLVMFunction, spell_bytes
 from pullback._export.native.targets import BuildTarget, Cpu
 from pullback._support import debug
 
-_PAUSES = {"x86_64": "x86.sse2.pause", "aarch64": "aarch64.hint,i32 1"}
-
 
 class Label(NamedTuple):
     """The address of a function or of data."""
@@ -42,7 +40,7 @@ class Module:
         attributes += f' "wasm-export-name"="{name}"' * (
             bool(name) and self.target.system == "wasm"
         )
-        function = LLVMFunction(kernel, _PAUSES.get(self.target.architecture))
+        function = LLVMFunction(kernel, self.target.triple)
         self._text[function.define("" if name else "internal ", attributes)] = None
         self._text |= function.globals
         self._used |= function.symbols

@@ -78,7 +78,7 @@ def write_start(module: Module, worker: Label) -> Kernel:
 def write_stop(threads: int) -> Kernel:
     """`void stop(pool)`."""
     (state,) = (kernel := Kernel(NAME)).parameters
-    atomic("xchg", state, pool.THREADS, -1)
+    atomic("xchg", state, pool.STOPPED, 1)
     atomic("add", state, pool.EPOCH, 1)
     for thread in kernel.loop(1, threads):
         with kernel.when(load(own := _find_own(state, thread, threads), IS_STARTED, int64).ne(0)):

@@ -30,7 +30,7 @@ _PRIVATE = [
 
 
 def source_of(kernel: Kernel) -> str:
-    return f'target triple = "{host().triple}"\n{render(kernel, host().pause)}'
+    return f'target triple = "{host().triple}"\n{render(kernel, host().triple)}'
 
 
 def _parse(source: str) -> llvm.ModuleRef:

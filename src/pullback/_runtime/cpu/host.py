@@ -38,8 +38,7 @@ class _Host:
             width = 64 if found.get("avx512bw") else 32 if found.get("avx2") else 16
             pairs = "avx512" if found.get("avx512bf16") and width == 64 else ""
             pairs = "amx" if pairs and found.get("amx-bf16") and platform.enable_amx() else pairs
-        x86, arm = self.triple.startswith("x86"), self.triple.startswith(("aarch64", "arm64"))
-        self.pause = "x86.sse2.pause" if x86 else "aarch64.hint,i32 1" if arm else None
+        arm = self.triple.startswith(("aarch64", "arm64"))
         self.machine = Machine(
             1, width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes(), pairs
         )

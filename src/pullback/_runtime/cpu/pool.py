@@ -2,6 +2,10 @@
 
 Its host starts the threads and lends it locks. A worker spins for a while after each job, since
 waking one takes a thousand times longer.
+
+Every atomic is sequentially consistent, and orders the plain accesses around it, on Arm too.
+Opening the EPOCH publishes a job, leaving ACTIVE its results, and clearing BUSY the pool itself. A
+worker touches a job's plain words only after it has joined ACTIVE and found the epoch still open.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +31,7 @@ FUNCTIONS = "acquire", "release", "yield"
 # Then come these words, on cache lines of their own where threads contend for them.
 LINE = 16
 BUSY, ACTIVE = LINE, 2 * LINE
-EPOCH, JOB, FRAME, THREADS = range(3 * LINE, 3 * LINE + 4)  # the epoch is odd while a job is open
+EPOCH, JOB, FRAME, THREADS, STOPPED = range(3 * LINE, 3 * LINE + 5)  # odd epochs have a job open
 SLOTS = 4 * LINE
 # And a slot for each thread.
 NEXT, END, ASLEEP, LOCK, STATE, NUMBER = range(6)
@@ -122,19 +126,20 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
 
 
 def worker(run: RunBlock) -> Kernel:
-    """The function that each worker runs, given its slot, until THREADS is negative."""
+    """The function that each worker runs, given its slot, until STOPPED is set."""
     kernel = Kernel(NAME)
     (slot,) = kernel.parameters
     state, thread = load(slot, STATE, POINTER), load(slot, NUMBER, int64)
     seen, spins = Variable(kernel.index(0)), Variable(kernel.index(0))
     with kernel.forever():
         _await_job(state, slot, seen, spins)
-        kernel.leave_if(atomic("load", state, THREADS) < 0)
+        kernel.leave_if(atomic("load", state, STOPPED).ne(0))
         atomic("add", state, ACTIVE, 1)
         with kernel.when(atomic("load", state, EPOCH).eq(seen.get())):
             threads = load(state, THREADS, int64)
             with kernel.when(thread < threads):
                 spins.set(0)
+                kernel.effect("refetch", None, [])  # the job's kernels may be newly compiled
                 for block in _claimed_blocks(state, thread, threads):
                     run(load(state, JOB, POINTER), load(state, FRAME, POINTER), block, thread)
         atomic("add", state, ACTIVE, -1)

@@ -134,6 +134,7 @@ def interpreter(most: int = MAX_DYNAMICS, threaded: bool = True) -> Kernel:
     kernel = Kernel(NAME, [POINTER, POINTER, POINTER], int64)
     table, frame, state = kernel.parameters
     counter, zero = Variable(load(frame, POSITION, int64)), kernel.index(0)
+    kernel.effect("refetch", None, [])  # another thread may have compiled the plan's kernels
     store(frame, FUEL_LEFT, kernel.index(tuning.FUEL))
     store(frame, RESUMING, load(frame, SUSPENDED, int64))
     store(frame, SUSPENDED, zero)
