@@ -1,6 +1,7 @@
 """Finding the functions of the LAPACK and BLAS that SciPy carries."""
 
 import ctypes
+import glob
 import importlib.machinery
 import importlib.util
 import os
@@ -31,7 +32,23 @@ def _table(kind: str) -> ModuleType:
 
 @cache
 def find_address(name: str) -> int:
-    """Where SciPy keeps a function, which takes pointers and nothing else."""
+    """Where SciPy keeps a function, which takes pointers and nothing else. Integers are int32."""
+    if (bits := measure_integer_bits(_read_capsule("ilaver"))) != 32:
+        raise RuntimeError(
+            f"this build of SciPy has a LAPACK with {bits}-bit integers (ILP64), and compiled "
+            "code needs one with 32-bit integers. Install SciPy's standard build"
+        )
+    return _read_capsule(name)
+
+
+def measure_integer_bits(ilaver: int) -> int:
+    """ILAVER writes three small integers. Those of 32 bits leave half of a wider word as it was."""
+    words = [ctypes.c_int64(-1) for _ in range(3)]
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(ilaver)(*map(ctypes.addressof, words))
+    return 32 if words[0].value < 0 else 64
+
+
+def _read_capsule(name: str) -> int:
     tables = map(_table, ("lapack", "blas"))
     capsule = next(t.__pyx_capi__[name] for t in tables if name in t.__pyx_capi__)
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
@@ -44,7 +61,11 @@ def find_address(name: str) -> int:
 @cache
 def thread_controls() -> list[int]:
     """The functions that get and set OpenBLAS's thread count, or zeros under another library."""
-    library = ctypes.CDLL(_table("lapack").__file__)  # a search covers the libraries that it needs
+    import scipy
+
+    # A search of a library covers those that it needs, except on Windows.
+    dlls = glob.glob(os.path.join(glob.escape(*scipy.__path__) + ".libs", "*openblas*.dll"))
+    library = ctypes.CDLL(dlls[0] if dlls else _table("lapack").__file__)
     names = "scipy_openblas_get_num_threads", "scipy_openblas_set_num_threads"
     return [ctypes.cast(getattr(library, x, 0), ctypes.c_void_p).value or 0 for x in names]
 
