@@ -40,11 +40,15 @@ def _adapter(wgpu: Any) -> Any:
         adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except RuntimeError as error:
         raise RuntimeError(
-            "webgpu: there is no adapter. It needs a driver for Vulkan, Metal or Direct3D 12; on "
-            "Debian and Ubuntu, run: apt install mesa-vulkan-drivers"
+            "webgpu: there is no adapter. It needs a driver for Vulkan or Metal; on Debian and "
+            "Ubuntu, run: apt install mesa-vulkan-drivers"
         ) from error
     if "shader-int64" not in adapter.features:
-        raise RuntimeError(f"webgpu: {adapter.info['device']} lacks int64, which indices need")
+        # Direct3D 12 never has it: wgpu comes only with FXC, a compiler that lacks it.
+        raise RuntimeError(
+            f"webgpu: {adapter.info['device']} lacks int64 under {adapter.info['backend_type']}, "
+            "and indices need it. Use a driver for Vulkan or Metal that has it"
+        )
     return adapter
 
 
