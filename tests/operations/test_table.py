@@ -290,6 +290,6 @@ def test_every_primitive_has_a_row():
         "collective",
         "onnx",  # only in a program that is being exported
         "surrogate",  # of solve_ivp, whose row is among the composite ones
-        "sparse_product",  # what the rows of sparse products expand into
+        *("sparse_product", "quantized_product"),  # what the rows of those products expand into
         *("blank", "stand_in", "repeat", "print"),  # of loops, whose own tests reach them
     }

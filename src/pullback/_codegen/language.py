@@ -93,6 +93,11 @@ class Value:
         """The same bits as another type of the same width."""
         return self if dtype is self.dtype else self.kernel.pure("bitcast", dtype, [self])
 
+    def view(self, dtype: DType) -> Value:
+        """The bits of the whole vector, as lanes of another width. Only for a CPU."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.kernel.pure("bitcast", dtype, [self], lanes=lanes)
+
     def like(self, number: Operand) -> Value:
         """`number` with this value's type."""
         return number if isinstance(number, Value) else self.kernel.constant(number, self.dtype)
@@ -372,6 +377,23 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     lost = (product - (total - share)) + (z - share)
     lost += x1 * y1 - product + x1 * y2 + x2 * y1 + x2 * y2
     return select((abs(lost) > 0) & (abs(lost) < np.inf), total + lost, total)
+
+
+def dot_pairs(total: Value, a: Value, b: Value) -> Value:
+    """Add to `total` the products of both halves of the 32-bit words `a` and `b`. Only for x86.
+
+    The halves are bfloat16 if `total` is float32, and int16 if it is int32.
+    """
+    return total.kernel.pure("dot_pairs", total.dtype, [total, a, b])
+
+
+def dot_bytes(total: Value, a: Value, b: Value, in_halves: bool) -> Value:
+    """Add to `total` the products of the unsigned bytes of `a` and the signed ones of `b`.
+
+    All are 32-bit words. It needs x86's VNNI, unless each half of `total` sums its own two bytes.
+    Then such a pair of products saturates in int16.
+    """
+    return total.kernel.pure("dot_bytes", total.dtype, [total, a, b], in_halves)
 
 
 def lesser(a: Operand, b: Operand) -> Value:

@@ -4,6 +4,7 @@ A view is index arithmetic. A concatenation or an update selects among its opera
 are predicated where they might leave their buffers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
@@ -24,7 +25,16 @@ from pullback._ir.loop_ops import (
     Opcode,
 )
 from pullback._ir.node import CONSTANT, Node, Params, Primitive
-from pullback._ir.sizes import Dim, broadcast_shapes, row_major, surely_at_most
+from pullback._ir.sizes import (
+    Dim,
+    Shape,
+    broadcast_shapes,
+    ceiling,
+    exact_ratio,
+    row_major,
+    size_hint,
+    surely_at_most,
+)
 from pullback._loops.affine import (
     Form,
     Index,
@@ -261,14 +271,32 @@ class NestBuilder:
         if [n for n in x.shape if n != 1] == [n for n in node.shape if n != 1]:
             forms = (form for form, size in zip(index, node.shape, strict=True) if size != 1)
             return tuple(Form() if size == 1 else next(forms) for size in x.shape)
-        found = unflatten(
-            flatten(index, node.shape),
-            x.shape,
-            lambda a: self.ranges[a] if a < 0 else self.loops[a][1],
-        )
+        flat = flatten(index, node.shape)
+        found = unflatten(flat, x.shape, self._find_extent)
+        # A few gathered elements are cheaper to find by division than all are to store.
+        if found is None and 4 * math.prod(size_hint(n) for _, n in self.loops) < size_hint(x.size):
+            found = unflatten(self._cut_into_digits(flat, x.shape), x.shape, self._find_extent)
         if found is None:
             raise NeedsMemory(x)
         return found
+
+    def _find_extent(self, atom: int) -> Dim:
+        return self.ranges[atom] if atom < 0 else self.loops[atom][1]
+
+    def _cut_into_digits(self, flat: Form, shape: Shape) -> Form:
+        """The same position, where no computed index spans several axes of `shape`."""
+        terms = []
+        for atom, step in flat.terms:
+            for stride in row_major(shape)[::-1] if atom < 0 else ():
+                period, extent = exact_ratio(stride, step), self.ranges[atom]
+                if type(period) is int and type(extent) is int and 1 < period < extent:
+                    operands = ~atom, self.nest.add(CONST, int64, (), np.int64(period).tobytes())
+                    low = self._as_atom(self.apply(ops.remainder, int64, *operands), period)
+                    terms.append((low, step))
+                    high = self.apply(ops.floor_divide, int64, *operands)
+                    atom, step = self._as_atom(high, ceiling(extent, period)).terms[0][0], stride
+            terms.append((Form(0, ((atom, 1),)), step))
+        return combine_forms(terms, flat.constant)
 
     def select_element(
         self, x: Node, indices: Sequence[Node], axes: Sequence[int], index: Index

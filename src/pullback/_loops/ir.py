@@ -167,7 +167,7 @@ class Nest(Stage):
 
     @property
     def may_fail(self) -> bool:
-        return bool(self.find(CHECK, EXTERN))
+        return bool(self.find(CHECK)) or any(x.attr.step.op.may_stop for x in self.find(EXTERN))
 
     @property
     def is_contraction(self) -> bool:

@@ -14,6 +14,7 @@ class Machine(NamedTuple):
     pairs: str = ""  # its instructions for bfloat16 products: "amx", "avx512" or none
     fma_bytes: int = 8  # the widest float whose multiply-add it can round once
     own_side: int = 0  # of a single matrix, up to which a factorisation does without LAPACK
+    integer_dots: str = ""  # its instructions for narrow integers' products: "vnni", "ssse3", none
     # A GPU:
     max_buffers: int | None = None  # that one kernel may bind, besides its arguments and status
     shared_bytes: int = 0  # the memory that a workgroup shares

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pullback._control.attention import FlashAttention
 from pullback._ir.data_sizes import measure
-from pullback._ir.node import CONSTANT, Node
+from pullback._ir.node import CONSTANT, Node, uniform_value
 from pullback._ir.sizes import row_major, size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import function_cost
@@ -30,7 +30,7 @@ from pullback._primitives.sorting import Sort
 from pullback._primitives.views import View, blank, concat, iota, permute, reshape, update
 from pullback._primitives.windows import windows
 from pullback._support import memory
-from pullback._support.dtypes import KIND, float32, float64
+from pullback._support.dtypes import KIND, float32, float64, int32
 
 
 class Materialization(NamedTuple):
@@ -134,11 +134,21 @@ def materialize(
         hoist_small_reads(order, roots, replaced)
     costs = _find_recomputation_costs(order, readers, roots, by_pieces)
     _keep_what_is_read_again(order, costs, roots, by_pieces)
+    if not machine.is_gpu and machine.vector_bytes < 64:
+        by_pieces.update(filter(_pads_short_rows, roots))
     if replaced is not None:
         hoist_late_reads(order, roots, by_pieces)
     if machine.max_buffers:
         _limit_loads(order, roots, by_pieces, machine.max_buffers - 1)
     return Materialization(roots, by_pieces)
+
+
+def _pads_short_rows(node: Node) -> bool:
+    """Where masks are slow, such rows are best filled first, and then copied into."""
+    if node.op is not update or uniform_value(node.inputs[0]) is None:
+        return False
+    length, inside = _shape(node)[-1], _shape(node.inputs[1])[-1]
+    return inside < length <= 8 * tuning.MIN_SEGMENT and _size(node) >= tuning.BLOCK_WORK
 
 
 def _limit_loads(order: Sequence[Node], roots: set[Node], by_pieces: set[Node], most: int) -> None:
@@ -168,9 +178,10 @@ def _find_stored_operand(node: Node, conjugates: bool) -> Node:
     node = _strip_views(node)
     if conjugates and node.op is conj:
         return _strip_views(node.inputs[0])
-    if node.op is convert and node.dtype in (float32, float64):
+    if node.op is convert and node.dtype in (float32, float64, int32):
         (x,) = node.inputs
-        return _strip_views(x) if KIND[x.dtype] != "b" and x.dtype.itemsize < 4 else node
+        kinds = "iu" if node.dtype is int32 else "iuf"
+        return _strip_views(x) if KIND[x.dtype] in kinds and x.dtype.itemsize < 4 else node
     return node
 
 

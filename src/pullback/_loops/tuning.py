@@ -37,6 +37,7 @@ SHORT = 4  # steps. A loop this short is unrolled, and a stride this short is sh
 FIXED_EXTENT = 16  # steps. Under `jit`, a loop this short has its length compiled in
 SUM_CHUNK = 256  # terms of a long sum that are added up by themselves, so that it does not drift
 MAX_SPANNED = 6  # vectors. A loop over so few costs more than its steps do
+SHORT_ROW = 8  # vectors. In a loop over so few, a masked one takes much of the time
 LATENCY_BOUND = range(20, 64)  # instructions. Two copies hide such a body's latency; more spill
 MIN_SEGMENT = 16  # steps. A loop that would break more often is not partitioned
 STRIP_TILE = 1 << 12  # elements that may be swept in vertical strips, and still stay in L1
@@ -96,6 +97,9 @@ BINS = 8  # copies of a histogram, and so the threads that can share it
 SPARSE_BLOCK = 2048  # entries and rows of a sparse product, times vectors, that repay a block
 SPARSE_PARTIAL = 4  # entries for each column, from which a transposed product repays a partial sum
 SPARSE_VECTORS = 8  # sums of a sparse product in registers: half of those that AVX2 has
+QUANTIZED_TILES = (5, 2), (12, 2)  # rows by vectors of a quantised product: 16 and 32 registers
+QUANTIZED_BLOCK = 1 << 15  # codes times rows of a quantised product, that repay a block
+QUANTIZED_ROW_BYTES = 96 << 10  # of its input that meet one panel after another, from L2
 SCATTER_CHUNK = 512  # indices that are filtered at a time. Their list stays in L1
 
 # GPUs

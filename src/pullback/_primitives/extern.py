@@ -25,6 +25,7 @@ class ExternCall(Primitive):
     """
 
     on_host = False  # True if it is meant for the CPU, so that a GPU program may run it there
+    may_stop = True  # False if the CPU's routine can neither fail nor be interrupted
 
     def __call__(self, *inputs: Node, params: Params = ()) -> list[Node]:
         return emit(self, inputs, *params)
@@ -46,6 +47,14 @@ class ExternCall(Primitive):
 
     def work(self, step: Step, inputs: Sequence[Shape]) -> int:
         return max(map(math.prod, (*inputs, *(shape for shape, _ in step.shape))))
+
+
+class DecomposableCall(ExternCall):
+    """One that only the CPU has a routine for, and only at known sizes."""
+
+    def decompose(self, inputs: Sequence[Node], params: Params) -> list[Node]:
+        """The same in primitives that every device and format has."""
+        raise NotImplementedError
 
 
 def check_lapack_count(operation: str, count: int) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type, constant
 from pullback._ir.sizes import Dim, Shape, size_hint
 from pullback._primitives.arithmetic import add, cast, maximum, minimum, multiply
-from pullback._primitives.extern import ExternCall
+from pullback._primitives.extern import DecomposableCall
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.reductions import cumsum, sum_
 from pullback._primitives.views import (
@@ -75,7 +75,7 @@ class SparseProduct(Primitive):
         adjoint = PRODUCTS[self.takes[linear[3]]]
         operands = *node.inputs[:2], *(factors[x] for x in adjoint.takes)
         if adjoint.gives == X and SPARSITY * size_hint(operands[0].size) <= size_hint(*node.params):
-            (part,) = SPARSE_CALL.as_scatter(operands, (*node.params, X))
+            (part,) = SPARSE_CALL.decompose(operands, (*node.params, X))
         else:
             part = adjoint.bind(operands, node.params)
         return [part if is_linear else None for is_linear in linear]
@@ -98,7 +98,7 @@ class SparseProduct(Primitive):
         return max(inputs[0][0] * inputs[3][1], math.prod(step.shape))
 
 
-class SparseCall(ExternCall):
+class SparseCall(DecomposableCall):
     """What the compiler runs for a product. Its parameters: the columns, and what it gives."""
 
     sized = (0,)
@@ -109,8 +109,8 @@ class SparseCall(ExternCall):
     def numpy(self, step: Step) -> Callable[..., Any]:
         return lambda *arrays: [_multiply_on_numpy(*step.params, *arrays)]
 
-    def as_scatter(self, inputs: Sequence[Node], params: Params) -> list[Node]:
-        """The same in gathers and scatters, which every device has."""
+    def decompose(self, inputs: Sequence[Node], params: Params) -> list[Node]:
+        """Into gathers and scatters."""
         (indices, indptr, a, b), (columns, gives) = inputs, params
         shape, dtype = PRODUCTS[gives].infer(tuple(inputs), params)
         if any(0 in x.shape for x in inputs):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback._support.dtypes import Array
-from pullback.nn._blocks import Packed
+from pullback.nn._blocks import Codes
 
 
 def _fields(rows: Array, *sizes: int) -> list[Array]:
@@ -24,29 +24,28 @@ def _spread(field: Array, run: int, bits: int) -> Array:
     return values.reshape(*field.shape[:2], -1)
 
 
-def _pack(codes: Array, scale: Array, offset: Array | None = None, bits: int = 8) -> Packed:
+def _pack(codes: Array, scale: Array, offset: Array | None = None, bits: int = 8) -> Codes:
     """`codes` has signed integers, and the others a number for each block."""
-    rows, scale = len(codes), scale.reshape(len(scale), -1, 1)
+    rows, scale = len(codes), scale.reshape(len(scale), -1)
     offset = None if offset is None else offset.reshape(scale.shape)
-    codes = codes.reshape(rows, scale.shape[1], -1)
-    return Packed.from_codes(codes, scale, offset, (rows, codes[0].size), bits)
+    return Codes(codes.reshape(*scale.shape, -1), scale, offset, (rows, codes[0].size), bits)
 
 
 def _signed(values: Array, zero: int) -> Array:
     return values.astype(np.int8) - np.int8(zero)
 
 
-def _q8_0(rows: Array) -> Packed:
+def _q8_0(rows: Array) -> Codes:
     scale, codes = _fields(rows, 2, 32)
     return _pack(codes.view(np.int8), _halves(scale))
 
 
-def _q4_0(rows: Array) -> Packed:
+def _q4_0(rows: Array) -> Codes:
     scale, codes = _fields(rows, 2, 16)
     return _pack(_signed(_spread(codes, 16, 4), 8), _halves(scale), bits=4)
 
 
-def _q5_0(rows: Array) -> Packed:
+def _q5_0(rows: Array) -> Codes:
     scale, high, low = _fields(rows, 2, 4, 16)
     return _pack(_signed(_spread(low, 16, 4) | _spread(high, 1, 1) << 4, 16), _halves(scale))
 
@@ -60,24 +59,24 @@ def _scale_sub_blocks(both: Array, sixes: Array) -> tuple[Array, Array]:
     return factors[..., :1] * scales, -factors[..., 1:] * least
 
 
-def _q4_k(rows: Array) -> Packed:
+def _q4_k(rows: Array) -> Codes:
     both, sixes, codes = _fields(rows, 4, 12, 128)
     scale, offset = _scale_sub_blocks(both, sixes)
     return _pack(_signed(_spread(codes, 32, 4), 8), scale, offset + 8 * scale, bits=4)
 
 
-def _q5_k(rows: Array) -> Packed:
+def _q5_k(rows: Array) -> Codes:
     both, sixes, high, low = _fields(rows, 4, 12, 32, 128)
     codes = _spread(low, 32, 4) | _spread(high, 32, 1) << 4
     return _pack(_signed(codes, 0), *_scale_sub_blocks(both, sixes))
 
 
-def _q6_k(rows: Array) -> Packed:
+def _q6_k(rows: Array) -> Codes:
     low, high, scales, factor = _fields(rows, 128, 64, 16, 2)
     codes = _spread(low, 64, 4) | _spread(high, 32, 2) << 4
     return _pack(_signed(codes, 32), _halves(factor) * scales.view(np.int8))
 
 
-UNPACKERS: dict[str, Callable[[Array], Packed]] = {
+UNPACKERS: dict[str, Callable[[Array], Codes]] = {
     "Q8_0": _q8_0, "Q4_0": _q4_0, "Q5_0": _q5_0, "Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _q6_k,
 }  # fmt: skip

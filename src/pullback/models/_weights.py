@@ -12,7 +12,7 @@ from pullback import nn
 from pullback._support.dtypes import Array
 from pullback.models._folders import Source
 from pullback.models._stored import Stored
-from pullback.nn._blocks import Blocks, Packed
+from pullback.nn._blocks import Blocks, Codes
 
 Matrix = tuple[Any, pb.Tensor | None]  # a weight; and if it has 8 bits, a scale for each row
 ROWS_AT_ONCE = 128  # are widened in order to quantise them
@@ -178,8 +178,8 @@ class Weights:
         array = array if self._dtype is None else array.astype(self._dtype, copy=False)
         return nn.Parameter(pb.asarray(array, device=self._device))
 
-    def _rows(self, array: Array | Packed) -> Matrix:
-        if isinstance(array, Packed):
+    def _rows(self, array: Array | Codes) -> Matrix:
+        if isinstance(array, Codes):
             blocks = Blocks(array, self._device)
             if self._dtype is None and not self._int8:
                 return blocks, None

@@ -7,7 +7,7 @@ import numpy as np
 from pullback._support.dtypes import KIND, accumulator_type
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.stateful import attributes
-from pullback.nn._blocks import Blocks, Packed, round_to_blocks
+from pullback.nn._blocks import Blocks, Codes, cut_into_blocks, round_to_blocks
 from pullback.nn._containers import ParameterDict, ParameterList
 from pullback.nn._module import Module
 from pullback.nn._parametrizations import M, list_weights, replace_original
@@ -60,6 +60,7 @@ def quantize(module: M, /, bits: int = 8) -> M:
 def adopt_scaled(layer: Module, name: str) -> None:
     """Make blocks of an int8 weight that has a `scale` for each row, as pretrained layers may."""
     weight, scale = np.asarray(attributes(layer)[name]), layer.scale
-    parts = weight.reshape(len(weight), 1, -1), np.asarray(scale).reshape(-1, 1, 1)
-    replace_original(layer, name, Blocks(Packed(*parts, None, weight.shape), scale.device))
+    codes = cut_into_blocks(weight)
+    scales = np.broadcast_to(np.asarray(scale)[:, None], codes.shape[:2])
+    replace_original(layer, name, Blocks(Codes(codes, scales, None, weight.shape, 8), scale.device))
     layer.scale = None

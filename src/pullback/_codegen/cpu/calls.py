@@ -81,7 +81,8 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machi
     if microkernel := find_microkernel(part.schedule):
         writer, scratch = WRITERS[type(microkernel)], microkernel.scratch_bytes
         if isinstance(microkernel, Gemm) and microkernel.tiling.pairs:
-            writer = "gemm_pairs.PairWriter"
+            is_exact = microkernel.tiling.pairs == "int16"
+            writer = "gemm_integers.IntegerWriter" if is_exact else "gemm_pairs.PairWriter"
         schedule = arguments.bind(microkernel)
         if any(x.opt is Opt.SHARD for x in part.grid):
             schedule = schedule._replace(shard=arguments.dynamic(SHARD))

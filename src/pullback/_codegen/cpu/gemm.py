@@ -32,7 +32,7 @@ from pullback._loops.heuristics.gemm import Tiling
 from pullback._loops.machine import CACHE_LINE
 from pullback._support.dtypes import real_of, uint8
 
-_Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
+Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
 
 
 class Span(NamedTuple):
@@ -130,7 +130,7 @@ class GemmWriter(Body):
     def _pack_block(self, corner: Point, columns: Span, depth: Span) -> None:
         self.packer.block(corner, self._panel, columns.size, depth.size)
 
-    def _rows_of_a(self, point: Point, block: Span, strip: Span, depth: Span) -> _Strip:
+    def _rows_of_a(self, point: Point, block: Span, strip: Span, depth: Span) -> Strip:
         """Past the edge of A, the last row repeats."""
         (m, _, k, a, *_), rows = self.axes, self.tiling.rows
         stored = self.ops[a].dtype
@@ -269,12 +269,11 @@ class GemmWriter(Body):
         )
 
     def _multiply(
-        self, of_a: _Strip, of_b: _Strip, steps: Iterator[Value], depth: Span
+        self, of_a: Strip, of_b: Strip, steps: Iterator[Value], depth: Span
     ) -> list[Variable]:
         """The tile's accumulators, row by row."""
         tiling, zero = self.tiling, self.kernel.constant(0, self.real, self.lanes)
         totals = [Variable(zero) for _ in range(tiling.rows * tiling.parts * tiling.vectors)]
-        fused = self.ops[self.dot].attr.fused
         for step in steps:
             vectors, accumulators = of_b(step), iter(totals)
             if tiling.transposed and not tiling.gathers:
@@ -283,8 +282,12 @@ class GemmWriter(Body):
             for pointer, part in product(of_a(step), range(tiling.parts)):
                 scalar = load(pointer, part, self.real)
                 for vector, total in zip(vectors, accumulators, strict=False):
-                    total.set(multiply_add(scalar, vector, total.get(), fused))
+                    total.set(self._accumulate(total.get(), scalar, vector))
         return totals
+
+    def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
+        more: Value = multiply_add(a, b, total, self.ops[self.dot].attr.fused)
+        return more
 
     def _put(self, memory: Value, totals: list[Variable], depth: Span) -> None:
         if self.deep:

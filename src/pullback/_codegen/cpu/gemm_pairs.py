@@ -9,7 +9,17 @@ from collections.abc import Iterator
 
 from pullback._codegen.body import Point
 from pullback._codegen.cpu.gemm import GemmWriter, Span, Tile
-from pullback._codegen.language import Kernel, Value, Variable, lesser, load, offset, select, store
+from pullback._codegen.language import (
+    Kernel,
+    Value,
+    Variable,
+    dot_pairs,
+    lesser,
+    load,
+    offset,
+    select,
+    store,
+)
 from pullback._codegen.vectors import first_lanes, transpose_square
 from pullback._loops.heuristics.gemm import PAIR_STEP, PAIR_TILE
 from pullback._support.dtypes import float32, uint8, uint16, uint32
@@ -47,7 +57,7 @@ class PairWriter(GemmWriter):
             mask = first_lanes(PAIR_STEP, depth)
             lines = (corner.at(axis, first + lesser(i, count - 1)) for i in range(LANES))
             halves = (load(self.locate(at, x), 0, uint16, PAIR_STEP, mask) for x in lines)
-            return [self.kernel.pure("bitcast", uint32, [x], lanes=LANES) for x in halves]
+            return [x.view(uint32) for x in halves]
         corner = corner.at(axis, first + select(count > 0, count.like(0), -LANES))
 
         def read(step: int) -> Value:
@@ -137,7 +147,5 @@ class PairWriter(GemmWriter):
                     for row in range(DOT_ROWS):
                         pairs = load(of_a, row * LANES, uint32)
                         for vector, total in zip(vectors, totals[2 * row :], strict=False):
-                            total.set(
-                                kernel.pure("dot_pairs", float32, [total.get(), vector, pairs])
-                            )
+                            total.set(dot_pairs(total.get(), vector, pairs))
             self._put(offset(memory, first * PAIR_TILE, float32), totals, depth)

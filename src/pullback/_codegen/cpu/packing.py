@@ -17,7 +17,7 @@ from pullback._support.dtypes import DType, real_of
 _Panels = Callable[[Value], Value]  # where the panel that starts at a column is packed
 
 
-def _counts(count: Value, whole: int, stored: DType) -> Iterator[Value | None]:
+def whole_or_masked(count: Value, whole: int, stored: DType) -> Iterator[Value | None]:
     """`count`, or None where no mask is needed. Few CPUs can mask narrow elements."""
     if stored.itemsize >= 4:
         yield count
@@ -83,7 +83,7 @@ class Packer:
         for step, row, ahead in self._steps(b, corner, depth):
             for first in self.kernel.loop(0, count, tiling.columns):
                 line = offset(panel(first), step * tiling.columns, self.dtype)
-                for used in _counts(count - first, tiling.columns, stored):
+                for used in whole_or_masked(count - first, tiling.columns, stored):
                     for start in range(0, tiling.columns, tiling.lanes // tiling.parts):
                         across = self._across(corner, first + start, count)
                         prefetch(ahead, across, stored)
@@ -125,7 +125,7 @@ class Packer:
             sources = [self.body.locate(b, corner.at(n, number)) for number in numbers]
             for step in self.kernel.loop(0, depth, width):
                 line = offset(target, step * columns + column, dtype)
-                for used in _counts(depth - step, width, self.body.ops[b].dtype):
+                for used in whole_or_masked(depth - step, width, self.body.ops[b].dtype):
                     lanes = Lanes(width, used)
                     square = [self.body.load_as(b, x, step, dtype, lanes) for x in sources]
                     for row, vector in enumerate(transpose_square(square)):

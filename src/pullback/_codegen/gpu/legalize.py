@@ -9,8 +9,8 @@ from pullback._ir.node import Node, Step
 from pullback._ir.program import Program, memoize_on_program, replay
 from pullback._loops.machine import Machine
 from pullback._loops.simplify import expand, scans_as_while_loops
+from pullback._primitives.extern import DecomposableCall
 from pullback._primitives.indexing import gather, last_turns, may_repeat, scatter
-from pullback._primitives.sparse import SPARSE_CALL
 from pullback._primitives.views import reshape, without
 
 
@@ -21,8 +21,8 @@ def legalize(program: Program, machine: Machine, replace: Callable[..., Any]) ->
     def rule(step: Step, operands: list[Node]) -> Any:
         if (replacement := replace(step, operands)) is not None:
             return replacement
-        if step.op is SPARSE_CALL:
-            return SPARSE_CALL.as_scatter(operands, step.params)
+        if isinstance(step.op, DecomposableCall):
+            return step.op.decompose(operands, step.params)
         if isinstance(step.op, FlashAttention):
             queries, _, values = operands[:3]
             if not fits(queries.shape[-1], values.shape[-1], values.dtype, machine.shared_bytes):

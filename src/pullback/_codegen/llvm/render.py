@@ -29,6 +29,8 @@ _BINARY = {
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
 }
 _COLUMN = {"i": 0, "u": 1, "b": 1, "f": 2}
+_PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _NAMED = {POINTER: "ptr", bool_: "i1", float16: "half", float32: "float", float64: "double"}
 
 
@@ -265,11 +267,27 @@ class LLVMFunction(Flow):
         self.intrinsic("void", f"x86.{value.detail}", list(map(self.typed, args)))
 
     def _dot_pairs(self, value: Value, total: Value, *words: Value) -> str:
-        """Each 32-bit word is two bfloat16 numbers. Both their products are added to `total`."""
-        type_ = f"<{2 * total.lanes} x bfloat>"
-        pairs = [f"{type_} {self.emit(f'bitcast {self.typed(x)} to {type_}')}" for x in words]
-        name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
-        return self.intrinsic(self.type_of(total), name, [self.typed(total), *pairs])
+        type_ = f"<{2 * total.lanes} x {'bfloat' if total.dtype is float32 else 'i16'}>"
+        pairs = [self._viewed(x, type_) for x in words]
+        if total.dtype is float32:
+            name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+            return self.intrinsic(self.type_of(total), name, [self.typed(total), *pairs])
+        # With VNNI, LLVM makes one instruction of these two.
+        sums = self.intrinsic(self.type_of(total), _PMADDWD[total.lanes], pairs)
+        return self.emit(f"add {self.typed(total)}, {sums}")
+
+    def _dot_bytes(self, value: Value, total: Value, *words: Value) -> str:
+        whole, halves = self.type_of(total), f"<{2 * total.lanes} x i16>"
+        if not value.detail:
+            name = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
+            return self.intrinsic(whole, name, list(map(self.typed, (total, *words))))
+        quads = [self._viewed(x, f"<{4 * total.lanes} x i8>") for x in words]
+        sums = self.intrinsic(halves, f"x86.{_PMADDUBSW[total.lanes]}", quads)
+        more = self.emit(f"add {self._viewed(total, halves)}, {sums}")
+        return self.emit(f"bitcast {halves} {more} to {whole}")
+
+    def _viewed(self, value: Value, type_: str) -> str:
+        return f"{type_} {self.emit(f'bitcast {self.typed(value)} to {type_}')}"
 
     def _pause(self, value: Value) -> None:
         """Ease a spinning core. Arm's YIELD takes no time on most cores, so its ISB serves."""

@@ -28,12 +28,11 @@ from pullback._ir.sizes import Dim, Shape, ceiling, find_bounded, names_in
 from pullback._loops.plan import find_symbolic_sizes
 from pullback._loops.simplify import expand
 from pullback._primitives.arithmetic import minimum
-from pullback._primitives.extern import ExternCall
+from pullback._primitives.extern import DecomposableCall, ExternCall
 from pullback._primitives.fourier import Fourier
 from pullback._primitives.higher_order import types_of
 from pullback._primitives.indexing import gather
 from pullback._primitives.sorting import Sort
-from pullback._primitives.sparse import SPARSE_CALL
 from pullback._primitives.views import (
     concat,
     full,
@@ -100,8 +99,8 @@ class _Legalizer:
         is_symbolic, is_empty = names_in((types, step.params)), [0 in x for x, _ in types]
         if all(0 in shape for shape, _ in step.shape):
             return [zeros(*type_) for type_ in step.shape]
-        if step.op is SPARSE_CALL and (is_symbolic or any(is_empty)):
-            return SPARSE_CALL.as_scatter(operands, step.params)
+        if isinstance(step.op, DecomposableCall) and (is_symbolic or any(is_empty)):
+            return step.op.decompose(operands, step.params)
         if any(is_empty) and not is_symbolic:
             return fold_empty(step, operands)
         if is_symbolic:

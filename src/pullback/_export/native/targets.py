@@ -47,7 +47,8 @@ class BuildTarget(NamedTuple):
 
 
 def _make_cpu(name: str, vector_bytes: int, registers: int, cache_kb: int, fma_bytes: int) -> Cpu:
-    return Cpu(name, "", Machine(1, vector_bytes, registers, cache_kb << 10, "", fma_bytes))
+    machine = Machine(1, vector_bytes, registers, cache_kb << 10, "", fma_bytes)
+    return Cpu(name, "", machine._replace(integer_dots="ssse3" * name.startswith("x86-64-v")))
 
 
 _TRIPLES = {
@@ -68,7 +69,7 @@ _ARM = _make_cpu("generic", 16, 32, 512, 8)
 _M4, _M7, _M33 = (_make_cpu(f"cortex-m{n}", 16, 16, 16, 4) for n in (4, 7, 33))
 _PROCESSORS: dict[str, tuple[str, tuple[Cpu, ...]]] = {
     "x86-64-v1": ("x86_64", (_V1,)),
-    "x86-64-v2": ("x86_64", (_V1._replace(name="x86-64-v2"),)),
+    "x86-64-v2": ("x86_64", (_make_cpu("x86-64-v2", 16, 16, 256, 0),)),
     "x86-64-v3": ("x86_64", (_V3,)),
     "x86-64-v4": ("x86_64", (_make_cpu("x86-64-v4", 64, 32, 1024, 8),)),
     "x86-64": ("x86_64", (_V3, _V1)),

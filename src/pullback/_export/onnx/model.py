@@ -38,9 +38,9 @@ from pullback._ir.rewrite import Rewriter
 from pullback._ir.sizes import Size, names_in, round_up
 from pullback._loops import rules
 from pullback._loops.simplify import expand
+from pullback._primitives.extern import DecomposableCall
 from pullback._primitives.fourier import Fourier
 from pullback._primitives.higher_order import types_of
-from pullback._primitives.sparse import SPARSE_CALL
 from pullback._support.dtypes import KIND, Array, real_of
 from pullback._tensor.degeneracy.extrapolation import LIMIT
 
@@ -66,8 +66,8 @@ def _replace_extern(step: Step, operands: list[Node]) -> Any:
     if isinstance(step.op, FlashAttention):
         definition = partial(step.op.definition, biased=step.params[0])
         return expand(Program.build(types_of(operands), definition)).apply(*operands)
-    if step.op is SPARSE_CALL:
-        return SPARSE_CALL.as_scatter(operands, step.params)
+    if isinstance(step.op, DecomposableCall):
+        return step.op.decompose(operands, step.params)
     return fail_at_limit(step) if step.op is LIMIT else replay(step, operands)
 
 

@@ -21,7 +21,17 @@ from pullback._loops.heuristics.contraction import Axes, find_gemm, list_stack_l
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
 from pullback._loops.tuning import SHALLOW
-from pullback._support.dtypes import KIND, bfloat16, float32, part_count, real_of
+from pullback._support.dtypes import (
+    KIND,
+    bfloat16,
+    float32,
+    int8,
+    int16,
+    int32,
+    part_count,
+    real_of,
+    uint8,
+)
 
 CACHE_WAY = 4096  # bytes; lines a multiple of this apart evict each other from L1
 PAIR_TILE = PAIR_STEP = 32  # with bfloat16 instructions: a tile's side, and a step along k
@@ -45,7 +55,7 @@ class Tiling(NamedTuple):
     whole: int
     fetches: bool  # whether B is prefetched
     stacked: tuple[int, ...]  # the accesses whose next matrix is
-    pairs: str = ""  # the bfloat16 instructions that it uses; see `_codegen/cpu/gemm_pairs.py`
+    pairs: str = ""  # its instructions on pairs: "int16", or for bfloat16, the machine's
     along_k: tuple[bool, ...] = ()  # with those, whether A and B are read along k, or else across
 
     @property
@@ -188,6 +198,14 @@ def _tile_pairs(nest: Nest, axes: Axes, machine: Machine) -> Tiling | None:
     )  # fmt: skip
 
 
+def _pairs_integers(nest: Nest, axes: Axes, machine: Machine) -> bool:
+    """Whether both operands fit in int16, and lie so that pairs of them are quick to pack."""
+    a, b = nest.ops[axes.a], nest.ops[axes.b]
+    fits = axes.dtype is int32 and {a.dtype, b.dtype} <= {int8, uint8, int16}
+    is_dense = a.attr.strides[axes.k] == 1 and 1 in (b.attr.strides[axes.n], b.attr.strides[axes.k])
+    return bool(machine.integer_dots and fits and is_dense)
+
+
 def choose_tiling(
     nest: Nest,
     axes: Axes,
@@ -212,7 +230,10 @@ def choose_tiling(
     )
     of_b, across = k * n * b.dtype.itemsize, ceiling(n * parts, lanes)
     sizes, far = (extents[axes.m] * parts, extents[axes.n] * parts), of_b > tuning.L1_OPERAND_BYTES
-    rows, vectors = _rank_tiles(*sizes, lanes, parts, transposed, far, machine)[rank]
+    tiles = _rank_tiles(*sizes, lanes, parts, transposed, far, machine)
+    if integers := _pairs_integers(nest, axes, machine):  # a product may need a register too
+        tiles.sort(key=lambda tile: (tile[0] + 1) * tile[1] + 2 > machine.registers)
+    rows, vectors = tiles[rank]
     compact = {*axes[:3]} <= {*fixed} and a.attr.strides[axes.m] in (1, k)
     if compact and (m * parts + 1) * across < machine.registers:
         rows, vectors = m * parts, across  # one tile, whose rows need no pointers of their own
@@ -225,7 +246,7 @@ def choose_tiling(
     )
     epilogue = (nest.ops[at] for at in nest.phases()[1])
     slow = any(op.applies("divide", "sqrt") for op in epilogue)
-    return Tiling(
+    tiling = Tiling(
         rows // parts,
         vectors,
         lanes,
@@ -242,6 +263,8 @@ def choose_tiling(
         fetches=of_b > 2 * tuning.L1_OPERAND_BYTES,
         stacked=_find_stacked(nest, axes, extents, machine),
     )
+    along_k = True, b.attr.strides[axes.n] != 1
+    return tiling._replace(pairs="int16", along_k=along_k, gathers=1) if integers else tiling
 
 
 def choose_blocking(

@@ -11,7 +11,9 @@ from pullback._ir.node import Params, Step
 from pullback._ir.sizes import Shape, Size, defer
 from pullback._loops.ir import Nest
 from pullback._loops.machine import Machine
+from pullback._primitives.extern import DecomposableCall
 from pullback._primitives.fourier import Fourier
+from pullback._primitives.quantized import QUANTIZED_CALL
 from pullback._primitives.sparse import SPARSE_CALL
 from pullback._runtime.cpu import callbacks, lapack, vm
 from pullback._runtime.cpu.execution_plan import StaleError
@@ -27,7 +29,7 @@ def _load_fft() -> Any:
 
 
 def has_native(step: Step) -> bool:
-    return step.op in lapack.RECIPES or isinstance(step.op, Fourier) or step.op is SPARSE_CALL
+    return step.op in lapack.RECIPES or isinstance(step.op, Fourier | DecomposableCall)
 
 
 def make_native(invocation: Invocation, machine: Machine) -> Native | None:
@@ -37,6 +39,10 @@ def make_native(invocation: Invocation, machine: Machine) -> Native | None:
         from pullback._runtime.cpu import sparse
 
         return sparse.make_native(invocation, machine)
+    if invocation.step.op is QUANTIZED_CALL:
+        from pullback._runtime.cpu import quantized
+
+        return quantized.make_native(invocation, machine)
     if invocation.step.op not in lapack.RECIPES:
         return None
     from pullback._runtime.cpu import elimination, stacks
@@ -55,7 +61,7 @@ def list_phases(nest: Nest) -> list[tuple[int, int | None]]:
     step = nest.find(EXTERN)[0].attr.step
     if isinstance(step.op, Fourier):
         return [(phase, None) for phase in range(_load_fft().count_turns(step))]
-    if step.op is SPARSE_CALL:
+    if step.op in (SPARSE_CALL, QUANTIZED_CALL):
         return [(0, None), (1, None)]
     if step.op not in lapack.RECIPES:
         return [(0, 1)]

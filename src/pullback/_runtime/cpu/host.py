@@ -32,16 +32,18 @@ class _Host:
             self.cpu, self.features = level.removesuffix("+bf16"), "+avx512bf16" * ("+" in level)
             pairs = "avx512" if self.features else ""
             width = {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.cpu, 16)
+            dots = "ssse3" * self.cpu.startswith("x86-64-v")
         else:
             found = llvm.get_host_cpu_features()
             self.cpu, self.features = llvm.get_host_cpu_name(), found.flatten()
             width = 64 if found.get("avx512bw") else 32 if found.get("avx2") else 16
             pairs = "avx512" if found.get("avx512bf16") and width == 64 else ""
             pairs = "amx" if pairs and found.get("amx-bf16") and platform.enable_amx() else pairs
+            has_vnni = found.get("avx512vnni" if width == 64 else "avxvnni")
+            dots = "vnni" if has_vnni else "ssse3" if found.get("ssse3") else ""
         arm = self.triple.startswith(("aarch64", "arm64"))
-        self.machine = Machine(
-            1, width, 32 if arm or width == 64 else 16, platform.level_two_cache_bytes(), pairs
-        )
+        registers, cache_bytes = 32 if arm or width == 64 else 16, platform.level_two_cache_bytes()
+        self.machine = Machine(1, width, registers, cache_bytes, pairs, integer_dots=dots)
         self._idle: list[llvm.TargetMachine] = []
         # JITLink keeps code beside its constants. llvmlite lacks it on Windows, and the older
         # linker may put them over 2 GB apart, which only the large code model can span.

@@ -78,8 +78,8 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, ...]:
     return _quantized(x / scale, zero, pb.uint8), scale, zero
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
-    dtype = pb.float32 if KIND[x.dtype] == "f" else pb.int32
+def _centred(x: Tensor, zero: Tensor | None, integer: DType = pb.int32) -> Tensor:
+    dtype = pb.float32 if KIND[x.dtype] == "f" else integer
     return pb.astype(x, dtype) if zero is None else pb.astype(x, dtype) - pb.astype(zero, dtype)
 
 
@@ -93,7 +93,14 @@ def _by_row(values: Any) -> Any:
 def matmul_integer(
     a: Fixed, b: Fixed, a_zero: Fixed | None = None, b_zero: Fixed | None = None
 ) -> Tensor:
-    return matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+    if "f" in (KIND[a.dtype], KIND[b.dtype]):
+        return matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+    # Both operands stay narrow, so the second one's zero point is taken off afterwards.
+    rows = pb.astype(_centred(a, _by_row(a_zero), pb.int16), pb.int32)
+    y = matmul(rows, pb.astype(b, pb.int32))
+    if b_zero is None:
+        return y
+    return y - pb.sum(rows, axis=-1, keepdims=b.ndim > 1, dtype=pb.int32) * _centred(b_zero, None)
 
 
 @lowers("QLinearMatMul")
