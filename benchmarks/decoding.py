@@ -1,8 +1,12 @@
-"""Time a language model's decoding, and its reading of a prompt, beside transformers on PyTorch.
+"""Time a language model's decoding, and its reading of a prompt, beside its peers.
 
-Each variant runs in a process of its own, and the variants take turns. Both libraries run their
-own `generate`, greedily. The text is the start of the Python language reference, which ships with
-Python. A ratio is against the better of PyTorch's two types, so above 1 is ahead.
+Each variant runs in a process of its own, and the variants take turns. Decoding is greedy. The text
+is the start of the Python language reference, which ships with Python. A ratio above 1 is ahead.
+For a GGUF file it is against llama.cpp on that file, and otherwise against transformers on PyTorch,
+in the better of two types. The GGUF variants need `pip install llama-cpp-python`.
+
+Aims: 1.3x llama.cpp's decoding and 1.8x its prompt, a perplexity within 1% of its own, and in 8
+bits, 70% of the memory bandwidth.
 """
 
 import argparse
@@ -12,14 +16,18 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 
+FILES = ("Q8_0", "Q4_0")
 VARIANTS = ("torch-float32", "torch-bfloat16", "float32", "bfloat16", "int8", "8-bit", "4-bit")
+VARIANTS += tuple(f"{peer}{kind}" for kind in FILES for peer in ("llama-", ""))
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would slow the peers down
 SHORT_PROMPT, WINDOW = 16, 512  # tokens: before the timed decoding; in a window of the perplexity
 
@@ -28,7 +36,9 @@ class Pullback:
     def __init__(self, name: str, variant: str) -> None:
         import pullback as pb
 
-        if variant.endswith("-bit"):  # in blocks
+        if variant in FILES:
+            self.model = pb.models.load(name)
+        elif variant.endswith("-bit"):  # in blocks
             self.model = pb.nn.quantize(pb.models.load(name), int(variant[0]))
         else:
             self.model = pb.models.load(
@@ -68,6 +78,16 @@ class Torch:
             return self.model(self.torch.tensor(tokens)).logits.float().numpy()
 
 
+def load(variant: str, options: argparse.Namespace) -> Any:
+    path = Path(options.files, f"{variant.removeprefix('llama-')}.gguf")
+    if variant.startswith("llama-"):
+        from llama_cpp_peer import LlamaCpp
+
+        return LlamaCpp(path, options.perplexity)
+    kind = Torch if variant.startswith("torch") else Pullback
+    return kind(path if variant in FILES else options.model, variant)
+
+
 def seconds(f: Callable[[], Any], repeats: int) -> float:
     times = []
     for _ in range(repeats):
@@ -91,7 +111,7 @@ def measure(variant: str, options: argparse.Namespace) -> dict[str, Any]:
 
     prose = "\n".join(topics[key] for key in ("objects", "execmodel", "exceptions", "types"))
     text = np.array([Tokenizer.from_pretrained(options.model).encode(prose).ids])
-    library = (Torch if variant.startswith("torch") else Pullback)(options.model, variant)
+    library = load(variant, options)
     if options.perplexity:
         return {"perplexity": perplexity(library, text, options.windows)}
     short, long, count = text[:, :SHORT_PROMPT], text[:, : options.prompt], options.tokens
@@ -117,36 +137,37 @@ def bandwidth() -> dict[str, float]:
     return {"rate": matrix.nbytes / min(seconds(f, 1) for f in readers for _ in range(8))}
 
 
-def apart(variant: str) -> dict[str, Any]:
+def apart(variant: str, options: argparse.Namespace) -> dict[str, Any]:
     env = {k: v for k, v in os.environ.items() if k not in BLAS_OVERRIDES}
-    command = [sys.executable, *sys.argv, "--child", variant]
+    command = [sys.executable, *sys.argv, "--files", options.files, "--child", variant]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{variant} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def report_perplexity(variants: list[str]) -> None:
+def report_perplexity(variants: list[str], options: argparse.Namespace) -> None:
     first = None
     for variant in variants:
-        value = apart(variant)["perplexity"]
+        value = apart(variant, options)["perplexity"]
         first = first or value
         print(f"{variant:15} perplexity {value:.3f} ({value / first - 1:+.2%})", flush=True)
 
 
 def report_speed(variants: list[str], options: argparse.Namespace) -> int:
-    rate, best = apart("bandwidth")["rate"], dict[str, dict[str, Any]]()
+    rate, best = apart("bandwidth", options)["rate"], dict[str, dict[str, Any]]()
     for variant in variants * options.rounds:
-        new = apart(variant)
+        new = apart(variant, options)
         old = best.setdefault(variant, new)
         old |= {key: min(old[key], new[key]) for key in ("step", "prompt")}
-    peers = [found for variant, found in best.items() if variant.startswith("torch")]
     print(f"memory bandwidth {rate / 1e9:.1f} GB/s")
     print(f"{'':15}  tokens/s  of bandwidth  {options.prompt}-token prompt  first call")
     for variant, x in best.items():
         row = f"{variant:15} {1 / x['step']:9.1f} {x['bytes'] / x['step'] / rate:13.0%}"
         row += f" {x['prompt'] * 1e3:14.0f} ms {x['first']:9.1f} s"
-        if peers and not variant.startswith("torch"):
+        prefix = f"llama-{variant}" if variant in FILES else "torch"
+        peers = [found for name, found in best.items() if name.startswith(prefix)]
+        if peers and not variant.startswith(("torch", "llama")):
             step, prompt = (min(p[key] for p in peers) / x[key] for key in ("step", "prompt"))
             row += f"  decoding {step:.2f}x, prompt {prompt:.2f}x"
         print(row)
@@ -167,6 +188,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=1, help="turns that each variant gets")
     parser.add_argument("--perplexity", action="store_true", help="measure that, and not speed")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, for that")
+    parser.add_argument("--files", help="a folder that keeps this model's GGUF files between runs")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if variant := options.child:
@@ -175,10 +197,16 @@ def main() -> int:
     if unknown := set(options.variants) - set(VARIANTS):
         parser.error(f"no such variant: {', '.join(sorted(unknown))}")
     variants = options.variants or list(VARIANTS)
-    if options.perplexity:
-        report_perplexity(variants)
-        return 0
-    return report_speed(variants, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        options.files = options.files or scratch
+        if kinds := [kind for kind in FILES if any(x.endswith(kind) for x in variants)]:
+            from llama_cpp_peer import write_files
+
+            write_files(options.model, Path(options.files), kinds)
+        if options.perplexity:
+            report_perplexity(variants, options)
+            return 0
+        return report_speed(variants, options)
 
 
 if __name__ == "__main__":
