@@ -52,7 +52,7 @@ def test_large_batches_share_their_programs(model):
     assert written == [tiny.greedy(WEIGHTS, row, 4) for row in prompts.tolist()]
 
 
-def test_a_step_is_one_native_call(model):
+def test_a_step_calls_the_embedding_a_group_of_layers_and_the_head(model):
     stream, calls = model.stream([PROMPT], 10, temperature=0.8, top_k=20, top_p=0.9), []
     next(stream), next(stream)
     sys.setprofile(lambda frame, event, f: event == "c_call" and calls.append(f.__name__))
@@ -60,7 +60,27 @@ def test_a_step_is_one_native_call(model):
         steps = len(list(stream))
     finally:
         sys.setprofile(None)
-    assert calls.count("run_plan") == steps == 8
+    assert calls.count("run_plan") == 3 * steps == 24
+
+
+def test_layers_that_are_alike_share_a_program(tmp_path):
+    def run(depth, changes=False):
+        rng = np.random.default_rng(0)
+        weights = WEIGHTS | {
+            f"model.layers.{i}.{name}.weight": np.float32(rng.normal(len(shape) == 1, 0.25, shape))
+            for i in range(depth)
+            for name, shape in tiny.LAYER.items()
+        }
+        model = pb.models.load(tiny.write(tmp_path, weights, num_hidden_layers=depth))
+        if changes:
+            model.layers[4].mlp.activation = pb.sin
+        with pb.profile() as p:
+            written = model.generate(PROMPT, 6).tolist()
+        with pb.config(compile="never"):
+            assert pb.argmax(model(written[:-1]), axis=-1).tolist()[-6:] == written[-6:]
+        return p.traces
+
+    assert run(3) == run(12) == run(12, changes=True) - 2
 
 
 def test_a_step_writes_into_the_cache_in_place(model):

@@ -382,3 +382,24 @@ def test_repeated_calls_follow_their_constants():
         for k, mode in [(2, "a"), (2.0, "a"), (0.0, 1), (-0.0, 1), (2, None), (True, 0)] * 2:
             wanted = (1 / (np.ones(2) * k) if mode else np.ones(2) + k).tolist()
             assert [f(k, x, mode).tolist() for _ in range(3)] == [wanted] * 3
+
+
+def test_repeated_calls_with_arrays_and_keywords():
+    f = pb.jit(lambda a, b, c=0: a - 2 * b + c)
+    x, y = np.float32([1, 2]), np.float32([5, 7])
+    for _ in range(3):
+        x += 1
+        assert f(x, b=y).tolist() == f(b=y, a=x).tolist() == f(x, y).tolist() == list(x - 2 * y)
+        assert f(a=y, b=pb.asarray(x)).tolist() == list(y - 2 * x)
+        assert f(x, c=x, b=x).tolist() == [0, 0]
+        assert f(x, c=y, b=x).tolist() == list(y - x)
+        assert f(x.astype(int), b=y.astype(int)[:1]).dtype == pb.int64
+
+    @pb.jit
+    def increase(x):
+        x[0] += 1
+
+    counts = np.zeros(2)
+    for _ in range(3):
+        increase(counts), increase(x=counts)
+    assert counts.tolist() == [6, 0]

@@ -116,6 +116,7 @@ LEAF, PARAMETER, STATIC, SAME_LEAF, SAME_MODULE = _ENDS = (
 )
 _LEAF, _NONE = TreeDef(LEAF), TreeDef(STATIC, Static(None))
 
+_SETTINGS = frozenset([bool, int, str, type(None)])  # most of a module's attributes
 _NUMERIC = Tensor | np.ndarray | np.generic | int | float | complex | SymInt | Real
 
 
@@ -211,6 +212,8 @@ class FlatTree:
         if isinstance(tree, Tensor):
             return self._tensor(tree, in_module)
         whole = self._is_leaf is not None and self._is_leaf(tree)
+        if in_module and not whole and type(tree) in _SETTINGS:
+            return _describe_setting(tree)
         if whole or (opened := parts_of(tree)) is None:
             if whole or (tree is not None and (is_data is None or is_data(tree))):
                 self.leaves.append(tree)
@@ -258,6 +261,11 @@ class FlatTree:
             return TreeDef(LEAF, tensor._classes)
         self.leaves.append(tensor)
         return TreeDef(PARAMETER, tensor._frozen) if is_parameter else _LEAF
+
+
+@lru_cache(4096, typed=True)
+def _describe_setting(value: Any) -> TreeDef:
+    return _NONE if value is None else TreeDef(STATIC, Static(value))
 
 
 @lru_cache(256)

@@ -9,6 +9,8 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from pullback._ir.node import ABSTRACT, Node
 from pullback._runtime import profiling
 from pullback._support import memory
@@ -85,10 +87,19 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The common call, of computed tensors like those of the last call, skips the trees."""
-        if kwargs or tracing.scope:
+        if tracing.scope:
             return self._call(args, kwargs)
+        if kwargs:
+            return self._call_with_arrays(args, kwargs)
         result = self._latest(args)
         return self._call_as_before(args) if result is None else result
+
+    def call_for_reuse(self, tensors: list[Tensor]) -> tuple[Any, Entry | None]:
+        """The result, and an entry for a caller who knows that it holds for the next tensors."""
+        types = describe_plain(tensors)
+        result = self(*tensors)
+        entry = types and self._by_types.get((*types, find_ties(tensors)))
+        return result, entry if entry and not tracing.scope else None
 
     def _call_as_before(self, args: tuple[Any, ...]) -> Any:
         """Tensors, sparse arrays and numbers find an earlier call like theirs without a tree."""
@@ -96,16 +107,27 @@ class Jitted:
         if (types := describe_plain(sources := list(args))) is None:
             forms = list_forms(args)
             if not forms or (types := describe_plain(sources := list_tensors(args))) is None:
-                return self._call(args, {})
+                return self._call_with_arrays(args, {})
         types += sources[0] is sources[1] if len(sources) == 2 else find_ties(sources), *forms
         if (entry := self._by_types.get(tuple(types))) and entry.holds(sources):
             self._latest = make_shortcut(entry, args)
             return entry([x._node for x in sources], sources, [])
-        return self._call(args, {}, types)
+        return self._call(args, {}, tuple(types))
 
-    def _call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], types: list[Any] | None = None
-    ) -> Any:
+    def _call_with_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """So do NumPy's arrays and keywords, as a model that serves requests is given them."""
+        given = [*args, *map(kwargs.get, sorted(kwargs))]
+        types = describe_plain([x for x in given if type(x) is not np.ndarray])
+        if types is None:
+            return self._call(args, kwargs)
+        arrays = [(at, x.shape, x.dtype) for at, x in enumerate(given) if type(x) is np.ndarray]
+        key, sources = (*types, *kwargs, find_ties(given), *arrays), sources_of(given)
+        if (entry := self._by_types.get(key)) and entry.holds(sources):
+            return entry(list(map(node_of, given)), sources, [])
+        return self._call(args, kwargs, key)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any = None) -> Any:
+        """Later calls with the same `key` are to find this one's entry."""
         if self._uses_tape and tracing.scope:  # the tape belongs to the outermost trace
             return self._f(*args, **kwargs)
         slots = self._slots
@@ -113,12 +135,12 @@ class Jitted:
         nodes, sources = list(map(node_of, flat.leaves)), sources_of(flat.leaves)
         ties = find_ties(flat.leaves)
         shapes = [(x.shape, x.dtype, x.device in GPUS and x.device) for x in nodes]
-        key = flat.structure, ties, *shapes
-        variants = self._entries.get(key) or self._entries.put(key, [])
+        signature = flat.structure, ties, *shapes
+        variants = self._entries.get(signature) or self._entries.put(signature, [])
         entry = next((entry for entry in variants if entry.holds(sources)), None)
         if entry is None:
             if variants and self._drop_if_stale(variants[0]):
-                return self._call(args, kwargs, types)
+                return self._call(args, kwargs, key)
             with memory.collector_paused(), suppress(NeedsTape):
                 entry = self._entry(flat, ties, nodes, sources)
             self._uses_tape |= entry is None
@@ -126,9 +148,10 @@ class Jitted:
                 return self._call(args, kwargs)
             variants[:] = [entry, *variants[: MAX_VARIANTS - 1]]
         self.latest_entry = entry
-        if types is not None and not slots:
-            self._latest = make_shortcut(self._by_types.put(tuple(types), entry), args)
         passed = [at for at in entry.trace.written if at < len(sources) and sources[at] is None]
+        if key is not None and not (slots or passed):
+            self._by_types.put(key, entry)
+            self._latest = self._latest if kwargs else make_shortcut(entry, args)
         arrays = find_written_arrays(flat.leaves, passed) if passed else {}
         handles = {at: wrap(nodes[at]) for at in arrays}
         for at, handle in handles.items():

@@ -184,14 +184,14 @@ class Specified(Jitted):
         family[:] = [*family[: MAX_TRACES - 1], dynamic]
         return dynamic
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], types: Any = None) -> Any:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any = None) -> Any:
         if kwargs or len(args) != len(self._specs):
             raise TypeError(f"compile: the function takes {len(self._specs)} positional arguments")
         typed = (
             wrap(node_like(x, spec.dtype)) if type(spec) is Spec and type(x) in SCALAR_KIND else x
             for spec, x in zip(self._specs, args, strict=True)
         )
-        return super()._call(tuple(typed), kwargs, types)
+        return super()._call(tuple(typed), kwargs, key)
 
     def _entry(self, flat: FlatTree, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         sizes = self._sizes(flat, nodes)

@@ -1,5 +1,6 @@
 """Attention, and the key-value cache of a decoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,10 +34,15 @@ class Pass:
     slot: Tensor | None = None
     cache: list[Pair] = field(default_factory=list)  # the keys and values of each layer
     memory: Any = ()  # what the decoder attends to besides its own tokens
+    layer: int = 0  # that is running
+
+    def run(self, layers: Iterable[Any], x: Tensor, shared: Any) -> Tensor:
+        for self.layer, layer in enumerate(layers):
+            x = layer(x, self, shared)
+        return x
 
     def attend(
         self,
-        layer: int,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -55,7 +61,7 @@ class Pass:
             self.cache.append((k, v))
             grouped = q.reshape(batch, groups, heads // groups, length, features)
         else:
-            keys, values = self.cache[layer]
+            keys, values = self.cache[self.layer]
             keys[:, :, self.slot], values[:, :, self.slot] = k[:, :, 0], v[:, :, 0]  # in place
             k, v = keys, values
             # A group's heads act as its queries, so that the cache is read once.

@@ -51,7 +51,7 @@ def read_blocks(c: Config, w: Weights, side: str) -> Iterator[Block]:
         )
         if side == "decoder":
             across = attend(x / "encoder_attn"), norm(c, x / "encoder_attn_layer_norm")
-            block = CrossBlock(block, *across, i)
+            block = CrossBlock(block, *across)
         yield block
 
 
@@ -107,10 +107,8 @@ class Bart(Seq2Seq):
                 self.logit_bias = w.buffer("final_logits_bias", 1, self.vocab_size)
         self._finish(c, w, task, padding=1, start=2, end=2)
 
-    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+    def _embed(self, tokens: Tensor, this: Pass) -> Tensor:
         x: Tensor = self.embeddings(tokens, this.positions)
-        for layer in self.layers:
-            x = layer(x, this)
         return x
 
     def _logits(self, hidden: Tensor) -> Tensor:

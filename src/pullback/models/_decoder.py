@@ -44,7 +44,7 @@ class Attention(nn.Module):
         (self.o_proj,) = projections(w, d, wide, d.output_bias, o_proj=d.width)
         self.q_norm = norm(w, d, "q_norm", d.head_size) if d.head_norms else None
         self.k_norm = norm(w, d, "k_norm", d.head_size) if d.head_norms else None
-        self.layer, self.heads, self.key_heads = layer, d.heads, d.key_heads
+        self.heads, self.key_heads = d.heads, d.key_heads
         self.scale, self.window, self.cap = d.scales[layer], d.windows[layer], d.score_cap
         self.dropout = d.attention_dropout
 
@@ -57,9 +57,7 @@ class Attention(nn.Module):
         if turn is not None:
             q, k = turned(q, *turn), turned(k, *turn)
         rate = self.dropout * self.training
-        return self.o_proj(
-            this.attend(self.layer, q, k, v, self.scale, self.window, self.cap, rate)
-        )
+        return self.o_proj(this.attend(q, k, v, self.scale, self.window, self.cap, rate))
 
 
 def mlp(w: Weights, d: Design) -> MLP:
@@ -81,9 +79,10 @@ class Block(nn.Module):
         self.mlp = mlp(w / "mlp", d)
         self.parallel, self.sandwich, self.dropout = d.parallel, d.sandwich, d.residual_dropout
 
-    def forward(self, x: Tensor, turn: Pair | None, this: Pass) -> Any:
+    def forward(self, x: Tensor, this: Pass, turns: list[Pair | None]) -> Any:
+        """`turns` are the rotations for a layer that sees all tokens, and for one with a window."""
         normal = self.input_layernorm(x)
-        attended = self.self_attn(normal, turn, this)
+        attended = self.self_attn(normal, turns[bool(self.self_attn.window)], this)
         if self.sandwich:
             x = x + self.post_attention_layernorm(attended)
             return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
@@ -136,14 +135,16 @@ class Decoder(TextModel, Writer):
             mask = tokens != self._padding
         return super()._answer(states, tokens, mask)
 
-    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+    def _embed(self, tokens: Tensor, this: Pass) -> Tensor:
         x: Tensor = self.embed_tokens(tokens) * self._gain
         if self.embed_positions is not None:
             x = x + self.embed_positions(this.positions)
-        x = dropout(self, x, self._dropout)
-        far, near = (r and r.at(this.positions, x.dtype) for r in self._rotaries)
-        for block in self.layers:
-            x = block(x, near if block.self_attn.window else far, this)
+        return dropout(self, x, self._dropout)
+
+    def _share(self, x: Tensor, this: Pass) -> Any:
+        return [r and r.at(this.positions, x.dtype) for r in self._rotaries]
+
+    def _normalize(self, x: Tensor) -> Tensor:
         states: Tensor = self.norm(x)
         return states
 

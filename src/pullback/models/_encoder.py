@@ -101,10 +101,10 @@ class Block(nn.Module):
 class CrossBlock(Block):
     """A decoder's block: between its two parts, it attends to the encoder's states."""
 
-    def __init__(self, block: Block, attention: Attention, norm: Any, layer: int) -> None:
+    def __init__(self, block: Block, attention: Attention, norm: Any) -> None:
         self.norm1, self.self_attn, self.norm2 = block.norm1, block.self_attn, block.norm2
         self.mlp, self.rates, self.norm_first = block.mlp, block.rates, block.norm_first
-        self.cross_norm, self.cross_attn, self.layer = norm, attention, layer
+        self.cross_norm, self.cross_attn = norm, attention
 
     def forward(self, x: Tensor, this: Pass, bias: Any = None) -> Any:  # type: ignore[override]
         a, (sources, mask), (rate, _) = self.self_attn, this.memory, self.rates
@@ -112,10 +112,10 @@ class CrossBlock(Block):
         def look_back(x: Tensor) -> Any:
             q, (k, v) = a.queries(x), a.keys_and_values(x)
             rate = a.dropout * a.training
-            return a.o_proj(this.attend(self.layer, q, k, v, a.scale, dropout=rate, bias=bias))
+            return a.o_proj(this.attend(q, k, v, a.scale, dropout=rate, bias=bias))
 
         def look_across(x: Tensor) -> Any:
-            return self.cross_attn(x, None if mask is None else mask.mT, sources[self.layer])
+            return self.cross_attn(x, None if mask is None else mask.mT, sources[this.layer])
 
         x = self._add(self._add(x, self.norm1, look_back, rate), self.cross_norm, look_across, rate)
         return self._add(x, self.norm2, self.mlp, rate)

@@ -1,26 +1,27 @@
 """Writing token by token, with a key-value cache.
 
-Two programs serve all lengths: one reads a prompt, and one takes a step. The cache is only as long
-as the text so far, rounded up to a block, so a step's attention costs no more than that.
+A few programs serve all lengths. The cache is only as long as the text so far, rounded up to a
+block, so a step's attention costs no more than that.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 import pullback as pb
 from pullback import Tensor, nn
+from pullback._support.cache import Hashed
+from pullback._tensor.trees import rebuild
 from pullback.models._attention import Pair, Pass
 from pullback.models._layers import batch_of, mask_for
 from pullback.models._pretrained import Pretrained
+from pullback.models._programs import Argument, Group, Programs
 from pullback.models._sampling import Rules, Settings, choose, penalise
 from pullback.models._search import Constraint, Search
 
 BLOCK = 64  # tokens
 FEW_ROWS = 8  # a batch of up to this many gets kernels for its very size
-
-Argument = tuple[Any, dict[int, str]]  # a tree of tensors, and names for their axes that vary
 
 
 class Writer(Pretrained):
@@ -28,9 +29,10 @@ class Writer(Pretrained):
 
     # A slot is no part of the module's tree, so a copy does not run the original's programs.
     __slots__ = ("_programs",)
-    _programs: dict[Any, Callable[..., Any]]
+    _programs: Programs
 
     generation_config: dict[str, Any]
+    layers: Any  # each takes the states, the pass, and what `_share` gives
     vocab_size: int
     max_length: int | None
     lm_head: Any = None
@@ -40,8 +42,19 @@ class Writer(Pretrained):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
 
-    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+    def _embed(self, tokens: Tensor, this: Pass) -> Tensor:
         raise NotImplementedError
+
+    def _share(self, x: Tensor, this: Pass) -> Any:
+        """What all layers need to know about the positions."""
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        """What follows the last layer."""
+        return x
+
+    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+        x = self._embed(tokens, this)
+        return self._normalize(this.run(self.layers, x, self._share(x, this)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
@@ -82,57 +95,37 @@ class Writer(Pretrained):
             raise ValueError("generate: a prompt ends in padding; pad on the left")
         return _Run(self, text.astype(np.int64), mask, memory, settings, more)
 
-    def _bound(
-        self, f: Callable[..., Any], *arguments: Argument, **fixed: Any
-    ) -> Callable[..., Any]:
-        """`f(self, *trees, **fixed)`, compiled. A call may replace the first few tensors.
-
-        The program takes bare tensors, which spares a step the walk through the trees.
-        """
+    def _get_programs(self) -> Programs:
         if not hasattr(self, "_programs"):
-            self._programs = {}
-        leaves, structure = pb.tree.flatten([tree for tree, _ in arguments])
-        specs = [_spec(names, x) for tree, names in arguments for x in pb.tree.leaves(tree)]
-        if (program := self._programs.get(key := (f, *specs, *fixed.items()))) is None:
-            program = self._programs[key] = pb.compile(
-                lambda *given: f(self, *pb.tree.unflatten(structure, given), **fixed), *specs
-            )
+            self._programs = Programs()
+        return self._programs
 
-        def call(*first: Tensor) -> Any:
-            with pb.no_grad():
-                return program(*first, *leaves[len(first) :])
-
-        return call
+    def _bound(self, f: Callable[..., Any], *arguments: Argument, **fixed: Any) -> Any:
+        return self._get_programs().bind(f, self, *arguments, **fixed)
 
 
-def _spec(names: dict[int, Any], x: Any) -> pb.Spec:
-    return pb.Spec([names.get(axis, size) for axis, size in enumerate(x.shape)], x.dtype)
-
-
-def _next(model: Writer, tokens: Tensor, this: Pass, seen: Tensor, rules: Rules, gives: str) -> Any:
-    """It `gives` the next "token", or for each token its "logit" or its "log-probability"."""
+def _enter(model: Writer, tokens: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
     seen[pb.arange(tokens.shape[0])[:, None], tokens] = True
-    logits = model._logits(model._hidden(tokens, this)[:, -1])
+    return model._embed(tokens, Pass(positions))
+
+
+def _run_group(
+    model: Writer, rows: Any, slot: Any, mask: Tensor, cache: Any, *rest: Any, kind: Hashed
+) -> Any:
+    """A step writes to `slot` of the cache. Without one, the result includes a new cache."""
+    (x, positions), (memory, weights) = rows, rest
+    this = Pass(positions, mask, slot, cache, memory)
+    x = this.run(rebuild(kind.parts, weights), x, model._share(x, this))
+    return (x, cache) if slot is None else x
+
+
+def _leave(model: Writer, x: Tensor, seen: Tensor, rules: Rules, gives: str) -> Any:
+    """It `gives` the next "token", or for each token its "logit" or its "log-probability"."""
+    logits = model._logits(model._normalize(x[:, -1]))
     scores = penalise(
         nn.log_softmax(logits, -1) if gives == "log-probability" else logits, seen, rules
     )
     return choose(scores, rules) if gives == "token" else scores
-
-
-def _read(
-    model: Writer, tokens: Tensor, mask: Tensor, memory: Any, rules: Rules, gives: str
-) -> Any:
-    this = Pass(pb.maximum(pb.cumulative_sum(mask, axis=1) - 1, 0), mask, memory=memory)
-    seen = pb.zeros((tokens.shape[0], model.vocab_size), dtype=pb.bool, device=tokens.device)
-    return _next(model, tokens, this, seen, rules, gives), this.cache, seen
-
-
-def _step(
-    model: Writer, slot: Tensor, rows: Any, mask: Tensor, cache: Any, rules: Rules, gives: str
-) -> Any:
-    token, position, seen, memory = rows
-    this = Pass(position[:, None], mask, slot, cache, memory)
-    return _next(model, token[:, None], this, seen, rules, gives)
 
 
 def _reorder(model: Writer, order: Tensor, state: Any) -> None:
@@ -166,26 +159,32 @@ class _Run:
         if settings.beams > 1:
             memory = pb.tree.map(lambda x: pb.repeat(x, settings.beams, axis=0), memory)
         self.memory, self.counts = memory, self.mask.sum(axis=1)  # of tokens, without padding
-        self.device, self.batch = next(model.parameters()).device, batch_axis(len(self.mask))
+        self._groups = list(model._get_programs().group(model.layers))
+        self.device, self.batch = self._groups[0].weights[0].device, batch_axis(len(self.mask))
+        self._rows = self.batch | {1: "length + 1"}
+        self.seen = self._tensor(np.zeros((len(self.mask), model.vocab_size), bool))
         self.most = settings.most_new(longest := int(self.counts.max()), model.max_length)
         self._least = settings.least_new(longest)
         self._constraints = [*settings.list_constraints(longest, self.most), *more]
         self.gives = "logit" if self._constraints else "token"
         self.gives = "log-probability" if settings.beams > 1 else self.gives
-        self._step: Any = None
+        self._choose: Any = None
+        self._steps: list[Any] = []  # the bound programs: the embedding's, and each group's
 
     def _tensor(self, array: Any) -> Tensor:
         return pb.asarray(array, device=self.device)
 
     def predict(self) -> Any:
-        """What `_next` gives after the text so far."""
+        """What `_leave` gives after the text so far."""
         if self.written in (0, 1, self._least):
-            self.rules, self._step = (
-                self.settings.rules(self.written, self._least, self.device),
-                None,
-            )
+            self.rules = self.settings.rules(self.written, self._least, self.device)
+            self._choose = None
         is_stale = any(self.counts.max() == n + 1 for n in self.model._rereads_after)
-        found = np.array(self._read() if is_stale or not self.written else self._take_step())
+        x = self._read() if is_stale or not self.written else self._take_step()
+        self._choose = self._choose or self.model._bound(
+            _leave, (x, self._rows), (self.seen, self.batch), (self.rules, {}), gives=self.gives
+        )
+        found = np.array(self._choose(x))
         for constrain in self._constraints:
             constrain(found, self.text, self.written)
         return found
@@ -199,44 +198,58 @@ class _Run:
         self.text = np.column_stack([self.text, token])
         self.written, self.counts = self.written + 1, self.counts + 1
 
-    def _read(self) -> Any:
-        self.mask, self._step = self._extend_mask()[:, : self.text.shape[1]], None
-        rows = self.batch | {1: "length + 1"}
-        found, self.cache, self.seen = self.model._bound(
-            _read,
-            (self._tensor(self.text), rows),
-            (self._tensor(self.mask), rows),
-            (self.memory, self.batch | self.model._memory_axes),
-            (self.rules, {}),
-            gives=self.gives,
-        )()
-        return found
+    def _bind_entry(self, tokens: Tensor, positions: Tensor) -> Any:
+        return self.model._bound(
+            _enter, *[(x, self._rows) for x in (tokens, positions)], (self.seen, self.batch)
+        )
+
+    def _bind_group(self, group: Group, rows: Any, slot: Tensor | None, mask: Tensor) -> Any:
+        memory = self.memory and (self.memory[0][group.span], self.memory[1])
+        return self.model._bound(
+            _run_group,
+            (rows, self._rows if slot is None else self.batch),
+            (slot, {}),
+            (mask, self._rows if slot is None else self.batch | {1: "capacity"}),
+            (self.cache[group.span], self.batch | {2: "capacity"}),
+            (memory, self.batch | self.model._memory_axes),
+            (group.weights, {}),
+            kind=group.kind,
+        )
+
+    def _read(self) -> Tensor:
+        self.mask, self._steps = self._extend_mask()[:, : self.text.shape[1]], []
+        positions = np.maximum(self.mask.cumsum(axis=1) - 1, 0)
+        tokens, positions, mask = map(self._tensor, (self.text, positions, self.mask))
+        x, self.cache = self._bind_entry(tokens, positions)(), list[Pair]()
+        for group in self._groups:
+            x, pairs = self._bind_group(group, (x, positions), None, mask)()
+            self.cache += pairs
+        return cast(Tensor, x)
 
     def _extend_mask(self) -> Any:
         more = ((0, 0), (0, -self.text.shape[1] % BLOCK + 1))
         return np.pad(self.mask, more, constant_values=True)
 
     def _make_room(self) -> None:
-        self.mask, self._step = self._extend_mask(), None
+        self.mask, self._steps = self._extend_mask(), []
         mask = self._tensor(self.mask), self.batch | {1: "length + more"}
         grown = self.model._bound(_grown, (self.cache[0], self.batch | {2: "length"}), mask)
         for layer, pair in enumerate(self.cache):  # one by one, to free the old as it goes
             self.cache[layer] = grown(*pair)
 
-    def _take_step(self) -> Any:
+    def _take_step(self) -> Tensor:
         if (length := self.text.shape[1]) > self.mask.shape[1]:
             self._make_room()
-        slot, token, position = map(self._tensor, (length - 1, self.text[:, -1], self.counts - 1))
-        self._step = self._step or self.model._bound(
-            _step,
-            (slot, {}),
-            ((token, position, self.seen, self.memory), self.batch | self.model._memory_axes),
-            (self._tensor(self.mask), self.batch | {1: "capacity"}),
-            (self.cache, self.batch | {2: "capacity"}),
-            (self.rules, {}),
-            gives=self.gives,
-        )
-        return self._step(slot, token, position)
+        given = length - 1, self.text[:, -1:], self.counts[:, None] - 1
+        slot, token, position = map(self._tensor, given)
+        self._steps = self._steps or [self._bind_entry(token, position)]
+        x: Tensor = self._steps[0](token, position)
+        if len(self._steps) == 1:
+            mask = self._tensor(self.mask)
+            self._steps += [self._bind_group(g, (x, position), slot, mask) for g in self._groups]
+        for step in self._steps[1:]:
+            x = step(x, position, slot)
+        return x
 
 
 def _write(run: _Run) -> Iterator[list[int]]:

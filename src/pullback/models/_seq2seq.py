@@ -21,7 +21,6 @@ class Seq2Seq(Writer):
     """A subclass has an `encoder`, the decoder's `layers`, and an `lm_head` if it can write."""
 
     encoder: Any
-    layers: Any
     head: Any = None
     _memory_axes: ClassVar = {2: "source"}
 

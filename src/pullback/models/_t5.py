@@ -94,7 +94,7 @@ class T5(Seq2Seq):
         for i in range(c.size("num_decoder_layers", c.size("num_layers"))):
             x = d / "block" / i / "layer"
             across = _attention(c, x / "1.EncDecAttention"), _norm(c, x / "1.layer_norm")
-            self.layers.append(CrossBlock(_block(c, x / 0, x / 2), *across, i))
+            self.layers.append(CrossBlock(_block(c, x / 0, x / 2), *across))
         self.norm, self._dropout = _norm(c, d / "final_layer_norm"), c.fraction("dropout_rate", 0.1)
         # A config that does not tie the head used to mean that, and now only turns this gain off.
         is_scaled = c.flag("scale_decoder_outputs", c.flag("tie_word_embeddings", True))
@@ -104,11 +104,13 @@ class T5(Seq2Seq):
         self.vocab_size, self.max_length = table.num_embeddings, None
         self._finish(c, w, task, padding=0, start=0, end=1)
 
-    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
-        x = dropout(self, self.embed_tokens(tokens), self._dropout)
-        bias = self.relative_bias.between(*this.measure(tokens.shape[1]))
-        for layer in self.layers:
-            x = layer(x, this, bias)
+    def _embed(self, tokens: Tensor, this: Pass) -> Tensor:
+        return dropout(self, self.embed_tokens(tokens), self._dropout)
+
+    def _share(self, x: Tensor, this: Pass) -> Tensor:
+        return self.relative_bias.between(*this.measure(x.shape[1]))
+
+    def _normalize(self, x: Tensor) -> Tensor:
         return dropout(self, self.norm(x), self._dropout)
 
     def _logits(self, hidden: Tensor) -> Tensor:

@@ -89,12 +89,9 @@ class Whisper(Writer):
     def _memory(self, features: Tensor) -> Any:
         return remember(self.layers, self.encoder(features))
 
-    def _hidden(self, tokens: Tensor, this: Pass) -> Tensor:
+    def _embed(self, tokens: Tensor, this: Pass) -> Tensor:
         x: Tensor = self.embed_tokens(tokens) + self.embed_positions(this.positions)
-        x = dropout(self, x, self._dropout)
-        for layer in self.layers:
-            x = layer(x, this)
-        return x
+        return dropout(self, x, self._dropout)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(self.norm(hidden))
