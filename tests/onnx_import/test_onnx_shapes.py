@@ -147,3 +147,16 @@ def test_traced_axes_are_refused_clearly():
     assert pb.jit(lambda x: model(x, axes))(x)[0].shape == (2, 1)
     with pytest.raises(TypeError, match="has to be known"):
         pb.jit(model)(x, axes)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_sizes_that_depend_on_data_compile_for_all_lengths_at_once(wraps):
+    model = loaded("(float[b, n] x) => (y) { at = NonZero(x)  y = Add(at, at) }")
+    f = pb.jit((lambda x: model(x[None] * 2)) if wraps else model)
+    rows = [np.arange(n, dtype=np.float32) % 3 for n in (7, 12, 20)]
+    f(rows[0] if wraps else rows[0][None])
+    with pb.profile() as profile:
+        for x in rows:
+            (y,) = f(x if wraps else x[None])
+            np.testing.assert_array_equal(y, 2 * np.array(np.nonzero(x[None])))
+    assert profile.traces == 0

@@ -122,6 +122,7 @@ class Scope:
         # For sizes that depend on data: a number for each distinct node, and the size of each.
         self.numbers: dict[Any, int] = {}
         self.sizes: dict[int, Any] = {}
+        self.varying: list[tuple[Node, int]] = []  # sizes of values that are declared to change
 
     def __enter__(self) -> Scope:
         self.outer_no_grad, tracing.no_grad, tracing.scope = tracing.no_grad, False, self
@@ -137,7 +138,7 @@ class Scope:
     def forget(self) -> None:
         """Let go of everything, since a tensor that escaped keeps its scope alive."""
         self.cells, self.aliases, self.latest, self.young, self.used = {}, {}, {}, {}, {}
-        self.numbers, self.sizes, self.tape = {}, {}, None
+        self.numbers, self.sizes, self.varying, self.tape = {}, {}, [], None
 
     def fresh(self, outer: Node, varied: bool = False) -> Node:
         """A new input for `outer`. Being new is what keeps nested derivatives apart."""

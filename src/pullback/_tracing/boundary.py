@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pullback._ir.data_sizes import find_needed
-from pullback._ir.node import CONSTANT, DATA, Node, Type, placeholder
+from pullback._ir.node import CONSTANT, DATA, Node, Type, placeholder, walk
 from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import serial
 from pullback._ir.source import here
@@ -121,6 +121,7 @@ class Trace:
                     tape.restore()
         self.structure, self.count = result.structure, len(outputs)
         self.routes = find_routes(result.leaves, handles)
+        self.varying = _find_varying(firsts, scope.varying)
         copied = set(map(id, copies))
         self.used = [pair for pair in used if id(pair[0]) not in copied]
         self._lifts_numbers = lifts_numbers
@@ -317,6 +318,12 @@ def _rebuild_each(
         trees.append(rebuild(structure, leaves, made))
         copies += made
     return trees
+
+
+def _find_varying(inputs: list[Node], declared: list[tuple[Node, int]]) -> set[tuple[int, int]]:
+    """Each size that is declared to change, with each input that its value is made from."""
+    places = {node: at for at, node in enumerate(inputs)} if declared else {}
+    return {(places[x], size) for node, size in declared for x in walk([node]) if x in places}
 
 
 def _stand_in(scope: Scope, node: Node, source: Tensor | None) -> Tensor:

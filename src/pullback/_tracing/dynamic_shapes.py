@@ -17,6 +17,7 @@ from pullback._ir.sizes import (
     set_origin,
     substitute,
 )
+from pullback._runtime.stages import is_staged
 from pullback._tensor.symint import Pinned, SizeGuards
 from pullback._tracing.entry import Entry
 from pullback._tracing.inspection import monitor_users_code
@@ -71,6 +72,17 @@ class DynamicTrace:
             return False
 
 
+def _expect_change(entry: Entry, nodes: list[Node]) -> tuple[Dim, ...]:
+    """Sizes that a later call is likely to have, if it is worth compiling for those at once.
+
+    Where sizes depend on data, code for the first call's very sizes would be little faster.
+    """
+    varying = entry.trace.varying
+    if varying and not is_staged(entry.trace.program, False):
+        varying = set()
+    return tuple(n + ((at, n) in varying) for at, x in enumerate(nodes) for n in x.shape)
+
+
 class Family:
     """The calls of a jitted function whose arguments differ only in their sizes.
 
@@ -96,7 +108,10 @@ class Family:
             return trace(nodes)
         self._samples += [actual] * (actual not in self._samples)
         if len(self._samples) == 1:
-            return self._trace_concrete(nodes, trace)
+            first = self._trace_concrete(nodes, trace)
+            if (expected := _expect_change(first, nodes)) == actual:
+                return first
+            self._samples.append(expected)
         if not (found := self._trace_dynamic(nodes, trace)) or not (
             entry := found.at(nodes, sources)
         ):

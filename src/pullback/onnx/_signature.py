@@ -9,6 +9,8 @@ import numpy as np
 import pullback as pb
 from pullback._ir.sizes import Dim
 from pullback._support.dtypes import KIND, RANK, DType
+from pullback._tensor.conversion import node_of
+from pullback._tensor.scope import tracing
 from pullback._tensor.symint import unwrap_size
 from pullback.onnx._values import element_type, holder, typed
 
@@ -46,7 +48,16 @@ class Declared:
         x = self._tensor(name, value)
         if self.shape is not None:
             self._check_shape(name, x.shape, seen)
+            self._declare_varying(x)
         return x if self.dtype is None else typed(x, self.dtype)
+
+    def _declare_varying(self, x: pb.Tensor) -> None:
+        """A size of 1 is left out, since a batch of one tends to stay so."""
+        if scope := tracing.scope:
+            node = node_of(x)
+            pairs = zip(self.shape or (), node.shape, strict=True)
+            free = (n for declared, n in pairs if type(declared) is not int)
+            scope.varying += [(node, n) for n in free if type(n) is int and n > 1]
 
     def _tensor(self, name: str, value: Any) -> pb.Tensor:
         dtype = self.dtype
