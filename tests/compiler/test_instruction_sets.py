@@ -44,7 +44,8 @@ print(pb.explain(f, pb.asarray(x)))
 
 
 def test_avx2_alone():
-    run_with("x86-64-v3", "-m", "pytest", "-q", str(HERE / "test_kernels.py"))
+    for name in ("test_kernels.py", "test_narrow_products.py", "test_short_rows.py"):
+        run_with("x86-64-v3", "-m", "pytest", "-q", str(HERE / name))
     run_with("x86-64-v3", "-m", "pytest", "-q", str(HERE.parent / "fuzz" / "test_found.py"))
 
 
@@ -55,6 +56,7 @@ def test_sixteen_byte_vectors():
         "pytest",
         "-q",
         str(HERE / "test_kernels.py"),
+        str(HERE / "test_narrow_products.py"),
         "-k",
-        "epilogue or views or share or 203",
+        "epilogue or views or share or 203 or greatest or wrap",
     )

@@ -10,6 +10,7 @@ from pullback._codegen.language import (
     any_lane,
     lesser,
     load,
+    select,
     shuffle,
     store,
 )
@@ -70,6 +71,18 @@ def vector_loop(
         yield [(i + copy * width, Lanes(width)) for copy in range(copies)]
     for i in kernel.loop(whole, stop, width):
         yield [(i, Lanes(width, stop - i if width > 1 else None))]
+
+
+def overlapping_loop(
+    kernel: Kernel, start: Operand, stop: Value, width: int, copies: int = 1
+) -> Iterator[list[tuple[Value, Lanes]]]:
+    """The same, where steps may be repeated. Only a loop shorter than one vector is masked."""
+    end = select((length := stop - start) < width, kernel.index(start), stop)
+    for first in kernel.loop(start, end, width * copies):
+        yield [(lesser(first + copy * width, stop - width), Lanes(width)) for copy in range(copies)]
+    if length.known is None or length.known < width:
+        with kernel.when((length < width) & (length > 0)):
+            yield [(kernel.index(start), Lanes(width, length))]
 
 
 def _chunks(

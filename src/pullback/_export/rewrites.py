@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Step, constant, placeholder
+from pullback._ir.node import Node, Step, constant, constant_array, placeholder
 from pullback._ir.origins import format_formula
 from pullback._ir.program import Program
 from pullback._ir.sizes import Dim, Size, find_bounded, upper_bound
@@ -74,7 +74,7 @@ def fold_empty(step: Step, operands: list[Node]) -> list[Node]:
     """An extern call on empty matrices has constant results."""
     found = step.op.numpy(step)(*(np.zeros(*x.type) for x in operands))
     pairs = zip(found, step.shape, strict=True)
-    return [CONSTANT.bind((), (np.asarray(x, t).tobytes(), t, shape)) for x, (shape, t) in pairs]
+    return [constant_array(np.reshape(x, shape), dtype) for x, (shape, dtype) in pairs]
 
 
 def find_capacity(size: Dim) -> Dim:

@@ -291,6 +291,12 @@ def constant(value: Any, dtype: DType) -> Node:
     return node
 
 
+def constant_array(values: Any, dtype: DType) -> Node:
+    """An array that is part of the program."""
+    array = np.asarray(values, dtype)
+    return CONSTANT.bind((), (array.tobytes(), dtype, array.shape))
+
+
 def _check_range(size: Size, dtype: DType) -> None:
     """A trace with symbolic sizes only holds for those that fit, since any other would raise."""
     limits = np.iinfo(dtype)

@@ -11,6 +11,7 @@ from typing import Any
 from pullback._ir.node import Node, Params, Primitive, Step
 from pullback._ir.program import Program, replay
 from pullback._ir.sizes import Shape, size_hint
+from pullback._loops import tuning
 from pullback._primitives.arithmetic import barrier, cast, multiply
 from pullback._primitives.convolution import as_matmul, convolve, slides_of, unfold
 from pullback._primitives.elementwise import Elementwise
@@ -144,19 +145,27 @@ class _Layouts:
         order, channel = self._orders.get(x, range(x.ndim)), x.ndim - len(slides) - 1
         if x.op is permute:
             order = inverse(x.params[0])
-        if kernel.shape[channel - 1] != 1 or channel == 1:
-            y, axes = as_matmul(_arrange(x, order), order, kernel, slides, _make_contiguous)
+        outputs, inputs = kernel.shape[channel - 1 : channel + 1]
+        spreads = inputs == 1 and type(outputs) is int and outputs <= tuning.SHORT
+        if not (outputs == 1 or spreads) or channel == 1:
+            # With few places to slide over, the windows are less to copy than the kernel.
+            places = math.prod([x.shape[channel - 1], *(slide.count for slide in slides)])
+            few = type(places) is int and 2 * places <= size_hint(outputs)
+            arrange = None if few and kernel.op is not permute else _make_contiguous
+            y, axes = as_matmul(_arrange(x, order), order, kernel, slides, arrange)
             return self._hold(y, inverse(axes))
-        # With one output for each group there is no matmul to tile, and the groups fill vectors.
+        # With one input or output for each group there is no matmul to tile; groups fill vectors.
+        kernel = reshape(
+            kernel, replace_axes(kernel.shape, channel - 1, 1, outputs * inputs, count=2)
+        )
         view, labels = unfold(_arrange(x, order), order, kernel.shape[channel + 1 :], slides)
         sizes = {axis if axis <= channel else ~axis: n for axis, n in enumerate(kernel.shape)}
         weights = reshape(
             _make_contiguous(kernel, order), (sizes.get(label, 1) for label in labels)
         )
         terms = multiply(*(cast(y, accumulator_type(x.dtype)) for y in (view, weights)))
-        y = sum_(
-            terms, (at for at, label in enumerate(labels) if label < 0 or label == channel), True
-        )
+        summed = (at for at, n in enumerate(labels) if n < 0 or (n == channel and not spreads))
+        y = sum_(terms, summed, True)
         shape = (n for n, label in zip(y.shape, labels, strict=True) if label >= 0)
         return self._hold(cast(reshape(y, shape), x.dtype), order)
 

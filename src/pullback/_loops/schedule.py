@@ -28,6 +28,7 @@ class Opt(StrEnum):
     VECTORIZE = auto()  # the SIMD lanes
     UNROLL = auto()  # the copies of the body
     SPLIT = auto()  # the steps of a sum that are added up by themselves
+    OVERLAP = auto()  # none: the last vector moves back to end with the loop, and needs no mask
     PARTITION = auto()  # none: the loop is cut at the breaks of its indices and predicates
     TRANSPOSE = auto()  # none: what is contiguous along this loop goes through transposed squares
     PREFETCH = auto()  # none, for the next step of the loop; with no loop, a `Streaming`
@@ -98,6 +99,7 @@ class LoopOrder(NamedTuple):
     chunk: int  # the steps of a sum that are added up by themselves, or 0
     ahead: int | None  # the loop whose next step the squares and the stores prefetch
     spans: bool  # whether a reduced `vector` is outside `inner`, with every copy masked
+    overlaps: bool  # whether the last vector may repeat steps of the one before
     breaks: tuple[int, ...]  # the ops at whose breaks `vector` is partitioned
     lane_steps: tuple[tuple[int, int], ...]  # of the ops that are affine between those
 
@@ -183,6 +185,7 @@ def apply(nest: Nest, schedule: Schedule) -> LoopOrder:
             (x.axis for x in schedule if x.opt is Opt.PREFETCH and x.axis is not None), None
         ),
         spans=across and bool(inner) and order.index(vector or 0) < order.index(inner[-1]),
+        overlaps=Opt.OVERLAP in last,
         breaks=tuple(breaks),
         lane_steps=tuple(steps.items()),
     )

@@ -29,7 +29,7 @@ from pullback._ir.loop_ops import (
     Op,
     Ranking,
 )
-from pullback._loops.heuristics.loops import find_vector_loops
+from pullback._loops.heuristics.loops import can_repeat_steps, find_vector_loops
 from pullback._loops.ir import Nest, OrderedNest
 from pullback._loops.printer import Printer
 from pullback._loops.schedule import GRID, MAX_GRID_RANK, Opt, Schedule
@@ -166,6 +166,8 @@ def _check_schedule(nest: Nest, schedule: Schedule) -> Iterator[str]:
             yield f"needs a reduced loop for {opt}"
         elif opt is Opt.VECTORIZE and axis not in find_vector_loops(nest):
             yield "vectorises a loop whose steps depend on each other"
+        elif opt is Opt.OVERLAP and not can_repeat_steps(nest, axis or 0):
+            yield "repeats steps that read what they write"
         elif opt is Opt.REORDER and sorted(arg) != list(axes):
             yield "does not order all the loops"
         elif (

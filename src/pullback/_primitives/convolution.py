@@ -8,7 +8,7 @@ from typing import Any
 from pullback._ir.interpreter import through_graph
 from pullback._ir.node import Node, Params, Primitive, Step, Tangents, Type
 from pullback._ir.sizes import Dim, Shape, ceiling
-from pullback._primitives.arithmetic import add, conjugate
+from pullback._primitives.arithmetic import add, barrier, conjugate
 from pullback._primitives.contraction import matmul
 from pullback._primitives.views import (
     all_batched,
@@ -121,19 +121,22 @@ def as_matmul(
     order: Sequence[int],
     kernel: Node,
     slides: Sequence[Slide],
-    arrange: Callable[[Node, Sequence[int]], Node],
+    arrange: Callable[[Node, Sequence[int]], Node] | None = None,
 ) -> tuple[Node, Sequence[int]]:
     """A convolution as one matmul (im2col) over a view of `x`, whose axes lie in `order`.
 
     The rows and the contracted axis both follow that order. Returns the result, and the permutation
-    back to the usual order. `arrange` permutes the kernel.
+    back to the usual order. `arrange` permutes the kernel. Without it, the kernel is read as it is,
+    and the windows are copied into its order.
     """
     channel = x.ndim - len(slides) - 1
     view, labels = unfold(x, order, kernel.shape[channel + 1 :], slides)
     stack = list(range(channel - 1))
     depth = [label for label in labels if label < 0 or label == channel]
     rows = [label for label in labels if label not in (*stack, *depth)]
+    depth = depth if arrange else sorted(depth, key=lambda label: max(label, ~label))
     a = permute(view, map(labels.index, (*stack, *rows, *depth)))
+    a, arrange = (a, arrange) if arrange else (barrier(a), permute)
     b = arrange(kernel, (*stack, *(max(label, ~label) for label in depth), channel - 1))
     shared, kept = a.shape[: len(stack)], a.shape[len(stack) : -len(depth)]
     k, out = math.prod(a.shape[-len(depth) :]), b.shape[-1]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._control.custom import Custom, CustomRule
-from pullback._ir.node import CONSTANT, Node, Type, describe, placeholder
+from pullback._ir.node import Node, Type, constant_array, describe, placeholder
 from pullback._ir.program import Program, emit
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import call, types_of
@@ -189,7 +189,7 @@ def _unite(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[Tensor]:
 
 
 def embed_constant(node: Node) -> Node:
-    return CONSTANT.bind((), (node.value.tobytes(), node.dtype, node.shape))
+    return constant_array(node.value, node.dtype)
 
 
 def _without_numbers(structure: TreeDef) -> TreeDef:

@@ -1,5 +1,6 @@
 """Max, average and adaptive pooling, in one, two and three dimensions."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -8,9 +9,10 @@ import pullback as pb
 from pullback._array.arguments import check_kind
 from pullback._ir.node import Node
 from pullback._ir.sizes import Dim, ceiling, defer, larger
-from pullback._primitives.arithmetic import equal, maximum, stop_gradient, where
+from pullback._primitives.arithmetic import barrier, equal, maximum, stop_gradient, where
+from pullback._primitives.indexing import gather
 from pullback._primitives.reductions import first_max, identity, max_, sum_
-from pullback._primitives.views import broadcast, positions
+from pullback._primitives.views import broadcast, move_axis, permute, positions, reshape
 from pullback._primitives.windows import Slide, slide_windows
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
@@ -154,15 +156,26 @@ def _uneven_windows(x: Node, sizes: Sequence[Dim]) -> Node:
     return node_of(view)
 
 
+def _find_largest(x: Node, places: Node) -> tuple[Tensor, Tensor]:
+    """For windows with these places. Lanes run across the images, which all have the same."""
+    d, shape = places.ndim // 2, (*x.shape[: -places.ndim // 2], *places.shape[::2])
+    images = reshape(x, (count := math.prod(x.shape[:-d]), math.prod(x.shape[-d:])))
+    pixels = barrier(permute(stop_gradient(images), (1, 0)))
+    at = _largest(move_axis(gather(pixels, [places], [0]), 2 * d, 0), d, places)[1]
+    flat = pb.reshape(at, (count, math.prod(shape[-d:])))
+    return pb.reshape(pb.take_along_axis(wrap(images), flat, 1), shape), pb.reshape(at, shape)
+
+
 def _adaptive_max_pool(d: int) -> Any:
     def pool(x: Any, /, output_size: Any, return_indices: bool = False) -> Any:
         x = check_kind(name, node_of(x), "iuf")
         sizes = _output_sizes(name, x, d, output_size)
 
-        def view(x: Node) -> Node:
-            return _even_windows(x, sizes) or _uneven_windows(x, sizes)
-
-        return _largest(view(x), d, view(positions(x.shape[-d:])) if return_indices else None)
+        places = positions(x.shape[-d:])
+        if view := _even_windows(x, sizes):
+            return _largest(view, d, _even_windows(places, sizes) if return_indices else None)
+        found = _find_largest(x, _uneven_windows(places, sizes))
+        return found if return_indices else found[0]
 
     pool.__name__ = pool.__qualname__ = name = f"adaptive_max_pool{d}d"
     pool.__doc__ = f"`max_pool{d}d` with the windows that give `output_size`. None keeps a size."

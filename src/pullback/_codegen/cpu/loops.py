@@ -25,6 +25,7 @@ from pullback._codegen.vectors import (
     Lanes,
     across_lanes,
     load_columns,
+    overlapping_loop,
     store_strided,
     vector_loop,
 )
@@ -91,7 +92,8 @@ class LoopWriter(Body):
         loops = self.loops
         assert loops.vector is not None
         for segment in partition(self, loops.breaks, point, loops.vector, start, stop):
-            yield from vector_loop(self.kernel, *segment, loops.lanes, loops.copies)
+            sweep = overlapping_loop if loops.overlaps else vector_loop
+            yield from sweep(self.kernel, *segment, loops.lanes, loops.copies)
 
     def write(self) -> Kernel:
         axis = self.loops.vector

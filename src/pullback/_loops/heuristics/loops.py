@@ -45,11 +45,13 @@ def find_vector_loops(nest: Nest, in_order: bool = False) -> list[int]:
     ]
 
 
-def _choose_unrolled(nest: Nest, among: list[int]) -> list[int]:
+def _choose_unrolled(nest: Nest, among: list[int], vector: int) -> list[int]:
     """The last short loop. A matmul's body is small, and shares its loads along a second one."""
     if nest.find(SCAN) or isinstance(nest, OrderedNest):
         return []
-    short = [axis for axis in among if nest.extents[axis] <= tuning.SHORT]
+    # Across lanes, each step has an accumulator of its own, and a small body needs many.
+    is_dot = nest.reduced[vector] and len(nest.ops) <= 2 * tuning.SHORT and sum(nest.reduced) > 1
+    short = [axis for axis in among if nest.extents[axis] <= tuning.SHORT * (1 + is_dot)]
     both = math.prod(nest.extents[axis] for axis in short[-2:]) <= tuning.SHORT
     return short[-2:] if nest.is_contraction and both else short[-1:]
 
@@ -68,7 +70,7 @@ def _list_orders(
         if vector in fixed:
             lanes = min(lanes, 1 << (nest.extents[vector] - 1).bit_length())
         short = [a for a in free if a != vector and a in fixed and not nest.reduced[a]]
-        unrolled = _choose_unrolled(nest, short)
+        unrolled = _choose_unrolled(nest, short, vector)
         rest = [a for a in axes if a != vector and a not in unrolled]
         outer, inner = ([a for a in rest if nest.reduced[a] == kind] for kind in (False, True))
         middle = [*inner, vector] if nest.reduced[vector] else [vector, *inner]
@@ -136,6 +138,27 @@ def _write_out_terms(nest: Nest, loops: LoopOrder, fixed: Collection[int]) -> Sc
     size *= math.prod(nest.extents[axis] for axis in (*loops.inner, *loops.unrolled))
     fits = size <= tuning.MAX_UNROLLED and {*loops.inner} <= {*fixed} and not nest.guard()
     return tuple(Directive(Opt.UNROLL, axis, nest.extents[axis]) for axis in loops.inner if fits)
+
+
+def can_repeat_steps(nest: Nest, axis: int) -> bool:
+    """Whether running some steps of a loop twice changes nothing."""
+    is_plain = not (isinstance(nest, OrderedNest) or nest.reduced[axis] or nest.find(SCAN))
+    return is_plain and not nest.reads & nest.writes
+
+
+def _overlap_short_rows(nest: Nest, schedule: Schedule, machine: Machine) -> Schedule:
+    """Below AVX-512, a masked vector costs several whole ones. A row's sums run side by side."""
+    loops = apply(nest, schedule)
+    if (axis := loops.vector) is None or not can_repeat_steps(nest, axis) or loops.transposed:
+        return schedule
+    needed = ceiling(nest.extents[axis], loops.lanes)
+    if machine.vector_bytes == 64 or not 1 < needed <= tuning.SHORT_ROW:
+        return schedule
+    if loops.inner and not loops.unrolled and body_cost(nest, nest.phases()[0]) <= 8:
+        copies = ceiling(needed, ceiling(needed, 4))
+        schedule = (*(x for x in schedule if x[:2] != (Opt.UNROLL, axis)),)
+        schedule += (Directive(Opt.UNROLL, axis, copies),) * (not nest.guard())
+    return *schedule, Directive(Opt.OVERLAP, axis)
 
 
 def _with_lanes(schedule: Schedule, lanes: int) -> Schedule:
@@ -231,6 +254,7 @@ class LoopScheduler:
                 found = _chosen.put(key, self._finish(self._rank()[0]))
             schedule = found
         if self.is_heavy:
+            schedule = _overlap_short_rows(nest, schedule, self.machine)
             schedule += _write_out_terms(nest, apply(nest, schedule), self.fixed)
         if not self.is_long:  # strips would keep a long nest from streaming
             return _share_segments(nest, schedule)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Step, constant
+from pullback._ir.node import Node, Step, constant, constant_array
 from pullback._ir.program import Program
 from pullback._ir.sizes import names_in
 from pullback._primitives import fourier
@@ -37,7 +37,7 @@ def has_symbolic_lengths(program: Program) -> bool:
 
 
 def _as_constant(values: Array, like: Node) -> Node:
-    return CONSTANT.bind((), (values.astype(like.dtype).tobytes(), like.dtype, values.shape))
+    return constant_array(values, like.dtype)
 
 
 def _pad(x: Node, length: int) -> Node:
