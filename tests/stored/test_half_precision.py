@@ -79,3 +79,12 @@ if __name__ == "__main__" and not (HERE / "half_v1.safetensors").exists():
     pb.save(HERE / "half_v1.safetensors", tree)
     (HERE / "half_v1.pickle.xz").write_bytes(lzma.compress(pickle.dumps(pair, 4)))
     fitted(HERE / "half_checkpoint_v1.safetensors", 1)
+
+
+def test_a_pickle_from_another_release_of_ml_dtypes_leaves_bfloat16_usable():
+    """Release 0.5.0 sets the flag NPY_NEEDS_PYAPI, and 0.6.0 does not."""
+    ours = pickle.dumps(pb.asarray([1.5, 2], dtype=pb.bfloat16), protocol=2)
+    flags, other = (b"K%ct" % x for x in (pb.bfloat16.flags, pb.bfloat16.flags ^ 16))
+    assert ours.count(flags) == 1
+    x = pickle.loads(ours.replace(flags, other))
+    assert (x + pb.ones(2, dtype=pb.bfloat16)).tolist() == [2.5, 3]

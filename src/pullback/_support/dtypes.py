@@ -40,6 +40,7 @@ HALF = frozenset((float16, bfloat16))
 INEXACT = frozenset(dtype for dtype, kind in KIND.items() if kind in "fc")
 
 _CANONICAL = {dtype: dtype for dtype in KIND}
+_BFLOAT16_STATE: Any = bfloat16.__reduce__()[2]  # it ends with the flags
 
 
 def canonical(dtype: Any) -> DType:
@@ -50,6 +51,10 @@ def canonical(dtype: Any) -> DType:
         if type(dtype) is bool:  # PyTorch has `keepdim` in its place
             raise TypeError(explain(f"{dtype} is not a data type", "sum()")) from None
         raise
+    if given is bfloat16 and given.flags != _BFLOAT16_STATE[-1]:
+        # Unpickling writes into this shared object. A pickle from another release of ml_dtypes
+        # has other flags, which change its hash and so lose it from every table.
+        bfloat16.__setstate__(_BFLOAT16_STATE)
     found = _CANONICAL.get(given if given.isnative else given.newbyteorder("="))
     if found is None:
         raise TypeError(f"tensors cannot hold {given}; the types are {', '.join(map(str, KIND))}")
