@@ -1,9 +1,28 @@
 import os
 import signal
 import tempfile
+import zlib
+from collections import defaultdict
 
 import numpy as np
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample", type=int, default=1, metavar="N", help="run one in N of each file's tests"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    """Tests are chosen by a hash of their names, so that a new one hardly changes the sample."""
+    step, files = config.getoption("sample"), defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        files[item.path].append(item)
+    dropped = {item for own in files.values() for item in own[-(-len(own) // step) :]}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_configure(config):
