@@ -9,7 +9,9 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,12 @@ def in_a_new_process(test):
             pytest.fail(f"it ended with {done.returncode}\n{done.stderr.decode()}")
 
     return on_linux(run)
+
+
+def together(f, count):
+    start = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(lambda number: (start.wait(), f(number))[1], range(count)))
 
 
 def forked(f, *args):

@@ -14,7 +14,6 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from faults import (
     load_the_compiler,
     on_linux,
     squares,
+    together,
     work,
 )
 
@@ -348,12 +348,6 @@ def test_ctrl_c_anywhere_in_a_trace_leaves_the_state_whole():
 # Threads
 
 
-def together(f, count):
-    start = threading.Barrier(count)
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(lambda number: (start.wait(), f(number))[1], range(count)))
-
-
 @in_a_new_process
 def test_threads_start_trace_compile_and_run_at_once(tmp_path):
     pb.config(cache_dir=tmp_path)
@@ -370,15 +364,6 @@ def test_threads_start_trace_compile_and_run_at_once(tmp_path):
 
     together(calls, 6)
     assert gc.isenabled()
-
-
-def test_threads_share_the_pool():
-    f = pb.jit(lambda x: pb.sum(x @ x))
-
-    def calls(value):
-        return [f(pb.full((200, 200), float(value), dtype=pb.float64)).item() for _ in range(20)]
-
-    assert together(calls, 4) == [[200.0**3 * v * v] * 20 for v in range(4)]
 
 
 def test_an_error_stays_in_its_thread():

@@ -2,12 +2,13 @@
 
 A buffer is flush with the pages on one `side`, so one element beyond that end crashes the
 process. Memory that a kernel has yet to write holds junk, and an input that is changed without
-leave raises. It needs `mprotect`, which Windows lacks.
+leave raises.
 """
 
 import contextlib
 import ctypes
 import mmap
+import sys
 from collections import defaultdict
 from unittest import mock
 
@@ -36,12 +37,20 @@ def _pitch(size):
 
 def _mapped(room, copies):
     """A guard, and then so many times `room` bytes and another guard."""
-    pages = mmap.mmap(-1, GUARD + copies * (room + GUARD), flags=mmap.MAP_PRIVATE)
-    memory, protect = np.frombuffer(pages, np.uint8), ctypes.CDLL(None, use_errno=True).mprotect
+    private = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE}
+    memory = np.frombuffer(mmap.mmap(-1, GUARD + copies * (room + GUARD), **private), np.uint8)
     for start in range(0, memory.size, room + GUARD):
-        if protect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(GUARD), 0):
-            raise OSError(ctypes.get_errno(), "mprotect failed")
+        _forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(GUARD))
     return memory
+
+
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        if not ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before):
+            raise ctypes.WinError()
+    elif ctypes.CDLL(None, use_errno=True).mprotect(address, size, 0):
+        raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 @contextlib.contextmanager
