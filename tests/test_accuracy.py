@@ -350,6 +350,8 @@ def test_complex_cuts_and_special_values_are_numpys(name, dtype):
     operands = np.array([*itertools.product(grid, repeat=1 + (name in BINARY))]).T
     if name in ("pow", "expm1"):  # NumPy's infinities are accidents of its formulas here
         operands = operands[:, np.isfinite(operands).all(0)]
+    if name == "acosh" and np.isnan(np.arccosh(complex(0, np.nan)).imag):
+        pytest.skip("this NumPy predates C17, by which acosh(0 + NaN i) is NaN + i pi / 2")
     found, wanted = run(name, dtype, *operands), (NUMPY.get(name) or getattr(np, name))(*operands)
     # C99 leaves these signs open.
     unsigned = np.isnan(wanted) | ~np.isfinite(operands[0].imag) & (name == "exp")

@@ -79,6 +79,7 @@ def test_a_small_tail_beside_a_tiny_parameter_keeps_its_digits():
     np.testing.assert_allclose(special.betainc(1, tiny, 0.9), tiny * math.log(10), 1e-14)
 
 
+@pytest.mark.skipif(not hasattr(sp, "sph_harm_y"), reason="the reference is new in SciPy 1.15")
 def test_harmonics_of_many_degrees_at_once():
     n, m, theta = np.arange(-1, 80, 9)[:, None, None], np.arange(-4, 5)[:, None], np.arange(-1.0, 5)
     want = sp.sph_harm_y(n, m, theta, 0.7)

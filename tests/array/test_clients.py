@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import array_api_extra as xpx
 import numpy as np
@@ -91,6 +92,9 @@ np.testing.assert_allclose(np.asarray(gradient), special.softmax(x), rtol=1e-12)
 """
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(version("scipy")) < "1.15.0", reason="its logsumexp takes only NumPy arrays"
+)
 def test_scipy():
     # SciPy reads this variable once, when it is imported.
     environment = {**os.environ, "SCIPY_ARRAY_API": "1"}

@@ -238,13 +238,16 @@ def test_bad_input(call, error, message):
 def test_svd_has_the_vectors_of_lapack_and_the_same_signs_in_both_tiers(dtype):
     f = pb.jit(lambda a: linalg.svd(a, full_matrices=False))
     tiny, tolerance = np.finfo(dtype).tiny * 1e6, np.finfo(dtype).eps * 2000
+    gesdd = np.vectorize(  # SciPy 1.14 takes no batches
+        lambda a: scipy.linalg.svd(a, full_matrices=False), signature="(m,n)->(m,k),(k),(k,n)"
+    )
     unchanged = (90, 33), (8, 8), (25, 25)
     for shape in (40, 40), (50, 33), (33, 50), (2, 36, 40), *unchanged:
         for scale in 1, tiny, 1 / tiny:
             a = (draw(shape, dtype) * scale).astype(dtype)
             with pb.config(compile="auto"):
                 u, s, vh = map(np.asarray, f(a))
-            left, values, right = scipy.linalg.svd(a, full_matrices=False)
+            left, values, right = gesdd(a)
             close(s / scale, values / scale, tolerance, tolerance)
             signs = 1 if shape in unchanged else np.sign(np.sum(vh * right.conj(), -1).real)
             signs = np.broadcast_to(signs, s.shape)[..., None]

@@ -11,6 +11,12 @@ REAL = ["float64"]  # the narrower types only add conversions
 POSITIVE, UNIT = {"low": 0.5, "high": 4}, {"low": 0.1, "high": 0.9}
 
 
+def spherical_harmonic(theta, phi):
+    """Of degree 5 and order -3, in closed form, since SciPy 1.14 lacks `sph_harm_y`."""
+    polar = np.sin(theta) ** 3 * (9 * np.cos(theta) ** 2 - 1)
+    return np.sqrt(385 / np.pi) / 32 * polar * np.exp(-3j * phi)
+
+
 def row(name, count=1, f=None, reference=None, kinds=REAL, **options):
     f, reference = f or getattr(pb.special, name), reference or getattr(sp, name)
     return Row(
@@ -50,7 +56,7 @@ ROWS = [
         "sph_harm_y",
         2,
         lambda *xs: pb.special.sph_harm_y(5, -3, *xs),
-        lambda *xs: sp.sph_harm_y(5, -3, *xs),
+        spherical_harmonic,
         low=0.1,
         high=3,
         result=lambda _: complex,
