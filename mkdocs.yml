@@ -67,6 +67,7 @@ nav:
           - distributions.md
           - signal.md
       - Deployment:
+          - platforms.md
           - export.md
           - devices.md
           - cuda.md
