@@ -51,10 +51,12 @@ def canonical(dtype: Any) -> DType:
         if type(dtype) is bool:  # PyTorch has `keepdim` in its place
             raise TypeError(explain(f"{dtype} is not a data type", "sum()")) from None
         raise
-    if given is bfloat16 and given.flags != _BFLOAT16_STATE[-1]:
-        # Unpickling writes into this shared object. A pickle from another release of ml_dtypes
-        # has other flags, which change its hash and so lose it from every table.
-        bfloat16.__setstate__(_BFLOAT16_STATE)
+    if given.type is bfloat16.type and given.flags != _BFLOAT16_STATE[-1]:
+        # A pickle from another release of ml_dtypes has other flags, and so another hash. Older
+        # NumPy even writes them into the shared object, which every table then loses.
+        if given is bfloat16:
+            bfloat16.__setstate__(_BFLOAT16_STATE)
+        return bfloat16
     found = _CANONICAL.get(given if given.isnative else given.newbyteorder("="))
     if found is None:
         raise TypeError(f"tensors cannot hold {given}; the types are {', '.join(map(str, KIND))}")
