@@ -15,7 +15,8 @@ GLOBAL, VARIABLE, MODULE = "global", "variable", "module"  # where a path starts
 # Its steps: `.name`, `[constant]`, `[variable]`, `.get(constant)` and `len(...)`.
 ATTRIBUTE, ITEM, ITEM_AT, GET, LENGTH = "attribute", "item", "item at", "get", "length"
 
-_GETTERS, _CONSTANTS = ("LOAD_ATTR", "LOAD_METHOD"), ("LOAD_CONST", "LOAD_SMALL_INT")
+_GETTERS = "LOAD_ATTR", "LOAD_METHOD"
+_CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"
 
 Path = tuple[tuple[str, Any], ...]
 

@@ -167,4 +167,4 @@ def _start(step: dis.Instruction) -> Any:
 def _is_blank(value: dis.Instruction) -> bool:
     """Whether this instruction makes a constant or an empty container."""
     is_empty = value.opname in ("BUILD_LIST", "BUILD_MAP") and not value.arg
-    return is_empty or value.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    return is_empty or value.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
