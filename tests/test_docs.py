@@ -57,6 +57,7 @@ def test_page(path, doctest_namespace):
 
 
 def test_the_table_of_devices_is_up_to_date():
+    pytest.importorskip("cuda.bindings")
     script = runpy.run_path(str(ROOT / "docs/make_devices.py"))
     if script["PAGE"].read_text("utf-8") != script["page"]():
         pytest.fail("docs/devices.md is stale: run `make docs`")
