@@ -39,8 +39,12 @@ class Summary(NamedTuple):
 def summarise(code: CodeType) -> Summary:
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     reads, loose, reached = set[Read](), set[Path](), 0
+    cells = code.co_cellvars + code.co_freevars
     for at, instruction in enumerate(instructions):
-        *others, last = _list_loads(instruction) or [None]
+        loads = _list_loads(instruction)
+        if "LOAD_FAST" in instruction.opname:  # from 3.13 on, it also loads a closure's cells
+            loads = [None if x and x[1] in cells else x for x in loads]
+        *others, last = loads or [None]
         reads.update(Read(*start, ()) for start in filter(None, others))
         # Where two branches meet, the attribute may be either one's.
         is_loose = instruction.opname in _GETTERS and (at >= reached or instruction.is_jump_target)
