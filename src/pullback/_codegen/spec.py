@@ -45,6 +45,7 @@ class Dynamic(NamedTuple):
     base: Any
     offset: Dim = 0  # for an EXTENT, the side of the grid
     strides: Shape = ()  # along the loop that each side of the grid cuts
+    last: Dim | None = None  # the offset at which it stops moving
 
 
 class Pattern(NamedTuple):
@@ -77,9 +78,11 @@ class Arguments:
         self.constants: list[Dim] = []
         self._checks, self._cuts, self._known = checks, cuts, dict[Dynamic, Argument]()
 
-    def dynamic(self, base: Any, offset: Dim = 0, strides: Shape = ()) -> Argument:
+    def dynamic(
+        self, base: Any, offset: Dim = 0, strides: Shape = (), last: Dim | None = None
+    ) -> Argument:
         """Equal addresses are one argument. Numbers may be equal by chance, at one size."""
-        key = Dynamic(base, offset, strides if any(strides) else ())
+        key = Dynamic(base, offset, strides if any(strides) else (), last)
         if base is None or key not in self._known:
             self._known[key] = Argument(0, len(self.dynamics))
             self.dynamics.append(key)

@@ -10,7 +10,7 @@ from pullback._codegen.cpu.routine_spec import RoutineArguments
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import SHARD, Arguments, Dynamic
 from pullback._ir.loop_ops import VARIABLE, Bounds
-from pullback._ir.sizes import Dim
+from pullback._ir.sizes import Dim, defer
 from pullback._loops import tuning
 from pullback._loops.heuristics.attention import Attention
 from pullback._loops.heuristics.gemm import Gemm
@@ -61,8 +61,11 @@ def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
         (cut,) = part.grid
         stride = nest.size // nest.extents[cut.axis or 0]
         for buffer in buffers:
-            ahead = tuning.NEAR_BYTES // buffer.dtype.itemsize if near else stride * cut.arg
-            start = arguments.dynamic(buffer.home, ahead, (stride,))
+            # The last block fetches itself: a page that is not mapped takes a walk for each line.
+            last = None if near else defer(max, buffer.size - stride * cut.arg, 0)
+            ahead = tuning.NEAR_BYTES // buffer.dtype.itemsize
+            ahead = ahead if last is None else defer(min, stride * cut.arg, last)
+            start = arguments.dynamic(buffer.home, ahead, (stride,), last)
             streams.append(Stream(start, buffer.dtype.itemsize, near, buffer in written))
     return tuple(streams)
 

@@ -106,7 +106,9 @@ class RoutineArguments(Arguments):
             return Place(super().dynamic(buffer), 0, self.size(offset), buffer.dtype)
         return Place(self._memory, self.size(start), self.size(offset), buffer.dtype)
 
-    def dynamic(self, base: Any, offset: Dim = 0, strides: Shape = ()) -> Any:
+    def dynamic(
+        self, base: Any, offset: Dim = 0, strides: Shape = (), last: Dim | None = None
+    ) -> Any:
         if base in self._firsts:
             return Register(self._firsts[base] + offset)
         if isinstance(base, Buffer):

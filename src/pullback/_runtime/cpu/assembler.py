@@ -74,7 +74,7 @@ class MemoryLayout:
 
     def encode(self, launch: Launch, part: Part | None, dynamic: Dynamic) -> list[Dim]:
         """The words of a dynamic argument; see `vm.py`."""
-        (base, offset, strides), grid = dynamic, part.grid if part else ()
+        (base, offset, strides, last), grid = dynamic, part.grid if part else ()
         moves = [stride * x.arg for stride, x in zip(strides, grid, strict=False)]
         moves += [0] * (MAX_GRID_RANK - len(moves))
         if part and base is EXTENT:
@@ -94,7 +94,8 @@ class MemoryLayout:
         if part and base in part.partials:
             moves[[x.opt for x in grid].index(Opt.PRIVATIZE)] = part.nest.parallel_size
         register, start = self.address(base)
-        return [register, start + offset * size, 0, *(x * size for x in moves), vm.NO_LIMIT]
+        limit = vm.NO_LIMIT if last is None else start + last * size
+        return [register, start + offset * size, 0, *(x * size for x in moves), limit]
 
 
 class Table:

@@ -6,6 +6,7 @@ registers, once for all the rows of a tile, and scales each block's sums. A resu
 in whichever tile and thread it falls.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +33,7 @@ from pullback._loops import tuning
 from pullback._loops.machine import Machine
 from pullback._primitives.quantized import PANEL
 from pullback._runtime.cpu.native import Native
-from pullback._support.dtypes import float32, int8, int16, int32, int64
+from pullback._support.dtypes import float32, int8, int16, int32, int64, uint16
 
 TINY = 0x08000000  # the bits of 2^-111, over which the largest int16 is still finite
 # A record has these words, and then the values. START cancels the bias of the codes in a sum.
@@ -179,6 +180,14 @@ class _ProductWriter:
         first = offset(array, (place & -PANEL) * self.blocks * words + (place & PANEL - 1), int32)
         return offset(first, block * (words * PANEL), int32)
 
+    def _look_ahead(self, array: Value, place: Value, block: Value, words: int = 1) -> Value:
+        """A later block. It stops at the last, since prefetching an unmapped page is slow."""
+        ahead = tuning.NEAR_BYTES // (4 * PANEL * self.product.words)
+        number = lesser(
+            place // PANEL * self.blocks + block + ahead, self.width // PANEL * self.blocks - 1
+        )
+        return offset(array, number * (words * PANEL), int32)
+
     def _add(self, total: Value, sums: Value, record: Value, block: Value, place: Value) -> Value:
         lanes = self.product.lanes
         scale, *shift = (
@@ -197,13 +206,13 @@ class _ProductWriter:
         firsts = [zero + load(x, START, int32) if p.integers else zero for x in records]
         sums = [Variable(first) for first in firsts for _ in places]
         starts = [self._locate(self.codes, place, block, p.words) for place in places]
-        lines, ahead = slice(None, None, PANEL // p.lanes), tuning.NEAR_BYTES // 4
-        for x in self.factors:
-            for place in places[lines]:
-                prefetch(self._locate(x, place, block), ahead // 4, int32)
+        lines = places[:: PANEL // p.lanes]
+        later = [self._look_ahead(self.codes, place, block, p.words) for place in lines]
+        for x, place in itertools.product(self.factors, lines):
+            prefetch(self._look_ahead(x, place, block), 0, int32)
         for word in range(p.words) if len(records) == 1 else self.kernel.loop(0, p.words):
-            for start in starts[lines]:
-                prefetch(start, word * PANEL + ahead, int32)
+            for start in later:
+                prefetch(start, word * PANEL, int32)
             for field in range(p.fields):
                 codes = [self._unpack(load(x, word * PANEL, int32, p.lanes), field) for x in starts]
                 totals = iter(sums)
@@ -216,9 +225,12 @@ class _ProductWriter:
     def _unpack(self, words: Value, field: int) -> Value:
         """A code of each word as a float, or every other one in an integer of twice its width."""
         bits = self.product.bits
+        if self.product.integers and bits == 8 and field:
+            return (words.view(uint16) >> 8).view(int32)
         if self.product.integers:
             return words >> bits * field & (0x0F0F0F0F if bits == 4 else 0x00FF00FF)
-        return ((words >> bits * field & 2**bits - 1) - 2 ** (bits - 1)).to(float32)
+        code: Value = (words >> bits * field & (1 << bits) - 1) - (1 << bits - 1)
+        return code.to(float32)
 
     def _add_products(self, total: Value, codes: Value, values: Value) -> Value:
         if self.product.integers and self.product.bits == 4:

@@ -15,7 +15,7 @@ instruction starts with its code and its length:
 
 A call is its length, the kernel's address, a count of dynamic arguments, those, and the constant
 arguments. A dynamic argument is a register and an offset. In a launch it also has what is added for
-each thread and for each block along the three sides, and its greatest value.
+each thread and for each block along the three sides, and the greatest offset.
 
 FETCH and COMPUTE fill in the words that follow a loop's counter or its data, so a table that has
 them is copied for each run.
@@ -57,12 +57,11 @@ def _call(most: int, call: Value, frame: Value, *multipliers: Value) -> None:
     count, values = load(call, 2, int64), kernel.local(8 * most)
     for number in kernel.loop(0, count):
         words = offset(call, CALL_HEAD + number * width, int64)
-        value = load(frame, REGISTERS + load(words, 0, int64), int64) + load(words, 1, int64)
+        value = load(words, 1, int64)
         for at, multiplier in enumerate(multipliers, 2):
             value += load(words, at, int64) * multiplier
-        store(
-            values, number, lesser(value, load(words, width - 1, int64)) if multipliers else value
-        )
+        value = lesser(value, load(words, width - 1, int64)) if multipliers else value
+        store(values, number, load(frame, REGISTERS + load(words, 0, int64), int64) + value)
     kernel.call(load(call, 1, int64), None, values, offset(call, CALL_HEAD + count * width, int64))
 
 
