@@ -80,7 +80,7 @@ def test_layers_that_are_alike_share_a_program(tmp_path):
             assert pb.argmax(model(written[:-1]), axis=-1).tolist()[-6:] == written[-6:]
         return p.traces
 
-    assert run(3) == run(12) == run(12, changes=True) - 2
+    assert run(4) == run(12) == run(12, changes=True) - 2
 
 
 def test_a_step_writes_into_the_cache_in_place(model):

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,8 @@ class Entry:
             run = self.run = executable(*request)
             self.plain = run if self.is_plain else None
         if self.reuse:
-            arrays = self._run_in_place(run, nodes, [*sources, *trace.captured], device)
+            handles = [*sources, *trace.captured]
+            arrays = self._run_in_place(run, nodes, [x.value for x in nodes], handles, device)
         else:
             arrays = run([node.value for node in nodes])
         if self.gives_tensor:
@@ -153,6 +154,33 @@ class Entry:
         outputs += [data(arrays[at], dtypes[at], source, device) for at in range(rest, len(arrays))]
         trace.set_attributes(outputs[rest:], modules)
         return self._finish(outputs, sources)
+
+    def repeat(self, sources: list[Tensor], count: int) -> Callable[..., Tensor] | None:
+        """After a call, a function for more like it, if they can skip all checks.
+
+        It takes the first `count` arguments. The caller vouches that those are computed, plain
+        and of the same types, that the others change only where the program writes them, and that
+        no gradient is wanted.
+        """
+        trace, run, device = self.trace, self.run, self.device
+        handles, written = [*sources, *trace.captured], [index for index, _ in self.reuse]
+        if not (run and self.gives_tensor) or self.waits or min(written, default=count) < count:
+            return None
+        kept = (at >= count and at not in written for at in range(len(handles)))
+        values: list[Any] = [
+            read(x).value if k else None for x, k in zip(handles, kept, strict=True)
+        ]
+
+        def call(*first: Tensor) -> Tensor:
+            nodes, arrays = list[Any]([None] * len(values)), values.copy()
+            for at, x in (*enumerate(first), *((at, handles[at]) for at in written)):
+                nodes[at], arrays[at] = x._node, x._node.value
+            found = (
+                self._run_in_place(run, nodes, arrays, handles, device) if written else run(arrays)
+            )
+            return wrap(data(found[0], self.dtypes[0], trace.source, device))
+
+        return call
 
     def _finish(self, outputs: list[Node], sources: list[Any]) -> Any:
         """Give the result, once all writes are made, and do to the tape what the function did."""
@@ -189,14 +217,14 @@ class Entry:
         return self._finish(outputs, sources)
 
     def _run_in_place(
-        self, run: Executable, nodes: list[Node], handles: list[Any], device: str
+        self, run: Executable, nodes: list[Node], arrays: list[Any], handles: list[Any], device: str
     ) -> list[Any]:
         """Run with the written tensors updated in their own memory.
 
         Each that shares its memory first moves to a copy. Then nothing is left to do after the
         run, so an interrupt cannot leave some of the state old and some new.
         """
-        arrays, source = [node.value for node in nodes], self.trace.source
+        source = self.trace.source
         for index, at in self.reuse:
             if device is not CPU and not nodes[index].device:
                 continue  # the GPU gets a copy in any case

@@ -94,12 +94,12 @@ class Jitted:
         result = self._latest(args)
         return self._call_as_before(args) if result is None else result
 
-    def call_for_reuse(self, tensors: list[Tensor]) -> tuple[Any, Entry | None]:
-        """The result, and an entry for a caller who knows that it holds for the next tensors."""
+    def call_to_repeat(self, tensors: list[Tensor], count: int) -> tuple[Any, Any]:
+        """The result, and `Entry.repeat` of the trace that gave it, if there is such a function."""
         types = describe_plain(tensors)
         result = self(*tensors)
-        entry = types and self._by_types.get((*types, find_ties(tensors)))
-        return result, entry if entry and not tracing.scope else None
+        entry = None if tracing.scope else types and self._by_types.get((*types, ()))
+        return result, entry.repeat(tensors, count) if entry and not find_ties(tensors) else None
 
     def _call_as_before(self, args: tuple[Any, ...]) -> Any:
         """Tensors, sparse arrays and numbers find an earlier call like theirs without a tree."""

@@ -12,9 +12,8 @@ from pullback import Tensor, nn
 from pullback._support.cache import Hashed
 from pullback._support.options import options
 from pullback._tensor.trees import FlatTree, is_array
-from pullback._tracing.entry import Entry
 
-GROUP_SIZES = 3, 2, 1  # the first that divides the layers. A call costs as much as a tiny layer
+GROUP_SIZES = 5, 4, 3, 2, 1  # the first that divides the layers. A call costs what a tiny one does
 
 Argument = tuple[Any, dict[int, str]]  # a tree of tensors, and names for their axes that vary
 
@@ -30,18 +29,18 @@ class _Bound:
 
     def __init__(self, program: Any, leaves: list[Tensor]) -> None:
         self._program, self._leaves = program, leaves
-        self._entry: Entry | None = None
-        self._shapes: list[Any] = []  # of the tensors that were replaced in finding it
+        self._repeat: Callable[..., Tensor] | None = None
+        self._state: Any = None  # for which that holds
 
     def __call__(self, *first: Tensor) -> Any:
-        """After a call has found its trace, the weights need no more checks, which add up."""
+        """After one call, the weights need no more checks, which would take much of a step."""
+        state = options.epoch, *[x.shape for x in first]
+        if self._repeat and state == self._state:
+            return self._repeat(*first)
         given = [*first, *self._leaves[len(first) :]]
-        shapes = [x.shape for x in first]
         with pb.no_grad():
-            if self._entry and shapes == self._shapes and self._entry.epoch is options.epoch:
-                return self._entry([x._node for x in given], given, [])
-            result, self._entry = self._program.call_for_reuse(given)
-        self._shapes = shapes
+            result, self._repeat = self._program.call_to_repeat(given, len(first))
+        self._state = state
         return result
 
 
