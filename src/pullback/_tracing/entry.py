@@ -166,10 +166,9 @@ class Entry:
         handles, written = [*sources, *trace.captured], [index for index, _ in self.reuse]
         if not (run and self.gives_tensor) or self.waits or min(written, default=count) < count:
             return None
-        kept = (at >= count and at not in written for at in range(len(handles)))
-        values: list[Any] = [
-            read(x).value if k else None for x, k in zip(handles, kept, strict=True)
-        ]
+        if not _ready(trace.program, given := list(map(read, handles))):
+            return None
+        values = [None if at < count or at in written else x.value for at, x in enumerate(given)]
 
         def call(*first: Tensor) -> Tensor:
             nodes, arrays = list[Any]([None] * len(values)), values.copy()
