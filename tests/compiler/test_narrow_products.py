@@ -16,7 +16,9 @@ def draw_integers(dtype, *shape):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("types", [("uint8", "int8"), ("int16", "uint8"), ("int16", "int16")])
+@pytest.mark.parametrize(
+    "types", [("uint8", "int8"), ("int8", "uint8"), ("int16", "uint8"), ("int16", "int16")]
+)
 def test_integer_products_are_exact_and_wrap_as_numpys(types, transposed):
     def f(a, b):
         return a.astype("int32") @ (b.T if transposed else b).astype("int32") + 1
@@ -26,6 +28,16 @@ def test_integer_products_are_exact_and_wrap_as_numpys(types, transposed):
         a = draw_integers(types[0], rows, depth)
         b = draw_integers(types[1], *((columns, depth) if transposed else (depth, columns)))
         np.testing.assert_array_equal(jitted(a, b), f(a, b))
+
+
+def test_a_scale_that_is_computed_joins_the_epilogue():
+    def f(x, w, gain, variance):
+        return (x.clip(-1, 1) @ w) * (gain / variance**0.5) - w.sum(0)
+
+    given = [RNG.random(shape, "f") + 1 for shape in [(96, 64), (64, 80), 80, 80]]
+    np.testing.assert_allclose(pb.jit(f)(*given), f(*given), 1e-4, 1e-4)
+    last = pb.explain(f, *map(pb.asarray, given)).loops[-1]
+    assert "reduce" in last and "subtract" in last
 
 
 def draw_blocks(width, blocks, size, bits, has_offset):

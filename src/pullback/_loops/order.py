@@ -54,4 +54,15 @@ def sort_stages(
     """
     needs = find_dependencies(stages)
     _add_soft_dependencies(stages, targets, donated)
-    return sort_depth_first(stages, needs, lambda stage: stage.after)
+    return _delay_matmuls(sort_depth_first(stages, needs, lambda stage: stage.after), needs)
+
+
+def _delay_matmuls(stages: list[Stage], needs: Mapping[Stage, list[Stage]]) -> list[Stage]:
+    """What an epilogue broadcasts, such as a scale, must precede the matmul for the two to fuse."""
+    for at in range(1, len(stages)):
+        first, second = stages[at - 1 : at + 1]
+        if isinstance(first, Nest) and isinstance(second, Nest) and first.is_contraction:
+            ratio = size_hint(first.parallel_size) / max(size_hint(second.parallel_size), 1)
+            if ratio > tuning.SHORT and first not in (*needs[second], *second.after):
+                stages[at - 1 : at + 1] = second, first
+    return stages

@@ -22,6 +22,7 @@ from pullback._loops.machine import Machine
 from pullback._loops.parts import Part
 from pullback._loops.routines import Routine
 from pullback._loops.schedule import Opt, apply, find_microkernel
+from pullback._support.dtypes import int32
 
 # A microkernel is a named tuple of parameters, with `sizes` that become arguments and the
 # `scratch_bytes` that each thread needs, and a writer that is made from its spec. A writer's module
@@ -83,8 +84,8 @@ def make_call(part: Part, specialize: bool, checks: list[Bounds], machine: Machi
     nest, arguments = part.nest, Arguments(checks, [x.axis for x in part.grid])
     if microkernel := find_microkernel(part.schedule):
         writer, scratch = WRITERS[type(microkernel)], microkernel.scratch_bytes
-        if isinstance(microkernel, Gemm) and microkernel.tiling.pairs:
-            is_exact = microkernel.tiling.pairs == "int16"
+        if isinstance(microkernel, Gemm) and microkernel.tiling.dots:
+            is_exact = microkernel.axes.dtype is int32
             writer = "gemm_integers.IntegerWriter" if is_exact else "gemm_pairs.PairWriter"
         schedule = arguments.bind(microkernel)
         if any(x.opt is Opt.SHARD for x in part.grid):

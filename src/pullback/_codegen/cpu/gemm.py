@@ -74,12 +74,15 @@ class GemmWriter(Body):
         # With narrower vectors, a step is too short to spare the loads for prefetches.
         self.is_wide = self.lanes * self.real.itemsize >= CACHE_LINE
         self.packed = self.integer(scratch, POINTER)
-        words = self.most_depth + 1 >> 1 if self.tiling.pairs else self.most_depth
-        self.panel_depth = words + self.lanes - 1 & -self.lanes
+        self.panel_depth = self._count_words(self.most_depth) + self.lanes - 1 & -self.lanes
         self.strip = self._panel(self.most_columns * int(self.tiling.packs))
         # Copying a strip by vectors writes a little past its end.
         self.strip_size = (self.panel_depth + self.lanes) * self.tiling.rows
         self.tiles = offset(self.strip, self.strip_size * self.tiling.gathers, self.dtype)
+
+    def _count_words(self, depth: Value) -> Value:
+        terms = self.tiling.terms
+        return depth + (terms - 1) >> terms.bit_length() - 1 if terms > 1 else depth
 
     def _spans(self, start: Value | int, stop: Value, step: Value | int) -> Iterator[Span]:
         length = (stop - start).known

@@ -1,79 +1,92 @@
-"""GEMM on x86's dot product of pairs of int16, for narrow integers that are summed in int32.
+"""GEMM on x86's dot products of narrow integers, which are summed exactly in int32.
 
-Both operands are packed as pairs of neighbours along k, one in each 32-bit word, with a zero after
-an odd depth. The tiles then run as in any GEMM, at two terms a step. The sums are exact.
+Both operands are packed as 32-bit words of neighbours along k: two int16, or with VNNI, four bytes
+that are unsigned in one operand and signed in the other. Zeros fill A's last word. The tiles then
+run as in any GEMM, at a word a step.
 """
 
+import operator
 from collections.abc import Iterator
+from functools import reduce
 
 from pullback._codegen.body import Point
 from pullback._codegen.cpu.gemm import GemmWriter, Span, Strip, Tile
 from pullback._codegen.cpu.packing import whole_or_masked
-from pullback._codegen.language import Value, dot_pairs, lesser, offset, prefetch, store
+from pullback._codegen.language import Value, dot_bytes, dot_pairs, lesser, offset, prefetch, store
 from pullback._codegen.vectors import Lanes, transpose_square, vector_loop
 from pullback._loops import tuning
-from pullback._support.dtypes import int16, int32
+from pullback._support.dtypes import int16, int32, uint8
 
 
 class IntegerWriter(GemmWriter):
-    def _read_pairs(self, at: int, source: Value, step: Value, lanes: Lanes) -> Value:
+    def _read_words(self, at: int, source: Value, step: Value, lanes: Lanes) -> Value:
         """Of an operand that is contiguous along k."""
-        return self.load_as(at, source, step, int16, lanes).view(int32)
+        narrow = int16 if self.tiling.terms == 2 else self.ops[at].dtype
+        return self.load_as(at, source, step, narrow, lanes).view(int32)
+
+    def _join_rows(self, rows: list[Value], column: Value, lanes: Lanes) -> Value:
+        bits = 32 // len(rows)
+        parts = (self.load_as(self.axes.b, x, column, int32, lanes) & 2**bits - 1 for x in rows)
+        return reduce(operator.or_, (x << bits * at for at, x in enumerate(parts)))
 
     def _pack_block(self, corner: Point, columns: Span, depth: Span) -> None:
         pack = self._pack_columns if self.tiling.along_k[1] else self._pack_rows
         pack(corner, columns.size, depth.size)
 
     def _pack_rows(self, corner: Point, count: Value, depth: Value) -> None:
-        (_, _, k, _, b, _), width = self.axes, self.tiling.columns
+        (_, _, k, _, b, _), width, terms = self.axes, self.tiling.columns, self.tiling.terms
         stored = self.ops[b].dtype
-        for step in self.kernel.loop(0, depth, 2):
-            steps = (
-                lesser(step + at, depth - 1)
-                for at in (0, 1, tuning.ROWS_AHEAD, tuning.ROWS_AHEAD + 1)
-            )
-            even, odd, *later = (
-                self.locate(b, corner.at(k, corner.counters[k] + x)) for x in steps
+        for word in self.kernel.loop(0, self._count_words(depth)):
+            rows, later = (
+                [
+                    self.locate(b, corner.at(k, corner.counters[k] + lesser(step, depth - 1)))
+                    for step in (word * terms + ahead + at for at in range(terms))
+                ]
+                for ahead in (0, tuning.ROWS_AHEAD)
             )
             for first in self.kernel.loop(0, count, width):
-                line = offset(self._panel(first), (step >> 1) * width, int32)
+                line = offset(self._panel(first), word * width, int32)
                 for row in later:
                     prefetch(row, first, stored)
                 for used in whole_or_masked(count - first, width, stored):
                     for start in range(0, width, self.lanes):
                         lanes = Lanes(self.lanes, None if used is None else used - start)
-                        low, high = (
-                            self.load_as(b, x, first + start, int32, lanes) for x in (even, odd)
-                        )
-                        store(line, start, low & 0xFFFF | high << 16)  # A has the zero
+                        store(line, start, self._join_rows(rows, first + start, lanes))
 
     def _pack_columns(self, corner: Point, count: Value, depth: Value) -> None:
         (_, n, _, _, b, _), width, side = self.axes, self.tiling.columns, self.lanes
+        length = self.tiling.terms * side
         for first in self.kernel.loop(0, count, width):
             for column in self.kernel.loop(0, width, side):
                 numbers = (lesser(first + column + at, count - 1) for at in range(side))
                 sources = [self.locate(b, corner.at(n, corner.counters[n] + x)) for x in numbers]
-                for step in self.kernel.loop(0, depth, 2 * side):
-                    line = offset(self._panel(first), (step >> 1) * width + column, int32)
-                    for used in whole_or_masked(depth - step, 2 * side, self.ops[b].dtype):
-                        square = [
-                            self._read_pairs(b, x, step, Lanes(2 * side, used)) for x in sources
-                        ]
+                for step in self.kernel.loop(0, depth, length):
+                    start = self._count_words(step) * width + column
+                    line = offset(self._panel(first), start, int32)
+                    for used in whole_or_masked(depth - step, length, self.ops[b].dtype):
+                        lanes = Lanes(length, used)
+                        square = [self._read_words(b, x, step, lanes) for x in sources]
                         for row, vector in enumerate(transpose_square(square)):
                             store(line, row * width, vector)
 
     def _rows_of_a(self, point: Point, block: Span, strip: Span, depth: Span) -> Strip:
         (m, _, k, a, *_), rows = self.axes, self.tiling.rows
+        length = self.tiling.terms * self.lanes
         for row in self.kernel.loop(0, rows):
             here = point.at(m, strip.start + lesser(row, strip.size - 1)).at(k, depth.start)
             line = offset(self.strip, row * self.panel_depth, int32)
-            for ((step, lanes),) in vector_loop(self.kernel, 0, depth.size, 2 * self.lanes):
-                store(line, step >> 1, self._read_pairs(a, self.locate(a, here), step, lanes))
+            for ((step, lanes),) in vector_loop(self.kernel, 0, depth.size, length):
+                words = self._read_words(a, self.locate(a, here), step, lanes)
+                store(line, self._count_words(step), words)
         lines = [offset(self.strip, row * self.panel_depth, int32) for row in range(rows)]
         return lambda step: [offset(line, step, int32) for line in lines]
 
     def _steps_down(self, point: Point, tile: Tile, earlier: Tile, span: Span) -> Iterator[Value]:
-        return super()._steps_down(point, tile, earlier, span._replace(size=span.size + 1 >> 1))
+        words = span._replace(size=self._count_words(span.size))
+        return super()._steps_down(point, tile, earlier, words)
 
     def _accumulate(self, total: Value, a: Value, b: Value) -> Value:
-        return dot_pairs(total, b, a)
+        if self.tiling.terms == 2:
+            return dot_pairs(total, b, a)
+        unsigned, signed = (a, b) if self.ops[self.axes.a].dtype is uint8 else (b, a)
+        return dot_bytes(total, unsigned, signed, in_halves=False)

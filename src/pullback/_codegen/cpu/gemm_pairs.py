@@ -34,7 +34,7 @@ class PairWriter(GemmWriter):
     """A is packed as [step][row][pair of that step], and a panel of B as [pair][column]."""
 
     def write(self) -> Kernel:
-        self.has_tiles = self.tiling.pairs == "amx"
+        self.has_tiles = self.tiling.dots == "amx"
         if self.has_tiles:
             self._tile("ldtilecfg", self.kernel.table(TILE_CONFIG, uint8))
         super().write()

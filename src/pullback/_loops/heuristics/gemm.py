@@ -55,12 +55,17 @@ class Tiling(NamedTuple):
     whole: int
     fetches: bool  # whether B is prefetched
     stacked: tuple[int, ...]  # the accesses whose next matrix is
-    pairs: str = ""  # its instructions on pairs: "int16", or for bfloat16, the machine's
+    dots: str = ""  # its dot products: of "int16" or "bytes", or the machine's for bfloat16
     along_k: tuple[bool, ...] = ()  # with those, whether A and B are read along k, or else across
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes // self.parts
+
+    @property
+    def terms(self) -> int:
+        """Of the sum, in one packed word."""
+        return 4 if self.dots == "bytes" else 2 if self.dots else 1
 
 
 class Blocking(NamedTuple):
@@ -194,16 +199,18 @@ def _tile_pairs(nest: Nest, axes: Axes, machine: Machine) -> Tiling | None:
     short = body_cost(nest, nest.phases()[1]) <= 32
     return Tiling(
         PAIR_TILE, 2, 16, 1, True, runs=1, gathers=1, masked=True, unrolled=short, whole=0,
-        stacked=(), pairs=machine.pairs, along_k=along_k, **plain,
+        stacked=(), dots=machine.pairs, along_k=along_k, **plain,
     )  # fmt: skip
 
 
-def _pairs_integers(nest: Nest, axes: Axes, machine: Machine) -> bool:
-    """Whether both operands fit in int16, and lie so that pairs of them are quick to pack."""
+def _choose_integer_dots(nest: Nest, axes: Axes, machine: Machine) -> str:
+    """If both operands fit in int16, and lie so that words of them are quick to pack."""
     a, b = nest.ops[axes.a], nest.ops[axes.b]
-    fits = axes.dtype is int32 and {a.dtype, b.dtype} <= {int8, uint8, int16}
+    fits = axes.dtype is int32 and (types := {a.dtype, b.dtype}) <= {int8, uint8, int16}
     is_dense = a.attr.strides[axes.k] == 1 and 1 in (b.attr.strides[axes.n], b.attr.strides[axes.k])
-    return bool(machine.integer_dots and fits and is_dense)
+    if not (machine.integer_dots and fits and is_dense):
+        return ""
+    return "bytes" if machine.integer_dots == "vnni" and types == {int8, uint8} else "int16"
 
 
 def choose_tiling(
@@ -231,7 +238,7 @@ def choose_tiling(
     of_b, across = k * n * b.dtype.itemsize, ceiling(n * parts, lanes)
     sizes, far = (extents[axes.m] * parts, extents[axes.n] * parts), of_b > tuning.L1_OPERAND_BYTES
     tiles = _rank_tiles(*sizes, lanes, parts, transposed, far, machine)
-    if integers := _pairs_integers(nest, axes, machine):  # a product may need a register too
+    if dots := _choose_integer_dots(nest, axes, machine):  # a product may need a register too
         tiles.sort(key=lambda tile: (tile[0] + 1) * tile[1] + 2 > machine.registers)
     rows, vectors = tiles[rank]
     compact = {*axes[:3]} <= {*fixed} and a.attr.strides[axes.m] in (1, k)
@@ -264,7 +271,7 @@ def choose_tiling(
         stacked=_find_stacked(nest, axes, extents, machine),
     )
     along_k = True, b.attr.strides[axes.n] != 1
-    return tiling._replace(pairs="int16", along_k=along_k, gathers=1) if integers else tiling
+    return tiling._replace(dots=dots, along_k=along_k, gathers=1) if dots else tiling
 
 
 def choose_blocking(
@@ -288,7 +295,7 @@ def _depth(k: int, width: int, tiling: Tiling, room: int) -> Dim:
     """Fetching a transposed A is slow, so its blocks are shallow, and wide enough to do it once."""
     deepest = min(room // min(width, tuning.MIN_COLUMNS), tuning.MAX_DEPTH)
     deepest = math.isqrt(room) // 2 if tiling.transposed else deepest
-    step = PAIR_STEP if tiling.pairs else 1
+    step = PAIR_STEP if tiling.dots else 1
     return k if 2 * k <= 3 * deepest else round_up(_even_share(k, deepest), step)
 
 

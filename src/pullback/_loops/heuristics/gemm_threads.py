@@ -42,7 +42,7 @@ def choose_grid(nest: Nest, machine: Machine) -> Schedule:
     axes, schedule, whole = find_gemm(nest), Schedule(), list(nest.extents)
     assert axes
     if cuts_depth(nest):
-        step = PAIR_STEP if choose_tiling(nest, axes, nest.extents, machine).pairs else 16
+        step = PAIR_STEP if choose_tiling(nest, axes, nest.extents, machine).dots else 16
         whole[axes.k] = defer(_choose_depth, nest.extents[axes.k], step)
         schedule = (cut(nest, axes.k, whole[axes.k]),)
     threads = ceiling(machine.threads, size_hint(count_blocks(nest, schedule)))
@@ -114,7 +114,7 @@ def find_best_cuts(
 
     grains = [{axes.m: tiling.rows, axes.n: tiling.columns}]
     grains += [{axes.m: 4, axes.n: tiling.columns // tiling.vectors}] * (
-        threads >= 4 and not tiling.pairs
+        threads >= 4 and not tiling.dots
     )
     cuts = {(x, y) for x in sets for units in grains for y in _list_cuts(whole, x, units, threads)}
     return min(sorted(cuts), key=finish)

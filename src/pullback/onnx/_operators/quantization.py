@@ -78,8 +78,8 @@ def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, ...]:
     return _quantized(x / scale, zero, pb.uint8), scale, zero
 
 
-def _centred(x: Tensor, zero: Tensor | None, integer: DType = pb.int32) -> Tensor:
-    dtype = pb.float32 if KIND[x.dtype] == "f" else integer
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    dtype = pb.float32 if KIND[x.dtype] == "f" else pb.int32
     return pb.astype(x, dtype) if zero is None else pb.astype(x, dtype) - pb.astype(zero, dtype)
 
 
@@ -95,12 +95,16 @@ def matmul_integer(
 ) -> Tensor:
     if "f" in (KIND[a.dtype], KIND[b.dtype]):
         return matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
-    # Both operands stay narrow, so the second one's zero point is taken off afterwards.
-    rows = pb.astype(_centred(a, _by_row(a_zero), pb.int16), pb.int32)
-    y = matmul(rows, pb.astype(b, pb.int32))
-    if b_zero is None:
-        return y
-    return y - pb.sum(rows, axis=-1, keepdims=b.ndim > 1, dtype=pb.int32) * _centred(b_zero, None)
+    # The operands stay bytes, so the zero points are taken off afterwards.
+    a, b = pb.astype(a, pb.int32), pb.astype(b, pb.int32)
+    y, by_row = matmul(a, b), a.ndim > 1 and b.ndim > 1
+    if a_zero is not None:
+        columns = pb.sum(b, axis=-min(b.ndim, 2), keepdims=by_row, dtype=pb.int32)
+        y = y - _centred(_by_row(a_zero), None) * columns
+    if b_zero is not None:
+        rows = pb.sum(_centred(a, _by_row(a_zero)), axis=-1, keepdims=b.ndim > 1, dtype=pb.int32)
+        y = y - rows * _centred(b_zero, None)
+    return y
 
 
 @lowers("QLinearMatMul")
