@@ -26,6 +26,14 @@ def quantize(module: M, /, bits: int = 8) -> M:
     computed inside the product that uses it. So gradients pass through it, and `nn.lora` can
     adapt it, but it is not trained itself. Vectors stay as they are. A tied weight stays tied,
     and always has 8 bits, since a language model loses most by rounding its output layer.
+    On x86, a compiled linear layer rounds its input too, to twice the `bits`.
+
+    Args:
+        module: The module to change.
+        bits: 8 or 4.
+
+    Raises:
+        ValueError: If it has no floating matrix, or one is not finite.
 
     >>> layer = nn.quantize(nn.Linear(64, 8), bits=4)
     >>> [x.nbytes for x in layer.buffers()], layer(pb.ones(64)).shape
