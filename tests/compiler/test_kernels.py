@@ -354,3 +354,22 @@ def test_a_short_column_is_stored_lane_by_lane(width):
 def test_a_sum_of_products_rounds_each_product():
     x = np.repeat(np.float32([[1 + 2**-12], [-1 - 2**-12]] * 50), 40, axis=1)
     agrees(lambda xp, x, y: xp.sum(x * y, axis=0), x, abs(x))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint8", "bool", "float32"])
+def test_running_extremes_of_a_line_that_threads_share(dtype):
+    def running(xp, x, y):
+        return xp.maximum.accumulate(x), xp.minimum.accumulate(y)
+
+    ramp = np.linspace(-50, 50, 2_000_003) + whole_numbers(2_000_003)
+    ramp = ramp > 0 if dtype == "bool" else ramp + 100 * (dtype == "uint8")
+    with pb.config(threads=4):
+        agrees(running, ramp.astype(dtype), ramp[::-1].astype(dtype))
+
+
+@pytest.mark.parametrize("start", [2**63 - 31, 2**63 - 1, -(2**63), -(2**63) + 30, -5, 0])
+def test_an_index_may_overflow_before_its_remainder(start):
+    def look_up(xp, x, start):
+        return x[(start + xp.arange(100)) % 77], x[(start - xp.arange(0, 200, 2)) % 77]
+
+    agrees(look_up, np.arange(77.0), np.array(start))

@@ -40,6 +40,14 @@ def test_one_plan_accumulates_at_every_size(device):
         agrees(device, running, whole_numbers(n, 3), specs=[pb.Spec(("n", 3))])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_running_extremes_of_a_line_that_is_cut(device, dtype):
+    def running(xp, x):
+        return xp.maximum.accumulate(x - 20_000), xp.minimum.accumulate(20_000 - x)
+
+    agrees(device, running, (np.arange(50_003) + whole_numbers(50_003)).astype(dtype))
+
+
 def test_one_plan_reduces_at_every_size(device):
     for shape in (1, 1), (5, 40_000), (3000, 2):
         agrees(device, reductions, whole_numbers(*shape), specs=[pb.Spec(("m", "n"))])

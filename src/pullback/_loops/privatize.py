@@ -19,8 +19,11 @@ from pullback._ir.loop_ops import (
 )
 from pullback._ir.sizes import Dim, Shape, row_major
 from pullback._loops.ir import Buffer, Nest
-from pullback._primitives.arithmetic import add, less, multiply, where
+from pullback._primitives.arithmetic import add, less, maximum, minimum, multiply, where
+from pullback._primitives.reductions import identity
 from pullback._support.dtypes import bool_, int64
+
+_COMBINERS = {op.name: op for op in (add, multiply, maximum, minimum)}
 
 
 class Privatized(NamedTuple):
@@ -76,7 +79,7 @@ def split_scan(nest: Nest, blocks: Dim) -> tuple[Privatized, Nest, Privatized]:
         if op.opcode is not SCAN:
             return op
         carry = third.add(LOAD, op.dtype, (), Access(carries, 0, strides))
-        combine = add if op.attr.function == "add" else multiply
+        combine = _COMBINERS[op.attr.function]
         return Op(APPLY, op.dtype, (carry, third.add(*op)), Function(combine))
 
     nest.copy_into(third, range(len(nest.ops)), change)
@@ -91,7 +94,8 @@ def _scan_exclusively(source: Buffer, target: Buffer, scan: Op, extents: Shape) 
     number = nest.add(INDEX, int64, (), Access(None, 0, (1, 0)))
     follows = nest.add(APPLY, bool_, (zero, number), Function(less))
     before = nest.add(LOAD, dtype, [follows], Access(source, -extents[1], strides, predicated=True))
-    identity = nest.add(CONST, dtype, (), np.array(scan.attr.function != "add", dtype).tobytes())
-    term = nest.add(APPLY, dtype, (follows, before, identity), Function(where))
+    neutral = np.array(identity(_COMBINERS[scan.attr.function], dtype), dtype)
+    first = nest.add(CONST, dtype, (), neutral.tobytes())
+    term = nest.add(APPLY, dtype, (follows, before, first), Function(where))
     nest.add(STORE, dtype, [nest.add(SCAN, dtype, [term], scan.attr)], Access(target, 0, strides))
     return nest.coalesce()

@@ -24,11 +24,15 @@ def partition(
     # A check reports a bad index where it stands, since a branch may lead around it.
     hoisted = [at for at in breaks if body.ops[at].opcode is not CHECK]
     needed = body.closure([*hoisted, *(arg for at in breaks for arg in body.ops[at].args)])
+    moving = (at for at in body.closure(hoisted) if body.lane_steps.get(at))
+    sums = [at for at in moving if body.ops[at].applies("add", "subtract")]
     with kernel.forever():
         kernel.leave_if((first := position.get()) >= stop)
         values, length = body.run(needed, Point(point.counters).at(axis, first)), stop - first
         for at in breaks:
             length = lesser(length, _measure(body, at, values))
+        for at in sums:
+            length = lesser(length, _until_overflow(values[at], body.lane_steps[at]))
         body.segment = {
             at: values[at] - first * step if (step := body.lane_steps[at]) else values[at]
             for at in hoisted
@@ -42,6 +46,12 @@ def _until_sign_changes(x: Value, step: int) -> Value:
     if step >= 0:
         return select(x < 0, _divide(step - 1 - x, step), NEVER) if step else x.like(NEVER)
     return select(x < 0, NEVER, _divide(x, -step) + 1)
+
+
+def _until_overflow(x: Value, step: int) -> Value:
+    """After how many steps an int64 wraps round, as the user's own sums may."""
+    room = (2**63 - 1) - greater(x if step > 0 else ~x, NEVER)
+    return _divide(room, abs(step)) + 1
 
 
 def _divide(x: Value, divisor: int) -> Value:
