@@ -24,7 +24,16 @@ from pullback._codegen.language import (
     select,
     store,
 )
-from pullback._codegen.numbers import Number, decode, each_part, encode, from_parts, number, parts
+from pullback._codegen.numbers import (
+    Number,
+    NumberVariable,
+    decode,
+    each_part,
+    encode,
+    from_parts,
+    number,
+    parts,
+)
 from pullback._codegen.spec import Argument, KernelSpec, Pattern
 from pullback._codegen.status import BAD_INDEX, BAD_SIZE, FAILED_CHECK
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
@@ -303,7 +312,7 @@ class Body:
         return select(bad, 0, select(index < 0, index + size, index))
 
 
-class Accumulator:
+class Accumulator(NumberVariable):
     """The running value of a reduction or a scan."""
 
     def __init__(self, kernel: Kernel, op: Op, lanes: int) -> None:
@@ -312,17 +321,8 @@ class Accumulator:
             identity = int(self.name == "multiply")
         else:
             identity = extremes(op.dtype)[self.name == "minimum"]
-        self.variables = [
-            Variable(x.widen(lanes)) for x in parts(number(kernel, identity, op.dtype))
-        ]
+        super().__init__(number(kernel, identity, op.dtype), lanes)
         self.carry: Number = None  # of a scan in chunks: the total of the earlier ones
-
-    def get(self) -> Number:
-        return from_parts([variable.get() for variable in self.variables])
-
-    def set(self, value: Number) -> None:
-        for variable, part in zip(self.variables, parts(value), strict=True):
-            variable.set(part)
 
     def combine(self, a: Number, b: Number) -> Number:
         return elementwise.apply(self.name, self.dtype, self.dtype, (), (b, a))

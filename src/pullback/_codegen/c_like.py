@@ -5,23 +5,9 @@ from typing import Any
 
 from pullback._codegen.language import Block, Kernel, Value
 
-BINARY = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "rem",
-    "and",
-    "or",
-    "xor",
-    "shl",
-    "shr",
-    "lt",
-    "le",
-    "eq",
-    "ne",
-)
-SIGNS = dict(zip(BINARY, "+ - * / % & | ^ << >> < <= == !=".split(), strict=True))  # noqa: SIM905
+_NAMES = "add sub mul div rem and or xor shl shr lt le eq ne"
+_SYMBOLS = "+ - * / % & | ^ << >> < <= == !="
+SIGNS = dict(zip(_NAMES.split(), _SYMBOLS.split(), strict=True))  # of the binary operators
 
 
 def instructions(block: Block) -> Iterator[Value]:
@@ -67,7 +53,7 @@ class Text:
     def block(self, block: Block) -> None:
         for value in block.instructions:
             assert value.lanes == 1
-            write: Any = self.binary if value.op in BINARY else getattr(self, f"_{value.op}")
+            write: Any = self.binary if value.op in SIGNS else getattr(self, f"_{value.op}")
             if (expression := write(value, *value.args)) is not None:
                 self.names[value] = name = self.fresh()
                 self.say(f"{self.declaration(name, value, False)} = {expression};")

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pullback._codegen.language import Kernel, Value, select
+from pullback._codegen.language import Kernel, Value, Variable, select
 from pullback._support.dtypes import (
     HALF,
     KIND,
@@ -58,6 +58,20 @@ def from_parts(values: Sequence[Value]) -> Number:
 
 def each_part(f: Callable[..., Value], *numbers: Number) -> Number:
     return from_parts([f(*group) for group in zip(*map(parts, numbers), strict=True)])
+
+
+class NumberVariable:
+    """A `Variable` for each part of a number, with at least so many `lanes`."""
+
+    def __init__(self, initial: Number, lanes: int = 1) -> None:
+        self.parts = [Variable(x.widen(max(x.lanes, lanes))) for x in parts(initial)]
+
+    def get(self) -> Number:
+        return from_parts([variable.get() for variable in self.parts])
+
+    def set(self, value: Number) -> None:
+        for variable, part in zip(self.parts, parts(value), strict=True):
+            variable.set(part)
 
 
 def number(kernel: Kernel, value: Any, dtype: DType) -> Number:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pullback._codegen.body import Body, Point, all_lanes
 from pullback._codegen.language import Value, Variable, select
-from pullback._codegen.numbers import Number, from_parts, parts
+from pullback._codegen.numbers import Number, NumberVariable, parts
 from pullback._codegen.spec import KernelSpec
 from pullback._ir.loop_ops import ATOMIC, IF, LOOP, VARIABLE, Op
 
@@ -32,11 +32,8 @@ class OrderedBody(Body):
             elif op.opcode is ATOMIC:
                 self.update(op.attr, at := at + 1, point)
             elif op.opcode is VARIABLE:
-                lanes, first = (
-                    point.lanes.width if at in self.varying else 1,
-                    all_lanes(operands[0], point),
-                )
-                self.values[at] = [Variable(part.widen(lanes)) for part in parts(first)]
+                lanes = point.lanes.width if at in self.varying else 1
+                self.values[at] = NumberVariable(all_lanes(operands[0], point), lanes)
             else:
                 self.values[at] = self.compute(at, point, operands)
             at = op.attr if op.opcode in (LOOP, IF) else at + 1
@@ -70,10 +67,10 @@ class OrderedBody(Body):
     def _check(self, op: Op, point: Point, index: Value) -> Value:
         return self.check_quickly(op, point, index, rarely=False)
 
-    def _get(self, op: Op, point: Point, variables: list[Variable]) -> Number:
-        return from_parts([variable.get() for variable in variables])
+    def _get(self, op: Op, point: Point, held: NumberVariable) -> Number:
+        return held.get()
 
-    def _set(self, op: Op, point: Point, variables: list[Variable], value: Number) -> None:
-        for variable, part in zip(variables, parts(value), strict=True):
+    def _set(self, op: Op, point: Point, held: NumberVariable, value: Number) -> None:
+        for variable, part in zip(held.parts, parts(value), strict=True):
             masked = variable.lanes > 1 and point.lanes.active is not None
             variable.set(select(point.lanes.active, part, variable.get()) if masked else part)  # type: ignore[arg-type]

@@ -42,19 +42,19 @@ def count_work(stage: Stage, settle: Callable[[Dim], Dim] = with_hints) -> Dim:
     steps = (
         1 if not stage.is_loop else tuning.BLOCKS if stage.count is None else settle(stage.count)
     )
-    return steps * (SCALAR + sum(count_work(x, settle) for block in stage.blocks for x in block))
+    return steps * (SCALAR + sum(count_work(x, settle) for x in stage.children))
 
 
 def _count_code(stage: Stage) -> int:
     if isinstance(stage, Control):
-        return sum(_count_code(x) for block in stage.blocks for x in block)
+        return sum(_count_code(x) for x in stage.children)
     assert isinstance(stage, Nest)
     return int(body_cost(stage) * (stage.size if is_unrolled(stage) else tuning.SHORT))
 
 
 def _can_inline(stage: Stage) -> bool:
     if isinstance(stage, Control):
-        return all(_can_inline(x) for block in stage.blocks for x in block)
+        return all(_can_inline(x) for x in stage.children)
     if type(stage) is not Nest or stage.find(SORT, ATTEND, EXTERN):
         return False
     return size_hint(stage.size) < tuning.MAX_INLINED_GEMM or not (
@@ -80,9 +80,8 @@ def _is_light(stage: Stage, depth: int) -> bool:
     if not _can_inline(stage):
         return False
     if isinstance(stage, Control):
-        inner = (x for block in stage.blocks for x in block)
         fits = _count_code(stage) <= tuning.MAX_ROUTINE and not is_shared_out(stage)
-        return fits and all(_is_light(x, depth + stage.is_loop) for x in inner)
+        return fits and all(_is_light(x, depth + stage.is_loop) for x in stage.children)
     assert isinstance(stage, Nest)
     # A symbolic size may be large at another call. Only in an inner loop would a launch hurt.
     may_grow = depth < 2 and names_in(stage.extents) and not find_local(stage.extents)
@@ -119,7 +118,7 @@ def can_suspend(stage: Stage) -> bool:
     """Whether it holds a loop that may run for so long that it has to answer Ctrl-C."""
     if not isinstance(stage, Control):
         return False
-    inner = [x for block in stage.blocks for x in block]
+    inner = stage.children
     if any(map(can_suspend, inner)) or not stage.is_loop or stage.count is None:
         return stage.is_loop or any(map(can_suspend, inner))
     if type(total := count_work(stage, find_worst)) is int:
@@ -143,7 +142,7 @@ def charge_step(loop: Control) -> Dim:
 def _skip_branches(stages: Sequence[Stage]) -> Iterator[Stage]:
     for stage in stages:
         if isinstance(stage, Control) and not stage.is_loop:
-            yield from _skip_branches([x for block in stage.blocks for x in block])
+            yield from _skip_branches(stage.children)
         else:
             yield stage
 
@@ -152,7 +151,7 @@ def _list_controls(stages: Sequence[Stage]) -> Iterator[Control]:
     for stage in stages:
         if isinstance(stage, Control):
             yield stage
-            yield from _list_controls([x for block in stage.blocks for x in block])
+            yield from _list_controls(stage.children)
 
 
 class Routine(Launch):

@@ -55,8 +55,13 @@ class Control(Composed):
         return len(self.blocks) == 1
 
     @property
+    def children(self) -> list[Any]:
+        """The stages of all its blocks."""
+        return [x for block in self.blocks for x in block]
+
+    @property
     def may_fail(self) -> bool:
-        return self.is_loop or any(x.may_fail for block in self.blocks for x in block)
+        return self.is_loop or any(x.may_fail for x in self.children)
 
 
 class Fence(Stage):
@@ -70,8 +75,7 @@ def leaves(steps: Iterable[Any]) -> Iterator[Any]:
     """The steps, with those of loops and branches in their place."""
     for step in steps:
         if isinstance(step, Control):
-            for block in step.blocks:
-                yield from leaves(block)
+            yield from leaves(step.children)
         else:
             yield step
 

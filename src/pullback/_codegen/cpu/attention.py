@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback._codegen.body import Body, Point
+from pullback._codegen.attention import AttentionBody
+from pullback._codegen.body import Point
 from pullback._codegen.elementwise import mul_no_nan, multiply_add
 from pullback._codegen.language import (
     POINTER,
@@ -35,7 +36,7 @@ from pullback._codegen.language import (
 from pullback._codegen.math.exponential import decay
 from pullback._codegen.spec import KernelSpec
 from pullback._codegen.vectors import Lanes, load_columns
-from pullback._ir.loop_ops import ATTEND, STORE
+from pullback._ir.loop_ops import ATTEND
 from pullback._loops.heuristics.attention import (
     FACTOR,
     LIMIT,
@@ -49,13 +50,6 @@ from pullback._loops.heuristics.attention import (
     V,
     is_backward,
 )
-from pullback._loops.ir import ATTENTION_LOOPS
-
-
-def add_bias(score: Value, bias: Value) -> Value:
-    """A bias near the lowest number masks even a NaN. Infinity counts as the largest number."""
-    largest = float(np.finfo(score.dtype).max)
-    return select(bias <= -largest / 2, bias, lesser(largest, score + bias))
 
 
 class _StridedMatrix(NamedTuple):
@@ -64,17 +58,12 @@ class _StridedMatrix(NamedTuple):
     across: Operand = 1
 
 
-class _AttentionWriter(Body):
+class _AttentionWriter(AttentionBody):
     """What both passes do. A block is stored by rows, or transposed with a query in each lane."""
 
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__(spec)
         self.plan: Attention = spec.schedule
-        self.m, self.n, self.d, self.e = range(len(self.extents))[-ATTENTION_LOOPS:]
-        results = {at: op for at, op in enumerate(self.ops) if op.opcode is ATTEND}
-        stores = (at for at, op in enumerate(self.ops) if op.opcode is STORE)
-        self.stores = {results[self.ops[at].args[-1]].attr: at for at in stores}
-        self.dtype, self.inputs = next((op.dtype, op.args) for op in results.values())
         self.lanes, self.width = self.plan.lanes, self.plan.queries * self.plan.lanes
         self.columns = range(0, self.width, self.lanes)
         self.features = self.integer(self.plan.sizes[0])
@@ -103,14 +92,6 @@ class _AttentionWriter(Body):
     def clear(self, matrix: _StridedMatrix, rows: Operand) -> None:
         for place in self.kernel.loop(0, rows * matrix.down, self.lanes):
             store(matrix.start, place, self.splat(0))
-
-    def read(self, which: int, point: Point) -> Value:
-        value: Value = self.value(self.inputs[which], point)
-        return value
-
-    def put(self, result: int, point: Point, value: Value) -> None:
-        if (at := self.stores.get(result)) is not None:
-            self.run([*self.ops[at].indices, at], point, {self.ops[at].args[-1]: value})
 
     def spans(self, stop: Value, step: int) -> Iterator[tuple[Value, Value]]:
         for start in self.kernel.loop(0, stop, step):
@@ -182,8 +163,8 @@ class _AttentionWriter(Body):
 
     def score(self, start: Value, key: Value, vector: int) -> Value:
         score = self.vector(self.scores, key, self.columns[vector])
-        if len(self.inputs) in (LIMIT + 2, MEAN + 2):
-            score = add_bias(score, self.read(-1, self.queries[vector].at(self.n, start + key)))
+        if self.has_bias:
+            score = self.add_bias(score, self.queries[vector].at(self.n, start + key))
         return select(key.to(self.dtype) < self.seen[vector], score, -math.inf)
 
     def lying(self, which: int, start: Value, down: int, across: int) -> _StridedMatrix:

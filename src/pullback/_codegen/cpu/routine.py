@@ -25,13 +25,12 @@ from pullback._codegen.language import (
     POINTER,
     Kernel,
     Value,
-    Variable,
     load,
     offset,
     select,
     store,
 )
-from pullback._codegen.numbers import Number, encode, from_parts, number, parts
+from pullback._codegen.numbers import Number, NumberVariable, encode, number, parts
 from pullback._codegen.spec import Argument, KernelSpec
 from pullback._codegen.status import FUEL_LEFT, RESUMING, SUSPENDED
 from pullback._ir.local_sizes import ADD
@@ -216,17 +215,15 @@ class RoutineWriter:
     @contextmanager
     def _changing(self, registers: Sequence[int]) -> Iterator[tuple[Callable[[], None], ...]]:
         """For code under a loop or branch: functions that take up these registers and save them."""
-        variables = {at: list(map(Variable, parts(self.get(at)))) for at in registers}
+        variables = {at: NumberVariable(self.get(at)) for at in registers}
         before = self.held
 
         def take() -> None:
-            values = {at: from_parts([x.get() for x in own]) for at, own in variables.items()}
-            self.held = before | values
+            self.held = before | {at: variable.get() for at, variable in variables.items()}
 
         def save() -> None:
-            for at, own in variables.items():
-                for variable, part in zip(own, parts(self.get(at)), strict=True):
-                    variable.set(part)
+            for at, variable in variables.items():
+                variable.set(self.get(at))
 
         yield take, save
         take()

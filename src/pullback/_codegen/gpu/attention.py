@@ -11,17 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pullback._codegen.attention import AttentionBody
 from pullback._codegen.body import Point
-from pullback._codegen.cpu.attention import add_bias
 from pullback._codegen.elementwise import mul_no_nan, multiply_add
 from pullback._codegen.gpu.dispatch import Cells, Grid
 from pullback._codegen.language import Operand, Value, Variable, greater, lesser, select
 from pullback._codegen.math.exponential import decay
-from pullback._ir.loop_ops import ATTEND, STORE
 from pullback._ir.sizes import Dim, ceiling
 from pullback._loops import tuning
 from pullback._loops.heuristics.attention import FACTOR, LIMIT, MEAN, SCALE, SHIFT, TO_OUT, K, Q, V
-from pullback._loops.ir import ATTENTION_LOOPS
 from pullback._support.dtypes import DType
 
 SIDE = tuning.GPU_TILE
@@ -37,24 +35,15 @@ def fits(d: Dim, e: Dim, dtype: DType, shared_bytes: int) -> bool:
     return known and 2 * SIDE * (d + e + 2 + SIDE) * dtype.itemsize <= shared_bytes
 
 
-class _AttentionGrid(Grid):
+class _AttentionGrid(Grid, AttentionBody):
     def start(self) -> None:
         plan: Squares = self.spec.schedule
-        self.m, self.n, self.d, self.e = range(len(self.extents))[-ATTENTION_LOOPS:]
         self.widths = dict(zip((self.d, self.e), plan.features, strict=True))
-        results = {at: op for at, op in enumerate(self.ops) if op.opcode is ATTEND}
-        stores = (at for at, op in enumerate(self.ops) if op.opcode is STORE)
-        self.stores = {results[self.ops[at].args[-1]].attr: at for at in stores}
-        self.dtype, self.inputs = next((op.dtype, op.args) for op in results.values())
         self.own, self.other = (self.n, self.m) if plan.owns_keys else (self.m, self.n)
         head, block = self.divide(self.group, ceiling(self.extents[self.own], SIDE))
         self.head, self.first = self.unflatten(head, range(self.m)), block * SIDE
         self.row, self.column = self.divide(self.thread, SIDE)
         self.scale = self.read(SCALE, self.head)
-
-    def read(self, which: int, point: Point) -> Value:
-        found: Value = self.value(self.inputs[which], point)
-        return found
 
     def at(self, axis: int, number: Value, point: Point | None = None) -> Point:
         """Past the last row, that one repeats."""
@@ -101,8 +90,8 @@ class _AttentionGrid(Grid):
             self.barrier()
 
     def score(self, product: Value, pair: Point, seen: Value) -> Value:
-        if len(self.inputs) in (LIMIT + 2, MEAN + 2):
-            product = add_bias(product, self.read(-1, pair))
+        if self.has_bias:
+            product = self.add_bias(product, pair)
         return select(seen, product, -math.inf)
 
     def sums(self, axis: int) -> list[Variable]:
@@ -121,10 +110,9 @@ class _AttentionGrid(Grid):
                     total.set(multiply_add(weight, theirs, total.get()))
 
     def put(self, result: int, point: Point, value: Value) -> None:
-        if (at := self.stores.get(result)) is not None:
+        if result in self.stores:
             with self.kernel.when(self.first + self.row < self.extents[self.own]):
-                here = point.at(self.own, self.first + self.row)
-                self.run([*self.ops[at].indices, at], here, {self.ops[at].args[-1]: value})
+                super().put(result, point.at(self.own, self.first + self.row), value)
 
     def give(self, result: int, sums: list[Variable], axis: int, factor: Operand = 1) -> None:
         for total, feature in zip(sums, self.features(axis), strict=True):

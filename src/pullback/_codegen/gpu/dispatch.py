@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pullback._codegen.body import Body, Point
-from pullback._codegen.language import Kernel, Operand, Value, Variable, load, store
-from pullback._codegen.numbers import Number, from_parts, number, parts
+from pullback._codegen.language import Kernel, Operand, Value, load, store
+from pullback._codegen.numbers import Number, NumberVariable, from_parts, number, parts
 from pullback._codegen.spec import Arguments, Dynamic, KernelSpec
 from pullback._codegen.workgroups import barrier, group, shared, thread
 from pullback._ir.loop_ops import Bounds, Op
@@ -113,9 +113,7 @@ class Grid(Body):
 
     def _load_if(self, op: Op, point: Point, computed: Sequence[Any], predicate: Value) -> Number:
         """WGSL cannot select between pointers, so it branches."""
-        found = list(map(Variable, parts(number(self.kernel, 0, op.dtype))))
+        found = NumberVariable(number(self.kernel, 0, op.dtype))
         with self.kernel.when(predicate):
-            value = self._read(op, point, self.address(op, point, computed), 0)
-            for variable, part in zip(found, parts(value), strict=True):
-                variable.set(part)
-        return from_parts([variable.get() for variable in found])
+            found.set(self._read(op, point, self.address(op, point, computed), 0))
+        return found.get()

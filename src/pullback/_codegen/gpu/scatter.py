@@ -1,6 +1,5 @@
 """Scatters that combine what they write with what is there, where threads may meet."""
 
-from pullback._codegen import elementwise
 from pullback._codegen.body import Point
 from pullback._codegen.gpu.dispatch import Grid
 from pullback._codegen.language import Value, load
@@ -42,8 +41,7 @@ class AtomicScatter(Grid):
     def _retry(self, op: Op, pointer: Value, new: Number) -> None:
         with self.kernel.forever():
             old = load(pointer, 0, stored_type(op.dtype))
-            both = decode(old, op.dtype), new
-            result = elementwise.apply(op.attr.combiner.function, op.dtype, op.dtype, (), both)
+            result = self.combine(op.attr.combiner, op.dtype, decode(old, op.dtype), new)
             self.kernel.leave_if(exchange_if(pointer, old, encode(result, op.dtype)))
 
 

@@ -16,7 +16,7 @@ from pullback._codegen.math.arithmetic import (
 )
 from pullback._codegen.math.registry import COMPLEX, implements
 from pullback._codegen.math.trigonometric import atan2, sin_cos
-from pullback._codegen.numbers import Complex
+from pullback._codegen.numbers import Complex, NumberVariable
 from pullback._support.dtypes import int64
 
 STEEP = 700  # the exponential of more than this may overflow
@@ -295,24 +295,10 @@ def atan(z: Complex) -> Complex:
     return _over_i(atanh(_times_i(z)))
 
 
-class _Pair:
-    """A complex `Variable`."""
-
-    def __init__(self, z: Complex, lanes: int) -> None:
-        self.re, self.im = (Variable(part.widen(lanes)) for part in z)
-
-    def get(self) -> Complex:
-        return Complex(self.re.get(), self.im.get())
-
-    def set(self, z: Complex) -> None:
-        self.re.set(z.re)
-        self.im.set(z.im)
-
-
 def _whole_power(z: Complex, n: Value, lanes: int) -> Complex:
     """By squaring, for |n| below 128."""
     count = abs(n).to(int64)
-    result, base = _Pair(_real(z, 1), lanes), _Pair(z, lanes)
+    result, base = NumberVariable(_real(z, 1), lanes), NumberVariable(z, lanes)
     for i in n.kernel.loop(0, 7):
         before, factor, bit = result.get(), base.get(), 1 << i
         after = _choose((count & bit - 1).eq(0), factor, before * factor)  # 1 * inf has a NaN
@@ -327,7 +313,7 @@ def power(z: Complex, w: Complex) -> Complex:
     """As in NumPy, small whole powers are products, so that `1j ** 2` is exactly -1."""
     whole = w.im.eq(0) & rint(w.re).eq(w.re) & (abs(w.re) < 100)
     lanes = max(part.lanes for part in (*z, *w))
-    result = _Pair(_whole_power(z, w.re, lanes), lanes)
+    result = NumberVariable(_whole_power(z, w.re, lanes), lanes)
     with whole.kernel.when(any_lane(~whole)):
         result.set(_choose(whole, result.get(), exp(w * log(z))))
     of_zero = _times(_real(z, 0), select(w.re > 0, w.re.like(1), math.nan))
