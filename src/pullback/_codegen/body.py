@@ -34,7 +34,7 @@ from pullback._codegen.numbers import (
     number,
     parts,
 )
-from pullback._codegen.spec import Argument, KernelSpec, Pattern
+from pullback._codegen.spec import AccessSpec, Argument, KernelSpec
 from pullback._codegen.status import BAD_INDEX, BAD_SIZE, FAILED_CHECK
 from pullback._codegen.vectors import Lanes, load_strided, store_strided
 from pullback._ir.loop_ops import ADDRESSED, STORE, Combiner, Op
@@ -138,7 +138,7 @@ class Body:
             first += point.counters[point.vector] * step
         return Ramp(first, step) if step else first
 
-    def guarded(self, points: Iterable[Point]) -> AbstractContextManager[Any]:
+    def when_needed(self, points: Iterable[Point]) -> AbstractContextManager[Any]:
         """A block for the reduced loops, which is skipped if none of the points needs them."""
         if not (guard := self.spec.guard):
             return nullcontext()
@@ -160,7 +160,7 @@ class Body:
         source = self.ops[op.args[-1]].dtype
         return elementwise.apply(op.attr.name, source, op.dtype, op.attr.params, operands)
 
-    def _terms(self, pattern: Pattern, point: Point, computed: Iterable[Any]) -> list[Value]:
+    def _terms(self, pattern: AccessSpec, point: Point, computed: Iterable[Any]) -> list[Value]:
         """The offsets that add up to an element's number, those that change least first."""
         terms = [
             counter * self.integer(pattern.strides[axis])
@@ -174,7 +174,7 @@ class Body:
             terms, key=lambda term: (term.lanes, term.known is not None, term.block.depth)
         )
 
-    def _lane_step(self, pattern: Pattern, point: Point, computed: Iterable[Any]) -> Value:
+    def _lane_step(self, pattern: AccessSpec, point: Point, computed: Iterable[Any]) -> Value:
         """How many elements lie between the lanes, apart from indices that are vectors."""
         if point.vector is None or point.lanes.width == 1:
             return self.kernel.index(0)

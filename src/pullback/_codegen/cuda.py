@@ -45,7 +45,7 @@ def _type(dtype: DType) -> str:
     return f"{KIND[dtype]}{8 * dtype.itemsize}"
 
 
-def _stored(dtype: DType) -> str:
+def _stored_type(dtype: DType) -> str:
     return "u8" if dtype is bool_ else _type(dtype)
 
 
@@ -54,7 +54,7 @@ def _word(dtype: DType) -> str:
     return "u64" if dtype.itemsize == 8 else "u32"
 
 
-def _reinterpreted(expression: str, source: str, target: str) -> str:
+def _reinterpret(expression: str, source: str, target: str) -> str:
     if source in _TO_BITS:
         expression = f"{_TO_BITS[source]}({expression})"
     return f"{_FROM_BITS.get(target, f'({target})')}({expression})"
@@ -133,7 +133,7 @@ class _CUDASource(Text):
         return f"({target}){name}"
 
     def _bitcast(self, value: Value, x: Value) -> str:
-        return _reinterpreted(self.name(x), _type(x.dtype), _type(value.dtype))
+        return _reinterpret(self.name(x), _type(x.dtype), _type(value.dtype))
 
     def _thread(self, value: Value) -> str:
         return "threadIdx.x"
@@ -146,7 +146,7 @@ class _CUDASource(Text):
 
     def _private(self, value: Value, space: str = "") -> str:
         (count, dtype), name = value.detail, self.fresh(value.op)
-        self.prologue.append(f"  {space}{_stored(dtype)} {name}[{count}];")
+        self.prologue.append(f"  {space}{_stored_type(dtype)} {name}[{count}];")
         return f"(char*){name}"
 
     def _shared(self, value: Value) -> str:
@@ -168,20 +168,20 @@ class _CUDASource(Text):
     def _load(self, value: Value, address: Value) -> str:
         if address not in self.arguments:
             fresh = "volatile " * (address in self.contested)
-            return f"*({fresh}{_stored(value.dtype)}*){self.name(address)}"
+            return f"*({fresh}{_stored_type(value.dtype)}*){self.name(address)}"
         array, byte = self.arguments[address]
         word = f"a.{('dynamics', 'constants')[array]}[{byte // 8}]"
         if value.dtype is not POINTER:
             word = f"({_word(value.dtype)})((u64){word}{f' >> {byte % 8 * 8}' * (byte % 8 > 0)})"
-        return _reinterpreted(word, "u64", _stored(value.dtype))
+        return _reinterpret(word, "u64", _stored_type(value.dtype))
 
     def _store(self, value: Value, address: Value, x: Value) -> None:
-        self.say(f"*({_stored(x.dtype)}*){self.name(address)} = {self.name(x)};")
+        self.say(f"*({_stored_type(x.dtype)}*){self.name(address)} = {self.name(x)};")
 
     def _exchange_if(self, value: Value, address: Value, old: Value, new: Value) -> str:
         at, width = self.name(address), 8 * old.dtype.itemsize
         before, after = (
-            _reinterpreted(self.name(x), _type(x.dtype), f"u{width}") for x in (old, new)
+            _reinterpret(self.name(x), _type(x.dtype), f"u{width}") for x in (old, new)
         )
         if width < 32:
             return f"exchange_part({at}, {(1 << width) - 1:#x}, {before}, {after})"

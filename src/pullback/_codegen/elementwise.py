@@ -35,7 +35,7 @@ from pullback._primitives.random import threefry_rounds
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType, uint32, uint64, working_type
 
-Table = dict[str, Callable[..., Number]]
+Implementations = dict[str, Callable[..., Number]]
 # Near this float, the last bits count in ones. That converts integers without AVX-512.
 _MAGIC = 1.5 * 2**52
 _MAGIC_BITS = int(np.float64(_MAGIC).view(np.int64))
@@ -160,7 +160,7 @@ def _next_after(dtype: DType, x: Value, y: Value) -> Value:
     return select(x.ne(x) | y.ne(y), x + y, select(x.eq(y), y, result))
 
 
-def _saturated(x: Value, dtype: DType) -> Value:
+def _saturate(x: Value, dtype: DType) -> Value:
     low, high = dtypes.extremes(dtype)
     inside = select(x > low, x.to(dtype), select(x.eq(x), x.kernel.constant(low, dtype), 0))
     return select(x >= high + 1, high, inside)
@@ -168,7 +168,7 @@ def _saturated(x: Value, dtype: DType) -> Value:
 
 def _convert(x: Number, source: DType, dtype: DType) -> Number:
     if KIND[source] == "f" and KIND[dtype] in "iu":
-        return _saturated(x, dtype)
+        return _saturate(x, dtype)
     converted = [part.to(working_type(dtype)) for part in parts(x)]
     return (
         from_parts([*converted, converted[0].like(0)][:2]) if KIND[dtype] == "c" else converted[0]
@@ -180,7 +180,7 @@ def _bitcast(x: Value, source: DType, dtype: DType) -> Value:
     return decode(bits, dtype) if dtype in dtypes.HALF else bits.bits(dtype)
 
 
-_SHARED: Table = {
+_SHARED: Implementations = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -193,7 +193,7 @@ _SHARED: Table = {
     "less_equal": operator.le,
     "where": lambda test, x, y: each_part(partial(select, test), x, y),
 }
-_INTEGER: Table = {
+_INTEGER: Implementations = {
     **_SHARED,
     "maximum": lambda x, y: select(x > y, x, y),
     "minimum": lambda x, y: select(x < y, x, y),
@@ -209,12 +209,12 @@ _INTEGER: Table = {
     "bitwise_right_shift": partial(_shift, operator.rshift),
     "threefry": _threefry,
 }
-_BOOL: Table = {
+_BOOL: Implementations = {
     **_INTEGER,
     **dict.fromkeys(("add", "maximum"), operator.or_),
     **dict.fromkeys(("multiply", "mul_no_nan", "minimum"), operator.and_),
 }
-_FLOAT: Table = {
+_FLOAT: Implementations = {
     **_SHARED,
     **REAL,
     **PORTABLE,
@@ -235,7 +235,7 @@ _FLOAT: Table = {
     "remainder": lambda x, y: _float_divmod(x, y)[1],
     "complex": Complex,
 }
-_COMPLEX: Table = {
+_COMPLEX: Implementations = {
     **_SHARED,
     **COMPLEX,
     "mul_no_nan": _complex_mul_no_nan,

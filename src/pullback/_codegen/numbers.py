@@ -2,7 +2,7 @@
 
 A half is a float32 that has been rounded, and a complex number is a pair of reals. Halves are
 converted with integer operations: LLVM's own conversions need a run-time library on some
-processors, and flush subnormals on others.
+CPUs, and flush subnormals on others.
 """
 
 from __future__ import annotations

@@ -48,7 +48,7 @@ class Dynamic(NamedTuple):
     last: Dim | None = None  # the offset at which it stops moving
 
 
-class Pattern(NamedTuple):
+class AccessSpec(NamedTuple):
     """An `Access`, in which any int may have become an `Argument`."""
 
     start: Any
@@ -140,7 +140,7 @@ class Arguments:
                 )
             return shared[numbers]
 
-        def specify_access(op: Op) -> Pattern:
+        def specify_access(op: Op) -> AccessSpec:
             access: Access = op.attr
             home = access.buffer and access.buffer.home
             if op.opcode is INDEX and _folds_when_unrolled(access, fixed):
@@ -149,7 +149,9 @@ class Arguments:
                 strides = tuple(0 if cut is None else access.strides[cut] for cut in self._cuts)
                 start = self.dynamic(home, access.offset, strides)
             steps = generalize(access.strides), generalize(access.scales)
-            return Pattern(start, *steps, access.predicated, access.combiner, home not in written)
+            return AccessSpec(
+                start, *steps, access.predicated, access.combiner, home not in written
+            )
 
         ops = tuple(
             op._replace(

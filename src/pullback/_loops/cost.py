@@ -171,7 +171,6 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
                 function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
             )
             is_index = op.opcode is INDEX or (op.args and nest.ops[op.args[-1]].opcode is INDEX)
-            total += (
-                times * each * (3 if is_index and vector in varies[at] else 1)
-            )  # wide, or a mask
+            is_wide = is_index and vector in varies[at]  # a vector of int64, or a mask from one
+            total += times * each * (3 if is_wide else 1)
     return total

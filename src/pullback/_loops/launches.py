@@ -143,9 +143,8 @@ class Scheduler:
             (streamed,) = self._launch([(nest, (*gemv.choose_grid(nest, axes, machine), kernel))])
             if gemv.always_streams(nest):
                 return [streamed]
-            if find_gemm(nest) and not gemm_threads.cuts_depth(
-                nest
-            ):  # the sizes decide which one runs
+            # The sizes decide which one runs.
+            if find_gemm(nest) and not gemm_threads.cuts_depth(nest):
                 (tiled,) = self._launch_one(nest, gemm_threads.choose_grid)
                 streamed.wanted = gemv.is_streamed(nest, axes)
                 tiled.wanted = 1 - streamed.wanted

@@ -221,15 +221,8 @@ class Lowering:
             at = flatten(place, root.shape)
             combine = root.params[1] if root.op is scatter else None
             reaches = [scale * (b.ranges[atom] - 1) for atom, scale in at.terms if atom < 0]
-            how = Access(
-                target,
-                0,
-                (),
-                (),
-                False,
-                combine and Combiner(combine.name),
-                sum(reaches, bool(reaches)),
-            )
+            combiner, span = combine and Combiner(combine.name), sum(reaches, bool(reaches))
+            how = Access(target, 0, (), combiner=combiner, span=span)
             b.store(target, at, value, how)
             if old in b.nest.reads:
                 b.nest = self._read_in_place(b.nest, root)

@@ -15,10 +15,10 @@ def _is_gram(program: Program, step: Step) -> bool:
     sizes, first = program.types[step.inputs[0]][0], len(program.inputs)
     if not all(type(size) is int and size >= tuning.MIN_GRAM for size in sizes):
         return False
-    turned = (
+    transposes = (
         (program.steps[a - first], b) for a, b in (step.inputs, step.inputs[::-1]) if a >= first
     )
-    return any(x.op is permute and x.inputs[0] == other for x, other in turned)
+    return any(x.op is permute and x.inputs[0] == other for x, other in transposes)
 
 
 def _multiply_panels(a: Node, b: Node) -> Node:

@@ -167,7 +167,7 @@ class _AttentionWriter(AttentionBody):
             score = self.add_bias(score, self.queries[vector].at(self.n, start + key))
         return select(key.to(self.dtype) < self.seen[vector], score, -math.inf)
 
-    def lying(self, which: int, start: Value, down: int, across: int) -> _StridedMatrix:
+    def locate_matrix(self, which: int, start: Value, down: int, across: int) -> _StridedMatrix:
         """The keys or values from `start` on, where they lie, with these loops as its axes."""
         at = self.inputs[which]
         strides = (self.integer(self.ops[at].attr.strides[axis]) for axis in (down, across))
@@ -183,7 +183,7 @@ class _AttentionWriter(AttentionBody):
         target: _StridedMatrix,
     ) -> None:
         """The dot product of each key or value with each query's row."""
-        source = self.lying(which, start, self.n, axis)
+        source = self.locate_matrix(which, start, self.n, axis)
         self.multiply(source, transposed, target, count, self.extents[axis], self.plan.queries)
 
     def mix(self, which: int, axis: int, start: Value, count: Value, *keep: Value) -> None:
@@ -193,7 +193,7 @@ class _AttentionWriter(AttentionBody):
             kept = select(keep[vector].eq(0), 0, old) if keep else old
             return multiply_add(kept, keep[vector], new) if keep else kept + new
 
-        source = self.lying(which, start, axis, self.n)
+        source = self.locate_matrix(which, start, axis, self.n)
         self.multiply(
             source, self.scores, self.sums, self.extents[axis], count, self.plan.queries, added
         )
@@ -309,10 +309,8 @@ class _BackwardPass(_AttentionWriter):
     def write(self) -> Kernel:
         self.has_keys = bool(self.stores.keys() - {0})  # whether it gives their cotangents
         self.out_rows, self.out_transposed = self.block()
-        self.weights, keys = (
-            self.scratch(self.plan.keys, self.width),
-            self.extents[self.n] + self.plan.rows,
-        )
+        self.weights = self.scratch(self.plan.keys, self.width)
+        keys = self.extents[self.n] + self.plan.rows
         self.to_keys, self.to_values = (self.scratch(keys, self.features) for _ in range(2))
         for head in self.nested(range(self.m), Point()):
             self.clear(self.to_keys, 2 * keys * int(self.has_keys))

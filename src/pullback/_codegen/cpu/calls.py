@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from pullback._codegen.cpu.loops import PlainLoops, Stream
+from pullback._codegen.cpu.loops import PlainLoops, PrefetchStream
 from pullback._codegen.cpu.routine_spec import RoutineArguments
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import SHARD, Arguments, Dynamic
@@ -55,7 +55,7 @@ def _write(writer: str, spec: Any, machine: Machine) -> Kernel:
     return kernel
 
 
-def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
+def _bind_streams(part: Part, arguments: Arguments) -> tuple[PrefetchStream, ...]:
     nest, found = part.nest, (x.arg for x in part.schedule if x.opt is Opt.PREFETCH and x.arg)
     streams = []
     for buffers, near, written in found:
@@ -67,7 +67,7 @@ def _bind_streams(part: Part, arguments: Arguments) -> tuple[Stream, ...]:
             ahead = tuning.NEAR_BYTES // buffer.dtype.itemsize
             ahead = ahead if last is None else defer(min, stride * cut.arg, last)
             start = arguments.dynamic(buffer.home, ahead, (stride,), last)
-            streams.append(Stream(start, buffer.dtype.itemsize, near, buffer in written))
+            streams.append(PrefetchStream(start, buffer.dtype.itemsize, near, buffer in written))
     return tuple(streams)
 
 

@@ -76,10 +76,8 @@ class GemvWriter(Body):
                         store(self.sums, row * self.width + column, total)
 
     def _dots(self, point: Point, rows: list[Value], starts: list[Value]) -> list[list[Value]]:
-        stored, lines = (
-            self.ops[self.b].dtype,
-            [self.locate(self.a, self._row(point, x)) for x in rows],
-        )
+        stored = self.ops[self.b].dtype
+        lines = [self.locate(self.a, self._row(point, x)) for x in rows]
         totals = [[Variable(self.zero) for _ in starts] for _ in rows]
         for ((step, used),) in vector_loop(self.kernel, 0, self.extents[self.k], self.plan.lanes):
             of_b = [self.load_as(self.b, start, step, self.dtype, used) for start in starts]

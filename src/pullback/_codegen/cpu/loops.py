@@ -35,10 +35,10 @@ from pullback._loops.machine import CACHE_LINE
 from pullback._loops.schedule import LoopOrder
 from pullback._support.dtypes import uint8
 
-Totals = dict[int, Accumulator]
+Accumulators = dict[int, Accumulator]
 
 
-class Stream(NamedTuple):
+class PrefetchStream(NamedTuple):
     """Memory that is prefetched from `start` on, one element for each that the nest visits."""
 
     start: Argument
@@ -49,7 +49,7 @@ class Stream(NamedTuple):
 
 class PlainLoops(NamedTuple):
     order: LoopOrder
-    streams: tuple[Stream, ...]
+    streams: tuple[PrefetchStream, ...]
     varying: tuple[int, ...]  # the variables that may differ between lanes
 
 
@@ -106,7 +106,7 @@ class LoopWriter(Body):
                     self.complete([row.along(axis, *vector) for vector in vectors])
         return self.kernel
 
-    def _accumulators(self, count: int) -> list[Totals]:
+    def _accumulators(self, count: int) -> list[Accumulators]:
         return [
             {at: Accumulator(self.kernel, self.ops[at], self.loops.lanes) for at in self.folds}
             for _ in range(count)
@@ -124,7 +124,7 @@ class LoopWriter(Body):
         copies = self.loops.copies if self.across else 1
         totals = self._accumulators(len(points) * copies)
         middle = [axis for axis in self.loops.inner if axis != self._innermost()]
-        with self.guarded(points):
+        with self.when_needed(points):
             for starts in self._span(points) if self.loops.spans else [points]:
                 for reached in self.nested(middle, Point()):
                     here = [p._replace(counters={**p.counters, **reached.counters}) for p in starts]
@@ -167,7 +167,7 @@ class LoopWriter(Body):
             return loops.vector
         return next((axis for axis in (loops.tile, *loops.inner[-1:]) if axis is not None), None)
 
-    def _innermost_loop(self, points: list[Point], totals: list[Totals]) -> None:
+    def _innermost_loop(self, points: list[Point], totals: list[Accumulators]) -> None:
         if (axis := self._innermost()) is None:
             for point, own in zip(points, totals, strict=True):
                 self._step(point, own, {})
@@ -188,7 +188,12 @@ class LoopWriter(Body):
                 total.take([subtotal.get()])
 
     def _sweep(
-        self, axis: int, start: Operand, stop: Value, points: list[Point], totals: list[Totals]
+        self,
+        axis: int,
+        start: Operand,
+        stop: Value,
+        points: list[Point],
+        totals: list[Accumulators],
     ) -> None:
         if self.sweeps_lanes:
             for vectors in self._vectors(points[0], start, stop):
@@ -256,7 +261,7 @@ class LoopWriter(Body):
             store(square, row * width, column)
         return square
 
-    def _step(self, point: Point, totals: Totals, given: dict[int, Any]) -> None:
+    def _step(self, point: Point, totals: Accumulators, given: dict[int, Any]) -> None:
         inner = self.spec.phases[0]
         self._fetch_ahead()
         for at in (at for at in self.folds if self.ops[at].opcode is SCAN):

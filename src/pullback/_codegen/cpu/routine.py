@@ -213,7 +213,7 @@ class RoutineWriter:
         self._choose(self.held[SKIP].eq(0), changed, write, lambda: self._restore(changed))
 
     @contextmanager
-    def _changing(self, registers: Sequence[int]) -> Iterator[tuple[Callable[[], None], ...]]:
+    def _as_variables(self, registers: Sequence[int]) -> Iterator[tuple[Callable[[], None], ...]]:
         """For code under a loop or branch: functions that take up these registers and save them."""
         variables = {at: NumberVariable(self.get(at)) for at in registers}
         before = self.held
@@ -230,7 +230,7 @@ class RoutineWriter:
 
     def _choose(self, test: Value, registers: Sequence[int], *arms: Callable[[], None]) -> None:
         before = self.held
-        with self._changing(registers) as (_, save):
+        with self._as_variables(registers) as (_, save):
             for arm, _ in zip(arms, self.kernel.either(test), strict=True):
                 self.held = dict(before)
                 arm()
@@ -274,7 +274,7 @@ class RoutineWriter:
             enters = select(self.held[SKIP].eq(0), enters, self._is_on_way(region.stops))
             self.held[SKIP] = select(self.held[SKIP].eq(region.stops.start), 0, self.held[SKIP])
         with (
-            self._changing([*dict.fromkeys([*registers, at])]) as (take, save),
+            self._as_variables([*dict.fromkeys([*registers, at])]) as (take, save),
             self.kernel.when(enters),
             self.kernel.forever(),
         ):

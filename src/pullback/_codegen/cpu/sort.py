@@ -34,7 +34,7 @@ from pullback._loops.heuristics.sort import PADDING, Quicksort
 from pullback._support.dtypes import KIND, bool_, extremes, int32, int64, working_type
 
 SAMPLES = 1024  # of a line, from which its blocks choose their ranges
-Test = Callable[[Value], Value]  # of keys
+KeyTest = Callable[[Value], Value]  # of keys
 
 
 def _restrict(point: Point, condition: Value) -> Value:
@@ -96,13 +96,13 @@ class SortWriter(Body):
         for (vector,) in vector_loop(self.kernel, 0, self.length, width):
             yield point.along(self.axis, *vector)
 
-    def _count(self, point: Point, test: Test) -> Value:
+    def _count(self, point: Point, test: KeyTest) -> Value:
         counts = Variable(self.kernel.constant(0, self.key, self.width))
         for here in self._sweep(point, self.width):
             counts.set(counts.get() + _restrict(here, test(self._load_key(here))).to(self.key))
         return across_lanes(lambda a, b: [a[0] + b[0]], [counts.get().to(int64)])[0]
 
-    def _find_range(self, point: Point) -> tuple[Test | None, Value]:
+    def _find_range(self, point: Point) -> tuple[KeyTest | None, Value]:
         """Which keys this block sorts, and how many come before them."""
         if not self.plan.memory:
             bound = self._bound_selection(point) if self.plan.selects else None
@@ -150,7 +150,7 @@ class SortWriter(Body):
         return bound.get()
 
     def _extract(
-        self, point: Point, is_mine: Test | None, arrays: list[Value]
+        self, point: Point, is_mine: KeyTest | None, arrays: list[Value]
     ) -> tuple[Value, Value | None]:
         """Store the block's items. Gives their number, and whether a key stands for other bits."""
         kernel, width = self.kernel, self.plan.lanes
@@ -174,7 +174,7 @@ class SortWriter(Body):
                     store(array, at, item)
         return count.get() if is_mine else self.length, any_lane(lossy.get()) if may_lose else None
 
-    def _restore(self, point: Point, is_mine: Test | None) -> None:
+    def _restore(self, point: Point, is_mine: KeyTest | None) -> None:
         """Store the zeros and the NaNs again, as they were and in their order."""
         kernel = self.kernel
         for turn in kernel.loop(0, 2):

@@ -22,10 +22,8 @@ def fit_bindings(
         *starts, size = accumulate((buffer.size for buffer in group), initial=0)
         pack = Buffer(size, group[0].dtype)
         for buffer, start in zip(group, starts, strict=True):
-            moved[buffer], ends = (
-                (pack, start),
-                [Access(buffer, 0, (1,)), Access(pack, start, (1,))],
-            )
+            moved[buffer] = pack, start
+            ends = [Access(buffer, 0, (1,)), Access(pack, start, (1,))]
             before += schedule(_copy(nest, buffer, *ends))
             after += schedule(_copy(nest, buffer, *ends[::-1])) if buffer in nest.writes else []
     dynamics = [

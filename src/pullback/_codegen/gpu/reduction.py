@@ -84,7 +84,7 @@ class WorkgroupReduction(_Cooperative):
 
     def _points(self, point: Point) -> Iterator[Point]:
         first, last = self.span(point)
-        with self.kernel.when(self.active), self.guarded([point]):
+        with self.kernel.when(self.active), self.when_needed([point]):
             for step in self.kernel.loop(first + self.member, last, self.plan.size):
                 yield self.unflatten(step, self.reduced, point)
 

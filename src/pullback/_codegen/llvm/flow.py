@@ -27,13 +27,13 @@ def _is_tight(block: Block) -> bool:
     return (products >= 8 or totals >= 12) and all(x.op != "loop" for x in block.instructions)
 
 
-def _assigned(block: Block) -> Iterator[Value]:
+def _list_assigned(block: Block) -> Iterator[Value]:
     for value in block.instructions:
         if value.op == "set":
             yield value.args[0]
         elif value.op in ("loop", "when", "seldom", "forever", "either"):
             for inner in value.detail[: 1 + (value.op == "either")]:
-                yield from _assigned(inner)
+                yield from _list_assigned(inner)
 
 
 class Flow:
@@ -84,11 +84,11 @@ class Flow:
             names = {edge.held[slot] for edge in edges} or {old}
             self.held[slot] = self.emit(self._phi(slot, edges)) if len(names) > 1 else names.pop()
 
-    def _repeated(self, block: Block, entry: _Edge, *counter: Value) -> Iterator[list[_Edge]]:
+    def _write_body(self, block: Block, entry: _Edge, *counter: Value) -> Iterator[list[_Edge]]:
         """Write `block`, at whose start the variables that it sets are phis. The caller then
         writes the jump back, and adds that edge.
         """
-        slots = [slot for slot in dict.fromkeys(_assigned(block)) if slot in self.held]
+        slots = [slot for slot in dict.fromkeys(_list_assigned(block)) if slot in self.held]
         phis = {slot: self.fresh() for slot in (*counter, *slots)}
         self.held |= phis
         self.names |= {slot: phis[slot] for slot in counter}
@@ -113,7 +113,7 @@ class Flow:
         enters = self.emit(f"icmp slt {self.typed(start)}, {self.name(stop)}")
         before = self._jump(f"br i1 {enters}, {targets}", label)
         entry = before._replace(held={**before.held, counter: self.name(start)})
-        for edges in self._repeated(block, entry, counter):
+        for edges in self._write_body(block, entry, counter):
             following = self.emit(f"add nsw {self.typed(counter)}, {self.name(step)}")
             if not tight:
                 # This hides the counter from LLVM's strength reduction, a third of its time.
@@ -147,7 +147,7 @@ class Flow:
     def _forever(self, value: Value) -> None:
         self.exits.append((label := self.fresh("forever"), []))
         before = self._jump(f"br label %{label}", label)
-        for edges in self._repeated(value.detail[0], before):
+        for edges in self._write_body(value.detail[0], before):
             edges.append(self._jump(f"br label %{label}", f"{label}.end"))
         self._join(before, self.exits.pop()[1])
 

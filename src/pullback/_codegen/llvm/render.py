@@ -98,9 +98,9 @@ class LLVMFunction(Flow):
     def intrinsic(self, result: str, name: str, args: Sequence[str]) -> str:
         types = (arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
         self.globals[f"declare {result} @llvm.{name}({', '.join(types)})"] = None
-        return self.called(result, f"@llvm.{name}", args)
+        return self.emit_call(result, f"@llvm.{name}", args)
 
-    def called(self, result: str, function: str, args: Sequence[str]) -> str:
+    def emit_call(self, result: str, function: str, args: Sequence[str]) -> str:
         call = f"call {result} {function}({', '.join(args)})"
         if result != "void":
             return self.emit(call)
@@ -191,7 +191,7 @@ class LLVMFunction(Flow):
         element = f"i{8 * value.detail.itemsize}"
         return self.emit(f"getelementptr {element}, {self.typed(pointer)}, {self.typed(index)}")
 
-    def _masked(
+    def _name_masked(
         self,
         verbs: tuple[str, str],
         dtype: DType,
@@ -209,7 +209,7 @@ class LLVMFunction(Flow):
         dtype = uint8 if value.dtype is bool_ else value.dtype
         type_ = _type(dtype, value.lanes)
         if mask or address.lanes > 1:
-            name, args = self._masked(("load", "gather"), dtype, value.lanes, address, mask)
+            name, args = self._name_masked(("load", "gather"), dtype, value.lanes, address, mask)
             result = self.intrinsic(type_, name, [*args, f"{type_} zeroinitializer"])
         else:
             result = self.emit(f"load {type_}, {self.typed(address)}, align {dtype.itemsize}")
@@ -227,7 +227,7 @@ class LLVMFunction(Flow):
         if mask and address.lanes == 1 < x.lanes and KIND[dtype] in "iu" and dtype.itemsize < 8:
             stored = self._hide_origin(stored, dtype, x.lanes)
         if mask or address.lanes > 1:
-            name, args = self._masked(("store", "scatter"), dtype, x.lanes, address, mask)
+            name, args = self._name_masked(("store", "scatter"), dtype, x.lanes, address, mask)
             self.intrinsic("void", name, [stored, *args])
         else:
             self.lines.append(f"store {stored}, {self.typed(address)}, align {dtype.itemsize}")
@@ -268,7 +268,7 @@ class LLVMFunction(Flow):
 
     def _dot_pairs(self, value: Value, total: Value, *words: Value) -> str:
         type_ = f"<{2 * total.lanes} x {'bfloat' if total.dtype is float32 else 'i16'}>"
-        pairs = [self._viewed(x, type_) for x in words]
+        pairs = [self._view_as(x, type_) for x in words]
         if total.dtype is float32:
             name = f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
             return self.intrinsic(self.type_of(total), name, [self.typed(total), *pairs])
@@ -281,12 +281,12 @@ class LLVMFunction(Flow):
         if not value.detail:
             name = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
             return self.intrinsic(whole, name, list(map(self.typed, (total, *words))))
-        quads = [self._viewed(x, f"<{4 * total.lanes} x i8>") for x in words]
+        quads = [self._view_as(x, f"<{4 * total.lanes} x i8>") for x in words]
         sums = self.intrinsic(halves, f"x86.{_PMADDUBSW[total.lanes]}", quads)
-        more = self.emit(f"add {self._viewed(total, halves)}, {sums}")
+        more = self.emit(f"add {self._view_as(total, halves)}, {sums}")
         return self.emit(f"bitcast {halves} {more} to {whole}")
 
-    def _viewed(self, value: Value, type_: str) -> str:
+    def _view_as(self, value: Value, type_: str) -> str:
         return f"{type_} {self.emit(f'bitcast {self.typed(value)} to {type_}')}"
 
     def _pause(self, value: Value) -> None:
@@ -301,7 +301,7 @@ class LLVMFunction(Flow):
             self.intrinsic("void", "aarch64.isb", ["i32 15"])
 
     def _call(self, value: Value, function: Value, *args: Value) -> str:
-        return self.called(_type(value.dtype), self.name(function), list(map(self.typed, args)))
+        return self.emit_call(_type(value.dtype), self.name(function), list(map(self.typed, args)))
 
     def _symbol(self, value: Value) -> str:
         self.symbols[value.detail] = None

@@ -89,10 +89,8 @@ def hypot(x: Value, y: Value) -> Value:
     form = FORMATS[x.dtype]
     size = lesser(greater(greater(abs(x), abs(y)), form.tiny), 1 / form.tiny)
     exponent = bits_of(size) & (2 * form.bias + 1 << form.fraction)
-    unit, inverse = (
-        exponent.bits(x.dtype),
-        ((2 * form.bias << form.fraction) - exponent).bits(x.dtype),
-    )
+    unit = exponent.bits(x.dtype)
+    inverse = ((2 * form.bias << form.fraction) - exponent).bits(x.dtype)
     a, b = x * inverse, y * inverse
     return select(is_infinite(x) | is_infinite(y), math.inf, sqrt(fma(a, a, b * b)) * unit)
 

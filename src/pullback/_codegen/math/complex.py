@@ -46,15 +46,15 @@ def _size(z: Complex) -> Value:
     return greater(abs(z.re), abs(z.im))
 
 
-def _rescaling(largest: Value, smallest: Value) -> Value:
+def _choose_scale(largest: Value, smallest: Value) -> Value:
     """A power of 4 that moves numbers away from the ends of the range; nearly always 1."""
     form = FORMATS[largest.dtype]
     up = select((smallest < form.tiny * 4) & (largest < 1), largest.like(4.0**32), 1)
     return select(largest > 1 / form.tiny, 0.25, up)
 
 
-def _rescaled(z: Complex) -> tuple[Complex, Value]:
-    scale = _rescaling(_size(z), _size(z))
+def _rescale(z: Complex) -> tuple[Complex, Value]:
+    scale = _choose_scale(_size(z), _size(z))
     return _times(z, scale), scale
 
 
@@ -78,7 +78,7 @@ def divide(z: Complex, w: Complex) -> Complex:
 
 def _smith(z: Complex, w: Complex) -> Complex:
     """Smith's method, which NumPy uses too."""
-    scale = _rescaling(greater(_size(z), _size(w)), lesser(_size(z), _size(w)))
+    scale = _choose_scale(greater(_size(z), _size(w)), lesser(_size(z), _size(w)))
     z, w = _times(z, scale), _times(w, scale)
     flat = abs(w.re) >= abs(w.im)
     (large, small), z = _choose(flat, w, _over_i(w)), _choose(flat, z, _over_i(z))
@@ -90,7 +90,7 @@ def _smith(z: Complex, w: Complex) -> Complex:
 
 @implements("sign", COMPLEX)
 def sign(z: Complex) -> Complex:
-    z = _rescaled(z)[0]
+    z = _rescale(z)[0]
     size = hypot(*z)
     re, im = (
         select(is_infinite(size), select(is_infinite(part), copysign(1, part), 0), part / size)
@@ -104,7 +104,7 @@ def sign(z: Complex) -> Complex:
 
 @implements("sqrt", COMPLEX)
 def sqrt(z: Complex) -> Complex:
-    w, scale = _rescaled(z)
+    w, scale = _rescale(z)
     large = arithmetic.sqrt((abs(w.re) + hypot(*w)) * 0.5) / arithmetic.sqrt(scale)
     large = select(is_infinite(z.im), math.inf, large)
     small = select(is_infinite(z.im) | large.eq(0), large, abs(z.im) / (large + large))
@@ -209,7 +209,7 @@ def _log(w: Complex, z: Complex, excess: Value) -> Complex:
     for term in small_terms:
         excess, lost = exact_sum(excess, term)
         rest += lost
-    moved, scale = _rescaled(w)
+    moved, scale = _rescale(w)
     size = hypot(*moved)
     near = (size > 0.5) & (size < 2)
     far = logarithm.log(size) - logarithm.log(scale)

@@ -24,7 +24,7 @@ def headroom(x: Value) -> int:
     """2^(n + headroom) is normal where exp(x) is subnormal, and has the bits of 0 just below.
 
     So one product rounds a subnormal result, and a result of 0 comes with no underflow, which
-    some processors are very slow at.
+    some CPUs are very slow at.
     """
     return FORMATS[x.dtype].fraction + 1
 

@@ -20,7 +20,7 @@ from pullback._primitives.coefficients import ATAN, COS, HALF_PI, SIN, TWO_OVER_
 from pullback._support.dtypes import float64, int64
 
 
-def _reduced_exactly(x: Value) -> tuple[Value, Value]:
+def _reduce_exactly(x: Value) -> tuple[Value, Value]:
     """r, and n give or take a multiple of 4, for any float64 (Payne and Hanek's method).
 
     The leading digits of 2 / pi only add whole turns, so they are skipped. The next seven are
@@ -45,7 +45,7 @@ def _reduced_exactly(x: Value) -> tuple[Value, Value]:
     return fma(total, head, fma(total, tail, low.get() * head)), whole.get()
 
 
-def _reduced(x: Value) -> tuple[Value, Value]:
+def _reduce(x: Value) -> tuple[Value, Value]:
     """r, and an integer that ends in the same two bits as n."""
     magic = FORMATS[x.dtype].magic
     code, r = fma(x, 2 / math.pi, magic), x
@@ -53,7 +53,7 @@ def _reduced(x: Value) -> tuple[Value, Value]:
         r = fma(code - magic, -part, r)
     large, results = abs(x) > by_type(x, 2**16, 2**40), (Variable(r), Variable(code))
     with x.kernel.when(any_lane(large)):
-        exact, n = _reduced_exactly(x.to(float64))
+        exact, n = _reduce_exactly(x.to(float64))
         results[0].set(select(large, exact.to(x.dtype), r))
         results[1].set(select(large, n.to(x.dtype) + magic, code))
     return results[0].get(), bits_of(results[1].get())
@@ -63,7 +63,7 @@ def _small_sin_cos(r: Value) -> tuple[Value, Value]:
     return r * polynomial(r * r, (1, *SIN[r.dtype])), polynomial(r * r, (1, *COS[r.dtype]))
 
 
-def _turned_sin(r: Value, n: Value) -> Value:
+def _sin_in_quadrant(r: Value, n: Value) -> Value:
     """sin(r + n pi / 2)"""
     width = 8 * r.dtype.itemsize
     value = select((n & 1).eq(0), *_small_sin_cos(r))
@@ -72,23 +72,23 @@ def _turned_sin(r: Value, n: Value) -> Value:
 
 @implements("sin")
 def sin(x: Value) -> Value:
-    return _turned_sin(*_reduced(x))
+    return _sin_in_quadrant(*_reduce(x))
 
 
 @implements("cos")
 def cos(x: Value) -> Value:
-    r, n = _reduced(x)
-    return _turned_sin(r, n + 1)
+    r, n = _reduce(x)
+    return _sin_in_quadrant(r, n + 1)
 
 
 def sin_cos(x: Value) -> tuple[Value, Value]:
-    r, n = _reduced(x)
-    return _turned_sin(r, n), _turned_sin(r, n + 1)
+    r, n = _reduce(x)
+    return _sin_in_quadrant(r, n), _sin_in_quadrant(r, n + 1)
 
 
 @implements("tan")
 def tan(x: Value) -> Value:
-    r, n = _reduced(x)
+    r, n = _reduce(x)
     even, square = (n & 1).eq(0), r * r
     cosine = polynomial(square, (1, *COS[r.dtype]))
     # This rounds once less than `_small_sin_cos`, but loses the sign of a zero.

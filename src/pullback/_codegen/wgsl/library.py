@@ -2,7 +2,7 @@
 
 A shader's compiler may assume that there is no NaN, and may regroup or fuse arithmetic. So floats
 are told apart by their bits, and each result passes through `keep`, which the compiler cannot see
-through, since it cannot know that `zero` is.
+through, since it cannot know that the argument `zero` is 0.
 """
 
 import re
@@ -63,7 +63,7 @@ fn unfused_{f}(x: {f}, y: {f}, z: {f}) -> {f} {{
 _FORMATS = {"f32": ("u32", 32, 23, "u"), "f64": ("u64", 64, 52, "lu")}
 
 
-def _filled(name: str) -> str:
+def _instantiate(name: str) -> str:
     unsigned, width, fraction, suffix = _FORMATS[name]
     size, bias = (1 << width - 1) - 1, (1 << width - fraction - 2) - 1
     numbers = {
@@ -81,7 +81,7 @@ def functions(*sources: str) -> dict[str, str]:
     return {text[3 : text.index("(")]: text.rstrip() for text in found}
 
 
-NATIVE = functions(*map(_filled, _FORMATS))
+NATIVE = functions(*map(_instantiate, _FORMATS))
 
 
 def find_needed(library: dict[str, str], text: str) -> Iterable[str]:

@@ -48,7 +48,7 @@ class _Shader(Text):
             self._survey(value)
 
     def _argument(self, address: Value) -> int | None:
-        """Which word of the arguments an address is, if it is one."""
+        """The offset in bytes of an address among the arguments, if it lies there."""
         at = 0
         while address.op == "offset" and address.args[1].known is not None:
             at, address = at + address.args[1].known * address.detail.itemsize, address.args[0]
@@ -76,7 +76,7 @@ class _Shader(Text):
         name = "u32" if dtype is POINTER else _plain(dtype)
         return self.dialect.float64 if name == "f64" else name
 
-    def _stored(self, array: str) -> str:
+    def _stored_type(self, array: str) -> str:
         dtype = self.elements[array]
         if array in self.atomic:
             return f"atomic<u{max(8 * dtype.itemsize, 32)}>"
@@ -88,7 +88,7 @@ class _Shader(Text):
         declared = [
             f"@group(0) @binding({int(array[6:]) + 2}) var<storage, "
             f"{'read_write' if array in self.written else 'read'}> "
-            f"{array}: array<{self._stored(array)}>;"
+            f"{array}: array<{self._stored_type(array)}>;"
             for array in buffers
         ]
         main = "\n".join(
@@ -144,7 +144,7 @@ class _Shader(Text):
         self.prologue.append(f"  var {name} = {literal};")
         return name
 
-    def _wrapped(self, expression: str, dtype: DType) -> str:
+    def _wrap(self, expression: str, dtype: DType) -> str:
         if (spare := 32 - 8 * dtype.itemsize) <= 0:
             return expression
         return f"((({expression}) << {spare}u) >> {spare}u)"
@@ -161,7 +161,7 @@ class _Shader(Text):
             )
         expression = f"{x} {SIGNS[op]} {f'u32({y})' if op in ('shl', 'shr') else y}"
         return (
-            self._wrapped(expression, a.dtype)
+            self._wrap(expression, a.dtype)
             if op in ("add", "sub", "mul", "div", "shl")
             else expression
         )
@@ -183,7 +183,7 @@ class _Shader(Text):
         if x.dtype is bool_:
             source, name = "u32", f"u32({name})"
         if (function := f"{target}_of_{source}") in self.dialect.library:
-            return self._wrapped(f"{function}({name})", value.dtype)
+            return self._wrap(f"{function}({name})", value.dtype)
         if KIND[value.dtype] == "f":
             return f"keep_{target}({target}({name}))"
         if KIND[x.dtype] != "f" and source[0] != target[0]:  # it extends as its own kind does
@@ -191,10 +191,10 @@ class _Shader(Text):
         if KIND[x.dtype] != "f" and source[1:] < target[1:]:
             # Mesa 22 gets the sign wrong if it can see that what it compares was widened.
             return f"{target}({name}) | {target}(zero)"
-        return self._wrapped(f"{target}({name})", value.dtype)
+        return self._wrap(f"{target}({name})", value.dtype)
 
     def _bitcast(self, value: Value, x: Value) -> str:
-        return self._wrapped(f"bitcast<{self.type(value.dtype)}>({self.name(x)})", value.dtype)
+        return self._wrap(f"bitcast<{self.type(value.dtype)}>({self.name(x)})", value.dtype)
 
     def _thread(self, value: Value) -> str:
         return "i64(thread) | i64(zero)"  # hides the widening from Mesa 22, as in `_convert`
@@ -208,7 +208,7 @@ class _Shader(Text):
     def _array(self, value: Value, space: str, count: int, content: str = "") -> str:
         if (array := self.arrays[value]) in self.elements:
             self.globals.append(
-                f"var<{space}> {array}: array<{self._stored(array)}, {count}>{content};"
+                f"var<{space}> {array}: array<{self._stored_type(array)}, {count}>{content};"
             )
         return "0u"
 
@@ -244,20 +244,20 @@ class _Shader(Text):
     def _load(self, value: Value, address: Value) -> str:
         dtype = value.dtype
         if (byte := self._argument(address)) is not None:
-            return self._given(value, byte)
+            return self._load_argument(value, byte)
         element = self._element(address)
         if self.arrays[address] in self.atomic:
             element = f"atomicLoad(&{element})"
             element = element if dtype is bool_ else f"bitcast<{self.type(dtype)}>({element})"
         return f"{element} != 0u" if dtype is bool_ else element
 
-    def _given(self, value: Value, byte: int) -> str:
+    def _load_argument(self, value: Value, byte: int) -> str:
         dtype, word = value.dtype, f"arguments[{byte // 8}]"
         if dtype is POINTER:
             return f"u32({word} / {self.elements.get(self.arrays[value], int64).itemsize}li)"
         if dtype.itemsize < 8:
             word = f"u32(bitcast<u64>({word}) >> {byte % 8 * 8}u)"
-        return self._wrapped(f"bitcast<{self.type(dtype)}>({word})", dtype)
+        return self._wrap(f"bitcast<{self.type(dtype)}>({word})", dtype)
 
     def _store(self, value: Value, address: Value, x: Value) -> None:
         if self.arrays[address] in self.atomic:

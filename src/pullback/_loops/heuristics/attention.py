@@ -39,10 +39,8 @@ def split_backward(nest: Nest, machine: Machine) -> list[Nest]:
     over blocks of queries for theirs, and one over blocks of keys for the others.
     """
     m = len(nest.extents) - ATTENTION_LOOPS
-    heads, is_heavy = (
-        size_hint(math.prod(nest.extents[:m])),
-        size_hint(work(nest)) >= tuning.HEAVY_WORK,
-    )
+    heads = size_hint(math.prod(nest.extents[:m]))
+    is_heavy = size_hint(work(nest)) >= tuning.HEAVY_WORK
     if not is_backward(nest.find(ATTEND)[0]) or heads >= machine.threads or not is_heavy:
         return [nest]
     passes = []

@@ -125,7 +125,7 @@ def _split_long_sums(nest: Nest, schedule: Schedule, unbounded: bool) -> Schedul
     sums = any(op.attr.function == "add" and op.dtype in INEXACT for op in nest.find(REDUCE))
     if not sums or not (unbounded or terms > 4 * tuning.SUM_CHUNK):
         return schedule
-    innermost = loops.tile if loops.tile is not None else (*loops.inner, None)[len(loops.inner) - 1]
+    innermost = loops.tile if loops.tile is not None else (None, *loops.inner)[-1]
     axis = loops.vector if across and not loops.spans else innermost
     return *schedule, Directive(Opt.SPLIT, axis, tuning.SUM_CHUNK)
 

@@ -174,13 +174,9 @@ def choose_plain_grid(nest: Nest, machine: Machine) -> Schedule:
     *others, (opt, axis, step) = schedule
     if axis != nest.independent_loops()[-1]:
         return schedule
-    lanes, pieces = (
-        machine.vector_bytes // 4,
-        defer(ceiling, machine.threads, count_blocks(nest, others)),
-    )
-    return *others, Directive(
-        opt, axis, defer(_fill_lanes, step, nest.extents[axis], lanes, pieces)
-    )
+    pieces = defer(ceiling, machine.threads, count_blocks(nest, others))
+    step = defer(_fill_lanes, step, nest.extents[axis], machine.vector_bytes // 4, pieces)
+    return *others, Directive(opt, axis, step)
 
 
 def _fill_lanes(step: int, extent: int, lanes: int, pieces: int) -> int:
