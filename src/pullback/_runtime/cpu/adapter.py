@@ -3,9 +3,11 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, MutableSequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from pullback._runtime.cpu.jit import code_for, compile_meanwhile
 from pullback._support import forking, memory, platform
 from pullback._support.options import MAX_THREADS
 
+T = TypeVar("T")
 METH_FASTCALL = 0x80
 _ADDRESS = ctypes.c_void_p
 
@@ -40,17 +43,28 @@ def _address(function: Any) -> int:
 class _Ticks(threading.local):
     """While a profile is on, the VM reports each launch here as it ends."""
 
-    seen: list[tuple[int, int]]
+    seen: MutableSequence[tuple[int, int]] = deque(maxlen=0)  # drops what nobody is timing
 
 
-ticks = _Ticks()
+_ticks = _Ticks()
 _KERNELS = {"vm": vm.interpreter, "builtin": builtin.builtin}
+
+
+def time_launches(run: Callable[[], T]) -> tuple[T, list[tuple[int, int]]]:
+    """What a run of a timed plan gives, and the number and nanoseconds of each of its launches."""
+    outer = _ticks.seen  # a callback may run another timed plan in the middle of this one
+    try:
+        _ticks.seen = []
+        result, ticks = run(), pairwise(_ticks.seen)
+    finally:
+        _ticks.seen = outer
+    return result, [(number, end - start) for (_, start), (number, end) in ticks if number >= 0]
 
 
 class Runtime:
     def __init__(self) -> None:
         self._codes = {name: code_for(name, write) for name, write in _KERNELS.items()}
-        self._tick = lambda what: ticks.seen.append((what, time.perf_counter_ns()))
+        self._tick = lambda what: _ticks.seen.append((what, time.perf_counter_ns()))
         words = np.zeros(pool.SLOTS + (MAX_THREADS + 1) * pool.LINE, np.int64)
         self._state = words[-words.ctypes.data // 8 % pool.LINE :]
         locking = (_address(_python(f"PyThread_{name}_lock", None)) for name in pool.FUNCTIONS[:2])

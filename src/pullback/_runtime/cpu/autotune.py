@@ -7,10 +7,9 @@ and the VM's ticks tell which of them gained.
 import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
-from pullback._runtime.cpu.adapter import ticks
+from pullback._runtime.cpu.adapter import time_launches
 from pullback._runtime.cpu.execution_plan import ExecutionPlan
 from pullback._support import memory
 from pullback._support.dtypes import Array
@@ -57,10 +56,9 @@ class _TimedPlan:
         self.run = runner(planned.assemble(timed=True))
 
     def time(self, arrays: list[Array]) -> Counter[int]:
-        ticks.seen, times = [], Counter[int]()
-        self.run(list(map(memory.copy, arrays)))
-        for (_, start), (number, end) in pairwise(ticks.seen):
-            times[self._sites[number]] += (end - start) * (number >= 0)
+        copies, times = list(map(memory.copy, arrays)), Counter[int]()
+        for number, nanoseconds in time_launches(lambda: self.run(copies))[1]:
+            times[self._sites[number]] += nanoseconds
         return times
 
 

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from pullback._ir.sizes import Sizes
 from pullback._loops.simplify import expand
 from pullback._runtime import profiling
 from pullback._runtime.cpu import builtin, plan_cache, vm
-from pullback._runtime.cpu.adapter import compile_runtime_meanwhile, runtime, ticks
+from pullback._runtime.cpu.adapter import compile_runtime_meanwhile, runtime, time_launches
 from pullback._runtime.cpu.autotune import search
 from pullback._runtime.cpu.callbacks import take_error
 from pullback._runtime.cpu.execution_plan import ExecutionPlan
@@ -177,11 +176,10 @@ class CpuExecutable:
         return type(self)(plan, self._sizes), labels(self._sizes)
 
     def _profile(self, arrays: list[Any]) -> list[Array]:
-        (timed, labels), ticks.seen = self._timed, []
-        results = timed.run(arrays)
-        for (_, start), (number, end) in pairwise(ticks.seen):
-            if number >= 0:
-                profiling.record(*labels[number], end - start)
+        timed, labels = self._timed
+        results, times = time_launches(partial(timed.run, arrays))
+        for number, nanoseconds in times:
+            profiling.record(*labels[number], nanoseconds)
         return results
 
 
