@@ -75,7 +75,14 @@ def test_what_only_python_could_change_is_refused(tmp_path):
         model.calls += 1
         return x * model.calls
 
+    def add_once(name, done, x):
+        is_first = getattr(model, name, None) != done
+        setattr(model, name, done)
+        return x + is_first
+
     cases = {accumulate: "zero_grad", count_in_module: "`calls`"}
+    cases[lambda x: add_once("is_ready", True, x)] = "`is_ready`"
+    cases[lambda x: add_once("phase", "warm", x)] = "`phase`"
     for f, message in cases.items():
         with pytest.raises(TypeError, match=message):
             pb.export(tmp_path / "f.a", f, pb.Spec((2,)))
@@ -83,11 +90,18 @@ def test_what_only_python_could_change_is_refused(tmp_path):
         pb.export(tmp_path / "f.a", lambda xs: xs.append(xs[0]), [VECTOR])
 
 
+def test_a_function_may_set_the_mode_of_its_model(tmp_path):
+    model, x = nn.Dropout(), np.arange(5, dtype="f4")
+    (y,) = export(tmp_path / "f.onnx", lambda x: model.eval()(x), VECTOR)(x)
+    np.testing.assert_array_equal(y, x)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
         ("f.so", {}, "must end in .a, .wasm or .onnx"),
         ("f.a", {"target": "z80"}, "unknown target 'z80'"),
+        ("f.a", {"target": ""}, "unknown target ''"),
         ("f.a", {"target": "aarch64-plan9"}, "unknown target"),
         ("f.a", {"target": "cortex-m4-linux"}, "no operating system"),
         ("f.a", {"target": "cortex-m4", "threads": 2}, "pthreads"),

@@ -19,7 +19,6 @@ from pullback._ir.source import Source
 from pullback._support.dtypes import Array, DType, int64
 from pullback._tensor.conversion import node_of
 from pullback._tensor.effects import Token
-from pullback._tensor.stateful import attributes
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import STATIC, FlatTree, TreeDef, is_array_like, is_numeric, rebuild
 from pullback._tracing.boundary import get_slots
@@ -139,9 +138,14 @@ def _refuse_python_effects(traced: _Exported, structure: TreeDef) -> None:
     trace, problem = traced.dynamic.entry.trace, ""
     for module, name, new in trace.settings:
         if new is not None and new.kind is STATIC:
-            old = None if isinstance(module, int) else attributes(module).get(name)
-            if type(new.keys.value) in (int, float) and old != new.keys.value:
-                problem = f"changes the number `{name}` of a module. Keep it in a tensor"
+            old = None if isinstance(module, int) else getattr(module, name, None)
+            value = new.keys.value
+            # A function may well start with `model.eval()`, which does the same at every call.
+            if isinstance(value, int | float | str) and old != value and name != "training":
+                problem = (
+                    f"changes the Python value `{name}` of a module. Keep it in a tensor, or set "
+                    "it beforehand"
+                )
         elif isinstance(module, int):
             problem = f"sets `{name}` of a module among its arguments. Close over the module"
     if structure.kind is Mutated:

@@ -102,7 +102,7 @@ def find_target(text: str | None, threads: int) -> BuildTarget:
     systems = {_SYSTEMS.get(word) for word in words if word not in _OTHER_WORDS}
     if not match or None in systems or len(systems) > 1:
         raise ValueError(
-            f"export: unknown target {text or own!r}. It is 'native', or one of "
+            f"export: unknown target {own if text is None else text!r}. It is 'native', or one of "
             f"{', '.join(_PROCESSORS)}, and then perhaps -linux, -macos, -windows, -mingw or -none"
         )
     architecture, cpus = _PROCESSORS[match[1]]
