@@ -9,7 +9,7 @@ import math
 import pullback as pb
 from pullback._export.rewrites import trace_inline
 from pullback._ir.node import Node, Step
-from pullback._runtime.gpu.fourier import replace_transform
+from pullback._primitives.fourier_matmuls import replace_transform
 from pullback._tensor.tensor import Tensor
 
 

@@ -18,12 +18,12 @@ from pullback._codegen.gpu.dispatch import Dispatch
 from pullback._codegen.workgroups import STATUS_WORDS
 from pullback._ir.node import Node, Step
 from pullback._ir.program import Program
-from pullback._ir.sizes import Dim
+from pullback._ir.sizes import Dim, names_in
 from pullback._loops.ir import Buffer, Nest
 from pullback._loops.machine import Machine
 from pullback._primitives.fourier import Fourier
+from pullback._primitives.fourier_matmuls import replace_transform
 from pullback._runtime import profiling
-from pullback._runtime.gpu.fourier import has_symbolic_lengths, replace_transform
 from pullback._support import forking, memory
 from pullback._support.cache import Cache
 from pullback._support.devices import Resident
@@ -160,7 +160,7 @@ class Device:
 
     def needs_sizes(self, program: Program) -> bool:
         """Whether such a replacement depends on sizes that are still symbolic."""
-        return has_symbolic_lengths(program)
+        return any(isinstance(x.op, Fourier) and names_in(x.params) for x in program.all_steps())
 
     def library_calls(
         self, nest: Nest, schedule: Callable[[Nest], list[Dispatch]]

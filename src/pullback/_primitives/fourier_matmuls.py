@@ -1,4 +1,4 @@
-"""Fourier transforms as matmuls, for a GPU that has no library for them, and for ONNX.
+"""Fourier transforms as matmuls, for a GPU that has no library for them, and for exports.
 
 A length is split into small factors (Cooley-Tukey), and a large prime is convolved (Bluestein).
 """
@@ -9,8 +9,6 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback._ir.node import Node, Step, constant, constant_array
-from pullback._ir.program import Program
-from pullback._ir.sizes import names_in
 from pullback._primitives import fourier
 from pullback._primitives.arithmetic import (
     cast,
@@ -29,11 +27,6 @@ from pullback._support.dtypes import Array, complex_of, float64, real_of
 
 Rows = Callable[[Node], Node]
 MAX_MATRIX = 64  # points that one matmul transforms
-
-
-def has_symbolic_lengths(program: Program) -> bool:
-    steps = (step for step in program.all_steps() if isinstance(step.op, fourier.Fourier))
-    return any(names_in(step.params) for step in steps)
 
 
 def _as_constant(values: Array, like: Node) -> Node:
