@@ -112,7 +112,7 @@ class Report:
         makers: dict[Buffer, str] = {}
 
         def add(name: str, label: Sequence[str], reads: Sequence[Buffer]) -> None:
-            lines.append(f"{name} [label={_quoted(label)}]")
+            lines.append(f"{name} [label={_quote(label)}]")
             edges = {makers[buffer]: buffer for buffer in reads if buffer in makers}
             lines.extend(
                 f'{maker} -> {name} [label="{b.size} {b.dtype}"]' for maker, b in edges.items()
@@ -175,7 +175,7 @@ def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
     return Report(steps.plan, steps.steps, kernels, workspace, "//")
 
 
-def _quoted(lines: Sequence[str]) -> str:
+def _quote(lines: Sequence[str]) -> str:
     """Users' source text must stay text, whatever is in it."""
     escaped = (
         line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines

@@ -28,7 +28,7 @@ MAX_SIZES = 256  # for each piece
 _Action: TypeAlias = Callable[[list[Array], dict[Name, Dim]], list[Array]]
 
 
-class Backend(Protocol):
+class PieceRunner(Protocol):
     @property
     def is_native(self) -> bool: ...
 
@@ -80,9 +80,9 @@ def _is_free(node: Node) -> bool:
 
 
 class Stages:
-    """`program` has been expanded, so that its only compounds are loops and branches."""
+    """`program` has been expanded, so that its only higher-order primitives are loops and branches."""
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    def __init__(self, program: Program, backend: PieceRunner) -> None:
         from pullback._loops.simplify import scans_as_while_loops
 
         self._backend, self._shown = backend, shown_by(program.inputs)
@@ -194,5 +194,5 @@ def _loop(node: Node, body: Stages, test: Stages) -> _Action:
 
 
 @memoize_on_program
-def stages(program: Program, backend: Backend) -> Stages:
+def stages(program: Program, backend: PieceRunner) -> Stages:
     return Stages(program, backend)

@@ -64,11 +64,11 @@ def _words(dtype: DType) -> DType:
     return dtypes.signed_of(dtypes.real_of(dtype))
 
 
-def _rebuilt(program: Program, sizes: Iterator[Dim], bits: Iterator[Dim]) -> Program:
+def _rebuild(program: Program, sizes: Iterator[Dim], bits: Iterator[Dim]) -> Program:
     """`program` with other numbers, which come in the order of `_Numbers`."""
 
-    def filled(value: Any) -> Any:
-        return tuple(map(filled, value)) if type(value) is tuple else next(sizes)
+    def fill(value: Any) -> Any:
+        return tuple(map(fill, value)) if type(value) is tuple else next(sizes)
 
     def rule(step: Step, operands: list[Node]) -> Any:
         if _is_scalar(step):
@@ -76,16 +76,16 @@ def _rebuilt(program: Program, sizes: Iterator[Dim], bits: Iterator[Dim]) -> Pro
             if any(type(word) is not int for word in words):
                 return _from_words(words, step.dtype)
         params = (
-            _rebuilt(x, sizes, bits)
+            _rebuild(x, sizes, bits)
             if type(x) is Program
-            else filled(x)
+            else fill(x)
             if at in step.op.sized
             else x
             for at, x in enumerate(step.params)
         )
         return replay(step._replace(params=tuple(params)), operands)
 
-    types = [(filled(shape), dtype) for shape, dtype in program.inputs]
+    types = [(fill(shape), dtype) for shape, dtype in program.inputs]
     return Program.build(types, lambda inputs: program.interpret(inputs, rule))
 
 
@@ -101,7 +101,7 @@ def _ratio(top: _Column, bottom: _Column) -> _Column | None:
     return None
 
 
-def _related(column: _Column, known: dict[_Column, Dim]) -> Dim | None:
+def _find_relation(column: _Column, known: dict[_Column, Dim]) -> Dim | None:
     """A multiple of a known size, or a product or sum of two, or one on a line with it."""
     shapes = {tuple(n // math.gcd(*other) for n in other): other for other in reversed(known)}
     for other, size in known.items():
@@ -137,7 +137,7 @@ class _Template:
         for column in sorted(
             varying, key=lambda x: (x not in independent, sum(map(abs, x)), -min(x), x)
         ):
-            if column in independent or (size := _related(column, known)) is None:
+            if column in independent or (size := _find_relation(column, known)) is None:
                 self._places[name := Name("size", example=column[-1])] = columns.index(column)
                 size = name.size
             known[column] = size
@@ -149,7 +149,7 @@ class _Template:
                 name.natural = False
             numbers.append(name.size if len(set(column)) > 1 else column[0])
         self._numbers = Evaluator(tuple(numbers))
-        self.program = _rebuilt(program, iter(numbers), iter(numbers[len(columns) :]))
+        self.program = _rebuild(program, iter(numbers), iter(numbers[len(columns) :]))
 
     def sizes_for(self, sample: _Numbers) -> Sizes | None:
         numbers = (*sample.sizes, *sample.bits)

@@ -15,7 +15,7 @@ from pullback._codegen.language import (
 )
 from pullback._export.native import interface
 from pullback._export.native.interface import MESSAGE_BYTES, Interface
-from pullback._export.native.module import Label, Module
+from pullback._export.native.module import Label, LLVMModule
 from pullback._support.dtypes import int32, int64, uint8, uint32, uint64
 
 FIRST, SECOND = "\x01", "\x02"  # stand for the numbers in a message
@@ -52,7 +52,7 @@ def _write_formatter() -> Kernel:
 class Support:
     """What the functions of one program share."""
 
-    def __init__(self, module: Module, abi: Interface) -> None:
+    def __init__(self, module: LLVMModule, abi: Interface) -> None:
         self.module, self.abi = module, abi
         self.formatter = module.add_function(_write_formatter())
         embedded = [] if abi.is_external else abi.list_weights()

@@ -20,7 +20,7 @@ from pullback._export.native.context import CallContext, Support
 from pullback._export.native.formulas import UntraceableError
 from pullback._export.native.interface import Interface
 from pullback._export.native.legalize import legalize
-from pullback._export.native.module import Label, Module
+from pullback._export.native.module import Label, LLVMModule
 from pullback._export.native.runner import Runner
 from pullback._export.rewrites import UNKNOWN_SIZE
 from pullback._export.variants import Variants
@@ -48,7 +48,7 @@ class Library(NamedTuple):
     workspace_bytes: int | None  # if no size is named
 
 
-def _choose_runner(module: Module, kernel: Kernel, runners: Sequence[Label]) -> Value:
+def _choose_runner(module: LLVMModule, kernel: Kernel, runners: Sequence[Label]) -> Value:
     """The answer is kept, since `cpuid` takes microseconds in a virtual machine."""
     addresses = [kernel.symbol(label.name) for label in runners]
     if len(runners) == 1:
@@ -69,7 +69,7 @@ def _pack(kernel: Kernel, values: list[Value]) -> Value:
 
 
 def _write_entry(
-    module: Module, abi: Interface, runners: list[list[Label]], measures: bool
+    module: LLVMModule, abi: Interface, runners: list[list[Label]], measures: bool
 ) -> Kernel:
     """`run(context, sizes..., arrays...)`, or `measure(context, sizes..., layout)`."""
     count, arrays = len(abi.captured.sizes), 1 if measures else len(abi.parameters)
@@ -103,7 +103,7 @@ def _refuse_size(title: str, programs: Sequence[Program], atom: Applied) -> NoRe
 
 def build_library(abi: Interface, variants: Variants) -> Library:
     target = abi.target
-    support = Support(module := Module(target), abi)
+    support = Support(module := LLVMModule(target), abi)
     views = [abi, *(Interface(abi.name, x, target, False) for x in variants.programs[1:])]
     programs = [legalize(x, target) for x in variants.programs]
     runners = [

@@ -20,7 +20,7 @@ class Label(NamedTuple):
     name: str
 
 
-class Module:
+class LLVMModule:
     def __init__(self, target: BuildTarget) -> None:
         self.target, self.public = target, list[str]()
         self._text, self._serial = dict[str, None](), itertools.count()

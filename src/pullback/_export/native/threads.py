@@ -12,7 +12,7 @@ from pullback._codegen.language import (
     offset,
     store,
 )
-from pullback._export.native.module import Label, Module
+from pullback._export.native.module import Label, LLVMModule
 from pullback._runtime.cpu import pool
 from pullback._support.dtypes import int32, int64
 
@@ -51,7 +51,7 @@ def _find_own(state: Value, thread: Value, threads: int) -> Value:
     return offset(state, pool.SLOTS + threads * pool.LINE + thread * WORDS, int64)
 
 
-def write_start(module: Module, worker: Label) -> Kernel:
+def write_start(module: LLVMModule, worker: Label) -> Kernel:
     """`int start(pool)` gives the number of threads, the caller's among them."""
     kernel, release, threads = Kernel(NAME, [POINTER], int32), Kernel(NAME), module.target.threads
     _release(release.parameters[0])

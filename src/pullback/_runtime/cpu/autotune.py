@@ -19,7 +19,7 @@ Picks = dict[tuple[int, int], int]  # see `Choices`
 
 SECONDS = 0.1  # for each comparison
 MIN_TURNS = 3
-LONGEST_RUN = 2.0  # seconds; tuning a slower program would take minutes
+MAX_RUN_SECONDS = 2.0  # tuning a slower program would take minutes
 MARGIN = 0.97  # a smaller gain is as likely to be noise
 MIN_SHARE = 0.01  # of the whole time. A launch that takes less is left as it is
 
@@ -74,7 +74,7 @@ def search(
     arrays: list[Array],
 ) -> ExecutionPlan:
     """Each candidate is tried once, with the winners of those before it."""
-    if _time_run(runner(default), arrays) > LONGEST_RUN:
+    if _time_run(runner(default), arrays) > MAX_RUN_SECONDS:
         return default
     picks, tried = Picks(), set[Any]()
     times = (best := _TimedPlan(plan_with(picks), runner)).time(arrays)

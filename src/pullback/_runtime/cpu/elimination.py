@@ -32,7 +32,7 @@ from pullback._runtime.cpu.native import Native
 from pullback._support.dtypes import KIND, DType, int32, int64
 
 
-class _Patch(NamedTuple):
+class _RegisterTile(NamedTuple):
     dtype: DType
     rows: int
     vectors: int
@@ -47,7 +47,7 @@ class _Strip:
     """Some `columns` of a matrix, in scratch memory, and a triangle whose steps are `strides`."""
 
     def __init__(
-        self, tile: _Patch, memory: Value, columns: Value, triangle: Value, *strides: Operand
+        self, tile: _RegisterTile, memory: Value, columns: Value, triangle: Value, *strides: Operand
     ) -> None:
         self.tile, self.kernel, self.dtype = tile, memory.kernel, tile.dtype
         self._memory, self._triangle, self._strides = memory, triangle, strides
@@ -113,7 +113,7 @@ def _list_jobs(words: Value, phase: Value, block: Value) -> Iterator[Value]:
     return words.kernel.loop(block * share, stop)
 
 
-def _write_substitution(tile: _Patch, arrays: list[Value], *call: Value) -> None:
+def _write_substitution(tile: _RegisterTile, arrays: list[Value], *call: Value) -> None:
     """An upper triangle is a lower one from its last element, with negative strides."""
     (words, scratch, *place), (b, a, x, _), dtype = call, arrays, tile.dtype
     n, k, strips, way, down, across, unit = (load(words, at, int64) for at in range(2, 9))
@@ -157,7 +157,7 @@ def _clear_below(strip: _Strip, column: Value, row: Value, count: Value, pivot: 
         store(strip.locate(i), column, factor)
 
 
-def _write_lu(tile: _Patch, arrays: list[Value], *call: Value) -> None:
+def _write_lu(tile: _RegisterTile, arrays: list[Value], *call: Value) -> None:
     (words, scratch, *place), kernel, dtype = call, call[0].kernel, tile.dtype
     m, n = (load(words, at, int64) for at in (2, 3))
     for matrix in _list_jobs(words, *place):
@@ -195,7 +195,9 @@ def make_native(invocation: Invocation, machine: Machine) -> Native | None:
         return None
     lanes = machine.vector_bytes // dtype.itemsize
     is_wide = n >= 6 * lanes
-    tile = _Patch(dtype, machine.registers // 4 if is_wide else 8, 3 if is_wide else 1, lanes)
+    tile = _RegisterTile(
+        dtype, machine.registers // 4 if is_wide else 8, 3 if is_wide else 1, lanes
+    )
     if is_wide and (max(m, n) if step.op is lu else m // 2) > tuning.ELIMINATED_SIDE:
         return None
     if step.op is lu:

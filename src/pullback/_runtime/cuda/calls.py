@@ -14,11 +14,11 @@ import numpy as np
 from pullback._ir.sizes import Dim, size_hint
 from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.cuda.launching import Owned
-from pullback._runtime.cuda.libraries import LibraryEnum, call, given, letter, scalar, type_code
+from pullback._runtime.cuda.libraries import LibraryEnum, call, letter, query, scalar, type_code
 from pullback._support.dtypes import KIND, DType, float32, int32, int64, real_of, uint8
 
 MAX_PLANS, FFT_ALIGNMENT = 64, 16
-LARGEST_BATCHED = 256  # rows; larger matrices are taken to fill the GPU one at a time
+MAX_BATCHED_ROWS = 256  # larger matrices are taken to fill the GPU one at a time
 _LOWER = LibraryEnum.CUBLAS_FILL_MODE_LOWER
 
 
@@ -46,7 +46,7 @@ class Stack(NamedTuple):
 
 def suits_batching(count: Dim, rows: Dim) -> bool:
     """Whether one call should take a whole stack."""
-    return count != 1 and size_hint(rows) <= LARGEST_BATCHED
+    return count != 1 and size_hint(rows) <= MAX_BATCHED_ROWS
 
 
 def _each(*stacks: Stack) -> list[list[Stack]]:
@@ -134,7 +134,7 @@ def geqrf(gpu: Any, a: Stack, factors: Stack, taus: Stack, infos: Stack, *bases:
         for q in wanted:
             _copy(gpu, q, x)
             shared = gpu.handles.solver, m, q.shape[0], min(m, n), q.address, m, tau.address
-            count = given(ctypes.c_int, f"{name}_bufferSize", *shared)
+            count = query(ctypes.c_int, f"{name}_bufferSize", *shared)
             work = gpu.allocate(count, a.dtype)
             call(name, *shared, work.block.handle, count, info.address)
 
@@ -179,11 +179,11 @@ def _destroy_plan(plan: int) -> tuple[int]:
 @lru_cache(MAX_PLANS)
 def _plan(gpu: Any, kind: str, lengths: tuple[int, ...], count: int) -> tuple[Owned, int]:
     """And the bytes that it works in."""
-    plan = Owned(given(ctypes.c_int, "cufftCreate"), _destroy_plan)
+    plan = Owned(query(ctypes.c_int, "cufftCreate"), _destroy_plan)
     call("cufftSetAutoAllocation", plan.handle, 0)
     sizes, dense = np.array(lengths, int64), (None, 1, 0)
     layout = len(lengths), sizes.ctypes, *dense, *dense, LibraryEnum[f"CUFFT_{kind}"], count
-    size = given(ctypes.c_size_t, "cufftMakePlanMany64", plan.handle, *layout)
+    size = query(ctypes.c_size_t, "cufftMakePlanMany64", plan.handle, *layout)
     call("cufftSetStream", plan.handle, int(gpu.stream))
     return plan, size
 

@@ -32,11 +32,11 @@ def machine_code(source: str, target: str) -> bytes:
     """Threads may call it side by side."""
     path = disk_cache.path_of(repr((_version(), FLAGS, target, source)).encode())
     if (code := disk_cache.read(path)) is None:
-        disk_cache.write(path, code := _compiled(source, target))
+        disk_cache.write(path, code := _compile(source, target))
     return code
 
 
-def _compiled(source: str, target: str) -> bytes:
+def _compile(source: str, target: str) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         flags = f"{FLAGS} --gpu-architecture={target}".encode().split()

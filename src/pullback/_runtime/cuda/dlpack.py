@@ -53,7 +53,7 @@ def _capsule(verb: str, result: Any, capsule: Any, *name: bytes) -> Any:
     return prototype((f"PyCapsule_{verb}", ctypes.pythonapi))(capsule, *name)
 
 
-def _opened(capsule: Any) -> tuple[Any, bytes]:
+def _open_capsule(capsule: Any) -> tuple[Any, bytes]:
     """What is in it, and the name that it gets once that is taken."""
     layout, used = _LAYOUTS[name := _capsule("GetName", c_char_p, capsule)]
     return layout.from_address(_capsule("GetPointer", c_void_p, capsule, name)), used
@@ -89,7 +89,7 @@ def exported(x: Resident, stream: int | None, max_version: Any, copy: bool) -> A
         "data": (x.memory.block.handle, versioned and not copy),
     }
     owner = SimpleNamespace(__array_interface__=interface, loan=_Export(gpu, [x.memory].clear))
-    managed, _ = _opened(capsule := np.asarray(owner).__dlpack__(max_version=max_version))
+    managed, _ = _open_capsule(capsule := np.asarray(owner).__dlpack__(max_version=max_version))
     managed.tensor.device_type = DLPACK_CODES[gpu.name]
     if x.dtype is bfloat16:
         managed.tensor.code = BFLOAT
@@ -107,7 +107,7 @@ def imported(gpu: Any, x: Any) -> tuple[Resident, tuple[int, ...], tuple[int, ..
         capsule = x.__dlpack__(stream=int(gpu.stream), max_version=(1, 0))
     except TypeError:  # it is older than version 1
         capsule = x.__dlpack__(stream=int(gpu.stream))
-    managed, used = _opened(capsule)
+    managed, used = _open_capsule(capsule)
     if type(managed) is _Versioned and managed.version[0] != 1:
         raise BufferError(f"from_dlpack: DLPack {managed.version[0]} is not supported, only 1")
     tensor = managed.tensor

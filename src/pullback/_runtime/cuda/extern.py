@@ -62,7 +62,7 @@ class _VendorCall(ExternCall):
         return tuple(zip(*params[:2], strict=True)), None
 
 
-def _called(
+def _call(
     function: Any, inputs: Sequence[Node], types: Sequence[Type], *options: Any
 ) -> list[Node]:
     return _VendorCall(function.__name__)(
@@ -75,11 +75,11 @@ def _status(a: Node) -> Type:
 
 
 def _substitution(step: Step, b: Node, a: Node) -> list[Node]:
-    return _called(calls.trsm, [b, a], [b.type], *step.params)
+    return _call(calls.trsm, [b, a], [b.type], *step.params)
 
 
 def _cholesky(step: Step, a: Node) -> list[Node]:
-    factor, info = _called(calls.potrf, [swap_last(a)], step.shape)
+    factor, info = _call(calls.potrf, [swap_last(a)], step.shape)
     lower = tril(swap_last(factor))
     # cuSOLVER has been seen to give NaNs for an indefinite matrix, and yet to report success.
     unreported = bitwise_and(equal(info, 0), less(all_finite(lower), all_finite(tril(a))))
@@ -90,9 +90,9 @@ def _lu(step: Step, a: Node) -> list[Node]:
     (*stack, m, n), columns = a.shape, swap_last(a)
     batched = m == n and calls.suits_batching(math.prod(stack), n)
     swaps = (*stack, k := smaller(m, n)), int32 if batched else int64
-    packed, pivots, info = _called(calls.getrf, [columns], [columns.type, swaps, _status(a)])
+    packed, pivots, info = _call(calls.getrf, [columns], [columns.type, swaps, _status(a)])
     pivots = minimum(maximum(subtract(cast(pivots, int64), 1), 0), constant(m - 1, int64))
-    (order,) = _called(row_order, [pivots], step.shape[1:2])
+    (order,) = _call(row_order, [pivots], step.shape[1:2])
     return [
         swap_last(packed),
         order,
@@ -122,11 +122,11 @@ def _qr(step: Step, a: Node) -> list[Node]:
     (*stack, m, n), columns, k = a.shape, swap_last(a), step.shape[-1][0][-2]
     bases = [((*stack, k, m), a.dtype)] * (len(step.shape) - 1)
     types = [columns.type, ((*stack, smaller(m, n)), a.dtype), _status(a), *bases]
-    factors, _, _, *q = _called(calls.geqrf, [columns], types)
+    factors, _, _, *q = _call(calls.geqrf, [columns], types)
     return [*map(swap_last, q), triu(rows(swap_last(factors), 0, k))]
 
 
-def _screened(recipe: Callable[..., list[Node]], step: Step, a: Node) -> list[Node]:
+def _screen(recipe: Callable[..., list[Node]], step: Step, a: Node) -> list[Node]:
     """cuSOLVER gets zeros in place of a matrix that is not finite, on which it could hang."""
     finite = all_finite(a)
     *results, info = recipe(step, where(per_matrix(finite), a, 0), *step.params)
@@ -141,20 +141,18 @@ def _svd(step: Step, a: Node, mode: str) -> list[Node]:
     *types, status = step.shape
     values, job = types.pop(len(types) // 2), {"full": "A", "reduced": "S", "values": "N"}[mode]
     given = where(tall, reshape(swap_last(a), a.shape), a)
-    _, s, info, *bases = _called(calls.gesvd, [given], [a.type, values, status, *types], job)
+    _, s, info, *bases = _call(calls.gesvd, [given], [a.type, values, status, *types], job)
     bases = [where(tall, swap_last(reshape(x, swap_last(x).shape)), x) for x in bases]
     return [*bases[:1], s, *bases[1:], info]
 
 
 def _eigh(step: Step, a: Node, wanted: bool) -> list[Node]:
-    v, w, info = _called(calls.syevd, [swap_last(a)], [a.type, step.shape[0], _status(a)], wanted)
+    v, w, info = _call(calls.syevd, [swap_last(a)], [a.type, step.shape[0], _status(a)], wanted)
     return [w, *[swap_last(v)] * wanted, info]
 
 
 def _eig(step: Step, a: Node, option: None) -> list[Node]:
-    *_, w, v, info = _called(
-        calls.geev, [swap_last(a)], [a.type, step.shape[0], a.type, _status(a)]
-    )
+    *_, w, v, info = _call(calls.geev, [swap_last(a)], [a.type, step.shape[0], a.type, _status(a)])
     if KIND[a.dtype] == "f":  # a conjugate pair shares two columns: the parts of its first vector
         first, second, n = less(0, imag(w)), less(imag(w), 0), w.shape[-1]
         x = take_rows(v, maximum(subtract(iota(n), cast(second, int64)), 0))
@@ -168,7 +166,7 @@ def _along(x: Node, axes: range, backward: bool) -> Node:
     for stop in range(axes.stop, axes.start, -MAX_FFT_AXES):
         own = range(max(stop - MAX_FFT_AXES, axes.start), stop)
         moved = permute(x, order := (*(axis for axis in range(x.ndim) if axis not in own), *own))
-        (y,) = _called(calls.fft, [moved], [moved.type], len(own), backward)
+        (y,) = _call(calls.fft, [moved], [moved.type], len(own), backward)
         x = permute(y, inverse(order))
     return x
 
@@ -178,12 +176,12 @@ def _fourier(step: Step, x: Node) -> list[Node]:
     axes, reals = range(x.ndim - kept - len(lengths), x.ndim - kept), real_of(x.dtype)
     if step.op is fourier.rfftn:
         rank = min(len(axes), MAX_FFT_AXES)
-        y = _along(_called(calls.fft, [x], step.shape, rank, False)[0], axes[:-rank], False)
+        y = _along(_call(calls.fft, [x], step.shape, rank, False)[0], axes[:-rank], False)
     elif step.op is fourier.irfftn:
         # NumPy ignores the imaginary parts that no real signal has. cuFFT leaves that undefined.
         x = _along(x, axes[:-1], True)
         x = complex_(real(x), where(fourier.unpaired(x.shape[-1], lengths[-1]), 0, imag(x)))
-        (y,) = _called(calls.fft, [x], step.shape, 1, True)
+        (y,) = _call(calls.fft, [x], step.shape, 1, True)
     else:
         y = _along(x, axes, backward)
     if norm == ("forward" if backward else "backward"):
@@ -200,9 +198,9 @@ _RECIPES: dict[Primitive, Callable[..., list[Node]]] = {
     factorizations.cholesky: _cholesky,
     factorizations.lu: _lu,
     factorizations.qr: _qr,
-    decompositions.SVD: partial(_screened, _svd),
-    decompositions.EIGH: partial(_screened, _eigh),
-    decompositions.EIG: partial(_screened, _eig),
+    decompositions.SVD: partial(_screen, _svd),
+    decompositions.EIGH: partial(_screen, _eigh),
+    decompositions.EIG: partial(_screen, _eig),
     **dict.fromkeys((fourier.fftn, fourier.ifftn, fourier.rfftn, fourier.irfftn), _fourier),
 }
 

@@ -85,7 +85,7 @@ class Launcher:
             self._credit += 1
         elif self._credit >= REPLAYS_PER_CAPTURE and self._seen.get(key):
             self._credit -= REPLAYS_PER_CAPTURE
-            if graph := self._captured(addresses, blocks):
+            if graph := self._capture(addresses, blocks):
                 self._graphs.put(key, graph)
             else:
                 self._credit = 0
@@ -106,7 +106,7 @@ class Launcher:
                 function, arguments = self._handles[at], self._first + 8 * at
                 check_status(launch(function, groups, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0))
 
-    def _captured(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> Owned | None:
+    def _capture(self, addresses: tuple[int, ...], blocks: list[DeviceBuffer]) -> Owned | None:
         """Nothing runs meanwhile. So if it fails, the batch can still be launched as before."""
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         try:

@@ -131,7 +131,7 @@ def call(name: str, *arguments: Any) -> None:
         raise RuntimeError(f"cuda: {name} failed with status {status}")
 
 
-def given(kind: Any, name: str, *arguments: Any) -> Any:
+def query(kind: Any, name: str, *arguments: Any) -> Any:
     """The result that a function leaves in its last argument."""
     call(name, *arguments, ctypes.byref(result := kind()))
     return result.value
@@ -147,7 +147,7 @@ class Handles:
     def blas(self) -> int:
         """With a workspace of its own, cuBLAS allocates nothing while a graph is captured."""
         self._workspace = self._device.allocate(WORKSPACE_BYTES, uint8)
-        handle: int = given(ctypes.c_void_p, "cublasCreate_v2")
+        handle: int = query(ctypes.c_void_p, "cublasCreate_v2")
         call("cublasSetStream_v2", handle, int(self._device.stream))  # it resets the workspace
         call("cublasSetWorkspace_v2", handle, self._workspace.block.handle, WORKSPACE_BYTES)
         call(
@@ -159,10 +159,10 @@ class Handles:
 
     @cached_property
     def solver(self) -> int:
-        handle: int = given(ctypes.c_void_p, "cusolverDnCreate")
+        handle: int = query(ctypes.c_void_p, "cusolverDnCreate")
         call("cusolverDnSetStream", handle, int(self._device.stream))
         return handle
 
     @cached_property
     def solver_options(self) -> Any:
-        return given(ctypes.c_void_p, "cusolverDnCreateParams")
+        return query(ctypes.c_void_p, "cusolverDnCreateParams")

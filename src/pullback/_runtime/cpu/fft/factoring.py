@@ -32,7 +32,7 @@ class Sweep(NamedTuple):
     gap: int = 1
 
 
-Stage: TypeAlias = int | list[Sweep]  # a complex transform of this length, or weighted sums
+FftStage: TypeAlias = int | list[Sweep]  # a complex transform of this length, or weighted sums
 
 
 def list_factors(n: int) -> Iterator[int]:
@@ -62,7 +62,7 @@ def _times(w: Array, conjugates: bool = False) -> list[Any]:
     return [w.real, w.imag, w.imag, -w.real] if conjugates else [w.real, -w.imag, w.imag, w.real]
 
 
-def by_convolution(n: int) -> list[Stage]:
+def by_convolution(n: int) -> list[FftStage]:
     """Bluestein's algorithm."""
     chirp, spectrum = make_chirp(n, m := _round_to_smooth(2 * n - 1))
     return [
@@ -80,7 +80,7 @@ def _untangle(n: int) -> Sweep:
     return Sweep(n // 2 - 1, 2, 2, _times(1 - w) + _times(1 + w, conjugates=True), n - 2)
 
 
-def from_real(n: int) -> list[Stage]:
+def from_real(n: int) -> list[FftStage]:
     """Twice the spectrum, if `n` is even: pairs of numbers then pass for complex ones."""
     if n % 2 == 0:
         return [n // 2, [Sweep(1, 0, 0, [2, 2, 0, 0]), _untangle(n), Sweep(1, n, 0, [2, -2, 0, 0])]]
@@ -88,7 +88,7 @@ def from_real(n: int) -> list[Stage]:
     return [[widen], n, [Sweep(1, 0, 0, [1, 0, 0, 0]), Sweep(n // 2, 2, 2, [1, 0, 0, 1])]]
 
 
-def to_real(n: int) -> list[Stage]:
+def to_real(n: int) -> list[FftStage]:
     """The imaginary parts that no real signal has are never read."""
     if n % 2 == 0:
         return [[Sweep(1, 0, 0, [1, 0, -1, 0, 1, 0, 1, 0], n, gap=0), _untangle(n)], n // 2]

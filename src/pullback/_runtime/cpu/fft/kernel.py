@@ -46,7 +46,7 @@ class Turn(NamedTuple):
     share: Any  # the tasks of one block
 
 
-class Operand(NamedTuple):
+class FftOperand(NamedTuple):
     """In scratch memory, only `start` counts."""
 
     start: Any = 0
@@ -59,14 +59,14 @@ class Operand(NamedTuple):
 
 class FftStep(NamedTuple):
     code: Any
-    source: Operand
-    target: Operand
+    source: FftOperand
+    target: FftOperand
     numbers: Any  # how many; for a pass, its radix, `rest` and `done`; to weigh, see `_weigh`
     tables: Any = 0, 0
 
 
 NUMBERS = 4
-STEP_WORDS = 1 + 2 * len(Operand._fields) + NUMBERS + 2
+STEP_WORDS = 1 + 2 * len(FftOperand._fields) + NUMBERS + 2
 
 
 class FftWriter:
@@ -85,17 +85,17 @@ class FftWriter:
                     with kernel.when(load(words, at, int64).eq(code)):
                         getattr(self, f"_{code.name.lower()}")(_read_step(words, at))
 
-    def _in_scratch(self, x: Operand) -> Signal:
+    def _in_scratch(self, x: FftOperand) -> Signal:
         return Signal(
             offset(self.scratch, x.start * self.lanes, self.dtype), self.dtype, self.lanes
         )
 
-    def _in_memory(self, x: Operand, further: Value | int = 0) -> Value:
+    def _in_memory(self, x: FftOperand, further: Value | int = 0) -> Value:
         first, second, third = self.homes
         home = select(x.home.eq(INPUT), first, select(x.home.eq(OUTPUT), second, third))
         return offset(home, x.start + self.set_ * x.pitch + further, self.dtype)
 
-    def _scale(self, x: SplitComplex, by: Operand) -> SplitComplex:
+    def _scale(self, x: SplitComplex, by: FftOperand) -> SplitComplex:
         return SplitComplex(
             *(a * b.bits(float64).to(self.dtype) for a, b in zip(x, by[4:], strict=True))
         )
@@ -119,7 +119,7 @@ class FftWriter:
         first = self._in_memory(y, self.group * self.lanes * y.stride)
         store_rows(first, y.stride, step.numbers[0], self.used, self.lanes, list_columns)
 
-    def _walk_columns(self, x: Operand, count: Value, writes: bool) -> Iterator[Any]:
+    def _walk_columns(self, x: FftOperand, count: Value, writes: bool) -> Iterator[Any]:
         """Each point, its address, and the lanes in use. Some CPUs are slow at masked stores."""
         first = self._in_memory(x, 2 * self.group * self.lanes)
         kinds = Lanes(self.lanes), Lanes(self.lanes, self.used)
@@ -216,6 +216,6 @@ class FftWriter:
 
 def _read_step(words: Value, start: Value) -> FftStep:
     code, *rest = (load(words, start + at, int64) for at in range(STEP_WORDS))
-    size = len(Operand._fields)
-    operands = Operand(*rest[:size]), Operand(*rest[size : 2 * size])
+    size = len(FftOperand._fields)
+    operands = FftOperand(*rest[:size]), FftOperand(*rest[size : 2 * size])
     return FftStep(code, *operands, rest[2 * size : -2], [x.to(POINTER) for x in rest[-2:]])

@@ -20,7 +20,7 @@ from pullback._loops.machine import Machine
 from pullback._primitives import fourier
 from pullback._primitives.fourier import roots
 from pullback._runtime.cpu.fft import factoring
-from pullback._runtime.cpu.fft.factoring import Stage, Sweep
+from pullback._runtime.cpu.fft.factoring import FftStage, Sweep
 from pullback._runtime.cpu.fft.kernel import (
     CHUNK,
     INPUT,
@@ -29,9 +29,9 @@ from pullback._runtime.cpu.fft.kernel import (
     SHARED,
     STEP_WORDS,
     Code,
+    FftOperand,
     FftStep,
     FftWriter,
-    Operand,
     Turn,
 )
 from pullback._runtime.cpu.native import Address, Native
@@ -50,11 +50,11 @@ def _bits(x: float) -> int:
     return int(np.float64(x).view(np.int64))
 
 
-def _place(home: int, start: int = 0, re: float = 1, im: float = 1) -> Operand:
-    return Operand(start, home, real=_bits(re), imaginary=_bits(im))
+def _place(home: int, start: int = 0, re: float = 1, im: float = 1) -> FftOperand:
+    return FftOperand(start, home, real=_bits(re), imaginary=_bits(im))
 
 
-def _count_reals(stage: Stage) -> int:
+def _count_reals(stage: FftStage) -> int:
     """That it writes."""
     return (
         2 * stage if isinstance(stage, int) else max(x.target + x.count * x.steps[1] for x in stage)
@@ -91,26 +91,32 @@ class _Planner:
             found = _tables.put(key, convert(make(*arguments)), sum(sizes))
         return found
 
-    def _expand(self, stages: Sequence[Stage], suits: Callable[[int], bool]) -> Iterator[Stage]:
+    def _expand(
+        self, stages: Sequence[FftStage], suits: Callable[[int], bool]
+    ) -> Iterator[FftStage]:
         for stage in stages:
             if isinstance(stage, int) and not suits(stage):
                 yield from self._keep(factoring.by_convolution, stage)
             else:
                 yield stage
 
-    def _weigh(self, code: Code, runs: list[Sweep], x: Operand, y: Operand) -> Iterator[FftStep]:
+    def _weigh(
+        self, code: Code, runs: list[Sweep], x: FftOperand, y: FftOperand
+    ) -> Iterator[FftStep]:
         for run in runs:
             source = x._replace(start=x.start + run.source, stride=run.steps[0])
             target = y._replace(start=y.start + run.target, stride=run.steps[1])
             numbers = run.count, len(run.weights) // 4, run.mirror - run.source, run.gap
             yield FftStep(code, source, target, numbers, (Address.of(run.weights), 0))
 
-    def _in_scratch(self, stages: Sequence[Stage], loaded: int) -> tuple[list[FftStep], Operand]:
+    def _in_scratch(
+        self, stages: Sequence[FftStage], loaded: int
+    ) -> tuple[list[FftStep], FftOperand]:
         """The steps between a load to the start of scratch and a store from where they end."""
         stages, steps = list(self._expand(stages, factoring.is_smooth)), list[FftStep]()
         half = round_up(max(loaded, *map(_count_reals, stages)), self.lanes)
         self.scratch = max(self.scratch, 2 * half * self.lanes)
-        x, y = Operand(0), Operand(half)
+        x, y = FftOperand(0), FftOperand(half)
         for stage in stages:
             if not isinstance(stage, int):
                 steps += self._weigh(Code.WEIGH, stage, x, y)
@@ -128,11 +134,11 @@ class _Planner:
         self.turns.append((steps, lines, groups := ceiling(lines, self.lanes), sets * groups, work))
 
     def add_columns(
-        self, x: Operand, y: Operand, sets: int, n: int, lines: int, folded: bool = False
+        self, x: FftOperand, y: FftOperand, sets: int, n: int, lines: int, folded: bool = False
     ) -> None:
         """If `folded`, it is the first half of a long transform, and stores its lines as rows."""
         steps, last = self._in_scratch([n], 0)
-        load = FftStep(Code.LOAD_COLUMNS, x._replace(stride=2 * lines), Operand(0), [n])
+        load = FftStep(Code.LOAD_COLUMNS, x._replace(stride=2 * lines), FftOperand(0), [n])
         if folded:
             tables = [Address.of(t) for t in self._keep(_list_twiddles, n, lines, self.lanes)]
             steps.append(FftStep(Code.TWIDDLE, last, last, [n], tables))
@@ -141,13 +147,15 @@ class _Planner:
             steps.append(FftStep(Code.STORE_COLUMNS, last, y._replace(stride=2 * lines), [n]))
         self._add_turn([load, *steps], sets, lines, n)
 
-    def add_rows(self, x: Operand, y: Operand, lines: int, stages: Sequence[Stage]) -> None:
+    def add_rows(
+        self, x: FftOperand, y: FftOperand, lines: int, stages: Sequence[FftStage]
+    ) -> None:
         """The pitches of `x` and `y` are the lengths of their rows."""
         n, (shortest, longest) = next(s for s in stages if isinstance(s, int)), tuning.FFT_LINE
         if n > longest or (n >= shortest and 2 * lines <= self.lanes):
             return self._add_long_rows(x, y, lines, list(self._expand(stages, _is_foldable)))
         steps, last = self._in_scratch(stages, x.pitch)
-        load = FftStep(Code.LOAD_ROWS, x._replace(stride=x.pitch), Operand(0), [x.pitch])
+        load = FftStep(Code.LOAD_ROWS, x._replace(stride=x.pitch), FftOperand(0), [x.pitch])
         store = FftStep(Code.STORE_ROWS, last, y._replace(stride=y.pitch), [y.pitch])
         return self._add_turn([load, *steps, store], 1, lines, n)
 
@@ -155,7 +163,9 @@ class _Planner:
         start, self.shared = self.shared, self.shared + round_up(size, 2 * self.lanes)
         return start
 
-    def _add_long_rows(self, x: Operand, last: Operand, lines: int, stages: list[Stage]) -> None:
+    def _add_long_rows(
+        self, x: FftOperand, last: FftOperand, lines: int, stages: list[FftStage]
+    ) -> None:
         pitch = max(map(_count_reals, stages))
         spare = [
             _place(SHARED, self.allocate(lines * pitch))._replace(pitch=pitch) for _ in stages[1:3]
@@ -227,7 +237,7 @@ def make_native(invocation: Invocation, machine: Machine) -> Native:
     ]
     lines, waves = math.prod(shape[:-1]), result if op is fourier.rfftn else shape
 
-    def add_other_axes(source: Operand, target: Operand, factor: float = 1) -> Operand:
+    def add_other_axes(source: FftOperand, target: FftOperand, factor: float = 1) -> FftOperand:
         for axis in range(len(shape) - kept - len(lengths), len(shape) - max(kept, 1)):
             pitch, inner = 2 * math.prod(waves[axis:]), math.prod(waves[axis + 1 :])
             x = source._replace(pitch=pitch, imaginary=_bits(sign))

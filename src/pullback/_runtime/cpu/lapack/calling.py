@@ -134,11 +134,11 @@ class Job:
         """Copy between parts of one shape and type, whatever their layouts."""
         assert (target.shape, target.dtype) == (source.shape, source.dtype)
         if len(source.shape) < 2:
-            lines, length, turned = 1, math.prod(source.shape), False
+            lines, length, transposes = 1, math.prod(source.shape), False
         else:
             lines, length = source.shape[:: -1 if source.by_columns else 1]
-            turned = source.by_columns != target.by_columns
-        write, dtype = _transpose if turned else _copy, source.dtype
+            transposes = source.by_columns != target.by_columns
+        write, dtype = _transpose if transposes else _copy, source.dtype
         operands = target, target.leading, source, source.leading, lines, length
         self.run((write.__name__, dtype.name), lambda *xs: write(dtype, *xs), *operands)
 

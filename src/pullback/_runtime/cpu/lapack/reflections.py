@@ -28,7 +28,7 @@ from pullback._codegen.numbers import Complex, Number, each_part, from_parts, pa
 from pullback._codegen.vectors import lane_sums
 from pullback._support.dtypes import DType, part_count, real_of
 
-PANEL = 2  # vectors of each line, which are worked on together while they are in the first cache
+PANEL = 2  # vectors of each line, which are worked on together while they are in L1
 
 
 def negligible(dtype: DType) -> float:

@@ -1,7 +1,7 @@
 """The SVD of a small bidiagonal matrix, by the QR iteration of Golub and Kahan.
 
 The rotations are only noted at first. A panel of the singular vectors then takes all of them while
-it is in the first cache, which is faster than LAPACK's division into halves.
+it is in L1, which is faster than LAPACK's division into halves.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,27 +27,27 @@ MAX_SWEEPS = 5  # for each value. About two are usual
 _EXPONENT = 0x7FF << 52
 
 _Rotation = tuple[Value, Value]  # a cosine and a sine
-_Sweep = Iterator[tuple[_Rotation, _Rotation]]  # those of the left and the right, step by step
+_QRSweep = Iterator[tuple[_Rotation, _Rotation]]  # those of the left and the right, step by step
 
 
-def _nudged(f: Value, g: Value, least: float) -> Value:
+def _nudge(f: Value, g: Value, least: float) -> Value:
     """`f`, but so that `(f, g)` has a direction. Beside a matrix of size 1, that is no change."""
     return patch_lanes(abs(f) + abs(g) < least, f, lambda: f.like(least))
 
 
 def _rotation(f: Value, g: Value) -> tuple[_Rotation, Value]:
     """The one that turns `(f, g)` into `(r, 0)`, and `r`."""
-    f = _nudged(f, g, 1e-140)
+    f = _nudge(f, g, 1e-140)
     r = math_op("sqrt", math_op("fmuladd", f, f, g * g))
     return (f / r, g / r), r
 
 
-def _turned(rotation: _Rotation, x: Value, y: Value) -> tuple[Value, Value]:
+def _apply_rotation(rotation: _Rotation, x: Value, y: Value) -> tuple[Value, Value]:
     cos, sin = rotation
     return math_op("fmuladd", cos, x, sin * y), math_op("fmuladd", -sin, x, cos * y)
 
 
-def _flushed(x: Value) -> Value:
+def _flush_tiny(x: Value) -> Value:
     return select(abs(x) < float(np.finfo(x.dtype).eps) ** 2, 0.0, x)
 
 
@@ -55,7 +55,7 @@ def _at(diagonal: Value, i: Value) -> Value:
     return load(diagonal, i, float64)
 
 
-def _shifted(d: Value, e: Value, first: Value, last: Value) -> _Sweep:
+def _sweep_with_shift(d: Value, e: Value, first: Value, last: Value) -> _QRSweep:
     """Chase a bulge down the block, with Wilkinson's shift from its last two rows."""
     a, b, c = _at(d, last - 1), _at(e, last - 1), _at(d, last)
     half, across = ((a - c) * (a + c) + b * b) / 2, b * c
@@ -64,14 +64,14 @@ def _shifted(d: Value, e: Value, first: Value, last: Value) -> _Sweep:
     x, y = _at(d, first), _at(e, first)
     f, g, on, above = map(Variable, (x * x - shift, x * y, x, y))
     for i in d.kernel.loop(first, last):
-        pair = _nudged(f.get(), bulge := g.get(), 1e-60), bulge
+        pair = _nudge(f.get(), bulge := g.get(), 1e-60), bulge
         row, below, beyond = (on.get(), above.get()), _at(d, i + 1), _at(e, i + 1)
         right, r = _rotation(*pair)
         # The pair is a multiple of that rotation, so the next need not wait for its square root.
-        left, longer = _rotation(_turned(pair, *row)[0], bulge * below)
+        left, longer = _rotation(_apply_rotation(pair, *row)[0], bulge * below)
         store(e, i - 1, r)
         store(d, i, longer / r)
-        x, y = _turned(left, _turned(right, *row)[1], right[0] * below)
+        x, y = _apply_rotation(left, _apply_rotation(right, *row)[1], right[0] * below)
         for variable, value in ((f, x), (on, y), (g, left[1] * beyond), (above, left[0] * beyond)):
             variable.set(value)
         yield left, right
@@ -79,7 +79,7 @@ def _shifted(d: Value, e: Value, first: Value, last: Value) -> _Sweep:
     store(d, last, on.get())
 
 
-def _unshifted(d: Value, e: Value, first: Value, last: Value, noise: Value) -> _Sweep:
+def _sweep_without_shift(d: Value, e: Value, first: Value, last: Value, noise: Value) -> _QRSweep:
     """A zero on the diagonal would stop the bulge. This sweep, of Demmel and Kahan, moves it to
     the end, where it splits off.
     """
@@ -102,7 +102,7 @@ def _unshifted(d: Value, e: Value, first: Value, last: Value, noise: Value) -> _
 
 
 def _iterate(
-    d: Value, e: Value, k: Value, noise: Value, sweeps: Value, note: Callable[[_Sweep], None]
+    d: Value, e: Value, k: Value, noise: Value, sweeps: Value, note: Callable[[_QRSweep], None]
 ) -> Value:
     """Sweep the last block that is not diagonal. Gives the last row of one that is left, or 0."""
     kernel, end, count = d.kernel, Variable(k - 1), Variable(k.like(0))
@@ -116,9 +116,9 @@ def _iterate(
         end.set(last - (first := start.get()).eq(last).to(int64))
         with kernel.when(first < last):
             with kernel.when(least.get() > noise):
-                note(_shifted(d, e, first, last))
+                note(_sweep_with_shift(d, e, first, last))
             with kernel.when(least.get() <= noise):
-                note(_unshifted(d, e, first, last, noise))
+                note(_sweep_without_shift(d, e, first, last, noise))
             store(e, first - 1, noise.like(0))
             count.set(count.get() + 1)
             store(sweeps, 2 * count.get() - 1, first)
@@ -140,11 +140,11 @@ def diagonalise(dtype: DType, lanes: int, *operands: Value) -> None:
     def given(i: Value) -> list[Value]:
         return [x.to(float64) for x in (load(values, i, real), load(above, i, real))]
 
-    def note(sweep: _Sweep) -> None:
+    def note(sweep: _QRSweep) -> None:
         for pair in sweep:
             for side, (cos, sin) in zip((lefts, rights), pair, strict=True):
                 store(side, noted.get(), cos.to(real))
-                store(side, noted.get() + 1, _flushed(sin.to(real)))
+                store(side, noted.get() + 1, _flush_tiny(sin.to(real)))
             noted.set(noted.get() + 2)
 
     store(above, k - 1, zero.to(real))
@@ -192,7 +192,7 @@ def rotate(dtype: DType, lanes: int, *operands: Value) -> None:
                 rotation = load(turn.get(), 0, real), load(turn.get(), 1, real)
                 turn.set(offset(turn.get(), 2, real))
                 for at, x, y in zip(starts, carried, column(start + width), strict=True):
-                    done, following = _turned(rotation, x.get(), y)
+                    done, following = _apply_rotation(rotation, x.get(), y)
                     store(offset(panel, start, real), at, done)
                     x.set(following)
             for at, x in zip(starts, carried, strict=True):
@@ -200,4 +200,4 @@ def rotate(dtype: DType, lanes: int, *operands: Value) -> None:
         for j in kernel.loop(0, k):
             flips, place = signed.ne(0) & (_at(d, j) < 0), load(places, j, int64)
             for at, y in zip(starts, column(j * width), strict=True):
-                store(result, place * length + top + at, _flushed(select(flips, -y, y)))
+                store(result, place * length + top + at, _flush_tiny(select(flips, -y, y)))

@@ -31,7 +31,7 @@ _SLOW_REFLECTORS = 100  # more complex ones leave the other thread time for all 
 
 
 @contextmanager
-def _screened(job: Job) -> Iterator[tuple[Matrix, Matrix]]:
+def _screen_input(job: Job) -> Iterator[tuple[Matrix, Matrix]]:
     """A copy of the matrix for LAPACK, with zeros in its place unless it is finite, and the
     largest of its numbers.
     """
@@ -77,7 +77,7 @@ def svd(job: Job, mode: str) -> None:
         for result, part in zip(results[::2], (u, vh), strict=True) if mode != "values" else ():
             job.copy(result, part)
 
-    with _screened(job) as (work, largest):
+    with _screen_input(job) as (work, largest):
         shared = m, n, work, m, s, u, u.leading, vh, vh.leading
         job.run("set", _set, plain, 1)
         if mode == "reduced":
@@ -178,7 +178,7 @@ def eigh(job: Job, with_vectors: bool) -> None:
     size, reals = EIGH.min_workspaces(n, n, job.dtype, with_vectors)
     name, rwork = ("heevd", [Workspace(reals, values.dtype)]) if job.is_complex else ("syevd", [])
     iwork = Workspace(3 + 5 * n if with_vectors else 1, int32)
-    with _screened(job) as (work, _):
+    with _screen_input(job) as (work, _):
         job.call(name, letter, "L", n, work, n, values, Workspace(size), *rwork, iwork, info)
     if with_vectors:
         signs = (
@@ -198,7 +198,7 @@ def eig(job: Job, _: None) -> None:
     n, right = a.shape[0], job.scratch(a.shape)
     size, reals = EIG.min_workspaces(n, n, job.dtype, None)
     sides = job.scratch((1, 1)), 1, right, n, Workspace(size)
-    with _screened(job) as (work, _largest):
+    with _screen_input(job) as (work, _largest):
         if job.is_complex:
             rwork = job.scratch((reals,), real_of(job.dtype))
             job.call("geev", "N", "V", n, work, n, values, *sides, rwork, info)
