@@ -1,1 +1,1 @@
-"""`explain` and `profile`."""
+"""`explain`: reports on what the compiler makes of a function."""

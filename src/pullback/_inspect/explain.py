@@ -159,9 +159,8 @@ def _on_gpu(program: Program, reuse: Reuse, name: str) -> Report:
         nest = step.nest
         if isinstance(step, LibraryCall):
             return _KernelReport(summarize(nest), " by a library", [nest], [()], lambda: iter(()))
-        remark = f" in {step.groups} groups on {name}" + f", {step.rounds} times" * (
-            step.rounds != 1
-        )
+        remark = f" in {step.groups} groups on {name}"
+        remark += f", {step.rounds} times" * (step.rounds != 1)
         return _KernelReport(
             summarize(nest),
             remark,
@@ -185,6 +184,9 @@ def _quote(lines: Sequence[str]) -> str:
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """How `jit(f)` would run on these arguments. It computes nothing and writes no state.
+
+    Args:
+        *args: The arguments of a call of `f`, as are the `kwargs`.
 
     Returns:
         A report. Print it for the graph, the kernels, and their source lines, loops, schedules and

@@ -151,6 +151,7 @@ def _for_sizes(
 def _compile(
     program: Program, reuse: Reuse, jitted: bool, device: str, threads: int, autotune: bool
 ) -> Executable:
+    """`threads` and `autotune` are the current options. They are passed for the cache's key."""
     from pullback._loops.simplify import expand
     from pullback._runtime.templates import generalize
 

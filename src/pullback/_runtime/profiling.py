@@ -20,14 +20,18 @@ class KernelTime(NamedTuple):
 class profile:  # noqa: N801 (it reads as a function)
     """Records what all threads run inside a `with` block. Print it to see the slowest kernels.
 
-    `traces` counts the times that `jit` ran Python, `compilations` the kernels turned into
-    machine code, and `launches` the kernels run. `kernels` lists their times by source line.
+    It takes no arguments. Only compiled code is timed, and small graphs outside `jit` run on NumPy.
 
-    >>> double = pb.jit(lambda x: x * 2)
+    Attributes:
+        traces: The times that `jit` ran Python.
+        compilations: The kernels that were turned into machine code.
+        launches: The kernels that ran.
+
+    >>> double, x = pb.jit(lambda x: x * 2), pb.asarray([1.0, 2.0, 3.0])
     >>> with pb.profile() as p:
-    ...     _ = double(pb.ones(3)), double(pb.ones(3))
-    >>> p.traces
-    1
+    ...     _ = double(x).tolist(), double(x).tolist()
+    >>> p.traces, p.launches
+    (1, 2)
     """
 
     def __init__(self) -> None:

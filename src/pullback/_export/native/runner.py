@@ -49,13 +49,8 @@ class Runner:
     """
 
     def __init__(self, support: Support, abi: Interface, program: Program, cpu: Cpu) -> None:
-        self._support, self._module, self._abi, self._cpu = (
-            support,
-            support.module,
-            abi,
-            cpu,
-        )
-        reuse, machine = tuple(self._abi.captured.updates.items()), self._abi.target.describe(cpu)
+        self._support, self._module, self._abi, self._cpu = support, support.module, abi, cpu
+        reuse, machine = tuple(abi.captured.updates.items()), abi.target.describe(cpu)
         self._plan = plan = CpuPlan(program, reuse, True, machine)
         kernels = list_kernels(plan.layout).items()
         self._codes = {key: self._module.add_function(write(), cpu) for key, write in kernels}

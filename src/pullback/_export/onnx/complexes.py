@@ -112,9 +112,8 @@ def _split_step(step: Step, operands: list[Parts]) -> Any:
         value = op.numpy(step)()
         return tuple(op.bind((), (x.tobytes(), real, step.shape)) for x in (value.real, value.imag))
     if op is CONSTANT or op.name == "blank":
-        return constant(params[0], real) if op is CONSTANT else zeros(step.shape, real), zeros(
-            step.shape, real
-        )
+        zero = zeros(step.shape, real)
+        return constant(params[0], real) if op is CONSTANT else zero, zero
     if op.name == "convert":
         return (*(cast(x, real) for x in operands[0]), zeros(step.shape, real))[:2]
     if op.name in _FORMULAS:

@@ -299,10 +299,8 @@ def _scatter(n: Node, x: Node, new: Node) -> Node:
     shape = (count := math.prod(selection_shape((), indices, ()))), matrix.shape[1]
     how = {None: "none", add: "add", multiply: "mul", maximum: "max", minimum: "min"}[combine]
     inputs = matrix, broadcast(reshape(rows, (count, 1)), shape), reshape(new, shape)
-    y, order = (
-        operator("ScatterElements", inputs, reduction=how),
-        (*axes, *without(range(x.ndim), axes)),
-    )
+    y = operator("ScatterElements", inputs, reduction=how)
+    order = *axes, *without(range(x.ndim), axes)
     y = permute(reshape(y, (x.shape[axis] for axis in order)), inverse(order))
     if KIND[n.dtype] != "f" or combine not in (maximum, minimum):
         return y

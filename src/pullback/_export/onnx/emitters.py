@@ -27,17 +27,12 @@ from pullback._support.dtypes import (
 )
 
 Emitter = Callable[..., str]  # from the graph, the node, and the names of its inputs
-_SAME = "add abs ceil floor round sign sqrt exp log sin cos tanh pow equal less where matmul"
+_SAME = "add abs ceil floor round sign sqrt exp log sin cos tanh pow equal less where"
 _SINGLE = "tan sinh cosh asin acos atan asinh acosh atanh erf"  # which onnxruntime lacks in float64
 _NAMES = {name: name.capitalize() for name in f"{_SAME} {_SINGLE}".split()}
-_NAMES |= {
-    "subtract": "Sub",
-    "multiply": "Mul",
-    "divide": "Div",
-    "negative": "Neg",
-    "matmul": "MatMul",
-}
+_NAMES |= {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"}
 _NAMES |= {"less_equal": "LessOrEqual", "maximum": "Max", "minimum": "Min", "logistic": "Sigmoid"}
+_NAMES["matmul"] = "MatMul"
 _BITWISE = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "bitwise_invert": "Not"}
 _EXACT = "Where", "Max", "Min", "Neg", "Abs", "Gather", "Relu"  # they need no rounding
 _LOWEST = -(1 << 63)
@@ -202,10 +197,8 @@ def _accumulate(g: GraphBuilder, n: Node, x: str, axis: int, rank: int) -> str:
 
     row = (None,) * (rank - 1), n.dtype
     body = g.make_subgraph([*LOOP_HEAD, row], [LOOP_HEAD[1], row, row], step)
-    count, start = (
-        g.add("Squeeze", g.read_size(x, 0)),
-        g.add("Expand", start, g.add("Shape", x, start=1)),
-    )
+    count = g.add("Squeeze", g.read_size(x, 0))
+    start = g.add("Expand", start, g.add("Shape", x, start=1))
     _, y = g.add_many("Loop", [count, "", start], 2, body=body)
     y = g.add("Transpose", g.add("Reshape", y, g.add("Shape", x), allowzero=1), perm=inverse(order))
     return g.round(y, n.dtype) if is_product else _order(g, y, n.dtype)

@@ -128,10 +128,8 @@ class GraphBuilder:
         if atom.function not in (operator.floordiv, ceiling):
             raise UnknownSizeError
         top, bottom = atom.args
-        a, b = (
-            self.size(top + (bottom - 1) * (atom.function is ceiling)),
-            self.size(greatest(bottom, 1)),
-        )
+        a = self.size(top + (bottom - 1) * (atom.function is ceiling))
+        b = self.size(greatest(bottom, 1))
         return self.add("Div", self.add("Sub", a, self.add("Mod", a, b)), b)
 
     def scalar(self, size: Dim) -> str:

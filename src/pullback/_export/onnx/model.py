@@ -57,9 +57,8 @@ def _replace_extern(step: Step, operands: list[Node]) -> Any:
     if isinstance(step.op, Fourier):
         return transform_in_loops(step, *operands)
     if step.op.name in LOOPS:
-        is_empty = any(x.size == 0 for x in operands) and not names_in(
-            tuple(x.shape for x in operands)
-        )
+        is_fixed = not names_in(tuple(x.shape for x in operands))
+        is_empty = is_fixed and any(x.size == 0 for x in operands)
         return (fold_empty if is_empty else factorize_in_loops)(step, operands)
     if step.op is CUSTOM_KERNEL:
         return expand(as_loops(operands, step.params)).apply(*operands)
@@ -168,9 +167,8 @@ def _build_graph(
     g, captured = GraphBuilder(), variants[0]
     written = [captured.arguments[index] for index in captured.updates]
     ports = [*captured.results, *(x._replace(name=f"new_{x.name}") for x in written)]
-    if not ports or len({x.name for x in (*ports, *captured.arguments)}) < len(ports) + len(
-        captured.arguments
-    ):
+    names = [x.name for x in (*ports, *captured.arguments)]
+    if not ports or len(set(names)) < len(names):
         raise TypeError("export: an ONNX model needs an output, and for each a name of its own")
     zeros = list(_check_sizes(g, captured))
     sizes = [g.size(name.size) for name in captured.sizes]
@@ -214,27 +212,21 @@ def list_files(
     graph, arrays = _build_graph(spell(path.stem), variants)
     used, data, end = set(_list_inputs(graph)), list[Any](), 0
     arrays = {name: x for name, x in arrays.items() if name in used}
-    is_external = (
-        sum(x.nbytes for x in arrays.values()) > MAX_EMBEDDED if external is None else external
-    )
+    is_large = sum(x.nbytes for x in arrays.values()) > MAX_EMBEDDED
+    is_external = is_large if external is None else external
+    if is_large and not is_external:
+        raise ValueError("export: an ONNX file holds at most 2 GB, so the weights must be external")
     for name, x in arrays.items():
         tensor = graph.initializer.add(name=name, dims=x.shape, data_type=get_code(x.dtype))
         if not is_external or x.nbytes < MIN_EXTERNAL:
             tensor.raw_data = x.tobytes()
             continue
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in {
-            "location": f"{path.name}.data",
-            "offset": end,
-            "length": x.nbytes,
-        }.items():
+        place = {"location": f"{path.name}.data", "offset": end, "length": x.nbytes}
+        for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
         data += x.reshape(-1).view(np.uint8), bytes(-x.nbytes % PAGE)
         end += round_up(x.nbytes, PAGE)
-    if not is_external and sum(x.nbytes for x in arrays.values()) > MAX_EMBEDDED:
-        raise ValueError(
-            "export: an ONNX file holds at most 2 GB, so these weights must be external"
-        )
     model = helper.make_model(
         graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="pullback", producer_version=pb.__version__,

@@ -103,11 +103,8 @@ def _start_helpers(count: int, queue: "SimpleQueue[_Compilation | None]") -> lis
 @contextlib.contextmanager
 def object_codes(builds: Sequence[Callable[[], Kernel]], helpers: int) -> Iterator[Iterator[bytes]]:
     """While this thread writes the next kernel, or runs the block, others compile those before."""
-    queue, jobs, threads = (
-        SimpleQueue[_Compilation | None](),
-        list[_Compilation](),
-        list[threading.Thread](),
-    )
+    queue = SimpleQueue[_Compilation | None]()
+    jobs, threads = list[_Compilation](), list[threading.Thread]()
     interval = sys.getswitchinterval()
     try:
         # A helper needs the GIL between LLVM's steps, and would wait milliseconds for it each time.

@@ -82,6 +82,7 @@ class CpuExecutable:
         self, plan: ExecutionPlan, sizes: Sizes, compiled: CompiledProgram | None = None
     ) -> None:
         self._plan, self._sizes, self._compiled = plan, sizes, compiled
+        # The table points into the extern calls that were bound for these sizes, so they are kept.
         (values, workspace_bytes, threads, fresh, tables), self._alive = plan.numbers(sizes)
         self._words, self._threads = plan.words.fill(values), max(threads, default=1)
         self._constants = [
@@ -148,11 +149,8 @@ class CpuExecutable:
         if not (simple and small and len(fresh) == len(plan.outputs) == 1):
             return general
         (allocate, shape, dtype), active = fresh[0], profiling.active
-        native, words, workspace = (
-            self._runtime.run,
-            self._words,
-            memory.allocate(self._workspace, int64),
-        )
+        native, words = self._runtime.run, self._words
+        workspace = memory.allocate(self._workspace, int64)
 
         def run(arrays: list[Array]) -> list[Array]:
             if active:

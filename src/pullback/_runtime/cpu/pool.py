@@ -106,7 +106,7 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
     with kernel.forever():
         with kernel.when(is_new(epoch := atomic("load", state, EPOCH))):
             seen.set(epoch)
-            kernel.leave_if(epoch.eq(epoch))
+            kernel.leave_if(epoch.eq(epoch))  # always
         _spin(state, spins)
         with kernel.when(spins.get() > SPINS):
             atomic("xchg", slot, ASLEEP, 1)
@@ -115,13 +115,8 @@ def _await_job(state: Value, slot: Value, seen: Variable, spins: Variable) -> No
             with kernel.when(~sleeps.get()):
                 sleeps.set(atomic("xchg", slot, ASLEEP, 0).eq(0))
             with kernel.when(sleeps.get()):
-                _call_host(
-                    state,
-                    "acquire",
-                    int32,
-                    load(slot, LOCK, POINTER),
-                    kernel.constant(1, int32),
-                )
+                lock = load(slot, LOCK, POINTER)
+                _call_host(state, "acquire", int32, lock, kernel.constant(1, int32))
             spins.set(0)
 
 

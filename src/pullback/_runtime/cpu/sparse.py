@@ -91,10 +91,8 @@ class _CsrWriter:
         """Of an entry's column. It also asks for a later one's, which the hardware cannot guess."""
         if self.variant.lanes > 1:
             later = self._column(lesser(entry + tuning.ROWS_AHEAD, self.count - 1))
-            ahead, step = (
-                offset(x, later * self.width, self.dtype),
-                CACHE_LINE // self.dtype.itemsize,
-            )
+            ahead = offset(x, later * self.width, self.dtype)
+            step = CACHE_LINE // self.dtype.itemsize
             for at in range(0, self.variant.lanes * self.variant.vectors, step):
                 prefetch(ahead, at, self.dtype, self.variant.gives == X)
         return offset(x, self._column(entry) * self.width, self.dtype)

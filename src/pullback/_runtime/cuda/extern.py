@@ -226,16 +226,8 @@ def steps(nest: Nest, gpu: Any) -> list[Any] | None:
     function, options = step.params[2:]
     if function is row_order:
         constants = [total := math.prod(shapes[1]), shapes[1][-1], shapes[0][-1]]
-        return [
-            Dispatch(
-                nest,
-                row_order,
-                row_order,
-                list(map(Dynamic, buffers)),
-                constants,
-                ceiling(total, THREADS),
-            )
-        ]
+        dynamics, groups = list(map(Dynamic, buffers)), ceiling(total, THREADS)
+        return [Dispatch(nest, row_order, row_order, dynamics, constants, groups)]
 
     def run(blocks: list[DeviceBuffer], sizes: Sequence[Any]) -> None:
         addresses = (block.handle for block in blocks)

@@ -72,7 +72,7 @@ class _Planner:
         self.turns: list[tuple[list[FftStep], int, int, int, int]] = []
         self.scratch = self.shared = 0  # real numbers
 
-    def _keep(self, make: Callable[..., Any], *arguments: int) -> Any:
+    def cache_tables(self, make: Callable[..., Any], *arguments: int) -> Any:
         """What `make` gives, as tables of this type that plans for other stacks share."""
 
         def convert(x: Any) -> Any:
@@ -81,9 +81,8 @@ class _Planner:
                 return x._replace(weights=convert(np.array(weights, self.dtype)))
             if not isinstance(x, np.ndarray):
                 return list(map(convert, x)) if isinstance(x, list) else x
-            sizes.append(
-                (table := np.ascontiguousarray(x).view(x.real.dtype).astype(self.dtype)).nbytes
-            )
+            table = np.ascontiguousarray(x).view(x.real.dtype).astype(self.dtype)
+            sizes.append(table.nbytes)
             return table
 
         if (found := _tables.get(key := (make, self.dtype, *arguments))) is None:
@@ -96,7 +95,7 @@ class _Planner:
     ) -> Iterator[FftStage]:
         for stage in stages:
             if isinstance(stage, int) and not suits(stage):
-                yield from self._keep(factoring.by_convolution, stage)
+                yield from self.cache_tables(factoring.by_convolution, stage)
             else:
                 yield stage
 
@@ -122,7 +121,7 @@ class _Planner:
                 steps += self._weigh(Code.WEIGH, stage, x, y)
                 x, y = y, x
                 continue
-            for *numbers, twiddles, matrix in self._keep(_list_passes, stage):
+            for *numbers, twiddles, matrix in self.cache_tables(_list_passes, stage):
                 steps.append(
                     FftStep(Code.PASS, x, y, numbers, (Address.of(twiddles), Address.of(matrix)))
                 )
@@ -140,7 +139,9 @@ class _Planner:
         steps, last = self._in_scratch([n], 0)
         load = FftStep(Code.LOAD_COLUMNS, x._replace(stride=2 * lines), FftOperand(0), [n])
         if folded:
-            tables = [Address.of(t) for t in self._keep(_list_twiddles, n, lines, self.lanes)]
+            tables = [
+                Address.of(t) for t in self.cache_tables(_list_twiddles, n, lines, self.lanes)
+            ]
             steps.append(FftStep(Code.TWIDDLE, last, last, [n], tables))
             steps.append(FftStep(Code.STORE_ROWS, last, y._replace(stride=2 * n), [2 * n]))
         else:
@@ -173,10 +174,8 @@ class _Planner:
         for at, stage in enumerate(stages, 1):
             y = last if at == len(stages) else spare[(at - 1) % 2]
             if isinstance(stage, int):
-                rows, plain = (
-                    factoring.split_length(stage),
-                    y._replace(real=_bits(1), imaginary=_bits(1)),
-                )
+                rows = factoring.split_length(stage)
+                plain = y._replace(real=_bits(1), imaginary=_bits(1))
                 self.add_columns(x, plain, lines, rows, stage // rows, folded=True)
                 self.add_columns(plain, y, lines, stage // rows, rows)
             else:
@@ -251,9 +250,9 @@ def make_native(invocation: Invocation, machine: Machine) -> Native:
         return planner.finish()
     source, stages, mirror = _place(INPUT), [n], sign
     if op is fourier.rfftn:
-        stages, scale = planner._keep(factoring.from_real, n), scale / (2 - n % 2)
+        stages, scale = planner.cache_tables(factoring.from_real, n), scale / (2 - n % 2)
     elif op is fourier.irfftn:
-        stages, mirror = planner._keep(factoring.to_real, n), 1 if n % 2 else -1
+        stages, mirror = planner.cache_tables(factoring.to_real, n), 1 if n % 2 else -1
         spare = planner.allocate(2 * math.prod(shape) * (len(lengths) > 1))
         source = add_other_axes(source, _place(SHARED, spare))
     x = source._replace(pitch=pitches[0], imaginary=_bits(sign))

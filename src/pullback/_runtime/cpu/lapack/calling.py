@@ -213,10 +213,8 @@ def _run_steps(
     """A step in `words` is its writer, phase, condition and count of operands, and then each of
     those as a home, a start and a step. So code is made once for each kind of step.
     """
-    kernel, (count, share, shared, end) = (
-        words.kernel,
-        (load(words, at, int64) for at in range(_HEAD)),
-    )
+    kernel = words.kernel
+    count, share, shared, end = (load(words, at, int64) for at in range(_HEAD))
     homes = [kernel.constant(0, POINTER), offset(words, end, int64), scratch, *arrays]
     bases, values = kernel.local(8 * len(homes)), kernel.local(8 * _MAX_OPERANDS)
     for number, home in enumerate(homes):

@@ -1,4 +1,4 @@
-"""Householder reflections for the SVD of a small matrix, where LAPACK's own wait on their calls.
+"""Householder reflections for the SVD of a small matrix, where LAPACK's calls cost too much.
 
 As in LAPACK, `H = I - tau v v^H`, and `H^H x` is a real multiple of a unit vector.
 A line of a matrix lies as its real parts and then its imaginary parts, each padded with zeros to

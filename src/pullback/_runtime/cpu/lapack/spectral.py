@@ -181,14 +181,8 @@ def eigh(job: Job, with_vectors: bool) -> None:
     with _screen_input(job) as (work, _):
         job.call(name, letter, "L", n, work, n, values, Workspace(size), *rwork, iwork, info)
     if with_vectors:
-        signs = (
-            work,
-            0,
-            1,
-            work,
-            n,
-            n * has_settled_signs(n, job.dtype),
-        )  # its columns are rows there
+        # As the right vectors of an SVD with no left ones. They lie by columns, and so as rows.
+        signs = work, 0, 1, work, n, n * has_settled_signs(n, job.dtype)
         job.run(("signs", job.dtype.name), partial(_settle_signs, job.dtype), *signs)
         job.copy(vectors[0], work)
 

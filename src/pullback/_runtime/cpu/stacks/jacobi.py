@@ -88,10 +88,8 @@ def _settle_signs(group: LaneGroup, vectors: Stacked) -> None:
 
 def eigh(group: LaneGroup, arrays: list[Value], n: Value, _: Value, with_vectors: bool) -> None:
     a, values, kernel = group.load(arrays[0], n, n), group.allocate(n, 1), group.kernel
-    (scale, is_finite), vectors = (
-        _normalize(group, a),
-        group.allocate(n, n) if with_vectors else None,
-    )
+    scale, is_finite = _normalize(group, a)
+    vectors = group.allocate(n, n) if with_vectors else None
     if vectors:
         vectors.set_identity()
     sweeps, moved = Variable(kernel.index(0)), Variable(kernel.constant(0, bool_, group.lanes))
