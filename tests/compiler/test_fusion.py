@@ -168,13 +168,13 @@ def test_profile_times_kernels_by_line():
 
 def test_profile_tells_a_callbacks_kernels_from_its_callers():
     inner = pb.jit(lambda x: pb.sort(pb.sort(x @ x) @ x))
-    outer = pb.jit(lambda x: pb.callback(lambda y: inner(y).numpy(), x, x @ x))
+    outer = pb.jit(lambda x: pb.callback(lambda y: np.asarray(inner(y)), pb.Spec(x.shape), x @ x))
     x = tensor(64, 64)
     with pb.profile() as alone:
         inner(x)
     with pb.profile() as p:
         result = outer(x)
-    y = x.numpy().astype(float) @ x.numpy()
+    y = np.asarray(x, float) @ np.asarray(x)
     np.testing.assert_allclose(result, np.sort(np.sort(y @ y) @ y), atol=0.1)
     assert {k[:3] for k in alone.kernels} < {k[:3] for k in p.kernels}
     assert p.launches == alone.launches + 2

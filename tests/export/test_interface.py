@@ -92,7 +92,7 @@ def test_what_only_python_could_change_is_refused(tmp_path):
 
 def test_a_function_may_set_the_mode_of_its_model(tmp_path):
     model, x = nn.Dropout(), np.arange(5, dtype="f4")
-    (y,) = export(tmp_path / "f.onnx", lambda x: model.eval()(x), VECTOR)(x)
+    (y,) = export(tmp_path / "f.a", lambda x: model.eval()(x), VECTOR)(x)
     np.testing.assert_array_equal(y, x)
 
 

@@ -80,7 +80,7 @@ def _is_free(node: Node) -> bool:
 
 
 class Stages:
-    """`program` has been expanded, so that its only higher-order primitives are loops and branches."""
+    """`program` is expanded, so its only higher-order primitives are loops and branches."""
 
     def __init__(self, program: Program, backend: PieceRunner) -> None:
         from pullback._loops.simplify import scans_as_while_loops

@@ -43,7 +43,8 @@ def _address(function: Any) -> int:
 class _Ticks(threading.local):
     """While a profile is on, the VM reports each launch here as it ends."""
 
-    seen: MutableSequence[tuple[int, int]] = deque(maxlen=0)  # drops what nobody is timing
+    def __init__(self) -> None:
+        self.seen: MutableSequence[tuple[int, int]] = deque(maxlen=0)  # drops what nobody times
 
 
 _ticks = _Ticks()
