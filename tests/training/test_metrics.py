@@ -227,3 +227,11 @@ def test_fit_refuses_what_it_cannot_add_up(figure, message):
     data = DataLoader((LOGITS, LABELS % 3), N)
     with pytest.raises((TypeError, ValueError), match=message):
         pb.train.evaluate(nn.Identity(), lambda _, x, y: (pb.mean(x), {"m": figure(x, y)}), data)
+
+
+def test_a_figure_is_averaged_over_the_batches_that_have_it():
+    def loss(model, x):
+        return pb.mean(x), {"full" if len(x) == 2 else "short": pb.mean(x)}
+
+    loader = pb.data.DataLoader(np.array([1.0, 2.0, 3.0, 4.0, 10.0]), 2)
+    assert pb.train.evaluate(nn.Identity(), loss, loader) == {"loss": 4, "full": 2.5, "short": 10}

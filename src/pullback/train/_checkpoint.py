@@ -104,7 +104,7 @@ def _check_numbers(progress: Progress, position: dict[str, int]) -> None:
     parts = position, progress.stages, progress.history, progress.traced
     if list(map(type, parts)) != [dict, list, list, list]:
         raise TypeError("no position, or no history")
-    counts = [progress.step, progress.best, progress.means.samples]
+    counts = [progress.step, progress.best, progress.means.samples, *progress.means.counts.values()]
     counts += [n for epoch, batch in progress.traced for n in (epoch, batch)]
     counts += [stage["epochs"] for stage in progress.stages]
     if any(type(n) is not int or n < 0 for n in counts) or progress.best > len(progress.history):

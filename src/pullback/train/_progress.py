@@ -32,14 +32,19 @@ class Means:
 
     samples: int = 0
     sums: Row = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # a batch may lack some figures
+
+    def __post_init__(self) -> None:
+        self.counts = dict.fromkeys(self.sums, self.samples) | self.counts  # version 1 has none
 
     def add(self, figures: Row, samples: int) -> None:
         self.samples += samples
         for name, value in figures.items():
             self.sums[name] = self.sums.get(name, 0.0) + value * samples
+            self.counts[name] = self.counts.get(name, 0) + samples
 
     def row(self) -> Row:
-        return {name: total / self.samples for name, total in self.sums.items()}
+        return {name: total / self.counts[name] for name, total in self.sums.items()}
 
 
 @dataclass
