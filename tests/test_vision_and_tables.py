@@ -166,3 +166,10 @@ def test_sparse_adam_moves_only_the_rows_that_were_used():
     want = np.zeros(table.shape, "float32")
     want[1], want[2], want[3] = -1, 0.5, -0.5 * (0.5 / 0.75) / np.sqrt(0.25 / (1 - 0.75**2))
     assert_close(table, want)
+
+
+def test_strides_and_padding_may_be_arrays():
+    x = np.arange(12.0).reshape(1, 3, 4)
+    np.testing.assert_array_equal(nn.max_pool2d(x, 2, np.array([1, 2])), x[:, 1:, 1::2])
+    padded = np.pad(x, ((0, 0), (2, 2), (1, 1)))
+    np.testing.assert_array_equal(pb.data.random_crop(x, (7, 6), np.array([1, 2])), padded)

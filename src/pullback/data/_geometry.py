@@ -91,7 +91,8 @@ def random_crop(
     """
     name = "random_crop"
     x, new = as_images(name, images), _pair(name, size)
-    widths = [whole_number(name, "padding", n, 0) for n in np.ravel(padding or 0).tolist()]
+    given = np.ravel(0 if padding is None else padding).tolist()
+    widths = [whole_number(name, "padding", n, 0) for n in given]
     if len(widths) not in (1, 2, 4):
         raise ValueError(f"{name}: padding must have 1, 2 or 4 numbers, not {padding!r}")
     left, top, right, bottom = widths * (4 // len(widths))

@@ -27,7 +27,8 @@ def _slides(
 ) -> tuple[list[Slide], Sequence[Dim]]:
     with_batch(name, x, d)
     sizes = per_axis(name, "kernel_size", size, d)
-    strides = sizes if stride in (None, (), []) else per_axis(name, "stride", stride, d)
+    is_default = stride is None or (isinstance(stride, Sequence) and not stride)
+    strides = sizes if is_default else per_axis(name, "stride", stride, d)
     widths, gaps = per_axis(name, "padding", padding, d, 0), per_axis(name, "dilation", dilation, d)
     slides = []
     for length, n, step, width, gap in zip(x.shape[-d:], sizes, strides, widths, gaps, strict=True):
