@@ -153,3 +153,35 @@ def test_targets_name_layers_or_weights():
         (2, 8),
         (3, 2),
     ]
+
+
+@pytest.mark.parametrize("kind", [nn.ParameterList, nn.ParameterDict])
+def test_an_item_of_a_container_is_refused_and_stays(kind):
+    items = kind([pb.eye(2)] if kind is nn.ParameterList else {"0": pb.eye(2)})
+    for adapt in (nn.weight_norm, nn.spectral_norm, lambda x, name: nn.lora(x, targets=name)):
+        with pytest.raises(TypeError, match=f"an item of a {kind.__name__}"):
+            adapt(items, "0")
+        assert len(items) == 1 and all(x.requires_grad for x in items.parameters())
+    with pytest.raises(TypeError, match="merge_lora: expected a module"):
+        nn.merge_lora([items])
+
+
+@pytest.mark.parametrize("name", ["keys", "values", "items", "update", "pop"])
+def test_a_weight_may_have_the_name_of_a_dict_method(name):
+    module, weight = nn.Module(), RNG.normal(size=(4, 8)).astype(np.float32)
+    setattr(module, name, nn.Parameter(weight))
+    nn.lora(nn.quantize(module), targets=name)
+    np.testing.assert_allclose(getattr(module, name), weight, atol=0.03)
+    np.testing.assert_allclose(nn.merge_lora(module).state_dict()[name], weight, atol=0.03)
+
+
+def test_a_recurrent_layer_with_no_stored_weight():
+    cell, x = nn.quantize(nn.RNNCell(4, 3, bias=False)), RNG.normal(size=4).astype(np.float32)
+    np.testing.assert_allclose(cell(x), np.tanh(np.asarray(cell.weight_ih) @ x), atol=1e-6)
+
+
+def test_resetting_a_recurrent_layer_does_not_skip_a_computed_weight_in_silence():
+    cell = nn.weight_norm(nn.GRUCell(2, 4), "weight_hh")
+    cell.reset_parameters()
+    with pytest.raises(RuntimeError, match="did not change this one"):
+        cell(pb.ones(2))

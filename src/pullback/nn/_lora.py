@@ -12,11 +12,12 @@ from pullback._support.pickling import pickles_as
 from pullback._tensor.parameter import Parameter
 from pullback._tensor.tensor import Tensor
 from pullback.nn._linear import Linear, linear, start_uniform
-from pullback.nn._module import Module
+from pullback.nn._module import Module, check_module
 from pullback.nn._multihead import MultiheadAttention
 from pullback.nn._parametrizations import (
     Correction,
     M,
+    check_parametrizable,
     get_steps,
     list_weights,
     parametrize,
@@ -91,12 +92,13 @@ def lora(
     >>> [x.shape for x in layer.parameters() if x.requires_grad]
     [(2, 64), (32, 2)]
     """
-    if not isinstance(module, Module):
-        raise TypeError(f"lora: expected a module, not {type(module).__name__}")
+    check_module("lora", module)
     rank = whole_number("lora", "rank", rank, 1)
     gain = 1.0 if alpha is None else float(alpha) / rank
     if not (chosen := _choose(module, targets)):
         raise ValueError(f"lora: {type(module).__name__} has no linear layer; name some targets")
+    for layer, _, _ in chosen:
+        check_parametrizable("lora", layer)
     module.requires_grad_(False)
     for layer, name, stored in chosen:
         if isinstance(stored, Tensor) and stored.dtype == pb.int8:
@@ -114,6 +116,7 @@ def merge_lora(module: M, /) -> M:
     >>> sorted(nn.merge_lora(nn.lora(nn.Linear(3, 2))).state_dict())
     ['bias', 'weight']
     """
+    check_module("merge_lora", module)
     adapted = [
         (layer, name)
         for _, layer, name, _ in list_weights(module)

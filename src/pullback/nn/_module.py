@@ -366,6 +366,11 @@ class Parameters(Iterator[Parameter]):
         return next(self._rest)
 
 
+def check_module(operation: str, module: Any) -> None:
+    if not isinstance(module, Module):
+        raise TypeError(f"{operation}: expected a module, not {type(module).__name__}")
+
+
 def _register(module: Module, operation: str, name: str, value: Any, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"{operation}: expected a {kind.__name__}, not {type(value).__name__}")

@@ -14,10 +14,10 @@ from pullback._tensor.parts import Lens, Write, link
 from pullback._tensor.stateful import attributes, note_use
 from pullback._tensor.tensor import Tensor
 from pullback.nn._blocks import Blocks
-from pullback.nn._containers import ModuleDict, ModuleList
+from pullback.nn._containers import ModuleDict, ModuleList, ParameterDict, ParameterList
 from pullback.nn._convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from pullback.nn._linear import Linear
-from pullback.nn._module import Module
+from pullback.nn._module import Module, check_module
 from pullback.nn._normalization import normalize
 from pullback.nn._operands import floats
 
@@ -241,9 +241,18 @@ def _rebuild_class(plain: Any) -> type[Module]:
     return _parametrized_class(decode_class(plain))
 
 
+def check_parametrizable(operation: str, layer: Module) -> None:
+    """A container lists its stored items, so a computed one would drop out of it."""
+    if isinstance(layer, ParameterList | ParameterDict):
+        raise TypeError(
+            f"{operation}: an item of a {type(layer).__name__} cannot be computed; "
+            "make the weight an attribute of a module"
+        )
+
+
 def _find_weight(operation: str, module: Module, name: str) -> Tensor:
-    if not isinstance(module, Module):
-        raise TypeError(f"{operation}: expected a module, not {type(module).__name__}")
+    check_module(operation, module)
+    check_parametrizable(operation, module)
     if (steps := get_steps(module, name)) is not None:
         return _peek(steps)
     if not isinstance(weight := getattr(module, name, None), Parameter):
@@ -284,7 +293,7 @@ def parametrize(module: M, name: str, step: Module | None) -> M:
     if (steps := get_steps(module, name)) is None:
         steps = _ParametrizationList(step, getattr(module, name))
         table = attributes(module).get("parametrizations", ModuleDict())
-        table[name] = steps
+        setattr(table, name, steps)  # `table[name]` would refuse a weight called "keys"
         delattr(module, name)
         module.parametrizations = table
         if not isinstance(module, _Parametrized):

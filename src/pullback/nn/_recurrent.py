@@ -1,6 +1,6 @@
 """Recurrent layers, which run as one `scan` for each layer and direction, and their cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import pullback as pb
@@ -41,9 +41,14 @@ class _Recurrent(Module):
             if shape is not None:
                 setattr(self, name + suffix, parameter(self, shape, device, dtype))
 
+    def _iter_weights(self) -> Iterator[Tensor]:
+        """The stored ones, and then those that a parametrisation computes."""
+        yield from self.parameters(recurse=False)
+        yield from (getattr(self, name) for name in getattr(self, "parametrizations", ()))
+
     def reset_parameters(self) -> None:
         """Draw all parameters afresh, uniform in ±1/√hidden_size."""
-        start_uniform(self.hidden_size, *self.parameters(recurse=False))
+        start_uniform(self.hidden_size, *self._iter_weights())
 
     def _begin(self, x: Any, ndim: int) -> tuple[Tensor, Any]:
         """The input in the type that the state is carried in, and the type of the results."""
@@ -53,7 +58,7 @@ class _Recurrent(Module):
                 f"{name}: the input {x.shape} needs {ndim - 1} or {ndim} axes, "
                 f"the last of size {self.input_size}"
             )
-        (x, _), dtype = floats(name, x, next(self.parameters(recurse=False)))
+        (x, _), dtype = floats(name, x, next(self._iter_weights()))
         return x, dtype
 
     def _first_state(self, given: Any, leading: tuple[int, ...], dtype: Any) -> State:

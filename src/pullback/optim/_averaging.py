@@ -11,7 +11,7 @@ from pullback._tensor.parameter import Parameter
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._kept import find_kept
-from pullback.nn._module import Module, saved_modules, saved_state
+from pullback.nn._module import Module, check_module, saved_modules, saved_state
 from pullback.optim._masters import Master, is_half
 from pullback.optim._updates import commit, wide
 
@@ -46,7 +46,7 @@ class AveragedModel(Module):
         decay: float | Callable[[Tensor], Any] | None = None,
         use_buffers: bool = False,
     ) -> None:
-        _check_module("AveragedModel", model)
+        check_module("AveragedModel", model)
         if not (decay is None or callable(decay) or 0 <= decay <= 1):
             raise ValueError(f"AveragedModel: decay must be from 0 to 1, not {decay}")
         self.decay, self.use_buffers = decay, use_buffers
@@ -72,7 +72,7 @@ class AveragedModel(Module):
         Raises:
             ValueError: If `model` has other keys or shapes. Nothing is then changed.
         """
-        _check_module("update_parameters", model)
+        check_module("update_parameters", model)
         own, given = saved_state(self.module), saved_state(model)
         kept = find_kept(saved_modules(self.module), own, given)
         for key in {key for x in kept for key in (*x.own, *x.given)}:
@@ -124,11 +124,6 @@ class AveragedModel(Module):
 def _distinct(state: dict[str, Tensor]) -> list[tuple[str, Tensor]]:
     """A tied tensor under its first key alone."""
     return list({id(x): (key, x) for key, x in reversed(state.items())}.values())[::-1]
-
-
-def _check_module(operation: str, model: Any) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(f"{operation}: expected a module, not a {type(model).__name__}")
 
 
 def _check_alike(own: dict[str, Tensor], given: dict[str, Tensor], kept: set[str]) -> None:
