@@ -77,7 +77,7 @@ class RandomSampler(Sampler[int]):
         if num_samples is not None:
             num_samples = whole_number("RandomSampler", "num_samples", num_samples, 1)
         self.data_source, self.replacement, self.num_samples = data_source, replacement, num_samples
-        self.generator = _checked("RandomSampler", generator)
+        self.generator = _check_generator("RandomSampler", generator)
 
     def __len__(self) -> int:
         return self.num_samples or _count_samples("RandomSampler", self.data_source)
@@ -97,13 +97,13 @@ class SubsetRandomSampler(Sampler[Any]):
     """
 
     def __init__(self, indices: Any, generator: Generator | None = None) -> None:
-        self.indices, self.generator = indices, _checked("SubsetRandomSampler", generator)
+        self.indices, self.generator = indices, _check_generator("SubsetRandomSampler", generator)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[Any]:
-        indices = _listed(self.indices)
+        indices = _as_list(self.indices)
         return (indices[at] for at in _fork(self.generator).permutation(len(self)).tolist())
 
 
@@ -127,9 +127,9 @@ class WeightedRandomSampler(Sampler[int]):
         generator: Generator | None = None,
     ) -> None:
         name = "WeightedRandomSampler"
-        self.weights = w = np.array(_listed(weights), np.float64)
+        self.weights = w = np.array(_as_list(weights), np.float64)
         self.num_samples = whole_number(name, "num_samples", num_samples, 1)
-        self.replacement, self.generator = replacement, _checked(name, generator)
+        self.replacement, self.generator = replacement, _check_generator(name, generator)
         if w.ndim != 1 or not np.all(np.isfinite(w) & (w >= 0)):
             raise ValueError(f"{name}: needs a vector of weights that are finite and not negative")
         if (found := np.count_nonzero(w)) < (needed := 1 if replacement else self.num_samples):
@@ -167,7 +167,7 @@ class BatchSampler(Sampler[list[Any]]):
         return full + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return group(_listed(self.sampler), self.batch_size, self.drop_last)
+        return group(_as_list(self.sampler), self.batch_size, self.drop_last)
 
 
 def group(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
@@ -178,7 +178,7 @@ def group(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any
         yield batch
 
 
-def _listed(items: Any) -> Any:
+def _as_list(items: Any) -> Any:
     """An array's elements are read at once, which is far quicker than one by one."""
     return items.tolist() if hasattr(items, "tolist") else items
 
@@ -193,7 +193,7 @@ def _chunks(total: int, size: int) -> Iterator[int]:
     return (min(size, total - done) for done in range(0, total, size))
 
 
-def _checked(name: str, generator: Any) -> Generator | None:
+def _check_generator(name: str, generator: Any) -> Generator | None:
     if not isinstance(generator, Generator | None):
         kind = f"{type(generator).__module__}.{type(generator).__name__}"
         raise TypeError(f"{name}: generator must be a pb.random.Generator, not {kind}")
@@ -229,7 +229,7 @@ def _is_own(sampler: Any) -> bool:
 
 def _each_batch(batch_sampler: Iterable[Any]) -> Iterator[Any]:
     for batch in batch_sampler:
-        if not isinstance(batch := _listed(batch), Iterable) or not (keys := list(batch)):
+        if not isinstance(batch := _as_list(batch), Iterable) or not (keys := list(batch)):
             raise ValueError(f"DataLoader: batch_sampler must give lists of indices, not {batch!r}")
         try:
             indices: Any = np.array([operator.index(key) for key in keys], np.int64)

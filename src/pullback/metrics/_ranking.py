@@ -58,7 +58,7 @@ class AUROC(Task):
         if not pieces:
             raise ValueError(f"AUROC: {NO_SAMPLES}")
         shape = () if self._is_scalar() else (self._columns,)
-        area: Tensor = pb.callback(self._area, pb.Spec(shape, pb.float64), *_joined(pieces))
+        area: Tensor = pb.callback(self._area, pb.Spec(shape, pb.float64), *_concat_pieces(pieces))
         return area
 
     def _measure(self, preds: Any, target: Any) -> list[tuple[Tensor, Tensor]]:
@@ -74,7 +74,7 @@ class AUROC(Task):
     def _add(self, other: Metric) -> None:
         pieces = [*self.totals, *other.totals]
         # A list that grew would be traced again at each call. Elsewhere, joining is a waste.
-        self.totals = [_joined(pieces)] if tracing.scope and pieces else pieces
+        self.totals = [_concat_pieces(pieces)] if tracing.scope and pieces else pieces
         if self._is_batch:
             self._is_batch = False
 
@@ -95,7 +95,7 @@ class AUROC(Task):
         return np.asarray(total / members.sum() if members.any() else math.nan)
 
 
-def _joined(pieces: list[Any]) -> tuple[Tensor, Tensor]:
+def _concat_pieces(pieces: list[Any]) -> tuple[Tensor, Tensor]:
     scores, labels = (pb.concat(list(map(pb.asarray, x))) for x in zip(*pieces, strict=True))
     return scores, labels
 

@@ -14,7 +14,7 @@ from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn import init
 from pullback.nn._module import Module
-from pullback.nn._operands import deliver, floats, parameter, precise_floats, weighted
+from pullback.nn._operands import deliver, floats, multiply_no_nan, parameter, precise_floats
 from pullback.nn._wrapper import Wrapper
 
 
@@ -30,7 +30,7 @@ def relu(x: Any, /, inplace: bool = False) -> Tensor:
 
 
 def _leaky(x: Tensor, slope: Any) -> Tensor:
-    return pb.where(x <= 0, weighted(slope, x), x)
+    return pb.where(x <= 0, multiply_no_nan(slope, x), x)
 
 
 def leaky_relu(x: Any, /, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:

@@ -10,7 +10,7 @@ from pullback._support.options import options
 from pullback._tensor.scope import assign, read
 from pullback._tensor.tensor import Tensor
 from pullback.nn import init
-from pullback.nn._normalization import Norm, fitted, rescaled, standardized
+from pullback.nn._normalization import Norm, apply_affine, reshape_operands, standardize
 from pullback.nn._operands import floats
 
 
@@ -33,18 +33,18 @@ def _by_channel(
         raise TypeError(f"{name}: the running statistics must be tensors, to be updated")
     mean, variance = (pb.astype(old, x.dtype).detach() if tracks else None for old in running)
     named = {"weight": weight, "bias": bias, "running_mean": mean, "running_var": variance}
-    weight, bias, mean, variance = fitted(name, x.shape[1:2], x.ndim - 2, **named)
+    weight, bias, mean, variance = reshape_operands(name, x.shape[1:2], x.ndim - 2, **named)
     if not measures:
-        return rescaled((x - mean) * (1 / pb.sqrt(variance + eps)), weight, bias, dtype)
+        return apply_affine((x - mean) * (1 / pb.sqrt(variance + eps)), weight, bias, dtype)
     axes = (*[0] * over_batch, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
     if at_most(1, x.size, likely=True) is False:  # nothing to learn from
-        return rescaled(x, weight, bias, dtype)
+        return apply_affine(x, weight, bias, dtype)
     if at_most(2, count, likely=True) is False:
         raise ValueError(
             f"{name}: needs several values in each channel, but the input is {x.shape}"
         )
-    y, new_mean, new_variance = standardized(x, axes, eps)
+    y, new_mean, new_variance = standardize(x, axes, eps)
     if tracks:
         step = pb.asarray(momentum, x.dtype)
         unbiased = new_variance * count / (count - 1)
@@ -52,7 +52,7 @@ def _by_channel(
             if kept.dtype in HALF:  # which would round small updates away
                 assign(kept, read(pb.astype(kept, pb.float32)))
             kept[...] = pb.ravel((1 - step) * old + step * pb.mean(new, axis=0)).detach()
-    return rescaled(y, weight, bias, dtype)
+    return apply_affine(y, weight, bias, dtype)
 
 
 def batch_norm(
@@ -151,7 +151,7 @@ class _Running(Norm):
         self.reset_running_stats()
         super().reset_parameters()
 
-    def _checked(self, x: Any) -> Tensor:
+    def _check_input(self, x: Any) -> Tensor:
         if (given := pb.asarray(x)).ndim not in self._ndims:
             counts = " or ".join(map(str, self._ndims))
             raise ValueError(f"{type(self).__name__}: needs {counts} axes, not {given.shape}")
@@ -170,7 +170,7 @@ class _BatchNorm(_Running):
                 self.num_batches_tracked + 1, floats("batch_norm", x)[0][0].dtype
             )
         y = batch_norm(
-            self._checked(x), *running, self.weight, self.bias, measures, momentum, self.eps
+            self._check_input(x), *running, self.weight, self.bias, measures, momentum, self.eps
         )
         if tracks:
             self.num_batches_tracked[...] += 1
@@ -227,7 +227,7 @@ class _InstanceNorm(_Running):
         super().__init__(*settings, device, dtype, bias=bias)
 
     def forward(self, x: Any, /) -> Tensor:
-        x = self._checked(x)
+        x = self._check_input(x)
         alone = x.ndim == self._ndims[0]
         state = self.running_mean, self.running_var, self.weight, self.bias
         measures = self.training or not self.track_running_stats

@@ -22,7 +22,7 @@ class _Holder(Module):
     def _is_item(self, value: Any) -> bool:
         return callable(value)
 
-    def _checked(self, item: Any) -> Any:
+    def _check_item(self, item: Any) -> Any:
         name = type(self).__name__
         if isinstance(item, type):
             raise TypeError(f"{name}: {item.__name__} is a class; call it to make a layer")
@@ -40,7 +40,7 @@ class _Holder(Module):
             raise ValueError(f"{type(self).__name__}: {name!r} is no name, or has a dot")
         if hasattr(self, name) and name not in self._items():
             raise ValueError(f"{type(self).__name__}: the name {name!r} is taken")
-        setattr(self, name, self._checked(item))
+        setattr(self, name, self._check_item(item))
 
     def __len__(self) -> int:
         return len(self._items())
@@ -52,7 +52,7 @@ class _ParameterHolder(_Holder):
     def _is_item(self, value: Any) -> bool:
         return value is None or isinstance(value, Tensor)
 
-    def _checked(self, item: Any) -> Any:
+    def _check_item(self, item: Any) -> Any:
         if not isinstance(item, Tensor | np.ndarray):
             raise TypeError(f"{type(self).__name__}: expected a tensor, not {type(item).__name__}")
         return item if isinstance(item, Parameter) else Parameter(item)
@@ -90,7 +90,7 @@ class _List(_Holder):
     def insert(self, index: int, item: Any, /) -> Self:
         """Add an item before `index`, and number all afresh."""
         items = list(self)
-        items.insert(index, self._checked(item))
+        items.insert(index, self._check_item(item))
         self._renumber(items)
         return self
 

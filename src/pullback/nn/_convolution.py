@@ -48,7 +48,7 @@ def _by_group(name: str, x: Node, weight: Node, groups: int) -> tuple[Node, Node
     return x, reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
 
 
-def _finished(y: Node, d: int, x: Node, bias: list[Node]) -> Tensor:
+def _finish(y: Node, d: int, x: Node, bias: list[Node]) -> Tensor:
     if y.ndim > d + 2:
         groups, batch, channels, *lengths = y.shape
         y = reshape(move_axis(y, 0, 1), (batch, groups * channels, *lengths))
@@ -93,7 +93,7 @@ def _convolution(d: int) -> Any:
             )
         ]
         check_counts(name, x, weight.shape[2:], [slide.count for slide in slides])
-        return _finished(convolve(*_by_group(name, x, weight, groups), slides), d, x, biases)
+        return _finish(convolve(*_by_group(name, x, weight, groups), slides), d, x, biases)
 
     conv.__name__ = conv.__qualname__ = name = f"conv{d}d"
     conv.__doc__ = f"""Slide `weight` over the last {d} of the axes of `x`, without flipping it.
@@ -113,7 +113,7 @@ def _convolution(d: int) -> Any:
     return conv
 
 
-def _transposed(d: int) -> Any:
+def _transposed_convolution(d: int) -> Any:
     def conv(
         x: Any,
         /,
@@ -138,7 +138,7 @@ def _transposed(d: int) -> Any:
         )
         check_counts(name, x, weight.shape[2:], [*lengths, *x.shape[-d:]])
         y = convolve_transpose(*_by_group(name, x, weight, groups), slides, lengths)
-        return _finished(y, d, x, biases)
+        return _finish(y, d, x, biases)
 
     conv.__name__ = conv.__qualname__ = name = f"conv_transpose{d}d"
     conv.__doc__ = f"""The transpose of `conv{d}d`. `weight` is `(channels, out // groups, ...)`.
@@ -151,11 +151,11 @@ def _transposed(d: int) -> Any:
 
 conv1d, conv2d, conv3d = _CONVOLUTIONS = [_convolution(d) for d in (1, 2, 3)]
 conv_transpose1d, conv_transpose2d, conv_transpose3d = _TRANSPOSED = [
-    _transposed(d) for d in (1, 2, 3)
+    _transposed_convolution(d) for d in (1, 2, 3)
 ]
 
 
-class _Layer(Module):
+class _ConvBase(Module):
     _shown_settings: ClassVar[tuple[str, ...]] = (
         *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"),
     )
@@ -184,7 +184,7 @@ class _Layer(Module):
         start_uniform(math.prod(self.weight.shape[1:]), self.weight, self.bias)
 
 
-class _Conv(_Layer):
+class _Conv(_ConvBase):
     def __init__(
         self,
         in_channels: int,
@@ -218,7 +218,7 @@ class _Conv(_Layer):
         return conv(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
-class _ConvTranspose(_Layer):
+class _ConvTranspose(_ConvBase):
     def __init__(
         self,
         in_channels: int,

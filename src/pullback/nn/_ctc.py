@@ -6,7 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import require
 from pullback._tensor.tensor import Tensor
-from pullback.nn._losses import reduced
+from pullback.nn._losses import reduce_losses
 from pullback.nn._operands import below, integers, precise_floats
 from pullback.nn._wrapper import Wrapper
 
@@ -69,7 +69,7 @@ def ctc_loss(
     losses = pb.where(losses == math.inf, 0 if zero_infinity else math.inf, losses)
     if reduction == "mean":
         losses = losses / pb.maximum(lengths, 1)
-    return reduced(_NAME, pb.reshape(losses, ()) if alone else losses, reduction, dtype)
+    return reduce_losses(_NAME, pb.reshape(losses, ()) if alone else losses, reduction, dtype)
 
 
 def _log_likelihood(
@@ -79,11 +79,11 @@ def _log_likelihood(
     steps, batch, classes = x.shape
     longest = targets.shape[1]
     labels = below(classes, pb.where(pb.arange(longest) < lengths[:, None], targets, blank))
-    repeats = labels == _shifted(labels, -1)[:, :-1]  # a blank has to part equal labels
+    repeats = labels == _shift(labels, -1)[:, :-1]  # a blank has to part equal labels
 
     def step(state: tuple[Tensor, Tensor], row: tuple[Tensor, Tensor, Tensor]) -> tuple[Any, None]:
         (at_blank, at_label), (goes_on, blanks, emitted) = state, row
-        before = _shifted(at_label, -math.inf)
+        before = _shift(at_label, -math.inf)
         entering = pb.logaddexp(at_blank[:, :-1], pb.where(repeats, -math.inf, before[:, :-1]))
         new = pb.logaddexp(at_blank, before) + blanks, pb.logaddexp(at_label, entering) + emitted
         return tuple(pb.where(goes_on, a, b) for a, b in zip(new, state, strict=True)), None
@@ -92,11 +92,11 @@ def _log_likelihood(
     live = pb.arange(steps)[:, None, None] < times[:, None]
     emissions = x[:, :, blank, None], x[:, pb.arange(batch)[:, None], labels]
     rows = (live, *(pb.where(live, part, 0) for part in emissions))
-    (at_blank, at_label), _ = pb.scan(step, (_shifted(never, 0), never), rows)
-    return pb.logaddexp(at_blank, _shifted(at_label, -math.inf))[pb.arange(batch), lengths]
+    (at_blank, at_label), _ = pb.scan(step, (_shift(never, 0), never), rows)
+    return pb.logaddexp(at_blank, _shift(at_label, -math.inf))[pb.arange(batch), lengths]
 
 
-def _shifted(x: Tensor, first: float) -> Tensor:
+def _shift(x: Tensor, first: float) -> Tensor:
     return pb.pad(x, ((0, 0), (1, 0)), constant_values=first)
 
 

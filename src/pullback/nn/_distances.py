@@ -13,13 +13,13 @@ from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import logsigmoid
-from pullback.nn._losses import reduced
+from pullback.nn._losses import reduce_losses
 from pullback.nn._normalization import normalize
-from pullback.nn._operands import check_paired, precise_floats, weighted
+from pullback.nn._operands import check_paired, multiply_no_nan, precise_floats
 from pullback.nn._wrapper import Wrapper
 
 
-def _compared(operation: str, *operands: Any) -> tuple[list[Tensor], DType]:
+def _pair_operands(operation: str, *operands: Any) -> tuple[list[Tensor], DType]:
     """Operands that belong together element by element."""
     tensors, dtype = precise_floats(operation, *operands)
     check_paired(operation, *(x.shape for x in tensors))
@@ -40,8 +40,8 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     >>> nn.mse_loss(pb.asarray([1.0, 3.0]), pb.zeros(2)).item()
     5.0
     """
-    (x, target), dtype = _compared("mse_loss", input, target)
-    return reduced("mse_loss", pb.square(x - target), reduction, dtype)
+    (x, target), dtype = _pair_operands("mse_loss", input, target)
+    return reduce_losses("mse_loss", pb.square(x - target), reduction, dtype)
 
 
 def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
@@ -50,8 +50,8 @@ def l1_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     >>> nn.l1_loss(pb.asarray([1.0, -3.0]), pb.zeros(2)).item()
     2.0
     """
-    (x, target), dtype = _compared("l1_loss", input, target)
-    return reduced("l1_loss", pb.abs(x - target), reduction, dtype)
+    (x, target), dtype = _pair_operands("l1_loss", input, target)
+    return reduce_losses("l1_loss", pb.abs(x - target), reduction, dtype)
 
 
 def _smooth(gap: Tensor, width: float) -> Tensor:
@@ -69,8 +69,8 @@ def smooth_l1_loss(
     """
     if beta < 0:
         raise ValueError(f"smooth_l1_loss: beta cannot be negative: {beta}")
-    (x, target), dtype = _compared("smooth_l1_loss", input, target)
-    return reduced("smooth_l1_loss", _smooth(x - target, beta), reduction, dtype)
+    (x, target), dtype = _pair_operands("smooth_l1_loss", input, target)
+    return reduce_losses("smooth_l1_loss", _smooth(x - target, beta), reduction, dtype)
 
 
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Tensor:
@@ -81,8 +81,8 @@ def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 
     """
     if delta <= 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")
-    (x, target), dtype = _compared("huber_loss", input, target)
-    return reduced("huber_loss", _smooth(x - target, delta) * delta, reduction, dtype)
+    (x, target), dtype = _pair_operands("huber_loss", input, target)
+    return reduce_losses("huber_loss", _smooth(x - target, delta) * delta, reduction, dtype)
 
 
 def gaussian_nll_loss(
@@ -112,11 +112,11 @@ def gaussian_nll_loss(
         var = var[..., None]
     if var.ndim not in (0, x.ndim) or broadcast_shapes(name, x.shape, var.shape) != x.shape:
         raise ValueError(f"{name}: the variance {var.shape} does not fit the input {x.shape}")
-    (x, target), _ = _compared(name, x, target)
+    (x, target), _ = _pair_operands(name, x, target)
     var = require(~(var < 0), var, f"{name}: a variance is negative")
     var = pb.where(var < eps, var - var.detach() + eps, var)  # the derivative passes the limit
     losses = 0.5 * (pb.log(var) + pb.square(x - target) / var + full * math.log(2 * math.pi))
-    return reduced(name, losses, reduction, dtype)
+    return reduce_losses(name, losses, reduction, dtype)
 
 
 def poisson_nll_loss(
@@ -138,14 +138,16 @@ def poisson_nll_loss(
     >>> nn.poisson_nll_loss(pb.zeros(1), pb.asarray([3.0])).item()
     1.0
     """
-    (x, k), dtype = _compared("poisson_nll_loss", input, target)
+    (x, k), dtype = _pair_operands("poisson_nll_loss", input, target)
     rate, log_rate = (pb.exp(x), x) if log_input else (x, pb.log(x + eps))
-    losses = rate - pb.where(x == math.inf, 0, weighted(k, log_rate))  # the rate outgrows its log
+    losses = rate - pb.where(
+        x == math.inf, 0, multiply_no_nan(k, log_rate)
+    )  # the rate outgrows its log
     if full:
         large = pb.where(k > 1, k, 1)
         stirling = large * pb.log(large) - large + 0.5 * pb.log(2 * math.pi * large)
         losses = losses + pb.where(k > 1, stirling, 0)
-    return reduced("poisson_nll_loss", losses, reduction, dtype)
+    return reduce_losses("poisson_nll_loss", losses, reduction, dtype)
 
 
 def cosine_similarity(
@@ -203,7 +205,7 @@ def cosine_embedding_loss(
     a, b = (wrap(moments.normalize(read(x), [x.ndim - 1], one, eps)) for x in (a, b))
     cos = pb.sum(a * b, axis=-1)
     losses = pb.where(target == 1, 1 - cos, pb.where(target == -1, _hinge(cos - margin), 0))
-    return reduced(name, losses, reduction, dtype)
+    return reduce_losses(name, losses, reduction, dtype)
 
 
 def margin_ranking_loss(
@@ -214,8 +216,8 @@ def margin_ranking_loss(
     >>> nn.margin_ranking_loss(pb.asarray([1.0]), pb.asarray([3.0]), pb.ones(1)).item()
     2.0
     """
-    (a, b, target), dtype = _compared("margin_ranking_loss", input1, input2, target)
-    return reduced("margin_ranking_loss", _hinge(margin - target * (a - b)), reduction, dtype)
+    (a, b, target), dtype = _pair_operands("margin_ranking_loss", input1, input2, target)
+    return reduce_losses("margin_ranking_loss", _hinge(margin - target * (a - b)), reduction, dtype)
 
 
 def hinge_embedding_loss(
@@ -226,9 +228,9 @@ def hinge_embedding_loss(
     >>> nn.hinge_embedding_loss(pb.full(2, 0.25), pb.asarray([1, -1]), reduction="none").tolist()
     [0.25, 0.75]
     """
-    (x, target), dtype = _compared("hinge_embedding_loss", input, target)
+    (x, target), dtype = _pair_operands("hinge_embedding_loss", input, target)
     losses = pb.where(target != -1, x, 0) + pb.where(target != 1, _hinge(margin - x), 0)
-    return reduced("hinge_embedding_loss", losses, reduction, dtype)
+    return reduce_losses("hinge_embedding_loss", losses, reduction, dtype)
 
 
 def soft_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Tensor:
@@ -237,8 +239,8 @@ def soft_margin_loss(input: Any, target: Any, *, reduction: str = "mean") -> Ten
     >>> round(nn.soft_margin_loss(pb.zeros(1), pb.ones(1)).item(), 4)
     0.6931
     """
-    (x, target), dtype = _compared("soft_margin_loss", input, target)
-    return reduced("soft_margin_loss", -logsigmoid(target * x), reduction, dtype)
+    (x, target), dtype = _pair_operands("soft_margin_loss", input, target)
+    return reduce_losses("soft_margin_loss", -logsigmoid(target * x), reduction, dtype)
 
 
 def triplet_margin_loss(
@@ -259,11 +261,11 @@ def triplet_margin_loss(
     >>> nn.triplet_margin_loss([[0.0]], [[2.0]], [[1.0]], eps=0).item()
     2.0
     """
-    (a, yes, no), dtype = _compared("triplet_margin_loss", anchor, positive, negative)
+    (a, yes, no), dtype = _pair_operands("triplet_margin_loss", anchor, positive, negative)
     near, far = (pairwise_distance(a, other, p, eps) for other in (yes, no))
     if swap:
         far = pb.minimum(far, pairwise_distance(yes, no, p, eps))
-    return reduced("triplet_margin_loss", _hinge(margin + near - far), reduction, dtype)
+    return reduce_losses("triplet_margin_loss", _hinge(margin + near - far), reduction, dtype)
 
 
 # fmt: off

@@ -9,9 +9,7 @@ from pullback.nn._operands import check_fraction, deliver, floats
 from pullback.nn._wrapper import Wrapper
 
 
-def _dropped(
-    operation: str, x: Any, p: float, training: bool, inplace: bool, shared: int
-) -> Tensor:
+def _drop(operation: str, x: Any, p: float, training: bool, inplace: bool, shared: int) -> Tensor:
     """One draw decides for all the elements along the last `shared` axes."""
     check_fraction(operation, "p", p)
     given, x = x, pb.asarray(x)
@@ -31,12 +29,12 @@ def dropout(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = Fa
     >>> sorted(set(nn.dropout(pb.ones(100), 0.5).tolist()))
     [0.0, 2.0]
     """
-    return _dropped("dropout", x, p, training, inplace, 0)
+    return _drop("dropout", x, p, training, inplace, 0)
 
 
 def dropout1d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `(batch, channels, length)`, or of one example."""
-    return _dropped("dropout1d", x, p, training, inplace, 1)
+    return _drop("dropout1d", x, p, training, inplace, 1)
 
 
 def dropout2d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -44,12 +42,12 @@ def dropout2d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = 
 
     As in PyTorch, an input of three axes is `(batch, channels, length)`.
     """
-    return _dropped("dropout2d", x, p, training, inplace, 1 if pb.ndim(x) == 3 else 2)
+    return _drop("dropout2d", x, p, training, inplace, 1 if pb.ndim(x) == 3 else 2)
 
 
 def dropout3d(x: Any, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of `(batch, channels, depth, height, width)`, or one example."""
-    return _dropped("dropout3d", x, p, training, inplace, 3)
+    return _drop("dropout3d", x, p, training, inplace, 3)
 
 
 # fmt: off

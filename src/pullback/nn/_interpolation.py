@@ -71,9 +71,9 @@ def interpolate(
         if mode == "area":
             x = _area(x, axis)
         elif antialias:
-            x = _filtered(x, axis, mode == "bicubic", bool(align_corners))
+            x = _resample_antialiased(x, axis, mode == "bicubic", bool(align_corners))
         else:
-            x = _sampled(x, axis, mode == "bicubic", bool(align_corners))
+            x = _resample(x, axis, mode == "bicubic", bool(align_corners))
     return pb.astype(x, dtype)
 
 
@@ -101,7 +101,7 @@ def _axes(x: Tensor, size: Any, scale_factor: Any) -> list[_Axis]:
         new = tuple(as_size("interpolate: size", n) for n in given)
     elif all(isinstance(factor, Real) and 0 < float(factor) < math.inf for factor in given):
         factors = list(map(float, given))
-        new = tuple(map(_scaled, old, factors))
+        new = tuple(map(_scale_size, old, factors))
     else:
         raise ValueError(f"interpolate: scale_factor must be above 0, not {scale_factor!r}")
     if 0 in old or 0 in new:
@@ -109,7 +109,7 @@ def _axes(x: Tensor, size: Any, scale_factor: Any) -> list[_Axis]:
     return list(map(_Axis, range(2, x.ndim), old, new, factors))
 
 
-def _scaled(n: Dim, factor: Any) -> Dim:
+def _scale_size(n: Dim, factor: Any) -> Dim:
     """Rounded down. Where the product is exact, a symbolic size stays plain arithmetic."""
     top, bottom = factor.as_integer_ratio()
     return n * top // bottom if bottom <= 1024 else defer(_floor_of_product, n, factor)
@@ -119,7 +119,7 @@ def _floor_of_product(n: int, factor: float) -> int:
     return math.floor(n * factor)
 
 
-def _taken(x: Tensor, places: Tensor, axis: _Axis) -> Tensor:
+def _take_clamped(x: Tensor, places: Tensor, axis: _Axis) -> Tensor:
     """Beyond its ends, the input repeats them."""
     return pb.take(x, pb.clip(pb.astype(places, pb.int64), 0, axis.old - 1), axis=axis.number)
 
@@ -134,12 +134,12 @@ def _nearest(x: Tensor, axis: _Axis, offset: float) -> Tensor:
         return pb.repeat(x, times, axis=axis.number)
     # PyTorch rounds these positions to float32, which decides the cell at a boundary.
     dtype = pb.float64 if accumulator_type(x.dtype) == pb.float64 else pb.float32
-    return _taken(
+    return _take_clamped(
         x, pb.astype((axis.places(dtype) + offset) * axis.spacing(dtype), pb.float32), axis
     )
 
 
-def _sampled(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor:
+def _resample(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor:
     """Interpolate between the two or four nearest cells."""
     if axis.new == axis.old and axis.factor in (None, 1):
         return x
@@ -153,7 +153,7 @@ def _sampled(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor
     part = places - left
     weights = {k: keys_kernel(pb.abs(part - k), -0.75) for k in range(-1, 3)} if cubic else None
     terms = (weights or {0: 1 - part, 1: part}).items()
-    return reduce(pb.add, (_taken(x, left + k, axis) * _along(w, x, axis) for k, w in terms))
+    return reduce(pb.add, (_take_clamped(x, left + k, axis) * _along(w, x, axis) for k, w in terms))
 
 
 def keys_kernel(distance: Tensor, slope: float) -> Tensor:
@@ -168,10 +168,12 @@ def _area(x: Tensor, axis: _Axis) -> Tensor:
     places = pb.arange(axis.new)
     start, stop = places * axis.old // axis.new, -(-(places + 1) * axis.old // axis.new)
     most = _widest_window(axis, False, 1)
-    return _windowed(x, axis, start, stop, most, lambda cells: pb.ones_like(cells, dtype=x.dtype))
+    return _average_windows(
+        x, axis, start, stop, most, lambda cells: pb.ones_like(cells, dtype=x.dtype)
+    )
 
 
-def _filtered(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor:
+def _resample_antialiased(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tensor:
     """Interpolate with a kernel that is stretched to the outputs' spacing, if that is wider."""
     spacing, radius = axis.spacing(x.dtype, align_corners), 2 if cubic else 1
     stretch, centres = pb.maximum(spacing, 1), (axis.places(x.dtype) + 0.5) * spacing
@@ -190,7 +192,7 @@ def _filtered(x: Tensor, axis: _Axis, cubic: bool, align_corners: bool) -> Tenso
         return keys_kernel(distance, -0.5) if cubic else pb.maximum(1 - distance, 0)
 
     most = _widest_window(axis, align_corners, 2 * radius)
-    return _windowed(x, axis, start, stop, most, weigh)
+    return _average_windows(x, axis, start, stop, most, weigh)
 
 
 def _widest_window(axis: _Axis, align_corners: bool, spacings: int) -> Dim:
@@ -198,7 +200,7 @@ def _widest_window(axis: _Axis, align_corners: bool, spacings: int) -> Dim:
     return smaller(axis.old, larger(defer(ceiling, spacings * old, new), spacings) + 1)
 
 
-def _windowed(
+def _average_windows(
     x: Tensor,
     axis: _Axis,
     start: Tensor,
@@ -211,7 +213,7 @@ def _windowed(
     weights = pb.where(cells < stop, weigh(cells), 0)
     weights = weights / pb.sum(weights, axis=1, keepdims=True)
     # A weight of 0 would not keep out a NaN from beyond the window.
-    inside = pb.where(_along(cells < stop, x, axis), _taken(x, cells, axis), 0)
+    inside = pb.where(_along(cells < stop, x, axis), _take_clamped(x, cells, axis), 0)
     return pb.sum(inside * _along(weights, x, axis), axis=axis.number + 1)
 
 

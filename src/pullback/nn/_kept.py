@@ -110,15 +110,15 @@ def _class_uses(kind: type) -> tuple[Uses, Uses]:
         for name, member in vars(base).items():
             if callable(member) and inspect.isfunction(f := inspect.unwrap(member)):
                 methods[name].append(f.__code__)
-    building = _reached(methods, "__init__")
-    running = (methods.keys() - building) | _reached(methods, "forward", "__call__")
+    building = _find_reachable(methods, "__init__")
+    running = (methods.keys() - building) | _find_reachable(methods, "forward", "__call__")
     early, late = (
         _uses([code for name in names for code in methods[name]]) for names in (building, running)
     )
     return early, late
 
 
-def _reached(methods: Mapping[str, list[CodeType]], *start: str) -> set[str]:
+def _find_reachable(methods: Mapping[str, list[CodeType]], *start: str) -> set[str]:
     found, pending = set[str](), set(start)
     while pending := (pending & methods.keys()) - found:
         found |= pending

@@ -11,11 +11,17 @@ from pullback._support.dtypes import KIND, DType
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._activations import log_softmax, logsigmoid
-from pullback.nn._operands import below, check_fraction, check_paired, precise_floats, weighted
+from pullback.nn._operands import (
+    below,
+    check_fraction,
+    check_paired,
+    multiply_no_nan,
+    precise_floats,
+)
 from pullback.nn._wrapper import Wrapper
 
 
-def reduced(
+def reduce_losses(
     operation: str, losses: Tensor, reduction: str, dtype: DType, mass: Any = None
 ) -> Tensor:
     """The losses, their sum, or their mean: over the total `mass`, if they have one."""
@@ -63,21 +69,21 @@ def cross_entropy(
 
     def against(shares: Any) -> Tensor:
         shares = shares if weight is None else shares * weight
-        return pb.sum(weighted(shares, -log_softmax(x, axis)), axis=axis)
+        return pb.sum(multiply_no_nan(shares, -log_softmax(x, axis)), axis=axis)
 
     if indexed:
-        labels, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+        labels, mass, counts = _read_labels(x, target, weight, axis, ignore_index)
         hit = _mask_labels(x, labels, axis)
         losses = pb.squeeze(wrap(softmax.cross_entropy(read(x), [axis], read(hit))), axis)
-        losses = losses if weight is None else weighted(mass, losses)
+        losses = losses if weight is None else multiply_no_nan(mass, losses)
     else:
         losses, mass = against(shares), None
     if label_smoothing:
         smooth = label_smoothing * against(1) / x.shape[axis]
-        losses = weighted(1 - label_smoothing, losses) + smooth
+        losses = multiply_no_nan(1 - label_smoothing, losses) + smooth
     if indexed:
         losses = pb.where(counts, losses, 0)
-    return reduced("cross_entropy", losses, reduction, dtype, mass)
+    return reduce_losses("cross_entropy", losses, reduction, dtype, mass)
 
 
 def nll_loss(
@@ -96,10 +102,10 @@ def nll_loss(
     (x, weight), dtype = precise_floats("nll_loss", input, weight)
     target = pb.asarray(target)
     axis, weight = _class_axis("nll_loss", x, target, weight, True)
-    labels, mass, counts = _labelled(x, target, weight, axis, ignore_index)
+    labels, mass, counts = _read_labels(x, target, weight, axis, ignore_index)
     picked = pb.squeeze(wrap(take_along(read(x), read(labels), axis)), axis)
-    losses = pb.where(counts, weighted(mass, -picked), 0)
-    return reduced("nll_loss", losses, reduction, dtype, mass)
+    losses = pb.where(counts, multiply_no_nan(mass, -picked), 0)
+    return reduce_losses("nll_loss", losses, reduction, dtype, mass)
 
 
 def _class_axis(
@@ -127,7 +133,7 @@ def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     return pb.reshape(vector, vector.shape + (1,) * (x.ndim - axis - 1))
 
 
-def _labelled(
+def _read_labels(
     x: Tensor, target: Tensor, weight: Any, axis: int, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each label: its index along `axis`, its weight, and whether it counts."""
@@ -178,7 +184,9 @@ def binary_cross_entropy(
     x = require(inside, x, f"{name}: an input or a target is not from 0 to 1")
     yes, no = pb.maximum(pb.log(x), -100), pb.maximum(pb.log1p(-x), -100)
     losses = (target - 1) * no - target * yes
-    return reduced(name, losses if weight is None else weighted(weight, losses), reduction, dtype)
+    return reduce_losses(
+        name, losses if weight is None else multiply_no_nan(weight, losses), reduction, dtype
+    )
 
 
 def binary_cross_entropy_with_logits(
@@ -195,8 +203,10 @@ def binary_cross_entropy_with_logits(
     name = "binary_cross_entropy_with_logits"
     (x, target, weight, pos_weight), dtype = _binary(name, input, target, weight, pos_weight)
     positive = target if pos_weight is None else target * pos_weight
-    losses = weighted(target - 1, logsigmoid(-x)) - weighted(positive, logsigmoid(x))
-    return reduced(name, losses if weight is None else weighted(weight, losses), reduction, dtype)
+    losses = multiply_no_nan(target - 1, logsigmoid(-x)) - multiply_no_nan(positive, logsigmoid(x))
+    return reduce_losses(
+        name, losses if weight is None else multiply_no_nan(weight, losses), reduction, dtype
+    )
 
 
 def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
@@ -218,7 +228,7 @@ def kl_div(input: Any, target: Any, *, reduction: str = "mean", log_target: bool
     losses = pb.where(shares == 0, 0, shares * (logs - x))
     if reduction == "batchmean":
         return pb.astype(pb.sum(losses) / (x.shape[0] if x.ndim else 1), dtype)
-    return reduced("kl_div", losses, reduction, dtype)
+    return reduce_losses("kl_div", losses, reduction, dtype)
 
 
 # fmt: off

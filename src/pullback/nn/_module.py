@@ -339,12 +339,12 @@ class Module(Stateful):
     def extra_repr(self) -> str:
         """The settings to show when the module is printed."""
         names = type(self)._shown_settings
-        return ", ".join(f"{name}={_setting(getattr(self, name))}" for name in names)
+        return ", ".join(f"{name}={_format_setting(getattr(self, name))}" for name in names)
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
         lines = [
-            f"({_dotted((name, *path))}): {_shown(leaf)}"
+            f"({_join_path((name, *path))}): {_format_layer(leaf)}"
             for name, value in attributes(self).items()
             for path, leaf in tree.leaves_with_path(value, _is_module)
             if callable(leaf) and name != "_hooks"
@@ -383,7 +383,7 @@ def _tensors(
     module: Module, trained: bool, prefix: str, recurse: bool
 ) -> Iterator[tuple[str, Any]]:
     return _once(
-        (_joined(prefix, name), x)
+        (_add_prefix(prefix, name), x)
         for name, x in (_walk if recurse else _members)(module)
         if isinstance(x, Tensor) and isinstance(x, Parameter) == trained
     )
@@ -406,9 +406,11 @@ def _members(module: Module, saved: bool = False) -> Iterator[tuple[str, Any]]:
                 value, lambda x: isinstance(x, Module | SparseBase)
             ):
                 if isinstance(leaf, SparseBase):  # with its pattern, which `tree` leaves out
-                    yield from ((_dotted((name, *path, x)), getattr(leaf, x)) for x in leaf._parts)
+                    yield from (
+                        (_join_path((name, *path, x)), getattr(leaf, x)) for x in leaf._parts
+                    )
                 elif isinstance(leaf, Tensor | Module):
-                    yield _dotted((name, *path)), leaf
+                    yield _join_path((name, *path)), leaf
 
 
 def _walk(
@@ -424,9 +426,9 @@ def _walk(
         yield name, module
     for key, member in _members(module, saved):
         if isinstance(member, Tensor):
-            yield _joined(name, key), member
+            yield _add_prefix(name, key), member
         elif id(member) not in around:
-            yield from _walk(member, _joined(name, key), around, saved, inner_first)
+            yield from _walk(member, _add_prefix(name, key), around, saved, inner_first)
     if inner_first:
         yield name, module
 
@@ -438,11 +440,11 @@ def _once(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     return iter(first.values())
 
 
-def _joined(prefix: str, name: str) -> str:
+def _add_prefix(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _setting(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     return f"<{value.shape}>" if isinstance(value, Tensor | np.ndarray) else repr(value)
 
 
@@ -450,9 +452,9 @@ def _is_module(x: Any) -> bool:
     return isinstance(x, Module)
 
 
-def _shown(layer: Any) -> str:
+def _format_layer(layer: Any) -> str:
     return getattr(layer, "__name__", None) or repr(layer)
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def _join_path(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))

@@ -104,7 +104,7 @@ class MultiheadAttention(Module):
         q, k, v = self._project(query, key, value, key_padding_mask)
         masks = self._masks(q, k, key_padding_mask, attn_mask)
         keys = k.shape[-2]
-        k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
+        k, v = self._append_rows(k, self.bias_k), self._append_rows(v, self.bias_v)
         places = pb.arange(k.shape[-2])
         causal = (places > pb.arange(q.shape[-2])[:, None]) & (places < keys)
         if added := k.shape[-2] - keys:  # every query sees the added keys
@@ -112,11 +112,13 @@ class MultiheadAttention(Module):
             is_causal = False
         p, weights = self.dropout if self.training else 0.0, None
         if need_weights:
-            weights = dropout(attention_weights(q, k, _joined(masks + [causal] * is_causal)), p)
+            weights = dropout(
+                attention_weights(q, k, _merge_masks(masks + [causal] * is_causal)), p
+            )
         if weights is not None and p:
             heads = pb.astype(mix(weights, v), v.dtype)
         else:
-            heads = scaled_dot_product_attention(q, k, v, _joined(masks), p, is_causal)
+            heads = scaled_dot_product_attention(q, k, v, _merge_masks(masks), p, is_causal)
         y = pb.moveaxis(heads, -2, self._length_axis(heads.ndim - 1))
         if weights is not None:
             weights = pb.astype(
@@ -155,7 +157,7 @@ class MultiheadAttention(Module):
         heads = self.num_heads, self.head_dim
         return [pb.moveaxis(pb.reshape(x, x.shape[:-1] + heads), axis, -2) for x in parts]
 
-    def _extended(self, x: Tensor, bias: Any) -> Tensor:
+    def _append_rows(self, x: Tensor, bias: Any) -> Tensor:
         """Keys or values, followed by the learned one and the zero one, if there are such."""
         shape = (*x.shape[:-2], 1, self.head_dim)
         if bias is not None:
@@ -202,7 +204,7 @@ def _mask(name: str, given: Any, *shapes: tuple[int, ...]) -> Tensor:
     return mask
 
 
-def _joined(masks: list[Tensor]) -> Any:
+def _merge_masks(masks: list[Tensor]) -> Any:
     """One mask as `scaled_dot_product_attention` takes it: true where a query may look."""
     seen: Any = None
     for mask in sorted(masks, key=lambda mask: mask.dtype == pb.bool):

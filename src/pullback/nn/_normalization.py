@@ -20,7 +20,7 @@ from pullback.nn._module import Module
 from pullback.nn._operands import floats, parameter
 
 
-def standardized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1 over some axes, and the mean and variance that it had."""
     y = _over_root(moments.standardize, x, axes, eps)
     return y, pb.mean(x, axis=axes, keepdims=True), pb.var(x, axis=axes, keepdims=True)
@@ -31,7 +31,7 @@ def _over_root(op: moments.Normalize, x: Tensor, axes: Sequence[int], eps: Any) 
     return wrap(op(node, axes, moments.count_of(node, axes), node_of(eps, node.dtype)))
 
 
-def fitted(operation: str, shape: Shape, trailing: int = 0, **named: Any) -> list[Any]:
+def reshape_operands(operation: str, shape: Shape, trailing: int = 0, **named: Any) -> list[Any]:
     """The `named` tensors, which must have `shape`, with `trailing` more axes. None stays."""
     for name, x in named.items():
         if x is not None and x.shape != shape:
@@ -39,7 +39,7 @@ def fitted(operation: str, shape: Shape, trailing: int = 0, **named: Any) -> lis
     return [None if x is None else pb.reshape(x, shape + (1,) * trailing) for x in named.values()]
 
 
-def rescaled(x: Tensor, weight: Any, bias: Any, dtype: DType) -> Tensor:
+def apply_affine(x: Tensor, weight: Any, bias: Any, dtype: DType) -> Tensor:
     x = x if weight is None else x * weight
     return pb.astype(x if bias is None else x + bias, dtype)
 
@@ -70,8 +70,8 @@ def layer_norm(
     """
     (x, weight, bias), dtype = floats("layer_norm", x, weight, bias)
     shape, axes = _last_axes("layer_norm", x, normalized_shape)
-    weight, bias = fitted("layer_norm", shape, weight=weight, bias=bias)
-    return rescaled(_over_root(moments.standardize, x, axes, eps), weight, bias, dtype)
+    weight, bias = reshape_operands("layer_norm", shape, weight=weight, bias=bias)
+    return apply_affine(_over_root(moments.standardize, x, axes, eps), weight, bias, dtype)
 
 
 def rms_norm(
@@ -89,9 +89,9 @@ def rms_norm(
     """
     (x, weight), dtype = floats("rms_norm", x, weight)
     shape, axes = _last_axes("rms_norm", x, normalized_shape)
-    (weight,) = fitted("rms_norm", shape, weight=weight)
+    (weight,) = reshape_operands("rms_norm", shape, weight=weight)
     eps = float(pb.finfo(x.dtype).eps) if eps is None else eps
-    return rescaled(_over_root(moments.normalize, x, axes, eps), weight, None, dtype)
+    return apply_affine(_over_root(moments.normalize, x, axes, eps), weight, None, dtype)
 
 
 def group_norm(
@@ -108,10 +108,10 @@ def group_norm(
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"group_norm: axis 1 of {x.shape} does not form {num_groups} groups")
     batch, channels, *rest = x.shape
-    weight, bias = fitted("group_norm", (channels,), len(rest), weight=weight, bias=bias)
+    weight, bias = reshape_operands("group_norm", (channels,), len(rest), weight=weight, bias=bias)
     groups = pb.reshape(x, (batch, num_groups, channels // num_groups, *rest))
     y = _over_root(moments.standardize, groups, range(2, groups.ndim), eps)
-    return rescaled(pb.reshape(y, x.shape), weight, bias, dtype)
+    return apply_affine(pb.reshape(y, x.shape), weight, bias, dtype)
 
 
 def normalize(

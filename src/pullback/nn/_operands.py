@@ -41,7 +41,7 @@ def check_paired(operation: str, *shapes: Shape) -> None:
         )
 
 
-def weighted(weight: Any, x: Any) -> Tensor:
+def multiply_no_nan(weight: Any, x: Any) -> Tensor:
     """`weight * x`, which is 0 where either is, even if the other is infinite or NaN."""
     return wrap(mul_no_nan(*promote_operands(weight, x)))
 

@@ -77,7 +77,9 @@ class _Recurrent(Module):
         parts = tuple(pb.astype(part, dtype) for part in state)
         return parts if self._has_cell else parts[0]
 
-    def _prepared(self, x: Tensor, suffix: str) -> tuple[Tensor, Callable[[State, Tensor], State]]:
+    def _prepare_step(
+        self, x: Tensor, suffix: str
+    ) -> tuple[Tensor, Callable[[State, Tensor], State]]:
         """The projection of the input, of all steps at once, and the function of one step."""
         found = (getattr(self, name + suffix, None) for name in _WEIGHTS)
         w_ih, w_hh, b_ih, b_hh, w_hr = (w if w is None else pb.astype(w, x.dtype) for w in found)
@@ -138,7 +140,7 @@ class _Cell(_Recurrent):
     def forward(self, x: Any, /, hx: Any = None) -> Any:
         """The state after `x`, which is `([batch,] input_size)`. `hx` is zeros by default."""
         x, dtype = self._begin(x, 2)
-        given, step = self._prepared(x, "")
+        given, step = self._prepare_step(x, "")
         return self._last_state(step(self._first_state(hx, x.shape[:-1], dtype), given), dtype)
 
 
@@ -180,7 +182,7 @@ class LSTMCell(_WithMemory, _Cell):
     """
 
 
-class _Stack(_Recurrent):
+class _RNNBase(_Recurrent):
     _shown_settings = (
         *_Cell._shown_settings,
         "num_layers",
@@ -249,7 +251,9 @@ class _Stack(_Recurrent):
             x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 state = tuple(part[len(lasts)] for part in first)
-                last, output = _scanned(*self._prepared(x, suffix), state, live, bool(reverse))
+                last, output = _scan_steps(
+                    *self._prepare_step(x, suffix), state, live, bool(reverse)
+                )
                 lasts.append(last)
                 outputs.append(output)
             x = pb.concat(outputs, axis=-1)
@@ -269,7 +273,7 @@ class _Stack(_Recurrent):
         )
 
 
-def _scanned(
+def _scan_steps(
     given: Tensor, step: Callable[[State, Tensor], State], state: State, live: Any, reverse: bool
 ) -> tuple[State, Tensor]:
     def advance(old: State, row: tuple[Tensor, Any]) -> tuple[State, Tensor]:
@@ -282,7 +286,7 @@ def _scanned(
     return pb.scan(advance, state, (given, live), reverse=reverse)
 
 
-class RNN(_Plain, _Stack):
+class RNN(_Plain, _RNNBase):
     """Layers of `h = nonlinearity(linear(x) + linear(h))`, with "tanh" or "relu".
 
     The other arguments are those of `LSTM`.
@@ -310,7 +314,7 @@ class RNN(_Plain, _Stack):
         super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
 
 
-class GRU(_Gated, _Stack):
+class GRU(_Gated, _RNNBase):
     """Layers of gated recurrent units. The weights hold the reset, update and new gates.
 
     The arguments are those of `LSTM`, but `proj_size` must be 0.
@@ -321,7 +325,7 @@ class GRU(_Gated, _Stack):
     """
 
 
-class LSTM(_WithMemory, _Stack):
+class LSTM(_WithMemory, _RNNBase):
     """Layers of long short-term memory. The weights hold the input, forget, cell and output gates.
 
     Its state is a pair `(h, c)`. It runs on `pb.scan`, so the sequence is not unrolled.

@@ -20,7 +20,7 @@ from pullback.nn._normalization import LayerNorm
 _ACTIVATIONS: dict[str, Layer] = {"relu": relu, "gelu": gelu}
 
 
-class _Layer(Module):
+class _TransformerLayer(Module):
     """Residual blocks: one for each of the `_attentions`, and then a perceptron."""
 
     _attentions: ClassVar[tuple[str, ...]]
@@ -66,7 +66,7 @@ class _Layer(Module):
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
 
-def _attending(attention: Module, memory: Any, mask: Any, padding: Any, causal: Any) -> Layer:
+def _bind_attention(attention: Module, memory: Any, mask: Any, padding: Any, causal: Any) -> Layer:
     """Attention to `memory`, or without one to the input itself."""
     masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": bool(causal)}
 
@@ -77,7 +77,7 @@ def _attending(attention: Module, memory: Any, mask: Any, padding: Any, causal: 
     return attend
 
 
-class TransformerEncoderLayer(_Layer):
+class TransformerEncoderLayer(_TransformerLayer):
     """Self-attention and a feed-forward network, each with a residual and a layer norm.
 
     Args:
@@ -102,11 +102,11 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool | None = False,
     ) -> Tensor:
         """The result has the shape of `src`. Shapes and masks are as in `MultiheadAttention`."""
-        own = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        own = _bind_attention(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         return self._blocks(src, src_key_padding_mask, own)
 
 
-class TransformerDecoderLayer(_Layer):
+class TransformerDecoderLayer(_TransformerLayer):
     """Like `TransformerEncoderLayer`, with attention to `memory` as its second block.
 
     >>> layer = nn.TransformerDecoderLayer(8, 2, 32, batch_first=True)
@@ -129,13 +129,13 @@ class TransformerDecoderLayer(_Layer):
         memory_is_causal: bool = False,
     ) -> Tensor:
         """The `tgt_` masks are for self-attention, and the `memory_` ones for `memory`."""
-        own = _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        own = _bind_attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         masks = memory_mask, memory_key_padding_mask, memory_is_causal
-        other = _attending(self.multihead_attn, pb.asarray(memory), *masks)
+        other = _bind_attention(self.multihead_attn, pb.asarray(memory), *masks)
         return self._blocks(tgt, tgt_key_padding_mask, own, other)
 
 
-class _Stack(Module):
+class _TransformerStack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Layer | None) -> None:
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.num_layers, self.norm = num_layers, norm
@@ -146,7 +146,7 @@ class _Stack(Module):
         return x if self.norm is None else self.norm(x)
 
 
-class TransformerEncoder(_Stack):
+class TransformerEncoder(_TransformerStack):
     """Copies of a layer, which start with its weights, and then `norm`.
 
     `enable_nested_tensor` and `mask_check` are accepted, and do nothing.
@@ -179,7 +179,7 @@ class TransformerEncoder(_Stack):
         )
 
 
-class TransformerDecoder(_Stack):
+class TransformerDecoder(_TransformerStack):
     """Like `TransformerEncoder`, for decoder layers. It takes the arguments that they do."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Layer | None = None) -> None:

@@ -7,9 +7,9 @@ import pullback as pb
 from pullback._tensor.scope import tracing
 from pullback._tensor.stateful import Stateful, attributes
 from pullback._tensor.tensor import Tensor
-from pullback.optim._groups import filled
+from pullback.optim._groups import make_state
 from pullback.optim._optimizer import Optimizer
-from pullback.optim._saving import fitting
+from pullback.optim._saving import convert_saved
 from pullback.optim._updates import Writes, commit
 
 
@@ -43,7 +43,7 @@ class Accumulate(Optimizer):
             raise ValueError(f"Accumulate: every must be an integer above 0, not {every!r}")
         self.every, self.transform = int(every), transform
         self._count = pb.zeros((), dtype=pb.int64)
-        self._sums = [filled(x, 0.0) for x in optimizer.params]
+        self._sums = [make_state(x, 0.0) for x in optimizer.params]
         self.optimizer = optimizer
 
     def __getattr__(self, name: str) -> Any:
@@ -59,7 +59,7 @@ class Accumulate(Optimizer):
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Train more parameters, as `optimizer.add_param_group` does."""
         self.optimizer.add_param_group(param_group)
-        self._sums = self._sums + [filled(x, 0.0) for x in self.params[len(self._sums) :]]
+        self._sums = self._sums + [make_state(x, 0.0) for x in self.params[len(self._sums) :]]
 
     def step(self, grads: Any = None, *, of: Any = None) -> None:
         """Add `grads`, or else each `.grad`, to the sums, and step if it is time."""
@@ -97,6 +97,6 @@ class Accumulate(Optimizer):
         if len(values) != len(own):
             raise ValueError(f"{name}: there are {len(values) - 1} sums, not {len(self._sums)}")
         pairs = zip(own, values, strict=True)
-        writes: Writes = [(x, fitting(name, "accumulated", value, x)) for x, value in pairs]
+        writes: Writes = [(x, convert_saved(name, "accumulated", value, x)) for x, value in pairs]
         self.optimizer.load_state_dict(state_dict)
         commit(writes)

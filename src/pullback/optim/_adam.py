@@ -6,7 +6,7 @@ import pullback as pb
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Group, Rate, Settings
 from pullback.optim._optimizer import Optimizer, Rule, State
-from pullback.optim._updates import penalized
+from pullback.optim._updates import add_weight_decay
 
 
 def check_betas(name: str, betas: Any) -> None:
@@ -73,7 +73,7 @@ class Adam(Optimizer):
 
         def update(at: int, x: Tensor, g: Tensor, state: State) -> Tensor:
             if not group["decoupled_weight_decay"]:
-                g = penalized(g, x, group)
+                g = add_weight_decay(g, x, group)
             elif group["weight_decay"]:
                 x = x * pb.astype(shrinkage, x.dtype)
             mean = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * g

@@ -6,7 +6,7 @@ import pullback as pb
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Group, Rate, Settings
 from pullback.optim._optimizer import Optimizer, Rule, State
-from pullback.optim._updates import penalized
+from pullback.optim._updates import add_weight_decay
 
 
 class RMSprop(Optimizer):
@@ -62,7 +62,7 @@ class RMSprop(Optimizer):
         alpha, momentum = group["alpha"], group["momentum"]
 
         def update(at: int, x: Tensor, g: Tensor, state: State) -> Tensor:
-            g = penalized(g, x, group)
+            g = add_weight_decay(g, x, group)
             square = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * g * g
             if group["centered"]:
                 mean = state["grad_avg"] = alpha * state["grad_avg"] + (1 - alpha) * g
@@ -123,7 +123,7 @@ class Adagrad(Optimizer):
         rates = lr / (1 + (steps - 1) * group["lr_decay"])
 
         def update(at: int, x: Tensor, g: Tensor, state: State) -> Tensor:
-            g = penalized(g, x, group)
+            g = add_weight_decay(g, x, group)
             total = state["sum"] = state["sum"] + g * g
             change = pb.astype(rates, x.dtype)[at] * g / (pb.sqrt(total) + group["eps"])
             return pb.subtract(x, change)

@@ -8,7 +8,7 @@ import pullback as pb
 from pullback._support.dtypes import KIND, real_of
 from pullback._tensor.scope import original
 from pullback._tensor.tensor import Tensor
-from pullback.optim._layout import listed, parameters
+from pullback.optim._layout import as_tree, parameters
 from pullback.optim._updates import as_complex, as_real, wide
 
 
@@ -20,7 +20,7 @@ def get_total_norm(tensors: Any, norm_type: float = 2.0) -> Tensor:
     """
     if not (order := float(norm_type)) > 0:
         raise ValueError(f"get_total_norm: norm_type must be above 0, not {norm_type}")
-    leaves = [wide(pb.asarray(x).payload) for x in pb.tree.leaves(listed(tensors))]
+    leaves = [wide(pb.asarray(x).payload) for x in pb.tree.leaves(as_tree(tensors))]
     if not (norms := [pb.linalg.vector_norm(x, ord=order) for x in leaves]):
         return pb.zeros(())
     return pb.linalg.vector_norm(pb.stack(norms), ord=order)
@@ -35,11 +35,11 @@ def clip_grad_norm(grads: Any, max_norm: Any, norm_type: float = 2.0) -> Any:
     >>> pb.testing.assert_close(optim.clip_grad_norm(pb.asarray([30.0, 40.0]), 5), [3.0, 4.0])
     """
     _check_limit("clip_grad_norm", max_norm)
-    grads = listed(grads)
-    return _scaled(grads, max_norm, get_total_norm(grads, norm_type))
+    grads = as_tree(grads)
+    return _scale_to_norm(grads, max_norm, get_total_norm(grads, norm_type))
 
 
-def _scaled(grads: Any, max_norm: Any, norm: Tensor) -> Any:
+def _scale_to_norm(grads: Any, max_norm: Any, norm: Tensor) -> Any:
     factor = pb.minimum(max_norm / (norm + 1e-6), 1)  # PyTorch's margin
     return _each(lambda g: wide(g) * pb.astype(factor, real_of(wide(g).dtype)), grads)
 
@@ -58,7 +58,7 @@ def clip_grad_value(grads: Any, clip_value: Any) -> Any:
         limit = pb.asarray(clip_value, dtype=g.dtype)
         return pb.clip(g, -limit, limit)
 
-    return _each(clipped, listed(grads))
+    return _each(clipped, as_tree(grads))
 
 
 def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -79,7 +79,7 @@ def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) ->
     _check_limit("clip_grad_norm_", max_norm)
     owners = _with_gradients("clip_grad_norm_", parameters)
     norm = get_total_norm(grads := [x.grad for x in owners], norm_type)
-    _replace(owners, _scaled(grads, max_norm, norm))
+    _replace(owners, _scale_to_norm(grads, max_norm, norm))
     return norm
 
 
@@ -96,7 +96,7 @@ def _each(f: Callable[[Tensor], Tensor], grads: Any) -> Any:
 
 def _with_gradients(name: str, params: Any) -> list[Tensor]:
     """Refusing the gradients themselves keeps them from going unclipped in silence."""
-    found = parameters(name, listed(params))
+    found = parameters(name, as_tree(params))
     if found and not any(original(x)._taped or x._frozen or x.grad is not None for x in found):
         raise RuntimeError(
             f"{name}: no parameter has a .grad. For a tree of gradients, use {name[:-1]}."

@@ -131,7 +131,7 @@ class Group(Stateful, Mapping[str, Any]):
         wanted = self._kind._initial_state(self).items()
         if new := {name: fill for name, fill in wanted if name not in self._state}:
             self._state = self._state | {
-                name: [filled(x, fill) for x in self._params] for name, fill in new.items()
+                name: [make_state(x, fill) for x in self._params] for name, fill in new.items()
             }
 
 
@@ -140,7 +140,7 @@ def _anywhere(x: Tensor) -> Tensor:
     return x.detach() if tracing.scope else x.detach()._on("lr", None)
 
 
-def filled(x: Tensor, value: float) -> Tensor:
+def make_state(x: Tensor, value: float) -> Tensor:
     """State for the parameter `x`, with `value` in every real and imaginary part."""
     fill = complex(value, value) if KIND[x.dtype] == "c" else value
     return pb.full(x.shape, fill, dtype=accumulator_type(x.dtype))

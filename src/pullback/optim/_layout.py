@@ -16,7 +16,7 @@ from pullback._tracing.tree_checks import refuse_hidden
 from pullback.tree import leaves_with_path
 
 
-def listed(params: Any) -> Any:
+def as_tree(params: Any) -> Any:
     """`params` as a tree, even if it is an iterator such as `model.parameters()`."""
     return list(params) if isinstance(params, Iterator | ValuesView) else params
 

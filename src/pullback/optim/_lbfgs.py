@@ -15,7 +15,7 @@ from pullback.optim._groups import Rate, Settings, master_of, precise
 from pullback.optim._line_search import Point, strong_wolfe
 from pullback.optim._masters import is_half
 from pullback.optim._optimizer import Optimizer
-from pullback.optim._saving import fitting
+from pullback.optim._saving import convert_saved
 from pullback.optim._updates import commit
 
 
@@ -237,7 +237,7 @@ class LBFGS(Optimizer):
         if (saved := state_dict.get("history")) is None:
             raise ValueError(f"{name}: the state lacks ['history']")
         like = pb.zeros(self._history_shape(len(saved["vectors"]) - 1), dtype=pb.float64)
-        vectors = np.asarray(fitting(name, "history", saved["vectors"], like))
+        vectors = np.asarray(convert_saved(name, "history", saved["vectors"], like))
         pairs = [(a.copy(), b.copy()) for a, b in vectors[: int(saved["count"])]]
         super().load_state_dict(state_dict)
         history = self._current_history()

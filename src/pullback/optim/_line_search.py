@@ -48,7 +48,7 @@ def strong_wolfe(
     else:
         last = start
 
-    best, other = _ranked(last, point)
+    best, other = _sort_by_loss(last, point)
     stalled = False
     for _ in range(used, tries):
         left, right = sorted((best.t, other.t))
@@ -61,7 +61,7 @@ def strong_wolfe(
             t, close = min(max(t, left + margin), right - margin), False
         stalled, point = close, probe(t)
         if too_high(point) or point.loss >= best.loss:
-            best, other = _ranked(best, point)
+            best, other = _sort_by_loss(best, point)
         elif flat(point):
             return point
         else:
@@ -69,7 +69,7 @@ def strong_wolfe(
     return best
 
 
-def _ranked(a: Point, b: Point) -> tuple[Point, Point]:
+def _sort_by_loss(a: Point, b: Point) -> tuple[Point, Point]:
     return (b, a) if b.loss < a.loss else (a, b)
 
 

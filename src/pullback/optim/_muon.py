@@ -91,7 +91,7 @@ class Muon(Optimizer):
             else:
                 rate = lr * math.sqrt(max(1, rows / max(columns, 1)))
             kept, rate = (pb.astype(factor, real_of(x.dtype)) for factor in (shrinkage, rate))
-            return kept * x - rate * _orthogonalized(direction, group)
+            return kept * x - rate * _orthogonalize(direction, group)
 
         return update
 
@@ -105,10 +105,10 @@ def _matrix_shape(x: Tensor) -> tuple[int, int]:
     return int(x.shape[0]), int(x.shape[1])
 
 
-def _orthogonalized(x: Tensor, group: Group) -> Tensor:
+def _orthogonalize(x: Tensor, group: Group) -> Tensor:
     """Apply an odd polynomial of degree 5 to the singular values, repeatedly."""
     if x.shape[0] > x.shape[1]:  # the Gram matrix of the shorter side is cheaper
-        return pb.matrix_transpose(_orthogonalized(pb.matrix_transpose(x), group))
+        return pb.matrix_transpose(_orthogonalize(pb.matrix_transpose(x), group))
     linear, cubic, quintic = group["ns_coefficients"]
     x = x / pb.maximum(pb.linalg.vector_norm(x), group["eps"])
     for _ in range(group["ns_steps"]):

@@ -14,10 +14,10 @@ from pullback._tensor.tensor import Tensor, wrap
 from pullback.nn._module import Module, Parameters
 from pullback.optim._coverage import STALE, check_homes, check_owner, check_tape, note_homes
 from pullback.optim._groups import Group, Settings, master_of, precise
-from pullback.optim._layout import Layout, listed, parameters
+from pullback.optim._layout import Layout, as_tree, parameters
 from pullback.optim._masters import is_half
 from pullback.optim._replay import StepCache
-from pullback.optim._saving import fitting, loaded_masters, loaded_state, saved_state
+from pullback.optim._saving import convert_saved, loaded_masters, loaded_state, saved_state
 from pullback.optim._updates import Writes, as_complex, as_real, commit
 
 State: TypeAlias = dict[str, Tensor]
@@ -62,7 +62,7 @@ class Optimizer(Stateful):
         self.param_groups: tuple[Group, ...] = ()
         self.step_count = pb.zeros((), dtype=pb.int64)
         module = params._module if isinstance(params, Parameters) else None
-        params = listed(params)
+        params = as_tree(params)
         for group in params if _are_groups(params) else [{"params": params}]:
             self.add_param_group(group)
         if not self.params:
@@ -79,7 +79,7 @@ class Optimizer(Stateful):
         name, settings = type(self).__name__, {**self._defaults, **param_group}
         if "params" not in settings:
             raise ValueError(f'{name}: a group needs "params", but has only {list(param_group)}')
-        tree = listed(given := settings.pop("params"))
+        tree = as_tree(given := settings.pop("params"))
         params = parameters(name, tree)
         if set(map(identity, params)) & set(map(identity, self.params)):
             raise ValueError(f"{name}: a parameter is in more than one group")
@@ -179,7 +179,9 @@ class Optimizer(Stateful):
             state = loaded_state(name, group, group._checked(settings), rows)
             loaded.append((group, settings, loaded_masters(name, group, rows), state))
         most = pb.max(pb.stack([steps for *_, state in loaded for steps in state["step"]]))
-        count = fitting(name, "step_count", state_dict.get("step_count", most), self.step_count)
+        count = convert_saved(
+            name, "step_count", state_dict.get("step_count", most), self.step_count
+        )
         writes = [(self.step_count, count)]
         for group, settings, masters, state in loaded:
             group.update(settings)
@@ -246,7 +248,7 @@ class Optimizer(Stateful):
         """The gradient of each parameter that is to be updated, by its number."""
         found: dict[int, Tensor] = {}
         name = f"{type(self).__name__}.step"
-        params, fit = self.params, self._fitted
+        params, fit = self.params, self._convert_gradient
         for slot, leaf in self._taped() if grads is None else self._given(grads, of):
             if not (x := params[slot])._frozen:
                 if grads is not None:  # a `.grad` was put there on purpose
@@ -267,7 +269,7 @@ class Optimizer(Stateful):
     def _given(self, grads: Any, of: Any) -> Iterator[tuple[int, Any]]:
         name = f"{type(self).__name__}.step"
         if of is not None:
-            layout = Layout(listed(of), self.params)
+            layout = Layout(as_tree(of), self.params)
             for slot in set(range(len(self.params))).difference(layout.slots):
                 if not (x := self.params[slot])._frozen:
                     shown = describe(x.shape, x.dtype)
@@ -284,7 +286,7 @@ class Optimizer(Stateful):
             f"{name}: without of=, the gradients must be a tree like the parameters", grads
         )
 
-    def _fitted(self, gradient: Any, x: Tensor) -> Tensor:
+    def _convert_gradient(self, gradient: Any, x: Tensor) -> Tensor:
         """A gradient in the type that its parameter is updated in."""
         node = node_of(gradient)
         if node.shape != x.shape or (KIND[node.dtype] == "c" and KIND[x.dtype] != "c"):

@@ -9,7 +9,7 @@ from pullback._support.dtypes import KIND
 from pullback._tensor.parts import link
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import SAME, Tensor, wrap
-from pullback.optim._groups import Group, filled, halves, precise
+from pullback.optim._groups import Group, halves, make_state, precise
 from pullback.optim._masters import Master
 
 MASTER_KEY = "master_weight"
@@ -36,8 +36,8 @@ def loaded_masters(
     """The master weights in `entries`, checked. One that is missing starts again."""
     found = {}
     for at in halves(group):
-        fresh, value = filled(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
-        found[at] = fitting(
+        fresh, value = make_state(x := group._params[at], 0.0), entries[at].get(MASTER_KEY)
+        found[at] = convert_saved(
             name, MASTER_KEY, fresh if value is None else value, fresh, x._get_device()
         )
     return found
@@ -54,14 +54,18 @@ def loaded_state(
         if entry and (missing := initial.keys() - entry.keys()):
             raise ValueError(f"{name}: the state lacks {sorted(missing)}; it has {sorted(entry)}")
         steps = entry.get("step", int(bool(entry)))  # PyTorch's SGD does not count
-        found["step"].append(fitting(name, "step", steps, pb.zeros((), dtype=pb.float64)))
+        found["step"].append(convert_saved(name, "step", steps, pb.zeros((), dtype=pb.float64)))
         for key, fill in initial.items():
-            fresh, device = filled(x, fill), x._get_device()
-            found[key].append(fitting(name, key, entry[key], fresh, device) if entry else fresh)
+            fresh, device = make_state(x, fill), x._get_device()
+            found[key].append(
+                convert_saved(name, key, entry[key], fresh, device) if entry else fresh
+            )
     return found
 
 
-def fitting(name: str, key: str, value: Any, like: Tensor, device: str | None = None) -> Tensor:
+def convert_saved(
+    name: str, key: str, value: Any, like: Tensor, device: str | None = None
+) -> Tensor:
     """`value` in the type of `like`, whose shape it must have. A count has no device."""
     x = pb.asarray(value)
     if x.shape != like.shape or (KIND[x.dtype] == "c") != (KIND[like.dtype] == "c"):

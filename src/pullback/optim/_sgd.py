@@ -7,7 +7,7 @@ from pullback._support.dtypes import real_of
 from pullback._tensor.tensor import Tensor
 from pullback.optim._groups import Group, Rate, Settings
 from pullback.optim._optimizer import Optimizer, Rule, State
-from pullback.optim._updates import penalized
+from pullback.optim._updates import add_weight_decay
 
 
 class SGD(Optimizer):
@@ -64,7 +64,7 @@ class SGD(Optimizer):
         momentum, dampening = group["momentum"], group["dampening"]
 
         def update(at: int, x: Tensor, g: Tensor, state: State) -> Tensor:
-            g = penalized(g, x, group)
+            g = add_weight_decay(g, x, group)
             if momentum:
                 push = pb.where(steps[at] > 1, (1 - dampening) * g, g) if dampening else g
                 velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + push

@@ -27,7 +27,7 @@ def wide(x: Tensor) -> Tensor:
     return pb.astype(x, accumulator_type(x.dtype))
 
 
-def penalized(g: Tensor, x: Tensor, group: Group) -> Tensor:
+def add_weight_decay(g: Tensor, x: Tensor, group: Group) -> Tensor:
     """The gradient with that of the L2 penalty added."""
     return g + group["weight_decay"] * x if group["weight_decay"] else g
 

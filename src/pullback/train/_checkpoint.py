@@ -25,7 +25,7 @@ def tensors(tree: Any) -> dict[str, Tensor]:
     return {key: x for key, x in named("fit", tree).items() if isinstance(x, Tensor)}
 
 
-def renamed(found: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
+def replace_prefix(found: dict[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
     """Those whose keys start with the part `old`, with `new` in its place."""
     return {new + key[len(old) :]: x for key, x in found.items() if key.partition(".")[0] == old}
 
@@ -49,7 +49,7 @@ class Checkpoint(NamedTuple):
 
     def weights(self) -> dict[str, Tensor]:
         """Those of the best epoch if they were kept, or else the latest."""
-        return renamed(self.values, "best" if self.progress.best else "model", "model")
+        return replace_prefix(self.values, "best" if self.progress.best else "model", "model")
 
 
 @contextmanager

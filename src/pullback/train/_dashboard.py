@@ -7,7 +7,7 @@ from rich.text import Text
 
 from pullback._ir.sizes import ceiling
 from pullback.train._progress import Means
-from pullback.train._report import Report, shown
+from pullback.train._report import Report, format_row
 
 SECONDS_BETWEEN_FRAMES = 0.2
 BARS, WIDTH = "▁▂▃▄▅▆▇█", 60
@@ -39,7 +39,7 @@ class Dashboard(Report):
             self._bar.reset(self._task, completed=done)
         self._bar.update(self._task, completed=done, description=place)
         self._losses.append(row["loss"])
-        self._live.update(Group(self._bar, Text(shown(row)), self._chart()), refresh=True)
+        self._live.update(Group(self._bar, Text(format_row(row)), self._chart()), refresh=True)
 
     def _chart(self) -> Text:
         points = self._losses[:: ceiling(len(self._losses), WIDTH)]

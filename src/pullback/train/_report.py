@@ -12,7 +12,7 @@ from pullback.train._progress import Means, Row
 SECONDS_BETWEEN_LINES = 10
 
 
-def shown(row: Row) -> str:
+def format_row(row: Row) -> str:
     figures = (item for item in row.items() if item[0] not in ("epoch", "step"))
     return "  ".join(f"{name} {value:.4g}" for name, value in figures)
 
@@ -33,10 +33,10 @@ class Report:
     def step(self, epoch: int, batch: int, means: Means) -> None:
         if self._is_due(SECONDS_BETWEEN_LINES):
             place = f"epoch {epoch}/{self._epochs}  batch {batch}/{self._batches or '?'}"
-            self.say(f"{place}  {shown(means.row())}")
+            self.say(f"{place}  {format_row(means.row())}")
 
     def epoch(self, row: Row) -> None:
-        self.say(f"epoch {row['epoch']}/{self._epochs}  {shown(row)}")
+        self.say(f"epoch {row['epoch']}/{self._epochs}  {format_row(row)}")
 
     def close(self) -> None: ...
 

@@ -17,7 +17,7 @@ from pullback.distributed._world import world
 from pullback.optim import AveragedModel, Optimizer
 from pullback.random._generator import default as generator
 from pullback.train._batches import Batches
-from pullback.train._checkpoint import Checkpoint, fill, lock, read, renamed, tensors
+from pullback.train._checkpoint import Checkpoint, fill, lock, read, replace_prefix, tensors
 from pullback.train._experiment import Experiment, describe_start, sketch_weights
 from pullback.train._progress import Progress
 from pullback.train._sketches import differences
@@ -77,7 +77,7 @@ class Run(ExitStack):
         remove_unfinished(self._path)
         if not self._path.exists() or not (saved := read(self._path)).progress.step:
             return None
-        self._metrics = renamed(saved.values, "metrics", "metrics")
+        self._metrics = replace_prefix(saved.values, "metrics", "metrics")
         self._values = {key: x for key, x in saved.values.items() if key not in self._metrics}
         return saved.progress, saved.position
 
@@ -118,7 +118,7 @@ class Run(ExitStack):
     ) -> None:
         self.progress = progress
         if progress.best:
-            self._best = _blanks(renamed(self._values or {}, "best", "best"))
+            self._best = _blanks(replace_prefix(self._values or {}, "best", "best"))
         self._take(self._values)
         put_back()  # the first batch is replayed as it ran, before the model had kept any tensors
         length = self._data.loader.state_dict()["length"]
@@ -153,7 +153,7 @@ class Run(ExitStack):
             saved = Experiment(**record)
         except TypeError as error:
             raise ValueError(f"{self._path} is corrupt: its experiment has {error!r}") from None
-        kept = self._weights(), renamed(self._best, "best", "model")
+        kept = self._weights(), replace_prefix(self._best, "best", "model")
         matches = (not differences(ours.start["weights"], sketch_weights(x)) for x in kept)
         # A model that already has the run's trained weights says that this run is the one meant.
         meant = any(matches) and differences(ours.start["weights"], saved.start["weights"])
@@ -215,11 +215,11 @@ class Run(ExitStack):
         _follow_first_rank({"model": self._model, "average": self._average})
 
     def keep_best(self) -> None:
-        kept = renamed(self._weights(), "model", "best")
+        kept = replace_prefix(self._weights(), "model", "best")
         self._best = pb.realize({key: x.detach() for key, x in kept.items()})
 
     def return_to_best(self) -> None:
-        if best := renamed(self._best, "best", "model"):
+        if best := replace_prefix(self._best, "best", "model"):
             fill("the best epoch", {"model": self._model}, best)
 
 

@@ -46,16 +46,16 @@ def sketch_stored(dataset: Any) -> Sketch:
     while type(source).__getitem__ is Subset.__getitem__:
         source, places = source._source, source.indices[places]
     if type(source).__getitem__ is Columns.__getitem__:
-        return sketch(source[_thinned(places, source[places[:1]], len(places))])
+        return sketch(source[_subsample(places, source[places[:1]], len(places))])
     if type(source) is not list:
         return []
-    arrays = _arrays([source[at] for at in _thinned(places, source[places[0]], MAX_SAMPLES)])
+    arrays = _arrays([source[at] for at in _subsample(places, source[places[0]], MAX_SAMPLES)])
     # Apart, or large integers would hide small differences in the rest.
     kinds = ([x.ravel() for x in arrays if (x.dtype.kind in "biu") == exact] for exact in (0, 1))
     return sketch([np.concatenate(group) for group in kinds if group])
 
 
-def _thinned(places: Array, sample: Any, limit: int) -> Array:
+def _subsample(places: Array, sample: Any, limit: int) -> Array:
     size = sum(x.size for x in _arrays(sample))
     return places[:: ceiling(len(places), min(limit, MAX_ELEMENTS // max(size, 1) + 1))]
 

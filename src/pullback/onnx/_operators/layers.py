@@ -7,7 +7,7 @@ import pullback as pb
 from pullback import nn
 from pullback._array.arguments import axis_of
 from pullback._tensor.tensor import Tensor
-from pullback.nn._normalization import standardized
+from pullback.nn._normalization import standardize
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.indexing import counter
 from pullback.onnx._operators.shapes import flatten
@@ -66,7 +66,7 @@ def layer_normalization(
     epsilon: float,
     stash_type: Type,
 ) -> tuple[Tensor, ...]:
-    y, mean, variance = standardized(_stashed(x, stash_type), _from(axis, x), epsilon)
+    y, mean, variance = standardize(_stashed(x, stash_type), _from(axis, x), epsilon)
     y = y * scale if bias is None else y * scale + bias
     statistics = mean, 1 / pb.sqrt(variance + epsilon)
     return pb.astype(y, x.dtype), *(pb.astype(s, stash_type) for s in statistics)
@@ -119,7 +119,7 @@ def batch_normalization(
     if not training_mode:
         y = nn.batch_norm(y, mean, variance, scale, bias, eps=epsilon)
         return (pb.astype(pb.reshape(y, x.shape), x.dtype),)
-    y, *found = standardized(wide(y), (0, *range(2, y.ndim)), epsilon)
+    y, *found = standardize(wide(y), (0, *range(2, y.ndim)), epsilon)
     y = pb.reshape(y * by_channel(scale, y) + by_channel(bias, y), x.shape)
     running = (
         pb.astype(old * momentum + pb.ravel(new) * (1 - momentum), old.dtype)
@@ -130,7 +130,7 @@ def batch_normalization(
 
 @lowers("MeanVarianceNormalization")
 def mean_variance_normalization(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
-    _, mean, variance = standardized(wide(x), tuple(axes or range(x.ndim)), 0)
+    _, mean, variance = standardize(wide(x), tuple(axes or range(x.ndim)), 0)
     return pb.astype((x - mean) / (pb.sqrt(variance) + epsilon), x.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pullback as pb
 from pullback import nn
 from pullback._tensor.tensor import Tensor
-from pullback.nn._normalization import standardized
+from pullback.nn._normalization import standardize
 from pullback.onnx._operators.attention import by_head
 from pullback.onnx._operators.elementwise import wide
 from pullback.onnx._operators.quantization import (
@@ -59,7 +59,7 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
     total = _plus(wide(x) + skip, bias)
-    y, mean, variance = standardized(total, (x.ndim - 1,), epsilon)
+    y, mean, variance = standardize(total, (x.ndim - 1,), epsilon)
     y, total = (pb.astype(z, x.dtype) for z in (_plus(y * gain, shift), total))
     return y, mean, 1 / pb.sqrt(variance + epsilon), total
 
@@ -100,7 +100,7 @@ def embed_layer_normalization(
     x = nn.embedding(tokens, words)
     x = x + nn.embedding(pb.arange(tokens.shape[1]) if positions is None else positions, places)
     x = x if kinds is None else x + nn.embedding(segments, kinds)
-    y = pb.astype(standardized(wide(x), (2,), epsilon)[0] * gain + shift, x.dtype)
+    y = pb.astype(standardize(wide(x), (2,), epsilon)[0] * gain + shift, x.dtype)
     lengths = pb.zeros(tokens.shape[0]) if mask is None else pb.sum(mask == 1, axis=1)
     return y, pb.astype(lengths, pb.int32), x
 
