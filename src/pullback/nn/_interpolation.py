@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import pullback as pb
+from pullback._array.arguments import check_choice
 from pullback._ir.sizes import Dim, as_size, ceiling, defer, larger, smaller
 from pullback._support.dtypes import DType, accumulator_type
 from pullback._tensor.tensor import Tensor
@@ -78,8 +79,7 @@ def interpolate(
 
 
 def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: bool) -> None:
-    if mode not in (modes := (*_NEAREST, "area", *_AXES)):
-        raise ValueError(f"interpolate: mode must be one of {modes}, not {mode!r}")
+    check_choice("interpolate", "mode", mode, *_NEAREST, "area", *_AXES)
     if x.ndim < 3 or x.ndim - 2 != _AXES.get(mode, x.ndim - 2):
         raise ValueError(
             f"interpolate: {mode} needs a batch, channels and {_AXES.get(mode, 'at least 1')} more "

@@ -82,11 +82,21 @@ def lora(
 ) -> M:
     """Freeze `module`, and give its weights corrections of low rank to train (Hu et al., 2021).
 
-    It changes `module` and returns it, so make the optimiser afterwards. A weight becomes
-    `weight + alpha / rank * up @ down`, where `up` starts at zero and `alpha` is `rank` by
-    default. It may be quantised. `targets` has the ends of the names of layers or of weights,
-    such as `["q_proj", "v_proj"]`. By default, all linear and attention layers are adapted,
-    except those whose weight is tied.
+    A weight, which may be quantised, becomes `weight + alpha / rank * up @ down`, where `up` starts
+    at zero. `up` and `down` are new parameters, so make the optimiser afterwards.
+
+    Args:
+        rank: The columns of `up`, and the rows of `down`.
+        alpha: By default, `rank`.
+        targets: The ends of the names of layers or of weights, such as `["q_proj", "v_proj"]`. By
+            default, all linear and attention layers, except those whose weight is tied.
+
+    Returns:
+        `module`, which is changed in place.
+
+    Raises:
+        ValueError: If a target names no matrix, or there is nothing to adapt.
+        TypeError: If a target is in a `ParameterList` or `ParameterDict`.
 
     >>> layer = nn.lora(nn.Linear(64, 32), rank=2)
     >>> [x.shape for x in layer.parameters() if x.requires_grad]
@@ -110,11 +120,20 @@ def lora(
 def merge_lora(module: M, /) -> M:
     """Add the corrections of `nn.lora` into the weights, and remove them.
 
-    It changes `module` and returns it. The weights stay frozen. One that was quantised becomes a
-    floating parameter, which `nn.quantize` can round again.
+    Each such weight becomes a plain parameter, as with `remove_parametrizations`, and stays frozen.
+    One that was quantised is floating again, and `nn.quantize` can round it anew.
 
-    >>> sorted(nn.merge_lora(nn.lora(nn.Linear(3, 2))).state_dict())
+    Returns:
+        `module`, which is changed in place.
+
+    Raises:
+        ValueError: If it has no corrections.
+
+    >>> layer, x = nn.lora(nn.Linear(3, 2)), pb.ones(3)
+    >>> before = layer(x)
+    >>> sorted(nn.merge_lora(layer).state_dict())
     ['bias', 'weight']
+    >>> pb.testing.assert_close(layer(x), before)
     """
     check_module("merge_lora", module)
     adapted = [

@@ -307,10 +307,19 @@ def parametrize(module: M, name: str, step: Module | None) -> M:
 def weight_norm(module: M, /, name: str = "weight", axis: int | None = 0) -> M:
     """Train the length and the direction of a weight apart (Salimans and Kingma, 2016).
 
-    It changes `module` and returns it. The parameter `name` becomes `g * v / norm(v)`, with one
-    norm for each place along `axis`. None gives one norm in all, and as in PyTorch so does -1.
-    `g` and `v` are `original0` and `original1` in `module.parametrizations[name]`. They are new
-    parameters, so make the optimiser afterwards.
+    The weight becomes `g * v / norm(v)`, where `g` and `v` are `original0` and `original1` in
+    `module.parametrizations[name]`. They are new parameters, so make the optimiser afterwards.
+
+    Args:
+        name: The attribute of `module` that holds the weight.
+        axis: There is one norm for each place along it. None gives one norm in all, and as in
+            PyTorch so does -1.
+
+    Returns:
+        `module`, which is changed in place.
+
+    Raises:
+        ValueError: If it has no such parameter, or that is parametrised already.
 
     >>> list(nn.weight_norm(nn.Linear(3, 2, bias=False)).state_dict())
     ['parametrizations.weight.original0', 'parametrizations.weight.original1']
@@ -334,10 +343,21 @@ def spectral_norm(
 ) -> M:
     """Divide a weight by its largest singular value (Miyato and others, 2018).
 
-    It changes `module` and returns it. The parameter `name` is seen as a matrix whose rows are
-    `axis`: by default 0, or 1 for a transposed convolution. In training, each read of the weight
-    improves the estimate by `n_power_iterations`. The parameter itself stays as
-    `module.parametrizations[name].original`.
+    The parameter itself stays as `module.parametrizations[name].original`.
+
+    Args:
+        name: The attribute of `module` that holds the weight.
+        n_power_iterations: In training mode, each read of the weight improves the estimate by so
+            many steps of power iteration.
+        eps: The least norm that those steps divide by.
+        axis: The weight is seen as a matrix with this axis as its rows. By default it is 0, or 1
+            for a transposed convolution.
+
+    Returns:
+        `module`, which is changed in place.
+
+    Raises:
+        ValueError: If it has no such parameter.
 
     >>> layer = nn.spectral_norm(nn.Linear(3, 1))
     >>> round(pb.linalg.matrix_norm(layer.weight, ord=2).item(), 4)
@@ -352,10 +372,18 @@ def spectral_norm(
 
 
 def remove_parametrizations(module: M, /, tensor_name: str = "weight") -> M:
-    """Undo `weight_norm`, `spectral_norm` and `quantize`: the weight is a parameter again.
+    """Undo `weight_norm`, `spectral_norm`, `quantize` and `lora` for one weight.
 
-    It keeps its present value. This changes `module` and returns it. A weight that has none of
-    them raises `ValueError`.
+    The weight becomes a new parameter with its present value, so make the optimiser afterwards.
+
+    Args:
+        tensor_name: The attribute of `module` that gives the weight.
+
+    Returns:
+        `module`, which is changed in place.
+
+    Raises:
+        ValueError: If the weight is not parametrised.
 
     >>> list(nn.remove_parametrizations(nn.weight_norm(nn.Linear(3, 2))).state_dict())
     ['bias', 'weight']
