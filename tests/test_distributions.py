@@ -144,6 +144,18 @@ def test_tiny_concentrations_give_samples_with_a_density():
         assert pb.isfinite(d.log_prob(d.sample(20))).all()
 
 
+def test_a_transform_keeps_discrete_probabilities():
+    doubled = D.TransformedDistribution(D.Poisson(3.0), D.AffineTransform(1.0, 2.0))
+    close(doubled.log_prob([1.0, 5.0]), stats.poisson.logpmf([0, 2], 3), 1e-6, 1e-6)
+    again = D.TransformedDistribution(doubled, D.AffineTransform(0.0, 4.0))
+    close(again.log_prob(20.0), stats.poisson.logpmf(2, 3), 1e-6, 1e-6)
+
+
+def test_an_infinite_bound_may_be_a_numpy_scalar():
+    onto = D.biject_to(D.constraints.interval(2.0, np.float32(INF)))
+    assert onto(0.0).item() == 3
+
+
 def test_a_cached_transform_undoes_saturation():
     d = D.TransformedDistribution(D.Normal(20.0, 1e-3), D.TanhTransform(cache_size=1))
     y = d.rsample()

@@ -66,6 +66,18 @@ class _Wrapper(_Composite):
         return self._replace(base_dist=self.base_dist.expand((*batch, *joined)))
 
 
+def _is_discrete(d: Distribution) -> bool:
+    """A transform's codomain hides that, so it asks the innermost distribution."""
+    if isinstance(d, _Wrapper):
+        return _is_discrete(d.base_dist)
+    if isinstance(d, MixtureSameFamily):
+        return _is_discrete(d.component_distribution)
+    try:
+        return d.support.is_discrete
+    except NotImplementedError:  # a user's subclass need not have a support
+        return False
+
+
 class Independent(_Wrapper):
     """Takes the last `reinterpreted_batch_ndims` axes of a batch as one event.
 
@@ -202,10 +214,12 @@ class TransformedDistribution(_Wrapper):
         given = y = self._real_value(value)
         ndim, stretch = len(self.event_shape), pb.zeros((), dtype=y.dtype)
         is_outside: Any = False
+        has_density = not _is_discrete(self.base_dist)
         for part in reversed(self.transforms):
             x = part.inv(y)
             spare = ndim - part.codomain.event_dim
-            stretch = stretch + sum_last(part.log_abs_det_jacobian(x, y), spare)
+            if has_density:  # a transform moves a point's probability, and does not spread it
+                stretch = stretch + sum_last(part.log_abs_det_jacobian(x, y), spare)
             is_outside |= ~independent(part.codomain, spare).check(y)
             y, ndim = x, spare + part.domain.event_dim
         problem = "a value must be one that the transforms can give"

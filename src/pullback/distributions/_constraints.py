@@ -1,6 +1,7 @@
 """The sets that parameters and samples lie in."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import pullback as pb
@@ -29,7 +30,7 @@ class Constraint:
 
 
 def _is_infinite(bound: Any) -> bool:
-    return isinstance(bound, float) and math.isinf(bound)
+    return isinstance(bound, Real) and math.isinf(bound)
 
 
 class Interval(Constraint):
