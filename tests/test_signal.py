@@ -133,6 +133,8 @@ def test_linear_interpolation_has_its_slope_at_the_last_sample():
         ("signal.convolve(X, X.T, 'valid')", "at least as large"),
         ("signal.fftconvolve(X, X.T, axes=1)", "do not broadcast"),
         ("signal.correlate(X, X, method='fast')", "method must be"),
+        ("signal.convolve2d(X, X, fillvalue=1j)", "fillvalue must be"),
+        ("signal.correlate2d(X, X, fillvalue=[1, 2])", "fillvalue must be"),
         ("signal.get_window('hanning', 4)", "no window 'hanning'"),
         ("signal.get_window('kaiser', 4)", "missing .* 'beta'"),
         ("signal.windows.hann(-1)", "negative"),
@@ -145,6 +147,8 @@ def test_linear_interpolation_has_its_slope_at_the_last_sample():
         ("fft.dct(X, 1, 1)", "2 or more points"),
         ("ndimage.map_coordinates(X, X[:1])", "a position for each axis"),
         ("ndimage.map_coordinates(X, X, order=2)", "order must be"),
+        ("ndimage.map_coordinates(X, X, cval=1j)", "cval must be"),
+        ("ndimage.map_coordinates(X, X, cval=X[0])", "cval must be"),
     ],
 )
 def test_bad_input(text, problem):

@@ -60,6 +60,11 @@ def test_operations_agree_with_dense_ones(format, dtype):
         same(sparse.asarray(converted.to_scipy()), m)
 
 
+def test_a_diagonal_has_a_whole_offset():
+    with pytest.raises(TypeError, match="integer"):
+        sparse.asarray(np.ones((2, 3))).diagonal(0.5)
+
+
 def test_makers_agree_with_scipy():
     for name, args, options in [
         ("eye_array", (3, 5), {"k": -1}),

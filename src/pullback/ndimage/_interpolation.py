@@ -123,6 +123,8 @@ def map_coordinates(
     x = wrap(widen_for_formula(node_of(input))[0])
     if x.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"{name}: a complex input needs a complex output, not {dtype}")
+    if (given := node_of(cval)).ndim or (given.dtype.kind == "c" and x.dtype.kind != "c"):
+        raise ValueError(f"{name}: cval must be one number, and real for a real input")
     real = dtypes.promote(
         dtypes.real_of(x.dtype), check_kind(name, node_of(coordinates), "iuf").dtype
     )

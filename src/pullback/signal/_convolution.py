@@ -165,6 +165,8 @@ def _filter_image(
     check_choice(name, "boundary", boundary, "fill", "wrap", "symm")
     a, b = _operands(name, in1, in2, mode)
     check_ndim(name, node_of(a), 2, 2)
+    if (fill := node_of(fillvalue)).size != 1 or (fill.dtype.kind == "c" and a.dtype.kind != "c"):
+        raise ValueError(f"{name}: fillvalue must be one number, and real for real inputs")
     crops = _find_crops(name, a, b, mode, (0, 1))
     if name == "correlate2d":
         b = pb.conj(pb.flip(b))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
@@ -245,6 +246,7 @@ class sparray(SparseBase):  # noqa: N801 (SciPy's name)
 
     def diagonal(self, k: int = 0) -> Tensor:
         """The elements `a[i, i + k]`, as a dense vector."""
+        k = operator.index(k)
         (row, col), (rows, columns) = self._coordinates(), self.shape
         length = max(min(rows + min(k, 0), columns - max(k, 0)), 0)
         places = pb.where(col.astype(pb.int64) - row == k, col if k < 0 else row, length)
