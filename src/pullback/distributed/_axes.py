@@ -37,61 +37,67 @@ from pullback._primitives.windows import Windows
 Labels: TypeAlias = Sequence[Hashable]
 
 
-class Signature(NamedTuple):
+class AxisLabels(NamedTuple):
     operands: Sequence[Labels]
     results: Sequence[Labels]
     positions: frozenset[int] = frozenset()  # operands that only count along their labelled axis
 
 
-def signature(program: Program, step: Step) -> Signature | None:
+def label_axes(program: Program, step: Step) -> AxisLabels | None:
     op, params, shapes = step.op, step.params, [program.types[at][0] for at in step.inputs]
     if not shapes:
         return None
-    if (count := _leading(step, shapes)) is not None:
-        return stacked(step, shapes, count)
+    if (count := _count_leading(step, shapes)) is not None:
+        return label_leading_axes(step, shapes, count)
     if step.dtype is None:
         return None
     ndim, first = len(step.shape), len(shapes[0])
     match op:
         case Elementwise() | Broadcast():
-            return Signature([_broadcast(shape, step.shape) for shape in shapes], [range(ndim)])
+            return AxisLabels([_broadcast(shape, step.shape) for shape in shapes], [range(ndim)])
         case Permute():
-            return Signature([range(ndim)], [params[0]])
+            return AxisLabels([range(ndim)], [params[0]])
         case Slice() | Update():
             pairs = enumerate(zip(params[0], shapes[0], strict=True))
-            labels = _but(ndim, *(axis for axis, (cut, size) in pairs if cut != (0, 1, size)))
-            return Signature([labels] * len(shapes), [labels])
+            labels = _labels_except(
+                ndim, *(axis for axis, (cut, size) in pairs if cut != (0, 1, size))
+            )
+            return AxisLabels([labels] * len(shapes), [labels])
         case Concat() | AlongAxis():
-            return Signature([_but(ndim, params[0])] * len(shapes), [_but(ndim, params[0])])
+            return AxisLabels(
+                [_labels_except(ndim, params[0])] * len(shapes), [_labels_except(ndim, params[0])]
+            )
         case Roll():
-            return Signature([_but(ndim, params[0]), []], [_but(ndim, params[0])])
+            return AxisLabels(
+                [_labels_except(ndim, params[0]), []], [_labels_except(ndim, params[0])]
+            )
         case Reduce():  # a maximum needs all its ties, to share out the derivative
-            labels = _but(first, *(() if isinstance(op, Sum) else params[0]))
-            return Signature([labels], [without(labels, params[0])])
+            labels = _labels_except(first, *(() if isinstance(op, Sum) else params[0]))
+            return AxisLabels([labels], [without(labels, params[0])])
         case Composite():
-            labels = _but(first, *params[0])
+            labels = _labels_except(first, *params[0])
             others = (_broadcast(shape, shapes[0]) for shape in shapes[1:])
             sides: list[Sequence[Hashable]] = [
                 [None if at in params[0] else at for at in x] for x in others
             ]
-            return Signature(
+            return AxisLabels(
                 [labels, *sides], [labels if ndim == first else without(labels, params[0])]
             )
         case Windows():
-            labels = _but(first, params[0])
-            return Signature([labels], [[*labels[: params[0]], None, *labels[params[0] :]]])
+            labels = _labels_except(first, params[0])
+            return AxisLabels([labels], [[*labels[: params[0]], None, *labels[params[0] :]]])
         case Matmul():
             stack = range(ndim - 2)
-            return Signature([[*stack, *"mk"], [*stack, *"kn"]], [[*stack, *"mn"]])
+            return AxisLabels([[*stack, *"mk"], [*stack, *"kn"]], [[*stack, *"mn"]])
         case Convolution():
             stack, rest = range(ndim - len(params[0]) - 2), [None] * (len(params[0]) + 1)
-            return Signature([[*stack, "n", *rest], [*stack, None, *rest]], [[*stack, "n", *rest]])
+            return AxisLabels([[*stack, "n", *rest], [*stack, None, *rest]], [[*stack, "n", *rest]])
         case Gather() | Scatter():
-            return _indexing(program, step, shapes)
+            return _label_indexing(program, step, shapes)
     return None
 
 
-def _leading(step: Step, shapes: list[Shape]) -> int | None:
+def _count_leading(step: Step, shapes: list[Shape]) -> int | None:
     """How many leading axes a function of vectors or matrices maps over."""
     if isinstance(step.op, FlashAttention | Factorization | Solver):
         return len(shapes[0]) - 2
@@ -102,14 +108,16 @@ def _leading(step: Step, shapes: list[Shape]) -> int | None:
     )
 
 
-def stacked(step: Step, shapes: Sequence[Shape], count: int) -> Signature:
+def label_leading_axes(step: Step, shapes: Sequence[Shape], count: int) -> AxisLabels:
     """For a step that maps over `count` leading axes, which all operands and results share."""
     results = [shape for shape, _ in step.shape] if step.dtype is None else [step.shape]
-    labelled = [_but(len(shape), *range(count, len(shape))) for shape in (*shapes, *results)]
-    return Signature(labelled[: len(shapes)], labelled[len(shapes) :])
+    labelled = [
+        _labels_except(len(shape), *range(count, len(shape))) for shape in (*shapes, *results)
+    ]
+    return AxisLabels(labelled[: len(shapes)], labelled[len(shapes) :])
 
 
-def _but(ndim: int, *whole: int) -> list[Hashable]:
+def _labels_except(ndim: int, *whole: int) -> list[Hashable]:
     return [None if axis in whole else axis for axis in range(ndim)]
 
 
@@ -117,7 +125,7 @@ def _broadcast(shape: Shape, to: Shape) -> list[Hashable]:
     return [at if size == to[at] else None for at, size in enumerate(shape, len(to) - len(shape))]
 
 
-def _indexing(program: Program, step: Step, shapes: list[Shape]) -> Signature:
+def _label_indexing(program: Program, step: Step, shapes: list[Shape]) -> AxisLabels:
     """An indexed axis can be divided only if its index is `arange`, as in `take_along_axis`."""
     writes, axes = isinstance(step.op, Scatter), step.params[0]
     selection = shapes[1] if writes else step.shape
@@ -132,11 +140,11 @@ def _indexing(program: Program, step: Step, shapes: list[Shape]) -> Signature:
             positions.add(number)
     rest = without(source, axes)
     if not writes:
-        return Signature([source, *indices], [[*range(len(grid)), *rest]], frozenset(positions))
+        return AxisLabels([source, *indices], [[*range(len(grid)), *rest]], frozenset(positions))
     # Writes along any other axis of the indices may meet in one place.
     indices = [[label if label in source else None for label in labels] for labels in indices]
     new = [*(at if at in source else None for at in range(len(grid))), *rest]
-    return Signature([source, new, *indices], [source], frozenset(positions))
+    return AxisLabels([source, new, *indices], [source], frozenset(positions))
 
 
 def _counts_to(program: Program, value: int, size: Dim) -> bool:

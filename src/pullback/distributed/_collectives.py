@@ -86,7 +86,7 @@ class Collective(Effect):
 COLLECTIVE = Collective("collective")
 
 
-def exchanged(x: Node, exchange: Exchange) -> Node:
+def run_collective(x: Node, exchange: Exchange) -> Node:
     before = read(token)
     if (before.flags | x.flags) & ABSTRACT:
         after, y = COLLECTIVE(before, x, params=(exchange,))

@@ -13,7 +13,7 @@ from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 from pullback._tensor.trees import FlatTree, is_numeric, rebuild
 from pullback._tracing.owners import inherit_owner
-from pullback.distributed._collectives import Exchange, exchanged
+from pullback.distributed._collectives import Exchange, run_collective
 from pullback.distributed._world import world
 
 
@@ -40,17 +40,17 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
     {'loss': Tensor(0.5, dtype=float32)}
     """
     check_choice("all_reduce", "op", op, "sum", "mean", "max", "min")
-    return _fused("all_reduce", tree, partial(_reduced, op))
+    return _map_fused("all_reduce", tree, partial(_reduce, op))
 
 
-def _reduced(op: str, x: Tensor) -> Tensor:
+def _reduce(op: str, x: Tensor) -> Tensor:
     if op in ("max", "min"):  # MPI's own leave open what becomes of NaN
-        return (pb.max if op == "max" else pb.min)(_gathered(x), axis=0)
+        return (pb.max if op == "max" else pb.min)(_gather(x), axis=0)
     if op == "mean":
         mean_type = (x / 1).dtype
-        total = _reduced("sum", pb.astype(x, accumulator_type(mean_type)))
+        total = _reduce("sum", pb.astype(x, accumulator_type(mean_type)))
         return pb.astype(total / size(), mean_type)
-    return _applied(pb.astype(x, pb.int64) if x.dtype is pb.bool else x, Exchange("all_reduce"))
+    return _apply(pb.astype(x, pb.int64) if x.dtype is pb.bool else x, Exchange("all_reduce"))
 
 
 def all_gather(tree: Any) -> Any:
@@ -60,11 +60,13 @@ def all_gather(tree: Any) -> Any:
     True
     """
     flat = FlatTree(tree, is_numeric, whole=True)
-    return rebuild(flat.structure, _fused("all_gather", list(map(_dense, flat.leaves)), _gathered))
+    return rebuild(
+        flat.structure, _map_fused("all_gather", list(map(_dense, flat.leaves)), _gather)
+    )
 
 
-def _gathered(x: Tensor) -> Tensor:
-    return _applied(x, Exchange("all_gather", axes=1)) if size() > 1 else x[None]
+def _gather(x: Tensor) -> Tensor:
+    return _apply(x, Exchange("all_gather", axes=1)) if size() > 1 else x[None]
 
 
 def broadcast(tree: Any, root: int = 0) -> Any:
@@ -75,18 +77,18 @@ def broadcast(tree: Any, root: int = 0) -> Any:
     """
     if not isinstance(root, Integral) or not 0 <= root < size():
         raise ValueError(f"broadcast: root must be a rank from 0 to {size() - 1}, not {root!r}")
-    return _fused("broadcast", tree, partial(_applied, exchange=Exchange("broadcast", int(root))))
+    return _map_fused("broadcast", tree, partial(_apply, exchange=Exchange("broadcast", int(root))))
 
 
 def _dense(leaf: Any) -> Tensor:
     return wrap(node_of(leaf))
 
 
-def _applied(x: Tensor, exchange: Exchange) -> Tensor:
-    return wrap(exchanged(node_of(x), exchange)) if size() > 1 else x
+def _apply(x: Tensor, exchange: Exchange) -> Tensor:
+    return wrap(run_collective(node_of(x), exchange)) if size() > 1 else x
 
 
-def _fused(operation: str, tree: Any, f: Callable[[Tensor], Tensor]) -> Any:
+def _map_fused(operation: str, tree: Any, f: Callable[[Tensor], Tensor]) -> Any:
     """`f` of all leaves of each type as one vector: a message costs more than copying it."""
     flat = FlatTree(tree, is_numeric)
     for value in flat.constants:

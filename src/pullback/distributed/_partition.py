@@ -36,21 +36,21 @@ from pullback._primitives.views import (
     zeros,
 )
 from pullback._support.dtypes import INEXACT, accumulator_type, bool_, int64, uint8
-from pullback.distributed._axes import Signature, signature, stacked
+from pullback.distributed._axes import AxisLabels, label_axes, label_leading_axes
 from pullback.distributed._collectives import COLLECTIVE, Exchange
 
 
-class Split(NamedTuple):
+class Sharding(NamedTuple):
     """A sharded axis. After a reshape it may be several axes in one: (outer, samples, inner)."""
 
     axis: int
     outer: Dim = 1
 
-    def moved(self, by: int) -> "Split":
-        return Split(self.axis + by, self.outer)
+    def shift(self, by: int) -> "Sharding":
+        return Sharding(self.axis + by, self.outer)
 
 
-Splits = tuple[Split | None, ...]
+Shardings = tuple[Sharding | None, ...]
 
 
 class Share(NamedTuple):
@@ -60,24 +60,24 @@ class Share(NamedTuple):
     start: int
     size: int
 
-    def shape(self, whole: Shape, split: Split | None) -> Shape:
+    def shape(self, whole: Shape, split: Sharding | None) -> Shape:
         if split is None:
             return whole
         return replace_axes(whole, split.axis, whole[split.axis] // self.samples * self.size)
 
-    def _unfolded(self, whole: Shape, split: Split, samples: int) -> Shape:
+    def _unfold_shape(self, whole: Shape, split: Sharding, samples: int) -> Shape:
         inner = exact_ratio(whole[split.axis], split.outer * self.samples)
         return replace_axes(whole, split.axis, split.outer, samples, inner)
 
-    def take(self, x: Node, split: Split) -> Node:
-        unfolded = reshape(x, self._unfolded(x.shape, split, self.samples))
+    def take(self, x: Node, split: Sharding) -> Node:
+        unfolded = reshape(x, self._unfold_shape(x.shape, split, self.samples))
         own = narrow(unfolded, split.axis + 1, self.start, self.size)
         return reshape(own, self.shape(x.shape, split))
 
-    def gather(self, part: Node, split: Split, whole: Shape) -> Node:
+    def gather(self, part: Node, split: Sharding, whole: Shape) -> Node:
         """As a sum of shards among zeros, since the shards may differ in size."""
-        shape = self._unfolded(whole, split, self.samples)
-        own = reshape(part, self._unfolded(whole, split, self.size))
+        shape = self._unfold_shape(whole, split, self.samples)
+        own = reshape(part, self._unfold_shape(whole, split, self.size))
         window = along(shape, split.axis + 1, self.start, self.size)
         return reshape(_all_reduce(update(zeros(shape, part.dtype), own, window)), whole)
 
@@ -88,17 +88,19 @@ def _all_reduce(x: Node) -> Node:
     return cast(COLLECTIVE(zeros((), int64), sent, params=(Exchange("all_reduce"),))[1], x.dtype)
 
 
-class Value:
+class GlobalValue:
     """A value of the whole batch's program, in each layout that has been asked for."""
 
-    def __init__(self, share: Share, shape: Shape, node: Node, split: Split | None = None) -> None:
+    def __init__(
+        self, share: Share, shape: Shape, node: Node, split: Sharding | None = None
+    ) -> None:
         self.share, self.shape, self.split, self._layouts = share, shape, split, {split: node}
 
-    def laid_out(self, split: Split | None) -> Node:
+    def lay_out(self, split: Sharding | None) -> Node:
         """This rank's shard, or the whole for None."""
         if split not in self._layouts:
             if split is not None:
-                node = self.share.take(self.laid_out(None), split)
+                node = self.share.take(self.lay_out(None), split)
             else:
                 assert self.split
                 node = self.share.gather(self._layouts[self.split], self.split, self.shape)
@@ -111,57 +113,57 @@ def partition(program: Program, batch: Mask, share: Share) -> Program:
     """`program` for one rank. The inputs marked `batch` are sharded, if an axis has its length."""
 
     def body(nodes: list[Node]) -> list[Node]:
-        values = [Value(share, x.shape, x) for x in nodes]
+        values = [GlobalValue(share, x.shape, x) for x in nodes]
         for value, marked in zip(values, batch, strict=True):
             if marked and share.samples in value.shape:
-                value.split = Split(value.shape.index(share.samples))
-        return [value.laid_out(None) for value in _interpret(program, values, share)]
+                value.split = Sharding(value.shape.index(share.samples))
+        return [value.lay_out(None) for value in _interpret(program, values, share)]
 
     return Program.build(program.inputs, body)
 
 
 @memoize_on_program
 def _partition_body(
-    program: Program, splits: Splits, share: Share, wanted: Splits = ()
-) -> tuple[Program, Splits]:
+    program: Program, splits: Shardings, share: Share, wanted: Shardings = ()
+) -> tuple[Program, Shardings]:
     """`program` from shards to shards, and how those lie. The first lie as `wanted`."""
-    found: Splits = ()
+    found: Shardings = ()
 
     def body(nodes: list[Node]) -> list[Node]:
         nonlocal found
         inputs = zip(program.inputs, nodes, splits, strict=True)
-        values = [Value(share, shape, node, split) for (shape, _), node, split in inputs]
+        values = [GlobalValue(share, shape, node, split) for (shape, _), node, split in inputs]
         outputs = _interpret(program, values, share)
         found = (*wanted, *(value.split for value in outputs[len(wanted) :]))
-        return _laid_out(outputs, found)
+        return _lay_out(outputs, found)
 
     pairs = zip(program.inputs, splits, strict=True)
     types = [(share.shape(shape, split), dtype) for (shape, dtype), split in pairs]
     return Program.build(types, body), found
 
 
-def _laid_out(values: Sequence[Value], splits: Splits) -> list[Node]:
-    return [value.laid_out(split) for value, split in zip(values, splits, strict=True)]
+def _lay_out(values: Sequence[GlobalValue], splits: Shardings) -> list[Node]:
+    return [value.lay_out(split) for value, split in zip(values, splits, strict=True)]
 
 
-def _interpret(program: Program, inputs: list[Value], share: Share) -> list[Value]:
+def _interpret(program: Program, inputs: list[GlobalValue], share: Share) -> list[GlobalValue]:
     program = inline_calls(program)
 
-    def rule(step: Step, operands: list[Value]) -> Any:
+    def rule(step: Step, operands: list[GlobalValue]) -> Any:
         split = step.op in (standardize, variance) and operands[0].split
         if split and split.axis in step.params[0]:
             types = [program.types[at] for at in step.inputs]
             return _interpret(Program.build(types, partial(_by_sums, step)), operands, share)[0]
         shapes = [shape for shape, _ in step.shape] if step.dtype is None else [step.shape]
-        sharded = any(x.split for x in operands) and _sharded(program, step, operands, share)
+        sharded = any(x.split for x in operands) and _run_on_shards(program, step, operands, share)
         if sharded:
-            values = [Value(share, *each) for each in zip(shapes, *sharded, strict=True)]
+            values = [GlobalValue(share, *each) for each in zip(shapes, *sharded, strict=True)]
         else:
-            values = [Value(share, x.shape, x) for x in _replay(step, _whole(operands))]
+            values = [GlobalValue(share, x.shape, x) for x in _replay(step, _whole(operands))]
             _shard_again(values, operands)
         return values if step.dtype is None else values[0]
 
-    outputs: list[Value] = program.interpret(inputs, rule)
+    outputs: list[GlobalValue] = program.interpret(inputs, rule)
     return outputs
 
 
@@ -176,8 +178,8 @@ def _by_sums(step: Step, inputs: list[Node]) -> list[Node]:
     return [divide(x, cast(sqrt(add(spread, *eps) if eps else spread), x.dtype))]
 
 
-def _whole(operands: list[Value]) -> list[Node]:
-    return [x.laid_out(None) for x in operands]
+def _whole(operands: list[GlobalValue]) -> list[Node]:
+    return [x.lay_out(None) for x in operands]
 
 
 def _replay(step: Step, operands: list[Node]) -> list[Node]:
@@ -185,20 +187,22 @@ def _replay(step: Step, operands: list[Node]) -> list[Node]:
     return nodes if step.dtype is None else [nodes]
 
 
-def _shard_again(values: list[Value], operands: list[Value]) -> None:
+def _shard_again(values: list[GlobalValue], operands: list[GlobalValue]) -> None:
     """After a step that all ranks computed whole, so that they divide the work that follows."""
     for old in filter(lambda x: x.split, operands[::-1]):
         assert old.split
         axis = old.split.axis
         for new in values:
             if len(new.shape) >= len(old.shape) and exact_ratio(new.shape[axis], new.share.samples):
-                new.split = old.split if new.shape[axis] == old.shape[axis] else Split(axis)
+                new.split = old.split if new.shape[axis] == old.shape[axis] else Sharding(axis)
 
 
-Sharded = tuple[list[Node], Splits]
+Sharded = tuple[list[Node], Shardings]
 
 
-def _sharded(program: Program, step: Step, operands: list[Value], share: Share) -> Sharded | None:
+def _run_on_shards(
+    program: Program, step: Step, operands: list[GlobalValue], share: Share
+) -> Sharded | None:
     """The results of a step that has sharded operands, or None if it needs them whole."""
     if step.op is reshape:
         return _reshape(step, operands[0], share)
@@ -207,8 +211,8 @@ def _sharded(program: Program, step: Step, operands: list[Value], share: Share) 
     if step.op is CHECKPOINT:
         splits = tuple(x.split for x in operands)
         body, found = _partition_body(step.params[0], splits, share)
-        return emit(CHECKPOINT, _laid_out(operands, splits), body), found
-    rule = _ruled(step, operands, share) if step.op is RULED else signature(program, step)
+        return emit(CHECKPOINT, _lay_out(operands, splits), body), found
+    rule = _label_ruled(step, operands, share) if step.op is RULED else label_axes(program, step)
     if rule:
         for x, labels in zip(operands, rule.operands, strict=True):
             if x.split and (label := labels[x.split.axis]) is not None:
@@ -217,14 +221,14 @@ def _sharded(program: Program, step: Step, operands: list[Value], share: Share) 
 
 
 def _along(
-    step: Step, operands: list[Value], share: Share, rule: Signature, label: Any, outer: Dim
+    step: Step, operands: list[GlobalValue], share: Share, rule: AxisLabels, label: Any, outer: Dim
 ) -> Sharded:
     """The results of a step whose axes with this label are sharded."""
     splits, found = (
-        tuple(Split(labels.index(label), outer) if label in labels else None for labels in side)
+        tuple(Sharding(labels.index(label), outer) if label in labels else None for labels in side)
         for side in (rule.operands, rule.results)
     )
-    nodes = _laid_out(operands, splits)
+    nodes = _lay_out(operands, splits)
     for at in rule.positions:
         if splits[at]:
             nodes[at] = reshape(iota(nodes[at].size), nodes[at].shape)
@@ -239,40 +243,40 @@ def _along(
     return _replay(step, nodes), found
 
 
-def _reshape(step: Step, x: Value, share: Share) -> Sharded | None:
+def _reshape(step: Step, x: GlobalValue, share: Share) -> Sharded | None:
     """The samples stay sharded if they lie within one axis of the new shape."""
     assert x.split
     before = math.prod(x.shape[: x.split.axis]) * x.split.outer
     for axis, size in enumerate(() if 0 in step.shape else step.shape):
         outer = exact_ratio(before, math.prod(step.shape[:axis]))
         if outer and exact_ratio(size, outer * share.samples):
-            split = Split(axis, outer)
-            return [reshape(x.laid_out(x.split), share.shape(step.shape, split))], (split,)
+            split = Sharding(axis, outer)
+            return [reshape(x.lay_out(x.split), share.shape(step.shape, split))], (split,)
     return None
 
 
-def _scan(step: Step, operands: list[Value], share: Share) -> Sharded:
+def _scan(step: Step, operands: list[GlobalValue], share: Share) -> Sharded:
     body, carried, scanned, *_ = step.params
     carry, xs, fixed = cut([x.split for x in operands], carried, scanned)
     xs = [split if split and split.axis else None for split in xs]  # each step needs all ranks
-    others = *(split and split.moved(-1) for split in xs), *fixed
+    others = *(split and split.shift(-1) for split in xs), *fixed
     while True:  # a carry that starts whole, such as zeros, takes the layout that the body gives
         given = _partition_body(body, (*carry, *others), share)[1]
         if (grown := [a or b for a, b in zip(carry, given, strict=False)]) == carry:
             break
         carry = grown
     body, given = _partition_body(body, (*carry, *others), share, tuple(carry))
-    nodes = emit(SCAN, _laid_out(operands, (*carry, *xs, *fixed)), body, *step.params[1:])
-    return nodes, (*carry, *(split and split.moved(1) for split in given[carried:]))
+    nodes = emit(SCAN, _lay_out(operands, (*carry, *xs, *fixed)), body, *step.params[1:])
+    return nodes, (*carry, *(split and split.shift(1) for split in given[carried:]))
 
 
-def _ruled(step: Step, operands: list[Value], share: Share) -> Signature | None:
+def _label_ruled(step: Step, operands: list[GlobalValue], share: Share) -> AxisLabels | None:
     """A derivative rule may run on shards if it neither mixes the samples nor counts them."""
     split = next(x.split for x in operands if x.split)
     if len({x.shape[: split.axis + 1] for x in operands}) > 1:
         return None
     rule, count = step.params
-    types = [(x.shape, x.laid_out(x.split).dtype) for x in operands]
+    types = [(x.shape, x.lay_out(x.split).dtype) for x in operands]
 
     def tangents(nodes: list[Node]) -> list[Node]:
         results, others, seeds = cut(nodes, count, len(types) - count)
@@ -292,4 +296,4 @@ def _ruled(step: Step, operands: list[Value], share: Share) -> Signature | None:
         or any(exact_ratio(n, length) for n in counts)
     ):
         return None
-    return stacked(step, [x.shape for x in operands], split.axis + 1)
+    return label_leading_axes(step, [x.shape for x in operands], split.axis + 1)

@@ -37,7 +37,7 @@ def _raise_degree(k: Any, m: Any, cosine: Tensor, last: Tensor, before: Tensor) 
     return result
 
 
-def _unrolled(n: int, m: int, sine: Tensor, cosine: Tensor) -> Tensor:
+def _legendre_unrolled(n: int, m: int, sine: Tensor, cosine: Tensor) -> Tensor:
     last, before = full_like(sine, FIRST * (m <= n)), full_like(sine, 0)
     for k in range(1, n + 1):
         if k <= m:
@@ -47,7 +47,7 @@ def _unrolled(n: int, m: int, sine: Tensor, cosine: Tensor) -> Tensor:
     return last
 
 
-def _looped(n: Tensor, m: Tensor, top: Any, sine: Tensor, cosine: Tensor) -> Tensor:
+def _legendre_in_loop(n: Tensor, m: Tensor, top: Any, sine: Tensor, cosine: Tensor) -> Tensor:
     def step(count: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         k, (last, before) = astype(count, float64), state
         higher = _raise_degree(k, where(k > m, m, 0), cosine, last, before)
@@ -85,9 +85,9 @@ def sph_harm_y(n: Any, m: Any, theta: Any, phi: Any, /) -> Tensor:
     elif (top := int(np.max(n, initial=0))) > MAX_DEGREE:
         raise ValueError(f"{too_high}, not {top}")
     if all(isinstance(k, int | np.integer) for k in (n, m)) and n <= UNROLLED:
-        size = _unrolled(int(n), abs(int(m)), sine, cosine)
+        size = _legendre_unrolled(int(n), abs(int(m)), sine, cosine)
     else:
-        size = _looped(degree, abs(order), top, sine, cosine)
+        size = _legendre_in_loop(degree, abs(order), top, sine, cosine)
     size = where((order < 0) & (order % 2 == 1), -size, size)
     parts = (read(size * f(order * phi)) for f in (cos, sin))
     return astype(wrap(complex_(*parts)), complex128 if dtype is float64 else complex64)
