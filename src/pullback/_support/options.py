@@ -88,12 +88,30 @@ options = Options()
 class config:  # noqa: N801 (it reads as a function)
     """Set options for the whole process: for good, or until the end of a `with` block.
 
-    The options are `threads`, `device`, `default_float`, `compile`, `cache_dir`, `check_nans`,
-    `tf32` and `autotune`. Each also has an environment variable, such as `PULLBACK_THREADS`.
+    Each option also has an environment variable, such as `PULLBACK_THREADS`, which is read on
+    import.
+
+    Args:
+        threads: How many threads compiled code uses, from 1 to 256. By default, one for each core
+            that the process may use.
+        device: Where new tensors are made: "cpu", the default, "cuda" or "webgpu".
+        default_float: The type of new floating tensors: "float32", the default, or "float64".
+        compile: "auto", the default, compiles what is jitted or large, and runs the rest on NumPy.
+            The others are "always" and "never".
+        cache_dir: The folder for compiled code, which is safe to delete. `pullback info` shows it.
+        check_nans: True runs everything on NumPy, and raises at the first operation to make a NaN.
+        tf32: True lets CUDA round the operands of large float32 matmuls to TF32.
+        autotune: True times several schedules at a CPU program's first call, and keeps the fastest.
+
+    Raises:
+        TypeError: For an unknown option.
+        ValueError: For a value that its option does not take. No option changes then.
 
     >>> with pb.config(default_float="float64"):
     ...     pb.ones(2).dtype
     dtype('float64')
+    >>> pb.ones(2).dtype
+    dtype('float32')
     """
 
     def __init__(self, **settings: Any) -> None:

@@ -118,9 +118,10 @@ def stft(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The frequencies, the times and the spectra of overlapping segments of `x`, at the rate `fs`.
 
-    The frequencies take the place of `axis`, and the times come last. `window` is a vector, or as
-    in `get_window`. Segments have `nperseg` samples (the vector's, or 256), overlap by `noverlap`
-    (half), and are padded to `nfft`. A signal shorter than a segment raises ValueError.
+    The frequencies take the place of `axis`, and the times come last. `window` is a vector, or a
+    name or tuple as in `get_window`. Segments have `nperseg` samples (the vector's, or 256),
+    overlap by `noverlap` (half), and are padded to `nfft`. A signal shorter than a segment raises
+    ValueError.
 
     `detrend` is "constant", "linear" or a function of the segments, which lie along the last axis.
     `boundary` extends `x` by half a segment: "zeros", "constant", "even", "odd" or None. `padded`
