@@ -88,20 +88,18 @@ options = Options()
 class config:  # noqa: N801 (it reads as a function)
     """Set options for the whole process: for good, or until the end of a `with` block.
 
-    Each option also has an environment variable, such as `PULLBACK_THREADS`, which is read on
-    import.
+    - `threads`: How many threads compiled code uses, from 1 to 256. By default, one for each core
+      that the process may use.
+    - `device`: Where new tensors are made: "cpu", the default, "cuda" or "webgpu".
+    - `default_float`: The type of new floating tensors: "float32", the default, or "float64".
+    - `compile`: "auto", the default, compiles what is jitted or large, and runs the rest on NumPy.
+      The others are "always" and "never".
+    - `cache_dir`: The folder for compiled code, which is safe to delete. `pullback info` shows it.
+    - `check_nans`: True runs everything on NumPy, and raises at the first operation to make a NaN.
+    - `tf32`: True lets CUDA round the operands of large float32 matmuls to TF32.
+    - `autotune`: True times several schedules at a CPU program's first call, and keeps the fastest.
 
-    Args:
-        threads: How many threads compiled code uses, from 1 to 256. By default, one for each core
-            that the process may use.
-        device: Where new tensors are made: "cpu", the default, "cuda" or "webgpu".
-        default_float: The type of new floating tensors: "float32", the default, or "float64".
-        compile: "auto", the default, compiles what is jitted or large, and runs the rest on NumPy.
-            The others are "always" and "never".
-        cache_dir: The folder for compiled code, which is safe to delete. `pullback info` shows it.
-        check_nans: True runs everything on NumPy, and raises at the first operation to make a NaN.
-        tf32: True lets CUDA round the operands of large float32 matmuls to TF32.
-        autotune: True times several schedules at a CPU program's first call, and keeps the fastest.
+    Each also has an environment variable, such as `PULLBACK_THREADS`, which is read on import.
 
     Raises:
         TypeError: For an unknown option.
