@@ -338,3 +338,16 @@ def test_corners_that_the_specification_settles():
     spread = """(float[1, 1, 2] x) => (float[1, 1, 6] y) <float[1, 1, 1] w = {1}> {
         y = ConvTranspose <auto_pad = "SAME_UPPER", strides = [3]> (x, w) }"""
     assert run(spread, np.float32([[[1, 2]]])) == [[[0, 1, 0, 0, 2, 0]]]  # both pads are -1
+
+
+@pytest.mark.parametrize("domain", ["", "com.microsoft"])
+def test_dequantised_int4_is_an_ordinary_float(domain):
+    codes = np.array([-8, 7]).astype(ml_dtypes.int4)
+    proto = parsed("""(float[2] x) => (float[2] y) <float scale = {0.5}> {
+        w = DequantizeLinear(codes, scale)
+        y = CastLike(x, w)
+    }""")
+    proto.graph.initializer.append(numpy_helper.from_array(codes, "codes"))
+    proto.graph.node[0].domain = domain
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    assert pb.onnx.load(proto)(np.float32([0.25, 100]))[0].tolist() == [0.25, 100]

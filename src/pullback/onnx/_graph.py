@@ -54,7 +54,8 @@ class Node:
         seed = {"seed": weights(self.generator)} if self.generator else {}
         results = LOWERINGS[self.operator](inputs, self.attributes | closures | seed)
         first = inputs[0] if inputs else None
-        if isinstance(first, Narrow) and self.operator not in _CONVERTERS and not closures:
+        converts = self.operator.rpartition(".")[2] in _CONVERTERS  # in any domain
+        if isinstance(first, Narrow) and not converts and not closures:
             return [x if isinstance(x, Narrow | list) else Narrow(x, first.dtype) for x in results]
         return results
 
