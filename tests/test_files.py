@@ -152,6 +152,7 @@ def test_a_refused_tree_leaves_the_old_file(path):
         ({"a.b": 1, "a": {"b": 2}}, ValueError, "two leaves would have the key 'a.b'"),
         ({1: 1, "1": 2}, ValueError, "two leaves"),
         ({"f": print}, TypeError, "'f' is a builtin_function"),
+        ({"m": np.ma.array([1, 2], mask=[0, 1])}, TypeError, "'m' has masked elements"),
         ({"__metadata__": pb.ones(1)}, ValueError, "__metadata__"),
         (loop, ValueError, "200 deep"),
         ({"x": pb.ones(2)[pb.asarray([5])]}, IndexError, "5"),

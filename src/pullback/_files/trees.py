@@ -119,6 +119,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 def _storable(key: str, leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf):
+        raise TypeError(
+            f"save: {key or 'the tree'!r} has masked elements; save its `data` and its `mask`"
+        )
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm":
         return asarray(leaf)
     if leaf is None or isinstance(leaf, Tensor | bool):
