@@ -53,11 +53,14 @@ def write(path: Path, leaves: dict[str, Any], outline: Outline | None) -> None:
         else:
             arrays[key], notes[key] = _stored(leaf)
     ours = {"version": VERSION, "keys": notes} | ({"outline": outline} if outline else {})
+    write_arrays(path, arrays, **{METADATA: json.dumps(ours)})
+
+
+def write_arrays(path: Path, arrays: dict[str, Array], **metadata: str) -> None:
     # Readers of models look for "format", and "pt" says that the weights have PyTorch's layout.
-    metadata = {"format": "pt", METADATA: json.dumps(ours)}
     with replacing(path) as fresh:
         try:
-            safetensors.numpy.save_file(arrays, fresh, metadata)
+            safetensors.numpy.save_file(arrays, fresh, {"format": "pt", **metadata})
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
 

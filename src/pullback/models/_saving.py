@@ -3,20 +3,22 @@
 import json
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from pullback import nn
 from pullback._files.disk import replacing
+from pullback._files.native import write_arrays
 from pullback._support.dtypes import Array
 from pullback._tensor.stateful import attributes
 from pullback.models._folders import INDEX, WEIGHTS, Source
 from pullback.models._layers import Weighted
-from pullback.models._sentences import LIMITS, MODULES, PROMPTS, list_modules
+from pullback.models._sentences import LIMITS, MODULES, PROMPTS, Pooling, list_modules
 from pullback.models._weights import Origin
+from pullback.nn._parametrizations import list_weights
 
 # What describes the inputs, and is copied from where the model came from.
 COMPANIONS = (
@@ -34,6 +36,7 @@ class Place(NamedTuple):
     attribute: str
     is_transposed: bool
     is_tied: bool  # to one that is saved earlier
+    file: str = WEIGHTS
 
 
 class Checkpoint:
@@ -75,7 +78,24 @@ def find_places(model: nn.Module, origins: list[Origin], is_new: bool) -> list[P
         holder = found[min(turn := uses[id(x.weight)], len(found) - 1)]
         places.append(Place(key, *holder, x.is_transposed, turn > 0))
         uses[id(x.weight)] += 1
+    if isinstance(head := getattr(model, "head", None), Pooling):
+        places += [
+            Place(f"linear.{name}", f"head.layers.{at}", name, False, False, f"{folder}/{WEIGHTS}")
+            for at, folder in head._dense
+            for name, _ in head.layers[at].named_parameters()
+        ]
     return places
+
+
+def _check_all_placed(model: nn.Module, places: list[Place]) -> None:
+    known = {(place.module, place.attribute) for place in places}
+    for path, _, name, _ in list_weights(model):
+        if (path, name) not in known:
+            key = f"{path}.{name}".removeprefix(".")
+            raise ValueError(
+                f"save_pretrained: the checkpoint has no place for {key}, which was added to the "
+                "model; remove it, or keep the model with pb.save"
+            )
 
 
 def _read_value(model: nn.Module, modules: dict[str, nn.Module], place: Place) -> Array:
@@ -117,37 +137,38 @@ def _write_json(path: Path, value: Any) -> None:
         fresh.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
-def _copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
+def _copy_companions(checkpoint: Checkpoint, folder: Path, written: Container[str]) -> None:
     source, names = checkpoint.source, list(COMPANIONS)
     if not checkpoint.is_new and (steps := list_modules(source)):
         names += MODULES, LIMITS, PROMPTS
         names += (f"{name}/{file}" for _, name in steps for file in ("config.json", WEIGHTS))
     origin = source.fetch(*names)
     for name in names:
-        if (origin / name).is_file():
+        if name not in written and (origin / name).is_file():
             (folder / name).parent.mkdir(exist_ok=True)
             with replacing(folder / name) as fresh:
                 shutil.copyfile(origin / name, fresh)
 
 
 def save(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
-    arrays = _gather(model, checkpoint.places)
-    config = _describe(model, checkpoint, arrays)
+    files = {
+        file: _gather(model, [place for place in checkpoint.places if place.file == file])
+        for file in dict.fromkeys(place.file for place in checkpoint.places)
+    }
+    _check_all_placed(model, checkpoint.places)
+    config = _describe(model, checkpoint, files[WEIGHTS])
     is_there = checkpoint.source.folder.is_dir()  # a temporary folder may be gone by now
     if is_there and checkpoint.unread:
         stored = checkpoint.source.list_tensors()
-        arrays = {
+        files[WEIGHTS] = {
             new: stored[key].read() for key, new in checkpoint.unread.items() if key in stored
-        } | arrays
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / WEIGHTS) as fresh:
-        try:
-            safetensors.numpy.save_file(arrays, fresh, {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write {folder / WEIGHTS}: {error}") from None
+        } | files[WEIGHTS]
+    for file, arrays in files.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        write_arrays(folder / file, arrays)
     (folder / INDEX).unlink(missing_ok=True)  # it would name older weights
     _write_json(folder / "config.json", config)
     if options := getattr(model, "generation_config", None):
         _write_json(folder / "generation_config.json", options)
     if is_there:
-        _copy_companions(checkpoint, folder)
+        _copy_companions(checkpoint, folder, files)

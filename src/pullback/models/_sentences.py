@@ -50,6 +50,11 @@ def list_modules(source: Source) -> list[tuple[str, str]]:
     return [(kind, name) for kind, name in steps if kind != "Transformer"]
 
 
+def _read_step_config(source: Source, kind: str, name: str) -> Config:
+    file = f"{name}/config.json"
+    return Config(read_json(source.fetch(file) / file, optional=kind == "Normalize"))
+
+
 def _read_dense(source: Source, name: str, c: Config) -> list[Any]:
     if not (path := source.fetch(f"{name}/{WEIGHTS}") / name / WEIGHTS).is_file():
         raise FileNotFoundError(f"{source.name} has no {name}/{WEIGHTS}")
@@ -65,12 +70,13 @@ class Pooling(nn.Module):
     def __init__(self, source: Source) -> None:
         self._modes: tuple[str, ...] = ()
         self.layers = nn.Sequential()
+        self._dense: tuple[tuple[int, str], ...] = ()  # the index and the folder of each
         for kind, name in list_modules(source):
-            file = f"{name}/config.json"
-            c = Config(read_json(source.fetch(file) / file, optional=kind == "Normalize"))
+            c = _read_step_config(source, kind, name)
             if kind == "Pooling":
                 self._modes = self._read_modes(c)
             elif kind == "Dense":
+                self._dense += ((len(self.layers), name),)
                 self.layers.extend(_read_dense(source, name, c))
             elif kind == "Normalize":
                 self.layers.append(nn.normalize)
@@ -112,6 +118,9 @@ def embed(
     if prompts.get("default_prompt_name") is not None:
         start = prompts.table("prompts").text(prompts.text("default_prompt_name"))
         texts = [start + text for text in texts]
+        for kind, name in list_modules(source):
+            if start and kind == "Pooling":
+                _read_step_config(source, kind, name).require(include_prompt=True)
     texts = [
         text.strip().lower() if limits.flag("do_lower_case") else text.strip() for text in texts
     ]
