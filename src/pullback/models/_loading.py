@@ -84,14 +84,36 @@ def load(
 ) -> Any:
     """A pretrained model in eval mode: from a folder, a GGUF file, or the Hugging Face hub.
 
-    A checkpoint that was fine-tuned for a task has its head, and returns logits. `head=False`
-    gives the encoder alone, and `head=True` also the head that fills in masks or pools sentences.
-    `num_labels` makes a classifier to fine-tune, and `head` may name its task.
+    Narrow weights widen inside each product, so the activations and results are float32. See
+    docs/models.md for the architectures, and how each is called.
 
-    The weights keep the type that they are stored in, unless `dtype` names another.
-    `quantize="int8"` keeps the matrices as 8-bit integers. Narrow weights widen inside each
-    product, so the activations and results are float32. The page on models lists the
-    architectures, and how each is called.
+    Args:
+        name_or_folder: A folder with config.json and safetensors, a name on the hub, or a `.gguf`
+            file, which on the hub is `owner/repository/file.gguf`.
+        head: By default, a checkpoint that was fine-tuned for a task has its head, and returns
+            logits. False gives the encoder alone, and True also the head that fills in masks or
+            pools sentences. It may name a task, such as `"token-classification"`.
+        num_labels: Make a classifier with this many classes, to fine-tune.
+        dtype: The floating type of the weights. By default they keep the one they are stored in.
+        device: Where the weights go.
+        quantize: `"int8"` keeps the matrices as 8-bit integers.
+
+    Returns:
+        An `nn.Module`.
+
+    Raises:
+        ValueError: If the architecture, the head or an option of the config is not implemented, a
+            file is corrupt, or the weights do not fit the config.
+        TypeError: If `dtype` is not a floating type.
+        OSError: If a file is missing, or cannot be downloaded.
+        ImportError: If it needs a package of the `models` extra that is not installed.
+
+    ```python
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = pb.models.load(name), pb.models.load_tokenizer(name)
+    tokens = model.generate(tokenizer.encode("The capital of France is").ids, max_new_tokens=20)
+    print(tokenizer.decode(tokens.tolist()))
+    ```
     """
     if quantize not in (None, "int8"):
         raise ValueError(f'load: quantize must be "int8" or None, not {quantize!r}')
@@ -123,9 +145,24 @@ def load(
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
-    """A model's `tokenizers.Tokenizer`, set not to pad or truncate.
+    r"""A model's `tokenizers.Tokenizer`, set not to pad or truncate.
 
     It comes from tokenizer.json, from BERT's vocab.txt, or from a GGUF file.
+
+    Args:
+        name_or_folder: As for `load`.
+
+    Raises:
+        ValueError: If its file is corrupt, or of a kind that is not implemented.
+        OSError: If the model has no such file, or that cannot be downloaded.
+        ImportError: If the `models` extra is not installed.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     words = "[UNK]", "[CLS]", "[SEP]", "pull", "##back"
+    ...     _ = pathlib.Path(folder, "vocab.txt").write_text("\n".join(words))
+    ...     pb.models.load_tokenizer(folder).encode("Pullback").tokens
+    ['[CLS]', 'pull', '##back', '[SEP]']
     """
     return find_source(name_or_folder).tokenizer
 

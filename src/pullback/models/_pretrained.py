@@ -34,7 +34,16 @@ class Pretrained(nn.Module):
     _checkpoint: Checkpoint
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write the weights, the config and the tokenizer's files, as transformers loads them."""
+        """Write the weights, the config and the tokenizer's files, as transformers loads them.
+
+        Quantised and adapted weights are written as the floats that they stand for.
+
+        Args:
+            folder: It is made if it is missing, and may be the one that the model came from.
+
+        Raises:
+            ValueError: If the model has gained or lost a weight since it was loaded.
+        """
         with pb.no_grad():
             save(self, self._checkpoint, expand_path(folder))
 
@@ -63,7 +72,16 @@ class TextModel(Pretrained):
         return states if self.head is None else self.head(states, mask)
 
     def embed(self, texts: str | Sequence[str], batch_size: int = 32) -> Tensor:
-        """A vector for each text, pooled and normalised as the checkpoint says."""
+        """A vector for each text, pooled and normalised as the checkpoint says.
+
+        Args:
+            texts: One text, for one vector; or several, for a row each. A long one is cut.
+            batch_size: How many run at once.
+
+        Raises:
+            ValueError: If there is no text, or the checkpoint has no modules.json that says how to
+                pool, or has a step that is not implemented.
+        """
         batch = [texts] if isinstance(texts, str) else list(texts)
         if not batch or not all(isinstance(text, str) for text in batch) or batch_size < 1:
             raise ValueError("embed: expected one text or more, and a batch_size of 1 or more")

@@ -23,12 +23,21 @@ def require_onnx() -> Any:
 
 
 def load(path_or_proto: Any) -> Model:
-    """An ONNX model as an `nn.Module`, from a path, a `ModelProto` or the bytes of one.
+    """An ONNX model as an `nn.Module`. See docs/onnx.md.
 
-    Call it with the graph's inputs, in order or by name, for a tuple of the outputs. Its floating
-    weights are parameters, under their names in the file. `input_specs` maps the inputs' names to
-    their `pb.Spec`s, and `output_names` lists the outputs. A model that cannot be run raises
-    `NotImplementedError`, which lists all that it lacks.
+    Args:
+        path_or_proto: A path, a `ModelProto` or the bytes of one. External data needs the path.
+
+    Returns:
+        A module to call with the graph's inputs, in order or by name, for a tuple of the outputs.
+        Its floating weights are parameters, under their names in the file. `input_specs` maps the
+        inputs' names to their `pb.Spec`s, and `output_names` lists the outputs.
+
+    Raises:
+        NotImplementedError: If the model cannot be run. The message lists all that it lacks.
+        ValueError: If it is no ONNX model, is damaged, or exceeds a limit.
+        OSError: If the file or its external data cannot be read.
+        ImportError: If the `onnx` extra is not installed.
 
     >>> import onnx.parser
     >>> model = pb.onnx.load(onnx.parser.parse_model('''
