@@ -10,7 +10,7 @@ _END = b"PK\5\6"
 _LONGEST_END = 22 + 0xFFFF  # with its comment
 
 
-def opened(file: BinaryIO) -> zipfile.ZipFile:
+def open_archive(file: BinaryIO) -> zipfile.ZipFile:
     if not zipfile.is_zipfile(file):
         raise ValueError("it is truncated: the table at the end of the zip archive is missing")
     archive = zipfile.ZipFile(file)

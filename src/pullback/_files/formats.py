@@ -69,8 +69,8 @@ def write(path: Path, leaves: dict[str, Any], outline: Outline | None) -> None:
 def read(path: Path) -> tuple[Any, Any]:
     """What a file holds, and the same as a nested tree if the file has an outline of one."""
     if path.is_dir():
-        path = _chosen(path)
-    return (_sharded(path), None) if _is_index(path) else _single(path)
+        path = _choose_file(path)
+    return (_read_shards(path), None) if _is_index(path) else _read_file(path)
 
 
 def _is_index(path: Path) -> bool:
@@ -81,7 +81,7 @@ def _is_index(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _open_for_reading(path: Path) -> Iterator[BinaryIO]:
     with path.open("rb") as file:
         try:
             yield file
@@ -92,8 +92,8 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             raise ValueError(f"load: cannot read {path}: it is corrupt ({cause})") from None
 
 
-def _single(path: Path) -> tuple[Any, Any]:
-    with _opened(path) as file:
+def _read_file(path: Path) -> tuple[Any, Any]:
+    with _open_for_reading(path) as file:
         found, outline = _contents(file)
         return found, nest(outline, found) if outline else None
 
@@ -117,7 +117,7 @@ def _contents(file: BinaryIO) -> tuple[Any, Outline | None]:
 
 
 def _archive(file: BinaryIO) -> tuple[Any, Outline | None]:
-    with archives.opened(file) as archive:
+    with archives.open_archive(file) as archive:
         names = archive.namelist()
         for name in names:
             if name.split("/")[1:] == ["data.pkl"]:
@@ -137,7 +137,7 @@ def _outline(archive: zipfile.ZipFile, folder: str) -> Any:
         return json.loads(stream.read(size))
 
 
-def _chosen(folder: Path) -> Path:
+def _choose_file(folder: Path) -> Path:
     for pattern in _PATTERNS:
         found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) > 1:
@@ -152,7 +152,7 @@ def _chosen(folder: Path) -> Path:
 
 def read_index(index: Path) -> dict[str, str]:
     """For each key of a checkpoint, the name of the shard that holds it."""
-    with _opened(index) as file:
+    with _open_for_reading(index) as file:
         check_size(index)
         table = json.load(file)
         if not isinstance(table, dict) or not isinstance(homes := table.get("weight_map"), dict):
@@ -163,13 +163,13 @@ def read_index(index: Path) -> dict[str, str]:
     return homes
 
 
-def _sharded(index: Path) -> dict[str, Any]:
+def _read_shards(index: Path) -> dict[str, Any]:
     names = dict.fromkeys((homes := read_index(index)).values())
     if absent := [name for name in names if not os.path.isfile(index.parent / name)]:
         raise FileNotFoundError(
             f"load: {index} names the shard {absent[0]!r:.200}, which is missing"
         )
-    once = cache(_single)  # a shard can be named in many ways
+    once = cache(_read_file)  # a shard can be named in many ways
     shards = {name: once(index.parent / name)[0] for name in names}
     for key, name in homes.items():
         if not isinstance(shards[name], dict) or key not in shards[name]:

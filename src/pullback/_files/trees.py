@@ -168,7 +168,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, nested: bool = False
     """
     found, tree = formats.read(_path("load", path))
     if like is not None:
-        return _restored(f"load: {path}", found, like)
+        return _restore(f"load: {path}", found, like)
     if tree is None:
         return found
     tree = with_sparse_arrays(tree)
@@ -191,7 +191,7 @@ def _with_kept(like: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return like, given | {key: x for key, x in named("load: like", like).items() if key in unsaved}
 
 
-def _restored(operation: str, found: Any, like: Any) -> Any:
+def _restore(operation: str, found: Any, like: Any) -> Any:
     like, given = _with_kept(like, named(operation, found))
     wanted = named("load: like", like)
     pairs, structure = flatten_with_path(like, issparse)
@@ -210,7 +210,7 @@ def _restored(operation: str, found: Any, like: Any) -> Any:
             continue
         keys = [key for key in (dotted(path), *ties[id(old)]) if key in wanted]
         if present := [key for key in keys if key in given]:  # one key of a tie is enough
-            leaves.append(_fitted(operation, present, given, old))
+            leaves.append(_restore_leaf(operation, present, given, old))
         elif getattr(old, "_optional", False):
             leaves.append(_in_kind(zeros_like(old), old) if isinstance(old, Tensor) else 0)
         else:
@@ -228,7 +228,7 @@ def _restored(operation: str, found: Any, like: Any) -> Any:
     return unflatten(structure, leaves)
 
 
-def _fitted(operation: str, keys: list[str], given: dict[str, Any], old: Any) -> Any:
+def _restore_leaf(operation: str, keys: list[str], given: dict[str, Any], old: Any) -> Any:
     new = given[keys[0]]
     if not isinstance(old, Tensor | np.ndarray | np.generic | Spec):
         return new

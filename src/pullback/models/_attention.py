@@ -21,7 +21,7 @@ def join_heads(x: Tensor) -> Tensor:
     return pb.reshape(pb.swapaxes(x, 1, 2), (batch, length, heads * features))
 
 
-def capped(x: Tensor, cap: float | None) -> Tensor:
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else cap * pb.tanh(x / cap)
 
 
@@ -74,7 +74,7 @@ class Pass:
         if cap is None:
             y = nn.scaled_dot_product_attention(grouped, k, v, mask, dropout, causal, scale=scale)
         else:
-            scores = pb.where(mask, capped(grouped @ k.mT * scale, cap), -1e30)
+            scores = pb.where(mask, soft_cap(grouped @ k.mT * scale, cap), -1e30)
             y = nn.dropout(nn.softmax(scores, axis=-1), dropout) @ v
         return join_heads(y.reshape(q.shape))
 

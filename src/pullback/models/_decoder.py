@@ -4,7 +4,7 @@ from typing import Any
 
 import pullback as pb
 from pullback import Tensor, nn
-from pullback.models._attention import Pair, Pass, capped, split_heads
+from pullback.models._attention import Pair, Pass, soft_cap, split_heads
 from pullback.models._config import Config
 from pullback.models._encoder import MLP
 from pullback.models._families import FAMILIES, Design
@@ -19,7 +19,7 @@ from pullback.models._layers import (
     unembedding,
 )
 from pullback.models._pretrained import TextModel, also_takes
-from pullback.models._rotary import turned
+from pullback.models._rotary import apply_rotary
 from pullback.models._tasks import GENERATION, Task
 from pullback.models._weights import Weights
 
@@ -55,7 +55,7 @@ class Attention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if turn is not None:
-            q, k = turned(q, *turn), turned(k, *turn)
+            q, k = apply_rotary(q, *turn), apply_rotary(k, *turn)
         rate = self.dropout * self.training
         return self.o_proj(this.attend(q, k, v, self.scale, self.window, self.cap, rate))
 
@@ -149,7 +149,7 @@ class Decoder(TextModel, Writer):
         return states
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return capped(self.lm_head(hidden), self._cap)
+        return soft_cap(self.lm_head(hidden), self._cap)
 
     @also_takes(input_ids="tokens")
     def generate(

@@ -7,7 +7,7 @@ import pullback as pb
 from pullback import Tensor, nn
 from pullback.models._attention import Pair, Pass, join_heads, split_heads
 from pullback.models._layers import Activation, Linear, dropout, linear
-from pullback.models._rotary import turned
+from pullback.models._rotary import apply_rotary
 from pullback.models._weights import Weights
 
 
@@ -36,7 +36,7 @@ class Attention(nn.Module):
         """It attends to `x` itself, or to the keys and values of a `source`."""
         q, (k, v) = self.queries(x), source or self.keys_and_values(x)
         if turn is not None:
-            q, k = turned(q, *turn), turned(k, *turn)
+            q, k = apply_rotary(q, *turn), apply_rotary(k, *turn)
         rate = self.dropout * self.training
         y = nn.scaled_dot_product_attention(q, k, v, mask, rate, scale=self.scale)
         return self.o_proj(join_heads(y))

@@ -33,7 +33,7 @@ class Rotary:
         return self.gain * pb.cos(angles), self.gain * pb.sin(angles)
 
 
-def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Feature i pairs with i + pairs. Any further features stay as they are."""
     pairs = cos.shape[-1]
     a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]

@@ -191,12 +191,12 @@ def penalise(logits: Tensor, seen: Tensor, rules: Rules) -> Tensor:
 def choose(logits: Tensor, rules: Rules) -> Tensor:
     """A token for each row of `logits`."""
     token: Tensor = pb.cond(
-        rules.temperature > 0, lambda: _drawn(logits, rules), lambda: pb.argmax(logits, axis=-1)
+        rules.temperature > 0, lambda: _sample(logits, rules), lambda: pb.argmax(logits, axis=-1)
     )
     return token
 
 
-def _drawn(logits: Tensor, rules: Rules) -> Tensor:
+def _sample(logits: Tensor, rules: Rules) -> Tensor:
     scores = (logits - pb.max(logits, axis=-1, keepdims=True)) / rules.temperature
     is_cut = (rules.top_k < scores.shape[-1]) | (rules.top_p < 1)
     return pb.random.categorical(pb.cond(is_cut, lambda: _cut(scores, rules), lambda: scores))
@@ -204,11 +204,11 @@ def _drawn(logits: Tensor, rules: Rules) -> Tensor:
 
 def _cut(scores: Tensor, rules: Rules) -> Tensor:
     """Keep the best `top_k`, and of those the fewest whose probability reaches `top_p`."""
-    scores = _best(scores, 1, rules.top_k)
-    return _best(scores, nn.softmax(scores, axis=-1), rules.top_p)
+    scores = _keep_top(scores, 1, rules.top_k)
+    return _keep_top(scores, nn.softmax(scores, axis=-1), rules.top_p)
 
 
-def _best(scores: Tensor, weights: Any, goal: Tensor) -> Tensor:
+def _keep_top(scores: Tensor, weights: Any, goal: Tensor) -> Tensor:
     """Keep the highest scores, until their weights add up to `goal`.
 
     Bisection finds the last of them in a small part of the time that sorting would take.
@@ -220,7 +220,7 @@ def _best(scores: Tensor, weights: Any, goal: Tensor) -> Tensor:
     def greatest(chosen: Tensor) -> Tensor:
         return pb.max(pb.where(chosen, scores, -math.inf), axis=-1, keepdims=True)
 
-    def halved(bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def bisect(bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         low, high = bounds
         middle = low / 2 + high / 2
         above = scores >= pb.where(middle > low, middle, high)
@@ -229,5 +229,5 @@ def _best(scores: Tensor, weights: Any, goal: Tensor) -> Tensor:
 
     possible = scores > -math.inf
     start = least(possible), greatest(possible)
-    low, _ = pb.while_loop(lambda bounds: pb.any(bounds[0] < bounds[1]), halved, start)
+    low, _ = pb.while_loop(lambda bounds: pb.any(bounds[0] < bounds[1]), bisect, start)
     return pb.where(scores >= low, scores, -math.inf)

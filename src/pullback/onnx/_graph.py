@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pullback.onnx._registry import LOWERINGS
-from pullback.onnx._symbolic import folded
+from pullback.onnx._symbolic import fold_shapes
 from pullback.onnx._values import Narrow, frozen
 
 # Those that may change the element type of a `Narrow` first input. All others only move it.
@@ -49,7 +49,7 @@ class Node:
             graph = self.body if isinstance(self.body, Graph) else self.body(inputs)
             return graph.run(dict(zip(graph.inputs, inputs, strict=False)), {}, weights)
         closures = {name: Closure(g, values, weights) for name, g in self.graphs.items()}
-        if not closures and (results := folded(self.operator, inputs, self.attributes)):
+        if not closures and (results := fold_shapes(self.operator, inputs, self.attributes)):
             return results
         seed = {"seed": weights(self.generator)} if self.generator else {}
         results = LOWERINGS[self.operator](inputs, self.attributes | closures | seed)

@@ -38,27 +38,27 @@ class _UnknownError(Exception):
     """Only the data can tell."""
 
 
-def _decided(answer: bool | None) -> bool:
+def _require_known(answer: bool | None) -> bool:
     if answer is None:
         raise _UnknownError
     return answer
 
 
 def _at_most(a: Dim, b: Dim) -> bool:
-    return _decided(at_most(a, b))
+    return _require_known(at_most(a, b))
 
 
 def _equal(a: Dim, b: Dim) -> bool:
     if a == b or surely_at_most(a + 1, b) or surely_at_most(b + 1, a):
         return bool(a == b)
-    return _decided(at_most((a - b) * (a - b), 0))
+    return _require_known(at_most((a - b) * (a - b), 0))
 
 
 def _is_natural(a: Dim) -> bool:
-    return _decided(at_most(0, a, likely=True))
+    return _require_known(at_most(0, a, likely=True))
 
 
-def _truncated(a: Dim, b: Dim) -> Dim:
+def _divide_toward_zero(a: Dim, b: Dim) -> Dim:
     if b == 0:
         raise _UnknownError
     up, down = (1 if _is_natural(x) else -1 for x in (a, b))
@@ -79,8 +79,8 @@ _INTEGER: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": _truncated,
-    "Mod": lambda a, b, fmod: a - b * (_truncated(a, b) if fmod or b == 0 else a // b),
+    "Div": _divide_toward_zero,
+    "Mod": lambda a, b, fmod: a - b * (_divide_toward_zero(a, b) if fmod or b == 0 else a // b),
     "Neg": operator.neg,
     "Abs": lambda a: a if _is_natural(a) else -a,
     "Max": lambda *xs: reduce(_greater, xs),
@@ -146,7 +146,7 @@ def _cast(x: Any, dtype: Any) -> Any:
     if dtype == bool_ and not isinstance(x, Ratio):
         return not _equal(x, 0) if type(x) is Size else bool(x)
     if dtype in (int32, int64):
-        return _truncated(*x) if isinstance(x, Ratio) else x if type(x) is Size else int(x)
+        return _divide_toward_zero(*x) if isinstance(x, Ratio) else x if type(x) is Size else int(x)
     if dtype in (float32, float64):
         return (
             Ratio(x, 1) if type(x) is Size else x if isinstance(x, Ratio) else dtype.type(x).item()
@@ -160,7 +160,7 @@ def _plain(x: Any) -> Any:
 
 def _each(f: Callable[..., Any], inputs: Sequence[Any], dtype: Any, **settings: Any) -> Any:
     places = np.broadcast_arrays(*map(_places, inputs))
-    columns = [_picked(items(x), at) for x, at in zip(inputs, places, strict=True)]
+    columns = [_pick(items(x), at) for x, at in zip(inputs, places, strict=True)]
     if any(isinstance(item, Tensor) for column in columns for item in column):
         raise _UnknownError
     results = [_plain(f(*row, **settings)) for row in zip(*columns, strict=True)]
@@ -171,11 +171,11 @@ def _places(x: Any, start: int = 0) -> Any:
     return np.arange(start, start + math.prod(x.shape)).reshape(x.shape)
 
 
-def _picked(pool: list[Any], places: Any) -> list[Any]:
+def _pick(pool: list[Any], places: Any) -> list[Any]:
     return [pool[at] for at in np.ravel(places).tolist()]
 
 
-def _moved(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+def _move(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
     """The operator itself shows where each element goes, by moving their numbers."""
     pool: list[Any] = []
     given = list(inputs)
@@ -185,7 +185,7 @@ def _moved(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list
     results = LOWERINGS[name](given, attributes)
     if not all(is_small(x) and not is_traced(x) for x in results):
         raise _UnknownError
-    return [assembled(_picked(pool, np.asarray(x)), x.shape, inputs[0].dtype) for x in results]
+    return [assembled(_pick(pool, np.asarray(x)), x.shape, inputs[0].dtype) for x in results]
 
 
 def _applies(name: str, inputs: Sequence[Any]) -> bool:
@@ -200,7 +200,9 @@ def _applies(name: str, inputs: Sequence[Any]) -> bool:
     return is_symbolic or (0 < len(traced) < len(inputs) and traced[0].dtype is int64)
 
 
-def folded(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sequence[Any] | None:
+def fold_shapes(
+    name: str, inputs: Sequence[Any], attributes: dict[str, Any]
+) -> Sequence[Any] | None:
     """The results of an operator on shapes, or None if it has to be run on tensors."""
     if not _applies(name, inputs):
         return None
@@ -210,12 +212,12 @@ def folded(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sequ
         return None
     try:
         if name in _MOVERS:
-            return _moved(name, inputs, attributes)
+            return _move(name, inputs, attributes)
         if name in ("Cast", "CastLike"):
             dtype = element_type(attributes["to"]) if name == "Cast" else dtype
             return [_each(lambda x: _cast(x, dtype), inputs[:1], dtype)]
         if name in ("ReduceProd", "ReduceSum") and len(inputs[0].shape) == 1:
-            return _reduced(name, inputs, attributes)
+            return _reduce(name, inputs, attributes)
         if KIND[dtype] == "f":
             return [_each(_FLOATING[name], inputs, dtype)] if name in _FLOATING else None
         if name in _COMPARISONS:
@@ -225,7 +227,7 @@ def folded(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Sequ
         return None
 
 
-def _reduced(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
+def _reduce(name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any]:
     x, terms = inputs[0], items(inputs[0])
     (like,) = LOWERINGS[name]([_places(x), *inputs[1:]], attributes)
     if like.size != 1 or any(type(term) not in (int, Size) for term in terms):

@@ -106,18 +106,16 @@ def loop(limit: Unread = None, test: Unread = None, *initial: Any, body: Any) ->
 
     types = body.graph.types[1 + count :]
     if not _is_abstract():
-        return _stepped(step, most, goes, list(initial), types)
+        return _unroll(step, most, goes, list(initial), types)
     try:
-        return _compiled(step, most, goes, tensors(list(initial)), bool(types))
+        return _compile_loop(step, most, goes, tensors(list(initial)), bool(types))
     except (TypeError, ValueError):  # such as a sequence that grows, or an axis that is the index
         if type(most) is not int or most >= _ENDLESS or isinstance(goes, Tensor):
             raise
-        return _stepped(step, most, goes, list(initial), types)
+        return _unroll(step, most, goes, list(initial), types)
 
 
-def _stepped(
-    step: Any, most: int, goes: Any, state: list[Any], types: list[Any]
-) -> tuple[Any, ...]:
+def _unroll(step: Any, most: int, goes: Any, state: list[Any], types: list[Any]) -> tuple[Any, ...]:
     rows: list[list[Tensor]] = []
     while goes and (len(rows) < most or most >= _ENDLESS):
         goes, state, row = step(np.array(len(rows), np.int64), state)
@@ -129,11 +127,13 @@ def _stepped(
     return *state, *(pb.zeros((0, *s), x.dtype) for s, x in zip(shapes, empty, strict=True))
 
 
-def _compiled(step: Any, most: Any, goes: Any, state: list[Any], stacks: bool) -> tuple[Any, ...]:
+def _compile_loop(
+    step: Any, most: Any, goes: Any, state: list[Any], stacks: bool
+) -> tuple[Any, ...]:
     is_counted = not isinstance(most, Tensor) and most != _ENDLESS and goes is True
     if is_counted and not (type(most) is int and most > _ENDLESS):
         try:
-            return _counted(step, most, state)
+            return _scan_loop(step, most, state)
         except _MayStopError:
             pass
 
@@ -150,7 +150,7 @@ def _compiled(step: Any, most: Any, goes: Any, state: list[Any], stacks: bool) -
     return *state, *stacked
 
 
-def _counted(step: Any, count: Dim, state: list[Any]) -> tuple[Any, ...]:
+def _scan_loop(step: Any, count: Dim, state: list[Any]) -> tuple[Any, ...]:
     def advance(state: list[Any], index: Tensor) -> Any:
         goes, state, row = step(index, state)
         if goes is not True:
@@ -177,12 +177,12 @@ def scan(
         results = tensors(body(*state, *row))
         return results[:count], results[count:]
 
-    xs = _settled(inputs[count:], scan_input_axes, scan_input_directions)
+    xs = _zip_settings(inputs[count:], scan_input_axes, scan_input_directions)
     xs = [pb.moveaxis(pb.flip(x, axis) if back else x, axis, 0) for x, axis, back in xs]
     state, stacked = pb.scan(advance, list(inputs[:count]), xs)
-    ys = _settled(stacked, scan_output_axes, scan_output_directions)
+    ys = _zip_settings(stacked, scan_output_axes, scan_output_directions)
     return *state, *(pb.moveaxis(y[::-1] if back else y, 0, axis) for y, axis, back in ys)
 
 
-def _settled(xs: Any, axes: Any, directions: Any) -> Any:
+def _zip_settings(xs: Any, axes: Any, directions: Any) -> Any:
     return zip(xs, axes or [0] * len(xs), directions or [0] * len(xs), strict=True)

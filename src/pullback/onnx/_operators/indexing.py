@@ -76,7 +76,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[(*batch, *pb.unstack(indices, axis=-1))]
 
 
-def _scattered(x: Tensor, key: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
+def _scatter(x: Tensor, key: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
     if reduction == "mean":
         counts = pb.ones(x.shape, pb.int64).at[key].add(1)
         if KIND[x.dtype] in "iu":  # in parts, so that no sum overflows
@@ -96,7 +96,7 @@ def _scattered(x: Tensor, key: tuple[Tensor, ...], updates: Tensor, reduction: s
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Reduction = "none"
 ) -> Tensor:
-    return _scattered(x, _elements(x, indices, axis), updates, reduction)
+    return _scatter(x, _elements(x, indices, axis), updates, reduction)
 
 
 @lowers("ScatterND")
@@ -104,8 +104,8 @@ def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
     if indices.shape[-1] == 0:  # each update is of the whole tensor
-        return _scattered(x[None], (pb.zeros(indices.shape[:-1], pb.int64),), updates, reduction)[0]
-    return _scattered(x, tuple(pb.unstack(indices, axis=-1)), updates, reduction)
+        return _scatter(x[None], (pb.zeros(indices.shape[:-1], pb.int64),), updates, reduction)[0]
+    return _scatter(x, tuple(pb.unstack(indices, axis=-1)), updates, reduction)
 
 
 @lowers("TensorScatter")
@@ -158,7 +158,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: Flag) -> tuple[Tensor,
         x = keys = pb.ravel(x)
     else:  # the rank of each slice, refined by one column after another
         columns = pb.reshape(pb.moveaxis(x, axis, -1), (-1, x.shape[axis]))
-        keys = pb.scan(_refined, pb.zeros(x.shape[axis], pb.int64), columns)[0]
+        keys = pb.scan(_refine_ranks, pb.zeros(x.shape[axis], pb.int64), columns)[0]
     _, firsts, inverse, counts = pb.unique_all(keys)
     if not sorted:
         order = pb.argsort(firsts)
@@ -166,6 +166,6 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: Flag) -> tuple[Tensor,
     return pb.take(x, firsts, axis=axis or 0), firsts, inverse, counts
 
 
-def _refined(ranks: Tensor, column: Tensor) -> tuple[Tensor, None]:
+def _refine_ranks(ranks: Tensor, column: Tensor) -> tuple[Tensor, None]:
     keys = ranks * column.shape[0] + pb.searchsorted(pb.sort(column), column)
     return pb.searchsorted(pb.sort(keys), keys), None

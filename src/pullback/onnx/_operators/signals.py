@@ -8,7 +8,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.onnx._registry import Count, Fixed, Flag, Number, Type, lowers
 
 
-def _joined(x: Tensor) -> Tensor:
+def _to_complex(x: Tensor) -> Tensor:
     """In double precision. Models take the phase of tiny terms, which must not cancel to 0 / 0."""
     x = pb.astype(x, pb.float64)
     if x.shape[-1] not in (1, 2):
@@ -16,7 +16,7 @@ def _joined(x: Tensor) -> Tensor:
     return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
 
 
-def _parted(z: Tensor, dtype: Any) -> Tensor:
+def _to_pairs(z: Tensor, dtype: Any) -> Tensor:
     return pb.astype(pb.stack([pb.real(z), pb.imag(z)], axis=-1), dtype)
 
 
@@ -25,11 +25,11 @@ def dft(
     x: Tensor, length: Count | None = None, axis: Number = None, *, inverse: Flag, onesided: Flag
 ) -> Tensor:
     axis = axis_of("DFT", -2 if axis is None else axis, x.shape)
-    signal = _joined(x)
+    signal = _to_complex(x)
     if inverse and onesided:
         return pb.astype(pb.fft.irfft(signal, length, axis)[..., None], x.dtype)
     transform = pb.fft.ifft if inverse else pb.fft.rfft if onesided else pb.fft.fft
-    return _parted(transform(signal, length, axis), x.dtype)
+    return _to_pairs(transform(signal, length, axis), x.dtype)
 
 
 @lowers("STFT")
@@ -41,7 +41,7 @@ def stft(
     *,
     onesided: Flag,
 ) -> Tensor:
-    signal = _joined(x if x.ndim == 3 else x[..., None])  # PyTorch exports it without the last axis
+    signal = _to_complex(x if x.ndim == 3 else x[..., None])  # PyTorch exports no last axis
     if length is None:
         length = x.shape[1] if window is None else window.shape[0]
     if onesided and signal.dtype.kind == "c":
@@ -56,7 +56,7 @@ def stft(
         padded=False,
         scaling=None,
     )[2]
-    return _parted(spectra.mT, x.dtype)
+    return _to_pairs(spectra.mT, x.dtype)
 
 
 @lowers("MelWeightMatrix")
