@@ -241,3 +241,17 @@ def test_a_linear_rule_may_use_itself_and_keeps_its_other_derivatives():
     f = lambda v: times(v[0] ** 2, v[1])  # noqa: E731
     for outer, inner in SECOND.values():
         assert outer(inner(f))(np.array([3.0, 5.0])).tolist() == [[10, 6], [6, 0]]
+
+
+@modes
+@pytest.mark.parametrize("c", [np.int8(-20), np.int32(100_000), np.float16(1e-4), np.float16(300)])
+def test_a_narrow_factor_of_a_squared_root_is_not_squared_in_its_own_type(c, jacobian):
+    slope = jacobian(lambda x, c: (pb.abs(c) * x) ** 2)(np.float32(3), np.asarray(c))
+    np.testing.assert_allclose(slope, 6 * float(c) ** 2, rtol=1e-6)
+
+
+@modes
+@pytest.mark.parametrize("root", [pb.abs, pb.linalg.vector_norm, lambda x: pb.hypot(x, 0 * x)])
+def test_a_squared_root_in_half_precision_may_have_a_large_divisor(root, jacobian):
+    slope = jacobian(lambda x: (root(x) / 300) ** 2)(np.asarray(300, np.float16))
+    np.testing.assert_allclose(slope, 2 / 300, rtol=2e-3)

@@ -35,7 +35,7 @@ from pullback._primitives.reductions import sum_
 from pullback._primitives.rolling import roll
 from pullback._primitives.signs import NONNEGATIVE, find_sign, is_positive
 from pullback._primitives.views import View, broadcast, concat, reshape
-from pullback._support.dtypes import KIND
+from pullback._support.dtypes import INEXACT, KIND, DType, promote, real_of, working_type
 
 MAX_DEPTH = 8  # of the products and views that are looked through
 
@@ -63,6 +63,7 @@ def smooth_squares(program: Program, active: Mask) -> Program:
                 operands = [kink(x, broadcast(size, x.shape)), *operands[1:]]
             new = replay(step, operands)
             if step.op in (multiply, power) and (smooth := _smooth_form(new)):
+                smooth = cast(smooth, new.dtype)
                 for node in walk([smooth], varying.__contains__):
                     varying.update([node] * (not varying.isdisjoint(node.inputs)))
                 new = RECALLED.bind((new, smooth))
@@ -94,43 +95,53 @@ def _is_same(a: Node, b: Node, depth: int = MAX_DEPTH // 2) -> bool:
 
 
 def _smooth_form(node: Node) -> Node | None:
-    """For an even power of a root, or a product such as `0.5 * r * r`."""
-    a, b = node.inputs
+    """For an even power of a root, or a product such as `0.5 * r * r`. Half types are widened."""
+    (a, b), least = node.inputs, working_type(node.dtype)
     if node.op is power:
-        square = _exponent(node) % 2 == 0 and _square(a)
+        square = _exponent(node) % 2 == 0 and _square(a, least)
         return power(square, _exponent(node) / 2) if square else None
     if _is_same(a, b):
-        return _square(a)
+        return _square(a, least)
     for product, root in ((a, b), (b, a)):
         for at in {multiply: (0, 1), divide: (0,)}.get(product.op, ()):  # type: ignore[call-overload]
-            if _is_same(product.inputs[at], root) and (square := _square(root)):
-                return product.op.bind((*product.inputs[:at], square, *product.inputs[at + 1 :]))
+            if _is_same(product.inputs[at], root) and (square := _square(root, least)):
+                other = cast(product.inputs[1 - at], square.dtype)
+                return product.op.bind((other, square) if at else (square, other))
     return None
 
 
-def _square(x: Node, depth: int = MAX_DEPTH) -> Node | None:
-    """`x * x` without the root in `x`. None if there is none."""
-    op = x.op
+def _square(x: Node, least: DType, depth: int = MAX_DEPTH) -> Node | None:
+    """`x * x` without the root in `x`. None if there is none.
+
+    Its precision is at `least` that of a real type, since a factor's square may not fit its own.
+    """
+    if x.dtype not in INEXACT:
+        return None
+    op, dtype = x.op, promote(x.dtype, least)
+
+    def square_plainly(part: Node) -> Node:
+        return multiply(wide := cast(part, dtype), wide)
+
     if op is sqrt or (op is power and _exponent(x) == 0.5):
-        return x.inputs[0].inputs[0] if x.inputs[0].op is kink else x.inputs[0]
+        return cast(x.inputs[0].inputs[0] if x.inputs[0].op is kink else x.inputs[0], dtype)
     if op is abs_ or op is hypot:
         parts = [real(*x.inputs), imag(*x.inputs)] if is_complex(x.inputs[0]) else x.inputs
-        first, *rest = (_square(part, depth - 1) or multiply(part, part) for part in parts)
+        first, *rest = (_square(part, least, depth - 1) or square_plainly(part) for part in parts)
         return add(first, *rest) if rest else first
     if op.is_root:
-        return op.square(x)  # type: ignore[attr-defined, no-any-return]
+        return cast(op.square(x), dtype)  # type: ignore[attr-defined]
     if depth <= 0:
         return None
     if isinstance(op, View) or op is gather or op is convert or op is negative:
-        inner = _square(x.inputs[0], depth - 1)
+        inner = _square(x.inputs[0], real_of(dtype), depth - 1)
         if op is convert and inner:
-            return cast(inner, x.dtype) if x.dtype.kind not in "biu" else None
+            return cast(inner, dtype)
         return inner if op is negative or not inner else op.bind((inner, *x.inputs[1:]), x.params)
     if op is multiply or op is divide:
-        squares = [_square(part, depth - 2) for part in x.inputs]
+        squares = [_square(part, least, depth - 2) for part in x.inputs]
         if any(squares):
             pairs = zip(squares, x.inputs, strict=True)
-            return op.bind(tuple(square or multiply(part, part) for square, part in pairs))
+            return op.bind(tuple(square or square_plainly(part) for square, part in pairs))
     return None
 
 
