@@ -65,6 +65,59 @@ def test_linear_transpose(tier):
         pb.linear_transpose(pb.sin, X)
 
 
+def in_while(f, x):
+    return pb.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[1]
+
+
+def with_rule(f, x):
+    ruled = pb.custom_jvp(f)
+    ruled.defjvp(lambda primals, tangents: pb.jvp(f, primals, tangents))
+    return ruled(x)
+
+
+ENCLOSURES = {
+    "scan": lambda f, x: pb.scan(lambda c, row: (c + f(row),) * 2, pb.zeros_like(x[0]), x)[1],
+    "while": in_while,
+    "cond": lambda f, x: pb.cond(pb.sum(pb.asarray(X)) < 99, f, pb.negative, x),
+    "checkpoint": lambda f, x: pb.checkpoint(f)(x),
+    "custom_jvp": with_rule,
+    "nested": lambda f, x: in_while(lambda y: in_while(f, y), x),
+}
+
+
+def check_transpose(f):
+    seed = np.random.default_rng(1).normal(size=X.shape)
+    units = np.eye(X.size).reshape(-1, *X.shape)
+    expected = [np.sum(np.asarray(f(pb.asarray(unit))) * seed) for unit in units]
+    close(pb.linear_transpose(f, X)(seed)[0], np.reshape(expected, X.shape))
+
+
+@pytest.mark.parametrize("name", ENCLOSURES)
+def test_linear_transpose_looks_inside_control_flow(name):
+    check_transpose(lambda x: ENCLOSURES[name](lambda y: 3 * y - y[::-1], x))
+    for f in (lambda y: y * y, lambda y: y + 1, pb.sin, lambda y: pb.where(y > 0, y, 0)):
+        with pytest.raises(TypeError, match="linear"):
+            pb.linear_transpose(lambda x, f=f: ENCLOSURES[name](f, x), X)
+
+
+def test_linear_transpose_refuses_a_constant_start_and_a_test_of_its_argument():
+    for f in (
+        lambda x: pb.scan(lambda c, row: (c + row, c), pb.ones_like(x[0]), x)[1],
+        lambda x: pb.cond(x[0, 0] > 0, pb.positive, pb.negative, x),
+        lambda x: pb.while_loop(lambda c: c[0, 0] > 1, lambda c: c / 2, x),
+    ):
+        with pytest.raises(TypeError, match="not linear"):
+            pb.linear_transpose(f, X)
+
+
+def test_linear_transpose_allows_what_is_fixed_or_unused():
+    def flow(x):
+        return pb.sin(in_while(lambda y: pb.cos(in_while(pb.tanh, y)) * y, x))
+
+    check_transpose(pb.checkpoint(lambda t: pb.jvp(flow, (pb.asarray(X),), (t,))[1]))
+    check_transpose(lambda x: pb.scan(lambda c, _: (2 * c, c * c), x, length=2)[0])
+
+
 def test_reading_out_of_range(tier):
     x, rows = pb.asarray(X), pb.asarray([-1, 5, 2, -6])
     filled = X[[-1, 0, 2, 0]]

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import ref
 
 from pullback._control.custom import guard_replay
+from pullback._control.linearity import check_linear
 from pullback._control.structural_zeros import with_supports
 from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.program import Program
@@ -42,7 +43,6 @@ from pullback._tracing.payloads import (
 )
 from pullback._tracing.tree_checks import refuse_as_primal, refuse_hidden, refuse_hidden_parameters
 from pullback._transforms.autodiff import transpose
-from pullback._transforms.linearity import check_linear
 
 Function = Callable[..., Any]
 
@@ -400,12 +400,12 @@ def linear_transpose(f: Function, /, *primals: Any) -> Function:
     )
     if trace.written or any(x.dtype not in INEXACT for x in inputs):
         raise TypeError(f"{name}: the function must take floating types, and write to nothing")
+    check_linear(trace.program, len(inputs))
     captured, types = list(map(wrap, trace.read_captured())), trace.program.results
 
     def apply(nodes: list[Node]) -> list[Node]:
         given, seeds = cut(nodes, len(captured))
         outputs = inline_calls(trace.program).apply(*inputs, *given)
-        check_linear(inputs, outputs)
         parts = transpose(inputs, outputs, list(map(conjugate, seeds)))
         return list(map(conjugate, map(or_zeros, parts, inputs)))
 
