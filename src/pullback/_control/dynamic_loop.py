@@ -13,7 +13,7 @@ from pullback._ir.program import Program, emit
 from pullback._ir.sizes import Dim, Name, names_in, set_origin, substitute
 from pullback._primitives.arithmetic import add, less, maximum, stop_gradient, subtract
 from pullback._primitives.higher_order import Batch, Origins, Pullback, enclose, types_of
-from pullback._primitives.masks import Mask, cut, settle
+from pullback._primitives.masks import Mask, cut, find_fixed_point
 from pullback._primitives.views import slice_, update, whole, zeros
 from pullback._support.dtypes import int64
 from pullback._transforms.autodiff import jvp, vjp_through
@@ -52,14 +52,13 @@ class DynamicWhile(While):
         self, inputs: Nodes, batched: Mask, params: Params, batch: Batch
     ) -> tuple[Nodes, Mask]:
         (body, test, *sizes), carried = params, len(params[0].outputs)
-        marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
+        marks = find_fixed_point(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
         test, (ragged,) = batch_program(test, marks, batch)
         if ragged:
             raise TypeError("vmap: a loop whose carry changes size must stop for all at once")
         body = batch_program(body, marks, batch, marks[:carried])[0]
-        return emit(self, force_batched(inputs, batched, marks, batch), body, test, *sizes), marks[
-            :carried
-        ]
+        inputs = force_batched(inputs, batched, marks, batch)
+        return emit(self, inputs, body, test, *sizes), marks[:carried]
 
 
 DYNAMIC_WHILE = DynamicWhile("grow")

@@ -19,7 +19,7 @@ from pullback._ir.source import here
 from pullback._primitives.arithmetic import add, complex_, subtract, where
 from pullback._primitives.higher_order import HigherOrder, inline_calls
 from pullback._primitives.indexing import scatter
-from pullback._primitives.masks import Mask, settle
+from pullback._primitives.masks import Mask, find_fixed_point
 from pullback._primitives.views import blank, concat, update
 from pullback._support.dtypes import INEXACT
 
@@ -131,7 +131,7 @@ def _classify_carries(
     def propagate(varying: Mask) -> Mask:
         return _find_varying(_classify(body, tuple(LINEAR if x else FIXED for x in varying)))
 
-    varying = settle(_find_varying(given), carried, propagate)[:carried]
+    varying = find_fixed_point(_find_varying(given), carried, propagate)[:carried]
     following: Sequence[Linearity] = [LINEAR] * carried
     for _ in range(carried + 1):  # each round takes an error one carry further
         triples = zip(given, following, varying, strict=False)

@@ -33,9 +33,9 @@ from pullback._primitives.masks import (
     cut,
     dense,
     drain,
+    find_fixed_point,
     present,
     select_masked,
-    settle,
     spread,
 )
 from pullback._primitives.reductions import max_
@@ -68,7 +68,9 @@ class While(ControlFlow):
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried = params[0], len(params[0].outputs)
-        return settle(active, carried, lambda mask: find_active_outputs(body, mask))[:carried]
+        return find_fixed_point(active, carried, lambda mask: find_active_outputs(body, mask))[
+            :carried
+        ]
 
     def jvp_rule(self, inputs: Nodes, tangents: Tangents, params: Params) -> tuple[Nodes, Tangents]:
         (body, test), carried = params, len(params[0].outputs)
@@ -108,7 +110,7 @@ class While(ControlFlow):
     ) -> tuple[Nodes, Adjoint]:
         """It saves every step's values if they surely fit, or else those of the last chunk."""
         (body, test), carried = params, len(params[0].outputs)
-        varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
+        varied = find_fixed_point(active, carried, lambda mask: find_active_outputs(body, mask))
         (init, fixed), most = cut(inputs, carried), self.count_steps(params)
         tape = Tape(reverse_step(body, varied, restored, carried, carried), fixed, while_)
         is_whole = not tape.step.saved or (
@@ -152,7 +154,7 @@ class While(ControlFlow):
         self, inputs: Nodes, batched: Mask, params: Params, batch: Batch
     ) -> tuple[Nodes, Mask]:
         (body, test), carried = params, len(params[0].outputs)
-        marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
+        marks = find_fixed_point(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
         if batch_program(test, marks, batch)[1][0]:
             return _batch_ragged(inputs, batched, params, batch), (True,) * carried
         inputs = force_batched(inputs, batched, marks, batch)
@@ -171,7 +173,7 @@ def _batch_ragged(inputs: Nodes, batched: Mask, params: Params, batch: Batch) ->
     body, whole = predicate(body, masked, True), (True,) * carried + batched[carried:]
     counts = [not shape and KIND[dtype] in "iu" for shape, dtype in body.results]
     marks = (*(x or not y for x, y in zip(batched, counts, strict=False)), *batched[carried:], True)
-    marks = settle(marks, carried, lambda mask: batch_program(body, mask, batch)[1])
+    marks = find_fixed_point(marks, carried, lambda mask: batch_program(body, mask, batch)[1])
     shared = tuple(not x for x in marks[:carried])
     each_body = batch_program(body, marks, batch, marks[:carried])[0]
     each_test = batch_program(test, whole, batch)[0]

@@ -33,9 +33,9 @@ from pullback._primitives.masks import (
     cut,
     dense,
     drain,
+    find_fixed_point,
     present,
     select_masked,
-    settle,
     spread,
 )
 from pullback._primitives.views import blank, move_axis
@@ -84,7 +84,7 @@ class Scan(ControlFlow):
 
     def influence(self, active: Mask, params: Params) -> Mask:
         body, carried, *_ = params
-        active = settle(active, carried, lambda mask: find_active_outputs(body, mask))
+        active = find_fixed_point(active, carried, lambda mask: find_active_outputs(body, mask))
         return (*active[:carried], *find_active_outputs(body, active)[carried:])
 
     def jvp_rule(
@@ -117,7 +117,7 @@ class Scan(ControlFlow):
     ) -> tuple[list[Node], Adjoint]:
         """What each step saves is stacked. Past the budget, it checkpoints as `while` does."""
         body, carried, scanned, length, reverse = params
-        varied = settle(active, carried, lambda mask: find_active_outputs(body, mask))
+        varied = find_fixed_point(active, carried, lambda mask: find_active_outputs(body, mask))
         (_, xs, fixed), moving = cut(inputs, carried, scanned), carried + scanned
         step = reverse_step(body, varied, restored, carried, moving)
         if not any(restored) and not fits_budget(length * count_bytes(step.saved)):
@@ -158,12 +158,12 @@ class Scan(ControlFlow):
         self, inputs: list[Node], batched: Mask, params: Params, batch: Batch
     ) -> tuple[list[Node], Mask]:
         body, carried, scanned, *_ = params
-        marks = settle(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
+        marks = find_fixed_point(batched, carried, lambda mask: batch_program(body, mask, batch)[1])
         wanted = (*marks[:carried], *batch_program(body, marks, batch)[1][carried:])
         inputs = force_batched(inputs, batched, marks, batch)
-        inputs = _time_and_batch_swapped(inputs, marks, range(carried, carried + scanned))
+        inputs = _swap_time_and_batch(inputs, marks, range(carried, carried + scanned))
         outputs = emit(self, inputs, batch_program(body, marks, batch, wanted)[0], *params[1:])
-        return _time_and_batch_swapped(outputs, wanted, range(carried, len(outputs))), wanted
+        return _swap_time_and_batch(outputs, wanted, range(carried, len(outputs))), wanted
 
 
 SCAN = Scan("scan")
@@ -211,7 +211,7 @@ def map_in_turn(step: Step, inputs: list[Node], batched: Mask, size: Dim) -> lis
     return scan(run, [], select_masked(inputs, batched), inputs, size, False)[1]
 
 
-def _time_and_batch_swapped(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
+def _swap_time_and_batch(nodes: Sequence[Node], batched: Mask, stacks: range) -> list[Node]:
     return [move_axis(x, 0, 1) if batched[i] and i in stacks else x for i, x in enumerate(nodes)]
 
 

@@ -21,7 +21,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import Factor
 from pullback._primitives.higher_order import CALL, HigherOrder, uses
 from pullback._primitives.indexing import gather, may_repeat, scatter
-from pullback._primitives.masks import Mask, either, select_masked, settle, spread
+from pullback._primitives.masks import Mask, either, find_fixed_point, select_masked, spread
 from pullback._primitives.reductions import max_, sum_
 from pullback._primitives.rolling import roll
 from pullback._primitives.views import View, blank, broadcast, concat, update
@@ -93,12 +93,8 @@ def _demand(program: Program, wanted: Mask) -> tuple[Mask, frozenset[Any]]:
         if step.op is PICK:
             needed.update([(step.inputs[0], step.params[0])] * (index in needed))
         elif isinstance(step.op, HigherOrder):
-            needed.update(
-                select_masked(
-                    step.inputs,
-                    _find_inner_demand(step, _find_needed_results(step, index, needed))[0],
-                )
-            )
+            asked = _find_needed_results(step, index, needed)
+            needed.update(select_masked(step.inputs, _find_inner_demand(step, asked)[0]))
         elif index in needed or step.op is ops.strict:
             needed.update(_sources(step))
     return tuple(i in needed for i in range(len(program.inputs))), frozenset(needed)
@@ -118,7 +114,7 @@ def _find_inner_demand(step: Step, asked: Mask) -> tuple[Mask, Mask]:
         return (False, *either(*(_demand(branch, asked)[0] for branch in step.params))), asked
     if step.op in (SCAN, WHILE):
         body, carried = step.params[0], _count_carries(step)
-        asked = settle(asked, carried, lambda mask: _demand(body, mask)[0])
+        asked = find_fixed_point(asked, carried, lambda mask: _demand(body, mask)[0])
         return (*asked[:carried], *_demand(body, asked)[0][carried:]), asked
     if step.op is CALL or isinstance(step.op, Checkpoint):
         return _demand(step.params[0], asked)[0], asked
@@ -135,16 +131,11 @@ def _apply(
     def rule(step: Step, operands: list[tuple[Node, Support]]) -> Any:
         nodes, masks, index = [x for x, _ in operands], [x for _, x in operands], indices[id(step)]
         if isinstance(step.op, HigherOrder):
-            return list(
-                zip(
-                    *_through(step, nodes, masks, _find_needed_results(step, index, needed)),
-                    strict=True,
-                )
-            )
+            asked = _find_needed_results(step, index, needed)
+            return list(zip(*_through(step, nodes, masks, asked), strict=True))
         if step.op is ops.strict:
-            known = (
-                _nonzero(nodes[0]) if nodes[0].op is CONSTANT else nodes[0]
-            )  # from a lower order
+            # A derivative of a lower order may have filled in the mask already.
+            known = _nonzero(nodes[0]) if nodes[0].op is CONSTANT else nodes[0]
             live = _both(known, _both(masks[1], masks[2]))
             return replay(step, [_as_node(live), *nodes[1:]]), live
         node = replay(step, nodes)
@@ -228,7 +219,7 @@ def _through(
         params = [_with_masks(branch, given[1:], made, True)[0] for branch in step.params]
     elif step.op in (SCAN, WHILE):
         body, carried = step.params[0], _count_carries(step)
-        given = settle(given, carried, lambda mask: _with_masks(body, mask, asked)[1])
+        given = find_fixed_point(given, carried, lambda mask: _with_masks(body, mask, asked)[1])
         made = (*given[:carried], *_with_masks(body, given, asked)[1][carried:])
         program = _with_masks(body, given, made, True)[0]
         if step.op is SCAN:

@@ -78,13 +78,13 @@ def interpreter(program: Program) -> Interpreter:
 def run(program: Program, arrays: list[Any]) -> list[Array]:
     """The results as contiguous arrays. It takes over the list, as `Interpreter` does."""
     with np.errstate(all="ignore"):
-        return [settle(value) for value in interpreter(program)(arrays)]
+        return [compact(value) for value in interpreter(program)(arrays)]
 
 
-def settle(value: Any) -> Any:
+def compact(value: Any) -> Any:
+    """A contiguous array. A small view is copied: it would keep its base alive and unwritable."""
     array = np.asarray(value)
     base = array.base
-    # A small view would keep a large array alive, and stop it being updated in place.
     if array.flags.c_contiguous and (
         base is None or 2 * array.nbytes >= getattr(base, "nbytes", 0)
     ):

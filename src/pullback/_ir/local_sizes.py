@@ -49,7 +49,7 @@ def find_local(value: Any) -> frozenset[Name]:
 def find_worst(size: Dim, floor: int = 0, names: frozenset[Name] | None = None) -> Dim:
     """The most that it can be, whatever values the `names` have. By default they are the local."""
     if names is None:
-        names = find_local(size := settle(size))
+        names = find_local(size := make_native(size))
         names = frozenset([name for name in find_bounded(size) if name.is_local]) | names
     if names.isdisjoint(names_in(size)):
         return size
@@ -57,19 +57,19 @@ def find_worst(size: Dim, floor: int = 0, names: frozenset[Name] | None = None) 
     return math.inf if bound is None else greatest(bound, floor)
 
 
-def with_hints(size: Dim) -> Dim:
-    """Its value where each local name is typical."""
-    return substitute(size := settle(size), {name: name.hint for name in find_local(size)})
+def substitute_hints(size: Dim) -> Dim:
+    """Its value where each local name has its size hint."""
+    return substitute(size := make_native(size), {name: name.hint for name in find_local(size)})
 
 
-def settle(size: Dim) -> Dim:
+def make_native(size: Dim) -> Dim:
     """`size`, with each function that native code lacks taken at its arguments' greatest values."""
 
     def value_of(atom: Any) -> Dim:
         if type(atom) is Name or not any(name.is_local for name in atom.names):
             return atom.size
         if atom.function in _NATIVE:
-            return defer(atom.function, *map(settle, atom.args))
+            return defer(atom.function, *map(make_native, atom.args))
         return defer(atom.function, *map_sizes(atom.args, lambda x: find_worst(x, 1)))
 
     return size.evaluate(value_of) if find_local(size) else size
@@ -97,7 +97,7 @@ def fold_formula(size: Dim, leaf: Callable[[Any], T], apply: Callable[[int, T, T
             terms.append(reduce(lambda a, b: apply(MULTIPLY, a, b), parts))
         return reduce(lambda a, b: apply(ADD, a, b), terms)
 
-    return fold(settle(size))
+    return fold(make_native(size))
 
 
 def split_terms(size: Size) -> tuple[dict[tuple[Any, ...], Dim], Dim]:

@@ -1,6 +1,5 @@
 """The rewrite engine: CSE, and tables of rules applied until none matches."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -49,7 +48,7 @@ def _match(pattern: Any, node: Node, named: list[Node]) -> bool:
 class Rewriter:
     def __init__(self, rules: Iterable[Rule]) -> None:
         self.rules = list(rules)
-        self._by_op: dict[Primitive, list[Rule]] = defaultdict(list)
+        self._by_op: dict[Primitive, list[Rule]] = {}
 
     def rules_for(self, op: Primitive) -> list[Rule]:
         if op not in self._by_op:
@@ -58,13 +57,13 @@ class Rewriter:
 
     def __call__(self, program: Program) -> Program:
         def body(inputs: list[Node]) -> Any:
-            run = _Run(self, inputs)
+            run = _Pass(self, inputs)
             return program.interpret(inputs, run.step)
 
         return Program.build(program.inputs, body)
 
 
-class _Run:
+class _Pass:
     def __init__(self, rewriter: Rewriter, inputs: list[Node]) -> None:
         self.rewriter, self.final = rewriter, set(inputs)
         self.made: dict[Any, Any] = {}
@@ -74,12 +73,12 @@ class _Run:
         if key not in self.made:
             node = replay(step, inputs)  # type: ignore[arg-type]
             if isinstance(node, Node):
-                node = self._rewritten(node)
+                node = self._rewrite(node)
             self.final.update(node if isinstance(node, list) else [node])
             self.made[key] = node
         return self.made[key]
 
-    def _rewritten(self, node: Node) -> Node:
+    def _rewrite(self, node: Node) -> Node:
         for rule in self.rewriter.rules_for(node.op):
             if (replacement := rule.apply(node)) is not None:
                 assert replacement.type == node.type, rule.name

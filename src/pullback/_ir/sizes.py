@@ -29,7 +29,7 @@ Sizes: TypeAlias = Mapping["Name", Dim]
 NO_SIZES: Sizes = MappingProxyType({})
 MIN_HINT = 64  # heuristics assume that a symbolic size is at least this
 serial = itertools.count().__next__
-_remembered = lru_cache(maxsize=1 << 14, typed=True)
+_memoize = lru_cache(maxsize=1 << 14, typed=True)
 
 
 class _Atom:
@@ -241,18 +241,18 @@ def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
     return order[0][0].made.setdefault(tuple(kept.items()), Size(kept))
 
 
-@_remembered
+@_memoize
 def _sum(a: Dim, b: Dim) -> Dim:
     return _collect([*_terms(a).items(), *_terms(b).items()])
 
 
-@_remembered
+@_memoize
 def _product(a: Dim, b: Dim) -> Dim:
     pairs = itertools.product(_terms(a).items(), _terms(b).items())
     return _collect((s + t, c * d) for (s, c), (t, d) in pairs)
 
 
-@_remembered
+@_memoize
 def divide_sizes(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     """Long division: `top == whole * bottom + rest`. Only for ints is `rest` sure to be small."""
     leading, scale = next(iter(_terms(bottom).items()))
@@ -273,7 +273,7 @@ def exact_ratio(top: Dim, bottom: Dim) -> Dim | None:
     return None if rest else whole
 
 
-@_remembered
+@_memoize
 def _quotient(top: Dim, bottom: Dim) -> Dim:
     whole, rest = divide_sizes(top, bottom)
     if type(bottom) is Size and rest:
@@ -392,7 +392,7 @@ def find_bounded(size: Dim) -> frozenset[Name]:
     return found.union(*(find_bounded(name.most) for name in found))
 
 
-@_remembered
+@_memoize
 def upper_bound(size: Dim, names: frozenset[Name]) -> Dim | None:
     """A size without these `names` that is never less, if there is one."""
     with none_empty(()):  # the answer is kept, and so may assume nothing

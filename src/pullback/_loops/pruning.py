@@ -11,7 +11,7 @@ from pullback._ir.program import Program, emit, memoize_on_program, replay
 from pullback._ir.sizes import Name
 from pullback._loops.counted import REPEAT, finish_loop
 from pullback._primitives.higher_order import HigherOrder
-from pullback._primitives.masks import Mask, either, select_masked, settle, spread
+from pullback._primitives.masks import Mask, either, find_fixed_point, select_masked, spread
 from pullback._primitives.views import zeros
 
 Rewrite = Callable[[Program], Program]
@@ -50,7 +50,7 @@ def _kept_by(step: Step, asked: Mask) -> tuple[Mask, Mask]:
     if step.op not in (WHILE, REPEAT):
         return (True,) * len(asked), (True,) * len(step.inputs)
     body, asked = step.params[0], (asked[0] or step.op is WHILE, *asked[1:])
-    carry = settle(asked, len(asked), lambda mask: _needs(body, mask)[0])
+    carry = find_fixed_point(asked, len(asked), lambda mask: _needs(body, mask)[0])
     return carry, (*carry, *_needs(body, carry)[0][len(carry) :])
 
 

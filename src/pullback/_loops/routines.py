@@ -7,7 +7,7 @@ routine, small tensors stay in registers, and a step of a loop costs only its ow
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from pullback._ir.local_sizes import find_local, find_worst, with_hints
+from pullback._ir.local_sizes import find_local, find_worst, substitute_hints
 from pullback._ir.loop_ops import APPLY, ATTEND, EXTERN, SCAN, SORT
 from pullback._ir.sizes import Dim, defer, names_in, size_hint
 from pullback._loops import tuning
@@ -34,7 +34,7 @@ def is_unrolled(nest: Nest) -> bool:
     )
 
 
-def count_work(stage: Stage, settle: Callable[[Dim], Dim] = with_hints) -> Dim:
+def count_work(stage: Stage, settle: Callable[[Dim], Dim] = substitute_hints) -> Dim:
     """A loop of unknown length counts as long."""
     if isinstance(stage, Nest):
         return settle(work(stage) * (SCALAR if is_unrolled(stage) else 1))
@@ -135,7 +135,9 @@ def charge_step(loop: Control) -> Dim:
     A size that is loaded may be far above its hint, so the bound counts too, within reason.
     """
     own = [x for x in _skip_branches(loop.blocks[0]) if not can_suspend(x)]
-    usual, worst = (SCALAR + sum(count_work(x, f) for x in own) for f in (with_hints, find_worst))
+    usual, worst = (
+        SCALAR + sum(count_work(x, f) for x in own) for f in (substitute_hints, find_worst)
+    )
     return defer(max, usual, defer(min, worst, tuning.FUEL >> 12))
 
 

@@ -72,18 +72,9 @@ class Convolution(Primitive):
             return [convolve_transpose(cotangent, conjugate(kernel), slides, x.shape[-d:]), None]
         # The cotangent slides over the input, and the batch is summed as channels are.
         pairs = zip(kernel.shape[-d:], slides, strict=True)
-        turned = [Slide(size, s.dilation, s.stride, s.before) for size, s in pairs]
-        return [
-            None,
-            _swap_batch_and_channels(
-                self(
-                    _swap_batch_and_channels(conjugate(x), d),
-                    _swap_batch_and_channels(cotangent, d),
-                    turned,
-                ),
-                d,
-            ),
-        ]
+        swapped = [Slide(size, s.dilation, s.stride, s.before) for size, s in pairs]
+        image, window = (_swap_batch_and_channels(y, d) for y in (conjugate(x), cotangent))
+        return [None, _swap_batch_and_channels(self(image, window, swapped), d)]
 
     def batch(self, inputs: Sequence[Node], batched: Sequence[bool], params: Params) -> Node:
         if batched[1]:

@@ -50,7 +50,7 @@ def drain(*lists: list[T]) -> list[T]:
     return items
 
 
-def settle(mask: Mask, carried: int, step: Callable[[Mask], Mask]) -> Mask:
+def find_fixed_point(mask: Mask, carried: int, step: Callable[[Mask], Mask]) -> Mask:
     """The fixed point of a mask in a loop whose first `carried` outputs feed its first inputs."""
     while True:
         grown = (*either(mask[:carried], step(mask)[:carried]), *mask[carried:])

@@ -50,9 +50,8 @@ class SparseProduct(Primitive):
     def infer(self, inputs: tuple[Node, ...], params: Params) -> Type:
         indices, indptr, _, dense = inputs
         width = dense.shape[1]
-        return (indices.shape, (params[0], width), (indptr.size - 1, width))[
-            self.gives
-        ], dense.dtype
+        shapes = indices.shape, (params[0], width), (indptr.size - 1, width)
+        return shapes[self.gives], dense.dtype
 
     def numpy(self, step: Step) -> Callable[..., Any]:
         return partial(_multiply_on_numpy, step.params[0], self.gives)

@@ -201,8 +201,8 @@ def _is_inner_product(x: Node) -> bool:
         x = x.inputs[0]
     if not (x.op is multiply or (x.op is matmul and x.shape[-2:] == (1, 1))):
         return False
-    (a, a_turned), (b, b_turned) = (_unwrap(part, x.op is matmul) for part in x.inputs)
-    return _is_same(a, b) and (a_turned != b_turned or not is_complex(x))
+    (a, a_conjugated), (b, b_conjugated) = (_unwrap(part, x.op is matmul) for part in x.inputs)
+    return _is_same(a, b) and (a_conjugated != b_conjugated or not is_complex(x))
 
 
 def _unwrap(x: Node, reshapes: bool) -> tuple[Node, bool]:

@@ -94,8 +94,7 @@ def has_room(size: int) -> bool:
 def size_class(needed: int) -> int:
     """A pool's blocks come in sizes that are an eighth apart."""
     grain = 1 << (needed.bit_length() - 4)
-    size = -(-needed // grain) * grain
-    return size
+    return -(-needed // grain) * grain
 
 
 def allocate(shape: tuple[int, ...], dtype: DType) -> Array:

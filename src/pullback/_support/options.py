@@ -43,6 +43,7 @@ def _switch(value: Any) -> bool:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "threads": _threads,
+    # The string in `NAMES` itself, since devices are compared with `is`.
     "device": lambda value: devices.NAMES[devices.NAMES.index(_one_of(*devices.NAMES)(value))],
     "default_float": _default_float,
     "compile": _one_of("auto", "always", "never"),

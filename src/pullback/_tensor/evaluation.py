@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.interpreter import settle
+from pullback._ir.interpreter import compact
 from pullback._ir.node import (
     ABSTRACT,
     DATA,
@@ -57,7 +57,7 @@ def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
         return None
     if part.size > SMALL_VIEW or part.ndim > MAX_AXES or options.compile == "always":
         return None
-    return data(settle(part), x.dtype, None, x.device)
+    return data(compact(part), x.dtype, None, x.device)
 
 
 def is_shared(node: Node) -> bool:
@@ -128,7 +128,7 @@ def _run_directly(wanted: list[Node]) -> bool:
         for node in pending:
             value = node.op.numpy(node)(*map(values.get, node.inputs))  # type: ignore[arg-type]
             if node in wanted or not _is_free(node):
-                _settle(node, value := settle(value))
+                _settle(node, value := compact(value))
             values[node] = value
     return True
 

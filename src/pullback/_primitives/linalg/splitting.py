@@ -80,9 +80,11 @@ class Response(ExternCall):
         return (inputs[0].type, inputs[1].type), None
 
     def numpy(self, step: Step) -> Callable[..., Any]:
-        return lambda *xs: interpreter(_build_response_program(*((x.shape, x.dtype) for x in xs)))(
-            list(xs)
-        )
+        def run(*arrays: Any) -> list[Any]:
+            program = _build_response_program(*((x.shape, x.dtype) for x in arrays))
+            return interpreter(program)(list(arrays))
+
+        return run
 
     def expansion(self, inputs: list[Node], params: Params) -> list[Node]:
         f, g, _, _, _, u, v, on_sums, on_differences, on_rest = inputs

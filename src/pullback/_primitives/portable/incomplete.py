@@ -31,7 +31,7 @@ from pullback._primitives.portable.gamma import log_rising
 LARGE_GAMMA, LARGE_BETA = 100, 500  # with parameters above these, and
 CENTRAL = 3  # within so many standard deviations of the mean, the density is integrated
 UNDERFLOW = -1500  # a power term with a lower logarithm makes a tail of 0
-MOST_TERMS = 1000  # a guard; about 100 are the most that are needed
+MAX_TERMS = 1000  # a guard; about 100 are the most that are needed
 EXP_TAIL = [1 / math.factorial(k) for k in range(2, 17)]  # (exp(s) - 1 - s) / s^2
 
 
@@ -45,7 +45,7 @@ def _fraction(
         new = 1 / xp.multiply_add(top, ratio, bottom)
         change = -(top * ratio * change) * new
         goes_on = abs(change) > NEGLIGIBLE * abs(total)
-        return [xp.where(m < MOST_TERMS, total + change, math.nan), change, new], goes_on
+        return [xp.where(m < MAX_TERMS, total + change, math.nan), change, new], goes_on
 
     first, top, bottom = head
     total = xp.iterate(step, [first + top / bottom, top / bottom, 1 / bottom], active)[0]

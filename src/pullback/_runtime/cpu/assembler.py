@@ -9,7 +9,14 @@ from pullback._codegen.cpu.calls import KernelCall
 from pullback._codegen.language import Kernel
 from pullback._codegen.spec import EXTENT, SCRATCH, SHARD, STATUS, Dynamic
 from pullback._codegen.status import FAILED_CHECK
-from pullback._ir.local_sizes import ADD, MULTIPLY, find_local, find_worst, fold_formula, settle
+from pullback._ir.local_sizes import (
+    ADD,
+    MULTIPLY,
+    find_local,
+    find_worst,
+    fold_formula,
+    make_native,
+)
 from pullback._ir.sizes import Dim, Name, Size, defer, round_up
 from pullback._loops import cost, tuning
 from pullback._loops.ir import Buffer
@@ -41,7 +48,7 @@ class MemoryLayout:
         self.steps, self.calls, self.most_threads = steps, calls, threads
         self.registers: dict[Any, int] = {x: at for at, x in enumerate(arrays, vm.ARRAYS)}
         self.threads = {
-            launch: settle(defer(_count_threads, threads, launch.blocks, launch.work()))
+            launch: make_native(defer(_count_threads, threads, launch.blocks, launch.work()))
             if launch.blocks != 1
             else 1
             for launch in calls
@@ -59,7 +66,9 @@ class MemoryLayout:
     def _own_memory(self, launch: Launch) -> dict[Any, Dim]:
         """The offsets within one thread's share of a launch. Under None, the size of that."""
         offsets: dict[Any, Dim] = {SCRATCH: 0}
-        size = settle(defer(align, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch]))))
+        size = make_native(
+            defer(align, defer(max, 0, *(c.scratch_bytes for c in self.calls[launch])))
+        )
         for buffer, nbytes in launch.private.items():
             offsets[buffer] = size
             size += defer(align, nbytes)
@@ -131,7 +140,7 @@ class Table:
         """Gives the position of the first operand. Local names among those are in `needs`."""
         words, patches = list(operands), {}
         for at, word in enumerate(operands if needs else ()):
-            words[at] = settle(word)
+            words[at] = make_native(word)
             if find_local(words[at]):
                 formula = fold_formula(word, lambda leaf: leaf, lambda *parts: parts)
                 words[at], patches[at] = 0, self._compute(formula, needs)
