@@ -11,7 +11,8 @@ from numerics import close, normal, numeric_grad
 from pullback._control.scan import scan
 from pullback._ir.node import constant, placeholder
 from pullback._ir.program import Program
-from pullback._ir.sizes import Name, broadcast_shapes, substitute
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Name, substitute
 from pullback._primitives.arithmetic import add, cast, divide, multiply
 from pullback._primitives.contraction import matmul
 from pullback._primitives.elementary import sin

@@ -8,7 +8,7 @@ from integers import applied, literal, width
 from solver import integer, position, within
 
 from pullback._ir.node import CONSTANT, INPUT
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives.arithmetic import Identity
 from pullback._primitives.contraction import Matmul
 from pullback._primitives.elementwise import Elementwise

@@ -16,7 +16,8 @@ from solver import APPLIED, EFFORT, RefutedError, floor_divided, integer, positi
 
 from pullback._ir import sizes
 from pullback._ir.loop_ops import LOAD, STORE, Access
-from pullback._ir.sizes import Name, none_empty, row_major, surely_at_most
+from pullback._ir.shapes import row_major
+from pullback._ir.sizes import Name, none_empty, surely_at_most
 from pullback._loops import affine, coalesce
 from pullback._loops.affine import (
     Form,

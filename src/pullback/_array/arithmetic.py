@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback._array.arguments import check_kind
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary
 from pullback._primitives.arithmetic import cast

@@ -15,7 +15,8 @@ from pullback._array.mathematics import finite
 from pullback._array.reductions import nonempty
 from pullback._array.searching import insertion_points
 from pullback._ir.node import Node
-from pullback._ir.sizes import at_most, broadcast_shapes, larger, smaller
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import at_most, larger, smaller
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.indexing import gather

@@ -6,7 +6,8 @@ from pullback._array import arithmetic, reductions
 from pullback._array.arguments import peek_type, widen_for_formula
 from pullback._array.mathematics import finite
 from pullback._ir.node import Node
-from pullback._ir.sizes import broadcast_shapes, smaller
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import smaller
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import where
 from pullback._primitives.views import slice_, whole

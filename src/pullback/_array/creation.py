@@ -15,7 +15,8 @@ from pullback._array.arguments import (
     tensor_size,
 )
 from pullback._ir.node import Node
-from pullback._ir.sizes import Dim, Size, at_most, broadcast_shapes, larger
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, Size, at_most, larger
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary, views
 from pullback._primitives.arithmetic import cast, where

@@ -8,7 +8,7 @@ from pullback._array.arithmetic import Unary, binary, publish
 from pullback._array.inspection import finfo
 from pullback._array.lenses import COMPONENT, gives_part
 from pullback._ir.node import Node
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import elementary
 from pullback._primitives.arithmetic import cast, is_complex, where

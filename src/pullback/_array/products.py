@@ -16,7 +16,8 @@ from pullback._array.arithmetic import multiply
 from pullback._array.einsum.function import einsum
 from pullback._array.lenses import REARRANGED, gives_part
 from pullback._ir.node import Node
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._primitives import arithmetic as ops
 from pullback._primitives import contraction
 from pullback._primitives.arithmetic import cast

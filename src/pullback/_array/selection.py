@@ -8,14 +8,13 @@ import numpy as np
 from pullback._array.arguments import check_kind, size_of
 from pullback._ir.node import Node, constant
 from pullback._ir.origins import describe_operation
+from pullback._ir.shapes import broadcast_shapes, depends_on_data
 from pullback._ir.sizes import (
     Dim,
     Shape,
     Size,
     at_most,
-    broadcast_shapes,
     ceiling,
-    depends_on_data,
     larger,
     set_origin,
     smaller,

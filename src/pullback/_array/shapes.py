@@ -13,6 +13,7 @@ from pullback._array.arguments import (
     shape_of,
 )
 from pullback._array.lenses import REARRANGED, RESHAPED, gives_part
+from pullback._ir import shapes as ir_shapes
 from pullback._ir import sizes
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
@@ -186,12 +187,12 @@ def broadcast_shapes(*shapes: Any) -> Shape:
     given = [shape_of("broadcast_shapes", one) for one in shapes]
     if any(size < 0 for one in given for size in one):
         raise ValueError(f"broadcast_shapes: there is a negative size in {shapes}")
-    common: Shape = expose_sizes(sizes.broadcast_shapes("broadcast_shapes", *given))
+    common: Shape = expose_sizes(ir_shapes.broadcast_shapes("broadcast_shapes", *given))
     return common
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     """The arguments, broadcast to one shape."""
     nodes = [node_of(x) for x in arrays]
-    common = sizes.broadcast_shapes("broadcast_arrays", *(x.shape for x in nodes))
+    common = ir_shapes.broadcast_shapes("broadcast_arrays", *(x.shape for x in nodes))
     return tuple(wrap(views.broadcast(x, common)) for x in nodes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pullback._export.variants import find_variants
 from pullback._files.disk import expand_path, replacing
-from pullback._ir.sizes import as_size
+from pullback._ir.shapes import as_size
 from pullback._support import memory
 from pullback._support.options import MAX_THREADS
 

@@ -9,7 +9,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import check_kind, is_sequence
 from pullback._extras.operands import promote, widen
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._support.dtypes import INEXACT
 from pullback._support.hints.table import explain
 from pullback._tensor.conversion import node_of

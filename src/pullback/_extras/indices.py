@@ -17,7 +17,7 @@ from pullback._array.arguments import (
     whole_number,
 )
 from pullback._array.selection import true_places
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.placement import beside, creates
 from pullback._tensor.tensor import Tensor, wrap

@@ -7,7 +7,8 @@ from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import axis_of
-from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, Shape
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 

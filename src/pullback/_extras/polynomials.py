@@ -7,7 +7,8 @@ import numpy as np
 import pullback as pb
 from pullback._array.arguments import check_ndim, size_of, whole_number
 from pullback._extras.operands import promote, widen
-from pullback._ir.sizes import at_most, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import at_most
 from pullback._support import dtypes
 from pullback._support.dtypes import HALF
 from pullback._tensor.conversion import node_of

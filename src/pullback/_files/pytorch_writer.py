@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pullback._files.pytorch import STORAGES
-from pullback._ir.sizes import row_major
+from pullback._ir.shapes import row_major
 from pullback._support.dtypes import Array
 from pullback._tensor.tensor import Tensor, value_of
 

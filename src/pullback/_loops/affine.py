@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pullback._ir.loop_ops import Access
-from pullback._ir.sizes import Dim, Shape, divide_sizes, exact_ratio, row_major, surely_at_most
+from pullback._ir.shapes import row_major
+from pullback._ir.sizes import Dim, Shape, divide_sizes, exact_ratio, surely_at_most
 
 
 class Form(NamedTuple):

@@ -25,16 +25,8 @@ from pullback._ir.loop_ops import (
     Opcode,
 )
 from pullback._ir.node import CONSTANT, Node, Params, Primitive
-from pullback._ir.sizes import (
-    Dim,
-    Shape,
-    broadcast_shapes,
-    ceiling,
-    exact_ratio,
-    row_major,
-    size_hint,
-    surely_at_most,
-)
+from pullback._ir.shapes import broadcast_shapes, row_major
+from pullback._ir.sizes import Dim, Shape, ceiling, exact_ratio, size_hint, surely_at_most
 from pullback._loops.affine import (
     Form,
     Index,

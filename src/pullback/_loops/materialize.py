@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from pullback._control.attention import FlashAttention
 from pullback._ir.data_sizes import measure
 from pullback._ir.node import CONSTANT, Node, uniform_value
-from pullback._ir.sizes import row_major, size_hint
+from pullback._ir.shapes import row_major
+from pullback._ir.sizes import size_hint
 from pullback._loops import tuning
 from pullback._loops.cost import function_cost
 from pullback._loops.counted import find_carried

@@ -17,7 +17,8 @@ from pullback._ir.loop_ops import (
     Function,
     Op,
 )
-from pullback._ir.sizes import Dim, Shape, row_major
+from pullback._ir.shapes import row_major
+from pullback._ir.sizes import Dim, Shape
 from pullback._loops.ir import Buffer, Nest
 from pullback._primitives.arithmetic import add, less, maximum, minimum, multiply, where
 from pullback._primitives.reductions import identity

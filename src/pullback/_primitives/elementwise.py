@@ -15,7 +15,7 @@ from pullback._ir.node import (
     Type,
     constant,
 )
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._ir.source import here
 from pullback._primitives.views import broadcast, raise_rank
 from pullback._support import dtypes

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback._ir.node import CONSTANT, Node, Params, Primitive, Step, Tangents, Type, constant
-from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, Shape
 from pullback._ir.source import Source
 from pullback._primitives.arithmetic import (
     add,

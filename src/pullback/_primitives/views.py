@@ -17,7 +17,8 @@ from pullback._ir.node import (
     constant,
     uniform_value,
 )
-from pullback._ir.sizes import Dim, Shape, broadcast_shapes, surely_at_most
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, Shape, surely_at_most
 from pullback._support import dtypes
 from pullback._support.dtypes import DType
 

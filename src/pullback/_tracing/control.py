@@ -9,7 +9,8 @@ from pullback._control.dynamic_loop import scan_dynamic, while_dynamic
 from pullback._control.scan import scan as scan_nodes
 from pullback._ir.node import Node, Type, describe, placeholder
 from pullback._ir.program import Program
-from pullback._ir.sizes import Dim, Name, as_size
+from pullback._ir.shapes import as_size
+from pullback._ir.sizes import Dim, Name
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.higher_order import types_of
 from pullback._primitives.masks import cut

@@ -11,7 +11,8 @@ from typing import Any
 from pullback._ir.formulas import solve
 from pullback._ir.node import Node, describe, placeholder
 from pullback._ir.origins import format_formula
-from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, as_size, names_in, substitute
+from pullback._ir.shapes import as_size
+from pullback._ir.sizes import Dim, Name, Shape, Size, Sizes, names_in, substitute
 from pullback._runtime.execute import prepare
 from pullback._support.dtypes import DType, canonical
 from pullback._support.hints.table import explain

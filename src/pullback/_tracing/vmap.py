@@ -12,7 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from pullback._array.arguments import check_choice
 from pullback._control.scan import map_in_turn
 from pullback._ir.node import Node, describe, placeholder
-from pullback._ir.sizes import Dim, as_size
+from pullback._ir.shapes import as_size
+from pullback._ir.sizes import Dim
 from pullback._ir.source import here
 from pullback._primitives.higher_order import Batch, has_jitted_call
 from pullback._primitives.masks import present, select_masked

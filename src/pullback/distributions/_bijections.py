@@ -6,7 +6,8 @@ from typing import Any
 import pullback as pb
 from pullback import special
 from pullback._array.arguments import shape_of, whole_number
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._constraints import (
     Constraint,

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import pullback as pb
 from pullback._array.arguments import whole_number
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._categorical import Categorical
 from pullback.distributions._constraints import (

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import pullback as pb
 from pullback._array.arguments import shape_of
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._support import dtypes
 from pullback._support.dtypes import DType
 from pullback._tensor.tensor import Tensor

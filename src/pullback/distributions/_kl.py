@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pullback as pb
 from pullback import special
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._categorical import Categorical, OneHotCategorical
 from pullback.distributions._composite import Independent, TransformedDistribution

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 import pullback as pb
 from pullback import random
 from pullback._array.arguments import rename_errors
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._constraints import lower_cholesky, positive_definite, real_vector
 from pullback.distributions._distribution import Parametric, Rng

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives.arithmetic import (
     bitwise_and,
     cast,

@@ -3,7 +3,8 @@
 from typing import Any
 
 from pullback._ir.node import Node
-from pullback._ir.sizes import Dim, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim
 from pullback._primitives.arithmetic import conjugate, subtract
 from pullback._primitives.indexing import gather
 from pullback._primitives.linalg.matrices import as_column, columns

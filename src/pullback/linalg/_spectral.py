@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from pullback._ir.node import Node
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives.linalg import spectral
 from pullback._primitives.linalg.matrices import (
     adjoint,

@@ -9,7 +9,8 @@ import numpy as np
 
 from pullback._array.reductions import square_magnitude
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import Dim, Size, as_size, broadcast_shapes, smaller
+from pullback._ir.shapes import as_size, broadcast_shapes
+from pullback._ir.sizes import Dim, Size, smaller
 from pullback._primitives.arithmetic import (
     add,
     bitwise_and,

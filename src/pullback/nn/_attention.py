@@ -6,7 +6,8 @@ from typing import Any
 import pullback as pb
 from pullback._control.attention import attention_forward, weights
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import cast, where
 from pullback._primitives.fallback import matmul_no_nan
 from pullback._primitives.views import broadcast, iota

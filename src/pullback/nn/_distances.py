@@ -6,7 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import require
 from pullback._ir.node import constant
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives import moments
 from pullback._support.dtypes import DType
 from pullback._support.hints.calls import Unexpected, refuse_keywords

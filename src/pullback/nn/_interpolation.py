@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback._array.arguments import check_choice
-from pullback._ir.sizes import Dim, as_size, ceiling, defer, larger, smaller
+from pullback._ir.shapes import as_size
+from pullback._ir.sizes import Dim, ceiling, defer, larger, smaller
 from pullback._support.dtypes import DType, accumulator_type
 from pullback._tensor.tensor import Tensor
 from pullback.nn._operands import floats

@@ -4,7 +4,7 @@ from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import check_choice, require
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives import softmax
 from pullback._primitives.indexing import gather, take_along
 from pullback._support.dtypes import KIND, DType

@@ -6,7 +6,8 @@ import numpy as np
 
 import pullback as pb
 from pullback._array.arguments import check_kind, shape_of
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import cast, mul_no_nan
 from pullback._primitives.indexing import check_index
 from pullback._support.dtypes import INEXACT, KIND, DType, accumulator_type

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback._ir.node import Node
-from pullback._ir.sizes import Dim, as_size, at_most
+from pullback._ir.shapes import as_size
+from pullback._ir.sizes import Dim, at_most
 from pullback._primitives.views import reshape
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import pullback as pb
 from pullback._array.arguments import check_kind, dtype_or, peek_type, require, shape_of
-from pullback._ir.sizes import Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import cast
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType

@@ -15,7 +15,8 @@ from pullback._extras.convolution import (
     is_no_larger,
 )
 from pullback._extras.operands import promote, widen
-from pullback._ir.sizes import Dim, at_most, broadcast_shapes, defer, size_hint
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, at_most, defer, size_hint
 from pullback._primitives.views import slice_, update, whole, zeros
 from pullback._support.dtypes import INEXACT
 from pullback._tensor.conversion import node_of

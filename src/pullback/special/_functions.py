@@ -9,7 +9,7 @@ from pullback._array.arguments import check_kind, require, whole_number
 from pullback._array.mathematics import exp, floor, gammaln, logaddexp, sqrt
 from pullback._array.searching import where
 from pullback._ir.node import Node
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives import elementary
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.elementwise import Elementwise

@@ -10,7 +10,7 @@ from pullback._array.creation import full_like
 from pullback._array.exchange import asarray, astype
 from pullback._array.mathematics import cos, sin
 from pullback._array.searching import where
-from pullback._ir.sizes import broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
 from pullback._primitives.arithmetic import complex_
 from pullback._support.dtypes import complex64, complex128, float64
 from pullback._tensor.scope import read

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pullback._ir.sizes import Dim, Shape, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Dim, Shape
 from pullback._primitives.views import MAX_AXES
 
 MAX_OPERANDS = 10_000

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.sizes import row_major
+from pullback._ir.shapes import row_major
 from pullback._runtime.cuda.driver import check_status, driver
 from pullback._runtime.gpu.device import DeviceBuffer, Memory
 from pullback._support.devices import DLPACK_CODES, Resident

@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pullback._ir.loop_ops import APPLY, DOT, LOAD, REDUCE, STORE, Access, Op
-from pullback._ir.sizes import Dim, row_major, size_hint, surely_at_most
+from pullback._ir.shapes import row_major
+from pullback._ir.sizes import Dim, size_hint, surely_at_most
 from pullback._loops import tuning
 from pullback._loops.coalesce import arrange_loops
 from pullback._loops.heuristics.contraction import find_gemm, find_operands

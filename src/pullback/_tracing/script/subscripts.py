@@ -7,7 +7,8 @@ import numpy as np
 from pullback._array.indexing import select, write_selection
 from pullback._array.view_map import ViewMap, expand_key
 from pullback._ir.node import Node
-from pullback._ir.sizes import Size, broadcast_shapes
+from pullback._ir.shapes import broadcast_shapes
+from pullback._ir.sizes import Size
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import reshape
