@@ -161,3 +161,31 @@ def test_one_line_meets_many_numbers_and_types():
             found = np.asarray(pb.ones(2, dtype=dtype) * number)
             expected = np.ones(2, dtype) * number
             assert (found.dtype, found.tobytes()) == (expected.dtype, expected.tobytes())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x - tenths",
+        "x * [1e300, 1e-300, 0.1j]",
+        "x == tenths",
+        "xp.greater(tuple(tenths), x)",
+        "xp.append(x, tenths)",
+        "xp.where(x > 0, tenths, x)",
+        "xp.clip(x, tenths, 1)",
+        "xp.dot(tenths, x * [1, 0, 0])",
+        "xp.isin(x, tenths)",
+        "xp.searchsorted(x, tenths)",
+        "xp.searchsorted(tenths, x, side='right')",
+        "xp.digitize(x, tenths)",
+        "xp.setdiff1d([0.1, 0.7], x)",
+        "xp.cov(x[:2], tenths[:2])",
+    ],
+)
+def test_a_list_of_floats_keeps_its_precision_beside_float64(text):
+    tenths = [0.1, 0.2, 0.3]
+    got, want = (
+        eval(text, {"xp": xp, "x": xp.asarray(np.array(tenths)), "tenths": tenths})
+        for xp in (pb, np)
+    )
+    np.testing.assert_allclose(np.asarray(got), want, rtol=1e-14, strict=True)

@@ -14,7 +14,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.views import full
 from pullback._support import dtypes
 from pullback._support.dtypes import INEXACT, KIND
-from pullback._tensor.conversion import SCALAR_KIND, node_of, promote_operands
+from pullback._tensor.conversion import SCALAR_KIND, convert_sequence, node_of, promote_operands
 from pullback._tensor.patterned import Patterned, ask_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -134,7 +134,8 @@ def _whole_power(x: Node, n: int) -> Node:
 
 def _compare(name: str, op: Elementwise, x1: Any, x2: Any, swap: bool = False) -> Tensor:
     """Like `op(*promoted(x1, x2))`, but right where the common type cannot hold an integer."""
-    pair: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in (x1, x2)]
+    given = convert_sequence(x1, x2), convert_sequence(x2, x1)
+    pair: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in given]
     broadcast_shapes(name, *(x.shape for x in pair if isinstance(x, Node)))
     if swap:
         pair.reverse()

@@ -17,7 +17,7 @@ from pullback._primitives import arithmetic as ops
 from pullback._primitives.indexing import gather, scatter
 from pullback._primitives.views import narrow, zeros
 from pullback._support import dtypes
-from pullback._tensor.conversion import node_of
+from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
@@ -97,7 +97,8 @@ def cov(
     >>> pb.cov(pb.asarray([[0.0, 1.0, 2.0], [4.0, 2.0, 0.0]])).tolist()
     [[1.0, -2.0], [-2.0, 4.0]]
     """
-    parts = [wrap(check_ndim("cov", node_of(x), 1, 2)) for x in (m, y) if x is not None]
+    nodes = promote_operands(m) if y is None else promote_operands(m, y)
+    parts = [wrap(check_ndim("cov", x, 1, 2)) for x in nodes]
     rows = [x if rowvar or x.ndim == 1 else x.T for x in parts]
     node, dtype = widen_for_formula(read(joining.concat([shapes.atleast_2d(x) for x in rows])))
     x = wrap(node) - reductions.mean(wrap(node), 1, keepdims=True)

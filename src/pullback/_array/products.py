@@ -38,7 +38,13 @@ from pullback._primitives.views import (
 from pullback._support import dtypes
 from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.autocast import lower_operands, precision
-from pullback._tensor.conversion import SCALAR_KIND, as_tensor, node_of, promote_operands
+from pullback._tensor.conversion import (
+    SCALAR_KIND,
+    as_tensor,
+    convert_sequence,
+    node_of,
+    promote_operands,
+)
 from pullback._tensor.patterned import Patterned, ask_operands
 from pullback._tensor.placement import beside
 from pullback._tensor.tensor import Tensor, wrap
@@ -73,7 +79,7 @@ def _matmul_patterned(x1: Any, x2: Any) -> Any:
     a, b = as_tensor(x1), as_tensor(x2)
     _stack(a.shape, b.shape)
     row, column = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
-    return einsum(f"...{row}j,...j{column}->...{row}{column}", a, b)
+    return einsum(f"...{row}j,...j{column}->...{row}{column}", x1, x2)
 
 
 def multiply_rows(a: Node, b: Node) -> Node:
@@ -130,8 +136,8 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2, **foreign: Unexpected) -> Tens
     return _contract("tensordot", x1, x2, left, right)
 
 
-def _operand(x: Any) -> Any:
-    return x if type(x) in SCALAR_KIND else as_tensor(x)
+def _operand(x: Any, other: Any) -> Any:
+    return x if type(x) in SCALAR_KIND else as_tensor(convert_sequence(x, other))
 
 
 def _have_axes(*operands: Any) -> bool:
@@ -140,13 +146,13 @@ def _have_axes(*operands: Any) -> bool:
 
 def dot(a: Any, b: Any, /) -> Tensor:
     """The sum of products over the last axis of `a` and the second to last, or only, of `b`."""
-    x, y = _operand(a), _operand(b)
+    x, y = _operand(a, b), _operand(b, a)
     return _contract("dot", x, y, -1, max(y.ndim - 2, 0)) if _have_axes(x, y) else multiply(x, y)
 
 
 def inner(a: Any, b: Any, /) -> Tensor:
     """The sum of products over the last axis of each."""
-    x, y = _operand(a), _operand(b)
+    x, y = _operand(a, b), _operand(b, a)
     return _contract("inner", x, y, -1, -1) if _have_axes(x, y) else multiply(x, y)
 
 

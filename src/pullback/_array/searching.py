@@ -244,7 +244,8 @@ def searchsorted(
     if foreign:
         refuse_keywords(searchsorted, foreign)
     check_choice("searchsorted", "side", side, "left", "right")
-    line, values = comparable(check_ndim("searchsorted", node_of(x1), 1, 1), x2)
+    line, values = comparable(x1, x2)
+    check_ndim("searchsorted", line, 1, 1)
     if sorter is not None:
         line = node_of(take(line, sorter))
     return wrap(insertion_points(line, values, side == "right"))

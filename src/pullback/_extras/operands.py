@@ -9,9 +9,8 @@ from pullback._tensor.tensor import Tensor, wrap
 
 
 def promote(operation: str, *operands: Any, kinds: str = "biufc") -> list[Tensor]:
-    """The operands in their common type. A list of Python floats is rounded only to that."""
-    dtype = check_kind(operation, promote_operands(*operands)[0], kinds).dtype
-    return [wrap(node_of(x, dtype)) for x in operands]
+    """The operands in their common type."""
+    return [wrap(check_kind(operation, x, kinds)) for x in promote_operands(*operands)]
 
 
 def widen(operation: str, *operands: Any, kinds: str = "biufc") -> tuple[list[Tensor], DType]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import pullback as pb
 from pullback._extras.operands import promote
+from pullback._tensor.conversion import convert_sequence
 from pullback._tensor.tensor import Tensor
 
 
@@ -26,6 +27,6 @@ def intersect1d(x1: Any, x2: Any, /, assume_unique: bool = False) -> Tensor:
 
 def setdiff1d(x1: Any, x2: Any, /, assume_unique: bool = False) -> Tensor:
     """The unique values of `x1` that are not in `x2`: sorted, unless `assume_unique`."""
+    x1 = convert_sequence(x1, x2)
     values: Tensor = pb.ravel(x1) if assume_unique else pb.unique(x1)
-    is_list = isinstance(x2, list | tuple)
-    return values[pb.isin(values, promote("setdiff1d", x1, x2)[1] if is_list else x2, invert=True)]
+    return values[pb.isin(values, x2, invert=True)]

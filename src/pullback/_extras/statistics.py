@@ -6,7 +6,6 @@ import pullback as pb
 from pullback._array.arguments import check_kind, check_ndim, is_sequence, rename_errors, require
 from pullback._array.searching import comparable
 from pullback._extras.operands import widen
-from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
 
 
@@ -39,11 +38,8 @@ def digitize(x: Any, /, bins: Any, right: bool = False) -> Tensor:
     >>> pb.digitize(pb.asarray([0.5, 1.0, 9.0]), [0, 1, 2]).tolist()
     [1, 2, 3]
     """
-    is_float = check_kind("digitize", node_of(x), "biuf").dtype.kind == "f"
-    if is_float and isinstance(bins, list | tuple):  # Python's floats keep the precision of `x`
-        bins = widen("digitize", x, bins)[0][1]
-    line, values = comparable(check_ndim("digitize", node_of(bins), 1, 1), x)
-    edges = wrap(check_kind("digitize", line, "biuf"))
+    line, values = comparable(bins, x)
+    edges = wrap(check_kind("digitize", check_ndim("digitize", line, 1, 1), "biuf"))
     rises, falls = pb.all(edges[:-1] <= edges[1:]), pb.all(edges[:-1] >= edges[1:])
     index = pb.searchsorted(
         pb.where(rises, edges, edges[::-1]), values, "left" if right else "right"

@@ -12,7 +12,7 @@ from pullback._ir.sizes import Size
 from pullback._primitives.arithmetic import cast
 from pullback._primitives.views import MAX_AXES, concat, reshape
 from pullback._support import dtypes, memory
-from pullback._support.dtypes import KIND, RANK, Array, DType
+from pullback._support.dtypes import INEXACT, KIND, RANK, Array, DType
 from pullback._support.options import options
 from pullback._tensor.eager_join import join_eagerly
 from pullback._tensor.scope import read
@@ -151,15 +151,28 @@ def element_types(items: Sequence[Any]) -> set[type]:
 def promote_operands(*operands: Any, inexact: bool = False) -> list[Node]:
     """The operands as nodes of their common type; at least a floating one if `inexact`."""
     dtype: DType | None = None
-    nodes, kinds = [], ""
+    nodes, kinds, is_mixed = [], "", False
     for x in operands:
         if kind := SCALAR_KIND.get(type(x)):
             kinds += kind
         elif (x := node_of(x)).dtype is not dtype:
+            is_mixed = dtype is not None
             dtype = x.dtype if dtype is None else dtypes.promote(dtype, x.dtype)
         nodes.append(x)
     for kind in kinds:
         dtype = with_scalar(dtype, kind)
     if dtype is None or inexact:
         dtype = with_scalar(dtype, "f")
+    for at, x in enumerate(operands) if is_mixed else ():
+        # Python's floats were rounded to the default type, which is narrower than the result.
+        if isinstance(x, list | tuple) and nodes[at].dtype in INEXACT - {dtype}:
+            nodes[at] = _from_sequence(x, dtype)
     return [cast(x, dtype) if isinstance(x, Node) else constant(x, dtype) for x in nodes]
+
+
+def convert_sequence(x: Any, other: Any) -> Any:
+    """A sequence as a node, with floats in their common type with `other`. All else stays."""
+    if not isinstance(x, list | tuple):
+        return x
+    node = node_of(x)
+    return promote_operands(x, other)[0] if node.dtype in INEXACT else node
