@@ -324,3 +324,13 @@ def test_a_jitted_call_that_fails_leaves_the_generator_as_it_was(tier):
     with pytest.raises(IndexError):
         pb.jit(lambda i: random.uniform(2)[i])(pb.asarray(2)).item()
     assert random.uniform(2).tolist() == expected
+
+
+def test_integers_between_huge_unsigned_tensors():
+    low, high = (pb.asarray(np.uint64(2**64 - n)) for n in (3, 1))
+    samples = pb.random.integers(
+        200, low=low, high=high, dtype=pb.uint64, rng=pb.random.Generator(0)
+    )
+    assert set(samples.tolist()) == {2**64 - 3, 2**64 - 2}
+    with pytest.raises(ValueError, match="fitting int64"):
+        pb.random.integers(2, low=low, high=high)

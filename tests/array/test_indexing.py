@@ -195,3 +195,24 @@ def test_updates_reuse_the_memory_of_the_tensor(statement):
     before = np.asarray(names["x"]).ctypes.data
     exec(statement, names)
     assert np.asarray(names["x"]).ctypes.data == before
+
+
+def test_a_huge_unsigned_index_does_not_count_from_the_end():
+    x, largest = pb.arange(3.0), 2**64 - 1
+    huge = pb.asarray(np.uint64(largest))
+    assert x.at[huge].get(mode="fill", fill_value=7).item() == 7
+    assert x.at[huge].set(7, mode="drop").tolist() == [0, 1, 2]
+    assert pb.jit(lambda x, stop: x[:stop].sum())(x, huge).item() == sum([0, 1, 2][:largest])
+    assert pb.roll(x, huge).tolist() == np.roll([0, 1, 2], largest % 3).tolist()
+    for call in (
+        lambda: pb.dynamic_slice(x, [huge], [1]),
+        lambda: pb.delete(x, huge),
+        lambda: pb.insert(x, huge, 7),
+    ):
+        with pytest.raises(IndexError):
+            call().tolist()
+
+
+def test_unravel_index_refuses_negative_sizes():
+    with pytest.raises(ValueError, match="negative size"):
+        pb.unravel_index(5, (-2, -3))

@@ -7,10 +7,20 @@ from typing import Any
 
 from pullback._ir.node import ABSTRACT, Node, describe
 from pullback._ir.sizes import Dim, Shape, Size
-from pullback._primitives.arithmetic import cast, less_equal
+from pullback._primitives.arithmetic import cast, less_equal, minimum
 from pullback._primitives.indexing import Failure, ensure
 from pullback._primitives.views import reshape
-from pullback._support.dtypes import HALF, INEXACT, KIND, DType, canonical, float32, float64
+from pullback._support.dtypes import (
+    HALF,
+    INEXACT,
+    KIND,
+    DType,
+    canonical,
+    float32,
+    float64,
+    int64,
+    uint64,
+)
 from pullback._support.hints.table import explain
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.data_sizes import known_size
@@ -45,6 +55,14 @@ def tensor_size(operation: str, count: Node) -> Dim:
 def shape_of(operation: str, shape: Any) -> Shape:
     sizes = shape if type(shape) is tuple or is_sequence(shape) else (shape,)
     return tuple([size_of(operation, size) for size in sizes])
+
+
+def valid_shape(operation: str, shape: Any) -> Shape:
+    """`shape_of`, for a shape that no primitive will check."""
+    sizes = shape_of(operation, shape)
+    if any(type(size) is int and size < 0 for size in sizes):
+        raise ValueError(f"{operation}: the shape {sizes} has a negative size")
+    return sizes
 
 
 def axis_of(operation: str, axis: Any, shape: Shape, added: int = 0) -> int:
@@ -103,6 +121,11 @@ def check_kind(operation: str, x: Node, kinds: str) -> Node:
     if KIND[x.dtype] not in kinds:
         raise TypeError(f"{operation}: not defined for {x.dtype} (given shape {x.shape})")
     return x
+
+
+def cast_index(index: Node) -> Node:
+    """`index` as int64. A huge uint64 saturates, so that it does not count from the end."""
+    return cast(minimum(index, (1 << 63) - 1) if index.dtype is uint64 else index, int64)
 
 
 def check_ndim(operation: str, x: Node, least: int, most: int | None = None) -> Node:

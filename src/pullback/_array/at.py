@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._array.arguments import check_choice, check_kind, rename_errors
+from pullback._array.arguments import cast_index, check_choice, check_kind, rename_errors
 from pullback._array.indexing import select, to_store, write_selection
 from pullback._array.selection import Selection, count_axes, parse_item
 from pullback._ir.node import Node, constant
@@ -31,7 +31,7 @@ class _Tolerant:
         for at, item in enumerate(self._items if spare >= 0 else ()):
             is_size = type(item) in (int, Size)
             if is_size or (hasattr(item, "dtype") and item.dtype.kind != "b"):
-                index = constant(item, int64) if is_size else node_of(item, int64)
+                index = constant(item, int64) if is_size else cast_index(node_of(item))
                 back = ops.add(index, constant(shape[axis], int64))
                 self._places[at] = axis, ops.where(ops.less(index, 0), back, index)
             axis += spare if item is ... else count_axes(item)

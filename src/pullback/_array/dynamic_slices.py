@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pullback._array.arguments import check_kind, shape_of
+from pullback._array.arguments import cast_index, check_kind, shape_of
 from pullback._array.indexing import to_store
 from pullback._array.view_map import Place, ViewMap
 from pullback._ir.node import Node, constant
@@ -30,7 +30,7 @@ def _find_window(name: str, x: Node, starts: Any, sizes: Shape) -> ViewMap:
         if type(start) is int and start >= 0 and at_most(start + count, size):
             places.append((start, 1, count))
             continue
-        first = ops.cast(reshape(check_kind(name, node_of(start), "iu"), ()), int64)
+        first = cast_index(reshape(check_kind(name, node_of(start), "iu"), ()))
         first = ops.where(ops.less(first, 0), ops.add(first, constant(size, int64)), first)
         places.append((wrap(check_index.bind((first,), (size - count + 1, 0, failure))), 1, count))
     return ViewMap.of(x.shape)._replace(places=tuple(places))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+from pullback._array.arguments import cast_index
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Dim
 from pullback._primitives import arithmetic as ops
@@ -74,7 +75,7 @@ def fix_slice(start: Node, stop: Node, size: Dim) -> tuple[Node, int] | None:
     _mode.met += 1
     if not _mode.is_fixed:
         return None
-    start, end = ops.cast(start, int64), constant(size, int64)
+    start, end = cast_index(start), constant(size, int64)
     first = ops.where(back := ops.less(start, 0), ops.add(start, end), start)
     fits = ops.less_equal(ops.add(first, length), ops.subtract(end, ops.cast(back, int64)))
     return check_index.bind((ops.where(fits, first, -1),), (size, 0, _CUT_SHORT)), length

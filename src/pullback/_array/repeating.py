@@ -113,8 +113,9 @@ def _rolled(x: Node, shift: Any, axis: int) -> Node:
     if size == 0:
         return x
     if isinstance(shift, Tensor):
-        by = ops.cast(check_kind("roll", node_of(shift), "iu"), dtypes.int64)
-        return rolling.roll(x, ops.remainder(by, size), axis)
+        by = check_kind("roll", node_of(shift), "iu")
+        by = by if by.dtype is dtypes.uint64 else ops.cast(by, dtypes.int64)
+        return rolling.roll(x, ops.cast(ops.remainder(by, size), dtypes.int64), axis)
     if (by := size_of("roll", shift, "a shift") % larger(size, 1)) == 0:
         return x
     return rolling.roll(x, constant(by, dtypes.int64), axis)

@@ -10,8 +10,8 @@ from pullback._array.arguments import (
     check_kind,
     check_ndim,
     peek_type,
-    shape_of,
     size_of,
+    valid_shape,
 )
 from pullback._array.indexing import take
 from pullback._array.reductions import nonempty
@@ -107,7 +107,7 @@ def argwhere(x: Any, /) -> Tensor:
 
 def unravel_index(indices: Any, /, shape: Any) -> tuple[Tensor, ...]:
     """Row-major positions in a tensor of `shape`, as one index for each axis."""
-    shape = shape_of("unravel_index", shape)
+    shape = valid_shape("unravel_index", shape)
     places = check_index(
         check_kind("unravel_index", node_of(indices), "iu"), math.prod(shape), False
     )

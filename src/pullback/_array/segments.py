@@ -3,7 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from pullback._array.arguments import check_choice, check_kind, size_of, widen_for_formula
+from pullback._array.arguments import (
+    cast_index,
+    check_choice,
+    check_kind,
+    size_of,
+    widen_for_formula,
+)
 from pullback._ir.node import Node
 from pullback._ir.sizes import Dim, at_most
 from pullback._primitives import arithmetic as ops
@@ -12,7 +18,7 @@ from pullback._primitives.elementwise import Elementwise
 from pullback._primitives.indexing import Failure, check_index, gather, scatter
 from pullback._primitives.reductions import identity, max_
 from pullback._primitives.views import full, narrow, reshape
-from pullback._support.dtypes import int32, int64, uint64
+from pullback._support.dtypes import int32, int64
 from pullback._tensor.conversion import node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
@@ -46,7 +52,7 @@ def _parse(
         raise ValueError(
             f"{name}: segment_ids {ids.shape} needs one entry for each row of the data {x.shape}"
         )
-    ids = ops.cast(ops.minimum(ids, 1 << 62) if ids.dtype is uint64 else ids, int64)
+    ids = cast_index(ids)
     count = _count_segments(ids) if count is None else size_of(name, count)
     if at_most(0, count, likely=True) is False:
         raise ValueError(f"{name}: num_segments={count} is negative")
@@ -62,7 +68,8 @@ def _parse(
 def _count_segments(ids: Node) -> Dim:
     if ids.size == 0:
         return 0
-    return known_size(ops.maximum(ops.add(max_(ids, range(ids.ndim)), 1), 0))
+    top = ops.minimum(max_(ids, range(ids.ndim)), 1 << 62)  # so that adding 1 cannot wrap round
+    return known_size(ops.maximum(ops.add(top, 1), 0))
 
 
 def _reduction(name: str, combine: Elementwise, kinds: str, doc: str) -> Any:

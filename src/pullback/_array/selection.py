@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._array.arguments import check_kind, size_of
+from pullback._array.arguments import cast_index, check_kind, size_of
 from pullback._ir.node import Node, constant
 from pullback._ir.origins import describe_operation
 from pullback._ir.shapes import broadcast_shapes, depends_on_data
@@ -105,7 +105,7 @@ def _position(operation: str, index: Dim, axis: int, shape: Shape) -> Dim | None
 def _clip_bound(end: Any, size: Dim, shift: int) -> Dim:
     """A slice's bound as a place from 0 to `size`, after it is moved up by `shift`."""
     if isinstance(end, Tensor) and not has_value(end):
-        node = cast(reshape(check_kind("slice", read(end), "iu"), ()), dtypes.int64)
+        node = cast_index(reshape(check_kind("slice", read(end), "iu"), ()))
     elif (backwards := _counts_back(end := size_of("slice", end, "a bound"))) is None:
         node = constant(end, dtypes.int64)
     else:

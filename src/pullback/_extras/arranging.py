@@ -6,6 +6,7 @@ import pullback as pb
 from pullback._array.arguments import (
     along_or_flat,
     axes_of,
+    cast_index,
     check_kind,
     check_ndim,
     rename_errors,
@@ -124,7 +125,7 @@ def _index_vector(operation: str, obj: Any, size: Any) -> Tensor:
                 f"{operation}: a mask of shape {index.shape} does not fit {size} places"
             )
         return pb.flatnonzero(index)
-    return pb.ravel(node_of(check_kind(operation, index, "iu") if index.size else index, pb.int64))
+    return pb.ravel(cast_index(check_kind(operation, index, "iu") if index.size else index))
 
 
 def delete(x: Any, /, obj: Any, axis: int | None = None) -> Tensor:

@@ -12,8 +12,8 @@ from pullback._array.arguments import (
     dtype_or,
     rename_errors,
     require,
-    shape_of,
     size_of,
+    valid_shape,
     whole_number,
 )
 from pullback._array.selection import true_places
@@ -23,13 +23,6 @@ from pullback._tensor.placement import beside, creates
 from pullback._tensor.tensor import Tensor, wrap
 
 
-def _sizes(operation: str, shape: Any) -> tuple[Any, ...]:
-    sizes = shape_of(operation, shape)
-    if any(type(size) is int and size < 0 for size in sizes):
-        raise ValueError(f"{operation}: there is a negative size in {sizes}")
-    return sizes
-
-
 def indices(dimensions: Any, /, dtype: Any = None, sparse: bool = False) -> Any:
     """The index along each axis at each place of a grid: stacked, or a tuple that broadcasts.
 
@@ -37,7 +30,7 @@ def indices(dimensions: Any, /, dtype: Any = None, sparse: bool = False) -> Any:
     [[0, 1, 2], [0, 1, 2]]
     """
     dtype = dtype_or(dtype, pb.int64)
-    lines = [pb.arange(size, dtype=dtype) for size in _sizes("indices", dimensions)]
+    lines = [pb.arange(size, dtype=dtype) for size in valid_shape("indices", dimensions)]
     grids = pb.meshgrid(*lines, indexing="ij", sparse=sparse)
     return grids if sparse else pb.stack(grids) if grids else pb.zeros(0, dtype)
 
@@ -75,14 +68,17 @@ def tri(
     n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: Any = None, *, device: Any = None
 ) -> Tensor:
     """A matrix with ones on and below diagonal `k`, and zeros above it."""
-    shape = _sizes("tri", (n_rows, n_rows if n_cols is None else n_cols))
+    shape = valid_shape("tri", (n_rows, n_rows if n_cols is None else n_cols))
     with rename_errors("tril", "tri"):
         return pb.tril(pb.ones(shape, dtype_or(dtype, default_dtype("f"))), k)
 
 
 def _triangle(operation: str, n: Any, k: Any, m: Any, is_upper: bool) -> tuple[Tensor, ...]:
     """The number of indices follows from the sizes, so that it does not count as data."""
-    (rows, columns), k = _sizes(operation, (n, n if m is None else m)), size_of(operation, k, "k")
+    (rows, columns), k = (
+        valid_shape(operation, (n, n if m is None else m)),
+        size_of(operation, k, "k"),
+    )
 
     def count_below(k: Any) -> Any:
         corners = ((1, rows + k), (-1, k), (-1, rows + k - columns), (1, k - columns))
@@ -128,7 +124,7 @@ def triu_indices_from(x: Any, /, k: int = 0) -> tuple[Tensor, ...]:
 
 def diag_indices(n: int, ndim: int = 2) -> tuple[Tensor, ...]:
     """The indices of the main diagonal of a tensor with `ndim` axes of size `n`."""
-    (size,) = _sizes("diag_indices", (n,))
+    (size,) = valid_shape("diag_indices", (n,))
     return tuple(pb.arange(size) for _ in range(whole_number("diag_indices", "ndim", ndim, 0)))
 
 
@@ -153,7 +149,7 @@ def ravel_multi_index(
     """
     name = "ravel_multi_index"
     check_choice(name, "order", order, "C", "F")
-    shape = _sizes(name, dims)
+    shape = valid_shape(name, dims)
     parts = [pb.astype(check_kind(name, node_of(x), "biu"), pb.int64) for x in multi_index]
     modes = [mode] * len(shape) if isinstance(mode, str) else list(mode)
     if not len(parts) == len(modes) == len(shape):

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import check_kind, dtype_or, peek_type, require, shape_of
+from pullback._array.arguments import (
+    check_kind,
+    dtype_or,
+    peek_type,
+    require,
+    valid_shape,
+)
 from pullback._ir.shapes import broadcast_shapes
 from pullback._ir.sizes import Shape
 from pullback._primitives.arithmetic import cast
@@ -21,9 +27,7 @@ def draw_shape(operation: str, shape: Any, *parameters: Shape) -> Shape:
     """The shape of a draw, which its parameters broadcast to. None takes theirs."""
     if shape is None:
         return broadcast_shapes(operation, *parameters)
-    sizes = shape_of(operation, shape)
-    if any(type(n) is int and n < 0 for n in sizes):
-        raise ValueError(f"{operation}: the shape {sizes} has a negative size")
+    sizes = valid_shape(operation, shape)
     if broadcast_shapes(operation, sizes, *parameters) != sizes:
         listed = " and ".join(map(str, parameters))
         raise ValueError(f"{operation}: parameters of shape {listed} do not broadcast to {sizes}")

@@ -95,10 +95,11 @@ def integers(
     else:
         if any(KIND[peek_type(x).dtype] not in "iu" for x in (low, high)):
             raise TypeError("integers: low and high must be integers")
-        low, high = (wrap(node_of(x, pb.int64)) for x in (low, high))
+        low, high = (wrap(node_of(x)) for x in (low, high))
         shape = draw_shape("integers", shape, low.shape, high.shape)
-        fits = (low < high) & (low >= least) & (high - 1 <= min(most, (1 << 63) - 1))
-        count, start = (pb.astype(x, pb.uint64) for x in (checked(fits, high - low, problem), low))
+        fits = (low < high) & (low >= least) & (high <= most + 1)
+        start = pb.astype(low, pb.uint64)
+        count = checked(fits, pb.astype(high, pb.uint64) - start, problem)
     return pb.astype(_below(count, shape, rng) + start, dtype)
 
 
