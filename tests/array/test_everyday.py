@@ -182,3 +182,9 @@ def test_numpy_reaches_them():
 
 def test_they_pickle_by_their_public_names():
     assert b"_extras" not in pickle.dumps(pb.sinc) and pickle.loads(pickle.dumps(pb.add)) is pb.add
+
+
+@pytest.mark.parametrize("f", [pb.quantile, pb.nanquantile])
+def test_a_traced_quantile_out_of_range_names_q(f):
+    with pytest.raises(ValueError, match="q must be from 0 to 1"):
+        pb.jit(f)(pb.arange(3.0), pb.asarray(2.0)).item()

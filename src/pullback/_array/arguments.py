@@ -9,24 +9,16 @@ from pullback._ir.node import ABSTRACT, Node, describe
 from pullback._ir.sizes import Dim, Shape, Size
 from pullback._primitives.arithmetic import cast, less_equal, minimum
 from pullback._primitives.indexing import Failure, ensure
+from pullback._primitives.reductions import min_
 from pullback._primitives.views import reshape
-from pullback._support.dtypes import (
-    HALF,
-    INEXACT,
-    KIND,
-    DType,
-    canonical,
-    float32,
-    float64,
-    int64,
-    uint64,
-)
+from pullback._support import dtypes
+from pullback._support.dtypes import HALF, INEXACT, KIND, DType, canonical, float32, float64
 from pullback._support.hints.table import explain
 from pullback._tensor.conversion import default_dtype, node_of
 from pullback._tensor.data_sizes import known_size
 from pullback._tensor.scope import read
 from pullback._tensor.symint import unwrap_size
-from pullback._tensor.tensor import Tensor, peek, wrap
+from pullback._tensor.tensor import Tensor, has_value, peek, wrap
 
 
 def is_sequence(value: Any) -> bool:
@@ -125,7 +117,8 @@ def check_kind(operation: str, x: Node, kinds: str) -> Node:
 
 def cast_index(index: Node) -> Node:
     """`index` as int64. A huge uint64 saturates, so that it does not count from the end."""
-    return cast(minimum(index, (1 << 63) - 1) if index.dtype is uint64 else index, int64)
+    is_uint64 = index.dtype is dtypes.uint64
+    return cast(minimum(index, (1 << 63) - 1) if is_uint64 else index, dtypes.int64)
 
 
 def check_ndim(operation: str, x: Node, least: int, most: int | None = None) -> Node:
@@ -153,6 +146,17 @@ def whole_number(operation: str, name: str, value: Any, least: int) -> int:
 def require(holds: Tensor, x: Tensor, problem: str) -> Tensor:
     """`x`, which raises `ValueError` when it is computed, unless `holds` everywhere."""
     return wrap(ensure(read(holds), read(x), Failure(ValueError, problem)))
+
+
+def require_early(holds: Any, x: Tensor, problem: str) -> Tensor:
+    """`require`, but it raises at once if `holds` has a value."""
+    flags = node_of(holds, dtypes.bool_)
+    everywhere = wrap(min_(flags, range(flags.ndim)))
+    if not has_value(everywhere):
+        return require(everywhere, x, problem)
+    if not everywhere.item():
+        raise ValueError(problem)
+    return x
 
 
 def widen_for_formula(x: Node) -> tuple[Node, DType]:

@@ -7,25 +7,27 @@ from typing import Any
 from pullback._array import reductions
 from pullback._array.arguments import (
     axes_of,
+    check_choice,
     check_kind,
     check_ndim,
+    require_early,
     size_of,
     widen_for_formula,
 )
 from pullback._array.calculus import between
 from pullback._array.reductions import count_along, divide_by_count, nonempty
 from pullback._array.selection import normalize_index
-from pullback._ir.node import Node
-from pullback._ir.sizes import larger
+from pullback._ir.node import Node, constant
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.arithmetic import cast, where
-from pullback._primitives.indexing import Failure, check_index, ensure, gather, scatter
+from pullback._primitives.indexing import Failure, ensure, gather, scatter
 from pullback._primitives.reductions import Reduce, identity, keep_dims, max_, min_, sum_
 from pullback._primitives.sorting import sort
 from pullback._primitives.views import (
     MAX_ELEMENTS,
     broadcast,
     inverse,
+    iota_along,
     narrow,
     permute,
     reshape,
@@ -37,21 +39,26 @@ from pullback._support.dtypes import INEXACT
 from pullback._support.hints.calls import Unexpected, refuse_keywords
 from pullback._tensor.conversion import node_of, promote_operands
 from pullback._tensor.data_sizes import known_size
-from pullback._tensor.tensor import Tensor, has_value, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 
-def _sort_lines(x: Node, axes: tuple[int, ...]) -> Node:
-    """The elements along `axes`, sorted along one last axis. A NaN fills its whole line."""
-    rest = without(range(x.ndim), axes)
-    lines = reshape(permute(x, (*rest, *axes)), (*without(x.shape, axes), count_along(x, axes)))
-    last = len(rest)
-    lines = sort(lines, last)
-    greatest = narrow(lines, last, lines.shape[-1] - 1, 1)
-    return where(ops.isnan(greatest), greatest, lines)
+def _sort_lines(x: Node, axes: tuple[int, ...], skips_nan: bool) -> tuple[Node, Node]:
+    """The elements along `axes`, sorted along one last axis, and the index of the last that counts.
+
+    NaN sorts last. Unless it is skipped, it fills its whole line.
+    """
+    rest, count = without(range(x.ndim), axes), count_along(x, axes)
+    axis = len(rest)
+    lines = sort(reshape(permute(x, (*rest, *axes)), (*without(x.shape, axes), count)), axis)
+    if skips_nan:
+        present = sum_(cast(ops.equal(lines, lines), dtypes.int64), [axis])
+        return lines, ops.maximum(ops.subtract(present, 1), 0)
+    greatest = narrow(lines, axis, count - 1, 1)
+    return where(ops.isnan(greatest), greatest, lines), constant(count - 1, dtypes.int64)
 
 
 # For each method, the rank to read, which may lie between two elements, from the exact one.
-RANKS: dict[str, Callable[[Node], Node]] = {
+_RANKS: dict[str, Callable[[Node], Node]] = {
     "linear": lambda rank: rank,
     "lower": ops.floor,
     "higher": ops.ceil,
@@ -60,34 +67,35 @@ RANKS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-def _interpolate(lines: Node, index: Node, rank: Node) -> Node:
-    """The sorted `lines` at `rank`, whose whole part is `index`."""
-    (lines, dtype), last = widen_for_formula(lines), lines.shape[-1] - 1
+def _read_ranks(lines: Node, last: Node, share: Node, method: str) -> Node:
+    """The sorted `lines` at each `share` of the way to `last`, which is one index or one a line."""
+    share = reshape(share, (*share.shape, *[1] * last.ndim))
+    rank = _RANKS[method](ops.multiply(share, cast(last, share.dtype)))
+    # A kernel runs on after a failed check of `share`, so the index is kept in range.
+    index = ops.minimum(ops.maximum(cast(rank, dtypes.int64), 0), last)
+    stack = [iota_along(last.shape, axis) for axis in range(last.ndim)]
+    axes = [*range(last.ndim), lines.ndim - 1]
+    if method not in ("linear", "midpoint"):
+        return gather(lines, [*stack, index], axes)
     # The last rank is the far end of the last gap, so that it too has a slope.
-    below = ops.minimum(index, larger(last - 1, 0))
+    below = ops.minimum(index, ops.maximum(ops.subtract(last, 1), 0))
     above = ops.minimum(ops.add(below, 1), last)
-    low, high = (gather(lines, [i], [lines.ndim - 1]) for i in (below, above))
+    lines, dtype = widen_for_formula(lines)
+    low, high = (gather(lines, [*stack, i], axes) for i in (below, above))
     part = ops.subtract(rank, cast(below, rank.dtype))
-    return cast(between(low, high, reshape(part, (*part.shape, *[1] * (lines.ndim - 1)))), dtype)
+    part = reshape(part, (*part.shape, *[1] * (low.ndim - part.ndim)))
+    return cast(between(low, high, part), dtype)
 
 
-def _quantile(
+def find_quantiles(
     operation: str, x: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool
 ) -> Tensor:
-    if method not in RANKS:
-        raise ValueError(f"{operation}: there is no method {method!r}; there are {list(RANKS)}")
-    node = check_kind(operation, node_of(x), "biuf")
-    (node, axes), share = nonempty(operation, axis, node), node_of(q, dtypes.float64)
-    valid = ops.bitwise_and(ops.less_equal(0, share), ops.less_equal(share, whole))
-    if has_value(wrap(valid)) and not reductions.all(valid):
-        raise ValueError(f"{operation}: q must be from 0 to {whole}")
-    lines, count = _sort_lines(node, axes), count_along(node, axes)
-    rank = RANKS[method](ops.multiply(ops.divide(share, whole), count - 1))
-    index = check_index(where(valid, cast(rank, dtypes.int64), -1), count, False)
-    if method in ("linear", "midpoint"):
-        result = _interpolate(lines, index, rank)
-    else:
-        result = gather(lines, [index], [lines.ndim - 1])
+    """For `q` from 0 to `whole`. The operations whose names start with "nan" skip NaN."""
+    check_choice(operation, "method", method, *_RANKS)
+    node, axes = nonempty(operation, axis, check_kind(operation, node_of(x), "biuf"))
+    given, problem = wrap(node_of(q, dtypes.float64)), f"{operation}: q must be from 0 to {whole}"
+    share = node_of(require_early((given >= 0) & (given <= whole), given, problem) / whole)
+    result = _read_ranks(*_sort_lines(node, axes, operation.startswith("nan")), share, method)
     return wrap(
         reshape(result, (*share.shape, *keep_dims(node.shape, axes))) if keepdims else result
     )
@@ -112,21 +120,21 @@ def quantile(
     """
     if foreign:
         refuse_keywords(quantile, foreign)
-    return _quantile("quantile", x, q, 1, axis, method, keepdims)
+    return find_quantiles("quantile", x, q, 1, axis, method, keepdims)
 
 
 def percentile(
     x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """`quantile`, with `q` from 0 to 100."""
-    return _quantile("percentile", x, q, 100, axis, method, keepdims)
+    return find_quantiles("percentile", x, q, 100, axis, method, keepdims)
 
 
 def median(x: Any, /, axis: Any = None, *, keepdims: bool = False, **foreign: Unexpected) -> Tensor:
     """The middle value along `axis`, or the mean of the two middle ones."""
     if foreign:
         refuse_keywords(median, foreign)
-    return _quantile("median", x, 0.5, 1, axis, "linear", keepdims)
+    return find_quantiles("median", x, 0.5, 1, axis, "linear", keepdims)
 
 
 def ptp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:

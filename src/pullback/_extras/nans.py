@@ -5,13 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axes_of, check_choice, check_kind, rename_errors, require
-from pullback._array.calculus import between
+from pullback._array.arguments import axes_of, check_kind, rename_errors, require
 from pullback._array.reductions import count_along, nonempty
-from pullback._array.statistics import RANKS
+from pullback._array.statistics import find_quantiles
 from pullback._extras.operands import widen
-from pullback._primitives.reductions import keep_dims
-from pullback._primitives.views import iota_along, without
 from pullback._support.dtypes import real_of
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
@@ -92,44 +89,18 @@ def nanstd(
     return _dispersion("nanstd", x, axis, correction, ddof, keepdims)
 
 
-def _quantile(
-    operation: str, x: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool
-) -> Tensor:
-    check_choice(operation, "method", method, *RANKS)
-    node, axes = nonempty(operation, axis, check_kind(operation, node_of(x), "biuf"))
-    rest, share = without(node.shape, axes), wrap(node_of(q, pb.float64))
-    valid = (share >= 0) & (share <= whole)
-    share = require(valid, share, f"{operation}: q must be from 0 to {whole}") / whole
-    moved = pb.moveaxis(node, axes, range(-len(axes), 0))
-    lines = pb.sort(pb.reshape(moved, (*rest, count_along(node, axes))))  # NaN comes last
-    last = pb.maximum(pb.sum(lines == lines, -1) - 1, 0)
-    rank = wrap(RANKS[method](node_of(pb.reshape(share, (*share.shape, *[1] * len(rest))) * last)))
-    index = pb.astype(rank.detach(), pb.int64)
-    stack = [wrap(iota_along(rest, axis)) for axis in range(len(rest))]
-    if method in ("linear", "midpoint"):
-        # The last rank is the far end of the last gap, so that it too has a slope.
-        below = pb.minimum(index, pb.maximum(last - 1, 0))
-        ends, dtype = widen(
-            operation, *(lines[*stack, i] for i in (below, pb.minimum(below + 1, last)))
-        )
-        result = pb.astype(between(*map(node_of, (*ends, rank - below))), dtype)
-    else:
-        result = lines[*stack, index]
-    return pb.reshape(result, (*share.shape, *(keep_dims(node.shape, axes) if keepdims else rest)))
-
-
 def nanquantile(
     x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """`quantile`, skipping NaN. A slice with nothing else gives NaN."""
-    return _quantile("nanquantile", x, q, 1, axis, method, keepdims)
+    return find_quantiles("nanquantile", x, q, 1, axis, method, keepdims)
 
 
 def nanpercentile(
     x: Any, /, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
     """`percentile`, skipping NaN."""
-    return _quantile("nanpercentile", x, q, 100, axis, method, keepdims)
+    return find_quantiles("nanpercentile", x, q, 100, axis, method, keepdims)
 
 
 def nanmedian(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
@@ -138,4 +109,4 @@ def nanmedian(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     >>> pb.nanmedian(pb.asarray([4.0, pb.nan, 1.0])).item()
     2.5
     """
-    return _quantile("nanmedian", x, 0.5, 1, axis, "linear", keepdims)
+    return find_quantiles("nanmedian", x, 0.5, 1, axis, "linear", keepdims)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import pullback as pb
 from pullback import random, special
+from pullback._array.arguments import require_early
 from pullback._ir.sizes import Shape
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._constraints import (
@@ -20,7 +21,6 @@ from pullback.distributions._constraints import (
 )
 from pullback.distributions._distribution import Parametric, Rng
 from pullback.distributions._math import weigh
-from pullback.random._arguments import checked
 from pullback.random._counts import log_poisson
 from pullback.random._gamma import log_gammas
 
@@ -202,7 +202,7 @@ class Binomial(Trials):
     def enumerate_support(self, expand: bool = True) -> Tensor:
         values = self._counts()
         problem = "enumerate_support needs one total_count for the whole batch"
-        values = checked(self.total_count == values[-1], values, f"{self._name}: {problem}")
+        values = require_early(self.total_count == values[-1], values, f"{self._name}: {problem}")
         return list_values(values, self.batch_shape, expand)
 
     def _counts(self) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import pullback as pb
-from pullback._array.arguments import shape_of
+from pullback._array.arguments import require_early, shape_of
 from pullback._ir.shapes import broadcast_shapes
 from pullback._ir.sizes import Shape
 from pullback._support import dtypes
@@ -14,7 +14,7 @@ from pullback._tensor.tensor import Tensor
 from pullback.distributions._constraints import Constraint, Interval, unit_interval
 from pullback.distributions._trees import Record, Setting, as_reals
 from pullback.random import Generator
-from pullback.random._arguments import ShapeLike, checked, draw_shape
+from pullback.random._arguments import ShapeLike, draw_shape
 
 Rng = Generator | None
 
@@ -151,7 +151,7 @@ class Distribution(Record):
 
     def _require(self, holds: Callable[[], Any], x: Tensor, problem: str) -> Tensor:
         """`x`, which raises now, or when a traced program runs, unless `holds()` everywhere."""
-        return checked(holds(), x, f"{self._name}: {problem}") if self._validate_args else x
+        return require_early(holds(), x, f"{self._name}: {problem}") if self._validate_args else x
 
     def _check(self, name: str, x: Tensor, constraint: Constraint) -> Tensor:
         return self._require(lambda: constraint.check(x), x, f"{name} must be {constraint}")

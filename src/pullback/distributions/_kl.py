@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import pullback as pb
 from pullback import special
+from pullback._array.arguments import require_early
 from pullback._ir.shapes import broadcast_shapes
 from pullback._tensor.tensor import Tensor
 from pullback.distributions._categorical import Categorical, OneHotCategorical
@@ -18,7 +19,6 @@ from pullback.distributions._math import EULER, LOG_ROOT_TAU, log_multivariate_b
 from pullback.distributions._multivariate import MultivariateNormal, whiten
 from pullback.distributions._positive import Exponential, HalfCauchy, HalfNormal, LogNormal
 from pullback.distributions._real import Cauchy, Gumbel, Laplace, Normal, Uniform
-from pullback.random._arguments import checked
 
 Rule = Callable[[Any, Any], Any]
 R = TypeVar("R", bound=Rule)
@@ -206,7 +206,9 @@ def _geometrics(p: Geometric, q: Geometric) -> Any:
 @_formula((Binomial, Binomial))
 def _binomials(p: Binomial, q: Binomial) -> Any:
     problem = "kl_divergence: no formula for two Binomials whose total_count differs"
-    return weigh(checked(p.total_count == q.total_count, p.total_count, problem), _trials(p, q))
+    return weigh(
+        require_early(p.total_count == q.total_count, p.total_count, problem), _trials(p, q)
+    )
 
 
 @_formula((Poisson, Poisson))

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import pullback as pb
 from pullback._array.arguments import (
     check_kind,
     dtype_or,
     peek_type,
-    require,
+    require_early,
     valid_shape,
 )
 from pullback._ir.shapes import broadcast_shapes
@@ -18,7 +17,7 @@ from pullback._primitives.arithmetic import cast
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.conversion import default_dtype, node_of, promote_operands
-from pullback._tensor.tensor import Tensor, has_value, wrap
+from pullback._tensor.tensor import Tensor, wrap
 
 ShapeLike = int | Sequence[int]
 
@@ -55,16 +54,9 @@ def real_parameter(operation: str, x: Any, dtype: DType | None = None) -> Tensor
     return wrap(cast(node_of(x, dtype), dtypes.accumulator_type(dtype)))
 
 
-def checked(condition: Tensor, x: Tensor, problem: str) -> Tensor:
-    """Like `require`, but it raises at once if it can, before anything is drawn."""
-    if not has_value(holds := pb.all(condition)):
-        return require(holds, x, problem)
-    if not holds.item():
-        raise ValueError(problem)
-    return x
-
-
 def positive_parameter(operation: str, name: str, x: Any) -> Tensor:
     """A parameter in float64, which must be positive and finite."""
     x = real_parameter(operation, x, dtypes.float64)
-    return checked((x > 0) & (x < math.inf), x, f"{operation}: {name} must be positive and finite")
+    return require_early(
+        (x > 0) & (x < math.inf), x, f"{operation}: {name} must be positive and finite"
+    )

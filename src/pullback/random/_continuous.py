@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
+from pullback._array.arguments import require_early
 from pullback._primitives.arithmetic import complex_
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.placement import creates
 from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
+from pullback.random._arguments import ShapeLike, draw_shape, draw_type, real_parameter
 from pullback.random._generator import Generator, fresh_bits
 
 _FURTHEST_TAIL = 6  # standard deviations; beyond it, erf leaves too few distinct values
@@ -50,7 +51,7 @@ def uniform(
     low, high = real_parameter("uniform", low, dtype), real_parameter("uniform", high, dtype)
     shape, width = draw_shape("uniform", shape, low.shape, high.shape), high - low
     problem = f"uniform: high - low must be finite in {dtype}, and not negative"
-    width = checked((width >= 0) & (width < math.inf), width, problem)
+    width = require_early((width >= 0) & (width < math.inf), width, problem)
     whole, step = _grid(fresh_bits(shape, rng), low.dtype)
     x, low, high = (pb.astype(v, dtype) for v in (low + width * (whole * step), low, high))
     return pb.where(x == high, pb.nextafter(high, low), x)  # rounding can reach `high`
@@ -98,7 +99,7 @@ def truncated_normal(
     )
     shape = draw_shape(name, shape, low.shape, high.shape)
     fits = (low < high) & (low <= _FURTHEST_TAIL) & (high >= -_FURTHEST_TAIL)
-    low = checked(fits, low, f"{name}: needs low < high, reaching within ±{_FURTHEST_TAIL}")
+    low = require_early(fits, low, f"{name}: needs low < high, reaching within ±{_FURTHEST_TAIL}")
     start, stop = pb.erf(low * math.sqrt(0.5)), pb.erf(high * math.sqrt(0.5))
     level = start + (stop - start) * inside_unit(fresh_bits(shape, rng), pb.float64)
     edge = math.nextafter(1, 0)  # an infinite bound is never drawn

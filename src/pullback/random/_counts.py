@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import pullback as pb
+from pullback._array.arguments import require_early
 from pullback._ir.sizes import Shape
 from pullback._support import dtypes
 from pullback._support.dtypes import KIND, DType
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor
-from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
+from pullback.random._arguments import ShapeLike, draw_shape, draw_type, real_parameter
 from pullback.random._generator import Generator, fresh_bits
 from pullback.random._rejection import Proposal, sample_by_rejection, split_key, uniforms
 
@@ -119,7 +120,7 @@ def _draw(sampler: Any, shape: Shape, rng: Generator | None, *parameters: Tensor
 def _narrow(operation: str, counts: Tensor, dtype: DType) -> Tensor:
     if KIND[dtype] != "f" and dtype.itemsize < 8:
         fits = counts <= dtypes.extremes(dtype)[1]
-        counts = checked(fits, counts, f"{operation}: a sample does not fit {dtype}")
+        counts = require_early(fits, counts, f"{operation}: a sample does not fit {dtype}")
     return pb.astype(counts, dtype)
 
 
@@ -142,7 +143,7 @@ def poisson(
     """
     dtype, lam = draw_type("poisson", dtype, "iuf"), real_parameter("poisson", lam, pb.float64)
     shape = draw_shape("poisson", shape, lam.shape)
-    lam = checked((lam >= 0) & (lam <= 2.0**62), lam, "poisson: lam must be from 0 to 2**62")
+    lam = require_early((lam >= 0) & (lam <= 2.0**62), lam, "poisson: lam must be from 0 to 2**62")
     return _narrow("poisson", _draw(_sample_poisson, shape, rng, lam), dtype)
 
 
@@ -169,6 +170,6 @@ def binomial(
     n, p = (real_parameter("binomial", x, pb.float64) for x in (n, p))
     shape, fits = draw_shape("binomial", shape, n.shape, p.shape), (n >= 0) & (n < 2.0**53)
     problem = "binomial: n must be a whole number from 0 to 2**53 - 1"
-    n = checked(fits & (n == pb.floor(n)), n, problem)
-    p = checked((p >= 0) & (p <= 1), p, "binomial: p must be from 0 to 1")
+    n = require_early(fits & (n == pb.floor(n)), n, problem)
+    p = require_early((p >= 0) & (p <= 1), p, "binomial: p must be from 0 to 1")
     return _narrow("binomial", _draw(_sample_binomial, shape, rng, n, p), dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback._array.arguments import axis_of, peek_type
+from pullback._array.arguments import axis_of, peek_type, require_early
 from pullback._array.searching import insertion_points
 from pullback._ir.sizes import Shape, Size
 from pullback._primitives.indexing import gather
@@ -18,7 +18,7 @@ from pullback._tensor.placement import creates
 from pullback._tensor.scope import read
 from pullback._tensor.symint import SymInt, unwrap_size
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.random._arguments import ShapeLike, checked, draw_shape, draw_type, real_parameter
+from pullback.random._arguments import ShapeLike, draw_shape, draw_type, real_parameter
 from pullback.random._continuous import exponential, gumbel, inside_unit
 from pullback.random._generator import Generator, fresh_bits
 
@@ -40,7 +40,7 @@ def bernoulli(
     if isinstance(p, tuple):
         raise TypeError(f"bernoulli: the probability comes first; did you mean shape={p}?")
     dtype, p = draw_type("bernoulli", dtype, "biuf"), real_parameter("bernoulli", p)
-    p = checked((p >= 0) & (p <= 1), p, "bernoulli: p must be from 0 to 1")
+    p = require_early((p >= 0) & (p <= 1), p, "bernoulli: p must be from 0 to 1")
     return pb.astype(
         inside_unit(fresh_bits(draw_shape("bernoulli", shape, p.shape), rng), p.dtype) < p, dtype
     )
@@ -99,7 +99,7 @@ def integers(
         shape = draw_shape("integers", shape, low.shape, high.shape)
         fits = (low < high) & (low >= least) & (high <= most + 1)
         start = pb.astype(low, pb.uint64)
-        count = checked(fits, pb.astype(high, pb.uint64) - start, problem)
+        count = require_early(fits, pb.astype(high, pb.uint64) - start, problem)
     return pb.astype(_below(count, shape, rng) + start, dtype)
 
 
@@ -166,7 +166,7 @@ def categorical(
     if classes == 0:
         raise ValueError(f"categorical: the logits have no classes along axis {axis}")
     top = pb.max(x, axis=-1, keepdims=True)  # without it, large logits would swamp the noise
-    top = checked(pb.isfinite(top), top, "categorical: the largest logit must be finite")
+    top = require_early(pb.isfinite(top), top, "categorical: the largest logit must be finite")
     if math.prod(shape) > math.prod(x.shape[:-1]):  # several draws share one table of totals
         return pb.astype(_invert_totals(pb.exp(pb.astype(x - top, pb.float64)), shape, rng), dtype)
     noise = gumbel((*shape, classes), dtype=x.dtype, rng=rng)
@@ -238,7 +238,9 @@ def choice(
         if p.shape != (count,):
             raise ValueError(f"choice: p has shape {p.shape}, but there are {count} items")
         fits = pb.all((p >= 0) & (p < math.inf)) & (pb.sum(p > 0) >= needed)
-        p = checked(fits, p, f"choice: p must be finite and not negative, with {needed} above 0")
+        p = require_early(
+            fits, p, f"choice: p must be finite and not negative, with {needed} above 0"
+        )
     if not replace and p is None and 8 * wanted + 64 <= count:
         index = pb.reshape(_draw_distinct(count, wanted, rng), shape)
     elif not replace and p is None and 3 * wanted + 1024 <= count:

@@ -3,12 +3,11 @@
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import check_choice, rename_errors
+from pullback._array.arguments import check_choice, rename_errors, require_early
 from pullback._tensor.placement import creates
 from pullback._tensor.tensor import Tensor
 from pullback.random._arguments import (
     ShapeLike,
-    checked,
     draw_shape,
     real_parameter,
     real_result_type,
@@ -33,7 +32,9 @@ def _root(cov: Tensor) -> Tensor:
     """A factor of a covariance that may be singular."""
     values, vectors = pb.linalg.eigh(cov)
     slack = cov.shape[-1] * pb.finfo(pb.float32).eps * values[..., -1:]
-    values = checked(values >= -slack, values, "multivariate_normal: cov has a negative eigenvalue")
+    values = require_early(
+        values >= -slack, values, "multivariate_normal: cov has a negative eigenvalue"
+    )
     return pb.multiply(vectors, pb.sqrt(pb.maximum(values, 0))[..., None, :])
 
 
@@ -65,7 +66,7 @@ def multivariate_normal(
         problem = "needs a mean of shape (..., n) and a cov of shape (..., n, n)"
         raise ValueError(f"{name}: {problem}, not {mean.shape} and {cov.shape}")
     shape = draw_shape(name, shape, mean.shape[:-1], cov.shape[:-2])
-    cov = checked(is_symmetric(cov), cov, f"{name}: cov must be finite and symmetric")
+    cov = require_early(is_symmetric(cov), cov, f"{name}: cov must be finite and symmetric")
     with rename_errors("cholesky", name):
         factor = (pb.linalg.cholesky if method == "cholesky" else _root)((cov + cov.mT) / 2)
     noise = normal((*shape, mean.shape[-1]), dtype=mean.dtype, rng=rng)
