@@ -17,10 +17,9 @@ from pullback._support.dtypes import INEXACT, KIND
 from pullback._tensor.conversion import SCALAR_KIND, convert_sequence, node_of, promote_operands
 from pullback._tensor.patterned import Patterned, ask_operands
 from pullback._tensor.placement import beside
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Binary, Tensor, wrap
 
 Unary = Callable[[Any], Tensor]
-Binary = Callable[[Any, Any], Tensor]
 
 
 def publish(function: Any, name: str, doc: str) -> None:
@@ -133,7 +132,7 @@ def _whole_power(x: Node, n: int) -> Node:
 
 
 def _compare(name: str, op: Elementwise, x1: Any, x2: Any, swap: bool = False) -> Tensor:
-    """Like `op(*promoted(x1, x2))`, but right where the common type cannot hold an integer."""
+    """`op` in the common type, but exact where that type cannot hold an integer operand."""
     given = convert_sequence(x1, x2), convert_sequence(x2, x1)
     pair: list[Any] = [x if type(x) in SCALAR_KIND else node_of(x) for x in given]
     broadcast_shapes(name, *(x.shape for x in pair if isinstance(x, Node)))

@@ -33,7 +33,7 @@ from pullback._support import dtypes
 from pullback._support.devices import common
 from pullback._support.dtypes import KIND, RANK
 from pullback._tensor.conversion import SCALAR_KIND, node_of
-from pullback._tensor.evaluation import viewed_at_once
+from pullback._tensor.evaluation import view_eagerly
 from pullback._tensor.parts import (
     Lens,
     Window,
@@ -75,7 +75,7 @@ def select(x: Node, key: Any) -> Node:
     if tracing.scope and (view := _find_fixed_view(x.shape, key)):
         return view.select(x)
     if not tracing.scope and _PLAIN.issuperset(map(type, items)):
-        if found := viewed_at_once(x, operator.itemgetter(items)):
+        if found := view_eagerly(x, operator.itemgetter(items)):
             return found
         if plain := plain_selection(x.shape, items):
             return reshape(slice_(x, plain[0]), plain[1])

@@ -38,11 +38,11 @@ from pullback._tensor.data_sizes import known_size
 from pullback._tensor.tensor import Tensor, wrap
 
 
-def _picked(x: Node, index: Node, axis: int) -> Node:
+def _take(x: Node, index: Node, axis: int) -> Node:
     return move_axis(gather(x, [index], [axis]), 0, axis)
 
 
-def _copied(operation: str, x: Node, axis: int, count: Dim, each: bool) -> Node:
+def _repeat_evenly(operation: str, x: Node, axis: int, count: Dim, each: bool) -> Node:
     """`count` copies of each element along `axis`, or of the whole axis."""
     if count < 0:
         raise ValueError(f"{operation}: cannot make {count} copies")
@@ -63,19 +63,19 @@ def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     """
     node, axis = along_or_flat("repeat", node_of(x), axis)
     if type(repeats) is int:
-        return wrap(_copied("repeat", node, axis, repeats, each=True))
+        return wrap(_repeat_evenly("repeat", node, axis, repeats, each=True))
     counts = ops.cast(check_kind("repeat", node_of(repeats), "biu"), dtypes.int64)
     counts = ensure(
         ops.less_equal(0, counts), counts, Failure(ValueError, "repeat: a count is negative")
     )
     if counts.shape in ((), (1,)):
-        return wrap(_copied("repeat", node, axis, known_size(counts), each=True))
+        return wrap(_repeat_evenly("repeat", node, axis, known_size(counts), each=True))
     if counts.shape != (node.shape[axis],):
         raise ValueError(f"repeat: {counts.shape} counts do not fit axis {axis} of {node.shape}")
     # As floats, counts that are absurdly large cannot wrap round to a small total.
     total = known_size(sum_(ops.cast(counts, dtypes.float64), [0]))
     with rename_errors("arange", "repeat"):
-        return wrap(_picked(node, insertion_points(cumsum(counts, 0), iota(total), True), axis))
+        return wrap(_take(node, insertion_points(cumsum(counts, 0), iota(total), True), axis))
 
 
 def tile(x: Any, repetitions: Any, /) -> Tensor:
@@ -84,7 +84,7 @@ def tile(x: Any, repetitions: Any, /) -> Tensor:
     node = reshape(node, (*[1] * (len(counts) - node.ndim), *node.shape))
     for axis, count in enumerate(counts, node.ndim - len(counts)):
         if count != 1:
-            node = _copied("tile", node, axis, count, each=False)
+            node = _repeat_evenly("tile", node, axis, count, each=False)
     return wrap(node)
 
 
@@ -104,11 +104,11 @@ def roll(x: Any, /, shift: Any, axis: Any = None, **foreign: Unexpected) -> Tens
         raise ValueError(f"roll: {len(shifts)} shifts do not fit the axes {axis}")
     pairs = zip(shifts, axes, strict=True) if len(shifts) == len(axes) else product(shifts, axes)
     for by, one in pairs:
-        node = _rolled(node, by, one)
+        node = _roll_axis(node, by, one)
     return wrap(node)
 
 
-def _rolled(x: Node, shift: Any, axis: int) -> Node:
+def _roll_axis(x: Node, shift: Any, axis: int) -> Node:
     size = x.shape[axis]
     if size == 0:
         return x
@@ -131,7 +131,7 @@ def _pairs(x: Node, what: str, given: Any) -> list[Any]:
     return pairs
 
 
-def _mirrored(index: Node, period: Dim, last: Dim) -> Node:
+def _mirror(index: Node, period: Dim, last: Dim) -> Node:
     index = ops.remainder(index, period)
     return ops.minimum(index, ops.subtract(last, index))
 
@@ -140,8 +140,8 @@ def _mirrored(index: Node, period: Dim, last: Dim) -> Node:
 SOURCES: dict[str, Callable[[Node, Dim], Node]] = {
     "edge": lambda i, n: ops.minimum(ops.maximum(i, 0), n - 1),
     "wrap": lambda i, n: ops.remainder(i, n),
-    "reflect": lambda i, n: _mirrored(i, 2 * n - 2, 2 * n - 2),
-    "symmetric": lambda i, n: _mirrored(i, 2 * n, 2 * n - 1),
+    "reflect": lambda i, n: _mirror(i, 2 * n - 2, 2 * n - 2),
+    "symmetric": lambda i, n: _mirror(i, 2 * n, 2 * n - 1),
 }
 
 
@@ -205,5 +205,5 @@ def pad(
             first, last = _slice_borders(node, axis, before, after, mode)
             node = concat([*[first] * (before != 0), node, *[last] * (after != 0)], axis)
         else:
-            node = _picked(node, SOURCES[mode](iota(before + size + after, -before), size), axis)
+            node = _take(node, SOURCES[mode](iota(before + size + after, -before), size), axis)
     return wrap(node)

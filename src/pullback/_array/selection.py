@@ -175,10 +175,10 @@ def _places(mask: Any) -> Node:
     return node_of(np.flatnonzero(mask), dtypes.int64)
 
 
-def plain_selection(shape: Shape, key: Any) -> tuple[list[tuple[int, int, int]], Shape] | None:
+def plain_selection(shape: Shape, items: Any) -> tuple[list[tuple[int, int, int]], Shape] | None:
     """A short cut to the window and the shape, for the usual key of slices, None and valid ints."""
     window, plain, sizes = [], [], iter(shape)
-    for item in key if type(key) is tuple else (key,):
+    for item in items:
         if item is None:
             plain.append(1)
         elif type(size := next(sizes, None)) is not int:

@@ -20,7 +20,7 @@ from pullback._ir.sizes import Shape
 from pullback._ir.source import called_by_user
 from pullback._primitives import views
 from pullback._tensor.conversion import node_of
-from pullback._tensor.evaluation import viewed_at_once
+from pullback._tensor.evaluation import view_eagerly
 from pullback._tensor.parts import link
 from pullback._tensor.patterned import Patterned
 from pullback._tensor.scope import tracing
@@ -53,7 +53,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     `copy` has no effect: the result is always a new tensor, and no memory is copied for it.
     """
     node, wanted = node_of(x), shape_of("reshape", shape)
-    found = not tracing.scope and viewed_at_once(node, lambda array: array.reshape(wanted))
+    found = not tracing.scope and view_eagerly(node, lambda array: array.reshape(wanted))
     if found and min(wanted, default=0) >= -1:  # NumPy takes any negative size for -1
         return wrap(found)
     if -1 in wanted:

@@ -37,9 +37,9 @@ from pullback._support.options import options
 from pullback._tensor.in_place import UNFINISHED, run_in_place
 
 KEEPS_INPUTS = ABSTRACT | TRACED | TAPED
-FEW_NODES = 32
-SMALL_VIEW = 1 << 14  # elements
-WORTH_REUSING = 4096  # bytes; a smaller array is as quickly copied
+MAX_DIRECT_COST = 32  # the pending cost up to which a graph skips the plan cache
+MAX_EAGER_VIEW = 1 << 14  # elements
+MIN_DONATED_BYTES = 4096  # a smaller array is as quickly copied
 
 
 # Held while nodes change, so that another thread never walks a half-changed graph.
@@ -47,7 +47,7 @@ changing = threading.RLock()
 forking.around_fork(changing)
 
 
-def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
+def view_eagerly(x: Node, view: Callable[[Array], Any]) -> Node | None:
     """A small view of computed data. NumPy makes it in less time than its nodes would take."""
     if x.op is not DATA or x.flags or is_shared(x) or type(value := x.value) is not np.ndarray:
         return None
@@ -55,7 +55,7 @@ def viewed_at_once(x: Node, view: Callable[[Array], Any]) -> Node | None:
         part = view(value)
     except (IndexError, ValueError, TypeError):  # the usual way has a better message
         return None
-    if part.size > SMALL_VIEW or part.ndim > MAX_AXES or options.compile == "always":
+    if part.size > MAX_EAGER_VIEW or part.ndim > MAX_AXES or options.compile == "always":
         return None
     return data(compact(part), x.dtype, None, x.device)
 
@@ -110,7 +110,7 @@ def _run_directly(wanted: list[Node]) -> bool:
     """Run a tiny graph directly on NumPy: that is faster than a cache lookup."""
     if options.compile == "always" or options.check_nans:
         return False
-    if sum([node.pending_cost for node in wanted]) > FEW_NODES:
+    if sum([node.pending_cost for node in wanted]) > MAX_DIRECT_COST:
         return False
     order = walk(wanted, has_value)
     pending = [node for node in order if node.value is None]
@@ -248,4 +248,4 @@ def updates(program: Program) -> Reuse:
         origin: at for at, (origin, value) in outputs if origin is not None and origin != value
     }
     sizes = [size_hint(math.prod(shape)) * dtype.itemsize for shape, dtype in program.inputs]
-    return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= WORTH_REUSING)
+    return tuple(pair for pair in pairs.items() if sizes[pair[0]] >= MIN_DONATED_BYTES)

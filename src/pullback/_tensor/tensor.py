@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn, Protocol, Self, TypeAlias
 
@@ -29,11 +28,12 @@ Method: TypeAlias = Callable[..., "Tensor"]
 class Updates(Protocol):
     """The type of `x.at[key]`."""
 
-    def set(self, values: Any) -> Tensor: ...
-    def add(self, values: Any) -> Tensor: ...
-    def multiply(self, values: Any) -> Tensor: ...
-    def min(self, values: Any) -> Tensor: ...
-    def max(self, values: Any) -> Tensor: ...
+    def get(self, *, mode: str | None = None, fill_value: Any = None) -> Tensor: ...
+    def set(self, values: Any, *, mode: str | None = None) -> Tensor: ...
+    def add(self, values: Any, *, mode: str | None = None) -> Tensor: ...
+    def multiply(self, values: Any, *, mode: str | None = None) -> Tensor: ...
+    def min(self, values: Any, *, mode: str | None = None) -> Tensor: ...
+    def max(self, values: Any, *, mode: str | None = None) -> Tensor: ...
 
 
 class Indexer(Protocol):
@@ -187,6 +187,7 @@ class Tensor(Handle):
     imag: Tensor
 
     at: Indexer
+    size: int
     repeat: ClassVar[Method]
     requires_grad_: ClassVar[Method]
     retain_grad: ClassVar[Callable[[Any], None]]
@@ -234,12 +235,6 @@ class Tensor(Handle):
     def ndim(self) -> int:
         """The number of axes."""
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        count: int = expose_sizes(math.prod(self.shape))
-        return count
 
     @property
     def itemsize(self) -> int:

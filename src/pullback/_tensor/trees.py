@@ -21,7 +21,7 @@ from pullback._tensor.symint import Real, SymInt
 from pullback._tensor.tensor import Tensor, wrap
 
 MAX_DEPTH = 200
-LOOK_INSIDE = 4  # levels searched in an opaque object; deeper, it may reach the whole program
+MAX_OPAQUE_DEPTH = 4  # a deeper search of an opaque object may reach the whole program
 
 
 class Static:
@@ -136,7 +136,7 @@ def is_numeric(x: Any) -> bool:
     return isinstance(x, _NUMERIC) or is_array_like(x)
 
 
-def find_contents(value: Any, depth: int = LOOK_INSIDE) -> Iterator[Any]:
+def find_contents(value: Any, depth: int = MAX_OPAQUE_DEPTH) -> Iterator[Any]:
     """The values reachable through the attributes and items of an object that is no tree."""
     parts: list[Any] = []
     if depth and not (

@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 from pullback._array import arithmetic, exchange, joining, mathematics, reductions, shapes
 from pullback._array.arguments import axes_of, axis_of, rename_errors
-from pullback._array.arithmetic import Binary
 from pullback._primitives.running_extremes import cummax, cummin
 from pullback._primitives.views import without
 from pullback._support.dtypes import bool_
 from pullback._tensor.conversion import SCALAR_KIND, node_of
-from pullback._tensor.tensor import Tensor, wrap
+from pullback._tensor.tensor import Binary, Tensor, wrap
 from pullback._tracing.control import scan
 
 F = TypeVar("F", bound=Binary)

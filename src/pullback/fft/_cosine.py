@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import pullback as pb
-from pullback._array.arguments import axes_of, axis_of, shape_of, size_of, widen_for_formula
+from pullback._array.arguments import axis_of, size_of, widen_for_formula
 from pullback._ir.sizes import Dim, at_most
 from pullback._primitives.fourier import MIRRORED
 from pullback._tensor.conversion import node_of
 from pullback._tensor.tensor import Tensor, wrap
-from pullback.fft._functions import Norm, check_norm, fft, irfft, resize, rfft
+from pullback.fft._functions import Norm, check_norm, fft, irfft, parse_axes, resize, rfft
 
 _INVERSE_TYPE = {1: 1, 2: 3, 3: 2, 4: 4}
 
@@ -74,10 +74,7 @@ def _transform(
     if name.startswith("i"):
         kind, scaling = _INVERSE_TYPE[kind], MIRRORED[scaling]
     orthogonalize = norm == "ortho" if orthogonalize is None else orthogonalize
-    s = None if s is None else shape_of(name, s)
-    axes = axes_of(name, range(-len(s), 0) if axes is None and s is not None else axes, node.shape)
-    if s is not None and len(s) != len(axes):
-        raise ValueError(f"{name}: s={s} and axes={axes} differ in length")
+    s, axes = parse_axes(name, s, axes, node.shape)
     parts = [pb.real(node), pb.imag(node)] if dtype.kind == "c" else [wrap(node)]
     for axis, n in zip(axes, s or [-1] * len(axes), strict=True):
         n = node.shape[axis] if n == -1 and (s is None or name.endswith("n")) else n

@@ -14,7 +14,7 @@ from pullback._array.arguments import (
 )
 from pullback._array.repeating import roll
 from pullback._ir.node import Node, constant
-from pullback._ir.sizes import Dim, size_hint
+from pullback._ir.sizes import Dim, Shape, size_hint
 from pullback._primitives import fourier
 from pullback._primitives.arithmetic import cast, conjugate, divide, less, multiply, subtract, where
 from pullback._primitives.views import (
@@ -91,12 +91,18 @@ def _one(name: str, op: fourier.Fourier, x: Any, n: Any, axis: int, norm: Any) -
     return _transform(name, op, node, [length], axes, check_norm(name, norm))
 
 
-def _several(name: str, op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: Norm) -> Tensor:
-    scaling = check_norm(name, norm)
-    node, s = _operand(name, op, x), None if s is None else shape_of(name, s)
-    axes = axes_of(name, range(-len(s), 0) if axes is None and s is not None else axes, node.shape)
+def parse_axes(name: str, s: Any, axes: Any, shape: Shape) -> tuple[Shape | None, tuple[int, ...]]:
+    """The lengths, if any, and the axes: by default all of them, or the last `len(s)`."""
+    s = None if s is None else shape_of(name, s)
+    axes = axes_of(name, range(-len(s), 0) if axes is None and s is not None else axes, shape)
     if s is not None and len(s) != len(axes):
         raise ValueError(f"{name}: s={s} and axes={axes} differ in length")
+    return s, axes
+
+
+def _several(name: str, op: fourier.Fourier, x: Any, s: Any, axes: Any, norm: Norm) -> Tensor:
+    scaling, node = check_norm(name, norm), _operand(name, op, x)
+    s, axes = parse_axes(name, s, axes, node.shape)
     if not axes:
         if op in (fourier.rfftn, fourier.irfftn):
             raise ValueError(f"{name}: needs an axis to transform (given shape {node.shape})")
@@ -273,7 +279,7 @@ def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) 
     return _frequencies("rfftfreq", n, d, dtype)
 
 
-def _shifted(name: str, x: Any, axes: Any, sign: int) -> Tensor:
+def _shift(name: str, x: Any, axes: Any, sign: int) -> Tensor:
     result = wrap(node_of(x))
     for axis in axes_of(name, axes, result.shape):
         result = roll(result, sign * (result.shape[axis] // 2), axis=axis)
@@ -284,11 +290,11 @@ def fftshift(x: Any, /, axes: Any = None, **foreign: Unexpected) -> Tensor:
     """`x` with the zero frequency moved to the middle of `axes`; by default, of all."""
     if foreign:
         refuse_keywords(fftshift, foreign)
-    return _shifted("fftshift", x, axes, 1)
+    return _shift("fftshift", x, axes, 1)
 
 
 def ifftshift(x: Any, /, axes: Any = None, **foreign: Unexpected) -> Tensor:
     """The inverse of `fftshift`."""
     if foreign:
         refuse_keywords(ifftshift, foreign)
-    return _shifted("ifftshift", x, axes, -1)
+    return _shift("ifftshift", x, axes, -1)

@@ -1,4 +1,4 @@
-"""Draws of real and complex numbers."""
+"""Samples of real and complex numbers."""
 
 import math
 from typing import Any

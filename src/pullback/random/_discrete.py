@@ -1,4 +1,4 @@
-"""Draws of booleans, integers and items."""
+"""Samples of booleans, integers and items."""
 
 import math
 from typing import Any
@@ -183,7 +183,7 @@ def _population(operation: str, a: Any, axis: int) -> tuple[Tensor | None, Any, 
     return items, items.shape[axis], axis
 
 
-def _picked(items: Tensor | None, index: Tensor, axis: int, dtype: Any) -> Tensor:
+def _pick(items: Tensor | None, index: Tensor, axis: int, dtype: Any) -> Tensor:
     picked: Tensor = index if items is None else items[(*[slice(None)] * axis, index)]
     return picked if dtype is None else pb.astype(picked, dtype)
 
@@ -199,7 +199,7 @@ def permutation(
     """
     items, count, axis = _population("permutation", x, axis)
     dtype = _index_type("permutation", dtype, count) if items is None else dtype
-    return _picked(items, pb.argsort(fresh_bits((count,), rng)), axis, dtype)
+    return _pick(items, pb.argsort(fresh_bits((count,), rng)), axis, dtype)
 
 
 @creates
@@ -256,4 +256,4 @@ def choice(
         index = integers(shape, high=count if wanted else 1, rng=rng)
     else:
         index = _invert_totals(p, shape, rng)
-    return _picked(items, index, axis, dtype)
+    return _pick(items, index, axis, dtype)

@@ -33,7 +33,7 @@ class Seed(NamedTuple):
     number: int
 
 
-class Family:
+class StreamFamily:
     """The streams that descend from one state, numbered in the order in which they start."""
 
     def __init__(self, key: int, count: int, seed: Seed) -> None:
@@ -47,10 +47,10 @@ class Family:
 class Stream:
     """The nodes of a key and a count. They are made at the first use, which sets `used`."""
 
-    def __init__(self, key: int, family: Family | None = None) -> None:
+    def __init__(self, key: int, family: StreamFamily | None = None) -> None:
         self._start, self._nodes = key, list[Node]()
         self.root = family  # the process's when this started; None if that is no matter
-        self.family = family or Family(key, 0, Seed(0))
+        self.family = family or StreamFamily(key, 0, Seed(0))
 
     @property
     def used(self) -> bool:
@@ -69,7 +69,7 @@ class _Local(threading.local):
 
 
 local = _Local()
-_root = Family(int.from_bytes(os.urandom(8)), 0, Seed(0))
+_root = StreamFamily(int.from_bytes(os.urandom(8)), 0, Seed(0))
 
 
 def current() -> Stream:
@@ -84,7 +84,7 @@ def restart(key: int, count: int, seed: Seed) -> None:
     """Let the streams that descend from this thread's follow from its new state."""
     global _root
     stream = current()
-    stream.family = Family(key, count, seed)
+    stream.family = StreamFamily(key, count, seed)
     if stream.root is not None and threading.current_thread() is threading.main_thread():
         stream.root = _root = stream.family
 
@@ -107,7 +107,7 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     global _root
     key, seed = local.child
-    _root = Family(key, 0, seed)
+    _root = StreamFamily(key, 0, seed)
     local.stream = Stream(key, _root)
 
 

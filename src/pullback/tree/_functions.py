@@ -27,7 +27,7 @@ class TreeDef:
     """A tree without its leaves, from `structure` or `flatten`. It can be compared and hashed."""
 
     def __init__(self, structure: trees.TreeDef, /) -> None:
-        self._structure, self._key = structure, _unordered(structure)
+        self._structure, self._key = structure, _drop_key_order(structure)
 
     @property
     def num_leaves(self) -> int:
@@ -44,12 +44,12 @@ class TreeDef:
         return f"TreeDef({self._structure})"
 
 
-def _unordered(structure: trees.TreeDef) -> trees.TreeDef:
+def _drop_key_order(structure: trees.TreeDef) -> trees.TreeDef:
     """`structure` without the order in which the keys of its dicts were inserted."""
     kind, keys, children = structure
     if isinstance(kind, type) and issubclass(kind, dict):
         keys = keys._replace(order=())
-    return trees.TreeDef(kind, keys, tuple(builtins.map(_unordered, children)))
+    return trees.TreeDef(kind, keys, tuple(builtins.map(_drop_key_order, children)))
 
 
 def _paths(structure: trees.TreeDef, path: _Path = ()) -> Iterator[_Path]:

@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from pullback._array.einsum.equation import Labels
 from pullback._ir.node import Node
 from pullback._ir.sizes import Shape
 from pullback._primitives.contraction import matmul
 from pullback._primitives.views import permute, reshape
-
-Labels = tuple[int, ...]
 
 
 class _Labelled(NamedTuple):

@@ -68,7 +68,7 @@ _ABSORBING = add, subtract, exp, cos, cosh, tanh
 _current: ContextVar[Trial] = ContextVar("trial")
 
 
-class Hook(ExternCall):
+class TrialHook(ExternCall):
     """Parameters: a function of the `Trial` and the inputs, and the types of its results."""
 
     smooth = False
@@ -129,7 +129,7 @@ def _wide_types(types: Any) -> tuple[Type, ...]:
 
 
 def _hook(function: Callable[..., Any], types: Any, *operands: Node) -> list[Node]:
-    return Hook("hook")(*operands, params=(function, _wide_types(types)))
+    return TrialHook("hook")(*operands, params=(function, _wide_types(types)))
 
 
 class _TrialBuilder:
@@ -193,13 +193,16 @@ def hazards(program: Program) -> list[Step]:
 
 
 @memoize_on_program
-def _rewritten(program: Program) -> Program:
+def _rewrite_for_trials(program: Program) -> Program:
     return _TrialBuilder(frozenset(step.source for step in hazards(program))).program(program)
 
 
 def run(program: Program, arrays: list[Array], trial: Trial) -> list[Array]:
     """The results of `program` in one trial, in double precision."""
-    program, arrays = _rewritten(program), [np.asarray(x, _wide(x.dtype), "C") for x in arrays]
+    program, arrays = (
+        _rewrite_for_trials(program),
+        [np.asarray(x, _wide(x.dtype), "C") for x in arrays],
+    )
     token = _current.set(trial)
     try:
         return executable(program)(arrays)
