@@ -57,6 +57,14 @@ def dynamic_slice(operand: Any, start_indices: Any, slice_sizes: Sequence[int]) 
 def dynamic_update_slice(operand: Any, update: Any, start_indices: Any) -> Tensor:
     """`operand` with `update` in the window that `dynamic_slice` would read.
 
+    Args:
+        update: The new values, whose shape is the window's.
+        start_indices: One integer for each axis. A negative one counts from the end.
+
+    Raises:
+        IndexError: If the window runs off the end. JAX would move it.
+        ValueError: If `update` is larger than `operand`, or has another number of axes.
+
     >>> pb.dynamic_update_slice(pb.zeros(4), pb.ones(2), [pb.asarray(1)]).tolist()
     [0.0, 1.0, 1.0, 0.0]
     """

@@ -98,7 +98,15 @@ def get_state() -> dict[str, Tensor]:
 
 
 def set_state(state: Mapping[str, Any]) -> None:
-    """Make the default generator go on from what `get_state` gave. Jitted functions follow."""
+    """Make the default generator go on from what `get_state` gave. Jitted functions follow.
+
+    Raises:
+        ValueError: Unless `state` holds just a "key" and a "count", each from 0 to `2**64 - 1`.
+
+    >>> pb.random.set_state({"key": 7, "count": 2})
+    >>> pb.random.get_state()["count"].item()
+    2
+    """
     if not isinstance(state, Mapping) or state.keys() != {"key", "count"}:
         found = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(f"set_state: needs the key and count from get_state, not {found:.200}")
