@@ -448,3 +448,10 @@ def test_a_negated_size_counts_from_the_end():
         assert compiled(pb.arange(3.0)).tolist() == [0, 2, 4]
     assert p.traces == 0
     assert compiled(pb.ones(0)).shape == (0,)
+
+
+def test_a_compiled_function_takes_the_same_number_again():
+    x, shift = pb.realize((pb.ones(3), 5 * pb.ones(())))
+    f = pb.compile(lambda x, scale: x * scale + shift, pb.Spec(3), pb.Spec(()))
+    for scale in (2.0, 2.0, 2.0, 3, 3, 2.0):
+        assert f(x, scale).tolist() == [scale + 5] * 3

@@ -188,11 +188,12 @@ class Specified(Jitted):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any = None) -> Any:
         if kwargs or len(args) != len(self._specs):
             raise TypeError(f"compile: the function takes {len(self._specs)} positional arguments")
-        typed = (
+        typed = tuple(
             wrap(node_like(x, spec.dtype)) if type(spec) is Spec and type(x) in SCALAR_KIND else x
             for spec, x in zip(self._specs, args, strict=True)
         )
-        return super()._call(tuple(typed), kwargs, key)
+        # A call that is found by its key skips this conversion, and would lack those inputs.
+        return super()._call(typed, kwargs, key if all(map(operator.is_, typed, args)) else None)
 
     def _entry(self, flat: FlatTree, ties: Ties, nodes: list[Node], sources: list[Any]) -> Entry:
         sizes = self._sizes(flat, nodes)
