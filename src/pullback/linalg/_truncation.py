@@ -99,17 +99,22 @@ class _Cut(NamedTuple):
 
 
 def _cut(
-    operation: str, x: Node, s: Node, max_rank: Any, rtol: Any, degeneracy_tol: Any, check: bool
+    operation: str,
+    x: Node,
+    s: Node,
+    max_rank: Any,
+    rtol: Any,
+    degeneracy_tol: Any,
+    check: bool,
+    floor: Node | None = None,
 ) -> _Cut:
-    """Where to cut the values `s` of `x`, as the user gave it."""
+    """Where to cut the values `s` of `x`, as the user gave it. `floor` is as in `_whole_groups`."""
     _check_limits(operation, max_rank, rtol=rtol, degeneracy_tol=degeneracy_tol)
     rank = s.shape[-1] if max_rank is None else smaller(s.shape[-1], as_size("max_rank", max_rank))
     kept, sound = None if rtol is None else less(multiply(_first(s), float(rtol)), s), None
     if degeneracy_tol is not None and s.shape[-1] != 0:
         allowed = broadcast(less(iota(s.shape[-1]), rank), s.shape)
         allowed = bitwise_and(allowed, kept) if kept else allowed
-        # The vanishing values of `low_rank` leave zeros anyway, and may grow apart.
-        floor = multiply(_first(s), limits(s.dtype).zero) if operation == "low_rank" else None
         kept = _whole_groups(s, allowed, float(degeneracy_tol), floor)
         is_needed = bitwise_and(allowed, less(0, s))
         sound = bitwise_or(less(0, _count(kept)), equal(_count(is_needed), 0))
@@ -214,8 +219,9 @@ def low_rank(
     given = matrices("low_rank", m)
     x = screen(given, check)[0]
     u, s, vh = spectral.svd.of("low_rank", stop_gradient(x), "reduced", check)
-    rank, passing, finish = _cut("low_rank", given, s, max_rank, rtol, degeneracy_tol, check)
+    # Vanishing values leave zeros anyway, and may grow apart, so they form no group.
     floor = multiply(_first(s), limits(s.dtype).zero)
+    rank, passing, finish = _cut("low_rank", given, s, max_rank, rtol, degeneracy_tol, check, floor)
     floor = mark(floor, floor, Hazard.FLOOR) if x.flags else floor
     kept = bitwise_and(is_large := less(floor, s), less(iota(s.shape[-1]), rank))
     kept = bitwise_and(kept, passing) if passing else kept
