@@ -136,3 +136,12 @@ def test_the_ground_state_of_a_chain_compiled():
 
     wanted = -2 * np.cos(np.pi / 101)
     assert_close(pb.jit(pb.value_and_grad(energy))(pb.asarray(1.5)), (1.5 * wanted, wanted))
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_squares_that_leave_the_range_of_floats_do_no_harm(scale, on_numpy):
+    values = np.arange(1, 51, dtype=np.float32)
+    a = np.diag(values * np.float32(scale))
+    found = pb.linalg.eigsh(a, 2, return_eigenvectors=False)
+    np.testing.assert_allclose(np.asarray(found) / scale, [49, 50], rtol=1e-5)
+    np.testing.assert_allclose(np.asarray(pb.linalg.gmres(a, values)) * scale, 1, rtol=1e-2)

@@ -176,3 +176,15 @@ def test_a_rule_leaves_its_closure_to_the_body(kind, tier):
         return pb.hessian(f, (0, 1))(0.7, 0.4), pb.jacfwd(f)(0.7, 0.4), mixed(0.7, np.ones(2))
 
     assert_close(derivatives(outer), derivatives(lambda a, x: pb.sin(a * x) ** 2))
+
+
+def test_no_limit_on_the_steps_means_the_default(on_numpy):
+    x = pb.optimize.fixed_point(lambda x: x / 2 + 1, 0.0, maxiter=None)
+    y = pb.integrate.solve_ivp(lambda t, y: -y, (0, 1), [1.0], max_steps=None).y[0, -1]
+    np.testing.assert_allclose([x.item(), y.item()], [2, np.exp(-1)], rtol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_least_squares_takes_residuals_of_any_scale(scale, on_numpy):
+    fit = pb.optimize.least_squares(lambda x: (x * x - 2) * scale, np.ones(2, np.float32))
+    np.testing.assert_allclose(fit.x, 2**0.5, rtol=1e-5)

@@ -26,7 +26,8 @@ def square(x: Tensor) -> Tensor:
 
 
 def norm(x: Tensor) -> Tensor:
-    return pb.sqrt(square(x))
+    """Unlike the root of `square`, it holds for a matrix of any scale."""
+    return pb.linalg.vector_norm(x)
 
 
 def ratio(a: Any, b: Tensor) -> Tensor:
@@ -69,7 +70,8 @@ def iterate_bicgstab(
         r = s - (omega := ratio(inner(t, s), square(t))) * t
         new, size = inner(shadow, r), square(r)
         # Where the shadow residual has become orthogonal to the residual, start again.
-        is_lost = (abs(new) <= pb.finfo(b.dtype).eps * pb.sqrt(size) * norm(shadow)) | (omega == 0)
+        noise = pb.finfo(b.dtype).eps * pb.sqrt(size) * pb.sqrt(square(shadow))
+        is_lost = (abs(new) <= noise) | (omega == 0)
         p = pb.where(is_lost, r, r + ratio(new * alpha, rho * omega) * (p - omega * v))
         shadow, rho = pb.where(is_lost, r, shadow), pb.where(is_lost, size, new)
         size = pb.where((alpha == 0) & (omega == 0), 0, size)

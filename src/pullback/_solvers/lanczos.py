@@ -83,8 +83,8 @@ def _search(how: Lanczos, program: Program, start: Tensor, *closure: Tensor) -> 
         return count, rows.at[kept].set(last), projected, kept, before, is_done
 
     basis = pb.zeros((width + 1, start.size), start.dtype)
-    start = ratio(start, norm(start))
-    start = start + pb.where(norm(start) == 0, 1, eps**0.5) * _fresh_direction(basis, -1)
+    start, fresh = ratio(start, norm(start)), _fresh_direction(basis, -1)
+    start = pb.where(norm(start) == 0, fresh, start + eps**0.5 * fresh)
     blank, unknown = pb.zeros((width, width), start.dtype), pb.full(k, np.inf, start.real.dtype)
     state = 0, basis.at[0].set(start / norm(start)), blank, 0, unknown, False
     _, basis, *_, success = pb.while_loop(lambda s: (s[0] < how.maxiter) & ~s[-1], cycle, state)

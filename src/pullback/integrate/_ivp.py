@@ -20,10 +20,8 @@ from pullback._tensor.scope import read
 from pullback._tensor.tensor import Tensor, wrap
 from pullback.integrate._steps import System, Trial, step_dormand_prince, step_radau
 
-METHODS = {
-    "RK45": (step_dormand_prince, 4),
-    "Radau": (step_radau, 3),
-}  # with the interpolant's degree
+# Each method's step, and the degree of its interpolant.
+METHODS = {"RK45": (step_dormand_prince, 4), "Radau": (step_radau, 3)}
 EPS = float(np.finfo(np.float64).eps)  # times are float64, whatever the solution is
 PROBE_SLACK = 10  # times the tolerances, for the probe
 
@@ -65,16 +63,12 @@ def _make_system(how: Integration, atol: Tensor, closure: Sequence[Tensor]) -> S
     changes = tuple(_perturb(fixed[at], at + 1) for at in moving)
 
     def vary(t: Tensor, y: Tensor, *moved: Tensor) -> Tensor:
-        return bind(
-            how.program,
-            list((dict(enumerate(fixed)) | dict(zip(moving, moved, strict=True))).values()),
-        )(t, y)
+        varied = dict(zip(moving, moved, strict=True))
+        return bind(how.program, [varied.get(at, x) for at, x in enumerate(fixed)])(t, y)
 
     def slope(t: Tensor, state: list[Tensor]) -> list[Tensor]:
-        slopes, primals = (
-            [bind(how.program, closure)(t, state[0])],
-            (state[0], *(fixed[at] for at in moving)),
-        )
+        slopes = [bind(how.program, closure)(t, state[0])]
+        primals = state[0], *(fixed[at] for at in moving)
         for probe in state[1:]:
             change = pb.jvp(lambda *xs: vary(t, *xs), primals, (probe, *changes))[1]
             slopes.append(pb.where(pb.isfinite(change), change, 0).detach())
@@ -106,9 +100,8 @@ def _choose_first_step(
     h = pb.where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed)
     h = pb.astype(pb.minimum(h, abs(span)) * pb.sign(span), size.dtype)
     later = system.slope(t + h, [y + h * k for y, k in zip(state, slopes, strict=True)])
-    bend = system.measure([a - b for a, b in zip(later, slopes, strict=True)], state, state) / abs(
-        h
-    )
+    changes = [a - b for a, b in zip(later, slopes, strict=True)]
+    bend = system.measure(changes, state, state) / abs(h)
     wanted = (0.01 / pb.maximum(speed, bend)) ** (1 / order)
     return pb.where(wanted < 100 * abs(h), wanted, 100 * abs(h))
 
@@ -275,7 +268,7 @@ def solve_ivp(
         max(check_tolerance(name, "rtol", rtol), 10 * float(pb.finfo(dtype).eps)),
         None if first_step is None else check_tolerance(name, "first_step", first_step),
         float(max_step),
-        check_count(name, "max_steps", max_steps) or 0,
+        check_count(name, "max_steps", max_steps) or 1_000_000,
         bool(check),
     )
     atol = pb.ravel(pb.broadcast_to(atol, shape)).detach() if atol.ndim else atol.detach()

@@ -8,10 +8,9 @@ import numpy as np
 import pullback as pb
 from pullback._ir.program import Program
 from pullback._solvers.implicit import find_jacobian
-from pullback._solvers.krylov import ratio, square
+from pullback._solvers.krylov import norm, ratio, square
 from pullback._solvers.pure import bind
 from pullback._tensor.tensor import Tensor
-from pullback.optimize._roots import norm
 
 MAX_TRIALS = 60  # of one line search
 
@@ -33,7 +32,13 @@ def iterate_marquardt(
     program: Program, tol: Tolerances, x0: Tensor, low: Tensor, high: Tensor, *closure: Tensor
 ) -> Any:
     """Levenberg and Marquardt's method, by QR, with Moré's scaling and Nielsen's damping."""
-    f, eps = bind(program, closure), pb.finfo(x0.dtype).eps
+    residuals, eps = bind(program, closure), pb.finfo(x0.dtype).eps
+    size = norm(first := residuals(x0))
+    # A power of two changes no digit, and keeps the squares in the range of the type.
+    unit = pb.where((size > 0) & (size < np.inf), 2 ** pb.floor(pb.log2(size)), 1)
+
+    def f(x: Tensor) -> Tensor:
+        return residuals(x) / unit
 
     def step(state: Any) -> Any:
         count, x, r, scales, damping, growth, _ = state
@@ -62,7 +67,7 @@ def iterate_marquardt(
         return count, x, r, scales, damping, growth, is_found
 
     numbers = (pb.full((), number, x0.dtype) for number in (1e-3, 2))
-    start = 0, x0, f(x0), pb.zeros_like(x0), *numbers, False
+    start = 0, x0, first / unit, pb.zeros_like(x0), *numbers, False
     count, x, *_, success = pb.while_loop(lambda s: (s[0] < tol.limit) & ~s[-1], step, start)
     return x, success, count
 

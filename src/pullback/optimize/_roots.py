@@ -7,16 +7,12 @@ import numpy as np
 import pullback as pb
 from pullback._ir.program import Program
 from pullback._solvers.implicit import find_jacobian
-from pullback._solvers.krylov import iterate_gmres, ratio, square
+from pullback._solvers.krylov import iterate_gmres, norm, ratio, square
 from pullback._solvers.pure import bind
 from pullback._tensor.tensor import Tensor
 
 MEMORY = 6  # earlier steps that Anderson's acceleration mixes
 KRYLOV_WIDTH, KRYLOV_CYCLES = 40, 200
-
-
-def norm(x: Tensor) -> Tensor:
-    return pb.linalg.vector_norm(x)
 
 
 def _is_tiny(step: Tensor, x: Tensor, tol: Any, scale: Tensor) -> Tensor:

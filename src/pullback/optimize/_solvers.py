@@ -200,7 +200,7 @@ def fixed_point(
     check_choice("fixed_point", "method", method, "del2", "iteration")
     p = _Problem("fixed_point", func, x0, args, check)
     p.need_results(peek(p.start).size, "the same shape")
-    change, limit = p.derive(_find_change), check_count("fixed_point", "maxiter", maxiter)
+    change, limit = p.derive(_find_change), check_count("fixed_point", "maxiter", maxiter) or 500
     settings = change, p.tolerance("xtol", xtol, 0), limit, method == "del2"
     found = run(_roots.iterate_fixed_point, settings, p.start, *p.closure)
     return p.finish(found, change, p.choose_inverse(False))[1].x
