@@ -69,6 +69,14 @@ def overflows(x):
     return n
 
 
+def divides_by_zero(x):
+    return int(x[0]) // 0  # here
+
+
+def shifts_back(x):
+    return int(x[0]) >> -1  # here
+
+
 def mismatches(x):
     for _ in range(3):
         x = x + np.ones(2)  # here
@@ -87,6 +95,8 @@ def mismatches(x):
         (raises, ArithmeticError, "positive"),
         (asserts, AssertionError, "the sum"),
         (overflows, OverflowError, "64 bits"),
+        (divides_by_zero, ZeroDivisionError, "by zero"),
+        (shifts_back, ValueError, "negative"),
         (mismatches, ValueError, "shape"),
     ],
 )

@@ -334,3 +334,19 @@ def test_print_runs_at_each_step(tier, capsys):
     expected = capsys.readouterr().out
     pb.jit(pb.grad(pb.script(f)))(normal(6))
     assert capsys.readouterr().out == expected != ""
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_max_and_min_treat_nan_as_pythons_do(place):
+    def f(x):
+        return max(x), min(x)
+
+    x = np.where(np.arange(3) == place, np.nan, [2.0, 1.0, 3.0])
+    np.testing.assert_array_equal([y.item() for y in pb.script(f)(x)], f(x))
+
+
+def test_hypot_takes_any_number_of_sides():
+    def f(x):
+        return math.hypot(x[0]) + math.hypot(x[0], x[1], x[2])
+
+    assert pb.script(f)(np.array([-2.0, 3.0, 6.0])).item() == pytest.approx(2 + 7)

@@ -30,9 +30,8 @@ class _Closed:
         return isinstance(other, _Closed) and other.x is self.x
 
 
-Place: TypeAlias = (
-    int | _Closed
-)  # how a call finds a tensor: an int is its place among the arguments
+# How a call finds a tensor. An int is its position among the arguments.
+Place: TypeAlias = int | _Closed
 Mode: TypeAlias = tuple[int | None, bool]  # a tensor's `_taped` and `_frozen`
 
 

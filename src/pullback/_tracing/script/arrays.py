@@ -10,6 +10,7 @@ import numpy as np
 from pullback._array import creation, shapes
 from pullback._array.arguments import axes_of
 from pullback._array.numpy_functions import find_function
+from pullback._ir.node import Node
 from pullback._primitives import arithmetic as ops
 from pullback._primitives.reductions import sum_
 from pullback._support.dtypes import INEXACT, KIND, bool_, canonical, float64, int64
@@ -42,7 +43,8 @@ _CREATING |= {np.zeros_like, np.ones_like, np.empty_like, np.full_like}
 # NumPy gives views, which a script follows only so far as to raise if it would matter.
 _SHARING = {np.diagonal, np.diag, np.broadcast_to, np.split, np.array_split, np.real, np.imag}
 _SHARING |= {np.atleast_1d, np.atleast_2d, np.broadcast_arrays, np.matrix_transpose}
-_SHARING |= {np.atleast_3d, np.hsplit, np.vsplit, np.rot90}
+_SHARING |= {np.atleast_3d, np.hsplit, np.vsplit, np.rot90, np.unstack, np.ix_}
+_SHARING |= {np.linalg.diagonal, np.linalg.matrix_transpose}
 # Their arrays take a common type, which for integers and float32 is not pullback's.
 _PROMOTING = {np.dot, np.vdot, np.inner, np.outer, np.kron, np.tensordot, np.cross, np.einsum}
 _PROMOTING |= {np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack, np.append}
@@ -60,15 +62,25 @@ def is_traced(arguments: Any) -> bool:
 
 
 def call_with_values(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
-    """Call a function that only takes NumPy's own arrays."""
+    """Call a function that only takes NumPy's own arrays, and may give views of them."""
+    taken: list[tuple[Any, Any]] = []
 
     def take(x: Any) -> Any:
+        if not isinstance(x, Traced):
+            return x
         remedy = "Write it with other functions, or call it through pb.callback."
-        purpose = f"`{name}`, which pullback lacks,"
-        return x.get_value(purpose, remedy) if isinstance(x, Traced) else x
+        value = x.get_value(f"`{name}`, which pullback lacks,", remedy)
+        if x.rank is Rank.ARRAY:
+            taken.append((x.storage, value))
+        return value
+
+    def give(value: Any) -> Any:
+        if type(result := adopt(value)) is Array and isinstance(value, np.ndarray):
+            result.storage.join(storage for storage, x in taken if np.may_share_memory(x, value))
+        return result
 
     args, kwargs = map_nested(take, (args, kwargs))
-    return map_nested(adopt, function(*args, **kwargs))
+    return map_nested(give, function(*args, **kwargs))
 
 
 def _take_operand(x: Any) -> Any:
@@ -102,9 +114,22 @@ def call_numpy(function: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = find_promoted(arrays)
         args = map_nested(lambda x: _convert(x, dtype) if find_rank(x) is Rank.ARRAY else x, args)
     result = _call_ours(ours, args, kwargs)
-    for x in list_nested(result) if function in _SHARING and arrays else ():
-        x.storage.join(array.storage for array in arrays)
+    if arrays and (function in _SHARING or (function is np.einsum and _is_einsum_view(*args))):
+        for x in list_nested(result):
+            x.storage.join(array.storage for array in arrays)
     return result
+
+
+def _is_einsum_view(subscripts: Any, *operands: Any) -> bool:
+    """One operand with no sum gives a view. NumPy says so, on an array of one element."""
+    if isinstance(subscripts, str):
+        (x, *others), before, after = operands, [subscripts], ()
+    else:  # the operand, its labels, and perhaps those of the result
+        x, others, before, after = subscripts, list(operands[2:]), [], operands
+    if others or is_traced(after) or find_rank(x) is not Rank.ARRAY:
+        return False
+    sample = np.zeros((1,) * len(x.dims))
+    return np.may_share_memory(sample, np.einsum(*before, sample, *after))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -159,22 +184,40 @@ def _convert(x: Any, dtype: Any) -> Array:
 
 def _as_array(x: Any, dtype: Any = None, order: Any = None, copy: bool | None = None) -> Array:
     if find_rank(x) is Rank.ARRAY and not copy and (dtype is None or canonical(dtype) is x.dtype):
-        return x  # type: ignore[no-any-return]
+        return _as_contiguous(x, order) if order in ("C", "c", "F", "f") else x  # type: ignore[no-any-return]
     return from_node(_convert(x, dtype).read(), Rank.ARRAY)
 
 
-def _reshape(x: Any, shape: Any, order: str = "C") -> Array:
+def _as_contiguous(x: Array, order: str) -> Array:
+    """`x` if it is surely contiguous in this order. Otherwise NumPy may copy it."""
+    view = (_transpose(x) if order in ("F", "f") else x).get_map()
+    long: list[Any] = [axis for axis, size in zip(view.axes, view.shape, strict=True) if size != 1]
+    if len(long) == 1:  # it reshapes to a vector whatever its stride
+        is_contiguous = view.places[long[0]][1] == 1 and set(view.base[long[0] + 1 :]) <= {1}
+    else:
+        is_contiguous = view.reshape((math.prod(x.dims),)) is not None
+    return x if is_contiguous else _make_twin(x, x.read())
+
+
+def _make_twin(x: Array, node: Node) -> Array:
+    """An array that NumPy may give as a view of `x`, or as a copy."""
+    result = from_node(node, Rank.ARRAY)
+    result.storage.join([x.storage])
+    return result
+
+
+def _reshape(x: Any, shape: Any, order: str | None = "C") -> Array:
     x = as_array(x)
-    if order != "C":
+    if order not in ("C", "c", "F", "f", None):
+        raise Untranslatable(f"order={order!r} depends on an array's memory; use 'C' or 'F'")
+    if order in ("F", "f"):
         return _transpose(
             _reshape(_transpose(x), tuple(np.atleast_1d(np.array(shape, object)))[::-1])
         )
     copy = read(shapes.reshape(wrap(x.read()), map_nested(to_tensor, shape)))
     if (view := x.get_map().reshape(copy.shape)) is not None:
         return x.viewed(view)  # type: ignore[no-any-return]
-    result = from_node(copy, Rank.ARRAY)
-    result.storage.join([x.storage])
-    return result
+    return _make_twin(x, copy)
 
 
 def _transpose(x: Any, axes: Any = None) -> Array:
@@ -231,14 +274,16 @@ def _fill_diagonal(x: Array, value: Any) -> None:
 
 
 _OWN: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((np.asarray, np.asanyarray, np.ascontiguousarray), _as_array),
+    **dict.fromkeys((np.asarray, np.asanyarray), _as_array),
+    np.ascontiguousarray: partial(_as_array, order="C"),
+    np.astype: lambda x, dtype, copy=True: as_array(x).astype(dtype, copy),
     **{f: _permute_like(f) for f in (np.swapaxes, np.moveaxis, np.rollaxis)},
     np.array: lambda x, dtype=None, copy=True: _as_array(x, dtype, None, copy),
     np.copy: partial(_as_array, copy=True),
     np.reshape: lambda x, shape=None, order="C", newshape=None: _reshape(
         x, newshape if shape is None else shape, order
     ),
-    np.ravel: lambda x, order="C": _reshape(x, -1, order),
+    np.ravel: lambda x, order="C": _reshape(_as_array(x, order=order or "C"), -1, order),
     np.squeeze: _reshape_like(shapes.squeeze),
     np.expand_dims: _reshape_like(shapes.expand_dims),
     np.transpose: _transpose,
@@ -356,6 +401,11 @@ def bind_methods() -> None:
         "flatten": lambda x, order="C": _reshape(x, -1, order).copy(),
         "fill": lambda x, value: x.write(to_stored(lift(value), x)),
         "sort": _sort,
+        "view": lambda x, *args, **kwargs: (
+            call_with_values(np.ndarray.view, ".view", (x, *args), kwargs)
+            if args or kwargs
+            else x.viewed(x.get_map())
+        ),
         "item": lambda x: from_node(
             as_node(_reshape(x, ()), find_promoted([np.zeros((), x.dtype).item()])), Rank.NUMBER
         ),
@@ -364,6 +414,7 @@ def bind_methods() -> None:
         "size": property(lambda x: from_size(math.prod(x.dims))),
         "itemsize": property(lambda x: x.dtype.itemsize),
         "T": property(_transpose, lambda x, value: set_item(_transpose(x), ..., value)),
+        "mT": property(lambda x: call_numpy(np.swapaxes, x, -1, -2)),
         "real": property(partial(_take_part, np.real)),
         "imag": property(partial(_take_part, np.imag)),
     }

@@ -69,8 +69,10 @@ def _round(x: Any, ndigits: Any = None) -> Any:
 def _find_extreme(is_max: bool, *args: Any, **options: Any) -> Any:
     if options:
         return (max if is_max else min)(*args, **options)
-    if len(args) == 1 and find_rank(args[0]) is Rank.ARRAY and len(args[0].dims) == 1:
-        return call_numpy(np.max if is_max else np.min, args[0])
+    if len(args) == 1 and find_rank(x := args[0]) is Rank.ARRAY and len(x.dims) == 1:
+        if KIND[x.dtype] == "f" and x.dims != (0,):  # Python skips a NaN, unless it comes first
+            x = call_numpy(np.where, x != x, x[0], x)
+        return call_numpy(np.max if is_max else np.min, x)
     items = list(map(lift, args[0] if len(args) == 1 else args))
     return reduce(partial(find_extreme, is_max), items) if items else max(items)
 
@@ -151,6 +153,8 @@ def _apply_math(dtype: DType, name: str, *args: Any) -> Any:
     operands = [_to_number(dtype, x) for x in args]
     if name == "log" and len(args) == 2:
         return _apply_math(dtype, name, args[0]) / _apply_math(dtype, name, args[1])
+    if name == "hypot" and len(args) != 2:
+        return reduce(partial(_apply_math, dtype, name), args, 0.0)
     if name in ("erf", "erfc", "lgamma"):
         function = getattr(mathematics, name.replace("lgamma", "gammaln"))
         return _to_number(dtype, function(wrap(operands[0].read())), *args)

@@ -304,8 +304,7 @@ def loop_over(iterable: Any, body: FunctionType, names: Sequence[str], stop: str
             error.unrolls = loop.site
             raise
         return loop.unroll(lambda x=x: body(x) for x in (iterable if steps else ()))
-    if items.is_iterator:
-        items.rest = iter(())
+    items.consume(is_whole=stop is None)
     with _demoting(loop.site):
         if is_peeled := loop.site.way is Way.PEELED:
             loop.run_unless_stopped(lambda: body(items.item(0)), items.count > 0)

@@ -160,11 +160,12 @@ def _is_small(x: Any) -> bool:
 
 def _check_whole(name: str, operands: Sequence[Any], result: Node) -> Node:
     """Python's ints never overflow, so one that would here raises."""
-    if name in ("floordiv", "mod") and isinstance(operands[1], Traced):
+    may_fail = isinstance(operands[1], Traced) or operands[1] <= 0
+    if name in ("floordiv", "mod") and may_fail:
         return ensure(
             ops.not_equal(as_node(operands[1], int64), 0), result, _BY_ZERO, harmless=True
         )
-    if name in ("pow", "lshift", "rshift") and isinstance(operands[1], Traced):
+    if name in ("pow", "lshift", "rshift") and may_fail:
         result = ensure(ops.less_equal(0, as_node(operands[1], int64)), result, _NEGATIVE)
     if name not in ("mul", "pow", "lshift", "add", "sub") or (
         name in ("add", "sub") and any(map(_is_small, operands))

@@ -11,7 +11,7 @@ import numpy as np
 from pullback._ir.sizes import ceiling, greatest, least
 from pullback._support.dtypes import KIND, int64
 from pullback._tracing.script.branches import choose
-from pullback._tracing.script.state import note_new
+from pullback._tracing.script.state import Untranslatable, note_effect, note_new
 from pullback._tracing.script.values import (
     Rank,
     Traced,
@@ -33,6 +33,13 @@ class Indexed:
     def __init__(self, count: Any, item: Callable[[Any], Any], is_iterator: bool = False) -> None:
         self.count, self.item, self.is_iterator = count, item, is_iterator
         self.rest: Iterator[Any] | None = None
+        note_new(self)
+
+    def consume(self, is_whole: bool = False) -> None:
+        """Its items are taken by index. Unless that `is_whole`, what is left of it is unknown."""
+        if self.is_iterator:
+            note_effect("advancing an older iterator", self)
+            self.rest = iter(()) if is_whole else iter(_refuse_rest, None)
 
     def __iter__(self) -> Iterator[Any]:
         if self.rest is None or not self.is_iterator:
@@ -44,6 +51,12 @@ class Indexed:
 
     def __len__(self) -> int:
         return int(self.count)
+
+
+def _refuse_rest() -> None:
+    error = Untranslatable("this iterator is used again, and how far it has advanced is not known")
+    error.is_final = True
+    raise error.add_remedy("Make a new one, or loop over indices.")
 
 
 def to_int(x: Any) -> Any:
@@ -116,14 +129,22 @@ def as_indexed(items: Any) -> Indexed | None:
 def make_enumerate(iterable: Any, start: Any = 0) -> Any:
     if (inner := as_indexed(iterable)) is None:
         return enumerate(iterable, start)
+    inner.consume()
     return Indexed(inner.count, lambda k: (start + k, inner.item(k)), True)
 
 
 def make_zip(*iterables: Any, strict: bool = False) -> Any:
     inner = [x for x in map(as_indexed, iterables) if x is not None]
     counts = {find_size(x.count) for x in inner}
-    if len(inner) < max(len(iterables), 1) or (strict and (len(counts) > 1 or None in counts)):
+    iterators = [x for x in inner if x.is_iterator]
+    if (
+        len(inner) < max(len(iterables), 1)
+        or len(set(iterators)) < len(iterators)
+        or (strict and (len(counts) > 1 or None in counts))
+    ):
         return zip(*iterables, strict=strict)
+    for x in iterators:
+        x.consume()
     count = reduce(lambda a, b: find_extreme(False, a, b), (x.count for x in inner))
     return Indexed(count, lambda k: tuple(x.item(k) for x in inner), True)
 

@@ -63,7 +63,7 @@ class Attempt:
         self.counters: dict[Name, Site] = {}
         self.lifted: dict[int, tuple[Any, Any]] = {}  # by id: an array or tensor, and its value
         self.born: dict[int, tuple[Any, int]] = {}  # by id: an object that it made, and when
-        self.storages: list[Any] = []  # those that have been written or have gone stale
+        self.storages: list[Any] = []  # those that have gone stale
         self.undo: list[Callable[[], None]] = []  # for what is known of the storages
         self.journal: list[Callable[[], Any]] = []  # undoes its changes to older objects
         self.exported: list[Any] = []  # the places in those that hold its values

@@ -36,8 +36,8 @@ class Rank(IntEnum):
 class Storage:
     """The memory of an array and its views.
 
-    Where a loop or branch leaves open whether two are one, they are `twins`. A write to either
-    makes the other *stale*, and to read that raises.
+    Where a loop, a branch or a NumPy function leaves open whether two are one, they are `twins`.
+    A write to either makes the other *stale*, and to read that raises.
     """
 
     def __init__(self, handle: Tensor, is_foreign: bool = False) -> None:
@@ -65,8 +65,8 @@ class Storage:
     def spoil(self) -> None:
         attempt, before = get_attempt(), self.stale
         self.stale = Untranslatable(
-            "an array is used after a write to another, which a loop or branch may or may not have "
-            "made the same one. That write is",
+            "an array is used after a write to another, which a loop, a branch or a NumPy function "
+            "may or may not have made the same one. That write is",
             can_peel=True,
         ).add_remedy("Assign a copy there, as in a = b.copy(), or its elements, as in a[:] = b.")
         self.stale.sites = frozenset(site for site in attempt.sites.values() if site.aliases)
@@ -143,7 +143,7 @@ class Array(Traced):
     """An array, a scalar or a number. Its `view` of the storage is None if that is the whole."""
 
     taken_by: tuple[Any, Any] | None = None  # the array and the index that it is a view by
-    spread: Any = None  # of what a mask picked: a `Unpacked`
+    spread: Any = None  # of what a mask picked: an `Unpacked`
 
     def __init__(
         self,
