@@ -171,7 +171,7 @@ class Entry:
         values = [None if at < count or at in written else x.value for at, x in enumerate(given)]
 
         def call(*first: Tensor) -> Tensor:
-            nodes, arrays = list[Any]([None] * len(values)), values.copy()
+            nodes, arrays = list[Any]([None] * len(values)), list[Any](values)
             for at, x in (*enumerate(first), *((at, handles[at]) for at in written)):
                 nodes[at], arrays[at] = x._node, x._node.value
             found = (

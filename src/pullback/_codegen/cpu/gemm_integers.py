@@ -27,7 +27,8 @@ class IntegerWriter(GemmWriter):
     def _join_rows(self, rows: list[Value], column: Value, lanes: Lanes) -> Value:
         bits = 32 // len(rows)
         parts = (self.load_as(self.axes.b, x, column, int32, lanes) & 2**bits - 1 for x in rows)
-        return reduce(operator.or_, (x << bits * at for at, x in enumerate(parts)))
+        word: Value = reduce(operator.or_, (x << bits * at for at, x in enumerate(parts)))
+        return word
 
     def _pack_block(self, corner: Point, columns: Span, depth: Span) -> None:
         pack = self._pack_columns if self.tiling.along_k[1] else self._pack_rows

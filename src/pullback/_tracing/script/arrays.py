@@ -129,7 +129,8 @@ def _is_einsum_view(subscripts: Any, *operands: Any) -> bool:
     if others or is_traced(after) or find_rank(x) is not Rank.ARRAY:
         return False
     sample = np.zeros((1,) * len(x.dims))
-    return np.may_share_memory(sample, np.einsum(*before, sample, *after))
+    arguments: list[Any] = [*before, sample, *after]
+    return np.may_share_memory(sample, np.einsum(*arguments))
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +185,7 @@ def _convert(x: Any, dtype: Any) -> Array:
 
 def _as_array(x: Any, dtype: Any = None, order: Any = None, copy: bool | None = None) -> Array:
     if find_rank(x) is Rank.ARRAY and not copy and (dtype is None or canonical(dtype) is x.dtype):
-        return _as_contiguous(x, order) if order in ("C", "c", "F", "f") else x  # type: ignore[no-any-return]
+        return _as_contiguous(x, order) if order in ("C", "c", "F", "f") else x
     return from_node(_convert(x, dtype).read(), Rank.ARRAY)
 
 
