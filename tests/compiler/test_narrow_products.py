@@ -1,10 +1,13 @@
 """Products of narrow integers, and products with a quantised matrix."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import pullback as pb
 from pullback._runtime.cpu.host import host
+from pullback._support import memory
 from pullback.nn._blocks import Blocks, Codes
 
 RNG = np.random.default_rng(0)
@@ -77,6 +80,29 @@ def test_quantised_products_at_any_size(size, bits, has_offset, integers, monkey
         assert_near(whole, x, matrix)
         for rows in (0, 1, 3, 4, 5, 6, 13, 14):
             np.testing.assert_array_equal(f(x[:rows]), whole[:rows])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_scales_in_half_precision_round_no_weight(bits, tier):
+    codes = RNG.integers(-7, 8, (70, 5, 32), np.int8)
+    scale = (RNG.normal(size=(70, 5)) * 10.0 ** RNG.integers(-7, 4, (70, 1))).astype("f2")
+    matrix = (codes * scale[..., None].astype("d")).reshape(70, -1)
+    layer = Blocks(Codes(codes, scale, None, matrix.shape, bits, widens=True), None)
+    assert layer().dtype == pb.float32 and layer.scale.dtype == pb.float16
+    np.testing.assert_array_equal(layer(), matrix)
+    for rows in (1, 13):
+        assert_near(layer.multiply(pb.asarray(x := draw_inputs(rows, 160))), x, matrix)
+
+
+def test_weights_that_share_a_slab_stay_apart_and_free_it():
+    made = [draw_blocks(700 + at, 30, 32, 8, True) for at in range(30)]
+    made[3][0].scale[...] *= 2
+    for at, (layer, matrix) in enumerate(made):
+        assert np.allclose(layer(), matrix, 1e-6, 1e-6) == (at != 3)
+    assert np.shares_memory(memory._slab.pages(), layer.codes._node.value)
+    del made, layer
+    gc.collect()
+    assert memory._slab.pages() is None
 
 
 def test_a_row_that_is_not_finite_stays_so_and_alone(tier):

@@ -19,20 +19,21 @@ from pullback._primitives.contraction import matmul, swap_last
 from pullback._primitives.extern import DecomposableCall
 from pullback._primitives.reductions import sum_
 from pullback._primitives.views import all_batched, iota, move_axis, or_zeros, reshape
-from pullback._support.dtypes import Array, float32, int32
+from pullback._support.dtypes import Array, accumulator_type, float32, int32
 
 PANEL = 16  # rows, whose words fill a cache line
 FUSED_ROWS = 2  # of an input, for which it does not pay to form the matrix
 
 
 def dequantize(bits: int, codes: Node, scale: Node, *offset: Node) -> Node:
-    """The matrix, in the type of its scales."""
+    """The matrix, in the type of its scales, or in float32 if they have half precision."""
     (panels, blocks, words, rows), count = codes.shape, 32 // bits
     shifts = reshape(multiply(cast(iota(count), int32), bits), (count, 1))
     low = right_shift(reshape(codes, (panels, blocks, words, 1, rows)), shifts)
     fields = subtract(bitwise_and(low, 2**bits - 1), 2 ** (bits - 1))
-    factor, *addend = (reshape(x, (panels, blocks, 1, 1, rows)) for x in (scale, *offset))
-    values = multiply(cast(fields, scale.dtype), factor)
+    dtype, shape = accumulator_type(scale.dtype), (panels, blocks, 1, 1, rows)
+    factor, *addend = (reshape(cast(x, dtype), shape) for x in (scale, *offset))
+    values = multiply(cast(fields, dtype), factor)
     values = add(values, *addend) if addend else values
     return reshape(move_axis(values, 4, 1), (panels * rows, blocks * words * count))
 

@@ -4,6 +4,7 @@ import gc
 import math
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ ALIGNMENT = 64
 SMALL = 16 << 10  # below this, NumPy's own allocator is quicker than the pool
 UNCACHED = 1 << 19  # elements; a larger array does not stay in the CPU's caches
 HUGE_PAGE = 2 << 20
+SLAB = 8 * HUGE_PAGE
 MAX_IDLE_BYTES = 1 << 30
 MAX_IDLE_BLOCKS = 256
 
@@ -61,6 +63,16 @@ class _Lease(np.ndarray[Any, Any]):
 
 class _Loan(np.ndarray[Any, Any]):
     """The base of an array whose owner lets it be overwritten."""
+
+
+class _Slab(threading.local):
+    """The block that `copy_to_slab` is filling."""
+
+    pages: Callable[[], Array | None] = staticmethod(lambda: None)
+    used = 0
+
+
+_slab = _Slab()
 
 
 def _claim(block: _Allocation) -> bool:
@@ -118,6 +130,23 @@ def copy(array: Any, dtype: DType | None = None) -> Any:
     if type(array) is Resident:
         return array.home.copy(array)
     result = allocate(array.shape, array.dtype if dtype is None else dtype)
+    result[...] = array
+    return result
+
+
+def copy_to_slab(array: Array) -> Array:
+    """A copy that is never overwritten, for arrays that live and die together, as weights do.
+
+    Middling ones share huge pages, from which they stream faster. Each keeps its whole slab alive.
+    """
+    if not 4 * SMALL <= array.nbytes < HUGE_PAGE:
+        return copy(array)  # type: ignore[no-any-return]
+    pages, start = _slab.pages(), _slab.used
+    if pages is None or start + array.nbytes > SLAB:
+        pages, start = _new_block(SLAB).bytes.view(_Pages), 0  # or NumPy would skip it as a base
+        _slab.pages = weakref.ref(pages)
+    _slab.used = start + array.nbytes + -array.nbytes % ALIGNMENT
+    result: Array = np.ndarray(array.shape, array.dtype, pages, start)
     result[...] = array
     return result
 

@@ -14,7 +14,7 @@ def _fields(rows: Array, *sizes: int) -> list[Array]:
 
 
 def _halves(field: Array) -> Array:
-    return np.ascontiguousarray(field).view("<f2").astype(np.float32)
+    return np.ascontiguousarray(field).view("<f2")
 
 
 def _spread(field: Array, run: int, bits: int) -> Array:
@@ -28,7 +28,8 @@ def _pack(codes: Array, scale: Array, offset: Array | None = None, bits: int = 8
     """`codes` has signed integers, and the others a number for each block."""
     rows, scale = len(codes), scale.reshape(len(scale), -1)
     offset = None if offset is None else offset.reshape(scale.shape)
-    return Codes(codes.reshape(*scale.shape, -1), scale, offset, (rows, codes[0].size), bits)
+    shape = rows, codes[0].size
+    return Codes(codes.reshape(*scale.shape, -1), scale, offset, shape, bits, widens=True)
 
 
 def _signed(values: Array, zero: int) -> Array:
@@ -55,7 +56,7 @@ def _scale_sub_blocks(both: Array, sixes: Array) -> tuple[Array, Array]:
     scales, least, rest = np.split(sixes, 3, axis=2)
     scales = np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=2)
     least = np.concatenate([least & 63, rest >> 4 | least >> 6 << 4], axis=2)
-    factors = _halves(both)
+    factors = _halves(both).astype(np.float32)
     return factors[..., :1] * scales, -factors[..., 1:] * least
 
 
@@ -74,7 +75,7 @@ def _q5_k(rows: Array) -> Codes:
 def _q6_k(rows: Array) -> Codes:
     low, high, scales, factor = _fields(rows, 128, 64, 16, 2)
     codes = _spread(low, 64, 4) | _spread(high, 32, 2) << 4
-    return _pack(_signed(codes, 32), _halves(factor) * scales.view(np.int8))
+    return _pack(_signed(codes, 32), _halves(factor).astype(np.float32) * scales.view(np.int8))
 
 
 UNPACKERS: dict[str, Callable[[Array], Codes]] = {

@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pullback as pb
+from pullback._ir.node import data
 from pullback._primitives.quantized import PANEL, dequantize, quantized_matmul
-from pullback._support.dtypes import Array
+from pullback._support.devices import CPU
+from pullback._support.dtypes import Array, DType, accumulator_type
+from pullback._support.memory import copy_to_slab
+from pullback._support.options import options
 from pullback._support.pickling import pickles_as
 from pullback._tensor.autocast import lower_type
 from pullback._tensor.conversion import node_of
@@ -25,6 +29,7 @@ class Codes(NamedTuple):
     offset: Array | None
     shape: tuple[int, ...]
     bits: int
+    widens: bool = False  # whether scales in half precision give a weight in float32
 
 
 def cut_into_blocks(matrix: Array) -> Array:
@@ -59,12 +64,12 @@ def _stack_panels(x: Array, device: Any) -> Tensor:
     if len(x) % rows:
         x = np.pad(x, [(0, -len(x) % rows), *[(0, 0)] * (x.ndim - 1)])
     panels = np.moveaxis(x.reshape(-1, rows, *x.shape[1:]), 1, -1)
-    return pb.asarray(np.ascontiguousarray(panels), device=device)
+    return pb.asarray(wrap(data(copy_to_slab(panels), device=CPU)), device=device or options.device)
 
 
 @pickles_as("pullback.nn.Blocks")
 class Blocks(Module):
-    """Calling it gives the weight, in the type of its scales.
+    """Calling it gives the weight.
 
     `_primitives/quantized.py` describes the layout of its buffers.
     """
@@ -73,18 +78,22 @@ class Blocks(Module):
         self.codes = _stack_panels(_pack_words(given.codes, given.bits), device)
         self.scale = _stack_panels(given.scale, device)
         self.offset = None if given.offset is None else _stack_panels(given.offset, device)
-        self.shape, self.bits = given.shape, given.bits
+        self.shape, self.bits, self.widens = given.shape, given.bits, given.widens
+
+    @property
+    def _weight_type(self) -> DType:
+        return accumulator_type(self.scale.dtype) if self.widens else self.scale.dtype
 
     def _list_nodes(self) -> list[Any]:
         return [node_of(x) for x in (self.codes, self.scale, self.offset) if x is not None]
 
     def forward(self) -> Tensor:
-        padded = wrap(dequantize(self.bits, *self._list_nodes()))
+        padded = pb.astype(wrap(dequantize(self.bits, *self._list_nodes())), self._weight_type)
         return pb.reshape(padded[: self.shape[0], : math.prod(self.shape[1:])], self.shape)
 
     def suits(self, x: Tensor) -> bool:
         """Whether `multiply` takes it."""
-        is_plain = x.dtype == self.scale.dtype == lower_type(x.dtype) == pb.float32
+        is_plain = x.dtype == self._weight_type == lower_type(x.dtype) == pb.float32
         return is_plain and x.shape[-1:] == self.shape[1:] and self.shape[0] >= PANEL
 
     def multiply(self, x: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from pullback._codegen.language import (
     shuffle,
     store,
 )
+from pullback._codegen.numbers import decode
 from pullback._codegen.vectors import across_lanes, lane_sums
 from pullback._ir.loop_ops import Invocation
 from pullback._ir.sizes import ceiling
@@ -33,7 +34,7 @@ from pullback._loops import tuning
 from pullback._loops.machine import Machine
 from pullback._primitives.quantized import PANEL
 from pullback._runtime.cpu.native import Native
-from pullback._support.dtypes import float32, int8, int16, int32, int64, uint16
+from pullback._support.dtypes import DType, float32, int8, int16, int32, int64, stored_type, uint16
 
 TINY = 0x08000000  # the bits of 2^-111, over which the largest int16 is still finite
 # A record has these words, and then the values. START cancels the bias of the codes in a sum.
@@ -45,7 +46,7 @@ class _Product(NamedTuple):
 
     bits: int
     size: int  # of a block
-    has_offset: bool
+    factors: tuple[DType, ...]  # the types of the scales, and of the offsets if there are any
     integers: str  # the machine's dot products
     lanes: int
     rows: int  # of a tile
@@ -75,7 +76,8 @@ class _Product(NamedTuple):
 class _ProductWriter:
     def __init__(self, product: _Product, arrays: list[Value], constants: Value) -> None:
         self.product, self.kernel = product, constants.kernel
-        self.x, self.codes, *self.factors, self.out, self.records = arrays
+        self.x, self.codes, *factors, self.out, self.records = arrays
+        self.factors = list(zip(factors, product.factors, strict=True))
         sizes = [load(constants, at, int64) for at in range(7)]
         self.rows, self.blocks, self.width, self.prepared, self.tiles, self.share, self.across = (
             sizes
@@ -107,7 +109,7 @@ class _ProductWriter:
                     self._write_record(self._locate_record(tile, block, row), values)
 
     def _write_record(self, record: Value, values: Value) -> None:
-        if self.product.has_offset:
+        if len(self.product.factors) > 1:
             store(record, SUM, *lane_sums([values]))
         values = self._round(record, values) if self.product.integers else values
         store(offset(record, VALUES, int32), 0, values)
@@ -175,24 +177,29 @@ class _ProductWriter:
         for total, place in zip(totals, places, strict=True):
             store(self.out, (tile * self.product.rows + row) * self.width + place, total.get())
 
-    def _locate(self, array: Value, place: Value, block: Value, words: int = 1) -> Value:
+    def _locate(
+        self, array: Value, place: Value, block: Value, dtype: DType, words: int = 1
+    ) -> Value:
         """Of a column of the result, in an array that has so many `words` for each block."""
-        first = offset(array, (place & -PANEL) * self.blocks * words + (place & PANEL - 1), int32)
-        return offset(first, block * (words * PANEL), int32)
+        first = offset(array, (place & -PANEL) * self.blocks * words + (place & PANEL - 1), dtype)
+        return offset(first, block * (words * PANEL), dtype)
 
-    def _look_ahead(self, array: Value, place: Value, block: Value, words: int = 1) -> Value:
+    def _look_ahead(
+        self, array: Value, place: Value, block: Value, dtype: DType, words: int = 1
+    ) -> Value:
         """A later block. It stops at the last, since prefetching an unmapped page is slow."""
         ahead = tuning.NEAR_BYTES // (4 * PANEL * self.product.words)
         number = lesser(
             place // PANEL * self.blocks + block + ahead, self.width // PANEL * self.blocks - 1
         )
-        return offset(array, number * (words * PANEL), int32)
+        return offset(array, number * (words * PANEL), dtype)
+
+    def _load_factor(self, array: Value, dtype: DType, place: Value, block: Value) -> Value:
+        start = self._locate(array, place, block, dtype)
+        return decode(load(start, 0, stored_type(dtype), self.product.lanes), dtype)
 
     def _add(self, total: Value, sums: Value, record: Value, block: Value, place: Value) -> Value:
-        lanes = self.product.lanes
-        scale, *shift = (
-            load(self._locate(x, place, block), 0, float32, lanes) for x in self.factors
-        )
+        scale, *shift = (self._load_factor(*x, place, block) for x in self.factors)
         if self.product.sums_halves:
             sums = dot_pairs(sums.like(0), sums, sums.like(0x10001))
         sums = sums.to(float32) * load(record, UNIT, float32) if self.product.integers else sums
@@ -205,11 +212,11 @@ class _ProductWriter:
         zero = self.kernel.constant(0, dtype := int32 if p.integers else float32, p.lanes)
         firsts = [zero + load(x, START, int32) if p.integers else zero for x in records]
         sums = [Variable(first) for first in firsts for _ in places]
-        starts = [self._locate(self.codes, place, block, p.words) for place in places]
+        starts = [self._locate(self.codes, place, block, int32, p.words) for place in places]
         lines = places[:: PANEL // p.lanes]
-        later = [self._look_ahead(self.codes, place, block, p.words) for place in lines]
-        for x, place in itertools.product(self.factors, lines):
-            prefetch(self._look_ahead(x, place, block), 0, int32)
+        later = [self._look_ahead(self.codes, place, block, int32, p.words) for place in lines]
+        for (x, stored), place in itertools.product(self.factors, lines):
+            prefetch(self._look_ahead(x, place, block, stored), 0, stored)
         for word in range(p.words) if len(records) == 1 else self.kernel.loop(0, p.words):
             for start in later:
                 prefetch(start, word * PANEL, int32)
@@ -256,10 +263,8 @@ def make_native(invocation: Invocation, machine: Machine) -> Native:
         invocation.step.params,
         tuning.QUANTIZED_TILES[machine.registers > 16],
     )
-    lanes = machine.vector_bytes // 4
-    product = _Product(
-        bits, depth // blocks, len(factors) > 1, machine.integer_dots, lanes, height, vectors
-    )
+    lanes, types = machine.vector_bytes // 4, tuple(dtype for _, dtype in factors)
+    product = _Product(bits, depth // blocks, types, machine.integer_dots, lanes, height, vectors)
     width, columns, tiles = panels * PANEL, max(lanes * vectors, PANEL), ceiling(rows, height)
     tile_bytes = 4 * blocks * height * product.record
     down = ceiling(tiles, max(tuning.QUANTIZED_ROW_BYTES // tile_bytes, 1))
