@@ -151,3 +151,12 @@ def test_no_long_sum_drifts(run, dtype, count, tolerance):
 
     x = np.full(count, 0.3, dtype)
     close(wide(run(totals)(x)), [wide(x[0]) * count] * 5, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [pb.float16, pb.bfloat16])
+def test_float64_beside_a_tie_becomes_the_half_that_numpy_gives(tier, dtype):
+    with np.errstate(all="ignore"):
+        halves = np.arange(2**15, dtype=np.uint16).view(dtype).astype(float)
+        ties = np.append((halves[:-1] + halves[1:]) / 2, [65520, 1e300, 5e-324, 0])
+        x = ties * np.array([1, -1, 1 + 2**-30, 1 - 2**-30, -1 - 2**-52])[:, None]
+        same(np.asarray(pb.asarray(x).astype(dtype), float), x.astype(dtype).astype(float))

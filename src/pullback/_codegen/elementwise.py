@@ -166,9 +166,17 @@ def _saturate(x: Value, dtype: DType) -> Value:
     return select(x >= high + 1, high, inside)
 
 
+def _round_to_odd(x: Value) -> Value:
+    """A float64 cut to float32's digits. The last one is set if any that were dropped are."""
+    bits, dropped = x.bits(uint64), (1 << 29) - 1
+    return ((bits | (bits & dropped) + dropped) >> 29 << 29).bits(x.dtype)
+
+
 def _convert(x: Number, source: DType, dtype: DType) -> Number:
     if KIND[source] == "f" and KIND[dtype] in "iu":
         return _saturate(x, dtype)
+    if source is dtypes.float64 and dtype is dtypes.float16:
+        x = _round_to_odd(x)  # or rounding to float32 on the way could make a tie
     converted = [part.to(working_type(dtype)) for part in parts(x)]
     return (
         from_parts([*converted, converted[0].like(0)][:2]) if KIND[dtype] == "c" else converted[0]

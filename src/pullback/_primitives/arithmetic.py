@@ -305,7 +305,7 @@ def _convert(dtype: DType, x: Any) -> Any:
         x = x.astype(np.float64)
         inside = np.where((x > low) & (x < high), x, 0).astype(dtype)
         return np.where(x >= high, dtype.type(high), np.where(x <= low, dtype.type(low), inside))
-    if dtype in dtypes.HALF or x.dtype in dtypes.HALF:
+    if dtype is dtypes.bfloat16 or x.dtype in dtypes.HALF:
         x = x.astype(np.float32)
     return x.astype(dtype)
 
