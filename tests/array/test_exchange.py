@@ -144,3 +144,22 @@ def test_importing_loads_nothing_heavy():
     code = "import sys, pullback; print({'scipy', 'llvmlite', 'pullback.nn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
     assert all(name in dir(pb) for name in pb.__all__)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        pb.asarray,
+        pb.from_dlpack,
+        lambda x: pb.asarray(x, copy=False),
+        lambda x: pb.asarray([[x]])[0, 0],
+        lambda x: pb.zeros(2) + x,
+        pb.jit(lambda x: x * 1),
+        lambda x: pb.data.TensorDataset(x)[:][0],
+        lambda x: pb.data.default_collate([x])[0],
+    ],
+)
+def test_a_mask_is_not_dropped(take):
+    assert take(np.ma.array([1.0, 2.0], mask=[0, 0])).tolist() == [1, 2]
+    with pytest.raises(TypeError, match="has masked elements"):
+        take(np.ma.array([1.0, 2.0], mask=[0, 1]))

@@ -11,7 +11,7 @@ from pullback._ir.source import called_by_user, warn
 from pullback._primitives.arithmetic import cast, is_complex
 from pullback._support.dtypes import KIND, Array, canonical
 from pullback._support.pickling import decode_class, encode_class, pickles_as, reduce_to
-from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of
+from pullback._tensor.conversion import SCALAR_KIND, foreign_array, node_of, refuse_masked
 from pullback._tensor.patterned import Patterned
 from pullback._tensor.placement import creates, move_node, parse_device
 from pullback._tensor.scope import detach_node, read
@@ -35,6 +35,7 @@ def asarray(
 
     Raises:
         ValueError: If `copy=False`, but a copy is needed.
+        TypeError: If `obj` is a masked array in which some element is masked.
 
     >>> pb.asarray([[1, 2], [3, 4]], dtype=pb.float32).shape
     (2, 2)
@@ -98,6 +99,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
         return wrap(read(x))
     if is_on_cuda(x):
         return wrap(borrow_cuda_array(x, copy)) if copy else _keep(borrow_cuda_array(x, copy))
+    refuse_masked(x)
     array = np.from_dlpack(x)
     if copy or (copy is None and not _can_share(array)):
         return wrap(node_of(array))

@@ -16,6 +16,7 @@ from pullback._files.nesting import Loaded, Outline, is_flat, outline_entry
 from pullback._files.sparse import list_parts, restore_like, with_sparse_arrays
 from pullback._ir.node import describe
 from pullback._support.hints.calls import with_hints
+from pullback._tensor.conversion import refuse_masked
 from pullback._tensor.patterned import Patterned
 from pullback._tensor.scope import detach_node, read
 from pullback._tensor.stateful import Stateful
@@ -119,10 +120,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
 
 def _storable(key: str, leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray) and np.ma.is_masked(leaf):
-        raise TypeError(
-            f"save: {key or 'the tree'!r} has masked elements; save its `data` and its `mask`"
-        )
+    refuse_masked(leaf, f"save: {key or 'the tree'!r}")
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "OSUMm":
         return asarray(leaf)
     if leaf is None or isinstance(leaf, Tensor | bool):

@@ -97,10 +97,29 @@ def primal_of(x: Any) -> Node:
     return node_of(x, wide)
 
 
+def refuse_masked(x: Any, subject: str = "the array") -> None:
+    """A tensor has no mask, so it would show the values that a masked array hides."""
+    if isinstance(x, list | tuple):
+        for item in x:
+            refuse_masked(item, subject)
+    elif _may_be_masked(type(x)) and np.ma.is_masked(x):
+        raise TypeError(
+            f"{subject} has masked elements, which a tensor cannot hold. Use its `filled(value)`, "
+            "or its `data` and its `mask`."
+        )
+
+
+def _may_be_masked(type_: type) -> bool:
+    """It does not name `numpy.ma`, which would import that."""
+    return type_ is not np.ndarray and issubclass(type_, np.ndarray)
+
+
 def foreign_array(x: Any) -> Array:
     """Another library's array or buffer as NumPy's, on the same memory if that is possible."""
     only_dlpack = hasattr(x, "__dlpack__") and not hasattr(x, "__array__")
     array = np.from_dlpack(x) if only_dlpack else np.asarray(x)
+    if array is not x and isinstance(x, np.ndarray):
+        refuse_masked(x)
     if array.dtype.kind in "OSU":
         raise TypeError(f"cannot make a tensor from a {type(x).__name__} that holds {array.dtype}")
     return array
@@ -123,6 +142,8 @@ def _from_sequence(items: Sequence[Any], dtype: DType | None) -> Node:
         )
         return concat([reshape(part, (1, *part.shape)) for part in parts], 0)
     if not types <= SCALAR_KIND.keys():
+        if any(map(_may_be_masked, types)):
+            refuse_masked(items)
         return _from_array(items)
     kind = max(
         (SCALAR_KIND[t] for t in types), key=RANK.__getitem__, default="f" if dtype is None else "b"

@@ -14,6 +14,7 @@ import numpy as np
 import pullback as pb
 from pullback._array.arguments import whole_number
 from pullback._support.dtypes import Array
+from pullback._tensor.conversion import refuse_masked
 from pullback.data._collate import on_gpu
 
 Collate = Callable[[Any], Any]
@@ -60,6 +61,7 @@ class Columns(Dataset[Any]):
 
     def __init__(self, name: str, tree: Any) -> None:
         leaves, self._structure = pb.tree.flatten(tree)
+        refuse_masked(leaves, f"{name}: an array")
         self._columns = [x if isinstance(x, pb.Tensor) else np.asarray(x) for x in leaves]
         shapes = [x.shape for x in self._columns]
         if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
