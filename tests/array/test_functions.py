@@ -296,3 +296,23 @@ def test_complex_exp_with_an_imaginary_part_that_is_not_finite(tier):
     z = np.array([complex(a, b) for a in (-np.inf, -1e10, 0, 1e10) for b in (np.inf, np.nan)])
     got = np.asarray(pb.exp(z))
     assert (got[:2] == 0).all() and np.isnan(got[2:].real).all() and np.isnan(got[2:].imag).all()
+
+
+@pytest.mark.parametrize("value", [2 + 1j, np.complex64(2 + 1j)])
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda xp, x, value: xp.pad(x, 1, constant_values=value),
+        lambda xp, x, value: xp.full_like(x, value),
+        lambda xp, x, value: xp.full(2, value, x.dtype),
+        lambda xp, x, value: xp.insert(x, 0, value),
+        lambda xp, x, value: xp.nan_to_num(x * np.nan, nan=value),
+        lambda xp, x, value: xp.nan_to_num(x * np.inf, posinf=value),
+        lambda xp, x, value: xp.interp(x, [2.0, 3.0], x, left=value),
+    ],
+)
+def test_a_fill_value_does_not_lose_its_imaginary_part(fill, value):
+    x = np.ones(2)
+    np.testing.assert_array_equal(fill(pb, x, value.real), fill(np, x, value.real))
+    with pytest.raises(TypeError, match="cannot put complex values in a tensor of type float64"):
+        fill(pb, x, value)

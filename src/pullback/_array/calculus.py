@@ -11,6 +11,7 @@ from pullback._array.arguments import (
     size_of,
     widen_for_formula,
 )
+from pullback._array.indexing import to_store
 from pullback._array.mathematics import finite
 from pullback._array.reductions import nonempty
 from pullback._array.searching import insertion_points
@@ -127,7 +128,8 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     share = ops.divide(ops.subtract(at, x0), where(flat, 1, ops.subtract(x1, x0)))
     result = between(y0, y1, where(flat, 1, share))
     for outside, fill, end in ((ops.less(at, x0), left, y0), (ops.less(x1, at), right, y1)):
-        result = where(outside, end if fill is None else node_of(fill, values.dtype), result)
+        beyond = end if fill is None else to_store("interp", fill, values, truncates=True)
+        result = where(outside, beyond, result)
     return wrap(cast(result, dtype))
 
 

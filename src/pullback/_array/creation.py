@@ -14,7 +14,8 @@ from pullback._array.arguments import (
     size_of,
     tensor_size,
 )
-from pullback._ir.node import Node
+from pullback._array.indexing import to_store
+from pullback._ir.node import Node, placeholder
 from pullback._ir.shapes import broadcast_shapes
 from pullback._ir.sizes import Dim, Size, at_most, larger
 from pullback._primitives import arithmetic as ops
@@ -31,7 +32,10 @@ from pullback._tensor.tensor import Tensor, has_value, value_of, wrap
 
 
 def _fill(operation: str, shape: Any, value: Any, dtype: Any) -> Tensor:
-    fill = node_of(value, None if dtype is None else canonical(dtype))
+    if dtype is None or type(value) in (int, float):
+        fill = node_of(value, None if dtype is None else canonical(dtype))
+    else:
+        fill = to_store(operation, value, placeholder((), canonical(dtype)), truncates=True)
     with rename_errors("broadcast_to", operation):
         return wrap(broadcast(fill, shape_of(operation, shape)))
 

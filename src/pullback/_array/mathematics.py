@@ -5,6 +5,7 @@ from typing import Any
 
 from pullback._array.arguments import check_kind, size_of, widen_for_formula
 from pullback._array.arithmetic import Unary, binary, publish
+from pullback._array.indexing import to_store
 from pullback._array.inspection import finfo
 from pullback._array.lenses import COMPONENT, gives_part
 from pullback._ir.node import Node
@@ -287,9 +288,9 @@ def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
     largest = finfo(node.dtype).max
 
     def replace(part: Node) -> Node:
-        result = where(ops.isnan(part), node_of(nan, part.dtype), part)
+        result = where(ops.isnan(part), to_store("nan_to_num", nan, part, True), part)
         for sign, given in ((1, posinf), (-1, neginf)):
-            new = node_of(sign * largest if given is None else given, part.dtype)
+            new = to_store("nan_to_num", sign * largest if given is None else given, part, True)
             result = where(ops.equal(part, sign * math.inf), new, result)
         return result
 

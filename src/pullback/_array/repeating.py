@@ -15,6 +15,7 @@ from pullback._array.arguments import (
     shape_of,
     size_of,
 )
+from pullback._array.indexing import to_store
 from pullback._array.searching import insertion_points
 from pullback._ir.node import Node, constant
 from pullback._ir.sizes import Dim, at_most, larger
@@ -180,7 +181,8 @@ def pad(
     if mode != "constant" and mode not in SOURCES:
         raise ValueError(f"pad: there is no mode {mode!r}; the modes are {['constant', *SOURCES]}")
     node, given = node_of(x), np.array(pad_width, object)
-    widths, fills = shape_of("pad", given.ravel()), node_of(constant_values, node.dtype)
+    widths = shape_of("pad", given.ravel())
+    fills = to_store("pad", constant_values, node, truncates=True)
     if any(width < 0 for width in widths):
         raise ValueError(f"pad: a width in {pad_width} is negative")
     sides = zip(

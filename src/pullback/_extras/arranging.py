@@ -12,6 +12,7 @@ from pullback._array.arguments import (
     rename_errors,
     whole_number,
 )
+from pullback._array.indexing import to_store
 from pullback._array.joining import split_along
 from pullback._array.lenses import REARRANGED, RESHAPED, gives_part
 from pullback._array.selection import normalize_index
@@ -159,7 +160,7 @@ def insert(x: Any, /, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     index = wrap(
         ensure(node_of(inside), node_of(pb.where(index < 0, index + size, index)), outside)
     )
-    new = wrap(node_of(values, node.dtype))
+    new = wrap(to_store("insert", values, node, truncates=True))
     new = pb.reshape(new, (*[1] * (node.ndim - new.ndim), *new.shape))
     if not isinstance(obj, slice) and pb.ndim(obj) == 0:  # each row of `values` is one new slice
         new = pb.moveaxis(new, 0, axis)
