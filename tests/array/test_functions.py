@@ -316,3 +316,18 @@ def test_a_fill_value_does_not_lose_its_imaginary_part(fill, value):
     np.testing.assert_array_equal(fill(pb, x, value.real), fill(np, x, value.real))
     with pytest.raises(TypeError, match="cannot put complex values in a tensor of type float64"):
         fill(pb, x, value)
+
+
+def test_huge_uint64_weights_and_indices_stay_positive(tier):
+    huge = np.uint64([2**63 + 5, 2**64 - 1, 3])
+    assert pb.bincount([0, 1, 0], huge).tolist() == [2**63 + 8, 2**64 - 1]
+    assert pb.ravel_multi_index((huge,), (7,), "wrap").tolist() == (huge % 7).tolist()
+    assert pb.ravel_multi_index((huge,), (7,), "clip").tolist() == [6, 6, 3]
+
+
+def test_a_histogram_needs_bins_that_have_a_width(tier):
+    x = np.float32([1e9, 1e9 + 128])
+    np.testing.assert_array_equal(pb.histogram(x, 2)[0], np.histogram(x, 2)[0])
+    for values, bins, problem in (x, 5, "narrow"), (x[:1], 2, "narrow"), (x, [], "one edge"):
+        with pytest.raises(ValueError, match=f"histogram: .*{problem}"):
+            pb.histogram(values, bins)[0].tolist()

@@ -35,6 +35,8 @@ def _cut_evenly(x: Tensor, count: Any, ends: Any) -> tuple[Tensor, Tensor]:
     half = wrap(node_of(low == high, x.dtype)) * 0.5
     low, high = low - half, high + half
     edges = creation.linspace(low, high, count + 1)
+    problem = f"histogram: the range is too narrow for so many bins in {x.dtype}"
+    edges = require(~reductions.any(edges[:-1] >= edges[1:]), edges, problem)
     guess = wrap(node_of(((x - low) * (count / (high - low))).detach(), dtypes.int64))
     guess = arithmetic.clip(guess, 0, count - 1)
 
@@ -66,6 +68,8 @@ def histogram(
                 "histogram", node_of(bins, None if hasattr(bins, "dtype") else x.dtype), 1, 1
             )
         )
+        if edges.size == 0:
+            raise ValueError("histogram: bins must hold at least one edge")
         edges = require(
             reductions.all(edges[:-1] <= edges[1:]), edges, "histogram: the edges must rise"
         )

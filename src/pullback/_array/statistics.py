@@ -225,7 +225,7 @@ def bincount(
     amounts = broadcast(node_of(1), index.shape) if weights is None else node_of(weights)
     if amounts.shape != index.shape:
         raise ValueError(f"bincount: weights of shape {amounts.shape} do not fit {index.shape}")
-    dtype = amounts.dtype if amounts.dtype in INEXACT else dtypes.int64
+    dtype = amounts.dtype if amounts.dtype in (*INEXACT, dtypes.uint64) else dtypes.int64
     # One at a time, a float32 sum would stall.
     wide = dtypes.promote(dtype, dtypes.float64) if dtype in INEXACT else dtype
     places = normalize_index("bincount", index, 0, (size,), wraps=False)

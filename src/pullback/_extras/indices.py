@@ -6,6 +6,7 @@ from typing import Any
 import pullback as pb
 from pullback._array.arguments import (
     axis_of,
+    cast_index,
     check_choice,
     check_kind,
     check_ndim,
@@ -150,7 +151,7 @@ def ravel_multi_index(
     name = "ravel_multi_index"
     check_choice(name, "order", order, "C", "F")
     shape = valid_shape(name, dims)
-    parts = [pb.astype(check_kind(name, node_of(x), "biu"), pb.int64) for x in multi_index]
+    parts = [wrap(check_kind(name, node_of(x), "biu")) for x in multi_index]
     modes = [mode] * len(shape) if isinstance(mode, str) else list(mode)
     if not len(parts) == len(modes) == len(shape):
         raise ValueError(f"{name}: needs an index and a mode for each axis of shape {shape}")
@@ -162,6 +163,7 @@ def ravel_multi_index(
     place = pb.zeros((), pb.int64)
     for x, size, how in [*zip(parts, shape, modes, strict=True)][:: 1 if order == "C" else -1]:
         check_choice(name, "mode", how, "raise", "wrap", "clip")
+        x = wrap(cast_index(node_of(x % size if how == "wrap" and x.dtype == pb.uint64 else x)))
         if how == "raise":
             x = require((x >= 0) & (x < size), x, f"{name}: an index is out of bounds")
         else:
