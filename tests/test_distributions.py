@@ -111,6 +111,9 @@ def test_samplers_fit_and_follow_the_stream(draw, law):
         (lambda: D.Beta(1.0, 2.0), [0.0, 1.0], [math.log(2), -INF]),
         (lambda: D.Cauchy(0.0, 1.0), [1e30], stats.cauchy.logpdf([1e30])),
         (lambda: D.Exponential(1.0, validate_args=False), [-1.0, 1.0], [-INF, -1]),
+        (lambda: D.Gamma(2.0, 1.0, validate_args=False), [INF], [-INF]),
+        (lambda: D.Weibull(1.0, 2.0, validate_args=False), [INF], [-INF]),
+        (lambda: D.Poisson(2.0, validate_args=False), [INF], [-INF]),
         (lambda: D.LogNormal(0.0, 1.0, validate_args=False), [-1.0, 0.0], [-INF, -INF]),
         (lambda: D.Categorical([1.0, 0.0], validate_args=False), [-2, 0, 2], [-INF, 0, -INF]),
         (
@@ -154,6 +157,50 @@ def test_a_transform_keeps_discrete_probabilities():
 def test_an_infinite_bound_may_be_a_numpy_scalar():
     onto = D.biject_to(D.constraints.interval(2.0, np.float32(INF)))
     assert onto(0.0).item() == 3
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["plain", "jit"])
+def test_an_infinite_bound_in_a_tensor_is_refused(run):
+    onto = run(lambda high: D.biject_to(D.constraints.interval(2.0, high))(0.0))
+    assert onto(pb.asarray([4.0, 6.0])).tolist() == [3, 4]
+    with pytest.raises(ValueError, match="biject_to: an infinite bound"):
+        onto(pb.asarray([4.0, INF])).tolist()
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pb.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("method", ["log_prob", "cdf", "icdf"])
+def test_a_base_must_stay_in_the_domain_of_its_transforms(method, run):
+    def square(base, *earlier):
+        d = D.TransformedDistribution(base, [*earlier, D.PowerTransform(2.0)])
+        return getattr(d, method)(0.25)
+
+    def shifted(loc):
+        return D.TransformedDistribution(D.Uniform(0.0, 1.0), D.AffineTransform(loc, -1.0))
+
+    name = {"log_prob": "logpdf", "cdf": "cdf", "icdf": "ppf"}[method]
+    close(run(lambda x: square(shifted(x)))(1.0), getattr(stats.beta(0.5, 1), name)(0.25), 1e-6, 1e-6)
+    for f in (
+        lambda x: square(D.Normal(x, 1.0)),
+        lambda x: square(shifted(x)),
+        lambda x: square(D.Exponential(x), D.ComposeTransform([D.ExpTransform().inv])),
+    ):
+        with pytest.raises(ValueError, match=r"PowerTransform.* must be in \(0, inf\)"):
+            run(f)(pb.asarray(0.9)).item()
+
+
+def test_a_gumbel_may_be_made_from_a_uniform():
+    steps = [D.ExpTransform().inv, D.AffineTransform(0.0, -1.0)] * 2
+    d = D.TransformedDistribution(D.Uniform(0.0, 1.0), steps)
+    close(d.log_prob([-1.0, 2.0]), stats.gumbel_r.logpdf([-1, 2]), 1e-6, 1e-6)
+
+
+def test_modes_beside_a_tie():
+    found = D.Beta([1.0, 0.5, 1.0], [0.5, 1.0, 1.0]).mode
+    np.testing.assert_array_equal(found, [1, 0, np.nan])
+    assert pb.isnan(D.Dirichlet([1.0, 1.0, 0.5]).mode).all()
+    np.testing.assert_array_equal(D.Bernoulli(logits=[1e-9, -1e-9, 0]).mode, [1, 0, np.nan])
+    near = np.nextafter(np.float32(0.5), np.float32([1, 0, 0.5]))
+    np.testing.assert_array_equal(D.Bernoulli(near).mode, [1, 0, np.nan])
 
 
 def test_a_cached_transform_undoes_saturation():

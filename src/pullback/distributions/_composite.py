@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any, Self
 
 import pullback as pb
@@ -142,6 +143,10 @@ class Independent(_Wrapper):
 class TransformedDistribution(_Wrapper):
     """The distribution of a transform, or of several in turn, of the samples of another.
 
+    Raises:
+        ValueError: From `log_prob`, `cdf` and `icdf`, if a transform can be given a number outside
+            its domain.
+
     >>> D = pb.distributions
     >>> D.TransformedDistribution(D.Normal(0.0, 1.0), D.ExpTransform()).cdf(1.0).item()
     0.5
@@ -209,7 +214,13 @@ class TransformedDistribution(_Wrapper):
 
     def _real_value(self, value: Any) -> Tensor:
         parameters = (x for x in pb.tree.leaves(self) if isinstance(x, Tensor))
-        return as_reals(self._name, self._value(value), *parameters)[0]
+        x = as_reals(self._name, self._value(value), *parameters)[0]
+        parts = _list_parts(self.transforms)
+        for at, part in enumerate(parts):
+            if (domain := _as_interval(part.domain)) and (domain.has_lower or domain.has_upper):
+                fits = partial(_fits_domain, self.base_dist, parts[:at], domain)
+                x = self._require(fits, x, f"all that {part} can be given must be {domain}")
+        return x
 
     def log_prob(self, value: Any) -> Tensor:
         given = y = self._real_value(value)
@@ -348,6 +359,51 @@ class MixtureSameFamily(_Composite):
         return self._average(
             self.component_distribution._unvalidated().cdf(self._for_components(value))
         )
+
+
+def _list_parts(transforms: list[Transform]) -> list[Transform]:
+    groups = (_list_parts(t.parts) if isinstance(t, ComposeTransform) else [t] for t in transforms)
+    return [part for group in groups for part in group]
+
+
+def _as_interval(constraint: Constraint) -> Interval | None:
+    while isinstance(constraint, IndependentConstraint):
+        constraint = constraint.base_constraint
+    return constraint if isinstance(constraint, Interval) else None
+
+
+def _find_image(given: Interval | None, part: Transform) -> Interval | None:
+    """None unless the transform is monotone."""
+    if given is None:
+        return None
+    try:
+        rises = part.sign > 0
+    except NotImplementedError:
+        return None
+    a, b = map(part._replace(), (given.lower_bound, given.upper_bound))  # a copy spares its cache
+    return Interval(pb.where(rises, a, b), pb.where(rises, b, a))
+
+
+def _find_range(d: Distribution) -> Interval | None:
+    """The bounds of its samples, if known. Those of a transform's codomain may be wider."""
+    if isinstance(d, _Wrapper):
+        parts = _list_parts(d.transforms) if isinstance(d, TransformedDistribution) else []
+        return reduce(_find_image, parts, _find_range(d.base_dist))
+    if isinstance(d, MixtureSameFamily):
+        each = _find_range(d.component_distribution)
+        return each and _as_interval(_span(each, d._axis))
+    try:
+        return _as_interval(d.support)
+    except NotImplementedError:
+        return None
+
+
+def _fits_domain(base: Distribution, earlier: list[Transform], domain: Interval) -> Any:
+    """Whether the samples of `base` may be taken to lie in it after the `earlier` transforms."""
+    if (given := reduce(_find_image, earlier, _find_range(base))) is None:
+        return True
+    below = pb.less(given.lower_bound, domain.lower_bound)
+    return ~(below | pb.greater(given.upper_bound, domain.upper_bound))
 
 
 def _span(support: Constraint, axis: int) -> Constraint:

@@ -97,7 +97,7 @@ class Bernoulli(Trials):
 
     @property
     def mode(self) -> Tensor:
-        return pb.where(self.probs == 0.5, math.nan, pb.round(self.probs))
+        return pb.where(self.logits == 0, math.nan, (pb.sign(self.logits) + 1) / 2)
 
     @property
     def variance(self) -> Tensor:

@@ -253,7 +253,7 @@ class Parametric(Distribution):
     def _log_prob_anywhere(self, x: Tensor) -> Any:
         if not isinstance(support := self.support, Interval):
             return self._log_prob(x)
-        is_outside = (x < support.lower_bound) | (x > support.upper_bound)
+        is_outside = (x < support.lower_bound) | (x > support.upper_bound) | pb.isinf(x)
         return pb.where(is_outside, -math.inf, self._log_prob(x))
 
     def cdf(self, value: Any) -> Tensor:

@@ -1,8 +1,11 @@
 """Transforms from all real numbers onto the set of a constraint."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
+import pullback as pb
+from pullback._array.arguments import require_early
 from pullback.distributions._bijections import (
     AffineTransform,
     ExpTransform,
@@ -29,8 +32,16 @@ _NOT_BIJECTIVE: dict[type, Callable[[], Transform]] = {
 }
 
 
-def _onto_interval(bounds: Interval) -> Transform:
-    low, high = bounds.lower_bound, bounds.upper_bound
+def _check_bound(operation: str, bound: Any) -> Any:
+    """The kind of transform depends on which bounds are infinite, and a tensor may be traced."""
+    if isinstance(bound, Real):
+        return bound
+    problem = f"{operation}: an infinite bound must be a Python number, and not in a tensor"
+    return require_early(~pb.isinf(bound), pb.asarray(bound), problem)
+
+
+def _onto_interval(operation: str, bounds: Interval) -> Transform:
+    low, high = (_check_bound(operation, x) for x in (bounds.lower_bound, bounds.upper_bound))
     if not (bounds.has_lower or bounds.has_upper):
         return ComposeTransform([])
     first: Transform
@@ -51,7 +62,7 @@ def _find(operation: str, constraint: Any, inner: Callable[[Constraint], Transfo
         base = inner(constraint.base_constraint)
         return IndependentTransform(base, constraint.reinterpreted_batch_ndims)
     if isinstance(constraint, Interval) and not constraint.is_discrete:
-        return _onto_interval(constraint)
+        return _onto_interval(operation, constraint)
     if isinstance(constraint, Simplex):
         return StickBreakingTransform()
     raise NotImplementedError(f"{operation}: there is no transform onto what is {constraint}")
@@ -62,6 +73,7 @@ def biject_to(constraint: Constraint) -> Transform:
 
     Raises:
         NotImplementedError: For any set but an interval, the simplex, or `independent` of those.
+        ValueError: If a bound is a tensor that holds an infinity.
 
     >>> D = pb.distributions
     >>> D.biject_to(D.Uniform(2.0, 4.0).support)(0.0).item()
