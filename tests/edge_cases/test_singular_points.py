@@ -255,3 +255,19 @@ def test_a_narrow_factor_of_a_squared_root_is_not_squared_in_its_own_type(c, jac
 def test_a_squared_root_in_half_precision_may_have_a_large_divisor(root, jacobian):
     slope = jacobian(lambda x: (root(x) / 300) ** 2)(np.asarray(300, np.float16))
     np.testing.assert_allclose(slope, 2 / 300, rtol=2e-3)
+
+
+@modes
+@pytest.mark.parametrize("c", [1e25, -1e25, 1e-25])
+@pytest.mark.parametrize(
+    "ratio",
+    [
+        lambda x, c: abs(x) / c,
+        lambda x, c: x / abs(c),
+        lambda x, c: (-abs(x)[None] / abs(c))[0],
+        lambda x, c: abs(x) * (1 / c),
+    ],
+)
+def test_a_squared_abs_may_have_a_factor_whose_square_is_out_of_range(ratio, c, jacobian):
+    slope = jacobian(lambda x, c: ratio(x, c) ** 2)(np.float32(3 * c), np.float32(c))
+    np.testing.assert_allclose(slope, 6 / c, rtol=1e-6)

@@ -132,17 +132,37 @@ def _square(x: Node, least: DType, depth: int = MAX_DEPTH) -> Node | None:
         return cast(op.square(x), dtype)  # type: ignore[attr-defined]
     if depth <= 0:
         return None
-    if isinstance(op, View) or op is gather or op is convert or op is negative:
+    if _keeps_magnitudes(op):
         inner = _square(x.inputs[0], real_of(dtype), depth - 1)
         if op is convert and inner:
             return cast(inner, dtype)
         return inner if op is negative or not inner else op.bind((inner, *x.inputs[1:]), x.params)
     if op is multiply or op is divide:
+        if (signed := _drop_abs(x, depth)) is not x:  # so that no factor is squared by itself
+            return _square(signed, least, depth - 1) or square_plainly(signed)
         squares = [_square(part, least, depth - 2) for part in x.inputs]
         if any(squares):
             pairs = zip(squares, x.inputs, strict=True)
             return op.bind(tuple(square or square_plainly(part) for square, part in pairs))
     return None
+
+
+def _drop_abs(x: Node, depth: int) -> Node:
+    """`x` up to its sign, without the `abs` of any real factor."""
+    if x.dtype not in INEXACT:
+        return x
+    if x.op is abs_ and not is_complex(x.inputs[0]):
+        return x.inputs[0]
+    if depth <= 0 or not (x.op in (multiply, divide) or _keeps_magnitudes(x.op)):
+        return x
+    count = 2 if x.op in (multiply, divide) else 1
+    factors = [_drop_abs(part, depth - count) for part in x.inputs[:count]]
+    is_same = all(new is old for new, old in zip(factors, x.inputs, strict=False))
+    return x if is_same else x.op.bind((*factors, *x.inputs[count:]), x.params)
+
+
+def _keeps_magnitudes(op: Primitive) -> bool:
+    return isinstance(op, View) or op is gather or op is convert or op is negative
 
 
 def _size_of_squares(x: Node, varying: set[Node], sizes: dict[Node, Node | None]) -> Node | None:
