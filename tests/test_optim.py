@@ -214,3 +214,11 @@ def test_an_eager_loop_that_reads_nothing_keeps_no_history():
 def test_errors_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(pb.ones(2))
+
+
+def test_adamw_stays_decoupled_with_the_state_of_adam():
+    x = pb.asarray([10.0])
+    optimizer = optim.AdamW(x)
+    optimizer.load_state_dict(optim.Adam(pb.ones(1), lr=0.5, weight_decay=0.4).state_dict())
+    optimizer.step(pb.ones(1))
+    np.testing.assert_allclose(x, [10 * (1 - 0.5 * 0.4) - 0.5], rtol=1e-6)

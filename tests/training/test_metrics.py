@@ -235,3 +235,11 @@ def test_a_figure_is_averaged_over_the_batches_that_have_it():
 
     loader = pb.data.DataLoader(np.array([1.0, 2.0, 3.0, 4.0, 10.0]), 2)
     assert pb.train.evaluate(nn.Identity(), loss, loader) == {"loss": 4, "full": 2.5, "short": 10}
+
+
+@pytest.mark.parametrize("dtype", [pb.float32, pb.bfloat16])
+def test_casting_a_model_leaves_the_totals_of_its_metric(dtype):
+    metric = pb.metrics.Perplexity()
+    metric.update(np.log([[[0.3, 0.7]]]), [[0]])
+    pb.nn.ModuleList([metric]).to(dtype)
+    assert metric.compute().item() == pytest.approx(1 / 0.3, rel=1e-12)

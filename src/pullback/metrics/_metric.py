@@ -27,7 +27,7 @@ class Metric(Module):
     (0.75, 1.0)
     """
 
-    _has_wide_buffers = True
+    _casts_buffers = False
     _is_batch = False  # whether it came from a call, and has had nothing added
     totals: Any  # a tensor of sums, unless a subclass overrides what touches it
 

@@ -68,6 +68,7 @@ class Module(Stateful):
     training: bool
     _shown_settings: ClassVar[tuple[str, ...]] = ()  # the attributes that `extra_repr` shows
     _has_wide_buffers: ClassVar[bool] = False  # they accumulate, so `to` keeps them from half types
+    _casts_buffers: ClassVar[bool] = True  # if not, `to` only moves them
     _widens_weights: ClassVar[bool] = False  # it computes in float32 even if they are narrower
     _is_quantizable: ClassVar[bool] = True
     _hooks: Hooks = ()
@@ -259,7 +260,8 @@ class Module(Stateful):
         """Move the tensors to a device, and cast the floating ones to a type, in place.
 
         A dtype may stand in the place of `device`, and `non_blocking` is ignored. The running
-        statistics of batch norm stay float32 in a half-precision module.
+        statistics of batch norm stay float32 in a half-precision module, and the totals of a
+        metric keep their type.
 
         Returns:
             The module itself.
@@ -276,9 +278,10 @@ class Module(Stateful):
         if dtype is not None and (dtype := canonical(dtype)) not in INEXACT:
             raise TypeError(f"to: a module can only be cast to a floating type, not {dtype}")
         wide = {id(x) for m in self.modules() if m._has_wide_buffers for x in m.buffers(False)}
+        kept = {id(x) for m in self.modules() if not m._casts_buffers for x in m.buffers(False)}
         for x in [*self.parameters(), *self.buffers()]:
             # A real type would drop the imaginary parts of a complex tensor.
-            is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype])
+            is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype]) and id(x) not in kept
             wanted = (accumulator_type(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
             if wanted is not x.dtype or device not in (None, x._get_device()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))

@@ -94,6 +94,8 @@ class AdamW(Adam):
     >>> pb.testing.assert_close(x, [8.0])
     """
 
+    _fixed_settings = ("decoupled_weight_decay",)
+
     def __init__(
         self,
         params: Any,

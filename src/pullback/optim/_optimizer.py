@@ -55,6 +55,7 @@ class Optimizer(Stateful):
 
     __slots__ = ("_homes", "_replay")  # caches, which are no part of its tree or of a copy
     _splits_complex = True  # whether the rule sees real and imaginary parts as separate elements
+    _fixed_settings: tuple[str, ...] = ()  # those that make it this kind, whatever a state says
 
     def __init__(self, params: Any, **defaults: Any) -> None:
         self._defaults = defaults
@@ -173,7 +174,7 @@ class Optimizer(Stateful):
         entries = {int(key): entry for key, entry in state_dict["state"].items()}
         loaded = []
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            kept = {"params", "lr"} if group._schedule else {"params"}
+            kept = {"params", *self._fixed_settings, *(["lr"] if group._schedule else [])}
             settings = {key: saved[key] for key in group if key in saved and key not in kept}
             rows = [entries.get(int(number), {}) for number in saved["params"]]
             state = loaded_state(name, group, group._checked(settings), rows)
