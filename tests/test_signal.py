@@ -154,3 +154,8 @@ def test_linear_interpolation_has_its_slope_at_the_last_sample():
 def test_bad_input(text, problem):
     with pytest.raises(ValueError, match=problem):
         pb.realize(eval(f"pb.{text}"))
+
+
+def test_an_empty_tuple_is_a_window_without_samples():
+    with pytest.raises(ValueError, match="stft: the window has 0 samples"):
+        pb.signal.stft(pb.ones(300), window=())

@@ -58,12 +58,12 @@ def _cholesky(a: Tensor) -> list[Tensor]:
 
     def step(k: Tensor, state: Any) -> Any:
         a, info = state
-        root = pb.sqrt(_take(column := _take(a, k, -1), k, -2).real)
+        root = pb.sqrt(square := _take(column := _take(a, k, -1), k, -2).real)
         column = pb.where(rows == k, root, column / root)
         a = pb.where(
             columns == k, column, pb.where(columns > k, a - column * pb.conj(column.mT), a)
         )
-        return a, _note_failure(info, ~(root > 0), k)
+        return a, _note_failure(info, square <= 0, k)
 
     lower, info = _repeat(a.shape[-1], step, (a, _count_like(a, pb.int32)))
     return [pb.where(rows >= columns, lower, 0), info[..., 0, 0]]

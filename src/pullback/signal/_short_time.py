@@ -25,7 +25,7 @@ MIN_COVER = 1e-10  # the least sum of squared windows at a sample from which it 
 
 
 def _is_named(window: Any) -> bool:
-    return isinstance(window, str) or (isinstance(window, tuple) and isinstance(window[0], str))
+    return isinstance(window[0] if isinstance(window, tuple) and window else window, str)
 
 
 def _make_window(name: str, window: Any, nperseg: Any, dtype: Any) -> Tensor:
