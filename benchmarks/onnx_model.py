@@ -2,6 +2,9 @@
 
 Each library runs in a process of its own, with its default threads and options. One jitted
 function serves all the shapes, so all but the first run the code that is made for any size.
+
+A quantised model rounds its activations, which turns a last bit into a whole step, so two correct
+runs differ. It is checked by its distance from the float32 original, beside onnxruntime's distance.
 """
 
 import argparse
@@ -11,13 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from run import BLAS_OVERRIDES, agree
 
 LIBRARIES = ("onnxruntime", "pullback")
 SHAPES = ("1x16", "1x128", "8x32", "8x128", "32x64", "2x512")
+MAX_DISTANCE = 1.25
+
+
+def download(name: str) -> str:
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 
 
 def runner(library: str, path: str):
@@ -68,10 +78,15 @@ def measure_apart(options: argparse.Namespace, library: str) -> dict[str, np.nda
             return dict(saved)
 
 
+def is_as_near(ours: np.ndarray, theirs: np.ndarray, exact: np.ndarray) -> bool:
+    return bool(np.linalg.norm(ours - exact) <= MAX_DISTANCE * np.linalg.norm(theirs - exact))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", default=SHAPES, help="batch x length, such as 8x128")
     parser.add_argument("--model", help="a file; by default, that of Xenova/all-MiniLM-L6-v2")
+    parser.add_argument("--quantized", action="store_true", help="time MiniLM's 8-bit file")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each timing")
     parser.add_argument("--rounds", type=int, default=2, help="the best median counts")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -79,15 +94,16 @@ def main() -> int:
     if options.child:
         measure(options, *options.child)
         return 0
-    if not options.model:
-        from huggingface_hub import hf_hub_download
-
-        options.model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    options.model, original = options.model or download("model"), None
+    if options.quantized:
+        original = measure_apart(options, "onnxruntime")
+        options.model = download("model_quantized")
     rounds = [[measure_apart(options, x) for x in LIBRARIES] for _ in range(options.rounds)]
     ratios = []
     print(f"{'milliseconds':14}{'onnxruntime':>12}{'pullback':>12}")
     for shape in options.shapes:
-        if not all(agree(ours[shape], theirs[shape]) for theirs, ours in rounds):
+        check = partial(is_as_near, exact=original[shape]) if original else agree
+        if not all(check(ours[shape], theirs[shape]) for theirs, ours in rounds):
             print(f"{shape}: pullback disagrees with onnxruntime")
             return 1
         theirs, ours = np.min([[x[f"{shape} seconds"] for x in pair] for pair in rounds], axis=0)
