@@ -178,7 +178,9 @@ def test_a_base_must_stay_in_the_domain_of_its_transforms(method, run):
         return D.TransformedDistribution(D.Uniform(0.0, 1.0), D.AffineTransform(loc, -1.0))
 
     name = {"log_prob": "logpdf", "cdf": "cdf", "icdf": "ppf"}[method]
-    close(run(lambda x: square(shifted(x)))(1.0), getattr(stats.beta(0.5, 1), name)(0.25), 1e-6, 1e-6)
+    close(
+        run(lambda x: square(shifted(x)))(1.0), getattr(stats.beta(0.5, 1), name)(0.25), 1e-6, 1e-6
+    )
     for f in (
         lambda x: square(D.Normal(x, 1.0)),
         lambda x: square(shifted(x)),

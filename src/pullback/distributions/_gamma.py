@@ -206,7 +206,9 @@ class Dirichlet(Parametric):
         corner = pb.argmax(alpha, axis=-1, keepdims=True) == pb.arange(alpha.shape[-1])
         is_convex = pb.all(alpha <= 1, axis=-1, keepdims=True)
         is_flat = pb.sum(alpha == 1, axis=-1, keepdims=True) > 1  # along some edge
-        return pb.where(is_convex & ~is_flat, corner, excess / pb.sum(excess, axis=-1, keepdims=True))
+        return pb.where(
+            is_convex & ~is_flat, corner, excess / pb.sum(excess, axis=-1, keepdims=True)
+        )
 
     @property
     def variance(self) -> Tensor:

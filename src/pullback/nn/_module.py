@@ -281,7 +281,9 @@ class Module(Stateful):
         kept = {id(x) for m in self.modules() if not m._casts_buffers for x in m.buffers(False)}
         for x in [*self.parameters(), *self.buffers()]:
             # A real type would drop the imaginary parts of a complex tensor.
-            is_cast = dtype is not None and KIND[x.dtype] in ("f", KIND[dtype]) and id(x) not in kept
+            is_cast = (
+                dtype is not None and KIND[x.dtype] in ("f", KIND[dtype]) and id(x) not in kept
+            )
             wanted = (accumulator_type(dtype) if id(x) in wide else dtype) if is_cast else x.dtype
             if wanted is not x.dtype or device not in (None, x._get_device()):
                 assign(x, read(pb.astype(x.detach(), wanted, device=device)))
