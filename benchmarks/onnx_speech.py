@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("silero")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as cache, pb.options(cache_dir=cache):
+    with tempfile.TemporaryDirectory() as cache, pb.config(cache_dir=cache):
         time_detector(options.silero)
         time_voice()
 

@@ -33,6 +33,23 @@ def test_integer_products_are_exact_and_wrap_as_numpys(types, transposed):
         np.testing.assert_array_equal(jitted(a, b), f(a, b))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("outlier", [64, -64, 65, -65, 127, -128])
+def test_one_large_byte_among_small_ones_does_not_saturate(outlier, transposed):
+    def f(a, b):
+        return a.astype("int32") @ (b.mT if transposed else b).astype("int32")
+
+    jitted = pb.jit(f)
+    for rows, depth, columns in [(37, 130, 53), (13, 2051, 300), (70, 18, 17), (40, 384, 700)]:
+        a = np.full((2, rows, depth), 255, "u1") - RNG.integers(0, 2, (rows, 1), "u1")
+        for step, column in (0, 0), (depth - 1, columns - 1), RNG.integers((depth, columns)):
+            b = RNG.integers(-64, 65, (2, depth, columns), "i1")
+            b[1, :, column] = 64 * np.sign(outlier)
+            b[1, step, column] = outlier
+            b = b.mT.copy() if transposed else b
+            np.testing.assert_array_equal(jitted(a, b), f(a, b))
+
+
 def test_a_scale_that_is_computed_joins_the_epilogue():
     def f(x, w, gain, variance):
         return (x.clip(-1, 1) @ w) * (gain / variance**0.5) - w.sum(0)

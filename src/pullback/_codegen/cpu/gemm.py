@@ -33,6 +33,7 @@ from pullback._loops.machine import CACHE_LINE
 from pullback._support.dtypes import real_of, uint8
 
 Strip = Callable[[Value], list[Value]]  # what an operand has at each step along k
+Steps = Callable[[], Iterator[Value]]  # it writes the loop along k
 
 
 class Span(NamedTuple):
@@ -188,8 +189,8 @@ class GemmWriter(Body):
                 of_b = partial(self._row_of_b, point, read, self._panel(panel.start), depth)
                 if self.deep:
                     tile = tile._replace(rows=select(is_last, tile.rows, 0))
-                steps = self._steps_down(point, tile, earlier, depth)
-                self._put(memory, self._multiply(of_a, of_b, steps, depth), depth)
+                steps = partial(self._steps_down, point, tile, earlier, depth)
+                self._sum_tile(memory, of_a, of_b, steps, depth)
                 if self.tiling.overlaps:
                     for variable, value in zip(waiting, tile, strict=True):
                         variable.set(value)
@@ -197,6 +198,9 @@ class GemmWriter(Body):
                     self._finish(point, tile)
         if self.tiling.overlaps:
             self._finish(point, Tile(*(variable.get() for variable in waiting)))
+
+    def _sum_tile(self, memory: Value, of_a: Strip, of_b: Strip, steps: Steps, depth: Span) -> None:
+        self._put(memory, self._multiply(of_a, of_b, steps(), depth), depth)
 
     def _steps_down(self, point: Point, tile: Tile, earlier: Tile, span: Span) -> Iterator[Value]:
         """The steps along k, in as many runs as a tile has rows.

@@ -55,7 +55,9 @@ class Tiling(NamedTuple):
     whole: int
     fetches: bool  # whether B is prefetched
     stacked: tuple[int, ...]  # the accesses whose next matrix is
-    dots: str = ""  # its dot products: of "int16" or "bytes", or the machine's for bfloat16
+    # Its dot products: of "int16", of "bytes", of "small" bytes, of "either" the first or the last,
+    # or the machine's for bfloat16.
+    dots: str = ""
     along_k: tuple[bool, ...] = ()  # with those, whether A and B are read along k, or else across
 
     @property
@@ -65,7 +67,7 @@ class Tiling(NamedTuple):
     @property
     def terms(self) -> int:
         """Of the sum, in one packed word."""
-        return 4 if self.dots == "bytes" else 2 if self.dots else 1
+        return 4 if self.dots in ("bytes", "small") else 2 if self.dots else 1
 
 
 class Blocking(NamedTuple):
@@ -210,7 +212,9 @@ def _choose_integer_dots(nest: Nest, axes: Axes, machine: Machine) -> str:
     is_dense = a.attr.strides[axes.k] == 1 and 1 in (b.attr.strides[axes.n], b.attr.strides[axes.k])
     if not (machine.integer_dots and fits and is_dense):
         return ""
-    return "bytes" if machine.integer_dots == "vnni" and types == {int8, uint8} else "int16"
+    if machine.integer_dots == "vnni" and types == {int8, uint8}:
+        return "bytes"
+    return "either" if (a.dtype, b.dtype) == (uint8, int8) else "int16"
 
 
 def choose_tiling(
@@ -238,8 +242,9 @@ def choose_tiling(
     of_b, across = k * n * b.dtype.itemsize, ceiling(n * parts, lanes)
     sizes, far = (extents[axes.m] * parts, extents[axes.n] * parts), of_b > tuning.L1_OPERAND_BYTES
     tiles = _rank_tiles(*sizes, lanes, parts, transposed, far, machine)
-    if dots := _choose_integer_dots(nest, axes, machine):  # a product may need a register too
-        tiles.sort(key=lambda tile: (tile[0] + 1) * tile[1] + 2 > machine.registers)
+    if dots := _choose_integer_dots(nest, axes, machine):
+        spare = 3 if dots == "either" else 2  # for A, a product, and the ones that widen it
+        tiles.sort(key=lambda tile: (tile[0] + 1) * tile[1] + spare > machine.registers)
     rows, vectors = tiles[rank]
     compact = {*axes[:3]} <= {*fixed} and a.attr.strides[axes.m] in (1, k)
     if compact and (m * parts + 1) * across < machine.registers:
