@@ -32,6 +32,12 @@ def test_row_functions_and_their_gradients_are_one_kernel(f):
     assert len(pb.explain(weighted(f), x, x).kernels) == 1
 
 
+def test_the_gradient_through_columns_is_one_loop():
+    f, x = pb.grad(lambda p: pb.sum(p[:, 2] * p[:, 0] * p[:, 1])), tensor(5000, 3)
+    assert len(pb.explain(f, x).loops) == 1
+    np.testing.assert_allclose(pb.jit(f)(x), np.roll(x, 1, 1) * np.roll(x, 2, 1), 1e-6)
+
+
 def test_views_never_copy():
     report = pb.explain(
         lambda x: pb.sum(pb.reshape(x.T, (6, 5, 40))[::-1, 1:].mT * 2), tensor(40, 30)

@@ -283,6 +283,10 @@ def _list_loop_graphs(dtype):
     if dtype in (float32, float64):  # a matmul, whose sides are longer than those that are drawn
         left, right = placeholder((15, 10, 1), dtype), placeholder((10, 14), dtype)
         yield reductions.sum_(arithmetic.chain(left, right), [1])
+    columns = views.zeros((N, 3), dtype)
+    for place in (2, 0, 1):
+        columns = views.update(columns, placeholder((N, 1), dtype), ((0, 1, N), (place, 1, 1)))
+    yield columns
     padded = views.update(views.blank((K + 1,), dtype), placeholder((K,), dtype), ((0, 1, K),))
     row = views.reshape(padded, (1, K + 1))
     yield views.update(views.blank(x.shape, dtype), row, ((N, 1, 1), (0, 1, K + 1)))
