@@ -98,6 +98,12 @@ def erf(z):
     return ratio - 1, 1 / ratio
 
 
+def erf_tail(u):
+    """erf(x) = 1 - P(x - 2)^4"""
+    root = mp.erfc(u + 2) ** 0.25
+    return root, 4 * root**3
+
+
 def erfc(u):
     """erfc(x) exp(x^2) = P(u) / (x + 2), where u = x / (x + 2) - 1/2"""
     x = 2 * (0.5 + u) / (0.5 - u)
@@ -191,6 +197,7 @@ FITS = [
     (short_exp, None, (-HALF_LOG_2, HALF_LOG_2, 7)),
     (short_log, None, (0, LOG_END, 4)),
     (erf, (0, 1, 7), (0, 1, 12)),
+    (erf_tail, (-1, 2, 9), (-1, 4, 22)),
     (erfc, (-0.5, 0.337, 10), (-0.5, 0.432, 25)),
     (erfinv, (-2, 3, 10), (-2, 3, 22)),
     (erfinv_tail, (-1.77, 0, 9), (-1.77, 2.01, 34)),

@@ -214,5 +214,7 @@ cumsum, cumprod = CumSum("cumsum", add), CumProd("cumprod", multiply)
 
 def first_true(mask: Node, axis: int) -> Node:
     """The index of the first true element along `axis`, or the last index if there is none."""
-    last = constant(mask.shape[axis] - 1, dtypes.int64)
-    return min_(where(mask, iota_along(mask.shape, axis), last), [axis])
+    size = mask.shape[axis]
+    dtype = dtypes.int32 if type(size) is int and size <= 2**31 else dtypes.int64  # more lanes
+    places = cast(iota_along(mask.shape, axis), dtype)
+    return cast(min_(where(mask, places, constant(size - 1, dtype)), [axis]), dtypes.int64)

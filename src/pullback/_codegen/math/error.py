@@ -3,11 +3,11 @@
 import math
 
 from pullback._codegen.language import Value, fma, lesser, patch_lanes, select
-from pullback._codegen.math.arithmetic import copysign, polynomial, sign_bit, sqrt
+from pullback._codegen.math.arithmetic import by_type, copysign, polynomial, sign_bit, sqrt
 from pullback._codegen.math.exponential import headroom, lowest, small_expm1, steps, two_to
 from pullback._codegen.math.logarithm import log
 from pullback._codegen.math.registry import implements
-from pullback._primitives.coefficients import ERF, ERFC, ERFINV, ERFINV_TAIL, LOG_2
+from pullback._primitives.coefficients import ERF, ERF_TAIL, ERFC, ERFINV, ERFINV_TAIL, LOG_2
 
 
 def _tail(x: Value) -> tuple[Value, Value]:
@@ -29,9 +29,9 @@ def erfc(x: Value) -> Value:
 
 @implements("erf")
 def erf(x: Value) -> Value:
-    fraction, power = _tail(x)
-    central = fma(x, polynomial(x * x, ERF[x.dtype]), x)
-    return select(abs(x) < 1, central, copysign(fma(-fraction, power, 1), x))
+    root = polynomial(lesser(by_type(x, 4, 6), abs(x)) - 2, ERF_TAIL[x.dtype])  # 1 from there on
+    central, square = fma(x, polynomial(x * x, ERF[x.dtype]), x), root * root
+    return select(abs(x) < 1, central, copysign(fma(-square, square, 1), x))
 
 
 @implements("erfinv")

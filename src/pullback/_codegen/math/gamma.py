@@ -77,6 +77,8 @@ def _digamma(x: Value) -> Value:
 
 def _factorial_over_power(order: int, x: Value, x_low: Value) -> Value:
     """(order - 1)! / (x + x_low)^order, through logarithms, since either may overflow alone."""
+    if order == 1:
+        return 1 / x
     with decimal.localcontext(decimal.Context(prec=40)):
         top = decimal.Decimal(math.factorial(order - 1)).ln()
         top_low = float(top - decimal.Decimal(float(top)))

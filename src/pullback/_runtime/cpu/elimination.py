@@ -198,7 +198,8 @@ def make_native(invocation: Invocation, machine: Machine) -> Native | None:
     tile = _RegisterTile(
         dtype, machine.registers // 4 if is_wide else 8, 3 if is_wide else 1, lanes
     )
-    if is_wide and (max(m, n) if step.op is lu else m // 2) > tuning.ELIMINATED_SIDE:
+    side = max(m, n) * (2 if machine.vector_bytes < 64 else 1) if step.op is lu else m // 2
+    if is_wide and side > tuning.ELIMINATED_SIDE:
         return None
     if step.op is lu:
         write, strips, work, sizes = _write_lu, 1, m * n * min(m, n), [m, n]
