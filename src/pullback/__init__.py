@@ -144,7 +144,7 @@ _EXTRAS = {
 __all__ += ["ndimage", "signal", *" ".join(_EXTRAS.values()).split()]
 # fmt: on
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __array_api_version__ = "2025.12"
 
 _unpickle = _pickling._unpickle  # stored pickles call it by this name
