@@ -141,7 +141,8 @@ def test_functions_pickle_by_name():
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, pullback; print({'scipy', 'llvmlite', 'pullback.nn'} & set(sys.modules))"
+    heavy = {"scipy", "llvmlite", "numpy.random", "pullback.nn"}
+    code = f"import sys, pullback; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
     assert all(name in dir(pb) for name in pb.__all__)
 

@@ -268,6 +268,6 @@ def _estimate_magnitude(x: Array) -> float:
     return float(np.median(sizes)) if sizes.size else 1.0
 
 
-def _signs(rng: np.random.Generator, x: Array) -> Array:
+def _signs(rng: "np.random.Generator", x: Array) -> Array:
     angles = rng.uniform(0, 2 * np.pi, x.shape)
     return np.asarray(np.exp(1j * angles) if KIND[x.dtype] == "c" else np.sign(np.cos(angles)))

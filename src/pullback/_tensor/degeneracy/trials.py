@@ -48,7 +48,7 @@ class Trial:
     split: Split | None = None  # None for the first
     jitter: float = 0.0  # relative noise to add, to see how rounding is amplified
     least_gap: float = math.inf  # that the first has met, or 0 if it has met another hazard
-    rng: np.random.Generator = field(default_factory=partial(np.random.default_rng, 0))
+    rng: "np.random.Generator" = field(default_factory=lambda: np.random.default_rng(0))
     visits: Counter[Any] = field(default_factory=Counter)
     # Reverse mode repeats those in a loop, a branch or a checkpoint.
     decompositions: dict[Any, list[Array]] = field(default_factory=dict)
