@@ -4,7 +4,9 @@
 
 CHECKOUT is a copy of github.com/spcl/npbench. Each library runs each program in a process of its
 own, and counts with the best of its versions, which for Numba are those in nopython mode.
- Copying the arguments is not timed.
+Copying the arguments is not timed.
+
+Aims: 2.5x the better of NumPy and JAX, 1.5x Numba, none below 0.7x, and first calls under 2 s.
 """
 
 import argparse

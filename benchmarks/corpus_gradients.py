@@ -4,6 +4,7 @@
 
 The loss is a weighted sum of all outputs, as a function of all floating arrays. Its slope in one
 direction is compared with central differences of the NumPy program, in float64.
+The aim is a cost of at most 8.
 """
 
 import argparse

@@ -3,6 +3,7 @@
     python benchmarks/loops.py [NAME ...]
 
 Everything is in float64. A time is the best of the calls in half a second, and answers must agree.
+Aims: level with JAX, 1.5x JAX for loops of FFTs, and 0.67x C.
 """
 
 import ctypes

@@ -2,6 +2,7 @@
 
 Each argument is a JSON file with an `equation`, its `shapes`, a `dtype` and a `path`, such as
 those of the einsum benchmark (benchmark.einsum.org). Each library runs in a process of its own.
+Aims: a geometric mean of 1.5, and none below 1.
 """
 
 import argparse

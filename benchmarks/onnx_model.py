@@ -5,6 +5,7 @@ function serves all the shapes, so all but the first run the code that is made f
 
 A quantised model rounds its activations, which turns a last bit into a whole step, so two correct
 runs differ. It is checked by its distance from the float32 original, beside onnxruntime's distance.
+The aim is to be level with onnxruntime.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Time each function and layer alone, and its gradient, beside NumPy, PyTorch and JAX.
 
 A ratio is the best peer's time over pullback's. The operations are in `operation_table.py`.
+Aims, at the middling and large sizes: under `jit`, a mean of 1.5 and none below 0.8; without it, 1.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Whole training steps as a PyTorch user writes them, beside eager PyTorch.
 
 Each model's source serves both libraries. Pullback runs it plainly, and with `pb.jit` added.
+Aims, as a geometric mean and a least ratio: plainly 1.1 and 0.6, and under `jit` 1.8 and 1.1.
 """
 
 import argparse

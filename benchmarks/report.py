@@ -72,7 +72,8 @@ def draw(runs: dict[str, Run]) -> None:
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.grid(color="#e4e4e4")
-    axes.legend(title="scale", loc="lower right")
+    if len(runs) > 1:
+        axes.legend(title="scale", loc="lower right")
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 

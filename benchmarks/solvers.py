@@ -1,6 +1,7 @@
 """Gradients through solvers: `cg` beside JAX's, and ensembles of ODEs beside diffrax.
 
 Both sides have float64, the same tolerances, and methods of the same order.
+Aims: 2x JAX, and 3x diffrax.
 """
 
 import argparse
