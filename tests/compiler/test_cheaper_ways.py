@@ -160,3 +160,13 @@ def test_values_and_their_gradient_share_a_decomposition():
     wanted = np.sum(a * a) + s[0] ** 2, 2 * a + 2 * s[0] * np.outer(u[:, 0], vh[0])
     assert_close(pb.jit(f)(a), wanted)
     assert str(pb.explain(f, a).graph).count("lapack_") == 2
+
+
+@pytest.mark.parametrize(
+    "f", [lambda xp, x: xp.repeat(x, 2, 1), lambda xp, x: x.reshape(150, 2, 300).mT.reshape(-1)]
+)
+def test_a_large_reshape_of_scattered_elements_is_compiled_without_jit(f):
+    x = np.arange(90_000, dtype="f").reshape(300, 300)
+    with pb.profile() as profile:
+        np.testing.assert_array_equal(f(pb, pb.asarray(x)), f(np, x))
+    assert "copy" in str(profile)

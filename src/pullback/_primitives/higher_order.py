@@ -22,7 +22,7 @@ from pullback._ir.node import (
 from pullback._ir.program import Program, emit, inner_programs, memoize_on_program, replay
 from pullback._ir.sizes import Dim, Name, Shape, serial
 from pullback._primitives.masks import Mask
-from pullback._primitives.views import reshape
+from pullback._primitives.views import reshape, slice_
 from pullback._support.dtypes import INEXACT
 
 Origins: TypeAlias = tuple[int | None, ...]
@@ -118,7 +118,16 @@ def work(program: Program) -> int:
     steps = [s.op.work(s, [shapes[i] for i in s.inputs]) for s in program.steps]
     made = (program.steps[at - first] for at in program.outputs if at >= first)
     views = (math.prod(s.shape) for s in made if s.op.view and s.op not in (PICK, reshape))
-    return max([*steps, *views], default=0)
+    pairs = (
+        (s, program.steps[at - first]) for s in program.steps for at in s.inputs if at >= first
+    )
+    copies = (math.prod(s.shape) for s, source in pairs if gathers(s.op, source.op))
+    return max([*steps, *views, *copies], default=0)
+
+
+def gathers(op: Primitive, source: Primitive) -> bool:
+    """Whether it is a reshape of scattered elements, which NumPy copies one at a time."""
+    return op is reshape and source.view and source not in (PICK, reshape, slice_)
 
 
 @memoize_on_program
