@@ -313,6 +313,10 @@ def _convert(dtype: DType, x: Any) -> Any:
 class Retype(Elementwise):
     """An elementwise primitive whose parameter is the type of its result."""
 
+    def __init__(self, *definition: Any, **options: Any) -> None:
+        super().__init__(*definition, **options)
+        self.may_shrink = True
+
     def __call__(self, *operands: Any) -> Node:
         x, dtype = operands
         return x if x.dtype is dtype else self.bind((x,), (dtype,))
