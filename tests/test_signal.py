@@ -157,5 +157,5 @@ def test_bad_input(text, problem):
 
 
 def test_an_empty_tuple_is_a_window_without_samples():
-    with pytest.raises(ValueError, match="stft: the window has 0 samples"):
+    with pytest.raises(ValueError, match="stft: nperseg must be positive, not 0"):
         pb.signal.stft(pb.ones(300), window=())
