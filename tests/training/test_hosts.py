@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,6 +22,15 @@ ADDRESSES = "10.0.0.1", "10.0.0.2"  # on a link that joins the two namespaces an
 
 def ip(*arguments):
     return subprocess.run(["ip", *arguments], capture_output=True, text=True, check=True).stdout
+
+
+def wait_for_links(spaces):
+    """Linux takes up to a second to mark a link as running, and MPI skips one that is not."""
+    for _ in range(300):
+        if all("state UP" in ip("-n", space, "link", "show", "eth0") for space in spaces):
+            return
+        time.sleep(0.1)
+    raise TimeoutError("the link between the namespaces did not come up")
 
 
 class Hosts:
@@ -73,6 +83,7 @@ def hosts(tmp_path):
             ip("-n", space, "address", "add", f"{address}/24", "dev", "eth0")
             for link in ("lo", "eth0"):
                 ip("-n", space, "link", "set", link, "up")
+        wait_for_links(spaces)
         yield Hosts(tmp_path, spaces)
 
 

@@ -324,6 +324,8 @@ def test_busy_workers_end_with_the_loop():
 
 
 SLEEPERS = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 import time, pullback as pb
 def collate(samples):
     time.sleep(600 * samples[0])
