@@ -184,7 +184,7 @@ class _Run:
         self._choose = self._choose or self.model._bound(
             _leave, (x, self._rows), (self.seen, self.batch), (self.rules, {}), gives=self.gives
         )
-        found = np.array(self._choose(x))
+        found = np.array(self._choose(x, self.seen))  # which the other programs write
         for constrain in self._constraints:
             constrain(found, self.text, self.written)
         return found

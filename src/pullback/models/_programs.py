@@ -36,7 +36,7 @@ class _Bound:
         """After one call, the weights need no more checks, which would take much of a step."""
         state = options.epoch, *[x.shape for x in first]
         if self._repeat and state == self._state:
-            return self._repeat(*first)
+            return self._repeat(*map(pb.realize, first))
         given = [*first, *self._leaves[len(first) :]]
         with pb.no_grad():
             result, self._repeat = self._program.call_to_repeat(given, len(first))
