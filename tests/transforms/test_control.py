@@ -1,5 +1,7 @@
 """`scan`, `while_loop` and `cond`."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numerics import close, line_of, normal, numeric_grad, same
@@ -367,3 +369,19 @@ def test_a_number_takes_the_type_of_the_other_branch():
     x = pb.asarray(np.float64(2))
     same(pb.cond(x < 0, lambda: x, lambda: 0.1), np.float64(0.1))
     same(pb.cond(x > 0, lambda: 1, lambda: 0.5), np.float32(1))
+
+
+def test_the_tape_of_a_while_loop_follows_a_named_size():
+    def f(x):
+        return pb.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, pb.sin(c[1])), (0, x))[
+            1
+        ].sum()
+
+    x, slope = np.full(1 << 18, 0.5), pb.compile(pb.grad(f), pb.Spec(("n",), pb.float64))
+    tracemalloc.start()
+    with pb.config(compile="never"):
+        found = np.asarray(slope(x))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, np.cos([0.5, np.sin(0.5), np.sin(np.sin(0.5))]).prod())
+    assert peak < 200 * x.nbytes

@@ -6,7 +6,7 @@ from pullback._control.reversal import Reversal, count_bytes
 from pullback._ir.local_sizes import find_worst
 from pullback._ir.node import Node, constant
 from pullback._ir.program import Program
-from pullback._ir.sizes import Dim, at_most, find_bounded, larger, names_in, size_hint
+from pullback._ir.sizes import Dim, at_most, find_bounded, larger, names_in, size_hint, smaller
 from pullback._primitives.arithmetic import (
     add,
     equal,
@@ -55,8 +55,8 @@ def with_row(stack: Node, index: Node, value: Node) -> Node:
     return scatter(stack, value, [index], [0])
 
 
-def _count_slots(size: Dim) -> int:
-    return min(STACK_BYTES // max(size_hint(size), 1), MAX_SLOTS)
+def _count_slots(size: Dim, least: int) -> Dim:
+    return larger(smaller(STACK_BYTES // larger(size, 1), MAX_SLOTS), least)
 
 
 class Tape:
@@ -95,7 +95,7 @@ class Tape:
     def count_chunk(self, init: Nodes) -> Dim:
         """Its steps. It saves several carries' worth, so that checkpoints cost little beside it."""
         size = count_bytes(types_of(init))
-        return larger(max(_count_slots(self.bytes), 1), 4 * size // larger(self.bytes, 1))
+        return larger(_count_slots(self.bytes, 1), 4 * size // larger(self.bytes, 1))
 
     def unwind(
         self, count: Node, final: Nodes, stacks: Nodes, state: Nodes, varied: Mask
@@ -132,7 +132,7 @@ class Tape:
         size, fixed, loop = count_bytes(types_of(init)), self._fixed, self._loop
         length = self.count_chunk(init)
         highest = floor_divide(subtract(trips, 1), length)
-        slots, zero = max(MIN_SLOTS, _count_slots(size)), constant(0, int64)
+        slots, zero = _count_slots(size, MIN_SLOTS), constant(0, int64)
         stacks = [blank((slots, *x.shape), x.dtype) for x in (zero, *init)]
 
         def advance(memory: Nodes, goal: Node) -> Nodes:
