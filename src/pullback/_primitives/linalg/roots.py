@@ -30,6 +30,14 @@ def _middle(t: Array) -> int:
     return half + bool(t[half, half - 1])
 
 
+def _multiply(a: Array, b: Array) -> Array:
+    """With SciPy's BLAS. NumPy's has threads of its own, which would spin against LAPACK's."""
+    from scipy.linalg import get_blas_funcs
+
+    result: Array = get_blas_funcs("gemm", (a, b))(1, a, b)
+    return result
+
+
 def _solve_sylvester(trsyl: Any, a: Array, b: Array, c: Array) -> Array:
     """`y` with `a @ y + y @ b == c`, for Schur forms `a` and `b`. It is NaN if there is none."""
     if not c.any():
@@ -40,10 +48,12 @@ def _solve_sylvester(trsyl: Any, a: Array, b: Array, c: Array) -> Array:
     if len(a) >= len(b):
         h = _middle(a)
         low = _solve_sylvester(trsyl, a[h:, h:], b, c[h:])
-        return np.vstack([_solve_sylvester(trsyl, a[:h, :h], b, c[:h] - a[:h, h:] @ low), low])
+        rest = c[:h] - _multiply(a[:h, h:], low)
+        return np.vstack([_solve_sylvester(trsyl, a[:h, :h], b, rest), low])
     h = _middle(b)
     left = _solve_sylvester(trsyl, a, b[:h, :h], c[:, :h])
-    return np.hstack([left, _solve_sylvester(trsyl, a, b[h:, h:], c[:, h:] - left @ b[:h, h:])])
+    rest = c[:, h:] - _multiply(left, b[:h, h:])
+    return np.hstack([left, _solve_sylvester(trsyl, a, b[h:, h:], rest)])
 
 
 def _root_of_schur_form(trsyl: Any, t: Array, roots: Array) -> Array:
