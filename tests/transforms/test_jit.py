@@ -403,3 +403,18 @@ def test_repeated_calls_with_arrays_and_keywords():
     for _ in range(3):
         increase(counts), increase(x=counts)
     assert counts.tolist() == [6, 0]
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_repeated_calls_give_each_result_and_its_owner(kind):
+    f = pb.jit(lambda x, y: kind([*pb.value_and_grad(lambda x: pb.sum(x * x * y))(x), y, y > 1]))
+    for value in range(1, 5):
+        x, y = pb.realize((pb.full(3, float(value)), pb.arange(3.0)))
+        total, slope, same, mask = results = f(x, y)
+        assert type(results) is kind and total.item() == 3 * value**2
+        assert mask.tolist() == [False, False, True]
+        same[0] = 9
+        with pytest.raises(ValueError, match="step"):
+            pb.optim.SGD(y, 1.0).step(slope)
+        pb.optim.SGD(x, 1.0).step(slope)
+        assert x.tolist() == [value, -value, -3 * value] and y.tolist() == [0, 1, 2]

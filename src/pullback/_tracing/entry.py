@@ -57,9 +57,12 @@ class Entry:
         self.waits |= len(self.reuse) < len(trace.written)
         self.dtypes = [dtype for _, dtype in trace.program.results]
         self.gives_tensor = trace.structure == TreeDef(LEAF) and not (trace.settings or trace.tape)
-        self.is_plain = self.gives_tensor and not (trace.written or self.waits)
+        kind, _, items = trace.structure
+        is_flat = kind in (tuple, list) and all(x == TreeDef(LEAF) for x in items)
+        self.sequence = kind if is_flat and not (trace.settings or trace.tape) else None
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
-        self.is_plain &= not trace.routes or self.primal is not None
+        is_single = self.gives_tensor and (not trace.routes or self.primal is not None)
+        self.is_plain = bool(is_single or self.sequence) and not (trace.written or self.waits)
         self.run: Executable | None = None
         self.plain: Executable | None = None  # the same, if a call needs nothing else
         self.device = CPU  # that it was made for
@@ -154,6 +157,14 @@ class Entry:
         outputs += [data(arrays[at], dtypes[at], source, device) for at in range(rest, len(arrays))]
         trace.set_attributes(outputs[rest:], modules)
         return self._finish(outputs, sources)
+
+    def pack(self, arrays: list[Any], sources: list[Tensor]) -> Any:
+        """The result of a plain call that gives a tuple or a list of tensors."""
+        trace, device = self.trace, self.device
+        pairs = zip(arrays[: trace.count], self.dtypes, strict=False)
+        results = [wrap(data(x, dtype, trace.source, device)) for x, dtype in pairs]
+        assert self.sequence
+        return self.sequence(set_owners(results, trace.routes, sources))
 
     def repeat(self, sources: list[Tensor], count: int) -> Callable[..., Tensor] | None:
         """After a call, a function for more like it, if they can skip all checks.

@@ -1,4 +1,4 @@
-"""The commonest call of a jitted function: computed tensors like the last call's, and one result.
+"""The commonest call of a jitted function: computed tensors like the last call's, and flat results.
 
 Its whole cost is a few microseconds, so it is one generated function for each kind of arguments.
 The tensors that it tests are the arguments, the parts of sparse ones, and those closed over. An
@@ -27,7 +27,7 @@ _SOURCE = """
 def bind(entry, captured, forms, {types}):
     [{closure}], [{forms}] = captured, forms
     is_current, dtype, source = entry.is_current, entry.dtypes[0], entry.trace.source
-    primal = entry.primal
+    primal, sequence = entry.primal, entry.sequence
     def call(args):
         if len(args) != {count}:
             return None
@@ -35,6 +35,8 @@ def bind(entry, captured, forms, {types}):
         {unpack}
         if ({tests}
             and entry.epoch is options.epoch and (run := entry.plain) and is_current()):
+            if sequence:
+                return entry.pack(run([{values}]), [{leaves}])
             result = blank(Tensor)
             result._node = data(run([{values}])[0], dtype, source, entry.device)
             if primal is not None:
@@ -50,7 +52,7 @@ _UNPACK = """if type(a{0}) is not k{0} or (p := a{0}._pattern).shape != z{0}:
 _SAME = "if a{0} is not c{0}:\n            return None"
 _CONSTANTS = frozenset([int, float, bool, str, type(None)])
 
-Shortcut = Callable[[tuple[Any, ...]], Tensor | None]
+Shortcut = Callable[[tuple[Any, ...]], Any]
 
 
 def no_shortcut(args: tuple[Any, ...]) -> None:
