@@ -418,3 +418,10 @@ def test_repeated_calls_give_each_result_and_its_owner(kind):
             pb.optim.SGD(y, 1.0).step(slope)
         pb.optim.SGD(x, 1.0).step(slope)
         assert x.tolist() == [value, -value, -3 * value] and y.tolist() == [0, 1, 2]
+
+
+def test_repeated_calls_may_take_nothing_or_give_nothing():
+    nothing, pair = pb.jit(lambda x: []), pb.jit(lambda: (pb.ones(2), pb.zeros(1)))
+    for _ in range(3):
+        assert nothing(pb.realize(pb.ones(2))) == []
+        assert [x.tolist() for x in pair()] == [[1, 1], [0]]

@@ -58,7 +58,7 @@ class Entry:
         self.dtypes = [dtype for _, dtype in trace.program.results]
         self.gives_tensor = trace.structure == TreeDef(LEAF) and not (trace.settings or trace.tape)
         kind, _, items = trace.structure
-        is_flat = kind in (tuple, list) and all(x == TreeDef(LEAF) for x in items)
+        is_flat = kind in (tuple, list) and items and all(x == TreeDef(LEAF) for x in items)
         self.sequence = kind if is_flat and not (trace.settings or trace.tape) else None
         self.primal = sole_primal(trace.routes)  # the argument whose gradient a plain call gives
         is_single = self.gives_tensor and (not trace.routes or self.primal is not None)
