@@ -121,11 +121,11 @@ def work(program: Program) -> int:
     pairs = (
         (s, program.steps[at - first]) for s in program.steps for at in s.inputs if at >= first
     )
-    copies = (math.prod(s.shape) for s, source in pairs if gathers(s.op, source.op))
+    copies = (math.prod(s.shape) for s, source in pairs if reshape_copies(s.op, source.op))
     return max([*steps, *views, *copies], default=0)
 
 
-def gathers(op: Primitive, source: Primitive) -> bool:
+def reshape_copies(op: Primitive, source: Primitive) -> bool:
     """Whether it is a reshape of scattered elements, which NumPy copies one at a time."""
     return op is reshape and source.view and source not in (PICK, reshape, slice_)
 

@@ -26,7 +26,7 @@ from pullback._ir.node import (
 )
 from pullback._ir.program import Program, memoize_on_program
 from pullback._ir.sizes import NO_SIZES, size_hint
-from pullback._primitives.higher_order import gathers, inline_calls, origins
+from pullback._primitives.higher_order import inline_calls, origins, reshape_copies
 from pullback._primitives.views import MAX_AXES
 from pullback._runtime.execute import LARGE, executable, has_prints, protection
 from pullback._runtime.transaction import Protection, Reuse, Transaction
@@ -120,7 +120,7 @@ def _run_directly(wanted: list[Node]) -> bool:
             or op is PICK
             or node.dtype is None
             or op.overwrites
-            or (op.view and node.size >= LARGE and gathers(op, node.inputs[0].op))
+            or (op.view and node.size >= LARGE and reshape_copies(op, node.inputs[0].op))
             or op.work(node, [x.shape for x in node.inputs]) >= LARGE  # type: ignore[arg-type]
         ):
             return False

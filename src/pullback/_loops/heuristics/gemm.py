@@ -55,8 +55,8 @@ class Tiling(NamedTuple):
     whole: int
     fetches: bool  # whether B is prefetched
     stacked: tuple[int, ...]  # the accesses whose next matrix is
-    # Its dot products: of "int16", of "bytes", of "small" bytes, of "either" the first or the last,
-    # or the machine's for bfloat16.
+    # Its dot products: the machine's for bfloat16, or those of "int16", "bytes" or "small" bytes.
+    # With "either", each block of B takes "small" if it can, and "int16" otherwise.
     dots: str = ""
     along_k: tuple[bool, ...] = ()  # with those, whether A and B are read along k, or else across
 
