@@ -226,6 +226,17 @@ def update(m, x):
     return x.at[_at(axis, a)].set(x[_at(axis, b)])  # the two overlap
 
 
+def columns(m, x):
+    """Some places of the last axis, or residues of it, each written from another."""
+    need(x.ndim > 0 and type(size := x.shape[-1]) is int and size > 1)
+    width = m.rng.choice([n for n in range(2, 10) if size % n == 0] or [None])
+    need(width is not None)
+    for _ in range(m.rng.randint(1, width + 2)):
+        to, of = (slice(m.rng.randrange(width), None, width) for _ in range(2))
+        x = x.at[..., to].set(x[..., of] + x[..., to])
+    return x
+
+
 def _factor(m, x):
     """Most products are of floats, which have the most schedules."""
     return inexact(m, x) if m.chance(0.7) else x
@@ -348,7 +359,7 @@ def pool(m, x):
 SMOOTH = {
     unary: 4, binary: 10, convert: 4, select: 2, permute: 6, reshape: 5, cut: 6, diagonal: 1,
     stretch: 3, join: 4, pad: 4, stencil: 2,
-    reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4,
+    reduce: 12, accumulate: 2, gather: 5, scatter: 4, update: 4, columns: 2,
     matmul: 10, project: 3,
     einsum: 4, outer_sum: 2, gate: 2, convolve: 3, pool: 1,
 }  # fmt: skip

@@ -11,6 +11,7 @@ from pullback._ir.node import CONSTANT, INPUT, Node, Primitive, uniform_value
 from pullback._ir.rewrite import Rule
 from pullback._ir.sizes import size_hint
 from pullback._loops import tuning
+from pullback._loops.columns import COLUMNS
 from pullback._primitives.arithmetic import (
     Identity,
     barrier,
@@ -32,7 +33,6 @@ from pullback._primitives.reductions import Cumulative, Reduce, identity, keep_d
 from pullback._primitives.sorting import Sort, argsort
 from pullback._primitives.views import (
     View,
-    along,
     are_apart,
     broadcast,
     concat,
@@ -112,19 +112,6 @@ def _skip_updates(n: Node, x: Node) -> Node:
     return x
 
 
-def _list_columns(n: Node) -> list[Node]:
-    """The values of a chain of updates, in order, if each fills one place of a short last axis."""
-    if n.ndim < 2 or type(width := n.shape[-1]) is not int or not 1 < width <= tuning.MAX_PIECES:
-        return []
-    windows = [along(n.shape, n.ndim - 1, at, 1) for at in range(width)]
-    columns, x = {}, n
-    while x.op is update and x.params[0] in windows and x.params[0] not in columns:
-        columns[x.params[0]], x = x.inputs[1], x.inputs[0]
-    return (
-        [columns[window] for window in windows] if len(columns) == width and _is_filled(x) else []
-    )
-
-
 def covers_most(n: Node) -> bool:
     """Whether an update is of a solid window that is at least half of the whole, at any size."""
     (window,), (x, new) = n.params, n.inputs
@@ -167,12 +154,7 @@ VIEWS = [
         lambda n, x: slice_(_skip_updates(n, x), *n.params),
         lambda n, x: x.op is update and _is_filled(_skip_updates(n, x)),
     ),
-    Rule(  # as in the gradient of a function of x[..., 0], x[..., 1] and x[..., 2]
-        "update every column",
-        (update,),
-        lambda n: concat(_list_columns(n), n.ndim - 1),
-        lambda n: bool(_list_columns(n)),
-    ),
+    *COLUMNS,
     Rule(
         "transformations are done",
         (Identity, "x"),

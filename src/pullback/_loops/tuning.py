@@ -15,6 +15,7 @@ ROUND_TRIP = 6  # instructions that a store and a later load cost. Cheaper value
 FAR_TRIP = 32  # and so many, if the tensor outgrows the caches
 EXTRA_LOAD = 4  # instructions for each further buffer that a recomputation reads
 MAX_PIECES = 8  # operands of a concatenation that is read through predicates: each costs a load
+MAX_COLUMNS = 16  # of a last axis whose places are each a value of their own, as in a state vector
 MAX_STAGES = 64  # operands of a concatenation whose nests are ordered and fused one by one
 MAX_STREAMS = 24  # loads and stores in one nest. Each takes an integer register
 OWN_PLAN_WORK = 1 << 20  # elements, from which programs with other short axes share no plan
