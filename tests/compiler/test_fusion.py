@@ -38,6 +38,41 @@ def test_the_gradient_through_columns_is_one_loop():
     np.testing.assert_allclose(pb.jit(f)(x), np.roll(x, 1, 1) * np.roll(x, 2, 1), 1e-6)
 
 
+@pytest.mark.parametrize("width", [3, 4, 6, 13])
+def test_the_gradient_through_columns_adds_to_a_dense_one(width):
+    def loss(p):
+        turned = pb.stack([p[:, at - 1] * p[:, 0] for at in range(width)], 1)
+        return pb.sum((p + turned) ** 2) / 2
+
+    x = np.asarray(tensor(500, width), float)
+    rest = x + np.roll(x, 1, 1) * x[:, :1]
+    wanted = rest + np.roll(rest, -1, 1) * x[:, :1]
+    wanted[:, 0] += (rest * np.roll(x, 1, 1)).sum(1)
+    assert "update" not in str(pb.explain(pb.grad(loss), x).graph)
+    np.testing.assert_allclose(pb.jit(pb.grad(loss))(x), wanted, 1e-10, 1e-12)
+
+
+def test_the_gradient_through_even_and_odd_places_fuses():
+    def loss(x):
+        return pb.sum(x[..., ::2] * x[..., 1::2]) + pb.sum(x[..., ::2] ** 2 + x[..., 1::2])
+
+    x = np.asarray(tensor(7, 50, 24))
+    even, odd = x[..., ::2], x[..., 1::2]
+    wanted = np.stack([odd + 2 * even, even + 1], -1).reshape(x.shape)
+    assert len(pb.explain(pb.grad(loss), x).loops) == 1
+    np.testing.assert_allclose(pb.jit(pb.grad(loss))(x), wanted, 1e-5, 1e-6)
+
+
+def test_what_the_pieces_of_a_concatenation_share_is_computed_once():
+    def f(x):
+        shared = pb.exp(x)
+        return pb.stack([shared * scale for scale in range(2, 8)], 1)
+
+    x = tensor(5000)
+    assert sum(str(loop).count("exp(") for loop in pb.explain(f, x).loops) == 1
+    np.testing.assert_allclose(pb.jit(f)(x), np.exp(x)[:, None] * np.arange(2, 8), 1e-6)
+
+
 def test_views_never_copy():
     report = pb.explain(
         lambda x: pb.sum(pb.reshape(x.T, (6, 5, 40))[::-1, 1:].mT * 2), tensor(40, 30)

@@ -294,7 +294,8 @@ def _keep_what_is_read_again(
             if elementwise
             else (node.op, node.params, node.inputs[1:] if inlines else ())
         )
-        for x in node.inputs:
+        for at, x in enumerate(node.inputs):
+            way = (at,) if node in by_pieces else way  # each piece is a nest of its own
             same = elementwise and x.shape == node.shape
             growth = _size(node) / max(_size(x), 1) if inlines and x.dtype is not None else 1.0
             growth *= node.op is not rarely  # what it reads is seldom computed
