@@ -30,6 +30,7 @@ LANES = 8
 BINARY = ("pow", "atan2", "hypot", "divide", "logaddexp")
 ORDERS = (0, 1, 2, 5, 30, 200)
 REALS = [*(name for name in REAL if name != "polygamma"), *(f"polygamma {n}" for n in ORDERS)]
+EXPONENTS = (-2, 3, 4, 6, -3, 31, -0.5, 1.5, -12.5)
 USUAL = REALS[:-2]  # at the high orders, SciPy overflows too early to be a reference
 # The public functions that are not a primitive of the same name.
 BUILT = {
@@ -38,7 +39,7 @@ BUILT = {
     "logaddexp": pb.logaddexp,
     "deg2rad": pb.deg2rad,
     "rad2deg": pb.rad2deg,
-    **{f"x**{n}": lambda x, n=n: x**n for n in (-2, 3, 4)},
+    **{f"x**{n}": lambda x, n=n: x**n for n in EXPONENTS},
 }
 PUBLIC = {**BUILT, "logistic": pb.nn.sigmoid, "polygamma 0": pb.digamma}
 ZEROS = {"gammaln": -2.457, "polygamma 0": -0.504, "polygamma 2": -0.497}  # roughly
@@ -179,7 +180,7 @@ EXACT = {
     "logaddexp": lambda a, b: max(a, b) + mp.log1p(mp.exp(max(-9999, -abs(a - b)))),
     "deg2rad": mp.radians,
     "rad2deg": mp.degrees,
-    **{f"x**{n}": lambda x, n=n: x**n for n in (-2, 3, 4)},
+    **{f"x**{n}": lambda x, n=n: x**n for n in EXPONENTS},
     **{f"polygamma {n}": partial(exact_polygamma, n) for n in ORDERS},
 }
 NUMPY = {
@@ -276,6 +277,27 @@ def test_real_special_values_are_numpys(name, dtype):
     for found in on_both_tiers(name, dtype, *operands):
         close = np.isclose(found, wanted, 1e-5, 0) & (wanted != 0)
         assert_same(np.where(close, wanted, found), wanted, *operands)
+
+
+@each_float
+@pytest.mark.parametrize("y", [0.5, -0.5, 1.5, -1.5, 2.5, 5, -3, -4, 6, 32, -31.5])
+def test_a_known_exponent_gives_what_any_other_does(y, dtype):
+    roots = np.arange(1, 400, dtype=dtype)
+    x = np.concatenate([specials(dtype), spread(np.random.default_rng(0), dtype, 500), roots**2])
+    wanted = run("pow", dtype, x, y)
+    found = np.asarray(pb.jit(lambda x: x**y)(x))
+    close = (abs(found - wanted) <= 2 * np.spacing(abs(wanted))) & (wanted != 0)
+    assert_same(np.where(close, wanted, found), wanted, x)
+    exact = (roots.astype(float) ** (2 * y) < 2**24) & (y > 0)
+    assert_same(found[-len(roots) :][exact], roots[exact].astype(float) ** (2 * y))
+
+
+@pytest.mark.parametrize("y", [0.5, -0.5, 1.5, 5, -3, -32])
+def test_derivatives_of_a_known_exponent(y):
+    f, x, factor = lambda x: x**y, np.linspace(0.5, 2, 9), 1
+    for order in range(1, 8):
+        f, factor = pb.grad(f), factor * (y - order + 1)
+        np.testing.assert_allclose(pb.jit(pb.vmap(f))(x), factor * x ** (y - order), 1e-14)
 
 
 @each_float

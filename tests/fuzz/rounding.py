@@ -31,6 +31,7 @@ def elementary(m, x):
     f = m.one_of(
         *(pb.exp, pb.tanh, pb.sin, pb.cos, pb.erf, pb.atan, pb.expm1, nn.gelu, nn.sigmoid),
         *(lambda x: pb.log(x + 3), lambda x: x / pb.sqrt(x * x + 1), lambda x: x / 3),
+        *(lambda x: x**5, lambda x: (x + 3) ** -1.5, lambda x: (x + 3) ** 0.5),
     )
     return [f(_moderate(m, x, FLOATS))]
 

@@ -114,6 +114,7 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
         # Beyond these, repeated multiplication would be more than two roundings off.
         if base.dtype not in INEXACT or x2 in (-2, -1, 0, 1, 2, 3, 4):
             return wrap(_whole_power(base, int(x2)))
+        return wrap(elementary.power(base, x2))
     return wrap(elementary.power(base, exponent))
 
 

@@ -4,7 +4,7 @@ The unit is one instruction on one SIMD vector. The work of a nest counts that f
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from pullback._ir.loop_ops import (
     APPLY,
@@ -19,6 +19,7 @@ from pullback._ir.loop_ops import (
     STORE,
     Op,
 )
+from pullback._ir.node import Params
 from pullback._ir.sizes import Dim, size_hint
 from pullback._loops import tuning
 from pullback._loops.ir import Nest, OrderedNest, memoize
@@ -30,7 +31,7 @@ _FUNCTIONS = {
     0: "real imag complex bitcast",
     2: "mul_no_nan chain maximum minimum sign",
     8: "divide sqrt",
-    20: "exp exp2 expm1 log log1p log2 log10 logistic tanh exp_nonpositive sech_squared",
+    20: "exp exp2 expm1 log log1p log2 log10 logistic tanh exp_nonpositive sech_squared fixed_pow",
     40: "asin acos atan atan2 asinh acosh atanh erfinv",
     70: "pow floor_divide remainder threefry gammaln polygamma",
     60: "erfcx ndtr log_ndtr erfcinv",
@@ -48,7 +49,8 @@ CALL = 256  # the work that a kernel's call takes, beside its own
 SCALAR = 16  # how many times dearer an element is where it has an instruction to itself
 
 
-def function_cost(name: str, dtype: DType) -> int:
+def function_cost(name: str, dtype: DType, params: Params) -> int:
+    name = "fixed_pow" if name == "pow" and params else name
     return _COSTS.get(name, ELEMENTARY) * (3 if KIND[dtype] == "c" else 1)
 
 
@@ -57,7 +59,7 @@ def op_cost(nest: Nest, op: Op) -> int:
         return op.opcode is not CONST
     if all(nest.ops[arg].opcode is INDEX for arg in op.args):  # as a rule, it leaves the loop
         return 1
-    return function_cost(op.attr.name, op.dtype)
+    return function_cost(op.attr.name, op.dtype, op.attr.params)
 
 
 @memoize
@@ -128,8 +130,11 @@ def _suits_scalars(nest: Nest, vector: int) -> bool:
     return isinstance(nest, OrderedNest) or max(strides, default=0) > tuning.SHORT
 
 
-def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
-    """Instructions in all, given that what does not change in a loop moves out of it."""
+def schedule_cost(nest: Nest, loops: LoopOrder, fixed: Collection[int]) -> float:
+    """Instructions in all, given that what does not change in a loop moves out of it.
+
+    A loop that is `fixed` at one step is no loop.
+    """
     vector, across = loops.vector, loops.vector is not None and nest.reduced[loops.vector]
     middle = (*loops.inner, vector) if across else (vector, *loops.rows, *loops.inner)
     order = [axis for axis in (*loops.outer, *middle, loops.tile) if axis is not None]
@@ -145,8 +150,10 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
     # Where scalar code is a real rival, it does a few instructions in the time of a gather's lane.
     penalty = 4 if vector is not None and _suits_scalars(nest, vector) else 1
 
+    real = [(at, axis) for at, axis in enumerate(order) if trips[at] > 1 or axis not in fixed]
+
     def count(axes: Iterable[int]) -> int:
-        depth = max((at + 1 for at, axis in enumerate(order) if axis in axes), default=0)
+        depth = max((at + 1 for at, axis in real if axis in axes), default=0)
         copies = (nest.extents[axis] for axis in loops.unrolled if axis in axes)
         return math.prod(trips[:depth]) * math.prod(copies)
 
@@ -168,7 +175,9 @@ def schedule_cost(nest: Nest, loops: LoopOrder) -> float:
             )
         elif at not in steps:  # else it is a scalar, for the first lane
             each = (
-                function_cost(op.attr.name, op.dtype) if op.opcode is APPLY else op_cost(nest, op)
+                function_cost(op.attr.name, op.dtype, op.attr.params)
+                if op.opcode is APPLY
+                else op_cost(nest, op)
             )
             is_index = op.opcode is INDEX or (op.args and nest.ops[op.args[-1]].opcode is INDEX)
             is_wide = is_index and vector in varies[at]  # a vector of int64, or a mask from one

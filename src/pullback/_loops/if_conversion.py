@@ -18,7 +18,7 @@ def _count_cost(branch: Program, step: Step) -> float:
     if step.op is CONSTANT or (step.op.view and step.op is not PICK):
         return 0
     is_scalar = isinstance(step.op, Elementwise) and not step.shape
-    return function_cost(step.op.name, step.dtype) if is_scalar else float("inf")
+    return function_cost(step.op.name, step.dtype, step.params) if is_scalar else float("inf")
 
 
 def _is_cheap(step: Step) -> bool:

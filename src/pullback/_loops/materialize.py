@@ -74,7 +74,7 @@ def _size(node: Node) -> int:
 
 def _own_cost(node: Node) -> int:
     if isinstance(node.op, Elementwise):
-        return function_cost(node.op.name, node.dtype)
+        return function_cost(node.op.name, node.dtype, node.params)
     if node.op in (concat, update, roll):
         return len(node.inputs)
     return tuning.ROUND_TRIP * (node.op is gather and any(index.shape for index in node.inputs[1:]))

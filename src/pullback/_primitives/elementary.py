@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback._ir.node import CONSTANT, Node, Params
+from pullback._ir.node import CONSTANT, Node, Params, constant
 from pullback._primitives import special
 from pullback._primitives.arithmetic import (
     add,
@@ -26,7 +26,7 @@ from pullback._primitives.arithmetic import (
     where,
 )
 from pullback._primitives.elementwise import Elementwise, Rule
-from pullback._support.dtypes import INEXACT
+from pullback._support.dtypes import INEXACT, KIND
 
 
 def _unary(
@@ -126,7 +126,8 @@ atan2: Elementwise = Elementwise(
 )
 
 
-def _power(x: Any, y: Any) -> Any:
+def _power(*operands: Any) -> Any:
+    x, y = operands[-2:]
     if x.dtype in INEXACT:
         # NumPy takes a square root for a lone exponent of 0.5, which differs at -0 and -inf.
         half = x.dtype.kind == "f" and (y == 0.5).any()
@@ -142,12 +143,27 @@ def _log_of_base(x: Node, result: Node) -> Node:
 
 
 def _power_jvp(tangent: Node, result: Node, x: Node, y: Node) -> Node:
+    lower = power(x, result.params[0] / 2 - 1 if result.params else subtract(y, 1))
     if y.op is CONSTANT and y.value is not None and (y.value.real >= 1).all():
-        return chain(tangent, multiply(y, power(x, subtract(y, 1))))
-    return singular(tangent, mul_no_nan(power(x, subtract(y, 1)), y), x)
+        return chain(tangent, multiply(y, lower))
+    return singular(tangent, mul_no_nan(lower, y), x)
 
 
-power: Elementwise = Elementwise(
+class Power(Elementwise):
+    """An exponent such as 6 or -1.5 is also a parameter, as a number of halves. A kernel then takes
+    products and a root, which is several times quicker than going through the logarithm.
+    """
+
+    MAX_HALVES = 64
+
+    def __call__(self, *operands: Any) -> Node:
+        x, y = operands
+        if type(y) in (int, float) and KIND[x.dtype] == "f" and 2 * abs(y) <= self.MAX_HALVES:
+            return self.bind((x, constant(y, x.dtype)), () if y % 0.5 else (int(2 * y),))
+        return super().__call__(x, y)
+
+
+power: Elementwise = Power(
     "pow",
     _power,
     "iufc",

@@ -10,6 +10,7 @@ from pullback._codegen.math import (  # noqa: F401
     gamma,
     hyperbolic,
     logarithm,
+    powers,
     trigonometric,
 )
 from pullback._codegen.math.registry import COMPLEX, REAL

@@ -128,7 +128,6 @@ def _double_power(x: Value, y: Value) -> Value:
     return long_exp(product, fma(y, low, lost))
 
 
-@implements("pow")
 def power(x: Value, y: Value) -> Value:
     positive = _single_power if x.dtype is float32 else _double_power
     size = select(abs(x).eq(1), 1, positive(abs(x), y))

@@ -83,7 +83,10 @@ def _list_orders(
         )
         variants: list[Schedule] = [plain]
         within = unrolled if nest.reduced[vector] else inner + unrolled
-        if _is_piecewise(nest) and piecewise.analyze(nest, vector, within)[0]:
+        is_whole = (
+            vector in fixed and nest.extents[vector] <= lanes
+        )  # its indices are computed once
+        if _is_piecewise(nest) and not is_whole and piecewise.analyze(nest, vector, within)[0]:
             variants.insert(0, (*plain, Directive(Opt.PARTITION, vector)))
         yield from variants
         if nest.reduced[vector] or unrolled or lanes == 1:
@@ -152,9 +155,9 @@ def _overlap_short_rows(nest: Nest, schedule: Schedule, machine: Machine) -> Sch
     if (axis := loops.vector) is None or not can_repeat_steps(nest, axis) or loops.transposed:
         return schedule
     needed = ceiling(nest.extents[axis], loops.lanes)
-    if machine.vector_bytes == 64 or not 1 < needed <= tuning.SHORT_ROW:
+    if machine.vector_bytes == 64 or needed > tuning.SHORT_ROW:
         return schedule
-    if loops.inner and not loops.unrolled and body_cost(nest, nest.phases()[0]) <= 8:
+    if needed > 1 and loops.inner and not loops.unrolled and body_cost(nest, nest.phases()[0]) <= 8:
         copies = ceiling(needed, ceiling(needed, 4))
         schedule = (*(x for x in schedule if x[:2] != (Opt.UNROLL, axis)),)
         schedule += (Directive(Opt.UNROLL, axis, copies),) * (not nest.guard())
@@ -234,7 +237,9 @@ class LoopScheduler:
 
     def _rank(self) -> list[Schedule]:
         orders = _list_orders(self.nest, self.fixed, self.machine, self.in_order)
-        return sorted(orders, key=lambda x: schedule_cost(self.nest, apply(self.nest, x)))
+        return sorted(
+            orders, key=lambda x: schedule_cost(self.nest, apply(self.nest, x), self.fixed)
+        )
 
     def _finish(self, schedule: Schedule, accumulators: bool = True) -> Schedule:
         if not self.nest.find(REDUCE) or self.in_order:
