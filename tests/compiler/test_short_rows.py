@@ -32,6 +32,24 @@ def test_one_program_serves_rows_of_any_length():
         np.testing.assert_array_equal(jitted(x := draw(20_000, length)), f(x))
 
 
+SPILLING = {
+    "differences": lambda xp, x: x[:, 1:] - x[:, :-1],
+    "turned": lambda xp, x: x[:, ::-1] * xp.roll(x, 1, 1),
+    "padded": lambda xp, x: xp.pad(x, ((0, 0), (1, 2))),
+    "outer": lambda xp, x: x[:, :3, None] * x[:, None, :],
+    "rolled outer": lambda xp, x: x[:, :3, None] * xp.roll(x, 2, 1)[:, None, :],
+    "beside another": lambda xp, x: xp.concat([x[:, ::-1] * 2, xp.tile(x, (1, 4))], axis=1),
+    "above another": lambda xp, x: xp.concat([x[:, ::-1] * 2, x[:9]]),
+}
+
+
+@pytest.mark.parametrize("name", SPILLING)
+@pytest.mark.parametrize("width", [3, 6, 7, 11])
+def test_a_short_row_leaves_its_neighbours_whole(name, width):
+    f, x = SPILLING[name], draw(90_001, width)
+    np.testing.assert_array_equal(pb.jit(lambda x: f(pb, x))(x), f(np, x))
+
+
 def test_an_update_in_place_repeats_no_step():
     x = pb.asarray(before := draw(30_000, 15))
 

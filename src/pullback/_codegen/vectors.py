@@ -80,9 +80,11 @@ def overlapping_loop(
     end = select((length := stop - start) < width, kernel.index(start), stop)
     for first in kernel.loop(start, end, width * copies):
         yield [(lesser(first + copy * width, stop - width), Lanes(width)) for copy in range(copies)]
-    if length.known is None or length.known < width:
+    if length.known is None:
         with kernel.when((length < width) & (length > 0)):
             yield [(kernel.index(start), Lanes(width, length))]
+    elif 0 < length.known < width:
+        yield [(kernel.index(start), Lanes(width, length))]
 
 
 def _chunks(

@@ -28,7 +28,7 @@ class Opt(StrEnum):
     VECTORIZE = auto()  # the SIMD lanes
     UNROLL = auto()  # the copies of the body
     SPLIT = auto()  # the steps of a sum that are added up by themselves
-    OVERLAP = auto()  # none: the last vector moves back to end with the loop, and needs no mask
+    OVERLAP = auto()  # none: the last vector moves back, or spills into the next row, unmasked
     PARTITION = auto()  # none: the loop is cut at the breaks of its indices and predicates
     TRANSPOSE = auto()  # none: what is contiguous along this loop goes through transposed squares
     PREFETCH = auto()  # none, for the next step of the loop; with no loop, a `Streaming`

@@ -1,6 +1,7 @@
 """Plain loops, one of them on SIMD lanes, with any reductions and scans."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -82,6 +83,33 @@ class LoopWriter(Body):
         if self.loops.breaks and self.loops.ahead is not None and step == 1:
             prefetch(pointer, tuning.NEAR_BYTES, uint8, op.opcode is STORE)
         return pointer, step
+
+    def _store(self, op: Op, point: Point, *args: Any) -> None:
+        """Where masks are slow, a row's last vector spills into rows that are still to come."""
+        if (room := self._find_room(op, point)) is None:
+            return super()._store(op, point, *args)
+        whole = point._replace(lanes=Lanes(point.lanes.width))
+        for _, own in zip(self.kernel.either(room), (whole, point), strict=True):
+            super()._store(op, own, *args)
+
+    def _find_room(self, op: Op, point: Point) -> Value | None:
+        """Whether a store fills its block in order, and a whole vector would stay inside that."""
+        loops, (width, used, active) = self.loops, point.lanes
+        if not loops.overlaps or used is None or active is not None or op.indices or loops.rows:
+            return None
+        assert loops.vector is not None
+        is_one_vector = (
+            self.extents[loops.vector].known or width + 1
+        ) <= width and not loops.breaks
+        if op.attr.combiner or len(loops.unrolled) > is_one_vector:
+            return None
+        size, in_order = self.kernel.index(1), []
+        for axis in reversed((*loops.outer, *loops.unrolled, loops.vector)):
+            in_order.append(self.integer(op.attr.strides[axis]).eq(size))
+            size = size * self.extents[axis]
+        first, *others = self._terms(op.attr, point, ())
+        room = reduce(operator.and_, in_order) & (sum(others, first) <= size - width)
+        return None if room.known is False or len(point.counters) != len(in_order) else room
 
     def _check(self, op: Op, point: Point, index: Value) -> Value:
         return (self.check_quickly if point.vector is None else super()._check)(op, point, index)
