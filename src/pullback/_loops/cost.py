@@ -5,6 +5,7 @@ The unit is one instruction on one SIMD vector. The work of a nest counts that f
 
 import math
 from collections.abc import Collection, Iterable
+from itertools import compress
 
 from pullback._ir.loop_ops import (
     APPLY,
@@ -92,7 +93,9 @@ def work(nest: Nest) -> Dim:
         return 2 * nest.size * (each + 1) + SCALAR * read
     inner, outer = (body_cost(nest, phase) for phase in nest.phases())
     if nest.is_contraction:
-        return nest.size + nest.parallel_size * 4 * outer
+        # The operands count where little is reused, as in a product with a vector.
+        read = sum(math.prod(compress(nest.extents, x.strides)) for x in nest.accesses(LOAD))
+        return nest.size + read + nest.parallel_size * 4 * outer
     if nest.guard():
         return nest.parallel_size * (body_cost(nest, nest.guard()) + outer)
     depth = sum(size_hint(op.attr.count).bit_length() * 8 for op in nest.find(SORT))
