@@ -63,6 +63,19 @@ def test_onnx_holds_sizes_without_a_bound(tmp_path):
     assert export(tmp_path / "f.onnx", growing, VECTOR)(np.ones(3, "f4"))[0].shape == (12,)
 
 
+@pytest.mark.parametrize("start", [(1,), [1, 2], {"calls": 1}, np.float32(1)])
+def test_a_python_counter_is_refused_in_any_form(tmp_path, start):
+    model = nn.Module()
+    model.count = start
+
+    def count(x):
+        model.count = pb.tree.map(lambda n: n + 1, model.count)
+        return x * pb.tree.leaves(model.count)[0]
+
+    with pytest.raises(TypeError, match="Python value `count`"):
+        pb.export(tmp_path / "f.wasm", count, pb.Spec((2,)))
+
+
 def test_what_only_python_could_change_is_refused(tmp_path):
     model = nn.Linear(2, 1).requires_grad_()
     optimizer, model.calls = optim.SGD(model, lr=0.1), 0

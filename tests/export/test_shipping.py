@@ -78,6 +78,13 @@ def test_on_onnxruntime(tmp_path, name, operators):
     assert graph.input[0].type.tensor_type.shape.dim[0].dim_param == specs[0].shape[0]
 
 
+@pytest.mark.parametrize("name", ["mlp", "transformer"])
+def test_an_imported_model_is_exported_again(tmp_path, name):
+    specs, calls, wanted = ship(first := tmp_path / f"{name}.onnx")
+    pb.export(second := tmp_path / "again.onnx", pb.onnx.load(first), *specs)
+    check(drivers.run_on_onnxruntime(second, calls), wanted)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_on_aarch64(tmp_path, name):
     specs, calls, wanted = ship(path := tmp_path / f"{name}.a", target="aarch64-linux", threads=2)

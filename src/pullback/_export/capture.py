@@ -133,20 +133,29 @@ def _giving_tensors(f: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _list_plain_values(structure: TreeDef) -> list[Any]:
+    if structure.kind is not STATIC:
+        return [x for child in structure.children for x in _list_plain_values(child)]
+    is_plain = isinstance(structure.keys.value, int | float | complex | str | np.generic)
+    return [structure.keys] * is_plain
+
+
+def _changes_python_values(old: Any, new: TreeDef) -> bool:
+    return _list_plain_values(FlatTree(old, is_array_like).structure) != _list_plain_values(new)
+
+
 def _refuse_python_effects(traced: _Exported, structure: TreeDef) -> None:
     """Under `jit` Python does these at each call, or traces again. An export has no Python."""
     trace, problem = traced.dynamic.entry.trace, ""
     for module, name, new in trace.settings:
-        if new is not None and new.kind is STATIC:
-            old = None if isinstance(module, int) else getattr(module, name, None)
-            value = new.keys.value
-            # A function may well start with `model.eval()`, which does the same at every call.
-            if isinstance(value, int | float | str) and old != value and name != "training":
-                problem = (
-                    f"changes the Python value `{name}` of a module. Keep it in a tensor, or set "
-                    "it beforehand"
-                )
-        elif isinstance(module, int):
+        old = None if isinstance(module, int) else getattr(module, name, None)
+        # A function may well start with `model.eval()`, which does the same at every call.
+        if new is not None and name != "training" and _changes_python_values(old, new):
+            problem = (
+                f"changes the Python value `{name}` of a module. Keep it in a tensor, or set it "
+                "beforehand"
+            )
+        elif isinstance(module, int) and (new is None or new.kind is not STATIC):
             problem = f"sets `{name}` of a module among its arguments. Close over the module"
     if structure.kind is Mutated:
         problem = "changes a container among its arguments. Return the new items"
