@@ -292,6 +292,16 @@ def test_a_known_exponent_gives_what_any_other_does(y, dtype):
     assert_same(found[-len(roots) :][exact], roots[exact].astype(float) ** (2 * y))
 
 
+@each_complex
+@pytest.mark.parametrize("n", [5, 16, -8])
+def test_whole_powers_of_complex_numbers(n, dtype):
+    z = (np.random.default_rng(0).normal(size=(500, 2)) @ [1, 1j]).astype(dtype)
+    found = pb.jit(lambda z: z**n)(z)
+    np.testing.assert_allclose(
+        found, z.astype(np.clongdouble) ** n, 2 * abs(n) * np.finfo(dtype).eps
+    )
+
+
 @pytest.mark.parametrize("y", [0.5, -0.5, 1.5, 5, -3, -32])
 def test_derivatives_of_a_known_exponent(y):
     f, x, factor = lambda x: x**y, np.linspace(0.5, 2, 9), 1

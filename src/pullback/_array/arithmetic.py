@@ -111,8 +111,10 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
     if type(x2) in (int, float):
         if base.dtype not in INEXACT and x2 < 0:
             raise ValueError(f"pow: an integer tensor cannot be raised to the power {x2}")
-        # Beyond these, repeated multiplication would be more than two roundings off.
-        if base.dtype not in INEXACT or x2 in (-2, -1, 0, 1, 2, 3, 4):
+        # Beyond these, real products would be more than two roundings off. NumPy too multiplies
+        # out the whole powers of a complex number.
+        whole = range(-8, 17) if KIND[base.dtype] == "c" else range(-2, 5)
+        if base.dtype not in INEXACT or x2 in whole:
             return wrap(_whole_power(base, int(x2)))
         return wrap(elementary.power(base, x2))
     return wrap(elementary.power(base, exponent))
