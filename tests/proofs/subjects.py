@@ -287,6 +287,14 @@ def _list_loop_graphs(dtype):
     for place in (2, 0, 1):
         columns = views.update(columns, placeholder((N, 1), dtype), ((0, 1, N), (place, 1, 1)))
     yield columns
+    for count, step in ((1, 1), (2, 3), (M, 3)):
+        windows = [((0, 1, N), (place, step, count)) for place in range(3)]
+        columns = arithmetic.add(*(placeholder((N, 3 * count), dtype) for _ in range(2)))
+        pieces = [placeholder((N, count, 1), dtype) for _ in windows]
+        for base in (columns, views.reshape(views.concat(pieces, 2), columns.shape)):
+            for place in (2, 0, 2, 1):
+                yield from (views.slice_(base, window) for window in windows)
+                yield (base := views.update(base, placeholder((N, count), dtype), windows[place]))
     padded = views.update(views.blank((K + 1,), dtype), placeholder((K,), dtype), ((0, 1, K),))
     row = views.reshape(padded, (1, K + 1))
     yield views.update(views.blank(x.shape, dtype), row, ((N, 1, 1), (0, 1, K + 1)))

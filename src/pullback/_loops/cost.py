@@ -152,11 +152,10 @@ def schedule_cost(nest: Nest, loops: LoopOrder, fixed: Collection[int]) -> float
     varies, steps = nest.varies_along(), loops.steps
     # Where scalar code is a real rival, it does a few instructions in the time of a gather's lane.
     penalty = 4 if vector is not None and _suits_scalars(nest, vector) else 1
-
-    real = [(at, axis) for at, axis in enumerate(order) if trips[at] > 1 or axis not in fixed]
+    moving = [(at, axis) for at, axis in enumerate(order) if trips[at] > 1 or axis not in fixed]
 
     def count(axes: Iterable[int]) -> int:
-        depth = max((at + 1 for at, axis in real if axis in axes), default=0)
+        depth = max((at + 1 for at, axis in moving if axis in axes), default=0)
         copies = (nest.extents[axis] for axis in loops.unrolled if axis in axes)
         return math.prod(trips[:depth]) * math.prod(copies)
 

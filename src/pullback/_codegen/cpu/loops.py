@@ -98,10 +98,9 @@ class LoopWriter(Body):
         if not loops.overlaps or used is None or active is not None or op.indices or loops.rows:
             return None
         assert loops.vector is not None
-        is_one_vector = (
-            self.extents[loops.vector].known or width + 1
-        ) <= width and not loops.breaks
-        if op.attr.combiner or len(loops.unrolled) > is_one_vector:
+        # Unrolled rows take turns, so they are only in order if each is a single vector.
+        length = None if loops.breaks else self.extents[loops.vector].known
+        if op.attr.combiner or len(loops.unrolled) > (length is not None and length <= width):
             return None
         size, in_order = self.kernel.index(1), []
         for axis in reversed((*loops.outer, *loops.unrolled, loops.vector)):

@@ -83,9 +83,8 @@ def _list_orders(
         )
         variants: list[Schedule] = [plain]
         within = unrolled if nest.reduced[vector] else inner + unrolled
-        is_whole = (
-            vector in fixed and nest.extents[vector] <= lanes
-        )  # its indices are computed once
+        # A single vector needs no partition, since its indices are computed only once.
+        is_whole = vector in fixed and nest.extents[vector] <= lanes
         if _is_piecewise(nest) and not is_whole and piecewise.analyze(nest, vector, within)[0]:
             variants.insert(0, (*plain, Directive(Opt.PARTITION, vector)))
         yield from variants
