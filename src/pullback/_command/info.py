@@ -38,5 +38,5 @@ def _describe_cache() -> str:
     with suppress(OSError):  # it may not be there yet
         if not secure(Path(options.cache_dir)):
             return "not used, since others can write to it; set PULLBACK_CACHE_DIR to a private one"
-    sizes = [status.st_size for _, status in files(options.cache_dir)]
+    sizes = [size for _, size, _ in files(options.cache_dir)]
     return f"{len(sizes):,} files, {sum(sizes) / 2**20:.1f} of {MAX_CACHE_BYTES >> 20} MB"

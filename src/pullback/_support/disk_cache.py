@@ -78,8 +78,8 @@ def secure(folder: Path) -> bool:
     folder.chmod(PRIVATE)
     if not platform.is_trusted(folder.stat()):  # some file systems keep no permissions
         return False
-    for entry, _ in files(folder):
-        _remove(entry.path)
+    for *_, name in files(folder):
+        _remove(folder / name)
     return True
 
 
@@ -123,20 +123,24 @@ def _remove(path: str | Path) -> None:
         os.unlink(path)
 
 
-def files(folder: str | Path) -> list[tuple[os.DirEntry[str], os.stat_result]]:
-    """The cache's files, latest used first. Other processes may be deleting them."""
+def files(folder: str | Path) -> list[tuple[float, int, str]]:
+    """The time, size and name of each file, latest used first. Others may be deleting them.
+
+    A full cache has about 100,000, so nothing more of them is kept.
+    """
     found = []
     with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
+        for entry in (x for x in entries if x.name.endswith(SUFFIX)):
             with suppress(OSError):
-                found += [(entry, entry.stat())] if entry.name.endswith(SUFFIX) else []
-    return sorted(found, key=lambda file: -file[1].st_mtime)
+                status = entry.stat()
+                found.append((status.st_mtime, status.st_size, entry.name))
+    return sorted(found, reverse=True)
 
 
 def _sweep(folder: Path) -> None:
     """Delete abandoned drafts, and the files that were used longest ago, down to the limit."""
     total, stale = 0, time.time() - DRAFT_SECONDS
-    for entry, status in files(folder):
-        total += status.st_size
-        if total > MAX_CACHE_BYTES or (entry.name.startswith(DRAFT) and status.st_mtime < stale):
-            _remove(entry.path)
+    for used, size, name in files(folder):
+        total += size
+        if total > MAX_CACHE_BYTES or (name.startswith(DRAFT) and used < stale):
+            _remove(folder / name)
